@@ -1,0 +1,26 @@
+"""What losses and checks need to know about a NumPyro distribution.
+
+Call everything here inside `jax.enable_x64(True)`. All but `check_power_integral` can be traced.
+"""
+
+from postbayes._distributions.densities import log_density
+from postbayes._distributions.integrals import (
+    check_power_integral,
+    has_closed_form,
+    log_peak,
+    log_power_integral,
+)
+from postbayes._distributions.structure import centre, is_discrete, unwrap
+from postbayes._distributions.tail_areas import tails
+
+__all__ = [
+    "centre",
+    "check_power_integral",
+    "has_closed_form",
+    "is_discrete",
+    "log_density",
+    "log_peak",
+    "log_power_integral",
+    "tails",
+    "unwrap",
+]

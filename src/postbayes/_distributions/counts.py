@@ -1,0 +1,181 @@
+"""Sums of p^(1+b) for the Poisson, negative binomial and binomial families, at a fixed cost for any mean.
+
+The Poisson sum is a polynomial for small means and an asymptotic series for large ones. The other two add
+their first terms and integrate the rest, with the mass function extended to real counts.
+"""
+
+import math
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.scipy.special import gammaln, xlogy
+
+from postbayes._distributions.structure import as_float, binomial_logs, leading, safe_log
+
+_LOG_2PI = math.log(2 * math.pi)
+_POISSON_SWITCH = 16.0
+_POISSON_TERMS = 48
+_TERMS = 32
+_NODES = 48
+_DEPTH = 21.0  # the integral ends where the terms have fallen by about this many nats
+
+
+@cache
+def gauss_legendre(count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Nodes and weights on (0, 1)."""
+    nodes, weights = np.polynomial.legendre.leggauss(count)
+    return (nodes + 1) / 2, weights / 2
+
+
+def head_weights(terms: int) -> np.ndarray:
+    """Weights on f(0), ..., f(terms + 2) that, with the integral of f from `terms - 1/2`, sum f over all counts.
+
+    They hold the Euler-Maclaurin correction of the midpoint rule, written in central differences.
+    """
+    weights = np.concatenate([np.ones(terms), np.zeros(3)])
+    weights[-4:-2] += np.array([-1, 1]) / 24
+    weights[-5:-1] -= np.array([-1, 3, -3, 1]) * 17 / 5760
+    weights[-6:] += np.array([-1, 5, -10, 10, -5, 1]) * 367 / 967680
+    return weights
+
+
+def _stirling_series(x: Array) -> Array:
+    inverse = 1 / x
+    return inverse * (1 / 12 - inverse**2 * (1 / 360 - inverse**2 / 1260))
+
+
+def _stirling_error(x: Array) -> Array:
+    """What Stirling's formula misses of log x!."""
+    large, small = jnp.where(x > 25, x, 25), jnp.where(x > 25, 25, x)
+    exact = gammaln(small) - (small - 0.5) * jnp.log(small) + small - _LOG_2PI / 2
+    return jnp.where(x > 25, _stirling_series(large), exact)
+
+
+def log_rising(x: Array, step: Any) -> Array:
+    """log Γ(x + step) − log Γ(x), without the cancellation at large x."""
+    errors = _stirling_error(jnp.stack(jnp.broadcast_arrays(x + step, x)))
+    return (x + step - 0.5) * jnp.log1p(step / x) + step * (jnp.log(x) - 1) + errors[0] - errors[1]
+
+
+def poisson_integral(d: Any, b: Array) -> Array:
+    """The log of the sum, which is exp(-(1+b) mean) times the Conway-Maxwell-Poisson normalising constant."""
+    mean, power = as_float(d.rate), 1 + b
+    log_mean = safe_log(mean)
+    small = mean < _POISSON_SWITCH
+
+    # The coefficients are shared by all rows. Scaling the mean by the switch keeps them in range.
+    log_switch = math.log(_POISSON_SWITCH)
+    log_terms = np.array([k * log_switch - math.lgamma(k + 1) for k in range(_POISSON_TERMS)])
+    coefficients = jnp.exp(power * log_terms)
+    x = jnp.exp(power * jnp.where(small, log_mean - log_switch, 0.0))
+    polynomial = jnp.polyval(coefficients[::-1], x, unroll=_POISSON_TERMS)
+
+    # Gaunt, Iyengar, Olde Daalhuis and Simsek's expansion of that constant.
+    z, s = 1 / (power * jnp.where(small, _POISSON_SWITCH, mean)), power**2
+    third = (11237 + s * (5 * s - 298)) / 414720
+    fourth = (2482411 + s * (s * (5 * s - 1887) - 241041)) / 39813120
+    series = 1 + (s - 1) * z * (1 / 24 + z * ((s + 23) / 1152 + z * (third + z * fourth)))
+
+    leading_term = jnp.where(small, -power * mean, -b / 2 * (_LOG_2PI + log_mean) - jnp.log1p(b) / 2)
+    return leading_term + jnp.log(jnp.where(small, polynomial, series))
+
+
+def poisson_peak(d: Any) -> Array:
+    mean = as_float(d.rate)
+    mode = jnp.floor(mean)
+    return xlogy(mode, mean) - mean - gammaln(mode + 1)
+
+
+def _sum_and_integrate(
+    log_head: Array, log_mass: Callable[[Array], Array], mean: Array, variance: Array, last: Any, b: Array
+) -> Array:
+    """The log of the sum of p^(1+b) up to the count `last`.
+
+    Args:
+        log_head: The log mass of the first `_TERMS + 3` counts, along the first axis.
+        log_mass: The log of sqrt(k) times the mass, at real counts k beyond `_TERMS - 1/2`.
+        mean: The mean count.
+        variance: Its variance.
+        last: Where the integral must stop.
+        b: The power, less 1.
+    """
+    power, ndim = 1 + b, log_head.ndim - 1
+    head = (leading(head_weights(_TERMS), ndim) * jnp.exp(power * log_head)).sum(0)
+
+    # The window is that of a gamma density with the same moments, on the scale of the log count.
+    shape = mean / variance * mean
+    below, above = _DEPTH / jnp.maximum(power * (shape - 1) + 1, 1e-3), _DEPTH / (power * shape)
+    start = jnp.maximum(jnp.log(mean) - below - jnp.sqrt(2 * below), math.log(_TERMS - 0.5))
+    stop = jnp.log(jnp.minimum(mean * (1 + above + jnp.sqrt(2 * above)), last))
+    start, width = lax.stop_gradient((start, jnp.maximum(stop - start, 0.0)))
+
+    nodes, weights = (leading(each, ndim) for each in gauss_legendre(_NODES))
+    log_count = start + width * nodes
+    terms = jnp.exp(power * (log_mass(jnp.exp(log_count)) - log_count / 2) + log_count)
+    return jnp.log(head + width * (weights * terms).sum(0))
+
+
+def _size_and_mean(d: Any) -> tuple[Array, Array]:
+    size = as_float(d.concentration)
+    return size, size / jnp.minimum(as_float(d.rate), 1e100)
+
+
+def negative_binomial_integral(d: Any, b: Array) -> Array:
+    size, mean = _size_and_mean(d)
+    counts = leading(np.arange(_TERMS + 3.0), mean.ndim)
+    log_excess = jnp.log1p(mean / size)
+    log_choose = jnp.cumsum(jnp.log(jnp.where(counts == 0, 1, (size + (counts - 1)) / counts.clip(1))), 0)
+    log_head = log_choose - size * log_excess - counts * jnp.log1p(size / mean)
+    constant = -(_LOG_2PI + log_excess) / 2 - _stirling_error(size)
+
+    def log_mass(k: Array) -> Array:
+        gap = (k - mean) / (size + mean)
+        deviance = (size - 0.5) * jnp.log((size + k) / (size + mean)) + k * jnp.log1p(-gap * size / k)
+        return deviance + _stirling_series(size + k) - _stirling_series(k) + constant
+
+    return _sum_and_integrate(log_head, log_mass, mean, mean * (1 + mean / size), jnp.inf, b)
+
+
+def negative_binomial_peak(d: Any) -> Array:
+    size, mean = _size_and_mean(d)
+    mode = jnp.floor(jnp.maximum(mean * (size - 1) / size, 0))
+    log_choose = log_rising(size, mode) - gammaln(mode + 1)
+    return log_choose - size * jnp.log1p(mean / size) - mode * jnp.log1p(size / mean)
+
+
+def _trials_and_logs(d: Any) -> tuple[Array, Array, Array]:
+    """The trials, and the log probabilities of the rarer and of the commoner outcome."""
+    success, failure = binomial_logs(d)
+    rare = jnp.where(success < failure, success, failure)
+    return lax.stop_gradient(as_float(d.total_count)), rare, jnp.log1p(-jnp.exp(rare))
+
+
+def binomial_integral(d: Any, b: Array) -> Array:
+    trials, log_rare, log_common = _trials_and_logs(d)
+    counts = leading(np.arange(_TERMS + 3.0), len(d.batch_shape))
+    ratios = jnp.where(counts == 0, 1, jnp.maximum(trials - counts + 1, 1) / counts.clip(1))
+    log_head = jnp.cumsum(jnp.log(ratios), 0) + counts * log_rare + (trials - counts) * log_common
+    log_head = jnp.where(counts > trials, -1e3, log_head)
+
+    # Where the trials are too few to leave an integral, its window is empty and these only keep it finite.
+    n = jnp.maximum(trials, _TERMS + 1)
+    mean = n * jnp.exp(jnp.maximum(log_rare, -100))
+    constant = _stirling_series(n) - (_LOG_2PI + log_common) / 2
+
+    def log_mass(k: Array) -> Array:
+        deviance = k * jnp.log(mean / k) - (n - k + 0.5) * jnp.log1p((mean - k) / (n - mean))
+        return deviance - _stirling_series(k) - _stirling_series(n - k) + constant
+
+    last = jnp.maximum(trials - 1, 1)
+    return _sum_and_integrate(log_head, log_mass, mean, mean * (1 - mean / n), last, b)
+
+
+def binomial_peak(d: Any) -> Array:
+    trials, log_rare, log_common = _trials_and_logs(d)
+    mode = jnp.floor((trials + 1) * jnp.exp(log_rare))
+    log_choose = log_rising(trials - mode + 1, mode) - gammaln(mode + 1)
+    return log_choose + mode * log_rare + (trials - mode) * log_common
