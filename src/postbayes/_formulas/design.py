@@ -1,0 +1,209 @@
+"""A formula with all that it has learnt from the fitted rows, which builds matrices for any rows."""
+
+import math
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from postbayes._errors import DataError, Error, ModelError
+from postbayes._formulas import evaluation, factors, functions, limits, storage
+from postbayes._formulas.columns import Columns
+from postbayes._formulas.evaluation import Evaluator, Memory
+from postbayes._formulas.factors import Factor
+from postbayes._formulas.formula import Expansion, Formula, expand, require
+from postbayes._formulas.groups import GroupRows, GroupTerm, factor_name
+from postbayes._formulas.matrix import Coding, Values
+from postbayes._formulas.terms import Group
+
+
+@dataclass(frozen=True)
+class Matrices:
+    """A formula's arrays for n rows.
+
+    Attributes:
+        x: The predictors, (n, p) and C-contiguous, without a column for the intercept.
+        y: The response, with the table's index: floats, booleans, or a Categorical with the fitted levels.
+        trials: A binomial response's number of trials.
+        offset: The sum of the `offset()` terms.
+        groups: One for each of the design's group terms.
+        factors: Each categorical or boolean predictor outside the group terms, by name.
+    """
+
+    x: np.ndarray
+    y: pd.Series | None
+    trials: np.ndarray | None
+    offset: np.ndarray | None
+    groups: tuple[GroupRows, ...]
+    factors: dict[str, pd.Categorical]
+
+
+class Design:
+    """A formula with its levels, centres and knots. Make one with `learn` or `from_json`.
+
+    Attributes:
+        formula: The formula's text.
+        response: Its left side.
+        intercept: Whether the model has one.
+        names: One for each column of `Matrices.x`.
+        columns: The table's columns that the right side reads.
+        groups: The group terms.
+    """
+
+    def __init__(self, expansion: Expansion, memory: Memory, groups: tuple[GroupTerm, ...] = ()) -> None:
+        self._expansion = expansion
+        self._memory = memory
+        self._codings: list[
+            Coding
+        ] = []  # of the fixed terms, then of each group term; the first rows fill it
+        self.formula = expansion.text
+        self.response = expansion.left.name
+        self.intercept = expansion.right.fixed.intercept
+        self.columns = self._among_columns(expansion.right_names)
+        self.groups = groups
+
+    def __repr__(self) -> str:
+        return f"Design({self.formula!r})"
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self._codings[0].names
+
+    @classmethod
+    def learn(
+        cls,
+        formula: Formula,
+        table: pd.DataFrame,
+        *,
+        exclude: Collection[str] = (),
+        frequency: np.ndarray | None = None,
+    ) -> tuple["Design", Matrices]:
+        """Learn levels, centres and knots from a table, and build its matrices.
+
+        Args:
+            formula: The model's formula.
+            table: The rows to fit.
+            exclude: Columns that "." leaves out.
+            frequency: How many times each row counts: whole numbers, at least 1.
+
+        Raises:
+            DataError: If the table does not suit the formula.
+        """
+        columns = Columns(table)
+        expansion = formula.expand(columns.names, exclude=exclude)
+        if not columns.rows:
+            raise DataError("The table has no rows.")
+        _check_least_size(expansion, columns.rows)
+        used = formula.columns(columns.names, exclude=exclude)
+        columns.read(used, learning=True)
+        design = cls(expansion, Memory(kinds={name: columns.kind(name) for name in used}))
+        frequency = None if frequency is None else np.asarray(frequency, dtype=float)
+        evaluator = Evaluator(columns, design._memory, learning=True, frequency=frequency)
+        return design, design._matrices(evaluator, table.index, response=True, trials=True)
+
+    def build(self, table: pd.DataFrame, *, response: bool) -> Matrices:
+        """The matrices of other rows, coded as the fitted ones were.
+
+        Args:
+            table: The rows.
+            response: Whether to build `y` too. If not, trials are still built when their columns are there.
+
+        Raises:
+            DataError: If a column is absent, has gaps, has changed kind or has a level that was not fitted.
+        """
+        columns, left = Columns(table), self._expansion.left
+        limits.check_size(columns.rows, sum(len(coding.names) for coding in self._codings))
+        needed = self._among_columns(self._expansion.left_names)
+        trials = response
+        if not response:
+            needed = needed if left.trials is None else self._among_columns(functions.check(left.trials))
+            trials = len(left.parts) > 1 and all(map(columns.is_filled, needed))
+        needed = (*needed, *self.columns) if trials else self.columns
+        require(needed, columns.names)
+        columns.read(needed, learning=False)
+        evaluator = Evaluator(columns, self._memory, learning=False)
+        return self._matrices(evaluator, table.index, response=response, trials=trials)
+
+    def to_json(self) -> dict[str, Any]:
+        """The design as plain lists, dicts, text and numbers, laid out as `storage` describes."""
+        return storage.write(self.formula, self._expansion.others, self._memory, self.names, self.groups)
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Design":
+        """Restore a design. Its formula is parsed and checked as a typed one is.
+
+        Raises:
+            ModelError: If the layout is damaged or newer, or the formula is refused.
+        """
+        try:
+            text, others, memory, names, groups = storage.read(stored)
+            design = cls(expand(text, others), memory, groups)
+            # Building no rows uses every stored level and number, and so shows up any that are amiss.
+            design.build(storage.empty_table(memory), response=True)
+            if design.names != names or len(groups) != len(design._expansion.right.groups):
+                raise ValueError("its coefficients do not match its formula")
+        except (ValueError, TypeError, LookupError, ArithmeticError) as error:
+            reason = str(error) if isinstance(error, Error) else f"it is damaged ({error!r:.200})."
+            raise ModelError(f"The stored formula cannot be used: {reason}") from error
+        return design
+
+    def _among_columns(self, names: Iterable[str]) -> tuple[str, ...]:
+        """Leave out names such as `pi` that turned out to be constants."""
+        return tuple(name for name in names if name in self._memory.kinds or name not in functions.CONSTANTS)
+
+    @np.errstate(all="ignore")  # values that are not finite are found and named afterwards
+    def _matrices(self, evaluator: Evaluator, index: pd.Index, *, response: bool, trials: bool) -> Matrices:
+        left, right = self._expansion.left, self._expansion.right
+        y = count = offset = None
+        if response:
+            outcome = evaluator.numbers(left.value) if left.parts[1:] else evaluator.response(left.value)
+            y = pd.Series(outcome, index=index, name=self.response, copy=True)
+        if trials and left.trials is not None:
+            count = evaluator.numbers(left.trials).copy()
+        if trials and left.failures is not None:
+            count = evaluator.numbers(left.value) + evaluator.numbers(left.failures)
+        for term in right.offsets:
+            offset = evaluator.numbers(term.parts[0]) + (0 if offset is None else offset)
+
+        sums = [right.fixed, *(group.effects for group in right.groups)]
+        variables = dict.fromkeys(variable for each in sums for variable in each.variables)
+        values = {variable: evaluator.predictor(variable) for variable in variables}
+        if not self._codings:
+            width = 0
+            for each in sums:
+                self._codings.append(Coding(each, values))
+                width += len(self._codings[-1].names)
+                limits.check_size(len(index), width)
+        x = self._codings[0].matrix(values, evaluator.columns, learning=evaluator.learning)
+        groups = tuple(self._group(at, group, values, evaluator) for at, group in enumerate(right.groups))
+        categorical = {
+            variable.name: value.categorical()
+            for variable in right.fixed.variables
+            if isinstance(value := values[variable], Factor)
+        }
+        return Matrices(x, y, count, offset, groups, categorical)
+
+    def _group(self, position: int, group: Group, values: Values, evaluator: Evaluator) -> GroupRows:
+        coding, name, intercept = self._codings[1 + position], factor_name(group), group.effects.intercept
+        factor = factors.cross([evaluator.grouping(variable) for variable in group.factor], name)
+        levels = factor.levels if evaluator.learning else self.groups[position].levels
+        term = GroupTerm(name, ("Intercept",) * intercept + coding.names, levels, group.correlated)
+        if evaluator.learning:
+            taken = {each for other in self.groups if other.factor == name for each in other.names}
+            for each in taken.intersection(term.names):
+                raise ModelError(f'Two group terms let "{each}" vary by "{name}". Keep one.')
+            self.groups += (term,)
+        elif term != self.groups[position]:
+            raise ValueError("its group terms do not match its formula")
+        new = () if evaluator.learning else factor.unseen(levels)
+        z = coding.matrix(values, evaluator.columns, learning=evaluator.learning, ones=intercept)
+        return GroupRows(factor.recoded(levels + new).codes.astype(np.int64), z, new)
+
+
+def _check_least_size(expansion: Expansion, rows: int) -> None:
+    """Refuse what is too large whatever the levels turn out to be, before any column is read."""
+    sums = [expansion.right.fixed, *(group.effects for group in expansion.right.groups)]
+    columns = sum(math.prod(map(evaluation.width, term)) for each in sums for term in each.terms)
+    limits.check_size(rows, columns + sum(each.intercept for each in sums[1:]))

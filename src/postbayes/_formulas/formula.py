@@ -1,0 +1,153 @@
+"""A formula that has been parsed and checked, but has met no data."""
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+from postbayes._errors import DataError, ModelError, listing, suggestion
+from postbayes._formulas import functions, groups, syntax, terms
+from postbayes._formulas.syntax import Node, shorten
+
+
+@dataclass(frozen=True)
+class Response:
+    """The left side. A binomial one has `failures` or `trials`."""
+
+    name: str
+    value: Node
+    failures: Node | None = None
+    trials: Node | None = None
+
+    @property
+    def parts(self) -> list[Node]:
+        """The expressions that it reads."""
+        return [part for part in (self.value, self.failures, self.trials) if part is not None]
+
+
+@dataclass(frozen=True)
+class Expansion:
+    """A formula with its "." filled in, and the names that each side reads."""
+
+    text: str
+    others: tuple[str, ...]
+    left: Response
+    right: terms.RightSide
+    left_names: tuple[str, ...]
+    right_names: tuple[str, ...]
+    removed_names: tuple[str, ...]
+    has_dot: bool
+
+
+class Formula:
+    """A checked formula, such as `log(y) ~ x * g + (1|site)`. Making one evaluates nothing.
+
+    Raises:
+        ModelError: If the text is not a formula, or calls a function that is not listed.
+    """
+
+    def __init__(self, text: str) -> None:
+        if not isinstance(text, str):
+            raise ModelError(f'A formula is text such as "y ~ x", not {type(text).__name__}.')
+        self.text = text
+        self._without_dot = expand(text, ())
+
+    def __repr__(self) -> str:
+        return f"Formula({self.text!r})"
+
+    def columns(self, available: Sequence[str], *, exclude: Collection[str] = ()) -> list[str]:
+        """The columns that the formula reads, the response's first.
+
+        Args:
+            available: The table's columns.
+            exclude: Columns that "." leaves out.
+
+        Raises:
+            DataError: If the formula names a column that is not available.
+        """
+        expansion = self.expand(available, exclude=exclude)
+        known = set(map(str, available))
+        return [name for name in dict.fromkeys(expansion.left_names + expansion.right_names) if name in known]
+
+    def expand(self, available: Sequence[str], *, exclude: Collection[str] = ()) -> Expansion:
+        """Fill in "." from a table's columns, having checked that those named are among them."""
+        plain = self._without_dot
+        names = list(dict.fromkeys(map(str, available)))
+        named = plain.left_names + plain.right_names + plain.removed_names
+        require([name for name in named if name not in functions.CONSTANTS], names)
+        if not plain.has_dot:
+            return plain
+        grouping = _names(variable for group in plain.right.groups for variable in group.factor)
+        taken = {*plain.left_names, *grouping, *exclude}
+        others = tuple(name for name in names if name not in taken)
+        if not others:
+            raise DataError('The "." in the formula stands for the other columns, but the table has none.')
+        return expand(self.text, others)
+
+
+def require(needed: Iterable[str], available: Sequence[str]) -> None:
+    """Refuse a table that lacks a column."""
+    known = set(available)
+    absent = [name for name in dict.fromkeys(needed) if name not in known]
+    if not absent:
+        return
+    name = absent[0]
+    rest = f" It also lacks {listing(absent[1:])}." if absent[1:] else ""
+    for each in available:
+        # The parser has read a name such as dose-mg as several.
+        if name in each and not each.replace(".", "_").isidentifier():
+            raise DataError(f'The table has no column "{name}". For "{each}", use backticks: `{each}`.{rest}')
+    raise DataError(f'The table has no column "{shorten(name)}". {suggestion(name[:200], available)}{rest}')
+
+
+@lru_cache(maxsize=32)
+def expand(text: str, others: tuple[str, ...]) -> Expansion:
+    """Parse, expand and check a formula in which "." stands for the columns `others`."""
+    left_tree, right_tree = syntax.parse(text)
+    left, right = _response(left_tree), terms.expand(right_tree, others)
+    groups.check_distinct(right.groups)
+    variables = [*right.fixed.variables, *(offset.parts[0] for offset in right.offsets)]
+    for group in right.groups:
+        variables += [*group.effects.variables, *group.factor]
+    right_names = _names(variables)
+    outcome = set(_names([left.value]))
+    if not outcome:
+        raise ModelError(f'The response "{shorten(left.name)}" names no column. {syntax.BACKTICKS}')
+    if outcome <= set(right_names):
+        raise ModelError(
+            f"The response {listing(sorted(outcome))} is also on the right side of the formula, where it "
+            "would explain itself. Remove it there."
+        )
+    mentioned = _names(_mentioned(right_tree))
+    removed = tuple(sorted(set(mentioned) - set(right_names)))
+    return Expansion(
+        text, others, left, right, _names(left.parts), right_names, removed, terms.has_dot(right_tree)
+    )
+
+
+def _names(expressions: Iterable[Node]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name for each in dict.fromkeys(expressions) for name in functions.check(each)))
+
+
+def _mentioned(node: Node) -> list[Node]:
+    """The variables written on a right side, even those that it removes again."""
+    if node.kind in ("name", "call") and not node.calls("offset"):
+        return [node]
+    return [variable for part in node.parts for variable in _mentioned(part)] if node.kind != "call" else []
+
+
+def _response(left: Node) -> Response:
+    if left.calls("cbind"):
+        if len(left.parts) != 2:
+            raise ModelError(f'In "{shorten(left.text)}": write cbind(successes, failures).')
+        return Response(left.text, left.parts[0], failures=left.parts[1])
+    if left.joins("|", "||"):
+        successes, *rest = left.parts
+        if left.labels != ("|",) or not rest[0].calls("trials") or rest[0].labels != ("",):
+            raise ModelError(
+                f'In "{shorten(left.text)}": a bar on the left side is for successes | trials(n). '
+                'For "or", write I(a | b).'
+            )
+        return Response(left.text, successes, trials=rest[0].parts[0])
+    if left.joins("+") and all(part.kind == "name" for part in left.parts):
+        raise ModelError(f"A formula has one response. For the sum, write I({shorten(left.text)}).")
+    return Response(left.name, left)
