@@ -47,5 +47,5 @@ def load(name: str) -> pd.DataFrame:
     if key not in _NAMES:
         raise DataError(f'There is no example table "{name}". The choices are {listing(_NAMES, 20)}.')
     with resources.files(__name__).joinpath(f"{key}.csv").open("rb") as file:
-        table = pd.read_csv(file, dtype={"Subject": str}, float_precision="round_trip")
+        table = pd.read_csv(file, dtype={"Subject": str})
     return table.astype({column: kind for column, kind in _FACTORS.items() if column in table})
