@@ -1,0 +1,134 @@
+"""Read CSV and its kin: check the shape of every row, then let pandas' C parser do the bulk."""
+
+import io
+import re
+import warnings
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from postbayes._errors import DataError, plural
+from postbayes._tables.assemble import assemble
+from postbayes._tables.encoding import to_utf8
+from postbayes._tables.layout import Layout, unskipped
+from postbayes._tables.options import Options, excerpt, option
+from postbayes._tables.records import Records, guess_separator, split_records
+from postbayes._tables.spelling import NUMBER_MISSING, tidy
+
+
+def read_delimited(data: bytes, options: Options) -> tuple[pd.DataFrame, dict[str, Any]]:
+    """The table in a text file, and the notes on how it was read."""
+    options.refuse("a text file", "sheet")
+    data, encoding = to_utf8(data, options.encoding)
+    if re.match(rb'\s*(<[?!a-zA-Z][^,;\t\n]*>\s*[<\n]|[\[{]\s*[\[{"])', data[:1000]):
+        raise DataError("This looks like HTML, XML or JSON, not a table. Save it as CSV or xlsx.")
+    sep = options.sep
+    if hint := re.match(rb'"?sep=([,;|\t])"?[,;\t]*(?=\n)', data):  # Excel's way to name the separator
+        sep, data = sep or hint[1].decode(), data[hint.end() :]
+    sep = sep or guess_separator(data)
+    grid = _TextGrid(split_records(data, sep), sep, options)
+    table, notes = assemble(grid, options)
+    return table, {"format": "text", "encoding": encoding, "sep": sep, "blank_rows": grid.blank_rows, **notes}
+
+
+class _TextGrid:
+    """The `Grid` of a text file."""
+
+    noun = "line"
+
+    def __init__(self, records: Records, sep: str | None, options: Options) -> None:
+        self.records, self.sep, self.missing = records, sep, options.missing
+        blank = records.blank()
+        self.blank_rows = int(blank.sum())
+        self.kept = np.flatnonzero(unskipped(records.lines, options) & ~blank)
+        self.lines = records.lines[self.kept]
+
+    def cells(self, row: int) -> list[str]:
+        return [tidy(cell) for cell in self.records.cells(self.kept[row])]
+
+    def read(self, layout: Layout, positions: list[int], numeric: set[int], decimal: str) -> dict[int, Any]:
+        width = self._check_widths(layout)
+        if not positions:
+            return {}
+        body = self.kept[layout.body.start : layout.body.stop]
+        columns = self._parse(body, width, positions, numeric, decimal or ".")
+        again = [j for j in positions if j in numeric and not _is_exact(columns[j], whole=not decimal)]
+        if again:  # pandas met something that it cannot read, so these need a look at each cell
+            columns |= self._parse(body, width, again, set(), ".")
+        return columns
+
+    def _check_widths(self, layout: Layout) -> int:
+        """Refuse rows with too few or too many cells, whose values may sit in the wrong columns."""
+        widths = self.records.widths[self.kept[layout.body.start : layout.body.stop]]
+        named = max((j + 1 for j, name in enumerate(layout.names) if name), default=1)
+        width = len(layout.names)
+        suspects = (widths < named) | (widths > width)
+        if widths.min() == widths.max() > width:  # perhaps every row, but not the header, ends in a separator
+            body = self.kept[layout.body.start : layout.body.stop]
+            ending = self.records.sep * int(widths[0] - width)
+            suspects = [not self.records.data.endswith(ending, 0, end) for end in self.records.ends[body]]
+        if np.any(suspects):
+            raise self._ragged(layout.body[int(np.argmax(suspects))], width, int(np.sum(suspects)))
+        return max(width, int(widths.max()))
+
+    def _ragged(self, row: int, width: int, count: int) -> DataError:
+        line, cells = int(self.lines[row]), self.cells(row)
+        text = excerpt((self.sep or "").join(cells))
+        message = f'Line {line} has {plural(len(cells), "cell")}, but the header has {width}: "{text}". '
+        if count > 1:
+            message += f"In all, {count:,} lines do not match the header. "
+        if len(cells) > width:
+            message += f"A cell that holds the separator {self.sep!r} must be in quotes. "
+        return DataError(
+            f"{message}Correct the line, or leave it out with {option('skip', line)}. If the separator or the "
+            f"header's line was misjudged, give it as in {option('sep', ';')} or {option('header', 1)}."
+        )
+
+    def _parse(
+        self, body: np.ndarray, width: int, positions: list[int], numeric: set[int], decimal: str
+    ) -> dict[int, Any]:
+        # pandas would match a mark such as "-999" by value and under its own decimal mark, so those wait.
+        marks = [mark for mark in (*NUMBER_MISSING, *self.missing) if not any(map(str.isdigit, mark))]
+        marks += [mark for mark in NUMBER_MISSING if mark.startswith("#")]
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", pd.errors.DtypeWarning)  # such columns are read again
+            table = pd.read_csv(
+                self._stream(body, width),
+                sep=self.records.sep.decode(),
+                header=None,
+                names=list(range(width)),
+                usecols=positions,
+                nrows=len(body),
+                dtype={j: object for j in positions if j not in numeric},
+                na_values={j: marks for j in positions if j in numeric},
+                keep_default_na=False,
+                skip_blank_lines=False,
+                decimal=decimal,
+            )
+        if len(table) != len(body):
+            raise DataError(f"Only {len(table):,} of {len(body):,} rows could be read. Save the file again.")
+        return {j: table[j].to_numpy() for j in positions}
+
+    def _stream(self, body: np.ndarray, width: int) -> io.BytesIO:
+        """A stream that starts with exactly these records, each with `width` cells."""
+        records = self.records
+        short = width - records.widths[body]
+        stream = io.BytesIO(records.data)
+        if body[-1] - body[0] >= len(body) or short.any():
+            stream, view = io.BytesIO(), memoryview(records.data)
+            lasts = np.flatnonzero(np.append(np.diff(body) > 1, True) | (short > 0))
+            for first, last in zip(np.append(0, lasts[:-1] + 1), lasts, strict=True):
+                stream.write(view[records.starts[body[first]] : records.ends[body[last]]])
+                stream.write(records.sep * int(short[last]) + b"\n")
+            stream.seek(0)
+        else:
+            stream.seek(records.starts[body[0]])
+        return stream
+
+
+def _is_exact(column: np.ndarray, *, whole: bool) -> bool:
+    """Whether pandas read numbers, and cannot have rounded a long integer or guessed a decimal mark."""
+    if column.dtype == np.int64:
+        return True
+    return column.dtype == np.float64 and not whole and not (np.abs(column) >= 2**53).any()

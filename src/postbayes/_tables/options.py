@@ -1,0 +1,98 @@
+"""The reader's options: their checks, and how messages name them."""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+from postbayes._errors import DataError, listing, suggestion
+
+Wanted = str | Iterable[str] | Callable[[list[str]], Iterable[str]] | None
+"""Which columns to keep: all, some by name, or those that a function picks from the table's names."""
+
+_SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
+
+
+@dataclass(frozen=True)
+class Options:
+    """The checked arguments of `read_table`, which describes them."""
+
+    sep: str | None
+    decimal: str | None
+    encoding: str | None
+    sheet: str | int | None
+    header: int | None
+    skip: tuple[int, ...]
+    missing: tuple[str, ...]
+    text: tuple[str, ...]
+    columns: Wanted
+
+    @classmethod
+    def checked(cls, **given: Any) -> "Options":
+        """Check the arguments as a user gave them, and bring each to one form."""
+        sep, decimal, header = given["sep"], given["decimal"], given["header"]
+        if sep is not None:
+            sep = _SEPARATOR_NAMES.get(str(sep), str(sep))
+            if len(sep) != 1 or not sep.isascii() or sep.isalnum() or sep in '"\r\n\0':
+                raise DataError(f'sep must be one character such as ";", or "tab" or "space", not {sep!r}.')
+        if decimal not in (None, ".", ","):
+            raise DataError(f'decimal must be "." or ",", not {decimal!r}.')
+        if header is not None and not _is_count(header):
+            raise DataError(f"header must be a line number from 1, or 0 for no header, not {header!r}.")
+        skip = _several(given["skip"])
+        if not all(_is_count(line) and line > 0 for line in skip):
+            raise DataError(f"skip must hold line numbers from 1, not {given['skip']!r}.")
+        missing = tuple(str(mark).strip() for mark in _several(given["missing"]))
+        text = tuple(str(name) for name in _several(given["text"]))
+        return cls(**{**given, "sep": sep, "skip": skip, "missing": missing, "text": text})
+
+    def refuse(self, kind: str, *names: str) -> None:
+        """Raise if any of these options was given, as they mean nothing for this kind of file."""
+        for name in names:
+            if getattr(self, name) not in (None, ()):
+                raise DataError(f"{name} (--{name}) does not apply to {kind}. Leave it out.")
+
+
+def option(name: str, value: object) -> str:
+    """An option as both Python and the command line spell it: `decimal="," (--decimal ",")`."""
+    spelled = json.dumps(value, ensure_ascii=False)
+    return f"{name}={spelled} (--{name} {spelled})"
+
+
+def excerpt(text: object, most: int = 60) -> str:
+    """A cell or a line, cut to a length that suits a message."""
+    text = str(text)
+    return text if len(text) <= most else text[: most - 1] + "…"
+
+
+def require(wanted: Iterable[str], names: Sequence[str]) -> None:
+    """Raise unless the table has each of the wanted columns."""
+    known = set(names)
+    for name in wanted:
+        if name not in known:
+            raise DataError(f'The table has no column "{name}". {suggestion(name, map(excerpt, names))}')
+
+
+def choose(names: Sequence[str], columns: Wanted) -> list[int]:
+    """The positions of the wanted columns, in the table's order. Each must be there exactly once."""
+    if columns is None:
+        columns = names
+    asked = [str(name) for name in _several(columns(list(names)) if callable(columns) else columns)]
+    require(asked, names)
+    wanted = set(asked)
+    repeated = [name for name, count in Counter(names).items() if count > 1 and name in wanted]
+    if repeated:
+        raise DataError(f"More than one column is named {listing(repeated)}. Give each column its own name.")
+    return [position for position, name in enumerate(names) if name in wanted]
+
+
+def _several(value: Any) -> tuple[Any, ...]:
+    if value is None:
+        return ()
+    return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+
+
+def _is_count(value: Any) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 0

@@ -1,0 +1,144 @@
+"""Read a sheet of a workbook: xlsx, xls, xlsb or ods."""
+
+import datetime
+import io
+import re
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from postbayes._errors import DataError, listing, suggestion
+from postbayes._tables.assemble import assemble
+from postbayes._tables.columns import label_of
+from postbayes._tables.layout import SAMPLE_ROWS, Layout, unskipped
+from postbayes._tables.options import Options, option
+from postbayes._tables.spelling import is_number, tidy
+
+MAX_CELLS = 50_000_000
+MAX_UNPACKED_BYTES = 2 << 30
+
+
+def read_workbook(data: bytes, options: Options) -> tuple[pd.DataFrame, dict[str, Any]]:
+    """The table on one sheet, and the notes on how it was read."""
+    from python_calamine import CalamineWorkbook
+
+    options.refuse("a workbook", "sep", "encoding")
+    with _damage_reported():
+        if data.startswith(b"PK"):
+            _check_size(data)
+        book = CalamineWorkbook.from_filelike(io.BytesIO(data))
+        name, sheet = _pick_sheet(book, options.sheet)
+        rows = sheet.to_python(skip_empty_area=False) if sheet.height else []
+    grid = _SheetGrid(rows, options)
+    table, notes = assemble(grid, options)
+    return table, {"format": "workbook", "sheet": name, "blank_rows": grid.blank_rows, **notes}
+
+
+@contextmanager
+def _damage_reported() -> Iterator[None]:
+    try:
+        yield
+    except (DataError, KeyboardInterrupt, SystemExit, MemoryError):
+        raise
+    except BaseException as error:  # a panic in calamine's Rust code is not an Exception
+        raise DataError(
+            f"This is not a workbook that can be read ({error}). If it is damaged or has a password, save it "
+            "again as xlsx or CSV. If it is a zip archive, unpack it first."
+        ) from error
+
+
+def _check_size(data: bytes) -> None:
+    """Calamine allocates a sheet's whole rectangle, so one far cell could exhaust the memory."""
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED_BYTES:
+            raise DataError(
+                f"The workbook unpacks to over {MAX_UNPACKED_BYTES >> 30} GB. Save the sheet as CSV."
+            )
+        for member in archive.namelist():
+            if member.startswith("xl/worksheets/") and member.endswith(".xml"):
+                rows = columns = 0
+                for cell in re.finditer(rb' r="([A-Z]{1,3})(\d+)"[^<>]*+(?<!/)>', archive.read(member)):
+                    rows, columns = max(rows, int(cell[2])), max(columns, _column_number(cell[1]))
+                    if rows * columns > MAX_CELLS:
+                        raise DataError(
+                            f"A sheet reaches cell {(cell[1] + cell[2]).decode()} and so spans over {MAX_CELLS:,} "
+                            "cells. Delete stray cells far from the table, or save the table as CSV."
+                        )
+
+
+@cache
+def _column_number(letters: bytes) -> int:
+    return sum((letter - ord("A") + 1) * 26**place for place, letter in enumerate(reversed(letters)))
+
+
+def _pick_sheet(book: Any, wanted: str | int | None) -> tuple[str, Any]:
+    """The sheet that was asked for, or else the only visible one with a table."""
+    from python_calamine import SheetTypeEnum, SheetVisibleEnum
+
+    worksheets = [sheet for sheet in book.sheets_metadata if sheet.typ == SheetTypeEnum.WorkSheet]
+    names = [sheet.name for sheet in worksheets]
+    visible = [sheet.name for sheet in worksheets if sheet.visible == SheetVisibleEnum.Visible]
+    if wanted is not None:
+        name = {str(number): name for number, name in enumerate(visible, 1)}.get(str(wanted))
+        if str(wanted) in names and (isinstance(wanted, str) or name is None):
+            name = str(wanted)
+        if name is None:
+            raise DataError(f'The workbook has no sheet "{wanted}". {suggestion(wanted, names)}')
+        return name, book.get_sheet_by_name(name)
+
+    sheets = {name: sheet for name in visible if (sheet := book.get_sheet_by_name(name)).height}
+    tables = [name for name, sheet in sheets.items() if _has_numbers(sheet)] or list(sheets)
+    if not tables:
+        raise DataError("The workbook has no visible sheet with anything on it.")
+    if len(tables) > 1:
+        raise DataError(
+            f"The workbook has tables on the sheets {listing(tables)}. "
+            f"Choose one, as in {option('sheet', tables[0])}."
+        )
+    return tables[0], sheets[tables[0]]
+
+
+def _has_numbers(sheet: Any) -> bool:
+    """Whether some column has several numbers, which sets a table apart from a sheet of notes."""
+    columns = zip(*sheet.to_python(nrows=SAMPLE_ROWS), strict=True)
+    return any(sum(is_number(_text(cell)) for cell in column) > 1 for column in columns)
+
+
+def _value(cell: Any) -> str | float:
+    """A number as a float, and anything else as the text that a CSV file would hold."""
+    if isinstance(cell, int | float) and not isinstance(cell, bool):
+        return float(cell) if cell == cell else ""
+    if isinstance(cell, datetime.datetime) and cell.time() == datetime.time():
+        cell = cell.date()
+    return str(cell).upper() if isinstance(cell, bool) else str(cell)
+
+
+def _text(cell: Any) -> str:
+    value = _value(cell)
+    return tidy(label_of(value))
+
+
+class _SheetGrid:
+    """The `Grid` of a sheet."""
+
+    noun = "row"
+    sep = None
+
+    def __init__(self, rows: list[list[Any]], options: Options) -> None:
+        lines = np.arange(1, len(rows) + 1)
+        filled = np.array([any(map(_text, row)) for row in rows], dtype=bool)
+        self.blank_rows = int((~filled).sum())
+        self.lines = lines[unskipped(lines, options) & filled]
+        self.rows = [rows[line - 1] for line in self.lines]
+
+    def cells(self, row: int) -> list[str]:
+        return [_text(cell) for cell in self.rows[row]]
+
+    def read(self, layout: Layout, positions: list[int], numeric: set[int], decimal: str) -> dict[int, Any]:
+        body = self.rows[layout.body.start : layout.body.stop]
+        return {j: np.array([_value(row[j]) for row in body], dtype=object) for j in positions}
