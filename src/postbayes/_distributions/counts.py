@@ -20,7 +20,7 @@ _LOG_2PI = math.log(2 * math.pi)
 _POISSON_SWITCH = 16.0
 _POISSON_TERMS = 48
 _TERMS = 32
-_NODES = 48
+_NODES = 40
 _DEPTH = 21.0  # the integral ends where the terms have fallen by about this many nats
 
 
@@ -44,21 +44,25 @@ def head_weights(terms: int) -> np.ndarray:
 
 
 def _stirling_series(x: Array) -> Array:
+    """What Stirling's formula misses of log x!, to 1e-11 from x = 8."""
     inverse = 1 / x
-    return inverse * (1 / 12 - inverse**2 * (1 / 360 - inverse**2 / 1260))
+    square = inverse * inverse
+    return inverse * (1 / 12 - square * (1 / 360 - square * (1 / 1260 - square / 1680)))
 
 
 def _stirling_error(x: Array) -> Array:
-    """What Stirling's formula misses of log x!."""
-    large, small = jnp.where(x > 25, x, 25), jnp.where(x > 25, 25, x)
+    """The same for any positive x."""
+    small = jnp.where(x > 8, 8, x)
     exact = gammaln(small) - (small - 0.5) * jnp.log(small) + small - _LOG_2PI / 2
-    return jnp.where(x > 25, _stirling_series(large), exact)
+    return jnp.where(x > 8, _stirling_series(jnp.where(x > 8, x, 8)), exact)
 
 
 def log_rising(x: Array, step: Any) -> Array:
-    """log Γ(x + step) − log Γ(x), without the cancellation at large x."""
-    errors = _stirling_error(jnp.stack(jnp.broadcast_arrays(x + step, x)))
-    return (x + step - 0.5) * jnp.log1p(step / x) + step * (jnp.log(x) - 1) + errors[0] - errors[1]
+    """log Γ(x + step) − log Γ(x), cheaper than two log-gammas and free of their cancellation at large x."""
+    shifted = x + 8
+    stirling = (shifted + step - 0.5) * jnp.log1p(step / shifted) + step * (jnp.log(shifted) - 1)
+    shift = math.prod(1 + step / (x + j) for j in range(8))
+    return stirling + _stirling_series(shifted + step) - _stirling_series(shifted) - jnp.log(shift)
 
 
 def poisson_integral(d: Any, b: Array) -> Array:
@@ -91,13 +95,20 @@ def poisson_peak(d: Any) -> Array:
 
 
 def _sum_and_integrate(
-    log_head: Array, log_mass: Callable[[Array], Array], mean: Array, variance: Array, last: Any, b: Array
+    log_head: Array,
+    log_mass: Callable[[Array], Array],
+    constant: Array,
+    mean: Array,
+    variance: Array,
+    last: Any,
+    b: Array,
 ) -> Array:
     """The log of the sum of p^(1+b) up to the count `last`.
 
     Args:
         log_head: The log mass of the first `_TERMS + 3` counts, along the first axis.
         log_mass: The log of sqrt(k) times the mass, at real counts k beyond `_TERMS - 1/2`.
+        constant: The part of that which is free of k, and which `log_mass` leaves out.
         mean: The mean count.
         variance: Its variance.
         last: Where the integral must stop.
@@ -116,7 +127,7 @@ def _sum_and_integrate(
     nodes, weights = (leading(each, ndim) for each in gauss_legendre(_NODES))
     log_count = start + width * nodes
     terms = jnp.exp(power * (log_mass(jnp.exp(log_count)) - log_count / 2) + log_count)
-    return jnp.log(head + width * (weights * terms).sum(0))
+    return jnp.log(head + jnp.exp(power * constant) * width * (weights * terms).sum(0))
 
 
 def _size_and_mean(d: Any) -> tuple[Array, Array]:
@@ -133,11 +144,14 @@ def negative_binomial_integral(d: Any, b: Array) -> Array:
     constant = -(_LOG_2PI + log_excess) / 2 - _stirling_error(size)
 
     def log_mass(k: Array) -> Array:
-        gap = (k - mean) / (size + mean)
-        deviance = (size - 0.5) * jnp.log((size + k) / (size + mean)) + k * jnp.log1p(-gap * size / k)
-        return deviance + _stirling_series(size + k) - _stirling_series(k) + constant
+        # Written so that nothing cancels, however large the size or the mean.
+        sign = jnp.where(k > mean, 1.0, -1.0)
+        growth = sign * jnp.log1p(sign * (k - mean) / (size + jnp.where(k > mean, mean, k)))
+        shortfall = jnp.maximum((mean - k) / k * (size / (size + mean)), 1e-15 - 1)
+        deviance = (size - 0.5) * growth + k * jnp.log1p(shortfall)
+        return deviance + _stirling_series(size + k) - _stirling_series(k)
 
-    return _sum_and_integrate(log_head, log_mass, mean, mean * (1 + mean / size), jnp.inf, b)
+    return _sum_and_integrate(log_head, log_mass, constant, mean, mean * (1 + mean / size), jnp.inf, b)
 
 
 def negative_binomial_peak(d: Any) -> Array:
@@ -168,10 +182,10 @@ def binomial_integral(d: Any, b: Array) -> Array:
 
     def log_mass(k: Array) -> Array:
         deviance = k * jnp.log(mean / k) - (n - k + 0.5) * jnp.log1p((mean - k) / (n - mean))
-        return deviance - _stirling_series(k) - _stirling_series(n - k) + constant
+        return deviance - _stirling_series(k) - _stirling_series(n - k)
 
     last = jnp.maximum(trials - 1, 1)
-    return _sum_and_integrate(log_head, log_mass, mean, mean * (1 - mean / n), last, b)
+    return _sum_and_integrate(log_head, log_mass, constant, mean, mean * (1 - mean / n), last, b)
 
 
 def binomial_peak(d: Any) -> Array:

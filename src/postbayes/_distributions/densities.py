@@ -1,14 +1,23 @@
-"""Log densities for hot paths."""
+"""Log densities for hot paths.
+
+Most are NumPyro's own. The exceptions are families where that is slow over many rows and draws, or where its
+derivative is wrong at a logit of exactly 0, which is where an optimiser may well start.
+"""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array
+from jax.nn import softplus
+from jax.scipy.special import gammaln
 from jax.typing import ArrayLike
 from numpyro.distributions import Distribution, constraints
+
+from postbayes._distributions.counts import log_rising
+from postbayes._distributions.structure import NEGATIVE_BINOMIALS, as_float
 
 
 def log_density(distribution: Distribution, y: ArrayLike) -> Array:
@@ -20,13 +29,45 @@ def log_density(distribution: Distribution, y: ArrayLike) -> Array:
         return jnp.broadcast_to(value, jnp.broadcast_shapes(value.shape, d.batch_shape))
     if type(d) is dist.Independent:
         return log_density(d.base_dist, y).sum(tuple(range(-d.reinterpreted_batch_ndims, 0)))
+    if type(d) is dist.MaskedDistribution:
+        mask = jnp.asarray(d._mask)
+        kept = mask.reshape(mask.shape + (1,) * d.event_dim)
+        return jnp.where(mask, log_density(d.base_dist, jnp.where(kept, y, d.support.feasible_like(y))), 0.0)
     if (
-        type(d) is dist.MaskedDistribution
-        or d.support is None
+        d.support is None
         or constraints.is_dependent(d.support)
         or type(d)._validate_sample is not Distribution._validate_sample
     ):
         return d.log_prob(y)
+
     d = copy.copy(d)
     d._validate_args = False
-    return jnp.where(d.support(y), d.log_prob(y), -jnp.inf)
+    inside = d.support(y)
+    if type(d) not in _HOT:
+        return jnp.where(inside, d.log_prob(y), -jnp.inf)
+    # A term that depends on y alone is shared by all draws; selecting among the results is not.
+    return _HOT[type(d)](d, as_float(jnp.where(inside, y, 0))) + jnp.where(inside, 0.0, -jnp.inf)
+
+
+def _bernoulli(d: Any, y: Array) -> Array:
+    return -softplus((1 - 2 * y) * d.logits)
+
+
+def _binomial(d: Any, y: Array) -> Array:
+    trials = as_float(d.total_count)
+    log_choose = gammaln(trials + 1) - gammaln(y + 1) - gammaln(trials - y + 1)
+    return log_choose + y * d.logits - trials * softplus(d.logits)
+
+
+def _negative_binomial(d: Any, y: Array) -> Array:
+    size, rate = as_float(d.concentration), as_float(d.rate)
+    failures = y * jnp.log1p(jnp.where(y == 0, 0.0, rate))
+    return log_rising(size, y) - gammaln(y + 1) - size * jnp.log1p(1 / rate) - failures
+
+
+_HOT: dict[type, Callable[[Any, Array], Array]] = {
+    dist.BernoulliLogits: _bernoulli,
+    dist.BinomialLogits: _binomial,
+    dist.StudentT: lambda d, y: d.log_prob(y),
+    **dict.fromkeys(NEGATIVE_BINOMIALS, _negative_binomial),
+}
