@@ -1,6 +1,6 @@
 """Read the columns that a formula uses, and refuse gaps in them."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, cast
 
 import numpy as np
@@ -34,7 +34,7 @@ class Columns:
             return "category"
         return "boolean" if self[name].dtype == bool else "number"
 
-    def original(self, name: str) -> pd.Series:
+    def _original(self, name: str) -> pd.Series:
         """The column as the user has it."""
         label, *twins = self._labels[name]
         if twins:
@@ -43,33 +43,34 @@ class Columns:
 
     def is_filled(self, name: str) -> bool:
         """Whether the table has this column with something in it."""
-        return name in self._labels and (self.rows == 0 or bool(self.original(name).notna().any()))
+        return name in self._labels and (self.rows == 0 or bool(self._original(name).notna().any()))
 
     def where(self, faulty: np.ndarray) -> str:
         """How many rows are marked and which is the first, for a message."""
         return f"{plural(int(faulty.sum()), 'row')} (first: row {self._table.index[int(faulty.argmax())]})"
 
-    def read(self, names: Iterable[str], *, learning: bool) -> None:
-        """Make these columns available, or name all those with missing or infinite values."""
+    def read(self, names: Iterable[str], *, labels: Collection[str], learning: bool) -> None:
+        """Make these columns available, or name all those with missing or infinite values.
+
+        Args:
+            names: The columns.
+            labels: Those whose values are known to be labels, however much they look like numbers or dates.
+            learning: Whether these are the rows to fit, which `dropna` applies to.
+        """
         missing, infinite = [], []
         for name in dict.fromkeys(names):
-            series = plain_column(self.original(name))
+            series = _plain(self._original(name), labels=name in labels)
             if isinstance(series.array, pd.Categorical):
                 values, gaps = series.array, series.array.codes < 0
-            elif series.dtype == np.float64:
-                values = series.to_numpy()
-                gaps = np.False_ if np.isfinite(values).all() else np.isnan(values)
-                if gaps.ndim and np.isinf(values).any():
-                    infinite.append(f'"{name}" is infinite in {self.where(np.isinf(values))}')
             elif series.dtype.kind == "b":
                 values, gaps = series.to_numpy(dtype=bool, na_value=False), np.asarray(series.isna())
             else:
-                raise DataError(
-                    f'Column "{name}" holds {series.dtype}, which a formula cannot use. Turn it into numbers '
-                    "(such as days since a start) or text."
-                )
+                values = series.to_numpy()
+                gaps = np.isnan(values)
+                if np.isinf(values).any():
+                    infinite.append(f'"{name}" is infinite in {self.where(np.isinf(values))}')
             if gaps.any():
-                missing.append(f'"{name}" is missing in {self.where(np.asarray(gaps))}')
+                missing.append(f'"{name}" is missing in {self.where(gaps)}')
             self._plain[name] = values
         if faults := missing + infinite:
             more = f"; and {len(faults) - 20} more" if faults[20:] else ""
@@ -77,3 +78,12 @@ class Columns:
             if missing and learning:
                 advice = "Correct those rows, or pass dropna=True to leave out rows with missing values."
             raise DataError(f"Column {'; '.join(faults[:20])}{more}. {advice}")
+
+
+def _plain(series: pd.Series, *, labels: bool) -> pd.Series:
+    if series.dtype == np.float64:
+        return series  # already plain, and not worth a copy
+    if labels and series.dtype.kind in "iufb":
+        # Numbers stay numbers, so that a change of kind shows, unless floats would merge long identifiers.
+        labels = series.dtype.kind in "iu" and bool((series.astype("Float64").abs() >= 2**53).any())
+    return plain_column(series, labels=labels)

@@ -97,7 +97,7 @@ class Design:
             raise DataError("The table has no rows.")
         _check_least_size(expansion, columns.rows)
         used = formula.columns(columns.names, exclude=exclude)
-        columns.read(used, learning=True)
+        columns.read(used, labels=expansion.label_names, learning=True)
         design = cls(expansion, Memory(kinds={name: columns.kind(name) for name in used}))
         frequency = None if frequency is None else np.asarray(frequency, dtype=float)
         evaluator = Evaluator(columns, design._memory, learning=True, frequency=frequency)
@@ -122,7 +122,8 @@ class Design:
             trials = len(left.parts) > 1 and all(map(columns.is_filled, needed))
         needed = (*needed, *self.columns) if trials else self.columns
         require(needed, columns.names)
-        columns.read(needed, learning=False)
+        categories = {name for name, kind in self._memory.kinds.items() if kind == "category"}
+        columns.read(needed, labels=categories | self._expansion.label_names, learning=False)
         evaluator = Evaluator(columns, self._memory, learning=False)
         return self._matrices(evaluator, table.index, response=response, trials=trials)
 

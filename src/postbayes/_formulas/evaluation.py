@@ -21,7 +21,7 @@ _ARITHMETIC = {
     "%%": np.mod,
     "%/%": np.floor_divide,
 }
-_COMPARE = dict(
+_COMPARE: dict[str, Any] = dict(
     zip(
         COMPARISONS,
         (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal),
@@ -37,11 +37,13 @@ class Memory:
     Attributes:
         kinds: The kind of each column that is read.
         levels: The levels of each categorical variable, by its text (a column's name in backticks).
+        group_levels: The same for each variable to the right of a bar, which may be a number elsewhere.
         states: The numbers learnt by each call such as `scale(x)`, by its text.
     """
 
     kinds: dict[str, str] = field(default_factory=dict)
     levels: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    group_levels: dict[str, tuple[str, ...]] = field(default_factory=dict)
     states: dict[str, bases.State] = field(default_factory=dict)
 
 
@@ -88,8 +90,9 @@ class Evaluator:
         """A variable to the right of a bar. Levels that were not fitted follow those that were."""
         factor = self._factor(node)
         if self.learning:
-            return self._fitted_levels(node, factor)
-        known = self.memory.levels[_key(node)]
+            self.memory.group_levels[_key(node)] = factors.varying_levels(factor, node.name)
+            return factor.recoded(self.memory.group_levels[_key(node)])
+        known = self.memory.group_levels[_key(node)]
         if new := factor.unseen(known):
             names = [name for name in functions.check(node) if name in self.memory.kinds]
             changed = any(self.columns.kind(name) != self.memory.kinds[name] for name in names)
@@ -104,8 +107,9 @@ class Evaluator:
         value = self._by_row(node, self._value(node))
         if not isinstance(value, Factor):
             return self._finite(node, value)
-        # When every row says "no", the declared level "yes" still tells which way round the two are.
-        self.memory.levels[_key(node)] = value.levels if len(value.levels) == 2 else value.present()
+        if self.learning:
+            # When every row says "no", a declared level "yes" still tells which way round the two are.
+            self.memory.levels[_key(node)] = value.levels if len(value.levels) == 2 else value.present()
         return value.recoded(self.memory.levels[_key(node)]).categorical()
 
     def numbers(self, node: Node) -> np.ndarray:
@@ -114,13 +118,7 @@ class Evaluator:
 
     def _fitted_levels(self, node: Node, factor: Factor) -> Factor:
         if self.learning:
-            present = self.memory.levels[_key(node)] = factor.present()
-            if len(present) < 2:
-                raise DataError(
-                    f'"{node.name}" is {listing(present)} in every row, so it has no effect to estimate. '
-                    "Leave it out of the formula."
-                )
-            return factor.recoded(present)
+            self.memory.levels[_key(node)] = factors.varying_levels(factor, node.name)
         known = self.memory.levels[_key(node)]
         if factor.levels != known and (new := factor.unseen(known)):
             raise DataError(
@@ -170,13 +168,7 @@ class Evaluator:
         if isinstance(self._by_row(node, value), Factor):
             return value
         if np.abs(self._finite(node, value)).max(initial=0) >= 2**53:
-            # Floats would merge long identifiers.
-            original = self.columns.original(node.value) if node.kind == "name" else None
-            if original is None or original.dtype.kind == "f":
-                raise DataError(
-                    f'"{node.name}" has numbers too long to tell apart as floats. Store it as text.'
-                )
-            value = pd.Categorical(original)
+            raise DataError(f'"{node.name}" has numbers too long to tell apart as floats. Store it as text.')
         return Factor.of(value, node.name)
 
     def _number(self, node: Node, within: Node) -> Any:
@@ -233,28 +225,30 @@ class Evaluator:
     def _compare(self, node: Node) -> Any:
         (operator,), (first, second) = node.labels, node.parts
         left = self._value(first)
-        right = functions.literal(second) if operator == "%in%" else self._value(second)
-        if isinstance(right, Factor) and not isinstance(left, Factor):
-            left, right = right, left
-        choices = right if isinstance(right, tuple) else (right,)
-        if not any(isinstance(each, Factor | str) for each in (left, *choices)):
-            self._defined(first, left)
-            if operator == "%in%":
-                return np.isin(left, choices)
-            return _COMPARE[operator](left, self._defined(second, right))
-        if isinstance(left, Factor) and operator in ("==", "!=", "%in%"):
-            if isinstance(right, Factor):
-                levels = tuple(dict.fromkeys(left.levels + right.levels))
-                return _COMPARE[operator](left.recoded(levels).codes, right.recoded(levels).codes)
-            if all(np.ndim(each) == 0 for each in choices):
-                levels = [factors.label(np.asarray(each).item()) for each in choices]
-                for level in levels if self.learning else ():
-                    factors.known_level(level, left, node.text)
-                return left.among(levels) != (operator == "!=")
-        raise DataError(
-            f'"{shorten(node.text)}" cannot be decided. Compare numbers with numbers, and a text column '
-            'with its levels by ==, != or %in%, as in g == "a".'
-        )
+        choices = functions.literal(second) if operator == "%in%" else (self._value(second),)
+        if any(isinstance(each, Factor | str) for each in (left, *choices)):
+            return self._compare_levels(node, left, choices)
+        self._defined(first, left)
+        if operator == "%in%":
+            return np.isin(left, choices)
+        return _COMPARE[operator](left, self._defined(second, choices[0]))
+
+    def _compare_levels(self, node: Node, left: Any, choices: tuple[Any, ...]) -> np.ndarray:
+        (operator,) = node.labels
+        if operator in ("==", "!=") and isinstance(right := choices[0], Factor):
+            if isinstance(left, Factor):
+                both = tuple(dict.fromkeys(left.levels + right.levels))
+                return _COMPARE[operator](left.recoded(both).codes, right.recoded(both).codes)
+            left, choices = right, (left,)
+        if not isinstance(left, Factor) or operator not in ("==", "!=", "%in%") or any(map(np.ndim, choices)):
+            raise DataError(
+                f'"{shorten(node.text)}" cannot be decided. Compare numbers with numbers, and a text column '
+                'with its levels by ==, != or %in%, as in g == "a".'
+            )
+        levels = [factors.label(np.asarray(each).item()) for each in choices]
+        if self.learning:
+            factors.check_present(levels, left, node.text)
+        return left.among(levels) != (operator == "!=")
 
     def _call(self, node: Node) -> Any:
         function = node.value

@@ -33,9 +33,7 @@ class Factor:
         else:
             codes, distinct = pd.factorize(values, sort=True)
         _check_count(len(distinct), name)
-        labels = tuple(map(label, distinct.tolist()))
-        merged = tuple(dict.fromkeys(labels))
-        return cls(codes, labels) if len(merged) == len(labels) else cls(codes, labels).recoded(merged)
+        return cls(codes, tuple(map(label, distinct.tolist())))
 
     def present(self) -> tuple[str, ...]:
         """The levels that some row has."""
@@ -92,15 +90,28 @@ def cross(factors: Sequence[Factor], name: str) -> Factor:
     return Factor(codes, tuple(map(":".join, zip(*parts, strict=True))))
 
 
+def varying_levels(factor: Factor, name: str) -> tuple[str, ...]:
+    """The levels that some row has, of which a predictor needs two."""
+    present = factor.present()
+    if len(present) < 2:
+        raise DataError(
+            f'"{name}" is {listing(present)} in every row, so it has no effect to estimate. '
+            "Leave it out of the formula."
+        )
+    return present
+
+
 def arrange(factor: Factor, name: str, *, levels: Sequence[Any] | None = None, ref: Any = None) -> Factor:
     """Put the levels in the order that `levels=` and `ref=` ask for."""
     if levels is not None:
-        order = tuple(dict.fromkeys(_spelt_as(level, factor.levels) for level in levels))
+        order = tuple(dict.fromkeys(map(label, levels)))
         if unlisted := factor.unseen(order):
             raise DataError(f'In "{name}", the rows also have {listing(unlisted)}. Add that to the levels.')
         factor = factor.recoded(order)
     if ref is not None:
-        first = known_level(ref, factor, name)
+        # R calls the levels of a boolean "TRUE" and "FALSE".
+        first = ref.title() if ref in ("TRUE", "FALSE") and ref not in factor.levels else label(ref)
+        check_present([first], factor, name)
         factor = factor.recoded((first, *(level for level in factor.levels if level != first)))
     return factor
 
@@ -115,13 +126,14 @@ def check_not_a_position(ref: Any, factor: Factor, name: str) -> None:
         )
 
 
-def known_level(value: Any, factor: Factor, name: str) -> str:
-    """The level that a formula names, which some row must have."""
-    present = factor.present()
-    level = _spelt_as(value, present)
-    if level not in present:
-        raise DataError(f'In "{name}", no row has the level "{level}". {suggestion(level[:200], present)}')
-    return level
+def check_present(levels: Sequence[str], factor: Factor, name: str) -> None:
+    """Refuse levels that a formula names and no row has."""
+    present = dict.fromkeys(factor.present())
+    for level in levels:
+        if level not in present:
+            raise DataError(
+                f'In "{name}", no row has the level "{level}". {suggestion(level[:200], present)}'
+            )
 
 
 def check_new_groups(new: Sequence[str], known: Sequence[str], name: str, *, kind_changed: bool) -> None:
@@ -141,15 +153,9 @@ def check_new_groups(new: Sequence[str], known: Sequence[str], name: str, *, kin
             )
 
 
-def _spelt_as(value: Any, levels: Sequence[str]) -> str:
-    """A level as the rows spell it: R's "TRUE" is Python's "True"."""
-    level = label(value)
-    return level.title() if level in ("TRUE", "FALSE") and level not in levels else level
-
-
-def _meaning(level: str) -> str | int | float:
+def _meaning(level: str) -> str | float:
     """What is left of a level when a change of column type may have respelt it."""
-    text = level.strip()
+    text = level.strip().removesuffix(" 00:00:00")
     text = {"true": "1", "false": "0"}.get(text.lower(), text)
     try:
         number = float(text)

@@ -1,5 +1,7 @@
 """A formula that has been parsed and checked, but has met no data."""
 
+import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -26,7 +28,12 @@ class Response:
 
 @dataclass(frozen=True)
 class Expansion:
-    """A formula with its "." filled in, and the names that each side reads."""
+    """A formula with its "." filled in by `others`, and the names that it reads.
+
+    Attributes:
+        removed_names: Those that the right side mentions only to take them away.
+        label_names: Those used only as labels: to the right of a bar, or in `factor()` and the like.
+    """
 
     text: str
     others: tuple[str, ...]
@@ -35,6 +42,7 @@ class Expansion:
     left_names: tuple[str, ...]
     right_names: tuple[str, ...]
     removed_names: tuple[str, ...]
+    label_names: frozenset[str]
     has_dot: bool
 
 
@@ -94,7 +102,7 @@ def require(needed: Iterable[str], available: Sequence[str]) -> None:
     rest = f" It also lacks {listing(absent[1:])}." if absent[1:] else ""
     for each in available:
         # The parser has read a name such as dose-mg as several.
-        if name in each and not each.replace(".", "_").isidentifier():
+        if name in re.split(r"[^\w.]+", each):
             raise DataError(f'The table has no column "{name}". For "{each}", use backticks: `{each}`.{rest}')
     raise DataError(f'The table has no column "{shorten(name)}". {suggestion(name[:200], available)}{rest}')
 
@@ -105,10 +113,10 @@ def expand(text: str, others: tuple[str, ...]) -> Expansion:
     left_tree, right_tree = syntax.parse(text)
     left, right = _response(left_tree), terms.expand(right_tree, others)
     groups.check_distinct(right.groups)
-    variables = [*right.fixed.variables, *(offset.parts[0] for offset in right.offsets)]
-    for group in right.groups:
-        variables += [*group.effects.variables, *group.factor]
-    right_names = _names(variables)
+    predictors = [*right.fixed.variables, *(offset.parts[0] for offset in right.offsets)]
+    predictors += [variable for group in right.groups for variable in group.effects.variables]
+    grouping = [variable for group in right.groups for variable in group.factor]
+    right_names = _names(predictors + grouping)
     outcome = set(_names([left.value]))
     if not outcome:
         raise ModelError(f'The response "{shorten(left.name)}" names no column. {syntax.BACKTICKS}')
@@ -117,11 +125,30 @@ def expand(text: str, others: tuple[str, ...]) -> Expansion:
             f"The response {listing(sorted(outcome))} is also on the right side of the formula, where it "
             "would explain itself. Remove it there."
         )
-    mentioned = _names(_mentioned(right_tree))
-    removed = tuple(sorted(set(mentioned) - set(right_names)))
     return Expansion(
-        text, others, left, right, _names(left.parts), right_names, removed, terms.has_dot(right_tree)
+        text,
+        others,
+        left,
+        right,
+        left_names=_names(left.parts),
+        right_names=right_names,
+        removed_names=tuple(sorted(set(_names(_mentioned(right_tree))) - set(right_names))),
+        label_names=_label_names(left.parts + predictors, grouping),
+        has_dot=terms.has_dot(right_tree),
     )
+
+
+def _label_names(expressions: list[Node], grouping: list[Node]) -> frozenset[str]:
+    roots = [*dict.fromkeys(expressions), *dict.fromkeys(grouping)]
+    nodes = [node for root in roots for node in root.walk()]
+    labels = list(dict.fromkeys(grouping))
+    for node in nodes:
+        if node.calls("interaction", *functions.FACTORS):
+            labels += node.parts
+    uses, as_labels = (
+        Counter(each.value for each in found if each.kind == "name") for found in (nodes, labels)
+    )
+    return frozenset(name for name, count in as_labels.items() if count == uses[name])
 
 
 def _names(expressions: Iterable[Node]) -> tuple[str, ...]:

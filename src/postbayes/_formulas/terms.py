@@ -10,6 +10,7 @@ from typing import Any
 
 from postbayes._errors import ModelError
 from postbayes._formulas import limits
+from postbayes._formulas.functions import literal
 from postbayes._formulas.syntax import BACKTICKS, Node, column, shorten
 
 Term = tuple[Node, ...]
@@ -52,9 +53,9 @@ def expand(right: Node, others: tuple[str, ...]) -> RightSide:
     algebra = _Algebra(others, has_dot=has_dot(right))
     fixed, offsets, groups = [], [], []
     for added, node in _summands(right):
-        if added and node.calls("offset"):
-            if node.labels != ("",):
-                raise ModelError(f'In "{shorten(node.text)}": offset() takes one argument.')
+        if node.calls("offset"):
+            if node.labels != ("",) or not added:
+                raise ModelError(f'In "{shorten(node.text)}": offset() takes one argument, and is added.')
             if node in offsets:
                 raise ModelError(f'The formula has "{shorten(node.text)}" twice. Remove one.')
             offsets.append(node)
@@ -62,6 +63,8 @@ def expand(right: Node, others: tuple[str, ...]) -> RightSide:
             groups += algebra.groups(node.bare())
             if len(groups) > limits.GROUP_TERMS:
                 raise ModelError(f"The formula has over {limits.GROUP_TERMS} group terms. Use fewer.")
+            if sum(len(group.effects.terms) for group in groups) > limits.TERMS:
+                raise _too_many()
         else:
             fixed.append((added, node))
     return RightSide(algebra.total(fixed), tuple(offsets), tuple(groups))
@@ -90,8 +93,11 @@ def _summands(node: Node, added: bool = True) -> Iterator[tuple[bool, Node]]:
 
 
 def _takes_away(node: Node) -> bool:
-    """Whether a sum removes terms, so that the brackets round it matter."""
-    return any(not added and part.kind != "number" for added, part in _summands(node))
+    """Whether a sum may remove terms, so that the brackets round it matter."""
+    parts = zip(("+", *node.labels), node.parts, strict=True) if node.joins("+", "-") else [("+", node)]
+    return any(
+        (sign == "-" or part.kind == "unary") and literal(part) is NotImplemented for sign, part in parts
+    )
 
 
 def _unique(terms: Iterable[Term]) -> dict[frozenset[Node], Term]:
@@ -137,7 +143,7 @@ class _Algebra:
     def groups(self, bar: Node) -> list[Group]:
         """One group for each grouping factor in `effects | factors`."""
         where = f'In "({shorten(bar.text)})"'
-        if len(bar.parts) > 2 or has_dot(bar):
+        if bar.labels[1:] or has_dot(bar):
             raise ModelError(f'{where}: a group term has one bar and no ".", as in (1 + x | g).')
         effects = self.total(_summands(bar.parts[0]))
         factors = self._terms(bar.parts[1])
@@ -151,7 +157,7 @@ class _Algebra:
             terms = _unique(self._terms(node))
             if added:
                 total.update({key: term for key, term in terms.items() if key not in total})
-            elif not [total.pop(key) for key in terms if key in total] and not self.has_dot:
+            elif not [total.pop(key) for key in terms if key in total] and not self._may_be_absent(node):
                 raise ModelError(
                     f'The formula removes "{shorten(node.text)}", which is not among the terms before it. '
                     f"To subtract numbers, write I(a - b). {BACKTICKS}"
@@ -159,6 +165,10 @@ class _Algebra:
             if len(total) > limits.TERMS:
                 raise _too_many()
         return list(total.values())
+
+    def _may_be_absent(self, removed: Node) -> bool:
+        """Whether it could be a column that "." has left out, or "." is not filled in yet."""
+        return self.has_dot and not (self.others and any(part.kind == "call" for part in removed.walk()))
 
     def _terms(self, node: Node) -> list[Term]:
         node = node.bare()
@@ -173,6 +183,10 @@ class _Algebra:
             return self._power(node)
         if node.joins("*", "/", ":", "%in%"):
             terms = self._terms(node.parts[0])
+            if len(terms) == 1 and node.parts[0] == node.parts[1] and not has_dot(node):
+                raise ModelError(
+                    f'"{shorten(node.text)}" crosses a term with itself. For a square, write I(x^2).'
+                )
             for operator, part in zip(node.labels, node.parts[1:], strict=True):
                 terms = self._multiply(operator, terms, self._terms(part))
             return terms
