@@ -1,5 +1,6 @@
 """Build a DataFrame from the rows of a text file or a sheet, and record what was decided on the way."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -7,30 +8,28 @@ import pandas as pd
 
 from postbayes._errors import DataError
 from postbayes._tables import spelling
-from postbayes._tables.cells import Context, convert, trusted_decimal, without_declared
+from postbayes._tables.cells import Context, bulk_decimal, convert, without_declared
 from postbayes._tables.columns import label_of
-from postbayes._tables.layout import Grid, Layout, find_layout, summary_row
+from postbayes._tables.layout import Grid, Layout, StoredNumber, find_layout, summary_row
 from postbayes._tables.options import Options, choose, excerpt, option, require
 
 
 def assemble(grid: Grid, options: Options) -> tuple[pd.DataFrame, dict[str, Any]]:
     """The table in a grid, and the notes on how it was read."""
     layout = find_layout(grid, options)
+    if len(layout.names) == 1:  # here a blank row is a missing value, and leaving it out would shift a series
+        grid.restore_blank_rows(layout.body.start)
+        layout = replace(layout, body=range(layout.body.start, len(grid.lines)))
     names, label_column = _name_columns(layout)
     require(options.text, list(names.values()))
     chosen = set(choose(list(names.values()), options.columns))
     wanted = {j: name for k, (j, name) in enumerate(names.items()) if k in chosen}
 
     context, numeric = _study_sample(grid, layout, names, options)
-    decimal = trusted_decimal(context) or ("." if context.decimal == "." else None)
-    if decimal is None and grid.sep == "," and context.decimal is None:
-        decimal = "."
-    if decimal is None:  # only columns of whole numbers are safe from a wrong guess
-        numeric = {j for j in numeric if not any("." in cell or "," in cell for cell in layout.sample[j])}
     # A last row that may hold totals is checked against every column of numbers, wanted or not.
     checked = numeric if _may_end_in_totals(grid, layout) else set()
     positions = sorted({*wanted, *checked, *label_column})
-    raw = grid.read(layout, positions, numeric, decimal or "")
+    raw = grid.read(layout, positions, numeric, bulk_decimal(context))
 
     columns = {
         name: convert(name, raw[j], context) if raw[j].dtype == object else without_declared(raw[j], context)
@@ -41,6 +40,7 @@ def assemble(grid: Grid, options: Options) -> tuple[pd.DataFrame, dict[str, Any]
         _check_totals(grid, layout, {j: raw[j] for j in checked}, context)
     unnamed = [j + 1 for j in range(len(layout.names)) if j not in names and j not in label_column]
     notes = {
+        "blank_rows": grid.blank_rows,
         "header": None if layout.header is None else int(grid.lines[layout.header]),
         "above_header": _quote_rows(grid, range(layout.header or 0)),
         "below_table": _quote_rows(grid, range(layout.body.stop, len(grid.lines))),
@@ -84,7 +84,7 @@ def _study_sample(
         filled = cells - spelling.NUMBER_MISSING
         if filled and name not in options.text and all(map(spelling.is_number, filled)):
             numeric.add(j)
-            proved |= spelling.marks_proved(filled)
+            proved |= spelling.marks_proved(cell for cell in filled if not isinstance(cell, StoredNumber))
             marks |= cells - filled
     decimal = proved.pop() if len(proved) == 1 else None
     lines = grid.lines[layout.body.start : layout.body.stop]
@@ -117,7 +117,7 @@ def _check_totals(grid: Grid, layout: Layout, columns: dict[int, np.ndarray], co
         line = int(grid.lines[row])
         raise DataError(
             f"The last row, on {context.noun} {line}, has no label and equals the sum of the rows above it. "
-            f"If it holds totals, leave it out with {option('skip', line)}. If it is data, fill its first cell."
+            f"If it holds totals, leave it out with {option('skip', line)}. Otherwise fill its first cell."
         )
 
 

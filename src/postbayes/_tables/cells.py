@@ -88,7 +88,14 @@ def without_declared(numbers: np.ndarray, context: Context) -> np.ndarray:
     return numbers
 
 
-def trusted_decimal(context: Context) -> str | None:
+def bulk_decimal(context: Context) -> str | None:
+    """The decimal mark that numbers without thousands marks can be read with unseen, if there is one."""
+    if context.options.decimal is None and (context.decimal, context.sep) in ((None, ","), (".", ";")):
+        return "."
+    return _trusted_decimal(context)
+
+
+def _trusted_decimal(context: Context) -> str | None:
     """The decimal mark for cells such as "1.234" and "1,234", if the user or the file settles it.
 
     A mark that sits oddly with the separator, such as decimal commas in a comma-separated file, is not
@@ -112,7 +119,7 @@ def _numbers(name: str, cells: list[Any], context: Context, line: Callable[[int]
     def example(k: int) -> str:
         return f'"{excerpt(cells[written[k]])}" on {context.noun} {line(written[k])}'
 
-    digits = _digits(name, [text for text, _ in parts], context, example)
+    digits = _digits(name, [text for text, _ in parts], len(cells), context, example)
     numbers = list(cells)
     for i, text in zip(written, digits, strict=True):
         numbers[i] = int(text) if len(text) < 100 and text.lstrip("+-").isdigit() else float(text)
@@ -121,8 +128,10 @@ def _numbers(name: str, cells: list[Any], context: Context, line: Callable[[int]
     return np.array(numbers, dtype=float)
 
 
-def _digits(name: str, texts: list[str], context: Context, example: Callable[[int], str]) -> list[Any]:
-    """The cells as Python spells numbers, under the one decimal mark that suits them all."""
+def _digits(
+    name: str, texts: list[str], count: int, context: Context, example: Callable[[int], str]
+) -> list[Any]:
+    """The numbers that are text, of `count` in all, in Python's spelling under the mark that suits them."""
     given = context.options.decimal
     readings = {mark: [spelling.plain_digits(text, mark) for text in texts] for mark in given or ".,"}
     suitable = [mark for mark, reading in readings.items() if None not in reading]
@@ -134,15 +143,15 @@ def _digits(name: str, texts: list[str], context: Context, example: Callable[[in
     if not suitable:
         raise DataError(
             f'Column "{name}" mixes decimal points and commas: it has {example(readings[","].index(None))} and '
-            f"{example(readings['.'].index(None))}. Write all its numbers one way, or if they are labels, "
-            f"pass {option('text', name)}."
+            f"{example(readings['.'].index(None))}. Write all its numbers one way. "
+            f"If they are labels, pass {option('text', name)}."
         )
     if len(suitable) == 2 and readings["."] == readings[","]:
         return readings["."]
-    mark = suitable[0] if len(suitable) == 1 else trusted_decimal(context)
+    mark = suitable[0] if len(suitable) == 1 else _trusted_decimal(context)
     if mark is None and not any("," in text for text in texts):
         # "1.234" is a fraction, unless the file hints at points between thousands.
-        bare = context.sep != "," and any("." not in text for text in texts)
+        bare = context.sep != "," and (len(texts) < count or any("." not in text for text in texts))
         if context.decimal == "." or not (context.decimal or context.sep == ";" or bare):
             mark = "."
     if mark is None:
@@ -184,9 +193,7 @@ def _stray_error(name: str, cell: str, line: int, others: int, context: Context)
     elif any(character.isdigit() for character in cell):
         message += "Leave only the number in each cell, without units or remarks. "
     else:
-        message += (
-            f"Correct the cell, or pass {option('missing', excerpt(cell))} if it marks a missing value. "
-        )
+        message += f"Correct the cell, or if it means missing, pass {option('missing', excerpt(cell))}. "
     if line in (context.lines[0], context.lines[-1]):
         message += f"If that {context.noun} holds units or notes, leave it out with {option('skip', line)}. "
     return DataError(message + f"If the column holds labels, pass {option('text', name)}.")

@@ -112,8 +112,8 @@ def _check_not_numbers(series: pd.Series, codes: np.ndarray, values: list[Any]) 
     if stray is not None:
         raise DataError(
             f'Column "{series.name}" looks numeric, but row {series.index[int(np.argmax(codes == stray))]} '
-            f'holds "{excerpt(values[stray])}". Correct that cell, or make it NaN if it is missing, and convert '
-            f"the column with pandas.to_numeric. {_if_labels(series)}"
+            f'holds "{excerpt(values[stray])}". Correct that cell, or make it NaN if it is missing, and '
+            f"convert the column with pandas.to_numeric. {_if_labels(series)}"
         )
     if filled and all(numeric):
         # Codes such as "308" are often kept as text on purpose; measurements such as "3.08" seldom are.

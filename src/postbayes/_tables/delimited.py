@@ -11,10 +11,10 @@ import pandas as pd
 from postbayes._errors import DataError, plural
 from postbayes._tables.assemble import assemble
 from postbayes._tables.encoding import to_utf8
-from postbayes._tables.layout import Layout, unskipped
+from postbayes._tables.layout import Grid, Layout
 from postbayes._tables.options import Options, excerpt, option
 from postbayes._tables.records import Records, guess_separator, split_records
-from postbayes._tables.spelling import NUMBER_MISSING, tidy
+from postbayes._tables.spelling import NUMBER_MISSING, is_number, tidy
 
 
 def read_delimited(data: bytes, options: Options) -> tuple[pd.DataFrame, dict[str, Any]]:
@@ -27,33 +27,48 @@ def read_delimited(data: bytes, options: Options) -> tuple[pd.DataFrame, dict[st
     if hint := re.match(rb'"?sep=([,;|\t])"?[,;\t]*(?=\n)', data):  # Excel's way to name the separator
         sep, data = sep or hint[1].decode(), data[hint.end() :]
     sep = sep or guess_separator(data)
-    grid = _TextGrid(split_records(data, sep), sep, options)
+    grid = _TextGrid(split_records(_name_row_labels(data, sep), sep), sep, options)
     table, notes = assemble(grid, options)
-    return table, {"format": "text", "encoding": encoding, "sep": sep, "blank_rows": grid.blank_rows, **notes}
+    return table, {"format": "text", "encoding": encoding, "sep": sep, **notes}
 
 
-class _TextGrid:
-    """The `Grid` of a text file."""
+def _name_row_labels(data: bytes, sep: str | None) -> bytes:
+    """R's `write.table` starts the rows with "1", "2" and so on, and leaves that column out of the header."""
+    mark = (sep or "").encode()
+    header, *rows = data[:100_000].split(b"\n")[:3]
+    numbered = len(rows) == 2 and all(row.startswith(b'"%d"' % i + mark) for i, row in enumerate(rows, 1))
+    if (
+        numbered
+        and header.startswith(b'"')
+        and all(row.count(mark) == header.count(mark) + 1 for row in rows)
+    ):
+        return b'""' + mark + data
+    return data
+
+
+class _TextGrid(Grid):
+    """The rows of a text file."""
 
     noun = "line"
 
     def __init__(self, records: Records, sep: str | None, options: Options) -> None:
+        super().__init__(records.lines, records.blank(), options)
         self.records, self.sep, self.missing = records, sep, options.missing
-        blank = records.blank()
-        self.blank_rows = int(blank.sum())
-        self.kept = np.flatnonzero(unskipped(records.lines, options) & ~blank)
-        self.lines = records.lines[self.kept]
 
     def cells(self, row: int) -> list[str]:
         return [tidy(cell) for cell in self.records.cells(self.kept[row])]
 
-    def read(self, layout: Layout, positions: list[int], numeric: set[int], decimal: str) -> dict[int, Any]:
+    def read(
+        self, layout: Layout, positions: list[int], numeric: set[int], decimal: str | None
+    ) -> dict[int, Any]:
         width = self._check_widths(layout)
         if not positions:
             return {}
+        if decimal is None:
+            numeric = {j for j in numeric if not any("." in cell or "," in cell for cell in layout.sample[j])}
         body = self.kept[layout.body.start : layout.body.stop]
         columns = self._parse(body, width, positions, numeric, decimal or ".")
-        again = [j for j in positions if j in numeric and not _is_exact(columns[j], whole=not decimal)]
+        again = [j for j in positions if j in numeric and not _is_exact(columns[j], whole=decimal is None)]
         if again:  # pandas met something that it cannot read, so these need a look at each cell
             columns |= self._parse(body, width, again, set(), ".")
         return columns
@@ -81,16 +96,15 @@ class _TextGrid:
         if len(cells) > width:
             message += f"A cell that holds the separator {self.sep!r} must be in quotes. "
         return DataError(
-            f"{message}Correct the line, or leave it out with {option('skip', line)}. If the separator or the "
-            f"header's line was misjudged, give it as in {option('sep', ';')} or {option('header', 1)}."
+            f"{message}Correct the line, or leave it out with {option('skip', line)}. If the separator or "
+            f"the header's line was misjudged, give it as in {option('sep', ';')} or {option('header', 1)}."
         )
 
     def _parse(
         self, body: np.ndarray, width: int, positions: list[int], numeric: set[int], decimal: str
     ) -> dict[int, Any]:
         # pandas would match a mark such as "-999" by value and under its own decimal mark, so those wait.
-        marks = [mark for mark in (*NUMBER_MISSING, *self.missing) if not any(map(str.isdigit, mark))]
-        marks += [mark for mark in NUMBER_MISSING if mark.startswith("#")]
+        marks = [*NUMBER_MISSING, *(mark for mark in self.missing if not is_number(mark))]
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", pd.errors.DtypeWarning)  # such columns are read again
             table = pd.read_csv(
@@ -123,7 +137,7 @@ class _TextGrid:
                 stream.write(records.sep * int(short[last]) + b"\n")
             stream.seek(0)
         else:
-            stream.seek(records.starts[body[0]])
+            stream.seek(int(records.starts[body[0]]))
         return stream
 
 

@@ -25,7 +25,7 @@ def to_utf8(data: bytes, encoding: str | None) -> tuple[bytes, str]:
     if len(_CONTROL.findall(data[:4096])) > 2:
         raise DataError("This is not a text table, a workbook or a Parquet file. Save it as CSV or xlsx.")
     if b"\r" in data:
-        data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        data = data.replace(b"\r\r\n", b"\n").replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     # Fixed-width exports pad cells with NUL, at which pandas would cut the cell short.
     data = data.replace(b"\0", b" ")
     return (data if data.endswith(b"\n") else data + b"\n"), encoding

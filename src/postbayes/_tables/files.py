@@ -35,7 +35,7 @@ def read_table(
 ) -> pd.DataFrame:
     """Read a table as a spreadsheet or a program saved it: CSV, TSV, a workbook or Parquet.
 
-    The options are seldom needed. Where a file can be read in two ways, the error names the one that settles it.
+    Options are seldom needed. If a file can be read in two ways, the error names the one that settles it.
 
     Args:
         path: The file, or "-" for standard input.

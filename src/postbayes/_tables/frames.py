@@ -93,8 +93,8 @@ def _from_dict(data: Mapping[Any, Any], columns: Wanted) -> pd.DataFrame:
     for name in indexed:
         if not series[name].index.equals(index):
             raise DataError(
-                f'The Series "{indexed[0]}" and "{name}" have different indexes, so it is unclear which values '
-                "share a row. Align them in a DataFrame, or pass .to_numpy() of each to pair them by position."
+                f'The Series "{indexed[0]}" and "{name}" have different indexes, so it is unclear which '
+                "values share a row. Align them in a DataFrame, or pair them by position with .to_numpy()."
             )
     return pd.DataFrame({names[i]: series[names[i]].set_axis(index) for i in kept}, index=index)
 
@@ -115,5 +115,5 @@ def _as_series(name: str, values: Any) -> pd.Series:
         # A list built in a JAX loop holds arrays with no dimensions, not numbers.
         return pd.Series([value.item() if getattr(value, "shape", None) == () else value for value in values])
     raise DataError(
-        f'Column "{name}" must be a list or an array with one value for each row, not {type(values).__name__}.'
+        f'Column "{name}" must be a list or an array with one value a row, not {type(values).__name__}.'
     )

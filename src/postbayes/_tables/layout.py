@@ -1,10 +1,11 @@
 """Find the table among a file's rows: its header, and the titles above and the notes and totals below it."""
 
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median_low
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -15,34 +16,59 @@ from postbayes._tables.spelling import NUMBER_MISSING, is_number
 SAMPLE_ROWS = 200
 MAX_COLUMNS = 20_000
 _MAX_MARGIN = 50  # the rows searched for a header, and for notes below the table
-_NOTE = re.compile(r"(sources?|notes?|quelle)\b ?\d*[:.]|[*©]|# |```|\(\d+ rows?\b", re.IGNORECASE)
+_NOTE = re.compile(r"(sources?|notes?|quelle)\b ?\d*[:.]", re.IGNORECASE)
+_LONE_NOTE = re.compile(_NOTE.pattern + r"|[*©]|# |```|\(\d+ rows?\b", re.IGNORECASE)
 _TOTAL = re.compile(r"(grand |sub-?)?totals?:?|(sum|summe|gesamt|insgesamt|totale|totaal):?", re.IGNORECASE)
 _AVERAGE = re.compile(r"(mean|average|median|mittelwert|moyenne):?", re.IGNORECASE)
 
 
-class Grid(Protocol):
-    """The rows of a text file or a sheet, without those that are blank or skipped.
+class StoredNumber(str):
+    """Our own spelling of a number that a workbook stores as one. It says nothing of the author's habits."""
+
+
+class Grid(ABC):
+    """The rows of a text file or a sheet, without those that are blank or that the user skips.
 
     Attributes:
         noun: What users call a row of this file: "line" or "row".
         sep: The separator, if there is one.
+        kept: The position of each row among all the file's rows.
         lines: The number that users know each row by.
+        blank_rows: How many rows were left out as blank.
     """
 
     noun: str
-    sep: str | None
-    lines: np.ndarray
+    sep: str | None = None
 
+    def __init__(self, lines: np.ndarray, blank: np.ndarray, options: Options) -> None:
+        if absent := set(options.skip).difference(lines.tolist() if options.skip else ()):
+            raise DataError(f"skip has {min(absent)}, but no row starts on that {self.noun}.")
+        self._all_lines, self._blank, self._skipped = lines, blank, np.isin(lines, options.skip)
+        self._keep(~blank)
+
+    def restore_blank_rows(self, start: int) -> None:
+        """Take back the blank rows that lie between this row and the last."""
+        keep = ~self._blank
+        keep[self.kept[start] : self.kept[-1]] = True
+        self._keep(keep)
+
+    def _keep(self, keep: np.ndarray) -> None:
+        self.kept = np.flatnonzero(keep & ~self._skipped)
+        self.lines = self._all_lines[self.kept]
+        self.blank_rows = int((~keep).sum())
+
+    @abstractmethod
     def cells(self, row: int) -> list[str]:
         """One row as tidy text."""
-        ...
 
-    def read(self, layout: "Layout", positions: list[int], numeric: set[int], decimal: str) -> dict[int, Any]:
+    @abstractmethod
+    def read(
+        self, layout: "Layout", positions: list[int], numeric: set[int], decimal: str | None
+    ) -> dict[int, Any]:
         """The body of the columns at these positions, each as an array of objects: text, or else floats.
 
-        Those in `numeric` may come as arrays of numbers instead, if all their cells read with this decimal mark.
+        Those in `numeric` may come as numbers instead, if `decimal` reads all their cells or none needs it.
         """
-        ...
 
 
 @dataclass(frozen=True)
@@ -134,7 +160,7 @@ def _guess_header(grid: Grid, rows: list[list[str]]) -> int:
     line = int(grid.lines[next(i for i, count in enumerate(filled) if count >= usual)])
     raise DataError(
         f"Found no column names: {grid.noun} {line} looks like data. If it does hold the names, pass "
-        f"{option('header', line)}. If there are none, {option('header', 0)} calls them V1, V2 and so on."
+        f"{option('header', line)}. If there are none, {option('header', 0)} calls them V1, V2, ..."
     )
 
 
@@ -150,11 +176,7 @@ def _find_end(
     for row in reversed(range(max(start + 1, stop - _MAX_MARGIN), stop)):
         cells = {j: cell for j, cell in enumerate(grid.cells(row)) if cell}
         first = min(cells, default=0)
-        marked = (
-            _NOTE.match(cells.get(first, ""))
-            and numeric
-            and not any(j in numeric for j in cells if j > first)
-        )
+        marked = numeric and (_NOTE if len(cells) > 1 else _LONE_NOTE).match(cells.get(first, ""))
         if any(is_number(cell) or cell in NUMBER_MISSING for cell in cells.values()):
             break
         if len(cells) > 1 and not marked:
@@ -181,14 +203,7 @@ def summary_row(grid: Grid, row: int, names: list[str]) -> DataError:
     name, label = next((name, cell) for name, cell in zip(names, grid.cells(row), strict=False) if cell)
     line = int(grid.lines[row])
     return DataError(
-        f'The last row, on {grid.noun} {line}, starts with "{excerpt(label)}". If it summarises other rows, leave '
-        f"it out with {option('skip', line)}, and any subtotals too. If it is data, pass {option('text', name)}."
+        f'The last row, on {grid.noun} {line}, starts with "{excerpt(label)}". If it summarises other rows, '
+        f"leave it out with {option('skip', line)}, and any subtotals too. "
+        f"If it is data, pass {option('text', name)}."
     )
-
-
-def unskipped(lines: np.ndarray, options: Options) -> np.ndarray:
-    """Which of a file's rows the user did not ask to skip."""
-    for line in options.skip:
-        if line not in lines:
-            raise DataError(f"skip has {line}, but no row of the file starts there.")
-    return ~np.isin(lines, options.skip)

@@ -37,9 +37,11 @@ def read_parquet(data: bytes, options: Options) -> tuple[pd.DataFrame, dict[str,
         table = table.rename(columns=str)[wanted]
     except Exception as error:  # bad bytes surface as anything from OSError to KeyError
         raise _damaged(error) from error
+    if len(table) != file.metadata.num_rows:
+        raise _damaged(f"it holds {len(table):,} of its {file.metadata.num_rows:,} rows")
     labels = {name: plain_column(table[name], labels=True) for name in options.text if name in wanted}
     return table.assign(**labels), {"format": "parquet"}
 
 
-def _damaged(error: Exception) -> DataError:
+def _damaged(error: Exception | str) -> DataError:
     return DataError(f"This Parquet file is damaged or cut short ({error}). Write it again.")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from postbayes._errors import DataError
-from postbayes._tables.spelling import is_number
+from postbayes._tables.spelling import NUMBER_MISSING, is_number
 
 _QUOTE, _NEWLINE = ord('"'), ord("\n")
 _QUOTED = rb'"(?:[^"]++|"")*+"'
@@ -59,14 +59,8 @@ def guess_separator(data: bytes) -> str | None:
     """The separator that gives most of the first lines one number of cells, or None for a single column."""
     sample = re.sub(rb"(?<![^\n,;\t| ])" + _QUOTED, b"q", data[: data.find(b"\n", 1 << 18) + 1 or None])
     lines = [line for line in sample.decode().split("\n", 300)[:300] if line.strip()]
-    if (
-        len(lines) > 1
-        and not set(lines[0]) & set(",;\t|")
-        and all(is_number(line.strip()) for line in lines[1:])
-    ):
-        # One name above "1,5" or "1 500" is one column.
-        if not all(len(line.split()) == len(lines[0].split()) > 1 for line in lines):
-            return None
+    if _is_one_column_of_numbers(lines):
+        return None
     best, best_count = None, 0
     for sep in "\t;|, ":  # on a tie the rarer mark wins, as commas and spaces also occur inside cells
         rows = [line.split(None if sep == " " else sep) for line in lines]
@@ -85,6 +79,14 @@ def guess_separator(data: bytes) -> str | None:
             ):
                 return sep
     return best
+
+
+def _is_one_column_of_numbers(lines: list[str]) -> bool:
+    """Whether one name stands above numbers such as "1,5" or "1 500", whose marks are not separators."""
+    if len(lines) < 2 or set(lines[0]) & set(",;\t|"):
+        return False
+    spaced = all(len(line.split()) == len(lines[0].split()) > 1 for line in lines)
+    return not spaced and all(is_number(cell) or cell in NUMBER_MISSING for cell in map(str.strip, lines[1:]))
 
 
 def _spaces_separate(rows: list[list[str]]) -> bool:
@@ -135,7 +137,7 @@ def _quotes_are_regular(data: bytes, sep: bytes) -> bool:
     text, quotes = np.frombuffer(data, np.uint8), _offsets(data, _QUOTE)
     is_edge = np.isin(np.arange(256), [_QUOTE, _NEWLINE, *sep])
     # Before the first byte, the index -1 finds the closing line feed, which is an edge as it should be.
-    return (
+    return bool(
         len(quotes) % 2 == 0
         and is_edge[text[quotes[::2] - 1]].all()
         and is_edge[text[quotes[1::2] + 1]].all()

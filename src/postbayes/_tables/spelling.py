@@ -42,7 +42,7 @@ _TO_PYTHON = {".": str.maketrans("", "", ", '"), ",": str.maketrans(",", ".", ".
 _WITH_UNIT = re.compile(rf"([+-]?)([{_UNITS}]) ?(.+)|(.+?) ?([{_UNITS}])")
 # A number with something stuck to it: "<0.5", "(20)", "20-", "3.1*", "12 kg".
 _DECORATED = re.compile(
-    rf"[<>≤≥~≈(]?=? ?[+-]?[{_UNITS}]? ?[.,]?\d[\d.,]*+"
+    rf"[<>≤≥~≈(]?=? ?[+-]?[{_UNITS}]? ?([.,]?\d[\d.,]*+)"
     rf"(?:[)*+?-]{{1,3}}| ?[{_UNITS}℃]| ?[a-zµμ°/][a-zA-Z²³/]{{0,5}}| [A-Z]{{1,3}})?"
 )
 
@@ -102,10 +102,15 @@ def first_stray(cells: Sequence[str], counts: Iterable[int], numeric: Sequence[b
         return None
     counts = list(counts)
     rows = sum(counts)
-    words = [i for i in others if not _DECORATED.fullmatch(cells[i].translate(_TO_ASCII))]
+    words = [i for i in others if not _is_decorated(cells[i])]
     if len(words) > max(20, rows / 10):  # codes such as ticket numbers, of which some have no letters
         return None
     mostly_numbers = 2 * sum(counts[i] for i in others) <= rows
     like_numbers = len(cells) - len(words)
     too_varied = like_numbers > 2 * len(words) and like_numbers > min(FEW_LABELS, max(3, rows / 2))
     return others[0] if mostly_numbers or too_varied else None
+
+
+def _is_decorated(cell: str) -> bool:
+    match = _DECORATED.fullmatch(cell.translate(_TO_ASCII))
+    return match is not None and is_number(match[1])

@@ -15,7 +15,7 @@ import pandas as pd
 from postbayes._errors import DataError, listing, suggestion
 from postbayes._tables.assemble import assemble
 from postbayes._tables.columns import label_of
-from postbayes._tables.layout import SAMPLE_ROWS, Layout, unskipped
+from postbayes._tables.layout import SAMPLE_ROWS, Grid, Layout, StoredNumber
 from postbayes._tables.options import Options, option
 from postbayes._tables.spelling import is_number, tidy
 
@@ -36,7 +36,7 @@ def read_workbook(data: bytes, options: Options) -> tuple[pd.DataFrame, dict[str
         rows = sheet.to_python(skip_empty_area=False) if sheet.height else []
     grid = _SheetGrid(rows, options)
     table, notes = assemble(grid, options)
-    return table, {"format": "workbook", "sheet": name, "blank_rows": grid.blank_rows, **notes}
+    return table, {"format": "workbook", "sheet": name, **notes}
 
 
 @contextmanager
@@ -66,8 +66,8 @@ def _check_size(data: bytes) -> None:
                     rows, columns = max(rows, int(cell[2])), max(columns, _column_number(cell[1]))
                     if rows * columns > MAX_CELLS:
                         raise DataError(
-                            f"A sheet reaches cell {(cell[1] + cell[2]).decode()} and so spans over {MAX_CELLS:,} "
-                            "cells. Delete stray cells far from the table, or save the table as CSV."
+                            f"A sheet reaches cell {(cell[1] + cell[2]).decode()} and so spans over "
+                            f"{MAX_CELLS:,} cells. Delete any stray cells, or save the table as CSV."
                         )
 
 
@@ -120,25 +120,24 @@ def _value(cell: Any) -> str | float:
 
 def _text(cell: Any) -> str:
     value = _value(cell)
-    return tidy(label_of(value))
+    return tidy(value) if isinstance(value, str) else StoredNumber(label_of(value))
 
 
-class _SheetGrid:
-    """The `Grid` of a sheet."""
+class _SheetGrid(Grid):
+    """The rows of a sheet."""
 
     noun = "row"
-    sep = None
 
     def __init__(self, rows: list[list[Any]], options: Options) -> None:
-        lines = np.arange(1, len(rows) + 1)
-        filled = np.array([any(map(_text, row)) for row in rows], dtype=bool)
-        self.blank_rows = int((~filled).sum())
-        self.lines = lines[unskipped(lines, options) & filled]
-        self.rows = [rows[line - 1] for line in self.lines]
+        blank = np.array([not any(map(_text, row)) for row in rows], dtype=bool)
+        super().__init__(np.arange(1, len(rows) + 1), blank, options)
+        self.rows = rows
 
     def cells(self, row: int) -> list[str]:
-        return [_text(cell) for cell in self.rows[row]]
+        return [_text(cell) for cell in self.rows[self.kept[row]]]
 
-    def read(self, layout: Layout, positions: list[int], numeric: set[int], decimal: str) -> dict[int, Any]:
-        body = self.rows[layout.body.start : layout.body.stop]
+    def read(
+        self, layout: Layout, positions: list[int], numeric: set[int], decimal: str | None
+    ) -> dict[int, Any]:
+        body = [self.rows[row] for row in self.kept[layout.body.start : layout.body.stop]]
         return {j: np.array([_value(row[j]) for row in body], dtype=object) for j in positions}
