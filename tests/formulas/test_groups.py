@@ -51,6 +51,14 @@ def test_new_groups_follow_the_fitted_ones(learn, plots):
     assert (inner.new, inner.codes.tolist()) == (("q:w", "z:u"), [7, 3, 7, 6])
 
 
+def test_a_column_can_be_both_a_trend_and_a_group(learn, plots):
+    design, _ = learn("y ~ k + (1|k)", plots)
+
+    matrices = design.build(pd.DataFrame({"k": [6, 12]}), response=False)
+
+    assert (matrices.x.tolist(), matrices.groups[0].codes.tolist()) == ([[6], [12]], [1, 3])
+
+
 def test_labels_with_colons_stay_apart(learn):
     design, _ = learn("y ~ (1|a:b)", {"y": [1.0, 2.0], "a": ["x:y", "x"], "b": ["z", "y:z"]})
     assert len(set(design.groups[0].levels)) == 2

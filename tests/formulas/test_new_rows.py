@@ -19,7 +19,8 @@ STORED = {
     "formula": "y ~ . + scale(x):g + poly(x, 1) + bs(x, degree=1) + (1|site)",
     "dot": ["x", "g"],
     "columns": {"y": "number", "x": "number", "g": "category", "site": "number"},
-    "levels": {"`g`": ["a", "b"], "`site`": ["7", "8"]},
+    "levels": {"`g`": ["a", "b"]},
+    "group_levels": {"`site`": ["7", "8"]},
     "states": {
         "scale(x)": {"center": 2.0, "scale": 4.0},
         "poly(x, 1)": {"center": 2.0, "shifts": [0.0], "norms": [2.0, 0.25]},
@@ -105,9 +106,8 @@ def test_a_level_is_the_same_in_any_column_type(learn, fitted, new):
 
 
 @pytest.mark.parametrize("new", [True, "True", 1])
-@pytest.mark.parametrize("fitted", [[False, True]])
-def test_a_boolean_is_the_same_in_any_column_type(learn, fitted, new):
-    design, _ = learn("y ~ wet", {"y": [1.0, 2.0], "wet": fitted})
+def test_a_boolean_is_the_same_in_any_column_type(learn, new):
+    design, _ = learn("y ~ wet", {"y": [1.0, 2.0], "wet": [False, True]})
     assert design.build(pd.DataFrame({"wet": [new]}), response=False).x.tolist() == [[1]]
 
 

@@ -7,7 +7,7 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
@@ -89,6 +89,7 @@ def test_arithmetic_binds_as_in_python(learn, plots, text):
 
 
 @seeded
+@example(terms=[["a", "b", "c"]], intercept=True)
 @given(
     terms=st.lists(st.lists(st.sampled_from("abcx"), min_size=1, unique=True), min_size=1, max_size=4),
     intercept=st.booleans(),

@@ -20,7 +20,16 @@ Y = np.array([2.0, 7.0, 1.0, 4.0])
     "right",
     [
         *("x + a", "a + b", "x*a", "x:a", "a*b", "a:b", "a + a:b", "b + a:b", "a/b", "a/x", "(a + b)/x"),
-        *("a*b*c", "a:b:c", "a:b + a:c", "x:a:b", "x:a + z:a", "a*b*x - a:b:x", "(a + b + x)^2", "C(k)*x"),
+        *(
+            "a*b*c",
+            "a*b + a:b:c",
+            "a:b + a:c",
+            "x:a:b",
+            "x:a + z:a",
+            "a*b*x - a:b:x",
+            "(a + b + x)^2",
+            "C(k)*x",
+        ),
         *("(a + b + c + x)**3", "(x + z):(a + b)", "x:z + a:b + c"),
     ],
 )
@@ -181,6 +190,14 @@ def test_natural_splines_span_patsys_inside_and_beyond_the_range(learn, plots, f
     assert rank == df + 1
     ours = np.c_[np.ones(len(new)), design.build(new, response=False).x]
     assert_allclose(ours @ change, patsy.build_design_matrices([theirs.design_info], new)[0], atol=1e-9)
+
+
+def test_ns_has_the_columns_of_r(learn):
+    x = learn("y ~ ns(height, df=5)", {"y": 0.0, "height": np.arange(58, 73)})[1].x
+
+    # Rows 2 and 3 of ns(women$height, df = 5) in R.
+    assert_allclose(x[1], [7.592323e-03, 0, -0.08670223, 0.2601067, -0.1734045], atol=1e-7)
+    assert_allclose(x[2], [6.073858e-02, 0, -0.15030440, 0.4509132, -0.3006088], atol=1e-7)
 
 
 def test_bs_warns_beyond_its_range_and_continues_the_polynomial(learn):

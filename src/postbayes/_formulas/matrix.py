@@ -137,7 +137,7 @@ def _count(value: np.ndarray | Factor) -> int:
 
 
 def _new_parts(factors: list[Node], spanned: set[frozenset[Node]]) -> Iterator[dict[Node, int]]:
-    """Code the part of a term that is not yet spanned, as formulaic and patsy do, and mark it as spanned.
+    """Code the part of a term that is not yet spanned, and mark it as spanned.
 
     The cells of `a:b` are the sum of four parts: a constant, the contrasts of a, those of b, and their
     products. Two parts that differ in one factor join into one that codes all of that factor's levels.

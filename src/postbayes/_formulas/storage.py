@@ -5,6 +5,7 @@ formula       the text, which is parsed and checked again on reading
 dot           the columns that "." stands for
 columns       {name: "number", "boolean" or "category"}, for each column that is read
 levels        {variable: [level, ...]}, the reference first; a bare column is written in backticks
+group_levels  the same, for each variable to the right of a bar
 states        {call: {name: number, or nested lists of them}}, as in {"scale(x)": {"center": 3, ...}}
 coefficients  the names of the matrix's columns, which reading must arrive at again
 groups        [{"factor": text, "names": [...], "levels": [...], "correlated": true or false}, ...]
@@ -35,6 +36,7 @@ def write(
         "dot": list(dot),
         "columns": dict(memory.kinds),
         "levels": {variable: list(levels) for variable, levels in memory.levels.items()},
+        "group_levels": {variable: list(levels) for variable, levels in memory.group_levels.items()},
         "states": copy.deepcopy(memory.states),
         "coefficients": list(names),
         "groups": [
@@ -57,6 +59,7 @@ def read(stored: Any) -> tuple[str, tuple[str, ...], Memory, tuple[str, ...], tu
     memory = Memory(
         kinds={name: _typed(kind, str) for name, kind in _typed(stored["columns"], dict).items()},
         levels={name: _levels(levels) for name, levels in _typed(stored["levels"], dict).items()},
+        group_levels={name: _levels(levels) for name, levels in _typed(stored["group_levels"], dict).items()},
         states={call: _state(state) for call, state in _typed(stored["states"], dict).items()},
     )
     groups = tuple(
