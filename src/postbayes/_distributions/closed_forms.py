@@ -61,14 +61,16 @@ def _exponential(log_peak: Callable[[Any], Array]) -> Form:
 
 
 def _student(log_scale: Callable[[Any], Array], df: Callable[[Any], Any]) -> Form:
-    def log_ratio(d: Any, b: Array | float) -> Array:
-        half = _dimension(d) / 2
-        return counts.log_rising((1 + b) * (as_float(df(d)) / 2 + half) - half, half)
+    def peak_and_ratio(d: Any, b: Array | float) -> tuple[Array, Array]:
+        half, nu = _dimension(d) / 2, as_float(df(d))
+        plain, powered = counts.log_rising(jnp.stack([nu / 2, nu / 2 + b * (nu / 2 + half)]), half)
+        return plain - half * jnp.log(math.pi * nu) - log_scale(d), plain - powered
 
-    return _fixed_shape(
-        lambda d: log_ratio(d, 0.0) - _dimension(d) / 2 * _log(math.pi * df(d)) - log_scale(d),
-        lambda d, b: log_ratio(d, 0.0) - log_ratio(d, b),
-    )
+    def log_integral(d: Any, b: Array) -> Array:
+        log_peak, log_ratio = peak_and_ratio(d, b)
+        return b * log_peak + log_ratio
+
+    return Form(lambda d: peak_and_ratio(d, 0.0)[0], log_integral)
 
 
 def _log_normal_peak(d: Any) -> Array:
@@ -82,7 +84,7 @@ def _gamma_peak(d: Any) -> Array:
 
 
 def _tilted(shape: Array, b: Array) -> tuple[Array, Array]:
-    """The shape of x^(shape-1) raised to 1+b, replaced by 1 where it cannot be integrated, and where it can."""
+    """The shape of x^(shape-1) raised to 1+b (or 1, if that diverges), and whether it converges."""
     tilted = shape + b * (shape - 1)
     return jnp.where(tilted <= 0, 1.0, tilted), ~(tilted <= 0)
 
@@ -129,7 +131,8 @@ def _bernoulli_integral(d: Any, b: Array) -> Array:
 
 def _geometric_integral(d: Any, b: Array) -> Array:
     if type(d) is dist.GeometricLogits:
-        log_success, log_failure = -jax.nn.softplus(-d.logits), -jax.nn.softplus(d.logits)
+        logits = as_float(d.logits)
+        log_success, log_failure = -jax.nn.softplus(-logits), -jax.nn.softplus(logits)
     else:
         log_success, log_failure = _log(d.probs), jnp.log1p(-jnp.minimum(as_float(d.probs), 1 - 1e-16))
     return (1 + b) * log_success - jnp.log(-jnp.expm1((1 + b) * log_failure))

@@ -32,7 +32,7 @@ def gauss_legendre(count: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def head_weights(terms: int) -> np.ndarray:
-    """Weights on f(0), ..., f(terms + 2) that, with the integral of f from `terms - 1/2`, sum f over all counts.
+    """Weights on f(0), ..., f(terms + 2) that, with the integral from `terms - 1/2`, give the sum of f.
 
     They hold the Euler-Maclaurin correction of the midpoint rule, written in central differences.
     """
@@ -57,12 +57,18 @@ def _stirling_error(x: Array) -> Array:
     return jnp.where(x > 8, _stirling_series(jnp.where(x > 8, x, 8)), exact)
 
 
+def _log_eight_factors(x: Array) -> Array:
+    """The log of x (x+1) ... (x+7), with the factors paired from the outside in."""
+    pair = x * (x + 7)
+    return jnp.log(pair * (pair + 6)) + jnp.log((pair + 10) * (pair + 12))
+
+
 def log_rising(x: Array, step: Any) -> Array:
     """log Γ(x + step) − log Γ(x), cheaper than two log-gammas and free of their cancellation at large x."""
     shifted = x + 8
     stirling = (shifted + step - 0.5) * jnp.log1p(step / shifted) + step * (jnp.log(shifted) - 1)
-    shift = math.prod(1 + step / (x + j) for j in range(8))
-    return stirling + _stirling_series(shifted + step) - _stirling_series(shifted) - jnp.log(shift)
+    log_shift = _log_eight_factors(x + step) - _log_eight_factors(x)
+    return stirling + _stirling_series(shifted + step) - _stirling_series(shifted) - log_shift
 
 
 def poisson_integral(d: Any, b: Array) -> Array:
@@ -124,10 +130,20 @@ def _sum_and_integrate(
     stop = jnp.log(jnp.minimum(mean * (1 + above + jnp.sqrt(2 * above)), last))
     start, width = lax.stop_gradient((start, jnp.maximum(stop - start, 0.0)))
 
-    nodes, weights = (leading(each, ndim) for each in gauss_legendre(_NODES))
-    log_count = start + width * nodes
-    terms = jnp.exp(power * (log_mass(jnp.exp(log_count)) - log_count / 2) + log_count)
-    return jnp.log(head + jnp.exp(power * constant) * width * (weights * terms).sum(0))
+    def term(node: Array) -> Array:
+        log_count = start + width * node
+        return jnp.exp(power * (log_mass(jnp.exp(log_count)) - log_count / 2) + log_count)
+
+    nodes, weights = gauss_legendre(_NODES)
+    tail = _weighted_sum(term, weights, nodes, like=width)
+    return jnp.log(head + jnp.exp(power * constant) * width * tail)
+
+
+def _weighted_sum(term: Callable[[Any], Array], weights: np.ndarray, nodes: Any, like: Array) -> Array:
+    """Add one node at a time, so that no array holds every node of every row and draw."""
+    return lax.scan(
+        lambda total, each: (total + each[0] * term(each[1]), None), jnp.zeros_like(like), (weights, nodes)
+    )[0]
 
 
 def _size_and_mean(d: Any) -> tuple[Array, Array]:

@@ -6,6 +6,7 @@ derivative is wrong at a logit of exactly 0, which is where an optimiser may wel
 
 import copy
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import jax.numpy as jnp
@@ -31,8 +32,9 @@ def log_density(distribution: Distribution, y: ArrayLike) -> Array:
         return log_density(d.base_dist, y).sum(tuple(range(-d.reinterpreted_batch_ndims, 0)))
     if type(d) is dist.MaskedDistribution:
         mask = jnp.asarray(d._mask)
-        kept = mask.reshape(mask.shape + (1,) * d.event_dim)
-        return jnp.where(mask, log_density(d.base_dist, jnp.where(kept, y, d.support.feasible_like(y))), 0.0)
+        with suppress(NotImplementedError):  # masked values may be anything, and must not spoil derivatives
+            y = jnp.where(mask.reshape(mask.shape + (1,) * d.event_dim), y, d.support.feasible_like(y))
+        return jnp.where(mask, log_density(d.base_dist, y), 0.0)
     if (
         d.support is None
         or constraints.is_dependent(d.support)
@@ -49,14 +51,40 @@ def log_density(distribution: Distribution, y: ArrayLike) -> Array:
     return _HOT[type(d)](d, as_float(jnp.where(inside, y, 0))) + jnp.where(inside, 0.0, -jnp.inf)
 
 
+def smooth_log_mass(distribution: Distribution, counts: Array) -> Array:
+    """The log mass within the support, extended by its own formula to counts that are not whole."""
+    if type(distribution) in _HOT:
+        return _HOT[type(distribution)](distribution, counts)
+    return as_float(_unvalidated(distribution).log_prob(counts))
+
+
+def _unvalidated(value: Any) -> Any:
+    """A copy in which neither a distribution nor its parts check their arguments."""
+    if type(value) in (list, tuple):
+        return type(value)(_unvalidated(each) for each in value)
+    if not isinstance(value, Distribution):
+        return value
+    clone = copy.copy(value)
+    vars(clone).update({name: _unvalidated(each) for name, each in vars(value).items()}, _validate_args=False)
+    return clone
+
+
 def _bernoulli(d: Any, y: Array) -> Array:
     return -softplus((1 - 2 * y) * d.logits)
 
 
+def _log_choose(trials: Array, y: Array) -> Array:
+    return gammaln(trials + 1) - gammaln(y + 1) - gammaln(trials - y + 1)
+
+
 def _binomial(d: Any, y: Array) -> Array:
     trials = as_float(d.total_count)
-    log_choose = gammaln(trials + 1) - gammaln(y + 1) - gammaln(trials - y + 1)
-    return log_choose + y * d.logits - trials * softplus(d.logits)
+    return _log_choose(trials, y) + y * d.logits - trials * softplus(d.logits)
+
+
+def _beta_binomial(d: Any, y: Array) -> Array:
+    trials, a, b = (as_float(each) for each in (d.total_count, d.concentration1, d.concentration0))
+    return _log_choose(trials, y) + log_rising(a, y) + log_rising(b, trials - y) - log_rising(a + b, trials)
 
 
 def _negative_binomial(d: Any, y: Array) -> Array:
@@ -67,6 +95,7 @@ def _negative_binomial(d: Any, y: Array) -> Array:
 
 _HOT: dict[type, Callable[[Any, Array], Array]] = {
     dist.BernoulliLogits: _bernoulli,
+    dist.BetaBinomial: _beta_binomial,
     dist.BinomialLogits: _binomial,
     dist.StudentT: lambda d, y: d.log_prob(y),
     **dict.fromkeys(NEGATIVE_BINOMIALS, _negative_binomial),

@@ -60,9 +60,9 @@ def log_power_integral(distribution: Distribution, b: ArrayLike) -> Array:
 def log_peak(distribution: Distribution) -> Array:
     """The largest value of the log density, as an array that broadcasts to the batch shape.
 
-    Without a closed form it is the largest value at the nodes of a rule, which falls short by about 0.01 at
-    most. A density with no largest value, such as a gamma with shape below 1, gives its mean log density
-    instead, so that a typical observation still counts as fully believed.
+    Without a closed form it is the largest value at the nodes of a rule, which may fall short by a few
+    hundredths. A density with no largest value, such as a gamma with shape below 1, gives its mean log
+    density instead, so that a typical observation still counts as fully believed.
     """
     d: Any = distribution
     if type(d) in WRAPPERS:
@@ -135,9 +135,9 @@ def _rule(distribution: Distribution, b: Array, *, fine: bool = False) -> Rule:
     if distribution.event_shape:
         raise ModelError(
             "The beta and gamma losses need the integral of a power of the density, which is not known for "
-            f"the multivariate {type(distribution).__name__} distribution. They work with MultivariateNormal, "
-            "LowRankMultivariateNormal, MultivariateStudentT, Dirichlet, and any scalar distribution, also "
-            "under .to_event(). Use one of these, or the log loss."
+            f"the multivariate {type(distribution).__name__} distribution. They work with "
+            "MultivariateNormal, LowRankMultivariateNormal, MultivariateStudentT, Dirichlet, and any scalar "
+            "distribution, also under .to_event(). Use one of these, or the log loss."
         )
     if is_discrete(distribution):
         return sum_rule(distribution, fine=fine)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array
 from numpyro.distributions import Distribution
+from numpyro.distributions.discrete import ZeroInflatedLogits, ZeroInflatedProbs
 
 WRAPPERS = (dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution)
 NEGATIVE_BINOMIALS = (
@@ -18,7 +19,7 @@ NEGATIVE_BINOMIALS = (
     dist.NegativeBinomialLogits,
     dist.NegativeBinomialProbs,
 )
-ZERO_INFLATED = (dist.discrete.ZeroInflatedProbs, dist.discrete.ZeroInflatedLogits, dist.ZeroInflatedPoisson)
+ZERO_INFLATED = (ZeroInflatedProbs, ZeroInflatedLogits, dist.ZeroInflatedPoisson)
 CATEGORICALS = (dist.CategoricalLogits, dist.CategoricalProbs, dist.OrderedLogistic)
 _SYMMETRIC = (
     dist.Cauchy,

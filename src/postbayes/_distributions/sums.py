@@ -1,8 +1,5 @@
 """A rule of fixed size that sums over any scalar distribution on the integers."""
 
-import copy
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -10,6 +7,7 @@ from jax.nn import sigmoid
 from numpyro.distributions import Distribution
 
 from postbayes._distributions.counts import gauss_legendre, head_weights
+from postbayes._distributions.densities import log_density, smooth_log_mass
 from postbayes._distributions.quadrature import Rule
 from postbayes._distributions.structure import as_float, bounds, leading
 
@@ -27,11 +25,11 @@ def sum_rule(distribution: Distribution, *, fine: bool = False) -> Rule:
     ndim = len(distribution.batch_shape)
     low, high = bounds(distribution)
     if isinstance(low, int) and isinstance(high, int) and high - low < _MOST_LISTED:
-        log_p = as_float(distribution.log_prob(leading(jnp.arange(low, high + 1), ndim)))
+        log_p = as_float(log_density(distribution, leading(jnp.arange(low, high + 1), ndim)))
         return Rule(log_p, jnp.zeros(()), jnp.ones(()))
 
     terms, count = (128, 320) if fine else (64, 128)
-    first, last = _window(distribution, reach=4.0 if fine else 1.0)
+    first, last = lax.stop_gradient(_window(distribution, reach=4.0 if fine else 1.0))
     span = last - first
     ends = leading(head_weights(terms), ndim)
     steps = leading(np.arange(terms + 3.0), ndim)
@@ -51,7 +49,7 @@ def sum_rule(distribution: Distribution, *, fine: bool = False) -> Rule:
         few, first + jnp.minimum(every, span), jnp.concatenate([first + steps, middle, last - steps])
     )
     weights = jnp.where(few, every <= span, jnp.concatenate([ends, middle_weights, ends]))
-    return Rule(as_float(_unvalidated(distribution).log_prob(counts)), jnp.zeros(()), weights)
+    return Rule(smooth_log_mass(distribution, counts), jnp.zeros(()), weights)
 
 
 def _window(distribution: Distribution, reach: float) -> tuple[Array, Array]:
@@ -67,16 +65,5 @@ def _window(distribution: Distribution, reach: float) -> tuple[Array, Array]:
     radius = reach * jnp.where(known, 12 * sd + 40 * dispersion + 40, _BLIND_REACH)
     middle = jnp.where(known, mean, jnp.clip(0.0, low, high))
     window = jnp.maximum(jnp.floor(middle - radius), low), jnp.minimum(jnp.ceil(middle + radius), high)
-    first, last = (jnp.broadcast_to(lax.stop_gradient(each), distribution.batch_shape) for each in window)
+    first, last = (jnp.broadcast_to(each, distribution.batch_shape) for each in window)
     return first, last
-
-
-def _unvalidated(value: Any) -> Any:
-    """A copy whose `log_prob`, and those of its parts, accept counts that are not whole."""
-    if type(value) in (list, tuple):
-        return type(value)(_unvalidated(each) for each in value)
-    if not isinstance(value, Distribution):
-        return value
-    clone = copy.copy(value)
-    vars(clone).update({name: _unvalidated(each) for name, each in vars(value).items()}, _validate_args=False)
-    return clone
