@@ -2,8 +2,9 @@
 
 Run: python benchmarks/reading.py
 
-Each reader runs in a process of its own, so that its peak memory is its own. Times are CPU seconds, the best
-of three, and memory is the rise of the peak above that after the imports. Needs Linux or macOS.
+Each reader runs in a process of its own, so that its peak memory is its own. Times are the best of five,
+and memory is the rise of the peak above that after the imports. Ratios are given for CPU and for wall time,
+since recent pandas reads a large file on several threads. Needs Linux or macOS.
 """
 
 import platform
@@ -55,16 +56,17 @@ def with_plain_columns(path: Path, dialect: dict[str, Any]) -> list[pd.Series]:
     return [plain_column(column) for _, column in read_table(path).items()]
 
 
-def measure(reader: Callable[..., object], path: Path, dialect: dict[str, Any]) -> tuple[float, float]:
-    """CPU seconds and megabytes."""
+def measure(reader: Callable[..., object], path: Path, dialect: dict[str, Any]) -> tuple[float, float, float]:
+    """CPU seconds, wall seconds and megabytes."""
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    seconds, peaks = [], []
-    for _ in range(3):
-        start = time.process_time()
+    cpu, wall, peaks = [], [], []
+    for _ in range(5):
+        cpu_start, wall_start = time.process_time(), time.perf_counter()
         reader(path, dialect)
-        seconds.append(time.process_time() - start)
+        cpu.append(time.process_time() - cpu_start)
+        wall.append(time.perf_counter() - wall_start)
         peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
-    return min(seconds), (peaks[0] - before) / (2**20 if sys.platform == "darwin" else 2**10)
+    return min(cpu), min(wall), (peaks[0] - before) / (2**20 if sys.platform == "darwin" else 2**10)
 
 
 def check_agreement(path: Path, dialect: dict[str, Any]) -> None:
@@ -78,19 +80,22 @@ def alone(function: Callable[..., Any], *arguments: Any) -> Any:
 
 def main() -> None:
     print(f"Python {platform.python_version()}, pandas {pd.__version__}, {platform.machine()}\n")
-    print("| File | Rows | MB | pandas | read_table | Ratio | Ratio with typed columns | Peak MB (pandas) |")
-    print("|---|---|---|---|---|---|---|---|")
+    print(
+        "| File | Rows | MB | pandas | read_table | CPU ratio | Wall ratio | Typed, CPU | Peak MB (pandas) |"
+    )
+    print("|---" * 9 + "|")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "table.csv"
         for name, rows, dialect in CASES:
             alone(write, path, rows, dialect)
             alone(check_agreement, path, dialect)
-            peer, peer_peak = alone(measure, with_pandas, path, dialect)
-            ours, our_peak = alone(measure, with_postbayes, path, dialect)
-            typed, _ = alone(measure, with_plain_columns, path, dialect)
+            peer, peer_wall, peer_peak = alone(measure, with_pandas, path, dialect)
+            ours, our_wall, our_peak = alone(measure, with_postbayes, path, dialect)
+            typed, _, _ = alone(measure, with_plain_columns, path, dialect)
             print(
                 f"| {name} | {rows:,} | {path.stat().st_size / 2**20:.1f} | {peer:.3f} s | {ours:.3f} s "
-                f"| {ours / peer:.2f} | {typed / peer:.2f} | {our_peak:.0f} ({peer_peak:.0f}) |",
+                f"| {ours / peer:.2f} | {our_wall / peer_wall:.2f} | {typed / peer:.2f} "
+                f"| {our_peak:.0f} ({peer_peak:.0f}) |",
                 flush=True,
             )
 

@@ -54,9 +54,9 @@ def test_any_bytes_give_a_usable_table_or_a_data_error(read, content, options):
     for name in table:
         with contextlib.suppress(DataError):
             assert str(plain_column(table[name]).dtype) in ("float64", "bool", "boolean", "category")
-    if b'"' not in content and notes["encoding"] == "utf-8" and not {"skip", "sep"} & set(options):
+    if not set(content) & set(b'"\r') and notes["encoding"] == "utf-8" and not {"skip", "sep"} & set(options):
         left_out = len(notes.get("above_header", []) + notes.get("below_table", [])) + ("header" in notes)
-        lines = content.replace(b"\r\r\n", b"\n").splitlines()
+        lines = content.splitlines()
         assert len(table) + left_out + notes.get("blank_rows", 0) == len(lines)
 
 

@@ -261,3 +261,15 @@ def test_reading_does_not_import_jax():
     code = "import sys, postbayes._tables, postbayes.datasets; sys.exit('jax' in sys.modules)"
 
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_a_large_file_with_quoted_separators_and_line_breaks(read):
+    rng = np.random.default_rng(0)
+    labels = rng.choice(["a", "b, c", 'd "e"', "f,\ng,,"], 40_000)
+    frame = pd.DataFrame({"g": labels, "y": rng.normal(size=40_000).round(6), "h": labels[::-1]})
+
+    pd.testing.assert_frame_equal(read(frame.to_csv(index=False, lineterminator="\r\n")), frame)
+
+
+def test_a_byte_order_mark_inside_the_file_is_ignored(read):
+    assert read("y\n\ufeff\n\ufeff1\n2\n")["y"].tolist() == [1, 2]

@@ -142,8 +142,8 @@ def _digits(
         )
     if not suitable:
         raise DataError(
-            f'Column "{name}" mixes decimal points and commas: it has {example(readings[","].index(None))} and '
-            f"{example(readings['.'].index(None))}. Write all its numbers one way. "
+            f'Column "{name}" mixes decimal points and commas: it has {example(readings[","].index(None))} '
+            f"and {example(readings['.'].index(None))}. Write them all one way. "
             f"If they are labels, pass {option('text', name)}."
         )
     if len(suitable) == 2 and readings["."] == readings[","]:
@@ -177,8 +177,8 @@ def _doubtful_marks(name: str, labels: list[str], context: Context, line: Callab
         among_codes = mark == "NA" and any(re.fullmatch("(?!NA)[A-Z]{2}", label) for label in labels)
         if among_codes or mark not in context.number_marks:
             raise DataError(
-                f'Column "{name}" has "{mark}" on {context.noun} {line(labels.index(mark))}, which could be a '
-                f"missing value or a label. Pass {option('missing', mark)} if it is missing, or "
+                f'Column "{name}" has "{mark}" on {context.noun} {line(labels.index(mark))}, which could be '
+                f"a missing value or a label. Pass {option('missing', mark)} if it is missing, or "
                 f"{option('text', name)} if it is a label."
             )
         context.notes.setdefault("labels_read_as_missing", {}).setdefault(name, []).append(mark)
@@ -193,7 +193,7 @@ def _stray_error(name: str, cell: str, line: int, others: int, context: Context)
     elif any(character.isdigit() for character in cell):
         message += "Leave only the number in each cell, without units or remarks. "
     else:
-        message += f"Correct the cell, or if it means missing, pass {option('missing', excerpt(cell))}. "
+        message += f"Correct it, or if it means missing, pass {option('missing', excerpt(cell))}. "
     if line in (context.lines[0], context.lines[-1]):
         message += f"If that {context.noun} holds units or notes, leave it out with {option('skip', line)}. "
     return DataError(message + f"If the column holds labels, pass {option('text', name)}.")

@@ -3,8 +3,11 @@
 import codecs
 import re
 
+import numpy as np
+
 from postbayes._errors import DataError
 from postbayes._tables.options import option
+from postbayes._tables.scanning import offsets
 
 # UTF-32 comes first, as its little-endian mark begins with that of UTF-16.
 _BYTE_ORDER_MARKS = {
@@ -21,11 +24,14 @@ def to_utf8(data: bytes, encoding: str | None) -> tuple[bytes, str]:
     """The text as UTF-8 in which every line ends with a line feed, and the encoding that it had."""
     encoding = encoding or _guess(data)
     if encoding != "utf-8" or not data.isascii():
-        data = _decode(data, encoding).removeprefix("\ufeff").encode(errors="replace")
+        # Files that were joined have byte-order marks in the middle too.
+        data = _decode(data, encoding).replace("\ufeff", "").encode(errors="replace")
     if len(_CONTROL.findall(data[:4096])) > 2:
         raise DataError("This is not a text table, a workbook or a Parquet file. Save it as CSV or xlsx.")
-    if b"\r" in data:
-        data = data.replace(b"\r\r\n", b"\n").replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    after_returns = np.frombuffer(data, np.uint8).take(offsets(data, b"\r") + 1, mode="clip")
+    if after_returns.tobytes().strip(b"\r\n"):  # some line ends with a lone carriage return
+        data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    data = data.replace(b"\r", b"")
     # Fixed-width exports pad cells with NUL, at which pandas would cut the cell short.
     data = data.replace(b"\0", b" ")
     return (data if data.endswith(b"\n") else data + b"\n"), encoding

@@ -65,7 +65,7 @@ class Grid(ABC):
     def read(
         self, layout: "Layout", positions: list[int], numeric: set[int], decimal: str | None
     ) -> dict[int, Any]:
-        """The body of the columns at these positions, each as an array of objects: text, or else floats.
+        """The body of the columns at these positions, each as an array of text and perhaps floats.
 
         Those in `numeric` may come as numbers instead, if `decimal` reads all their cells or none needs it.
         """
@@ -110,7 +110,7 @@ def find_layout(grid: Grid, options: Options) -> Layout:
             f"header is {options.header}, but that {grid.noun} is blank, skipped or past the end."
         )
     names = [f"V{j + 1}" for j in range(len(rows[0]))] if header is None else grid.cells(header)
-    names = [re.sub(r"\s*\n\s*", " ", name) for name in names]
+    names = [" ".join(filter(None, map(str.strip, name.split("\n")))) for name in names]
 
     start = 0 if header is None else header + 1
     rows = [grid.cells(row) for row in range(start, min(len(grid.lines), start + SAMPLE_ROWS))]
@@ -149,7 +149,7 @@ def _guess_header(grid: Grid, rows: list[list[str]]) -> int:
         cells = [row[j] for j in numeric if row[j]]
         words = sum(not is_number(cell) and (i == 0 or cell not in NUMBER_MISSING) for cell in cells)
         if 2 * words > len(cells) or not cells:
-            # Among equals the first wins, as units follow names, unless a blank line sets it apart as a title.
+            # Among equals the first wins, as units follow names, unless a blank line marks it as a title.
             rank = (named, not row[0].startswith("#"), int(grid.lines[i]) - i)
             if rank > best_rank and (words or best is None):
                 best, best_rank = i, rank
@@ -160,7 +160,7 @@ def _guess_header(grid: Grid, rows: list[list[str]]) -> int:
     line = int(grid.lines[next(i for i, count in enumerate(filled) if count >= usual)])
     raise DataError(
         f"Found no column names: {grid.noun} {line} looks like data. If it does hold the names, pass "
-        f"{option('header', line)}. If there are none, {option('header', 0)} calls them V1, V2, ..."
+        f"{option('header', line)}. If there are none, pass {option('header', 0)}."
     )
 
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from postbayes._errors import DataError
+from postbayes._tables.scanning import count_before, offsets
 from postbayes._tables.spelling import NUMBER_MISSING, is_number
 
-_QUOTE, _NEWLINE = ord('"'), ord("\n")
 _QUOTED = rb'"(?:[^"]++|"")*+"'
 
 
@@ -43,13 +43,8 @@ class Records:
         """Which records hold nothing but separators, quotes and spaces."""
         filler = b' \t"\n' + self.sep
         text, is_filler = np.frombuffer(self.data, np.uint8), np.isin(np.arange(256), list(filler))
-        blank = np.ones(len(self.starts), bool)
-        for probe in (
-            self.starts,
-            self.starts + 1,
-            self.ends - 1,
-        ):  # three bytes rule out nearly every record
-            blank &= is_filler[text[np.clip(probe, self.starts, self.ends)]]
+        blank = is_filler[text[self.starts]]  # two bytes rule out nearly every record, quoted or not
+        blank[blank] = is_filler[text[np.minimum(self.starts[blank] + 1, self.ends[blank])]]
         for record in np.flatnonzero(blank):
             blank[record] = not self.data[self.starts[record] : self.ends[record]].strip(filler)
         return blank
@@ -100,21 +95,20 @@ def split_records(data: bytes, sep: str | None) -> Records:
         data = re.sub(rb"(?m)^[ \t]++|(?<![ \t])[ \t]++$", b"", data)
         data = re.sub(rb"((?<![^ \t\n])" + _QUOTED + rb")|[ \t]+", lambda match: match[1] or b" ", data)
     mark = (sep or "\x1f").encode()  # a single column still needs a separator, so take one that text lacks
-    if not _quotes_are_regular(data, mark):
+    quotes = offsets(data, b'"')
+    if not _are_regular(quotes, data, mark):
         data = _mend_quotes(data, mark)
+        quotes = offsets(data, b'"')
 
-    skeleton = np.frombuffer(
-        data.translate(None, bytes(set(range(256)) - {_QUOTE, _NEWLINE, *mark})), np.uint8
-    )
-    breaks = _offsets(data, _NEWLINE)
-    last_lines = np.arange(len(breaks))
-    if b'"' in data:
-        quotes = skeleton == _QUOTE
-        outside = ~(np.logical_xor.accumulate(quotes) | quotes)
-        last_lines = last_lines[outside[skeleton == _NEWLINE]]
-        skeleton = skeleton[outside]
+    breaks = offsets(data, b"\n")
+    last_lines = np.flatnonzero(np.searchsorted(quotes, breaks) % 2 == 0)  # the breaks outside quotes
     ends = breaks[last_lines]
-    widths = np.diff(np.flatnonzero(skeleton == _NEWLINE), prepend=-1)
+    separators = count_before(data, mark, ends)
+    if len(quotes):
+        before = count_before(data, mark, quotes)
+        quoted = np.append(0, np.cumsum(before[1::2] - before[::2]))
+        separators -= quoted[np.searchsorted(quotes, ends) // 2]
+    widths = np.diff(separators, prepend=0) + 1
     records = Records(
         data, mark, np.append(0, ends[:-1] + 1), ends, np.append(1, last_lines[:-1] + 2), widths
     )
@@ -123,25 +117,11 @@ def split_records(data: bytes, sep: str | None) -> Records:
     return records
 
 
-def _offsets(data: bytes, byte: int) -> np.ndarray:
-    """Where a byte occurs, searched in pieces that fit the processor's cache."""
-    text, step = np.frombuffer(data, np.uint8), 1 << 18
-    return np.concatenate(
-        [np.flatnonzero(text[at : at + step] == byte) + at for at in range(0, len(text), step)]
-    )
-
-
-def _quotes_are_regular(data: bytes, sep: bytes) -> bool:
-    if b'"' not in data:
-        return True
-    text, quotes = np.frombuffer(data, np.uint8), _offsets(data, _QUOTE)
-    is_edge = np.isin(np.arange(256), [_QUOTE, _NEWLINE, *sep])
+def _are_regular(quotes: np.ndarray, data: bytes, sep: bytes) -> bool:
+    """Whether these quotes only enclose whole cells, or are doubled inside them."""
     # Before the first byte, the index -1 finds the closing line feed, which is an edge as it should be.
-    return bool(
-        len(quotes) % 2 == 0
-        and is_edge[text[quotes[::2] - 1]].all()
-        and is_edge[text[quotes[1::2] + 1]].all()
-    )
+    neighbours = np.frombuffer(data, np.uint8)[np.append(quotes[::2] - 1, quotes[1::2] + 1)]
+    return len(quotes) % 2 == 0 and not neighbours.tobytes().strip(b'"\n' + sep)
 
 
 def _mend_quotes(data: bytes, sep: bytes) -> bytes:
