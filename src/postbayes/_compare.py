@@ -1,0 +1,89 @@
+"""Fit one model by several updates, and lay the results side by side."""
+
+import inspect
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from postbayes._errors import FitWarning, ModelError, plural, suggestion
+from postbayes._fit import check_update, fit, fit_quietly, new_seed
+from postbayes._posterior import display
+from postbayes._posterior.posterior import Posterior
+from postbayes._updates.base import Update
+from postbayes._updates.gibbs import Bayes, Robust
+
+_COLUMNS = ["mean", "sd", "lower", "upper"]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Comparison:
+    """Posteriors of one model under several updates. It is made by `compare`."""
+
+    _posteriors: Mapping[str, Posterior]
+
+    @property
+    def posteriors(self) -> dict[str, Posterior]:
+        """Each posterior, by the name of its update."""
+        return dict(self._posteriors)
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """A row for each parameter, and for each update its `mean`, `sd` and 95% `lower` and `upper`."""
+        return pd.concat(
+            {name: each.summary()[_COLUMNS] for name, each in self._posteriors.items()}, axis=1, sort=False
+        )
+
+    def __repr__(self) -> str:
+        table = self._rounded().to_string(max_rows=40)
+        return "\n\n".join([self._heading(), table, *map(display.wrapped, self._remarks())])
+
+    def _repr_html_(self) -> str:
+        remarks = "".join(map(display.paragraphs, self._remarks()))
+        return f"<div>{display.paragraphs([self._heading()])}{self._rounded().to_html(max_rows=40)}{remarks}</div>"
+
+    def _heading(self) -> str:
+        info = next(iter(self._posteriors.values()))._info
+        return f"{info['model']}\n{plural(info['rows'], 'row')}; 95% intervals; seed {info['seed']}"
+
+    def _rounded(self) -> pd.DataFrame:
+        tables = {name: display.rounded(each.summary()[_COLUMNS]) for name, each in self._posteriors.items()}
+        return pd.concat(tables, axis=1, sort=False).fillna("")
+
+    def _remarks(self) -> list[list[str]]:
+        found = {name: display.remarks(each.weights, each._info) for name, each in self._posteriors.items()}
+        return [[f"{name}: {line}" for line in lines] for name, lines in found.items() if lines]
+
+
+def compare(
+    model: Any, data: Any = None, updates: Mapping[str, Update] | None = None, **fit_options: Any
+) -> Comparison:
+    """Fit a model by each of several updates.
+
+    Args:
+        model: As for `fit`.
+        data: As for `fit`.
+        updates: Maps names to updates; by default `{"Bayes": Bayes(), "Robust": Robust()}`.
+        **fit_options: Any keyword arguments of `fit`. All the fits share one seed.
+    """
+    if updates is None:
+        updates = {"Bayes": Bayes(), "Robust": Robust()}
+    if not isinstance(updates, Mapping) or not updates:
+        raise ModelError(f'updates must be a dict such as {{"robust": Robust()}}, not {updates!r}.')
+    for update in updates.values():
+        check_update(update)
+    known = [
+        name for name, each in inspect.signature(fit).parameters.items() if each.kind is each.KEYWORD_ONLY
+    ]
+    for name in set(fit_options).difference(known):
+        raise ModelError(f'compare has no option "{name}". {suggestion(name, ["updates", *known])}')
+    if fit_options.get("seed") is None:
+        fit_options["seed"] = new_seed()
+
+    posteriors = {name: fit_quietly(model, data, update, **fit_options) for name, update in updates.items()}
+    for name, posterior in posteriors.items():
+        for message in posterior._info["warnings"]:
+            warnings.warn(f"{name}: {message}", FitWarning, stacklevel=2)
+    return Comparison(posteriors)

@@ -1,0 +1,98 @@
+"""Independence Metropolis–Hastings from a proposal fitted at the mode.
+
+Proposals do not depend on the chain, so all of them are scored at once by matrix products, with no
+gradient. The Metropolis step makes the draws exact, and what it costs shows in their effective size.
+"""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from postbayes._engines.modes import Mode
+from postbayes._engines.proposals import Student, efficiency, normalised
+from postbayes._engines.target import CHAINS, Sample, Target, log_densities
+from postbayes._runtime.progress import Progress
+
+_BURN_IN = 16
+_CHEAP = 5000
+"""Up to this many terms, more proposals cost little beside the rest of a fit."""
+
+
+def sample(
+    target: Target, mode: Mode, draws: int, rng: np.random.Generator, progress: Progress, *, insist: bool
+) -> Sample | None:
+    """Take `draws` draws a chain. Unless told to insist, give up (None) when the proposal fits badly."""
+    progress.stage("Fitting a proposal")
+    proposal, share = _fit_proposal(target, mode, rng)
+    if share < 0.15 and not insist:
+        return None
+
+    # Keep one state in `thin`, so that few kept draws repeat the one before.
+    repeats = 0.04 if target.cost <= _CHEAP else 0.4
+    moves = float(np.clip(1 - 0.55 * math.sqrt(1 - min(share, 1)) - 0.45 * (1 - share), 0.1, 0.95))
+    thin = math.ceil(math.log(repeats) / math.log(1 - moves))
+    points, log_proposal = proposal.draw(rng, CHAINS * (_BURN_IN + draws * thin))
+    log_weights = log_densities(target, points, progress.stage("Sampling")) - log_proposal
+    states = np.array([_walk(chain, rng) for chain in log_weights.reshape(CHAINS, -1)])
+    kept = states[:, _BURN_IN + thin - 1 :: thin] + states.shape[1] * np.arange(CHAINS)[:, None]
+    statistics = {"acceptance": float(np.mean(np.diff(states) != 0)), "thinning": thin}
+    return Sample(points[kept], "independence", statistics)
+
+
+def _walk(log_weights: np.ndarray, rng: np.random.Generator) -> list[int]:
+    """The proposal that the chain holds after each Metropolis step."""
+    bids = (log_weights + rng.standard_exponential(log_weights.size)).tolist()
+    states, state, held = [], 0, -math.inf
+    for index, (bid, log_weight) in enumerate(zip(bids, log_weights.tolist(), strict=True)):
+        if bid > held:
+            state, held = index, log_weight
+        states.append(state)
+    return states
+
+
+def _fit_proposal(target: Target, mode: Mode, rng: np.random.Generator) -> tuple[Student, float]:
+    """Refine Laplace's approximation by importance sampling. Also gives its efficiency."""
+    proposal = Student(mode.theta, mode.root, df=max(5.0, 2.0 * mode.theta.size))
+    count = 2048 if target.cost <= _CHEAP else 256
+    share = 0.0
+    for _ in range(4):
+        points, log_proposal = proposal.draw(rng, count)
+        log_weights = log_densities(target, points) - log_proposal
+        before = efficiency(log_weights)
+        if before * count < 8:
+            return proposal, before
+        proposal, share = _refitted(proposal, points, log_weights, log_proposal)
+        if before > 0.5:
+            return proposal, share
+        share, count = min(share, before), max(count, 1024)
+    return proposal, share
+
+
+def _refitted(
+    proposal: Student, points: np.ndarray, log_weights: np.ndarray, log_proposal: np.ndarray
+) -> tuple[Student, float]:
+    """Match the weighted moments as far as they stand out from their noise, then choose the tails."""
+    weights, size = normalised(log_weights), proposal.centre.size
+    noise = np.sum(weights**2)
+    white = proposal.whiten(points)
+    mean = weights @ white
+    covariance = (white - mean).T * weights @ (white - mean)
+    variance = np.trace(covariance) / size
+    excess = covariance / variance - np.eye(size)
+    mean = mean * max(0.0, 1 - size * noise / (mean @ mean + 1e-300))
+    excess = excess * max(0.0, 1 - size * (size + 1) * noise / (np.sum(excess**2) + 1e-300))
+    root = proposal.root @ np.linalg.cholesky(variance * (np.eye(size) + 0.99 * excess))
+    matched = Student(proposal.centre + proposal.root @ mean, root, proposal.df)
+
+    # E[(p/q)²] under q is E[p/q] under p, which the same weighted points estimate for any q.
+    radii = np.sum(matched.whiten(points) ** 2, axis=1)
+    log_target = np.log(weights * weights.size + 1e-300) + log_proposal
+    options = []
+    for df in (4.0, 8.0, 16.0, 32.0, 64.0, 128.0):
+        if df <= max(8, 4 * size):  # Tails stay heavier than a small pilot can see a need for.
+            shrink = (df - 1) / df
+            option = replace(matched, root=root * math.sqrt(shrink), df=df)
+            ratios = np.exp(np.minimum(log_target - option.log_density_at(radii / shrink), 50))
+            options.append((option, min(1.0, float(1 / (weights @ ratios)))))
+    return max(options, key=lambda option: option[1])

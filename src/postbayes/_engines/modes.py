@@ -1,0 +1,167 @@
+"""Climb to the modes of a log density, and measure their curvature."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from postbayes._engines.target import Target
+from postbayes._runtime.compiling import compiled
+
+MOST_COORDINATES = 600
+"""Beyond this, Hessians cost more than they save, and no mode is sought."""
+
+_SINGULAR = 1e-11
+
+
+@dataclass(frozen=True)
+class Mode:
+    """Where a climb ended.
+
+    Attributes:
+        theta: The point.
+        height: The log density there.
+        curvature: Minus the Hessian there.
+        drift: The step still asked for, or None if the climb converged. It points to infinity when the
+            supremum is not attained.
+    """
+
+    theta: np.ndarray
+    height: float
+    curvature: np.ndarray
+    drift: np.ndarray | None = None
+
+    @cached_property
+    def _spectrum(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        return _equilibrated(self.curvature)
+
+    @property
+    def is_peak(self) -> bool:
+        """Whether the climb converged, and the density falls away in every direction."""
+        return self.drift is None and not self.flat_coordinates().size
+
+    def flat_coordinates(self) -> np.ndarray:
+        """The coordinates that take part in a direction along which the density does not fall."""
+        _, values, vectors = self._spectrum
+        return np.flatnonzero((vectors[:, values < _SINGULAR] ** 2).sum(axis=1) > 1e-3)
+
+    @cached_property
+    def root(self) -> np.ndarray:
+        """A matrix R with R Rᵀ the inverse curvature: `theta + R z` whitens a peak."""
+        scale, values, vectors = self._spectrum
+        # The symmetric root is unique, so rounding cannot turn it and change seeded draws.
+        return scale[:, None] * (vectors / np.sqrt(values)) @ vectors.T
+
+    @property
+    def log_mass(self) -> float:
+        """Laplace's estimate of the log mass under a peak."""
+        return self.height + np.linalg.slogdet(self.root)[1] + self.theta.size * np.log(2 * np.pi) / 2
+
+    def distance(self, theta: np.ndarray) -> np.ndarray:
+        """How many standard deviations away points lie."""
+        offset = theta - self.theta
+        return np.sqrt(np.abs(np.sum(offset @ self.curvature * offset, axis=-1)))
+
+
+def derivatives(target: Target, theta: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+    """The log density, its gradient and minus its Hessian; the first is -inf if any is not finite."""
+    height, slope, curvature = _derivatives(target, theta)
+    finite = np.isfinite(height + slope.sum() + curvature.sum())
+    return float(height) if finite else -np.inf, slope, curvature
+
+
+def climb(target: Target, start: np.ndarray, *, steps: int = 100, known: Iterable[Mode] = ()) -> Mode:
+    """Newton's method with a line search, kept to cautious steps where the density is not concave.
+
+    It stops early on entering the top of a `known` peak, and returns that peak.
+    """
+    theta, step = start, np.full_like(start, np.inf)
+    height, slope, curvature = derivatives(target, theta)
+    if height == -np.inf:
+        return Mode(theta, height, np.eye(theta.size), step)
+    for _ in range(steps):
+        for peak in known:
+            if peak.distance(theta) < 0.5:
+                return peak
+        step = _newton_step(slope, curvature)
+        if _is_small(step, theta, 1e-8):
+            break
+        gain = slope @ step
+        rounding = 1e-13 * abs(height)
+        length = min(1.0, (10 + np.abs(theta).max()) * 10 / np.abs(step).max())
+        for _ in range(40):
+            trial = derivatives(target, theta + length * step)
+            if trial[0] - height >= 0.1 * length * gain - rounding:
+                break
+            length *= 0.4
+        else:
+            break
+        theta = theta + length * step
+        height, slope, curvature = trial
+        if length * gain <= rounding:
+            break
+    return Mode(theta, height, curvature, None if _is_small(step, theta, 1e-4) else step)
+
+
+def climb_kinked(target: Target, start: np.ndarray) -> Mode:
+    """Climb a piecewise-smooth density, whose Hessian says nothing.
+
+    BFGS copes with kinks. The curvature is then that of secants about one standard deviation long.
+    """
+    from scipy.optimize import minimize
+
+    def descent(theta: np.ndarray) -> tuple[float, np.ndarray]:
+        height, slope, _ = derivatives(target, theta)
+        return -height, -slope
+
+    found = minimize(descent, start, jac=True, method="BFGS", options={"maxiter": 500})
+    theta, root = found.x, 0.1 * np.eye(start.size)
+    for _ in range(8):
+        secants = np.array([descent(theta + arm)[1] - descent(theta - arm)[1] for arm in root.T]) @ root / 2
+        values, vectors = np.linalg.eigh(np.nan_to_num(secants + secants.T) / 2)
+        root = root @ (vectors / np.sqrt(np.clip(values, 1 / 25, 1e4))) @ vectors.T
+    inverse = np.linalg.inv(root)
+    unbounded = values.min() < 1e-3  # pyright: ignore[reportPossiblyUnboundVariable]
+    return Mode(theta, -float(found.fun), inverse.T @ inverse, root[:, 0] if unbounded else None)
+
+
+def peaks(target: Target, starts: Iterable[np.ndarray], *, known: Iterable[Mode] = ()) -> list[Mode]:
+    """The `known` peaks, followed by the other distinct ones reached from these starts."""
+    found = list(known)
+    for start in starts:
+        mode = climb(target, start, known=found)
+        if mode.is_peak and all(peak.distance(mode.theta) >= 0.5 for peak in found):
+            found.append(mode)
+    return found
+
+
+@compiled
+def _derivatives(target: Target, theta: Array) -> tuple[Array, Array, Array]:
+    def along(direction: Array) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+        return jax.jvp(jax.value_and_grad(target), (theta,), (direction,))
+
+    (height, slope), (_, hessian) = jax.vmap(along, out_axes=(None, 0))(jnp.eye(theta.size))
+    return height, slope, -hessian
+
+
+def _equilibrated(curvature: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The scaling to a unit diagonal, and the eigenvalues and vectors after it, which have no units."""
+    diagonal = np.abs(np.diag(curvature))
+    scale = 1 / np.sqrt(np.maximum(diagonal, 1e-30 * diagonal.max() + 1e-290))
+    return scale, *np.linalg.eigh(scale[:, None] * curvature * scale)
+
+
+def _newton_step(slope: np.ndarray, curvature: np.ndarray) -> np.ndarray:
+    scale, values, vectors = _equilibrated(curvature)
+    floor = _SINGULAR if values[0] > -_SINGULAR else min(0.1, -values[0])
+    with np.errstate(over="ignore"):
+        step = scale * (vectors @ (vectors.T @ (scale * slope) / np.maximum(np.abs(values), floor)))
+    return np.clip(step, -1e100, 1e100)
+
+
+def _is_small(step: np.ndarray, theta: np.ndarray, tolerance: float) -> bool:
+    return bool(np.all(np.abs(step) <= tolerance * (1 + np.abs(theta))))

@@ -1,0 +1,127 @@
+"""The one verb: fit a model to data by an update."""
+
+import secrets
+import warnings
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import numpy as np
+
+from postbayes._errors import FitWarning, ModelError, suggestion
+from postbayes._gibbs.sampling import ENGINES
+from postbayes._gibbs.task import Run
+from postbayes._models.binding import bind
+from postbayes._models.problem import RowOptions
+from postbayes._posterior.posterior import Posterior, checked_seed
+from postbayes._runtime.compiling import float64
+from postbayes._runtime.progress import Progress
+from postbayes._runtime.record import Record
+from postbayes._updates.base import Update
+from postbayes._updates.gibbs import Bayes
+
+_BAYES = Bayes()
+
+
+def fit(
+    model: Any,
+    data: Any = None,
+    update: Update = _BAYES,
+    *,
+    draws: int = 4000,
+    seed: int | None = None,
+    frequency: Any = None,
+    cluster: Any = None,
+    dropna: bool = False,
+    progress: bool | None = None,
+    engine: Literal["auto", "independence", "nuts", "smc"] = "auto",
+    factors: Mapping[str, Literal["prior", "data"]] | None = None,
+) -> Posterior:
+    """Compute a posterior.
+
+    Args:
+        model: A formula, a `Regression`, a NumPyro model function or a PyMC model.
+        data: For a formula, a pandas or polars DataFrame, a dict of columns or a file's path. For a NumPyro
+            model, a dict of its keyword arguments. For a PyMC model, None.
+        update: How the data change the prior: `Bayes()`, `Robust()`, `Power(rate)` or `Gibbs(loss)`.
+        draws: How many draws to return.
+        seed: The same seed gives the same draws. Without one, a seed is drawn and kept in `.info`.
+        frequency: A column's name or an array: how many copies each row stands for. The fit equals that of
+            the expanded table. These are not survey weights.
+        cluster: A column's name or an array: the independent unit, for calibration.
+        dropna: Leave out rows with a missing value in a column that is used. Otherwise they are an error.
+        progress: By default it shows on a terminal or in a notebook, once the work is slow.
+        engine: By default the cheapest sampler that passes its own checks.
+        factors: For each `numpyro.factor` or PyMC `Potential`, whether it belongs to the prior or is data.
+
+    Raises:
+        DataError: If the data cannot be used as given.
+        ModelError: If the model or a setting is invalid, or the update does not suit the model.
+        FitError: If the posterior cannot be computed.
+
+    Warns:
+        FitWarning: For each doubt about the result. They are kept in `.info["warnings"]` too.
+
+    Examples:
+        >>> import postbayes as pb
+        >>> posterior = pb.fit("log(medv) ~ rm + log(lstat)", pb.datasets.load("boston"), pb.Robust(), seed=1)
+        >>> list(posterior.draws)
+        ['Intercept', 'rm', 'log(lstat)', 'sigma']
+    """
+    posterior = fit_quietly(
+        model,
+        data,
+        update,
+        draws=draws,
+        seed=seed,
+        progress=progress,
+        engine=engine,
+        frequency=frequency,
+        cluster=cluster,
+        dropna=dropna,
+        factors=factors,
+    )
+    for message in posterior._info["warnings"]:
+        warnings.warn(message, FitWarning, stacklevel=2)
+    return posterior
+
+
+def fit_quietly(
+    model: Any,
+    data: Any,
+    update: Update,
+    *,
+    draws: int = 4000,
+    seed: int | None = None,
+    progress: bool | None = None,
+    engine: str = "auto",
+    **row_options: Any,
+) -> Posterior:
+    """`fit`, with its warnings left in the result's `info` for the caller to pass on."""
+    check_update(update)
+    if isinstance(draws, bool) or not isinstance(draws, int | np.integer) or draws < 1:
+        raise ModelError(f"draws must be a whole number of 1 or more, not {draws!r}.")
+    if engine not in ENGINES:
+        raise ModelError(f'There is no engine "{engine}". {suggestion(engine, ENGINES)}')
+    seed = new_seed() if seed is None else checked_seed(seed)
+
+    record = Record({"update": repr(update), "seed": seed, "draws": int(draws)})
+    with float64(), Progress(progress) as shown:
+        problem = bind(model, data, RowOptions(**row_options), record)
+        outcome = update._run(problem, Run(int(draws), engine, np.random.default_rng(seed), shown, record))
+    record.choose(
+        rows=outcome.fitted.task.problem.count if outcome.fitted else problem.count, rate=outcome.rate
+    )
+    return Posterior(outcome, problem.labels, problem.predictor, record.as_info())
+
+
+def check_update(update: Any) -> None:
+    """Refuse anything that is not an update, and say what was probably meant."""
+    if isinstance(update, type) and issubclass(update, Update):
+        raise ModelError(f"update needs its brackets: {update.__name__}().")
+    if not isinstance(update, Update):
+        raise ModelError(f"update must be Bayes(), Robust(), Power(rate) or Gibbs(loss), not {update!r}.")
+
+
+def new_seed() -> int:
+    """A fresh seed that is short enough to type."""
+    return secrets.randbelow(2**31)

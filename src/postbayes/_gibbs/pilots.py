@@ -1,0 +1,131 @@
+"""Starts for models that are only programs, found by fitting their likelihood to chosen rows."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from postbayes._distributions import centre, is_discrete
+from postbayes._engines import modes, nuts
+from postbayes._engines.modes import Mode
+from postbayes._engines.target import CHAINS, log_densities
+from postbayes._gibbs.objective import Objective, has_useful_mode
+from postbayes._models import scales
+from postbayes._models.problem import Model, Pilot, Problem
+from postbayes._runtime.compiling import compiled
+from postbayes._runtime.progress import Progress
+from postbayes.losses._base import SiteScorer
+from postbayes.losses._density import Log
+
+_SUBSETS = 30
+
+
+def plain(problem: Problem) -> Pilot:
+    """The origin, with other starts scattered around it."""
+    size = problem.model.size
+    return Pilot(np.zeros(size), (), lambda most: list(np.random.default_rng(0).uniform(-2, 2, (most, size))))
+
+
+def robust(problem: Problem) -> Pilot:
+    """The best trimmed-likelihood fit, which does for any model what least trimmed squares does for a line.
+
+    Trimming could lose all the rows of a latent effect. So where the rows alone do not determine the
+    parameters, this is the mean of a short run of ordinary Bayes.
+    """
+    objective = Objective.of(problem, SiteScorer((Log(),) * len(problem.y)))
+    scattered = plain(problem)
+    start = finite_start(objective, scattered)
+    found = [start]
+    if np.isfinite(row_losses(objective, start)[1]):
+        mode = modes.climb(objective, start) if has_useful_mode(problem) else None
+        if mode and mode.is_peak and modes.climb(objective.but(with_prior=0.0), mode.theta, steps=30).is_peak:
+            trimmed = _trimmed_fits(problem, objective, mode) if problem.count > 2 * start.size else []
+            found = [*trimmed[:1], mode.theta, *trimmed[1:]]
+        else:
+            found = [glimpse(objective, start).mean(axis=0)]
+
+    def others(most: int) -> list[np.ndarray]:
+        return [*found[1:], *scattered.others(most)][:most]
+
+    return Pilot(found[0], _residual_scales(problem, found[0]), others)
+
+
+def glimpse(objective: Objective, start: np.ndarray) -> np.ndarray:
+    """A few rough draws, which do not depend on the fit's seed."""
+    starts, rng = np.tile(start, (CHAINS, 1)), np.random.default_rng(0)
+    return nuts.sample(objective, starts, None, 20, rng, Progress(False)).theta.reshape(-1, start.size)
+
+
+def finite_start(objective: Objective, pilot: Pilot) -> np.ndarray:
+    """The pilot's start or, if the posterior is undefined there, the best of its others."""
+    if np.isfinite(row_losses(objective, pilot.start)[1]):
+        return pilot.start
+    starts = np.array([pilot.start, *pilot.others(64)])
+    starts = np.vstack([starts, 5 * starts])
+    return starts[np.argmax(log_densities(objective, starts))]
+
+
+@compiled
+def row_losses(objective: Objective, theta: Array) -> tuple[Array, Array]:
+    """Each row's loss at one point, and the log density there."""
+    return objective.losses(theta), objective(theta)
+
+
+def _trimmed_fits(problem: Problem, objective: Objective, mode: Mode) -> list[np.ndarray]:
+    """Fit small random subsets, and refit each on the rows that it explains best. The best comes first."""
+    rng, size = np.random.default_rng(0), mode.theta.size
+    rows = scales.representatives(problem.frequency, 100_000)
+    sites = np.repeat(
+        np.arange(len(problem.y)), [each.size for each in residuals(problem.model, mode.theta)[1]]
+    )
+    share = 0.85 if all(each is None for each in _residual_scales(problem, mode.theta)) else 0.5
+
+    def concentrated(theta: np.ndarray, rounds: int) -> tuple[float, np.ndarray]:
+        height = -np.inf
+        for _ in range(rounds):
+            losses, kept = row_losses(objective, theta)[0], []
+            for mine in (rows[sites[rows] == site] for site in range(len(problem.y))):
+                kept.append(mine[np.argsort(losses[mine])[: int(share * mine.size + size / 2 + 1)]])
+            refit = fit_to(np.concatenate(kept), theta)
+            height, theta = refit.height, refit.theta
+        return height, theta
+
+    def fit_to(chosen: np.ndarray, theta: np.ndarray) -> Mode:
+        weights = problem.scale * np.bincount(chosen, minlength=problem.scale.size)
+        return modes.climb(objective.but(weights=weights), theta, steps=15)
+
+    count = int(np.clip(3e7 // (objective.cost * size**2), 3, _SUBSETS))
+    subsets = [fit_to(rng.choice(rows, size + 1, replace=False), mode.theta).theta for _ in range(count)]
+    rough = sorted((concentrated(theta, 2) for theta in [mode.theta, *subsets]), key=lambda fit: -fit[0])
+    best = max((concentrated(theta, 5) for _, theta in rough[:3]), key=lambda fit: fit[0])[1]
+
+    # A fit to half of the rows is too narrow, so let back in every row that is not far out.
+    for _ in range(3):
+        losses = row_losses(objective, best)[0][rows]
+        typical = np.array([np.median(losses[sites[rows] == site]) for site in range(len(problem.y))])
+        best = fit_to(rows[losses < typical[sites[rows]] + 6], best).theta
+    return [best, *(theta for _, theta in rough[::-1][::2]), *subsets]
+
+
+def _residual_scales(problem: Problem, theta: np.ndarray) -> tuple[np.ndarray | None, ...]:
+    found, start = [], 0
+    for left, rows in zip(*residuals(problem.model, theta), strict=True):
+        frequency = problem.frequency[start : start + rows.size]
+        start += rows.size
+        if left is None or not frequency.any():
+            found.append(None)
+            continue
+        columns = left.reshape(rows.size, -1)[frequency > 0].T
+        mads = [scales.mad(column, frequency[frequency > 0]) for column in columns]
+        found.append(np.reshape(mads, left.shape[rows.ndim :]))
+    return tuple(found)
+
+
+@compiled
+def residuals(model: Model, theta: Array) -> tuple[list[Array | None], list[Array]]:
+    """Each site's residuals, or None if it is discrete; and an array with the shape of its rows."""
+    found, sites = [], model(theta).sites
+    for distribution, y in sites:
+        middle = None if y.size == 0 else centre(distribution)
+        middle = 0 if middle is None else jnp.where(jnp.isfinite(middle), middle, 0)
+        found.append(None if y.size == 0 or is_discrete(distribution) else y - middle)
+    return found, [jnp.zeros(site.shape, bool) for site in sites]

@@ -1,0 +1,77 @@
+"""Tell outliers from clean data of the wrong shape, on which a robust fit describes the wrong thing."""
+
+import numpy as np
+from scipy.special import bdtrc, ndtri
+
+from postbayes._gibbs.task import Task
+from postbayes._gibbs.values import tail_areas
+
+DISCOUNTED = 0.1
+"""A row is discounted when its weight is below this."""
+
+_BULK = "Robust() describes the bulk of the rows, which here is not their mean."
+_CALIBRATE = "Gibbs(losses.Log()) keeps the mean and calibrates its intervals."
+
+
+def warn_of_wrong_shape(task: Task, theta: np.ndarray, weights: np.ndarray) -> None:
+    """Warn if the bulk is skewed or overdispersed, or if discounting gathers in one level.
+
+    Each test is at about the 0.5% level and has a least size, so that large tables are not nagged.
+    """
+    problem, record = task.problem, task.run.record
+    below, above, discrete = tail_areas(problem.model, theta)
+    scores = _normal_scores(below, above, discrete)
+    known = np.isfinite(scores) & (problem.frequency > 0)
+
+    bulk = known & discrete & (np.abs(scores) < 4.5)
+    count = problem.frequency[bulk].sum()
+    variance = np.average(scores[bulk] ** 2, weights=problem.frequency[bulk]) if count else 1.0
+    is_overdispersed = variance > max(1.25, 1 + 3 * np.sqrt(2 / max(count, 1)))
+    if is_overdispersed:
+        record.warn(
+            f"The counts are overdispersed: even their bulk has {variance:.1f} times the variance that the family "
+            f'allows. {_BULK} Use family="negative_binomial"; or {_CALIBRATE}'
+        )
+
+    # An odd function that is blind to small shifts of the centre, and to gross outliers.
+    z, frequency = scores[known], problem.frequency[known]
+    skew = np.average(z * (z**2 - 2) * np.exp(-(z**2) / 4), weights=frequency) if z.size else 0.0
+    if not is_overdispersed and abs(skew) > max(0.07, 2.8 * 0.787 / np.sqrt(max(frequency.sum(), 1))):
+        record.warn(
+            f"The bulk of the residuals is skewed to the {'right' if skew > 0 else 'left'}. {_BULK} Transform the "
+            f'response, as in log(y), or use another family, such as "lognormal" or "gamma"; or {_CALIBRATE}'
+        )
+
+    if gathered := _gathering(task, weights < DISCOUNTED):
+        record.warn(
+            f"Discounting gathers in one level: {gathered}. If that level is only noisier than the rest, these "
+            f"are not outliers, and its intervals are too narrow. {_CALIBRATE}"
+        )
+
+
+def _normal_scores(below: np.ndarray, above: np.ndarray, discrete: np.ndarray) -> np.ndarray:
+    """Quantile residuals, which are standard Normal under the model; randomised within a count's own mass."""
+    mass = np.where(discrete, np.maximum(below + above - 1, 0), 0)
+    share = np.random.default_rng(0).random(mass.size)
+    lower, upper = (np.maximum(each, 1e-300) for each in (below - share * mass, above - (1 - share) * mass))
+    return np.where(lower < upper, ndtri(lower), -ndtri(upper))
+
+
+def _gathering(task: Task, discounted: np.ndarray) -> str | None:
+    """The level that holds far more than its share of the discounted rows, in words."""
+    frequency, groupings = task.problem.frequency, task.problem.levels
+    total, tested = int(frequency @ discounted), sum(len(each.categories) for each in groupings.values())
+    for name, grouping in groupings.items() if total else ():
+        codes = np.asarray(grouping.codes)
+        rows, found = np.bincount(codes, frequency), np.bincount(codes, frequency * discounted).astype(int)
+        share = rows / frequency.sum()
+        elsewhere = (total - found) / np.maximum(frequency.sum() - rows, 1)
+        chance = np.where(
+            (found > 3 * elsewhere * rows) & (found > 0.05 * rows), bdtrc(found - 1, total, share), 1
+        )
+        if chance[level := np.argmin(chance)] < 0.01 / tested:
+            return (
+                f'{found[level]} of the {total} discounted rows have "{name}" equal to '
+                f"{grouping.categories[level]}, which holds {share[level]:.0%} of the rows"
+            )
+    return None

@@ -1,0 +1,61 @@
+"""From unconstrained vectors to what users see: named values, and the rows' weights and tail areas."""
+
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from postbayes._distributions import is_discrete, tails
+from postbayes._gibbs.objective import Objective
+from postbayes._models.problem import Blocks, Model, Problem, element_names
+from postbayes._runtime.compiling import compiled
+from postbayes._runtime.parallel import block_size, in_blocks
+from postbayes.losses._base import by_row
+
+
+def named_values(problem: Problem, theta: np.ndarray) -> dict[str, np.ndarray]:
+    """The parameters at each row of `theta`, under the user's names."""
+    size = block_size(len(problem.index) + problem.model.size, 2**23, 2048)
+    values = in_blocks(lambda block: _values(problem.model, block), theta, size)
+    return {name: np.ascontiguousarray(each) for name, each in problem.name(values).items()}
+
+
+def flattened(values: Mapping[str, np.ndarray], labels: Mapping) -> tuple[list[str], np.ndarray]:
+    """A name for each scalar among the values, and a matrix with a column for each."""
+    names = [
+        each
+        for name, array in values.items()
+        for each in element_names(name, array.shape[1:], labels.get(name))
+    ]
+    return names, np.column_stack([array.reshape(len(array), -1) for array in values.values()]).astype(float)
+
+
+def scalars_at(problem: Problem, theta: np.ndarray) -> tuple[list[str], np.ndarray]:
+    """Each scalar's name, and its value at each row of `theta`."""
+    return flattened(named_values(problem, theta), problem.labels)
+
+
+def row_weights(objective: Objective, theta: np.ndarray) -> np.ndarray:
+    """How far the loss believes each row, averaged over the rows of `theta`."""
+    return sum(_weights(objective, each) for each in theta) / len(theta)  # pyright: ignore[reportReturnType]
+
+
+@compiled
+def tail_areas(model: Model, theta: Array) -> tuple[Array, Array, Array]:
+    """P(Y ≤ y) and P(Y ≥ y) for each row, NaN where there are none, and whether the row is discrete."""
+    sites = model(theta).sites
+    areas = [tails(*site) or (jnp.nan, jnp.nan) for site in sites]
+    below, above = (by_row(sites, list(each)) for each in zip(*areas, strict=True))
+    return below, above, by_row(sites, [jnp.array(is_discrete(site.distribution)) for site in sites])
+
+
+@compiled
+def _values(model: Model, theta: Array) -> Blocks:
+    return jax.vmap(lambda each: model(each).values)(theta)
+
+
+@compiled
+def _weights(objective: Objective, theta: Array) -> Array:
+    return objective.scorer.weights(objective.model(theta))

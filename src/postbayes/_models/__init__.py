@@ -1,0 +1,1 @@
+"""Bind any kind of model to its data, giving one `Problem`."""

@@ -1,0 +1,301 @@
+"""Bind a NumPyro model function to its keyword arguments."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+import pandas as pd
+from numpyro import handlers
+from numpyro.distributions.transforms import biject_to
+from numpyro.infer import init_to_feasible
+from numpyro.infer.util import constrain_fn
+
+from postbayes._distributions import unwrap
+from postbayes._errors import DataError, Error, ModelError, listing
+from postbayes._models import programs
+from postbayes._models.problem import Blocks, Forecast, Predictor, Problem, RowOptions, Site, State
+from postbayes._models.programs import Counted, Program
+from postbayes._runtime.freezing import Frozen, freeze
+from postbayes._runtime.record import Record
+
+Message = dict[str, Any]
+
+
+def bind(model: Callable[..., Any], data: Any, options: RowOptions, record: Record) -> Problem:
+    """Find the model's sites, refuse what cannot be fitted, and make it a problem."""
+    given = _arrays(data)
+    reserved = [each for each in (options.frequency, options.cluster) if isinstance(each, str)]
+    arguments = _arguments(model, given, spare=reserved)
+    with _faults_named(model):
+        outline = _outline(model, arguments)
+        roles = programs.roles(outline.factors, options)
+        sites = [*outline.observed, *(name for name, role in roles.items() if role == "data")]
+
+        def run(blocks: Blocks) -> tuple[State, tuple[Counted, ...]]:
+            values = constrain_fn(handlers.seed(model, 0), (), arguments, blocks)
+            return _state(_trace(model, arguments, values), blocks, sites)
+
+        record.choose(model=getattr(model, "__name__", type(model).__name__), observed_sites=sites)
+        predictor = NumPyroPredictor(model, tuple(outline.observed)) if outline.observed else None
+        unassigned = tuple(name for name, role in roles.items() if role is None)
+        program = Program(
+            run, outline.shapes, outline.values, sites, given, predictor, outline.improper, unassigned, {}
+        )
+        return programs.assemble(program, options)
+
+
+@dataclass(frozen=True)
+class _Outline:
+    shapes: dict[str, tuple[int, ...]]
+    values: list[str]
+    observed: list[str]
+    factors: list[str]
+    improper: tuple[str, ...]
+
+
+def _outline(model: Callable[..., Any], arguments: dict[str, Any]) -> _Outline:
+    """The model's sites, from one abstract run that compiles nothing."""
+    found = []
+
+    def look() -> tuple[()]:
+        shapes, values, observed, factors, improper = {}, [], [], [], []
+        for name, site in _trace(model, arguments, {}).items():
+            _refuse_unfittable(name, site)
+            if site["type"] == "deterministic":
+                values.append(name)
+            if site["type"] != "sample":
+                continue
+            inner, present = _unmasked(site["fn"])
+            if not site["is_observed"]:
+                shapes[name] = tuple(biject_to(site["fn"].support).inverse_shape(jnp.shape(site["value"])))
+                values.append(name)
+                improper += [name] * _is_improper(inner, present)
+            elif isinstance(inner, dist.Unit):
+                factors.append(name)
+            else:
+                observed.append(name)
+                _check_rows(name, site)
+        found.append(_Outline(shapes, values, observed, factors, tuple(improper)))
+        return ()
+
+    freeze(look)
+    return found[-1]
+
+
+def _trace(model: Callable[..., Any], arguments: dict[str, Any], values: Blocks) -> dict[str, Message]:
+    def value_of(site: Message) -> Any:
+        if site["type"] != "sample" or site["is_observed"]:
+            return None
+        return values[site["name"]] if site["name"] in values else init_to_feasible(site)
+
+    return handlers.trace(handlers.substitute(handlers.seed(model, 0), substitute_fn=value_of)).get_trace(
+        **arguments
+    )
+
+
+def _state(
+    trace: dict[str, Message], blocks: Blocks, observed: list[str]
+) -> tuple[State, tuple[Counted, ...]]:
+    log_priors, log_jacobians, values = {}, {}, {}
+    for name, site in trace.items():
+        if site["type"] == "deterministic" or name in blocks:
+            values[name] = site["value"]
+        if site["type"] == "sample" and name not in observed:
+            scale = 1.0 if site["scale"] is None else site["scale"]
+            log_priors[name] = jnp.sum(scale * site["fn"].log_prob(site["value"]))
+        if name in blocks:
+            change = biject_to(site["fn"].support).log_abs_det_jacobian(blocks[name], site["value"])
+            log_jacobians[name] = jnp.sum(change)
+    rows = [_rows(trace[name]) for name in observed]
+    return State(log_priors, log_jacobians, values, tuple(site for site, _ in rows)), tuple(
+        each for _, each in rows
+    )
+
+
+def _rows(message: Message) -> tuple[Site, Counted]:
+    """An observed site as rows, with a harmless value in each masked one."""
+    inner, present = _unmasked(message["fn"])
+    event, y = inner.event_shape, jnp.asarray(message["value"])
+    shape = jnp.broadcast_shapes(message["fn"].batch_shape, y.shape[: y.ndim - len(event)])
+    y = jnp.broadcast_to(y.astype(int) if y.dtype == bool else y, shape + event)
+    if present is not True:
+        y = jnp.where(
+            jnp.reshape(present, jnp.shape(present) + (1,) * len(event)), y, inner.support.feasible_like(y)
+        )
+    if isinstance(inner, dist.CategoricalLogits | dist.CategoricalProbs):
+        y = y.astype(int)
+    if not _survives_flattening(inner):
+        inner, y = dist.Unit(jnp.broadcast_to(inner.log_prob(y), shape)), jnp.zeros((*shape, 0))
+    scale = 1.0 if message["scale"] is None else message["scale"]
+    return Site(inner, y), Counted(jnp.broadcast_to(scale * 1.0, shape), jnp.broadcast_to(present, shape))
+
+
+def _unmasked(distribution: Any) -> tuple[Any, Any]:
+    """The distribution without its broadcasts and masks, and which of its rows are present."""
+    present: Any = True
+    while isinstance(distribution := unwrap(distribution), dist.MaskedDistribution):
+        present, distribution = present & distribution._mask, distribution.base_dist
+    return distribution, present
+
+
+def _survives_flattening(distribution: Any) -> bool:
+    """A user's own class may keep parameters where JAX does not look. Then only its log density is kept."""
+    if type(distribution).__module__.startswith("numpyro."):
+        return True
+    declared = {*distribution.gather_pytree_data_fields(), *distribution.gather_pytree_aux_fields()}
+    return declared.issuperset(vars(distribution))
+
+
+def _is_improper(distribution: Any, present: Any) -> bool:
+    while isinstance(distribution, dist.Independent):
+        distribution = unwrap(distribution.base_dist)
+    support = getattr(distribution.support, "base_constraint", distribution.support)
+    is_bounded = hasattr(support, "lower_bound") and hasattr(support, "upper_bound")
+    return present is False or (isinstance(distribution, dist.ImproperUniform) and not is_bounded)
+
+
+def _refuse_unfittable(name: str, site: Message) -> None:
+    if site["type"] == "plate" and site["args"][1] not in (None, site["args"][0]):
+        raise ModelError(
+            f'The plate "{name}" subsamples, but a posterior needs every row. Remove subsample_size.'
+        )
+    if site["type"] in ("param", "mutable"):
+        raise ModelError(f'"{name}" is a numpyro.{site["type"]}, which has no prior. Use numpyro.sample.')
+    if site["type"] == "sample" and not site["is_observed"]:
+        if name.endswith("_unobserved"):
+            raise ModelError(
+                f'"{name.removesuffix("_unobserved")}" uses obs_mask, which adds latent values with no prior. '
+                "Use distribution.mask(...) or numpyro.handlers.mask instead."
+            )
+        if site["fn"].support.is_discrete:
+            raise ModelError(
+                f'"{name}" is a discrete latent variable. Sum it out, as MixtureSameFamily does for a '
+                "mixture; or, if it is the response, pass its observed values in the data."
+            )
+
+
+def _check_rows(name: str, site: Message) -> None:
+    inner, present = _unmasked(site["fn"])
+    value, event = site["value"], inner.event_shape
+    rows = np.shape(value)[: np.ndim(value) - len(event)]
+    if np.prod(np.broadcast_shapes(rows, site["fn"].batch_shape)) != np.prod(rows):
+        raise DataError(
+            f'The observed site "{name}" has rows of shape {rows}, but its distribution has shape '
+            f"{site['fn'].batch_shape}, so each value would be counted several times. Make the shapes agree."
+        )
+    if not np.prod(rows):
+        raise DataError(f'The observed site "{name}" has no rows.')
+    if not isinstance(value, jax.core.Tracer) and not isinstance(present, jax.core.Tracer):  # pyright: ignore
+        programs.check_observed(name, np.asarray(value), inner.support, np.asarray(present))
+
+
+def _arrays(data: Any) -> dict[str, Any]:
+    """Copies of the data, with every array in 64 bits."""
+    if isinstance(data, pd.DataFrame):
+        data = dict(data.items())
+    if not isinstance(data, Mapping | None):
+        raise DataError(f"A NumPyro model takes a dict of its keyword arguments, not {type(data).__name__}.")
+    return {name: _array(value) for name, value in (data or {}).items()}
+
+
+def _array(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return _arrays(value)
+    if isinstance(value, np.ma.MaskedArray):
+        value = value.astype(float).filled(np.nan)
+    if isinstance(value, pd.Series) and pd.api.types.is_numeric_dtype(value) and value.hasnans:
+        value = value.to_numpy(float, na_value=np.nan)
+    is_numbers = isinstance(value, list) and all(
+        isinstance(each, int | float | np.number | list) for each in value
+    )
+    if isinstance(value, pd.DataFrame) or not (is_numbers or hasattr(value, "__array__")):
+        return value
+    array = np.array(value)
+    array = array.astype({"f": np.float64, "i": np.int64, "u": np.int64}.get(array.dtype.kind, array.dtype))
+    return jax.device_put(array) if isinstance(value, jax.Array) else array
+
+
+def _arguments(model: Callable[..., Any], data: dict[str, Any], spare: list[str]) -> dict[str, Any]:
+    """The data as the model's keyword arguments. The `spare` entries need not be among them."""
+    signature = inspect.signature(model)
+    arguments = {
+        name: each for name, each in data.items() if name in signature.parameters or name not in spare
+    }
+    try:
+        signature.bind(**arguments)
+    except TypeError as error:
+        raise DataError(
+            f"The data must hold the model's arguments {listing(signature.parameters)}: {error}."
+        ) from None
+    return arguments
+
+
+@contextmanager
+def _faults_named(model: Callable[..., Any]) -> Iterator[None]:
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        name = getattr(model, "__name__", type(model).__name__)
+        raise ModelError(
+            f'The model "{name}" failed on these data. {type(error).__name__}: {error}'
+        ) from error
+
+
+class _WholeData(eqx.Module):
+    frozen: Frozen
+
+    def __call__(self, draw: Blocks, row: Any) -> tuple[Site, ...]:
+        return self.frozen(draw)
+
+
+@dataclass(frozen=True)
+class NumPyroPredictor(Predictor):
+    """The model function, and the names of the sites that were observed."""
+
+    model: Callable[..., Any]
+    sites: tuple[str, ...]
+
+    def forecast(self, draws: Mapping[str, np.ndarray], new: Any, *, response: bool, seed: int) -> Forecast:
+        required = [
+            name
+            for name, each in inspect.signature(self.model).parameters.items()
+            if each.default is each.empty
+        ]
+        absent = dict.fromkeys(set(required) & set(self.sites))
+        arguments = _arguments(self.model, absent | _arrays(new), spare=[])
+        shapes: dict[str, Any] = {}
+
+        def sites(draw: Blocks) -> tuple[Site, ...]:
+            trace = _trace(self.model, arguments, draw)
+            for name, site in trace.items():
+                if (
+                    name in draw
+                    and site["type"] == "sample"
+                    and site["fn"].shape(site["kwargs"]["sample_shape"]) != draw[name].shape
+                ):
+                    raise DataError(
+                        f'"{name}" was fitted with shape {draw[name].shape}, but has shape {site["fn"].shape()} '
+                        "for the new data, so its draws do not apply to them."
+                    )
+            for name in self.sites:
+                if response and not trace[name]["is_observed"]:
+                    raise DataError(f'The data must hold the observed values of "{name}".')
+                if response:
+                    _check_rows(name, trace[name])
+            found = tuple(_rows(trace[name])[0] for name in self.sites)
+            shapes.update(rows=[site.shape for site in found], outcomes=[site.y.shape for site in found])
+            return found
+
+        with _faults_named(self.model):
+            frozen = freeze(sites, {name: np.array(each[0]) for name, each in draws.items()})
+        index, outcomes = (programs.row_index(self.sites, shapes[key]) for key in ("rows", "outcomes"))
+        return Forecast(_WholeData(frozen), dict(draws), np.zeros(1), index, outcomes)

@@ -1,0 +1,1 @@
+"""Generalised linear models with group effects, from a formula."""

@@ -1,0 +1,205 @@
+"""A rough robust fit of a regression, which sets its default priors, its coordinates and its start."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from postbayes._formulas import GroupRows, Matrices
+from postbayes._models import scales
+from postbayes._models.regression import trimming
+from postbayes._models.regression.families import FAMILIES, LINKS
+from postbayes._models.regression.responses import linearised
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The design matrix, intercept included, less `centre` and divided by `scale`.
+
+    Attributes:
+        x: That matrix.
+        centre: Each column's median; 0 for the intercept, and for every column if there is none.
+        scale: Each column's robust spread about its centre.
+        inflation: How much collinearity widens each coefficient: the root of its variance inflation factor.
+        collinear: The columns that are exact combinations of each other.
+    """
+
+    x: np.ndarray
+    centre: np.ndarray
+    scale: np.ndarray
+    inflation: np.ndarray
+    collinear: np.ndarray
+
+
+@dataclass(frozen=True)
+class GroupSketch:
+    """One group term's effects by level, their sds, and how far each effect is left to its prior (0 to 1)."""
+
+    effects: np.ndarray
+    sd: np.ndarray
+    shrinkage: np.ndarray
+    column_scale: np.ndarray
+
+
+@dataclass(frozen=True)
+class Sketch:
+    """The rough fit. Coefficients are those of `Columns.x`.
+
+    Attributes:
+        coefficients: The robust fit.
+        others: Gives up to so many other fits, each with its residual scale; least squares comes first.
+        level: The typical value of the linear predictor.
+        reach: The scale on which the linear predictor can plausibly vary.
+        noise: The scale of the residuals on the scale of the linear predictor; always positive.
+        residual_scale: The MAD of the response's own residuals, which may be 0; None if it is discrete.
+        sigma: A positive scale for the family's noise.
+        groups: One for each group term.
+    """
+
+    coefficients: np.ndarray
+    others: Callable[[int], list[tuple[np.ndarray, float]]]
+    level: float
+    reach: float
+    noise: float
+    residual_scale: float | None
+    sigma: float
+    groups: tuple[GroupSketch, ...]
+
+
+def standardise(raw: np.ndarray, intercept: bool, frequency: np.ndarray) -> Columns:
+    """Centre and scale the columns, and find those that repeat each other."""
+    sample = np.sort(raw[scales.representatives(frequency, 4000)].T, axis=1)
+    middle = [(sample.shape[1] - 1) // 2, sample.shape[1] // 2]
+    centre = sample[:, middle].mean(axis=1)
+    distance = np.sort(np.abs(sample - centre[:, None]), axis=1)
+    scale = 1.4826 * distance[:, middle].mean(axis=1)
+    for column in np.flatnonzero(scale <= 1e-12 * distance[:, -1]):
+        apart = distance[column][distance[column] > 1e-12 * distance[column, -1]]
+        scale[column] = scales.median(apart) if apart.size else scales.spread(raw[:, column], frequency)
+    if not intercept:
+        centre, scale = np.zeros_like(centre), np.hypot(centre, scale)
+
+    x = np.empty((len(raw), intercept + raw.shape[1]))
+    x[:, :intercept] = 1
+    np.subtract(raw, centre, out=x[:, intercept:])
+    centre, scale = np.concatenate([[0.0] * intercept, centre]), np.concatenate([[1.0] * intercept, scale])
+    x /= scale
+
+    gram = x.T @ x if (frequency == 1).all() else x.T * frequency @ x
+    norms = np.sqrt(np.diag(gram))
+    values, vectors = np.linalg.eigh(gram / np.outer(norms, norms))
+    null = values < 1e-12
+    collinear = np.flatnonzero((vectors[:, null] ** 2).sum(axis=1) > 1e-6)
+    inflation = np.sqrt(np.maximum(vectors[:, ~null] ** 2 @ (1 / values[~null]), 1))
+    return Columns(x, centre, scale, inflation, collinear)
+
+
+def sketch(
+    columns: Columns,
+    y: np.ndarray,
+    rows: Matrices,
+    frequency: np.ndarray,
+    family: str,
+    link: str,
+    intercept: bool,
+) -> Sketch:
+    """Fit the linearised response by least trimmed squares, then the group effects on what is left."""
+    x, kind = columns.x, FAMILIES[family]
+    if kind.response == "category":
+        return Sketch(np.zeros(x.shape[1]), lambda count: [], 0.0, 1.0, 1.0, None, 1.0, ())
+    offset = 0.0 if rows.offset is None else rows.offset
+    working = linearised(y, rows.trials, family, link) - offset
+    level, spread = scales.median(working, frequency), scales.spread(working, frequency)
+    has_units = link in ("identity", "inverse", "sqrt") and family != "lognormal"
+    if not intercept:
+        level, spread = 0.0, float(np.hypot(level, spread))
+    spread = spread or 1.0
+    target = (working - level) / spread
+    is_binary = kind.response in ("binary", "successes")
+
+    count, size = frequency.sum(), x.shape[1]
+    if is_binary or count <= size + 1 or not size:
+        # Trimming half of a binary response would separate it. Only far-out predictors are held back.
+        distance = np.sum(x**2, axis=1) / (size + 3 * np.sqrt(2 * size) + 1)
+        candidates = trimming.least_squares(x, target, frequency / np.maximum(distance, 1) ** 2)[None]
+        fit = candidates[0]
+    else:
+        candidates = trimming.trimmed_fits(x, target, frequency)
+        fit = trimming.polished(x, target, frequency, candidates[0])
+    if kind.response != "real" and link in ("identity", "inverse", "sqrt") and family != "lognormal":
+        while intercept and (level + spread * (x @ fit) + offset).min() <= 0 and np.abs(fit).max() > 1e-6:
+            fit = fit / 2  # Start where every mean is positive.
+
+    residuals = spread * (target - x @ fit)
+    groups, residuals, variance = _group_effects(rows.groups, residuals, frequency, spread, is_binary)
+    widen = np.sqrt(max(count - 1, 1) / max(count - size, 1))
+    noise = np.hypot(widen * scales.spread(residuals, frequency), np.sqrt(variance))
+    noise = spread if count <= size + 1 else max(float(noise), 1e-7 * spread)
+
+    residual_scale, sigma = None, noise
+    if not kind.is_discrete:
+        eta = working + offset - residuals
+        left = y - (np.exp(eta) if family == "lognormal" else LINKS[link].parameter(eta, np))
+        residual_scale = float(widen * scales.mad(left, frequency))
+        if residual_scale < 1e-9 * scales.spread(y, frequency):
+            residual_scale = 0.0
+        if family == "gamma":
+            sigma = scales.spread(left / y, frequency) or 1.0
+        elif link != "identity":
+            sigma = residual_scale or scales.spread(y, frequency)
+
+    base = level * (np.arange(size) == 0) * intercept
+
+    def others(most: int) -> list[tuple[np.ndarray, float]]:
+        plain = trimming.least_squares(x, target, frequency)
+        fits = [plain, *candidates[:: max(1, len(candidates) - 1)]]
+        if most > len(fits):
+            fits += list(trimming.elemental_fits(x, target, frequency, most - len(fits)))
+        wide = spread * np.sqrt(np.average((target - x @ plain) ** 2, weights=frequency)) / noise
+        return [(base + spread * each, max(wide, 1e-3) if each is plain else 1.0) for each in fits[:most]]
+
+    reach = spread if has_units else max(spread, 1.0) if not kind.is_discrete else 1.0
+    level_prior = 0.0 if is_binary else level
+    step = noise if has_units or not kind.is_discrete else 1.0
+    return Sketch(base + spread * fit, others, level_prior, reach, step, residual_scale, sigma, groups)
+
+
+def _group_effects(
+    terms: tuple[GroupRows, ...], residuals: np.ndarray, frequency: np.ndarray, spread: float, is_binary: bool
+) -> tuple[tuple[GroupSketch, ...], np.ndarray, float]:
+    """Estimate independent group effects by EM, with Huber's weights and then Cauchy's against outliers.
+
+    Also gives the new residuals, and the mean variance of the fitted effects, which those lack.
+    """
+    sizes = [np.sqrt(np.average(term.z**2, axis=0, weights=frequency)) for term in terms]
+    sds = [spread / size for size in sizes]
+    fitted = [np.zeros(residuals.size) for _ in terms]
+    variances, sketches = [0.0] * len(terms), {}
+    for sweep in range(25 if terms else 0):
+        for index, term in enumerate(terms):
+            noise = max(np.sqrt(scales.spread(residuals, frequency) ** 2 + sum(variances)), 1e-7 * spread)
+            noise = max(noise, 1.0) if is_binary else noise
+            distance = np.abs(residuals) / (2 * noise)
+            weights = frequency / noise**2 / np.maximum(distance, 1) ** (1 if sweep < 15 else 2)
+            partial = residuals + fitted[index]
+            gram = _by_level(term.codes, weights[:, None, None] * term.z[:, :, None] * term.z[:, None, :])
+            covariance = np.linalg.inv(gram + np.diag(sds[index] ** -2.0))
+            effects = np.einsum(
+                "gij,gj->gi", covariance, _by_level(term.codes, (weights * partial)[:, None] * term.z)
+            )
+            unknown = np.einsum("gii->gi", covariance)
+            shrinkage = np.clip(unknown / sds[index] ** 2, 0, 1)
+            sds[index] = np.maximum(
+                np.sqrt(np.mean(effects**2 + unknown, axis=0)), 0.05 * noise / sizes[index]
+            )
+            fitted[index] = np.einsum("ni,ni->n", term.z, effects[term.codes])
+            residuals = partial - fitted[index]
+            doubt = np.einsum("ni,nij,nj->n", term.z, covariance[term.codes], term.z)
+            variances[index] = scales.median(doubt, frequency)
+            sketches[index] = GroupSketch(effects, sds[index], shrinkage, sizes[index])
+    return tuple(sketches.values()), residuals, sum(variances)
+
+
+def _by_level(codes: np.ndarray, values: np.ndarray) -> np.ndarray:
+    flat = values.reshape(len(values), -1)
+    return np.stack([np.bincount(codes, column) for column in flat.T], axis=1).reshape(-1, *values.shape[1:])

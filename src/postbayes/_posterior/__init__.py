@@ -1,0 +1,1 @@
+"""The one result of every update: its summary, its predictions and its storage."""

@@ -1,0 +1,96 @@
+"""A posterior as text for a terminal and as HTML for a notebook."""
+
+import html
+import math
+import textwrap
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+
+from postbayes._errors import plural
+from postbayes._gibbs.shape import DISCOUNTED
+
+_MOST_ROWS = 40
+_WIDTH = 100
+
+
+def text(summary: pd.DataFrame, weights: pd.Series, info: Mapping[str, Any]) -> str:
+    """The heading, the table, the priors and the remarks."""
+    parts = ["\n".join(heading(info)), rounded(summary).to_string(max_rows=_MOST_ROWS), priors_text(info)]
+    return "\n\n".join(filter(None, [*parts, wrapped(remarks(weights, info))]))
+
+
+def markup(summary: pd.DataFrame, weights: pd.Series, info: Mapping[str, Any]) -> str:
+    """The same as `text`, with everything that the user wrote escaped."""
+    table = rounded(summary).to_html(max_rows=_MOST_ROWS)
+    priors = f"<pre>{html.escape(priors_text(info))}</pre>" if info.get("priors") else ""
+    return f"<div>{paragraphs(heading(info))}{table}{priors}{paragraphs(remarks(weights, info))}</div>"
+
+
+def heading(info: Mapping[str, Any]) -> list[str]:
+    """What was fitted, and how."""
+    family = f" ({info['family']}, {info['link']} link)" if "family" in info else ""
+    calibration = f", {info['calibration']}" if "calibration" in info else ""
+    return [
+        f"{info['update']} posterior of {info['model']}{family}",
+        f"{plural(info['rows'], 'row')}; rate {info['rate']:.3g}{calibration}; "
+        f"{plural(info['draws'], 'draw')} by {info['engine']}; seed {info['seed']}",
+    ]
+
+
+def priors_text(info: Mapping[str, Any]) -> str:
+    """Each parameter's prior, a line each."""
+    priors = list(info.get("priors", {}).items())
+    width = max((len(name) for name, _ in priors), default=0)
+    lines = [f"  {name:{width}}  {prior}" for name, prior in priors[:_MOST_ROWS]]
+    lines += [f'  and {len(priors) - _MOST_ROWS} more, in .info["priors"]'] * (len(priors) > _MOST_ROWS)
+    return "\n".join(["Priors", *lines]) if lines else ""
+
+
+def remarks(weights: pd.Series, info: Mapping[str, Any]) -> list[str]:
+    """The discounted rows, then the notes and the warnings."""
+    lines = []
+    if not (weights == 1).all():
+        rows = [str(label) for label in weights.index[weights < DISCOUNTED]]
+        shown = ", ".join(rows[:_MOST_ROWS]) + ", …" * (len(rows) > _MOST_ROWS)
+        count = f"{len(rows)} of {plural(len(weights), 'row')} (weight below {DISCOUNTED})"
+        lines.append(f"Discounted {count}: {shown}" if rows else "No row was discounted.")
+    return [
+        *lines,
+        *(f"Note: {each}" for each in info["notes"]),
+        *(f"Warning: {each}" for each in info["warnings"]),
+    ]
+
+
+def rounded(summary: pd.DataFrame) -> pd.DataFrame:
+    """The summary as text, each row to the digits that its sd makes worth reading."""
+    fixed = {"ess_bulk": ".0f", "ess_tail": ".0f", "r_hat": ".3f"}
+    rows = [
+        [
+            format(value, fixed[column]) if column in fixed else figure(value, row["sd"])
+            for column, value in row.items()
+        ]
+        for row in summary.to_dict("records")
+    ]
+    return pd.DataFrame(rows, summary.index, summary.columns)
+
+
+def figure(value: float, sd: float) -> str:
+    """A number, to the third significant digit of its sd."""
+    if not (math.isfinite(value) and 0 < sd < math.inf):
+        return f"{value:.4g}"
+    place = math.floor(math.log10(sd)) - 2
+    if -7 <= place <= 6:
+        return f"{value:.{max(0, -place)}f}"
+    return f"{value:.{max(0, math.floor(math.log10(abs(value) or sd)) - place)}e}"
+
+
+def wrapped(lines: list[str]) -> str:
+    """Sentences folded to the width of a terminal."""
+    return "\n".join(textwrap.fill(line, _WIDTH, subsequent_indent="  ") for line in lines)
+
+
+def paragraphs(lines: list[str]) -> str:
+    """Sentences as escaped HTML."""
+    return "".join(f"<p>{html.escape(line)}</p>" for line in lines)

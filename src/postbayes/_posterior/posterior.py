@@ -1,0 +1,169 @@
+"""The result that every update returns."""
+
+import copy
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from postbayes._errors import DataError, FitWarning, ModelError
+from postbayes._gibbs.values import flattened
+from postbayes._models.problem import Forecast, Predictor
+from postbayes._posterior import coverage, display, prediction
+from postbayes._runtime.compiling import float64
+from postbayes._updates.base import Fitted, Outcome
+from postbayes.losses._base import number
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Posterior:
+    """Draws from a posterior, with all that is needed to summarise them and to predict.
+
+    It is made by `fit`, cannot be changed, and holds NumPy arrays.
+    """
+
+    _outcome: Outcome
+    _labels: Mapping[str, tuple[tuple[str, ...], ...]]
+    _predictor: Predictor | None
+    _info: Mapping[str, Any]
+    _stored_misses: dict[str, list[float]] | None = None
+
+    def __post_init__(self) -> None:
+        for array in self._outcome.draws.values():
+            array.flags.writeable = False
+
+    @property
+    def draws(self) -> dict[str, np.ndarray]:
+        """Each parameter's draws by name, with draws along the first axis."""
+        return dict(self._outcome.draws)
+
+    @property
+    def weights(self) -> pd.Series:
+        """How far each row was believed: 1 in full, and near 0 not at all. Below 0.1 it is *discounted*."""
+        return self._outcome.weights.copy()
+
+    @property
+    def rate(self) -> float:
+        """The scalar learning rate that was used."""
+        return self._outcome.rate
+
+    @property
+    def info(self) -> dict[str, Any]:
+        """Every choice that was made for the user, and every note and warning."""
+        return copy.deepcopy(dict(self._info))
+
+    def summary(self, prob: float = 0.95) -> pd.DataFrame:
+        """Each scalar's mean, sd and central interval, with its convergence measures where they mean something.
+
+        Args:
+            prob: The interval's probability.
+        """
+        prob = number("summary", "prob", prob, 0, 1)
+        names, values = flattened(self._outcome.draws, self._labels)
+        lower, upper = np.quantile(values, [(1 - prob) / 2, (1 + prob) / 2], axis=0)
+        sd = values.std(axis=0, ddof=int(len(values) > 1))
+        columns = {"mean": values.mean(axis=0), "sd": sd, "lower": lower, "upper": upper}
+        columns |= {name: column.to_numpy() for name, column in self._outcome.diagnostics.items()}
+        return pd.DataFrame(columns, index=pd.Index(names))
+
+    def predict(
+        self, new: Any, prob: float = 0.95, *, mean: bool = False, seed: int | None = None
+    ) -> pd.DataFrame:
+        """Predict a new response for each row, on the scale of the formula's left side.
+
+        The interval uses the family's noise, and a robust fit predicts an uncontaminated row. A Bernoulli
+        fit gives the probability instead, and a loss with no distribution the quantity that it fitted.
+
+        Args:
+            new: Rows in any form that `fit` takes. They need not hold the response.
+            prob: The interval's probability.
+            mean: Describe the mean response, without the noise of a single row.
+            seed: By default that of the fit.
+
+        Returns:
+            `mean`, `sd`, `lower` and `upper`, with the index of `new`. A categorical fit gives a column
+            of probabilities for each category.
+        """
+        prob, seed = number("predict", "prob", prob, 0, 1), self._seed(seed)
+        forecast = self._forecast(new, seed, response=False)
+        kind, quantity = prediction.response_kind(forecast), self._outcome.predicts
+        if kind == "category":
+            return prediction.probability_table(forecast)
+        if quantity == "response" and (mean or kind == "binary"):
+            quantity = "centre"
+        table = prediction.interval_table(forecast, quantity, prob, seed)
+        if quantity == "response" and self._misses and (doubt := coverage.doubt(self._misses, prob)):
+            warnings.warn(doubt, FitWarning, stacklevel=2)
+        return table
+
+    def sample_predictive(self, new: Any, *, seed: int | None = None) -> np.ndarray:
+        """One new response for each draw and each row, shaped (draws, rows).
+
+        Categories are numbered in the order of `predict`'s columns. The columns here follow the rows of
+        `predict`, except that one site with a vector a row keeps that shape.
+        """
+        self._require_distribution("sample_predictive")
+        forecast = self._forecast(new, self._seed(seed), response=False)
+        values, index = prediction.samples(forecast, self._seed(seed)), forecast.outcome_index
+        is_grid = (
+            isinstance(index, pd.MultiIndex) and len(index) != len(forecast.index) and not any(index.names)
+        )
+        return values.reshape(len(values), *index.levshape) if is_grid else values  # pyright: ignore
+
+    def log_score(self, data: Any) -> pd.Series:
+        """The log predictive density of each row, on the scale of the formula's left side. Higher is better."""
+        self._require_distribution("log_score")
+        return prediction.log_scores(self._forecast(data, self._seed(None), response=True))
+
+    def __repr__(self) -> str:
+        return display.text(self.summary(), self._outcome.weights, self._info)
+
+    def _repr_html_(self) -> str:
+        return display.markup(self.summary(), self._outcome.weights, self._info)
+
+    @cached_property
+    def _misses(self) -> dict[str, list[float]] | None:
+        fitted = self._outcome.fitted
+        if fitted is None or self._outcome.predicts != "response":
+            return self._stored_misses
+        with float64():
+            return coverage.misses(fitted)
+
+    def _fitted(self, purpose: str) -> Fitted:
+        """The rows and the log density behind the fit, which `purpose` cannot do without."""
+        if self._outcome.fitted is None:
+            raise DataError(
+                f"{purpose} needs the fitted rows, and this fit was loaded without them. "
+                "Use load(path, data=rows), or save it with data=True."
+            )
+        return self._outcome.fitted
+
+    def _seed(self, seed: int | None) -> int:
+        return self._info["seed"] if seed is None else checked_seed(seed)
+
+    def _forecast(self, new: Any, seed: int, *, response: bool) -> Forecast:
+        if self._predictor is None:
+            raise ModelError("The model has no observed site, so there is nothing to predict.")
+        with float64():
+            forecast = self._predictor.forecast(self._outcome.draws, new, response=response, seed=seed)
+        for doubt in forecast.doubts:
+            warnings.warn(doubt, FitWarning, stacklevel=3)
+        return forecast
+
+    def _require_distribution(self, method: str) -> None:
+        if self._outcome.predicts != "response":
+            raise ModelError(
+                f"{method} needs a distribution for the response, and {self._info['loss']} fits none. "
+                "predict gives the quantity that it fitted."
+            )
+
+
+def checked_seed(seed: Any) -> int:
+    """A seed as a plain whole number."""
+    if isinstance(seed, bool) or not isinstance(seed, int | np.integer) or not 0 <= seed < 2**63:
+        raise ModelError(f"seed must be a whole number of 0 or more, not {seed!r}.")
+    return int(seed)

@@ -1,0 +1,91 @@
+"""Compile functions of pytrees in float64, once for each structure and shape."""
+
+import functools
+import threading
+from collections import OrderedDict
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import numpy as np
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+TRACING = threading.RLock()
+"""Held while anything is traced, since NumPyro keeps one handler stack for all threads."""
+
+_PROGRAMS_KEPT = 48
+
+
+def float64() -> AbstractContextManager[Any]:
+    """Turn on double precision for this thread and this block only."""
+    return jax.enable_x64(True)
+
+
+def is_number(leaf: object) -> bool:
+    """Whether a pytree's leaf is passed to compiled code as data, and so can change for free."""
+    return isinstance(leaf, jax.Array | np.ndarray | np.generic | float)
+
+
+def on_device(tree: T) -> T:
+    """Copy a pytree's numbers to the device, so that calls do not copy them again.
+
+    JAX remembers the precision in which it first met a NumPy array, so it is never shown the original.
+    """
+    with float64():
+        return jax.tree.map(lambda leaf: jax.device_put(np.array(leaf)) if is_number(leaf) else leaf, tree)
+
+
+def compiled(function: Callable[P, Any]) -> Callable[P, Any]:
+    """Like `jax.jit`, but always in float64, safe in threads, and returning NumPy arrays.
+
+    Floats and arrays are data; every other leaf is part of the program. The programs are held here, so
+    they outlive `jax.clear_caches()`.
+    """
+    programs: OrderedDict[Any, Any] = OrderedDict()
+
+    def build(structure: Any, leaves: list[Any], numbers: list[Any]) -> Any:
+        constants = [None if is_number(leaf) else leaf for leaf in leaves]
+
+        def flat(*given: Any) -> Any:
+            supply = iter(given)
+            args, kwargs = structure.unflatten([next(supply) if c is None else c for c in constants])
+            return function(*args, **kwargs)
+
+        flat.__name__ = function.__name__
+        shapes = [jax.ShapeDtypeStruct(number.shape, number.dtype) for number in numbers]
+        lowered = jax.jit(flat).lower(*shapes)
+        return _interruptibly(lowered.compile)
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> Any:
+        leaves, structure = jax.tree.flatten((args, kwargs))
+        leaves = [np.float64(leaf) if type(leaf) is float else leaf for leaf in leaves]
+        numbers = [leaf for leaf in leaves if is_number(leaf)]
+        key = (structure, *((leaf.shape, leaf.dtype) if is_number(leaf) else leaf for leaf in leaves))
+        with float64():
+            with TRACING:
+                program = programs.pop(key, None) or build(structure, leaves, numbers)
+                programs[key] = program
+                if len(programs) > _PROGRAMS_KEPT:
+                    programs.popitem(last=False)
+            return jax.tree.map(np.asarray, program(*numbers))
+
+    return call
+
+
+def _interruptibly(work: Callable[[], T]) -> T:
+    """Do blocking work on another thread, so that this one still hears Ctrl-C."""
+
+    def in_float64() -> T:
+        with float64():
+            return work()
+
+    pool = ThreadPoolExecutor(1)
+    try:
+        return pool.submit(in_float64).result()
+    finally:
+        pool.shutdown(wait=False)

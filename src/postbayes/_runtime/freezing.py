@@ -1,0 +1,165 @@
+"""Trace a user's function once, and use the trace from then on.
+
+A trace is recognised by what it computes. So an edited global never meets stale compiled code, a
+redefined function compiles nothing anew, and the arrays that it closes over become plain data.
+"""
+
+import gc
+import hashlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+from jax.extend import core
+from jax.interpreters.partial_eval import dce_jaxpr
+
+from postbayes._runtime.compiling import TRACING, float64, on_device
+
+
+class _Trace:
+    """A jaxpr and its output structure, equal to any other that computes the same."""
+
+    def __init__(self, jaxpr: Any, structure: Any) -> None:
+        self.jaxpr = jaxpr
+        self.structure = structure
+        digest = hashlib.sha256(str(jaxpr).encode())
+        for constant in _embedded(jaxpr):
+            digest.update(np.asarray(constant).tobytes())
+        self.digest = digest.digest()
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Trace) and (self.digest, self.structure) == (other.digest, other.structure)
+
+
+class Frozen(eqx.Module):
+    """A traced function, as a pytree whose leaves are the arrays that it closed over."""
+
+    trace: _Trace = eqx.field(static=True)
+    constants: list[Any]
+
+    def __call__(self, *args: Any) -> Any:
+        run = core.jaxpr_as_fun(core.ClosedJaxpr(self.trace.jaxpr, ()))
+        return self.trace.structure.unflatten(run(*self.constants, *jax.tree.leaves(args)))
+
+    def computes_with_gaps(self) -> bool:
+        """Whether a constant that holds NaN or infinity goes straight into arithmetic."""
+        pairs = zip(self.trace.jaxpr.invars, self.constants, strict=False)
+        tainted = {
+            id(var)
+            for var, each in pairs
+            if each.dtype == np.float64 and not np.isfinite(np.asarray(each)).all()
+        }
+        for equation in self.trace.jaxpr.eqns:
+            if tainted.intersection(map(id, equation.invars)):
+                if equation.primitive.name in ("add", "sub", "mul", "div", "dot_general"):
+                    return True
+                if equation.primitive.name in (
+                    "broadcast_in_dim",
+                    "convert_element_type",
+                    "reshape",
+                    "transpose",
+                ):
+                    tainted.update(map(id, equation.outvars))
+        return False
+
+
+def freeze(function: Callable[..., Any], *examples: Any) -> Frozen:
+    """Trace `function` in float64 at arguments shaped like `examples`."""
+    with TRACING, float64():
+        try:
+            frozen = _freeze(function, examples)
+            if not any(
+                _is_32_bit(each) for each in [*frozen.constants, *_inner_constants(frozen.trace.jaxpr)]
+            ):
+                return frozen
+            del frozen
+        except Exception:  # A true fault in the function is raised again below.
+            pass
+        # JAX keeps handing out a NumPy array in the precision of the first live trace that captured it.
+        _forget_traces()
+        return _freeze(function, examples)
+
+
+def inputs_read(
+    function: Callable[[dict[str, Any]], dict[str, Any]], example: dict[str, Any]
+) -> dict[str, set[str]]:
+    """For each entry of a function's result, the entries of its argument that it is computed from."""
+    with TRACING, float64():
+        traced, result = jax.make_jaxpr(function, return_shape=True)(example)
+    jaxpr, constants = _opened(traced)
+    owners = [name for name in sorted(result) for _ in jax.tree.leaves(result[name])]
+    read = {}
+    for name in result:
+        used = dce_jaxpr(jaxpr, [owner == name for owner in owners])[1][len(constants) :]
+        read[name] = {key for key, is_used in zip(sorted(example), used, strict=True) if is_used}
+    return read
+
+
+def _freeze(function: Callable[..., Any], examples: tuple[Any, ...]) -> Frozen:
+    # The lambda is new each time, which keeps JAX from answering with a trace that it remembers.
+    traced, result = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*examples)
+    jaxpr, constants = _opened(traced)
+    frozen = Frozen(_Trace(_detached(jaxpr), jax.tree.structure(result)), on_device(constants))
+    if any(True for _ in _inner_constants(jaxpr)):
+        del traced, jaxpr, constants
+        _forget_traces()
+    return frozen
+
+
+def _opened(traced: Any) -> tuple[Any, list[Any]]:
+    """A closed jaxpr as one that takes its constants first among its arguments, and those constants."""
+    inner = traced.jaxpr
+    arguments = [*inner.constvars, *inner.invars]
+    info = inner.debug_info._replace(arg_names=None)
+    return core.Jaxpr((), arguments, inner.outvars, inner.eqns, inner.effects, info), list(traced.consts)
+
+
+def _detached(jaxpr: Any) -> Any:
+    """The jaxpr with copies of the arrays that the user's own jitted helpers closed over."""
+
+    def copied(value: Any) -> Any:
+        if not isinstance(value, core.ClosedJaxpr):
+            return value
+        if not value.consts and not any(True for _ in _inner_constants(value.jaxpr)):
+            return value
+        return core.ClosedJaxpr(_detached(value.jaxpr), [np.array(each) for each in value.consts])
+
+    equations = [each.replace(params={k: copied(v) for k, v in each.params.items()}) for each in jaxpr.eqns]
+    return jaxpr.replace(eqns=equations)
+
+
+def _inner(jaxpr: Any) -> Iterator[Any]:
+    """The jaxprs, open or closed, nested at any depth."""
+    for equation in jaxpr.eqns:
+        for value in equation.params.values():
+            for each in value if isinstance(value, tuple | list) else [value]:
+                if isinstance(each, core.Jaxpr | core.ClosedJaxpr):
+                    yield each
+                    yield from _inner(each)
+
+
+def _inner_constants(jaxpr: Any) -> Iterator[Any]:
+    for each in _inner(jaxpr):
+        yield from getattr(each, "consts", ())
+
+
+def _embedded(jaxpr: Any) -> Iterator[Any]:
+    """The values inside a jaxpr, which its text may abbreviate or leave out."""
+    yield from _inner_constants(jaxpr)
+    for each in [jaxpr, *_inner(jaxpr)]:
+        for equation in each.eqns:
+            yield from (atom.val for atom in equation.invars if isinstance(atom, core.Literal))
+
+
+def _is_32_bit(array: Any) -> bool:
+    return getattr(array, "dtype", None) in (np.float32, np.int32)
+
+
+def _forget_traces() -> None:
+    jax.clear_caches()
+    gc.collect()

@@ -1,0 +1,63 @@
+"""What an update is asked, and what it answers."""
+
+import abc
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+
+from postbayes._gibbs.objective import Objective
+from postbayes._gibbs.task import Run, Task
+from postbayes._models.problem import Problem
+
+Predicts = Literal["response", "centre", "decision"]
+"""What a fit can predict: a new response with its distribution, or only the number that its loss fitted."""
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """The rows and the log density behind a fit, for whatever has to look at them again.
+
+    Attributes:
+        task: The problem and the loss.
+        objective: The posterior that was sampled, calibration included.
+        theta: The unconstrained draws.
+        mode: The one peak around which they lie, if there is one.
+    """
+
+    task: Task
+    objective: Objective
+    theta: np.ndarray
+    mode: np.ndarray | None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """An update's answer.
+
+    Attributes:
+        draws: By the user's names, draws first and chain after chain.
+        chains: How many chains of equal length they form.
+        diagnostics: Convergence measures by scalar name; it has no columns where they mean nothing.
+        weights: How far each row was believed.
+        rate: The scalar learning rate.
+        predicts: What the draws can predict.
+        fitted: None once the rows are gone.
+    """
+
+    draws: dict[str, np.ndarray]
+    chains: int
+    diagnostics: pd.DataFrame
+    weights: pd.Series
+    rate: float
+    predicts: Predicts
+    fitted: Fitted | None
+
+
+class Update(abc.ABC):
+    """A rule that turns a prior and data into a posterior."""
+
+    @abc.abstractmethod
+    def _run(self, problem: Problem, run: Run) -> Outcome:
+        """Compute the posterior."""

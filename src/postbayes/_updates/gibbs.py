@@ -1,0 +1,175 @@
+"""Posteriors of the form prior × exp(−rate × loss): Bayes, power, Gibbs and the robust preset."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from postbayes._errors import ModelError, listing
+from postbayes._gibbs import landscape, propriety, sampling, shape
+from postbayes._gibbs.objective import has_useful_mode
+from postbayes._gibbs.task import Run, Task, prepare
+from postbayes._gibbs.values import row_weights
+from postbayes._models.problem import Problem
+from postbayes._updates.base import Fitted, Outcome, Predicts, Update
+from postbayes.losses._base import Loss, number
+from postbayes.losses._custom import Custom
+from postbayes.losses._density import Beta, Log, PowerLoss
+from postbayes.losses._residual import Hinge
+from postbayes.rates._base import Calibration, Rate
+from postbayes.rates._default import Default, rate_at_model
+
+
+@dataclass(frozen=True)
+class Bayes(Update):
+    r"""The ordinary posterior, $\propto p(y \mid \theta)\, \pi(\theta)$."""
+
+    def _run(self, problem: Problem, run: Run) -> Outcome:
+        return _gibbs(problem, Log(), 1.0, run)
+
+
+@dataclass(frozen=True)
+class Power(Update):
+    r"""The tempered posterior, $\propto p(y \mid \theta)^\lambda\, \pi(\theta)$.
+
+    Attributes:
+        rate: $\lambda$: a positive number, or a rule from `rates`. Below 1 the data count for less. No rate
+            makes the posterior resist outliers.
+    """
+
+    rate: float | Rate
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "rate", _checked_rate("Power", self.rate))
+
+    def _run(self, problem: Problem, run: Run) -> Outcome:
+        return _gibbs(problem, Log(), self.rate, run)
+
+
+@dataclass(frozen=True)
+class Gibbs(Update):
+    r"""The posterior of any loss, $\propto \exp(-\lambda \sum_i \ell_i(\theta))\, \pi(\theta)$.
+
+    Attributes:
+        loss: One of `losses`, or a subclass of `losses.Loss`.
+        rate: By default the posterior is calibrated by `rates.Sandwich`; where that is refused, by the scalar
+            rate that is right if the model is. A number gives exactly the density above, all modes weighed.
+
+    Examples:
+        >>> from postbayes import losses
+        >>> Gibbs(losses.Quantile(0.9))
+        Gibbs(Quantile(level=0.9))
+    """
+
+    loss: Loss
+    rate: float | Rate | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.loss, Loss):
+            hint = "Add the brackets." if isinstance(self.loss, type) else "Wrap a function in losses.Custom."
+            raise ModelError(f"Gibbs needs a loss such as losses.Beta(), not {self.loss!r}. {hint}")
+        if self.rate is not None:
+            object.__setattr__(self, "rate", _checked_rate("Gibbs", self.rate))
+        if isinstance(self.loss, Custom) and not self.loss.per_row and not isinstance(self.rate, float):
+            raise ModelError("A loss that is one total cannot be calibrated. Give a number as the rate.")
+
+    def __repr__(self) -> str:
+        return f"Gibbs({self.loss!r}{'' if self.rate is None else f', rate={self.rate!r}'})"
+
+    def _run(self, problem: Problem, run: Run) -> Outcome:
+        return _gibbs(problem, self.loss, Default() if self.rate is None else self.rate, run)
+
+
+@dataclass(frozen=True)
+class Robust(Update):
+    """A posterior that resists outliers and has calibrated intervals, with nothing to set.
+
+    It is `Gibbs(losses.Beta(0.25))`: the beta loss in the unit of a robust residual scale, calibrated by the
+    sandwich at the mode reached from a high-breakdown start. It describes the bulk of the rows and not their
+    mean, so it warns when the data look skewed or overdispersed rather than contaminated.
+    """
+
+    def _run(self, problem: Problem, run: Run) -> Outcome:
+        return _gibbs(problem, Beta(0.25), Default(), run, check_shape=True)
+
+
+def _checked_rate(owner: str, rate: object) -> float | Rate:
+    return rate if isinstance(rate, Rate) else number(owner, "rate", rate, 0)
+
+
+def _gibbs(
+    problem: Problem, loss: Loss, rate: float | Rate, run: Run, *, check_shape: bool = False
+) -> Outcome:
+    """Bind the loss, choose the rate, survey the posterior, and draw from it."""
+    if problem.unassigned and not (isinstance(loss, Log) and rate == 1):
+        raise ModelError(
+            f"Is the factor {listing(problem.unassigned)} part of the prior, or data that the rate and the loss "
+            f'act on? Say so with fit(..., factors={{"{problem.unassigned[0]}": "prior"}}) or "data".'
+        )
+    run.progress.stage("Finding a start")
+    task = prepare(problem, loss, run)
+    start = task.pilot.start
+    propriety.check_start(task, start)
+    propriety.check_integrals(task, start[None])
+    is_proper = not loss.bounded or propriety.is_proper(task, start)
+
+    run.progress.stage("Calibrating")
+    calibration = rate._calibrate(task) if isinstance(rate, Rate) else _fixed(task, rate)
+    objective, start = calibration.applied_to(task.objective), calibration.start
+    if not has_useful_mode(task.problem):
+        found = landscape.Landscape([])
+    elif loss.bounded and (calibration.is_local or not is_proper):
+        objective, found = landscape.basin(task, objective, start)
+    elif calibration.warp is not None:
+        found = landscape.Landscape([mode] if (mode := task.climb(objective, start)).is_peak else [])
+    else:
+        propriety.check_separation(task, start)
+        found = landscape.whole(task, objective, start)
+
+    draws = sampling.draw(task, objective, found, start, run.draws)
+    sampling.report(task, draws)
+    landscape.check_fence(task, objective, draws.theta)
+    propriety.check_integrals(task, draws.theta[:: max(1, len(draws.theta) // 3)])
+
+    # Rows are judged at the mode if there is one, where chance in the draws cannot tip a row over.
+    peak = found.peaks[0].theta if len(found.peaks) == 1 else None
+    typical = draws.theta[:: max(1, len(draws.theta) // 64)] if peak is None else peak[None]
+    typical = typical if objective.warp is None else objective.warp(typical)
+    weights = np.ones(len(task.problem.index)) if isinstance(loss, Log) else row_weights(objective, typical)
+    if check_shape:
+        shape.warn_of_wrong_shape(task, typical[0], weights)
+
+    count, present = run.draws, task.problem.frequency > 0
+    return Outcome(
+        draws={name: each[:count] for name, each in draws.values.items()},
+        chains=len(draws.sample.theta) if len(draws.theta) == count else 1,
+        diagnostics=draws.diagnostics,
+        weights=pd.Series(weights[present], task.problem.index[present], name="weight"),
+        rate=float(calibration.rate),
+        predicts=_predicts(task),
+        fitted=Fitted(task, objective, draws.theta[:count], peak),
+    )
+
+
+def _fixed(task: Task, rate: float) -> Calibration:
+    """A rate that the user chose, with a warning where it will not do what they may expect."""
+    record = task.run.record
+    if task.problem.cluster is not None:
+        record.warn(
+            "cluster has no effect at a fixed rate, so these intervals treat the rows as independent. "
+            "Gibbs(losses.Log()) and Robust() calibrate them by cluster."
+        )
+    if task.problem.has_group_effects and isinstance(task.loss, Log | PowerLoss):
+        natural = rate_at_model(task, task.pilot.start[None])
+        if rate < 0.8 * natural:
+            record.warn(
+                f"The rate {rate:g} is well below {natural:.3g}, which is right if the model is. With group effects "
+                "that does not just widen the intervals: it shrinks the group sds, and the effects with them."
+            )
+    return Calibration(rate, task.pilot.start)
+
+
+def _predicts(task: Task) -> Predicts:
+    if task.loss.predictive and not task.problem.model.fixed:
+        return "response"
+    return "decision" if isinstance(task.loss, Hinge) else "centre"

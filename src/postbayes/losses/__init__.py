@@ -1,0 +1,8 @@
+"""Losses for Gibbs posteriors. Each gives one value a row, and the posterior uses their sum."""
+
+from postbayes.losses._base import Loss
+from postbayes.losses._custom import Custom
+from postbayes.losses._density import Beta, Gamma, Log
+from postbayes.losses._residual import Hinge, Huber, Quantile, Squared
+
+__all__ = ["Beta", "Custom", "Gamma", "Hinge", "Huber", "Log", "Loss", "Quantile", "Squared"]

@@ -1,0 +1,95 @@
+"""Losses that score the model's density: the log loss and its two robust relatives."""
+
+from typing import ClassVar
+
+import jax.numpy as jnp
+from jax import Array
+from numpy.typing import ArrayLike
+from numpyro.distributions import Distribution, Unit
+
+from postbayes._distributions import log_density, log_peak, log_power_integral
+from postbayes._errors import ModelError
+from postbayes._models.problem import Problem
+from postbayes.losses._base import Loss, Scales, Scorer, number
+from postbayes.losses._units import LossWithUnit, checked_unit
+
+
+class Log(Loss):
+    r"""The negative log density, $\ell = -\log p(y)$. At rate 1 it gives ordinary Bayes."""
+
+    def __call__(self, distribution: Distribution, y: Array) -> Array:
+        return -log_density(distribution, y)
+
+
+class PowerLoss(LossWithUnit):
+    """What the beta and gamma losses share: rows count by their density raised to a power."""
+
+    power: float
+    bounded: ClassVar[bool] = True
+
+    def __init__(self, power: float = 0.25, *, unit: ArrayLike | None = None) -> None:
+        self.power = number(type(self).__name__, "power", power, 0, 2, closed=True)
+        self.unit = checked_unit(type(self).__name__, unit)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.power!r}{'' if self.unit is None else f', unit={self.unit!r}'})"
+
+    def weights(self, distribution: Distribution, y: Array) -> Array:
+        return jnp.minimum(1, jnp.exp(self.power * (log_density(distribution, y) - log_peak(distribution))))
+
+    def _in_unit(self, distribution: Distribution, y: Array) -> tuple[Array, Array, Array]:
+        """The power, the log density and the log of the integral of its power, measured in the unit."""
+        if isinstance(distribution, Unit):
+            raise ModelError(
+                f"{type(self).__name__} needs each row's whole distribution, but a factor, or a distribution "
+                "that postbayes cannot take apart, gives only a log density. Use Gibbs(losses.Log())."
+            )
+        # At a power this small both losses equal their limit, the log loss, to rounding.
+        power = jnp.maximum(self.power, 1e-20)
+        unit = 1.0 if self.unit is None else self.unit
+        log_unit = jnp.sum(jnp.broadcast_to(jnp.log(unit), distribution.event_shape))
+        log_integral = jnp.where(
+            self.power > 0, log_power_integral(distribution, power) + power * log_unit, 0
+        )
+        return power, log_density(distribution, y) + log_unit, log_integral
+
+    def _bind(self, problem: Problem, scales: Scales) -> Scorer:
+        return Log()._bind(problem, scales) if self.power == 0 else super()._bind(problem, scales)
+
+
+class Beta(PowerLoss):
+    r"""The density power loss, $\ell = -(p^b - 1)/b + (\int p^{1+b} - 1)/(1+b)$.
+
+    A row pulls on the fit in proportion to $p^b$, so one that the model finds implausible is ignored.
+
+    Attributes:
+        power: $b$. 0 is the log loss; 0.25 keeps 94% efficiency for a Normal mean; 0.5 resists heavier
+            contamination. Some papers write $1 + b$.
+        unit: The density is taken in this unit of the response. By default it is the MAD of a robust
+            fit's residuals, so that the posterior does not depend on the data's units. Papers use 1.
+
+    References:
+        Basu, Harris, Hjort and Jones (1998); Ghosh and Basu (2016).
+    """
+
+    def __call__(self, distribution: Distribution, y: Array) -> Array:
+        power, log_p, log_integral = self._in_unit(distribution, y)
+        return jnp.expm1(log_integral) / (1 + power) - jnp.expm1(power * log_p) * (1 / power)
+
+
+class Gamma(PowerLoss):
+    r"""The gamma loss, $\ell = -(p^b / (\int p^{1+b})^{b/(1+b)} - 1)/b$.
+
+    It resists outliers as `Beta` does, and leaves the scale unbiased when many of them lie far away.
+
+    Attributes:
+        power: $b$, as for `Beta`.
+        unit: As for `Beta`.
+
+    References:
+        Fujisawa and Eguchi (2008).
+    """
+
+    def __call__(self, distribution: Distribution, y: Array) -> Array:
+        power, log_p, log_integral = self._in_unit(distribution, y)
+        return -jnp.expm1(power * (log_p - log_integral / (1 + power))) * (1 / power)

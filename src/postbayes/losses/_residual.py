@@ -1,0 +1,116 @@
+"""Losses that fit one number a row and assume no distribution around it."""
+
+from collections.abc import Callable
+from typing import ClassVar
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax import Array
+from numpy.typing import ArrayLike
+
+from postbayes._distributions import centre, unwrap
+from postbayes._errors import DataError, ModelError, listing
+from postbayes.losses._base import Loss, number
+from postbayes.losses._units import LossWithUnit, checked_unit
+
+
+class Squared(Loss):
+    r"""Half the squared residual, $\ell = (y - \mu)^2 / 2$. It fits the mean, in the units of the data."""
+
+    predictive: ClassVar[bool] = False
+
+    def __call__(self, distribution: dist.Distribution, y: Array) -> Array:
+        return _over_coordinates(distribution, (y - fitted(distribution)) ** 2 / 2)
+
+
+class Huber(LossWithUnit):
+    r"""Quadratic up to `threshold` units from the fit and linear beyond, so one row's pull is bounded.
+
+    It does not resist outliers in the predictors; `Beta` does.
+
+    Attributes:
+        threshold: The default keeps 95% efficiency under Normal noise.
+        unit: By default the MAD of a robust fit's residuals.
+    """
+
+    threshold: float
+    predictive: ClassVar[bool] = False
+
+    def __init__(self, threshold: float = 1.345, *, unit: ArrayLike | None = None) -> None:
+        self.threshold = number("Huber", "threshold", threshold, 0)
+        self.unit = checked_unit("Huber", unit)
+
+    def __call__(self, distribution: dist.Distribution, y: Array) -> Array:
+        z = self._standardised(distribution, y)
+        inside = jnp.abs(z) <= self.threshold
+        values = jnp.where(inside, z**2 / 2, self.threshold * (jnp.abs(z) - self.threshold / 2))
+        return _over_coordinates(distribution, values)
+
+    def weights(self, distribution: dist.Distribution, y: Array) -> Array:
+        each = self.threshold / jnp.maximum(jnp.abs(self._standardised(distribution, y)), self.threshold)
+        return each.min(axis=tuple(range(-len(distribution.event_shape), 0)))
+
+    def _standardised(self, distribution: dist.Distribution, y: Array) -> Array:
+        return (y - fitted(distribution)) / (1.0 if self.unit is None else self.unit)
+
+
+class Quantile(Loss):
+    r"""The check loss, $\ell = r\,(\tau - 1[r < 0])$ with $r = y - \mu$, which fits a quantile.
+
+    Attributes:
+        level: $\tau$; 0.5 fits the median.
+    """
+
+    level: float
+    smooth: ClassVar[bool] = False
+    predictive: ClassVar[bool] = False
+
+    def __init__(self, level: float) -> None:
+        self.level = number("Quantile", "level (0.9 for 90%)", level, 0, 1)
+
+    def __call__(self, distribution: dist.Distribution, y: Array) -> Array:
+        residual = y - fitted(distribution)
+        return _over_coordinates(distribution, residual * (self.level - (residual < 0)))
+
+
+class Hinge(Loss):
+    r"""The support vector machine's loss, $\ell = \max(0, 1 - y f)$, with $y = \pm 1$ and $f$ the linear predictor."""
+
+    smooth: ClassVar[bool] = False
+    predictive: ClassVar[bool] = False
+
+    def __call__(self, distribution: dist.Distribution, y: Array) -> Array:
+        return jnp.maximum(0, 1 - jnp.where(y > 0, 1, -1) * decision(distribution))
+
+    def _for_site(self, y: np.ndarray, scale: Callable[[], np.ndarray | None]) -> Loss:
+        found = set(np.unique(y).tolist())
+        if not (found <= {0, 1} or found <= {-1, 1}):
+            raise DataError(
+                f"Hinge needs a response of 0 and 1, or -1 and 1, but it holds {listing(sorted(found))}."
+            )
+        return self
+
+
+def fitted(distribution: dist.Distribution) -> Array:
+    """The number that a residual is measured from."""
+    value = centre(distribution)
+    if value is None:
+        raise ModelError(
+            f"This loss needs a mean, which {type(unwrap(distribution)).__name__} does not have."
+        )
+    return jnp.asarray(value)
+
+
+def decision(distribution: dist.Distribution) -> Array:
+    """A classifier's score, positive for the class coded 1."""
+    inner = unwrap(distribution)
+    return (
+        jnp.asarray(inner.logits)
+        if isinstance(inner, dist.BernoulliLogits | dist.BernoulliProbs)
+        else fitted(inner)
+    )
+
+
+def _over_coordinates(distribution: dist.Distribution, values: Array) -> Array:
+    return values.sum(axis=tuple(range(-len(distribution.event_shape), 0)))

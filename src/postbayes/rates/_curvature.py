@@ -1,0 +1,76 @@
+"""The loss's minimiser, and the curvature and gradients there, from which calibrated rates are made."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from postbayes._engines.modes import MOST_COORDINATES, Mode
+from postbayes._errors import plural
+from postbayes._gibbs.objective import Objective
+from postbayes._gibbs.propriety import separated
+from postbayes._gibbs.task import Task
+from postbayes._runtime.compiling import compiled
+from postbayes.rates._base import RefusedError
+
+
+def minimiser(task: Task, rule: object, rate: float = 1.0) -> Mode:
+    """The mode of minus the loss alone, reached from the robust start; refused unless it is a proper peak."""
+    problem, size = task.problem, task.problem.model.size
+    if problem.has_group_effects:
+        raise RefusedError(rule, "only the prior identifies the group effects")
+    if size > MOST_COORDINATES:
+        raise RefusedError(rule, f"there are {size} parameters, and it takes at most {MOST_COORDINATES}")
+    if (units := independent_units(task)) <= size:
+        noun = "row" if problem.cluster is None else "cluster"
+        raise RefusedError(
+            rule, f"{plural(units, noun)} cannot show the spread of {plural(size, 'parameter')}"
+        )
+    mode = task.climb(task.objective.but(with_prior=0.0, rate=rate), task.pilot.start)
+    if problem.may_separate and (running := separated(task, mode)).size:
+        raise RefusedError(
+            rule, f"the data show separation, and the loss keeps falling as {task.names(running)} grows"
+        )
+    if np.isfinite(mode.height) and (flat := mode.flat_coordinates()).size:
+        raise RefusedError(rule, f"the loss has no curvature that determines {task.names(flat)}")
+    if mode.drift is not None:
+        farthest = np.argsort(-np.abs(mode.drift))[:1]
+        raise RefusedError(rule, f"the loss has no minimum at finite values of {task.names(farthest)}")
+    return mode
+
+
+def independent_units(task: Task) -> int:
+    """The number of clusters, or else of rows."""
+    cluster = task.problem.cluster
+    return task.problem.count if cluster is None else int(cluster.max()) + 1
+
+
+@compiled
+def row_derivatives(objective: Objective, theta: Array, directions: Array) -> tuple[Array, Array]:
+    """Each row's slope along each column of `directions`, and the sum of its second derivatives along them."""
+
+    def along(direction: Array) -> tuple[Array, Array]:
+        def slopes(point: Array) -> Array:
+            return jax.jvp(objective.losses, (point,), (direction,))[1]
+
+        return jax.jvp(slopes, (theta,), (direction,))
+
+    slopes, bends = jax.vmap(along)(directions.T)
+    present = objective.weights != 0
+    return jnp.where(present, slopes, 0).T, jnp.where(present, bends.sum(axis=0), 0)
+
+
+@compiled
+def cluster_curvatures(
+    objective: Objective, theta: Array, directions: Array, row: Array, cluster: Array, count: int
+) -> Array:
+    """One row of every cluster's Hessian, in the coordinates that `directions` span."""
+
+    def totals(point: Array) -> Array:
+        losses = jnp.where(objective.weights != 0, objective.losses(point), 0)
+        return jax.ops.segment_sum(objective.weights * losses, cluster, count)
+
+    def slopes(point: Array) -> Array:
+        return jax.jvp(totals, (point,), (directions[:, row],))[1]
+
+    return jax.vmap(lambda direction: jax.jvp(slopes, (theta,), (direction,))[1])(directions.T).T

@@ -1,0 +1,115 @@
+"""The default calibration: the sandwich or, where that is refused, the rate that is right if the model is."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from scipy.special import ndtri
+
+from postbayes._errors import FitError
+from postbayes._gibbs import pilots
+from postbayes._gibbs.objective import Objective
+from postbayes._gibbs.task import Task
+from postbayes._models.problem import Site
+from postbayes._runtime.compiling import compiled
+from postbayes.losses._base import SiteScorer
+from postbayes.losses._density import Log
+from postbayes.losses._residual import Hinge, Quantile
+from postbayes.rates._base import Calibration, Rate, RefusedError
+from postbayes.rates._sandwich import Sandwich
+
+
+@dataclass(frozen=True)
+class Default(Rate):
+    """What `rate=None` means."""
+
+    def _calibrate(self, task: Task) -> Calibration:
+        try:
+            return Sandwich()._calibrate(task)
+        except RefusedError as refusal:
+            reason = refusal.reason
+        if not isinstance(task.objective.scorer, SiteScorer) or isinstance(task.loss, Hinge):
+            raise FitError(f"{task.loss!r} cannot be calibrated, since {reason}. Give a number as the rate.")
+
+        start = task.pilot.start
+        rate = rate_at_model(task, start[None])
+        if task.problem.pilot is None and task.loss.bounded:
+            # This start may not be robust, and outliers would have inflated its noise.
+            theta = pilots.glimpse(task.objective.but(rate=rate), start)
+            start, rate = theta.mean(axis=0), rate_at_model(task, theta)
+
+        record = task.run.record
+        record.choose(calibration="scalar rate, calibrated at the model")
+        message = (
+            f"The sandwich does not apply, since {reason}. The rate is {rate:.3g}, which calibrates the intervals "
+            "only as far as the model is right"
+            + (", and cluster is not used." if task.problem.cluster is not None else ".")
+        )
+        is_expected = task.problem.has_group_effects and task.problem.cluster is None
+        (record.note if is_expected else record.warn)(message)
+        return Calibration(rate, start, is_local=True)
+
+
+def rate_at_model(task: Task, theta: np.ndarray) -> float:
+    """H/J for rows simulated at these parameters, along random directions.
+
+    For a loss whose slope has mean 0 under the model, H is minus the covariance of that slope with the
+    score, so no second derivative is needed.
+    """
+    if isinstance(task.loss, Log):
+        return 1.0
+    if isinstance(task.loss, Quantile):
+        return _quantile_rate(task, theta[0], task.loss.level)
+    rng, sums = np.random.default_rng(0), np.zeros(2)
+    batch = int(np.clip(20_000 // len(task.problem.index), 1, 64))
+    for round_ in range(8):
+        points = theta[rng.integers(len(theta), size=batch)]
+        sums += _moments(task.objective, points, rng.choice([-1.0, 1.0], points.shape), np.int64(round_))
+    if not (sums > 0).all():
+        raise FitError(f"No rate calibrates {task.loss!r} under this model. Give a number as the rate.")
+    return float(sums[0] / sums[1])
+
+
+def _quantile_rate(task: Task, theta: np.ndarray, level: float) -> float:
+    """The residuals' density at the quantile over τ(1 − τ), with Hall and Sheather's bandwidth."""
+    sites = pilots.residuals(task.problem.model, theta)[0]
+    if any(each is None for each in sites) or sum(each.size for each in sites) != len(task.problem.index):
+        raise FitError("Quantile cannot be calibrated for this model. Give a number as the rate.")
+    q = ndtri(level)
+    shape = 1.5 * np.exp(-(q**2)) / (2 * np.pi) / (2 * q**2 + 1)
+    width = min((1.96**2 * shape / task.problem.count) ** (1 / 3), 0.9 * level, 0.9 * (1 - level))
+    left = np.concatenate([each.ravel() for each in sites])
+    low, high = np.quantile(
+        left, [level - width, level + width], weights=task.problem.frequency, method="inverted_cdf"
+    )
+    if high == low:
+        raise FitError(
+            "Quantile cannot be calibrated, since so many residuals are equal. Give a number as the rate."
+        )
+    return float(2 * width / (high - low) / (level * (1 - level)))
+
+
+@compiled
+def _moments(objective: Objective, theta: Array, directions: Array, seed: Array) -> Array:
+    def one(point: Array, direction: Array, key: Array) -> Array:
+        sites = objective.model(point).sites
+        simulated = [
+            site.distribution.expand(site.shape).sample(each)
+            for site, each in zip(sites, jax.random.split(key, len(sites)), strict=True)
+        ]
+
+        def losses(at: Array) -> tuple[Array, Array]:
+            state = objective.model(at)
+            state = state._replace(
+                sites=tuple(
+                    Site(site.distribution, y) for site, y in zip(state.sites, simulated, strict=True)
+                )
+            )
+            return objective.scorer(state), SiteScorer((Log(),) * len(sites))(state)
+
+        slope, log_slope = jax.jvp(losses, (point,), (direction,))[1]
+        return jnp.array([objective.weights @ (slope * log_slope), objective.weights @ slope**2])
+
+    return jax.vmap(one)(theta, directions, jax.random.split(jax.random.key(seed), len(theta))).sum(axis=0)
