@@ -82,8 +82,8 @@ def _starts(task: Task, objective: Objective, has_peak: bool) -> int:
     """How many further starts are worth their cost."""
     if task.problem.pilot is not None and not task.loss.bounded:
         return 1  # A regression under a loss like this is nearly convex.
-    wanted = 60 if task.loss.bounded else 12 if has_peak else 2
-    return int(np.clip(3e7 // (objective.cost * objective.model.size**2), 1, wanted))
+    wanted = max(3, 240 // objective.model.size**2) if task.loss.bounded else 12 if has_peak else 2
+    return int(np.clip(3e7 // (objective.cost * objective.model.size**2), 2, wanted))
 
 
 def _plateau(task: Task, objective: Objective, peaks: list[Mode]) -> Student | None:

@@ -3,13 +3,15 @@
 import functools
 import threading
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
+from contextlib import contextmanager
 from typing import Any, ParamSpec, TypeVar
 
 import jax
 import numpy as np
+
+from postbayes._runtime.blas import SINGLE_BLAS_THREAD
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -20,9 +22,11 @@ TRACING = threading.RLock()
 _PROGRAMS_KEPT = 48
 
 
-def float64() -> AbstractContextManager[Any]:
-    """Turn on double precision for this thread and this block only."""
-    return jax.enable_x64(True)
+@contextmanager
+def float64() -> Iterator[None]:
+    """The numerical settings of all our work, undone on leaving: double precision, and one BLAS thread."""
+    with jax.enable_x64(True), SINGLE_BLAS_THREAD:
+        yield
 
 
 def is_number(leaf: object) -> bool:
