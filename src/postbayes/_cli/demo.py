@@ -1,0 +1,47 @@
+"""The first thing to run: ordinary and robust Bayes on a classic table."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import postbayes as pb
+from postbayes._cli import files, results
+from postbayes._cli.commands import write_report
+from postbayes._cli.console import show
+
+if TYPE_CHECKING:
+    from postbayes import Comparison
+
+FORMULA = "log(medv) ~ I(nox^2) + rm + log(lstat) + log(dis) + crim"
+
+
+def demo(*, report: Path = Path("postbayes-demo.html"), seed: int = 1) -> None:
+    """Fit Boston house values by ordinary Bayes and robustly, and write a report.
+
+    Args:
+        report: Where to write the HTML report; postbayes-demo.html by default.
+        seed: 1 by default.
+    """
+    files.check_targets(report=report)
+    comparison = pb.compare(FORMULA, pb.datasets.load("boston"), seed=seed)
+    title = "Median house values in Boston's census tracts (Harrison and Rubinfeld, 1978)"
+    show(title, *results.comparison_text(comparison), _how_to_read(comparison))
+    if hasattr(comparison, "report"):
+        write_report(comparison, report)
+
+
+def _how_to_read(comparison: "Comparison") -> str:
+    from postbayes._posterior.display import wrapped
+
+    bayes, robust = (each.summary().drop(["Intercept", "sigma"]) for each in comparison.posteriors.values())
+    shifts = (robust["mean"] - bayes["mean"]).abs() / bayes["sd"]
+    name = shifts.index[shifts.argmax()]
+    before, after = bayes.at[name, "mean"], robust.at[name, "mean"]
+    lines = [
+        "- Bayes believes every row, and its intervals are right only if the model is.",
+        "- Robust discounts the rows that the rest make implausible (counted from 0 above), and calibrates "
+        "its intervals to the scatter that is really there.",
+        f"- Where the two differ, a few rows drive the ordinary answer. The coefficient of {name} moves "
+        f"most: from {before:.3g} to {after:.3g}, which is {shifts.max():.1f} of Bayes' sds.",
+        '- For your own table: postbayes compare table.csv "y ~ x1 + x2" --report report.html',
+    ]
+    return f"How to read this\n{wrapped(lines)}"

@@ -1,0 +1,95 @@
+"""The flags that commands share. Their docstrings are the help."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from cyclopts import Group, Parameter
+
+
+def _not_a_flag(_: type, path: str | None) -> None:
+    if path and path.startswith("-") and path != "-":
+        raise ValueError(f"There is no option {path}. For a file of that name, write ./{path}")
+
+
+Source = Annotated[str, Parameter(allow_leading_hyphen=True, validator=_not_a_flag)]
+UpdateName = Literal["bayes", "robust", "power", "gibbs"]
+
+MODEL, UPDATE, SAMPLING, OUTPUT, READING = (
+    Group(name, sort_key=position)
+    for position, name in enumerate(["Model", "Update", "Sampling", "Output", "Reading the table"])
+)
+
+
+def given(flags: object) -> dict[str, Any]:
+    """The flags that the user set, by name."""
+    return {name: value for name, value in vars(flags).items() if value is not None}
+
+
+@Parameter(name="*", group=MODEL)
+@dataclass(frozen=True, kw_only=True)
+class Model:
+    family: str | None = None
+    """gaussian (the default), student, lognormal, gamma, bernoulli, binomial, categorical, poisson or
+    negative_binomial."""
+    link: str | None = None
+    """By default the family's usual link."""
+    priors: Literal["flat"] | None = None
+    """By default they are wide, and set from robust scales."""
+
+
+@Parameter(name="*", group=UPDATE)
+@dataclass(frozen=True, kw_only=True)
+class Tuning:
+    rate: str | None = None
+    """For power and gibbs: a number, or sandwich, information, coverage, safebayes, leave-one-out,
+    holmes-walker or coarsened. By default gibbs is calibrated by the sandwich."""
+    alpha: float | None = None
+    """For the coarsened rate: the number of rows beyond which the model is not trusted."""
+    loss: Literal["log", "beta", "gamma", "squared", "huber", "quantile", "hinge"] | None = None
+    """For gibbs."""
+    power: str | None = None
+    """For the beta and gamma losses: a number (0.25 by default), or efficiency or hyvarinen to choose one."""
+    level: float | None = None
+    """For the quantile loss: 0.5 fits the median."""
+    threshold: float | None = None
+    """For the huber loss; 1.345 by default."""
+    unit: float | None = None
+    """For the beta, gamma and huber losses; by default a robust scale of the residuals."""
+
+
+@Parameter(name="*", group=SAMPLING)
+@dataclass(frozen=True, kw_only=True)
+class Fitting:
+    frequency: Annotated[str | None, Parameter(group=MODEL)] = None
+    """The column that says how many copies each row stands for."""
+    cluster: Annotated[str | None, Parameter(group=MODEL)] = None
+    """The column that names the independent unit, for calibration."""
+    dropna: Annotated[bool | None, Parameter(group=MODEL)] = None
+    """Leave out rows with a missing value. Otherwise they are an error."""
+    seed: int | None = None
+    """The same seed gives the same draws. Without one, a seed is drawn and printed."""
+    draws: int | None = None
+    """4000 by default."""
+    engine: Literal["auto", "independence", "nuts", "smc"] | None = None
+    """By default the cheapest sampler that passes its own checks."""
+
+
+@Parameter(name="*", group=READING)
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    sep: str | None = None
+    """The character between cells, or tab or space."""
+    decimal: str | None = None
+    """The decimal mark: a point or a comma."""
+    encoding: str | None = None
+    """For a text file that is not UTF-8, UTF-16 or cp1252."""
+    sheet: str | None = None
+    """A workbook's sheet: its name, or its number from 1."""
+    header: int | None = None
+    """The line with the column names, from 1. With 0 they are V1, V2 and so on."""
+    skip: list[int] | None = None
+    """A line to leave out, from 1. Can be repeated."""
+    missing: Annotated[list[str] | None, Parameter(allow_leading_hyphen=True)] = None
+    """A further mark for a missing value, such as -999. Can be repeated."""
+    text: list[str] | None = None
+    """A column to keep as labels. Can be repeated."""

@@ -1,0 +1,105 @@
+"""Results as text for a person, and as JSON or CSV for a program."""
+
+import csv
+import io
+import json
+import math
+import re
+import sys
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from postbayes._cli.console import inert, show
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from postbayes import Comparison, Posterior
+
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+
+
+def posterior_text(posterior: "Posterior") -> list[str]:
+    """What a posterior prints, with every parameter but not the warnings, which were told already."""
+    from postbayes._posterior import display
+
+    info = posterior.info | {"warnings": []}
+    return [
+        "\n".join(display.heading(info)),
+        display.rounded(posterior.summary()).to_string(),
+        display.priors_text(info).replace('.info["priors"]', "--json"),
+        display.wrapped([*display.remarks(posterior.weights, info), *row_key(posterior)]),
+    ]
+
+
+def comparison_text(comparison: "Comparison") -> list[str]:
+    """The same for several posteriors."""
+    from postbayes._posterior import display
+
+    posteriors = comparison.posteriors
+    remarks = [
+        f"{name}: {line}"
+        for name, each in posteriors.items()
+        for line in display.remarks(each.weights, each.info | {"warnings": []})
+    ]
+    remarks += row_key(*posteriors.values())
+    return [comparison._heading(), comparison._rounded().to_string(), display.wrapped(remarks)]
+
+
+def row_key(*posteriors: "Posterior", always: bool = False) -> list[str]:
+    """How row labels relate to the file, if any are printed."""
+    from postbayes._report.wording import row_labels
+
+    info = posteriors[0].info
+    is_needed = always or info.get("rows_dropped") or any(len(_discounted(each)) for each in posteriors)
+    return [row_labels(info["file"])] if is_needed and "file" in info else []
+
+
+def posterior_json(posterior: "Posterior") -> dict[str, Any]:
+    """The summary, the discounted rows and the choices."""
+    return {
+        "summary": posterior.summary().to_dict("index"),
+        "discounted": [{"row": row, "weight": weight} for row, weight in _discounted(posterior).items()],
+        "info": posterior.info,
+    }
+
+
+def show_json(result: Mapping[str, Any]) -> None:
+    """Print one object of strict JSON, in which a number that is not finite is null."""
+    show(json.dumps(_plain(result), indent=2, allow_nan=False))
+
+
+def show_csv(table: "pd.DataFrame") -> None:
+    """Print a table with its row labels as CSV, in UTF-8 unless a terminal is reading."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
+        sys.stdout.reconfigure(encoding="utf-8")
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(["row", *map(_as_text, table.columns)])
+    writer.writerows([_as_text(row), *values] for row, *values in table.itertuples(name=None))
+    sys.stdout.flush()
+
+
+def _as_text(label: object) -> str:
+    """A label that a spreadsheet will not take for a formula."""
+    text = inert(str(label))
+    is_formula = text.lstrip().startswith(("=", "+", "-", "@")) and not _NUMBER.fullmatch(text)
+    return f"'{text}" if is_formula else text
+
+
+def _discounted(posterior: "Posterior") -> "pd.Series":
+    from postbayes._gibbs.shape import DISCOUNTED
+
+    weights = posterior.weights
+    return weights.loc[weights < DISCOUNTED]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {str(key): _plain(each) for key, each in value.items()}
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return [_plain(each) for each in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if value is None or isinstance(value, str | int) else str(value)
