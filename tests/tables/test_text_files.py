@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 from postbayes import DataError
-from postbayes._tables import files, plain_column, read_table
+from postbayes._tables import bulk, files, plain_column, read_table
 
 CLEAN = "farm,y,n\nMüller,1.5,1200\nLee,-2.25,30\nNg,3,4\n"
 EXPECTED = {"farm": ["Müller", "Lee", "Ng"], "y": [1.5, -2.25, 3], "n": [1200, 30, 4]}
@@ -273,3 +273,11 @@ def test_a_large_file_with_quoted_separators_and_line_breaks(read):
 
 def test_a_byte_order_mark_inside_the_file_is_ignored(read):
     assert read("y\n\ufeff\n\ufeff1\n2\n")["y"].tolist() == [1, 2]
+
+
+def test_pieces_that_are_parsed_apart_are_joined_in_order(read, monkeypatch):
+    monkeypatch.setattr(bulk, "_PIECE_BYTES", 5000)
+
+    assert read(long_file("2.5").replace("\n99,", "\n\n99,"))["y"].tolist() == [*range(3000), 2.5]
+    with pytest.raises(DataError, match='line 3002 holds "TRUE"'):
+        read(long_file("TRUE") + "8,TRUE\n" * 1500)

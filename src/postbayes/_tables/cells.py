@@ -76,7 +76,7 @@ def convert(name: str, raw: np.ndarray, context: Context) -> Any:
         raise _stray_error(name, cells[stray], line(filled[stray]), others, context)
     labels = [label_of(value) for value in values]
     missing = declared | spelling.ALWAYS_MISSING | _doubtful_marks(name, labels, context, line)
-    return pd.Series([None if label in missing else label for label in labels]).array.take(codes)
+    return pd.Series([np.nan if label in missing else label for label in labels]).array.take(codes)
 
 
 def without_declared(numbers: np.ndarray, context: Context) -> np.ndarray:

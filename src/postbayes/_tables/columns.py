@@ -38,7 +38,7 @@ def plain_column(series: pd.Series, *, labels: bool = False) -> pd.Series:
         return _booleans(series) if types.is_bool_dtype(dtype) else _floats(series)
 
     try:
-        codes, distinct = pd.factorize(series)
+        codes, distinct = pd.factorize(series.to_numpy() if types.is_object_dtype(dtype) else series)
     except (TypeError, NotImplementedError) as error:
         raise DataError(f'Column "{series.name}" must hold one number or label in each cell.') from error
     values = distinct.tolist()

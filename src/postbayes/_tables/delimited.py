@@ -1,8 +1,7 @@
 """Read CSV and its kin: check the shape of every row, then let pandas' C parser do the bulk."""
 
-import io
 import re
-import warnings
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ import pandas as pd
 
 from postbayes._errors import DataError, plural
 from postbayes._tables.assemble import assemble
+from postbayes._tables.bulk import parse_columns
 from postbayes._tables.encoding import to_utf8
 from postbayes._tables.layout import Grid, Layout
 from postbayes._tables.options import Options, excerpt, option
@@ -67,10 +67,12 @@ class _TextGrid(Grid):
         if decimal is None:
             numeric = {j for j in numeric if not any("." in cell or "," in cell for cell in layout.sample[j])}
         body = self.kept[layout.body.start : layout.body.stop]
-        columns = self._parse(body, width, positions, numeric, decimal or ".")
-        again = [j for j in positions if j in numeric and not _is_exact(columns[j], whole=decimal is None)]
-        if again:  # pandas met something that it cannot read, so these need a look at each cell
-            columns |= self._parse(body, width, again, set(), ".")
+        # pandas would match a mark such as "-999" by value and under its own decimal mark, so those wait.
+        marks = [*NUMBER_MISSING, *(mark for mark in self.missing if not is_number(mark))]
+        parse = partial(parse_columns, self.records, body, width, decimal=decimal, marks=marks)
+        columns = parse(positions, numeric)
+        if again := [j for j in positions if j not in columns]:
+            columns |= parse(again, set())
         return columns
 
     def _check_widths(self, layout: Layout) -> int:
@@ -99,50 +101,3 @@ class _TextGrid(Grid):
             f"{message}Correct the line, or leave it out with {option('skip', line)}. If the separator or "
             f"the header's line was misjudged, give it as in {option('sep', ';')} or {option('header', 1)}."
         )
-
-    def _parse(
-        self, body: np.ndarray, width: int, positions: list[int], numeric: set[int], decimal: str
-    ) -> dict[int, Any]:
-        # pandas would match a mark such as "-999" by value and under its own decimal mark, so those wait.
-        marks = [*NUMBER_MISSING, *(mark for mark in self.missing if not is_number(mark))]
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", pd.errors.DtypeWarning)  # such columns are read again
-            table = pd.read_csv(
-                self._stream(body, width),
-                sep=self.records.sep.decode(),
-                header=None,
-                names=list(range(width)),
-                usecols=positions,
-                nrows=len(body),
-                dtype={j: object for j in positions if j not in numeric},
-                na_values={j: marks for j in positions if j in numeric},
-                keep_default_na=False,
-                skip_blank_lines=False,
-                decimal=decimal,
-            )
-        if len(table) != len(body):
-            raise DataError(f"Only {len(table):,} of {len(body):,} rows could be read. Save the file again.")
-        return {j: table[j].to_numpy() for j in positions}
-
-    def _stream(self, body: np.ndarray, width: int) -> io.BytesIO:
-        """A stream that starts with exactly these records, each with `width` cells."""
-        records = self.records
-        short = width - records.widths[body]
-        stream = io.BytesIO(records.data)
-        if body[-1] - body[0] >= len(body) or short.any():
-            stream, view = io.BytesIO(), memoryview(records.data)
-            lasts = np.flatnonzero(np.append(np.diff(body) > 1, True) | (short > 0))
-            for first, last in zip(np.append(0, lasts[:-1] + 1), lasts, strict=True):
-                stream.write(view[records.starts[body[first]] : records.ends[body[last]]])
-                stream.write(records.sep * int(short[last]) + b"\n")
-            stream.seek(0)
-        else:
-            stream.seek(int(records.starts[body[0]]))
-        return stream
-
-
-def _is_exact(column: np.ndarray, *, whole: bool) -> bool:
-    """Whether pandas read numbers, and cannot have rounded a long integer or guessed a decimal mark."""
-    if column.dtype == np.int64:
-        return True
-    return column.dtype == np.float64 and not whole and not (np.abs(column) >= 2**53).any()
