@@ -39,7 +39,13 @@ LINKS = {
         lambda eta, xp: xp.concatenate([xp.zeros_like(eta[..., :1]), eta], axis=-1), special.logit
     ),
 }
-_BINARY_LINKS = ("logit", "probit", "cloglog")
+PROBABILITIES = {
+    "logit": special.expit,
+    "probit": special.ndtr,
+    "cloglog": lambda eta: -np.expm1(-np.exp(eta)),
+}
+"""The probability from the linear predictor, in NumPy."""
+_BINARY_LINKS = tuple(PROBABILITIES)
 
 
 @dataclass(frozen=True)

@@ -12,16 +12,11 @@ from scipy.special import logit
 from postbayes._errors import ModelError, listing, suggestion
 from postbayes._formulas import GroupRows, GroupTerm
 from postbayes._models.regression import naming
-from postbayes._models.regression.linear import (
-    DEFAULT_DF,
-    Coefficients,
-    Conjugate,
-    Flat,
-    Group,
-    InverseGammaVariance,
-    Scalar,
-)
-from postbayes._models.regression.sketch import Columns, GroupSketch, Sketch
+from postbayes._models.regression.group_sketch import GroupSketch
+from postbayes._models.regression.groups import Group
+from postbayes._models.regression.linear import DEFAULT_DF, Coefficients, Conjugate
+from postbayes._models.regression.scalars import Flat, InverseGammaVariance, Scalar
+from postbayes._models.regression.sketch import Columns, Sketch
 from postbayes._models.regression.specification import NormalInverseGamma
 
 _WIDTH = 2.5
@@ -123,8 +118,8 @@ class Priors:
                 float(np.asarray(getattr(priors[0], "base_dist", priors[0]).concentration)) if priors else 1.0
             )
             self.described |= dict.fromkeys(names, f"LKJ({concentration:.4g})")
-        origin = sketch.effects / sketch.sd
-        return Group(rows.codes, rows.z, tuple(sds), concentration, origin, 1 - sketch.shrinkage)  # pyright: ignore
+        quadratic = (sketch.information, sketch.pull, sketch.overlap)
+        return Group(rows.codes, rows.z.T, tuple(sds), concentration, *quadratic)  # pyright: ignore
 
     def chosen_by_user(self, names: Sequence[str]) -> bool:
         """Whether the user replaced the default prior of any of these."""

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from postbayes._formulas import GroupRows, Matrices
+from postbayes._formulas import Matrices
 from postbayes._models import scales
 from postbayes._models.regression import trimming
 from postbayes._models.regression.families import FAMILIES, LINKS
+from postbayes._models.regression.group_sketch import GroupSketch, sketch_groups
 from postbayes._models.regression.responses import linearised
 
 
@@ -29,16 +30,6 @@ class Columns:
     scale: np.ndarray
     inflation: np.ndarray
     collinear: np.ndarray
-
-
-@dataclass(frozen=True)
-class GroupSketch:
-    """One group term's effects by level, their sds, and how far each effect is left to its prior (0 to 1)."""
-
-    effects: np.ndarray
-    sd: np.ndarray
-    shrinkage: np.ndarray
-    column_scale: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -131,7 +122,12 @@ def sketch(
             fit = fit / 2  # Start where every mean is positive.
 
     residuals = spread * (target - x @ fit)
-    groups, residuals, variance = _group_effects(rows.groups, residuals, frequency, spread, is_binary)
+    base = level * (np.arange(size) == 0) * intercept
+    coefficients, groups, variance = base + spread * fit, (), 0.0
+    if rows.groups:
+        coefficients, groups, residuals, variance = sketch_groups(
+            x, y, rows, frequency, family, link, coefficients, working, spread
+        )
     widen = np.sqrt(max(count - 1, 1) / max(count - size, 1))
     noise = np.hypot(widen * scales.spread(residuals, frequency), np.sqrt(variance))
     noise = spread if count <= size + 1 else max(float(noise), 1e-7 * spread)
@@ -148,8 +144,6 @@ def sketch(
         elif link != "identity":
             sigma = residual_scale or scales.spread(y, frequency)
 
-    base = level * (np.arange(size) == 0) * intercept
-
     def others(most: int) -> list[tuple[np.ndarray, float]]:
         plain = trimming.least_squares(x, target, frequency)
         fits = [plain, *candidates[:: max(1, len(candidates) - 1)]]
@@ -161,45 +155,4 @@ def sketch(
     reach = spread if has_units else max(spread, 1.0) if not kind.is_discrete else 1.0
     level_prior = 0.0 if is_binary else level
     step = noise if has_units or not kind.is_discrete else 1.0
-    return Sketch(base + spread * fit, others, level_prior, reach, step, residual_scale, sigma, groups)
-
-
-def _group_effects(
-    terms: tuple[GroupRows, ...], residuals: np.ndarray, frequency: np.ndarray, spread: float, is_binary: bool
-) -> tuple[tuple[GroupSketch, ...], np.ndarray, float]:
-    """Estimate independent group effects by EM, with Huber's weights and then Cauchy's against outliers.
-
-    Also gives the new residuals, and the mean variance of the fitted effects, which those lack.
-    """
-    sizes = [np.sqrt(np.average(term.z**2, axis=0, weights=frequency)) for term in terms]
-    sds = [spread / size for size in sizes]
-    fitted = [np.zeros(residuals.size) for _ in terms]
-    variances, sketches = [0.0] * len(terms), {}
-    for sweep in range(25 if terms else 0):
-        for index, term in enumerate(terms):
-            noise = max(np.sqrt(scales.spread(residuals, frequency) ** 2 + sum(variances)), 1e-7 * spread)
-            noise = max(noise, 1.0) if is_binary else noise
-            distance = np.abs(residuals) / (2 * noise)
-            weights = frequency / noise**2 / np.maximum(distance, 1) ** (1 if sweep < 15 else 2)
-            partial = residuals + fitted[index]
-            gram = _by_level(term.codes, weights[:, None, None] * term.z[:, :, None] * term.z[:, None, :])
-            covariance = np.linalg.inv(gram + np.diag(sds[index] ** -2.0))
-            effects = np.einsum(
-                "gij,gj->gi", covariance, _by_level(term.codes, (weights * partial)[:, None] * term.z)
-            )
-            unknown = np.einsum("gii->gi", covariance)
-            shrinkage = np.clip(unknown / sds[index] ** 2, 0, 1)
-            sds[index] = np.maximum(
-                np.sqrt(np.mean(effects**2 + unknown, axis=0)), 0.05 * noise / sizes[index]
-            )
-            fitted[index] = np.einsum("ni,ni->n", term.z, effects[term.codes])
-            residuals = partial - fitted[index]
-            doubt = np.einsum("ni,nij,nj->n", term.z, covariance[term.codes], term.z)
-            variances[index] = scales.median(doubt, frequency)
-            sketches[index] = GroupSketch(effects, sds[index], shrinkage, sizes[index])
-    return tuple(sketches.values()), residuals, sum(variances)
-
-
-def _by_level(codes: np.ndarray, values: np.ndarray) -> np.ndarray:
-    flat = values.reshape(len(values), -1)
-    return np.stack([np.bincount(codes, column) for column in flat.T], axis=1).reshape(-1, *values.shape[1:])
+    return Sketch(coefficients, others, level_prior, reach, step, residual_scale, sigma, groups)
