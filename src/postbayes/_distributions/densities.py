@@ -5,6 +5,7 @@ derivative is wrong at a logit of exactly 0, which is where an optimiser may wel
 """
 
 import copy
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -44,6 +45,8 @@ def log_density(distribution: Distribution, y: ArrayLike) -> Array:
 
     d = copy.copy(d)
     d._validate_args = False
+    if type(d) in _HOT and d.support is constraints.real:
+        return _HOT[type(d)](d, as_float(y))
     inside = d.support(y)
     if type(d) not in _HOT:
         return jnp.where(inside, d.log_prob(y), -jnp.inf)
@@ -67,6 +70,10 @@ def _unvalidated(value: Any) -> Any:
     clone = copy.copy(value)
     vars(clone).update({name: _unvalidated(each) for name, each in vars(value).items()}, _validate_args=False)
     return clone
+
+
+def _normal(d: Any, y: Array) -> Array:
+    return -0.5 * ((y - d.loc) * (1 / d.scale)) ** 2 - (jnp.log(d.scale) + 0.5 * math.log(2 * math.pi))
 
 
 def _bernoulli(d: Any, y: Array) -> Array:
@@ -94,6 +101,7 @@ def _negative_binomial(d: Any, y: Array) -> Array:
 
 
 _HOT: dict[type, Callable[[Any, Array], Array]] = {
+    dist.Normal: _normal,
     dist.BernoulliLogits: _bernoulli,
     dist.BetaBinomial: _beta_binomial,
     dist.BinomialLogits: _binomial,

@@ -84,7 +84,7 @@ class Objective(Target):
         return cls(problem.model, scorer, on_device(problem.scale * problem.frequency), 1.0, 1.0, warp, fence)
 
     def __call__(self, theta: Array) -> Array:
-        total = jnp.sum(self.weights * jnp.where(self.weights != 0, self.losses(theta), 0))
+        total = jnp.sum(self.weights * self.losses(theta))
         value = jnp.where(self.with_prior > 0, self.model.log_prior(theta), 0) - self.rate * total
         return value if self.fence is None else value - self.fence(theta)
 

@@ -31,7 +31,12 @@ def float64() -> Iterator[None]:
 
 def is_number(leaf: object) -> bool:
     """Whether a pytree's leaf is passed to compiled code as data, and so can change for free."""
-    return isinstance(leaf, jax.Array | np.ndarray | np.generic | float)
+    return _is_number_type(type(leaf))
+
+
+@functools.cache
+def _is_number_type(kind: type) -> bool:
+    return issubclass(kind, jax.Array | np.ndarray | np.generic | float)
 
 
 def on_device(tree: T) -> T:

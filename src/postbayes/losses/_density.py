@@ -2,6 +2,7 @@
 
 from typing import ClassVar
 
+import equinox as eqx
 import jax.numpy as jnp
 from jax import Array
 from numpy.typing import ArrayLike
@@ -25,17 +26,23 @@ class PowerLoss(LossWithUnit):
     """What the beta and gamma losses share: rows count by their density raised to a power."""
 
     power: float
+    _is_slight: bool = eqx.field(static=True)
     bounded: ClassVar[bool] = True
 
     def __init__(self, power: float = 0.25, *, unit: ArrayLike | None = None) -> None:
         self.power = number(type(self).__name__, "power", power, 0, 2, closed=True)
         self.unit = checked_unit(type(self).__name__, unit)
+        self._is_slight = self.power < 0.01
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.power!r}{'' if self.unit is None else f', unit={self.unit!r}'})"
 
     def weights(self, distribution: Distribution, y: Array) -> Array:
         return jnp.minimum(1, jnp.exp(self.power * (log_density(distribution, y) - log_peak(distribution))))
+
+    def _soft_log(self, power: Array, log_p: Array) -> Array:
+        """(p^b − 1)/b. `expm1` is twice as slow as `exp`, so it is kept for powers at which `exp` would cancel."""
+        return (jnp.expm1(power * log_p) if self._is_slight else jnp.exp(power * log_p) - 1) * (1 / power)
 
     def _in_unit(self, distribution: Distribution, y: Array) -> tuple[Array, Array, Array]:
         """The power, the log density and the log of the integral of its power, measured in the unit."""
@@ -74,7 +81,7 @@ class Beta(PowerLoss):
 
     def __call__(self, distribution: Distribution, y: Array) -> Array:
         power, log_p, log_integral = self._in_unit(distribution, y)
-        return jnp.expm1(log_integral) / (1 + power) - jnp.expm1(power * log_p) * (1 / power)
+        return jnp.expm1(log_integral) / (1 + power) - self._soft_log(power, log_p)
 
 
 class Gamma(PowerLoss):
@@ -92,4 +99,4 @@ class Gamma(PowerLoss):
 
     def __call__(self, distribution: Distribution, y: Array) -> Array:
         power, log_p, log_integral = self._in_unit(distribution, y)
-        return -jnp.expm1(power * (log_p - log_integral / (1 + power))) * (1 / power)
+        return -self._soft_log(power, log_p - log_integral / (1 + power))
