@@ -1,10 +1,11 @@
 """Fit one model by several updates, and lay the results side by side."""
 
 import inspect
+import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
@@ -14,6 +15,9 @@ from postbayes._posterior import display
 from postbayes._posterior.posterior import Posterior
 from postbayes._updates.base import Update
 from postbayes._updates.gibbs import Bayes, Robust
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _COLUMNS = ["mean", "sd", "lower", "upper"]
 
@@ -35,6 +39,22 @@ class Comparison:
         return pd.concat(
             {name: each.summary()[_COLUMNS] for name, each in self._posteriors.items()}, axis=1, sort=False
         )
+
+    def plot(self, *, names: str | Sequence[str] | None = None) -> "Figure":
+        """A forest plot as a matplotlib figure, with a scale for each parameter. It needs the extra `plot`.
+
+        Args:
+            names: The parameters to show, by default the first twelve. An array's name gives its elements.
+        """
+        from postbayes._report import plots
+
+        return plots.of_comparison(self._posteriors, names)
+
+    def report(self, path: str | os.PathLike[str]) -> None:
+        """Write one self-contained HTML file with the posteriors side by side, as `Posterior.report` does."""
+        from postbayes._report import page
+
+        page.write(self, path)
 
     def __repr__(self) -> str:
         table = self._rounded().to_string(max_rows=40)

@@ -1,11 +1,12 @@
 """The result that every update returns."""
 
 import copy
+import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -17,6 +18,9 @@ from postbayes._posterior import coverage, display, prediction
 from postbayes._runtime.compiling import float64
 from postbayes._updates.base import Fitted, Outcome
 from postbayes.losses._base import number
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -118,6 +122,33 @@ class Posterior:
         """The log predictive density of each row, on the scale of the formula's left side. Higher is better."""
         self._require_distribution("log_score")
         return prediction.log_scores(self._forecast(data, self._seed(None), response=True))
+
+    def plot(
+        self,
+        kind: Literal["marginals", "fit", "rate", "influence", "traces"] = "marginals",
+        *,
+        names: str | Sequence[str] | None = None,
+        x: str | None = None,
+        values: Any = None,
+    ) -> "Figure":
+        """A matplotlib figure, which shows in a notebook and has `.savefig(path)`. It needs the extra `plot`.
+
+        Args:
+            kind: `marginals`; the `fit` with its band and its discounted rows; the search that chose the
+                `rate` or the power; the `influence` of one row; or the sampler's `traces`.
+            names: The parameters to show, by default the first twelve. An array's name gives its elements.
+            x: For `fit`, the predictor to plot against. By default the only one, or else the fitted values.
+            values: For `influence`, the values that the row takes.
+        """
+        from postbayes._report import plots
+
+        return plots.of_posterior(self, kind, names=names, x=x, values=values)
+
+    def report(self, path: str | os.PathLike[str]) -> None:
+        """Write one self-contained HTML file, with the checks, estimates, plots, discounted rows and choices."""
+        from postbayes._report import page
+
+        page.write(self, path)
 
     def __repr__(self) -> str:
         return display.text(self.summary(), self._outcome.weights, self._info)

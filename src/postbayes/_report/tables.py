@@ -1,0 +1,123 @@
+"""The report's tables: the estimates, the discounted rows, and the choices."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from postbayes._errors import plural
+from postbayes._gibbs.shape import DISCOUNTED
+from postbayes._posterior.display import figure
+from postbayes._posterior.posterior import Posterior
+from postbayes._report import parameters, rows
+from postbayes._report.curves import SEARCHES
+from postbayes._report.markup import Html, folded, joined, muted, table, tag
+
+_IN_VIEW = 30
+_MOST_PARAMETERS = 2000
+_MOST_ROWS = 200
+_MOST_COLUMNS = 40
+_MOST_ENTRIES = 100
+
+
+def estimates(posteriors: Mapping[str, Posterior]) -> list[Html]:
+    """A row for each parameter and a column for each posterior."""
+    summaries = [each.summary().to_dict("index") for each in posteriors.values()]
+    names = list(dict.fromkeys(name for each in posteriors.values() for name in parameters.scalars(each)))
+    lines = [[name, *(_estimate(each.get(name)) for each in summaries)] for name in names[:_MOST_PARAMETERS]]
+    return [
+        muted("Each cell gives the mean ± the standard deviation, and below them the central 95% interval."),
+        _long_table(["Parameter", *posteriors], lines, len(names), "parameter"),
+    ]
+
+
+def discounted(posteriors: Mapping[str, Posterior]) -> list[Html]:
+    """For each posterior that weighs its rows, the ones that it all but ignored, least believed first."""
+    parts = []
+    for name, posterior in posteriors.items():
+        weights = posterior.weights
+        out = np.flatnonzero(weights < DISCOUNTED)
+        if not out.size:
+            verdict = "believes every row in full" if (weights == 1).all() else "discounted no row"
+            parts.append(tag("p", f"{name} {verdict}."))
+            continue
+        count = f"{len(out):,} of {plural(len(weights), 'row')}"
+        meaning = f"A weight of 1 is believed in full, and one below {DISCOUNTED} is all but ignored."
+        parts.append(tag("p", f"{name} discounted {count}. {meaning}"))
+        shown = out[np.argsort(weights.to_numpy()[out], kind="stable")[:_MOST_ROWS]]
+        if posterior._outcome.fitted is None:
+            values = pd.DataFrame(index=weights.index[shown])
+            parts.append(muted("Their values are left out, as the fit was loaded without its rows."))
+        else:
+            values = rows.values(posterior).iloc[shown]
+        if len(values.columns) > _MOST_COLUMNS:
+            parts.append(muted(f"These are the first {_MOST_COLUMNS} of {len(values.columns):,} columns."))
+            values = values.iloc[:, :_MOST_COLUMNS]
+        lines = [
+            [_text(label), f"{weight:.3f}", *map(_text, cells)]
+            for weight, (label, *cells) in zip(weights.iloc[shown], values.itertuples(name=None), strict=True)
+        ]
+        parts.append(_long_table(["Row", "Weight", *values.columns], lines, len(out), "row"))
+    return parts
+
+
+def choices(posteriors: Mapping[str, Posterior]) -> list[Html]:
+    """Everything in each `info`, with what all the posteriors share given once."""
+    infos = {name: _choices(each.info) for name, each in posteriors.items()}
+    first, *others = infos.values()
+    shared = {key: value for key, value in first.items() if all(each.get(key) == value for each in others)}
+    cards = {"The model and the fit" if not others else "Shared by all": shared} | {
+        f"{name} only": {key: value for key, value in info.items() if key not in shared}
+        for name, info in infos.items()
+    }
+    shown = [tag("div.card", tag("h3", title), _entries(each)) for title, each in cards.items() if each]
+    return [tag("div.cards", shown[0], tag("div.cards", *shown[1:]) if shown[1:] else "")]
+
+
+def _estimate(row: Mapping[str, float] | None) -> Html:
+    if row is None:
+        return joined(["not fitted"])
+    mean, sd, lower, upper = (figure(row[key], row["sd"]) for key in ("mean", "sd", "lower", "upper"))
+    return joined([f"{mean} ± {sd}", tag("small", f"{lower} to {upper}")])
+
+
+def _long_table(header: list[Any], lines: list[list[Any]], count: int, noun: str) -> Html:
+    parts = [table(header, lines[:_IN_VIEW])]
+    if rest := lines[_IN_VIEW:]:
+        parts.append(folded(plural(len(rest), f"more {noun}"), table(header, rest)))
+    if count > len(lines):
+        parts.append(muted(f"The last {plural(count - len(lines), noun)} would not fit in this report."))
+    return joined(parts)
+
+
+def _choices(info: dict[str, Any]) -> dict[str, Any]:
+    for key in info.keys() & set(SEARCHES):
+        info[key] = {name: info[key][name] for name in ("rule", "chosen")}
+    return {key.replace("_", " "): value for key, value in info.items() if key not in ("notes", "warnings")}
+
+
+def _entries(value: Any) -> Html:
+    """Plain data as nested lists of names and values."""
+    if isinstance(value, list | tuple) and any(isinstance(each, Mapping) for each in value):
+        value = dict(enumerate(value, 1))
+    if isinstance(value, Mapping):
+        items = list(value.items())
+        items[_MOST_ENTRIES:] = [("…", f"{len(items) - _MOST_ENTRIES:,} more")] * (len(items) > _MOST_ENTRIES)
+        return tag("dl", *(joined([tag("dt", key), tag("dd", _entries(each))]) for key, each in items))
+    if isinstance(value, list | tuple):
+        more = f" and {len(value) - _MOST_ENTRIES:,} more" * (len(value) > _MOST_ENTRIES)
+        return joined([", ".join(map(_entries_text, value[:_MOST_ENTRIES])) or "none", more])
+    return joined([_entries_text(value)])
+
+
+def _entries_text(value: Any) -> str:
+    if isinstance(value, str) and (not value.strip() or value in ",.;"):
+        return f'"{value}"'.replace("\t", "\\t")
+    return f"{value:.6g}" if isinstance(value, float) else str(value)
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, tuple):
+        return ", ".join(map(_text, value))
+    return f"{value:.10g}" if isinstance(value, float) else str(value)
