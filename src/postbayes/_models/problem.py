@@ -97,6 +97,18 @@ class Pilot:
 
 
 @dataclass(frozen=True)
+class ConjugateForm:
+    """A model whose tempered posteriors are known: y ~ N(xβ, σ²), β ~ N(mean, σ² root rootᵀ), σ² ~ IG(a, b)."""
+
+    x: np.ndarray
+    y: np.ndarray
+    mean: np.ndarray
+    root: np.ndarray
+    a: float
+    b: float
+
+
+@dataclass(frozen=True)
 class Forecast:
     """New rows made ready for prediction.
 
@@ -160,6 +172,8 @@ class Problem:
         has_group_effects: Whether it is known that only the prior pins some parameters down.
         may_separate: Whether the likelihood's supremum may lie at infinity.
         noise_is_floored: Whether the priors are known to keep the noise from vanishing.
+        standardised: The blocks that are not in the user's units. `State.values` has them in those units.
+        conjugate: The same model in closed form, if it has one.
     """
 
     model: Model
@@ -180,6 +194,8 @@ class Problem:
     has_group_effects: bool = False
     may_separate: bool = False
     noise_is_floored: bool = False
+    standardised: tuple[str, ...] = ()
+    conjugate: ConjugateForm | None = None
 
     @property
     def count(self) -> int:

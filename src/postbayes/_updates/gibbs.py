@@ -72,6 +72,8 @@ class Gibbs(Update):
             object.__setattr__(self, "rate", _checked_rate("Gibbs", self.rate))
         if isinstance(self.loss, Custom) and not self.loss.per_row and not isinstance(self.rate, float):
             raise ModelError("A loss that is one total cannot be calibrated. Give a number as the rate.")
+        if isinstance(self.rate, Rate):
+            self.rate._check_loss(self.loss)
 
     def __repr__(self) -> str:
         return f"Gibbs({self.loss!r}{'' if self.rate is None else f', rate={self.rate!r}'})"

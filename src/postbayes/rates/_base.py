@@ -1,23 +1,21 @@
 """What a rule for the learning rate is asked, and what it answers."""
 
-import abc
+import dataclasses
 from dataclasses import dataclass
 
 import numpy as np
 
-from postbayes._errors import FitError
+from postbayes._errors import ModelError, plural
 from postbayes._gibbs.objective import Objective, Warp
 from postbayes._gibbs.task import Task
+from postbayes.losses._base import Loss, number
+from postbayes.rates._coordinates import to_users
+from postbayes.rates._curvature import minimiser, row_derivatives
+from postbayes.rates._refusal import RefusedError
+from postbayes.rates._spread import curvature_from_draws
+from postbayes.rates._units import Units
 
-
-class RefusedError(FitError):
-    """A rule's conditions do not hold for this model and these data."""
-
-    def __init__(self, rule: object, reason: str) -> None:
-        super().__init__(
-            f"{rule!r} does not apply: {reason}. Give a number as the rate, or leave it to the default."
-        )
-        self.reason = reason
+_MOST_GRADIENTS = 2**27
 
 
 @dataclass(frozen=True)
@@ -41,9 +39,49 @@ class Calibration:
         return objective.but(rate=float(self.rate), warp=self.warp or objective.warp)
 
 
-class Rate(abc.ABC):
-    """A rule for the learning rate."""
+class Rate:
+    """A rule for the learning rate. To add one, subclass this and write `choose`.
 
-    @abc.abstractmethod
+    Examples:
+        >>> class Cautious(Rate):
+        ...     '''No direction's interval is too narrow.'''
+        ...
+        ...     def choose(self, gradients, hessian):
+        ...         ratios = np.linalg.eigvals(np.linalg.solve(hessian, gradients.T @ gradients))
+        ...         return 1 / ratios.real.max()
+    """
+
+    def choose(self, gradients: np.ndarray, hessian: np.ndarray) -> float:
+        """The rate, from the loss's derivatives at its minimiser.
+
+        Coefficients are in the units of the data, and constrained parameters on the real line (log sigma).
+
+        Args:
+            gradients: Shaped (n, parameters), with a row for each independent unit: each copy of a row of
+                the data, or else each cluster.
+            hessian: That of the total loss. It is positive definite.
+        """
+        raise ModelError(f"{type(self).__name__} does not define choose(gradients, hessian).")
+
+    def __repr__(self) -> str:
+        shown = [
+            f"{each.name}={value!r}"
+            for each in (dataclasses.fields(self) if dataclasses.is_dataclass(self) else ())
+            if (value := getattr(self, each.name)) != each.default
+        ]
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+    def _check_loss(self, loss: Loss) -> None:
+        """Raise `ModelError` if the rule makes no sense for this loss, whatever the data."""
+
     def _calibrate(self, task: Task) -> Calibration:
         """Choose the rate, or raise `RefusedError`."""
+        units = Units.of(task.problem)
+        if units.count * task.problem.model.size > _MOST_GRADIENTS:
+            raise RefusedError(self, f"the gradients of {plural(units.count, units.noun)} would fill memory")
+        mode = minimiser(task, self) if task.loss.smooth else curvature_from_draws(task, self)[0]
+        back = np.linalg.inv(to_users(task.problem, mode.theta))
+        gradients = units.totals(row_derivatives(task.objective, mode.theta, back)[0].T).T
+        rate = self.choose(np.repeat(gradients, units.copies, axis=0), back.T @ mode.curvature @ back)
+        task.run.record.choose(calibration=f"scalar rate, by {self!r}")
+        return Calibration(number(repr(self), "the rate", rate, 0), mode.theta, is_local=True)

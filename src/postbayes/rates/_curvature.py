@@ -11,7 +11,7 @@ from postbayes._gibbs.objective import Objective
 from postbayes._gibbs.propriety import separated
 from postbayes._gibbs.task import Task
 from postbayes._runtime.compiling import compiled
-from postbayes.rates._base import RefusedError
+from postbayes.rates._refusal import RefusedError
 
 
 def minimiser(task: Task, rule: object, rate: float = 1.0) -> Mode:

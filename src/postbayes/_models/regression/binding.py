@@ -9,7 +9,7 @@ import pandas as pd
 from postbayes._errors import DataError, ModelError, listing, plural, suggestion
 from postbayes._formulas import Design, Formula, Matrices
 from postbayes._models import rows as row_checks
-from postbayes._models.problem import Model, Pilot, Problem, RowOptions, element_names
+from postbayes._models.problem import ConjugateForm, Model, Pilot, Problem, RowOptions, element_names
 from postbayes._models.regression import naming, responses
 from postbayes._models.regression.families import FAMILIES
 from postbayes._models.regression.linear import Linear
@@ -91,7 +91,18 @@ def bind_regression(regression: Regression, data: Any, options: RowOptions, reco
         has_group_effects=bool(design.groups),
         may_separate=kind.is_discrete,
         noise_is_floored=not priors.chosen_by_user(kind.extras),
+        standardised=("coefficients",),
+        conjugate=_conjugate_form(linear, design, built),
     )
+
+
+def _conjugate_form(linear: Linear, design: Design, built: Matrices) -> ConjugateForm | None:
+    if linear.conjugate is None or linear.groups or linear.link != "identity":
+        return None
+    x = np.column_stack([np.ones(len(built.x)), built.x]) if design.intercept else built.x
+    y = np.asarray(linear.y) - (0 if built.offset is None else built.offset)
+    noise, root = linear.extras["sigma"].prior, np.linalg.inv(linear.conjugate.whiten)
+    return ConjugateForm(x, y, np.asarray(linear.conjugate.mean), root, noise.a, noise.b)
 
 
 def _wanted(formula: Formula, reserved: list[str], available: list[str]) -> list[str]:
