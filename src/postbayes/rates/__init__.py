@@ -1,5 +1,9 @@
 """Rules that choose the learning rate from the data."""
 
+from postbayes.rates._base import Rate
+from postbayes.rates._coarsened import Coarsened
+from postbayes.rates._information import Information
+from postbayes.rates._leave_one_out import LeaveOneOut
 from postbayes.rates._sandwich import Sandwich
 
-__all__ = ["Sandwich"]
+__all__ = ["Coarsened", "Information", "LeaveOneOut", "Rate", "Sandwich"]
