@@ -5,9 +5,13 @@ from scipy.special import bdtrc, ndtri
 
 from postbayes._gibbs.task import Task
 from postbayes._gibbs.values import tail_areas
+from postbayes._models.problem import Problem
 
 DISCOUNTED = 0.1
 """A row is discounted when its weight is below this."""
+
+LEAST_SKEW = 0.07
+"""A smaller `skewness` does no harm, however sure it is."""
 
 _BULK = "Robust() describes the bulk of the rows, which here is not their mean."
 _CALIBRATE = "Gibbs(losses.Log()) keeps the mean and calibrates its intervals."
@@ -20,36 +24,46 @@ def warn_of_wrong_shape(task: Task, theta: np.ndarray, weights: np.ndarray) -> N
     """
     problem, record = task.problem, task.run.record
     below, above, discrete = tail_areas(problem.model, theta)
-    scores = _normal_scores(below, above, discrete)
-    known = np.isfinite(scores) & (problem.frequency > 0)
+    scores = normal_scores(below, above, discrete)
 
-    bulk = known & discrete & (np.abs(scores) < 4.5)
-    count = problem.frequency[bulk].sum()
-    variance = np.average(scores[bulk] ** 2, weights=problem.frequency[bulk]) if count else 1.0
-    is_overdispersed = variance > max(1.25, 1 + 3 * np.sqrt(2 / max(count, 1)))
-    if is_overdispersed:
+    if variance := overdispersion(scores, discrete, problem.frequency):
         record.warn(
             f"The counts are overdispersed: even their bulk has {variance:.1f} times the variance that the family "
             f'allows. {_BULK} Use family="negative_binomial"; or {_CALIBRATE}'
         )
 
-    # An odd function that is blind to small shifts of the centre, and to gross outliers.
-    z, frequency = scores[known], problem.frequency[known]
-    skew = np.average(z * (z**2 - 2) * np.exp(-(z**2) / 4), weights=frequency) if z.size else 0.0
-    if not is_overdispersed and abs(skew) > max(0.07, 2.8 * 0.787 / np.sqrt(max(frequency.sum(), 1))):
+    skew, error = skewness(scores, problem.frequency)
+    if not variance and abs(skew) > max(LEAST_SKEW, 2.8 * error):
         record.warn(
             f"The bulk of the residuals is skewed to the {'right' if skew > 0 else 'left'}. {_BULK} Transform the "
             f'response, as in log(y), or use another family, such as "lognormal" or "gamma"; or {_CALIBRATE}'
         )
 
-    if gathered := _gathering(task, weights < DISCOUNTED):
+    if gathered := gathering(problem, weights < DISCOUNTED):
         record.warn(
             f"Discounting gathers in one level: {gathered}. If that level is only noisier than the rest, these "
             f"are not outliers, and its intervals are too narrow. {_CALIBRATE}"
         )
 
 
-def _normal_scores(below: np.ndarray, above: np.ndarray, discrete: np.ndarray) -> np.ndarray:
+def overdispersion(scores: np.ndarray, discrete: np.ndarray, frequency: np.ndarray) -> float | None:
+    """The variance of the bulk of the counts' Normal scores, if it is clearly above 1."""
+    bulk = discrete & (np.abs(scores) < 4.5) & (frequency > 0)
+    count = frequency[bulk].sum()
+    variance = float(np.average(scores[bulk] ** 2, weights=frequency[bulk])) if count else 1.0
+    return variance if variance > max(1.25, 1 + 3 * np.sqrt(2 / max(count, 1))) else None
+
+
+def skewness(scores: np.ndarray, frequency: np.ndarray) -> tuple[float, float]:
+    """How far the bulk of the Normal scores leans to the right, and the standard error of that."""
+    known = np.isfinite(scores) & (frequency > 0)
+    z, frequency = scores[known], frequency[known]
+    # An odd function that is blind to small shifts of the centre, and to gross outliers.
+    skew = np.average(z * (z**2 - 2) * np.exp(-(z**2) / 4), weights=frequency) if z.size else 0.0
+    return float(skew), 0.787 / np.sqrt(max(frequency.sum(), 1))
+
+
+def normal_scores(below: np.ndarray, above: np.ndarray, discrete: np.ndarray) -> np.ndarray:
     """Quantile residuals, which are standard Normal under the model; randomised within a count's own mass."""
     mass = np.where(discrete, np.maximum(below + above - 1, 0), 0)
     share = np.random.default_rng(0).random(mass.size)
@@ -57,9 +71,9 @@ def _normal_scores(below: np.ndarray, above: np.ndarray, discrete: np.ndarray) -
     return np.where(lower < upper, ndtri(lower), -ndtri(upper))
 
 
-def _gathering(task: Task, discounted: np.ndarray) -> str | None:
+def gathering(problem: Problem, discounted: np.ndarray) -> str | None:
     """The level that holds far more than its share of the discounted rows, in words."""
-    frequency, groupings = task.problem.frequency, task.problem.levels
+    frequency, groupings = problem.frequency, problem.levels
     total, tested = int(frequency @ discounted), sum(len(each.categories) for each in groupings.values())
     for name, grouping in groupings.items() if total else ():
         codes = np.asarray(grouping.codes)
