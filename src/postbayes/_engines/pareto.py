@@ -47,9 +47,7 @@ def _fit(excess: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The shape and scale of a generalised Pareto distribution, for each row of sorted values."""
     count = excess.shape[1]
     points = 30 + int(np.sqrt(count))
-    # Repeated draws can tie with the cutoff, which leaves no quartile to scale the grid by.
     quartile = excess[:, int(count / 4 + 0.5) - 1]
-    quartile = np.where(quartile > 0, quartile, np.where(excess > 0, excess, np.inf).min(axis=1))
     grid = 1 / excess[:, -1:] + (1 - np.sqrt(points / np.arange(0.5, points))) / (3 * quartile[:, None])
     shapes = np.column_stack([np.log1p(-each[:, None] * excess).mean(axis=1) for each in grid.T])
     best = np.sum(grid * softmax(count * (np.log(-grid / shapes) - shapes - 1), axis=1), axis=1)

@@ -104,10 +104,10 @@ def leave_one_out(
     counts = problem.scale * (problem.frequency > 0 if problem.cluster is None else problem.frequency)
     rows = _Rows(objective, *on_device((counts, problem.cluster)), wanted)
 
-    found = _plainly(rows, _thinned(theta, max(128, 2 ** (16 if "below" in wanted else 23) // count)))
+    found = _plainly(rows, thinned(theta, max(128, 2 ** (16 if "below" in wanted else 23) // count)))
     k, present = np.full(count, -np.inf), problem.frequency > 0
     uneven = np.flatnonzero(present & ~(found["evenness"] > _EVEN))
-    draws = _thinned(theta, max(1000, 2**27 // count))
+    draws = thinned(theta, max(1000, 2**27 // count))
     width = _width(count)
     for start in range(0, uneven.size, width):
         chosen = uneven[start : start + width]
@@ -133,7 +133,8 @@ def leave_one_out(
     )
 
 
-def _thinned(theta: np.ndarray, most: int) -> np.ndarray:
+def thinned(theta: np.ndarray, most: int) -> np.ndarray:
+    """At most so many of the draws, evenly spaced."""
     return theta if len(theta) <= most else theta[np.linspace(0, len(theta) - 1, most).astype(int)]
 
 
@@ -217,7 +218,7 @@ def _refit(
             continue
         proposals = [Student(each.theta, 1.1 * each.root, max(5.0, size)) for each in (mode, full)]
         points = np.vstack([each.draw(rng, 2048)[0] for each in proposals])
-        densities = [each.log_density_at(np.sum(each.whiten(points) ** 2, axis=1)) for each in proposals]
+        densities = [each.log_density(points) for each in proposals]
         log_weights = log_densities(without, points) - np.logaddexp(*densities)
         points, log_weights = points[log_weights > -np.inf], log_weights[log_weights > -np.inf]
         weights, k = pareto.smooth(log_weights[None])
