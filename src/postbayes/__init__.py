@@ -7,8 +7,10 @@ from postbayes._errors import DataError, Error, FitError, FitWarning, ModelError
 
 if TYPE_CHECKING:
     from postbayes import datasets, losses, rates
+    from postbayes._checks import Check, check
     from postbayes._compare import Comparison, compare
     from postbayes._fit import fit
+    from postbayes._influence import influence
     from postbayes._models.regression.specification import NormalInverseGamma, Regression
     from postbayes._posterior.posterior import Posterior
     from postbayes._tables import read_table
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Bayes",
+    "Check",
     "Comparison",
     "DataError",
     "Error",
@@ -28,9 +31,11 @@ __all__ = [
     "Power",
     "Regression",
     "Robust",
+    "check",
     "compare",
     "datasets",
     "fit",
+    "influence",
     "losses",
     "rates",
     "read_table",
@@ -39,8 +44,10 @@ __all__ = [
 # Names are imported on first use, so that the command line's help does not wait for JAX.
 _NAMESPACES = ("datasets", "losses", "rates")
 _HOMES = {
+    "_checks": ("Check", "check"),
     "_compare": ("Comparison", "compare"),
     "_fit": ("fit",),
+    "_influence": ("influence",),
     "_models.regression.specification": ("NormalInverseGamma", "Regression"),
     "_posterior.posterior": ("Posterior",),
     "_tables": ("read_table",),

@@ -249,7 +249,7 @@ def _measures(rows: _Rows, theta: Array, chosen: Array | None) -> dict[str, Arra
         if "log_score" in found:
             found["log_score"] = by_row(sites, [_distributions.log_density(*site) for site in sites])[picked]
         if "centre" in found:
-            found["centre"] = by_row(sites, [_centre(site) for site in sites])[picked]
+            found["centre"] = centres(sites)[picked]
         if "below" in found and chosen is not None and _has_slow_tails(sites):
             found["below"], found["above"] = _distributions.tails(*_narrowed(sites[0], chosen))  # pyright: ignore
         elif "below" in found:
@@ -262,9 +262,10 @@ def _measures(rows: _Rows, theta: Array, chosen: Array | None) -> dict[str, Arra
     return jax.vmap(at)(theta)
 
 
-def _centre(site: Site) -> Any:
-    value = None if site.distribution.event_shape else _distributions.centre(site.distribution)
-    return jnp.nan if value is None else value * 1.0
+def centres(sites: tuple[Site, ...]) -> Array:
+    """Each row's centre; NaN for a row that has none, or is not a single number."""
+    found = [None if d.event_shape else _distributions.centre(d) for d, _ in sites]
+    return by_row(sites, [jnp.asarray(jnp.nan if each is None else each, float) for each in found])
 
 
 def _has_slow_tails(sites: tuple[Site, ...]) -> bool:

@@ -1,0 +1,42 @@
+"""What one check answers."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+Verdict = Literal["fail", "warn", "note", "pass", "not applicable"]
+
+WORST_FIRST: tuple[Verdict, ...] = ("fail", "warn", "note", "pass", "not applicable")
+
+ASSUMPTIONS = {
+    "information ratio": "A1",
+    "outlying rows": "A1",
+    "influential rows": "A1",
+    "predictive checks": "A1",
+    "dispersion": "A1",
+    "prior sensitivity": "A2",
+    "R-hat": "A3",
+    "effective sample size": "A3",
+    "divergences": "A3",
+}
+"""The assumption that each check tests."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A check's name, its number, its verdict, and in plain words what it found and what to do."""
+
+    check: str
+    value: float
+    verdict: Verdict
+    text: str
+
+    @property
+    def is_alarm(self) -> bool:
+        """Whether it warns or fails."""
+        return self.verdict in ("fail", "warn")
+
+
+def inapplicable(check: str, reason: str) -> Finding:
+    """The answer of a check that cannot be made."""
+    return Finding(check, math.nan, "not applicable", f"{reason[0].upper()}{reason[1:]}.")

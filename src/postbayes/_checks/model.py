@@ -1,0 +1,176 @@
+"""A1: is the model right, and if not, does the update that was fitted allow for it?"""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+
+from postbayes._checks import causes, information, ordinary, predictive
+from postbayes._checks.causes import Cause
+from postbayes._checks.findings import ASSUMPTIONS, Finding, inapplicable
+from postbayes._checks.information import TOLERANCE, Ratios
+from postbayes._checks.ordinary import Ordinary
+from postbayes._engines.pareto import k_limit
+from postbayes._errors import FitError, plural
+from postbayes._gibbs.leave_out import LeftOut, leave_one_out
+from postbayes._gibbs.objective import has_useful_mode
+from postbayes._gibbs.values import tail_areas
+from postbayes._models.problem import Problem
+from postbayes._updates.base import Fitted, Update
+from postbayes._updates.gibbs import Gibbs, Robust
+from postbayes.losses._density import Log
+from postbayes.losses._residual import Squared
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """The findings about the model, the labels of its outlying rows, and the update to fit instead."""
+
+    findings: list[Finding]
+    outliers: list[Hashable]
+    advice: Update | None
+
+
+def examine(fitted: Fitted) -> Judgement:
+    """Run the checks of the model on its ordinary fit, and find the one cause behind their alarms."""
+    if not fitted.task.problem.y:
+        return _skipped("the model is only a prior, so it says nothing about the data")
+    if not getattr(fitted.task.loss, "per_row", True):
+        return _skipped("the loss is one total, which has no rows")
+    try:
+        fit = ordinary.fit(fitted)
+    except FitError as error:
+        return _skipped(f"the model is judged by its ordinary fit, which failed: {str(error).rstrip('.')}")
+    problem = fit.task.problem
+    ratios = None if fit.estimate is None else information.ratios(problem, fit.estimate)
+    # Rows are judged one by one: a whole cluster is too much to leave out by reweighting.
+    left_out = leave_one_out(
+        replace(fit.task, problem=replace(problem, cluster=None)),
+        fit.objective,
+        fit.theta,
+        score=False,
+        centre=False,
+    )
+    smaller = np.minimum(left_out.below, left_out.above)
+    outlying = smaller < causes.cutoff(problem)
+    others = [
+        inapplicable("information ratio", fit.refusal) if ratios is None else _ratio(ratios, fitted),
+        predictive.replicate(fit),
+        predictive.dispersion(fit),
+    ]
+
+    cause = Cause("other")
+    if not np.isnan(smaller).all() and (outlying.any() or any(f.is_alarm for f in others) or _may_mask(fit)):
+        cause = causes.diagnose(fit, has_outlying=bool(outlying.any()))
+    rows = cause.rows if cause.kind == "outliers" else outlying
+    findings = [_outlying(problem, smaller, rows, cause), *others, _influential(problem, left_out, fit)]
+    if cause.kind != "outliers":
+        findings[:2] = findings[1::-1]
+    findings, advice = _advised(findings, cause, fitted, ratios)
+    return Judgement(findings, problem.index[rows].tolist(), advice)
+
+
+def _skipped(reason: str) -> Judgement:
+    return Judgement(
+        [inapplicable(name, reason) for name, each in ASSUMPTIONS.items() if each == "A1"], [], None
+    )
+
+
+def _may_mask(fit: Ordinary) -> bool:
+    """Whether outliers could hide each other from every check, by inflating a noise that is free to grow."""
+    problem = fit.task.problem
+    return has_useful_mode(problem) and not tail_areas(problem.model, fit.theta[0])[2].all()
+
+
+def _ratio(ratios: Ratios, fitted: Fitted) -> Finding:
+    name, sizes = "information ratio", np.abs(np.log(ratios.values))
+    marked = sizes > np.log(TOLERANCE) if ratios.flagged is None else ratios.flagged
+    if not marked.any():
+        return Finding(
+            name, ratios.values[np.argmax(sizes)], "pass", "No interval is clearly of the wrong width."
+        )
+    worst = [at for at in np.argsort(-sizes) if marked[at]]
+    parts = [
+        f'{np.exp(sizes[at]):.1f} times too {"narrow" if ratios.values[at] > 1 else "wide"} for "{ratios.names[at]}"'
+        for at in worst[:4]
+    ]
+    parts += [f"wrong for {len(worst) - 4} more"] * (len(worst) > 4)
+    text = f"{'Your' if ordinary.is_bayes(fitted) else 'Ordinary Bayes'} intervals are {', '.join(parts)}."
+    if ratios.flagged is None:
+        text += " That may be chance, which could not be measured by simulating and refitting this model."
+    return Finding(name, ratios.values[worst[0]], "note" if ratios.flagged is None else "warn", text)
+
+
+def _outlying(problem: Problem, smaller: np.ndarray, rows: np.ndarray, cause: Cause) -> Finding:
+    name = "outlying rows"
+    if np.isnan(smaller).all():
+        return inapplicable(name, "the rows' distribution has no tail areas")
+    if not rows.any():
+        return Finding(name, 0, "pass", "No row is further out than the model allows.")
+    count = int(rows.sum())
+    kind = plural(count, "gross outlier") if cause.kind == "outliers" else plural(count, "row")
+    text = f"The model cannot explain {kind}: {_labels(problem.index[rows])}."
+    if cause.kind == "outliers" and (masked := int(np.sum(rows & ~(smaller < causes.cutoff(problem))))):
+        text += (
+            f" They pull the ordinary fit so far that {masked} of them can be seen only from a robust one."
+        )
+    return Finding(name, count, "warn", text)
+
+
+def _influential(problem: Problem, left_out: LeftOut, fit: Ordinary) -> Finding:
+    name, rows = "influential rows", left_out.pareto_k > k_limit(len(fit.theta))
+    if not rows.any():
+        return Finding(name, 0, "pass", "No single row moves the fit far.")
+    text = f"Leaving out one of these rows would move the ordinary fit far: {_labels(problem.index[rows])}."
+    if count := int(left_out.unreliable.sum()):
+        text += f" For {count} of them the test for outlying rows is rough."
+    return Finding(name, int(rows.sum()), "note", text)
+
+
+def _labels(index: pd.Index) -> str:
+    return ", ".join(map(str, index[:12])) + f" and {len(index) - 12:,} more" * (len(index) > 12)
+
+
+def _advised(
+    findings: list[Finding], cause: Cause, fitted: Fitted, ratios: Ratios | None
+) -> tuple[list[Finding], Update | None]:
+    """Make notes of the alarms that the update allows for. The first alarm gets the cause and the next step."""
+    alarms = [each for each in findings if each.is_alarm]
+    if not alarms:
+        return findings, None
+    is_handled, advice, step = _next_step(cause, fitted, ratios)
+    changed = {each.check: replace(each, verdict="note" if is_handled else "warn") for each in alarms}
+    for place, (name, each) in enumerate(changed.items()):
+        ending = f"{cause.text} {step}".strip() if place == 0 else f"See {alarms[0].check}."
+        changed[name] = replace(each, text=f"{each.text} {ending}")
+    return [changed.get(each.check, each) for each in findings], advice
+
+
+def _next_step(cause: Cause, fitted: Fitted, ratios: Ratios | None) -> tuple[bool, Update | None, str]:
+    """Whether the update allows for this cause; if not, one that does; and the same in words."""
+    loss = fitted.task.loss
+    fits_mean = isinstance(loss, Log | Squared)
+    if cause.kind == "outliers":
+        if fits_mean:
+            return False, Robust(), "Check those rows for errors, and fit Robust(), which discounts them."
+        if loss.bounded:
+            return True, None, "This fit already discounts them."
+        return (
+            True,
+            None,
+            f"This fit uses {loss!r} and not the likelihood, so check how far they pull on that.",
+        )
+
+    model = f"To predict new rows, {cause.remedy}."
+    misses_mean = loss.bounded and cause.kind == "shape"
+    if not misses_mean and ordinary.is_sandwiched(fitted):
+        return True, None, f"This fit's intervals are already calibrated for that. {model}"
+    rate = fitted.objective.rate
+    if isinstance(loss, Log) and ratios and rate < 1 and ratios.values.max() * np.sqrt(rate) <= TOLERANCE:
+        return True, None, f"The rate of {rate:.3g} already widens the intervals enough. {model}"
+    bulk = f"{loss!r} describes the bulk of the rows, which here is not their mean. " * misses_mean
+    if ratios is None:
+        return False, None, f"{bulk}This model's intervals cannot be calibrated, so {cause.remedy}."
+    advice = Gibbs(Log() if loss.bounded else loss)
+    return False, advice, f"{bulk}Fit {advice!r}, which calibrates the intervals. {model}"

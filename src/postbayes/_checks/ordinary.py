@@ -1,0 +1,100 @@
+"""The ordinary log-loss fit, by which the model is judged whatever the update was."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from postbayes._engines import independence
+from postbayes._engines.modes import Mode
+from postbayes._engines.target import CHAINS
+from postbayes._errors import FitError
+from postbayes._gibbs import sampling
+from postbayes._gibbs.landscape import Landscape
+from postbayes._gibbs.objective import Objective, has_useful_mode
+from postbayes._gibbs.task import Run, Task
+from postbayes._models.problem import Model, Pilot, Problem, element_names
+from postbayes._runtime.progress import Progress
+from postbayes._runtime.record import Record
+from postbayes._updates.base import Fitted
+from postbayes.losses._base import SiteScorer
+from postbayes.losses._density import Log
+from postbayes.rates._base import RefusedError
+from postbayes.rates._curvature import minimiser
+
+_DRAWS = 1000
+
+
+@dataclass(frozen=True)
+class Ordinary:
+    """The model under the log loss at rate 1.
+
+    Attributes:
+        task: The problem, with any parameters that the fitted loss dropped put back.
+        objective: What `theta` was drawn from. It leaves out the prior if the rows can do without it, so that
+            a bad prior is not blamed on the model.
+        theta: Unconstrained draws.
+        estimate: The maximum of the likelihood, if it has one.
+        refusal: Otherwise, why it has none.
+    """
+
+    task: Task
+    objective: Objective
+    theta: np.ndarray
+    estimate: Mode | None
+    refusal: str
+
+
+def fit(fitted: Fitted) -> Ordinary:
+    """Find the likelihood's maximum and draw around it, or else fall back on the ordinary posterior.
+
+    Raises:
+        FitError: If that cannot be computed.
+    """
+    start = fitted.theta[0] if fitted.mode is None else fitted.mode
+    problem, start = _whole(fitted.task.problem, start)
+    objective = Objective.of(problem, SiteScorer((Log(),) * len(problem.y)))
+    run = Run(_DRAWS, "auto", np.random.default_rng(0), Progress(False), Record())
+    task = Task(problem, Log(), objective, Pilot(start, (), lambda most: []), run)
+    try:
+        estimate, refusal = minimiser(task, "check"), ""
+    except RefusedError as error:
+        estimate, refusal = None, error.reason
+    if estimate is not None and not estimate.is_peak:
+        estimate, refusal = None, "the likelihood has no clear maximum"
+
+    if estimate is not None and problem.count >= 5 * start.size:
+        alone = objective.but(with_prior=0.0)
+        sample = independence.sample(alone, estimate, _DRAWS // CHAINS, run.rng, run.progress, insist=False)
+        if sample is not None:
+            return Ordinary(task, alone, sample.theta.reshape(-1, start.size), estimate, refusal)
+    if is_bayes(fitted):
+        return Ordinary(task, objective, fitted.theta, estimate, refusal)
+    peaks = [mode] if has_useful_mode(problem) and (mode := task.climb(objective, start)).is_peak else []
+    draws = sampling.draw(task, objective, Landscape(peaks), start, _DRAWS)
+    if draws.worst_r_hat > 1.1:
+        raise FitError("its sampler did not converge.")
+    return Ordinary(task, objective, draws.theta, estimate, refusal)
+
+
+def is_bayes(fitted: Fitted) -> bool:
+    """Whether the fit is the ordinary posterior."""
+    return isinstance(fitted.task.loss, Log) and fitted.objective.rate == 1 and not is_sandwiched(fitted)
+
+
+def is_sandwiched(fitted: Fitted) -> bool:
+    """Whether the fit's intervals were calibrated by the sandwich, which holds even if the model does not."""
+    warp = fitted.objective.warp
+    return warp is not None and bool(warp.centre.any() or (warp.matrix != np.eye(warp.centre.size)).any())
+
+
+def _whole(problem: Problem, start: np.ndarray) -> tuple[Problem, np.ndarray]:
+    """Put the blocks that were held fixed back at the end of the vector."""
+    held = {name: np.asarray(each) for name, each in problem.model.fixed.items()}
+    if not held:
+        return problem, start
+    layout = (*problem.model.layout, *((name, each.shape) for name, each in held.items()))
+    added = [each for name, value in held.items() for each in element_names(name, value.shape)]
+    whole = replace(
+        problem, model=Model(problem.model.function, layout), coordinates=[*problem.coordinates, *added]
+    )
+    return whole, np.concatenate([start, *(each.ravel() for each in held.values())])

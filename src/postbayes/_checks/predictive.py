@@ -1,0 +1,140 @@
+"""Posterior predictive checks of the residuals' shape, and the dispersion of Poisson counts."""
+
+from contextlib import suppress
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax import Array
+
+from postbayes._checks import simulation
+from postbayes._checks.findings import Finding, inapplicable
+from postbayes._checks.ordinary import Ordinary
+from postbayes._distributions import centre, is_discrete
+from postbayes._distributions.structure import bounds, innermost
+from postbayes._gibbs.leave_out import thinned
+from postbayes._models.problem import Model, Site
+from postbayes._runtime.compiling import compiled, on_device
+from postbayes._runtime.parallel import block_size
+from postbayes.losses._base import by_row
+
+_DRAWS = 1000
+_STATISTICS = (
+    # In words when it is too high and too low, and the least gap that matters, however large the table.
+    ("residuals more skewed to the right", "residuals more skewed to the left", 0.2),
+    ("heavier tails", "lighter tails", 0.5),
+    ("a larger extreme residual", "a smaller extreme residual", 0.0),
+    ("more zeros", "fewer zeros", 0.01),
+)
+
+
+def replicate(ordinary: Ordinary) -> Finding:
+    """Compare the third moment, kurtosis, largest residual and share of zeros with those of simulated data.
+
+    Simulation stops as soon as more of it would not change the verdict.
+    """
+    name, problem = "predictive checks", ordinary.task.problem
+    if not simulation.can_simulate(problem):
+        return inapplicable(name, "the model gives only a density for its rows, and cannot simulate them")
+    copies = on_device(simulation.copies(problem))
+    order = np.random.default_rng(0).permutation(len(ordinary.theta))
+    block, gaps = block_size(copies.size, 2**15, 64), np.zeros((0, len(_STATISTICS)))
+    while len(gaps) < _DRAWS:
+        seeds = np.arange(len(gaps), len(gaps) + block)
+        gaps = np.vstack(
+            [gaps, _gaps(problem.model, copies, ordinary.theta[order[seeds % len(order)]], seeds)]
+        )
+        known = np.isfinite(gaps).all(axis=0)
+        seen = gaps[:, known]
+        rarer = np.minimum(np.sum(seen >= 0, axis=0), np.sum(seen <= 0, axis=0))
+        is_far = (rarer == 0) & (np.abs(seen.mean(axis=0)) > 5 * seen.std(axis=0))
+        if len(gaps) >= 64 and ((rarer >= 0.005 * _DRAWS) | is_far).all():
+            break
+    if not known.any():  # pyright: ignore[reportPossiblyUnboundVariable]
+        return inapplicable(name, "the rows are not single numbers with a mean, so they have no residuals")
+
+    chances = np.minimum(1, 2 * np.minimum(np.mean(gaps >= 0, axis=0), np.mean(gaps <= 0, axis=0)))
+    chances, sizes = np.where(np.isfinite(gaps).all(axis=0), chances, 1), np.median(gaps, axis=0)
+    odd = {
+        (high if size > 0 else low): abs(size) > least
+        for (high, low, least), chance, size in zip(_STATISTICS, chances, sizes, strict=True)
+        if chance < 0.01
+    }
+    if not odd:
+        return Finding(name, chances.min(), "pass", "The data look like data simulated from the model.")
+    text = f"Beside data simulated from the model, the real data have {', '.join(odd)}"
+    if any(odd.values()):
+        return Finding(name, chances.min(), "warn", f"{text}.")
+    return Finding(name, chances.min(), "note", f"{text}, but by too little to matter.")
+
+
+def dispersion(ordinary: Ordinary) -> Finding:
+    """Pearson's dispersion, with Dean and Lawless' score test."""
+    name, problem = "dispersion", ordinary.task.problem
+    # Under a posterior draw, unlike at the estimate, the residuals have lost no degrees of freedom.
+    theta = thinned(ordinary.theta, 32) if ordinary.estimate is None else ordinary.estimate.theta[None]
+    sums = [_poisson_sums(problem.model, problem.frequency, each) for each in theta]
+    count, pearson, expected = np.mean(sums, axis=0)
+    used = 0 if ordinary.estimate is None else theta.shape[1] * count / problem.count
+    if count <= used:
+        return inapplicable(name, "it is for Poisson counts")
+    value = pearson / (count - used)
+    if value > 1.2 and (pearson - expected + used) / np.sqrt(2 * count) > 2.58:
+        return Finding(
+            name, value, "warn", f"The counts vary {value:.1f} times as much as Poisson counts do."
+        )
+    return Finding(name, value, "pass", "The counts do not clearly vary more than Poisson counts do.")
+
+
+@compiled
+def _gaps(model: Model, copies: Array, theta: Array, seeds: Array) -> Array:
+    """Each statistic of the real rows less that of simulated ones, for each draw; NaN if there is none."""
+
+    def one(point: Array, seed: Array) -> Array:
+        sites = model(point).sites
+
+        def statistics(ys: list[Array], weights: Array) -> Array:
+            z, zero = jax.vmap(lambda layer: _residuals(sites, layer))(ys)
+            second, third, fourth = (_mean(z**power, weights) for power in (2, 3, 4))
+            largest = jnp.max(jnp.where((weights > 0) & ~jnp.isnan(z), jnp.abs(z), -jnp.inf))
+            return jnp.array([third, fourth / second**2, largest, _mean(zero, weights)])
+
+        real = statistics([site.y[None] for site in sites], copies.sum(axis=0, keepdims=True))
+        return real - statistics(simulation.simulated(sites, jax.random.key(seed), len(copies)), copies)
+
+    return jax.vmap(one)(theta, seeds)
+
+
+def _mean(values: Array, weights: Array) -> Array:
+    known = (weights > 0) & ~jnp.isnan(values)
+    return jnp.sum(jnp.where(known, weights * values, 0)) / jnp.sum(jnp.where(known, weights, 0))
+
+
+def _residuals(sites: tuple[Site, ...], ys: list[Array]) -> tuple[Array, Array]:
+    """Each row's standardised residual, and whether it is a count of zero; NaN where that means nothing."""
+    residuals: list[Any] = [jnp.nan] * len(sites)
+    zeros: list[Any] = [jnp.nan] * len(sites)
+    for at, ((distribution, _), y) in enumerate(zip(sites, ys, strict=True)):
+        if distribution.event_shape or (middle := centre(distribution)) is None:
+            continue
+        variance = jnp.nan
+        with suppress(NotImplementedError):
+            variance = distribution.variance
+        # Any scale will do where there is no variance, since real and simulated rows share it.
+        residuals[at] = (y - middle) / jnp.sqrt(jnp.where(jnp.isfinite(variance), variance, 1))
+        if is_discrete(distribution):
+            zeros[at] = jnp.where(bounds(innermost(distribution))[1] > 1, y == 0, jnp.nan)
+    return by_row(sites, residuals), by_row(sites, zeros)
+
+
+@compiled
+def _poisson_sums(model: Model, frequency: Array, theta: Array) -> Array:
+    """Over the Poisson rows: their number, Pearson's statistic, and the sum of y / μ."""
+    sites = model(theta).sites
+    means = [site.distribution.mean if type(site.distribution) is dist.Poisson else None for site in sites]
+    mean = by_row(sites, [jnp.nan if each is None else each for each in means])  # pyright: ignore
+    y = by_row(sites, [0.0 if each is None else site.y for site, each in zip(sites, means, strict=True)])  # pyright: ignore
+    terms = jnp.stack([jnp.ones_like(mean), (y - mean) ** 2 / mean, y / mean])
+    return jnp.where((frequency > 0) & (mean > 0), terms, 0) @ frequency

@@ -1,0 +1,155 @@
+"""A2: how much the prior matters, by power scaling (Kallioinen, Paananen, Bürkner and Vehtari 2024)."""
+
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from scipy.special import ndtri, softmax, xlogy
+
+from postbayes._checks.findings import Finding, inapplicable
+from postbayes._checks.parameters import gradients, parameters
+from postbayes._engines import modes
+from postbayes._engines.target import log_densities
+from postbayes._errors import listing
+from postbayes._gibbs.objective import has_useful_mode
+from postbayes._gibbs.pilots import row_losses
+from postbayes._models.problem import Model
+from postbayes._runtime.compiling import compiled
+from postbayes._runtime.parallel import block_size, in_blocks
+from postbayes._updates.base import Fitted
+
+_NAME = "prior sensitivity"
+_SENSITIVE = 0.05
+
+
+def examine(fitted: Fitted, draws: Mapping[str, np.ndarray]) -> Finding:
+    """Scale the prior up and down, and where that moves a parameter, scale the data term too."""
+    problem = fitted.task.problem
+    if problem.unassigned:
+        reason = f'the factor {listing(problem.unassigned)} may be "prior" or "data": say which with factors='
+        return inapplicable(_NAME, reason)
+    latent = _latent_blocks(fitted)
+    terms = _log_priors(fitted, fitted.theta)
+    log_prior = sum((each for name, each in terms.items() if name not in latent), np.zeros(len(fitted.theta)))
+    if np.ptp(log_prior) < 1e-9:
+        return inapplicable(_NAME, "the prior is flat where the draws lie, and scaling cannot see its bounds")
+
+    names, values = parameters(problem, draws)
+    positions = problem.model.split(np.arange(problem.model.size))
+    effects = {problem.coordinates[at] for name in latent for at in positions[name].ravel()}
+    kept = [at for at, name in enumerate(names) if name not in effects]
+    by_prior = sensitivity(values[:, kept], log_prior)
+    worst = by_prior.max()
+    if worst < _SENSITIVE:
+        return Finding(_NAME, worst, "pass", "A stronger or weaker prior would hardly move any parameter.")
+
+    moved = np.array(kept)[np.argsort(-by_prior)[: np.sum(by_prior >= _SENSITIVE)]]
+    by_data = sensitivity(values[:, moved], log_densities(fitted.objective.but(with_prior=0.0), fitted.theta))
+    names = [names[at] for at in moved]
+    if apart := {name: gap for name, gap in _conflicts(fitted).items() if name in names}:
+        text = (
+            f"The prior conflicts with the data for {listing(apart, 4)}: they lie up to {max(apart.values()):.1f} "
+            "standard errors apart, and the posterior agrees with neither. Check the prior's centre and units, "
+            "widen it, or give it heavier tails."
+        )
+        return Finding(_NAME, worst, "warn", text)
+    if decided := [name for name, each in zip(names, by_data, strict=True) if each < _SENSITIVE]:
+        text = (
+            f"The prior decides {listing(decided, 4)} more than the data do. Make sure that you believe it."
+        )
+        return Finding(_NAME, worst, "warn", text)
+    text = f"The prior is influential for {listing(names, 4)}. Make sure that you believe it, or try a wider one."
+    return Finding(_NAME, worst, "warn" if worst >= 2 * _SENSITIVE else "note", text)
+
+
+def sensitivity(values: np.ndarray, log_term: np.ndarray) -> np.ndarray:
+    """How fast each column's distribution moves as the power on one term of the density leaves 1.
+
+    It is the cumulative Jensen–Shannon distance for each doubling of the power, at 0.99 and 1.01.
+    """
+    found = np.zeros(values.shape[1])
+    plain = np.arange(1, len(values)) / len(values)
+    for start in range(0, len(found), 128):
+        columns = values[:, start : start + 128].T
+        order = np.argsort(columns, axis=1)
+        gaps = np.diff(np.take_along_axis(columns, order, 1))
+        for power in (0.99, 1.01):
+            weighted = np.cumsum(softmax((power - 1) * log_term)[order], axis=1)[:, :-1].clip(0, 1)
+            distance = np.maximum(_distance(plain, weighted, gaps), _distance(1 - plain, 1 - weighted, gaps))
+            found[start : start + 128] += distance / abs(np.log2(power)) / 2
+    return found
+
+
+def _distance(p: np.ndarray, q: np.ndarray, gaps: np.ndarray) -> np.ndarray:
+    middle = (p + q) / 2
+    divergence = np.sum(gaps * (xlogy(p, p / middle) + xlogy(q, q / middle)), axis=1) / np.log(2)
+    return np.sqrt(np.maximum(divergence, 0) / np.maximum(np.sum(gaps * (p + q), axis=1), 1e-300))
+
+
+def _latent_blocks(fitted: Fitted) -> set[str]:
+    """The blocks of effects, whose distribution is part of the model, and so is not scaled.
+
+    Centred effects have a prior that reads a hyperparameter. Non-centred ones are an array that the loss sees
+    only times a scale: halving the one and doubling the other changes nothing.
+    """
+    problem, objective, theta = fitted.task.problem, fitted.task.objective, fitted.theta[0]
+    blocks = {name: at.ravel() for name, at in problem.model.split(np.arange(theta.size)).items()}
+    if len(blocks) == 1:
+        return set()
+    losses = row_losses(objective, theta)[0]
+
+    def is_unseen(point: np.ndarray) -> bool:
+        return np.allclose(row_losses(objective, point)[0], losses, rtol=1e-9, atol=1e-9, equal_nan=True)
+
+    doubled = np.array([theta + np.log(2) * np.isin(np.arange(theta.size), at) for at in blocks.values()])
+    terms, latent = _log_priors(fitted, np.vstack([doubled, theta])), set()
+    for row, (other, point) in enumerate(zip(blocks, doubled, strict=True)):
+        is_hyperparameter = is_unseen(point)
+        for name, at in blocks.items():
+            if name == other or name not in terms:
+                continue
+            if not np.isclose(terms[name][row], terms[name][-1], rtol=1e-12, atol=1e-12):
+                if is_hyperparameter or (problem.has_group_effects and name.endswith(".effects")):
+                    latent.add(name)
+            elif at.size > 1 and not is_hyperparameter:
+                halved = point.copy()
+                halved[at] /= 2
+                if is_unseen(halved):
+                    latent.add(name)
+    return latent
+
+
+def _conflicts(fitted: Fitted) -> dict[str, float]:
+    """The parameters that the prior and the loss alone put too many standard errors apart, the worst first."""
+    task = fitted.task
+    if not has_useful_mode(task.problem) or fitted.mode is None:
+        return {}
+    objective = fitted.objective.but(fence=task.objective.fence)
+    data = task.climb(objective.but(with_prior=0.0), fitted.mode)
+    prior = modes.climb(objective.but(rate=0.0), fitted.mode)
+    if not prior.is_peak:  # A few rows' worth of data pins down whatever has a flat prior.
+        prior = modes.climb(
+            objective.but(rate=objective.rate * min(0.1, 4 / task.problem.count)), fitted.mode
+        )
+    if not (data.is_peak and prior.is_peak):
+        return {}
+    names, slopes = gradients(task.problem, data.theta, data.root)
+    slopes = slopes @ np.linalg.inv(data.root)
+    spread = np.linalg.norm(slopes @ np.hstack([data.root, prior.root]), axis=1)
+    gaps = np.abs(slopes @ (data.theta - prior.theta)) / spread
+    return {names[at]: gaps[at] for at in np.argsort(-gaps) if gaps[at] > -ndtri(0.005 / len(names))}
+
+
+def _log_priors(fitted: Fitted, theta: np.ndarray) -> dict[str, np.ndarray]:
+    model = fitted.task.problem.model
+    return in_blocks(
+        lambda block: _terms(model, block), theta, block_size(fitted.objective.cost, 2**23, 1024)
+    )
+
+
+@compiled
+def _terms(model: Model, theta: Array) -> dict[str, Array]:
+    found = jax.vmap(lambda point: model(point).log_priors)(theta)
+    return {name: jnp.asarray(each, float) for name, each in found.items() if name not in model.fixed}

@@ -1,0 +1,98 @@
+"""The result of `check`."""
+
+import html
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import pandas as pd
+
+from postbayes._checks.findings import ASSUMPTIONS, WORST_FIRST, Finding
+from postbayes._errors import plural
+from postbayes._posterior import display
+from postbayes._updates.base import Update
+
+_SUBJECTS = {"A1": "the model", "A2": "the prior", "A3": "the computation"}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Check:
+    """What the checks of a posterior found. It is made by `check`, and prints in plain words, worst first."""
+
+    _findings: tuple[Finding, ...]
+    _outliers: tuple[Hashable, ...]
+    _advice: Update | None
+    _heading: str
+    _fit_warnings: int
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """A row for each check, worst first: its `assumption`, `check`, `value`, `verdict` and `advice`.
+
+        A verdict is `fail`, `warn`, `note`, `pass` or `not applicable`. A pass means that nothing was found.
+        """
+        rows = [(ASSUMPTIONS[f.check], f.check, float(f.value), f.verdict, f.text) for f in self._ordered()]
+        return pd.DataFrame(rows, columns=pd.Index(["assumption", "check", "value", "verdict", "advice"]))
+
+    @property
+    def ok(self) -> bool:
+        """Whether no check warns or fails."""
+        return not any(each.is_alarm for each in self._findings)
+
+    @property
+    def outliers(self) -> list[Hashable]:
+        """The labels of the rows that the model cannot explain."""
+        return list(self._outliers)
+
+    @property
+    def advice(self) -> Update | None:
+        """An update to pass to `fit`; None if none is needed or none helps, as with a conflicting prior."""
+        return self._advice
+
+    def __repr__(self) -> str:
+        found = [f"{label}: {text}" for label, text in self._remarks()]
+        parts = [[f"Checks of the {self._heading}", self._summary()], found, self._rest()]
+        return "\n\n".join(display.wrapped(lines) for lines in parts if lines)
+
+    def _repr_html_(self) -> str:
+        found = "".join(
+            f"<li><b>{html.escape(label)}:</b> {html.escape(text)}</li>" for label, text in self._remarks()
+        )
+        top = display.paragraphs([f"Checks of the {self._heading}", self._summary()])
+        return f"<div>{top}{f'<ul>{found}</ul>' * bool(found)}{display.paragraphs(self._rest())}</div>"
+
+    def _ordered(self) -> list[Finding]:
+        return sorted(self._findings, key=lambda each: WORST_FIRST.index(each.verdict))
+
+    def _summary(self) -> str:
+        blamed = sorted({ASSUMPTIONS[each.check] for each in self._findings if each.is_alarm})
+        if not blamed:
+            made = sum(each.verdict != "not applicable" for each in self._findings)
+            return (
+                f"Nothing needs mending, as far as the {plural(made, 'check')} that could be made can tell."
+            )
+        subjects = " and ".join(f"{_SUBJECTS[each]} ({each})" for each in blamed)
+        if self._advice is None:
+            return f"There is a problem with {subjects}. No other update mends it."
+        return f"There is a problem with {subjects}. Fit {self._advice!r} instead; it is in .advice."
+
+    def _remarks(self) -> list[tuple[str, str]]:
+        return [
+            (f"{each.verdict.upper()} {ASSUMPTIONS[each.check]}, {each.check}", each.text)
+            for each in self._ordered()
+            if each.verdict in ("fail", "warn", "note")
+        ]
+
+    def _rest(self) -> list[str]:
+        """The passes, the checks that were not made, by reason, and a reminder of the fit's own warnings."""
+        passed = [each.check for each in self._findings if each.verdict == "pass"]
+        skipped: dict[str, list[str]] = {}
+        for each in self._findings:
+            if each.verdict == "not applicable":
+                skipped.setdefault(each.text, []).append(each.check)
+        lines = [f"Passed: {', '.join(passed)}."] * bool(passed)
+        lines += [f"Not checked: {', '.join(names)}. {reason}" for reason, names in skipped.items()]
+        if self._fit_warnings:
+            lines.append(
+                f'The fit itself gave {plural(self._fit_warnings, "warning")}: see .info["warnings"].'
+            )
+        return lines

@@ -1,0 +1,42 @@
+"""Run every check on a posterior."""
+
+from postbayes._checks import computation, model, prior
+from postbayes._checks.findings import ASSUMPTIONS, inapplicable
+from postbayes._checks.result import Check
+from postbayes._errors import ModelError
+from postbayes._posterior import display
+from postbayes._posterior.posterior import Posterior
+from postbayes._runtime.compiling import float64
+
+_NO_ROWS = "it needs the fitted rows, and this fit was loaded without them: use load(path, data=rows)"
+
+
+def check(posterior: Posterior) -> Check:
+    """Find out whether the model (A1), the prior (A2) or the computation (A3) lets a posterior down.
+
+    The model is judged by its ordinary log-loss fit, whatever the update was. A fault that the update already
+    allows for is only a note. The same posterior always gives the same answer.
+
+    Examples:
+        >>> import postbayes as pb
+        >>> result = pb.check(pb.fit("y ~ 1", {"y": [*range(30), 200]}, seed=1))
+        >>> result.ok, result.outliers, result.advice
+        (False, [30], Robust())
+    """
+    if not isinstance(posterior, Posterior):
+        raise ModelError(f"check takes the Posterior that fit returns, not {type(posterior).__name__}.")
+    info, fitted = posterior._info, posterior._outcome.fitted
+    findings = computation.examine(posterior._outcome.diagnostics, info)
+    heading = display.heading(info)[0]
+    if fitted is None:
+        findings += [inapplicable(name, _NO_ROWS) for name, each in ASSUMPTIONS.items() if each != "A3"]
+        return Check(tuple(findings), (), None, heading, len(info["warnings"]))
+
+    with float64():
+        if any(each.verdict == "fail" for each in findings):
+            findings.append(inapplicable("prior sensitivity", "it reads the draws, which cannot be trusted"))
+        else:
+            findings.append(prior.examine(fitted, posterior._outcome.draws))
+        judgement = model.examine(fitted)
+    findings += judgement.findings
+    return Check(tuple(findings), tuple(judgement.outliers), judgement.advice, heading, len(info["warnings"]))

@@ -1,0 +1,173 @@
+"""How far one observation can move a posterior."""
+
+import math
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+from jax import Array
+from numpy.typing import ArrayLike
+
+from postbayes._distributions import log_density
+from postbayes._engines.target import log_densities
+from postbayes._errors import DataError, ModelError, listing
+from postbayes._gibbs.leave_out import centres, thinned
+from postbayes._gibbs.objective import Objective
+from postbayes._gibbs.values import flattened
+from postbayes._models.problem import Model, Problem
+from postbayes._posterior.posterior import Posterior
+from postbayes._runtime.compiling import compiled, float64
+from postbayes._runtime.parallel import block_size, in_blocks
+from postbayes._updates.base import Fitted
+from postbayes.losses._base import SiteScorer, by_row
+
+_VALUES_AT_ONCE = 16
+
+
+def influence(posterior: Posterior, values: ArrayLike, *, row: Hashable | None = None) -> pd.DataFrame:
+    r"""How each posterior mean moves as one observation takes each value.
+
+    An entry is the change, to first order and in the parameter's own units, when one of the $n$ observations
+    is replaced by one at $z$: $-\lambda\, Cov(\theta, \ell(z, \theta) - \bar\ell(\theta))$, with $\bar\ell$ the
+    mean loss. Multiply by $n$ for the influence function, the slope in the *share* of the data that moves to
+    $z$. The prior, the loss's unit and the calibrated widths are held fixed. A curve that keeps rising means
+    that one bad row can move the answer without limit; where it is more than a posterior sd or so, it
+    overstates the move.
+
+    Args:
+        posterior: A fit that has its rows.
+        values: Values of the response, on the scale of the formula's left side; categories by their number.
+        row: The label of the row whose predictors the observation has. By default it is a typical row: the
+            one whose fitted value has the median uncertainty. `.attrs["row"]` of the result names it.
+
+    Returns:
+        A row for each value, and a column for each scalar of `posterior.summary()`.
+
+    Examples:
+        >>> import postbayes as pb
+        >>> robust = pb.fit("y ~ 1", {"y": range(30)}, pb.Robust(), seed=1)
+        >>> curve = pb.influence(robust, [25, 1000])["Intercept"]
+        >>> bool(abs(curve[1000]) < curve[25] / 5)
+        True
+    """
+    if not isinstance(posterior, Posterior):
+        raise ModelError(f"influence takes the Posterior that fit returns, not {type(posterior).__name__}.")
+    fitted = posterior._fitted("influence")
+    problem, objective = fitted.task.problem, fitted.objective
+    if not isinstance(objective.scorer, SiteScorer):
+        raise ModelError(
+            f"influence cannot change an observation inside {fitted.task.loss!r}, which reads the data itself. "
+            "Fit again with the value changed."
+        )
+    with float64():
+        spreads, sites, events = _rows(problem.model, thinned(fitted.theta, 64))
+        position = _typical(problem, spreads) if row is None else _position(problem, row)
+        site = int(sites[position])
+        points = _checked(values, events[site].shape)
+        tilts = _tilts(fitted, site, position - int(np.argmax(sites == site)), points)
+        tilts = objective.rate * (problem.scale[position] * tilts - _mean_losses(fitted)[:, None])
+
+    names, draws = flattened(posterior._outcome.draws, posterior._labels)
+    shifts = -_recentred(fitted, tilts - tilts.mean(axis=0)).T @ (draws - draws.mean(axis=0)) / len(draws)
+    flat = points.reshape(len(points), -1)
+    index = pd.Index(points, name="value") if points.ndim == 1 else pd.MultiIndex.from_arrays(list(flat.T))
+    table = pd.DataFrame(shifts, index, pd.Index(names))
+    table.attrs["row"] = problem.index[[position]].tolist()[0]
+    return table
+
+
+def _typical(problem: Problem, spreads: np.ndarray) -> int:
+    present = np.flatnonzero(problem.frequency > 0)
+    order = present[np.argsort(spreads[present], kind="stable")]
+    return int(order[np.searchsorted(np.cumsum(problem.frequency[order]), problem.count / 2)])
+
+
+def _position(problem: Problem, row: Hashable) -> int:
+    present = np.flatnonzero(problem.frequency > 0)
+    found = [at for at, label in zip(present, problem.index[present], strict=True) if label == row]
+    if len(found) != 1:
+        raise DataError(
+            f"row must be the label of one fitted row, but {len(found)} have the label {row!r}. "
+            f"The labels are {listing(problem.index[present], 4)}."
+        )
+    return int(found[0])
+
+
+def _checked(values: Any, event: tuple[int, ...]) -> np.ndarray:
+    wanted = f"a list of finite {f'arrays of shape {event}' if event else 'numbers'}"
+    try:
+        points = np.array(values, dtype=float, ndmin=1 + len(event))
+    except (TypeError, ValueError) as error:
+        raise DataError(f"values must be {wanted}: {error}.") from None
+    if not points.size or points.shape[1:] != event or not np.isfinite(points).all():
+        raise DataError(f"values must be {wanted}, not {np.array2string(points, threshold=6)}.")
+    return points
+
+
+def _tilts(fitted: Fitted, site: int, position: int, points: np.ndarray) -> np.ndarray:
+    """The loss of one row of a site at each value, shaped (draws, values)."""
+    objective, size = fitted.objective, block_size(fitted.objective.cost * _VALUES_AT_ONCE, 2**22, 1024)
+
+    def of_draws(some: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        at = np.int64(position)
+        losses, possible = in_blocks(
+            lambda block: _losses(objective, block, site, at, some), fitted.theta, size
+        )
+        return losses.T, possible.any(axis=0)
+
+    losses, possible = in_blocks(of_draws, points, _VALUES_AT_ONCE)
+    if (wrong := ~np.isfinite(losses).all(axis=1) | (~possible & fitted.task.loss.predictive)).any():
+        raise DataError(
+            f"The model cannot give the values {listing(points[wrong], 5)}. Choose values within the range of "
+            "the response's distribution."
+        )
+    return losses.T
+
+
+def _mean_losses(fitted: Fitted) -> np.ndarray:
+    """The mean loss of the rows under each draw."""
+    totals = -log_densities(
+        fitted.objective.but(with_prior=0.0, rate=1.0, fence=fitted.task.objective.fence), fitted.theta
+    )
+    return totals / fitted.task.problem.count
+
+
+def _recentred(fitted: Fitted, tilts: np.ndarray) -> np.ndarray:
+    """Let the sandwich's centre follow the loss's minimiser, as it would in a new fit.
+
+    With the centre held, a tilt of slope b would move the posterior by C⁻¹ times the minimiser's move. One of
+    slope Cᵀb moves it by just as much as the minimiser.
+    """
+    warp, theta = fitted.objective.warp, fitted.theta - fitted.theta.mean(axis=0)
+    if warp is None:
+        return tilts
+    return tilts + theta @ (warp.matrix.T - np.eye(theta.shape[1])) @ np.linalg.lstsq(theta, tilts)[0]
+
+
+@compiled
+def _rows(model: Model, theta: Array) -> tuple[Array, Array, list[Array]]:
+    """The sd of each row's centre, the site of each row, and for each site an array like one observation."""
+    sites = model(theta[0]).sites
+    spreads = jax.vmap(lambda point: centres(model(point).sites))(theta).std(axis=0)
+    numbers = by_row(sites, list(jnp.arange(len(sites))))
+    return spreads, numbers, [jnp.zeros(s.distribution.event_shape) for s in sites]
+
+
+@compiled
+def _losses(
+    objective: Objective, theta: Array, site: int, position: Array, points: Array
+) -> tuple[Array, Array]:
+    """One row's loss under each draw at each value, and whether its distribution can give that value."""
+    assert isinstance(objective.scorer, SiteScorer)
+    loss = objective.scorer.losses[site]
+
+    def one(point: Array, value: Array) -> tuple[Array, Array]:
+        rows = objective.model(point if objective.warp is None else objective.warp(point)).sites[site]
+        y = jnp.broadcast_to(value.astype(rows.y.dtype), rows.y.shape)
+        found, density = (by_row((rows,), [f(rows.distribution, y)])[position] for f in (loss, log_density))
+        return found, (density > -math.inf) & jnp.all(value.astype(y.dtype) == value)
+
+    return jax.vmap(jax.vmap(one, (None, 0)), (0, None))(theta, points)
