@@ -5,10 +5,12 @@ import os
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from postbayes._checks.scores import Scores, scores
 from postbayes._errors import FitWarning, ModelError, plural, suggestion
 from postbayes._fit import check_update, fit, fit_quietly, new_seed
 from postbayes._posterior import display
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _COLUMNS = ["mean", "sd", "lower", "upper"]
+_SCORES = "Leave-one-out log scores (higher is better; differences are from the best)"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -40,6 +43,17 @@ class Comparison:
             {name: each.summary()[_COLUMNS] for name, each in self._posteriors.items()}, axis=1, sort=False
         )
 
+    @property
+    def scores(self) -> pd.DataFrame:
+        """How well each update predicts rows that it has not seen, the best first. Higher is better.
+
+        `log_score` is the sum of the leave-one-out log predictive densities, and `se` its standard error.
+        `difference` is from the best, with the paired `difference_se`. With clusters, whole clusters are left
+        out. A loss that fits no distribution has no row. A robust fit predicts an uncontaminated row, so
+        outliers count heavily against it: this measures prediction, and not the quality of the estimates.
+        """
+        return self._scores.table.copy()
+
     def plot(self, *, names: str | Sequence[str] | None = None) -> "Figure":
         """A forest plot as a matplotlib figure, with a scale for each parameter. It needs the extra `plot`.
 
@@ -58,11 +72,22 @@ class Comparison:
 
     def __repr__(self) -> str:
         table = self._rounded().to_string(max_rows=40)
-        return "\n\n".join([self._heading(), table, *map(display.wrapped, self._remarks())])
+        scored = [_SCORES, self._rounded_scores().to_string()] * (not self._scores.table.empty)
+        return "\n\n".join([self._heading(), table, *scored, *map(display.wrapped, self._remarks())])
 
     def _repr_html_(self) -> str:
         remarks = "".join(map(display.paragraphs, self._remarks()))
-        return f"<div>{display.paragraphs([self._heading()])}{self._rounded().to_html(max_rows=40)}{remarks}</div>"
+        tables = self._rounded().to_html(max_rows=40)
+        if not self._scores.table.empty:
+            tables += display.paragraphs([_SCORES]) + self._rounded_scores().to_html()
+        return f"<div>{display.paragraphs([self._heading()])}{tables}{remarks}</div>"
+
+    @cached_property
+    def _scores(self) -> Scores:
+        return scores(self._posteriors)
+
+    def _rounded_scores(self) -> pd.DataFrame:
+        return self._scores.table.map("{:.1f}".format)
 
     def _heading(self) -> str:
         info = next(iter(self._posteriors.values()))._info
@@ -74,7 +99,8 @@ class Comparison:
 
     def _remarks(self) -> list[list[str]]:
         found = {name: display.remarks(each.weights, each._info) for name, each in self._posteriors.items()}
-        return [[f"{name}: {line}" for line in lines] for name, lines in found.items() if lines]
+        remarks = [[f"{name}: {line}" for line in lines] for name, lines in found.items()]
+        return [lines for lines in [self._scores.remarks, *remarks] if lines]
 
 
 def compare(

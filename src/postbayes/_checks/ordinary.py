@@ -18,8 +18,8 @@ from postbayes._runtime.record import Record
 from postbayes._updates.base import Fitted
 from postbayes.losses._base import SiteScorer
 from postbayes.losses._density import Log
-from postbayes.rates._base import RefusedError
 from postbayes.rates._curvature import minimiser
+from postbayes.rates._refusal import RefusedError
 
 _DRAWS = 1000
 
