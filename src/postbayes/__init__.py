@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from postbayes._compare import Comparison, compare
     from postbayes._fit import fit
     from postbayes._influence import influence
+    from postbayes._load import load
     from postbayes._models.regression.specification import NormalInverseGamma, Regression
     from postbayes._posterior.posterior import Posterior
     from postbayes._tables import read_table
@@ -36,6 +37,7 @@ __all__ = [
     "datasets",
     "fit",
     "influence",
+    "load",
     "losses",
     "rates",
     "read_table",
@@ -47,6 +49,7 @@ _HOMES = {
     "_checks": ("Check", "check"),
     "_compare": ("Comparison", "compare"),
     "_fit": ("fit",),
+    "_load": ("load",),
     "_influence": ("influence",),
     "_models.regression.specification": ("NormalInverseGamma", "Regression"),
     "_posterior.posterior": ("Posterior",),

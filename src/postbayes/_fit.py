@@ -10,9 +10,10 @@ import numpy as np
 from postbayes._errors import FitWarning, ModelError, suggestion
 from postbayes._gibbs.sampling import ENGINES
 from postbayes._gibbs.task import Run
-from postbayes._models.binding import bind
+from postbayes._models.binding import bind, private_copies
 from postbayes._models.problem import RowOptions
 from postbayes._posterior.posterior import Posterior, checked_seed
+from postbayes._posterior.source import Source
 from postbayes._runtime.compiling import float64
 from postbayes._runtime.progress import Progress
 from postbayes._runtime.record import Record
@@ -106,12 +107,14 @@ def fit_quietly(
 
     record = Record({"update": repr(update), "seed": seed, "draws": int(draws)})
     with float64(), Progress(progress) as shown:
-        problem = bind(model, data, RowOptions(**row_options), record)
+        model, data, options = private_copies(model, data, RowOptions(**row_options))
+        problem = bind(model, data, options, record)
         outcome = update._run(problem, Run(int(draws), engine, np.random.default_rng(seed), shown, record))
     record.choose(
         rows=outcome.fitted.task.problem.count if outcome.fitted else problem.count, rate=outcome.rate
     )
-    return Posterior(outcome, problem.labels, problem.predictor, record.as_info())
+    source = Source(model, data, update, options, engine)
+    return Posterior(outcome, problem.labels, problem.predictor, record.as_info(), _source=source)
 
 
 def check_update(update: Any) -> None:

@@ -1,24 +1,73 @@
 """Tell which kind of model the user brought, and bind it."""
 
-from typing import Any
+import copy
+import sys
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Literal
+
+import pandas as pd
 
 from postbayes._errors import ModelError
 from postbayes._models import numpyro_model
 from postbayes._models.problem import Problem, RowOptions
-from postbayes._models.regression.binding import bind_regression
+from postbayes._models.regression.binding import bind_regression, used_columns
 from postbayes._models.regression.specification import Regression
 from postbayes._runtime.record import Record
 
+Kind = Literal["regression", "numpyro", "pymc"]
 
-def bind(model: Any, data: Any, options: RowOptions, record: Record) -> Problem:
-    """Check a model and its data, and join them."""
-    if isinstance(model, str):
-        model = Regression(model)
-    if isinstance(model, Regression):
-        return bind_regression(model, data, options, record)
+
+def kind_of(model: Any) -> Kind:
+    """Which kind of model this is."""
+    if isinstance(model, str | Regression):
+        return "regression"
+    pymc = sys.modules.get("pymc")  # Whoever holds a PyMC model has imported it already.
+    if isinstance(model, getattr(pymc, "Model", ())):
+        return "pymc"
     if callable(model) and not isinstance(model, type):
-        return numpyro_model.bind(model, data, options, record)
+        return "numpyro"
     raise ModelError(
         'The model must be a formula such as "y ~ x", a Regression, a NumPyro model function or a PyMC '
         f"model, not {type(model).__name__}. The order is fit(model, data, update)."
     )
+
+
+def private_copies(model: Any, data: Any, options: RowOptions) -> tuple[Any, Any, RowOptions]:
+    """The arguments of `bind`, in a form that later changes to the user's objects or files cannot reach."""
+    kind = kind_of(model)
+    if kind == "regression":
+        model = Regression(model) if isinstance(model, str) else model
+        data = used_columns(model, data, options)
+    elif kind == "pymc":
+        from postbayes._models import pymc_model
+
+        data = pymc_model.data_values(model, data)
+    else:
+        data = numpyro_model.arrays(data)
+    copies = {name: _copied(getattr(options, name)) for name in ("frequency", "cluster", "factors")}
+    return model, data, replace(options, **copies)
+
+
+def bind(
+    model: Any, data: Any, options: RowOptions, record: Record, *, anchors: Mapping[str, Any] | None = None
+) -> Problem:
+    """Check a model and its data, and join them.
+
+    With the `anchors` of an earlier problem, a regression keeps its default priors, unit and coordinates.
+    """
+    kind = kind_of(model)
+    if kind == "regression":
+        model = Regression(model) if isinstance(model, str) else model
+        return bind_regression(model, data, options, record, anchors)
+    if kind == "pymc":
+        from postbayes._models import pymc_model
+
+        return pymc_model.bind(model, data, options, record)
+    return numpyro_model.bind(model, data, options, record)
+
+
+def _copied(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    return value.copy() if isinstance(value, pd.Series | pd.Categorical) else copy.copy(value)

@@ -30,7 +30,7 @@ Message = dict[str, Any]
 
 def bind(model: Callable[..., Any], data: Any, options: RowOptions, record: Record) -> Problem:
     """Find the model's sites, refuse what cannot be fitted, and make it a problem."""
-    given = _arrays(data)
+    given = arrays(data)
     reserved = [each for each in (options.frequency, options.cluster) if isinstance(each, str)]
     arguments = _arguments(model, given, spare=reserved)
     with _faults_named(model):
@@ -196,7 +196,7 @@ def _check_rows(name: str, site: Message) -> None:
         programs.check_observed(name, np.asarray(value), inner.support, np.asarray(present))
 
 
-def _arrays(data: Any) -> dict[str, Any]:
+def arrays(data: Any) -> dict[str, Any]:
     """Copies of the data, with every array in 64 bits."""
     if isinstance(data, pd.DataFrame):
         data = dict(data.items())
@@ -207,7 +207,7 @@ def _arrays(data: Any) -> dict[str, Any]:
 
 def _array(value: Any) -> Any:
     if isinstance(value, Mapping):
-        return _arrays(value)
+        return arrays(value)
     if isinstance(value, np.ma.MaskedArray):
         value = value.astype(float).filled(np.nan)
     if isinstance(value, pd.Series) and pd.api.types.is_numeric_dtype(value) and value.hasnans:
@@ -271,7 +271,7 @@ class NumPyroPredictor(Predictor):
             if each.default is each.empty
         ]
         absent = dict.fromkeys(set(required) & set(self.sites))
-        arguments = _arguments(self.model, absent | _arrays(new), spare=[])
+        arguments = _arguments(self.model, absent | arrays(new), spare=[])
         shapes: dict[str, Any] = {}
 
         def sites(draw: Blocks) -> tuple[Site, ...]:

@@ -172,6 +172,7 @@ class Problem:
         has_group_effects: Whether it is known that only the prior pins some parameters down.
         may_separate: Whether the likelihood's supremum may lie at infinity.
         noise_is_floored: Whether the priors are known to keep the noise from vanishing.
+        anchors: What the priors and coordinates took from the rows, to give to `bind` again.
         standardised: The blocks that are not in the user's units. `State.values` has them in those units.
         conjugate: The same model in closed form, if it has one.
     """
@@ -194,6 +195,7 @@ class Problem:
     has_group_effects: bool = False
     may_separate: bool = False
     noise_is_floored: bool = False
+    anchors: Mapping[str, Any] | None = None
     standardised: tuple[str, ...] = ()
     conjugate: ConjugateForm | None = None
 

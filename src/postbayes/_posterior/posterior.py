@@ -15,12 +15,16 @@ from postbayes._errors import DataError, FitWarning, ModelError
 from postbayes._gibbs.values import flattened
 from postbayes._models.problem import Forecast, Predictor
 from postbayes._posterior import coverage, display, prediction
+from postbayes._posterior.source import Source
 from postbayes._runtime.compiling import float64
 from postbayes._updates.base import Fitted, Outcome
 from postbayes.losses._base import number
 
 if TYPE_CHECKING:
+    import xarray as xr
     from matplotlib.figure import Figure
+
+    from postbayes._posterior.storage.rebuilding import Saved
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -35,6 +39,8 @@ class Posterior:
     _predictor: Predictor | None
     _info: Mapping[str, Any]
     _stored_misses: dict[str, list[float]] | None = None
+    _source: Source | None = None
+    _saved: "Saved | None" = None
 
     def __post_init__(self) -> None:
         for array in self._outcome.draws.values():
@@ -150,6 +156,43 @@ class Posterior:
 
         page.write(self, path)
 
+    def to_arviz(self, *, log_likelihood: bool | None = None) -> "xr.DataTree":
+        """The fit as an ArviZ DataTree.
+
+        Its groups are `posterior`, `observed_data`, `log_prior`, `constant_data` (the rate, and each row's
+        weight, scale and frequency), `log_likelihood` and `loss`. A fit that was loaded without its rows
+        has only the first. `log_likelihood` holds the model's plain log densities, and is absent for a loss
+        with no distribution. `loss` holds the losses where they are anything but minus those densities.
+
+        ArviZ's `loo`, and its power-scaling of the likelihood, assume ordinary Bayes with each row counted
+        once. For a tempered, calibrated, weighted or loss-based fit they are wrong, and `attrs["caveat"]`
+        says so.
+
+        A name that a DataTree cannot hold changes: `I(a/b)` becomes `I(a÷b)`, and `chain` becomes `chain_`.
+        Each variable's `attrs["name"]` is the name in `draws`.
+
+        Args:
+            log_likelihood: Whether to compute `log_likelihood` and `loss`, which have a value for each draw
+                and row. By default they are left out, with a warning, if they would take over 500 MB.
+        """
+        from postbayes._posterior import export
+
+        return export.tree(self, log_likelihood)
+
+    def save(self, path: str | os.PathLike[str], *, data: bool = False) -> None:
+        """Write the fit to one netCDF file, which `load` and ArviZ open.
+
+        A file that is there already is replaced in one step, so a failed save leaves it whole.
+
+        Args:
+            path: The file, usually ending in `.nc`.
+            data: Store the columns that were fitted too. A fit predicts without them, but `check` and
+                whatever else looks at the rows then need `load(path, data=rows)`.
+        """
+        from postbayes._posterior.storage import saving
+
+        saving.save(self, path, data=data)
+
     def __repr__(self) -> str:
         return display.text(self.summary(), self._outcome.weights, self._info)
 
@@ -164,8 +207,15 @@ class Posterior:
         with float64():
             return coverage.misses(fitted)
 
+    @property
+    def _has_rows(self) -> bool:
+        """Whether `_fitted` has all that it needs. A loaded fit binds its rows only when first asked."""
+        return self._outcome.fitted is not None or (self._saved is not None and not self._saved.missing())
+
     def _fitted(self, purpose: str) -> Fitted:
         """The rows and the log density behind the fit, which `purpose` cannot do without."""
+        if self._outcome.fitted is None and self._saved is not None:
+            return self._saved.fitted(purpose)
         if self._outcome.fitted is None:
             raise DataError(
                 f"{purpose} needs the fitted rows, and this fit was loaded without them. "

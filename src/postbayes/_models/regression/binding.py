@@ -1,5 +1,6 @@
 """Bind a regression to a table."""
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,7 @@ from postbayes._errors import DataError, ModelError, listing, plural, suggestion
 from postbayes._formulas import Design, Formula, Matrices
 from postbayes._models import rows as row_checks
 from postbayes._models.problem import ConjugateForm, Model, Pilot, Problem, RowOptions, element_names
-from postbayes._models.regression import naming, responses
+from postbayes._models.regression import anchors, naming, responses
 from postbayes._models.regression.families import FAMILIES
 from postbayes._models.regression.linear import Linear
 from postbayes._models.regression.predictor import RegressionPredictor
@@ -22,7 +23,9 @@ from postbayes._runtime.record import Record
 from postbayes._tables import as_table
 
 
-def bind_regression(regression: Regression, data: Any, options: RowOptions, record: Record) -> Problem:
+def bind_regression(
+    regression: Regression, data: Any, options: RowOptions, record: Record, held: Mapping[str, Any] | None
+) -> Problem:
     """Check the table, build the design, choose the priors, and find a robust start."""
     if options.factors:
         raise ModelError("factors is for NumPyro and PyMC models; a formula has none.")
@@ -32,7 +35,7 @@ def bind_regression(regression: Regression, data: Any, options: RowOptions, reco
     record.choose(model=formula.text, family=family, link=link)
 
     reserved = [each for each in (options.frequency, options.cluster) if isinstance(each, str)]
-    whole = as_table(data, columns=partial(_wanted, formula, reserved))
+    whole = used_columns(regression, data, options)
     table, frequency, cluster = _usable_rows(
         whole, formula.columns(list(whole), exclude=reserved), options, record
     )
@@ -44,8 +47,8 @@ def bind_regression(regression: Regression, data: Any, options: RowOptions, reco
     _check_response(y, design, built, family, levels, record)
 
     names = naming.coefficients(design)
-    columns = standardise(built.x, design.intercept, frequency)
-    rough = sketch(columns, y, built, frequency, family, link, design.intercept)
+    columns = anchors.columns_at(held, standardise(built.x, design.intercept, frequency))
+    rough = anchors.sketch_at(held, sketch(columns, y, built, frequency, family, link, design.intercept))
     outcomes = (levels[1:],) if kind.response == "category" else ()
     others = [name for term in design.groups for name in [*naming.sds(term), *naming.correlations(term)]]
     priors = Priors(regression.priors, names, [*kind.extras, *others])
@@ -91,6 +94,7 @@ def bind_regression(regression: Regression, data: Any, options: RowOptions, reco
         has_group_effects=bool(design.groups),
         may_separate=kind.is_discrete,
         noise_is_floored=not priors.chosen_by_user(kind.extras),
+        anchors=anchors.taken_from(columns, rough),
         standardised=("coefficients",),
         conjugate=_conjugate_form(linear, design, built),
     )
@@ -103,6 +107,12 @@ def _conjugate_form(linear: Linear, design: Design, built: Matrices) -> Conjugat
     y = np.asarray(linear.y) - (0 if built.offset is None else built.offset)
     noise, root = linear.extras["sigma"].prior, np.linalg.inv(linear.conjugate.whiten)
     return ConjugateForm(x, y, np.asarray(linear.conjugate.mean), root, noise.a, noise.b)
+
+
+def used_columns(regression: Regression, data: Any, options: RowOptions) -> pd.DataFrame:
+    """A copy of the columns that the formula, `frequency` and `cluster` read."""
+    reserved = [each for each in (options.frequency, options.cluster) if isinstance(each, str)]
+    return as_table(data, columns=partial(_wanted, Formula(regression.formula), reserved))
 
 
 def _wanted(formula: Formula, reserved: list[str], available: list[str]) -> list[str]:

@@ -1,0 +1,29 @@
+"""What a fit was called with."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from postbayes._models.problem import RowOptions
+from postbayes._updates.base import Update
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """The arguments that bind and fit a model again. The seed and the number of draws are in `info`.
+
+    In a loaded fit, each of the first three is None if the file lacks it and `load` was not given it.
+
+    Attributes:
+        model: A `Regression` (never a bare formula), a NumPyro function or a PyMC model.
+        data: A private copy, which must not be changed. For a regression, a DataFrame of the columns that
+            were read, before `dropna`. For NumPyro, the keyword arguments. For PyMC, each `pm.Data` value.
+        update: The rule that was applied.
+        options: Its `frequency` and `cluster` are names in `data`, or private copies of arrays.
+        engine: The one that was asked for, which may be `auto`.
+    """
+
+    model: Any
+    data: Any
+    update: Update | None
+    options: RowOptions
+    engine: str
