@@ -26,6 +26,8 @@ def log_density(distribution: Distribution, y: ArrayLike) -> Array:
     """`distribution.log_prob(y)`, but -inf outside the support whether or not NumPyro validates."""
     d: Any = distribution
     y = jnp.asarray(y)
+    if type(d) is dist.Unit:
+        return jnp.asarray(d.log_factor)
     if type(d) is dist.ExpandedDistribution:
         value = log_density(d.base_dist, y)
         return jnp.broadcast_to(value, jnp.broadcast_shapes(value.shape, d.batch_shape))
