@@ -87,7 +87,7 @@ class Information(Rate):
         return float(np.sum(whiten * np.linalg.solve(spread, whiten)) / np.sum(whiten**2))
 
     def _bootstrap(self, task: Task, mode: Mode, rough: float) -> float:
-        fits = Resamples.of(task, self.resamples, mode, rough).climb(rough, with_prior=False)
+        fits = Resamples.of(task, self.resamples, mode).minimisers(rough)
         back = np.linalg.inv(to_users(task.problem, mode.theta))
 
         def terms(theta: np.ndarray) -> tuple[float, float]:

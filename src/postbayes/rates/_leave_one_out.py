@@ -7,7 +7,9 @@ import numpy as np
 
 from postbayes._errors import ModelError, plural
 from postbayes._gibbs.leave_out import leave_one_out
+from postbayes._gibbs.shape import DISCOUNTED
 from postbayes._gibbs.task import Task
+from postbayes._gibbs.values import row_weights
 from postbayes.losses._base import Loss
 from postbayes.rates import _search
 from postbayes.rates._base import Calibration, Rate
@@ -54,11 +56,12 @@ class LeaveOneOut(Rate):
             usual.rate * 2.0 ** np.arange(-6, 3) if self.grid is None else self.grid, usual.rate
         )
         tick, scores, unreliable = task.run.progress.stage("Leaving rows out"), [], []
+        believed = _believed(task, usual.start)
         for rate in grid:
             posterior = _search.trial(task, replace(usual, rate=rate), _DRAWS)
             left = leave_one_out(task, *posterior, tails=False, centre=False)
-            scores.append(units.totals(left.log_score))
-            unreliable.append(int(left.unreliable.sum()))
+            scores.append(units.totals(np.where(believed, left.log_score, 0)))
+            unreliable.append(int(np.sum(left.unreliable & believed)))
             tick(len(scores) / len(grid))
         with np.errstate(invalid="ignore"):
             totals = np.array(scores) @ units.copies
@@ -83,9 +86,18 @@ class LeaveOneOut(Rate):
                 f"The leave-one-out scores of {plural(doubtful, 'row')} could not be estimated well, so the "
                 "choice of rate is in doubt. rates.SafeBayes() does not need them."
             )
-        if chosen != kept and task.loss.bounded:
-            record.note("The log score counts the discounted rows too, so outliers favour a low rate.")
         _search.report_shrinking(task, grid[chosen], usual.rate)
         _search.keep_curve(task, self, "rate", grid, "leave-one-out log score", totals, grid[chosen])
         record.choose(calibration=f"leave-one-out rate, {_search.FOR_PREDICTION}")
         return replace(usual, rate=float(grid[chosen]))
+
+
+def _believed(task: Task, theta: np.ndarray) -> np.ndarray:
+    """The rows to score. A robust fit predicts an uncontaminated row, and outliers would pull its rate to 0."""
+    present = task.problem.frequency > 0
+    if not task.loss.bounded:
+        return present
+    believed = present & (row_weights(task.objective, theta[None]) >= DISCOUNTED)
+    if discounted := int(task.problem.frequency @ ~believed):
+        task.run.record.note(f"LeaveOneOut did not score {plural(discounted, 'discounted row')}.")
+    return believed

@@ -16,46 +16,48 @@ from postbayes.rates._units import Units
 
 @dataclass(frozen=True)
 class Resamples:
-    """A fixed set of resamples, with what is known of the fit to the original data.
-
-    Attributes:
-        weights: The rows' weights in each.
-        mode: The original minimiser.
-        objective: The posterior, fenced into that minimiser's basin if the loss is bounded.
-    """
+    """A fixed set of resamples, with the rows' weights in each and the minimiser on the original data."""
 
     task: Task
     count: int
     weights: replicates.Weights
     mode: Mode
-    objective: Objective
 
     @classmethod
-    def of(cls, task: Task, count: int, mode: Mode, rate: float) -> "Resamples":
-        """Draw the resamples. `rate` is roughly the calibrating one, which sizes the basin."""
-        weights = partial(Units.of(task.problem).resample, int(task.run.rng.integers(2**32)))
-        objective = task.objective.but(rate=rate)
-        if task.loss.bounded:
-            objective = landscape.basin(quietly(task), objective, mode.theta)[0]
-        return cls(task, count, weights, mode, objective)
+    def of(cls, task: Task, count: int, mode: Mode) -> "Resamples":
+        """Draw the resamples."""
+        seed = int(task.run.rng.integers(2**32))
+        return cls(task, count, partial(Units.of(task.problem).resample, seed), mode)
+
+    def posterior(self, rate: float) -> Objective:
+        """The original posterior at this rate, fenced into the minimiser's basin if the loss is bounded."""
+        objective = self.task.objective.but(rate=float(rate))
+        if not self.task.loss.bounded:
+            return objective
+        return landscape.basin(quietly(self.task), objective, self.mode.theta)[0]
 
     def root(self, rate: float) -> np.ndarray:
         """Whitens the original loss at this rate."""
         return self.mode.root / np.sqrt(rate)
 
-    def climb(self, rate: float, *, with_prior: bool) -> replicates.Climbs:
-        """Each resample's mode, with its curvature whitened by `root(rate)`."""
-        objective = self.objective.but(rate=float(rate), with_prior=float(with_prior))
-        found = replicates.climb(
+    def modes(self, objective: Objective) -> replicates.Climbs:
+        """Each resample's mode, with its curvature whitened by `root(objective.rate)`."""
+        return replicates.climb(
             objective,
             self.weights,
             self.count,
             self.mode.theta,
-            self.root(rate),
+            self.root(objective.rate),
             smooth=self.task.loss.smooth,
             tick=self.task.run.progress.stage("Fitting resamples"),
         )
-        if objective.fence is None or with_prior:
+
+    def minimisers(self, rate: float) -> replicates.Climbs:
+        """The modes of the loss alone. `rate` is roughly the calibrating one, which sizes the basin."""
+        objective = self.posterior(rate).but(with_prior=0.0)
+        found = self.modes(objective)
+        if objective.fence is None:
             return found
         # Where the fence is all that stopped a climb, the loss has no minimum in the basin.
-        return replace(found, is_peak=found.is_peak & ~objective.fence.overshoot(found.theta, np).any(axis=1))
+        fenced = objective.fence.overshoot(found.theta, np).any(axis=1)
+        return replace(found, is_peak=found.is_peak & ~fenced)

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from postbayes._errors import ModelError, plural, suggestion
+from postbayes._engines import modes
+from postbayes._errors import ModelError, listing, plural, suggestion
 from postbayes._gibbs import landscape, sampling
 from postbayes._gibbs.objective import Objective, has_useful_mode
 from postbayes._gibbs.task import Task
@@ -21,6 +22,7 @@ from postbayes.losses._base import Loss, number
 from postbayes.losses._density import Log
 from postbayes.rates._base import Calibration
 from postbayes.rates._default import Default
+from postbayes.rates._refusal import RefusedError
 from postbayes.rates._units import Units
 
 FOR_PREDICTION = "chosen for prediction; intervals are not calibrated"
@@ -139,21 +141,44 @@ def report_shrinking(task: Task, rate: float, usual_rate: float = 1.0) -> None:
         )
 
 
+def prior_draws(task: Task, rule: object, count: int) -> np.ndarray:
+    """Unconstrained draws from the prior, which is the posterior at rate 0."""
+    if task.problem.improper:
+        raise RefusedError(
+            rule,
+            f"it starts from draws of the prior, and the flat prior on {listing(task.problem.improper)} has none",
+            "Use a proper prior, such as the default one",
+        )
+    task.run.progress.stage("Drawing from the prior")
+    objective, start = task.objective.but(rate=0.0), task.pilot.start
+    peaks = modes.peaks(objective, [start]) if has_useful_mode(task.problem) else []
+    draws = sampling.draw(quietly(task), objective, landscape.Landscape(peaks), start, count)
+    if draws.least_ess < 50 or draws.worst_r_hat > 1.1:
+        task.run.record.warn(
+            f"The sampler could not explore the prior, so the choice of {rule!r} is in doubt."
+        )
+    return draws.theta
+
+
 def prior_and_loss(objective: Objective, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The log density without the loss, and the weighted total loss; -inf and 0 where either is undefined."""
-    size = block_size(objective.cost, 2**19, 512)
+    """The log density without the loss, and the total loss; -inf and 0 where either is undefined.
+
+    If the objective's weights are several rows, there is a column of totals for each.
+    """
+    size = min(block_size(objective.weights.shape[-1], 2**19, 512), 1 << (len(points) - 1).bit_length())
     prior, loss = in_blocks(lambda block: _prior_and_loss(objective, block), points, size)
-    defined = np.isfinite(prior) & np.isfinite(loss)
-    return np.where(defined, prior, -np.inf), np.where(defined, loss, 0)
+    undefined = ~(np.isfinite(prior) & np.isfinite(loss).reshape(len(loss), -1).all(axis=1))
+    prior[undefined], loss[undefined] = -np.inf, 0
+    return prior, loss
 
 
 @compiled
 def _prior_and_loss(objective: Objective, points: Array) -> tuple[Array, Array]:
     def at(theta: Array) -> tuple[Array, Array]:
-        prior = objective.model.log_prior(theta) - (
-            0.0 if objective.fence is None else objective.fence(theta)
-        )
+        penalty = 0.0 if objective.fence is None else objective.fence(theta)
         losses = jnp.where(objective.weights != 0, objective.losses(theta), 0)
-        return jnp.asarray(prior), jnp.sum(objective.weights * losses)
+        return objective.model.log_prior(theta) - jnp.asarray(penalty), jnp.sum(
+            objective.weights * losses, axis=-1
+        )
 
     return jax.vmap(at)(points)
