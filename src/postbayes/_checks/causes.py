@@ -4,6 +4,7 @@ Skew, uneven noise and overdispersion all leave rows that the model cannot expla
 then describe the wrong thing, so rows count as outliers only if the rest of the data look right.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -23,6 +24,7 @@ from postbayes._models.problem import Model, Problem
 from postbayes._runtime.compiling import compiled
 from postbayes.losses._density import Beta
 
+_MOST_PREDICTORS = 64
 _SHOULDER = 2.3
 _ABSURD = 25
 """So many local standard deviations are more than uneven noise explains."""
@@ -71,8 +73,12 @@ def diagnose(ordinary: Ordinary, *, has_outlying: bool) -> Cause:
     if gathered := shape.gathering(problem, np.abs(scores) > 4.3):
         text = f"One level is noisier than the rest: {gathered.replace('discounted', 'far')}."
         return Cause("shape", text, "let the noise differ by level")
-    if (local := _locally_scaled(problem, theta, scores, far | discrete)) is not None:
-        if (absurd := np.abs(local) > _ABSURD).any():
+    used = np.isfinite(scores) & ~discrete
+    features = list(_features(problem, theta, used)) if used.any() else []
+    if (feature := _noise_follows(features, scores[used], far[used], frequency[used])) is not None:
+        absurd = np.zeros_like(far)
+        absurd[used] = np.abs(_locally_scaled(scores[used], feature)) > _ABSURD
+        if absurd.any():
             return Cause(
                 "outliers", "The noise is uneven, but not enough to explain those rows.", rows=absurd
             )
@@ -106,40 +112,59 @@ def _skewed_side(scores: np.ndarray, far: np.ndarray, frequency: np.ndarray) -> 
     leaning = np.sign(skew) * scores
     shoulder = int(frequency @ ((leaning > _SHOULDER) & ~far))
     is_joined = bdtrc(shoulder - 1, int(frequency @ np.isfinite(scores)), ndtr(-_SHOULDER)) < 0.1
+    is_joined &= _gap(scores, far) < 2
     is_tail = is_joined and frequency @ (far & (leaning > 0)) > 3 * frequency @ (far & (leaning < 0))
     if abs(skew) > max(shape.LEAST_SKEW, (1.3 if is_tail else 2.8) * error):
         return "right" if skew > 0 else "left"
     return None
 
 
-def _locally_scaled(
-    problem: Problem, theta: np.ndarray, scores: np.ndarray, skip: np.ndarray
+def _gap(scores: np.ndarray, far: np.ndarray) -> float:
+    """How many times further out the nearest far row lies than any other row."""
+    sizes = np.nan_to_num(np.abs(scores))
+    return sizes[far].min(initial=np.inf) / sizes[~far].max(initial=1e-9)
+
+
+def _features(problem: Problem, theta: np.ndarray, used: np.ndarray) -> Iterator[np.ndarray]:
+    """What the noise of these rows might follow: the fitted value, each predictor, and their extremes."""
+    for direction in np.eye(theta.size + 1, theta.size, -1)[: _MOST_PREDICTORS + 1]:
+        column = _centres(problem.model, theta, direction)[int(direction.any())][used]
+        if np.isfinite(column).all() and np.ptp(column) > 1e-9 * np.abs(column).max():
+            column = ((column - np.median(column)) / column.std()).clip(-3, 3)
+            yield from (column, np.abs(column))
+
+
+def _noise_follows(
+    features: list[np.ndarray], scores: np.ndarray, far: np.ndarray, weights: np.ndarray
 ) -> np.ndarray | None:
-    """The scores over their local spread, if that follows the fitted value, a predictor, or its extremes."""
-    used = np.isfinite(scores) & ~skip
-    weights = problem.frequency[used]
-    if weights.sum() < 20:
+    """The feature that the size of the scores clearly follows, if there is one.
+
+    Far rows at extreme predictors may be bad leverage points. So they count as evidence only if no gap cuts
+    them off from the others, and those lean the same way.
+    """
+
+    def strengths(rows: np.ndarray) -> np.ndarray:
+        sizes = _standardised(np.minimum(np.abs(scores[rows]), 4), weights[rows])
+        products = [weights[rows] @ (sizes * _standardised(each[rows], weights[rows])) for each in features]
+        return np.array(products) / np.sqrt(weights[rows].sum())
+
+    if not features or weights[~far].sum() < 20:
         return None
-    sizes = _standardised(-np.exp(-(scores[used] ** 2) / 2), weights)
-    best, feature, tried = 0.0, scores, 0
-    for direction in np.eye(theta.size + 1, theta.size, -1)[:65]:
-        column = _centres(problem.model, theta, direction)[int(direction.any())]
-        if not np.isfinite(column[used]).all() or np.ptp(column[used]) <= 1e-9 * np.abs(column[used]).max():
-            continue
-        column = (column - np.median(column[used])) / column[used].std()
-        for each in (column.clip(-3, 3), np.abs(column).clip(0, 3)):
-            strength, tried = (
-                abs(np.average(sizes * _standardised(each[used], weights), weights=weights)),
-                tried + 1,
-            )
-            if strength > best:
-                best, feature = strength, each
-    if best < max(0.1, -ndtri(0.0025 / max(tried, 1)) / np.sqrt(weights.sum())):
-        return None
-    bins = np.searchsorted(np.quantile(feature[used], np.linspace(0, 1, 7)[1:-1]), feature)
-    local = scores.copy()
-    for each in np.unique(bins[used]):
-        local[bins == each] /= max(1, np.nanmedian(np.abs(scores[bins == each])) / 0.6745)
+    near = strengths(~far)
+    evidence = np.abs(near)
+    if (gap := _gap(scores, far)) < 2.2:
+        every = strengths(np.ones_like(far))
+        evidence = np.maximum(evidence, np.abs(every) * (near * np.sign(every) > 1))
+    level = 0.05 if gap < 1.6 else 0.005  # Rows that only continue the bulk's tail make a weak case.
+    needed = max(0.1 * np.sqrt(weights.sum()), -ndtri(level / 2 / len(features)))
+    return features[np.argmax(evidence)] if evidence.max() > needed else None
+
+
+def _locally_scaled(scores: np.ndarray, feature: np.ndarray) -> np.ndarray:
+    """The scores over their robust spread in each sixth of the feature's values."""
+    bins, local = np.searchsorted(np.quantile(feature, np.linspace(0, 1, 7)[1:-1]), feature), scores.copy()
+    for each in np.unique(bins):
+        local[bins == each] /= max(1, np.median(np.abs(scores[bins == each])) / 0.6745)
     return local
 
 

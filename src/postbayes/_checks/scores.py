@@ -41,7 +41,9 @@ def scores(posteriors: Mapping[str, Posterior]) -> Scores:
 
     order = sorted(rows, key=lambda name: -np.nan_to_num(problem.frequency @ rows[name], nan=-np.inf))
     with np.errstate(invalid="ignore"):
-        table = [[*_total(problem, rows[name]), *_total(problem, rows[name] - rows[order[0]])] for name in order]
+        table = [
+            [*_total(problem, rows[name]), *_total(problem, rows[name] - rows[order[0]])] for name in order
+        ]
     return Scores(pd.DataFrame(table, pd.Index(order), pd.Index(_COLUMNS)), remarks)
 
 

@@ -3,7 +3,7 @@
 Leaving a row out multiplies the posterior by exp(+rate × its loss), whatever the loss. The work is done in
 three steps, each for fewer rows than the last, and a block of draws at a time:
 
-1. Plain importance sampling for every row. Where the weights are nearly even, a few hundred draws are enough.
+1. Plain importance sampling for every row. Where the weights are nearly even, few draws are enough.
 2. Pareto smoothing, with more draws, for the rows whose weights are not.
 3. A fresh posterior without the row, where even smoothed weights cannot be trusted and that is cheap.
 """
@@ -104,7 +104,8 @@ def leave_one_out(
     counts = problem.scale * (problem.frequency > 0 if problem.cluster is None else problem.frequency)
     rows = _Rows(objective, *on_device((counts, problem.cluster)), wanted)
 
-    found = _plainly(rows, thinned(theta, max(128, 2 ** (16 if "below" in wanted else 23) // count)))
+    most = max(64, 2**15 // count) if "below" in wanted else max(256, 2**23 // count)
+    found = _plainly(rows, thinned(theta, most))
     k, present = np.full(count, -np.inf), problem.frequency > 0
     uneven = np.flatnonzero(present & ~(found["evenness"] > _EVEN))
     draws = thinned(theta, max(1000, 2**27 // count))
