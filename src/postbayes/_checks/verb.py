@@ -25,7 +25,7 @@ def check(posterior: Posterior) -> Check:
     """
     if not isinstance(posterior, Posterior):
         raise ModelError(f"check takes the Posterior that fit returns, not {type(posterior).__name__}.")
-    info, fitted = posterior._info, posterior._outcome.fitted
+    info, fitted = posterior._info, posterior._fitted("check") if posterior._has_rows else None
     findings = computation.examine(posterior._outcome.diagnostics, info)
     heading = display.heading(info)[0]
     if fitted is None:
