@@ -38,7 +38,7 @@ def private_copies(model: Any, data: Any, options: RowOptions) -> tuple[Any, Any
     kind = kind_of(model)
     if kind == "regression":
         model = Regression(model) if isinstance(model, str) else model
-        data = used_columns(model, data, options)
+        data = used_columns(model, data, options).copy()  # A frame may share memory with the user's arrays.
     elif kind == "pymc":
         from postbayes._models import pymc_model
 

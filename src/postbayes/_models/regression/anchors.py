@@ -25,6 +25,15 @@ def taken_from(columns: Columns, rough: Sketch) -> dict[str, Any]:
     }
 
 
+def for_more_rows(anchors: Mapping[str, Any]) -> dict[str, Any]:
+    """Only the anchors that set the priors, the unit and the formula's state. Starts are found anew."""
+    return {
+        **anchors,
+        "sketch": {name: anchors["sketch"][name] for name in ("level", "reach", "sigma", "residual_scale")},
+        "groups": [{name: each[name] for name in ("sd", "column_scale")} for each in anchors["groups"]],
+    }
+
+
 def columns_at(anchors: Mapping[str, Any] | None, columns: Columns) -> Columns:
     """The columns, standardised as the anchors say."""
     if anchors is None:

@@ -1,0 +1,201 @@
+"""Open a saved fit."""
+
+import os
+import re
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from postbayes._errors import DataError, Error, FitWarning, ModelError
+from postbayes._fit import check_update
+from postbayes._formulas import Design, Formula
+from postbayes._models.binding import kind_of, private_copies
+from postbayes._models.numpyro_model import NumPyroPredictor
+from postbayes._models.problem import Forecast, Predictor, RowOptions
+from postbayes._models.regression.predictor import RegressionPredictor
+from postbayes._models.regression.specification import Regression
+from postbayes._posterior.posterior import Posterior
+from postbayes._posterior.source import Source
+from postbayes._posterior.storage import container, fingerprints, settings
+from postbayes._posterior.storage.rebuilding import Saved
+from postbayes._runtime.compiling import float64
+from postbayes._tables import as_table
+from postbayes._updates.base import Outcome, Update
+from postbayes.losses._density import Log
+
+_KINDS = {"regression": "a formula", "numpyro": "a NumPyro model function", "pymc": "a PyMC model"}
+_INCIDENTAL = re.compile(r"(?<=Custom\()[^,)]*| at 0x[0-9a-fA-F]+")
+"""The parts of an update's text that may differ between runs: a function's name, and an address."""
+
+
+def load(
+    path: str | os.PathLike[str], *, model: Any = None, data: Any = None, update: Update | None = None
+) -> Posterior:
+    """Open a fit that `Posterior.save` wrote. Nothing in the file is unpickled or run.
+
+    The draws, summary, weights and info need only the file, and so do a formula's predictions.
+
+    Args:
+        path: The file.
+        model: The NumPyro function or PyMC model that was fitted, which is needed to predict. For a formula,
+            the `Regression`, only if its priors were of a kind that a file cannot hold.
+        data: The fitted rows as `fit` took them, if they were not saved. `check`, and whatever else looks at
+            the rows, needs them.
+        update: The update that was fitted, only if its loss is `Custom` or a class of your own.
+
+    Raises:
+        DataError: If the file is missing, damaged, newer or no saved fit, or the rows are not the fitted ones.
+        ModelError: If the model is not the fitted one.
+    """
+    with float64():
+        draws, record = container.read(path)
+        try:
+            saved = _saved(draws, record, model, data, update)
+            predictor = _predictor(saved)
+            parts = [record[name] for name in ("chains", "diagnostics", "weights", "rate", "predicts")]
+            posterior = Posterior(
+                Outcome(draws, *parts, fitted=None),  # pyright: ignore[reportCallIssue]
+                record["labels"],
+                predictor,
+                record["info"],
+                _stored_misses=record["misses"],
+                _source=saved.source,
+                _saved=saved,
+            )
+        except Error:
+            raise
+        except (LookupError, TypeError, AttributeError) as error:
+            raise container.damaged(path) from error
+        is_formula = record["model"]["kind"] == "regression"
+        if model is not None and not is_formula:
+            _verify_program(predictor, saved)
+    was_given = data is not None or update is not None or (is_formula and model is not None)
+    if was_given and not saved.missing():
+        saved.fitted("load")
+    return posterior
+
+
+def _saved(draws: dict[str, np.ndarray], record: dict[str, Any], model: Any, data: Any, update: Any) -> Saved:
+    rows, stored = record.pop("rows"), record["model"]
+    model = _model(stored, model)
+    options = RowOptions(dropna=record["options"]["dropna"], factors=record["options"]["factors"])
+    is_stored = rows is not None and data is None
+    if data is not None or (stored["kind"] == "pymc" and model is not None and rows is None):
+        data = _copied(stored, model, data, record["options"], rows)
+    elif is_stored:
+        data = rows["data"]
+    for argument in ("frequency", "cluster"):
+        if column := record["options"][argument]:
+            options = replace(options, **{argument: (rows or {}).get(argument, column["column"])})
+
+    loss = settings.restored(record["fit"]["loss"])
+    if update is None:
+        update = settings.restored(record["update"])
+    else:
+        check_update(update)
+        if _INCIDENTAL.sub("", repr(update)) != _INCIDENTAL.sub("", record["info"]["update"]):
+            raise ModelError(f"This fit was made by {record['info']['update']}, not by {update!r}.")
+        loss = getattr(update, "loss", loss or Log())
+    return Saved(record, draws, Source(model, data, update, options, record["engine"]), loss, is_stored)
+
+
+def _model(stored: dict[str, Any], model: Any) -> Any:
+    if model is None:
+        return settings.restored(stored.get("regression"))
+    if kind_of(model) != stored["kind"]:
+        raise ModelError(f"This is a fit of {_KINDS[stored['kind']]}, but model is {_KINDS[kind_of(model)]}.")
+    if stored["kind"] != "regression":
+        return model
+    model = Regression(model) if isinstance(model, str) else model
+    formula = stored["design"]["formula"]
+    is_same = Formula(model.formula).text.replace(" ", "") == formula.replace(" ", "")
+    if not is_same or model.family != stored["family"] or model.link not in (None, stored["link"]):
+        raise ModelError(
+            f'This is a fit of "{formula}" ({stored["family"]}, {stored["link"]} link), which model is not.'
+        )
+    return model
+
+
+def _copied(stored: dict[str, Any], model: Any, data: Any, options: dict[str, Any], rows: Any) -> Any:
+    """A private copy of the rows that were passed, with the columns that stand in for per-row arrays."""
+    beside = {
+        name: options[name] for name in ("frequency", "cluster") if options[name] and name not in (rows or {})
+    }
+    arrays = {name: each["column"] for name, each in beside.items() if each["was_array"]}
+
+    def require(available: Any) -> None:
+        for argument, column in arrays.items():
+            if column not in available:
+                raise DataError(
+                    f'The fit took {argument} as an array, which was not saved. Add it to data as "{column}".'
+                )
+
+    def wanted(available: list[str]) -> list[str]:
+        require(available)
+        return list(dict.fromkeys([*stored["columns"], *arrays.values()]))
+
+    if stored["kind"] == "regression":
+        return as_table(data, columns=wanted).copy()
+    if model is None:
+        raise ModelError(f"The rows are of no use without {_KINDS[stored['kind']]}. Pass it as model= too.")
+    extra = {}
+    if data is not None and isinstance(data, Mapping):
+        require(data)
+        extra = {name: np.array(data[name]) for name in arrays.values()}
+        data = {name: each for name, each in data.items() if name not in extra}
+    return private_copies(model, data, RowOptions())[1] | extra
+
+
+def _predictor(saved: Saved) -> Predictor | None:
+    stored, source = saved.record["model"], saved.source
+    if stored["kind"] == "regression":
+        design = Design.from_json(stored["design"])
+        return RegressionPredictor(design, stored["family"], stored["link"], stored["levels"])
+    if not stored["sites"]:
+        return None
+    if source.model is None:
+        return _Absent(_KINDS[stored["kind"]])
+    if stored["kind"] == "numpyro":
+        return NumPyroPredictor(source.model, stored["sites"])
+    from postbayes._models import pymc_model
+
+    return pymc_model.predictor(source.model, source.data, stored["sites"])
+
+
+def _verify_program(predictor: Predictor | None, saved: Saved) -> None:
+    """Refuse a model that is not the fitted one, as far as that can be told."""
+    probe, name = saved.record["model"]["probe"], saved.record["info"]["model"]
+    if (
+        predictor is not None
+        and probe is not None
+        and not fingerprints.is_program(predictor, saved.draws, probe)
+    ):
+        raise ModelError(
+            f'This is not the model that was fitted ("{name}"): under the saved draws it gives other log '
+            "densities, or takes other data. Pass that model unchanged."
+        )
+    if probe is None and not saved.missing():
+        saved.fitted("load")
+    elif probe is None and predictor is not None:
+        warnings.warn(
+            f'Without the rows, nothing shows that this is the model that was fitted ("{name}"). If it has '
+            "changed, predictions will be wrong. Pass data= to have it checked.",
+            FitWarning,
+            stacklevel=3,
+        )
+
+
+@dataclass(frozen=True)
+class _Absent(Predictor):
+    """Stands in for a model that a file cannot hold."""
+
+    kind: str
+
+    def forecast(self, draws: Mapping[str, np.ndarray], new: Any, *, response: bool, seed: int) -> Forecast:
+        raise ModelError(
+            f"This is a fit of {self.kind}, which a file cannot hold. To predict, pass it again: "
+            "load(path, model=...)."
+        )

@@ -1,0 +1,151 @@
+"""Give a loaded fit its rows and log density again, and prove that they are the fitted ones."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from postbayes._errors import DataError, FitError, ModelError, plural
+from postbayes._gibbs import pilots
+from postbayes._gibbs.objective import Fence, Warp
+from postbayes._gibbs.task import Run, Task, prepare
+from postbayes._gibbs.values import named_values
+from postbayes._models.binding import bind
+from postbayes._posterior.source import Source
+from postbayes._posterior.storage import fingerprints
+from postbayes._runtime.compiling import float64
+from postbayes._runtime.progress import Progress
+from postbayes._runtime.record import Record
+from postbayes._updates.base import Fitted
+from postbayes.losses._base import Loss
+
+_WHAT_TO_PASS = {
+    "regression": "the Regression, whose priors a file cannot hold",
+    "numpyro": "the NumPyro model function",
+    "pymc": "the PyMC model",
+}
+
+
+@dataclass(eq=False)
+class Saved:
+    """A file's contents, with whatever `load` was given besides.
+
+    Attributes:
+        record: All that the file holds but the draws and the rows.
+        draws: By the user's names.
+        source: The model, rows and update, as far as they are known.
+        loss: None if it is the user's own and was not passed again.
+        rows_are_stored: Whether the source's rows came from the file.
+    """
+
+    record: dict[str, Any]
+    draws: dict[str, np.ndarray]
+    source: Source
+    loss: Loss | None
+    rows_are_stored: bool
+    _fitted: Fitted | None = field(default=None, init=False)
+
+    @property
+    def has_rows(self) -> bool:
+        """Whether there are rows to rebuild from."""
+        return self.source.data is not None
+
+    @property
+    def is_rebuilt(self) -> bool:
+        """Whether the rows have been bound and verified."""
+        return self._fitted is not None
+
+    def missing(self) -> dict[str, str]:
+        """The arguments of `load` that a rebuild still lacks, with what each should be."""
+        kind = self.record["model"]["kind"]
+        needs = [
+            ("model", _WHAT_TO_PASS[kind], self.source.model is None),
+            ("data", "the fitted rows", not self.has_rows and kind != "pymc"),
+            ("update", f"{self.record['info']['update']}, whose loss a file cannot hold", self.loss is None),
+        ]
+        return {argument: what for argument, what, is_missing in needs if is_missing}
+
+    def fitted(self, purpose: str) -> Fitted:
+        """The rebuilt fit, or an error that says what `purpose` lacks."""
+        if missing := self.missing():
+            arguments = ", ".join(f"{name}={'rows' if name == 'data' else '...'}" for name in missing)
+            raise (DataError if "data" in missing else ModelError)(
+                f"{purpose} needs what this fit was loaded without: {'; '.join(missing.values())}. "
+                f"Use load(path, {arguments})"
+                + (", or save it with data=True." if "data" in missing else ".")
+            )
+        if self._fitted is None:
+            with float64():
+                self._fitted = self._verified(self._rebuilt())
+        return self._fitted
+
+    def _rebuilt(self) -> Fitted:
+        stored, task = self.record["fit"], self._task()
+        parts = {
+            name: stored[name] and kind(**stored[name]) for name, kind in [("warp", Warp), ("fence", Fence)]
+        }
+        return Fitted(task, task.objective.but(rate=stored["rate"], **parts), stored["theta"], stored["mode"])
+
+    def _task(self) -> Task:
+        """Bind the model and the loss again, with the stored anchors and unit in place of any new search."""
+        assert self.loss is not None
+        stored, source, info = self.record["fit"], self.source, self.record["info"]
+        run = Run(
+            info["draws"], source.engine, np.random.default_rng(info["seed"]), Progress(False), Record()
+        )
+        problem = bind(source.model, source.data, source.options, run.record, anchors=stored["anchors"])
+        pilot = problem.pilot or replace(pilots.plain(problem), scales=stored["scales"])
+        if pilot.scales and len(pilot.scales) != len(problem.y):
+            raise self._differs("The model has other observed sites")
+        task = prepare(replace(problem, pilot=pilot), self.loss, run)
+
+        labels, present = self.record["weights"].index, np.count_nonzero(task.problem.frequency)
+        if present != len(labels):
+            raise self._differs(f"There are {plural(present, 'row')} where {len(labels):,} were fitted")
+        if task.problem.model.size != stored["theta"].shape[1]:
+            raise self._differs("The model has other parameters")
+        problem = replace(
+            task.problem,
+            index=labels if present == len(task.problem.index) else task.problem.index,
+            pilot=problem.pilot and task.problem.pilot,
+        )
+        return replace(task, problem=problem, pilot=replace(task.pilot, start=stored["start"]))
+
+    def _verified(self, fitted: Fitted) -> Fitted:
+        stored = self.record["fit"]["sums"]
+        values = named_values(fitted.task.problem, fitted.theta)
+        shapes = [{name: each.shape for name, each in found.items()} for found in (values, self.draws)]
+        if shapes[0] != shapes[1]:
+            raise self._differs("The model has other parameters")
+        found = fingerprints.of_fit(fitted, densities="densities" in stored)
+        for part, fault in [
+            ("counts", "The frequencies, clusters or masks differ"),
+            ("densities", "The rows' log densities differ"),
+            ("losses", "The rows' losses differ"),
+            ("priors", "The priors differ"),
+        ]:
+            tolerance = 1e-5 if part == "priors" else 1e-9  # A prior may have been built in single precision.
+            if part in stored and not fingerprints.agree(stored[part], found[part], tolerance):
+                raise self._differs(fault)
+        for name, drawn in self.draws.items():
+            margin = 1e-8 * np.abs(drawn[np.isfinite(drawn)] * 1.0).max(initial=0)
+            if not np.allclose(values[name], drawn, rtol=0, atol=margin, equal_nan=True):
+                raise self._differs(f'The values of "{name}" differ')
+        return fitted
+
+    def _differs(self, fault: str) -> Exception:
+        kind, version = self.record["model"]["kind"], self.record["written_by"]
+        later = (
+            f"postbayes {version}, which saved the fit, computed it differently. Its draws, summary and "
+            "predictions still hold; for anything else, repeat the fit."
+        )
+        is_all_stored = (
+            kind == "regression" and self.record["model"]["regression"] and self.record["fit"]["loss"]
+        )
+        if self.rows_are_stored and is_all_stored:
+            return FitError(f"{fault} on binding the saved rows again: {later}")
+        return (ModelError if self.rows_are_stored else DataError)(
+            f"These are not the rows and the model that were fitted. {fault}. Pass the same rows in the same "
+            f"order{', or the pm.Data values that were fitted' * (kind == 'pymc')}, and the same model and "
+            f"update. If they are the same, {later}"
+        )

@@ -1,0 +1,152 @@
+"""Gather what a file holds of a fit."""
+
+import dataclasses
+import importlib.metadata
+import warnings
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from postbayes._errors import FitWarning, ModelError, listing
+from postbayes._models.binding import kind_of
+from postbayes._models.regression.predictor import RegressionPredictor
+from postbayes._posterior import export
+from postbayes._posterior.source import Source
+from postbayes._posterior.storage import container, files, fingerprints, plain, settings
+from postbayes._runtime.compiling import float64
+
+if TYPE_CHECKING:
+    from postbayes._posterior.posterior import Posterior
+
+
+def save(posterior: "Posterior", path: Any, *, data: bool) -> None:
+    """Write the file. A fit that was loaded passes its record on whole, whatever it was loaded without."""
+    if not isinstance(data, bool | np.bool_):
+        raise ModelError(f"save: data must be True or False, not {type(data).__name__}.")
+    target, saved, source = files.writable(path), posterior._saved, posterior._source
+    assert source is not None
+    if data and saved is not None and not saved.rows_are_stored:
+        posterior._fitted("save(data=True)")  # Rows that were passed are stored only once they are verified.
+    groups = {"posterior": export.by_draw(posterior.draws, posterior._outcome.chains, posterior._labels)}
+    with float64():
+        record = _record(posterior, source) if saved is None else dict(saved.record)
+        record["rows"] = _rows(source) if data else None
+        if record["rows"] is not None and (saved is None or saved.is_rebuilt):
+            problem = posterior._fitted("save").task.problem
+            groups["observed_data"] = export.observed_data(export.observed_sites(posterior, problem))
+    container.write(target, groups, export.attributes(posterior), record)
+
+
+def _record(posterior: "Posterior", source: Source) -> dict[str, Any]:
+    outcome, options = posterior._outcome, source.options
+    return {
+        "written_by": importlib.metadata.version("postbayes"),
+        "info": _storable(posterior._info),
+        "labels": dict(posterior._labels),
+        "chains": outcome.chains,
+        "diagnostics": outcome.diagnostics,
+        "weights": outcome.weights.set_axis(_storable_index(outcome.weights.index)),
+        "rate": outcome.rate,
+        "predicts": outcome.predicts,
+        "misses": posterior._misses,
+        "model": _model(posterior, source),
+        "update": settings.written(source.update),
+        "engine": source.engine,
+        "options": {
+            "frequency": _per_row(options.frequency, "frequency"),
+            "cluster": _per_row(options.cluster, "cluster"),
+            "dropna": bool(options.dropna),
+            "factors": options.factors,
+        },
+        "fit": _fit(posterior),
+    }
+
+
+def _model(posterior: "Posterior", source: Source) -> dict[str, Any]:
+    predictor, found = posterior._predictor, {"kind": kind_of(source.model)}
+    if isinstance(predictor, RegressionPredictor):
+        return found | {
+            "design": predictor.design.to_json(),
+            "family": predictor.family,
+            "link": predictor.link,
+            "levels": predictor.levels,
+            "columns": list(source.data.columns),
+            "regression": settings.written(source.model),
+        }
+    if predictor is None:
+        return found | {"sites": (), "probe": None}
+    probe = fingerprints.of_program(predictor, posterior.draws, source.data)
+    return found | {"sites": tuple(getattr(predictor, "sites")), "probe": probe}  # noqa: B009
+
+
+def _fit(posterior: "Posterior") -> dict[str, Any]:
+    """What, with the model and the rows, gives the sampled density again without any search."""
+    fitted = posterior._fitted("save")
+    task, objective = fitted.task, fitted.objective
+    return {
+        "loss": settings.written(task.loss),
+        "anchors": task.problem.anchors,
+        "scales": task.pilot.scales,
+        "start": task.pilot.start,
+        "theta": fitted.theta,
+        "mode": fitted.mode,
+        "rate": float(objective.rate),
+        "warp": _fields(objective.warp),
+        "fence": _fields(objective.fence),
+        "sums": fingerprints.of_fit(fitted, densities=export.has_densities(posterior)),
+    }
+
+
+def _per_row(given: Any, argument: str) -> dict[str, Any] | None:
+    """The column in which to find `frequency` or `cluster`. An array is data, and is stored only with the rows."""
+    if given is None:
+        return None
+    name = given if isinstance(given, str) else getattr(given, "name", None)
+    return {"column": name if isinstance(name, str) else argument, "was_array": not isinstance(given, str)}
+
+
+def _rows(source: Source) -> dict[str, Any] | None:
+    data, beside = source.data, {}
+    for argument in ("frequency", "cluster"):
+        given = getattr(source.options, argument)
+        if given is not None and not isinstance(given, str):
+            beside[argument] = given if isinstance(given, pd.Series) else np.asarray(given)
+    if isinstance(data, pd.DataFrame) and not plain.is_storable(data.index):
+        data = data.set_axis(_storable_index(data.index))
+        beside = {name: _by_position(each, source.data.index) for name, each in beside.items()}
+    rows = {"data": data, **beside}
+    if plain.is_storable(rows):
+        return rows
+    faulty = [name for name, each in [*data.items(), *beside.items()] if not plain.is_storable(each)]
+    warnings.warn(
+        f"The fit is saved without its data, since a file cannot hold {listing(faulty)}. "
+        "Pass them again with load(path, data=...).",
+        FitWarning,
+        stacklevel=4,
+    )
+    return None
+
+
+def _by_position(values: Any, index: pd.Index) -> np.ndarray:
+    is_shuffled = isinstance(values, pd.Series) and not values.index.equals(index)
+    return np.asarray(values.reindex(index) if is_shuffled else values)
+
+
+def _storable_index(index: pd.Index) -> pd.Index:
+    if plain.is_storable(index):
+        return index
+    message = "A file cannot hold the objects that label the rows, so their labels are saved as text."
+    warnings.warn(message, FitWarning, stacklevel=5)
+    return pd.Index([str(label) for label in index])
+
+
+def _storable(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _storable(each) for key, each in value.items()}
+    return value if plain.is_storable(value) else repr(value)
+
+
+def _fields(part: Any) -> dict[str, Any] | None:
+    return part and {each.name: np.asarray(getattr(part, each.name)) for each in dataclasses.fields(part)}
