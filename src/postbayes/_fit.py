@@ -3,15 +3,17 @@
 import secrets
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
 
 from postbayes._errors import FitWarning, ModelError, suggestion
 from postbayes._gibbs.sampling import ENGINES
-from postbayes._gibbs.task import Run
+from postbayes._gibbs.task import Run, Task
 from postbayes._models.binding import bind, private_copies
 from postbayes._models.problem import RowOptions
+from postbayes._models.regression.anchors import for_more_rows
 from postbayes._posterior.posterior import Posterior, checked_seed
 from postbayes._posterior.source import Source
 from postbayes._runtime.compiling import float64
@@ -95,9 +97,13 @@ def fit_quietly(
     seed: int | None = None,
     progress: bool | None = None,
     engine: str = "auto",
+    earlier: Task | None = None,
     **row_options: Any,
 ) -> Posterior:
-    """`fit`, with its warnings left in the result's `info` for the caller to pass on."""
+    """`fit`, with its warnings left in the result's `info` for the caller to pass on.
+
+    The default priors, the unit and the formula's state are those of the `earlier` fit, if there is one.
+    """
     check_update(update)
     if isinstance(draws, bool) or not isinstance(draws, int | np.integer) or draws < 1:
         raise ModelError(f"draws must be a whole number of 1 or more, not {draws!r}.")
@@ -108,7 +114,14 @@ def fit_quietly(
     record = Record({"update": repr(update), "seed": seed, "draws": int(draws)})
     with float64(), Progress(progress) as shown:
         model, data, options = private_copies(model, data, RowOptions(**row_options))
-        problem = bind(model, data, options, record)
+        if earlier is None:
+            problem = bind(model, data, options, record)
+        else:
+            held = earlier.problem.anchors and for_more_rows(earlier.problem.anchors)
+            problem = replace(
+                bind(model, data, options, record, anchors=held), held_scales=earlier.pilot.scales
+            )
+            record.choose(updated_from_rows=earlier.problem.count)
         outcome = update._run(problem, Run(int(draws), engine, np.random.default_rng(seed), shown, record))
     record.choose(
         rows=outcome.fitted.task.problem.count if outcome.fitted else problem.count, rate=outcome.rate

@@ -5,8 +5,10 @@ Call everything here inside `jax.enable_x64(True)`. All but `check_power_integra
 
 from postbayes._distributions.densities import log_density
 from postbayes._distributions.integrals import (
+    SUMMED_EFFORT,
     check_power_integral,
     has_closed_form,
+    integral_effort,
     log_peak,
     log_power_integral,
 )
@@ -14,9 +16,11 @@ from postbayes._distributions.structure import centre, is_discrete, unwrap
 from postbayes._distributions.tail_areas import tails
 
 __all__ = [
+    "SUMMED_EFFORT",
     "centre",
     "check_power_integral",
     "has_closed_form",
+    "integral_effort",
     "is_discrete",
     "log_density",
     "log_peak",

@@ -14,6 +14,7 @@ from postbayes._distributions.closed_forms import FORMS
 from postbayes._distributions.densities import log_density
 from postbayes._distributions.quadrature import Rule, quadrature_rule
 from postbayes._distributions.structure import (
+    NEGATIVE_BINOMIALS,
     WRAPPERS,
     ZERO_INFLATED,
     as_float,
@@ -25,6 +26,9 @@ from postbayes._distributions.sums import sum_rule
 from postbayes._errors import ModelError
 
 _TOLERANCE = 1e-5
+
+SUMMED_EFFORT = 128
+_SUMMED = (dist.BinomialLogits, dist.BinomialProbs, *NEGATIVE_BINOMIALS)
 
 
 def log_power_integral(distribution: Distribution, b: ArrayLike) -> Array:
@@ -79,6 +83,13 @@ def log_peak(distribution: Distribution) -> Array:
     unbounded = peak > rule.log_p[margin:-margin].max(0) + 0.01
     unbounded &= jnp.maximum(rule.log_p[0], rule.log_p[-1]) > peak - 0.01
     return jnp.where(unbounded, rule.mean_log_p(), peak)
+
+
+def integral_effort(distribution: Distribution) -> int:
+    """Roughly how many times a Normal row's time and memory the integral of one row takes."""
+    if not has_closed_form(distribution):
+        return 2048
+    return SUMMED_EFFORT if type(innermost(distribution)) in _SUMMED else 1
 
 
 def has_closed_form(distribution: Distribution) -> bool:

@@ -1,8 +1,9 @@
 """A formula with all that it has learnt from the fitted rows, which builds matrices for any rows."""
 
+import copy
 import math
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -126,6 +127,13 @@ class Design:
         columns.read(needed, labels=categories | self._expansion.label_names, learning=False)
         evaluator = Evaluator(columns, self._memory, learning=False)
         return self._matrices(evaluator, table.index, response=response, trials=trials)
+
+    def extended(self, table: pd.DataFrame) -> tuple["Design", Matrices]:
+        """The matrices of more rows to fit, and this design with their new group levels after the known ones."""
+        built, design = self.build(table, response=True), copy.copy(self)
+        pairs = zip(self.groups, built.groups, strict=True)
+        design.groups = tuple(replace(term, levels=term.levels + rows.new) for term, rows in pairs)
+        return design, built
 
     def to_json(self) -> dict[str, Any]:
         """The design as plain lists, dicts, text and numbers, laid out as `storage` describes."""

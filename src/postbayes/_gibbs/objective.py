@@ -94,7 +94,7 @@ class Objective(Target):
 
     @property
     def cost(self) -> int:
-        return self.weights.size + self.model.size
+        return self.weights.size * self.scorer.effort + self.model.size
 
     def but(self, **changes: Any) -> "Objective":
         """A copy with some parts changed."""

@@ -60,7 +60,12 @@ class Task:
 
 def prepare(problem: Problem, loss: Loss, run: Run) -> Task:
     """Bind the loss, and take out of the problem the parameters that it leaves to their prior."""
-    robust = functools.cache(lambda: problem.pilot or pilots.robust(problem))
+
+    @functools.cache
+    def robust() -> Pilot:
+        pilot = problem.pilot or pilots.robust(problem)
+        return replace(pilot, scales=problem.held_scales or pilot.scales)
+
     scorer = loss._bind(problem, lambda: robust().scales)
     run.record.choose(loss=repr(loss), **scorer.choices)
     if isinstance(scorer, SiteScorer):

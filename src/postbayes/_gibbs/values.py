@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from postbayes._distributions import is_discrete, tails
+from postbayes._distributions import centre, is_discrete, tails
 from postbayes._gibbs.objective import Objective
 from postbayes._models.problem import Blocks, Model, Problem, element_names
 from postbayes._runtime.compiling import compiled
@@ -59,3 +59,22 @@ def _values(model: Model, theta: Array) -> Blocks:
 @compiled
 def _weights(objective: Objective, theta: Array) -> Array:
     return objective.scorer.weights(objective.model(theta))
+
+
+@compiled
+def log_priors(model: Model, theta: Array) -> Array:
+    """The log prior at each row of `theta`."""
+    return jax.vmap(model.log_prior)(theta)  # pyright: ignore[reportReturnType]
+
+
+@compiled
+def centre_slopes(model: Model, theta: Array) -> Array:
+    """A gradient that is 0 in just the coordinates that do not move the rows' centres."""
+
+    def mixed(point: Array) -> Array:
+        found = [
+            jnp.ravel(each) for site in model(point).sites if (each := centre(site.distribution)) is not None
+        ]
+        return sum((each @ jnp.cos(jnp.arange(each.size) ** 1.5) for each in found), jnp.zeros(()))
+
+    return jax.grad(mixed)(theta)

@@ -22,6 +22,7 @@ from postbayes._errors import DataError, Error, ModelError, listing
 from postbayes._models import programs
 from postbayes._models.problem import Blocks, Forecast, Predictor, Problem, RowOptions, Site, State
 from postbayes._models.programs import Counted, Program
+from postbayes._runtime.compiling import compiled
 from postbayes._runtime.freezing import Frozen, freeze
 from postbayes._runtime.record import Record
 
@@ -254,7 +255,7 @@ class _WholeData(eqx.Module):
     frozen: Frozen
 
     def __call__(self, draw: Blocks, row: Any) -> tuple[Site, ...]:
-        return self.frozen(draw)
+        return tuple(site for site, _ in self.frozen(draw))
 
 
 @dataclass(frozen=True)
@@ -274,28 +275,39 @@ class NumPyroPredictor(Predictor):
         arguments = _arguments(self.model, absent | arrays(new), spare=[])
         shapes: dict[str, Any] = {}
 
-        def sites(draw: Blocks) -> tuple[Site, ...]:
+        def rows(draw: Blocks) -> list[tuple[Site, Counted]]:
             trace = _trace(self.model, arguments, draw)
             for name, site in trace.items():
-                if (
-                    name in draw
-                    and site["type"] == "sample"
-                    and site["fn"].shape(site["kwargs"]["sample_shape"]) != draw[name].shape
-                ):
-                    raise DataError(
-                        f'"{name}" was fitted with shape {draw[name].shape}, but has shape {site["fn"].shape()} '
-                        "for the new data, so its draws do not apply to them."
+                if name in draw and site["type"] == "sample":
+                    _check_same_shape(
+                        name, site["fn"].shape(site["kwargs"]["sample_shape"]), draw[name].shape
                     )
-            for name in self.sites:
-                if response and not trace[name]["is_observed"]:
+            for name in self.sites if response else ():
+                if not trace[name]["is_observed"]:
                     raise DataError(f'The data must hold the observed values of "{name}".')
-                if response:
-                    _check_rows(name, trace[name])
-            found = tuple(_rows(trace[name])[0] for name in self.sites)
-            shapes.update(rows=[site.shape for site in found], outcomes=[site.y.shape for site in found])
+                _check_rows(name, trace[name])
+            found = [_rows(trace[name]) for name in self.sites]
+            shapes.update(
+                rows=[site.shape for site, _ in found], outcomes=[site.y.shape for site, _ in found]
+            )
             return found
 
+        first = {name: np.array(each[0]) for name, each in draws.items()}
         with _faults_named(self.model):
-            frozen = freeze(sites, {name: np.array(each[0]) for name, each in draws.items()})
+            whole = _WholeData(freeze(rows, first))
         index, outcomes = (programs.row_index(self.sites, shapes[key]) for key in ("rows", "outcomes"))
-        return Forecast(_WholeData(frozen), dict(draws), np.zeros(1), index, outcomes)
+        present = _present(whole, first) if response else None
+        return Forecast(whole, dict(draws), np.zeros(1), index, outcomes, present=present)
+
+
+def _check_same_shape(name: str, new: tuple[int, ...], fitted: tuple[int, ...]) -> None:
+    if new != fitted:
+        raise DataError(
+            f'"{name}" was fitted with shape {fitted}, but has shape {new} for the new data, so its draws do '
+            "not apply to them."
+        )
+
+
+@compiled
+def _present(whole: _WholeData, draw: Blocks) -> Any:
+    return jnp.concatenate([counted.present.ravel() for _, counted in whole.frozen(draw)])

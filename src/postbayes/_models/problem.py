@@ -98,7 +98,10 @@ class Pilot:
 
 @dataclass(frozen=True)
 class ConjugateForm:
-    """A model whose tempered posteriors are known: y ~ N(xβ, σ²), β ~ N(mean, σ² root rootᵀ), σ² ~ IG(a, b)."""
+    """A model with known tempered posteriors: y ~ N(xβ, σ²), β ~ N(mean, σ² root rootᵀ), σ² ~ IG(a, b).
+
+    `unconstrained` maps draws of β and σ to the flat vector.
+    """
 
     x: np.ndarray
     y: np.ndarray
@@ -106,6 +109,7 @@ class ConjugateForm:
     root: np.ndarray
     a: float
     b: float
+    unconstrained: Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -120,6 +124,7 @@ class Forecast:
         outcome_index: A label for each coordinate of each observation.
         levels: The names of the categories, if the response has any.
         doubts: What the user should be told.
+        present: Which observations are not masked; None if none is.
     """
 
     sites: Callable[[Any, Any], tuple[Site, ...]]
@@ -129,6 +134,7 @@ class Forecast:
     outcome_index: pd.Index
     levels: tuple[str, ...] = ()
     doubts: tuple[str, ...] = ()
+    present: np.ndarray | None = None
 
 
 class Predictor(abc.ABC):
@@ -172,6 +178,8 @@ class Problem:
         has_group_effects: Whether it is known that only the prior pins some parameters down.
         may_separate: Whether the likelihood's supremum may lie at infinity.
         noise_is_floored: Whether the priors are known to keep the noise from vanishing.
+        integral_effort: How many Normal rows' work a row takes under a beta or gamma loss.
+        held_scales: Residual scales from an earlier fit, to use in place of the pilot's.
         anchors: What the priors and coordinates took from the rows, to give to `bind` again.
         standardised: The blocks that are not in the user's units. `State.values` has them in those units.
         conjugate: The same model in closed form, if it has one.
@@ -195,6 +203,8 @@ class Problem:
     has_group_effects: bool = False
     may_separate: bool = False
     noise_is_floored: bool = False
+    integral_effort: int = 1
+    held_scales: tuple[np.ndarray | None, ...] | None = None
     anchors: Mapping[str, Any] | None = None
     standardised: tuple[str, ...] = ()
     conjugate: ConjugateForm | None = None

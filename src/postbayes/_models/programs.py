@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 from jax import Array
 
+from postbayes._distributions import integral_effort
 from postbayes._errors import DataError, ModelError, listing, plural, suggestion
 from postbayes._models import rows as row_checks
 from postbayes._models.problem import Blocks, Model, Predictor, Problem, RowOptions, State, element_names
@@ -79,7 +80,7 @@ def assemble(program: Program, options: RowOptions) -> Problem:
             f"The mask or scale of {listing(moving)} depends on a parameter, so its rows are not fixed."
         )
 
-    ys, counted = _observations(frozen, zeros)
+    ys, counted, efforts = _observations(frozen, zeros)
     for name, y in zip(program.sites, ys, strict=True):
         check_observed(name, y)
     shapes = [each.scale.shape for each in counted]
@@ -110,6 +111,7 @@ def assemble(program: Program, options: RowOptions) -> Problem:
         predictor=program.predictor,
         improper=program.improper,
         unassigned=program.unassigned,
+        integral_effort=max(map(int, efforts), default=1),
     )
 
 
@@ -162,9 +164,13 @@ def row_index(names: Sequence[str], shapes: Sequence[tuple[int, ...]]) -> pd.Ind
 
 
 @compiled
-def _observations(frozen: Frozen, blocks: Blocks) -> tuple[list[Array], tuple[Counted, ...]]:
+def _observations(frozen: Frozen, blocks: Blocks) -> tuple[list[Array], tuple[Counted, ...], list[int]]:
     state, counted = frozen(blocks)
-    return [jnp.asarray(site.y) for site in state.sites], counted
+    return (
+        [jnp.asarray(site.y) for site in state.sites],
+        counted,
+        [integral_effort(site.distribution) for site in state.sites],
+    )
 
 
 def _beside(

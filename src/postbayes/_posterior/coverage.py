@@ -29,5 +29,5 @@ def doubt(counts: dict[str, list[float]], prob: float) -> str | None:
     return (
         f"The model's {level:.0%} prediction intervals cover only {1 - outside / rows:.0%} of the fitted rows. They "
         "use the family's noise, which calibration does not correct, and a robust fit predicts an uncontaminated "
-        "row. Use a family with heavier tails or more dispersion."
+        "row. Use predict(conformal=True), or a family with heavier tails or more dispersion."
     )

@@ -15,6 +15,7 @@ from postbayes._errors import DataError, FitWarning, ModelError
 from postbayes._gibbs.values import flattened
 from postbayes._models.problem import Forecast, Predictor
 from postbayes._posterior import coverage, display, prediction
+from postbayes._posterior.conformal import Residuals
 from postbayes._posterior.source import Source
 from postbayes._runtime.compiling import float64
 from postbayes._updates.base import Fitted, Outcome
@@ -81,7 +82,13 @@ class Posterior:
         return pd.DataFrame(columns, index=pd.Index(names))
 
     def predict(
-        self, new: Any, prob: float = 0.95, *, mean: bool = False, seed: int | None = None
+        self,
+        new: Any,
+        prob: float = 0.95,
+        *,
+        mean: bool = False,
+        conformal: bool = False,
+        seed: int | None = None,
     ) -> pd.DataFrame:
         """Predict a new response for each row, on the scale of the formula's left side.
 
@@ -92,6 +99,9 @@ class Posterior:
             new: Rows in any form that `fit` takes. They need not hold the response.
             prob: The interval's probability.
             mean: Describe the mean response, without the noise of a single row.
+            conformal: Take the interval from the fitted rows' leave-one-out residuals. It then covers new
+                rows, outliers included, whether or not the family's noise is right: on average over rows
+                that are exchangeable with the fitted ones, and approximately, as the jackknife does.
             seed: By default that of the fit.
 
         Returns:
@@ -101,6 +111,15 @@ class Posterior:
         prob, seed = number("predict", "prob", prob, 0, 1), self._seed(seed)
         forecast = self._forecast(new, seed, response=False)
         kind, quantity = prediction.response_kind(forecast), self._outcome.predicts
+        if conformal:
+            if mean or kind != "number" or quantity == "decision":
+                raise ModelError(
+                    "Conformal intervals are for a new numeric response, not for a mean or a class."
+                )
+            table, doubt = self._residuals.intervals(forecast, prob, seed)
+            if doubt:
+                warnings.warn(doubt, FitWarning, stacklevel=2)
+            return table
         if kind == "category":
             return prediction.probability_table(forecast)
         if quantity == "response" and (mean or kind == "binary"):
@@ -128,6 +147,28 @@ class Posterior:
         """The log predictive density of each row, on the scale of the formula's left side. Higher is better."""
         self._require_distribution("log_score")
         return prediction.log_scores(self._forecast(data, self._seed(None), response=True))
+
+    def update(
+        self, more_data: Any, *, frequency: Any = None, cluster: Any = None, seed: int | None = None
+    ) -> "Posterior":
+        """The posterior of these rows together with the fitted ones.
+
+        It is a fit to all the rows, with this fit's priors, unit and formula state (centres, knots and
+        levels) frozen. A calibrated rate is found again. New levels of a group term get effects of their own.
+
+        Args:
+            more_data: For a formula, a table. For a NumPyro or PyMC model, a dict of the arrays that have a
+                value for each row; they are joined to the fitted ones along the first axis.
+            frequency: The new rows' frequencies, if those of the fit were given as an array.
+            cluster: Their clusters, likewise.
+            seed: By default that of this fit.
+        """
+        from postbayes._updating import updated
+
+        posterior = updated(self, more_data, {"frequency": frequency, "cluster": cluster}, self._seed(seed))
+        for message in posterior._info["warnings"]:
+            warnings.warn(message, FitWarning, stacklevel=2)
+        return posterior
 
     def plot(
         self,
@@ -198,6 +239,11 @@ class Posterior:
 
     def _repr_html_(self) -> str:
         return display.markup(self.summary(), self._outcome.weights, self._info)
+
+    @cached_property
+    def _residuals(self) -> Residuals:
+        with float64():
+            return Residuals.of(self._fitted("A conformal interval"), self._outcome.predicts == "response")
 
     @cached_property
     def _misses(self) -> dict[str, list[float]] | None:

@@ -64,10 +64,11 @@ def samples(forecast: Forecast, seed: int) -> np.ndarray:
 
 
 def log_scores(forecast: Forecast) -> pd.Series:
-    """The log of each row's density, averaged over the draws."""
+    """The log of each row's density, averaged over the draws. Masked rows are left out."""
     found = _by_block(forecast, _log_densities, None, None).ravel()
-    _refuse_undefined(np.isnan(found), forecast.index)
-    return pd.Series(found, forecast.index, name="log_score")
+    present = np.ones(found.size, dtype=bool) if forecast.present is None else forecast.present
+    _refuse_undefined(np.isnan(found) & present, forecast.index)
+    return pd.Series(found, forecast.index, name="log_score").loc[present]
 
 
 def response_kind(forecast: Forecast) -> str:
@@ -154,7 +155,7 @@ def _simulated(sites: Sites, key: Array) -> list[Array]:
     return found
 
 
-def _moment(distribution: dist.Distribution, name: str) -> Any:
+def moment(distribution: dist.Distribution, name: str) -> Any:
     """NaN where the distribution does not give it, which leaves it to the simulated values."""
     try:
         return (
@@ -173,7 +174,7 @@ def _response(sites: Sites, noise: tuple[Array, Array], position: Array) -> tupl
             type(distribution) is dist.Normal
         ):  # Evenly spread quantiles take most of the chance out of the interval.
             values[at] = distribution.loc + distribution.scale * ndtri(noise[1])
-    mean, variance = ([_moment(site.distribution, name) for site in sites] for name in ("mean", "variance"))
+    mean, variance = ([moment(site.distribution, name) for site in sites] for name in ("mean", "variance"))
     return _by_outcome(sites, mean), _by_outcome(sites, variance), _by_outcome(sites, values)
 
 

@@ -12,6 +12,7 @@ from postbayes._gibbs.task import Run, Task, prepare
 from postbayes._gibbs.values import row_weights
 from postbayes._models.problem import Problem
 from postbayes._updates.base import Fitted, Outcome, Predicts, Update
+from postbayes._updates.powers import choose_power
 from postbayes.losses._base import Loss, number
 from postbayes.losses._custom import Custom
 from postbayes.losses._density import Beta, Log, PowerLoss
@@ -109,7 +110,10 @@ def _gibbs(
             f'act on? Say so with fit(..., factors={{"{problem.unassigned[0]}": "prior"}}) or "data".'
         )
     run.progress.stage("Finding a start")
-    task = prepare(problem, loss, run)
+    if isinstance(loss, PowerLoss) and isinstance(loss.power, str):
+        task = choose_power(problem, loss, rate if isinstance(rate, float) else 1.0, run)
+    else:
+        task = prepare(problem, loss, run)
     start = task.pilot.start
     propriety.check_start(task, start)
     propriety.check_integrals(task, start[None])

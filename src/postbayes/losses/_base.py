@@ -83,6 +83,11 @@ class Scorer(eqx.Module):
         return jnp.ones_like(self(state))
 
     @property
+    def effort(self) -> int:
+        """How many Normal rows' work one row takes."""
+        return 1
+
+    @property
     def choices(self) -> dict[str, Any]:
         """What was taken from the data."""
         return {}
@@ -92,6 +97,11 @@ class SiteScorer(Scorer):
     """A loss on each observed site's distribution."""
 
     losses: tuple[Loss, ...]
+    _effort: int = eqx.field(static=True, default=1)
+
+    @property
+    def effort(self) -> int:
+        return self._effort
 
     def __call__(self, state: State) -> Array:
         return by_row(state.sites, [loss(*site) for loss, site in zip(self.losses, state.sites, strict=True)])

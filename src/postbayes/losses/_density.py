@@ -1,6 +1,7 @@
 """Losses that score the model's density: the log loss and its two robust relatives."""
 
-from typing import ClassVar
+from dataclasses import replace
+from typing import Any, ClassVar, Literal
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -25,14 +26,19 @@ class Log(Loss):
 class PowerLoss(LossWithUnit):
     """What the beta and gamma losses share: rows count by their density raised to a power."""
 
-    power: float
-    _is_slight: bool = eqx.field(static=True)
+    power: Any
+    _is_slight: bool = eqx.field(static=True, init=False)
     bounded: ClassVar[bool] = True
 
-    def __init__(self, power: float = 0.25, *, unit: ArrayLike | None = None) -> None:
-        self.power = number(type(self).__name__, "power", power, 0, 2, closed=True)
+    def __init__(
+        self, power: float | Literal["efficiency", "hyvarinen"] = 0.25, *, unit: ArrayLike | None = None
+    ) -> None:
+        name = type(self).__name__
+        if isinstance(power, str) and power not in ("efficiency", "hyvarinen"):
+            raise ModelError(f'{name}: power must be a number, "efficiency" or "hyvarinen", not {power!r}.')
+        self.power = power if isinstance(power, str) else number(name, "power", power, 0, 2, closed=True)
         self.unit = checked_unit(type(self).__name__, unit)
-        self._is_slight = self.power < 0.01
+        self._is_slight = not isinstance(self.power, str) and self.power < 0.01
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.power!r}{'' if self.unit is None else f', unit={self.unit!r}'})"
@@ -61,7 +67,9 @@ class PowerLoss(LossWithUnit):
         return power, log_density(distribution, y) + log_unit, log_integral
 
     def _bind(self, problem: Problem, scales: Scales) -> Scorer:
-        return Log()._bind(problem, scales) if self.power == 0 else super()._bind(problem, scales)
+        if self.power == 0:
+            return Log()._bind(problem, scales)
+        return replace(super()._bind(problem, scales), _effort=problem.integral_effort)
 
 
 class Beta(PowerLoss):
@@ -71,7 +79,9 @@ class Beta(PowerLoss):
 
     Attributes:
         power: $b$. 0 is the log loss; 0.25 keeps 94% efficiency for a Normal mean; 0.5 resists heavier
-            contamination. Some papers write $1 + b$.
+            contamination. Some papers write $1 + b$. `"efficiency"` takes the largest power that keeps
+            95% efficiency for this model's location. `"hyvarinen"` takes the one with the best Hyvärinen
+            score (Yonekura and Sugasawa 2023), at the cost of a fit for each power tried.
         unit: The density is taken in this unit of the response. By default it is the MAD of a robust
             fit's residuals, so that the posterior does not depend on the data's units. Papers use 1.
 

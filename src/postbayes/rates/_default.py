@@ -62,14 +62,24 @@ def rate_at_model(task: Task, theta: np.ndarray) -> float:
         return 1.0
     if isinstance(task.loss, Quantile):
         return _quantile_rate(task, theta[0], task.loss.level)
-    rng, sums = np.random.default_rng(0), np.zeros(2)
-    batch = int(np.clip(20_000 // len(task.problem.index), 1, 64))
-    for round_ in range(8):
-        points = theta[rng.integers(len(theta), size=batch)]
-        sums += _moments(task.objective, points, rng.choice([-1.0, 1.0], points.shape), np.int64(round_))
+    sums = model_moments(task, theta, np.ones(theta.shape[1]))
     if not (sums > 0).all():
         raise FitError(f"No rate calibrates {task.loss!r} under this model. Give a number as the rate.")
     return float(sums[0] / sums[1])
+
+
+def model_moments(task: Task, theta: np.ndarray, moving: np.ndarray) -> np.ndarray:
+    """Sums of gs, g² and s² over simulated rows, where g and s are the slopes of the loss and of the log loss.
+
+    The slopes are along random directions in the coordinates where `moving` is 1. The seed is fixed.
+    """
+    rng, sums = np.random.default_rng(0), np.zeros(3)
+    batch = int(np.clip(20_000 // len(task.problem.index), 1, 512))
+    for round_ in range(8):
+        points = theta[rng.integers(len(theta), size=batch)]
+        directions = moving * rng.choice([-1.0, 1.0], points.shape)
+        sums += _moments(task.objective, points, directions, np.int64(round_))
+    return sums
 
 
 def _quantile_rate(task: Task, theta: np.ndarray, level: float) -> float:
@@ -110,6 +120,6 @@ def _moments(objective: Objective, theta: Array, directions: Array, seed: Array)
             return objective.scorer(state), SiteScorer((Log(),) * len(sites))(state)
 
         slope, log_slope = jax.jvp(losses, (point,), (direction,))[1]
-        return jnp.array([objective.weights @ (slope * log_slope), objective.weights @ slope**2])
+        return jnp.array([slope * log_slope, slope**2, log_slope**2]) @ objective.weights
 
     return jax.vmap(one)(theta, directions, jax.random.split(jax.random.key(seed), len(theta))).sum(axis=0)

@@ -1,7 +1,7 @@
 """The few numbers that a regression's default priors, unit and coordinates take from its rows.
 
 Binding again with them gives the same priors and coordinates, even if the rough fit would now come out
-differently. Saved fits hold them under their fields' names, so a field whose meaning changes needs a new name.
+differently. Saved fits hold them under their fields' names, so a field with a new meaning needs a new name.
 """
 
 from collections.abc import Mapping

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from postbayes._distributions import SUMMED_EFFORT
 from postbayes._errors import DataError, ModelError, listing, plural, suggestion
 from postbayes._formulas import Design, Formula, Matrices
 from postbayes._models import rows as row_checks
 from postbayes._models.problem import ConjugateForm, Model, Pilot, Problem, RowOptions, element_names
 from postbayes._models.regression import anchors, naming, responses
 from postbayes._models.regression.families import FAMILIES
-from postbayes._models.regression.linear import Linear
+from postbayes._models.regression.linear import Coefficients, Linear
 from postbayes._models.regression.predictor import RegressionPredictor
 from postbayes._models.regression.priors import Priors
 from postbayes._models.regression.sketch import Sketch, sketch, standardise
@@ -40,9 +41,12 @@ def bind_regression(
         whole, formula.columns(list(whole), exclude=reserved), options, record
     )
     copies = None if options.frequency is None else frequency
-    design, built = Design.learn(formula, table, exclude=reserved, frequency=copies)
+    if held and "design" in held:
+        design, built = Design.from_json(held["design"]).extended(table)
+    else:
+        design, built = Design.learn(formula, table, exclude=reserved, frequency=copies)
     assert built.y is not None
-    levels = responses.learn_levels(built.y, family, design.response)
+    levels = tuple((held or {}).get("levels") or responses.learn_levels(built.y, family, design.response))
     y = responses.code(built.y, built.trials, family, design.response, levels)
     _check_response(y, design, built, family, levels, record)
 
@@ -92,21 +96,28 @@ def bind_regression(
         improper=tuple(priors.improper),
         levels=_groupings(design, built),
         has_group_effects=bool(design.groups),
+        integral_effort=SUMMED_EFFORT if family in ("binomial", "negative_binomial") else 1,
         may_separate=kind.is_discrete,
         noise_is_floored=not priors.chosen_by_user(kind.extras),
-        anchors=anchors.taken_from(columns, rough),
+        anchors=anchors.taken_from(columns, rough) | {"design": design.to_json(), "levels": list(levels)},
         standardised=("coefficients",),
         conjugate=_conjugate_form(linear, design, built),
     )
 
 
 def _conjugate_form(linear: Linear, design: Design, built: Matrices) -> ConjugateForm | None:
-    if linear.conjugate is None or linear.groups or linear.link != "identity":
+    if linear.conjugate is None or linear.groups or linear.link != "identity" or not linear.x.size:
         return None
     x = np.column_stack([np.ones(len(built.x)), built.x]) if design.intercept else built.x
     y = np.asarray(linear.y) - (0 if built.offset is None else built.offset)
     noise, root = linear.extras["sigma"].prior, np.linalg.inv(linear.conjugate.whiten)
-    return ConjugateForm(x, y, np.asarray(linear.conjugate.mean), root, noise.a, noise.b)
+    back = partial(_unconstrained, linear.coefficients, linear.extras["sigma"].shift)
+    return ConjugateForm(x, y, np.asarray(linear.conjugate.mean), root, noise.a, noise.b, back)
+
+
+def _unconstrained(block: Coefficients, shift: float, users: np.ndarray, sigma: np.ndarray) -> np.ndarray:
+    centred = np.column_stack([users[:, 0] + users @ block.centre, users[:, 1:]])
+    return np.column_stack([(centred * block.scale - block.origin) / block.step, np.log(sigma) - shift])
 
 
 def used_columns(regression: Regression, data: Any, options: RowOptions) -> pd.DataFrame:

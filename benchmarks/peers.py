@@ -1,0 +1,159 @@
+"""The posteriors of the speed benchmarks, written for NumPyro and nutpie without postbayes.
+
+Run as a script, it is the whole process that a NumPyro user would run: `python peers.py FILE.csv`.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pandas as pd
+from numpyro.infer import MCMC, NUTS, init_to_value
+
+POWER = 0.25
+CHAINS, DRAWS, WARM_UP = 4, 1000, 400
+
+Sampler = Callable[[int], np.ndarray]
+"""From a seed to draws shaped (chain, draw, coordinate)."""
+
+
+def boston_matrix(homes: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
+    """The predictors and the response, in the order of the formula."""
+    h = homes
+    columns = [h.nox**2, h.rm**2, h.age, np.log(h.dis), np.log(h.rad), h.tax, h.ptratio, np.log(h.lstat)]
+    return np.column_stack([*columns, h.crim, h.zn, h.indus, h.chas]), np.log(h.medv).to_numpy()
+
+
+def diamonds_matrix(stones: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
+    """The same for the diamonds."""
+    levels = pd.get_dummies(stones[["cut", "color", "clarity"]], drop_first=True, dtype=float)
+    return np.column_stack([np.log(stones.carat), levels, stones.depth, stones.table]), np.log(
+        stones.price
+    ).to_numpy()
+
+
+class BetaRegression:
+    """A Gaussian regression under the beta loss, on standardised predictors as a careful user would write it.
+
+    The vector holds the intercept at the predictors' means, the standardised slopes and log sigma. The
+    priors are N(0, 100²) on the coefficients in their own units and InverseGamma(1, 0.01) on sigma.
+    """
+
+    def __init__(self, x: np.ndarray, y: np.ndarray, unit: float, rate: float) -> None:
+        self.centre, self.scale = x.mean(axis=0), x.std(axis=0)
+        self.x = np.column_stack([np.ones(len(y)), (x - self.centre) / self.scale])
+        self.y, self.unit, self.rate = y, unit, rate
+        fit = np.linalg.lstsq(self.x, y)[0]
+        self.start = np.append(fit, np.log(np.std(y - self.x @ fit)))
+        self.anchor, self.warp = self.start, np.eye(self.start.size)
+
+    def losses(self, theta: Any) -> Any:
+        """Each row's beta loss, less a constant."""
+        log_peak = jnp.log(self.unit) - theta[-1] - np.log(2 * np.pi) / 2
+        z = (self.y - self.x @ theta[:-1]) * jnp.exp(-theta[-1])
+        return jnp.exp(POWER * log_peak) * ((1 + POWER) ** -1.5 - jnp.exp(-POWER / 2 * z**2) / POWER)
+
+    def calibrate(self) -> None:
+        """Apply the HC3 curvature adjustment. The peers are given it for free."""
+        total = jax.jit(lambda theta: self.losses(theta).sum())
+        gradient, hessian, theta = jax.jit(jax.grad(total)), jax.jit(jax.hessian(total)), self.start
+        for _ in range(30):
+            values, vectors = np.linalg.eigh(hessian(theta))
+            theta = theta - 0.7 * vectors @ (vectors.T @ gradient(theta) / np.abs(values))
+        root = np.linalg.cholesky(np.linalg.inv(hessian(theta)))
+
+        @jax.jit
+        def along(direction: Any) -> Any:
+            return jax.jvp(lambda at: jax.jvp(self.losses, (at,), (direction,))[1], (theta,), (direction,))
+
+        slopes, bends = map(np.array, zip(*map(along, root.T), strict=True))
+        slopes = slopes / (1 - np.clip(bends.sum(axis=0), 0, 0.75))
+        variances, axes = np.linalg.eigh(slopes @ slopes.T)
+        self.rate = theta.size / variances.sum()
+        self.warp = root @ (axes / np.sqrt(self.rate * variances)) @ axes.T @ np.linalg.inv(root)
+        self.anchor = self.start = np.asarray(theta)
+
+    def parameters(self, theta: Any) -> Any:
+        """The intercept, the slopes and sigma, in the data's units."""
+        slopes = theta[..., 1:-1] / self.scale
+        intercept = theta[..., :1] - (slopes @ self.centre)[..., None]
+        return jnp.concatenate([intercept, slopes, jnp.exp(theta[..., -1:])], axis=-1)
+
+    def log_density(self, theta: Any) -> Any:
+        """The log posterior of the vector."""
+        values = self.parameters(theta)
+        log_prior = -jnp.sum((values[:-1] / 100) ** 2) / 2 - theta[-1] - 0.01 / values[-1]
+        return log_prior - self.rate * self.losses(self.anchor + self.warp @ (theta - self.anchor)).sum()
+
+    def numpyro_model(self) -> None:
+        """The same, as a NumPyro model."""
+        theta = numpyro.sample("theta", dist.ImproperUniform(dist.constraints.real, (), self.start.shape))
+        numpyro.factor("posterior", self.log_density(theta))
+
+
+def numpyro_sampler(
+    model: Callable[[], None], start: dict[str, Any], **settings: Any
+) -> Callable[[int], dict[str, Any]]:
+    """NUTS with its chains in parallel, the whole run compiled once."""
+
+    @jax.pmap
+    def chain(key: Any) -> dict[str, Any]:
+        kernel = NUTS(model, init_strategy=init_to_value(values=start), **settings)
+        mcmc = MCMC(kernel, num_warmup=WARM_UP, num_samples=DRAWS, progress_bar=False)
+        mcmc.run(key)
+        return mcmc.get_samples()
+
+    return lambda seed: jax.tree.map(np.asarray, chain(jax.random.split(jax.random.key(seed), CHAINS)))
+
+
+def nutpie_sampler(posterior: BetaRegression) -> Sampler:
+    """nutpie with its low-rank mass matrix, on the model compiled from PyMC by Numba."""
+    import nutpie
+    import pymc as pm
+    import pytensor.tensor as pt
+
+    p = posterior
+    with pm.Model() as model:
+        theta = pm.Flat("theta", shape=p.start.size)
+        slopes = theta[1:-1] / p.scale
+        at = p.anchor + pt.dot(p.warp, theta - p.anchor)
+        z = (p.y - pt.dot(p.x, at[:-1])) * pt.exp(-at[-1])
+        peak = pt.exp(POWER * (np.log(p.unit) - at[-1] - np.log(2 * np.pi) / 2))
+        loss = peak * (len(p.y) * (1 + POWER) ** -1.5 - pt.exp(-POWER / 2 * z**2).sum() / POWER)
+        squares = (slopes**2).sum() + (theta[0] - pt.dot(slopes, p.centre)) ** 2
+        pm.Potential("posterior", -squares / 2e4 - theta[-1] - 0.01 * pt.exp(-theta[-1]) - p.rate * loss)
+    built = nutpie.compile_pymc_model(model, initial_points={"theta": p.start}, jitter_rvs=set())
+    settings = {
+        "chains": CHAINS,
+        "draws": DRAWS,
+        "tune": WARM_UP,
+        "adaptation": "low_rank",
+        "progress_bar": False,
+    }
+    return lambda seed: np.asarray(nutpie.sample(built, seed=seed + 1, **settings).posterior["theta"])
+
+
+def use_all_cores() -> None:
+    """Give NumPyro a device for each chain, and double precision. Call it before JAX starts."""
+    numpyro.set_host_device_count(CHAINS)
+    numpyro.enable_x64()
+
+
+if __name__ == "__main__":
+    use_all_cores()
+    boston = BetaRegression(*boston_matrix(pd.read_csv(sys.argv[1])), unit=0.14, rate=1.0)
+    strategy = init_to_value(values={"theta": boston.start})
+    run = MCMC(
+        NUTS(boston.numpyro_model, dense_mass=True, init_strategy=strategy),
+        num_warmup=WARM_UP,
+        num_samples=DRAWS,
+        num_chains=CHAINS,
+        progress_bar=False,
+    )
+    run.run(jax.random.key(0))
+    run.print_summary()

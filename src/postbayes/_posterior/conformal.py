@@ -1,0 +1,92 @@
+"""Prediction intervals from leave-one-out residuals, which do not trust the family's noise."""
+
+import math
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+from jax import Array
+
+from postbayes._errors import DataError, ModelError, plural
+from postbayes._gibbs.leave_out import leave_one_out, thinned
+from postbayes._models.problem import Forecast, Model
+from postbayes._posterior import prediction
+from postbayes._runtime.compiling import compiled
+from postbayes._updates.base import Fitted
+from postbayes.losses._base import by_row
+
+
+@dataclass(frozen=True)
+class Residuals:
+    """The fitted rows' leave-one-out residuals, in rising order.
+
+    Attributes:
+        values: The residuals, each divided by the family's sd for its row if `is_scaled`.
+        copies: How many rows each stands for.
+        is_scaled: Whether intervals should widen where the family's noise does, as for counts.
+        least: The smallest value that the response can take.
+        unreliable: The share of rows whose residual may be understated.
+    """
+
+    values: np.ndarray
+    copies: np.ndarray
+    is_scaled: bool
+    least: float
+    unreliable: float
+
+    @classmethod
+    def of(cls, fitted: Fitted, has_noise: bool) -> "Residuals":
+        """Leave out each row, or each cluster if the fit has them."""
+        problem = fitted.task.problem
+        present = problem.frequency > 0
+        if len(problem.y) != 1 or problem.y[0].size != present.size:
+            raise ModelError("Conformal intervals need one observed site, with one number a row.")
+        left = leave_one_out(fitted.task, fitted.objective, fitted.theta, score=False, tails=False)
+        values = (problem.y[0].ravel() - left.centre)[present]
+        if not np.isfinite(values).all():
+            raise ModelError("Conformal intervals need a distribution with a mean to measure residuals from.")
+        variances, least = zip(
+            *(_noise(problem.model, each) for each in thinned(fitted.theta, 64)), strict=True
+        )
+        sd = np.sqrt(np.mean(variances, axis=0))[present]
+        is_scaled = bool(has_noise and np.all((sd > 0) & (sd < np.inf)) and np.ptp(sd) > 1e-9 * sd.max())
+        values = values / sd if is_scaled else values
+        order, copies = np.argsort(values), problem.frequency[present]
+        unreliable = float(np.average(left.unreliable[present], weights=copies))
+        return cls(values[order], copies[order], is_scaled, float(np.min(least)), unreliable)
+
+    def intervals(self, forecast: Forecast, prob: float, seed: int) -> tuple[pd.DataFrame, str | None]:
+        """The table that `predict` gives, and a doubt about it if there is one."""
+        count = int(self.copies.sum())
+        outside = math.floor((count + 1) * (1 - prob) / 2 + 1e-9)
+        if not outside:
+            raise DataError(
+                f"A {100 * prob:g}% conformal interval needs at least {math.ceil(2 / (1 - prob) - 1 - 1e-9)} rows, "
+                f"and the fit has {plural(count, 'row')}. Ask for a lower prob."
+            )
+        low, high = self.values[np.searchsorted(np.cumsum(self.copies), [outside, count + 1 - outside])]
+        table, width = prediction.interval_table(forecast, "centre", prob, seed), 1.0
+        if self.is_scaled:
+            width = np.sqrt(
+                prediction.interval_table(forecast, "response", prob, seed)["sd"] ** 2 - table["sd"] ** 2
+            )
+        table["sd"] = width * np.sqrt(np.average(self.values**2, weights=self.copies))
+        table["lower"], table["upper"] = (
+            np.maximum(table["mean"] + width * each, self.least) for each in (low, high)
+        )
+        doubt = (
+            f"{self.unreliable:.0%} of the rows are too influential for their leave-one-out residuals to be "
+            "trusted, so these conformal intervals may be too narrow."
+        )
+        return table, doubt if self.unreliable > max(0.02, (1 - prob) / 2) else None
+
+
+@compiled
+def _noise(model: Model, theta: Array) -> tuple[Array, Array]:
+    """Each row's variance, and the lower end of the support."""
+    sites = model(theta).sites
+    least = getattr(sites[0].distribution.support, "lower_bound", -jnp.inf)
+    return by_row(sites, [prediction.moment(sites[0].distribution, "variance")]), jnp.min(
+        jnp.asarray(least, float)
+    )

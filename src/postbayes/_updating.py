@@ -1,0 +1,100 @@
+"""Add rows to a fit."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from postbayes._errors import DataError, ModelError, listing, suggestion
+from postbayes._fit import fit_quietly
+from postbayes._gibbs.values import log_priors
+from postbayes._models.numpyro_model import arrays
+from postbayes._models.problem import Problem
+from postbayes._models.rows import per_row
+from postbayes._posterior.posterior import Posterior
+from postbayes._runtime.compiling import float64
+from postbayes._tables import as_table
+from postbayes.losses._custom import Custom
+
+
+def updated(posterior: Posterior, more: Any, beside: Mapping[str, Any], seed: int) -> Posterior:
+    """Fit the old rows and the new together. `beside` holds the new rows' frequencies and clusters."""
+    fitted, source = posterior._fitted("update"), posterior._source
+    if source is None or source.update is None:
+        raise ModelError(f"update needs {posterior._info['update']} itself. Use load(path, update=...).")
+    if isinstance(fitted.task.loss, Custom) and not fitted.task.loss.per_row:
+        raise ModelError("update needs a loss that is a sum over rows. Fit all the rows at once instead.")
+    problem = fitted.task.problem
+    is_table = isinstance(source.data, pd.DataFrame)
+    if is_table:
+        more = as_table(more, columns=list(source.data))
+    data = _joined_tables(source.data, more) if is_table else _joined_arrays(source.data, more, problem)
+
+    options = dict(vars(source.options))
+    for argument, given in beside.items():
+        before = options[argument]
+        if (given is None) != (before is None or isinstance(before, str)):
+            raise DataError(
+                f"Give update the new rows' {argument} if, and only if, the fit had it as an array."
+            )
+        if given is not None:
+            if is_table:
+                before, given = (
+                    per_row(argument, before, source.data.index),
+                    per_row(argument, given, more.index),
+                )
+            options[argument] = pd.concat([pd.Series(before), pd.Series(given)]).to_numpy()
+
+    result = fit_quietly(
+        source.model,
+        data,
+        source.update,
+        draws=posterior._info["draws"],
+        seed=seed,
+        engine=source.engine,
+        earlier=fitted.task,
+        **options,
+    )
+    if not is_table and _prior_moved(problem, result._fitted("update").task.problem, fitted.theta[:4]):
+        doubt = (
+            "The model's prior depends on the data, so it has changed with the new rows and is not frozen."
+        )
+        return replace(result, _info={**result._info, "warnings": [*result._info["warnings"], doubt]})
+    return result
+
+
+def _joined_tables(old: pd.DataFrame, new: pd.DataFrame) -> pd.DataFrame:
+    """Rows keep their labels, unless both tables merely count from 0."""
+    is_counted = all(each.index.equals(pd.RangeIndex(len(each))) for each in (old, new))
+    return pd.concat([old, new], ignore_index=is_counted)
+
+
+def _joined_arrays(old: Mapping[str, Any], more: Any, problem: Problem) -> dict[str, Any]:
+    """Join the arrays that are as long as the observations. The other entries must stay as they are."""
+    lengths = {len(y) for y in problem.y if y.ndim} or {len(problem.index)}
+    joined, new = dict(old), arrays(more)
+    by_row = [name for name, each in old.items() if np.ndim(each) and len(each) in lengths]
+    if not set(new) & set(by_row):
+        raise DataError(
+            f"update needs new values of the arrays that have one for each row: {listing(by_row)}."
+        )
+    for name, value in new.items():
+        if name not in old:
+            raise DataError(f'The fitted data have no "{name}". {suggestion(name, old)}')
+        if name in by_row and np.ndim(value) and np.shape(value)[1:] == np.shape(old[name])[1:]:
+            joined[name] = np.concatenate([old[name], value])
+        elif name in by_row or not np.array_equal(value, old[name]):
+            raise DataError(
+                f'"{name}" cannot be joined to the fitted one, of shape {np.shape(old[name])}. Pass only arrays with '
+                "a value for each new row; a model that takes the number of rows should use len() of one of them."
+            )
+    return joined
+
+
+def _prior_moved(before: Problem, after: Problem, theta: np.ndarray) -> bool:
+    if before.model.layout != after.model.layout:
+        return False  # New latent values have come with the rows, so there is nothing to compare.
+    with float64():
+        return not np.allclose(log_priors(before.model, theta), log_priors(after.model, theta), rtol=1e-9)
