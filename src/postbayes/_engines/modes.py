@@ -70,7 +70,8 @@ class Mode:
 def derivatives(target: Target, theta: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
     """The log density, its gradient and minus its Hessian; the first is -inf if any is not finite."""
     height, slope, curvature = _derivatives(target, theta)
-    finite = np.isfinite(height + slope.sum() + curvature.sum())
+    with np.errstate(all="ignore"):
+        finite = np.isfinite(height + slope.sum() + curvature.sum())
     return float(height) if finite else -np.inf, slope, curvature
 
 
