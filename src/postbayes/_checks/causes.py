@@ -11,7 +11,7 @@ from typing import Literal
 import jax
 import numpy as np
 from jax import Array
-from scipy.special import bdtrc, ndtr, ndtri
+from scipy.special import ndtri
 
 from postbayes._checks.ordinary import Ordinary
 from postbayes._engines import modes
@@ -25,7 +25,9 @@ from postbayes._runtime.compiling import compiled
 from postbayes.losses._density import Beta
 
 _MOST_PREDICTORS = 64
-_SHOULDER = 2.3
+_JOINED = 1.6
+"""Far rows that begin within this many times the largest other score continue the bulk's tail."""
+
 _ABSURD = 25
 """So many local standard deviations are more than uneven noise explains."""
 
@@ -35,7 +37,8 @@ class Cause:
     """Why the model misfits.
 
     Attributes:
-        kind: `shape` if the bulk of the rows does not describe their mean; `spread` if the noise is uneven;
+        kind: `shape` if the bulk of the rows does not describe their mean; `spread` if the noise is uneven
+            or too large;
             `other` if no cause was found.
         text: A sentence that says so.
         remedy: A change to the model that would remove it.
@@ -67,13 +70,16 @@ def diagnose(ordinary: Ordinary, *, has_outlying: bool) -> Cause:
         return Cause(
             "shape", "The counts are overdispersed, even in their bulk.", "use a negative or beta binomial"
         )
+    used = np.isfinite(scores) & ~discrete
+    if sd := _excess_noise(scores[used & ~far], frequency[used & ~far]):
+        text = f"Even the bulk of the rows has at least {sd:.1f} times the noise that the model allows."
+        return Cause("spread", text, "let the model estimate its noise")
     if side := _skewed_side(scores, far, frequency):
         remedy = 'transform the response, as in log(y), or use a family such as "lognormal" or "gamma"'
         return Cause("shape", f"The residuals are skewed to the {side}, even in their bulk.", remedy)
     if gathered := shape.gathering(problem, np.abs(scores) > 4.3):
         text = f"One level is noisier than the rest: {gathered.replace('discounted', 'far')}."
         return Cause("shape", text, "let the noise differ by level")
-    used = np.isfinite(scores) & ~discrete
     features = list(_features(problem, theta, used)) if used.any() else []
     if (feature := _noise_follows(features, scores[used], far[used], frequency[used])) is not None:
         absurd = np.zeros_like(far)
@@ -106,15 +112,26 @@ def _robust_fit(ordinary: Ordinary) -> np.ndarray | None:
     return mode.theta if mode.is_peak else None
 
 
+def _excess_noise(scores: np.ndarray, frequency: np.ndarray) -> float | None:
+    """The robust sd of the scores, if it is clearly above 1, as it can be when the model fixes the noise."""
+    if not scores.size:
+        return None
+    sd = np.quantile(np.abs(scores), 0.5, weights=frequency, method="inverted_cdf") / 0.6745
+    return float(sd) if sd > max(1.2, 1 + 3.5 / np.sqrt(frequency.sum())) else None
+
+
 def _skewed_side(scores: np.ndarray, far: np.ndarray, frequency: np.ndarray) -> str | None:
-    """A slight lean counts too, if the far rows lie on its side and are joined to the bulk by many others."""
+    """The side to which the bulk leans.
+
+    A slight lean counts if the far rows continue its tail on that side, and only a plain one if a gap cuts
+    them off.
+    """
     skew, error = shape.skewness(scores, frequency)
-    leaning = np.sign(skew) * scores
-    shoulder = int(frequency @ ((leaning > _SHOULDER) & ~far))
-    is_joined = bdtrc(shoulder - 1, int(frequency @ np.isfinite(scores)), ndtr(-_SHOULDER)) < 0.1
-    is_joined &= _gap(scores, far) < 2
-    is_tail = is_joined and frequency @ (far & (leaning > 0)) > 3 * frequency @ (far & (leaning < 0))
-    if abs(skew) > max(shape.LEAST_SKEW, (1.3 if is_tail else 2.8) * error):
+    along, against = (frequency @ (far & (sign * skew * scores > 0)) for sign in (1, -1))
+    is_cut_off = far.any() and _gap(scores, far) > _JOINED
+    if abs(skew) > max(
+        shape.LEAST_SKEW, (3.5 if is_cut_off else 0.8 if along > 3 * against else 2.8) * error
+    ):
         return "right" if skew > 0 else "left"
     return None
 
@@ -155,7 +172,7 @@ def _noise_follows(
     if (gap := _gap(scores, far)) < 2.2:
         every = strengths(np.ones_like(far))
         evidence = np.maximum(evidence, np.abs(every) * (near * np.sign(every) > 1))
-    level = 0.05 if gap < 1.6 else 0.005  # Rows that only continue the bulk's tail make a weak case.
+    level = 0.05 if gap < _JOINED else 0.005
     needed = max(0.1 * np.sqrt(weights.sum()), -ndtri(level / 2 / len(features)))
     return features[np.argmax(evidence)] if evidence.max() > needed else None
 

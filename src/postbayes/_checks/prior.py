@@ -9,6 +9,7 @@ from jax import Array
 from scipy.special import ndtri, softmax, xlogy
 
 from postbayes._checks.findings import Finding, inapplicable
+from postbayes._checks.ordinary import is_sandwiched
 from postbayes._checks.parameters import gradients, parameters
 from postbayes._engines import modes
 from postbayes._engines.target import log_densities
@@ -19,6 +20,7 @@ from postbayes._models.problem import Model
 from postbayes._runtime.compiling import compiled
 from postbayes._runtime.parallel import block_size, in_blocks
 from postbayes._updates.base import Fitted
+from postbayes.losses._density import Log
 
 _NAME = "prior sensitivity"
 _SENSITIVE = 0.05
@@ -48,19 +50,26 @@ def examine(fitted: Fitted, draws: Mapping[str, np.ndarray]) -> Finding:
     moved = np.array(kept)[np.argsort(-by_prior)[: np.sum(by_prior >= _SENSITIVE)]]
     by_data = sensitivity(values[:, moved], log_densities(fitted.objective.but(with_prior=0.0), fitted.theta))
     names = [names[at] for at in moved]
+    return _explained(fitted, worst, names, by_data)
+
+
+def _explained(fitted: Fitted, worst: float, names: list[str], by_data: np.ndarray) -> Finding:
+    """Why the prior moves these parameters, given how much the data term does."""
     if apart := {name: gap for name, gap in _conflicts(fitted).items() if name in names}:
         text = (
-            f"The prior conflicts with the data for {listing(apart, 4)}: they lie up to {max(apart.values()):.1f} "
-            "standard errors apart, and the posterior agrees with neither. Check the prior's centre and units, "
-            "widen it, or give it heavier tails."
+            f"The prior conflicts with the data for {listing(apart, 4)}: they lie up to "
+            f"{max(apart.values()):.1f} standard errors apart. Check the prior's centre and units, widen it, "
+            "or give it heavier tails."
         )
         return Finding(_NAME, worst, "warn", text)
     if decided := [name for name, each in zip(names, by_data, strict=True) if each < _SENSITIVE]:
-        text = (
-            f"The prior decides {listing(decided, 4)} more than the data do. Make sure that you believe it."
-        )
+        text = f"The prior decides {listing(decided, 4)} more than the data do. Be sure that you believe it."
         return Finding(_NAME, worst, "warn", text)
-    text = f"The prior is influential for {listing(names, 4)}. Make sure that you believe it, or try a wider one."
+    text = f"The prior is influential for {listing(names, 4)}"
+    is_widened = isinstance(fitted.task.loss, Log) and is_sandwiched(fitted)
+    if is_widened and worst * fitted.objective.rate < _SENSITIVE:
+        return Finding(_NAME, worst, "note", f"{text}, since calibration has made the data count for less.")
+    text += ". Be sure that you believe it, or try a wider one."
     return Finding(_NAME, worst, "warn" if worst >= 2 * _SENSITIVE else "note", text)
 
 
