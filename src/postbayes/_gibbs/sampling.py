@@ -11,6 +11,7 @@ from postbayes._engines import convergence, independence, nuts, smc
 from postbayes._engines.proposals import Student
 from postbayes._engines.target import CHAINS, Sample, log_densities
 from postbayes._errors import FitError, listing
+from postbayes._gibbs import conjugate
 from postbayes._gibbs.landscape import Landscape
 from postbayes._gibbs.objective import Objective
 from postbayes._gibbs.pilots import row_losses
@@ -99,6 +100,8 @@ def _engines(
     task: Task, objective: Objective, landscape: Landscape, start: np.ndarray, draws: int
 ) -> Iterator[Callable[[], Sample | None]]:
     run, peaks = task.run, landscape.peaks
+    if run.engine == "auto":
+        yield lambda: conjugate.sample(task, objective, draws)
     components = [Student(peak.theta, 1.2 * peak.root, 5.0) for peak in peaks]
     shares = softmax([peak.log_mass for peak in peaks]) + 0.5 / len(peaks) if peaks else np.zeros(0)
     if landscape.plateau is not None:
