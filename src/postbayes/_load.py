@@ -47,7 +47,7 @@ def load(
         update: The update that was fitted, only if its loss is `Custom` or a class of your own.
 
     Raises:
-        DataError: If the file is missing, damaged, newer or no saved fit, or the rows are not the fitted ones.
+        DataError: If the file is missing, damaged, newer or no saved fit, or the rows are other rows.
         ModelError: If the model is not the fitted one.
     """
     with float64():
@@ -85,7 +85,7 @@ def _saved(draws: dict[str, np.ndarray], record: dict[str, Any], model: Any, dat
     is_stored = rows is not None and data is None
     if data is not None or (stored["kind"] == "pymc" and model is not None and rows is None):
         data = _copied(stored, model, data, record["options"], rows)
-    elif is_stored:
+    elif rows is not None:
         data = rows["data"]
     for argument in ("frequency", "cluster"):
         if column := record["options"][argument]:

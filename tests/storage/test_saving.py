@@ -246,7 +246,7 @@ def test_a_function_model_is_passed_again_and_a_wrong_one_refused(table, path):
 
 
 def test_a_file_of_format_1_still_opens():
-    """It holds Robust() on the 24 phones rows, with 200 draws. Never write it again: users have files like it."""
+    """Robust() on the 24 phones rows, with 200 draws. Never write it again: users have files like it."""
     posterior = pb.load(Path(__file__).with_name("format-1.nc"))
     draws = posterior.draws
 

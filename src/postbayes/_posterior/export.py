@@ -80,8 +80,8 @@ def tree(posterior: "Posterior", matrices: bool | None) -> xr.DataTree:
     size = 8 * len(wanted) * len(fitted.theta) * np.count_nonzero(problem.frequency)
     if matrices is None and size > _MOST_BYTES:
         attrs["left_out"] = (
-            f"{' and '.join(wanted)} would take {size / 1e9:.1f} GB, with a value for each draw and row. Pass "
-            "log_likelihood=True to compute that, or log_likelihood=False to leave it out without this warning."
+            f"{' and '.join(wanted)} would take {size / 1e9:.1f} GB, with a value for each draw and row. "
+            "Pass log_likelihood=True to compute that, or False to leave it out without this warning."
         )
         warnings.warn(attrs["left_out"], FitWarning, stacklevel=3)
     elif matrices is None or matrices:
@@ -192,7 +192,7 @@ def log_priors(problem: Problem, theta: np.ndarray) -> dict[str, np.ndarray]:
 
 
 @compiled
-def log_densities(model: Model, theta: Array) -> Array:
+def log_densities(model: Model, theta: Any) -> Array:
     """The plain log density of each row at each draw."""
 
     def at(each: Array) -> Array:
@@ -203,7 +203,7 @@ def log_densities(model: Model, theta: Array) -> Array:
 
 
 @compiled
-def losses(objective: Objective, theta: Array) -> Array:
+def losses(objective: Objective, theta: Any) -> Array:
     """The loss of each row at each draw, as the posterior reads it."""
     return jax.vmap(objective.losses)(theta)
 

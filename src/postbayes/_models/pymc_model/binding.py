@@ -26,8 +26,8 @@ def bind(model: Any, data: Any, options: RowOptions, record: Record) -> Problem:
         names = [each for each in (options.frequency, options.cluster) if isinstance(each, str)]
         spare = {name: data[name] for name in names if name in data and name not in model.named_vars}
         data = {name: each for name, each in data.items() if name not in spare}
-    data = graphs.data_values(model, data)
-    values = graphs.shared_values(model, data)
+    held = graphs.data_values(model, data)
+    values = graphs.shared_values(model, held)
     roles = programs.roles([each.name for each in model.potentials], options)
     observed = [each.name for each in model.observed_RVs]
     factors = [name for name, role in roles.items() if role == "data"]
@@ -48,8 +48,8 @@ def bind(model: Any, data: Any, options: RowOptions, record: Record) -> Problem:
             shapes,
             [each.name for each in named],
             observed + factors,
-            data | spare,
-            predictor(model, data, tuple(observed)) if observed else None,
+            held | spare,
+            predictor(model, held, tuple(observed)) if observed else None,
             tuple(
                 each.name
                 for each in model.free_RVs
@@ -135,17 +135,17 @@ def _refuse_unfittable(model: Any) -> None:
         name = variable.name.removesuffix("_unobserved")
         if name != variable.name and f"{name}_observed" in model.named_vars:
             raise ModelError(
-                f'"{name}" has missing values, which PyMC imputes as parameters with no prior of their own. '
+                f'"{name}" has missing values, which PyMC imputes as parameters with no prior. '
                 "Leave those rows out."
             )
         if not variable.dtype.startswith("float"):
             raise ModelError(
-                f'"{variable.name}" is a discrete latent variable. Sum it out, as pm.Mixture does for a mixture; '
+                f'"{variable.name}" is a discrete latent variable. Sum it out, as pm.Mixture does; '
                 "or, if it is the response, give it observed values."
             )
         if variable.dtype != "float64":
             raise ModelError(
-                f'"{variable.name}" is {variable.dtype}, and postbayes computes in float64. Build the model with '
+                f'"{variable.name}" is {variable.dtype}, but postbayes needs float64. Build the model with '
                 'pytensor.config.floatX = "float64".'
             )
     for variable in [*model.basic_RVs, *model.potentials, *model.deterministics]:

@@ -74,7 +74,7 @@ _FAMILIES = {family.rv_type: family for family in _MAKERS}
 
 
 def translated(variable: Any) -> tuple[Maker, list[Any]] | None:
-    """How to make a random variable's distribution, and the graphs of its parameters; None if it is unknown."""
+    """How to make a variable's distribution, and the graphs of its parameters; None if it is unknown."""
     node = variable.owner
     if (family := _FAMILIES.get(type(node.op))) is None:
         return None

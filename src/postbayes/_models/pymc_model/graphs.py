@@ -6,31 +6,35 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 import pandas as pd
-import pytensor
 import pytensor.tensor as pt
 from pymc.pytensorf import constant_fold
 from pytensor.compile import mode
 from pytensor.compile.sharedvalue import SharedVariable
-from pytensor.graph import FunctionGraph, ancestors, clone_replace
+from pytensor.configdefaults import config
+from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.replace import clone_replace
+from pytensor.graph.traversal import ancestors
 
 from postbayes._errors import DataError, Error, ModelError, listing, suggestion
 from postbayes._runtime.compiling import TRACING, float64
 
 _DISPATCH = "pytensor.link.jax.dispatch"
 
-Values = dict[Any, np.ndarray]
+Values: TypeAlias = dict[Any, np.ndarray]
 """A value for each shared variable."""
 
 
 def data_values(model: Any, given: Any) -> dict[str, np.ndarray]:
     """A copy of each `pm.Data`'s value: the one given, or else the one that it holds now."""
     held = {
-        each.name: np.array(each.get_value()) for each in model.data_vars if isinstance(each, SharedVariable)
+        str(each.name): np.array(each.get_value())
+        for each in model.data_vars
+        if isinstance(each, SharedVariable)
     }
     return held | checked_data(held, given)
 
@@ -78,10 +82,10 @@ def shared_values(model: Any, data: Mapping[str, np.ndarray]) -> Values:
         if isinstance(length := model.dim_lengths.get(dim), SharedVariable):
             if len(set(by_name.values())) > 1:
                 raise DataError(
-                    f'{listing(by_name)} share the dimension "{dim}", but have lengths {list(by_name.values())}. '
-                    "Give new values for all of them."
+                    f'{listing(by_name)} share the dimension "{dim}", but have lengths '
+                    f"{list(by_name.values())}. Give new values for all of them."
                 )
-            values[length] = np.array(max(by_name.values()), dtype=length.dtype)
+            values[length] = np.array(max(by_name.values()), dtype=length.type.dtype)
     return values
 
 
@@ -109,7 +113,7 @@ def reads(graphs: Sequence[Any], blockers: Sequence[Any] = ()) -> set[Any]:
 @contextmanager
 def converting() -> Iterator[None]:
     """Make PyTensor's JAX backend available, and report its faults as the model's."""
-    with TRACING, _backend(), float64(), warnings.catch_warnings(), pytensor.config.change_flags(cxx=""):
+    with TRACING, _backend(), float64(), warnings.catch_warnings(), config.change_flags(cxx=""):
         warnings.filterwarnings("ignore", message="Skipping .* Op")
         try:
             yield
@@ -145,8 +149,10 @@ def _backend() -> Iterator[None]:
 
 
 def _with_constants(graphs: Sequence[Any], values: Values) -> list[Any]:
-    constants = {
-        each: pt.constant(np.array(values[each] if each in values else each.get_value()), dtype=each.dtype)
+    constants: dict[Any, Any] = {
+        each: pt.constant(
+            np.array(values[each] if each in values else each.get_value()), dtype=each.type.dtype
+        )
         for each in ancestors(graphs)
         if isinstance(each, SharedVariable) and isinstance(each.type, pt.TensorType)
     }

@@ -89,7 +89,7 @@ class PyMCPredictor(Predictor):
                 )
 
     def _substitution(
-        self, latent: list[Any], draws: Mapping[str, np.ndarray], values: graphs.Values
+        self, latent: list[Any], draws: Mapping[str, np.ndarray], values: dict[Any, np.ndarray]
     ) -> tuple[dict[str, Any], sites.Substitution]:
         """An input for each latent variable, on the user's scale. One that the loss never read is 1."""
         stand_ins = {each: each.type() for each in self.model.free_RVs}
@@ -98,8 +98,8 @@ class PyMCPredictor(Predictor):
                 stand_ins[variable] = pt.as_tensor(np.ones(shape))
             elif shape != draws[variable.name].shape[1:]:
                 raise DataError(
-                    f'"{variable.name}" was fitted with shape {draws[variable.name].shape[1:]}, but has shape '
-                    f"{shape} for the new data, so its draws do not apply to them."
+                    f'"{variable.name}" was fitted with shape {draws[variable.name].shape[1:]}, but has '
+                    f"shape {shape} for the new data, so its draws do not apply to them."
                 )
         inputs = {each.name: stand_ins[each] for each in latent if each.name in draws}
         stand_ins |= {each: self.model.rvs_to_values[each] for each in self.model.observed_RVs}
@@ -109,8 +109,8 @@ class PyMCPredictor(Predictor):
 def _unobserved_graphs(variable: Any, substitution: sites.Substitution) -> dict[str, Any]:
     if (known := distributions.translated(variable)) is None:
         raise ModelError(
-            f'postbayes knows only the log density of "{variable.name}" ({type(variable.owner.op).__name__}), so '
-            "it gives log_score but cannot predict. Use pm.sample_posterior_predictive on to_arviz()."
+            f'Only the log density of "{variable.name}" ({type(variable.owner.op).__name__}) is known, '
+            "so the fit gives log_score but cannot predict. Use pm.sample_posterior_predictive on to_arviz()."
         )
     size = variable.owner.op.size_param(variable.owner)
     rows = variable.ndim - variable.owner.op.ndim_supp
@@ -119,7 +119,7 @@ def _unobserved_graphs(variable: Any, substitution: sites.Substitution) -> dict[
 
 
 def _unobserved_site(variable: Any, found: Mapping[str, Any]) -> Site:
-    """New rows: as many as the parameters have, since the declared size is often that of the fitted response."""
+    """As many new rows as the parameters have, since the declared size is often the fitted response's."""
     inner, node = sites.distribution(variable, found["parameters"]), variable.owner
     shape = [int(each) for each in found["size"]]
     for parameter, core in zip(node.op.dist_params(node), node.op.ndims_params, strict=True):

@@ -61,8 +61,8 @@ def site(variable: Any, found: Mapping[str, Any]) -> Site:
     rows = np.shape(y)[: np.ndim(y) - len(inner.event_shape)]
     if not _fits(inner.batch_shape, rows):
         raise DataError(
-            f'The observed variable "{variable.name}" has rows of shape {rows}, but its distribution has shape '
-            f"{inner.batch_shape}. Make the shapes agree."
+            f'The observed variable "{variable.name}" has rows of shape {rows}, but its distribution has '
+            f"shape {inner.batch_shape}. Make the shapes agree."
         )
     if not isinstance(y, jax.core.Tracer):  # pyright: ignore[reportAttributeAccessIssue]
         programs.check_observed(variable.name, np.asarray(y), inner.support)

@@ -56,14 +56,16 @@ def read(path: Any) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
             "If it is ArviZ's, open it with arviz.from_netcdf."
         )
     raise DataError(
-        f'"{path}" is a saved fit of format {version}, and this release reads format {FORMAT}. Upgrade postbayes.'
+        f'"{path}" is a saved fit of format {version}, and this release reads format {FORMAT}. '
+        "Upgrade postbayes."
     )
 
 
 def damaged(path: Any) -> DataError:
     """The error for a file that is not as it was written."""
     return DataError(
-        f'"{path}" is damaged: it was cut short or changed after it was saved. Copy it again, or repeat the fit.'
+        f'"{path}" is damaged: it was cut short or changed after it was saved. '
+        "Copy it again, or repeat the fit."
     )
 
 

@@ -99,7 +99,7 @@ class Saved:
             raise self._differs("The model has other observed sites")
         task = prepare(replace(problem, pilot=pilot), self.loss, run)
 
-        labels, present = self.record["weights"].index, np.count_nonzero(task.problem.frequency)
+        labels, present = self.record["weights"].index, int(np.count_nonzero(task.problem.frequency))
         if present != len(labels):
             raise self._differs(f"There are {plural(present, 'row')} where {len(labels):,} were fitted")
         if task.problem.model.size != stored["theta"].shape[1]:

@@ -100,7 +100,7 @@ def _fit(posterior: "Posterior") -> dict[str, Any]:
 
 
 def _per_row(given: Any, argument: str) -> dict[str, Any] | None:
-    """The column in which to find `frequency` or `cluster`. An array is data, and is stored only with the rows."""
+    """The column in which to find `frequency` or `cluster`. An array is stored only with the rows."""
     if given is None:
         return None
     name = given if isinstance(given, str) else getattr(given, "name", None)

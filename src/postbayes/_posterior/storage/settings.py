@@ -26,7 +26,7 @@ _HOMES: dict[str, tuple[Any, type]] = {
 
 
 def written(setting: Any) -> dict[str, Any] | None:
-    """The stored form of a setting, or None if reading that would not give it back, as with a user's function."""
+    """A setting's stored form, or None if reading would not give it back, as with a user's function."""
     try:
         stored = _write(setting)
         return stored if _is_same(_read(stored), setting) else None
