@@ -52,7 +52,7 @@ def risk(runs: int) -> None:
         fits = (pb.fit(WRONG_MODEL, wrong_model_rows(100, seed), update, seed=seed) for seed in range(runs))
         risks, rates = np.array([(square_risk(each), each.rate) for each in fits]).T
         target, met = ("> 0.08", risks.mean() > 0.08) if name == "Bayes" else ("< 0.06", risks.mean() < 0.06)
-        found = f"{risks.mean():.3f} ± {risks.std(ddof=1) / runs**0.5:.3f}"
+        found = f"{risks.mean():.3f} ± {risks.std(ddof=1) / runs**0.5:.4f}"
         print(f"| {name} | {found} | {np.median(rates):.2g} | {target} | {'yes' if met else 'no'} |")
 
 
@@ -76,8 +76,8 @@ def cost(repeats: int) -> None:
         plain, ruled = np.median(times[1:], axis=0)
         wall, cpu = ruled / plain
         print(
-            f"| `{rule!r}` | {label} | {1000 * plain[0]:.0f} | {1000 * ruled[0]:.0f} | {wall:.1f} | {cpu:.1f} "
-            f"| ≤ {most} | {'yes' if wall <= most else 'no'} |"
+            f"| `{rule!r}` | {label} | {1000 * plain[0]:.0f} | {1000 * ruled[0]:.0f} | {wall:.1f} "
+            f"| {cpu:.1f} | ≤ {most} | {'yes' if wall <= most else 'no'} |"
         )
 
 

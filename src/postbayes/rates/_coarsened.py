@@ -82,12 +82,12 @@ class Coarsened(Rate):
         _search.keep_curve(task, self, "alpha", grid, "mean log-likelihood of a row", fit, alpha)
         if height.max() > 0.1 * abs(fit[-1] - fit[0]):
             task.run.record.note(
-                f"alpha is {alpha:.4g}, the elbow of the fit between {grid[0]:.4g} and {grid[-1]:.4g}. An elbow "
-                "moves with that range, so look at the curve."
+                f"alpha is {alpha:.4g}, the elbow of the fit between {grid[0]:.4g} and {grid[-1]:.4g}. "
+                "An elbow moves with that range, so look at the curve."
             )
         else:
             task.run.record.warn(
-                f"The fit has no clear elbow between {grid[0]:.4g} and {grid[-1]:.4g}, so alpha = {alpha:.4g} is "
-                "arbitrary. Give a wider range, or one number."
+                f"The fit has no clear elbow between {grid[0]:.4g} and {grid[-1]:.4g}, so alpha = "
+                f"{alpha:.4g} is arbitrary. Give a wider range, or one number."
             )
         return alpha

@@ -53,7 +53,7 @@ class Coverage(Rate):
             along = parameter.direction(mode.theta, mode.root / np.sqrt(rate))
             if not along @ spread @ along > 1e-10 / rate:
                 raise RefusedError(self, f'"{self.parameter}" does not vary from one resample to another')
-            rate = 1 / (along @ spread @ along)
+            rate = float(1 / (along @ spread @ along))
         resamples, curve, failed = Resamples.of(task, self.resamples, mode), {}, 0
 
         if task.loss.smooth and (fits := resamples.minimisers(rate)).is_peak.mean() > 0.5:

@@ -1,6 +1,7 @@
 """The rate that matches the information in a row to that which the model expects."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -83,7 +84,7 @@ def _squared_slopes(
             "gives only a log density. Use rates.Information()."
         )
 
-    def total(point: Array, ys: list[Array]) -> Array:
+    def total(point: Array, ys: list[Any]) -> Array:
         def losses(at: Array) -> Array:
             state = objective.model(at)
             sites = tuple(Site(site.distribution, y) for site, y in zip(state.sites, ys, strict=True))

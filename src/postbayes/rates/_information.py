@@ -58,7 +58,8 @@ class Information(Rate):
     def _check_loss(self, loss: Loss) -> None:
         if self.method == "bootstrap" and not loss.smooth:
             raise ModelError(
-                f"The bootstrap rate needs second derivatives, and {loss!r} has kinks. Use rates.Information()."
+                f"The bootstrap rate needs second derivatives, and {loss!r} has kinks. "
+                "Use rates.Information()."
             )
 
     def _calibrate(self, task: Task) -> Calibration:
@@ -94,7 +95,7 @@ class Information(Rate):
             _, descent, hessian = modes.derivatives(task.objective.but(with_prior=0.0), theta)
             prior = modes.derivatives(task.objective.but(rate=0.0), theta)[1] @ back
             slope = -descent @ back
-            return slope @ prior + np.sum(back * (hessian @ back)), slope @ slope
+            return float(slope @ prior + np.sum(back * (hessian @ back))), float(slope @ slope)
 
         if (failed := int(np.sum(~fits.is_peak))) > self.resamples / 2:
             reason = f"the loss has no minimum on {failed} of the {self.resamples} resamples"

@@ -75,8 +75,8 @@ class LeaveOneOut(Rate):
         if best != kept:
             at_edge = chosen == kept and best in (0, len(grid) - 1)
             record.note(
-                f"The rate {grid[best]:.3g}{', at the edge of the grid,' * at_edge} gains {gain:.3g} ± {error:.2g} "
-                f"in log score over {usual.rate:.3g}"
+                f"The rate {grid[best]:.3g}{', at the edge of the grid,' * at_edge} gains "
+                f"{gain:.3g} ± {error:.2g} in log score over {usual.rate:.3g}"
                 + ("." if chosen == best else ", which is kept since that is within two standard errors.")
             )
         if chosen != kept:
@@ -93,7 +93,7 @@ class LeaveOneOut(Rate):
 
 
 def _believed(task: Task, theta: np.ndarray) -> np.ndarray:
-    """The rows to score. A robust fit predicts an uncontaminated row, and outliers would pull its rate to 0."""
+    """The rows to score. A robust fit predicts clean rows, and outliers would pull its rate to 0."""
     present = task.problem.frequency > 0
     if not task.loss.bounded:
         return present

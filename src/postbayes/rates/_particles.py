@@ -1,6 +1,7 @@
 """A population of particles that can be carried from one distribution to the next."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -79,17 +80,19 @@ class Particles:
 
 def _student(points: np.ndarray) -> Student:
     """A t fitted by a few rounds of reweighting, with the tails that suit the points best."""
-    (count, size), weights = points.shape, np.ones(len(points))
-    for _ in range(3):
-        centre = weights @ points / weights.sum()
-        scatter = (points - centre).T * weights @ (points - centre) / weights.sum()
-        root = np.linalg.cholesky(scatter + np.diag(1e-9 * np.diag(scatter) + 1e-24))
-        radii = np.sum(Student(centre, root, 5.0).whiten(points) ** 2, axis=1)
-        weights = 1 / (5 + radii)
-    # Points that a fit has not seen lie a little farther out than its own.
+    count, size = points.shape
+    fit, radii = _weighted_fit(points, np.ones(count))
+    for _ in range(2):
+        fit, radii = _weighted_fit(points, 1 / (fit.df + radii))
     scale = np.median(radii) / (size - 0.6) + 1e-12
-    wider = np.sqrt(scale * (1 + 2 * size / count))
-    df = max(
-        (3.0, 8.0, 20.0, 50.0), key=lambda df: Student(centre, root, df).log_density_at(radii / scale).sum()
-    )
-    return Student(centre, wider * root, df)
+    df = max((3.0, 8.0, 20.0, 50.0), key=lambda df: replace(fit, df=df).log_density_at(radii / scale).sum())
+    # Points that a fit has not seen lie a little farther out than its own.
+    return Student(fit.centre, np.sqrt(scale * (1 + 2 * size / count)) * fit.root, df)
+
+
+def _weighted_fit(points: np.ndarray, weights: np.ndarray) -> tuple[Student, np.ndarray]:
+    """A t with these weighted moments, and each point's squared distance under it."""
+    centre = weights @ points / weights.sum()
+    scatter = (points - centre).T * weights @ (points - centre) / weights.sum()
+    fit = Student(centre, np.linalg.cholesky(scatter + np.diag(1e-9 * np.diag(scatter) + 1e-24)), 5.0)
+    return fit, np.sum(fit.whiten(points) ** 2, axis=1)

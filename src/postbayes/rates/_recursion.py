@@ -17,7 +17,7 @@ _BLOCK = 100
 
 
 class _Belief(NamedTuple):
-    """A posterior for each rate. The coefficients' covariance is σ² rootᵀ root, which rounding cannot break."""
+    """A posterior for each rate. The covariance of β is σ² rootᵀ root, which rounding cannot break."""
 
     mean: Any
     root: Any
@@ -43,7 +43,10 @@ def scores(
         skip = max(skip, int(np.sum(form.a + rates.min() * np.flatnonzero(begins) / 2 <= 1)))
 
     prior = _Belief(
-        *(np.repeat([each], len(rates), axis=0) for each in (form.mean, form.root.T, form.a, form.b))
+        *(
+            np.repeat(np.array([each]), len(rates), axis=0)
+            for each in (form.mean, form.root.T, form.a, form.b)
+        )
     )
     beliefs, totals = (prior,) * (1 if units.noun == "row" else 2), np.zeros(len(rates))
     for first in range(0, len(rows), _BLOCK):
@@ -58,7 +61,7 @@ def scores(
 def _advance(
     beliefs: tuple[_Belief, ...], rates: Array, x: Array, y: Array, begins: Array, score: str
 ) -> tuple[tuple[_Belief, ...], Array]:
-    """Score and then learn each row. A second belief stays at the start of the cluster, and does the scoring."""
+    """Score and then learn each row. With clusters, a second belief waits at each one's start to score it."""
 
     def step(held: tuple[_Belief, ...], row: tuple[Array, ...]) -> tuple[tuple[_Belief, ...], Array]:
         x, y, begins = row

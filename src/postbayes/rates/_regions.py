@@ -75,11 +75,11 @@ def laplace_holds(resamples: Resamples, rate: float, parameter: Parameter | None
     weights, unweighted = normalised(log_weights), np.mean(np.sum(z**2, axis=1))
     shift = np.sum((weights @ z) ** 2) / unweighted
     variance = weights @ np.sum(z**2, axis=1) / unweighted - shift
-    return efficiency(log_weights) > 0.3 and abs(variance - 1) + shift < _TOLERANCE
+    return efficiency(log_weights) > 0.3 and bool(abs(variance - 1) + shift < _TOLERANCE)
 
 
 class _Sample(NamedTuple):
-    """Weighted draws of a resample's posterior. Each value is measured from that at the original minimiser."""
+    """Draws for a resample's posterior. The last three are measured from those at the original minimiser."""
 
     log_proposal: np.ndarray
     prior: np.ndarray
@@ -123,7 +123,7 @@ class SampledRegions:
 
     def _sample(self, rate: float) -> None:
         resamples, task = self._resamples, self._resamples.task
-        objective, seed = resamples.posterior(rate), task.run.rng.integers(2**32)
+        objective, seed = resamples.posterior(rate), int(task.run.rng.integers(2**32))
         fits = resamples.modes(objective)
 
         def one(index: int) -> _Sample:

@@ -60,12 +60,13 @@ class SafeBayes(Rate):
     def _check_loss(self, loss: Loss) -> None:
         if loss.bounded:
             raise ModelError(
-                f"SafeBayes learns from the first rows alone, and {loss!r} is flat far from the data, so those "
-                "cannot find the robust fit. rates.LeaveOneOut() also aims at prediction, and keeps to it."
+                f"SafeBayes learns from the first rows alone, and {loss!r} is flat far from the data, so "
+                "those cannot find the robust fit. rates.LeaveOneOut() aims at prediction, and keeps to it."
             )
         if isinstance(loss, Custom) and self.score.endswith("square"):
             raise ModelError(
-                f'{loss!r} fits no mean for the score "{self.score}". "{self.score[0]}-log" scores the loss itself.'
+                f'{loss!r} fits no mean for the score "{self.score}". '
+                f'"{self.score[0]}-log" scores the loss itself.'
             )
 
     def _calibrate(self, task: Task) -> Calibration:
@@ -80,7 +81,7 @@ class SafeBayes(Rate):
         steps = usual.rate * (1 if is_log else 4) * 2.0 ** (np.arange(-24, 1) / 3)
         grid = steps if self.grid is None else np.array(self.grid)
 
-        if is_exact := (form := task.problem.conjugate) is not None and is_log:
+        if form := task.problem.conjugate if is_log else None:
             tick = task.run.progress.stage("Predicting each row")
             totals, skip = _recursion.scores(form, units, grid, self.score, self.skip or 0, tick)
             if skip > max(self.skip or 0, units.count / 2):
@@ -104,7 +105,7 @@ class SafeBayes(Rate):
         _search.keep_curve(task, self, "rate", grid, f"total {self.score} score", totals, grid[best])
         task.run.record.choose(
             calibration=f"SafeBayes ({self.score}), {_search.FOR_PREDICTION}",
-            safe_bayes={"engine": "recursion" if is_exact else "smc", "order": "as given", "skipped": skip},
+            safe_bayes={"engine": "recursion" if form else "smc", "order": "as given", "skipped": skip},
         )
         return replace(usual, rate=float(grid[best]))
 
@@ -113,7 +114,8 @@ class SafeBayes(Rate):
         if size > _MOST_PARAMETERS or len(problem.index) > _MOST_ROWS:
             raise RefusedError(
                 self,
-                f"without a conjugate prior it takes at most {_MOST_PARAMETERS} parameters and {_MOST_ROWS:,} rows",
+                f"without a conjugate prior it takes at most {_MOST_PARAMETERS} parameters and "
+                f"{_MOST_ROWS:,} rows",
                 "Use a NormalInverseGamma prior, or rates.LeaveOneOut()",
             )
         judge, factor = task.objective, 1
@@ -124,16 +126,16 @@ class SafeBayes(Rate):
 
         def passes(chosen: np.ndarray, count: int, tick: Tick) -> dict[int, Pass]:
             found = {}
-            for index in chosen:
+            for index in chosen.tolist():
                 particles = Particles(prior[:: len(prior) // count].copy(), task.run.rng)
                 found[index] = course.run(
-                    particles, grid[index], lambda share: tick((len(found) + share) / len(chosen))
+                    particles, float(grid[index]), lambda share: tick((len(found) + share) / len(chosen))
                 )
             return found
 
         count = 512 if size <= 16 else 1024 if size <= 32 else 2048
         found = passes(np.arange(len(grid)), count, stage("Predicting each row"))
-        wild = np.any([found[index].wild() for index in np.flatnonzero(grid >= grid[-1] / 2)], axis=0)
+        wild = np.any([found[index].wild() for index in found if grid[index] >= grid[-1] / 2], axis=0)
         scored = ~wild if self.skip is None else np.arange(units.count) >= self.skip
         if self.skip is None and scored.mean() < 0.5:
             raise RefusedError(

@@ -44,16 +44,16 @@ class Sandwich(Rate):
         if (unseen := variances < 1e-10 * variances[-1]).any():
             variances[unseen] = 1 / rate
             task.run.record.warn(
-                "The rows show nothing of the noise in some combination of the parameters, as when a level has "
-                "one row. There the interval is the model's own, and is not calibrated."
+                "The rows show nothing of the noise in some combination of the parameters, as when a "
+                "level has one row. There the interval is the model's own, and is not calibrated."
             )
         matrix = mode.root @ (axes / np.sqrt(rate * variances)) @ axes.T @ np.linalg.inv(mode.root)
 
         units, noun = independent_units(task), "row" if task.problem.cluster is None else "cluster"
         if units < 10 * size and (noun == "row" or units < 10):
             task.run.record.warn(
-                f"There are only {plural(units, noun)} for {plural(size, 'parameter')}, so the calibration of the "
-                "intervals is itself uncertain."
+                f"There are only {plural(units, noun)} for {plural(size, 'parameter')}, so the "
+                "calibration of the intervals is itself uncertain."
             )
         task.run.record.choose(calibration=f"sandwich ({self.correction}{', by cluster' * (noun != 'row')})")
         return Calibration(rate, mode.theta, Warp(mode.theta, matrix), is_local=True)

@@ -89,7 +89,7 @@ def trial(task: Task, at: Calibration, count: int) -> tuple[Objective, np.ndarra
 
 
 def keep_curve(task: Task, rule: object, x_label: str, x: Any, y_label: str, y: Any, chosen: float) -> None:
-    """Record the search for plotting, with `chosen` on the x axis. Points that are not finite are left out."""
+    """Record the search for plotting, with `chosen` on the x axis. Points that are not finite are dropped."""
     x, y = np.asarray(x, dtype=float), np.asarray(y, dtype=float)
     kept = [each for each in np.argsort(x) if np.isfinite(y[each])]
     curve = {"x": x[kept].tolist(), "y": y[kept].tolist(), "chosen": float(chosen)}
@@ -112,7 +112,7 @@ def report_edge(task: Task, rule: object, grid: np.ndarray, best: int) -> None:
 
 
 def report_failures(task: Task, rule: object, failed: int, count: int) -> None:
-    """Record how many resamples had no fit. They are likely the extreme ones, so a few are worth a warning."""
+    """Record how many resamples had no fit. They are likely the extreme ones, so even a few matter."""
     record = task.run.record
     record.choose(resamples=count, resamples_failed=failed)
     if failed:
@@ -136,8 +136,9 @@ def report_shrinking(task: Task, rate: float, usual_rate: float = 1.0) -> None:
     """Warn of what a low rate does to group effects."""
     if task.problem.has_group_effects and rate < 0.8 * usual_rate:
         task.run.record.warn(
-            f"The rate {rate:.3g} is well below {usual_rate:.3g}, which is right if the model is. With group "
-            "effects that does not just widen the intervals: it shrinks the group sds, and the effects with them."
+            f"The rate {rate:.3g} is well below {usual_rate:.3g}, which is right if the model is. "
+            "With group effects that does not just widen the intervals: it shrinks the group sds, and the "
+            "effects with them."
         )
 
 
@@ -146,7 +147,7 @@ def prior_draws(task: Task, rule: object, count: int) -> np.ndarray:
     if task.problem.improper:
         raise RefusedError(
             rule,
-            f"it starts from draws of the prior, and the flat prior on {listing(task.problem.improper)} has none",
+            f"it needs prior draws, and the flat prior on {listing(task.problem.improper)} has none",
             "Use a proper prior, such as the default one",
         )
     task.run.progress.stage("Drawing from the prior")

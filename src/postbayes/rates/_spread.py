@@ -43,8 +43,8 @@ def _smooth_spread(task: Task, mode: Mode, corrected: bool) -> np.ndarray:
     if corrected:
         if len(high := problem.index[leverage > _MOST_LEVERAGE]):
             task.run.record.warn(
-                f"The fit leans so heavily on {plural(len(high), 'row')} ({listing(high, 5)}) that the sandwich "
-                "cannot see their noise in full. Intervals that depend on them may be too narrow."
+                f"The fit leans so heavily on {plural(len(high), 'row')} ({listing(high, 5)}) that the "
+                "sandwich cannot see their noise in full. Intervals that depend on them may be too narrow."
             )
         slopes = slopes / (1 - np.clip(leverage, 0, _MOST_LEVERAGE))[:, None]
     return slopes.T * problem.frequency @ slopes
