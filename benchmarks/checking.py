@@ -122,8 +122,8 @@ def simulate(name: str, rows: int, options: argparse.Namespace) -> str:
 def rates(options: argparse.Namespace) -> None:
     print(f"{options.sets} data sets a line, {options.draws} draws a fit\n")
     print(
-        "| Data | Rows | Warns | Blames only the right assumption | Advises the right update | Advises Robust() "
-        "| Coverage before | Coverage after | Target |"
+        "| Data | Rows | Warns | Blames only the right assumption | Advises the right update "
+        "| Advises Robust() | Coverage before | Coverage after | Target |"
     )
     print("|---" * 9 + "|")
     for rows in options.rows or (100, 500):

@@ -31,11 +31,10 @@ def influence(posterior: Posterior, values: ArrayLike, *, row: Hashable | None =
     r"""How each posterior mean moves as one observation takes each value.
 
     An entry is the change, to first order and in the parameter's own units, when one of the $n$ observations
-    is replaced by one at $z$: $-\lambda\, Cov(\theta, \ell(z, \theta) - \bar\ell(\theta))$, with $\bar\ell$ the
-    mean loss. Multiply by $n$ for the influence function, the slope in the *share* of the data that moves to
-    $z$. The prior, the loss's unit and the calibrated widths are held fixed. A curve that keeps rising means
-    that one bad row can move the answer without limit; where it is more than a posterior sd or so, it
-    overstates the move.
+    is replaced by one at $z$: $-\lambda\, Cov(\theta, \ell(z, \theta) - \bar\ell(\theta))$, with $\bar\ell$
+    the mean loss. Multiply by $n$ for the influence function, the slope in the *share* of the data that moves
+    to $z$. The prior, the loss's unit and the calibrated widths are held fixed. A curve that keeps rising
+    means that one bad row can move the answer far. Beyond a posterior sd or so it is only a rough guide.
 
     Args:
         posterior: A fit that has its rows.
@@ -59,8 +58,8 @@ def influence(posterior: Posterior, values: ArrayLike, *, row: Hashable | None =
     problem, objective = fitted.task.problem, fitted.objective
     if not isinstance(objective.scorer, SiteScorer):
         raise ModelError(
-            f"influence cannot change an observation inside {fitted.task.loss!r}, which reads the data itself. "
-            "Fit again with the value changed."
+            f"influence cannot change an observation inside {fitted.task.loss!r}, which reads the data "
+            "itself. Fit again with the value changed."
         )
     with float64():
         spreads, sites, events = _rows(problem.model, thinned(fitted.theta, 64))
@@ -121,8 +120,8 @@ def _tilts(fitted: Fitted, site: int, position: int, points: np.ndarray) -> np.n
     losses, possible = in_blocks(of_draws, points, _VALUES_AT_ONCE)
     if (wrong := ~np.isfinite(losses).all(axis=1) | (~possible & fitted.task.loss.predictive)).any():
         raise DataError(
-            f"The model cannot give the values {listing(points[wrong], 5)}. Choose values within the range of "
-            "the response's distribution."
+            f"The model cannot give the values {listing(points[wrong], 5)}. Choose values within the range "
+            "of the response's distribution."
         )
     return losses.T
 

@@ -62,7 +62,8 @@ def test_every_measure_matches_conjugate_refits(rate):
     table = line()
     exact = refits(table, rate)
 
-    found = left_out(quiet_fit(LINE, table, pb.Power(rate)))
+    posterior = quiet_fit(LINE, table, pb.Power(rate))
+    found = left_out(posterior)
 
     np.testing.assert_allclose(found.log_score, exact.logpdf(table["y"]), atol=0.12)
     np.testing.assert_allclose(found.below, exact.cdf(table["y"]), atol=0.02)

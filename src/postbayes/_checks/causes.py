@@ -101,7 +101,9 @@ def _robust_fit(ordinary: Ordinary) -> np.ndarray | None:
     problem = ordinary.task.problem
     try:
         pilot = problem.pilot or pilots.robust(problem)
-        objective = ordinary.objective.but(scorer=Beta(0.25)._bind(problem, lambda: pilot.scales))
+        objective = ordinary.objective.but(
+            scorer=Beta(power=0.25, unit=None)._bind(problem, lambda: pilot.scales)
+        )
         if not has_useful_mode(problem):
             return pilots.glimpse(objective.but(rate=1.5), pilot.start).mean(axis=0)
         mode = modes.climb(objective, pilot.start, steps=40)

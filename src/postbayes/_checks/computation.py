@@ -45,8 +45,8 @@ def _size(names: pd.Index, values: np.ndarray) -> Finding:
     if least >= 400:
         return Finding(name, least, "pass", f"The draws are worth at least {least:.0f} independent ones.")
     text = (
-        f"The draws of {listing(names[values < 400], 4)} are worth as few as {least:.0f} independent ones, and "
-        "400 are needed. Ask for more draws."
+        f"The draws of {listing(names[values < 400], 4)} are worth as few as {least:.0f} independent ones, "
+        "and 400 are needed. Ask for more draws."
     )
     return Finding(name, least, "fail" if least < 100 else "warn", text)
 

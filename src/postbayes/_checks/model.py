@@ -88,18 +88,19 @@ def _ratio(ratios: Ratios, fitted: Fitted) -> Finding:
     marked = sizes > np.log(TOLERANCE) if ratios.flagged is None else ratios.flagged
     if not marked.any():
         return Finding(
-            name, ratios.values[np.argmax(sizes)], "pass", "No interval is clearly of the wrong width."
+            name, float(ratios.values[np.argmax(sizes)]), "pass", "No interval is clearly of the wrong width."
         )
     worst = [at for at in np.argsort(-sizes) if marked[at]]
     parts = [
-        f'{np.exp(sizes[at]):.1f} times too {"narrow" if ratios.values[at] > 1 else "wide"} for "{ratios.names[at]}"'
+        f"{np.exp(sizes[at]):.1f} times too {'narrow' if ratios.values[at] > 1 else 'wide'} "
+        f'for "{ratios.names[at]}"'
         for at in worst[:4]
     ]
     parts += [f"wrong for {len(worst) - 4} more"] * (len(worst) > 4)
     text = f"{'Your' if ordinary.is_bayes(fitted) else 'Ordinary Bayes'} intervals are {', '.join(parts)}."
     if ratios.flagged is None:
         text += " That may be chance, which could not be measured by simulating and refitting this model."
-    return Finding(name, ratios.values[worst[0]], "note" if ratios.flagged is None else "warn", text)
+    return Finding(name, float(ratios.values[worst[0]]), "note" if ratios.flagged is None else "warn", text)
 
 
 def _outlying(problem: Problem, smaller: np.ndarray, rows: np.ndarray, cause: Cause) -> Finding:
@@ -112,9 +113,7 @@ def _outlying(problem: Problem, smaller: np.ndarray, rows: np.ndarray, cause: Ca
     kind = plural(count, "gross outlier") if cause.kind == "outliers" else plural(count, "row")
     text = f"The model cannot explain {kind}: {_labels(problem.index[rows])}."
     if cause.kind == "outliers" and (masked := int(np.sum(rows & ~(smaller < causes.cutoff(problem))))):
-        text += (
-            f" They pull the ordinary fit so far that {masked} of them can be seen only from a robust one."
-        )
+        text += f" They pull the ordinary fit so far that it hides {masked} of them; a robust fit shows all."
     return Finding(name, count, "warn", text)
 
 
@@ -135,7 +134,7 @@ def _labels(index: pd.Index) -> str:
 def _advised(
     findings: list[Finding], cause: Cause, fitted: Fitted, ratios: Ratios | None
 ) -> tuple[list[Finding], Update | None]:
-    """Make notes of the alarms that the update allows for. The first alarm gets the cause and the next step."""
+    """Make notes of the alarms that the update allows for. The first gets the cause and the next step."""
     alarms = [each for each in findings if each.is_alarm]
     if not alarms:
         return findings, None

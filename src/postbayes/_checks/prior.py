@@ -131,7 +131,7 @@ def _latent_blocks(fitted: Fitted) -> set[str]:
 
 
 def _conflicts(fitted: Fitted) -> dict[str, float]:
-    """The parameters that the prior and the loss alone put too many standard errors apart, the worst first."""
+    """The parameters that the prior and the loss alone put too many standard errors apart, worst first."""
     task = fitted.task
     if not has_useful_mode(task.problem) or fitted.mode is None:
         return {}
@@ -148,7 +148,7 @@ def _conflicts(fitted: Fitted) -> dict[str, float]:
     slopes = slopes @ np.linalg.inv(data.root)
     spread = np.linalg.norm(slopes @ np.hstack([data.root, prior.root]), axis=1)
     gaps = np.abs(slopes @ (data.theta - prior.theta)) / spread
-    return {names[at]: gaps[at] for at in np.argsort(-gaps) if gaps[at] > -ndtri(0.005 / len(names))}
+    return {names[at]: float(gaps[at]) for at in np.argsort(-gaps) if gaps[at] > -ndtri(0.005 / len(names))}
 
 
 def _log_priors(fitted: Fitted, theta: np.ndarray) -> dict[str, np.ndarray]:

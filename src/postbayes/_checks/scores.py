@@ -56,7 +56,7 @@ def _total(problem: Problem, values: np.ndarray) -> tuple[float, float]:
     else:
         units = int(problem.cluster.max()) + 1
         squares = np.sum(np.bincount(problem.cluster, problem.frequency * deviations) ** 2)
-    return total, np.sqrt(squares * units / (units - 1)) if units > 1 else np.nan
+    return float(total), float(np.sqrt(squares * units / (units - 1))) if units > 1 else np.nan
 
 
 def _doubts(left_out: LeftOut, problem: Problem) -> list[str]:
@@ -68,6 +68,6 @@ def _doubts(left_out: LeftOut, problem: Problem) -> list[str]:
         )
     if count := int((left_out.remote & ~left_out.unreliable).sum()):
         found.append(
-            f"the score of {plural(count, 'row')} far from the fit rests on a few draws, and is likely too low."
+            f"the score of {plural(count, 'row')} far from the fit rests on few draws, and may be too low."
         )
     return found

@@ -1,6 +1,7 @@
 """Data sets simulated from the model, with the covariates and the frequencies of the real one."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
@@ -24,7 +25,7 @@ def copies(problem: Problem) -> np.ndarray:
 def simulated(sites: tuple[Site, ...], key: Array, layers: int) -> list[Array]:
     """New values for each site, with layers first."""
     return [
-        site.distribution.expand(site.shape).sample(each, (layers,)).astype(site.y.dtype)
+        jnp.asarray(site.distribution.expand(site.shape).sample(each, (layers,)), site.y.dtype)
         for site, each in zip(sites, jax.random.split(key, len(sites)), strict=True)
     ]
 
