@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from cyclopts import App, CycloptsError, Parameter
 
 from postbayes._cli import cache, commands
-from postbayes._cli.console import tell
+from postbayes._cli.console import tell, with_flags
 from postbayes._cli.demo import demo
 from postbayes._errors import Error, FitError, FitWarning
 
@@ -32,7 +32,7 @@ def run(argv: Sequence[str], load_library: Callable[[], None]) -> int:
     except BrokenPipeError:
         raise
     except (Error, OSError) as error:
-        tell("\n".join([f"Error: {error}", *getattr(error, "__notes__", [])]))
+        tell("\n".join([f"Error: {with_flags(error)}", *getattr(error, "__notes__", [])]))
         return FAILED if isinstance(error, FitError | OSError) else BAD_INPUT
     except MemoryError:
         tell("Error: There is not enough memory. Try fewer draws, rows or terms.")
@@ -40,7 +40,7 @@ def run(argv: Sequence[str], load_library: Callable[[], None]) -> int:
     return 0
 
 
-_COMMANDS = (demo, commands.fit, commands.compare)
+_COMMANDS = (demo, commands.fit, commands.compare, commands.check, commands.predict)
 
 
 def _app() -> App:
@@ -63,4 +63,4 @@ def _version() -> str:
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
     if not cache.mend(str(message)):
-        tell(f"Warning: {message}")
+        tell(f"Warning: {with_flags(message)}")

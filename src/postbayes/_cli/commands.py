@@ -1,17 +1,15 @@
 """The commands that work on the user's table. Each is a thin call of the library."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from cyclopts import Parameter
 
 import postbayes as pb
-from postbayes._cli import files, results, updates
-from postbayes._cli.console import show, tell
+from postbayes._cli import files, reports, results
+from postbayes._cli.console import show, tell, with_flags
 from postbayes._cli.flags import OUTPUT, UPDATE, Fitting, Model, Reading, Source, Tuning, UpdateName, given
-
-if TYPE_CHECKING:
-    from postbayes import Comparison, Posterior
+from postbayes._cli.request import Request
 
 Update = Annotated[UpdateName | None, Parameter(group=UPDATE)]
 Target = Annotated[Path | None, Parameter(group=OUTPUT)]
@@ -51,11 +49,12 @@ def fit(
     if save_data and save is None:
         raise pb.ModelError("--save-data applies only with --save.")
     files.check_targets(table, save=save, report=report)
-    posterior = _fit(table, formula, update, model, tuning, fitting, reading)
+    request = Request(table, formula, [update or "bayes"], model, tuning, fitting, reading)
+    posterior = request.fit()
     if save is not None:
         posterior.save(save, data=save_data)
         tell(f"Saved the fit to {save}")
-    write_report(posterior, report)
+    request.report(posterior, report)
     if json:
         results.show_json(results.posterior_json(posterior))
     else:
@@ -87,37 +86,93 @@ def compare(
         json: Print one JSON object instead of text.
     """
     files.check_targets(table, report=report)
-    chosen = updates.build(update or ["bayes", "robust"], tuning)
-    regression = pb.Regression(formula, **given(model))
-    rows = files.read_for(formula, table, reading, fitting)
-    with files.explaining_rows(rows):
-        comparison = pb.compare(regression, rows, chosen, **given(fitting))
-    write_report(comparison, report)
+    request = Request(table, formula, update or ["bayes", "robust"], model, tuning, fitting, reading)
+    comparison = request.compare()
+    request.report(comparison, report)
     if json:
         found = {name: results.posterior_json(each) for name, each in comparison.posteriors.items()}
-        results.show_json({"posteriors": found})
+        results.show_json({"posteriors": found, "scores": comparison.scores.to_dict("index")})
     else:
         show(*results.comparison_text(comparison))
 
 
-def write_report(result: "Posterior | Comparison", path: Path | None) -> None:
-    """Write the report if one is wanted, and say where it is."""
-    if path is not None:
-        result.report(path)
-        tell(f"Wrote the report to {path}")
+def check(
+    table: Source,
+    formula: str | None = None,
+    /,
+    *,
+    update: Update = None,
+    model: Model = _MODEL,
+    tuning: Tuning = _TUNING,
+    fitting: Fitting = _FITTING,
+    reading: Reading = _READING,
+    report: Target = None,
+    json: Switch = False,
+) -> None:
+    """Say whether the model, the prior or the computation lets a fit down, and what to do.
+
+    For example: `postbayes check homes.csv "log(medv) ~ nox + rm"`, or `postbayes check homes.nc homes.csv`
+
+    Args:
+        table: A table, as for `fit`; or a saved fit.
+        formula: An R formula; or, after a saved fit that does not hold its rows, their table.
+        update: bayes by default.
+        report: Write an HTML report to this file.
+        json: Print one JSON object instead of text.
+    """
+    if files.is_saved_fit(table):
+        files.check_targets(table, formula, report=report)
+        for flag in given(model) | given(tuning) | given(fitting) | ({"update": update} if update else {}):
+            raise pb.ModelError(f"--{flag} does not apply to a saved fit, which has been made already.")
+        posterior = files.load_with_rows(table, formula, reading)
+        for message in posterior.info["warnings"]:
+            tell(f"Warning: {with_flags(message)}")
+        if report is not None:
+            reports.write_report(posterior, report)
+    elif formula is None:
+        raise pb.DataError(f"There is no saved fit in {table}. To check a table, give a formula after it.")
+    else:
+        files.check_targets(table, report=report)
+        request = Request(table, formula, [update or "bayes"], model, tuning, fitting, reading)
+        posterior = request.fit()
+        request.report(posterior, report)
+    result = pb.check(posterior)
+    if json:
+        results.show_json(results.check_json(result, posterior))
+    else:
+        show(*results.check_text(result, posterior))
 
 
-def _fit(
-    table: str,
-    formula: str,
-    update: str | None,
-    model: Model,
-    tuning: Tuning,
-    fitting: Fitting,
-    reading: Reading,
-) -> "Posterior":
-    (chosen,) = updates.build([update or "bayes"], tuning).values()
-    regression = pb.Regression(formula, **given(model))
-    rows = files.read_for(formula, table, reading, fitting)
+def predict(
+    saved: str,
+    table: Source,
+    /,
+    *,
+    prob: float = 0.95,
+    mean: bool = False,
+    conformal: bool = False,
+    seed: int | None = None,
+    reading: Reading = _READING,
+    json: Switch = False,
+) -> None:
+    """Predict each row of a table from a saved fit, and print the predictions as CSV.
+
+    For example: `postbayes predict homes.nc new.csv > predictions.csv`
+
+    Args:
+        saved: A file written by `fit --save`.
+        table: The new rows, which need not hold the response; `-` for standard input.
+        prob: The interval's probability; 0.95 by default.
+        mean: Describe the mean response, without the noise of a single row.
+        conformal: Give intervals that cover whether or not the family's noise is right.
+        seed: By default that of the fit.
+        json: Print one JSON object instead of CSV.
+    """
+    posterior = files.load(saved)
+    rows = files.read_new(posterior, table, reading)
     with files.explaining_rows(rows):
-        return pb.fit(regression, rows, chosen, **given(fitting))
+        found = posterior.predict(rows, prob, mean=mean, conformal=conformal, seed=seed)
+    if json:
+        results.show_json({"rows": found.index, "predictions": found.to_dict("list")})
+    else:
+        results.show_csv(found)

@@ -4,6 +4,14 @@ import re
 import sys
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_FLAGS = {
+    "dropna=True": "--dropna",
+    "conformal=True": "--conformal",
+    "data=True": "--save-data",
+    "Gibbs(losses.Log())": "--update gibbs --loss log",
+    "Gibbs(Log())": "--update gibbs --loss log",
+}
+_PYTHON = re.compile("|".join(map(re.escape, _FLAGS)))
 
 
 def show(*parts: str) -> None:
@@ -14,6 +22,11 @@ def show(*parts: str) -> None:
 def tell(message: str) -> None:
     """Print a warning, an error or a word on what was done."""
     print(inert(message), file=sys.stderr, flush=True)
+
+
+def with_flags(message: object) -> str:
+    """A message of the library, with the flag beside each piece of Python that it recommends."""
+    return _PYTHON.sub(lambda found: f"{found[0]} ({_FLAGS[found[0]]})", str(message))
 
 
 def inert(text: str) -> str:

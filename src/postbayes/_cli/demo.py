@@ -4,8 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import postbayes as pb
-from postbayes._cli import files, results
-from postbayes._cli.commands import write_report
+from postbayes._cli import files, reports, results
 from postbayes._cli.console import show
 
 if TYPE_CHECKING:
@@ -25,8 +24,7 @@ def demo(*, report: Path = Path("postbayes-demo.html"), seed: int = 1) -> None:
     comparison = pb.compare(FORMULA, pb.datasets.load("boston"), seed=seed)
     title = "Median house values in Boston's census tracts (Harrison and Rubinfeld, 1978)"
     show(title, *results.comparison_text(comparison), _how_to_read(comparison))
-    if hasattr(comparison, "report"):
-        write_report(comparison, report)
+    reports.write_report(comparison, report, data='pb.datasets.load("boston")')
 
 
 def _how_to_read(comparison: "Comparison") -> str:

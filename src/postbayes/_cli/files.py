@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING
 
 import postbayes as pb
 from postbayes._cli.flags import Fitting, Reading, given
-from postbayes._errors import DataError
+from postbayes._errors import DataError, ModelError
 
 if TYPE_CHECKING:
     import pandas as pd
 
+    from postbayes import Posterior
     from postbayes._tables.options import Wanted
 
 
@@ -28,6 +29,44 @@ def read_for(formula: str, path: str, reading: Reading, fitting: Fitting) -> "pd
 
     reserved = [name for name in (fitting.frequency, fitting.cluster) if name is not None]
     return read(path, reading, lambda names: [*Formula(formula).columns(names, exclude=reserved), *reserved])
+
+
+def is_saved_fit(path: str) -> bool:
+    """Whether this is a netCDF file, going by its contents. A pipe is left unread."""
+    if path == "-" or not os.path.isfile(found := _resolved(path)) or not os.access(found, os.R_OK):
+        return False
+    with found.open("rb") as file:
+        return file.read(4) == b"\x89HDF"
+
+
+def load(path: str) -> "Posterior":
+    """A saved fit of a formula."""
+    posterior = pb.load(path)
+    if "family" not in posterior.info:
+        raise ModelError(
+            f'{path} is a fit of the model "{posterior.info["model"]}", whose code a file cannot hold. '
+            "Use it from Python: postbayes.load(path, model=...)."
+        )
+    return posterior
+
+
+def load_with_rows(path: str, table: str | None, reading: Reading) -> "Posterior":
+    """A saved fit, with the table that it was fitted to if that is given."""
+    posterior = load(path)
+    if table is None:
+        for flag in given(reading):
+            raise ModelError(f"--{flag} applies only to a table, and none is given.")
+        return posterior
+    assert posterior._saved is not None
+    return pb.load(path, data=read(table, reading, posterior._saved.record["model"]["columns"]))
+
+
+def read_new(posterior: "Posterior", path: str, reading: Reading) -> "pd.DataFrame":
+    """Read the columns that a formula's predictions use."""
+    from postbayes._models.regression.predictor import RegressionPredictor
+
+    assert isinstance(posterior._predictor, RegressionPredictor)
+    return read(path, reading, posterior._predictor._columns_among)
 
 
 @contextmanager
@@ -60,6 +99,8 @@ def check_targets(*sources: str | None, **targets: Path | None) -> None:
             fault = "it is a folder" if os.path.isdir(path) else "it is not an ordinary file"
         elif not os.path.isdir(path.parent):
             fault = f"there is no folder {path.parent}"
+        elif os.path.exists(path) and not os.access(path, os.W_OK):
+            fault = "it is read-only"
         elif not os.access(path.parent, os.W_OK):
             fault = f"you may not write in {path.parent}"
         else:

@@ -44,7 +44,8 @@ class Tuning:
     """For power and gibbs: a number, or sandwich, information, coverage, safebayes, leave-one-out,
     holmes-walker or coarsened. By default gibbs is calibrated by the sandwich."""
     alpha: float | None = None
-    """For the coarsened rate: the number of rows beyond which the model is not trusted."""
+    """For the coarsened rate: the number of rows beyond which the model is not trusted. By default
+    it is chosen."""
     loss: Literal["log", "beta", "gamma", "squared", "huber", "quantile", "hinge"] | None = None
     """For gibbs."""
     power: str | None = None

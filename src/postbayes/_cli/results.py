@@ -7,14 +7,16 @@ import math
 import re
 import sys
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from postbayes._cli import updates
 from postbayes._cli.console import inert, show
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from postbayes import Comparison, Posterior
+    from postbayes import Check, Comparison, Posterior
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 
@@ -34,6 +36,7 @@ def posterior_text(posterior: "Posterior") -> list[str]:
 
 def comparison_text(comparison: "Comparison") -> list[str]:
     """The same for several posteriors."""
+    from postbayes._compare import _SCORES as SCORES
     from postbayes._posterior import display
 
     posteriors = comparison.posteriors
@@ -42,8 +45,37 @@ def comparison_text(comparison: "Comparison") -> list[str]:
         for name, each in posteriors.items()
         for line in display.remarks(each.weights, each.info | {"warnings": []})
     ]
-    remarks += row_key(*posteriors.values())
-    return [comparison._heading(), comparison._rounded().to_string(), display.wrapped(remarks)]
+    scores = comparison._rounded_scores()
+    return [
+        comparison._heading(),
+        comparison._rounded().to_string(),
+        display.wrapped([*remarks, *row_key(*posteriors.values())]),
+        "" if scores.empty else f"{SCORES}\n{scores.to_string()}",
+        display.wrapped(comparison._scores.remarks),
+    ]
+
+
+def check_text(result: "Check", posterior: "Posterior") -> list[str]:
+    """What the checks print, with their advice as flags."""
+    text = repr(replace(result, _fit_warnings=0)).replace("; it is in .advice", "")
+    flags = updates.flags_of(result.advice)
+    return [
+        text.replace("use load(path, data=rows)", "name their table after it"),
+        "\n".join(row_key(posterior, always=bool(result.outliers))),
+        f"To follow the advice, fit with: {flags}" if flags else "",
+    ]
+
+
+def check_json(result: "Check", posterior: "Posterior") -> dict[str, Any]:
+    """Each check, and the advice."""
+    return {
+        "ok": result.ok,
+        "checks": result.table.to_dict("records"),
+        "outliers": result.outliers,
+        "advice": None if result.advice is None else repr(result.advice),
+        "advice_flags": updates.flags_of(result.advice),
+        "info": posterior.info,
+    }
 
 
 def row_key(*posteriors: "Posterior", always: bool = False) -> list[str]:

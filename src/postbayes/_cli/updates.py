@@ -39,6 +39,12 @@ def build(names: Sequence[str], tuning: Tuning) -> dict[str, "Update"]:
     return {name.title(): _update(name, tuning) for name in names}
 
 
+def flags_of(update: "Update | None") -> str | None:
+    """The flags that give an update of the kind that `check` advises, if there are any."""
+    known = [(pb.Robust(), "robust"), (pb.Bayes(), "bayes"), (pb.Gibbs(pb.losses.Log()), "gibbs --loss log")]
+    return next((f"--update {flags}" for each, flags in known if repr(each) == repr(update)), None)
+
+
 def _only_with(flag: str, tuning: Tuning, owner: str, takers: Sequence[str], chosen: Sequence[Any]) -> None:
     if flag in given(tuning) and not set(takers) & set(chosen):
         raise ModelError(f"--{flag} applies only with --{owner} {' or '.join(takers)}.")
@@ -74,8 +80,6 @@ def _rate(tuning: Tuning) -> Any:
         raise ModelError(
             f'--rate must be a number or a rule, not "{tuning.rate}". {suggestion(number, _RULES)}'
         )
-    if rule == "coarsened" and tuning.alpha is None:
-        raise ModelError("--rate coarsened needs --alpha.")
     return getattr(pb.rates, _RULES[rule])(*([] if tuning.alpha is None else [tuning.alpha]))
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -45,7 +45,7 @@ def effect(
     """The curve and its bands, and the rows moved to where they would lie with typical other predictors."""
     design, response = regression.design, FAMILIES[regression.family].response
     table = rows.values(posterior)
-    axis = _Axis.of(table[x], _is_label(regression, x))
+    axis = _Axis.of(table.loc[:, x], _is_label(regression, x))
     shown = shown.loc[~np.isnan(axis.places[shown["row"]])]
     mine = table.iloc[shown["row"]]
     curves = _Curves(posterior, regression, table, x)
@@ -143,7 +143,9 @@ class _Curves:
         trials = design.build(table, response=True).trials if regression.family == "binomial" else None
         self._row = table.iloc[[0 if trials is None else int(trials.argmax())]].reset_index(drop=True)
         for name in design.columns:
-            self._row[name] = table[name].iloc[[_typical(table[name], _is_label(regression, name))]].array
+            self._row[name] = (
+                table[name].iloc[[_typical(table.loc[:, name], _is_label(regression, name))]].array
+            )
 
     def at(self, values: pd.Series, quantity: str) -> pd.DataFrame:
         """The mean and 95% interval at each value; for categories, each one's probability."""
@@ -201,7 +203,7 @@ def _probabilities(axes: "Axes", axis: _Axis, table: pd.DataFrame, response: str
     likeliest = set(table.max().nlargest(len(COLOURS)).index)
     colours = iter(COLOURS)
     for level, chances in table.items():
-        style = {"color": "#d1d5db", "zorder": 1}
+        style: dict[str, Any] = {"color": "#d1d5db", "zorder": 1}
         if level in likeliest:  # The space keeps a name that starts with "_" in the legend.
             style = {"color": next(colours), "label": f" {literal(level, 16)}"}
         axes.plot(axis.grid, chances, "o" if axis.labels else "-", **style)

@@ -29,7 +29,7 @@ def figure(plot: Plot) -> Figure:
     caption = [literal(line, 400) for line in textwrap.wrap(plot.caption, int(width * 14))]
     height = (plot.size[1] + 0.25) * rows + 0.16 * len(caption) + 0.1
     whole = ShownFigure(figsize=(width, height), layout="constrained")
-    grid = whole.add_gridspec(rows, columns)
+    grid = whole.add_gridspec(rows, columns, wspace=0.06, hspace=0.04)
     for position, panel in enumerate(plot.panels):
         axes = whole.add_subplot(grid[divmod(position, columns)])
         axes.set_title(literal(panel.title, int(width / columns * 10)), loc="left", fontsize=10)

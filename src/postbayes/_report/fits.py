@@ -20,7 +20,7 @@ _MOST_CATEGORIES = 20
 
 
 def fit(posterior: Posterior, x: str | None = None) -> Plot:
-    """The rows against the predictor `x`; by default against the only one, or else against the fitted values."""
+    """The rows against the predictor `x`; by default the only one, or else the fitted values."""
     kind, table = rows.expected(posterior)
     predictor = posterior._predictor
     regression = predictor if isinstance(predictor, RegressionPredictor) else None
@@ -38,7 +38,8 @@ def fit(posterior: Posterior, x: str | None = None) -> Plot:
         elif kind == "category":
             draw = partial(_categories, shown, regression.levels if regression else (), name)
         elif kind == "binary":
-            draw = partial(_binary, shown, whole, name, posterior._outcome.predicts == "decision")
+            outcome = f"{name} is {regression.levels[1]}" if regression else name
+            draw = partial(_binary, shown, whole, outcome, posterior._outcome.predicts == "decision")
         else:
             draw = partial(_against_fitted, shown, name)
         panels.append(Panel(name, draw))
@@ -50,7 +51,7 @@ def fit(posterior: Posterior, x: str | None = None) -> Plot:
 
 _CAPTIONS = {
     "number": "Each row's observed value against the value that the model fits to it.",
-    "binary": "Each row's outcome against its fitted value, and the share of ones among rows fitted alike.",
+    "binary": "Each row's outcome against its fitted value, and the observed share among rows fitted alike.",
     "category": "The probability that the model gives to each row's own category.",
     "data": "Each row's observed value, and the value that the model fits to it.",
 }
@@ -58,7 +59,9 @@ _CAPTIONS = {
 
 def _labelled(posterior: Posterior, table: pd.DataFrame) -> tuple[pd.DataFrame, str]:
     shown, sentence = points.thinned(table)
-    return shown.assign(label=[str(each) for each in posterior.weights.index[shown["row"]]]), sentence
+    return shown.assign(
+        label=[str(each) for each in posterior.weights.index.take(shown["row"].to_numpy())]
+    ), sentence
 
 
 def _column(posterior: Posterior, x: str) -> np.ndarray:
@@ -88,10 +91,16 @@ def _against_fitted(shown: pd.DataFrame, name: str, axes: "Axes") -> None:
 
 
 def _against_data(shown: pd.DataFrame, x: np.ndarray, x_name: str, name: str, axes: "Axes") -> None:
-    if "lower" in shown:
+    ordered = shown.iloc[np.argsort(x)]
+    fitted, steps = ordered["fitted"].to_numpy(), np.diff(ordered["fitted"])
+    # If the fit depends on more than x it jumps about, and joining the rows would draw a scribble.
+    is_curve = np.abs(steps).sum() <= 6 * np.ptp(fitted) and not steps[np.diff(np.sort(x)) == 0].any()
+    if "lower" in shown and is_curve:
+        effects.band(axes, np.sort(x), ordered["lower"], ordered["upper"], "95% prediction")
+    elif "lower" in shown:
         style = {"color": COLOURS[0], "alpha": 0.2, "linewidth": 1.5, "label": "95% prediction"}
         axes.vlines(x, shown["lower"], shown["upper"], **style)
-    axes.plot(x, shown["fitted"], "_", color=COLOURS[0], markersize=4, label="fit", zorder=3)
+    axes.plot(np.sort(x), fitted, "-" if is_curve else "_", color=COLOURS[0], label="fit", zorder=3)
     points.scatter(axes, x, shown["observed"].to_numpy(), shown)
     axes.set(xlabel=literal(x_name), ylabel=literal(name))
     points.legend(axes)
@@ -103,7 +112,7 @@ def _binary(shown: pd.DataFrame, whole: pd.DataFrame, name: str, is_score: bool,
     if not is_score:
         axes.plot([0, 1], [0, 1], color=COLOURS[0], label="fit", zorder=3)
     axes.plot(
-        *np.array([each.mean(axis=0) for each in groups]).T, "o", color=COLOURS[1], label="share of ones"
+        *np.array([each.mean(axis=0) for each in groups]).T, "o", color=COLOURS[1], label="observed share"
     )
     outcomes = points.jittered(shown["observed"].to_numpy(), 0.03)
     points.scatter(axes, shown["fitted"].to_numpy(), outcomes, shown)

@@ -4,30 +4,48 @@ import base64
 from collections.abc import Callable, Mapping
 
 from postbayes._errors import Error
+from postbayes._models.regression.predictor import RegressionPredictor
 from postbayes._posterior.posterior import Posterior
 from postbayes._report import curves, fits, parameters
 from postbayes._report.markup import Html, folded, joined, muted, tag
 from postbayes._report.panels import INSTALL, Plot, has_matplotlib
 
+_MOST_CURVES = 3
+_MOST_ROWS_FOR_CURVES = 2000
+
 
 def plots(posteriors: Mapping[str, Posterior]) -> list[Html]:
-    """The parameters, the fits, any searches, and the traces."""
+    """The parameters, the fits, any searches, the influence of a row, and the traces."""
     if not has_matplotlib():
         return [muted(f"The plots are left out, as matplotlib was not installed. {INSTALL}")]
     first, *others = posteriors.values()
     overview = parameters.forest(posteriors) if others else parameters.marginals(first)
-    parts = [
-        tag("h3", "Parameters"),
-        _grid({"": overview}),
-        tag("h3", "The fit"),
-        _each(posteriors, fits.fit),
-    ]
+    parts, has_rows = [tag("h3", "Parameters"), _grid({"": overview})], first._has_rows
+    left_out = muted(
+        "The fit and the influence of a row are left out, as the fit was loaded without its rows."
+    )
+    parts += [tag("h3", "The fit"), _each(posteriors, fits.fit) if has_rows else left_out]
     searched = {name: each for name, each in posteriors.items() if each._info.keys() & set(curves.SEARCHES)}
     if searched:
         parts += [tag("h3", "How the rate or power was chosen"), _each(searched, curves.search)]
+    if has_rows and isinstance(first._predictor, RegressionPredictor):
+        parts += [tag("h3", "The influence of one row"), _influence(posteriors)]
     if not others:
         parts.append(folded("Traces of the sampler", _grid({"": parameters.traces(first)})))
     return parts
+
+
+def _influence(posteriors: Mapping[str, Posterior]) -> Html:
+    first = next(iter(posteriors.values()))
+    if len(first.weights) > _MOST_ROWS_FOR_CURVES:
+        return muted(
+            f'Left out, as it is slow beyond {_MOST_ROWS_FOR_CURVES:,} rows. plot("influence") draws it.'
+        )
+    names = list(parameters.scalars(first))
+    try:
+        return _grid({"": curves.influence(posteriors, names[:_MOST_CURVES])})
+    except Error as error:
+        return muted(f"Left out. {error}")
 
 
 def _each(posteriors: Mapping[str, Posterior], make: Callable[[Posterior], Plot]) -> Html:

@@ -49,7 +49,7 @@ def forest(posteriors: Mapping[str, Posterior], names: Names = None) -> Plot:
         Panel(name, partial(_intervals, {label: each.get(name) for label, each in draws.items()}))
         for name in chosen
     ]
-    caption = f"Means with 50% and 95% intervals. Each parameter has its own scale; a dotted line is 0.{rest}"
+    caption = f"Means with 50% and 95% intervals. Each parameter has its own scale.{rest}"
     return Plot(panels, caption, (3.8, 0.45 + 0.22 * len(draws)), columns=1 if len(chosen) <= 8 else 2)
 
 

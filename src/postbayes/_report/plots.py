@@ -15,6 +15,7 @@ _KINDS = {
     "marginals": (parameters.marginals, {"names"}),
     "fit": (fits.fit, {"x"}),
     "rate": (curves.search, set()),
+    "influence": (lambda posterior, **given: curves.influence({"": posterior}, **given), {"names", "values"}),
     "traces": (parameters.traces, {"names"}),
 }
 

@@ -15,7 +15,7 @@ _MOST_BELIEVED = 2500
 _MOST_DISCOUNTED = 500
 _MOST_NAMED = 12
 _FARTHEST = 10
-"""In ranges of the believed rows. A discounted row beyond this is drawn at the edge."""
+"""In ranges of the believed rows. A discounted row beyond this would squash the plot."""
 
 
 def thinned(rows: pd.DataFrame) -> tuple[pd.DataFrame, str]:
@@ -50,9 +50,12 @@ def scatter(axes: "Axes", x: np.ndarray, y: np.ndarray, rows: pd.DataFrame) -> N
     axes.scatter(x[~out], y[~out], s=size, color="#374151", alpha=alpha, linewidths=0, zorder=2)
     if not out.any():
         return
-    near_x, near_y = (_within_reach(each, ~out)[out] for each in (x, y))
+    near_x, near_y = (
+        _within_reach(x, ~out, axes.get_xlim())[out],
+        _within_reach(y, ~out, axes.get_ylim())[out],
+    )
     far = (near_x != x[out]) | (near_y != y[out])
-    for among, marker, label in [(~far, "x", "discounted"), (far, "D", "discounted, off the scale")]:
+    for among, marker, label in [(~far, "x", "discounted"), (far, "D", "off the scale")]:
         if among.any():
             style = {"s": 22 if out.sum() <= 50 else 9, "linewidths": 1.1, "zorder": 4}
             axes.scatter(near_x[among], near_y[among], marker=marker, color=ALERT, label=label, **style)
@@ -63,27 +66,31 @@ def scatter(axes: "Axes", x: np.ndarray, y: np.ndarray, rows: pd.DataFrame) -> N
 def legend(axes: "Axes") -> None:
     """A key below the axes, where it hides no rows."""
     if axes.get_legend_handles_labels()[0]:
-        layout = {"ncols": 3, "handlelength": 1.3, "columnspacing": 1.0, "handletextpad": 0.4}
+        layout = {"ncols": 4, "handlelength": 1.3, "columnspacing": 0.8, "handletextpad": 0.4}
         axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.17), frameon=False, fontsize=8, **layout)
 
 
-def _within_reach(values: np.ndarray, believed: np.ndarray) -> np.ndarray:
+def _within_reach(values: np.ndarray, believed: np.ndarray, limits: tuple[float, float]) -> np.ndarray:
+    """If some rows would squash the rest flat, bring the far ones in to just beyond the axis' limits."""
     if not believed.any() or not (span := np.ptp(values[believed])):
         return values
-    low, high = values[believed].min(), values[believed].max()
-    is_far = (values < low - _FARTHEST * span) | (values > high + _FARTHEST * span)
-    rest = values[~is_far]
-    return np.where(is_far, np.clip(values, rest.min() - span / 5, rest.max() + span / 5), values)
+    distance = np.maximum(values[believed].min() - values, values - values[believed].max()) / span
+    if distance.max() <= _FARTHEST:
+        return values
+    near = [*limits, *values[distance <= 1]]
+    margin = (max(near) - min(near)) / 10
+    return np.clip(values, min(near) - margin, max(near) + margin)
 
 
 def _name(axes: "Axes", points: np.ndarray, labels: np.ndarray) -> None:
-    """Label the points, leaving out any label that would cover another."""
+    """Label each point on a side where no other lies, if it has one."""
     axes.margins(0.08)
     spans = np.array([np.ptp(axes.get_xlim()), np.ptp(axes.get_ylim())])
     for position, (point, label) in enumerate(zip(points, labels, strict=True)):
         offsets = (np.delete(points, position, axis=0) - point) / spans
-        text = literal(label, 14)
-        is_crowded = (np.abs(offsets[:, 1]) < 0.04) & (offsets[:, 0] >= 0)
-        if not (is_crowded & (offsets[:, 0] < 0.03 + 0.02 * len(text))).any():
-            place = {"xytext": (4, 0), "textcoords": "offset points", "va": "center"}
-            axes.annotate(text, tuple(point), fontsize=7.5, color=ALERT, **place)
+        beside, text = offsets[np.abs(offsets[:, 1]) < 0.04, 0], literal(label, 14)
+        for side, align in [(1, "left"), (-1, "right")]:
+            if not ((side * beside >= 0) & (side * beside < 0.03 + 0.02 * len(text))).any():
+                place = {"xytext": (4 * side, 0), "textcoords": "offset points", "ha": align, "va": "center"}
+                axes.annotate(text, tuple(point), fontsize=7.5, color=ALERT, **place)
+                break

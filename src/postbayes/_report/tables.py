@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from postbayes._compare import Comparison
 from postbayes._errors import plural
 from postbayes._gibbs.shape import DISCOUNTED
 from postbayes._posterior.display import figure
@@ -32,6 +33,21 @@ def estimates(posteriors: Mapping[str, Posterior]) -> list[Html]:
     ]
 
 
+def scores(comparison: Comparison) -> list[Html]:
+    """How well each posterior predicts a row that it has not seen."""
+    lines = [
+        [
+            name,
+            f"{row['log_score']:.1f} ± {row['se']:.1f}",
+            f"{row['difference']:.1f} ± {row['difference_se']:.1f}",
+        ]
+        for name, row in comparison.scores.iterrows()
+    ]
+    meaning = "Leave-one-out log scores, with their standard errors. Higher is better."
+    scored = [muted(meaning), table(["Update", "Log score", "From the best"], lines)] * bool(lines)
+    return [tag("h3", "Predicting unseen rows"), *scored, *map(muted, comparison._scores.remarks)]
+
+
 def discounted(posteriors: Mapping[str, Posterior]) -> list[Html]:
     """For each posterior that weighs its rows, the ones that it all but ignored, least believed first."""
     parts = []
@@ -46,7 +62,7 @@ def discounted(posteriors: Mapping[str, Posterior]) -> list[Html]:
         meaning = f"A weight of 1 is believed in full, and one below {DISCOUNTED} is all but ignored."
         parts.append(tag("p", f"{name} discounted {count}. {meaning}"))
         shown = out[np.argsort(weights.to_numpy()[out], kind="stable")[:_MOST_ROWS]]
-        if posterior._outcome.fitted is None:
+        if not posterior._has_rows:
             values = pd.DataFrame(index=weights.index[shown])
             parts.append(muted("Their values are left out, as the fit was loaded without its rows."))
         else:

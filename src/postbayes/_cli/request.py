@@ -1,0 +1,56 @@
+"""A table, a formula and flags: what `fit`, `compare` and `check` are all given."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import postbayes as pb
+from postbayes._cli import files, reports, updates
+from postbayes._cli.flags import Fitting, Model, Reading, Tuning, given
+
+if TYPE_CHECKING:
+    from postbayes import Comparison, Posterior
+
+
+@dataclass(frozen=True)
+class Request:
+    """The fits that were asked for."""
+
+    table: str
+    formula: str
+    update: Sequence[str]
+    model: Model
+    tuning: Tuning
+    fitting: Fitting
+    reading: Reading
+
+    def fit(self) -> "Posterior":
+        """The fit by the one update."""
+        (update,) = updates.build(self.update, self.tuning).values()
+        return self._call(pb.fit, update)
+
+    def compare(self) -> "Comparison":
+        """The fits by all the updates, from one reading of the table."""
+        return self._call(pb.compare, updates.build(self.update, self.tuning))
+
+    def report(self, result: "Posterior | Comparison", path: Path | None) -> None:
+        """Write the report if one is wanted, with the command that repeats the result."""
+        if path is None:
+            return
+        is_one = isinstance(result, pb.Posterior)
+        first = result if is_one else next(iter(result.posteriors.values()))
+        assert first._source is not None
+        flags = {"update": list(self.update)}
+        for each in (self.tuning, self.model, self.reading, self.fitting):
+            flags |= given(each)
+        words = ["fit" if is_one else "compare", self.table, self.formula]
+        command = reports.command_line(words, flags | {"seed": first.info["seed"]})
+        data = reports.reading_call(self.table, self.reading, list(first._source.data))
+        reports.write_report(result, path, data=data, command=command)
+
+    def _call(self, verb: Any, update: Any) -> Any:
+        regression = pb.Regression(self.formula, **given(self.model))
+        rows = files.read_for(self.formula, self.table, self.reading, self.fitting)
+        with files.explaining_rows(rows):
+            return verb(regression, rows, update, **given(self.fitting))

@@ -1,0 +1,146 @@
+"""`fit` and `compare`, on the Belgian phone calls, whose rows 14 to 20 were recorded in the wrong unit."""
+
+import io
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import postbayes as pb
+from postbayes._cli import results, updates
+from postbayes._cli.flags import Tuning
+
+PHONES = pb.datasets.load("phones")
+FIT = ("fit", "phones.csv", "calls ~ year", "--seed", 1)
+ROBUST = ("--update", "robust")
+BAD_ROWS = list(range(14, 21))
+
+
+def pipe_in(monkeypatch, text):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(text.encode())))
+
+
+def test_flat_priors_give_least_squares(run):
+    found = run(*FIT, "--priors", "flat", "--json").json
+    slope = found["summary"]["year"]
+    expected = np.polyfit(PHONES["year"], PHONES["calls"], 1)[0]
+    assert abs(slope["mean"] - expected) < 4 * slope["sd"] / slope["ess_bulk"] ** 0.5
+    assert found["discounted"] == []
+    assert found["info"]["update"] == "Bayes()"
+
+
+def test_a_robust_fit_gives_the_librarys_numbers_and_its_discounted_rows(run):
+    found = run(*FIT, *ROBUST, "--draws", 2000, "--json").json
+    with pytest.warns(pb.FitWarning):
+        posterior = pb.fit("calls ~ year", PHONES, pb.Robust(), seed=1, draws=2000)
+    assert found["summary"] == posterior.summary().to_dict("index")
+    assert 1.0 < found["summary"]["year"]["mean"] < 1.2
+    assert [each["row"] for each in found["discounted"]] == BAD_ROWS
+
+
+def test_the_text_says_which_line_of_the_file_a_row_is(run):
+    Path("titled.csv").write_text("Belgian phone calls\n" + Path("phones.csv").read_text())
+    out = run("fit", "titled.csv", "calls ~ year", *ROBUST, "--seed", 1).out
+    first = int(re.search(r"Discounted .*: (\d+),", out)[1])
+    line = int(re.search(r"row 0 is line (\d+) of titled.csv", out)[1]) + first
+    assert Path("titled.csv").read_text().splitlines()[line - 1] == "64,119.0"
+
+
+def test_no_line_is_promised_when_some_were_left_out(run):
+    lines = Path("phones.csv").read_text().splitlines()
+    Path("gaps.csv").write_text("\n".join([*lines[:5], "", *lines[5:]]))
+    out = " ".join(run("fit", "gaps.csv", "calls ~ year", *ROBUST, "--seed", 1).out.split())
+    assert "row 0 is line" not in out
+    assert "blank and skipped lines do not count" in out
+
+
+def test_reading_flags_reach_the_reader_and_unused_columns_may_be_faulty(run):
+    notes = [*range(23), "see below"]
+    rows = [
+        f"{year};{calls};{note}".replace(".", ",")
+        for (year, calls), note in zip(PHONES.values, notes, strict=True)
+    ]
+    Path("odd.csv").write_text("\n".join(["year;calls;note", "a;millions;", *rows, "74;-999;1"]), "utf-16-le")
+    flags = ["--sep", ";", "--decimal", ",", "--encoding", "utf-16-le", "--header", 1, "--skip", 2]
+    found = run("fit", "odd.csv", *FIT[2:], *flags, "--missing", -999, "--dropna", "--json").json
+    assert found["info"]["rows_dropped"] == 1
+    assert found["summary"] == run(*FIT, "--json").json["summary"]
+
+
+def test_compare_reads_standard_input_once_for_all_its_fits(run, monkeypatch):
+    pipe_in(monkeypatch, PHONES.to_csv(index=False))
+    found = run("compare", "-", *FIT[2:], "--json").json["posteriors"]
+    assert list(found) == ["Bayes", "Robust"]
+    assert found["Robust"]["summary"] == run(*FIT, *ROBUST, "--json").json["summary"]
+
+
+def test_compare_takes_any_updates(run):
+    result = run("compare", *FIT[1:], "--update", "bayes", "--update", "power", "--rate", 0.5)
+    assert result.code == 0
+    assert re.search(r"Bayes +Power", result.out)
+
+
+def test_a_warning_goes_to_standard_error_only(run):
+    PHONES.assign(decade=PHONES["year"] // 10).to_csv("decades.csv", index=False)
+    for command in ("fit", "compare"):
+        result = run(command, "decades.csv", *FIT[2:], "--cluster", "decade", "--update", "bayes")
+        assert result.code == 0
+        assert result.err.count("cluster has no effect") == 1
+        assert "cluster has no effect" not in result.out
+
+
+def test_frequencies_count_as_copies(run):
+    PHONES.assign(n=2).to_csv("twice.csv", index=False)
+    assert run("fit", "twice.csv", "calls ~ .", "--frequency", "n", "--json").json["info"]["rows"] == 48
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "expected"),
+    [
+        ("power", {"rate": "0.5"}, lambda: pb.Power(0.5)),
+        ("power", {"rate": "safe-bayes"}, lambda: pb.Power(pb.rates.SafeBayes())),
+        ("power", {"rate": "LeaveOneOut"}, lambda: pb.Power(pb.rates.LeaveOneOut())),
+        ("power", {"rate": "coverage"}, lambda: pb.Power(pb.rates.Coverage())),
+        ("power", {"rate": "holmes-walker"}, lambda: pb.Power(pb.rates.HolmesWalker())),
+        ("power", {"rate": "coarsened", "alpha": 50.0}, lambda: pb.Power(pb.rates.Coarsened(50.0))),
+        (
+            "gibbs",
+            {"loss": "log", "rate": "information"},
+            lambda: pb.Gibbs(pb.losses.Log(), pb.rates.Information()),
+        ),
+        (
+            "gibbs",
+            {"loss": "beta", "power": "0.5", "unit": 2.0},
+            lambda: pb.Gibbs(pb.losses.Beta(0.5, unit=2)),
+        ),
+        ("gibbs", {"loss": "beta", "power": "efficiency"}, lambda: pb.Gibbs(pb.losses.Beta("efficiency"))),
+        (
+            "gibbs",
+            {"loss": "quantile", "level": 0.9, "rate": "2"},
+            lambda: pb.Gibbs(pb.losses.Quantile(0.9), 2),
+        ),
+        ("gibbs", {"loss": "huber", "threshold": 2.0}, lambda: pb.Gibbs(pb.losses.Huber(2))),
+    ],
+)
+def test_flags_make_the_update_that_they_name(name, flags, expected):
+    (built,) = updates.build([name], Tuning(**flags)).values()
+    assert repr(built) == repr(expected())
+
+
+def test_json_has_null_for_what_is_not_finite(capsys):
+    results.show_json({"a": np.array([np.nan, 1.0]), "b": (np.inf, np.int64(2)), 3: pd.Timestamp(0)})
+    assert json.loads(capsys.readouterr().out) == {
+        "a": [None, 1.0],
+        "b": [None, 2],
+        "3": "1970-01-01 00:00:00",
+    }
+
+
+def test_cells_cannot_drive_the_terminal(run):
+    Path("escape.csv").write_text("calls,ye\x1b[2Jar\n1,2\n")
+    result = run("fit", "escape.csv", "calls ~ zzz")
+    assert result.code == 2
+    assert "\x1b" not in result.err

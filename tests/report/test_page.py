@@ -1,0 +1,145 @@
+"""The report's contents, read back with the standard library's HTML parser."""
+
+import os
+import sys
+import warnings
+from html.parser import HTMLParser
+
+import numpy as np
+import numpyro.distributions as dist
+import pytest
+
+import postbayes as pb
+
+
+class Parsed(HTMLParser):
+    """A page's tags, its text, its code blocks and its table rows."""
+
+    def __init__(self, page):
+        super().__init__()
+        self.tags, self.pieces, self.code, self.rows = [], [], [], []
+        self.feed(page)
+        self.text = " ".join(self.pieces)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+        if tag == "tr":
+            self.rows.append([])
+
+    def handle_data(self, data):
+        self.pieces.append(data)
+        if self.lasttag == "code" and data.strip():
+            self.code.append(data)
+        if self.lasttag in ("th", "td") and data.strip():
+            self.rows[-1].append(data)
+
+
+@pytest.fixture
+def read(tmp_path, monkeypatch):
+    """Write a report without plots, which are the slow part, and parse it."""
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+
+    def report(result):
+        result.report(tmp_path / "report.html")
+        return Parsed((tmp_path / "report.html").read_text("utf-8"))
+
+    return report
+
+
+def assert_same_draws(first, second):
+    assert list(first.draws) == list(second.draws)
+    for name, values in first.draws.items():
+        np.testing.assert_array_equal(values, second.draws[name])
+
+
+def test_it_needs_no_other_file_and_runs_nothing(page, hostile):
+    parsed = Parsed(page)
+    assert hostile in parsed.text
+    assert not {tag for tag, _ in parsed.tags} & {"script", "link", "iframe", "i", "a"}
+    sources = [attributes["src"] for _, attributes in parsed.tags if "src" in attributes]
+    assert len(sources) >= 7
+    assert all(source.startswith("data:image/png;base64,") for source in sources)
+    assert "url(" not in page
+    assert "Left out" not in parsed.text
+    assert len(page) < 1_000_000
+
+
+def test_it_gives_the_verdicts_the_estimates_and_every_choice(page, comparison):
+    parsed = Parsed(page)
+    assert "Fit Robust() instead." in parsed.text
+    (cells,) = (row[1:] for row in parsed.rows if row[0] == "sigma")
+    for cell, posterior in zip(cells, comparison.posteriors.values(), strict=True):
+        assert float(cell.split("±")[0]) == pytest.approx(posterior.draws["sigma"].mean(), abs=1e-3)
+        assert all(advice in parsed.text for advice in pb.check(posterior).table["advice"])
+        assert all(prior in parsed.pieces for prior in posterior.info["priors"].values())
+        assert {key.replace("_", " ") for key in posterior.info} - {"notes", "warnings"} <= set(parsed.pieces)
+
+
+def test_discounted_rows_keep_their_own_values_when_others_are_dropped(read, table, hostile):
+    gaps = table.iloc[[0, 1, *range(120)]].assign(n=[1, 0] + [1] * 120)
+    gaps.iloc[0, 0] = np.nan
+    gaps.index = ["twin"] * len(gaps)
+    posterior = pb.fit(f"y ~ `{hostile}` + group", gaps, pb.Robust(), seed=1, dropna=True, frequency="n")
+    parsed = read(posterior)
+    rows = sorted((float(row[2]), row[4]) for row in parsed.rows if row[0] == "twin")
+    expected = table.iloc[[3, 40]].sort_values("y")
+    np.testing.assert_allclose([y for y, _ in rows], expected["y"])
+    assert [group for _, group in rows] == list(expected["group"])
+    assert "Dropped 1 row" in parsed.text
+    assert "matplotlib was not installed" in parsed.text
+
+
+def test_its_call_repeats_a_comparison(page, comparison, table):
+    names = {"data": table}
+    exec(Parsed(page).code[-1], names)
+    for name, posterior in comparison.posteriors.items():
+        assert_same_draws(posterior, names["comparison"].posteriors[name])
+
+
+def test_its_call_repeats_a_fit_with_priors_options_and_a_drawn_seed(read, table, hostile):
+    model = pb.Regression(f"y ~ `{hostile}` + group", priors={"Intercept": dist.Normal(0.1, 1 / 3)})
+    clusters = np.arange(120) // 2
+    with pytest.warns(pb.FitWarning, match="cluster has no effect"):
+        posterior = pb.fit(model, table, pb.Power(1 / 3), draws=3000, engine="independence", cluster=clusters)
+    parsed, names = read(posterior), {"data": table, "cluster": clusters}
+    assert "cluster has no effect" in parsed.text
+    with pytest.warns(pb.FitWarning, match="cluster has no effect"):
+        exec(parsed.code[-1], names)
+    assert_same_draws(posterior, names["posterior"])
+
+
+def test_a_numpyro_fit_has_a_report(read, numpyro_fit, line_data):
+    parsed = read(numpyro_fit)
+    assert [row[-1] for row in parsed.rows if row[0] == "7"] == ["90.5"]
+    names = {"model": numpyro_fit._source.model, "data": line_data}
+    assert "# model: line" in parsed.code[-1]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", pb.FitWarning)
+        exec(parsed.code[-1], names)
+    assert_same_draws(numpyro_fit, names["posterior"])
+
+
+def test_a_fit_loaded_without_its_rows_says_what_is_left_out(robust, tmp_path):
+    robust.save(tmp_path / "fit.nc")
+    pb.load(tmp_path / "fit.nc").report(tmp_path / "report.html")
+    parsed = Parsed((tmp_path / "report.html").read_text("utf-8"))
+    assert parsed.text.count("as the fit was loaded without its rows") == 2
+    assert "partly checked" in parsed.pieces
+    assert ["<b>40", "0.000"] in parsed.rows
+    assert "pb.Robust()" in parsed.code[-1]
+
+
+def test_a_fit_loaded_with_its_rows_has_the_same_report(read, robust, tmp_path):
+    robust.save(tmp_path / "fit.nc", data=True)
+    assert read(pb.load(tmp_path / "fit.nc")).pieces == read(robust).pieces
+
+
+def test_a_failed_write_leaves_the_old_report_whole(read, robust, tmp_path, monkeypatch):
+    def full_disk(_):
+        raise OSError(28, "No space left on device")
+
+    (tmp_path / "report.html").write_text("old")
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(pb.DataError, match="No space"):
+        read(robust)
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("report.html", "old")]
