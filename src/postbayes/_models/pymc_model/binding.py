@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-import pymc as pm
+from pymc.distributions.continuous import FlatRV, HalfFlatRV
 
 from postbayes._errors import ModelError
 from postbayes._models import programs
@@ -50,11 +50,7 @@ def bind(model: Any, data: Any, options: RowOptions, record: Record) -> Problem:
             observed + factors,
             held | spare,
             predictor(model, held, tuple(observed)) if observed else None,
-            tuple(
-                each.name
-                for each in model.free_RVs
-                if isinstance(each.owner.op, pm.Flat.rv_type | pm.HalfFlat.rv_type)
-            ),  # pyright: ignore
+            tuple(each.name for each in model.free_RVs if isinstance(each.owner.op, (FlatRV, HalfFlatRV))),
             tuple(name for name, role in roles.items() if role is None),
             _labels(model, named, values),
         )

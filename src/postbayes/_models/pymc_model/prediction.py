@@ -13,6 +13,7 @@ from postbayes._errors import DataError, ModelError, listing
 from postbayes._models import programs
 from postbayes._models.problem import Blocks, Forecast, Predictor, Site
 from postbayes._models.pymc_model import distributions, graphs, sites
+from postbayes._models.pymc_model.sites import Substitution
 from postbayes._runtime.freezing import Frozen, freeze
 
 
@@ -90,7 +91,7 @@ class PyMCPredictor(Predictor):
 
     def _substitution(
         self, latent: list[Any], draws: Mapping[str, np.ndarray], values: dict[Any, np.ndarray]
-    ) -> tuple[dict[str, Any], sites.Substitution]:
+    ) -> tuple[dict[str, Any], Substitution]:
         """An input for each latent variable, on the user's scale. One that the loss never read is 1."""
         stand_ins = {each: each.type() for each in self.model.free_RVs}
         for variable, shape in zip(latent, graphs.shapes(latent, values), strict=True):
@@ -103,10 +104,10 @@ class PyMCPredictor(Predictor):
                 )
         inputs = {each.name: stand_ins[each] for each in latent if each.name in draws}
         stand_ins |= {each: self.model.rvs_to_values[each] for each in self.model.observed_RVs}
-        return inputs, sites.Substitution(stand_ins, dict.fromkeys(stand_ins))
+        return inputs, Substitution(stand_ins, dict.fromkeys(stand_ins))
 
 
-def _unobserved_graphs(variable: Any, substitution: sites.Substitution) -> dict[str, Any]:
+def _unobserved_graphs(variable: Any, substitution: Substitution) -> dict[str, Any]:
     if (known := distributions.translated(variable)) is None:
         raise ModelError(
             f'Only the log density of "{variable.name}" ({type(variable.owner.op).__name__}) is known, '
