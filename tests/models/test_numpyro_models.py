@@ -167,5 +167,5 @@ def test_a_centred_funnel_is_reported():
         numpyro.sample("x", dist.Normal(0, jnp.exp(numpyro.sample("v", dist.Normal(0, 5)))).expand([9]))
         numpyro.sample("y", dist.Normal(0, 1), obs=0.0)
 
-    with pytest.warns(pb.FitWarning, match="diverged|did not converge|mixed slowly"):
+    with pytest.warns(pb.FitWarning, match="diverged|did not converge|mixed slowly|never moved"):
         pb.fit(funnel, seed=0, draws=400)

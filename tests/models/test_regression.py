@@ -201,8 +201,8 @@ def test_a_new_group_gets_one_effect_from_the_population():
 
 
 def test_a_low_rate_with_group_effects_warns():
-    with pytest.warns(pb.FitWarning, match="shrinks the group sds"):
-        pb.fit("Reaction ~ Days + (Days|Subject)", pb.datasets.load("sleepstudy"), pb.Power(0.5), seed=0)
+    posterior = quiet_fit("Reaction ~ Days + (Days|Subject)", pb.datasets.load("sleepstudy"), pb.Power(0.5))
+    assert "shrinks the group sds" in posterior.info["warnings"][0]
 
 
 def test_dropna_removes_the_same_rows_from_everything():

@@ -124,7 +124,7 @@ def test_predict_warns_when_its_intervals_miss_the_fitted_rows():
     )
     with pytest.warns(pb.FitWarning, match="cover only"):
         fitted.predict(breaks)
-    with pytest.raises(pb.DataError, match='(?s)"tension".*"X"'):
+    with pytest.raises(pb.DataError, match=r'(?s)"tension".*"X"'):
         fitted.predict({"wool": ["A"], "tension": ["X"]})
 
 

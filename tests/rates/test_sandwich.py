@@ -126,10 +126,11 @@ def test_the_prior_keeps_its_share_and_the_losses_size_is_irrelevant(factor):
 )
 def test_frequencies_equal_the_expanded_table(update):
     table = line(100).assign(copies=[3, 0, 1, 4] * 25)
-    counted = pb.fit("y ~ scale(x)", table, update, frequency="copies", seed=0)
-    expanded = pb.fit("y ~ scale(x)", table.loc[table.index.repeat(table.copies)], update, seed=0)
+    counted = quiet_fit("y ~ scale(x)", table, update, frequency="copies", seed=0)
+    expanded = quiet_fit("y ~ scale(x)", table.loc[table.index.repeat(table.copies)], update, seed=0)
 
     assert counted.info["priors"] == expanded.info["priors"]
+    assert counted.info["warnings"] == expanded.info["warnings"]
     assert counted.info["rows"] == 200
     assert counted.rate == pytest.approx(expanded.rate, rel=1e-5)
     assert_moments(counted, {name: (row["mean"], row["sd"]) for name, row in expanded.summary().iterrows()})

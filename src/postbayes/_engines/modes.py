@@ -1,6 +1,6 @@
 """Climb to the modes of a log density, and measure their curvature."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -113,21 +113,19 @@ def climb_kinked(target: Target, start: np.ndarray) -> Mode:
 
     BFGS copes with kinks. The curvature is then that of secants about one standard deviation long.
     """
-    from scipy.optimize import minimize
 
     def descent(theta: np.ndarray) -> tuple[float, np.ndarray]:
         height, slope, _ = derivatives(target, theta)
         return -height, -slope
 
-    found = minimize(descent, start, jac=True, method="BFGS", options={"maxiter": 500})
-    theta, root = found.x, 0.1 * np.eye(start.size)
+    theta, root = _bfgs(descent, start), 0.1 * np.eye(start.size)
     for _ in range(8):
         secants = np.array([descent(theta + arm)[1] - descent(theta - arm)[1] for arm in root.T]) @ root / 2
         values, vectors = np.linalg.eigh(np.nan_to_num(secants + secants.T) / 2)
         root = root @ (vectors / np.sqrt(np.clip(values, 1 / 25, 1e4))) @ vectors.T
     inverse = np.linalg.inv(root)
     unbounded = values.min() < 1e-3  # pyright: ignore[reportPossiblyUnboundVariable]
-    return Mode(theta, -float(found.fun), inverse.T @ inverse, root[:, 0] if unbounded else None)
+    return Mode(theta, -descent(theta)[0], inverse.T @ inverse, root[:, 0] if unbounded else None)
 
 
 def peaks(target: Target, starts: Iterable[np.ndarray], *, known: Iterable[Mode] = ()) -> list[Mode]:
@@ -147,6 +145,32 @@ def _derivatives(target: Target, theta: Array) -> tuple[Array, Array, Array]:
 
     (height, slope), (_, hessian) = jax.vmap(along, out_axes=(None, 0))(jnp.eye(theta.size))
     return height, slope, -hessian
+
+
+def _bfgs(descent: Callable[[np.ndarray], tuple[float, np.ndarray]], theta: np.ndarray) -> np.ndarray:
+    """Minimise with weak Wolfe steps, which go on where SciPy's strong ones stall (Lewis and Overton 2013)."""
+    value, slope = descent(theta)
+    inverse = np.eye(theta.size) / (np.linalg.norm(slope) + 1e-300)
+    for _ in range(100 + 20 * theta.size):
+        step, low, high, length = -inverse @ slope, 0.0, np.inf, 1.0
+        if not -(slope @ step) > 1e-11 * abs(value):
+            break
+        for _ in range(30):
+            trial, trial_slope = descent(theta + length * step)
+            if not trial < value + 1e-4 * length * (slope @ step):
+                high = length
+            elif trial_slope @ step < 0.9 * (slope @ step):
+                low = length
+            else:
+                break
+            length = 2 * length if high == np.inf else (low + high) / 2
+        else:
+            break
+        moved, turned = length * step, trial_slope - slope
+        left = np.eye(theta.size) - np.outer(moved, turned) / (moved @ turned)
+        inverse = left @ inverse @ left.T + np.outer(moved, moved) / (moved @ turned)
+        theta, value, slope = theta + moved, trial, trial_slope
+    return theta
 
 
 def _equilibrated(curvature: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -94,7 +94,14 @@ def _trace(model: Callable[..., Any], arguments: dict[str, Any], values: Blocks)
     def value_of(site: Message) -> Any:
         if site["type"] != "sample" or site["is_observed"]:
             return None
-        return values[site["name"]] if site["name"] in values else init_to_feasible(site)
+        if (name := site["name"]) not in values:
+            return init_to_feasible(site)
+        if (shape := site["fn"].shape(site["kwargs"]["sample_shape"] or ())) != jnp.shape(values[name]):
+            raise DataError(
+                f'"{name}" was fitted with shape {jnp.shape(values[name])}, but has shape {shape} for these '
+                "data, so its draws do not apply to them."
+            )
+        return values[name]
 
     return handlers.trace(handlers.substitute(handlers.seed(model, 0), substitute_fn=value_of)).get_trace(
         **arguments
@@ -277,11 +284,6 @@ class NumPyroPredictor(Predictor):
 
         def rows(draw: Blocks) -> list[tuple[Site, Counted]]:
             trace = _trace(self.model, arguments, draw)
-            for name, site in trace.items():
-                if name in draw and site["type"] == "sample":
-                    _check_same_shape(
-                        name, site["fn"].shape(site["kwargs"]["sample_shape"]), draw[name].shape
-                    )
             for name in self.sites if response else ():
                 if not trace[name]["is_observed"]:
                     raise DataError(f'The data must hold the observed values of "{name}".')
@@ -298,14 +300,6 @@ class NumPyroPredictor(Predictor):
         index, outcomes = (programs.row_index(self.sites, shapes[key]) for key in ("rows", "outcomes"))
         present = _present(whole, first) if response else None
         return Forecast(whole, dict(draws), np.zeros(1), index, outcomes, present=present)
-
-
-def _check_same_shape(name: str, new: tuple[int, ...], fitted: tuple[int, ...]) -> None:
-    if new != fitted:
-        raise DataError(
-            f'"{name}" was fitted with shape {fitted}, but has shape {new} for the new data, so its draws do '
-            "not apply to them."
-        )
 
 
 @compiled

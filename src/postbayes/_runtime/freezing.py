@@ -11,6 +11,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 from jax.interpreters.partial_eval import dce_jaxpr
@@ -44,7 +45,7 @@ class Frozen(eqx.Module):
 
     def __call__(self, *args: Any) -> Any:
         run = core.jaxpr_as_fun(core.ClosedJaxpr(self.trace.jaxpr, ()))
-        return self.trace.structure.unflatten(run(*self.constants, *jax.tree.leaves(args)))
+        return self.trace.structure.unflatten(map(jnp.asarray, run(*self.constants, *jax.tree.leaves(args))))
 
     def computes_with_gaps(self) -> bool:
         """Whether a constant that holds NaN or infinity goes straight into arithmetic."""

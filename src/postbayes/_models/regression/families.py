@@ -101,7 +101,10 @@ FAMILIES = {
     ),
     "bernoulli": Family("binary", _BINARY_LINKS, (), lambda odds: dist.BernoulliLogits(odds, **_TRUSTED)),
     "binomial": Family(
-        "successes", _BINARY_LINKS, (), lambda odds, trials: dist.BinomialLogits(odds, trials, **_TRUSTED)
+        "successes",
+        _BINARY_LINKS,
+        (),
+        lambda odds, trials: dist.BinomialLogits(odds, trials.astype(int), **_TRUSTED),
     ),
     "categorical": Family(
         "category", ("softmax",), (), lambda odds: dist.CategoricalLogits(odds, **_TRUSTED)
