@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 
 import postbayes as pb
 from postbayes._cli import results
@@ -26,8 +27,6 @@ def no_matplotlib(monkeypatch):
 
 
 def test_predict_gives_the_textbook_interval(run):
-    from scipy import stats
-
     assert run(*FIT, "--priors", "flat", "--save", "fit.nc").code == 0
     Path("new.csv").write_text("note;year\n1;55,5\nx;70\n")
     result = run("predict", "fit.nc", "new.csv", "--prob", 0.8, "--mean", "--decimal", ",")
@@ -69,7 +68,7 @@ def test_a_saved_fit_is_checked_as_a_fresh_one_is_once_it_has_its_rows(run):
     fresh = run("check", *FIT[1:], "--json").json["checks"]
     assert run("check", "whole.nc", "--json").json["checks"] == fresh
     assert run("check", "bare.nc", "phones.csv", "--json").json["checks"] == fresh
-    assert "Not checked: information ratio" in run("check", "bare.nc").out
+    assert "name their table after it" in run("check", "bare.nc").out
 
 
 @pytest.mark.parametrize(

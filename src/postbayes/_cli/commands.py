@@ -148,7 +148,7 @@ def predict(
     table: Source,
     /,
     *,
-    prob: float = 0.95,
+    prob: float | None = None,
     mean: bool = False,
     conformal: bool = False,
     seed: int | None = None,
@@ -169,9 +169,13 @@ def predict(
         json: Print one JSON object instead of CSV.
     """
     posterior = files.load(saved)
+    if posterior.info["family"] == "categorical" and (prob is not None or mean):
+        raise pb.ModelError("--prob and --mean do not apply to a categorical fit, which gives probabilities.")
     rows = files.read_new(posterior, table, reading)
     with files.explaining_rows(rows):
-        found = posterior.predict(rows, prob, mean=mean, conformal=conformal, seed=seed)
+        found = posterior.predict(
+            rows, 0.95 if prob is None else prob, mean=mean, conformal=conformal, seed=seed
+        )
     if json:
         results.show_json({"rows": found.index, "predictions": found.to_dict("list")})
     else:

@@ -6,7 +6,7 @@ import sys
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _FLAGS = {
     "dropna=True": "--dropna",
-    "conformal=True": "--conformal",
+    "predict(conformal=True)": "--conformal",
     "data=True": "--save-data",
     "Gibbs(losses.Log())": "--update gibbs --loss log",
     "Gibbs(Log())": "--update gibbs --loss log",

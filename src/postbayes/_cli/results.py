@@ -60,8 +60,8 @@ def check_text(result: "Check", posterior: "Posterior") -> list[str]:
     text = repr(replace(result, _fit_warnings=0)).replace("; it is in .advice", "")
     flags = updates.flags_of(result.advice)
     return [
-        text.replace("use load(path, data=rows)", "name their table after it"),
-        "\n".join(row_key(posterior, always=bool(result.outliers))),
+        re.sub(r"use\s+load\(path,\s+data=rows\)", "name their table after it", text),
+        "\n".join(row_key(posterior, always=True) if posterior._has_rows else []),
         f"To follow the advice, fit with: {flags}" if flags else "",
     ]
 
