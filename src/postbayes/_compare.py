@@ -40,7 +40,9 @@ class Comparison:
     def table(self) -> pd.DataFrame:
         """A row for each parameter, and for each update its `mean`, `sd` and 95% `lower` and `upper`."""
         return pd.concat(
-            {name: each.summary()[_COLUMNS] for name, each in self._posteriors.items()}, axis=1, sort=False
+            {name: each.summary().loc[:, _COLUMNS] for name, each in self._posteriors.items()},
+            axis=1,
+            sort=False,
         )
 
     @property
@@ -94,7 +96,9 @@ class Comparison:
         return f"{info['model']}\n{plural(info['rows'], 'row')}; 95% intervals; seed {info['seed']}"
 
     def _rounded(self) -> pd.DataFrame:
-        tables = {name: display.rounded(each.summary()[_COLUMNS]) for name, each in self._posteriors.items()}
+        tables = {
+            name: display.rounded(each.summary().loc[:, _COLUMNS]) for name, each in self._posteriors.items()
+        }
         return pd.concat(tables, axis=1, sort=False).fillna("")
 
     def _remarks(self) -> list[list[str]]:

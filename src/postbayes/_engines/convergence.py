@@ -4,7 +4,7 @@ The definitions are those of Vehtari, Gelman, Simpson, Carpenter and Bürkner (2
 them to ArviZ's. Every fit needs them, and importing ArviZ would take longer than most fits do.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import fft
@@ -71,7 +71,7 @@ def _effective_size(chains: np.ndarray) -> np.ndarray:
     _, count, length = chains.shape
     means = chains.mean(axis=2)
     padded = fft.next_fast_len(2 * length, real=True)
-    spectrum = np.asarray(fft.rfft((chains - means[..., None]).astype(np.float32), padded))
+    spectrum: Any = np.asarray(fft.rfft((chains - means[..., None]).astype(np.float32), padded))
     power = (spectrum.real**2 + spectrum.imag**2).mean(axis=1, dtype=np.float64)
     covariance = np.asarray(fft.irfft(power, padded))[:, :length] / length
     within = covariance[:, :1] * length / (length - 1)

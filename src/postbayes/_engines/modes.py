@@ -177,7 +177,8 @@ def _equilibrated(curvature: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.nda
     """The scaling to a unit diagonal, and the eigenvalues and vectors after it, which have no units."""
     diagonal = np.abs(np.diag(curvature))
     scale = 1 / np.sqrt(np.maximum(diagonal, 1e-30 * diagonal.max() + 1e-290))
-    return scale, *np.linalg.eigh(scale[:, None] * curvature * scale)
+    values, vectors = np.linalg.eigh(scale[:, None] * curvature * scale)
+    return scale, values, vectors
 
 
 def _newton_step(slope: np.ndarray, curvature: np.ndarray) -> np.ndarray:

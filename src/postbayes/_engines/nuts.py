@@ -2,7 +2,7 @@
 
 import time
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,29 +26,29 @@ _WINDOWS = (10, 10, 15, 20, 30, 50, 80, 120, 60)
 class _Tuner(NamedTuple):
     """The state of dual averaging (Hoffman and Gelman 2014, section 3.2), and the acceptance it aims at."""
 
-    log_step: Array | float
-    log_step_mean: Array | float
-    error: Array | float
-    count: Array | float
-    anchor: Array | float
-    goal: Array | float
+    log_step: Any
+    log_step_mean: Any
+    error: Any
+    steps: Any
+    anchor: Any
+    goal: Any
 
     def after(self, acceptance: Array) -> "_Tuner":
-        count = self.count + 1
+        count = self.steps + 1
         error = self.error + (self.goal - acceptance - self.error) / (count + 10)
         log_step = self.anchor - jnp.sqrt(count) / 0.1 * error
         mean = self.log_step_mean + count**-0.75 * (log_step - self.log_step_mean)
-        return self._replace(log_step=log_step, log_step_mean=mean, error=error, count=count)
+        return self._replace(log_step=log_step, log_step_mean=mean, error=error, steps=count)
 
 
 class _Steps(NamedTuple):
     """One row for each transition."""
 
-    theta: np.ndarray
-    slope: np.ndarray
-    divergent: np.ndarray
-    depth: np.ndarray
-    energy: np.ndarray
+    theta: Any
+    slope: Any
+    divergent: Any
+    depth: Any
+    energy: Any
 
 
 @dataclass
@@ -148,12 +148,13 @@ def _run(
 @compiled
 def _advance(
     target: Target, whitening: Whitening, origin: Array, tuner: _Tuner, span: Array, tune: Array, most: int
-) -> tuple[Array, _Tuner, _Steps]:
+) -> tuple[Any, _Tuner, _Steps]:
     """Take transitions `first` to `last` of the chain with this seed, or fewer if the gradients run out."""
     from blackjax.mcmc import nuts
 
     seed, first, last, gradients = span
-    kernel, ones = nuts.build_kernel(), jnp.ones_like(origin)
+    kernel: Any = nuts.build_kernel()
+    ones = jnp.ones_like(origin)
 
     def log_density(z: Array) -> Array:
         return target(origin + whitening(z))

@@ -1,8 +1,9 @@
 """A linear change of coordinates that makes a density round: a scale each, and a few directions."""
 
+from typing import Any
+
 import equinox as eqx
 import numpy as np
-from jax import Array
 
 _MOST_DIRECTIONS = 128
 
@@ -14,7 +15,7 @@ class Whitening(eqx.Module):
     directions: np.ndarray
     stretch: np.ndarray
 
-    def __call__(self, z: Array) -> Array:
+    def __call__(self, z: Any) -> Any:
         return self.scale * (z + self.directions @ (self.stretch * (z @ self.directions)))
 
     @classmethod

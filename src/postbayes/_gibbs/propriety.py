@@ -85,7 +85,9 @@ def separated(task: Task, mode: modes.Mode) -> np.ndarray:
     if mode.drift is None:
         return np.zeros(0, dtype=int)
     running = np.flatnonzero(np.abs(mode.drift) > 0.05 * np.abs(mode.drift).max())
-    return np.array([each for each in running if task.problem.coordinates[each] != "size"], dtype=int)
+    return np.array(
+        [each for each in running.tolist() if task.problem.coordinates[each] != "size"], dtype=int
+    )
 
 
 def _collapsing(task: Task, start: np.ndarray) -> np.ndarray:

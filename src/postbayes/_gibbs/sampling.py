@@ -105,7 +105,7 @@ def report(task: Task, draws: Draws) -> None:
             f"The sampler failed: a chain never moved in {task.names(stuck)}. Do not use these draws."
         )
     elif draws.least_ess < 400 or draws.worst_r_hat > 1.02:
-        slow = table.index[(table["r_hat"] > 1.02) | (table["ess_bulk"] < 400) | (table["ess_tail"] < 400)]
+        slow = table.query("r_hat > 1.02 or ess_bulk < 400 or ess_tail < 400", engine="python").index
         finding, advice = "The sampler mixed slowly", "Ask for more draws."
         if draws.mixes_well(1.02):
             finding = "There are too few draws"

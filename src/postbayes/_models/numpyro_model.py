@@ -217,7 +217,7 @@ def _array(value: Any) -> Any:
     if isinstance(value, Mapping):
         return arrays(value)
     if isinstance(value, np.ma.MaskedArray):
-        value = value.astype(float).filled(np.nan)
+        value = np.ma.filled(value.astype(float), np.nan)
     if isinstance(value, pd.Series) and pd.api.types.is_numeric_dtype(value) and value.hasnans:
         value = value.to_numpy(float, na_value=np.nan)
     is_numbers = isinstance(value, list) and all(

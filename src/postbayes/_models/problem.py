@@ -244,4 +244,6 @@ def element_names(
     if not shape:
         return [name]
     axes = labels or [[str(position) for position in range(length)] for length in shape]
-    return [f"{name}[{', '.join(axes[axis][i] for axis, i in enumerate(at))}]" for at in np.ndindex(shape)]
+    return [
+        f"{name}[{', '.join(axes[axis][int(i)] for axis, i in enumerate(at))}]" for at in np.ndindex(shape)
+    ]

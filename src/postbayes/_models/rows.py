@@ -44,7 +44,7 @@ def clusters(column: pd.Series) -> np.ndarray:
     """Number the independent units from 0."""
     codes = pd.factorize(column)[0]
     if (codes < 0).any():
-        first = column.index[np.argmax(codes < 0)]
+        first = column.index[int(np.argmax(codes < 0))]
         raise DataError(
             f"cluster{_called(column)} is missing in {plural(int((codes < 0).sum()), 'row')} (first: row {first})."
         )

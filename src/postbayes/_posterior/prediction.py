@@ -169,7 +169,8 @@ def moment(distribution: dist.Distribution, name: str) -> Any:
 
 def _response(sites: Sites, noise: tuple[Array, Array], position: Array) -> tuple[Array, Array, Array]:
     values = _simulated(sites, jax.random.key(noise[0]))
-    for at, (distribution, _) in enumerate(sites):
+    for at, site in enumerate(sites):
+        distribution: Any = site.distribution
         if (
             type(distribution) is dist.Normal
         ):  # Evenly spread quantiles take most of the chance out of the interval.

@@ -6,14 +6,13 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
 from postbayes._runtime.blas import SINGLE_BLAS_THREAD
 
-P = ParamSpec("P")
 T = TypeVar("T")
 
 TRACING = threading.RLock()
@@ -48,7 +47,7 @@ def on_device(tree: T) -> T:
         return jax.tree.map(lambda leaf: jax.device_put(np.array(leaf)) if is_number(leaf) else leaf, tree)
 
 
-def compiled(function: Callable[P, Any]) -> Callable[P, Any]:
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Like `jax.jit`, but always in float64, safe in threads, and returning NumPy arrays.
 
     Floats and arrays are data; every other leaf is part of the program. The programs are held here, so
@@ -70,7 +69,7 @@ def compiled(function: Callable[P, Any]) -> Callable[P, Any]:
         return _interruptibly(lowered.compile)
 
     @functools.wraps(function)
-    def call(*args: P.args, **kwargs: P.kwargs) -> Any:
+    def call(*args: Any, **kwargs: Any) -> Any:
         leaves, structure = jax.tree.flatten((args, kwargs))
         leaves = [np.float64(leaf) if type(leaf) is float else leaf for leaf in leaves]
         numbers = [leaf for leaf in leaves if is_number(leaf)]

@@ -18,6 +18,8 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from postbayes._runtime.compiling import TRACING, float64, on_device
 
+_Closed: Any = core.ClosedJaxpr  # pyright: ignore[reportPrivateImportUsage]
+
 
 class _Trace:
     """A jaxpr and its output structure, equal to any other that computes the same."""
@@ -44,7 +46,7 @@ class Frozen(eqx.Module):
     constants: list[Any]
 
     def __call__(self, *args: Any) -> Any:
-        run = core.jaxpr_as_fun(core.ClosedJaxpr(self.trace.jaxpr, ()))
+        run = core.jaxpr_as_fun(_Closed(self.trace.jaxpr, ()))
         return self.trace.structure.unflatten(map(jnp.asarray, run(*self.constants, *jax.tree.leaves(args))))
 
     def computes_with_gaps(self) -> bool:
@@ -87,8 +89,8 @@ def freeze(function: Callable[..., Any], *examples: Any) -> Frozen:
 
 
 def inputs_read(
-    function: Callable[[dict[str, Any]], dict[str, Any]], example: dict[str, Any]
-) -> dict[str, set[str]]:
+    function: Callable[[dict[str, Any]], dict[Any, Any]], example: dict[str, Any]
+) -> dict[Any, set[str]]:
     """For each entry of a function's result, the entries of its argument that it is computed from."""
     with TRACING, float64():
         traced, result = jax.make_jaxpr(function, return_shape=True)(example)
@@ -124,11 +126,11 @@ def _detached(jaxpr: Any) -> Any:
     """The jaxpr with copies of the arrays that the user's own jitted helpers closed over."""
 
     def copied(value: Any) -> Any:
-        if not isinstance(value, core.ClosedJaxpr):
+        if not isinstance(value, _Closed):
             return value
         if not value.consts and not any(True for _ in _inner_constants(value.jaxpr)):
             return value
-        return core.ClosedJaxpr(_detached(value.jaxpr), [np.array(each) for each in value.consts])
+        return _Closed(_detached(value.jaxpr), [np.array(each) for each in value.consts])
 
     equations = [each.replace(params={k: copied(v) for k, v in each.params.items()}) for each in jaxpr.eqns]
     return jaxpr.replace(eqns=equations)
@@ -139,7 +141,7 @@ def _inner(jaxpr: Any) -> Iterator[Any]:
     for equation in jaxpr.eqns:
         for value in equation.params.values():
             for each in value if isinstance(value, tuple | list) else [value]:
-                if isinstance(each, core.Jaxpr | core.ClosedJaxpr):
+                if isinstance(each, core.Jaxpr | _Closed):
                     yield each
                     yield from _inner(each)
 

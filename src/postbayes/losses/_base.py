@@ -137,7 +137,7 @@ def number(
     owner: str, name: str, value: Any, low: float, high: float = math.inf, *, closed: bool = False
 ) -> float:
     """A setting as a float strictly between two bounds, or equal to the lower one if that is `closed`."""
-    is_scalar = isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
+    is_scalar = issubclass(type(value), numbers.Real) or getattr(value, "shape", None) == ()
     if is_scalar and not isinstance(value, bool) and (low < value < high or (closed and value == low)):
         return float(value)
     wanted = f"of {low:g} or more" if closed else f"above {low:g}"

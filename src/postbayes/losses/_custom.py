@@ -44,7 +44,8 @@ class Custom(Loss):
     ) -> None:
         if not callable(fn):
             raise ModelError(f"Custom needs a function fn(params, data), not {fn!r}.")
-        self.fn, self.per_row, self.smooth = fn, bool(per_row), bool(smooth)
+        self.fn, self.per_row = fn, bool(per_row)
+        self.smooth = bool(smooth)  # pyright: ignore[reportIncompatibleVariableOverride]
 
     def __call__(self, distribution: Distribution, y: Array) -> Array:
         raise ModelError("A Custom loss reads the parameters, not a distribution. Call its fn instead.")

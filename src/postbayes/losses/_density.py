@@ -26,7 +26,7 @@ class Log(Loss):
 class PowerLoss(LossWithUnit):
     """What the beta and gamma losses share: rows count by their density raised to a power."""
 
-    power: Any
+    power: Any = 0.25
     _is_slight: bool = eqx.field(static=True, init=False)
     bounded: ClassVar[bool] = True
 

@@ -13,13 +13,13 @@ from postbayes.losses._base import Loss
 class LossWithUnit(Loss):
     """A loss whose value would depend on the response's units, were it not given one of its own."""
 
-    unit: Any
+    unit: Any = eqx.field(default=None, kw_only=True)
 
     def __repr__(self) -> str:
         return Loss.__repr__(self)
 
     def _for_site(self, y: np.ndarray, scale: Callable[[], np.ndarray | None]) -> Loss:
-        unit = scale() if self.unit is None else self.unit
+        unit: Any = scale() if self.unit is None else self.unit
         if unit is not None and not np.all(unit > 0):
             raise DataError(
                 f"{self!r} measures residuals against their median size, but that is 0: half of the rows or "

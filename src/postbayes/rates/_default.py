@@ -106,7 +106,7 @@ def _moments(objective: Objective, theta: Array, directions: Array, seed: Array)
     def one(point: Array, direction: Array, key: Array) -> Array:
         sites = objective.model(point).sites
         simulated = [
-            site.distribution.expand(site.shape).sample(each)
+            jnp.asarray(site.distribution.expand(site.shape).sample(each))
             for site, each in zip(sites, jax.random.split(key, len(sites)), strict=True)
         ]
 

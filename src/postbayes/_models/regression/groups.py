@@ -7,6 +7,7 @@ of variables: a poor sketch costs speed, never correctness.
 """
 
 import math
+from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -79,7 +80,7 @@ def _times(matrix: Array, by_level: Array) -> Array:
     return sum(columns, jnp.zeros(()))
 
 
-def _conditional(precision: Array, pull: Array, free: Array) -> tuple[Array, Array]:
+def _conditional(precision: Any, pull: Array, free: Array) -> tuple[Array, Array]:
     """P⁻¹ pull + L⁻ᵀ free for each level, where P = L Lᵀ, and the log Jacobian of that map."""
     columns, forward = [], []
     for i in range(len(free)):
