@@ -46,14 +46,16 @@ def test_power_posterior_of_a_probability_tempers_neither_prior_nor_jacobian():
     assert_moments(posterior, {"p": (exact.mean(), exact.std())})
 
 
-def test_conjugate_regression_on_boston():
+@pytest.mark.parametrize(("engine", "used"), [("auto", "exact"), ("independence", "independence")])
+def test_conjugate_regression_on_boston(engine, used):
     """The figures are the Normal-inverse-gamma closed form at rate 0.25."""
     homes = pb.datasets.load("boston").assign(y=lambda h: np.log(h.medv))[["y", "nox", "rm", "lstat", "crim"]]
     homes = (homes - homes.mean()) / homes.std(ddof=0)
     model = pb.Regression("y ~ .", priors=pb.NormalInverseGamma(0, 1, 2, 1))
 
-    posterior = pb.fit(model, homes, pb.Power(0.25), seed=0)
+    posterior = pb.fit(model, homes, pb.Power(0.25), seed=0, engine=engine)
 
+    assert posterior.info["engine"] == used
     means = [0.0, -0.029466572, 0.24614395, -0.53355887, -0.21676112]
     sds = [0.048226326, 0.061069289, 0.061171566, 0.074642684, 0.05542975]
     assert_moments(

@@ -129,7 +129,7 @@ def _report(task: Task, mode: Mode, rivals: list[Mode], objective: Objective) ->
     apart = np.abs(objective.warp.matrix @ (rivals[0].theta - mode.theta)) / np.linalg.norm(
         objective.warp.matrix @ mode.root, axis=1
     )
-    ranked = [task.problem.coordinates[each] for each in np.argsort(-apart).tolist()]
+    ranked = [task.problem.coordinates[each] for each in map(int, np.argsort(-apart))]
     shown = [names.index(name) for name in ranked if name in names][:3]
     sides = ", ".join(
         f"{names[each]} is {values[1, each]:.3g} and not {values[0, each]:.3g}" for each in shown

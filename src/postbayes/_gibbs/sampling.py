@@ -12,6 +12,7 @@ from postbayes._engines.modes import Mode
 from postbayes._engines.proposals import Student
 from postbayes._engines.target import CHAINS, Sample
 from postbayes._errors import FitError, listing
+from postbayes._gibbs import conjugate
 from postbayes._gibbs.landscape import Landscape
 from postbayes._gibbs.objective import Objective
 from postbayes._gibbs.pilots import row_losses
@@ -68,6 +69,8 @@ def draw(task: Task, objective: Objective, landscape: Landscape, start: np.ndarr
             f'The engine "{run.engine}" needs a mode, and this posterior has no useful one. Use "nuts".'
         )
 
+    if is_auto and (sample := conjugate.sample(task, objective, each)):
+        return _diagnosed(task, sample)
     if run.engine == "smc" or (is_auto and has_several and start.size <= _MOST_SMC_COORDINATES):
         if len(peaks) > 1:
             run.record.note(f"The posterior has {len(peaks)} modes or more, and the draws weigh them all.")

@@ -171,9 +171,8 @@ def _response(sites: Sites, noise: tuple[Array, Array], position: Array) -> tupl
     values = _simulated(sites, jax.random.key(noise[0]))
     for at, site in enumerate(sites):
         distribution: Any = site.distribution
-        if (
-            type(distribution) is dist.Normal
-        ):  # Evenly spread quantiles take most of the chance out of the interval.
+        # Evenly spread quantiles take most of the chance out of the interval.
+        if type(site.distribution) is dist.Normal:
             values[at] = distribution.loc + distribution.scale * ndtri(noise[1])
     mean, variance = ([moment(site.distribution, name) for site in sites] for name in ("mean", "variance"))
     return _by_outcome(sites, mean), _by_outcome(sites, variance), _by_outcome(sites, values)

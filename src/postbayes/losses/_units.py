@@ -20,7 +20,8 @@ class LossWithUnit(Loss):
 
     def _for_site(self, y: np.ndarray, scale: Callable[[], np.ndarray | None]) -> Loss:
         unit: Any = scale() if self.unit is None else self.unit
-        if unit is not None and not np.all(unit > 0):
+        unit = 1.0 if unit is None else unit  # Discrete rows have no unit.
+        if not np.all(unit > 0):
             raise DataError(
                 f"{self!r} measures residuals against their median size, but that is 0: half of the rows or "
                 f"more are fitted exactly, or there are too few. Give a unit on the scale of the response, as "
@@ -30,7 +31,7 @@ class LossWithUnit(Loss):
             raise ModelError(
                 f"unit must be one number or one for each coordinate of a row, not {np.size(unit)}."
             )
-        bound = np.array(1.0 if unit is None else unit, dtype=float)
+        bound = np.array(unit, dtype=float)
         return eqx.tree_at(lambda loss: loss.unit, self, bound, is_leaf=lambda leaf: leaf is None)
 
 
