@@ -41,33 +41,33 @@ def replicate(ordinary: Ordinary) -> Finding:
     copies = on_device(simulation.copies(problem))
     order = np.random.default_rng(0).permutation(len(ordinary.theta))
     block, gaps = block_size(copies.size, 2**15, 64), np.zeros((0, len(_STATISTICS)))
-    while len(gaps) < _DRAWS:
+    while True:
         seeds = np.arange(len(gaps), len(gaps) + block)
-        gaps = np.vstack(
-            [gaps, _gaps(problem.model, copies, ordinary.theta[order[seeds % len(order)]], seeds)]
-        )
+        theta = ordinary.theta[order[seeds % len(order)]]
+        gaps = np.vstack([gaps, _gaps(problem.model, copies, theta, seeds)])
         known = np.isfinite(gaps).all(axis=0)
-        seen = gaps[:, known]
-        rarer = np.minimum(np.sum(seen >= 0, axis=0), np.sum(seen <= 0, axis=0))
-        is_far = (rarer == 0) & (np.abs(seen.mean(axis=0)) > 5 * seen.std(axis=0))
-        if len(gaps) >= 64 and ((rarer >= 0.005 * _DRAWS) | is_far).all():
+        if not known.any():
+            return inapplicable(
+                name, "the rows are not single numbers with a mean, so they have no residuals"
+            )
+        gaps[:, ~known] = 0
+        rarer, sizes = (
+            np.minimum(np.sum(gaps >= 0, axis=0), np.sum(gaps <= 0, axis=0)),
+            np.median(gaps, axis=0),
+        )
+        is_usual, matters = rarer >= 0.005 * _DRAWS, np.abs(sizes) > [least for *_, least in _STATISTICS]
+        is_odd = ~is_usual if len(gaps) >= _DRAWS else (rarer == 0) & (np.abs(sizes) > 5 * gaps.std(axis=0))
+        if len(gaps) >= 64 and ((is_odd & matters).any() or (is_usual | is_odd).all()):
             break
-    if not known.any():  # pyright: ignore[reportPossiblyUnboundVariable]
-        return inapplicable(name, "the rows are not single numbers with a mean, so they have no residuals")
 
-    chances = np.minimum(1, 2 * np.minimum(np.mean(gaps >= 0, axis=0), np.mean(gaps <= 0, axis=0)))
-    chances, sizes = np.where(np.isfinite(gaps).all(axis=0), chances, 1), np.median(gaps, axis=0)
-    odd = {
-        (high if size > 0 else low): abs(size) > least
-        for (high, low, least), chance, size in zip(_STATISTICS, chances, sizes, strict=True)
-        if chance < 0.01
-    }
-    if not odd:
-        return Finding(name, chances.min(), "pass", "The data look like data simulated from the model.")
-    text = f"Beside data simulated from the model, the real data have {', '.join(odd)}"
-    if any(odd.values()):
-        return Finding(name, chances.min(), "warn", f"{text}.")
-    return Finding(name, chances.min(), "note", f"{text}, but by too little to matter.")
+    chance = min(1.0, 2 * rarer.min() / len(gaps))
+    if not is_odd.any():
+        return Finding(name, chance, "pass", "The data look like data simulated from the model.")
+    words = [_STATISTICS[at][int(sizes[at] < 0)] for at in np.flatnonzero(is_odd)]
+    text = f"Beside data simulated from the model, the real data have {', '.join(words)}"
+    if (is_odd & matters).any():
+        return Finding(name, chance, "warn", f"{text}.")
+    return Finding(name, chance, "note", f"{text}, but by too little to matter.")
 
 
 def dispersion(ordinary: Ordinary) -> Finding:
