@@ -1,4 +1,4 @@
-"""Time and peak memory of reading a CSV file of 20 columns, beside pandas.read_csv.
+"""Time and peak memory of reading and preparing a CSV file of 20 columns, beside pandas.read_csv.
 
 Run: python benchmarks/reading.py
 
@@ -21,8 +21,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from postbayes._tables import plain_column, read_table
+from postbayes._formulas import Design, Formula
+from postbayes._models.binding import bind
+from postbayes._models.problem import RowOptions
+from postbayes._runtime.compiling import float64
+from postbayes._runtime.record import Record
+from postbayes._tables import read_table
 
+FORMULA = "x1 ~ . - x0"
 PLAIN: dict[str, Any] = {}
 EUROPEAN = {"sep": ";", "decimal": ","}
 CASES = [
@@ -52,8 +58,13 @@ def with_postbayes(path: Path, dialect: dict[str, Any]) -> pd.DataFrame:
     return read_table(path)
 
 
-def with_plain_columns(path: Path, dialect: dict[str, Any]) -> list[pd.Series]:
-    return [plain_column(column) for _, column in read_table(path).items()]
+def with_design(path: Path, dialect: dict[str, Any]) -> object:
+    return Design.learn(Formula(FORMULA), read_table(path))
+
+
+def with_problem(path: Path, dialect: dict[str, Any]) -> object:
+    with float64():
+        return bind(FORMULA, path, RowOptions(), Record())
 
 
 def measure(reader: Callable[..., object], path: Path, dialect: dict[str, Any]) -> tuple[float, float, float]:
@@ -80,24 +91,23 @@ def alone(function: Callable[..., Any], *arguments: Any) -> Any:
 
 def main() -> None:
     print(f"Python {platform.python_version()}, pandas {pd.__version__}, {platform.machine()}\n")
-    print(
-        "| File | Rows | MB | pandas | read_table | CPU ratio | Wall ratio | Typed, CPU | Peak MB (pandas) |"
-    )
-    print("|---" * 9 + "|")
+    print("| File | Rows | Up to | Seconds | Wall ratio | CPU ratio | Peak MB |\n" + "|---" * 7 + "|")
+    steps = {
+        "`pandas.read_csv`": with_pandas,
+        "the table": with_postbayes,
+        "the design matrix": with_design,
+        "priors and a robust start": with_problem,
+    }
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "table.csv"
         for name, rows, dialect in CASES:
             alone(write, path, rows, dialect)
             alone(check_agreement, path, dialect)
-            peer, peer_wall, peer_peak = alone(measure, with_pandas, path, dialect)
-            ours, our_wall, our_peak = alone(measure, with_postbayes, path, dialect)
-            typed, _, _ = alone(measure, with_plain_columns, path, dialect)
-            print(
-                f"| {name} | {rows:,} | {path.stat().st_size / 2**20:.1f} | {peer:.3f} s | {ours:.3f} s "
-                f"| {ours / peer:.2f} | {our_wall / peer_wall:.2f} | {typed / peer:.2f} "
-                f"| {our_peak:.0f} ({peer_peak:.0f}) |",
-                flush=True,
-            )
+            found = [alone(measure, reader, path, dialect) for reader in steps.values()]
+            for step, (cpu, wall, peak) in zip(steps, found, strict=True):
+                ratios = f"{wall / found[0][1]:.1f} | {cpu / found[0][0]:.1f}"
+                print(f"| {name} | {rows:,} | {step} | {wall:.3f} | {ratios} | {peak:.0f} |", flush=True)
+    print("\nThe target is a wall ratio of at most 3 for reading and preparing a million rows.")
 
 
 if __name__ == "__main__":

@@ -331,3 +331,10 @@ def test_more_coefficients_than_rows():
 
     posterior = quiet_fit(pb.Regression("y ~ .", priors=pb.NormalInverseGamma(0, 1, 5, 3)), table)
     assert_moments(posterior, {"a": (mean[1], np.sqrt(variance * cov[1, 1]))})
+
+
+def test_a_column_removed_from_the_dot_is_not_used_and_drops_no_rows():
+    table = line().assign(note=[np.nan, 1.0] * 100)
+    posterior = pb.fit("y ~ . - note", table, dropna=True, seed=0)
+    np.testing.assert_array_equal(posterior.draws["x"], pb.fit("y ~ x", table, seed=0).draws["x"])
+    assert len(posterior.predict({"x": [0.0]})) == 1

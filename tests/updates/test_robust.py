@@ -226,3 +226,16 @@ def test_improper_regressions_are_named(priors, is_improper):
 def test_mostly_tied_responses_ask_for_a_unit():
     with pytest.raises(pb.DataError, match="Give a unit"):
         pb.fit("y ~ 1", {"y": [3.0] * 20 + [1, 2, 5, 8]}, pb.Robust())
+
+
+@pytest.mark.parametrize("rare", ["a label", "a baseline", "a number"])
+def test_a_rare_level_in_a_large_table_is_not_lost_by_the_sampled_start(rare):
+    table = line(30_000)
+    is_rare = table.index.isin([7, 12_345, 20_001, 25_000, 29_998])
+    kind = {
+        "a label": np.where(is_rare, "z", "b"),
+        "a baseline": np.where(is_rare, "a", "b"),
+        "a number": is_rare * 1,
+    }[rare]
+    posterior = robust("y ~ x + kind", table.assign(kind=kind, y=table.y + 500 * is_rare), draws=400)
+    assert posterior.weights[is_rare].min() > 0.3

@@ -28,7 +28,7 @@ def read_for(formula: str, path: str, reading: Reading, fitting: Fitting) -> "pd
     from postbayes._formulas import Formula
 
     reserved = [name for name in (fitting.frequency, fitting.cluster) if name is not None]
-    return read(path, reading, lambda names: [*Formula(formula).columns(names, exclude=reserved), *reserved])
+    return read(path, reading, lambda names: Formula(formula).to_keep(names, exclude=reserved))
 
 
 def is_saved_fit(path: str) -> bool:

@@ -76,6 +76,11 @@ class Formula:
         known = set(map(str, available))
         return [name for name in dict.fromkeys(expansion.left_names + expansion.right_names) if name in known]
 
+    def to_keep(self, available: Sequence[str], *, exclude: Collection[str] = ()) -> list[str]:
+        """The columns that a table must keep: those read, those that `- x` removes, and the excluded ones."""
+        removed = [name for name in self._without_dot.removed_names if name in available]
+        return list(dict.fromkeys([*self.columns(available, exclude=exclude), *removed, *exclude]))
+
     def expand(self, available: Sequence[str], *, exclude: Collection[str] = ()) -> Expansion:
         """Fill in "." from a table's columns, having checked that those named are among them."""
         plain = self._without_dot

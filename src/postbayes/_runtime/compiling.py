@@ -1,6 +1,7 @@
 """Compile functions of pytrees in float64, once for each structure and shape."""
 
 import functools
+import math
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -44,7 +45,18 @@ def on_device(tree: T) -> T:
     JAX remembers the precision in which it first met a NumPy array, so it is never shown the original.
     """
     with float64():
-        return jax.tree.map(lambda leaf: jax.device_put(np.array(leaf)) if is_number(leaf) else leaf, tree)
+        return jax.tree.map(_copy_to_device, tree)
+
+
+def shareable(shape: tuple[int, ...]) -> np.ndarray:
+    """An empty array, aligned so that `jax.device_put` can use its memory on a CPU without a copy."""
+    memory = np.empty(math.prod(shape) + 8)
+    start = -memory.ctypes.data % 64 // 8
+    return memory[start : start + math.prod(shape)].reshape(shape)
+
+
+def _copy_to_device(leaf: Any) -> Any:
+    return jax.device_put(np.array(leaf)) if is_number(leaf) and not isinstance(leaf, jax.Array) else leaf
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -23,6 +23,7 @@ def parse_columns(
     *,
     decimal: str | None,
     marks: list[str],
+    likely_marks: list[str],
 ) -> dict[int, np.ndarray]:
     """Some columns of some records.
 
@@ -34,14 +35,15 @@ def parse_columns(
         numeric: The columns to read as numbers. The others come as text.
         decimal: The decimal mark, or None to accept whole numbers only.
         marks: The cells that are missing among numbers.
+        likely_marks: Those of them to try first.
 
     Returns:
         The columns by position, without those in `numeric` that pandas could not read beyond doubt.
     """
 
-    def parse(piece: np.ndarray) -> dict[int, np.ndarray]:
+    def parse(text: bytes, marks: list[str]) -> dict[int, np.ndarray]:
         table = pd.read_csv(
-            io.BytesIO(_text_of(records, piece, width)),
+            io.BytesIO(text),
             sep=records.sep.decode(),
             header=None,
             names=list(range(width)),
@@ -53,19 +55,38 @@ def parse_columns(
             decimal=decimal or ".",
             low_memory=False,
         )
-        if len(table) != len(piece):
-            raise DataError(f"The rows from line {records.lines[piece[0]]} on cannot be told apart.")
-        columns = {j: table[j].to_numpy() for j in positions}
-        return {j: cells for j, cells in columns.items() if j not in numeric or _is_exact(cells, decimal)}
+        return {j: table[j].to_numpy() for j in positions}
 
-    def join(j: int) -> np.ndarray:
-        return np.concatenate([piece.pop(j) for piece in pieces])
+    # Pieces go straight into the whole columns: fresh memory costs as much as parsing does.
+    columns = {j: np.empty(len(body), dtype=float if j in numeric else object) for j in positions}
+    doubtful, fractional = set(), set()
+
+    def fill(rows: slice) -> None:
+        text = _text_of(records, body[rows], width)
+        piece = parse(text, likely_marks)  # pandas is slow to take in a long list of marks
+        if any(j in numeric and cells.dtype.kind not in "if" for j, cells in piece.items()):
+            piece = parse(text, marks)
+        for j, cells in piece.items():
+            if len(cells) != rows.stop - rows.start:
+                raise DataError(
+                    f"The rows from line {records.lines[body[rows.start]]} on cannot be told apart."
+                )
+            if j in numeric and not _is_exact(cells, decimal):
+                doubtful.add(j)
+                continue
+            columns[j][rows] = cells
+            if cells.dtype != np.int64:
+                fractional.add(j)
 
     count = min(len(body), 1 + (records.ends[body[-1]] - records.starts[body[0]]) // _PIECE_BYTES)
+    edges = np.linspace(0, len(body), count + 1).astype(int).tolist()
     with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as pool:
-        pieces = list(pool.map(parse, np.array_split(body, count)))
-        complete = [j for j in positions if all(j in piece for piece in pieces)]
-        return dict(zip(complete, pool.map(join, complete), strict=True))
+        list(pool.map(fill, map(slice, edges, edges[1:])))
+    return {
+        j: columns.pop(j).astype(np.int64) if j not in fractional else columns.pop(j)
+        for j in positions
+        if j not in doubtful
+    }
 
 
 def _text_of(records: Records, piece: np.ndarray, width: int) -> bytes:

@@ -69,7 +69,10 @@ class _TextGrid(Grid):
         body = self.kept[layout.body.start : layout.body.stop]
         # pandas would match a mark such as "-999" by value and under its own decimal mark, so those wait.
         marks = [*NUMBER_MISSING, *(mark for mark in self.missing if not is_number(mark))]
-        parse = partial(parse_columns, self.records, body, width, decimal=decimal, marks=marks)
+        likely = list({"", *(cell for j in numeric for cell in layout.sample[j])}.intersection(marks))
+        parse = partial(
+            parse_columns, self.records, body, width, decimal=decimal, marks=marks, likely_marks=likely
+        )
         columns = parse(positions, numeric)
         if again := [j for j in positions if j not in columns]:
             columns |= parse(again, set())

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+import jax
 import numpy as np
 import pandas as pd
 
@@ -59,7 +60,7 @@ def bind_regression(
     linear = Linear(
         family,
         link,
-        np.ascontiguousarray(columns.x.T),  # pyright: ignore[reportArgumentType]
+        jax.device_put(np.ascontiguousarray(columns.x.T)),
         y,  # pyright: ignore[reportArgumentType]
         built.offset,  # pyright: ignore[reportArgumentType]
         built.trials,  # pyright: ignore[reportArgumentType]
@@ -132,7 +133,7 @@ def _wanted(formula: Formula, reserved: list[str], available: list[str]) -> list
             raise DataError(
                 f'frequency or cluster names "{name}", which is not a column. {suggestion(name, available)}'
             )
-    return list(dict.fromkeys([*formula.columns(available, exclude=reserved), *reserved]))
+    return formula.to_keep(available, exclude=reserved)
 
 
 def _usable_rows(

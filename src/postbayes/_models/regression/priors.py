@@ -93,7 +93,7 @@ class Priors:
         and gamma posterior proper.
         """
         if name == "sigma":
-            a, b = (self._conjugate.a, self._conjugate.b) if self._conjugate else (1.0, sigma**2)
+            a, b = (self._conjugate.a, self._conjugate.b) if self._conjugate else (1.0, sigma**2 / 4)
             words = f"sigma² ~ InverseGamma({a:.4g}, {b:.4g})"
             return self._positive(name, InverseGammaVariance(a, b), sigma, words)
         default, start = {

@@ -1,7 +1,7 @@
 """A rough robust fit of a regression, which sets its default priors, its coordinates and its start."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,6 +11,10 @@ from postbayes._models.regression import trimming
 from postbayes._models.regression.families import FAMILIES, LINKS
 from postbayes._models.regression.group_sketch import GroupSketch, sketch_groups
 from postbayes._models.regression.responses import linearised
+from postbayes._runtime.compiling import shareable
+
+_MOST_ROWS = 10_000
+_ROWS_A_LEVEL = 50
 
 
 @dataclass(frozen=True)
@@ -70,11 +74,12 @@ def standardise(raw: np.ndarray, intercept: bool, frequency: np.ndarray) -> Colu
     if not intercept:
         centre, scale = np.zeros_like(centre), np.hypot(centre, scale)
 
-    x = np.empty((len(raw), intercept + raw.shape[1]))
+    # Columns are contiguous, as the compiled model wants them. Blocks keep the transposition in the cache.
+    x = shareable((intercept + raw.shape[1], len(raw))).T
     x[:, :intercept] = 1
-    np.subtract(raw, centre, out=x[:, intercept:])
+    for start in range(0, len(raw), 1024):
+        x[start : start + 1024, intercept:] = (raw[start : start + 1024] - centre) * (1 / scale)
     centre, scale = np.concatenate([[0.0] * intercept, centre]), np.concatenate([[1.0] * intercept, scale])
-    x /= scale
 
     gram = x.T @ x if (frequency == 1).all() else x.T * frequency @ x
     norms = np.sqrt(np.diag(gram))
@@ -98,6 +103,17 @@ def sketch(
     x, kind = columns.x, FAMILIES[family]
     if kind.response == "category":
         return Sketch(np.zeros(x.shape[1]), lambda count: [], 0.0, 1.0, 1.0, None, 1.0, ())
+    if len(y) > _MOST_ROWS and not rows.groups:
+        chosen, frequency = _stratified(x, rows, frequency)
+        x, y = x[chosen], y[chosen]
+        rows = replace(
+            rows,
+            **{
+                name: each[chosen]
+                for name in ("offset", "trials")
+                if (each := getattr(rows, name)) is not None
+            },
+        )
     offset = 0.0 if rows.offset is None else rows.offset
     working = linearised(y, rows.trials, family, link) - offset
     level, spread = scales.median(working, frequency), scales.spread(working, frequency)
@@ -156,3 +172,19 @@ def sketch(
     level_prior = 0.0 if is_binary else level
     step = noise if has_units or not kind.is_discrete else 1.0
     return Sketch(coefficients, others, level_prior, reach, step, residual_scale, sigma, groups)
+
+
+def _stratified(x: np.ndarray, rows: Matrices, frequency: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A sample of a large table, with the copies drawn of each row. Rare levels and dummies get extra rows."""
+    chosen, copies = np.unique(scales.representatives(frequency, _MOST_ROWS), return_counts=True)
+    rare = []
+    for factor in rows.factors.values():
+        codes = np.asarray(factor.codes)
+        few = np.bincount(codes[chosen], minlength=len(factor.categories)) < _ROWS_A_LEVEL
+        rare += [np.flatnonzero(codes == level) for level in np.flatnonzero(few)]
+    for column in x.T:
+        usual = scales.median(column[chosen[:101]])
+        if np.count_nonzero(column[chosen] != usual) < _ROWS_A_LEVEL:
+            rare.append(np.flatnonzero(column != usual))
+    extra = np.setdiff1d(np.concatenate([chosen, *(each[:_ROWS_A_LEVEL] for each in rare)]), chosen)
+    return np.concatenate([chosen, extra]), np.concatenate([copies, np.ones(extra.size)])

@@ -56,7 +56,7 @@ def polished(x: np.ndarray, y: np.ndarray, frequency: np.ndarray, fit: np.ndarra
     scale = 1.4826 * inflation * median(np.abs(residuals), frequency)
     if scale < 1e-9:
         return fit
-    for _ in range(8 if y.size <= _SEARCH_ROWS else 2):
+    for _ in range(8 if y.size <= _SEARCH_ROWS else 4):
         weights = np.maximum(1 - (residuals / (_BISQUARE * scale)) ** 2, 0) ** 2
         fit = fit + least_squares(x, residuals, frequency * weights)
         residuals = y - x @ fit
