@@ -59,22 +59,24 @@ class BetaRegression:
         return jnp.exp(POWER * log_peak) * ((1 + POWER) ** -1.5 - jnp.exp(-POWER / 2 * z**2) / POWER)
 
     def calibrate(self) -> None:
-        """Apply the HC3 curvature adjustment. The peers are given it for free."""
+        """Apply the HC3 curvature adjustment at this rate. The peers are given it for free."""
         total = jax.jit(lambda theta: self.losses(theta).sum())
         gradient, hessian, theta = jax.jit(jax.grad(total)), jax.jit(jax.hessian(total)), self.start
         for _ in range(30):
             values, vectors = np.linalg.eigh(hessian(theta))
             theta = theta - 0.7 * vectors @ (vectors.T @ gradient(theta) / np.abs(values))
-        root = np.linalg.cholesky(np.linalg.inv(hessian(theta)))
+        root = np.linalg.inv(np.linalg.cholesky(hessian(theta))).T  # Only its last column moves sigma.
 
         @jax.jit
         def along(direction: Any) -> Any:
             return jax.jvp(lambda at: jax.jvp(self.losses, (at,), (direction,))[1], (theta,), (direction,))
 
         slopes, bends = map(np.array, zip(*map(along, root.T), strict=True))
-        slopes = slopes / (1 - np.clip(bends.sum(axis=0), 0, 0.75))
-        variances, axes = np.linalg.eigh(slopes @ slopes.T)
-        self.rate = theta.size / variances.sum()
+        slopes[:-1] /= 1 - np.clip(bends[:-1].sum(axis=0), 0, 0.75)
+        slopes[-1] /= np.sqrt(1 - np.clip(bends[-1], 0, 0.75))
+        spread = slopes @ slopes.T
+        spread[-1, :-1] = spread[:-1, -1] = 0
+        variances, axes = np.linalg.eigh(spread)
         self.warp = root @ (axes / np.sqrt(self.rate * variances)) @ axes.T @ np.linalg.inv(root)
         self.anchor = self.start = np.asarray(theta)
 

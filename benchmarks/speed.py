@@ -74,7 +74,7 @@ def robust_regression(title: str, formula: str, table: Any, matrix: Any, target:
     first = pb.fit(formula, table, pb.Robust(), seed=0)
     priors = dict.fromkeys(first.draws, dist.Normal(0.0, 100.0)) | {"sigma": dist.InverseGamma(1.0, 0.01)}
     model = pb.Regression(formula, priors=priors)
-    theirs = peers.BetaRegression(*matrix(table), first.info["unit"], 1.0)
+    theirs = peers.BetaRegression(*matrix(table), first.info["unit"], first.rate)
     theirs.calibrate()
     nuts = peers.numpyro_sampler(theirs.numpyro_model, {"theta": theirs.start}, dense_mass=True)
     samplers = {

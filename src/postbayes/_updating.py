@@ -85,10 +85,14 @@ def _joined_arrays(old: Mapping[str, Any], more: Any, problem: Problem) -> dict[
             raise DataError(f'The fitted data have no "{name}". {suggestion(name, old)}')
         if name in by_row and np.ndim(value) and np.shape(value)[1:] == np.shape(old[name])[1:]:
             joined[name] = np.concatenate([old[name], value])
+        elif isinstance(value, int) and isinstance(old[name], int):
+            joined[name] = (
+                value  # A size, such as the number of groups, which holds for all the rows together.
+            )
         elif name in by_row or not np.array_equal(value, old[name]):
             raise DataError(
-                f'"{name}" cannot be joined to the fitted one, of shape {np.shape(old[name])}. Pass only arrays with '
-                "a value for each new row; a model that takes the number of rows should use len() of one of them."
+                f'"{name}" cannot be joined to the fitted one, of shape {np.shape(old[name])}. Pass only arrays '
+                "with a value for each new row, and any sizes that change, counted over all the rows."
             )
     return joined
 

@@ -4,7 +4,9 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import pandas as pd
 import pytest
+from numpyro.contrib.control_flow import scan
 from oracles import assert_moments, quiet_fit
 from scipy import stats
 
@@ -169,3 +171,50 @@ def test_a_centred_funnel_is_reported():
 
     with pytest.warns(pb.FitWarning, match="diverged|did not converge|mixed slowly|never moved"):
         pb.fit(funnel, seed=0, draws=400)
+
+
+def grouped(g, groups, y=None):
+    numpyro.sample("y", dist.Normal(numpyro.sample("a", dist.Normal(0, 1).expand([groups]))[g], 1), obs=y)
+
+
+def test_an_index_past_the_end_is_never_clamped():
+    with pytest.raises(pb.DataError, match="Indexes count from 0"):
+        pb.fit(grouped, {"g": [1, 1, 2, 2], "groups": 2, "y": Y})
+    posterior = pb.fit(grouped, {"g": [0, 0, 1, 1], "groups": 2, "y": Y}, seed=0)
+    with pytest.raises(pb.DataError, match="indexes outside"):
+        posterior.predict({"g": [2], "groups": 2})
+    with pytest.raises(pb.DataError, match="indexes outside"):
+        posterior.update({"g": [2], "y": [3.0]})
+    assert_moments(posterior.update({"g": [2], "y": [3.0], "groups": 3}), {"a[2]": (1.5, 0.5**0.5)})
+
+
+def test_latents_inside_a_scan():
+    def walk(y):
+        def step(level, seen):
+            level = numpyro.sample("z", dist.Normal(level, 1))
+            numpyro.sample("y", dist.Normal(level, 1), obs=seen)
+            return level, None
+
+        scan(step, 0.0, y)
+
+    before = np.minimum.outer(np.arange(1, 5), np.arange(1, 5))
+    after = np.linalg.inv(np.linalg.inv(before) + np.eye(4))
+    expected = {f"z[{t}]": ((after @ Y)[t], after[t, t] ** 0.5) for t in range(4)}
+    assert_moments(pb.fit(walk, {"y": Y}, seed=0), expected)
+
+
+def test_a_symmetric_mixture_is_calibrated_at_a_mode_and_weighed_by_bayes():
+    def mixture(y):
+        parts = dist.Normal(numpyro.sample("m", dist.Normal(0, 10).expand([2])), 1)
+        numpyro.sample("y", dist.MixtureSameFamily(dist.Categorical(jnp.array([0.5, 0.5])), parts), obs=y)
+
+    y = np.random.default_rng(0).normal(size=100) + np.repeat([-3, 4], 50)
+    calibrated = pb.fit(mixture, {"y": y}, pb.Gibbs(losses.Log()), seed=0).draws["m"]
+    np.testing.assert_allclose(np.sort(calibrated.mean(axis=0)), [y[:50].mean(), y[50:].mean()], atol=0.03)
+    assert np.mean(pb.fit(mixture, {"y": y}, seed=0).draws["m"][:, 0] > 0) == pytest.approx(0.5, abs=0.04)
+
+
+def test_a_series_of_frequencies_in_another_order_is_refused():
+    y = pd.Series(Y)
+    with pytest.raises(pb.DataError, match="index of frequency"):
+        pb.fit(penalised, {"y": y.sort_values()}, frequency=(y > 2) * 1)

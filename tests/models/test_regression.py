@@ -338,3 +338,13 @@ def test_a_column_removed_from_the_dot_is_not_used_and_drops_no_rows():
     posterior = pb.fit("y ~ . - note", table, dropna=True, seed=0)
     np.testing.assert_array_equal(posterior.draws["x"], pb.fit("y ~ x", table, seed=0).draws["x"])
     assert len(posterior.predict({"x": [0.0]})) == 1
+
+
+def test_a_residual_loss_drops_a_gammas_shape_and_refuses_the_lognormal():
+    table = line().assign(y=lambda t: np.exp(t.y / 3))
+    update = pb.Gibbs(pb.losses.Quantile(0.5))
+    gamma = pb.fit(pb.Regression("y ~ x", family="gamma"), table, update, seed=0)
+    assert list(gamma.draws) == ["Intercept", "x"]
+    assert abs(gamma.predict({"x": [0.0]})["mean"][0] - np.exp(1 / 3)) < 0.15
+    with pytest.raises(pb.ModelError, match=r"log\(y\)"):
+        pb.fit(pb.Regression("y ~ x", family="lognormal"), table, update)

@@ -56,3 +56,16 @@ def test_too_few_rows_and_means_are_refused():
         posterior.predict({"x": [0]}, conformal=True)
     with pytest.raises(pb.ModelError, match="not for a mean"):
         posterior.predict({"x": [0]}, conformal=True, mean=True)
+
+
+def test_intervals_stay_within_the_trials():
+    table = line().assign(n=12, y=np.random.default_rng(0).integers(0, 13, 200))
+    posterior = quiet_fit(pb.Regression("y | trials(n) ~ x", family="binomial"), table)
+    predicted = posterior.predict({"x": [0, 0], "n": [1, 2]}, conformal=True)
+    assert (predicted.lower.tolist(), predicted.upper.tolist()) == ([0, 0], [1, 2])
+
+
+def test_new_groups_are_refused():
+    posterior = pb.fit("Reaction ~ Days + (Days|Subject)", pb.datasets.load("sleepstudy"), seed=0)
+    with warnings_ignored(), pytest.raises(pb.DataError, match="groups that were fitted"):
+        posterior.predict({"Days": [1], "Subject": [1]}, conformal=True)

@@ -1,6 +1,8 @@
 """What the result offers, against the exact Student-t predictive of a conjugate regression."""
 
+import copy
 import json
+import pickle
 
 import numpy as np
 import pandas as pd
@@ -84,6 +86,9 @@ def test_it_cannot_be_changed(posterior):
     posterior.info["priors"].clear()
     posterior.draws.clear()
     assert posterior.info["priors"]
+    assert copy.deepcopy(posterior) is posterior
+    with pytest.raises(pb.ModelError, match="save"):
+        pickle.dumps(posterior)
     assert type(posterior.draws["x"]) is np.ndarray
 
 

@@ -253,7 +253,7 @@ def test_a_file_of_format_1_still_opens():
     with warnings_ignored():
         predicted = posterior.predict({"year": [74.0]})
     assert predicted["mean"].item() == pytest.approx((draws["Intercept"] + 74 * draws["year"]).mean())
-    assert predicted[["mean", "sd"]].to_numpy().ravel() == pytest.approx([28.760195, 2.924691], rel=1e-6)
+    assert predicted[["mean", "sd"]].to_numpy().ravel() == pytest.approx([28.618957, 2.086652], rel=1e-6)
     assert (posterior.weights < 0.1).sum() == 7
     assert posterior.to_arviz()["log_likelihood"]["calls"].size == 200 * 24
 

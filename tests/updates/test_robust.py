@@ -239,3 +239,9 @@ def test_a_rare_level_in_a_large_table_is_not_lost_by_the_sampled_start(rare):
     }[rare]
     posterior = robust("y ~ x + kind", table.assign(kind=kind, y=table.y + 500 * is_rare), draws=400)
     assert posterior.weights[is_rare].min() > 0.3
+
+
+@pytest.mark.parametrize(("shape", "is_spiked"), [(0.2, True), (0.3, True), (2, False)])
+def test_a_gamma_with_a_small_shape_is_reported(shape, is_spiked):
+    table = line().assign(y=np.random.default_rng(0).gamma(shape, size=200))
+    assert warned(robust(pb.Regression("y ~ x", family="gamma"), table), "spike") == is_spiked

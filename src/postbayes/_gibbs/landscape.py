@@ -82,7 +82,7 @@ def _starts(task: Task, objective: Objective, has_peak: bool) -> int:
     """How many further starts are worth their cost."""
     if task.problem.pilot is not None and not task.loss.bounded:
         return 1  # A regression under a loss like this is nearly convex.
-    wanted = max(3, 240 // objective.model.size**2) if task.loss.bounded else 12 if has_peak else 2
+    wanted = max(3, 240 // objective.model.size**2) if task.loss.bounded else 12 if has_peak else 6
     return int(np.clip(3e7 // (objective.cost * objective.model.size**2), 2, wanted))
 
 

@@ -1,5 +1,7 @@
 """Starts for models that are only programs, found by fitting their likelihood to chosen rows."""
 
+from dataclasses import replace
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -20,9 +22,18 @@ _SUBSETS = 30
 
 
 def plain(problem: Problem) -> Pilot:
-    """The origin, with other starts scattered around it."""
+    """A point beside the origin, which is a saddle of any symmetric model, and other starts scattered around it."""
     size = problem.model.size
-    return Pilot(np.zeros(size), (), lambda most: list(np.random.default_rng(0).uniform(-2, 2, (most, size))))
+    near = np.random.default_rng(1).uniform(-0.1, 0.1, size)
+    return Pilot(near, (), lambda most: list(np.random.default_rng(0).uniform(-2, 2, (most, size))))
+
+
+def highest_peak(objective: Objective, pilot: Pilot) -> Mode:
+    """The highest peak reached from a few starts or, if there is none, where the first climb ended."""
+    first = modes.climb(objective, pilot.start)
+    count = int(np.clip(3e7 // (objective.cost * pilot.start.size**2), 1, 6))
+    found = modes.peaks(objective, pilot.others(count), known=[first] * first.is_peak)
+    return max(found, key=lambda peak: peak.height, default=first)
 
 
 def robust(problem: Problem) -> Pilot:
@@ -36,7 +47,7 @@ def robust(problem: Problem) -> Pilot:
     start = finite_start(objective, scattered)
     found = [start]
     if np.isfinite(row_losses(objective, start)[1]):
-        mode = modes.climb(objective, start) if has_useful_mode(problem) else None
+        mode = highest_peak(objective, replace(scattered, start=start)) if has_useful_mode(problem) else None
         if mode and mode.is_peak and modes.climb(objective.but(with_prior=0.0), mode.theta, steps=30).is_peak:
             trimmed = _trimmed_fits(problem, objective, mode) if problem.count > 2 * start.size else []
             found = [*trimmed[:1], mode.theta, *trimmed[1:]]

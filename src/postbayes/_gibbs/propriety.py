@@ -5,7 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from postbayes._distributions import check_power_integral, has_closed_form, is_discrete, log_peak
+from postbayes._distributions import (
+    check_power_integral,
+    has_closed_form,
+    is_discrete,
+    log_peak,
+    log_power_integral,
+)
 from postbayes._engines import modes
 from postbayes._errors import FitError, listing
 from postbayes._gibbs.objective import has_useful_mode
@@ -59,6 +65,18 @@ def check_integrals(task: Task, theta: np.ndarray) -> None:
         for each in theta:
             for site in _unverified_sites(task.problem.model, each):
                 check_power_integral(site.distribution, task.loss.power)
+
+
+def check_spikes(task: Task, theta: np.ndarray) -> None:
+    """Warn if the fitted density is so sharply spiked that a power loss's gradient has barely a variance."""
+    if not (isinstance(task.loss, PowerLoss) and task.problem.may_spike and task.loss.power):
+        return
+    if not _has_integral(task.problem.model, theta, 3.0 * task.loss.power):
+        task.run.record.warn(
+            f"The fitted density has so sharp a spike (as a gamma with a small shape has at 0) that {task.loss!r} "
+            "is ruled by the few rows in it. The fit is biased and its intervals are too narrow. Use a smaller "
+            "power, or Gibbs(losses.Log())."
+        )
 
 
 def check_separation(task: Task, theta: np.ndarray) -> None:
@@ -125,6 +143,15 @@ def _peaks_and_priors(model: Model, theta: Array) -> tuple[Array, Array]:
         return jnp.max(jnp.array([-jnp.inf, *peaks])), jnp.asarray(model.log_prior(point), dtype=float)
 
     return jax.vmap(at)(theta)
+
+
+@compiled
+def _has_integral(model: Model, theta: Array, power: Array) -> Array:
+    known = [site.distribution for site in model(theta).sites if has_closed_form(site.distribution)]
+    continuous = [each for each in known if not is_discrete(each)]
+    return ~jnp.any(
+        jnp.array([False, *(jnp.any(log_power_integral(each, power) == jnp.inf) for each in continuous)])
+    )
 
 
 @compiled

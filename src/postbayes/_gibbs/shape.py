@@ -29,14 +29,18 @@ def warn_of_wrong_shape(task: Task, theta: np.ndarray, weights: np.ndarray) -> N
     if variance := overdispersion(scores, discrete, problem.frequency):
         record.warn(
             f"The counts are overdispersed: even their bulk has {variance:.1f} times the variance that the family "
-            f'allows. {_BULK} Use family="negative_binomial"; or {_CALIBRATE}'
+            f'allows. {_BULK} Use a family with more dispersion ("negative_binomial" for "poisson"); or '
+            f"{_CALIBRATE}"
         )
 
     skew, error = skewness(scores, problem.frequency)
     if not variance and abs(skew) > max(LEAST_SKEW, 2.8 * error):
+        remedy = 'Transform the response, as in log(y), or use another family, such as "lognormal" or "gamma"'
+        if discrete.any():
+            remedy = "Look for a missing predictor, or for more zeros than the family allows"
         record.warn(
-            f"The bulk of the residuals is skewed to the {'right' if skew > 0 else 'left'}. {_BULK} Transform the "
-            f'response, as in log(y), or use another family, such as "lognormal" or "gamma"; or {_CALIBRATE}'
+            f"The bulk of the residuals is skewed to the {'right' if skew > 0 else 'left'}. {_BULK} {remedy}; or "
+            f"{_CALIBRATE} If instead a fifth of the rows or more may be outliers, use Gibbs(losses.Beta(0.5))."
         )
 
     if gathered := gathering(problem, weights < DISCOUNTED):

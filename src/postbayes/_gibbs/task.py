@@ -19,6 +19,7 @@ from postbayes._runtime.progress import Progress
 from postbayes._runtime.record import Record
 from postbayes.losses._base import Loss, Scorer, SiteScorer
 from postbayes.losses._density import Log, PowerLoss
+from postbayes.losses._residual import Hinge, Huber, Quantile, Squared
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,14 @@ def prepare(problem: Problem, loss: Loss, run: Run) -> Task:
 
     if not isinstance(loss, Log | PowerLoss):
         blocks, values = _unread(problem, scorer)
+        if isinstance(loss, Squared | Huber | Quantile | Hinge):
+            if problem.mean_needs_noise:
+                raise ModelError(
+                    f"{loss!r} fits one number a row, which this family's mean would split between the intercept "
+                    'and sigma. Use log(y) as the response, or family="gaussian" with link="log".'
+                )
+            noise = set(problem.noise_blocks or ())  # A mean can read these only for them to cancel.
+            blocks, values = blocks | noise, values | noise
         if blocks:
             dropped = sorted(blocks & values)
             priors = {

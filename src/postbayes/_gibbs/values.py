@@ -37,6 +37,19 @@ def scalars_at(problem: Problem, theta: np.ndarray) -> tuple[list[str], np.ndarr
     return flattened(named_values(problem, theta), problem.labels)
 
 
+def locating(problem: Problem, theta: np.ndarray) -> np.ndarray:
+    """Which coordinates move the rows' location, as opposed to only their noise. All do, if that is unclear."""
+    if problem.noise_blocks is None:
+        pull = np.abs(np.nan_to_num(_centre_slopes(problem.model, theta)))
+        moves = pull > 1e-9 * pull.max()
+    else:
+        blocks = problem.model.split(theta).items()
+        moves = np.concatenate(
+            [np.full(each.size, name not in problem.noise_blocks) for name, each in blocks]
+        )
+    return moves | ~moves.any()
+
+
 def row_weights(objective: Objective, theta: np.ndarray) -> np.ndarray:
     """How far the loss believes each row, averaged over the rows of `theta`."""
     return sum(_weights(objective, each) for each in theta) / len(theta)  # pyright: ignore[reportReturnType]
@@ -68,13 +81,12 @@ def log_priors(model: Model, theta: Array) -> Array:
 
 
 @compiled
-def centre_slopes(model: Model, theta: Array) -> Array:
-    """A gradient that is 0 in just the coordinates that do not move the rows' centres."""
+def _centre_slopes(model: Model, theta: Array) -> Array:
+    """A gradient that is 0 in just the coordinates that do not move the rows' location."""
 
     def mixed(point: Array) -> Array:
-        found = [
-            jnp.ravel(each) for site in model(point).sites if (each := centre(site.distribution)) is not None
-        ]
-        return sum((each @ jnp.cos(jnp.arange(each.size) ** 1.5) for each in found), jnp.zeros(()))
+        found = [getattr(site.distribution, "loc", centre(site.distribution)) for site in model(point).sites]
+        rows = [jnp.ravel(each) for each in found if each is not None]
+        return sum((each @ jnp.cos(jnp.arange(each.size) ** 1.5) for each in rows), jnp.zeros(()))
 
     return jax.grad(mixed)(theta)

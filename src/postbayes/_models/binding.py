@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import pandas as pd
 
-from postbayes._errors import ModelError
+from postbayes._errors import DataError, ModelError
 from postbayes._models import numpyro_model
 from postbayes._models.problem import Problem, RowOptions
 from postbayes._models.regression.binding import bind_regression, used_columns
@@ -36,6 +36,8 @@ def kind_of(model: Any) -> Kind:
 def private_copies(model: Any, data: Any, options: RowOptions) -> tuple[Any, Any, RowOptions]:
     """The arguments of `bind`, in a form that later changes to the user's objects or files cannot reach."""
     kind = kind_of(model)
+    if kind != "regression":
+        _check_labels_agree(data, options)
     if kind == "regression":
         model = Regression(model) if isinstance(model, str) else model
         data = used_columns(model, data, options).copy()  # A frame may share memory with the user's arrays.
@@ -65,6 +67,21 @@ def bind(
 
         return pymc_model.bind(model, data, options, record)
     return numpyro_model.bind(model, data, options, record)
+
+
+def _check_labels_agree(data: Any, options: RowOptions) -> None:
+    """A program's rows go by position, so a Series beside them must be in the order of any among them."""
+    columns = (
+        [each for _, each in data.items() if isinstance(each, pd.Series)] if hasattr(data, "items") else []
+    )
+    for argument in ("frequency", "cluster"):
+        given = getattr(options, argument)
+        alike = [each for each in columns if isinstance(given, pd.Series) and len(each) == len(given)]
+        if not all(each.index.equals(given.index) for each in alike):
+            raise DataError(
+                f"The index of {argument} differs from that of the data. Put them in the same order, or "
+                f"pass {argument}.to_numpy() to match them by position."
+            )
 
 
 def _copied(value: Any) -> Any:

@@ -23,7 +23,7 @@ from postbayes._models import programs
 from postbayes._models.problem import Blocks, Forecast, Predictor, Problem, RowOptions, Site, State
 from postbayes._models.programs import Counted, Program
 from postbayes._runtime.compiling import compiled
-from postbayes._runtime.freezing import Frozen, freeze
+from postbayes._runtime.freezing import Frozen, check_indexes, freeze
 from postbayes._runtime.record import Record
 
 Message = dict[str, Any]
@@ -91,21 +91,30 @@ def _outline(model: Callable[..., Any], arguments: dict[str, Any]) -> _Outline:
 
 
 def _trace(model: Callable[..., Any], arguments: dict[str, Any], values: Blocks) -> dict[str, Message]:
+    def check_shape(name: str, shape: tuple[int, ...]) -> None:
+        if shape != jnp.shape(values[name]):
+            raise DataError(
+                f'"{name}" was fitted with shape {jnp.shape(values[name])}, but has shape {shape} for these '
+                "data, so its draws do not apply to them."
+            )
+
     def value_of(site: Message) -> Any:
         if site["type"] != "sample" or site["is_observed"]:
             return None
         if (name := site["name"]) not in values:
             return init_to_feasible(site)
-        if (shape := site["fn"].shape(site["kwargs"]["sample_shape"] or ())) != jnp.shape(values[name]):
-            raise DataError(
-                f'"{name}" was fitted with shape {jnp.shape(values[name])}, but has shape {shape} for these '
-                "data, so its draws do not apply to them."
-            )
+        shape = site["fn"].shape(site["kwargs"]["sample_shape"] or ())
+        if len(shape) >= jnp.ndim(values[name]):  # Inside a scan, this is one step of the whole value.
+            check_shape(name, shape)
         return values[name]
 
-    return handlers.trace(handlers.substitute(handlers.seed(model, 0), substitute_fn=value_of)).get_trace(
+    trace = handlers.trace(handlers.substitute(handlers.seed(model, 0), substitute_fn=value_of)).get_trace(
         **arguments
     )
+    for name, site in trace.items():
+        if name in values and site["type"] == "sample":
+            check_shape(name, jnp.shape(site["value"]))
+    return trace
 
 
 def _state(
@@ -298,6 +307,7 @@ class NumPyroPredictor(Predictor):
         with _faults_named(self.model):
             whole = _WholeData(freeze(rows, first))
         index, outcomes = (programs.row_index(self.sites, shapes[key]) for key in ("rows", "outcomes"))
+        check_indexes(whole.frozen, first)
         present = _present(whole, first) if response else None
         return Forecast(whole, dict(draws), np.zeros(1), index, outcomes, present=present)
 

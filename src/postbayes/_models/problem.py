@@ -177,6 +177,9 @@ class Problem:
         levels: Known groupings of the rows, by name.
         has_group_effects: Whether it is known that only the prior pins some parameters down.
         may_separate: Whether the likelihood's supremum may lie at infinity.
+        noise_blocks: The blocks that set only the noise around the linear predictor; None if that is not known.
+        mean_needs_noise: Whether the rows' mean depends on those blocks all the same.
+        may_spike: Whether a row's density may be unbounded.
         noise_is_floored: Whether the priors are known to keep the noise from vanishing.
         integral_effort: How many Normal rows' work a row takes under a beta or gamma loss.
         held_scales: Residual scales from an earlier fit, to use in place of the pilot's.
@@ -202,6 +205,9 @@ class Problem:
     levels: Mapping[str, pd.Categorical] = field(default_factory=dict)
     has_group_effects: bool = False
     may_separate: bool = False
+    noise_blocks: tuple[str, ...] | None = None
+    mean_needs_noise: bool = False
+    may_spike: bool = True
     noise_is_floored: bool = False
     integral_effort: int = 1
     held_scales: tuple[np.ndarray | None, ...] | None = None

@@ -16,7 +16,7 @@ from postbayes._errors import DataError, ModelError, listing, plural, suggestion
 from postbayes._models import rows as row_checks
 from postbayes._models.problem import Blocks, Model, Predictor, Problem, RowOptions, State, element_names
 from postbayes._runtime.compiling import compiled
-from postbayes._runtime.freezing import Frozen, freeze, inputs_read
+from postbayes._runtime.freezing import Frozen, check_indexes, freeze, inputs_read
 
 
 class Counted(NamedTuple):
@@ -80,6 +80,7 @@ def assemble(program: Program, options: RowOptions) -> Problem:
             f"The mask or scale of {listing(moving)} depends on a parameter, so its rows are not fixed."
         )
 
+    check_indexes(frozen, zeros)
     ys, counted, efforts = _observations(frozen, zeros)
     for name, y in zip(program.sites, ys, strict=True):
         check_observed(name, y)

@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass
 
-import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from jax import Array
@@ -25,14 +24,12 @@ class Residuals:
         values: The residuals, each divided by the family's sd for its row if `is_scaled`.
         copies: How many rows each stands for.
         is_scaled: Whether intervals should widen where the family's noise does, as for counts.
-        least: The smallest value that the response can take.
         unreliable: The share of rows whose residual may be understated.
     """
 
     values: np.ndarray
     copies: np.ndarray
     is_scaled: bool
-    least: float
     unreliable: float
 
     @classmethod
@@ -46,18 +43,20 @@ class Residuals:
         values = (problem.y[0].ravel() - left.centre)[present]
         if not np.isfinite(values).all():
             raise ModelError("Conformal intervals need a distribution with a mean to measure residuals from.")
-        variances, least = zip(
-            *(_noise(problem.model, each) for each in thinned(fitted.theta, 64)), strict=True
-        )
+        variances = [_variances(problem.model, each) for each in thinned(fitted.theta, 64)]
         sd = np.sqrt(np.mean(variances, axis=0))[present]
         is_scaled = bool(has_noise and np.all((sd > 0) & (sd < np.inf)) and np.ptp(sd) > 1e-9 * sd.max())
         values = values / sd if is_scaled else values
         order, copies = np.argsort(values), problem.frequency[present]
         unreliable = float(np.average(left.unreliable[present], weights=copies))
-        return cls(values[order], copies[order], is_scaled, float(np.min(least)), unreliable)
+        return cls(values[order], copies[order], is_scaled, unreliable)
 
     def intervals(self, forecast: Forecast, prob: float, seed: int) -> tuple[pd.DataFrame, str | None]:
         """The table that `predict` gives, and a doubt about it if there is one."""
+        if forecast.doubts:
+            raise DataError(
+                f"Conformal intervals hold only for groups that were fitted. {forecast.doubts[0]}"
+            )
         count = int(self.copies.sum())
         outside = math.floor((count + 1) * (1 - prob) / 2 + 1e-9)
         if not outside:
@@ -72,8 +71,9 @@ class Residuals:
                 prediction.interval_table(forecast, "response", prob, seed)["sd"] ** 2 - table["sd"] ** 2
             )
         table["sd"] = width * np.sqrt(np.average(self.values**2, weights=self.copies))
+        limits = prediction.support_limits(forecast)
         table["lower"], table["upper"] = (
-            np.maximum(table["mean"] + width * each, self.least) for each in (low, high)
+            np.clip(table["mean"] + width * each, *limits) for each in (low, high)
         )
         doubt = (
             f"{self.unreliable:.0%} of the rows are too influential for their leave-one-out residuals to be "
@@ -83,10 +83,6 @@ class Residuals:
 
 
 @compiled
-def _noise(model: Model, theta: Array) -> tuple[Array, Array]:
-    """Each row's variance, and the lower end of the support."""
+def _variances(model: Model, theta: Array) -> Array:
     sites = model(theta).sites
-    least = getattr(sites[0].distribution.support, "lower_bound", -jnp.inf)
-    return by_row(sites, [prediction.moment(sites[0].distribution, "variance")]), jnp.min(
-        jnp.asarray(least, float)
-    )
+    return by_row(sites, [prediction.moment(sites[0].distribution, "variance")])

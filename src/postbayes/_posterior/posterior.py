@@ -234,6 +234,17 @@ class Posterior:
 
         saving.save(self, path, data=data)
 
+    def __copy__(self) -> "Posterior":
+        return self
+
+    def __deepcopy__(self, memo: Any) -> "Posterior":
+        return self
+
+    def __reduce__(self) -> Any:
+        raise ModelError(
+            "A Posterior cannot be pickled. Use .save(path) and load(path), or pass on its .draws."
+        )
+
     def __repr__(self) -> str:
         return display.text(self.summary(), self._outcome.weights, self._info)
 

@@ -71,6 +71,12 @@ def log_scores(forecast: Forecast) -> pd.Series:
     return pd.Series(found, forecast.index, name="log_score").loc[present]
 
 
+def support_limits(forecast: Forecast) -> tuple[np.ndarray, np.ndarray]:
+    """The least and the greatest value that each row can take under any draw."""
+    limits = _by_block(forecast, _limits, None, lambda each: each.min(axis=1)).reshape(-1, 2)
+    return limits[:, 0], -limits[:, 1]
+
+
 def response_kind(forecast: Forecast) -> str:
     """`binary` or `category` if that is all that the rows are, and otherwise `number`."""
     first = jax.tree.map(lambda leaf: np.array(leaf[0]), (forecast.draws, forecast.rows))
@@ -189,6 +195,12 @@ def _without_noise(quantity: Callable[[dist.Distribution], Array]) -> Callable[.
 def _probabilities(sites: Sites, noise: None, position: Array) -> Array:
     probs = jnp.asarray(unwrap(sites[0].distribution).probs)  # pyright: ignore[reportAttributeAccessIssue]
     return jnp.broadcast_to(probs, sites[0].shape + probs.shape[-1:])
+
+
+def _limits(sites: Sites, noise: None, position: Array) -> Array:
+    low = _by_outcome(sites, [getattr(site.distribution.support, "lower_bound", -jnp.inf) for site in sites])
+    high = _by_outcome(sites, [getattr(site.distribution.support, "upper_bound", jnp.inf) for site in sites])
+    return jnp.stack([low, -high], axis=-1)
 
 
 def _independent_sample(sites: Sites, seed: Array, position: Array) -> Array:

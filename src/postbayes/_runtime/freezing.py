@@ -13,10 +13,12 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import checkify
 from jax.extend import core
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from postbayes._runtime.compiling import TRACING, float64, on_device
+from postbayes._errors import DataError
+from postbayes._runtime.compiling import TRACING, compiled, float64, on_device
 
 _Closed: Any = core.ClosedJaxpr  # pyright: ignore[reportPrivateImportUsage]
 
@@ -69,6 +71,23 @@ class Frozen(eqx.Module):
                 ):
                     tainted.update(map(id, equation.outvars))
         return False
+
+
+def check_indexes(frozen: Frozen, *args: Any) -> None:
+    """Refuse data with which the function indexes past the end of an array, where JAX would take the last entry."""
+    if any(
+        "gather" in each.primitive.name or "dynamic_slice" in each.primitive.name
+        for each in _equations(frozen.trace.jaxpr)
+    ) and (fault := _index_faults(frozen, args).get()):
+        raise DataError(
+            f"The model indexes outside an array with these data ({fault.strip().rstrip('.')}). "
+            "Indexes count from 0, and must be below the number of groups that the model has."
+        )
+
+
+@compiled
+def _index_faults(frozen: Frozen, args: tuple[Any, ...]) -> Any:
+    return checkify.checkify(frozen, errors=checkify.index_checks)(*args)[0]
 
 
 def freeze(function: Callable[..., Any], *examples: Any) -> Frozen:
@@ -154,9 +173,13 @@ def _inner_constants(jaxpr: Any) -> Iterator[Any]:
 def _embedded(jaxpr: Any) -> Iterator[Any]:
     """The values inside a jaxpr, which its text may abbreviate or leave out."""
     yield from _inner_constants(jaxpr)
+    for equation in _equations(jaxpr):
+        yield from (atom.val for atom in equation.invars if isinstance(atom, core.Literal))
+
+
+def _equations(jaxpr: Any) -> Iterator[Any]:
     for each in [jaxpr, *_inner(jaxpr)]:
-        for equation in each.eqns:
-            yield from (atom.val for atom in equation.invars if isinstance(atom, core.Literal))
+        yield from each.eqns
 
 
 def _is_32_bit(array: Any) -> bool:

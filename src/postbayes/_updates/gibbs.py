@@ -142,6 +142,7 @@ def _gibbs(
     typical = draws.theta[:: max(1, len(draws.theta) // 64)] if peak is None else peak[None]
     typical = typical if objective.warp is None else objective.warp(typical)
     weights = np.ones(len(task.problem.index)) if isinstance(loss, Log) else row_weights(objective, typical)
+    propriety.check_spikes(task, typical[0])
     if check_shape:
         shape.warn_of_wrong_shape(task, typical[0], weights)
 

@@ -14,7 +14,7 @@ from postbayes._gibbs.leave_out import thinned
 from postbayes._gibbs.objective import Objective, has_useful_mode
 from postbayes._gibbs.pilots import residuals
 from postbayes._gibbs.task import Run, Task, prepare
-from postbayes._gibbs.values import centre_slopes
+from postbayes._gibbs.values import locating
 from postbayes._models.problem import Problem, Site
 from postbayes._runtime.compiling import compiled
 from postbayes._runtime.parallel import block_size
@@ -67,8 +67,7 @@ def _at_power(task: Task, power: float) -> Task:
 def _efficiencies(task: Task) -> list[float]:
     """The squared correlation of the loss's slope with the score, along the coordinates that move the centre."""
     start = task.pilot.start
-    pull = np.abs(np.nan_to_num(centre_slopes(task.problem.model, start)))
-    moving = (pull > 1e-9 * pull.max()) | (pull.max() == 0)
+    moving = locating(task.problem, start)
     moments = [model_moments(_at_power(task, power), start[None], moving * 1.0) for power in _EFFICIENCY_GRID]
     return [float(cross**2 / (own * score)) for cross, own, score in moments]
 

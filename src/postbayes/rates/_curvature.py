@@ -8,6 +8,7 @@ from jax import Array
 from postbayes._engines.modes import MOST_COORDINATES, Mode
 from postbayes._errors import plural
 from postbayes._gibbs.objective import Objective
+from postbayes._gibbs.pilots import highest_peak
 from postbayes._gibbs.propriety import separated
 from postbayes._gibbs.task import Task
 from postbayes._runtime.compiling import compiled
@@ -26,7 +27,11 @@ def minimiser(task: Task, rule: object, rate: float = 1.0) -> Mode:
         raise RefusedError(
             rule, f"{plural(units, noun)} cannot show the spread of {plural(size, 'parameter')}"
         )
-    mode = task.climb(task.objective.but(with_prior=0.0, rate=rate), task.pilot.start)
+    alone = task.objective.but(with_prior=0.0, rate=rate)
+    if problem.pilot is None and task.loss.smooth and not task.loss.bounded:
+        mode = highest_peak(alone, task.pilot)  # The start is arbitrary, so it has no claim to its basin.
+    else:
+        mode = task.climb(alone, task.pilot.start)
     if problem.may_separate and (running := separated(task, mode)).size:
         raise RefusedError(
             rule, f"the data show separation, and the loss keeps falling as {task.names(running)} grows"
@@ -47,7 +52,7 @@ def independent_units(task: Task) -> int:
 
 @compiled
 def row_derivatives(objective: Objective, theta: Array, directions: Array) -> tuple[Array, Array]:
-    """Each row's slope along each column of `directions`, and the sum of its second derivatives along them."""
+    """Each row's slope along each column of `directions`, and its second derivative along each."""
 
     def along(direction: Array) -> tuple[Array, Array]:
         def slopes(point: Array) -> Array:
@@ -57,7 +62,7 @@ def row_derivatives(objective: Objective, theta: Array, directions: Array) -> tu
 
     slopes, bends = jax.vmap(along)(directions.T)
     present = objective.weights != 0
-    return jnp.where(present, slopes, 0).T, jnp.where(present, bends.sum(axis=0), 0)
+    return jnp.where(present, slopes, 0).T, jnp.where(present, bends, 0).T
 
 
 @compiled

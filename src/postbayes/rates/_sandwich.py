@@ -5,12 +5,17 @@ from typing import Literal
 
 import numpy as np
 
+from postbayes._engines.modes import Mode
+from postbayes._engines.target import log_densities
 from postbayes._errors import ModelError, plural
 from postbayes._gibbs.objective import Warp
 from postbayes._gibbs.task import Task
 from postbayes.rates._base import Calibration, Rate, RefusedError
 from postbayes.rates._curvature import independent_units
-from postbayes.rates._spread import measure
+from postbayes.rates._spread import location_first, measure
+
+_MOST_DISTORTION = 0.9
+"""The sd, in nats, by which the tempered loss may depart from its quadratic."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +26,10 @@ class Sandwich(Rate):
     $\hat\theta$, that minimiser varies over data sets as $V = H^{-1} K H^{-1}$. The posterior is
     $\pi(\theta) \exp(-\lambda L(\hat\theta + C(\theta - \hat\theta)))$, with $\lambda = D / tr(H^{-1}K)$ and
     $C$ such that $\lambda C^T H C = V^{-1}$. The prior is left as it is.
+
+    Two things keep this sound under heavy tails. Parameters of the noise, such as `sigma`, are calibrated
+    apart from those of the location. And $\lambda$ is doubled until the loss is nearly quadratic over the
+    posterior, which leaves $V$ as it is.
 
     Attributes:
         correction: `HC3` allows for each row's or cluster's leverage, and for few clusters. `HC0` does
@@ -37,10 +46,12 @@ class Sandwich(Rate):
         mode, spread, rate = measure(task, self, corrected=self.correction == "HC3")
 
         # Whitened by the curvature, H is the identity and V is `spread`.
+        basis, moves = location_first(task, mode)
+        spread = basis @ (basis.T @ spread @ basis * (moves[:, None] == moves)) @ basis.T
         size, (variances, axes) = mode.theta.size, np.linalg.eigh(spread)
         if not variances[-1] > 0:
             raise RefusedError(self, "the loss fits every row exactly")
-        rate = rate or size / variances.sum()
+        rate = rate or _nearly_quadratic(task, mode, size / variances.sum())
         if (unseen := variances < 1e-10 * variances[-1]).any():
             variances[unseen] = 1 / rate
             task.run.record.warn(
@@ -57,3 +68,22 @@ class Sandwich(Rate):
             )
         task.run.record.choose(calibration=f"sandwich ({self.correction}{', by cluster' * (noun != 'row')})")
         return Calibration(rate, mode.theta, Warp(mode.theta, matrix), is_local=True)
+
+
+def _nearly_quadratic(task: Task, mode: Mode, rate: float) -> float:
+    """The rate, doubled until the loss is nearly quadratic over the posterior at that rate.
+
+    The warp gives the right covariance at any rate, if the loss is quadratic. At a very low one the
+    posterior spreads to where it is not, and the warp would turn that distortion into the parameters.
+    """
+    white = np.random.default_rng(0).standard_normal((128, mode.theta.size))
+    first, alone = rate, task.objective.but(with_prior=0.0)
+    for _ in range(30):
+        heights = log_densities(alone.but(rate=float(rate)), mode.theta + white @ mode.root.T / np.sqrt(rate))
+        gaps = heights + np.sum(white**2, axis=1) / 2
+        if np.mean(np.isfinite(gaps)) > 0.95 and np.std(gaps[np.isfinite(gaps)]) < _MOST_DISTORTION:
+            break
+        rate *= 2
+    if rate > first:
+        task.run.record.choose(trace_rate=float(first))
+    return rate

@@ -16,12 +16,15 @@ from postbayes._gibbs.landscape import Landscape
 from postbayes._gibbs.objective import Objective
 from postbayes._gibbs.pilots import row_losses
 from postbayes._gibbs.task import Task
+from postbayes._gibbs.values import locating
 from postbayes.losses._base import Loss, SiteScorer
 from postbayes.losses._residual import Quantile, fitted
 from postbayes.rates._curvature import cluster_curvatures, minimiser, row_derivatives
 from postbayes.rates._refusal import RefusedError
 
 _MOST_LEVERAGE = 0.75
+_HIGH_LEVERAGE = 0.45
+"""Just below that of each row of a level with two, whose variance has one degree of freedom."""
 _PILOT_DRAWS = 8000
 
 
@@ -34,41 +37,62 @@ def measure(task: Task, rule: object, *, corrected: bool) -> tuple[Mode, np.ndar
     return mode, _kinked_spread(task, mode, corrected), rate
 
 
+def location_first(task: Task, mode: Mode) -> tuple[np.ndarray, np.ndarray]:
+    """Axes of the whitened space, the first of which move only the rows' location; and which those are."""
+    moves = locating(task.problem, mode.theta)
+    order = np.argsort(~moves, kind="stable")
+    return np.linalg.qr(np.linalg.inv(mode.root)[:, order])[0], moves[order]
+
+
 def _smooth_spread(task: Task, mode: Mode, corrected: bool) -> np.ndarray:
-    problem = task.problem
-    slopes, leverage = row_derivatives(task.objective, mode.theta, mode.root)
-    slopes, leverage = slopes * problem.scale[:, None], leverage * problem.scale
+    problem, (axes, moves) = task.problem, location_first(task, mode)
+    slopes, bends = row_derivatives(task.objective, mode.theta, mode.root @ axes)
+    slopes = slopes * problem.scale[:, None]
     if problem.cluster is not None:
-        return _cluster_spread(task, mode, _cluster_totals(task, slopes), corrected)
+        shifts = _cluster_totals(task, slopes)
+        shifts = _deleted_clusters(task, mode, axes, moves, shifts) if corrected else shifts
+        return axes @ (shifts.T @ shifts) @ axes.T
     if corrected:
-        if len(high := problem.index[leverage > _MOST_LEVERAGE]):
-            task.run.record.warn(
-                f"The fit leans so heavily on {plural(len(high), 'row')} ({listing(high, 5)}) that the "
-                "sandwich cannot see their noise in full. Intervals that depend on them may be too narrow."
-            )
-        slopes = slopes / (1 - np.clip(leverage, 0, _MOST_LEVERAGE))[:, None]
-    return slopes.T * problem.frequency @ slopes
+        location, noise = bends @ moves * problem.scale, bends @ ~moves * problem.scale
+        _warn_of_leverage(task, problem.index[location > _HIGH_LEVERAGE].tolist(), "row")
+        slopes[:, moves] *= _inflation(location, True)[:, None]
+        slopes[:, ~moves] *= _inflation(noise, False)[:, None]
+    return axes @ (slopes.T * problem.frequency @ slopes) @ axes.T
 
 
-def _cluster_spread(task: Task, mode: Mode, totals: np.ndarray, corrected: bool) -> np.ndarray:
-    """CR0, or else CR3: the sum of squared shifts from deleting each cluster, widened by Student's t."""
-    if not corrected:
-        return totals.T @ totals
+def _inflation(leverage: np.ndarray, is_location: bool) -> np.ndarray:
+    """The shift from deleting a unit, over its first-order estimate.
+
+    A gross outlier's leverage h on log sigma is its share of the squares. Deleting it gives ½ log(1 − h),
+    which the root follows closely and the plain factor overshoots.
+    """
+    return (1 - np.clip(leverage, 0, _MOST_LEVERAGE)) ** (-1 if is_location else -0.5)
+
+
+def _deleted_clusters(
+    task: Task, mode: Mode, axes: np.ndarray, moves: np.ndarray, totals: np.ndarray
+) -> np.ndarray:
+    """CR3: the shift from deleting each cluster, widened by Student's t."""
     count, size = totals.shape
-    arguments = (task.objective, mode.theta, mode.root)
-    curvatures = [
-        cluster_curvatures(*arguments, np.int64(row), task.problem.cluster, count) for row in range(size)
-    ]
-    leverages, axes = np.linalg.eigh(np.stack(curvatures, axis=1))
-    if high := int((leverages[:, -1] > _MOST_LEVERAGE).sum()):
+    arguments = (task.objective, mode.theta, mode.root @ axes)
+    rows = [cluster_curvatures(*arguments, np.int64(row), task.problem.cluster, count) for row in range(size)]
+    curvatures, shifts = np.stack(rows, axis=1), np.zeros_like(totals)
+    for part, is_location in [(moves, True), (~moves, False)]:
+        leverages, own = np.linalg.eigh(curvatures[:, part][:, :, part])
+        factors = _inflation(leverages, is_location)
+        shifts[:, part] = np.einsum("cij,cj,ckj,ck->ci", own, factors, own, totals[:, part])
+        if is_location:
+            _warn_of_leverage(task, np.flatnonzero(leverages[:, -1] > _MOST_LEVERAGE).tolist(), "cluster")
+    return shifts * np.sqrt(_few_clusters(count))
+
+
+def _warn_of_leverage(task: Task, units: list, noun: str) -> None:
+    if units:
+        named = f" ({listing(units, 5)})" if noun == "row" else ""
         task.run.record.warn(
-            f"The fit leans so heavily on {plural(high, 'cluster')} that the sandwich cannot see their noise "
-            "in full. Intervals that depend on them may be too narrow."
+            f"The fit leans so heavily on {plural(len(units), noun)}{named} that the sandwich cannot see their "
+            "noise in full. Intervals that depend on them may be too narrow."
         )
-    shifts = np.einsum(
-        "cij,cj,ckj,ck->ci", axes, 1 / (1 - np.clip(leverages, 0, _MOST_LEVERAGE)), axes, totals
-    )
-    return shifts.T @ shifts * _few_clusters(count)
 
 
 def curvature_from_draws(task: Task, rule: object) -> tuple[Mode, float]:

@@ -93,12 +93,12 @@ class Priors:
         and gamma posterior proper.
         """
         if name == "sigma":
-            a, b = (self._conjugate.a, self._conjugate.b) if self._conjugate else (1.0, sigma**2 / 4)
+            a, b = (self._conjugate.a, self._conjugate.b) if self._conjugate else (0.5, sigma**2 / 8)
             words = f"sigma² ~ InverseGamma({a:.4g}, {b:.4g})"
             return self._positive(name, InverseGammaVariance(a, b), sigma, words)
         default, start = {
             "nu": (dist.Gamma(2.0, 0.1), 5.0),
-            "shape": (dist.Exponential(sigma**2 / 10), sigma**-2),
+            "shape": (dist.Exponential(sigma**2 / 10), max(1.0, sigma**-2)),
             "size": (dist.LogNormal(1.5, 1.5), 4.0),
         }[name]
         return self._positive(name, default, start, describe(default))
