@@ -10,6 +10,8 @@ import numpy as np
 from scipy import fft
 from scipy.special import ndtri
 
+from postbayes._runtime.parallel import in_threads
+
 
 class Convergence(NamedTuple):
     """One value of each for every quantity; NaN for a quantity that never varies."""
@@ -21,7 +23,10 @@ class Convergence(NamedTuple):
 
 def diagnose(draws: np.ndarray) -> Convergence:
     """Diagnose draws shaped (chain, draw, quantity)."""
-    blocks = [_diagnose(draws[..., start : start + 256]) for start in range(0, draws.shape[2], 256)]
+    width = min(256, max(6, -(-draws.shape[2] // 2)))
+    blocks = in_threads(
+        _diagnose, [draws[..., start : start + width] for start in range(0, draws.shape[2], width)]
+    )
     return Convergence(*map(np.concatenate, zip(*blocks, strict=True)))
 
 

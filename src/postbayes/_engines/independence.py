@@ -2,6 +2,9 @@
 
 Proposals do not depend on the chain, so all of them are scored at once by matrix products, with no
 gradient. The Metropolis step makes the draws exact, and what it costs shows in their effective size.
+
+Each proposal is a pair of mirror images about the centre. The posterior's skew cancels from a pair's weight,
+so pairs are accepted more often than points; and a chain that stays on a pair crosses it, and does not repeat.
 """
 
 import math
@@ -28,20 +31,25 @@ def sample(
     if share < 0.15 and not insist:
         return None
 
-    # Keep one state in `thin`, so that few kept draws repeat the one before.
-    repeats = 0.04 if target.cost <= _CHEAP else 0.4
-    moves = float(np.clip(1 - 0.55 * math.sqrt(1 - min(share, 1)) - 0.45 * (1 - share), 0.1, 0.95))
-    thin = math.ceil(math.log(repeats) / math.log(1 - moves))
-    points, log_proposal = proposal.draw(rng, CHAINS * (_BURN_IN + draws * thin))
-    log_weights = log_densities(target, points, progress.stage("Sampling")) - log_proposal
-    states = np.array([_walk(chain, rng) for chain in log_weights.reshape(CHAINS, -1)])
-    kept = states[:, _BURN_IN + thin - 1 :: thin] + states.shape[1] * np.arange(CHAINS)[:, None]
-    statistics = {"acceptance": float(np.mean(np.diff(states) != 0)), "thinning": thin}
-    return Sample(points[kept], "independence", statistics)
+    # Where points are cheap, take enough steps between draws that few stay on the same pair.
+    stays = float(np.clip(0.45 * math.sqrt(1 - share) + 0.3 * (1 - share) ** 2, 0.05, 0.9))
+    thin = math.ceil(math.log(0.4) / math.log(stays))
+    each = 1 if target.cost <= _CHEAP or thin > 1 else 2
+    steps = _BURN_IN + -(-draws // each) * thin
+    points, log_proposal = proposal.draw(rng, CHAINS * steps)
+    points = np.stack([points, 2 * proposal.centre - points], axis=1).reshape(-1, points.shape[1])
+    heights = log_densities(target, points, progress.stage("Sampling")).reshape(CHAINS, steps, 2)
+    log_weights = np.logaddexp(heights[..., 0], heights[..., 1]) - log_proposal.reshape(CHAINS, steps)
+
+    pairs = np.array([_walk(chain, rng) for chain in log_weights]) + steps * np.arange(CHAINS)[:, None]
+    kept = np.repeat(pairs[:, _BURN_IN + thin - 1 :: thin], each, axis=1)[:, :draws]
+    sides = _sides(kept.ravel(), heights.reshape(-1, 2), rng).reshape(kept.shape)
+    statistics = {"acceptance": float(np.mean(np.diff(pairs) != 0)), "proposals": len(points)}
+    return Sample(points[2 * kept + sides], "independence", statistics)
 
 
 def _walk(log_weights: np.ndarray, rng: np.random.Generator) -> list[int]:
-    """The proposal that the chain holds after each Metropolis step."""
+    """The pair that the chain holds after each Metropolis step."""
     bids = (log_weights + rng.standard_exponential(log_weights.size)).tolist()
     states, state, held = [], 0, -math.inf
     for index, (bid, log_weight) in enumerate(zip(bids, log_weights.tolist(), strict=True)):
@@ -49,6 +57,18 @@ def _walk(log_weights: np.ndarray, rng: np.random.Generator) -> list[int]:
             state, held = index, log_weight
         states.append(state)
     return states
+
+
+def _sides(pairs: np.ndarray, heights: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Which point of its pair each draw is: by their densities in a new pair, and then by Metropolis flips."""
+    with np.errstate(invalid="ignore"):
+        odds = np.nan_to_num(heights[pairs, 1] - heights[pairs, 0])
+    sides = (odds > rng.logistic(size=odds.size)).tolist()
+    slack, lean = rng.standard_exponential(odds.size).tolist(), odds.tolist()
+    for at in (1 + np.flatnonzero(np.diff(pairs) == 0)).tolist():
+        was = sides[at - 1]
+        sides[at] = was != ((-lean[at] if was else lean[at]) + slack[at] > 0)
+    return np.array(sides, dtype=int)
 
 
 def _fit_proposal(target: Target, mode: Mode, rng: np.random.Generator) -> tuple[Student, float]:
@@ -63,7 +83,7 @@ def _fit_proposal(target: Target, mode: Mode, rng: np.random.Generator) -> tuple
         if before * count < 8:
             return proposal, before
         proposal, share = _refitted(proposal, points, log_weights, log_proposal)
-        if before > 0.5:
+        if before > 0.3:
             return proposal, share
         share, count = min(share, before), max(count, 1024)
     return proposal, share

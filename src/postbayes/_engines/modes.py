@@ -16,6 +16,8 @@ MOST_COORDINATES = 600
 """Beyond this, Hessians cost more than they save, and no mode is sought."""
 
 _SINGULAR = 1e-11
+_SAME_PEAK = 1.5
+"""Within so many standard deviations of a peak, nothing is worth calling another."""
 
 
 @dataclass(frozen=True)
@@ -86,10 +88,10 @@ def climb(target: Target, start: np.ndarray, *, steps: int = 100, known: Iterabl
         return Mode(theta, height, np.eye(theta.size), step)
     for _ in range(steps):
         for peak in known:
-            if peak.distance(theta) < 0.5:
+            if peak.distance(theta) < _SAME_PEAK:
                 return peak
         step = _newton_step(slope, curvature)
-        if _is_small(step, theta, 1e-8):
+        if _is_small(step, theta, 1e-7):
             break
         gain = slope @ step
         rounding = 1e-13 * abs(height)
@@ -133,7 +135,7 @@ def peaks(target: Target, starts: Iterable[np.ndarray], *, known: Iterable[Mode]
     found = list(known)
     for start in starts:
         mode = climb(target, start, known=found)
-        if mode.is_peak and all(peak.distance(mode.theta) >= 0.5 for peak in found):
+        if mode.is_peak and all(peak.distance(mode.theta) >= _SAME_PEAK for peak in found):
             found.append(mode)
     return found
 

@@ -41,8 +41,8 @@ class Sample:
 
 def log_densities(target: Target, points: np.ndarray, tick: Tick | None = None) -> np.ndarray:
     """The log density at many points, in blocks that fit the cache; -inf where it is undefined."""
-    inner = max(block_size(target.cost, 2**17, 256), block_size(target.cost, 2**22, 32))
-    outer = max(inner, block_size(target.cost, 2**23, 1024))
+    inner = max(block_size(target.cost, 2**16, 256), block_size(target.cost, 2**22, 32))
+    outer = max(inner, block_size(target.cost, 2**23, 2048))
     values = in_blocks(lambda block: _log_densities(target, block, inner), points, outer, tick)
     return np.where(np.isnan(values), -np.inf, values)
 

@@ -118,7 +118,7 @@ def leave_one_out(
 
     doubtful = k > pareto.k_limit(len(draws))
     refitted = np.zeros(count, dtype=bool)
-    if refit and doubtful.any():
+    if refit and doubtful.any() and (objective.warp is None or objective.warp.gain == 1):
         worst = np.flatnonzero(doubtful)[np.argsort(-k[doubtful])]
         refitted[_refit(task, rows, theta, worst, found)] = True
 
@@ -241,6 +241,8 @@ def _measures(rows: _Rows, theta: Array, chosen: Array | None) -> dict[str, Arra
 
     def at(point: Array) -> dict[str, Array]:
         terms = objective.rate * rows.counts * jnp.where(rows.counts != 0, objective.losses(point), 0)
+        if objective.warp is not None:
+            terms = terms / jnp.sqrt(objective.warp.gain)
         if rows.cluster is not None:
             terms = jax.ops.segment_sum(terms, rows.cluster, count)[rows.cluster]
         found = {"log_weight": terms[picked]} | dict.fromkeys(rows.wanted, jnp.nan * terms[picked])

@@ -18,10 +18,15 @@ MOST_WALLS = 4
 
 
 class Warp(eqx.Module):
-    """The curvature adjustment: the loss is read at `centre + matrix @ (theta - centre)`."""
+    """The curvature adjustment: the loss is read at `centre + matrix @ (theta - centre)`.
+
+    With a `gain` above 1, the matrix has been shrunk by its root and the objective's rate multiplied by it.
+    That keeps the total's curvature, but overstates each row's own pull by the root.
+    """
 
     centre: np.ndarray
     matrix: np.ndarray
+    gain: float = 1.0
 
     def __call__(self, theta: Any) -> Any:
         return self.centre + (theta - self.centre) @ self.matrix.T

@@ -40,7 +40,7 @@ class Draws:
     @cached_property
     def least_ess(self) -> float:
         """The smallest bulk or tail effective sample size; 0 if nothing moved."""
-        sizes = self.diagnostics[["ess_bulk", "ess_tail"]].to_numpy()
+        sizes = np.array([self.diagnostics[name].to_numpy() for name in ("ess_bulk", "ess_tail")])
         return 0.0 if np.isnan(sizes).all() else float(np.nanmin(sizes))
 
     @cached_property

@@ -17,7 +17,7 @@ from postbayes.losses._base import by_row
 
 def named_values(problem: Problem, theta: np.ndarray) -> dict[str, np.ndarray]:
     """The parameters at each row of `theta`, under the user's names."""
-    size = block_size(len(problem.index) + problem.model.size, 2**23, 2048)
+    size = block_size(len(problem.index) + problem.model.size, 2**23, 4096)
     values = in_blocks(lambda block: _values(problem.model, block), theta, size)
     return {name: np.ascontiguousarray(each) for name, each in problem.name(values).items()}
 

@@ -44,8 +44,12 @@ def on_device(tree: T) -> T:
 
     JAX remembers the precision in which it first met a NumPy array, so it is never shown the original.
     """
+    leaves, structure = jax.tree.flatten(tree)
+    on_host = [at for at, leaf in enumerate(leaves) if is_number(leaf) and not isinstance(leaf, jax.Array)]
     with float64():
-        return jax.tree.map(_copy_to_device, tree)
+        for at, copy in zip(on_host, jax.device_put([np.array(leaves[at]) for at in on_host]), strict=True):
+            leaves[at] = copy
+    return structure.unflatten(leaves)
 
 
 def shareable(shape: tuple[int, ...]) -> np.ndarray:
@@ -53,10 +57,6 @@ def shareable(shape: tuple[int, ...]) -> np.ndarray:
     memory = np.empty(math.prod(shape) + 8)
     start = -memory.ctypes.data % 64 // 8
     return memory[start : start + math.prod(shape)].reshape(shape)
-
-
-def _copy_to_device(leaf: Any) -> Any:
-    return jax.device_put(np.array(leaf)) if is_number(leaf) and not isinstance(leaf, jax.Array) else leaf
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:

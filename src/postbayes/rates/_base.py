@@ -36,7 +36,8 @@ class Calibration:
 
     def applied_to(self, objective: Objective) -> Objective:
         """The posterior under this calibration."""
-        return objective.but(rate=float(self.rate), warp=self.warp or objective.warp)
+        gain = self.warp.gain if self.warp else 1.0
+        return objective.but(rate=float(self.rate * gain), warp=self.warp or objective.warp)
 
 
 class Rate:

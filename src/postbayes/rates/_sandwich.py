@@ -28,8 +28,8 @@ class Sandwich(Rate):
     $C$ such that $\lambda C^T H C = V^{-1}$. The prior is left as it is.
 
     Two things keep this sound under heavy tails. Parameters of the noise, such as `sigma`, are calibrated
-    apart from those of the location. And $\lambda$ is doubled until the loss is nearly quadratic over the
-    posterior, which leaves $V$ as it is.
+    apart from those of the location. And if an unbounded loss is far from quadratic over the posterior, it is
+    read nearer to its minimiser and weighted more, which leaves $V$ as it is.
 
     Attributes:
         correction: `HC3` allows for each row's or cluster's leverage, and for few clusters. `HC0` does
@@ -51,14 +51,15 @@ class Sandwich(Rate):
         size, (variances, axes) = mode.theta.size, np.linalg.eigh(spread)
         if not variances[-1] > 0:
             raise RefusedError(self, "the loss fits every row exactly")
-        rate = rate or _nearly_quadratic(task, mode, size / variances.sum())
+        rate = rate or size / variances.sum()
+        gain = _gain(task, mode, rate) if task.loss.smooth and not task.loss.bounded else 1.0
         if (unseen := variances < 1e-10 * variances[-1]).any():
             variances[unseen] = 1 / rate
             task.run.record.warn(
                 "The rows show nothing of the noise in some combination of the parameters, as when a "
                 "level has one row. There the interval is the model's own, and is not calibrated."
             )
-        matrix = mode.root @ (axes / np.sqrt(rate * variances)) @ axes.T @ np.linalg.inv(mode.root)
+        matrix = mode.root @ (axes / np.sqrt(gain * rate * variances)) @ axes.T @ np.linalg.inv(mode.root)
 
         units, noun = independent_units(task), "row" if task.problem.cluster is None else "cluster"
         if units < 10 * size and (noun == "row" or units < 10):
@@ -67,23 +68,26 @@ class Sandwich(Rate):
                 "calibration of the intervals is itself uncertain."
             )
         task.run.record.choose(calibration=f"sandwich ({self.correction}{', by cluster' * (noun != 'row')})")
-        return Calibration(rate, mode.theta, Warp(mode.theta, matrix), is_local=True)
+        return Calibration(rate, mode.theta, Warp(mode.theta, matrix, gain), is_local=True)
 
 
-def _nearly_quadratic(task: Task, mode: Mode, rate: float) -> float:
-    """The rate, doubled until the loss is nearly quadratic over the posterior at that rate.
+def _gain(task: Task, mode: Mode, rate: float) -> float:
+    """The least power of two by which to raise the rate, for the loss to be nearly quadratic over its posterior.
 
     The warp gives the right covariance at any rate, if the loss is quadratic. At a very low one the
     posterior spreads to where it is not, and the warp would turn that distortion into the parameters.
     """
-    white = np.random.default_rng(0).standard_normal((128, mode.theta.size))
-    first, alone = rate, task.objective.but(with_prior=0.0)
-    for _ in range(30):
-        heights = log_densities(alone.but(rate=float(rate)), mode.theta + white @ mode.root.T / np.sqrt(rate))
-        gaps = heights + np.sum(white**2, axis=1) / 2
-        if np.mean(np.isfinite(gaps)) > 0.95 and np.std(gaps[np.isfinite(gaps)]) < _MOST_DISTORTION:
+    white, gain = np.random.default_rng(0).standard_normal((128, mode.theta.size)), 1.0
+    while gain < 1e9:
+        alone = task.objective.but(with_prior=0.0, rate=float(gain * rate))
+        heights = log_densities(alone, mode.theta + white @ mode.root.T / np.sqrt(alone.rate))
+        gaps = (heights + np.sum(white**2, axis=1) / 2)[np.isfinite(heights)]
+        if (
+            gaps.size > 0.95 * len(white)
+            and np.abs(gaps - np.median(gaps)).max() < 1e3
+            and gaps.std() < _MOST_DISTORTION
+        ):
             break
-        rate *= 2
-    if rate > first:
-        task.run.record.choose(trace_rate=float(first))
-    return rate
+        gain *= 2
+    task.run.record.choose(sandwich_gain=gain)
+    return gain

@@ -23,13 +23,22 @@ from postbayes.rates._curvature import cluster_curvatures, minimiser, row_deriva
 from postbayes.rates._refusal import RefusedError
 
 _MOST_LEVERAGE = 0.75
-_HIGH_LEVERAGE = 0.45
-"""Just below that of each row of a level with two, whose variance has one degree of freedom."""
+_FEWEST_ROWS = 4
 _PILOT_DRAWS = 8000
 
 
 def measure(task: Task, rule: object, *, corrected: bool) -> tuple[Mode, np.ndarray, float | None]:
     """The minimiser, its sampling covariance whitened by the curvature, and a kinked loss's pilot rate."""
+    for name, grouping in task.problem.levels.items():
+        rows = np.bincount(grouping.codes, task.problem.frequency, len(grouping.categories))
+        if (
+            len(thin := grouping.categories[(rows > 0) & (rows < _FEWEST_ROWS)])
+            and not task.problem.has_group_effects
+        ):
+            task.run.record.warn(
+                f'Where "{name}" is {listing(thin, 5)} there are fewer than {_FEWEST_ROWS} rows, too few to show '
+                "their own noise. Calibrated intervals that depend on them may be far too narrow."
+            )
     if task.loss.smooth:
         mode = minimiser(task, rule)
         return mode, _smooth_spread(task, mode, corrected), None
@@ -54,7 +63,7 @@ def _smooth_spread(task: Task, mode: Mode, corrected: bool) -> np.ndarray:
         return axes @ (shifts.T @ shifts) @ axes.T
     if corrected:
         location, noise = bends @ moves * problem.scale, bends @ ~moves * problem.scale
-        _warn_of_leverage(task, problem.index[location > _HIGH_LEVERAGE].tolist(), "row")
+        _warn_of_leverage(task, problem.index[location > _MOST_LEVERAGE].tolist(), "row")
         slopes[:, moves] *= _inflation(location, True)[:, None]
         slopes[:, ~moves] *= _inflation(noise, False)[:, None]
     return axes @ (slopes.T * problem.frequency @ slopes) @ axes.T

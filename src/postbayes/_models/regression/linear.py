@@ -45,7 +45,8 @@ class Coefficients(eqx.Module):
         location: The centre of each default prior, on the standardised columns.
         width: Its scale.
         is_default: 1 where the default prior applies.
-        given: The user's priors on the whole real line, by row.
+        normal: The mean and precision of each Normal prior of the user's, and zeros elsewhere.
+        given: The user's other priors on the whole real line, by row.
         bounded: The user's priors on part of it, by row.
     """
 
@@ -56,6 +57,7 @@ class Coefficients(eqx.Module):
     location: Array
     width: Array
     is_default: Array
+    normal: tuple[Array, Array] | None
     given: dict[int, Any]
     bounded: dict[int, Scalar]
 
@@ -74,6 +76,10 @@ class Coefficients(eqx.Module):
         )
         ratio = (standard - self.location) / self.width
         log_prior = -(DEFAULT_DF + 1) / 2 * jnp.sum(self.is_default * jnp.log1p(ratio**2 / DEFAULT_DF))
+        if self.normal is not None:
+            mean, precision = self.normal
+            constant = jnp.log(jnp.where(precision > 0, precision / (2 * math.pi), 1))
+            log_prior += jnp.sum(constant - precision * (users - mean) ** 2) / 2
         for row, prior in [*self.given.items(), *((row, each.prior) for row, each in self.bounded.items())]:
             log_prior += prior.log_prob(users[row]).sum()
         return standard, users, log_prior, log_jacobian

@@ -52,6 +52,7 @@ class Priors:
         start[:intercept] -= columns.centre @ start
 
         is_default, given, bounded = np.zeros(len(names)), {}, {}
+        normal = np.zeros((2, len(names)))  # The commonest priors are held as arrays, which is faster.
         for row, name in enumerate(names):
             if self._conjugate is not None:
                 self.described[name] = "Normal given sigma (NormalInverseGamma)"
@@ -61,7 +62,9 @@ class Priors:
                 scale = width[row] / columns.scale[row]
                 self.described[name] = f"StudentT({DEFAULT_DF}, {location[row]:.4g}, {scale:.4g}){where}"
             elif (prior := self._users(name)) is not None:
-                if _bounds(prior) == (-np.inf, np.inf):
+                if type(prior) is dist.Normal:
+                    normal[:, row] = prior.loc, np.asarray(prior.scale) ** -2
+                elif _bounds(prior) == (-np.inf, np.inf):
                     given[row] = prior
                 else:
                     bounded[row] = _scalar(prior, start[row], sketch.noise / columns.scale[row])
@@ -69,7 +72,8 @@ class Priors:
         step = np.full(len(names), sketch.noise)
         arrays = (sketch.coefficients, step, columns.centre, columns.scale, location, width, is_default)
         shaped = [each.reshape(each.shape + (1,) * len(outcomes)) for each in arrays]
-        return Coefficients(*shaped, given, bounded)  # pyright: ignore
+        normals = tuple(normal.reshape(2, *shaped[0].shape)) if normal.any() else None
+        return Coefficients(*shaped, normals, given, bounded)  # pyright: ignore
 
     def conjugate(self, names: Sequence[str]) -> Conjugate | None:
         """The joint prior on the coefficients, if the user asked for the conjugate one."""
