@@ -89,9 +89,13 @@ class Objective(Target):
         return cls(problem.model, scorer, on_device(problem.scale * problem.frequency), 1.0, 1.0, warp, fence)
 
     def __call__(self, theta: Array) -> Array:
-        total = jnp.sum(self.weights * self.losses(theta))
+        total = self.total(theta)
         value = jnp.where(self.with_prior > 0, self.model.log_prior(theta), 0) - self.rate * total
         return value if self.fence is None else value - self.fence(theta)
+
+    def total(self, theta: Array) -> Array:
+        """The weighted loss, without the prior or the rate."""
+        return jnp.sum(self.weights * self.losses(theta))
 
     def losses(self, theta: Array) -> Array:
         """Each row's loss, as this posterior reads it."""
