@@ -1,71 +1,73 @@
 """Post-Bayesian inference: robust, calibrated posteriors for the models you already have."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from postbayes._errors import DataError, Error, FitError, FitWarning, ModelError
+from postbayes._names import public as _public
 
 if TYPE_CHECKING:
-    from postbayes import datasets, losses, rates
+    from postbayes import bounds, datasets, divergences, losses, predictives, rates, streams
+    from postbayes._certify import Certificate, certify
     from postbayes._checks import Check, check
     from postbayes._compare import Comparison, compare
     from postbayes._fit import fit
     from postbayes._influence import influence
     from postbayes._load import load
+    from postbayes._models.network.specification import Network
+    from postbayes._models.process import GaussianProcess
     from postbayes._models.regression.specification import NormalInverseGamma, Regression
+    from postbayes._models.simulator.specification import Simulator
+    from postbayes._models.unnormalised import Unnormalised
     from postbayes._posterior.posterior import Posterior
     from postbayes._tables import read_table
+    from postbayes._updates.bagged import Bagged
+    from postbayes._updates.bootstrap import Bootstrap
     from postbayes._updates.gibbs import Bayes, Gibbs, Power, Robust
+    from postbayes._updates.martingale import Martingale
+    from postbayes._updates.particles import Ensemble, Flow
+    from postbayes._updates.variational import Variational
 
 __all__ = [
+    "Bagged",
     "Bayes",
+    "Bootstrap",
+    "Certificate",
     "Check",
     "Comparison",
     "DataError",
+    "Ensemble",
     "Error",
     "FitError",
     "FitWarning",
+    "Flow",
+    "GaussianProcess",
     "Gibbs",
+    "Martingale",
     "ModelError",
+    "Network",
     "NormalInverseGamma",
     "Posterior",
     "Power",
     "Regression",
     "Robust",
+    "Simulator",
+    "Unnormalised",
+    "Variational",
+    "bounds",
+    "certify",
     "check",
     "compare",
     "datasets",
+    "divergences",
     "fit",
     "influence",
     "load",
     "losses",
+    "predictives",
     "rates",
     "read_table",
+    "streams",
 ]
-
-# Names are imported on first use, so that the command line's help does not wait for JAX.
-_NAMESPACES = ("datasets", "losses", "rates")
-_HOMES = {
-    "_checks": ("Check", "check"),
-    "_compare": ("Comparison", "compare"),
-    "_fit": ("fit",),
-    "_load": ("load",),
-    "_influence": ("influence",),
-    "_models.regression.specification": ("NormalInverseGamma", "Regression"),
-    "_posterior.posterior": ("Posterior",),
-    "_tables": ("read_table",),
-    "_updates.gibbs": ("Bayes", "Gibbs", "Power", "Robust"),
-}
-
-
-def _public(name: str) -> Any:
-    if name in _NAMESPACES:
-        return importlib.import_module(f"{__name__}.{name}")
-    for home, names in _HOMES.items():
-        if name in names:
-            return getattr(importlib.import_module(f"{__name__}.{home}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
 
 if not TYPE_CHECKING:
     __getattr__ = _public

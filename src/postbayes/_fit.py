@@ -11,7 +11,7 @@ import numpy as np
 from postbayes._errors import FitWarning, ModelError, suggestion
 from postbayes._gibbs.sampling import ENGINES
 from postbayes._gibbs.task import Run, Task
-from postbayes._models.binding import bind, private_copies
+from postbayes._models.binding import bind, kind_of, private_copies
 from postbayes._models.problem import RowOptions
 from postbayes._models.regression.anchors import for_more_rows
 from postbayes._posterior.posterior import Posterior, checked_seed
@@ -19,7 +19,7 @@ from postbayes._posterior.source import Source
 from postbayes._runtime.compiling import float64
 from postbayes._runtime.progress import Progress
 from postbayes._runtime.record import Record
-from postbayes._updates.base import Update
+from postbayes._updates.base import Outcome, Update
 from postbayes._updates.gibbs import Bayes
 
 _BAYES = Bayes()
@@ -114,6 +114,14 @@ def fit_quietly(
     record = Record({"update": repr(update), "seed": seed, "draws": int(draws)})
     with float64(), Progress(progress) as shown:
         model, data, options = private_copies(model, data, RowOptions(**row_options))
+        source = Source(model, data, update, options, engine)
+        run = Run(int(draws), engine, np.random.default_rng(seed), shown, record)
+        if (outcome := _without_problem(source, run)) is not None:
+            count = record.choices.get("rows") or int(source.units()[0].sum())
+            record.choose(model=record.choices.get("model", "the data"), rows=count, rate=outcome.rate)
+            return Posterior(
+                outcome, record.choices.pop("labels", {}), None, record.as_info(), _source=source
+            )
         if earlier is None:
             problem = bind(model, data, options, record)
         else:
@@ -122,12 +130,24 @@ def fit_quietly(
                 bind(model, data, options, record, anchors=held), held_scales=earlier.pilot.scales
             )
             record.choose(updated_from_rows=earlier.problem.count)
-        outcome = update._run(problem, Run(int(draws), engine, np.random.default_rng(seed), shown, record))
+        outcome = update._run(problem, run)
     record.choose(
         rows=outcome.fitted.task.problem.count if outcome.fitted else problem.count, rate=outcome.rate
     )
-    source = Source(model, data, update, options, engine)
     return Posterior(outcome, problem.labels, problem.predictor, record.as_info(), _source=source)
+
+
+def _without_problem(source: Source, run: Run) -> Outcome | None:
+    """The fit, if the model or the update works on the rows directly. It may record `labels` for its arrays."""
+    model, update = source.model, source.update
+    assert update is not None
+    if kind_of(model) == "GaussianProcess":
+        from postbayes import _processes
+
+        return _processes.fit(model, source.data, update, source.options, run)
+    return (
+        update._run_alone(model, source.data, source.options, run) if update._is_standalone(model) else None
+    )
 
 
 def check_update(update: Any) -> None:
@@ -135,7 +155,7 @@ def check_update(update: Any) -> None:
     if isinstance(update, type) and issubclass(update, Update):
         raise ModelError(f"update needs its brackets: {update.__name__}().")
     if not isinstance(update, Update):
-        raise ModelError(f"update must be Bayes(), Robust(), Power(rate) or Gibbs(loss), not {update!r}.")
+        raise ModelError(f"update must be one such as Bayes(), Robust() or Gibbs(loss), not {update!r}.")
 
 
 def new_seed() -> int:

@@ -1,5 +1,6 @@
 """Open a saved fit."""
 
+import importlib
 import os
 import re
 import warnings
@@ -12,11 +13,14 @@ import numpy as np
 from postbayes._errors import DataError, Error, FitWarning, ModelError
 from postbayes._fit import check_update
 from postbayes._formulas import Design, Formula
+from postbayes._models.bare import bare_table
 from postbayes._models.binding import kind_of, private_copies
 from postbayes._models.numpyro_model import NumPyroPredictor
 from postbayes._models.problem import Forecast, Predictor, RowOptions
 from postbayes._models.regression.predictor import RegressionPredictor
 from postbayes._models.regression.specification import Regression
+from postbayes._models.specification import Specification
+from postbayes._models.standalone import Standalone
 from postbayes._posterior.posterior import Posterior
 from postbayes._posterior.source import Source
 from postbayes._posterior.storage import container, fingerprints, settings
@@ -26,7 +30,13 @@ from postbayes._tables import as_table
 from postbayes._updates.base import Outcome, Update
 from postbayes.losses._density import Log
 
-_KINDS = {"regression": "a formula", "numpyro": "a NumPyro model function", "pymc": "a PyMC model"}
+_KINDS = {
+    "none": "no model",
+    "regression": "a formula",
+    "numpyro": "a NumPyro model function",
+    "pymc": "a PyMC model",
+}
+_STANDALONE_HOMES = ("_processes", "_updates.bootstrap", "_updates.martingale")
 _INCIDENTAL = re.compile(r"(?<=Custom\()[^,)]*| at 0x[0-9a-fA-F]+")
 """The parts of an update's text that may differ between runs: a function's name, and an address."""
 
@@ -54,10 +64,10 @@ def load(
         draws, record = container.read(path)
         try:
             saved = _saved(draws, record, model, data, update)
-            predictor = _predictor(saved)
+            predictor = _predictor(saved) if saved.has_problem else None
             parts = [record[name] for name in ("chains", "diagnostics", "weights", "rate", "predicts")]
             posterior = Posterior(
-                Outcome(draws, *parts, fitted=None),  # pyright: ignore[reportCallIssue]
+                Outcome(draws, *parts, fitted=None, standalone=_standalone(record.get("standalone"))),  # pyright: ignore[reportCallIssue]
                 record["labels"],
                 predictor,
                 record["info"],
@@ -69,11 +79,11 @@ def load(
             raise
         except (LookupError, TypeError, AttributeError) as error:
             raise container.damaged(path) from error
-        is_formula = record["model"]["kind"] == "regression"
-        if model is not None and not is_formula:
+        is_program = record["model"]["kind"] in ("numpyro", "pymc")
+        if model is not None and is_program:
             _verify_program(predictor, saved)
-    was_given = data is not None or update is not None or (is_formula and model is not None)
-    if was_given and not saved.missing():
+    was_given = data is not None or update is not None or (not is_program and model is not None)
+    if was_given and saved.has_problem and not saved.missing():
         saved.fitted("load")
     return posterior
 
@@ -91,25 +101,27 @@ def _saved(draws: dict[str, np.ndarray], record: dict[str, Any], model: Any, dat
         if column := record["options"][argument]:
             options = replace(options, **{argument: (rows or {}).get(argument, column["column"])})
 
-    loss = settings.restored(record["fit"]["loss"])
+    loss = settings.restored(record["fit"] and record["fit"]["loss"])
     if update is None:
         update = settings.restored(record["update"])
     else:
         check_update(update)
         if _INCIDENTAL.sub("", repr(update)) != _INCIDENTAL.sub("", record["info"]["update"]):
             raise ModelError(f"This fit was made by {record['info']['update']}, not by {update!r}.")
-        loss = getattr(update, "loss", loss or Log())
+        loss = getattr(getattr(update, "update", update), "loss", None) or loss or Log()
     return Saved(record, draws, Source(model, data, update, options, record["engine"]), loss, is_stored)
 
 
 def _model(stored: dict[str, Any], model: Any) -> Any:
     if model is None:
-        return settings.restored(stored.get("regression"))
+        return settings.restored(stored.get("regression") or stored.get("settings"))
     if kind_of(model) != stored["kind"]:
-        raise ModelError(f"This is a fit of {_KINDS[stored['kind']]}, but model is {_KINDS[kind_of(model)]}.")
-    if stored["kind"] != "regression":
-        return model
+        raise ModelError(
+            f"This is a fit of {_called(stored['kind'])}, but model is {_called(kind_of(model))}."
+        )
     model = Regression(model) if isinstance(model, str) else model
+    if "design" not in stored:
+        return model
     formula = stored["design"]["formula"]
     is_same = Formula(model.formula).text.replace(" ", "") == formula.replace(" ", "")
     if not is_same or model.family != stored["family"] or model.link not in (None, stored["link"]):
@@ -137,10 +149,17 @@ def _copied(stored: dict[str, Any], model: Any, data: Any, options: dict[str, An
         require(available)
         return list(dict.fromkeys([*stored["columns"], *arrays.values()]))
 
-    if stored["kind"] == "regression":
+    if stored["kind"] == "none":
+        return bare_table(data)
+    if stored["kind"] == "regression" or getattr(model, "_has_formula", False):
         return as_table(data, columns=wanted).copy()
     if model is None:
-        raise ModelError(f"The rows are of no use without {_KINDS[stored['kind']]}. Pass it as model= too.")
+        raise ModelError(f"The rows are of no use without {_called(stored['kind'])}. Pass it as model= too.")
+    if isinstance(model, Specification):
+        require(getattr(data, "columns", ()))
+        return model._private_data(
+            data, RowOptions(**{name: each["column"] for name, each in beside.items()})
+        )
     extra = {}
     if data is not None and isinstance(data, Mapping):
         require(data)
@@ -154,6 +173,9 @@ def _predictor(saved: Saved) -> Predictor | None:
     if stored["kind"] == "regression":
         design = Design.from_json(stored["design"])
         return RegressionPredictor(design, stored["family"], stored["link"], stored["levels"])
+    if "state" in stored:
+        found = settings.class_named("model", stored["kind"])._predictor(stored["state"], source.model)
+        return _Absent(_called(stored["kind"])) if found is None and source.model is None else found
     if not stored["sites"]:
         return None
     if source.model is None:
@@ -163,6 +185,19 @@ def _predictor(saved: Saved) -> Predictor | None:
     from postbayes._models import pymc_model
 
     return pymc_model.predictor(source.model, source.data, stored["sites"])
+
+
+def _standalone(stored: dict[str, Any] | None) -> Standalone | None:
+    if stored is None:
+        return None
+    for home in _STANDALONE_HOMES:
+        if stored["name"] not in Standalone.KNOWN:
+            importlib.import_module(f"postbayes.{home}")
+    return Standalone.KNOWN[stored["name"]].restored(stored["state"])
+
+
+def _called(kind: str) -> str:
+    return _KINDS.get(kind, f"the {kind}")
 
 
 def _verify_program(predictor: Predictor | None, saved: Saved) -> None:

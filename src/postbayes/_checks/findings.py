@@ -19,7 +19,7 @@ ASSUMPTIONS = {
     "effective sample size": "A3",
     "divergences": "A3",
 }
-"""The assumption that each check tests."""
+"""The assumption that each of the standing checks tests. An update may add checks of its own."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,12 @@ class Finding:
     value: float
     verdict: Verdict
     text: str
+    tests: str | None = None
+
+    @property
+    def assumption(self) -> str:
+        """A1, A2 or A3."""
+        return self.tests or ASSUMPTIONS[self.check]
 
     @property
     def is_alarm(self) -> bool:

@@ -78,11 +78,14 @@ def fit(fitted: Fitted) -> Ordinary:
 
 def is_bayes(fitted: Fitted) -> bool:
     """Whether the fit is the ordinary posterior."""
-    return isinstance(fitted.task.loss, Log) and fitted.objective.rate == 1 and not is_sandwiched(fitted)
+    is_plain = isinstance(fitted.task.loss, Log) and fitted.objective.rate == 1
+    return fitted.is_gibbs and is_plain and not is_sandwiched(fitted)
 
 
 def is_sandwiched(fitted: Fitted) -> bool:
-    """Whether the fit's intervals were calibrated by the sandwich, which holds even if the model does not."""
+    """Whether the fit's intervals have the sandwich's width, which holds even if the model does not."""
+    if not fitted.is_gibbs:
+        return fitted.is_calibrated
     warp = fitted.objective.warp
     return warp is not None and bool(warp.centre.any() or (warp.matrix != np.eye(warp.centre.size)).any())
 

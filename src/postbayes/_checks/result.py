@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from postbayes._checks.findings import ASSUMPTIONS, WORST_FIRST, Finding
+from postbayes._checks.findings import WORST_FIRST, Finding
 from postbayes._errors import plural
 from postbayes._posterior import display
 from postbayes._updates.base import Update
@@ -30,7 +30,7 @@ class Check:
 
         A verdict is `fail`, `warn`, `note`, `pass` or `not applicable`. A pass means that nothing was found.
         """
-        rows = [(ASSUMPTIONS[f.check], f.check, float(f.value), f.verdict, f.text) for f in self._ordered()]
+        rows = [(f.assumption, f.check, float(f.value), f.verdict, f.text) for f in self._ordered()]
         return pd.DataFrame(rows, columns=pd.Index(["assumption", "check", "value", "verdict", "advice"]))
 
     @property
@@ -64,7 +64,7 @@ class Check:
         return sorted(self._findings, key=lambda each: WORST_FIRST.index(each.verdict))
 
     def _summary(self) -> str:
-        blamed = sorted({ASSUMPTIONS[each.check] for each in self._findings if each.is_alarm})
+        blamed = sorted({each.assumption for each in self._findings if each.is_alarm})
         if not blamed:
             made = sum(each.verdict != "not applicable" for each in self._findings)
             return (
@@ -77,7 +77,7 @@ class Check:
 
     def _remarks(self) -> list[tuple[str, str]]:
         return [
-            (f"{each.verdict.upper()} {ASSUMPTIONS[each.check]}, {each.check}", each.text)
+            (f"{each.verdict.upper()} {each.assumption}, {each.check}", each.text)
             for each in self._ordered()
             if each.verdict in ("fail", "warn", "note")
         ]

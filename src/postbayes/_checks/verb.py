@@ -1,14 +1,17 @@
 """Run every check on a posterior."""
 
 from postbayes._checks import computation, model, prior
-from postbayes._checks.findings import ASSUMPTIONS, inapplicable
+from postbayes._checks.findings import ASSUMPTIONS, Finding, inapplicable
 from postbayes._checks.result import Check
 from postbayes._errors import ModelError
 from postbayes._posterior import display
 from postbayes._posterior.posterior import Posterior
 from postbayes._runtime.compiling import float64
+from postbayes._updates.gibbs import Robust
 
 _NO_ROWS = "it needs the fitted rows, and this fit was loaded without them: use load(path, data=rows)"
+_NOT_GIBBS = "it reweights draws of prior × exp(−rate × loss), which these are not"
+_NO_PROBLEM = "it is for models with a prior and a likelihood on a few parameters"
 
 
 def check(posterior: Posterior) -> Check:
@@ -27,13 +30,21 @@ def check(posterior: Posterior) -> Check:
         raise ModelError(f"check takes the Posterior that fit returns, not {type(posterior).__name__}.")
     info, fitted = posterior._info, posterior._fitted("check") if posterior._has_rows else None
     findings = computation.examine(posterior._outcome.diagnostics, info)
+    findings += [
+        Finding(name, each["value"], each["verdict"], each["text"], each["assumption"])
+        for name, each in info.get("quality", {}).items()
+    ]
     heading = display.heading(info)[0]
     if fitted is None:
-        findings += [inapplicable(name, _NO_ROWS) for name, each in ASSUMPTIONS.items() if each != "A3"]
-        return Check(tuple(findings), (), None, heading, len(info["warnings"]))
+        reason, made = _NO_PROBLEM if posterior._alone else _NO_ROWS, {each.check for each in findings}
+        findings += [inapplicable(name, reason) for name in ASSUMPTIONS if name not in made]
+        advice = Robust() if info.get("advice") == repr(Robust()) else None
+        return Check(tuple(findings), tuple(info.get("outliers", ())), advice, heading, len(info["warnings"]))
 
     with float64():
-        if any(each.verdict == "fail" for each in findings):
+        if not fitted.is_gibbs:
+            findings.append(inapplicable("prior sensitivity", _NOT_GIBBS))
+        elif any(each.verdict == "fail" for each in findings):
             findings.append(inapplicable("prior sensitivity", "it reads the draws, which cannot be trusted"))
         else:
             findings.append(prior.examine(fitted, posterior._outcome.draws))

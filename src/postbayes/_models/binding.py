@@ -4,22 +4,26 @@ import copy
 import sys
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
 import pandas as pd
 
 from postbayes._errors import DataError, ModelError
 from postbayes._models import numpyro_model
+from postbayes._models.bare import bare_table
 from postbayes._models.problem import Problem, RowOptions
 from postbayes._models.regression.binding import bind_regression, used_columns
 from postbayes._models.regression.specification import Regression
+from postbayes._models.specification import Specification
 from postbayes._runtime.record import Record
 
-Kind = Literal["regression", "numpyro", "pymc"]
 
-
-def kind_of(model: Any) -> Kind:
-    """Which kind of model this is."""
+def kind_of(model: Any) -> str:
+    """`regression`, `numpyro`, `pymc`, `none`, or the name of one of our other model classes."""
+    if model is None:
+        return "none"
+    if isinstance(model, Specification):
+        return next(each.__name__ for each in type(model).__mro__ if each.__module__.startswith("postbayes."))
     if isinstance(model, str | Regression):
         return "regression"
     pymc = sys.modules.get("pymc")  # Whoever holds a PyMC model has imported it already.
@@ -28,19 +32,23 @@ def kind_of(model: Any) -> Kind:
     if callable(model) and not isinstance(model, type):
         return "numpyro"
     raise ModelError(
-        'The model must be a formula such as "y ~ x", a Regression, a NumPyro model function or a PyMC '
-        f"model, not {type(model).__name__}. The order is fit(model, data, update)."
+        'The model must be a formula such as "y ~ x", a model object such as Regression(...), a NumPyro '
+        f"model function or a PyMC model, not {type(model).__name__}. The order is fit(model, data, update)."
     )
 
 
 def private_copies(model: Any, data: Any, options: RowOptions) -> tuple[Any, Any, RowOptions]:
     """The arguments of `bind`, in a form that later changes to the user's objects or files cannot reach."""
     kind = kind_of(model)
-    if kind != "regression":
+    if kind in ("numpyro", "pymc"):
         _check_labels_agree(data, options)
     if kind == "regression":
         model = Regression(model) if isinstance(model, str) else model
         data = used_columns(model, data, options).copy()  # A frame may share memory with the user's arrays.
+    elif kind == "none":
+        data = bare_table(data)
+    elif isinstance(model, Specification):
+        data = model._private_data(data, options)
     elif kind == "pymc":
         from postbayes._models import pymc_model
 
@@ -62,6 +70,12 @@ def bind(
     if kind == "regression":
         model = Regression(model) if isinstance(model, str) else model
         return bind_regression(model, data, options, record, anchors)
+    if kind == "none":
+        raise ModelError(
+            'This update needs a model. Give a formula such as "y ~ 1", or with no model use Martingale or Bootstrap.'
+        )
+    if isinstance(model, Specification):
+        return model._bind(data, options, record, anchors)
     if kind == "pymc":
         from postbayes._models import pymc_model
 

@@ -1,11 +1,46 @@
-"""Check the per-row arguments of `fit`: frequencies and clusters."""
+"""Check the per-row arguments of `fit`: frequencies, clusters and `dropna`."""
 
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from postbayes._errors import DataError, plural
+from postbayes._errors import DataError, listing, plural
+from postbayes._models.problem import RowOptions
+from postbayes._runtime.record import Record
+
+
+def usable_rows(
+    table: pd.DataFrame, used: list[str], options: RowOptions, record: Record
+) -> tuple[pd.DataFrame, np.ndarray, np.ndarray | None]:
+    """The rows that take part, with their frequencies and clusters."""
+    if how := table.attrs.get("postbayes.read"):
+        record.choose(file=how)
+    beside = {
+        argument: table[given] if isinstance(given, str) else per_row(argument, given, table.index)
+        for argument, given in [("frequency", options.frequency), ("cluster", options.cluster)]
+        if given is not None
+    }
+    keep = np.ones(len(table), dtype=bool)
+    if options.dropna:
+        for column in [*(table[name] for name in used), *beside.values()]:
+            keep &= np.asarray(column.notna())
+        if not keep.any():
+            empty = [name for name in used if np.asarray(table[name].isna()).any()]
+            raise DataError(
+                f"No rows are left: every row has a missing value in one of {listing(empty or beside)}."
+            )
+    dropped = table.index[~keep]
+    record.choose(rows_dropped=len(dropped))
+    if len(dropped):
+        record.note(f"Dropped {plural(len(dropped), 'row')} with missing values: {listing(dropped)}.")
+
+    frequency = np.ones(len(table))
+    if "frequency" in beside:
+        frequency[keep] = frequencies(beside["frequency"].loc[keep])
+        keep &= frequency > 0
+    cluster = clusters(beside["cluster"].loc[keep]) if "cluster" in beside else None
+    return table if keep.all() else table.loc[keep], frequency[keep], cluster
 
 
 def per_row(argument: str, given: Any, index: pd.Index) -> pd.Series:

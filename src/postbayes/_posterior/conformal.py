@@ -8,9 +8,10 @@ import pandas as pd
 from jax import Array
 
 from postbayes._errors import DataError, ModelError, plural
-from postbayes._gibbs.leave_out import leave_one_out, thinned
+from postbayes._gibbs.leave_out import thinned
 from postbayes._models.problem import Forecast, Model
 from postbayes._posterior import prediction
+from postbayes._posterior.left_out import left_out
 from postbayes._runtime.compiling import compiled
 from postbayes._updates.base import Fitted
 from postbayes.losses._base import by_row
@@ -39,7 +40,10 @@ class Residuals:
         present = problem.frequency > 0
         if len(problem.y) != 1 or problem.y[0].size != present.size:
             raise ModelError("Conformal intervals need one observed site, with one number a row.")
-        left = leave_one_out(fitted.task, fitted.objective, fitted.theta, score=False, tails=False)
+        try:
+            left = left_out(fitted, score=False, tails=False)
+        except ModelError as error:
+            raise ModelError(f"This fit has no conformal intervals, since {error}.") from None
         values = (problem.y[0].ravel() - left.centre)[present]
         if not np.isfinite(values).all():
             raise ModelError("Conformal intervals need a distribution with a mean to measure residuals from.")

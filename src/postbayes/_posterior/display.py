@@ -30,10 +30,10 @@ def markup(summary: pd.DataFrame, weights: pd.Series, info: Mapping[str, Any]) -
 
 def heading(info: Mapping[str, Any]) -> list[str]:
     """What was fitted, and how."""
-    family = f" ({info['family']}, {info['link']} link)" if "family" in info else ""
+    family = f" ({info['family']}, {info['link']} link)" if "link" in info else ""
     calibration = f", {info['calibration']}" if "calibration" in info else ""
     return [
-        f"{info['update']} posterior of {info['model']}{family}",
+        f"{info['update']} {info.get('kind', 'posterior')} of {info['model']}{family}",
         f"{plural(info['rows'], 'row')}; rate {info['rate']:.3g}{calibration}; "
         f"{plural(info['draws'], 'draw')} by {info['engine']}; seed {info['seed']}",
     ]

@@ -59,6 +59,8 @@ def tree(posterior: "Posterior", matrices: bool | None) -> xr.DataTree:
     """All the groups that this posterior can give."""
     chains, attrs = posterior._outcome.chains, attributes(posterior)
     groups = {"posterior": by_draw(posterior.draws, chains, posterior._labels)}
+    if posterior._alone:
+        return _assembled(groups, attrs)
     if not matrices and posterior._saved is not None and not posterior._saved.has_rows:
         attrs["left_out"] = "Only the draws are here. The other groups need load(path, data=rows)."
         return _assembled(groups, attrs)
@@ -72,7 +74,8 @@ def tree(posterior: "Posterior", matrices: bool | None) -> xr.DataTree:
         "constant_data": _constants(posterior, problem),
     }
     is_plain = _is_log_loss(objective) and not _is_warped(objective)
-    if not (is_plain and objective.rate == 1 and np.isin(np.asarray(objective.weights), (0, 1)).all()):
+    is_counted_once = objective.rate == 1 and np.isin(np.asarray(objective.weights), (0, 1)).all()
+    if not (fitted.is_gibbs and is_plain and is_counted_once):
         attrs["caveat"] = _CAVEAT
 
     wanted = {"log_likelihood": (log_densities, problem.model)} if has_densities(posterior) else {}
@@ -151,8 +154,8 @@ def observed_sites(posterior: "Posterior", problem: Problem) -> list[Observed]:
         ]
 
     predictor, names, found, start = problem.predictor, Names(), [], 0
-    is_formula = isinstance(predictor, RegressionPredictor)
-    variables = names.all([predictor.design.response] if is_formula else posterior._info["observed_sites"])
+    design = getattr(predictor, "design", None)
+    variables = names.all([design.response] if design else posterior._info.get("observed_sites", ["y"]))
     for (name, variable), rows, y in zip(variables.items(), shapes, problem.y, strict=True):
         present = np.flatnonzero(problem.frequency[start : start + rows.size])
         labels = problem.index[present] if len(shapes) == 1 else pd.Index(present)

@@ -11,21 +11,24 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 import pandas as pd
 
-from postbayes._errors import DataError, FitWarning, ModelError
+from postbayes._errors import DataError, FitWarning, ModelError, suggestion
 from postbayes._gibbs.values import flattened
 from postbayes._models.problem import Forecast, Predictor
+from postbayes._models.standalone import Standalone
 from postbayes._posterior import coverage, display, prediction
 from postbayes._posterior.conformal import Residuals
 from postbayes._posterior.source import Source
 from postbayes._runtime.compiling import float64
 from postbayes._updates.base import Fitted, Outcome
-from postbayes.losses._base import number
+from postbayes.losses._base import Loss, number
 
 if TYPE_CHECKING:
     import xarray as xr
     from matplotlib.figure import Figure
 
     from postbayes._posterior.storage.rebuilding import Saved
+
+_CURVES = ("density", "cdf", "quantile")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -109,6 +112,13 @@ class Posterior:
             of probabilities for each category.
         """
         prob, seed = number("predict", "prob", prob, 0, 1), self._seed(seed)
+        if alone := self._alone:
+            if conformal:
+                raise ModelError(
+                    f"Conformal intervals are not offered for this fit of {self._info['model']}."
+                )
+            with float64():
+                return alone.predict(new, prob, mean=mean, seed=seed)
         forecast = self._forecast(new, seed, response=False)
         kind, quantity = prediction.response_kind(forecast), self._outcome.predicts
         if conformal:
@@ -135,6 +145,9 @@ class Posterior:
         Categories are numbered in the order of `predict`'s columns. The columns here follow the rows of
         `predict`, except that one site with a vector a row keeps that shape.
         """
+        if alone := self._alone:
+            with float64():
+                return alone.sample_predictive(new, seed=self._seed(seed))
         self._require_distribution("sample_predictive")
         forecast = self._forecast(new, self._seed(seed), response=False)
         values, index = prediction.samples(forecast, self._seed(seed)), forecast.outcome_index
@@ -145,8 +158,34 @@ class Posterior:
 
     def log_score(self, data: Any) -> pd.Series:
         """The log predictive density of each row, on the scale of the formula's left side. Higher is better."""
+        if alone := self._alone:
+            with float64():
+                return alone.log_score(data)
         self._require_distribution("log_score")
         return prediction.log_scores(self._forecast(data, self._seed(None), response=True))
+
+    def curve(
+        self, kind: Literal["density", "cdf", "quantile"], at: Any = None, *, given: Any = None
+    ) -> pd.DataFrame:
+        """Draws of the data's unknown distribution, for a martingale posterior.
+
+        Args:
+            kind: Its `density`, its `cdf` or its `quantile` function.
+            at: The points, or for quantiles the levels. By default an even grid.
+            given: For a regression, one new row of predictors.
+
+        Returns:
+            A row for each draw and a column for each point.
+        """
+        if not isinstance(kind, str) or kind not in _CURVES:
+            raise ModelError(f'There is no curve "{kind}". {suggestion(kind, _CURVES)}')
+        with float64():
+            return self._distribution("curve").curve(kind, at, given)
+
+    def minimiser(self, loss: Loss) -> dict[str, np.ndarray]:
+        """Draws of what minimises a loss under the data's unknown distribution, for a martingale posterior."""
+        with float64():
+            return self._distribution("minimiser").minimiser(loss)
 
     def update(
         self, more_data: Any, *, frequency: Any = None, cluster: Any = None, seed: int | None = None
@@ -265,12 +304,34 @@ class Posterior:
             return coverage.misses(fitted)
 
     @property
+    def _alone(self) -> Standalone | None:
+        """What answers for the fit, if it has no `Problem`."""
+        has_problem = self._outcome.fitted is not None or (
+            self._saved is not None and self._saved.has_problem
+        )
+        return None if has_problem else self._outcome.standalone or Standalone()
+
+    def _distribution(self, method: str) -> Standalone:
+        if self._outcome.standalone is None:
+            raise ModelError(
+                f"{method} needs a posterior over the data's distribution, as from Martingale(predictives.Copula()). "
+                "This one is over parameters, which are in .draws."
+            )
+        return self._outcome.standalone
+
+    @property
     def _has_rows(self) -> bool:
         """Whether `_fitted` has all that it needs. A loaded fit binds its rows only when first asked."""
-        return self._outcome.fitted is not None or (self._saved is not None and not self._saved.missing())
+        is_loaded_whole = self._saved is not None and self._saved.has_problem and not self._saved.missing()
+        return self._outcome.fitted is not None or is_loaded_whole
 
     def _fitted(self, purpose: str) -> Fitted:
         """The rows and the log density behind the fit, which `purpose` cannot do without."""
+        if self._alone:
+            raise ModelError(
+                f"{purpose} needs a model with parameters and a loss for each row, which "
+                f"{self._info['update']} on {self._info['model']} does not have."
+            )
         if self._outcome.fitted is None and self._saved is not None:
             return self._saved.fitted(purpose)
         if self._outcome.fitted is None:
@@ -285,7 +346,7 @@ class Posterior:
 
     def _forecast(self, new: Any, seed: int, *, response: bool) -> Forecast:
         if self._predictor is None:
-            raise ModelError("The model has no observed site, so there is nothing to predict.")
+            raise ModelError("The model gives no distribution for a new row, so there is nothing to predict.")
         with float64():
             forecast = self._predictor.forecast(self._outcome.draws, new, response=response, seed=seed)
         for doubt in forecast.doubts:

@@ -3,7 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from postbayes._formulas import Formula
 from postbayes._models.problem import RowOptions
+from postbayes._models.rows import usable_rows
+from postbayes._runtime.record import Record
 from postbayes._updates.base import Update
 
 
@@ -27,3 +32,11 @@ class Source:
     update: Update | None
     options: RowOptions
     engine: str
+
+    def units(self) -> tuple[np.ndarray, np.ndarray | None]:
+        """The frequency and the cluster of each row of a table that took part."""
+        reserved = [each for each in (self.options.frequency, self.options.cluster) if isinstance(each, str)]
+        used = [name for name in self.data if name not in reserved]
+        if formula := getattr(self.model, "formula", None):
+            used = Formula(formula).columns(list(self.data), exclude=reserved)
+        return usable_rows(self.data, used, self.options, Record())[1:]

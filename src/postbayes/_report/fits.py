@@ -1,12 +1,13 @@
 """The fit with its band and its discounted rows, for any model."""
 
+import importlib
 from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
-from postbayes._errors import DataError, suggestion
+from postbayes._errors import DataError, ModelError, suggestion
 from postbayes._models.regression.predictor import RegressionPredictor
 from postbayes._posterior.posterior import Posterior
 from postbayes._report import effects, points, rows
@@ -21,6 +22,10 @@ _MOST_CATEGORIES = 20
 
 def fit(posterior: Posterior, x: str | None = None) -> Plot:
     """The rows against the predictor `x`; by default the only one, or else the fitted values."""
+    if alone := posterior._alone:
+        if alone.plotted_by is None:
+            raise ModelError("This fit has only the draws of its statistics, so there is no fit to plot.")
+        return importlib.import_module(f"postbayes._report.{alone.plotted_by}").fit(posterior, x)
     kind, table = rows.expected(posterior)
     predictor = posterior._predictor
     regression = predictor if isinstance(predictor, RegressionPredictor) else None

@@ -20,7 +20,7 @@ def plots(posteriors: Mapping[str, Posterior]) -> list[Html]:
         return [muted(f"The plots are left out, as matplotlib was not installed. {INSTALL}")]
     first, *others = posteriors.values()
     overview = parameters.forest(posteriors) if others else parameters.marginals(first)
-    parts, has_rows = [tag("h3", "Parameters"), _grid({"": overview})], first._has_rows
+    parts, has_rows = [tag("h3", "Parameters"), _grid({"": overview})], first._has_rows or bool(first._alone)
     left_out = muted(
         "The fit and the influence of a row are left out, as the fit was loaded without its rows."
     )
@@ -30,7 +30,7 @@ def plots(posteriors: Mapping[str, Posterior]) -> list[Html]:
         parts += [tag("h3", "How the rate or power was chosen"), _each(searched, curves.search)]
     if has_rows and isinstance(first._predictor, RegressionPredictor):
         parts += [tag("h3", "The influence of one row"), _influence(posteriors)]
-    if not others:
+    if not others and "r_hat" in first._outcome.diagnostics:
         parts.append(folded("Traces of the sampler", _grid({"": parameters.traces(first)})))
     return parts
 

@@ -56,7 +56,7 @@ def _page(result: Posterior | Comparison, origin: Origin) -> str:
             *(tag("pre", tag("code", text)) for text in (origin.command, code) if text),
         ],
     }
-    family = f" · {info['family']} family, {info['link']} link" if "family" in info else ""
+    family = f" · {info['family']} family, {info['link']} link" if "link" in info else ""
     header = tag(
         "header",
         muted("A postbayes report"),

@@ -7,14 +7,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import numpyro.distributions as dist
 
 import postbayes as pb
 from postbayes._models.binding import kind_of
 from postbayes._posterior.posterior import Posterior
 from postbayes._posterior.storage import settings
 
-_NAMESPACES = {"loss": "pb.losses", "rate": "pb.rates", "distribution": "dist"}
 _WIDTH = 88
 
 
@@ -30,13 +28,15 @@ def code(posteriors: Mapping[str, Posterior], *, is_comparison: bool, data: str 
     source, info, script = first._source, first._info, _Script()
     assert source is not None
     is_formula = "family" in info
-    arguments = [script.setting(source.model, "model", f"{'the Regression of ' * is_formula}{info['model']}")]
+    kind = kind_of(source.model) if first._saved is None else first._saved.record["model"]["kind"]
+    described = f"{'the Regression of ' * (kind == 'regression')}{info['model']}"
+    arguments = ["None" if kind == "none" else script.setting(source.model, "model", described)]
     if data is not None:
         arguments.append(data)
     elif is_formula:
         origin = f", first read from {info['file']['source']}" if "file" in info else ""
         arguments.append(script.given("data", f"the table that was fitted{origin}"))
-    elif source.model is not None and kind_of(source.model) == "pymc":
+    elif kind == "pymc":
         arguments.append("None")
     else:
         arguments.append(script.given("data", "the data that were fitted"))
@@ -108,17 +108,16 @@ class _Script:
             return f"{{{', '.join(items)}}}"
 
         kind, name = stored["kind"], stored["name"]
-        home = {"loss": pb.losses, "rate": pb.rates, "distribution": dist}.get(kind, pb)
-        if home is dist:
+        if kind == "distribution":
             self._imports.add("import numpyro.distributions as dist")
-        arguments = _without_defaults(getattr(home, name).__init__, stored["arguments"])
-        if list(arguments) == ["formula"]:
+        arguments = _without_defaults(settings.class_named(kind, name).__init__, stored["arguments"])
+        if kind == "regression" and list(arguments) == ["formula"]:
             return literal(arguments["formula"])
         shown = [
             f"{'' if key in ('formula', 'loss') else f'{key}='}{self._expression(each)}"
             for key, each in arguments.items()
         ]
-        return f"{_NAMESPACES.get(kind, 'pb')}.{name}({', '.join(shown)})"
+        return f"{settings.namespace(kind)}.{name}({', '.join(shown)})"
 
 
 def _without_defaults(function: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:

@@ -62,7 +62,9 @@ def discounted(posteriors: Mapping[str, Posterior]) -> list[Html]:
         meaning = f"A weight of 1 is believed in full, and one below {DISCOUNTED} is all but ignored."
         parts.append(tag("p", f"{name} discounted {count}. {meaning}"))
         shown = out[np.argsort(weights.to_numpy()[out], kind="stable")[:_MOST_ROWS]]
-        if not posterior._has_rows:
+        if posterior._alone:
+            values = _labelled_rows(posterior, weights.index[shown])
+        elif not posterior._has_rows:
             values = pd.DataFrame(index=weights.index[shown])
             parts.append(muted("Their values are left out, as the fit was loaded without its rows."))
         else:
@@ -89,6 +91,13 @@ def choices(posteriors: Mapping[str, Posterior]) -> list[Html]:
     }
     shown = [tag("div.card", tag("h3", title), _entries(each)) for title, each in cards.items() if each]
     return [tag("div.cards", shown[0], tag("div.cards", *shown[1:]) if shown[1:] else "")]
+
+
+def _labelled_rows(posterior: Posterior, labels: pd.Index) -> pd.DataFrame:
+    """The data of these rows, if they are at hand and their labels tell them apart."""
+    data = posterior._source.data if posterior._source else None
+    is_known = data is not None and data.index.is_unique and labels.isin(data.index).all()
+    return data.loc[labels] if data is not None and is_known else pd.DataFrame(index=labels)
 
 
 def _estimate(row: Mapping[str, float] | None) -> Html:

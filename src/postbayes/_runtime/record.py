@@ -1,7 +1,7 @@
 """The account of one fit: each choice made for the user, and each doubt."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 
 @dataclass
@@ -25,6 +25,19 @@ class Record:
         """Keep a doubt, which is raised as a `FitWarning` when the fit returns."""
         if message not in self.warnings:
             self.warnings.append(message)
+
+    def assess(
+        self,
+        check: str,
+        value: float,
+        verdict: Literal["pass", "note", "warn", "fail"],
+        text: str,
+        *,
+        assumption: Literal["A1", "A2", "A3"] = "A3",
+    ) -> None:
+        """Keep a measure of the fit's quality, for `check` to show. It raises no warning by itself."""
+        found = {"assumption": assumption, "value": float(value), "verdict": verdict, "text": text}
+        self.choices["quality"] = {**self.choices.get("quality", {}), check: found}
 
     def as_info(self) -> dict[str, Any]:
         """Everything kept so far, as one dict."""

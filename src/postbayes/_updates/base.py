@@ -2,14 +2,15 @@
 
 import abc
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 
 from postbayes._gibbs.objective import Objective
 from postbayes._gibbs.task import Run, Task
-from postbayes._models.problem import Problem
+from postbayes._models.problem import Problem, RowOptions
+from postbayes._models.standalone import Standalone
 
 Predicts = Literal["response", "centre", "decision"]
 """What a fit can predict: a new response with its distribution, or only the number that its loss fitted."""
@@ -24,12 +25,16 @@ class Fitted:
         objective: The posterior that was sampled, calibration included.
         theta: The unconstrained draws.
         mode: The one peak around which they lie, if there is one.
+        is_gibbs: Whether the draws follow the objective, so that reweighting them means something.
+        is_calibrated: Whether draws that do not follow it have a spread that holds when the model is wrong.
     """
 
     task: Task
     objective: Objective
     theta: np.ndarray
     mode: np.ndarray | None
+    is_gibbs: bool = True
+    is_calibrated: bool = False
 
 
 @dataclass(frozen=True)
@@ -43,7 +48,8 @@ class Outcome:
         weights: How far each row was believed.
         rate: The scalar learning rate.
         predicts: What the draws can predict.
-        fitted: None once the rows are gone.
+        fitted: None once the rows are gone, or if there is no `Problem`.
+        standalone: What answers for a fit with no `Problem`. Beside `fitted`, it gives only curves and minimisers.
     """
 
     draws: dict[str, np.ndarray]
@@ -53,6 +59,7 @@ class Outcome:
     rate: float
     predicts: Predicts
     fitted: Fitted | None
+    standalone: Standalone | None = None
 
 
 class Update(abc.ABC):
@@ -61,3 +68,11 @@ class Update(abc.ABC):
     @abc.abstractmethod
     def _run(self, problem: Problem, run: Run) -> Outcome:
         """Compute the posterior."""
+
+    def _is_standalone(self, model: Any) -> bool:
+        """Whether to call `_run_alone` for this model, which is not bound then. A formula is a `Regression`."""
+        return False
+
+    def _run_alone(self, model: Any, table: pd.DataFrame, options: RowOptions, run: Run) -> Outcome:
+        """Compute the posterior from a private copy of the data."""
+        raise NotImplementedError

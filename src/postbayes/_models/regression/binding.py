@@ -9,9 +9,8 @@ import numpy as np
 import pandas as pd
 
 from postbayes._distributions import SUMMED_EFFORT
-from postbayes._errors import DataError, ModelError, listing, plural, suggestion
+from postbayes._errors import DataError, ModelError, listing, suggestion
 from postbayes._formulas import Design, Formula, Matrices
-from postbayes._models import rows as row_checks
 from postbayes._models.problem import ConjugateForm, Model, Pilot, Problem, RowOptions, element_names
 from postbayes._models.regression import anchors, naming, responses
 from postbayes._models.regression.families import FAMILIES
@@ -20,6 +19,7 @@ from postbayes._models.regression.predictor import RegressionPredictor
 from postbayes._models.regression.priors import Priors
 from postbayes._models.regression.sketch import Sketch, sketch, standardise
 from postbayes._models.regression.specification import Regression
+from postbayes._models.rows import usable_rows
 from postbayes._runtime.compiling import on_device
 from postbayes._runtime.record import Record
 from postbayes._tables import as_table
@@ -38,7 +38,7 @@ def bind_regression(
 
     reserved = [each for each in (options.frequency, options.cluster) if isinstance(each, str)]
     whole = used_columns(regression, data, options)
-    table, frequency, cluster = _usable_rows(
+    table, frequency, cluster = usable_rows(
         whole, formula.columns(list(whole), exclude=reserved), options, record
     )
     copies = None if options.frequency is None else frequency
@@ -137,39 +137,6 @@ def _wanted(formula: Formula, reserved: list[str], available: list[str]) -> list
                 f'frequency or cluster names "{name}", which is not a column. {suggestion(name, available)}'
             )
     return formula.to_keep(available, exclude=reserved)
-
-
-def _usable_rows(
-    table: pd.DataFrame, used: list[str], options: RowOptions, record: Record
-) -> tuple[pd.DataFrame, np.ndarray, np.ndarray | None]:
-    """The rows that take part, with their frequencies and clusters."""
-    if how := table.attrs.get("postbayes.read"):
-        record.choose(file=how)
-    beside = {
-        argument: table[given] if isinstance(given, str) else row_checks.per_row(argument, given, table.index)
-        for argument, given in [("frequency", options.frequency), ("cluster", options.cluster)]
-        if given is not None
-    }
-    keep = np.ones(len(table), dtype=bool)
-    if options.dropna:
-        for column in [*(table[name] for name in used), *beside.values()]:
-            keep &= np.asarray(column.notna())
-        if not keep.any():
-            empty = [name for name in used if np.asarray(table[name].isna()).any()]
-            raise DataError(
-                f"No rows are left: every row has a missing value in one of {listing(empty or beside)}."
-            )
-    dropped = table.index[~keep]
-    record.choose(rows_dropped=len(dropped))
-    if len(dropped):
-        record.note(f"Dropped {plural(len(dropped), 'row')} with missing values: {listing(dropped)}.")
-
-    frequency = np.ones(len(table))
-    if "frequency" in beside:
-        frequency[keep] = row_checks.frequencies(beside["frequency"].loc[keep])
-        keep &= frequency > 0
-    cluster = row_checks.clusters(beside["cluster"].loc[keep]) if "cluster" in beside else None
-    return table if keep.all() else table.loc[keep], frequency[keep], cluster
 
 
 def _check_response(

@@ -51,6 +51,11 @@ class Saved:
         return self.source.data is not None
 
     @property
+    def has_problem(self) -> bool:
+        """Whether the fit was made on a bound model, and so has anything to rebuild."""
+        return self.record["fit"] is not None
+
+    @property
     def is_rebuilt(self) -> bool:
         """Whether the rows have been bound and verified."""
         return self._fitted is not None
@@ -59,7 +64,7 @@ class Saved:
         """The arguments of `load` that a rebuild still lacks, with what each should be."""
         kind = self.record["model"]["kind"]
         needs = [
-            ("model", _WHAT_TO_PASS[kind], self.source.model is None),
+            ("model", _WHAT_TO_PASS.get(kind, f"the {kind}"), self.source.model is None),
             ("data", "the fitted rows", not self.has_rows and kind != "pymc"),
             ("update", f"{self.record['info']['update']}, whose loss a file cannot hold", self.loss is None),
         ]
@@ -84,7 +89,9 @@ class Saved:
         parts = {
             name: stored[name] and kind(**stored[name]) for name, kind in [("warp", Warp), ("fence", Fence)]
         }
-        return Fitted(task, task.objective.but(rate=stored["rate"], **parts), stored["theta"], stored["mode"])
+        objective = task.objective.but(rate=stored["rate"], **parts)
+        flags = {name: stored[name] for name in ("is_gibbs", "is_calibrated") if name in stored}
+        return Fitted(task, objective, stored["theta"], stored["mode"], **flags)
 
     def _task(self) -> Task:
         """Bind the model and the loss again, with the stored anchors and unit in place of any new search."""

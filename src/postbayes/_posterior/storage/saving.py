@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from postbayes._errors import FitWarning, ModelError, listing
+from postbayes._errors import DataError, FitWarning, ModelError, listing
 from postbayes._models.binding import kind_of
 from postbayes._models.regression.predictor import RegressionPredictor
+from postbayes._models.specification import Specification
+from postbayes._models.standalone import Standalone
 from postbayes._posterior import export
 from postbayes._posterior.source import Source
 from postbayes._posterior.storage import container, files, fingerprints, plain, settings
@@ -27,13 +29,15 @@ def save(posterior: "Posterior", path: Any, *, data: bool) -> None:
         raise ModelError(f"save: data must be True or False, not {type(data).__name__}.")
     target, saved, source = files.writable(path), posterior._saved, posterior._source
     assert source is not None
-    if data and saved is not None and not saved.rows_are_stored:
+    if data and saved is not None and not saved.has_problem and source.data is None:
+        raise DataError("This fit was loaded without its rows, so save(data=True) has none to store.")
+    if data and saved is not None and saved.has_problem and not saved.rows_are_stored:
         posterior._fitted("save(data=True)")  # Rows that were passed are stored only once they are verified.
     groups = {"posterior": export.by_draw(posterior.draws, posterior._outcome.chains, posterior._labels)}
     with float64():
         record = _record(posterior, source) if saved is None else dict(saved.record)
         record["rows"] = _rows(source) if data else None
-        if record["rows"] is not None and (saved is None or saved.is_rebuilt):
+        if record["rows"] is not None and not posterior._alone and (saved is None or saved.is_rebuilt):
             problem = posterior._fitted("save").task.problem
             groups["observed_data"] = export.observed_data(export.observed_sites(posterior, problem))
     container.write(target, groups, export.attributes(posterior), record)
@@ -60,19 +64,26 @@ def _record(posterior: "Posterior", source: Source) -> dict[str, Any]:
             "dropna": bool(options.dropna),
             "factors": options.factors,
         },
-        "fit": _fit(posterior),
+        "fit": None if posterior._alone else _fit(posterior),
+        "standalone": _standalone(outcome.standalone),
     }
 
 
 def _model(posterior: "Posterior", source: Source) -> dict[str, Any]:
-    predictor, found = posterior._predictor, {"kind": kind_of(source.model)}
+    predictor = posterior._predictor
+    found: dict[str, Any] = {"kind": kind_of(source.model)}
+    if isinstance(source.data, pd.DataFrame):
+        found["columns"] = list(source.data.columns)
+    if isinstance(source.model, Specification):
+        return found | {"settings": settings.written(source.model), "state": source.model._stored(predictor)}
+    if posterior._alone:
+        return found | {"regression": settings.written(source.model)}
     if isinstance(predictor, RegressionPredictor):
         return found | {
             "design": predictor.design.to_json(),
             "family": predictor.family,
             "link": predictor.link,
             "levels": predictor.levels,
-            "columns": list(source.data.columns),
             "regression": settings.written(source.model),
         }
     if predictor is None:
@@ -92,11 +103,23 @@ def _fit(posterior: "Posterior") -> dict[str, Any]:
         "start": task.pilot.start,
         "theta": fitted.theta,
         "mode": fitted.mode,
+        "is_gibbs": fitted.is_gibbs,
+        "is_calibrated": fitted.is_calibrated,
         "rate": float(objective.rate),
         "warp": _fields(objective.warp),
         "fence": _fields(objective.fence),
         "sums": fingerprints.of_fit(fitted, densities=export.has_densities(posterior)),
     }
+
+
+def _standalone(found: Standalone | None) -> dict[str, Any] | None:
+    if found is None or type(found) is Standalone:
+        return None
+    if plain.is_storable(state := found.stored()):
+        return {"name": type(found).__name__, "state": state}
+    message = "A file cannot hold your own rule, so the loaded fit will have its draws but no curves or predictions."
+    warnings.warn(message, FitWarning, stacklevel=5)
+    return None
 
 
 def _per_row(given: Any, argument: str) -> dict[str, Any] | None:
@@ -119,7 +142,11 @@ def _rows(source: Source) -> dict[str, Any] | None:
     rows = {"data": data, **beside}
     if plain.is_storable(rows):
         return rows
-    faulty = [name for name, each in [*data.items(), *beside.items()] if not plain.is_storable(each)]
+    faulty = [
+        name
+        for name, each in [*getattr(data, "items", list)(), *beside.items()]
+        if not plain.is_storable(each)
+    ]
     warnings.warn(
         f"The fit is saved without its data, since a file cannot hold {listing(faulty)}. "
         "Pass them again with load(path, data=...).",

@@ -8,21 +8,26 @@ import jax
 import numpy as np
 import numpyro.distributions as dist
 
-from postbayes import losses, rates
-from postbayes._models.regression import specification
-from postbayes._updates import gibbs
+from postbayes._models.regression.specification import NormalInverseGamma, Regression
+from postbayes._models.specification import Specification
+from postbayes._names import public
 from postbayes._updates.base import Update
-from postbayes.rates._base import Rate
 
-_HOMES: dict[str, tuple[Any, type]] = {
-    "update": (gibbs, Update),
-    "loss": (losses, losses.Loss),
-    "rate": (rates, Rate),
-    "regression": (specification, specification.Regression),
-    "conjugate": (specification, specification.NormalInverseGamma),
-    "distribution": (dist, dist.Distribution),
+_NAMESPACES = {
+    "loss": "losses",
+    "rate": "rates",
+    "divergence": "divergences",
+    "predictive": "predictives",
 }
-"""For each kind of setting, the module in which its classes are looked up, and their base."""
+"""The kinds of setting whose classes lie in a namespace. Other kinds are top-level names, or NumPyro's."""
+
+_BASES = {
+    "update": Update,
+    "regression": Regression,
+    "conjugate": NormalInverseGamma,
+    "model": Specification,
+    "distribution": dist.Distribution,
+}
 
 
 def written(setting: Any) -> dict[str, Any] | None:
@@ -49,9 +54,10 @@ def _write(value: Any) -> Any:
         return np.array(value) if value.ndim else value.item()
     if isinstance(value, Mapping):
         return {"items": {key: _write(each) for key, each in value.items()}}
-    name = type(value).__name__
-    kind = next(kind for kind, (_, base) in _HOMES.items() if isinstance(value, base))
-    if getattr(_HOMES[kind][0], name) is not type(value):
+    if isinstance(value, list | tuple):
+        return type(value)(map(_write, value))
+    name, kind = type(value).__name__, _kind(type(value))
+    if class_named(kind, name) is not type(value):
         raise TypeError(f"{name} is the user's own class")
     return {
         "kind": kind,
@@ -61,14 +67,37 @@ def _write(value: Any) -> Any:
 
 
 def _read(stored: Any) -> Any:
+    if isinstance(stored, list | tuple):
+        return type(stored)(map(_read, stored))
     if not isinstance(stored, dict):
         return stored
     if "items" in stored:
         return {key: _read(each) for key, each in stored["items"].items()}
-    home, base = _HOMES[stored["kind"]]
-    if not issubclass(cls := getattr(home, stored["name"]), base):
-        raise TypeError(stored["name"])
+    cls = class_named(stored["kind"], stored["name"])
     return cls(**{key: _read(each) for key, each in stored["arguments"].items()})
+
+
+def class_named(kind: str, name: str) -> type:
+    """The class that a stored setting names, provided that it is of that kind."""
+    if kind in _NAMESPACES:
+        found = getattr(public(_NAMESPACES[kind]), name)
+    else:
+        found = getattr(dist, name) if kind == "distribution" else public(name)
+    if _kind(found) != kind:
+        raise TypeError(name)
+    return found
+
+
+def namespace(kind: str) -> str:
+    """How a script refers to the module of this kind of setting."""
+    return "dist" if kind == "distribution" else ".".join(["pb", *filter(None, [_NAMESPACES.get(kind)])])
+
+
+def _kind(cls: type) -> str:
+    for kind, package in _NAMESPACES.items():
+        if cls.__module__.startswith(f"postbayes.{package}."):
+            return kind
+    return next(kind for kind, base in _BASES.items() if issubclass(cls, base))
 
 
 def _arguments(value: Any) -> dict[str, Any]:
@@ -78,7 +107,7 @@ def _arguments(value: Any) -> dict[str, Any]:
 
 
 def _is_same(first: Any, second: Any) -> bool:
-    if isinstance(first, specification.Regression) and isinstance(first.priors, Mapping):
+    if isinstance(first, Regression) and isinstance(first.priors, Mapping):
         return all(_is_same(each, second.priors[name]) for name, each in first.priors.items())
     if not isinstance(first, dist.Distribution):
         return True

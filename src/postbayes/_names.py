@@ -1,0 +1,41 @@
+"""The module in which each public name lives.
+
+Names are imported on first use, so that the command line's help does not wait for JAX. Saved fits name their
+updates and models, and find them here too.
+"""
+
+import importlib
+from typing import Any
+
+NAMESPACES = ("bounds", "datasets", "divergences", "losses", "predictives", "rates", "streams")
+HOMES = {
+    "_certify": ("Certificate", "certify"),
+    "_checks": ("Check", "check"),
+    "_compare": ("Comparison", "compare"),
+    "_fit": ("fit",),
+    "_influence": ("influence",),
+    "_load": ("load",),
+    "_models.network.specification": ("Network",),
+    "_models.process": ("GaussianProcess",),
+    "_models.regression.specification": ("NormalInverseGamma", "Regression"),
+    "_models.simulator.specification": ("Simulator",),
+    "_models.unnormalised": ("Unnormalised",),
+    "_posterior.posterior": ("Posterior",),
+    "_tables": ("read_table",),
+    "_updates.bagged": ("Bagged",),
+    "_updates.bootstrap": ("Bootstrap",),
+    "_updates.gibbs": ("Bayes", "Gibbs", "Power", "Robust"),
+    "_updates.martingale": ("Martingale",),
+    "_updates.particles": ("Ensemble", "Flow"),
+    "_updates.variational": ("Variational",),
+}
+
+
+def public(name: str) -> Any:
+    """What `postbayes.<name>` is."""
+    if name in NAMESPACES:
+        return importlib.import_module(f"postbayes.{name}")
+    for home, names in HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"postbayes.{home}"), name)
+    raise AttributeError(f"module 'postbayes' has no attribute {name!r}")
