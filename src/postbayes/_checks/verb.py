@@ -1,6 +1,6 @@
 """Run every check on a posterior."""
 
-from postbayes._checks import computation, model, prior
+from postbayes._checks import computation, model, networks, prior
 from postbayes._checks.findings import ASSUMPTIONS, Finding, inapplicable
 from postbayes._checks.result import Check
 from postbayes._errors import ModelError
@@ -48,6 +48,6 @@ def check(posterior: Posterior) -> Check:
             findings.append(inapplicable("prior sensitivity", "it reads the draws, which cannot be trusted"))
         else:
             findings.append(prior.examine(fitted, posterior._outcome.draws))
-        judgement = model.examine(fitted)
+        judgement = (networks if "opaque" in info else model).examine(fitted)
     findings += judgement.findings
     return Check(tuple(findings), tuple(judgement.outliers), judgement.advice, heading, len(info["warnings"]))

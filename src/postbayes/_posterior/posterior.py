@@ -77,7 +77,7 @@ class Posterior:
             prob: The interval's probability.
         """
         prob = number("summary", "prob", prob, 0, 1)
-        names, values = flattened(self._outcome.draws, self._labels)
+        names, values = flattened(self._readable, self._labels)
         lower, upper = np.quantile(values, [(1 - prob) / 2, (1 + prob) / 2], axis=0)
         sd = values.std(axis=0, ddof=int(len(values) > 1))
         columns = {"mean": values.mean(axis=0), "sd": sd, "lower": lower, "upper": upper}
@@ -302,6 +302,11 @@ class Posterior:
             return self._stored_misses
         with float64():
             return coverage.misses(fitted)
+
+    @property
+    def _readable(self) -> dict[str, np.ndarray]:
+        """The draws worth showing one by one, which a network's weights are not."""
+        return {name: each for name, each in self.draws.items() if name not in self._info.get("opaque", ())}
 
     @property
     def _alone(self) -> Standalone | None:

@@ -55,7 +55,7 @@ def forest(posteriors: Mapping[str, Posterior], names: Names = None) -> Plot:
 
 def scalars(posterior: Posterior) -> dict[str, np.ndarray]:
     """Each scalar's draws. The elements of long arrays, such as group effects, come last."""
-    ordered = dict(sorted(posterior.draws.items(), key=lambda item: item[1][0].size > _BY_DEFAULT // 2))
+    ordered = dict(sorted(posterior._readable.items(), key=lambda item: item[1][0].size > _BY_DEFAULT // 2))
     names, values = flattened(ordered, posterior._labels)
     return dict(zip(names, values.T, strict=True))
 
