@@ -98,8 +98,9 @@ class Objective(Target):
         return jnp.sum(self.weights * self.losses(theta))
 
     def losses(self, theta: Array) -> Array:
-        """Each row's loss, as this posterior reads it."""
-        return self.scorer(self.model(theta if self.warp is None else self.warp(theta)))
+        """Each row's loss, as this posterior reads it: the slope of the total in that row's weight."""
+        state = self.model(theta if self.warp is None else self.warp(theta))
+        return self.scorer.under(state, self.weights)
 
     @property
     def cost(self) -> int:
@@ -112,4 +113,4 @@ class Objective(Target):
 
 def has_useful_mode(problem: Problem) -> bool:
     """Whether to look for a mode: that of a hierarchical model lies far from its mass."""
-    return not problem.has_group_effects and problem.model.size <= MOST_COORDINATES
+    return not (problem.has_group_effects or problem.opaque) and problem.model.size <= MOST_COORDINATES

@@ -36,12 +36,14 @@ class State(NamedTuple):
         log_jacobians: What the change to unconstrained coordinates adds, for each block.
         values: The parameters and derived quantities, on the user's scale.
         sites: The observations.
+        theta: The vector itself, once the state has come through a `Model`.
     """
 
     log_priors: Blocks
     log_jacobians: Blocks
     values: Blocks
     sites: tuple[Site, ...]
+    theta: Any = None
 
 
 class Model(eqx.Module):
@@ -58,7 +60,7 @@ class Model(eqx.Module):
     fixed: Blocks = eqx.field(default_factory=dict)
 
     def __call__(self, theta: Array) -> State:
-        return self.function(self.split(theta) | self.fixed)
+        return self.function(self.split(theta) | self.fixed)._replace(theta=theta)
 
     def log_prior(self, theta: Array) -> Array | float:
         """The log prior density of the vector, Jacobian included."""
@@ -186,6 +188,12 @@ class Problem:
         anchors: What the priors and coordinates took from the rows, to give to `bind` again.
         standardised: The blocks that are not in the user's units. `State.values` has them in those units.
         conjugate: The same model in closed form, if it has one.
+        opaque: The values whose single elements mean nothing, as a network's weights. Such a posterior has
+            countless modes.
+        only: `simulates` or `unnormalised`, if that is all that the rows' distribution offers.
+        prior_draws: Gives so many fixed draws of the vector from the prior, where no likelihood can find a start.
+        simulate_on_host: For a simulator that cannot be compiled, maps `State.values` and keys, shaped
+            (count, 2), to one observation for each key.
     """
 
     model: Model
@@ -214,6 +222,15 @@ class Problem:
     anchors: Mapping[str, Any] | None = None
     standardised: tuple[str, ...] = ()
     conjugate: ConjugateForm | None = None
+    opaque: tuple[str, ...] = ()
+    only: Literal["simulates", "unnormalised"] | None = None
+    prior_draws: Callable[[int], np.ndarray] | None = None
+    simulate_on_host: Callable[[Blocks, np.ndarray], np.ndarray] | None = None
+
+    @property
+    def has_density(self) -> bool:
+        """Whether the rows have a normalised density, and so the model a likelihood."""
+        return self.only is None
 
     @property
     def count(self) -> int:

@@ -104,6 +104,12 @@ def _gibbs(
     problem: Problem, loss: Loss, rate: float | Rate, run: Run, *, check_shape: bool = False
 ) -> Outcome:
     """Bind the loss, choose the rate, survey the posterior, and draw from it."""
+    if problem.opaque:
+        raise ModelError(
+            "A network's posterior has countless modes, and no sampler here converges on it. Use Variational(), "
+            "Flow() or Ensemble(); to resist outliers, Variational(losses.Beta(), rate=1). For a linear model, "
+            "use the formula alone."
+        )
     if problem.unassigned and not (isinstance(loss, Log) and rate == 1):
         raise ModelError(
             f"Is the factor {listing(problem.unassigned)} part of the prior, or data that the rate and the loss "

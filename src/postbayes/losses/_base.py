@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import equinox as eqx
@@ -14,7 +14,7 @@ from jax import Array
 from numpyro.distributions import Distribution
 
 from postbayes._errors import ModelError
-from postbayes._models.problem import Problem, Site, State
+from postbayes._models.problem import Model, Problem, Site, State
 
 Scales = Callable[[], tuple[np.ndarray | None, ...]]
 """Gives each site's robust residual scale, which may take a pilot fit to find."""
@@ -44,6 +44,8 @@ class Loss(eqx.Module):
     smooth: ClassVar[bool] = True
     bounded: ClassVar[bool] = False
     predictive: ClassVar[bool] = True
+    _is_sum: ClassVar[bool] = True
+    """False if a row's loss depends on the other rows."""
 
     @abc.abstractmethod
     def __call__(self, distribution: Distribution, y: Array) -> Array:
@@ -58,17 +60,37 @@ class Loss(eqx.Module):
 
     def _bind(self, problem: Problem, scales: Scales) -> "Scorer":
         """Check that the loss suits the problem, and freeze what it takes from the data."""
-        if not problem.y:
-            raise ModelError(
-                f"The model has no observed site, so {self!r} has nothing to score. Pass the observed values "
-                "in the data, or use the model as a prior with Gibbs(losses.Custom(...))."
-            )
+        self._check_model(problem)
         return SiteScorer(
             tuple(self._for_site(y, lambda at=at: scales()[at]) for at, y in enumerate(problem.y))
         )
 
     def _for_site(self, y: np.ndarray, scale: Callable[[], np.ndarray | None]) -> "Loss":
         return self
+
+    def _check_model(self, problem: Problem, also: str | None = None) -> None:
+        """Refuse a model with no rows, or with no likelihood unless it is of the kind that the loss `also` takes."""
+        if not problem.y:
+            raise ModelError(
+                f"The model has no observed site, so {self!r} has nothing to score. Pass the observed values "
+                "in the data, or use the model as a prior with Gibbs(losses.Custom(...))."
+            )
+        if problem.only not in (None, also):
+            raise without_likelihood(repr(self), problem)
+
+
+def without_likelihood(asker: str, problem: Problem) -> ModelError:
+    """The refusal of something that a simulator or an unnormalised model cannot serve, with what it can."""
+    if problem.only == "simulates":
+        return ModelError(
+            f"{asker} needs a density, and a Simulator has none. Use Robust(), which is Gibbs(losses.MMD()) "
+            "here, or Gibbs(losses.Energy())."
+        )
+    return ModelError(
+        f"{asker} needs the normalising constant, which an Unnormalised model lacks. For continuous data use "
+        "Robust(), Gibbs(losses.Stein()) or Gibbs(losses.ScoreMatching()); for discrete data, "
+        "Gibbs(losses.DiscreteFisher()), which does not resist outliers."
+    )
 
 
 class Scorer(eqx.Module):
@@ -77,6 +99,17 @@ class Scorer(eqx.Module):
     @abc.abstractmethod
     def __call__(self, state: State) -> Array:
         """The loss of each row."""
+
+    def under(self, state: State, weights: Array) -> Array:
+        """The slope of the total loss in each row's weight, which for a sum is the row's own loss.
+
+        Every total doubles when the weights do, so it is the weighted sum of these slopes.
+        """
+        return self(state)
+
+    def doubts(self, model: Model, theta: np.ndarray) -> list[str]:
+        """What the user should be told of the loss at these fitted parameters."""
+        return []
 
     def weights(self, state: State) -> Array:
         """How far each row is believed."""
@@ -113,12 +146,17 @@ class SiteScorer(Scorer):
 
     @property
     def choices(self) -> dict[str, Any]:
-        units = [
-            np.asarray(unit).tolist()
-            for loss in self.losses
-            if (unit := getattr(loss, "unit", None)) is not None
-        ]
-        return {"unit": units[0] if len(units) == 1 else units} if units else {}
+        return settings_of(self.losses)
+
+
+def settings_of(losses: Sequence[Any]) -> dict[str, Any]:
+    """The unit, centre and bandwidth of each site's bound loss, as far as it has them."""
+    found = {}
+    for name in ("unit", "centre", "bandwidth"):
+        given = [getattr(loss, name, None) for loss in losses]
+        if values := [np.asarray(each).tolist() for each in given if each is not None]:
+            found[name] = values[0] if len(values) == 1 else values
+    return found
 
 
 def by_row(sites: tuple[Site, ...], values: list[Array]) -> Array:

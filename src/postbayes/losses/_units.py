@@ -35,7 +35,7 @@ class LossWithUnit(Loss):
         return eqx.tree_at(lambda loss: loss.unit, self, bound, is_leaf=lambda leaf: leaf is None)
 
 
-def checked_unit(owner: str, unit: Any) -> Any:
+def checked_unit(owner: str, unit: Any, name: str = "unit") -> Any:
     """A unit as a float, or an array with one for each coordinate; None stays None."""
     if unit is None:
         return None
@@ -45,6 +45,6 @@ def checked_unit(owner: str, unit: Any) -> Any:
         array = np.array(np.nan)
     if not (array.size and np.all((array > 0) & (array < np.inf))):
         raise ModelError(
-            f"{owner}: unit must be a positive number on the scale of the response, not {unit!r}."
+            f"{owner}: {name} must be a positive number on the scale of the response, not {unit!r}."
         )
     return array if array.ndim else float(array)

@@ -1,0 +1,179 @@
+"""Losses that need only draws from the model: the kernel score and the energy score."""
+
+import abc
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax import Array
+from jax.scipy.linalg import solve_triangular
+from jax.scipy.special import erf
+from numpy.typing import ArrayLike
+
+from postbayes._distributions import unwrap
+from postbayes._distributions.structure import innermost
+from postbayes._errors import ModelError
+from postbayes._models.problem import Problem
+from postbayes.losses._base import Loss, Scales, Scorer, SiteScorer
+from postbayes.losses._simulated import Distance, SimulatedScore, fresh_keys
+from postbayes.losses._sites import Observed, filled, fitted_scale, observed
+from postbayes.losses._units import checked_unit
+
+_BINARY = (dist.BernoulliLogits, dist.BernoulliProbs)
+_CATEGORICAL = (dist.CategoricalLogits, dist.CategoricalProbs)
+
+
+class DistanceScore(Loss):
+    r"""What the two scores share: $\ell = 2\,E\,d(X, y) - E\,d(X, X')$, with $X$ and $X'$ drawn from the model."""
+
+    _setting: ClassVar[str]
+
+    def __call__(self, distribution: dist.Distribution, y: Array) -> Array:
+        inner: Any = unwrap(distribution)
+        if not self._is_closed(inner):
+            raise ModelError(f"{self!r} has no closed form for {type(inner).__name__}; fit simulates it.")
+        if type(inner) not in (*_BINARY, *_CATEGORICAL):
+            return self._gaussian(distribution, y)
+        # Any two categories are one step apart, which makes both scores multiples of Brier's.
+        step = self._distance()(jnp.ones(1) / self._scale)
+        if type(inner) in _BINARY:
+            return 2 * step * (y - inner.probs) ** 2
+        hit = y[..., None] == jnp.arange(inner.probs.shape[-1])
+        return step * jnp.sum((hit - inner.probs) ** 2, axis=-1)
+
+    @property
+    def _scale(self) -> Any:
+        value = getattr(self, self._setting)
+        return 1.0 if value is None else value
+
+    @abc.abstractmethod
+    def _distance(self) -> Distance: ...
+
+    @abc.abstractmethod
+    def _gaussian(self, distribution: dist.Distribution, y: Array) -> Array: ...
+
+    def _is_closed(self, distribution: dist.Distribution) -> bool:
+        return type(unwrap(distribution)) in (dist.Normal, *_BINARY, *_CATEGORICAL)
+
+    def _widths(self, coordinates: int) -> float:
+        """The default scale, in MADs."""
+        return 1.0
+
+    def _bind(self, problem: Problem, scales: Scales) -> Scorer:
+        self._check_model(problem, also="simulates")
+        sites = observed(problem, self)
+        bound = [self._scaled(site, lambda at=at: scales()[at]) for at, site in enumerate(sites)]
+        if all(self._is_closed(site.examples[0]) for site in sites):
+            return SiteScorer(tuple(bound))
+        if len(sites) > 1:
+            raise ModelError(
+                f"{self!r} has no closed form for these rows, and can simulate only one observed site. Join the "
+                "sites into one, or use losses.Beta()."
+            )
+        keys = fresh_keys(np.random.default_rng(0), 1, 64)
+        return SimulatedScore(bound[0]._distance(), keys, sites[0].is_alike).scorer(keys, len(problem.index))
+
+    def _scaled(self, site: Observed, residual_scale: Callable[[], np.ndarray | None]) -> "DistanceScore":
+        def default() -> Any:
+            if type(site.examples[0]) in (*_BINARY, *_CATEGORICAL):
+                return 1.0
+            scale = residual_scale()
+            return self._widths(site.y[0].size) * (site.spreads() if scale is None else scale)
+
+        value = fitted_scale(self, self._setting, getattr(self, self._setting), default, site.y.shape[1:])
+        return filled(self, **{self._setting: value})
+
+
+class MMD(DistanceScore):
+    r"""The kernel score, $\ell = 1 + E\,k(X, X') - 2\,E\,k(X, y)$, whose sum is $n\,MMD^2$ plus a constant.
+
+    $X$ and $X'$ are draws from the model, and $k(x, y) = \exp(-|x - y|^2 / 2h^2)$. It lies between 0 and 2, so
+    no row can count for much. Gaussian, Bernoulli and categorical rows have a closed form. Any other
+    distribution, and a `Simulator`, is simulated.
+
+    Attributes:
+        bandwidth: $h$: one number, or one for each coordinate of a row. By default it is the multiple of the
+            residuals' MAD that keeps 95% efficiency for a Normal mean: 1.86 in one dimension.
+
+    References:
+        Chérief-Abdellatif and Alquier (2020); Pacchiardi, Khoo and Dutta (2024); Alquier and Gerber (2024).
+    """
+
+    bandwidth: Any
+    bounded: ClassVar[bool] = True
+    _setting: ClassVar[str] = "bandwidth"
+
+    def __init__(self, bandwidth: ArrayLike | None = None) -> None:
+        self.bandwidth = checked_unit("MMD", bandwidth, "bandwidth")
+
+    def weights(self, distribution: dist.Distribution, y: Array) -> Array:
+        if type(unwrap(distribution)) in (*_BINARY, *_CATEGORICAL):
+            return jnp.ones(())
+        return jnp.exp(-self._smoothed(distribution, y, 1)[1] / 2)
+
+    def _distance(self) -> Distance:
+        return Distance("kernel", self._scale)
+
+    def _is_closed(self, distribution: dist.Distribution) -> bool:
+        return (
+            super()._is_closed(distribution)
+            or type(innermost(distribution)) is dist.Normal
+            or type(unwrap(distribution)) is dist.MultivariateNormal
+        )
+
+    def _widths(self, coordinates: int) -> float:
+        return round(math.sqrt((1 - 0.95 ** (2 / (coordinates + 2))) ** -0.5 - 2), 2)
+
+    def _gaussian(self, distribution: dist.Distribution, y: Array) -> Array:
+        log_determinant, squared = self._smoothed(distribution, y, 1)
+        within = jnp.exp(-self._smoothed(distribution, y, 2)[0] / 2)
+        return 1 + within - 2 * jnp.exp(-log_determinant / 2) * jnp.exp(-squared / 2)
+
+    def _smoothed(self, distribution: dist.Distribution, y: Array, times: int) -> tuple[Array, Array]:
+        """With S the covariance in bandwidths, log det(I + times × S) and the squared residual under that matrix."""
+        inner = innermost(distribution)
+        residual = (y - inner.loc) / self._scale
+        if type(inner) is dist.Normal:
+            event = distribution.event_shape
+            variance = 1 + times * (inner.scale / self._scale) ** 2 * jnp.ones(event)
+            axes = tuple(range(-len(event), 0))
+            return jnp.log(variance).sum(axes), (residual**2 * (1 / variance)).sum(axes)
+        size = distribution.event_shape[0]
+        root = inner.scale_tril / jnp.broadcast_to(self._scale, (size,))[:, None]
+        factor = jnp.linalg.cholesky(jnp.eye(size) + times * root @ jnp.swapaxes(root, -1, -2))
+        inverse = solve_triangular(factor, jnp.broadcast_to(jnp.eye(size), factor.shape), lower=True)
+        white = jnp.sum(inverse * residual[..., None, :], axis=-1)
+        return 2 * jnp.log(jnp.diagonal(factor, axis1=-2, axis2=-1)).sum(-1), jnp.sum(white**2, axis=-1)
+
+
+class Energy(DistanceScore):
+    r"""The energy score, $\ell = 2\,E|X - y| - E|X - X'|$, which for one number a row is twice the CRPS.
+
+    It has no bandwidth. An outlier's pull is bounded, as on a median, but does not fade, and the model must
+    have a finite mean. Normal, Bernoulli and categorical rows have a closed form, and the rest are simulated.
+
+    Attributes:
+        unit: Distances are measured in it: one number, or one for each coordinate. By default it is the MAD of
+            the residuals.
+
+    References:
+        Gneiting and Raftery (2007); Pacchiardi, Khoo and Dutta (2024).
+    """
+
+    unit: Any
+    _setting: ClassVar[str] = "unit"
+
+    def __init__(self, *, unit: ArrayLike | None = None) -> None:
+        self.unit = checked_unit("Energy", unit)
+
+    def _distance(self) -> Distance:
+        return Distance("energy", self._scale)
+
+    def _gaussian(self, distribution: dist.Distribution, y: Array) -> Array:
+        inner = innermost(distribution)
+        z = (y - inner.loc) / inner.scale
+        apart = z * erf(z / math.sqrt(2)) + math.sqrt(2 / math.pi) * jnp.exp(-(z**2) / 2)
+        return 2 * inner.scale / self._scale * (apart - 1 / math.sqrt(math.pi))

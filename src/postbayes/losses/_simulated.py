@@ -1,0 +1,114 @@
+"""Kernel and energy scores, estimated without bias from simulations at fixed keys."""
+
+import math
+from typing import Any, ClassVar, Literal
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpyro.distributions import Distribution
+
+from postbayes.losses._base import Loss, SiteScorer
+from postbayes.losses._sites import first_row
+
+
+class Distance(eqx.Module):
+    r"""The $d$ in a score $2\,E\,d(X, y) - E\,d(X, X')$, as a function of $r = |x - y|$ in units of `scale`.
+
+    Attributes:
+        kind: `kernel` is $1 - e^{-r^2/2}$, `energy` is $\sqrt{r^2 + s^2} - s$, and `log` is $\log(1 + r^2)$.
+            Each gives a strictly proper score.
+        scale: One number, or one for each coordinate.
+        softness: $s$, which rounds the kink that would hide the energy score's curvature from derivatives.
+    """
+
+    kind: Literal["kernel", "energy", "log"] = eqx.field(static=True)
+    scale: Any
+    softness: float = 0.0
+
+    def __call__(self, gap: Array) -> Array:
+        """The distance for differences that are in units already, with coordinates along the last axis."""
+        squared = gap[..., 0] ** 2 if gap.shape[-1] == 1 else jnp.sum(gap**2, axis=-1)
+        if self.kind == "kernel":
+            return 1 - jnp.exp(-0.5 * squared)
+        if self.kind == "log":
+            return jnp.log1p(squared)
+        return jnp.sqrt(squared + (self.softness**2 + 1e-200)) - self.softness
+
+    def in_units(self, values: Array, event: tuple[int, ...]) -> Array:
+        """Values over the scale, with each observation flattened to a vector."""
+        return (values / self.scale).reshape(*values.shape[: values.ndim - len(event)], math.prod(event))
+
+
+class SimulatedScore(Loss):
+    """A score whose expectations are averages over one simulation for each key.
+
+    Attributes:
+        distance: What is averaged.
+        keys: Shaped (strata, keys in each, 2). Each stratum is an equal share of all possible keys.
+        is_shared: Whether all rows have one distribution, and so share their simulations. If not, each key
+            simulates every row.
+    """
+
+    distance: Distance
+    keys: Any
+    is_shared: bool = eqx.field(static=True)
+    bounded: ClassVar[bool] = True
+
+    def __call__(self, distribution: Distribution, y: Array) -> Array:
+        return self.score(self._simulations(distribution, y), y, distribution.event_shape)
+
+    def weights(self, distribution: Distribution, y: Array) -> Array:
+        return self.belief(self._simulations(distribution, y), y, distribution.event_shape)
+
+    def simulate(self, distribution: Distribution, y: Array, keys: Array) -> Array:
+        """For each key, one observation if the rows share them, and otherwise one for every row."""
+        rows = y.shape[: y.ndim - len(distribution.event_shape)]
+        source = first_row(distribution) if self.is_shared else distribution.expand(rows)
+        found = jax.vmap(source.sample)(jax.random.wrap_key_data(keys.reshape(-1, 2), impl="threefry2x32"))
+        return jnp.asarray(found, dtype=float).reshape(*keys.shape[:-1], *jnp.shape(found)[1:])
+
+    def score(self, simulations: Array, y: Array, event: tuple[int, ...]) -> Array:
+        """Each row's loss, given simulations whose first two axes are those of the keys."""
+        across, within = self._means(simulations, y, event)
+        return 2 * across - within
+
+    def belief(self, simulations: Array, y: Array, event: tuple[int, ...]) -> Array:
+        """A row's kernel with the simulations, as a share of theirs with one another."""
+        across, within = self._means(simulations, y, event)
+        if self.distance.kind != "kernel":
+            return jnp.ones_like(across)
+        return jnp.clip((1 - across) / jnp.maximum(1 - within, 1e-300), 0, 1)
+
+    def scorer(self, keys: np.ndarray, rows: int) -> SiteScorer:
+        """The bound loss at these keys."""
+        count = keys.size // 2
+        effort = count + count**2 // rows if self.is_shared else 8 * count
+        return SiteScorer((SimulatedScore(self.distance, keys, self.is_shared),), effort)
+
+    def _simulations(self, distribution: Distribution, y: Array) -> Array:
+        return self.simulate(distribution, y, self.keys)
+
+    def _means(self, simulations: Array, y: Array, event: tuple[int, ...]) -> tuple[Array, Array]:
+        """The mean distance from the simulations to each row, and between the simulations."""
+        strata, y = self.distance.in_units(simulations, event), self.distance.in_units(y, event)
+        x = strata.reshape(-1, *strata.shape[2:])
+        if not self.is_shared:
+            return self.distance(x - y).mean(axis=0), self.distance(x - jnp.roll(x, 1, axis=0)).mean(axis=0)
+        # A simulation's pair with itself is replaced by its pairs within its stratum.
+        within = self.distance(x[:, None] - x).sum()
+        within += self.distance(strata[:, :, None] - strata[:, None]).sum() / (strata.shape[1] - 1)
+        return self.distance(y[..., None, :] - x).mean(axis=-1), within / len(x) ** 2
+
+
+def fresh_keys(rng: np.random.Generator, *shape: int) -> np.ndarray:
+    """Independent keys, each a pair of 32-bit numbers."""
+    return rng.integers(2**32, size=(*shape, 2), dtype=np.uint32)
+
+
+def simulated_score(scorer: object) -> SimulatedScore | None:
+    """The simulated loss inside a scorer, if that is what it holds."""
+    loss = scorer.losses[0] if isinstance(scorer, SiteScorer) else None
+    return loss if isinstance(loss, SimulatedScore) else None
