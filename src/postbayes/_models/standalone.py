@@ -55,6 +55,10 @@ class Standalone:
         """Draws of the parameters that minimise a loss under the unknown distribution."""
         self.refuse("minimiser")
 
+    def point_estimates(self) -> dict[str, float]:
+        """Numbers that were estimated with no measure of their uncertainty. `summary` lists them first."""
+        return {}
+
     def left_out_scores(self) -> pd.Series | None:
         """Each fitted row's leave-one-out log predictive density, if there is one."""
         return None

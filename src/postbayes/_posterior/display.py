@@ -77,7 +77,9 @@ def rounded(summary: pd.DataFrame) -> pd.DataFrame:
 
 
 def figure(value: float, sd: float) -> str:
-    """A number, to the third significant digit of its sd."""
+    """A number, to the third significant digit of its sd. One that is not known is left blank."""
+    if math.isnan(value):
+        return ""
     if not (math.isfinite(value) and 0 < sd < math.inf):
         return f"{value:.4g}"
     place = math.floor(math.log10(sd)) - 2

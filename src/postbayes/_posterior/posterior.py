@@ -73,6 +73,8 @@ class Posterior:
     def summary(self, prob: float = 0.95) -> pd.DataFrame:
         """Each scalar's mean, sd and central interval, with its convergence measures where they mean something.
 
+        A point estimate, such as a Gaussian process's length scale, has a `mean` and nothing else.
+
         Args:
             prob: The interval's probability.
         """
@@ -82,7 +84,9 @@ class Posterior:
         sd = values.std(axis=0, ddof=int(len(values) > 1))
         columns = {"mean": values.mean(axis=0), "sd": sd, "lower": lower, "upper": upper}
         columns |= {name: column.to_numpy() for name, column in self._outcome.diagnostics.items()}
-        return pd.DataFrame(columns, index=pd.Index(names))
+        table = pd.DataFrame(columns, index=pd.Index(names))
+        points = self._alone.point_estimates() if self._alone else {}
+        return pd.concat([pd.Series(points, name="mean").to_frame(), table]) if points else table
 
     def predict(
         self,
@@ -211,7 +215,7 @@ class Posterior:
 
     def plot(
         self,
-        kind: Literal["marginals", "fit", "rate", "influence", "traces"] = "marginals",
+        kind: Literal["marginals", "fit", "rate", "influence", "traces"] | None = None,
         *,
         names: str | Sequence[str] | None = None,
         x: str | None = None,
@@ -221,13 +225,16 @@ class Posterior:
 
         Args:
             kind: `marginals`; the `fit` with its band and its discounted rows; the search that chose the
-                `rate` or the power; the `influence` of one row; or the sampler's `traces`.
+                `rate` or the power; the `influence` of one row; or the sampler's `traces`. By default
+                the marginals, or the fit where that is a curve.
             names: The parameters to show, by default the first twelve. An array's name gives its elements.
             x: For `fit`, the predictor to plot against. By default the only one, or else the fitted values.
             values: For `influence`, the values that the row takes.
         """
         from postbayes._report import plots
 
+        if kind is None:
+            kind = "fit" if self._alone and self._alone.plotted_by and names is None else "marginals"
         return plots.of_posterior(self, kind, names=names, x=x, values=values)
 
     def report(self, path: str | os.PathLike[str]) -> None:

@@ -25,7 +25,7 @@ _MOST_ENTRIES = 100
 def estimates(posteriors: Mapping[str, Posterior]) -> list[Html]:
     """A row for each parameter and a column for each posterior."""
     summaries = [each.summary().to_dict("index") for each in posteriors.values()]
-    names = list(dict.fromkeys(name for each in posteriors.values() for name in parameters.scalars(each)))
+    names = list(dict.fromkeys(name for each in posteriors.values() for name in _in_order(each)))
     lines = [[name, *(_estimate(each.get(name)) for each in summaries)] for name in names[:_MOST_PARAMETERS]]
     return [
         muted("Each cell gives the mean ± the standard deviation, and below them the central 95% interval."),
@@ -93,6 +93,10 @@ def choices(posteriors: Mapping[str, Posterior]) -> list[Html]:
     return [tag("div.cards", shown[0], tag("div.cards", *shown[1:]) if shown[1:] else "")]
 
 
+def _in_order(posterior: Posterior) -> list[str]:
+    return [*(posterior._alone.point_estimates() if posterior._alone else ()), *parameters.scalars(posterior)]
+
+
 def _labelled_rows(posterior: Posterior, labels: pd.Index) -> pd.DataFrame:
     """The data of these rows, if they are at hand and their labels tell them apart."""
     data = posterior._source.data if posterior._source else None
@@ -104,6 +108,8 @@ def _estimate(row: Mapping[str, float] | None) -> Html:
     if row is None:
         return joined(["not fitted"])
     mean, sd, lower, upper = (figure(row[key], row["sd"]) for key in ("mean", "sd", "lower", "upper"))
+    if not sd:
+        return joined([mean, tag("small", "a point estimate")])
     return joined([f"{mean} ± {sd}", tag("small", f"{lower} to {upper}")])
 
 
