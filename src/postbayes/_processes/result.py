@@ -1,0 +1,115 @@
+"""A fitted Gaussian process, in the user's units."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from postbayes._errors import DataError
+from postbayes._formulas import Design, Matrices
+from postbayes._models.standalone import Standalone
+from postbayes._processes import inputs
+from postbayes._processes.curve import Curve
+from postbayes._processes.inputs import Predictor
+from postbayes._processes.kernel import Kernel
+from postbayes._tables import as_table
+
+_MOST_JOINT = 5000
+
+
+@dataclass(frozen=True, eq=False)
+class FittedProcess(Standalone):
+    """What predicts from a Gaussian process: response = offset + origin + unit × (function + noise).
+
+    Attributes:
+        design: The formula with its levels and centres.
+        predictors: How its terms become coordinates.
+        function: The posterior of the function.
+        origin: The prior mean of the response less its offset.
+        unit: The response's spread.
+        estimates: The hyperparameters that were fitted, in the user's names and units.
+        left_out: Each fitted row's leave-one-out log predictive density.
+        draws: How many draws to make.
+    """
+
+    design: Design
+    predictors: tuple[Predictor, ...]
+    function: Curve
+    origin: float
+    unit: float
+    estimates: dict[str, float]
+    left_out: pd.Series
+    draws: int
+
+    plotted_by: ClassVar[str | None] = "processes"
+
+    def stored(self) -> dict[str, Any]:
+        parts = {"predictors": [asdict(each) for each in self.predictors], "function": asdict(self.function)}
+        return super().stored() | parts | {"design": self.design.to_json()}
+
+    @classmethod
+    def restored(cls, stored: Mapping[str, Any]) -> Self:
+        parts = {
+            "design": Design.from_json(stored["design"]),
+            "predictors": tuple(Predictor(**each) for each in stored["predictors"]),
+            "function": Curve(**stored["function"] | {"kernel": Kernel(**stored["function"]["kernel"])}),
+        }
+        return cls(**{**stored, **parts})
+
+    def predict(self, new: Any, prob: float, *, mean: bool, seed: int) -> pd.DataFrame:
+        index, built = self._read(new, response=False)
+        centre, sd = self._moments(built, has_noise=not mean)
+        centre, reach = centre + inputs.offset(built), -special.ndtri((1 - prob) / 2) * sd
+        return pd.DataFrame(
+            {"mean": centre, "sd": sd, "lower": centre - reach, "upper": centre + reach}, index
+        )
+
+    def sample_predictive(self, new: Any, *, seed: int) -> np.ndarray:
+        rng = np.random.default_rng(seed)
+        means = self.sample_means(self._read(new, response=False)[1], rng)
+        return means + self.unit * np.sqrt(self.function.kernel.noise) * rng.standard_normal(means.shape)
+
+    def log_score(self, data: Any) -> pd.Series:
+        index, built = self._read(data, response=True)
+        centre, sd = self._moments(built, has_noise=True)
+        with np.errstate(over="ignore"):
+            squared = ((inputs.response(built) - centre) / sd) ** 2
+        return pd.Series(-(squared + np.log(2 * np.pi)) / 2 - np.log(sd), index, name="log_score")
+
+    def left_out_scores(self) -> pd.Series:
+        return self.left_out.copy()
+
+    def point_estimates(self) -> dict[str, float]:
+        return dict(self.estimates)
+
+    def sample_means(self, built: Matrices, rng: np.random.Generator) -> np.ndarray:
+        """Joint draws of the mean response, shaped (draws, rows)."""
+        if not len(built.x):
+            return np.empty((self.draws, 0))
+        sites, site = np.unique(inputs.coordinates(self.predictors, built)[0], axis=0, return_inverse=True)
+        if len(sites) > _MOST_JOINT:
+            raise DataError(
+                f"Joint draws are limited to {_MOST_JOINT:,} distinct rows, and these have {len(sites):,}. "
+                "Use a coarser grid, or predict, which takes any number."
+            )
+        values = self.function.draws(sites, self.draws, rng)[:, site.ravel()]
+        return inputs.offset(built) + self.origin + self.unit * values
+
+    def _read(self, new: Any, *, response: bool) -> tuple[pd.Index, Matrices]:
+        def wanted(available: list[str]) -> list[str]:
+            design = self.design
+            return [
+                name for name in available if name in design.columns or name in design.formula
+            ] or available
+
+        table = as_table(new, columns=wanted)
+        return table.index, self.design.build(table, response=response)
+
+    def _moments(self, built: Matrices, *, has_noise: bool) -> tuple[np.ndarray, np.ndarray]:
+        """The mean, without the offset, and the sd."""
+        mean, resolved, unresolved = self.function.moments(inputs.coordinates(self.predictors, built)[0])
+        variance = resolved + unresolved + has_noise * self.function.kernel.noise
+        return self.origin + self.unit * mean, self.unit * np.sqrt(variance)
