@@ -1,0 +1,182 @@
+"""Generalised variational inference: the user chooses the loss, the divergence and the family."""
+
+from dataclasses import KW_ONLY, dataclass, field, fields
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+
+from postbayes._engines.target import log_densities
+from postbayes._errors import ModelError, listing, suggestion
+from postbayes._gibbs import propriety
+from postbayes._gibbs.task import Run, Task, prepare
+from postbayes._gibbs.values import named_values, row_weights
+from postbayes._models.problem import Problem
+from postbayes._updates.base import Fitted, Outcome, Update
+from postbayes._updates.gibbs import _predicts
+from postbayes._variational import quality
+from postbayes._variational.guides import GUIDES
+from postbayes._variational.rate import checked_rate, resolved_rate
+from postbayes._variational.search import Found, Settings, check_suits, search
+from postbayes.divergences._base import Divergence
+from postbayes.divergences._kl import KL
+from postbayes.losses._base import Loss
+from postbayes.losses._density import Log
+from postbayes.rates._base import Rate
+
+
+@dataclass(frozen=True, repr=False)
+class Variational(Update):
+    r"""The Gaussian $q$ that minimises $E_q[\sum_i \ell_i(\theta)] + D(q, \pi) / \lambda$.
+
+    It is Gaussian in the unconstrained parameters. With the defaults this is ordinary variational inference.
+    There is no step size to set.
+
+    Attributes:
+        loss: One of `losses`, or a subclass of `losses.Loss`.
+        divergence: One of `divergences`, or a subclass of `divergences.Divergence`.
+        rate: $\lambda$: a number, or a rule from `rates` that gives one. By default it is 1 for the log loss
+            and the trace rate for others.
+        guide: `mean-field` has no correlations, and so may give intervals that are too narrow. `full-rank`
+            has them all. `low-rank` has those along `rank` directions.
+        predictive: Score each row by the log density of the mixture over $q$. The spread then stays wide
+            where the model cannot fit the rows, and is no credible interval.
+        rank: For a low-rank guide; by default 5.
+        batch: How many rows each step reads, for a formula or a `Network`. By default a network reads 128.
+        steps: The most steps to take. By default the search goes on until it settles.
+
+    Examples:
+        >>> from postbayes import divergences, losses
+        >>> Variational(losses.Beta(), divergences.Renyi(0.5), guide="full-rank")
+        Variational(Beta(0.25), Renyi(0.5), guide='full-rank')
+
+    References:
+        Knoblauch, Jewson and Damoulas (2022); for `predictive`, Jankowiak, Pleiss and Gardner (2020).
+    """
+
+    loss: Loss = field(default_factory=Log)
+    divergence: Divergence = field(default_factory=KL)
+    _: KW_ONLY
+    rate: float | Rate | None = None
+    guide: Literal["mean-field", "low-rank", "full-rank"] = "mean-field"
+    predictive: bool = False
+    rank: int | None = None
+    batch: int | None = None
+    steps: int | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.loss, Divergence):
+            raise ModelError(f"The loss comes first. Use Variational(divergence=divergences.{self.loss!r}).")
+        object.__setattr__(self, "rate", checked_rate("Variational", self.loss, self.rate))
+        if not isinstance(self.divergence, Divergence):
+            hint = " Add the brackets." * isinstance(self.divergence, type)
+            hint += " That is a loss, not a member of pb.divergences." * isinstance(self.divergence, Loss)
+            raise ModelError(
+                f"Variational needs a divergence such as divergences.Renyi(0.5), not {self.divergence!r}.{hint}"
+            )
+        if not isinstance(self.guide, str) or self.guide not in GUIDES:
+            raise ModelError(f'There is no guide "{self.guide}". {suggestion(self.guide, GUIDES)}')
+        for name in ("rank", "batch", "steps"):
+            if (value := getattr(self, name)) is None:
+                continue
+            if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 1:
+                raise ModelError(f"Variational: {name} must be a whole number of 1 or more, not {value!r}.")
+            object.__setattr__(self, name, int(value))
+        if self.rank is not None and self.guide != "low-rank":
+            raise ModelError('rank is for guide="low-rank".')
+        if not isinstance(self.predictive, bool):
+            raise ModelError(f"Variational: predictive must be True or False, not {self.predictive!r}.")
+        if self.predictive and not isinstance(self.loss, Log):
+            raise ModelError(
+                f"predictive=True scores the mixture's log density, so it cannot take {self.loss!r}. "
+                "Use the log loss, or Flow(losses.MMD(), predictive=True) to resist outliers."
+            )
+        if self.predictive and isinstance(self.rate, Rate):
+            raise ModelError(
+                "Rules for the rate calibrate a Gibbs posterior. With predictive=True give a number."
+            )
+
+    def __repr__(self) -> str:
+        has_loss = type(self.loss) is not Log
+        shown = [repr(self.loss)] * has_loss
+        if type(self.divergence) is not KL:
+            shown.append(f"{'' if has_loss else 'divergence='}{self.divergence!r}")
+        values = [(each, getattr(self, each.name)) for each in fields(self)[2:]]
+        shown += [f"{each.name}={value!r}" for each, value in values if value != each.default]
+        return f"Variational({', '.join(shown)})"
+
+    def _run(self, problem: Problem, run: Run) -> Outcome:
+        divergence = self.divergence._simplest()
+        self._check_problem(problem, divergence, run)
+        run.progress.stage("Finding a start")
+        task = prepare(problem, self.loss, run)
+        settings = Settings(self.guide, self.rank, self.predictive, self.batch, self.steps)
+        check_suits(task, settings)
+        if not problem.opaque:
+            propriety.check_start(task, task.pilot.start)
+            propriety.check_integrals(task, task.pilot.start[None])
+            propriety.check_separation(task, task.pilot.start)
+        rate = resolved_rate(task, self.rate)
+
+        found = search(task, divergence, rate, settings)
+        run.progress.stage("Checking")
+        q = found.solution.q
+        theta = q.at(run.rng.standard_normal((run.draws, q.width)))
+        self._describe(task, found, rate)
+        quality.judge(task, found)
+        _check_draws(task, theta, q.mean)
+
+        objective, present = task.objective.but(rate=rate), task.problem.frequency > 0
+        weights = np.ones(len(present)) if isinstance(self.loss, Log) else row_weights(objective, theta[:32])
+        return Outcome(
+            draws=named_values(task.problem, theta),
+            chains=1,
+            diagnostics=pd.DataFrame(),
+            weights=pd.Series(weights[present], task.problem.index[present], name="weight"),
+            rate=rate,
+            predicts=_predicts(task),
+            fitted=Fitted(task, objective, theta, found.peak and found.peak.theta, is_gibbs=False),
+        )
+
+    def _check_problem(self, problem: Problem, divergence: Divergence, run: Run) -> None:
+        if run.engine != "auto":
+            raise ModelError(
+                f'engine="{run.engine}" chooses a sampler, and Variational uses none. Leave it out.'
+            )
+        is_plain = isinstance(self.loss, Log) and isinstance(divergence, KL) and not self.predictive
+        if problem.unassigned and not (is_plain and self.rate in (None, 1)):
+            raise ModelError(
+                f"Is the factor {listing(problem.unassigned)} part of the prior, which the divergence reads, or "
+                f'data? Say so with fit(..., factors={{"{problem.unassigned[0]}": "prior"}}) or "data".'
+            )
+
+    def _describe(self, task: Task, found: Found, rate: float) -> None:
+        record, solution = task.run.record, found.solution
+        record.choose(
+            engine=f"a {self.guide} Gaussian ({solution.details['optimiser']})",
+            objective=solution.value / rate,
+            search=solution.details,
+        )
+        if self.predictive:
+            record.choose(kind="prediction-centric distribution")
+            record.note(
+                "The spread of these draws is that of the mixture which predicts best. It does not shrink to a "
+                "true value, and its intervals are not credible intervals."
+            )
+
+
+def _check_draws(task: Task, theta: np.ndarray, mean: np.ndarray) -> None:
+    """Pass on the loss's own doubts, and look for draws at which it is undefined."""
+    for doubt in task.objective.scorer.doubts(task.problem.model, mean):
+        task.run.record.warn(doubt)
+    if task.problem.opaque:
+        return
+    propriety.check_integrals(task, mean[None])
+    propriety.check_spikes(task, mean)
+    if task.objective.cost <= 2**18 and (
+        count := np.isinf(log_densities(task.objective, theta[:1024])).sum()
+    ):
+        task.run.record.warn(
+            f"The loss is undefined at {count} of {len(theta[:1024]):,} draws, since a Gaussian cannot keep a "
+            "mean inside its range. Use a link that does, or use Gibbs."
+        )

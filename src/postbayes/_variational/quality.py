@@ -1,0 +1,149 @@
+"""Judge a variational fit: did the search settle, has it collapsed, and what does the guide's shape cost?"""
+
+import numpy as np
+
+from postbayes._engines.pareto import k_limit, smooth
+from postbayes._engines.target import log_densities
+from postbayes._errors import listing
+from postbayes._gibbs.task import Task
+from postbayes._gibbs.values import scalars_at
+from postbayes._variational.noise import balanced
+from postbayes._variational.search import Found, peak_near
+from postbayes.divergences._gaussian import Gaussian
+from postbayes.divergences._kl import KL
+
+_HALVING = np.log(2) - 3 / 8
+"""How much a Gaussian's KL divergence from its target rises, for each coordinate, when its sd is halved."""
+
+_DRAWS = 1024
+
+
+def judge(task: Task, found: Found) -> None:
+    """Record each measure for `check`, and warn where the result should not be used as it is."""
+    is_kl = isinstance(found.criterion.divergence, KL)
+    if is_kl or not _has_collapsed(task, found):
+        _convergence(task, found)
+    if found.criterion.divergence._needs_many_draws(found.criterion.prior):
+        _estimator(task, found)
+    if task.problem.opaque:
+        text = "One Gaussian describes one of a network's many modes. Judge the fit by log_score on held-out rows."
+        task.run.record.assess("approximation", np.nan, "note", text)
+    elif not found.criterion.predictive:
+        _correlations(task, found)
+        if is_kl:
+            _importance(task, found)
+
+
+def _convergence(task: Task, found: Found) -> None:
+    solution, record = found.solution, task.run.record
+    steps = f"{solution.details['steps']:,} steps"
+    # A network's weights drift along directions that change nothing, so only its objective is judged.
+    error = np.nan if task.problem.opaque else solution.error
+    if not solution.has_settled:
+        text = (
+            f"The search had not settled after {steps}. Allow more with steps=, and look for parameters "
+            "that neither the data nor the prior pin down."
+        )
+        verdict = "warn" if task.problem.opaque else "fail"
+    elif error > 0.2:
+        cure = "Use a larger batch" if "batch" in solution.details else "Compare with Gibbs"
+        verdict, text = "warn", f"Chance in the search leaves errors of up to {error:.2f} sds. {cure}."
+    else:
+        within = "" if np.isnan(error) else f", to within about {max(error, 0.001):.1g} sds"
+        verdict, text = "pass", f"The search settled in {steps}{within}."
+    record.assess("optimisation", error, verdict, text)
+    if verdict != "pass":
+        record.warn(text)
+
+
+def _has_collapsed(task: Task, found: Found) -> bool:
+    """Under KL, halving the sds costs a known amount. If it costs next to nothing, nothing holds them up."""
+    q, estimate, record = found.solution.q, found.solution.estimate, task.run.record
+    firmness = (estimate(q.stretched(0.5), 0)[0] - estimate(q, 0)[0]) / (_HALVING * q.mean.size)
+    if not firmness < 0.01:
+        record.assess(
+            "collapse", firmness, "pass", "The divergence keeps the guide from shrinking to a point."
+        )
+        return False
+    text = (
+        f"The posterior has collapsed: under {found.criterion.divergence!r} its sds are about a tenth of what "
+        "the data support, or less, so its intervals mean nothing. KL(), Renyi(order) and Gamma(order) do not collapse."
+    )
+    record.assess("collapse", firmness, "fail", text)
+    record.warn(text)
+    return True
+
+
+def _estimator(task: Task, found: Found) -> None:
+    """The log of a mean is biased, by about half its variance."""
+    spread = float(np.std([found.solution.estimate(found.solution.q, seed)[1] for seed in range(6)], ddof=1))
+    if spread < 0.5:
+        verdict, text = "pass", f"The divergence is estimated to within {max(spread, 0.001):.1g}."
+    else:
+        verdict = "warn"
+        text = (
+            f"Estimates of {found.criterion.divergence!r} scatter by {spread:.2g}, and are probably biased too. "
+            "Use an order nearer to 1, or Gaussian priors, which have a closed form."
+        )
+        task.run.record.warn(text)
+    task.run.record.assess("divergence estimate", spread, verdict, text)
+
+
+def _correlations(task: Task, found: Found) -> None:
+    """Compare the guide with a Gaussian that has its conditional sds, but the curvature's correlations."""
+    q, record = found.solution.q, task.run.record
+    if q.scale is None or q.mean.size == 1 or (peak := peak_near(task, found)) is None:
+        return
+    stretch = np.sqrt(np.diag(peak.curvature) / np.diag(_precision(q)))
+    noise = balanced(max(_DRAWS, 4 * q.width), q.width, np.random.default_rng(0))
+    fuller = q.mean + noise[:, : q.mean.size] @ (stretch[:, None] * peak.root).T
+    (names, narrow), (_, wide) = scalars_at(task.problem, q.at(noise)), scalars_at(task.problem, fuller)
+    with np.errstate(all="ignore"):
+        ratios = np.nan_to_num(wide.std(axis=0) / narrow.std(axis=0), nan=1.0, posinf=1.0)
+    sizes = np.abs(np.log(ratios.clip(1e-6)))
+    worst = ratios[sizes.argmax()]
+    if sizes.max() < np.log(1.2):
+        record.assess(
+            "correlations", worst, "pass", "The correlations that the guide leaves out hardly matter."
+        )
+        return
+    is_narrow = worst > 1
+    marked = [
+        names[at] for at in np.argsort(-sizes) if sizes[at] >= np.log(1.2) and (ratios[at] > 1) == is_narrow
+    ]
+    text = (
+        f"The guide leaves out correlations, which makes the intervals of {listing(marked, 4)} up to "
+        f'{np.exp(sizes.max()):.1f} times too {"narrow" if is_narrow else "wide"}. guide="full-rank" keeps them.'
+    )
+    record.assess("correlations", worst, "warn", text)
+    record.note(text)
+
+
+def _importance(task: Task, found: Found) -> None:
+    """Under KL the aim is the Gibbs posterior, whose ratio to the guide should be even (Yao and others 2018)."""
+    q, objective = found.solution.q, found.criterion.objective
+    if objective.cost * _DRAWS > 2**28 or q.mean.size > 2000:
+        return
+    points = q.at(np.random.default_rng(0).standard_normal((_DRAWS, q.width)))
+    offsets = points - q.mean
+    log_ratios = log_densities(objective, points) + np.sum(offsets @ _precision(q) * offsets, axis=1) / 2
+    weights, (k,) = smooth(log_ratios[None])
+    share = 1 / np.sum(weights**2) / _DRAWS
+    worth = f"reweighted to it, draws from the guide are worth {share:.0%} of their number"
+    if share > 0.8 or (share > 0.3 and k < k_limit(_DRAWS)):
+        verdict, text = "pass", f"The guide is close to the Gibbs posterior: {worth}."
+    else:
+        verdict = "note" if k < k_limit(_DRAWS) else "warn"
+        cure = (
+            "Gibbs samples it exactly"
+            if q.scale is None
+            else 'Try guide="full-rank", or sample it with Gibbs'
+        )
+        text = f"The guide differs from the Gibbs posterior: {worth} (Pareto k {k:.2f}). {cure}."
+    task.run.record.assess("approximation", share, verdict, text)
+
+
+def _precision(q: Gaussian) -> np.ndarray:
+    sd = np.sqrt(q.variance)
+    root = (q.at(np.eye(q.width)) - q.mean) / sd
+    return np.linalg.inv(root.T @ root) / np.outer(sd, sd)

@@ -1,0 +1,53 @@
+"""The base class of divergences."""
+
+import abc
+from typing import Any, ClassVar
+
+import equinox as eqx
+from jax import Array
+
+from postbayes.divergences._density import Prior
+from postbayes.divergences._gaussian import Gaussian
+from postbayes.losses._base import call_text
+
+
+class Divergence(eqx.Module):
+    """How far a Gaussian `q` lies from the `prior`, both over the flat vector of unconstrained parameters.
+
+    Subclass it with a `__call__` written in JAX. Both arguments have `mean`, `variance`, `covariance_matrix`,
+    `log_prob(x)`, `entropy()` and `draws`, which is shaped (draws, parameters). Gradients flow through those of
+    `q`. Return NaN or infinity where the divergence is infinite, and the search will keep away.
+
+    Attributes:
+        whole_prior: Set it to False if only `prior.log_prob` is read, and a constant added to that does not
+            move the minimiser. The divergence then works with hierarchical and improper priors too.
+
+    Examples:
+        >>> class Jeffreys(Divergence):
+        ...     def __call__(self, q, prior):
+        ...         def log_ratio(x):
+        ...             return q.log_prob(x) - prior.log_prob(x)
+        ...
+        ...         return log_ratio(q.draws).mean() - log_ratio(prior.draws).mean()
+    """
+
+    whole_prior: ClassVar[bool] = True
+
+    @abc.abstractmethod
+    def __call__(self, q: Any, prior: Any) -> Array:
+        """The divergence, one number."""
+
+    def __repr__(self) -> str:
+        return call_text(self)
+
+    def _simplest(self) -> "Divergence":
+        """The same divergence in the form that is easiest to compute."""
+        return self
+
+    def _bind(self, prior: Prior, q: Gaussian) -> "Divergence":
+        """Refuse a prior or a guide that does not suit, and freeze what is taken from the prior."""
+        return self
+
+    def _needs_many_draws(self, prior: Prior) -> bool:
+        """Whether it reads `q.draws` otherwise than by one mean, so that a few of them would bias it."""
+        return True
