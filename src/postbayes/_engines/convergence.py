@@ -4,6 +4,7 @@ The definitions are those of Vehtari, Gelman, Simpson, Carpenter and Bürkner (2
 them to ArviZ's. Every fit needs them, and importing ArviZ would take longer than most fits do.
 """
 
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,8 @@ from scipy import fft
 from scipy.special import ndtri
 
 from postbayes._runtime.parallel import in_threads
+
+_FEW_LAGS = 20
 
 
 class Convergence(NamedTuple):
@@ -59,10 +62,15 @@ def _normal_scores(chains: np.ndarray) -> np.ndarray:
     is_first[::count] = True
     first = np.flatnonzero(is_first)
     tied = np.diff(first, append=ordered.size)
-    table = ndtri((np.arange(2 * count) / 2 + 5 / 8) / (count + 1 / 4))
     scores = np.empty(ordered.size)
-    scores[order] = np.repeat(table[2 * (first % count) + tied - 1], tied)
+    scores[order] = np.repeat(_score_table(count)[2 * (first % count) + tied - 1], tied)
     return scores.reshape(chains.shape)
+
+
+@lru_cache(maxsize=4)
+def _score_table(count: int) -> np.ndarray:
+    """The normal score of each whole and half rank."""
+    return ndtri((np.arange(2 * count) / 2 + 5 / 8) / (count + 1 / 4))
 
 
 def _r_hat(chains: np.ndarray) -> np.ndarray:
@@ -73,22 +81,47 @@ def _r_hat(chains: np.ndarray) -> np.ndarray:
 
 def _effective_size(chains: np.ndarray) -> np.ndarray:
     """Geyer's initial monotone sequence estimator."""
-    _, count, length = chains.shape
     means = chains.mean(axis=2)
+    centred = (chains - means[..., None]).astype(np.float32)
+    sizes, is_cut_short = np.empty(len(chains)), np.ones(len(chains), dtype=bool)
+    if chains.shape[2] > 4 * _FEW_LAGS:  # Good chains forget so fast that a few lags settle the sum.
+        sizes, is_cut_short = _from_covariances(_few_covariances(centred), means, chains.shape[2])
+    if is_cut_short.any():
+        covariance = _all_covariances(centred[is_cut_short])
+        sizes[is_cut_short] = _from_covariances(covariance, means[is_cut_short], chains.shape[2])[0]
+    return sizes
+
+
+def _few_covariances(centred: np.ndarray) -> np.ndarray:
+    length = centred.shape[2]
+    lagged = [np.vecdot(centred[..., lag:], centred[..., : length - lag]) for lag in range(_FEW_LAGS)]
+    return np.mean(lagged, axis=2, dtype=np.float64).T / length
+
+
+def _all_covariances(centred: np.ndarray) -> np.ndarray:
+    length = centred.shape[2]
     padded = fft.next_fast_len(2 * length, real=True)
-    spectrum: Any = np.asarray(fft.rfft((chains - means[..., None]).astype(np.float32), padded))
+    spectrum: Any = np.asarray(fft.rfft(centred, padded))
     power = (spectrum.real**2 + spectrum.imag**2).mean(axis=1, dtype=np.float64)
-    covariance = np.asarray(fft.irfft(power, padded))[:, :length] / length
+    return np.asarray(fft.irfft(power, padded))[:, :length] / length
+
+
+def _from_covariances(
+    covariance: np.ndarray, means: np.ndarray, length: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The effective sizes, and whether each sum was still going at the last of these lags."""
+    count, lags = means.shape[1], covariance.shape[1]
     within = covariance[:, :1] * length / (length - 1)
     total = covariance[:, :1] + means.var(axis=1, ddof=1)[:, None]
     correlation = 1 - (within - covariance) / total
     correlation[:, 0] = 1
 
-    even = correlation[:, 0 : length - 2 : 2]
-    pairs = even + correlation[:, 1 : length - 1 : 2]
+    even = correlation[:, 0 : lags - 2 : 2]
+    pairs = even + correlation[:, 1 : lags - 1 : 2]
     counted = np.logical_and.accumulate(pairs > 0, axis=1)
+    is_cut_short = counted[:, -1].copy()
     counted[:, -1] = False
     following = even[np.arange(len(even)), counted.sum(axis=1)]
     time = 2 * np.sum(np.minimum.accumulate(pairs, axis=1) * counted, axis=1) - 1 + np.maximum(following, 0)
     size = count * length
-    return np.where(total[:, 0] > 0, size / np.maximum(time, 1 / np.log10(size)), size)
+    return np.where(total[:, 0] > 0, size / np.maximum(time, 1 / np.log10(size)), size), is_cut_short
