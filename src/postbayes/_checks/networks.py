@@ -1,9 +1,84 @@
-"""A1 for a network, which cannot be refitted by ordinary Bayes."""
+"""A1 for a network, which cannot be refitted by ordinary Bayes, and so is judged by the fit that was made."""
 
-from postbayes._checks.model import Judgement, _skipped
-from postbayes._updates.base import Fitted
+from dataclasses import replace
+
+import numpy as np
+
+from postbayes._checks import causes, predictive
+from postbayes._checks.findings import Finding, inapplicable
+from postbayes._checks.model import Judgement, _labels, _skipped
+from postbayes._checks.ordinary import Ordinary
+from postbayes._errors import Error, plural
+from postbayes._gibbs.leave_out import thinned
+from postbayes._gibbs.task import prepare
+from postbayes._gibbs.values import tail_areas
+from postbayes._runtime.record import Record
+from postbayes._updates.base import Fitted, Update
+from postbayes._updates.variational import Variational
+from postbayes.losses._density import Beta
+from postbayes.rates._default import rate_at_model
+
+_UNIDENTIFIED = "a network's weights are not identified"
+_LENIENT = "A network bends towards its own rows, so this test is lenient."
 
 
 def examine(fitted: Fitted) -> Judgement:
-    """Judge the fit that was made."""
-    return _skipped("a network has no ordinary fit to judge it by")
+    """Look for rows that the fit cannot explain, and for residuals of the wrong shape."""
+    task, problem = fitted.task, fitted.task.problem
+    if not task.loss.predictive or problem.model.fixed:
+        return _skipped(
+            f"{task.loss!r} fits no distribution, and a network has no ordinary fit to judge it by"
+        )
+    fit = Ordinary(task, fitted.objective, fitted.theta, None, _UNIDENTIFIED)
+    areas = np.mean([tail_areas(problem.model, each)[:2] for each in thinned(fitted.theta, 64)], axis=0)
+    smaller = np.minimum(*areas)
+    rows = smaller < causes.cutoff(problem)
+    if np.isnan(smaller).all():
+        outlying = inapplicable("outlying rows", "the rows' distribution has no tail areas")
+    elif count := int(rows.sum()):
+        text = f"The network cannot explain {plural(count, 'row')}: {_labels(problem.index[rows])}."
+        outlying = Finding("outlying rows", count, "warn", text)
+    else:
+        outlying = Finding(
+            "outlying rows", 0, "pass", f"No row is further out than the fit allows. {_LENIENT}"
+        )
+    findings, advice = _advised([outlying, predictive.replicate(fit), predictive.dispersion(fit)], fitted)
+    findings += [inapplicable(name, _UNIDENTIFIED) for name in ("information ratio", "influential rows")]
+    return Judgement(findings, problem.index[rows].tolist(), advice)
+
+
+def _advised(findings: list[Finding], fitted: Fitted) -> tuple[list[Finding], Update | None]:
+    """Add the next step to the first alarm. Under a loss that discounts rows, alarms about them are notes."""
+    alarms = [each for each in findings if each.is_alarm]
+    if not alarms:
+        return findings, None
+    verdict, advice = "warn", None
+    if any(each.check == "dispersion" for each in alarms):
+        step = 'Use family="negative_binomial".'
+    elif fitted.task.loss.bounded:
+        verdict, step = (
+            "note",
+            "This fit discounts the rows that lie far out, and predicts an uncontaminated one.",
+        )
+    else:
+        advice = _robust(fitted)
+        step = (
+            f"If the far rows are errors, fit {advice!r}, which discounts them. " * (advice is not None)
+            + 'If they are real, use a family with heavier tails, such as "student", or transform the response.'
+        )
+    endings = {each.check: f"See {alarms[0].check}." for each in alarms} | {alarms[0].check: step}
+    return [
+        replace(each, verdict=verdict, text=f"{each.text} {endings[each.check]}") if each.is_alarm else each
+        for each in findings
+    ], advice
+
+
+def _robust(fitted: Fitted) -> Update | None:
+    """The beta loss, at the rate under which rows count as much as they did."""
+    task = fitted.task
+    try:
+        robust = prepare(task.problem, Beta(), replace(task.run, record=Record()))
+        rate = float(fitted.objective.rate) * rate_at_model(robust, task.pilot.start[None])
+    except Error:
+        return None
+    return Variational(Beta(), rate=float(f"{rate:.2g}"))
