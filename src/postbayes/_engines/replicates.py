@@ -46,6 +46,7 @@ def climb(
     *,
     smooth: bool = True,
     steps: int = 50,
+    offsets: np.ndarray | None = None,
     tick: Tick | None = None,
 ) -> Climbs:
     """Newton's method with a line search, for a block of replicates at a time.
@@ -60,14 +61,17 @@ def climb(
         root: Whitens the target there, as `Mode.root` does.
         smooth: False if the Hessian says nothing. The curvature is then taken to be that of `root`.
         steps: The most evaluations for one replicate.
+        offsets: For each replicate, a whitened move from `start` to a start of its own.
         tick: Told the share that is done.
     """
     size = block_size(target.cost * start.size, 2**18, 32)
+    begin = np.zeros((count, start.size)) if offsets is None else offsets
 
     def block(first: int) -> tuple[np.ndarray, ...]:
-        stacked = np.stack([weights(min(index, count - 1)) for index in range(first, first + size)])
+        numbers = np.minimum(np.arange(first, first + size), count - 1)
+        stacked = np.stack([weights(index) for index in numbers.tolist()])
         return _climb_block(
-            lambda z: _derivatives(target, stacked, z, start, root), size, start.size, smooth, steps
+            lambda z: _derivatives(target, stacked, z, start, root), begin[numbers], smooth, steps
         )
 
     blocks = []
@@ -80,9 +84,10 @@ def climb(
 
 
 def _climb_block(
-    derivatives: Callable[[np.ndarray], Any], count: int, size: int, smooth: bool, steps: int
+    derivatives: Callable[[np.ndarray], Any], z: np.ndarray, smooth: bool, steps: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    z, step, slope = np.zeros((3, count, size))
+    count, size = z.shape
+    step, slope = np.zeros((2, count, size))
     height, length, curvature = np.full(count, -np.inf), np.ones(count), np.tile(np.eye(size), (count, 1, 1))
     active, is_peak = np.ones(count, dtype=bool), np.zeros(count, dtype=bool)
     for _ in range(steps):
