@@ -1,0 +1,1 @@
+"""Posteriors held as particles: gradient flows, and ensembles of minimisers."""

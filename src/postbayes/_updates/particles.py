@@ -1,0 +1,234 @@
+"""Posteriors held as particles: Wasserstein gradient flows, and deep ensembles."""
+
+from dataclasses import KW_ONLY, dataclass, field, fields
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from postbayes._errors import ModelError, listing
+from postbayes._gibbs import propriety
+from postbayes._gibbs.objective import Objective
+from postbayes._gibbs.task import Run, Task, prepare
+from postbayes._gibbs.values import named_values, row_weights
+from postbayes._models.problem import Problem
+from postbayes._particles.ensemble import ensemble
+from postbayes._particles.flow import Coupling, flow
+from postbayes._particles.mixtures import KernelMixture, LogMixture
+from postbayes._updates.base import Fitted, Outcome, Update
+from postbayes._updates.gibbs import _predicts
+from postbayes._variational.rate import checked_rate, resolved_rate
+from postbayes.losses._base import Loss, number
+from postbayes.losses._density import Log
+from postbayes.losses._distances import MMD
+from postbayes.rates._base import Rate
+
+
+@dataclass(frozen=True, repr=False)
+class Flow(Update):
+    r"""The $q$ that minimises $\lambda\,\mathcal{L}(q) + w\,MMD^2(q, \pi) + KL(q, \pi)$, found by moving particles.
+
+    No shape is assumed for $q$, and there is no step size to set. With the defaults the particles are
+    independent Langevin chains, and $q$ is the Gibbs posterior.
+
+    Attributes:
+        loss: One of `losses`, or a subclass of `losses.Loss`. $\mathcal{L}(q)$ is the mean of its sum over $q$.
+        rate: $\lambda$: a number, or a rule from `rates` that gives one. By default it is 1 for the log loss
+            and the trace rate for others.
+        repulsion: $w$. It pushes the particles apart, and towards the prior.
+        bandwidth: That of the repulsion's Gaussian kernel, on the unconstrained parameters. By default it is
+            the median distance between draws from the prior.
+        particles: How many move together. By default from 16 to 64, or 8 for a network.
+        predictive: Let $\mathcal{L}(q)$ score the mixture of the particles' distributions, by `Log` or `MMD`.
+            The spread then stays wide where the model cannot fit the rows, and is no credible interval.
+
+    Examples:
+        >>> Flow(repulsion=1)
+        Flow(repulsion=1.0)
+
+    References:
+        Wild, Ghalebikesabi, Sejdinovic and Knoblauch (2023); Shen, Knoblauch, Power and Oates (2025).
+    """
+
+    loss: Loss = field(default_factory=Log)
+    _: KW_ONLY
+    rate: float | Rate | None = None
+    repulsion: float = 0.0
+    bandwidth: float | None = None
+    particles: int | None = None
+    predictive: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "rate", checked_rate("Flow", self.loss, self.rate))
+        object.__setattr__(self, "repulsion", number("Flow", "repulsion", self.repulsion, 0, closed=True))
+        _check_settings(self, "particles", 2, "predictive")
+        if self.bandwidth is not None:
+            object.__setattr__(self, "bandwidth", number("Flow", "bandwidth", self.bandwidth, 0))
+            if not self.repulsion:
+                raise ModelError(
+                    "Flow: bandwidth is that of the repulsion, which is 0. Give a repulsion too or, for the "
+                    "kernel score, use losses.MMD(bandwidth)."
+                )
+        if self.predictive and not isinstance(self.loss, Log | MMD):
+            raise ModelError(
+                f"predictive=True scores a mixture, which {self.loss!r} cannot. Use losses.Log(), or losses.MMD() "
+                "to resist outliers."
+            )
+
+    def __repr__(self) -> str:
+        return _call(self)
+
+    def _run(self, problem: Problem, run: Run) -> Outcome:
+        is_plain = isinstance(self.loss, Log) and self.rate in (None, 1)
+        is_gibbs = not (self.repulsion or self.predictive)
+        if problem.improper and not is_gibbs:
+            reason = "repulsion draws the particles towards the prior"
+            reason = (
+                "only the prior holds a particle that the mixture can spare" if self.predictive else reason
+            )
+            raise ModelError(f"{listing(problem.improper)} needs a proper prior here, since {reason}.")
+        task = _prepared("Flow", problem, self.loss, run, reads_roles=not (is_plain and is_gibbs))
+        if self.loss.bounded and not problem.opaque:
+            propriety.is_proper(task, task.pilot.start)
+        elif is_gibbs:
+            propriety.check_separation(task, task.pilot.start)
+        objective = task.objective.but(rate=resolved_rate(task, self.rate))
+
+        mixture = (
+            None if not self.predictive else LogMixture() if isinstance(self.loss, Log) else KernelMixture()
+        )
+        coupling = Coupling(mixture, self.repulsion, self.bandwidth)
+        theta = flow(task, objective.but(warp=None, fence=None), coupling, self.particles)
+        if self.predictive:
+            run.record.choose(kind="prediction-centric distribution")
+            run.record.note(
+                "The spread of these draws is that of the mixture which predicts best. It does not shrink to a "
+                "true value, and its intervals are not credible intervals."
+            )
+        elif problem.opaque:
+            run.record.choose(kind="Langevin ensemble")
+            run.record.note(
+                "Each particle explores one of the network's many modes, and all count equally. So the draws "
+                "only approximate the posterior, and their intervals are not credible intervals."
+            )
+        return _outcome(task, objective, theta, is_gibbs=is_gibbs and not problem.opaque)
+
+
+@dataclass(frozen=True, repr=False)
+class Ensemble(Update):
+    """A deep ensemble: the minimisers of the loss from different starts. It is not a Bayesian posterior.
+
+    A minimum's share of the members is the share of the starts that lie in its basin, however deep it is.
+    Starts are draws from the prior or, for a network, the usual random weights.
+
+    Attributes:
+        loss: One of `losses`, or a subclass of `losses.Loss`.
+        members: By default from 10 to 200, or 8 for a network.
+        anchored: Pull each member towards its own draw from the prior. Otherwise there is no prior term.
+        rate: For anchored members, the weight of the loss against that pull; by default as for `Flow`.
+
+    Examples:
+        >>> Ensemble(members=5, anchored=True)
+        Ensemble(members=5, anchored=True)
+
+    References:
+        Lakshminarayanan, Pritzel and Blundell (2017); Pearce, Leibfried and Brintrup (2020).
+    """
+
+    loss: Loss = field(default_factory=Log)
+    _: KW_ONLY
+    members: int | None = None
+    anchored: bool = False
+    rate: float | Rate | None = None
+
+    def __post_init__(self) -> None:
+        _check_settings(self, "members", 1, "anchored")
+        if self.anchored:
+            object.__setattr__(self, "rate", checked_rate("Ensemble", self.loss, self.rate))
+            return
+        checked_rate("Ensemble", self.loss, 1.0)
+        if self.rate is not None:
+            raise ModelError("Ensemble: a rate does not move the loss's minima. It is for anchored=True.")
+
+    def __repr__(self) -> str:
+        return _call(self)
+
+    def _run(self, problem: Problem, run: Run) -> Outcome:
+        self._check_problem(problem, run)
+        task = _prepared("Ensemble", problem, self.loss, run, reads_roles=True)
+        if problem.cluster is not None and not problem.opaque and not self.anchored:
+            run.record.warn("cluster has no effect on the minima of a loss. Bootstrap() resamples clusters.")
+        objective = task.objective.but(rate=resolved_rate(task, self.rate) if self.anchored else 1.0)
+        members = ensemble(task, objective.but(warp=None, fence=None), self.members, self.anchored)
+        run.record.choose(kind="anchored ensemble" if self.anchored else "deep ensemble")
+        cause = "the prior's draws that anchor them" if self.anchored else "where they started"
+        run.record.note(
+            f"The draws repeat {len(members)} members, whose spread comes from {cause}. Its intervals are not "
+            "credible intervals."
+        )
+        return _outcome(task, objective, members[np.arange(run.draws) % len(members)], is_gibbs=False)
+
+    def _check_problem(self, problem: Problem, run: Run) -> None:
+        if self.members is not None and self.members > run.draws:
+            raise ModelError(f"{run.draws:,} draws cannot hold {self.members:,} members. Ask for more draws.")
+        if self.anchored and problem.improper:
+            raise ModelError(
+                f"Anchors are draws from the prior, so {listing(problem.improper)} needs a proper one."
+            )
+        if problem.has_group_effects:
+            raise ModelError(
+                "Group effects are pinned down by their prior, which an ensemble does not read. Use Flow(), or "
+                "make the group a predictor."
+            )
+        if problem.opaque and not getattr(self.loss, "per_row", True):
+            raise ModelError("Networks stop by rows that they hold out, so the loss needs one value a row.")
+
+
+def _check_settings(update: Update, count: str, least: int, switch: str) -> None:
+    owner, value = type(update).__name__, getattr(update, count)
+    if value is not None:
+        if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+            raise ModelError(f"{owner}: {count} must be a whole number of {least} or more, not {value!r}.")
+        object.__setattr__(update, count, int(value))
+    if not isinstance(getattr(update, switch), bool):
+        raise ModelError(f"{owner}: {switch} must be True or False, not {getattr(update, switch)!r}.")
+
+
+def _call(update: Any) -> str:
+    shown = [repr(update.loss)] * (type(update.loss) is not Log)
+    values = [(each, getattr(update, each.name)) for each in fields(update)[1:]]
+    shown += [f"{each.name}={value!r}" for each, value in values if value != each.default]
+    return f"{type(update).__name__}({', '.join(shown)})"
+
+
+def _prepared(owner: str, problem: Problem, loss: Loss, run: Run, *, reads_roles: bool) -> Task:
+    if run.engine != "auto":
+        raise ModelError(f'engine="{run.engine}" chooses a sampler, and {owner} has its own. Leave it out.')
+    if problem.unassigned and reads_roles:
+        raise ModelError(
+            f"{owner} must know whether the factor {listing(problem.unassigned)} is part of the prior or is data. "
+            f'Say so with fit(..., factors={{"{problem.unassigned[0]}": "prior"}}) or "data".'
+        )
+    run.progress.stage("Finding a start")
+    task = prepare(problem, loss, run)
+    propriety.check_start(task, task.pilot.start)
+    propriety.check_integrals(task, task.pilot.start[None])
+    return task
+
+
+def _outcome(task: Task, objective: Objective, theta: np.ndarray, *, is_gibbs: bool) -> Outcome:
+    problem, typical = task.problem, theta[:64]
+    propriety.check_integrals(task, typical[:3])
+    for doubt in objective.scorer.doubts(problem.model, typical[0]):
+        task.run.record.warn(doubt)
+    present = problem.frequency > 0
+    weights = np.ones(present.size) if isinstance(task.loss, Log) else row_weights(objective, typical)
+    return Outcome(
+        draws=named_values(problem, theta),
+        chains=1,
+        diagnostics=pd.DataFrame(),
+        weights=pd.Series(weights[present], problem.index[present], name="weight"),
+        rate=float(objective.rate),
+        predicts=_predicts(task),
+        fitted=Fitted(task, objective, theta, None, is_gibbs=is_gibbs),
+    )
