@@ -12,7 +12,7 @@ LAYERS = [
     {"__init__"},
     {"_certify", "_checks", "_compare", "_fit", "_influence", "_load", "_updating", "streams"},
     {"_posterior"},
-    {"_processes"},
+    {"_processes", "_partitions"},
     {"_updates"},
     {"_martingale", "predictives", "_particles"},
     {"_bootstrap", "_variational"},

@@ -21,6 +21,7 @@ from postbayes._runtime.progress import Progress
 from postbayes._runtime.record import Record
 from postbayes._updates.base import Outcome, Update
 from postbayes._updates.gibbs import Bayes
+from postbayes._updates.stand_ins import run_cheaply
 
 _BAYES = Bayes()
 
@@ -130,7 +131,7 @@ def fit_quietly(
                 bind(model, data, options, record, anchors=held), held_scales=earlier.pilot.scales
             )
             record.choose(updated_from_rows=earlier.problem.count)
-        outcome = update._run(problem, run)
+        outcome = run_cheaply(update, problem, run)
     record.choose(
         rows=outcome.fitted.task.problem.count if outcome.fitted else problem.count, rate=outcome.rate
     )

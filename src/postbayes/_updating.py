@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from postbayes._errors import DataError, ModelError, listing, suggestion
+from postbayes._errors import DataError, ModelError
 from postbayes._fit import fit_quietly
 from postbayes._gibbs.values import log_priors
-from postbayes._models.numpyro_model import arrays
+from postbayes._models.joining import joined_arrays, joined_tables
 from postbayes._models.problem import Problem
 from postbayes._models.rows import per_row
 from postbayes._posterior.posterior import Posterior
@@ -30,7 +30,7 @@ def updated(posterior: Posterior, more: Any, beside: Mapping[str, Any], seed: in
     is_table = isinstance(source.data, pd.DataFrame)
     if is_table:
         more = as_table(more, columns=list(source.data))
-    data = _joined_tables(source.data, more) if is_table else _joined_arrays(source.data, more, problem)
+    data = joined_tables(source.data, more) if is_table else joined_arrays(source.data, more, problem)
 
     options = dict(vars(source.options))
     for argument, given in beside.items():
@@ -63,38 +63,6 @@ def updated(posterior: Posterior, more: Any, beside: Mapping[str, Any], seed: in
         )
         return replace(result, _info={**result._info, "warnings": [*result._info["warnings"], doubt]})
     return result
-
-
-def _joined_tables(old: pd.DataFrame, new: pd.DataFrame) -> pd.DataFrame:
-    """Rows keep their labels, unless both tables merely count from 0."""
-    is_counted = all(each.index.equals(pd.RangeIndex(len(each))) for each in (old, new))
-    return pd.concat([old, new], ignore_index=is_counted)
-
-
-def _joined_arrays(old: Mapping[str, Any], more: Any, problem: Problem) -> dict[str, Any]:
-    """Join the arrays that are as long as the observations. The other entries must stay as they are."""
-    lengths = {len(y) for y in problem.y if y.ndim} or {len(problem.index)}
-    joined, new = dict(old), arrays(more)
-    by_row = [name for name, each in old.items() if np.ndim(each) and len(each) in lengths]
-    if not set(new) & set(by_row):
-        raise DataError(
-            f"update needs new values of the arrays that have one for each row: {listing(by_row)}."
-        )
-    for name, value in new.items():
-        if name not in old:
-            raise DataError(f'The fitted data have no "{name}". {suggestion(name, old)}')
-        if name in by_row and np.ndim(value) and np.shape(value)[1:] == np.shape(old[name])[1:]:
-            joined[name] = np.concatenate([old[name], value])
-        elif isinstance(value, int) and isinstance(old[name], int):
-            joined[name] = (
-                value  # A size, such as the number of groups, which holds for all the rows together.
-            )
-        elif name in by_row or not np.array_equal(value, old[name]):
-            raise DataError(
-                f'"{name}" cannot be joined to the fitted one, of shape {np.shape(old[name])}. Pass only arrays '
-                "with a value for each new row, and any sizes that change, counted over all the rows."
-            )
-    return joined
 
 
 def _prior_moved(before: Problem, after: Problem, theta: np.ndarray) -> bool:

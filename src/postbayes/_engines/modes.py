@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, singledispatch
 
 import jax
 import jax.numpy as jnp
@@ -69,6 +69,7 @@ class Mode:
         return np.sqrt(np.abs(np.sum(offset @ self.curvature * offset, axis=-1)))
 
 
+@singledispatch
 def derivatives(target: Target, theta: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
     """The log density, its gradient and minus its Hessian; the first is -inf if any is not finite."""
     height, slope, curvature = _derivatives(target, theta)

@@ -2,6 +2,7 @@
 
 import abc
 from dataclasses import dataclass, field
+from functools import singledispatch
 from typing import Any
 
 import equinox as eqx
@@ -39,6 +40,7 @@ class Sample:
     doubts: tuple[str, ...] = ()
 
 
+@singledispatch
 def log_densities(target: Target, points: np.ndarray, tick: Tick | None = None) -> np.ndarray:
     """The log density at many points, in blocks that fit the cache; -inf where it is undefined."""
     inner = max(block_size(target.cost, 2**16, 256), block_size(target.cost, 2**22, 32))

@@ -1,0 +1,63 @@
+"""Run an update on a cheaper stand-in for its problem, where that changes nothing but the time."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from postbayes._gibbs.task import Run
+from postbayes._models.problem import Problem
+from postbayes._models.regression import stand_ins
+from postbayes._runtime.compiling import on_device
+from postbayes._updates.base import Outcome, Update
+from postbayes._updates.gibbs import Bayes, Gibbs, Power, Robust
+from postbayes.losses._density import Beta, Gamma, Log
+from postbayes.losses._residual import Hinge, Huber, Quantile, Squared
+from postbayes.rates._sandwich import Sandwich
+
+_ROW_BY_ROW = (Log, Beta, Gamma, Squared, Huber, Quantile, Hinge)
+"""The losses that are known to read each row by itself, so that masked rows cannot reach them."""
+
+_BY_ROW = ("index", "y", "scale", "frequency", "cluster", "levels")
+
+
+def run_cheaply(update: Update, problem: Problem, run: Run) -> Outcome:
+    """The update's outcome, on the problem's own rows whatever stood in for them."""
+    stand_in = _stand_in(update, problem)
+    if stand_in is None:
+        return update._run(problem, run)
+    outcome = update._run(stand_in, run)
+    assert outcome.fitted is not None
+    task = outcome.fitted.task
+    model = replace(task.problem.model, function=problem.model.function)
+    own = {"model": model, "weights": on_device(problem.scale * problem.frequency)}
+    task = replace(
+        task,
+        problem=replace(task.problem, model=model, **{name: getattr(problem, name) for name in _BY_ROW}),
+        objective=task.objective.but(**own),
+    )
+    weights = (
+        outcome.weights.to_numpy()
+        if len(stand_in.index) > len(problem.index)
+        else np.ones(len(problem.index))
+    )
+    return replace(
+        outcome,
+        weights=pd.Series(weights, problem.index, name="weight"),
+        fitted=replace(outcome.fitted, task=task, objective=outcome.fitted.objective.but(**own)),
+    )
+
+
+def _stand_in(update: Update, problem: Problem) -> Problem | None:
+    if type(update) not in (Bayes, Power, Gibbs, Robust):
+        return None
+    is_robust = isinstance(update, Robust)
+    loss, rate = (
+        getattr(update, "loss", Beta() if is_robust else Log()),
+        getattr(update, "rate", None if is_robust else 1.0),
+    )
+    if type(loss) not in _ROW_BY_ROW or isinstance(getattr(loss, "power", 0), str):
+        return None
+    if isinstance(loss, Log) and isinstance(rate, float):
+        return stand_ins.condensed(problem) or stand_ins.padded(problem)
+    return stand_ins.padded(problem) if isinstance(rate, float | Sandwich | None) else None
