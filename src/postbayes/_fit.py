@@ -126,7 +126,8 @@ def fit_quietly(
         if earlier is None:
             problem = bind(model, data, options, record)
         else:
-            held = earlier.problem.anchors and for_more_rows(earlier.problem.anchors)
+            held = earlier.problem.anchors
+            held = for_more_rows(held) if held and kind_of(model) == "regression" else held
             problem = replace(
                 bind(model, data, options, record, anchors=held), held_scales=earlier.pilot.scales
             )

@@ -169,7 +169,7 @@ def predict(
         json: Print one JSON object instead of CSV.
     """
     posterior = files.load(saved)
-    if posterior.info["family"] == "categorical" and (prob is not None or mean):
+    if posterior.info.get("family") == "categorical" and (prob is not None or mean):
         raise pb.ModelError("--prob and --mean do not apply to a categorical fit, which gives probabilities.")
     rows = files.read_new(posterior, table, reading)
     with files.explaining_rows(rows):

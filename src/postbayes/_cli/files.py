@@ -42,7 +42,9 @@ def is_saved_fit(path: str) -> bool:
 def load(path: str) -> "Posterior":
     """A saved fit of a formula."""
     posterior = pb.load(path)
-    if "family" not in posterior.info:
+    assert posterior._saved is not None
+    stored = posterior._saved.record["model"]
+    if "columns" not in stored or ("settings" in stored and stored["settings"] is None):
         raise ModelError(
             f'{path} is a fit of the model "{posterior.info["model"]}", whose code a file cannot hold. '
             "Use it from Python: postbayes.load(path, model=...)."
@@ -65,8 +67,11 @@ def read_new(posterior: "Posterior", path: str, reading: Reading) -> "pd.DataFra
     """Read the columns that a formula's predictions use."""
     from postbayes._models.regression.predictor import RegressionPredictor
 
-    assert isinstance(posterior._predictor, RegressionPredictor)
-    return read(path, reading, posterior._predictor._columns_among)
+    if isinstance(posterior._predictor, RegressionPredictor):
+        return read(path, reading, posterior._predictor._columns_among)
+    assert posterior._saved is not None
+    fitted = posterior._saved.record["model"]["columns"]
+    return read(path, reading, lambda names: [name for name in names if name in fitted] or names)
 
 
 @contextmanager

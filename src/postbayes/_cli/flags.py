@@ -12,7 +12,18 @@ def _not_a_flag(_: type, path: str | None) -> None:
 
 
 Source = Annotated[str, Parameter(allow_leading_hyphen=True, validator=_not_a_flag)]
-UpdateName = Literal["bayes", "robust", "power", "gibbs"]
+UpdateName = Literal[
+    "bayes",
+    "robust",
+    "power",
+    "gibbs",
+    "bootstrap",
+    "bagged",
+    "martingale",
+    "variational",
+    "flow",
+    "ensemble",
+]
 
 MODEL, UPDATE, SAMPLING, OUTPUT, READING = (
     Group(name, sort_key=position)
@@ -35,19 +46,25 @@ class Model:
     """By default the family's usual link."""
     priors: Literal["flat"] | None = None
     """By default they are wide, and set from robust scales."""
+    hidden: list[int] | None = None
+    """Fit a neural network with a hidden layer this wide. Can be repeated."""
+    kernel: Literal["matern12", "matern32", "matern52", "rbf"] | None = None
+    """Fit a Gaussian process with this kernel."""
 
 
 @Parameter(name="*", group=UPDATE)
 @dataclass(frozen=True, kw_only=True)
 class Tuning:
     rate: str | None = None
-    """For power and gibbs: a number, or sandwich, information, coverage, safebayes, leave-one-out,
-    holmes-walker or coarsened. By default gibbs is calibrated by the sandwich."""
+    """For power, gibbs, variational, flow and anchored ensembles: a number, or sandwich, information,
+    coverage, safebayes, leave-one-out, holmes-walker or coarsened. By default gibbs uses the sandwich."""
     alpha: float | None = None
     """For the coarsened rate: the number of rows beyond which the model is not trusted. By default
     it is chosen."""
-    loss: Literal["log", "beta", "gamma", "squared", "huber", "quantile", "hinge"] | None = None
-    """For gibbs."""
+    loss: Literal["log", "beta", "gamma", "squared", "huber", "quantile", "hinge", "mmd", "energy"] | None = (
+        None
+    )
+    """For any update but bayes, robust and power. gibbs needs one, and the others default to log."""
     power: str | None = None
     """For the beta and gamma losses: a number (0.25 by default), or efficiency or hyvarinen to choose one."""
     level: float | None = None
@@ -56,6 +73,32 @@ class Tuning:
     """For the huber loss; 1.345 by default."""
     unit: float | None = None
     """For the beta, gamma and huber losses; by default a robust scale of the residuals."""
+    penalty: float | None = None
+    """For bootstrap: the weight of the prior; 0 by default."""
+    bags: int | None = None
+    """For bagged; 100 by default."""
+    predictive: Literal["urn", "parametric", "copula", "quantile"] | None = None
+    """For martingale: the rule that predicts the next row; by default the model's own."""
+    guide: Literal["mean-field", "low-rank", "full-rank"] | None = None
+    """For variational; mean-field by default."""
+    divergence: (
+        Literal["kl", "reverse-kl", "renyi", "alpha", "beta", "gamma", "mmd", "wasserstein"] | None
+    ) = None
+    """For variational; kl by default."""
+    order: float | None = None
+    """For the renyi, alpha, beta and gamma divergences."""
+    batch: int | None = None
+    """For variational: how many rows each step reads."""
+    mixture: bool | None = None
+    """For variational and flow: score the mixture of the draws' predictions (prediction-centric)."""
+    repulsion: float | None = None
+    """For flow; 0 by default."""
+    particles: int | None = None
+    """For flow."""
+    members: int | None = None
+    """For ensemble."""
+    anchored: bool | None = None
+    """For ensemble: pull each member towards its own draw from the prior."""
 
 
 @Parameter(name="*", group=SAMPLING)

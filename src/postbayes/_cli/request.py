@@ -12,6 +12,9 @@ from postbayes._cli.flags import Fitting, Model, Reading, Tuning, given
 if TYPE_CHECKING:
     from postbayes import Comparison, Posterior
 
+_OTHER_MODELS = {"hidden": ("Network", ("family",)), "kernel": ("GaussianProcess", ())}
+"""The flag that asks for each model, its class, and the other flags that it takes."""
+
 
 @dataclass(frozen=True)
 class Request:
@@ -50,7 +53,16 @@ class Request:
         reports.write_report(result, path, data=data, command=command)
 
     def _call(self, verb: Any, update: Any) -> Any:
-        regression = pb.Regression(self.formula, **given(self.model))
+        model = self._model()
         rows = files.read_for(self.formula, self.table, self.reading, self.fitting)
         with files.explaining_rows(rows):
-            return verb(regression, rows, update, **given(self.fitting))
+            return verb(model, rows, update, **given(self.fitting))
+
+    def _model(self) -> Any:
+        flags = given(self.model)
+        for flag, (name, takes) in _OTHER_MODELS.items():
+            if flag in flags:
+                for other in flags.keys() - {flag, *takes}:
+                    raise pb.ModelError(f"--{other} does not apply with --{flag}.")
+                return getattr(pb, name)(self.formula, **flags)
+        return pb.Regression(self.formula, **flags)

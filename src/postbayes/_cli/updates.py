@@ -19,6 +19,23 @@ _RULES = {
     "holmes-walker": "HolmesWalker",
     "coarsened": "Coarsened",
 }
+_UPDATE_FLAGS = {
+    "rate": ("power", "gibbs", "variational", "flow", "ensemble"),
+    "loss": ("gibbs", "bootstrap", "bagged", "martingale", "variational", "flow", "ensemble"),
+    "penalty": ("bootstrap",),
+    "bags": ("bagged",),
+    "predictive": ("martingale",),
+    "guide": ("variational",),
+    "divergence": ("variational",),
+    "batch": ("variational",),
+    "mixture": ("variational", "flow"),
+    "repulsion": ("flow",),
+    "particles": ("flow",),
+    "members": ("ensemble",),
+    "anchored": ("ensemble",),
+}
+_ORDERED = ("renyi", "alpha", "beta", "gamma")
+_SPELLINGS = {"kl": "KL", "reverse-kl": "ReverseKL", "mmd": "MMD"}
 _LOSS_FLAGS = {
     "power": ("beta", "gamma"),
     "unit": ("beta", "gamma", "huber"),
@@ -31,8 +48,9 @@ def build(names: Sequence[str], tuning: Tuning) -> dict[str, "Update"]:
     """The named updates, each with the flags that it takes."""
     if len(set(names)) < len(names):
         raise ModelError("--update names the same update twice.")
-    _only_with("rate", tuning, "update", ("power", "gibbs"), names)
-    _only_with("loss", tuning, "update", ("gibbs",), names)
+    for flag, takers in _UPDATE_FLAGS.items():
+        _only_with(flag, tuning, "update", takers, names)
+    _only_with("order", tuning, "divergence", _ORDERED, [tuning.divergence])
     _only_with("alpha", tuning, "rate", ("coarsened",), [_rule(tuning.rate or "")])
     for flag, losses in _LOSS_FLAGS.items():
         _only_with(flag, tuning, "loss", losses, [tuning.loss])
@@ -47,28 +65,53 @@ def flags_of(update: "Update | None") -> str | None:
 
 def _only_with(flag: str, tuning: Tuning, owner: str, takers: Sequence[str], chosen: Sequence[Any]) -> None:
     if flag in given(tuning) and not set(takers) & set(chosen):
-        raise ModelError(f"--{flag} applies only with --{owner} {' or '.join(takers)}.")
+        raise ModelError(f"--{flag} applies only with --{owner} {_either(takers)}.")
+
+
+def _either(words: Sequence[str]) -> str:
+    return " or ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
 
 
 def _update(name: str, tuning: Tuning) -> "Update":
-    if name == "gibbs":
-        return pb.Gibbs(_loss(tuning), _rate(tuning))
-    if name == "power":
-        if tuning.rate is None:
-            raise ModelError("--update power needs --rate: a number, or a rule such as safebayes.")
-        return pb.Power(_rate(tuning))
-    return pb.Robust() if name == "robust" else pb.Bayes()
+    if name == "gibbs" and tuning.loss is None:
+        raise ModelError("--update gibbs needs --loss. With --loss log it calibrates the usual likelihood.")
+    if name == "power" and tuning.rate is None:
+        raise ModelError("--update power needs --rate: a number, or a rule such as safebayes.")
+    readers = {
+        "loss": _loss,
+        "rate": _rate,
+        "divergence": _divergence,
+        "predictive": lambda tuning: _named(pb.predictives, tuning.predictive)(),
+    }
+    settings = {
+        flag: readers[flag](tuning) if flag in readers else value
+        for flag, value in given(tuning).items()
+        if name in _UPDATE_FLAGS.get(flag, ())
+    }
+    if "mixture" in settings:
+        settings["predictive"] = settings.pop("mixture")
+    if name == "bagged" and "loss" in settings:
+        settings["update"] = pb.Gibbs(settings.pop("loss"))
+    return _named(pb, name)(**settings)
 
 
 def _loss(tuning: Tuning) -> Any:
-    if tuning.loss is None:
-        raise ModelError("--update gibbs needs --loss. With --loss log it calibrates the usual likelihood.")
     if tuning.loss == "quantile" and tuning.level is None:
         raise ModelError("--loss quantile needs --level, such as 0.5 for the median.")
     settings = {flag: value for flag, value in given(tuning).items() if flag in _LOSS_FLAGS}
     if tuning.power is not None:
         settings["power"] = _number_or_word(tuning.power)
-    return getattr(pb.losses, tuning.loss.title())(**settings)
+    return _named(pb.losses, tuning.loss)(**settings)
+
+
+def _divergence(tuning: Tuning) -> Any:
+    if tuning.divergence in _ORDERED and tuning.order is None:
+        raise ModelError(f"--divergence {tuning.divergence} needs --order, such as 0.5.")
+    return _named(pb.divergences, tuning.divergence)(*([] if tuning.order is None else [tuning.order]))
+
+
+def _named(namespace: Any, word: Any) -> Any:
+    return getattr(namespace, _SPELLINGS.get(word, word.title()))
 
 
 def _rate(tuning: Tuning) -> Any:

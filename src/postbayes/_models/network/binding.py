@@ -15,7 +15,7 @@ from postbayes._models.network.function import Net, Positive
 from postbayes._models.network.layers import Architecture
 from postbayes._models.problem import Blocks, Model, Pilot, Problem, RowOptions, element_names
 from postbayes._models.regression import responses
-from postbayes._models.regression.binding import _check_response, _groupings, _numeric_columns
+from postbayes._models.regression.binding import check_response, groupings, numeric_columns
 from postbayes._models.regression.families import FAMILIES
 from postbayes._models.regression.sketch import sketch, standardise
 from postbayes._models.rows import usable_rows
@@ -58,7 +58,7 @@ def bind_network(
     levels = tuple(held["levels"] if held else responses.learn_levels(built.y, family, design.response))
     y = responses.code(built.y, built.trials, family, design.response, levels)
     if family != "categorical":
-        _check_response(y, design, built, family, levels, record)
+        check_response(y, design, built, family, levels, record)
 
     anchors = held or {
         "design": design.to_json(),
@@ -85,10 +85,10 @@ def bind_network(
         coordinates=[each for name, shape in layout for each in element_names(name, shape)],
         name=partial(_by_name, architecture.shapes),
         labels={},
-        data=partial(_numeric_columns, table),
+        data=partial(numeric_columns, table),
         predictor=predictor,
         pilot=_pilot(net, architecture, anchors["residual_scale"]),
-        levels=_groupings(design, built),
+        levels=groupings(design, built),
         integral_effort=SUMMED_EFFORT if family in ("binomial", "negative_binomial") else 1,
         noise_blocks=kind.extras,
         mean_needs_noise=family == "lognormal",

@@ -49,7 +49,7 @@ def bind_regression(
     assert built.y is not None
     levels = tuple((held or {}).get("levels") or responses.learn_levels(built.y, family, design.response))
     y = responses.code(built.y, built.trials, family, design.response, levels)
-    _check_response(y, design, built, family, levels, record)
+    check_response(y, design, built, family, levels, record)
 
     names = naming.coefficients(design)
     columns = anchors.columns_at(held, standardise(built.x, design.intercept, frequency))
@@ -91,11 +91,11 @@ def bind_regression(
         coordinates=coordinates,
         name=partial(naming.by_name, design, family),
         labels=labels,
-        data=partial(_numeric_columns, table),
+        data=partial(numeric_columns, table),
         predictor=RegressionPredictor(design, family, link, levels),
         pilot=_pilot(model, rough, kind.extras),
         improper=tuple(priors.improper),
-        levels=_groupings(design, built),
+        levels=groupings(design, built),
         has_group_effects=bool(design.groups),
         integral_effort=SUMMED_EFFORT if family in ("binomial", "negative_binomial") else 1,
         may_separate=kind.is_discrete,
@@ -139,7 +139,7 @@ def _wanted(formula: Formula, reserved: list[str], available: list[str]) -> list
     return formula.to_keep(available, exclude=reserved)
 
 
-def _check_response(
+def check_response(
     y: np.ndarray, design: Design, built: Matrices, family: str, levels: tuple[str, ...], record: Record
 ) -> None:
     kind = FAMILIES[family]
@@ -201,7 +201,7 @@ def _pilot(model: Model, rough: Sketch, extras: tuple[str, ...]) -> Pilot:
     return Pilot(np.zeros(model.size), (scale,), others)
 
 
-def _groupings(design: Design, built: Matrices) -> dict[str, pd.Categorical]:
+def groupings(design: Design, built: Matrices) -> dict[str, pd.Categorical]:
     """The categorical predictors and group terms, and numeric predictors that take only two values."""
     found = dict(built.factors)
     for term, rows in zip(design.groups, built.groups, strict=True):
@@ -213,7 +213,7 @@ def _groupings(design: Design, built: Matrices) -> dict[str, pd.Categorical]:
     return found
 
 
-def _numeric_columns(table: pd.DataFrame) -> dict[str, np.ndarray]:
+def numeric_columns(table: pd.DataFrame) -> dict[str, np.ndarray]:
     return {
         str(name): column.to_numpy(float, copy=True)
         for name, column in table.select_dtypes(["number", "bool"]).items()

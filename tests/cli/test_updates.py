@@ -1,0 +1,42 @@
+"""Flags give the updates and models that the library's own calls do."""
+
+import json
+
+import pytest
+
+import postbayes as pb
+from postbayes._cli import updates
+from postbayes._cli.flags import Tuning
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "expected"),
+    [
+        ("bootstrap", {"loss": "quantile", "level": 0.9}, lambda: pb.Bootstrap(pb.losses.Quantile(0.9))),
+        ("bootstrap", {"penalty": 1.0}, lambda: pb.Bootstrap(penalty=1)),
+        ("bagged", {"loss": "beta", "bags": 20}, lambda: pb.Bagged(pb.Gibbs(pb.losses.Beta()), bags=20)),
+        ("martingale", {"predictive": "copula"}, lambda: pb.Martingale(pb.predictives.Copula())),
+        (
+            "variational",
+            {"divergence": "renyi", "order": 0.5, "guide": "full-rank", "rate": "2"},
+            lambda: pb.Variational(divergence=pb.divergences.Renyi(0.5), guide="full-rank", rate=2),
+        ),
+        ("flow", {"loss": "mmd", "mixture": True}, lambda: pb.Flow(pb.losses.MMD(), predictive=True)),
+        ("ensemble", {"members": 5, "anchored": True}, lambda: pb.Ensemble(members=5, anchored=True)),
+    ],
+)
+def test_flags_name_the_librarys_updates(name, flags, expected):
+    (update,) = updates.build([name], Tuning(**flags)).values()
+    assert repr(update) == repr(expected())
+
+
+def test_a_process_is_fitted_saved_and_used_to_predict(run):
+    fit = run(
+        "fit", "phones.csv", "calls ~ year", "--kernel", "rbf", "--seed", "1", "--save", "curve.nc", "--json"
+    )
+    assert json.loads(fit.out)["summary"]["sigma"]["sd"] is None
+
+    found = json.loads(run("predict", "curve.nc", "phones.csv", "--json").out)["predictions"]
+    phones = pb.datasets.load("phones")
+    expected = pb.fit(pb.GaussianProcess("calls ~ year", kernel="rbf"), phones, seed=1).predict(phones)
+    assert found["mean"] == pytest.approx(expected["mean"].tolist())
