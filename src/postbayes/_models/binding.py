@@ -66,9 +66,15 @@ def bind(
 
     With the `anchors` of an earlier problem, a regression keeps its default priors, unit and coordinates.
     """
+    model = Regression(model) if isinstance(model, str) else model
+    return replace(_bound(model, data, options, record, anchors), bound_from=(model, data, options))
+
+
+def _bound(
+    model: Any, data: Any, options: RowOptions, record: Record, anchors: Mapping[str, Any] | None
+) -> Problem:
     kind = kind_of(model)
     if kind == "regression":
-        model = Regression(model) if isinstance(model, str) else model
         return bind_regression(model, data, options, record, anchors)
     if kind == "none":
         raise ModelError(
