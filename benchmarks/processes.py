@@ -1,6 +1,6 @@
 """Gaussian processes: accuracy under outliers, the sparse form at scale, and speed beside scikit-learn.
 
-    python benchmarks/processes.py accuracy [data sets, by default 100]
+    python benchmarks/processes.py accuracy [data sets, by default 50]
     python benchmarks/processes.py large [rows, by default 100000]
     python benchmarks/processes.py speed
 
@@ -45,7 +45,7 @@ def judged(posterior: pb.Posterior, height: float) -> tuple[float, float]:
     return np.sqrt(np.mean((band["mean"] - truth) ** 2)), truth.between(band["lower"], band["upper"]).mean()
 
 
-def accuracy(count: int = 100) -> None:
+def accuracy(count: int = 50) -> None:
     lines = {}
     for case, (name, height) in enumerate(CASES.items()):
         models = {
@@ -80,9 +80,8 @@ def large(rows: int = 100_000) -> None:
     for name, data, update in [("Robust", table, pb.Robust()), ("inliers", table[~is_bad], pb.Bayes())]:
         wall, cpu = time.perf_counter(), time.process_time()
         posterior = pb.fit(pb.GaussianProcess("y ~ x"), data, update, seed=0)
-        print(
-            f"{name}: {time.perf_counter() - wall:.1f} s, {time.process_time() - cpu:.1f} s of CPU; {posterior.info['engine']}"
-        )
+        print(f"{name}: {time.perf_counter() - wall:.1f} s, {time.process_time() - cpu:.1f} s of CPU")
+        print(f"  by {posterior.info['engine']}")
         print(
             "  RMSE {:.4f}, band covers {:.2f}".format(*judged(posterior, 1.0)),
             posterior.info["hyperparameters"],

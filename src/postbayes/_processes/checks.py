@@ -8,7 +8,7 @@ from scipy.spatial import KDTree
 from postbayes._errors import listing, plural
 from postbayes._models.scales import median
 from postbayes._processes.forms import Form, Sparse
-from postbayes._processes.kernel import AMPLITUDE, SIGMA
+from postbayes._processes.kernel import SIGMA
 from postbayes._processes.recentring import Weighed
 from postbayes._processes.tuning import Tuning
 from postbayes._runtime.record import Record
@@ -24,23 +24,35 @@ def examine(
     form: Form, fit: Weighed, tuning: Tuning, index: pd.Index, position: np.ndarray, record: Record
 ) -> None:
     """Make every check. `position` places each of the table's rows among the form's."""
-    rows = form.rows
-    outlying = fit.weights == 0 if tuning.is_robust else _outlying(fit.residuals, rows.count)
-    _outliers(
-        index[outlying[position]], float(np.average(outlying, weights=rows.count)), tuning.is_robust, record
-    )
+    rows, is_believed = form.rows, fit.weights > 0
+    has_noise = form.kernel.noise > 1e-10 * form.kernel.variance
+    outlying = ~is_believed if tuning.is_robust else _outlying(fit.residuals, rows.count) & has_noise
+    share = float(np.average(outlying, weights=rows.count))
+    _outliers(index[outlying[position]], share, tuning.is_robust, record)
     if tuning.is_robust:
         _bursts(form, np.sign(fit.residuals) * outlying, record)
         text = f"The last sweep moved a row's prediction by {fit.moved:.2g} sds of the curve, at most."
         advice = "Some rows contradict one another, and the curve near them depends on which are believed."
         _judge(record, "recentring", fit.moved, fit.moved > 1, text, advice, "A3")
-    if not outlying.all():
-        _coverage(fit.residuals, rows.count * (fit.weights > 0), record)
-        _patterns(form, fit.residuals, fit.weights > 0, record)
+    if is_believed.any():
+        _coverage(fit.residuals, rows.count * is_believed, record)
+    if is_believed.any() and has_noise:
+        _skewness(fit.residuals[is_believed], rows.count[is_believed], tuning.is_robust, record)
+        _patterns(form, fit.residuals, is_believed, record)
     if tuning.free.any():
-        _hyperparameters(form, tuning.free, record)
+        _rows_for_each(rows.count.sum() / tuning.free.sum(), record)
+    if tuning.free[SIGMA] and not has_noise:
+        _no_noise(rows.count.max() > 1, share, record)
     if isinstance(form, Sparse):
         _approximation(form, fit, record)
+
+
+def report_rival(values: dict[str, float], record: Record) -> None:
+    """Warn of other hyperparameters under which some believed rows would be outliers."""
+    record.choose(rival_hyperparameters=values)
+    text = "The curve follows a peak or a run of rows that another fit discounts, to predict the rest much better."
+    shown = ", ".join(f"{name} = {value:.3g}" for name, value in values.items())
+    _judge(record, "rival fit", 1, True, text, f"If those rows are faults, give that fit's values: {shown}.")
 
 
 def _judge(
@@ -80,7 +92,7 @@ def _outliers(labels: pd.Index, share: float, is_robust: bool, record: Record) -
         advice = "Such rows bend the curve and widen its bands. Robust() discounts them."
         _judge(record, "outlying rows", len(labels), True, found, advice, is_urgent=False)
     elif share > 0.25:
-        advice = "That is too many to be outliers: the curve may jump, or the noise be far from Normal."
+        advice = "That is a lot for outliers: the curve may jump, or the noise be far from Normal."
         _judge(
             record, "outlying rows", len(labels), True, f"{share:.0%} of the rows were discounted.", advice
         )
@@ -101,7 +113,7 @@ def _bursts(form: Form, sides: np.ndarray, record: Record) -> None:
         is_bad = (
             found >= 2 and stats.binom.sf(found / 2 - 1, len(asked), np.mean(side != 0) ** 2) < 10 * _ALARM
         )
-    text = f"{plural(found, 'discounted row')} lie between others that are discounted on the same side."
+    text = f"Discounted rows that lie between others discounted on the same side: {found}."
     advice = 'They may be a burst of faults, or a real peak or step that the curve misses. See plot("fit").'
     _judge(record, "runs of outliers", found, is_bad, text, advice)
 
@@ -112,6 +124,20 @@ def _coverage(residuals: np.ndarray, count: np.ndarray, record: Record) -> None:
     text = f"95% intervals from the other rows cover {inside / total:.0%} of the believed rows."
     advice = "They are too narrow. Let the hyperparameters be fitted, or try a rougher kernel."
     _judge(record, "interval coverage", inside / total, is_bad, text, advice)
+
+
+def _skewness(residuals: np.ndarray, count: np.ndarray, is_robust: bool, record: Record) -> None:
+    centred = residuals - np.average(residuals, weights=count)
+    second, third = (np.average(centred**power, weights=count) for power in (2, 3))
+    value = float(third / max(second**1.5, 1e-300))
+    is_bad = abs(value) > max(0.5, 4 * np.sqrt(6 / count.sum()))
+    text = f"The believed rows' residuals have a skewness of {value:.2f}."
+    advice = (
+        "Robust() follows the bulk of the rows, which then lies apart from their mean. Try a transform."
+        if is_robust
+        else "Intervals for new rows are off centre. Try a transform, or Robust() if outliers are the cause."
+    )
+    _judge(record, "symmetric noise", value, is_bad, text, advice, is_urgent=is_robust)
 
 
 def _patterns(form: Form, residuals: np.ndarray, is_believed: np.ndarray, record: Record) -> None:
@@ -144,18 +170,22 @@ def _patterns(form: Form, residuals: np.ndarray, is_believed: np.ndarray, record
     _judge(record, "equal noise", value, is_bad, text, advice, is_urgent=not is_believed.all())
 
 
-def _hyperparameters(form: Form, free: np.ndarray, record: Record) -> None:
-    count, values = form.rows.count, form.kernel.values
-    each = count.sum() / free.sum()
-    text = f"There are {each:,.0f} rows for each fitted hyperparameter."
+def _rows_for_each(each: float, record: Record) -> None:
+    text = f"There are {each:,.1f} rows for each fitted hyperparameter."
     advice = "Intervals take them as known, so with so few they are too narrow. Give those that you know."
     _judge(record, "hyperparameters", each, each < 5, text, advice, "A2")
-    if free[SIGMA] and values[SIGMA] < 1e-4 * values[AMPLITUDE]:
-        found = "The fitted noise is all but 0, so the curve passes through the rows."
-        if count.max() > 1:
-            record.warn(f"{found} Exact copies of a row say that there is none: remove them, or give sigma.")
-        else:
-            record.note(found)
+
+
+def _no_noise(has_copies: bool, discounted: float, record: Record) -> None:
+    found = "The fitted noise is all but 0, so the curve passes through the believed rows."
+    if discounted:
+        record.warn(
+            f"{found} If they are tied values, such as zeros, the others are no outliers: use Bayes()."
+        )
+    elif has_copies:
+        record.warn(f"{found} Exact copies of a row say that there is none: remove them, or give sigma.")
+    else:
+        record.note(found)
 
 
 def _approximation(form: Sparse, fit: Weighed, record: Record) -> None:

@@ -76,9 +76,9 @@ class Curve:
 
 
 def chunks(count: int, width: int) -> list[slice]:
-    """Slices of `count` points, each small enough for a matrix with `width` entries a point. At least one."""
+    """Slices of `count` points, each small enough for a matrix with `width` entries a point."""
     step = max(256, _CELLS_AT_ONCE // width)
-    return [slice(start, start + step) for start in range(0, max(count, 1), step)]
+    return [slice(start, start + step) for start in range(0, count, step)]
 
 
 def solved(root: np.ndarray, right: np.ndarray, *, transposed: bool = False) -> np.ndarray:

@@ -1,5 +1,6 @@
 """From a table to the posterior of a Gaussian process."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -16,7 +17,7 @@ from postbayes._models.rows import usable_rows
 from postbayes._processes import checks, inputs, recentring
 from postbayes._processes.forms import Exact, Form, Sparse, inducing_points
 from postbayes._processes.inputs import Predictor
-from postbayes._processes.kernel import Kernel
+from postbayes._processes.kernel import LEAST_NOISE, SIGMA, Kernel
 from postbayes._processes.observations import Observations
 from postbayes._processes.result import FittedProcess
 from postbayes._processes.tuning import Tuning, blocks_of
@@ -27,6 +28,8 @@ from postbayes._updates.gibbs import Bayes, Power, Robust
 EXACT_UP_TO = 2000
 _EXACT_AT_MOST = 10_000
 _SEARCH_SITES, _REFINE_SITES, _REFINE_CELLS = 250, 1000, 4 * 10**6
+_MOST_CHOICES = 4
+_TIGHT = 10.0
 _FEWEST_ROWS = 4
 _SHOWN = 9
 
@@ -57,7 +60,7 @@ def fit(
     typical = np.where(np.isnan(given), [*(each.spread for each in predictors), 1.0, 0.3], given)
     tuning = Tuning(Kernel(model.kernel, owner, typical, float(design.intercept)), np.isnan(given), is_robust)
     try:
-        form = _tuned_form(tuning, rows, model.inducing, run)
+        form, rival = _tuned_form(tuning, rows, model.inducing, run)
         tick = run.progress.stage("Weighing the rows")
         weighed = recentring.robust(form, tick) if is_robust else recentring.ordinary(form, rate)
     except np.linalg.LinAlgError:
@@ -66,7 +69,7 @@ def fit(
             "Give a larger sigma or a smaller rate, or remove rows that are exact copies."
         ) from None
 
-    values = dict(zip(names, (form.kernel.values * units).tolist(), strict=True))
+    values = dict(zip(names, (_as_used(form.kernel, tuning.free, record) * units).tolist(), strict=True))
     estimates = {name: values[name] for name, is_free in zip(names, tuning.free, strict=True) if is_free}
     left_out = pd.Series(weighed.log_scores[position] - np.log(unit), table.index, name="log_score")
     process = FittedProcess(design, predictors, weighed.curve, origin, unit, estimates, left_out, run.draws)
@@ -74,8 +77,11 @@ def fit(
     record.choose(prior_mean=origin, prior_mean_sd=unit * design.intercept)
     _describe(form, list(estimates), rate, record)
     checks.examine(form, weighed, tuning, table.index, position, record)
+    if rival:
+        checks.report_rival(dict(zip(names, (rival.values * units).tolist(), strict=True)), record)
+    draws = _draws(process, table, rows.site[position], run.rng)
     return Outcome(
-        draws=(draws := _draws(process, table, rows.site[position], run.rng)),
+        draws=draws,
         chains=1,
         diagnostics=pd.DataFrame(index=pd.Index(list(draws))),
         weights=pd.Series(weighed.weights[position], table.index, name="weight"),
@@ -133,9 +139,11 @@ def _given(model: GaussianProcess, predictors: tuple[Predictor, ...]) -> np.ndar
     return np.array([*map(lengths.get, names), model.amplitude, model.sigma], dtype=float)
 
 
-def _tuned_form(tuning: Tuning, rows: Observations, inducing: int | str | None, run: Run) -> Form:
-    """Search on small blocks, and refine on all the rows or on as many as can be afforded."""
-    sites, kernel = len(rows.sites), tuning.typical
+def _tuned_form(
+    tuning: Tuning, rows: Observations, inducing: int | str | None, run: Run
+) -> tuple[Form, Kernel | None]:
+    """Search on small blocks, and refine on all the rows or on as many as can be afforded. Also give any rival."""
+    sites, kernel, rival = len(rows.sites), tuning.typical, None
     is_exact = inducing == "all" or sites <= (inducing if isinstance(inducing, int) else EXACT_UP_TO)
     if sites > _EXACT_AT_MOST and (is_exact or (isinstance(inducing, int) and inducing > _EXACT_AT_MOST)):
         raise ModelError(
@@ -150,22 +158,42 @@ def _tuned_form(tuning: Tuning, rows: Observations, inducing: int | str | None, 
                 "Give lengthscale, amplitude and sigma."
             )
         tick = run.progress.stage("Searching for hyperparameters")
-        kernel = tuning.search(blocks_of(rows, kernel, _SEARCH_SITES), tick)
+        kernel, rival = tuning.search(blocks_of(rows, kernel, _SEARCH_SITES), tick)
     if tuning.free.any() and sites > _SEARCH_SITES:
         run.progress.stage("Refining the hyperparameters")
         if is_exact:
             kernel = tuning.refine(kernel, [rows], Exact, rounds=1 if sites > _REFINE_SITES else 2)
         else:
-            kernel = _refined_sparsely(tuning, kernel, rows, choose(kernel))
-    return Exact(kernel, rows) if is_exact else Sparse(kernel, rows, choose(kernel))
+            kernel = _refined_sparsely(tuning, kernel, rows, choose)
+    return (Exact(kernel, rows) if is_exact else Sparse(kernel, rows, choose(kernel))), rival
 
 
-def _refined_sparsely(tuning: Tuning, kernel: Kernel, rows: Observations, points: np.ndarray) -> Kernel:
+def _refined_sparsely(
+    tuning: Tuning, kernel: Kernel, rows: Observations, choose: Callable[[Kernel], np.ndarray]
+) -> Kernel:
     """By the variational bound where it is tight. A loose one would call noise whatever the points miss."""
-    sample = rows.sample(_REFINE_CELLS // len(points))
-    if Sparse(kernel, sample, points).unresolved() < 10:
-        return tuning.refine(kernel, [sample], partial(Sparse, points=points), rounds=1)
-    return tuning.refine(kernel, blocks_of(rows, kernel, _REFINE_SITES), Exact, rounds=1)
+    for choice in range(_MOST_CHOICES):
+        points = choose(kernel)
+        sample = rows.sample(_REFINE_CELLS // len(points))
+        if Sparse(kernel, sample, points).unresolved() > _TIGHT:
+            blocks = blocks_of(rows, kernel, _REFINE_SITES)
+            return kernel if choice else tuning.refine(kernel, blocks, Exact, rounds=1)
+        kernel = tuning.refine(kernel, [sample], partial(Sparse, points=points), rounds=1)
+        if Sparse(kernel, sample, points).unresolved() < _TIGHT / 10:  # Else the points held the search back.
+            break
+    return kernel
+
+
+def _as_used(kernel: Kernel, free: np.ndarray, record: Record) -> np.ndarray:
+    """The hyperparameters, with the floor under the noise counted in sigma wherever it matters."""
+    sigma = np.sqrt(kernel.noise)
+    if sigma < 1.001 * kernel.values[SIGMA]:
+        return kernel.values
+    if not free[SIGMA]:
+        record.note(
+            f"sigma was raised to keep it above {LEAST_NOISE:g} of the prior sd, and of rounding errors."
+        )
+    return np.r_[kernel.values[:SIGMA], sigma]
 
 
 def _describe(form: Form, fitted: list[str], rate: float, record: Record) -> None:

@@ -9,7 +9,7 @@ AMPLITUDE, SIGMA = -2, -1
 """Their places in `Kernel.values`, after the lengthscales."""
 
 LEAST_NOISE = 1e-6
-"""As a share of the amplitude. Below it, rounding errors in the covariance would exceed the noise."""
+"""As a share of the prior sd. Below it, rounding errors in the covariance would exceed the noise."""
 
 _ROOTS = {"matern12": 1.0, "matern32": 3**0.5, "matern52": 5**0.5}
 
@@ -38,7 +38,7 @@ class Kernel:
     @property
     def noise(self) -> float:
         """The variance of the noise."""
-        return self.values[SIGMA] ** 2 + (LEAST_NOISE * self.values[AMPLITUDE]) ** 2
+        return self.values[SIGMA] ** 2 + LEAST_NOISE**2 * self.variance
 
     def at(self, values: np.ndarray) -> "Kernel":
         """The same kernel with other hyperparameters."""

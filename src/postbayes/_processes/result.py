@@ -87,8 +87,6 @@ class FittedProcess(Standalone):
 
     def sample_means(self, built: Matrices, rng: np.random.Generator) -> np.ndarray:
         """Joint draws of the mean response, shaped (draws, rows)."""
-        if not len(built.x):
-            return np.empty((self.draws, 0))
         sites, site = np.unique(inputs.coordinates(self.predictors, built)[0], axis=0, return_inverse=True)
         if len(sites) > _MOST_JOINT:
             raise DataError(

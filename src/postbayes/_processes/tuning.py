@@ -6,13 +6,15 @@ stands still. Weighting the rows instead would not do: each outlier would still 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from scipy import optimize, stats
+from scipy import optimize
 from scipy.spatial import KDTree
 
 from postbayes._models.scales import median
 from postbayes._processes import recentring
+from postbayes._processes.candidates import Candidate, choose
 from postbayes._processes.forms import Exact, Form
 from postbayes._processes.kernel import SIGMA, Kernel
 from postbayes._processes.observations import Observations
@@ -44,27 +46,30 @@ class Tuning:
     free: np.ndarray
     is_robust: bool
 
-    def search(self, blocks: Sequence[Observations], tick: Tick) -> Kernel:
-        """The best of several starts, on blocks of rows that are small enough to try many."""
+    def search(self, blocks: Sequence[Observations], tick: Tick) -> tuple[Kernel, Kernel | None]:
+        """The best of several starts, on blocks of rows that are small enough to try many, and any rival."""
         grid = self._grid(blocks)
-        tick(0.1)
-        # A value far beyond any peak of a real curve would only overflow the search.
-        tame = [each.only(np.abs(each.y) < 1e4) for each in blocks] if self.is_robust else blocks
-        ordinary = self._best(grid, tame)
         if not self.is_robust:
-            return ordinary
-        # Outliers can hide from the ordinary fit, and a narrow peak can look like outliers to the cautious one.
+            return self._best(grid, blocks), None
+        # A value far beyond any peak of a real curve would only overflow the ordinary fit.
+        tame = [each.only(np.abs(each.y) < 1e4) for each in blocks]
+        ends = [self.refine(self._best(grid, tame), blocks, Exact)]
         tick(0.3)
-        cautious = max((self._matched(each, blocks) for each in grid), key=lambda found: found[0])[1]
-        tick(0.5)
-        ends = [self.refine(self._best([cautious, *grid], _trimmed(cautious, blocks, Exact)), blocks, Exact)]
-        tick(0.75)
-        ends.append(self.refine(ordinary, blocks, Exact))
-        return max(
-            ends,
-            key=lambda kernel: sum(
-                _tolerant_score(each, recentring.robust(Exact(kernel, each))) for each in blocks
-            ),
+        # Outliers can hide from that fit, so start also from the kernels that best predict all, or most, rows.
+        matched = [self._matched(each, blocks) for each in grid]
+        tick(0.6)
+        for start in {
+            int(np.argmax([getattr(each, score) for each in matched])) for score in ("tolerant", "bulk")
+        }:
+            kernel = matched[start].kernel
+            ends.append(
+                self.refine(self._best([kernel, *grid], _trimmed(kernel, blocks, Exact)), blocks, Exact)
+            )
+        return choose(
+            [
+                Candidate(each, blocks, [recentring.robust(Exact(each, rows)) for rows in blocks])
+                for each in ends
+            ]
         )
 
     def refine(
@@ -144,9 +149,9 @@ class Tuning:
             )
         return max(ends, key=lambda found: found[0])[1]
 
-    def _matched(self, kernel: Kernel, blocks: Sequence[Observations]) -> tuple[float, Kernel]:
-        """Move sigma until the median left-out residual is a Normal's, and score the result."""
-        fits: list = [None] * len(blocks)
+    def _matched(self, kernel: Kernel, blocks: Sequence[Observations]) -> Candidate:
+        """Move sigma until the median left-out residual is a Normal's."""
+        fits: list[Any] = [None] * len(blocks)
         count = np.concatenate([each.count for each in blocks])
         for _ in range(4):
             fits = [
@@ -155,7 +160,7 @@ class Tuning:
             ]
             size = median(np.abs(np.concatenate([each.residuals for each in fits])), count) / 0.6745
             kernel = self._with_sigma(kernel, kernel.values[SIGMA] * np.clip(size, 0.1, 10))
-        return sum(map(_tolerant_score, blocks, fits)), kernel
+        return Candidate(kernel, blocks, fits)
 
     def _with_sigma(self, kernel: Kernel, sigma: float) -> Kernel:
         return kernel.at(np.r_[kernel.values[:SIGMA], sigma]) if self.free[SIGMA] else kernel
@@ -182,9 +187,3 @@ def _trimmed(kernel: Kernel, blocks: Sequence[Observations], form: MakeForm) -> 
         each.only(size <= max(_TRIM, median(size, each.count)))
         for each, size in zip(blocks, sizes, strict=True)
     ]
-
-
-def _tolerant_score(rows: Observations, fit: recentring.Weighed) -> float:
-    """The leave-one-out log score if a tenth of the rows could lie anywhere."""
-    anywhere = stats.cauchy.logpdf(np.clip(rows.y, -1e6, 1e6), scale=3)
-    return float(rows.count @ np.logaddexp(np.log(0.9) + fit.log_scores, np.log(0.1) + anywhere))
