@@ -1,0 +1,17 @@
+"""Robust methods for series, in closed form: a Kalman filter, a tracker and a detector of changes."""
+
+from postbayes.streams._changepoints import Segmentation, changepoints
+from postbayes.streams._detector import ChangeDetector, Detection
+from postbayes.streams._kalman import Estimates, KalmanFilter
+from postbayes.streams._track import Track, track
+
+__all__ = [
+    "ChangeDetector",
+    "Detection",
+    "Estimates",
+    "KalmanFilter",
+    "Segmentation",
+    "Track",
+    "changepoints",
+    "track",
+]

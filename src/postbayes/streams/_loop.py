@@ -1,0 +1,68 @@
+"""Run a recursion over rows in compiled pieces of fixed size, so that a new length compiles nothing."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from postbayes._runtime.compiling import compiled, on_device
+from postbayes._runtime.parallel import block_size
+from postbayes._runtime.progress import Progress
+
+Step = Callable[[Any, Any], tuple[Any, dict[str, Any]]]
+"""A pytree that takes a state and a row, and gives the next state and what was found."""
+
+_MOST_ROWS = 4096
+_NUMBERS_A_PIECE = 1 << 21
+
+
+def run(step: Step, state: Any, rows: Any, *, cost: int, label: str) -> tuple[Any, dict[str, np.ndarray]]:
+    """The last state, and what each row gave. `cost` is roughly how many numbers a step handles."""
+    count = len(jax.tree.leaves(rows)[0])
+    size = block_size(cost, _NUMBERS_A_PIECE, _MOST_ROWS)
+    step = on_device(step) if count > size else step
+    found: dict[str, np.ndarray] = {}
+    with Progress(None if count > size else False) as progress:
+        tick = progress.stage(label)
+        for start in range(0, count, size):
+            taken = min(size, count - start)
+            piece = jax.tree.map(lambda leaf, start=start: _filled(leaf[start : start + size], size), rows)
+            state, outputs = _piece(step, state, piece, np.int64(taken))
+            for name, each in outputs.items():
+                if name not in found:
+                    found[name] = np.empty((count, *each.shape[1:]), each.dtype)
+                found[name][start : start + taken] = each[:taken]
+            tick((start + taken) / count)
+    return state, found
+
+
+@compiled
+def advance(step: Step, state: Any, row: Any) -> tuple[Any, dict[str, Any]]:
+    """One step alone, for live data."""
+    return step(state, row)
+
+
+def _filled(rows: np.ndarray, size: int) -> np.ndarray:
+    piece = np.zeros((size, *rows.shape[1:]), rows.dtype)
+    piece[: len(rows)] = rows
+    return piece
+
+
+@compiled
+def _piece(step: Step, state: Any, rows: Any, count: Any) -> tuple[Any, dict[str, Any]]:
+    size = len(jax.tree.leaves(rows)[0])
+    at = jax.jit(lambda state, t: step(state, jax.tree.map(lambda leaf: leaf[t], rows)))
+    shapes = at.eval_shape(state, count)[1]
+
+    # Writing one row of numbers a step is faster than writing to an array for each output.
+    def body(t: Any, carried: Any) -> Any:
+        state, found = at(carried[0], t)
+        row = jnp.concatenate([found[name].ravel() for name in shapes], dtype=float)
+        return state, jax.lax.dynamic_update_index_in_dim(carried[1], row, t, 0)
+
+    edges = np.cumsum([each.size for each in shapes.values()])
+    state, packed = jax.lax.fori_loop(0, count, body, (state, jnp.zeros((size, edges[-1]))))
+    parts = zip(shapes.items(), jnp.split(packed, edges[:-1], axis=1), strict=True)
+    return state, {name: part.reshape(size, *like.shape).astype(like.dtype) for (name, like), part in parts}
