@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from cyclopts import App, CycloptsError, Parameter
 
-from postbayes._cli import cache, commands
+from postbayes._cli import cache, commands, series
 from postbayes._cli.console import tell, with_flags
 from postbayes._cli.demo import demo
 from postbayes._errors import Error, FitError, FitWarning
@@ -40,7 +40,15 @@ def run(argv: Sequence[str], load_library: Callable[[], None]) -> int:
     return 0
 
 
-_COMMANDS = (demo, commands.fit, commands.compare, commands.check, commands.predict)
+_COMMANDS = (
+    demo,
+    commands.fit,
+    commands.compare,
+    commands.check,
+    commands.predict,
+    series.track,
+    series.changepoints,
+)
 
 
 def _app() -> App:
