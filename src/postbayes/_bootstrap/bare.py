@@ -12,7 +12,7 @@ Except under `Custom`, each column is fitted by itself, and several give each pa
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import ClassVar
 
@@ -25,7 +25,7 @@ from postbayes._bootstrap.weighting import Weighting
 from postbayes._errors import ModelError
 from postbayes._gibbs import propriety
 from postbayes._gibbs.task import Run, Task, prepare
-from postbayes._gibbs.values import named_values
+from postbayes._gibbs.values import named_values, row_weights
 from postbayes._models.problem import Problem
 from postbayes._runtime.compiling import float64
 from postbayes._runtime.progress import Progress
@@ -38,10 +38,14 @@ from postbayes.losses._residual import Hinge, Quantile, Squared
 
 @dataclass(frozen=True)
 class Estimator:
-    """A solver whose draws are rows of numbers, and the way to give those their names."""
+    """A solver whose draws are rows of numbers, and the way to give those their names.
+
+    `believed` is how far the loss believes each row, if it may discount any.
+    """
 
     solver: Solver
     name: Callable[[np.ndarray], dict[str, np.ndarray]]
+    believed: np.ndarray | None = None
 
 
 def minimise(
@@ -76,6 +80,7 @@ def estimator(
         task = _task(bare_problems.free(loss, values, names), loss)
         fits = _Fits((task,), (solver_for(task, weighting, restarts),))
         return Estimator(fits, partial(_by_name, tuple(task.problem.coordinates), 1))
+    believed = None
     if type(loss) in (Log, Squared):
         solver, parameters = (
             _Moments(values, isinstance(loss, Log)),
@@ -88,7 +93,8 @@ def estimator(
         tasks = tuple(_task(bare_problems.normal(*each, weighting.mean), loss) for each in columns)
         solver = _Fits(tasks, tuple(solver_for(task, weighting, restarts) for task in tasks))
         parameters = ("mean", "sd") if tasks[0].problem.model.size == 2 else ("location",)
-    return Estimator(solver, partial(_by_name, parameters, values.shape[1]))
+        believed = solver.believed(weighting.mean)
+    return Estimator(solver, partial(_by_name, parameters, values.shape[1]), believed)
 
 
 @dataclass(frozen=True)
@@ -145,10 +151,16 @@ class _Fits(Solver):
         ]
         return np.transpose(found).reshape(len(weights), -1)
 
+    def believed(self, typical: np.ndarray) -> np.ndarray:
+        """Each row's least weight in any column, at the fit under typical weights."""
+        fits = [solver(typical[None], np.random.default_rng(0)) for solver in self.solvers]
+        pairs = zip(self.tasks, fits, strict=True)
+        return np.min([row_weights(task.objective, fit) for task, fit in pairs], axis=0)
+
 
 def _task(problem: Problem, loss: Loss) -> Task:
     task = prepare(problem, loss, Run(1, "auto", np.random.default_rng(0), Progress(False), Record()))
-    task = Task(task.problem, loss, task.objective.but(with_prior=0.0), task.pilot, task.run)
+    task = replace(task, objective=task.objective.but(with_prior=0.0))
     propriety.check_start(task, task.pilot.start)
     return task
 

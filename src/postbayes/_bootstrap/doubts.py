@@ -4,9 +4,9 @@ import numpy as np
 
 from postbayes._bootstrap.climbing import Climber
 from postbayes._engines import modes
-from postbayes._errors import DataError, ModelError, listing, plural
+from postbayes._errors import DataError, plural
+from postbayes._gibbs.propriety import separated
 from postbayes._gibbs.task import Task
-from postbayes._models.problem import Problem
 from postbayes._runtime.record import Record
 
 
@@ -52,6 +52,8 @@ def check_prior(task: Task, climber: Climber) -> None:
     prior = surface.target.gain * modes.derivatives(task.objective.but(rate=0.0), surface.centre)[2]
     covariance = surface.root @ surface.root.T
     shares = np.einsum("ij,ji->i", covariance @ prior, covariance) / np.diag(covariance)
+    if task.problem.may_separate and task.loss.smooth and not task.loss.bounded:
+        shares[separated(task, modes.climb(task.objective.but(with_prior=0.0), surface.centre, steps=25))] = 1
     if (held := np.flatnonzero(shares > 0.5)).size:
         task.run.record.warn(
             f"The prior decides most of {task.names(held)}. A bootstrap varies the rows and not the prior, so "
@@ -73,12 +75,3 @@ def check_rivals(task: Task, climber: Climber, theta: np.ndarray) -> float:
             "The loss has several minima, and each draw is the lowest that was found under its weights."
         )
     return share
-
-
-def refuse_unassigned(problem: Problem) -> None:
-    """Refuse a model with a factor that may be either prior or data."""
-    if problem.unassigned:
-        raise ModelError(
-            f"Is the factor {listing(problem.unassigned)} part of the prior, or data to be reweighted? "
-            f'Say so with fit(..., factors={{"{problem.unassigned[0]}": "prior"}}) or "data".'
-        )

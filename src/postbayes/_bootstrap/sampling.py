@@ -22,12 +22,16 @@ _MOST_PSEUDO_ROWS = 20_000
 
 @dataclass(frozen=True)
 class Scheme:
-    """The settings of `Bootstrap` that say how the rows are weighed and the loss is minimised."""
+    """The settings of `Bootstrap` that say how the rows are weighed and the loss is minimised.
+
+    `reweigh` replaces the Dirichlet weights, as a Pólya urn with a finite horizon does.
+    """
 
     penalty: float | Literal["random"] = 0.0
     concentration: float = 0.0
     base: Any = None
     restarts: int | None = None
+    reweigh: Callable[[Weighting], Weighting] | None = None
 
 
 def sample(plan: Plan, scheme: Scheme, run: Run, advice: str) -> tuple[np.ndarray, Solver]:
@@ -35,6 +39,7 @@ def sample(plan: Plan, scheme: Scheme, run: Run, advice: str) -> tuple[np.ndarra
     tick, parts, failed, solver = run.progress.stage("Bootstrapping"), [], 0, None
     for pseudo_rows, count in _pools(scheme, run):
         solver, weighting = plan(pseudo_rows)
+        weighting = scheme.reweigh(weighting) if scheme.reweigh else weighting
         done = sum(map(len, parts))
         found, lost = batches.draw(
             solver,

@@ -8,15 +8,17 @@ import numpy as np
 from postbayes._bootstrap.batches import Solver
 from postbayes._bootstrap.climbing import Climber
 from postbayes._bootstrap.linear import Simplex
+from postbayes._bootstrap.newton import Newton
 from postbayes._bootstrap.weighting import Weighting
 from postbayes._gibbs.task import Task
 
 
 def solver_for(task: Task, weighting: Weighting, restarts: int | None) -> Solver:
-    """The loss's own solver if it has one, an exact one if there is one, and otherwise climbing."""
+    """The loss's own solver if it has one, one for its special form, or else the general one."""
     if hasattr(task.loss, "_minimisers"):
         return _LossOwn(task)
-    return Simplex.of(task, weighting.mean) or Climber.of(task, weighting, restarts)
+    special = Simplex.of(task, weighting.mean) or Newton.if_canonical(task, weighting)
+    return special or Climber.of(task, weighting, restarts)
 
 
 @dataclass(frozen=True)

@@ -28,8 +28,8 @@ class Resampled(Standalone):
 
 def estimates(
     target: Loss | statistics.Function, table: pd.DataFrame, options: RowOptions, scheme: Scheme, run: Run
-) -> tuple[dict[str, np.ndarray], pd.Index]:
-    """The draws by name, and the labels of the rows that took part."""
+) -> tuple[dict[str, np.ndarray], pd.Series]:
+    """The draws by name, and how far each row was believed."""
     rows, frequency, cluster = usable(table, options, run.record, numeric=isinstance(target, Loss))
     if not scheme.concentration:
         doubts.check_units(frequency, cluster, 1, run.record)
@@ -59,8 +59,9 @@ def estimates(
     is_by_column = isinstance(target, Loss) and not isinstance(target, Custom) and rows.shape[1] > 1
     labels = dict.fromkeys(draws, (tuple(map(str, rows)),)) if is_by_column else {}
     run.record.choose(rows=int(frequency.sum()), labels=labels)
-    _check_variation(*flattened(draws, labels), run.record)
-    return draws, rows.index
+    check_variation(*flattened(draws, labels), run.record)
+    believed = np.ones(len(rows)) if made[0].believed is None else made[0].believed[: len(rows)]
+    return draws, pd.Series(believed, rows.index, name="weight")
 
 
 def usable(
@@ -97,7 +98,8 @@ def _pseudo_table(pseudo_rows: Any, rows: pd.DataFrame, numeric: bool) -> pd.Dat
         raise DataError(f"The pseudo-rows of base cannot be joined to the data. {error}") from error
 
 
-def _check_variation(names: list[str], values: np.ndarray, record: Record) -> None:
+def check_variation(names: list[str], values: np.ndarray, record: Record) -> None:
+    """Warn of each scalar, a column of `values`, that no weights moved."""
     is_still = np.ptp(values, axis=0) <= 1e-14 * np.abs(values).max(axis=0)
     if len(values) >= 20 and is_still.any():
         record.warn(

@@ -39,11 +39,13 @@ def ascend(evaluate: Evaluate, starts: np.ndarray, *, smooth: bool) -> Ascents:
     ends = Ascents(starts.copy(), np.where(np.isfinite(height), height, -np.inf), np.zeros(count, dtype=bool))
     climbs = _Climbs.begun(starts, height, slope)
     climbs.keep(np.isfinite(height + slope.sum(axis=1)))
-    for _ in range(60 + 4 * size if smooth else 400 + 60 * size):
+    most = 60 + 4 * size if smooth else 400 + 80 * size
+    for taken in range(most):
         if smooth:
             arrived = _dot(climbs.step, climbs.step) < _SHORT_STEP**2
         else:
-            arrived = _dot(climbs.slope, climbs.step) < _SLIGHT_GAIN
+            # The last digits can take very long where many kinks meet, so patience wanes.
+            arrived = _dot(climbs.slope, climbs.step) < _SLIGHT_GAIN * 1e3 ** max(0, 2 * taken / most - 1)
         stalled = climbs.trials >= _MOST_TRIALS
         if (over := arrived | stalled).any():
             climbs.report(ends, over, take_step=smooth)

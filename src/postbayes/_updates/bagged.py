@@ -10,10 +10,10 @@ import pandas as pd
 
 from postbayes._bootstrap import bags
 from postbayes._bootstrap.bags import Bag
-from postbayes._bootstrap.doubts import count_units, refuse_unassigned
+from postbayes._bootstrap.doubts import count_units
 from postbayes._bootstrap.tables import Resampled, usable
 from postbayes._errors import DataError, FitError, ModelError
-from postbayes._gibbs.task import Run
+from postbayes._gibbs.task import Run, refuse_unassigned
 from postbayes._gibbs.values import flattened
 from postbayes._models.problem import Problem, RowOptions
 from postbayes._runtime.progress import Progress

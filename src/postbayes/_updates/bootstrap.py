@@ -9,16 +9,15 @@ import numpy as np
 import pandas as pd
 
 from postbayes._bootstrap import models, tables
-from postbayes._bootstrap.doubts import refuse_unassigned
 from postbayes._bootstrap.sampling import Scheme
 from postbayes._engines.modes import MOST_COORDINATES
 from postbayes._errors import ModelError
 from postbayes._gibbs import propriety
-from postbayes._gibbs.task import Run, prepare
+from postbayes._gibbs.task import Run, prepare, refuse_unassigned
 from postbayes._gibbs.values import flattened, named_values, row_weights
 from postbayes._models.problem import Problem, RowOptions
 from postbayes._updates.base import Fitted, Outcome, Update
-from postbayes._updates.gibbs import _predicts
+from postbayes._updates.gibbs import predicts
 from postbayes._updates.powers import choose_power
 from postbayes.losses._base import Loss, number
 from postbayes.losses._custom import Custom
@@ -154,7 +153,7 @@ class Bootstrap(Update):
             diagnostics=no_diagnostics(draws, task.problem.labels),
             weights=pd.Series(weights[present], task.problem.index[present], name="weight"),
             rate=rate,
-            predicts=_predicts(task),
+            predicts=predicts(task),
             fitted=Fitted(
                 task, task.objective.but(rate=rate), theta, mode, is_gibbs=False, is_calibrated=True
             ),
@@ -192,9 +191,8 @@ class Bootstrap(Update):
         if self.statistic is None:
             run.record.choose(loss=repr(self.loss))
         target = self.loss if self.statistic is None else self.statistic
-        draws, index = tables.estimates(target, table, options, self._scheme(run), run)
+        draws, weights = tables.estimates(target, table, options, self._scheme(run), run)
         diagnostics = no_diagnostics(draws, run.record.choices["labels"])
-        weights = pd.Series(1.0, index, name="weight")
         return Outcome(draws, 1, diagnostics, weights, 1.0, "centre", None, tables.Resampled())
 
 
