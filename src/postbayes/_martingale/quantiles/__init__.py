@@ -1,0 +1,1 @@
+"""The quantile martingale posterior of Fong and Yiu, which updates the quantile function itself."""

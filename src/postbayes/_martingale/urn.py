@@ -1,0 +1,59 @@
+"""The Pólya urn, in which each new row copies one of those before it. Its limit is the Bayesian bootstrap."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from postbayes._bootstrap.weighting import Weighting
+from postbayes._martingale.future import Future, batch_size
+from postbayes._martingale.weighted import Weighted
+
+
+@dataclass(frozen=True)
+class Completed(Weighting):
+    """How often each unit occurs among the observed and the future ones, scaled to the bootstrap's mean."""
+
+    horizon: int = 1
+    forward: bool = False
+
+    def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        if self.forward:
+            size = batch_size(count, self.horizon / 4, count)
+            added = np.concatenate(
+                [self._urn(rng, min(size, count - first)) for first in range(0, count, size)]
+            )
+        else:
+            limit = rng.standard_gamma(self.shapes, (count, self.shapes.size))
+            added = rng.multinomial(self.horizon, limit / limit.sum(axis=1, keepdims=True))
+        weights = (self.shapes + added) / (1 + self.horizon / self.shapes.sum())
+        return self.factors * (weights if self.codes is None else weights[:, self.codes])
+
+    def _urn(self, rng: np.random.Generator, size: int) -> np.ndarray:
+        """The copies added to each unit, one ball at a time."""
+        observed = np.repeat(np.arange(self.shapes.size), self.shapes.astype(int))
+        balls, draws = np.tile(np.pad(observed, (0, self.horizon))[:, None], size), np.arange(size)
+        for count in range(len(observed), len(balls)):
+            balls[count] = balls[rng.integers(count, size=size), draws]
+        return np.array([np.bincount(each, minlength=self.shapes.size) for each in balls[len(observed) :].T])
+
+
+def up_to(future: Future, limit: Weighting) -> Weighting:
+    """The urn's weights at the horizon, from those of its limit."""
+    if future.horizon is None:
+        return limit
+    return Completed(limit.shapes, limit.codes, limit.factors, horizon=future.horizon, forward=future.forward)
+
+
+@dataclass(frozen=True, eq=False)
+class UrnFit(Weighted):
+    """The urn on bare values, with their frequencies and the codes of their clusters."""
+
+    frequency: np.ndarray
+    cluster: np.ndarray | None
+
+    def weighting(self) -> Weighting:
+        return up_to(self.future, Weighting.of(self.frequency, self.cluster))
+
+    def weights(self, rng: np.random.Generator, size: int) -> np.ndarray:
+        weights = self.weighting().draw(rng, size)
+        return weights / weights.sum(axis=1, keepdims=True)

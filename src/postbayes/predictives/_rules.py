@@ -1,0 +1,177 @@
+"""The built-in rules: their settings, and which parts of `_martingale` carry them out."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from postbayes._bootstrap import doubts
+from postbayes._errors import ModelError
+from postbayes._gibbs.task import Run
+from postbayes._martingale.answers import Answers
+from postbayes._martingale.copula import fitting as copula
+from postbayes._martingale.future import Future, new_seed
+from postbayes._martingale.quantiles import fitting as quantiles
+from postbayes._martingale.rows import Columns, read_rows
+from postbayes._martingale.urn import UrnFit
+from postbayes._models.bare import bare_rows
+from postbayes._models.problem import RowOptions
+from postbayes.losses._base import number, whole_number
+from postbayes.predictives._base import Predictive
+
+
+@dataclass(frozen=True, repr=False)
+class Urn(Predictive):
+    """Each new row copies one of the rows before it. At an infinite horizon this is the Bayesian bootstrap.
+
+    It takes bare values, or any model and loss that `Bootstrap` takes. With `cluster`, whole clusters are
+    copied, and a horizon counts clusters.
+    """
+
+    def _fit(
+        self,
+        model: Any,
+        table: pd.DataFrame,
+        options: RowOptions,
+        run: Run,
+        horizon: int | None,
+        forward: bool,
+    ) -> tuple[Answers, pd.Index]:
+        rows = bare_rows(table, options, run.record)
+        doubts.check_units(rows.frequency, rows.cluster, 1, run.record)
+        future = Future.of(doubts.count_units(rows.frequency, rows.cluster), horizon, forward=forward)
+        future.report(run.record, "Dirichlet weights")
+        common = (Columns(rows.names), future, new_seed(run.rng), run.draws)
+        return UrnFit(*common, rows.values, rows.frequency, rows.cluster), rows.index
+
+
+@dataclass(frozen=True, repr=False)
+class Parametric(Predictive):
+    r"""The model's own predictive at an estimate, which learns by natural-gradient steps.
+
+    From the maximum likelihood estimate, $\theta_i = \theta_{i-1} + I(\theta_{i-1})^{-1} s(\theta_{i-1}, y_i) / i$,
+    with $s$ the score of a row that the model simulates. The prior is not used. The spread is the model's
+    own, so it is too narrow or too wide if the model is wrong.
+
+    Attributes:
+        steps: How many rows to simulate before a Normal term stands for all the rest. By default 100, and
+            fewer beyond 100 observed rows, where that term is nearly exact.
+
+    References:
+        Fong and Yiu, the parametric martingale posterior.
+    """
+
+    _: KW_ONLY
+    steps: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.steps is not None:
+            object.__setattr__(self, "steps", whole_number("Parametric", "steps", self.steps, 0))
+
+    def _fit(
+        self,
+        model: Any,
+        table: pd.DataFrame,
+        options: RowOptions,
+        run: Run,
+        horizon: int | None,
+        forward: bool,
+    ) -> tuple[Answers, pd.Index]:
+        raise ModelError(
+            'Parametric() needs a model. Give a formula such as "y ~ 1", or use predictives.Copula().'
+        )
+
+
+@dataclass(frozen=True, repr=False)
+class Copula(Predictive):
+    r"""A smooth density that each row bends towards itself through a Gaussian copula.
+
+    $p_i(y) = p_{i-1}(y)\,[1 - \alpha_i + \alpha_i c_\rho(P_{i-1}(y), P_{i-1}(y_i))]$, with
+    $\alpha_i = (2 - 1/i)/(i + 1)$. Bare values get a density, joint if there are several columns. A formula
+    gets the density of its response given the predictors, or the probability of a binary one. The work grows
+    as the square of the rows, of which it takes up to 10,000.
+
+    Attributes:
+        rho: The bandwidth, between 0 and 1: the higher, the less smooth. One number, or one for each column.
+            By default the one that best predicts each row from those before it.
+        rho_x: The same for a formula's predictors: one number, or one for each column of the design.
+        orders: Over how many random orders of the rows the fit is averaged.
+
+    References:
+        Fong, Holmes and Walker (2023).
+    """
+
+    rho: float | Sequence[float] | None = None
+    _: KW_ONLY
+    rho_x: float | Sequence[float] | None = None
+    orders: int = 10
+
+    def __post_init__(self) -> None:
+        for name in ("rho", "rho_x"):
+            given = getattr(self, name)
+            if isinstance(given, list | tuple) or (isinstance(given, np.ndarray) and given.ndim):
+                object.__setattr__(self, name, tuple(_bandwidth(name, each) for each in given))
+            elif given is not None:
+                object.__setattr__(self, name, _bandwidth(name, given))
+        object.__setattr__(self, "orders", whole_number("Copula", "orders", self.orders, 1))
+
+    def _fit(
+        self,
+        model: Any,
+        table: pd.DataFrame,
+        options: RowOptions,
+        run: Run,
+        horizon: int | None,
+        forward: bool,
+    ) -> tuple[Answers, pd.Index]:
+        rows = read_rows(self, model, table, options, run.record, copula.MOST_ROWS)
+        return copula.fit(self, rows, Future.of(len(rows.y), horizon, forward=forward), run), rows.index
+
+
+@dataclass(frozen=True, repr=False)
+class Quantile(Predictive):
+    r"""A quantile function that each row moves by a smoothed step of the check loss.
+
+    $Q_i(u) = Q_{i-1}(u) + \frac{a}{i + 1}\,[u - H_{\rho_i}(u, v_i)]$, with $\rho_i^2 = 1 - c\,i^{-k}$ and $v_i$
+    the row's level. A formula gets linear quantile regression at all levels at once. The rule can end far
+    from the data without its spread showing it, so the fit compares the two and warns.
+
+    Attributes:
+        step: $a$, in the response's units. By default $\sqrt{12}$ times the residuals' sd.
+        smoothing: $c$, between 0 and 1. By default the one that best predicts each row from those before it.
+        decay: $k$, between 0 and 1.
+        orders: Over how many random orders of the rows the fit is averaged.
+
+    References:
+        Fong and Yiu, the quantile martingale posterior.
+    """
+
+    _: KW_ONLY
+    step: float | None = None
+    smoothing: float | None = None
+    decay: float = 0.5
+    orders: int = 10
+
+    def __post_init__(self) -> None:
+        for name, high in [("step", np.inf), ("smoothing", 1), ("decay", 1)]:
+            if (given := getattr(self, name)) is not None or name == "decay":
+                object.__setattr__(self, name, number("Quantile", name, given, 0, high))
+        object.__setattr__(self, "orders", whole_number("Quantile", "orders", self.orders, 1))
+
+    def _fit(
+        self,
+        model: Any,
+        table: pd.DataFrame,
+        options: RowOptions,
+        run: Run,
+        horizon: int | None,
+        forward: bool,
+    ) -> tuple[Answers, pd.Index]:
+        rows = read_rows(self, model, table, options, run.record, quantiles.MOST_ROWS)
+        return quantiles.fit(self, rows, Future.of(len(rows.y), horizon, forward=forward), run), rows.index
+
+
+def _bandwidth(name: str, given: Any) -> float:
+    return number("Copula", name, given, 0, 0.9999)
