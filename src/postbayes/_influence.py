@@ -11,11 +11,12 @@ import pandas as pd
 from jax import Array
 from numpy.typing import ArrayLike
 
-from postbayes._distributions import log_density
 from postbayes._engines.target import log_densities
 from postbayes._errors import DataError, ModelError, listing
 from postbayes._gibbs.leave_out import centres, thinned
 from postbayes._gibbs.objective import Objective
+from postbayes._gibbs.simulation.emulation import Emulator
+from postbayes._gibbs.simulation.runs import Simulations
 from postbayes._gibbs.values import flattened
 from postbayes._models.problem import Model, Problem
 from postbayes._posterior.posterior import Posterior
@@ -23,8 +24,13 @@ from postbayes._runtime.compiling import compiled, float64
 from postbayes._runtime.parallel import block_size, in_blocks
 from postbayes._updates.base import Fitted
 from postbayes.losses._base import SiteScorer, by_row
+from postbayes.losses._custom import Custom
+from postbayes.losses._pooled import PooledScorer
+from postbayes.losses._simulated import fresh_keys, simulated_score
+from postbayes.losses._sites import log_shape
 
 _VALUES_AT_ONCE = 16
+_SIMULATIONS = 64
 
 
 def influence(posterior: Posterior, values: ArrayLike, *, row: Hashable | None = None) -> pd.DataFrame:
@@ -56,7 +62,7 @@ def influence(posterior: Posterior, values: ArrayLike, *, row: Hashable | None =
         raise ModelError(f"influence takes the Posterior that fit returns, not {type(posterior).__name__}.")
     fitted = posterior._fitted("influence")
     problem, objective = fitted.task.problem, fitted.objective
-    if not isinstance(objective.scorer, SiteScorer):
+    if isinstance(fitted.task.loss, Custom):
         raise ModelError(
             f"influence cannot change an observation inside {fitted.task.loss!r}, which reads the data "
             "itself. Fit again with the value changed."
@@ -108,22 +114,39 @@ def _checked(values: Any, event: tuple[int, ...]) -> np.ndarray:
 
 def _tilts(fitted: Fitted, site: int, position: int, points: np.ndarray) -> np.ndarray:
     """The loss of one row of a site at each value, shaped (draws, values)."""
-    objective, size = fitted.objective, block_size(fitted.objective.cost * _VALUES_AT_ONCE, 2**22, 1024)
-
-    def of_draws(some: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        at = np.int64(position)
-        losses, possible = in_blocks(
-            lambda block: _losses(objective, block, site, at, some), fitted.theta, size
+    objective, scorer, at = fitted.objective, fitted.objective.scorer, np.int64(position)
+    theta = fitted.theta if objective.warp is None else objective.warp(fitted.theta)
+    if fitted.task.loss.predictive and fitted.task.problem.only != "simulates":
+        _refuse(
+            points,
+            ~in_blocks(
+                lambda some: _possible(objective.model, thinned(theta, 16), site, at, some), points, 16
+            ),
         )
-        return losses.T, possible.any(axis=0)
+    if score := scorer.score if isinstance(scorer, Emulator) else simulated_score(scorer):
+        # Each draw has simulations of its own, so their noise averages out of the covariance.
+        keys = fresh_keys(np.random.default_rng(0), len(theta), 1, _SIMULATIONS)
+        losses = Simulations(fitted.task.problem, score).losses(theta, keys, y=points, position=position)
+    elif isinstance(scorer, PooledScorer):
+        joined, size = scorer.joined_by(points), max(32, block_size(objective.cost * len(points), 2**24, 256))
+        losses = in_blocks(lambda block: _newcomers(objective.model, joined, block, len(points)), theta, size)
+    else:
+        size = block_size(objective.cost * _VALUES_AT_ONCE, 2**22, 1024)
 
-    losses, possible = in_blocks(of_draws, points, _VALUES_AT_ONCE)
-    if (wrong := ~np.isfinite(losses).all(axis=1) | (~possible & fitted.task.loss.predictive)).any():
+        def of_draws(some: np.ndarray) -> np.ndarray:
+            return in_blocks(lambda block: _losses(objective, block, site, at, some), theta, size).T
+
+        losses = in_blocks(of_draws, points, _VALUES_AT_ONCE).T
+    _refuse(points, ~np.isfinite(losses).all(axis=0))
+    return losses
+
+
+def _refuse(points: np.ndarray, wrong: np.ndarray) -> None:
+    if wrong.any():
         raise DataError(
             f"The model cannot give the values {listing(points[wrong], 5)}. Choose values within the range "
             "of the response's distribution."
         )
-    return losses.T
 
 
 def _mean_losses(fitted: Fitted) -> np.ndarray:
@@ -156,17 +179,29 @@ def _rows(model: Model, theta: Array) -> tuple[Array, Array, list[Array]]:
 
 
 @compiled
-def _losses(
-    objective: Objective, theta: Array, site: int, position: Array, points: Array
-) -> tuple[Array, Array]:
-    """One row's loss under each draw at each value, and whether its distribution can give that value."""
+def _losses(objective: Objective, theta: Array, site: int, position: Array, points: Array) -> Array:
+    """One row's loss under each draw at each value."""
     assert isinstance(objective.scorer, SiteScorer)
-    loss = objective.scorer.losses[site]
+    return _at_values(objective.scorer.losses[site], objective.model, theta, site, position, points)
 
-    def one(point: Array, value: Array) -> tuple[Array, Array]:
-        rows = objective.model(point if objective.warp is None else objective.warp(point)).sites[site]
+
+@compiled
+def _possible(model: Model, theta: Array, site: int, position: Array, points: Array) -> Array:
+    """Whether one row's distribution can give each value, under any of the draws."""
+    is_exact = points.astype(model(theta[0]).sites[site].y.dtype) == points
+    densities = _at_values(log_shape, model, theta, site, position, points)
+    return (densities > -math.inf).any(axis=0) & is_exact.reshape(len(points), -1).all(axis=1)
+
+
+@compiled
+def _newcomers(model: Model, scorer: PooledScorer, theta: Array, count: int) -> Array:
+    return jax.vmap(lambda point: scorer.newcomers(model(point), count))(theta)
+
+
+def _at_values(measure: Any, model: Model, theta: Array, site: int, position: Array, points: Array) -> Array:
+    def one(point: Array, value: Array) -> Array:
+        rows = model(point).sites[site]
         y = jnp.broadcast_to(value.astype(rows.y.dtype), rows.y.shape)
-        found, density = (by_row((rows,), [f(rows.distribution, y)])[position] for f in (loss, log_density))
-        return found, (density > -math.inf) & jnp.all(value.astype(y.dtype) == value)
+        return by_row((rows,), [measure(rows.distribution, y)])[position]
 
     return jax.vmap(jax.vmap(one, (None, 0)), (0, None))(theta, points)

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -14,6 +15,7 @@ from postbayes._gibbs.objective import Objective, has_useful_mode
 from postbayes._models import scales
 from postbayes._models.problem import Model, Pilot, Problem
 from postbayes._runtime.compiling import compiled
+from postbayes._runtime.parallel import in_blocks
 from postbayes._runtime.progress import Progress
 from postbayes.losses._base import SiteScorer
 from postbayes.losses._density import Log
@@ -26,6 +28,22 @@ def plain(problem: Problem) -> Pilot:
     size = problem.model.size
     near = np.random.default_rng(1).uniform(-0.1, 0.1, size)
     return Pilot(near, (), lambda most: list(np.random.default_rng(0).uniform(-2, 2, (most, size))))
+
+
+def from_prior(problem: Problem) -> Pilot:
+    """For a model with no likelihood: draws from its prior as the starts, and the rows' own spread as the scale."""
+    draws, y = problem.prior_draws, problem.y[0]
+    assert draws is not None
+    spreads = [scales.spread(column, problem.frequency) for column in y.reshape(len(y), -1).T * 1.0]
+    return Pilot(draws[0], (np.reshape(spreads, y.shape[1:]),), lambda most: list(draws[1 : 1 + most]))
+
+
+def best_first(objective: Objective, pilot: Pilot) -> Pilot:
+    """The same starts, as many as are cheap to score, in order of their height."""
+    starts = np.array([pilot.start, *pilot.others(int(np.clip(2**24 // objective.cost, 8, 256)) - 1)])
+    heights = in_blocks(lambda block: _heights(objective, block), starts, 8)
+    starts = starts[np.argsort(-np.nan_to_num(heights, nan=-np.inf), kind="stable")]
+    return Pilot(starts[0], pilot.scales, lambda most: list(starts[1 : 1 + most]))
 
 
 def highest_peak(objective: Objective, pilot: Pilot) -> Mode:
@@ -79,6 +97,11 @@ def finite_start(objective: Objective, pilot: Pilot) -> np.ndarray:
 def row_losses(objective: Objective, theta: Array) -> tuple[Array, Array]:
     """Each row's loss at one point, and the log density there."""
     return objective.losses(theta), objective(theta)
+
+
+@compiled
+def _heights(objective: Objective, theta: Array) -> Array:
+    return jax.vmap(objective)(theta)
 
 
 def _trimmed_fits(problem: Problem, objective: Objective, mode: Mode) -> list[np.ndarray]:

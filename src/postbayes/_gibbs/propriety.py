@@ -14,13 +14,15 @@ from postbayes._distributions import (
 )
 from postbayes._engines import modes
 from postbayes._errors import FitError, listing
-from postbayes._gibbs.objective import has_useful_mode
+from postbayes._gibbs.objective import Objective, has_useful_mode
 from postbayes._gibbs.pilots import row_losses
+from postbayes._gibbs.simulation.runs import Simulations
 from postbayes._gibbs.task import Task
 from postbayes._models.problem import Model, Site
 from postbayes._runtime.compiling import compiled
 from postbayes._runtime.parallel import in_blocks
 from postbayes.losses._density import Beta, PowerLoss
+from postbayes.losses._simulated import simulated_score
 
 
 def check_start(task: Task, start: np.ndarray) -> None:
@@ -77,6 +79,19 @@ def check_spikes(task: Task, theta: np.ndarray) -> None:
             "is ruled by the few rows in it. The fit is biased and its intervals are too narrow. Use a smaller "
             "power, or Gibbs(losses.Log())."
         )
+
+
+def check_draws(task: Task, objective: Objective, theta: np.ndarray) -> None:
+    """Pass on the loss's own doubts at the draws, and refuse a simulator that fails beside them."""
+    typical = theta[:: max(1, len(theta) // 512)]
+    typical = typical if objective.warp is None else objective.warp(typical)
+    for doubt in objective.scorer.doubts(objective.model, typical):
+        task.run.record.warn(doubt)
+    if score := simulated_score(objective.scorer):
+        # A sampler rejects a point where the loss is NaN, which would cut the posterior off silently.
+        around = 2 * typical[:64] - typical.mean(axis=0)
+        if failed := [each for each in around if np.isnan(row_losses(task.objective, each)[1])]:
+            raise Simulations(task.problem, score).failure(failed[0])
 
 
 def check_separation(task: Task, theta: np.ndarray) -> None:

@@ -62,7 +62,7 @@ class Draws:
 
 def draw(task: Task, objective: Objective, landscape: Landscape, start: np.ndarray, count: int) -> Draws:
     """Take the cheapest engine that suits the landscape and mixes well, or else the one that the user chose."""
-    run, peaks, each = task.run, landscape.peaks, max(8, -(-count // CHAINS))
+    run, peaks, each = task.run, landscape.peaks, chain_length(count)
     is_auto, has_several = run.engine == "auto", len(peaks) > 1 or landscape.plateau is not None
     if (run.engine == "independence" and not peaks) or (run.engine == "smc" and not (peaks or has_several)):
         raise FitError(
@@ -70,24 +70,24 @@ def draw(task: Task, objective: Objective, landscape: Landscape, start: np.ndarr
         )
 
     if is_auto and (sample := conjugate.sample(task, objective, each)):
-        return _diagnosed(task, sample)
+        return diagnosed(task, sample)
     if run.engine == "smc" or (is_auto and has_several and start.size <= _MOST_SMC_COORDINATES):
         if len(peaks) > 1:
             run.record.note(f"The posterior has {len(peaks)} modes or more, and the draws weigh them all.")
-        return _diagnosed(task, smc.sample(objective, _mixture(landscape), each, run.rng, run.progress))
+        return diagnosed(task, smc.sample(objective, _mixture(landscape), each, run.rng, run.progress))
     if has_several:
         remedy = ", and there are too many parameters for SMC." if is_auto else '. Use "smc".'
         run.record.warn(f"The posterior has mass in separate regions, which this engine cannot weigh{remedy}")
 
     if run.engine == "independence" or (is_auto and peaks and not has_several):
         sample = independence.sample(objective, peaks[0], each, run.rng, run.progress, insist=not is_auto)
-        if sample and ((found := _diagnosed(task, sample)).mixes_well(1.01) or not is_auto):
+        if sample and ((found := diagnosed(task, sample)).mixes_well(1.01) or not is_auto):
             return found
 
     def by_nuts(around: list[Mode]) -> Draws:
         starts = _chain_starts(task, objective, around, start)
         covariance = around[0].root @ around[0].root.T if around else None
-        return _diagnosed(task, nuts.sample(objective, starts, covariance, each, run.rng, run.progress))
+        return diagnosed(task, nuts.sample(objective, starts, covariance, each, run.rng, run.progress))
 
     found = by_nuts(peaks)
     if len(peaks) == 1 and found.has_failed and not found.mixes_well(1.05):
@@ -96,9 +96,15 @@ def draw(task: Task, objective: Objective, landscape: Landscape, start: np.ndarr
     return found
 
 
+def chain_length(count: int) -> int:
+    """How many draws each chain takes, for so many in all."""
+    return max(8, -(-count // CHAINS))
+
+
 def report(task: Task, draws: Draws) -> None:
     """Record the engine, and warn if it did not converge."""
-    record, table = task.run.record, draws.diagnostics
+    record, table, enough = task.run.record, draws.diagnostics, task.run.enough
+    fair, good = 1 + 8 / enough, 1 + 4 / enough
     record.choose(engine=draws.sample.engine, chains=CHAINS, sampler=draws.sample.statistics)
     for doubt in draws.sample.doubts:
         record.warn(doubt)
@@ -107,20 +113,24 @@ def report(task: Task, draws: Draws) -> None:
         record.warn(
             f"The sampler failed: a chain never moved in {task.names(stuck)}. Do not use these draws."
         )
-    elif draws.least_ess < 400 or draws.worst_r_hat > 1.02:
-        slow = table.query("r_hat > 1.02 or ess_bulk < 400 or ess_tail < 400", engine="python").index
+    elif draws.least_ess < enough or draws.worst_r_hat > fair:
+        slow = table.index[
+            (table["r_hat"] > fair) | (table["ess_bulk"] < enough) | (table["ess_tail"] < enough)
+        ]
         finding, advice = "The sampler mixed slowly", "Ask for more draws."
-        if draws.mixes_well(1.02):
+        if draws.mixes_well(fair):
             finding = "There are too few draws"
         elif draws.has_failed:
             finding = "The sampler did not converge"
             advice = "Do not rely on these draws: the posterior may have several modes, or be improper."
         record.warn(
             f"{finding} for {listing(slow, 4)}: the smallest effective sample size is {draws.least_ess:.0f} "
-            f"(400 is needed) and the largest R-hat {draws.worst_r_hat:.3f}. {advice}"
+            f"({enough} is needed) and the largest R-hat {draws.worst_r_hat:.3f}. {advice}"
         )
-    elif draws.worst_r_hat > 1.01:
-        record.note(f"The largest R-hat is {draws.worst_r_hat:.3f}; more draws would bring it below 1.01.")
+    elif draws.worst_r_hat > good:
+        record.note(
+            f"The largest R-hat is {draws.worst_r_hat:.3f}; more draws would bring it below {good:g}."
+        )
 
 
 def _mixture(landscape: Landscape) -> smc.Mixture:
@@ -150,7 +160,8 @@ def _chain_starts(task: Task, objective: Objective, peaks: list[Mode], start: np
     raise FitError("The posterior is not finite anywhere near its start.")
 
 
-def _diagnosed(task: Task, sample: Sample) -> Draws:
+def diagnosed(task: Task, sample: Sample) -> Draws:
+    """A sample on the user's scale, with its diagnostics."""
     chains, length, size = sample.theta.shape
     values = named_values(task.problem, sample.theta.reshape(-1, size))
     names, matrix = flattened(values, task.problem.labels)

@@ -10,16 +10,20 @@ import pandas as pd
 from postbayes._engines import modes
 from postbayes._engines.modes import Mode
 from postbayes._errors import ModelError, listing
-from postbayes._gibbs import pilots
+from postbayes._gibbs import pilots, simulation
 from postbayes._gibbs.objective import Objective
+from postbayes._gibbs.simulation.runs import Simulations
 from postbayes._models.problem import Pilot, Problem
 from postbayes._runtime.compiling import TRACING
 from postbayes._runtime.freezing import inputs_read
 from postbayes._runtime.progress import Progress
 from postbayes._runtime.record import Record
 from postbayes.losses._base import Loss, Scorer, SiteScorer
+from postbayes.losses._custom import Custom
 from postbayes.losses._density import Log, PowerLoss
+from postbayes.losses._pooled import PooledScorer
 from postbayes.losses._residual import Hinge, Huber, Quantile, Squared
+from postbayes.losses._simulated import simulated_score
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,7 @@ class Run:
     Attributes:
         draws: How many draws to return in all.
         engine: The engine that the user asked for, or `auto`.
+        enough: The effective sample size below which to warn.
     """
 
     draws: int
@@ -36,17 +41,22 @@ class Run:
     rng: np.random.Generator
     progress: Progress
     record: Record
+    enough: int = 400
 
 
 @dataclass(frozen=True)
 class Task:
-    """A loss bound to a problem, with the posterior at rate 1 and a start."""
+    """A loss bound to a problem, with the posterior at rate 1 and a start.
+
+    A simulated loss also has `noise`: the covariance of its gradient over other choices of the simulations.
+    """
 
     problem: Problem
     loss: Loss
     objective: Objective
     pilot: Pilot
     run: Run
+    noise: np.ndarray | None = None
 
     def climb(self, objective: Objective, start: np.ndarray, *, steps: int = 100) -> Mode:
         """The mode reached from a start, by a method that suits the loss."""
@@ -59,17 +69,41 @@ class Task:
         return listing(self.problem.coordinates[each] for each in coordinates)
 
 
-def prepare(problem: Problem, loss: Loss, run: Run) -> Task:
-    """Bind the loss, and take out of the problem the parameters that it leaves to their prior."""
+def refuse_unassigned(problem: Problem) -> None:
+    """Refuse a model with a factor that the user has called neither prior nor data."""
+    if problem.unassigned:
+        raise ModelError(
+            f"Is the factor {listing(problem.unassigned)} part of the prior, or data that the rate and the loss "
+            f'act on? Say so with fit(..., factors={{"{problem.unassigned[0]}": "prior"}}) or "data".'
+        )
+
+
+def prepare(problem: Problem, loss: Loss, run: Run, *, rate: float | None = None) -> Task:
+    """Bind the loss, and take out of the problem the parameters that it leaves to their prior.
+
+    A fixed `rate` tells a simulated loss how wide the posterior is. The task itself is at rate 1.
+    """
 
     @functools.cache
+    def searched() -> Pilot:
+        return pilots.robust(problem) if problem.has_density else pilots.from_prior(problem)
+
     def robust() -> Pilot:
-        pilot = problem.pilot or pilots.robust(problem)
+        pilot = problem.pilot or searched()
         return replace(pilot, scales=problem.held_scales or pilot.scales)
 
     scorer = loss._bind(problem, lambda: robust().scales)
     run.record.choose(loss=repr(loss), **scorer.choices)
-    if isinstance(scorer, SiteScorer):
+    if score := simulated_score(scorer):
+        # A saved fit must find the same keys again, so it cannot borrow its start from the file.
+        start = problem.pilot if problem.pilot and problem.standardised else searched()
+        start = replace(start, scales=robust().scales)
+        found = simulation.settle(Simulations(problem, score), start, rate, run.progress, run.record)
+        return Task(problem, loss, Objective.of(problem, found.scorer), found.pilot, run, found.noise)
+    if not problem.has_density:
+        problem = _with_rows_of(scorer, problem) if isinstance(loss, Custom) else problem
+        pilot = pilots.best_first(Objective.of(problem, scorer), searched())
+    elif isinstance(scorer, SiteScorer | PooledScorer):
         pilot = problem.pilot or (pilots.plain(problem) if isinstance(loss, Log) else robust())
     else:
         problem = _with_rows_of(scorer, problem)

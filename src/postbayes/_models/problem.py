@@ -15,6 +15,9 @@ from numpyro.distributions import Distribution
 Blocks = dict[str, Any]
 """Arrays by name."""
 
+EXISTS = "the density exists"
+"""The key of a log prior that is −∞ where the rows have no distribution, and 0 elsewhere."""
+
 
 class Site(NamedTuple):
     """Observed rows, and their distribution, whose parameters broadcast against them."""
@@ -191,9 +194,10 @@ class Problem:
         opaque: The values whose single elements mean nothing, as a network's weights. Such a posterior has
             countless modes.
         only: `simulates` or `unnormalised`, if that is all that the rows' distribution offers.
-        prior_draws: Gives so many fixed draws of the vector from the prior, where no likelihood can find a start.
+        prior_draws: Fixed draws of the vector from the prior, where no likelihood can find a start.
         simulate_on_host: For a simulator that cannot be compiled, maps `State.values` and keys, shaped
             (count, 2), to one observation for each key.
+        bound_from: The model, data and options that `bind` was given, to bind it to more rows.
     """
 
     model: Model
@@ -224,8 +228,9 @@ class Problem:
     conjugate: ConjugateForm | None = None
     opaque: tuple[str, ...] = ()
     only: Literal["simulates", "unnormalised"] | None = None
-    prior_draws: Callable[[int], np.ndarray] | None = None
+    prior_draws: np.ndarray | None = None
     simulate_on_host: Callable[[Blocks, np.ndarray], np.ndarray] | None = None
+    bound_from: tuple[Any, Any, RowOptions] | None = None
 
     @property
     def has_density(self) -> bool:
@@ -256,6 +261,7 @@ class Problem:
             name=lambda found: self.name({key: each for key, each in found.items() if key not in values}),
             improper=tuple(name for name in self.improper if name not in blocks),
             pilot=None,
+            prior_draws=None if self.prior_draws is None else self.prior_draws[:, kept],
         )
         return smaller, kept
 

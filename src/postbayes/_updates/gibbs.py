@@ -5,20 +5,29 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from postbayes._errors import ModelError, listing
+from postbayes._errors import ModelError
 from postbayes._gibbs import landscape, propriety, sampling, shape
-from postbayes._gibbs.objective import has_useful_mode
-from postbayes._gibbs.task import Run, Task, prepare
+from postbayes._gibbs.objective import Objective, has_useful_mode
+from postbayes._gibbs.quadratic import Quadratic
+from postbayes._gibbs.task import Run, Task, prepare, refuse_unassigned
 from postbayes._gibbs.values import row_weights
 from postbayes._models.problem import Problem
 from postbayes._updates.base import Fitted, Outcome, Predicts, Update
 from postbayes._updates.powers import choose_power
-from postbayes.losses._base import Loss, number
+from postbayes.losses._base import Loss, number, without_likelihood
 from postbayes.losses._custom import Custom
 from postbayes.losses._density import Beta, Log, PowerLoss
+from postbayes.losses._distances import MMD
 from postbayes.losses._residual import Hinge
+from postbayes.losses._score_matching import ScoreMatching
+from postbayes.losses._stein import Stein
 from postbayes.rates._base import Calibration, Rate
 from postbayes.rates._default import Default, rate_at_model
+from postbayes.rates._sandwich import Sandwich
+
+_MOST_STEIN_ROWS = 5000
+
+_Drawn = tuple[Calibration, Objective, landscape.Landscape, sampling.Draws]
 
 
 @dataclass(frozen=True)
@@ -26,6 +35,8 @@ class Bayes(Update):
     r"""The ordinary posterior, $\propto p(y \mid \theta)\, \pi(\theta)$."""
 
     def _run(self, problem: Problem, run: Run) -> Outcome:
+        if not problem.has_density:
+            raise without_likelihood("Bayes()", problem)
         return _gibbs(problem, Log(), 1.0, run)
 
 
@@ -44,6 +55,8 @@ class Power(Update):
         object.__setattr__(self, "rate", _checked_rate("Power", self.rate))
 
     def _run(self, problem: Problem, run: Run) -> Outcome:
+        if not problem.has_density:
+            raise without_likelihood("Power", problem)
         return _gibbs(problem, Log(), self.rate, run)
 
 
@@ -90,10 +103,29 @@ class Robust(Update):
     It is `Gibbs(losses.Beta(0.25))`: the beta loss in the unit of a robust residual scale, calibrated by the
     sandwich at the mode reached from a high-breakdown start. It describes the bulk of the rows and not their
     mean, so it warns when the data look skewed or overdispersed rather than contaminated.
+
+    The beta loss needs a likelihood. So a `Simulator` gets `losses.MMD()` instead, and an `Unnormalised` model
+    `losses.Stein()`, or beyond 5,000 rows `losses.ScoreMatching()`.
     """
 
     def _run(self, problem: Problem, run: Run) -> Outcome:
-        return _gibbs(problem, Beta(0.25), Default(), run, check_shape=True)
+        if problem.has_density:
+            return _gibbs(problem, Beta(0.25), Default(), run, check_shape=True)
+        loss = _robust_without_likelihood(problem)
+        run.record.note(f"The model has no likelihood, so Robust() uses the loss {loss!r}.")
+        return _gibbs(problem, loss, Default(), run)
+
+
+def _robust_without_likelihood(problem: Problem) -> Loss:
+    if problem.only == "simulates":
+        return MMD()
+    if problem.y[0].dtype.kind == "i":
+        raise ModelError(
+            "Robust() has no loss for a discrete Unnormalised model: DiscreteFisher, the one that needs no "
+            "constant, does not resist outliers. Use Gibbs(losses.DiscreteFisher()) for calibrated intervals. To "
+            "resist outliers, write a Simulator, or normalise the density in a NumPyro model."
+        )
+    return Stein() if problem.count <= _MOST_STEIN_ROWS else ScoreMatching()
 
 
 def _checked_rate(owner: str, rate: object) -> float | Rate:
@@ -110,36 +142,16 @@ def _gibbs(
             "Flow() or Ensemble(); to resist outliers, Variational(losses.Beta(), rate=1). For a linear model, "
             "use the formula alone."
         )
-    if problem.unassigned and not (isinstance(loss, Log) and rate == 1):
-        raise ModelError(
-            f"Is the factor {listing(problem.unassigned)} part of the prior, or data that the rate and the loss "
-            f'act on? Say so with fit(..., factors={{"{problem.unassigned[0]}": "prior"}}) or "data".'
-        )
+    if not (isinstance(loss, Log) and rate == 1):
+        refuse_unassigned(problem)
     run.progress.stage("Finding a start")
     if isinstance(loss, PowerLoss) and isinstance(loss.power, str):
         task = choose_power(problem, loss, rate if isinstance(rate, float) else 1.0, run)
     else:
-        task = prepare(problem, loss, run)
-    start = task.pilot.start
-    propriety.check_start(task, start)
-    propriety.check_integrals(task, start[None])
-    is_proper = not loss.bounded or propriety.is_proper(task, start)
-
-    run.progress.stage("Calibrating")
-    calibration = rate._calibrate(task) if isinstance(rate, Rate) else _fixed(task, rate)
-    objective, start = calibration.applied_to(task.objective), calibration.start
-    if not has_useful_mode(task.problem):
-        found = landscape.Landscape([])
-    elif loss.bounded and (calibration.is_local or not is_proper):
-        objective, found = landscape.basin(task, objective, start)
-    elif calibration.warp is not None:
-        found = landscape.Landscape([mode] if (mode := task.climb(objective, start)).is_peak else [])
-    else:
-        propriety.check_separation(task, start)
-        found = landscape.whole(task, objective, start)
-
-    draws = sampling.draw(task, objective, found, start, run.draws)
+        task = prepare(problem, loss, run, rate=rate if isinstance(rate, float) else None)
+    calibration, objective, found, draws = _closed_form(task, rate) or _sampled(task, rate)
     sampling.report(task, draws)
+    propriety.check_draws(task, objective, draws.theta)
     landscape.check_fence(task, objective, draws.theta)
     propriety.check_integrals(task, draws.theta[:: max(1, len(draws.theta) // 3)])
 
@@ -159,9 +171,44 @@ def _gibbs(
         diagnostics=draws.diagnostics,
         weights=pd.Series(weights[present], task.problem.index[present], name="weight"),
         rate=float(calibration.rate),
-        predicts=_predicts(task),
+        predicts=predicts(task),
         fitted=Fitted(task, objective, draws.theta[:count], peak),
     )
+
+
+def _sampled(task: Task, rate: float | Rate) -> _Drawn:
+    loss, start = task.loss, task.pilot.start
+    propriety.check_start(task, start)
+    propriety.check_integrals(task, start[None])
+    is_proper = not loss.bounded or propriety.is_proper(task, start)
+
+    calibration = _calibrated(task, rate)
+    objective, start = calibration.applied_to(task.objective), calibration.start
+    if not has_useful_mode(task.problem):
+        found = landscape.Landscape([])
+    elif loss.bounded and (calibration.is_local or not is_proper):
+        objective, found = landscape.basin(task, objective, start)
+    elif calibration.warp is not None:
+        found = landscape.Landscape([mode] if (mode := task.climb(objective, start)).is_peak else [])
+    else:
+        propriety.check_separation(task, start)
+        found = landscape.whole(task, objective, start)
+    return calibration, objective, found, sampling.draw(task, objective, found, start, task.run.draws)
+
+
+def _closed_form(task: Task, rate: float | Rate) -> _Drawn | None:
+    """Independent draws, if the loss is quadratic and the prior Gaussian."""
+    if task.run.engine != "auto" or (form := Quadratic.of(task)) is None:
+        return None
+    calibration = _calibrated(form.condensed() if isinstance(rate, Default | Sandwich) else task, rate)
+    objective = calibration.applied_to(task.objective)
+    sample = form.sample(objective, sampling.chain_length(task.run.draws))
+    return sample and (calibration, objective, landscape.Landscape([]), sampling.diagnosed(task, sample))
+
+
+def _calibrated(task: Task, rate: float | Rate) -> Calibration:
+    task.run.progress.stage("Calibrating")
+    return rate._calibrate(task) if isinstance(rate, Rate) else _fixed(task, rate)
 
 
 def _fixed(task: Task, rate: float) -> Calibration:
@@ -182,7 +229,8 @@ def _fixed(task: Task, rate: float) -> Calibration:
     return Calibration(rate, task.pilot.start)
 
 
-def _predicts(task: Task) -> Predicts:
+def predicts(task: Task) -> Predicts:
+    """What a fit of this task can predict."""
     if task.loss.predictive and not task.problem.model.fixed:
         return "response"
     return "decision" if isinstance(task.loss, Hinge) else "centre"

@@ -16,7 +16,7 @@ from postbayes._particles.ensemble import ensemble
 from postbayes._particles.flow import Coupling, flow
 from postbayes._particles.mixtures import KernelMixture, LogMixture
 from postbayes._updates.base import Fitted, Outcome, Update
-from postbayes._updates.gibbs import _predicts
+from postbayes._updates.gibbs import predicts
 from postbayes._variational.rate import checked_rate, resolved_rate
 from postbayes.losses._base import Loss, number
 from postbayes.losses._density import Log
@@ -229,6 +229,6 @@ def _outcome(task: Task, objective: Objective, theta: np.ndarray, *, is_gibbs: b
         diagnostics=pd.DataFrame(),
         weights=pd.Series(weights[present], problem.index[present], name="weight"),
         rate=float(objective.rate),
-        predicts=_predicts(task),
+        predicts=predicts(task),
         fitted=Fitted(task, objective, theta, None, is_gibbs=is_gibbs),
     )

@@ -7,13 +7,13 @@ import numpy as np
 import pandas as pd
 
 from postbayes._engines.target import log_densities
-from postbayes._errors import ModelError, listing, suggestion
+from postbayes._errors import ModelError, suggestion
 from postbayes._gibbs import propriety
-from postbayes._gibbs.task import Run, Task, prepare
+from postbayes._gibbs.task import Run, Task, prepare, refuse_unassigned
 from postbayes._gibbs.values import named_values, row_weights
 from postbayes._models.problem import Problem
 from postbayes._updates.base import Fitted, Outcome, Update
-from postbayes._updates.gibbs import _predicts
+from postbayes._updates.gibbs import predicts
 from postbayes._variational import quality
 from postbayes._variational.guides import GUIDES
 from postbayes._variational.rate import checked_rate, resolved_rate
@@ -109,7 +109,7 @@ class Variational(Update):
         divergence = self.divergence._simplest()
         self._check_problem(problem, divergence, run)
         run.progress.stage("Finding a start")
-        task = prepare(problem, self.loss, run)
+        task = prepare(problem, self.loss, run, rate=self.rate if isinstance(self.rate, float) else None)
         settings = Settings(self.guide, self.rank, self.predictive, self.batch, self.steps)
         check_suits(task, settings)
         if not problem.opaque:
@@ -134,7 +134,7 @@ class Variational(Update):
             diagnostics=pd.DataFrame(),
             weights=pd.Series(weights[present], task.problem.index[present], name="weight"),
             rate=rate,
-            predicts=_predicts(task),
+            predicts=predicts(task),
             fitted=Fitted(task, objective, theta, found.peak and found.peak.theta, is_gibbs=False),
         )
 
@@ -144,11 +144,8 @@ class Variational(Update):
                 f'engine="{run.engine}" chooses a sampler, and Variational uses none. Leave it out.'
             )
         is_plain = isinstance(self.loss, Log) and isinstance(divergence, KL) and not self.predictive
-        if problem.unassigned and not (is_plain and self.rate in (None, 1)):
-            raise ModelError(
-                f"Is the factor {listing(problem.unassigned)} part of the prior, which the divergence reads, or "
-                f'data? Say so with fit(..., factors={{"{problem.unassigned[0]}": "prior"}}) or "data".'
-            )
+        if not (is_plain and self.rate in (None, 1)):
+            refuse_unassigned(problem)
 
     def _describe(self, task: Task, found: Found, rate: float) -> None:
         record, solution = task.run.record, found.solution
@@ -167,8 +164,7 @@ class Variational(Update):
 
 def _check_draws(task: Task, theta: np.ndarray, mean: np.ndarray) -> None:
     """Pass on the loss's own doubts, and look for draws at which it is undefined."""
-    for doubt in task.objective.scorer.doubts(task.problem.model, mean):
-        task.run.record.warn(doubt)
+    propriety.check_draws(task, task.objective, theta)
     if task.problem.opaque:
         return
     propriety.check_integrals(task, mean[None])

@@ -183,6 +183,13 @@ def number(
     raise ModelError(f"{owner}: {name} must be a number {wanted}, not {value!r}.")
 
 
+def whole_number(owner: str, name: str, value: Any, least: int) -> int:
+    """A setting that counts something."""
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+        raise ModelError(f"{owner}: {name} must be a whole number of {least} or more, not {value!r}.")
+    return int(value)
+
+
 def call_text(settings: Any) -> str:
     """The call that makes an object of settings, such as `Beta(power=0.25)`, leaving out those that are None."""
     values = {each.name: getattr(settings, each.name) for each in dataclasses.fields(settings)}

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from numpyro.distributions import Distribution, Unit
 
 from postbayes._distributions import log_density, log_peak, log_power_integral
+from postbayes._distributions.beta_score import SLIGHT_POWER, beta_score, soft_log
 from postbayes._errors import ModelError
 from postbayes._models.problem import Problem
 from postbayes.losses._base import Loss, Scales, Scorer, number
@@ -38,17 +39,13 @@ class PowerLoss(LossWithUnit):
             raise ModelError(f'{name}: power must be a number, "efficiency" or "hyvarinen", not {power!r}.')
         self.power = power if isinstance(power, str) else number(name, "power", power, 0, 2, closed=True)
         self.unit = checked_unit(type(self).__name__, unit)
-        self._is_slight = not isinstance(self.power, str) and self.power < 0.01
+        self._is_slight = not isinstance(self.power, str) and self.power < SLIGHT_POWER
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.power!r}{'' if self.unit is None else f', unit={self.unit!r}'})"
 
     def weights(self, distribution: Distribution, y: Array) -> Array:
         return jnp.minimum(1, jnp.exp(self.power * (log_density(distribution, y) - log_peak(distribution))))
-
-    def _soft_log(self, power: Array, log_p: Array) -> Array:
-        """(p^b − 1)/b. `expm1` is twice as slow as `exp`, so it is kept for powers at which `exp` would cancel."""
-        return (jnp.expm1(power * log_p) if self._is_slight else jnp.exp(power * log_p) - 1) * (1 / power)
 
     def _in_unit(self, distribution: Distribution, y: Array) -> tuple[Array, Array, Array]:
         """The power, the log density and the log of the integral of its power, measured in the unit."""
@@ -91,7 +88,7 @@ class Beta(PowerLoss):
 
     def __call__(self, distribution: Distribution, y: Array) -> Array:
         power, log_p, log_integral = self._in_unit(distribution, y)
-        return jnp.expm1(log_integral) / (1 + power) - self._soft_log(power, log_p)
+        return -beta_score(power, log_p, log_integral, slight=self._is_slight)
 
 
 class Gamma(PowerLoss):
@@ -109,4 +106,4 @@ class Gamma(PowerLoss):
 
     def __call__(self, distribution: Distribution, y: Array) -> Array:
         power, log_p, log_integral = self._in_unit(distribution, y)
-        return -self._soft_log(power, log_p - log_integral / (1 + power))
+        return -soft_log(power, log_p - log_integral / (1 + power), slight=self._is_slight)

@@ -1,7 +1,7 @@
 """Kernel and energy scores, estimated without bias from simulations at fixed keys."""
 
 import math
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import equinox as eqx
 import jax
@@ -55,13 +55,22 @@ class SimulatedScore(Loss):
     distance: Distance
     keys: Any
     is_shared: bool = eqx.field(static=True)
-    bounded: ClassVar[bool] = True
 
     def __call__(self, distribution: Distribution, y: Array) -> Array:
         return self.score(self._simulations(distribution, y), y, distribution.event_shape)
 
     def weights(self, distribution: Distribution, y: Array) -> Array:
         return self.belief(self._simulations(distribution, y), y, distribution.event_shape)
+
+    @property
+    def bandwidth(self) -> Any:
+        """The kernel's, if there is one."""
+        return self.distance.scale if self.distance.kind == "kernel" else None
+
+    @property
+    def unit(self) -> Any:
+        """The energy score's."""
+        return self.distance.scale if self.distance.kind == "energy" else None
 
     def simulate(self, distribution: Distribution, y: Array, keys: Array) -> Array:
         """For each key, one observation if the rows share them, and otherwise one for every row."""

@@ -9,9 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from numpyro.distributions import Distribution, Unit
+from numpyro.distributions import Distribution, ExpandedDistribution, Unit
 
 from postbayes._distributions import is_discrete, log_density, unwrap
+from postbayes._distributions.partial import Unscaled
+from postbayes._distributions.structure import innermost
 from postbayes._errors import DataError, ModelError
 from postbayes._models import scales
 from postbayes._models.problem import Model, Problem, Site
@@ -107,6 +109,27 @@ def per_coordinate(name: str, value: np.ndarray, event: tuple[int, ...]) -> np.n
     return value
 
 
+def fixed_bounds(site: Observed, loss: object) -> tuple[float, float]:
+    """The ends of the support, which must be the same for every coordinate and at any parameters."""
+    supports = [innermost(each).support for each in site.examples]
+    supports = [getattr(each, "base_constraint", each) for each in supports]
+    low = np.unique([getattr(each, "lower_bound", -math.inf) for each in supports])
+    high = np.unique([getattr(each, "upper_bound", math.inf) for each in supports])
+    if low.size > 1 or high.size > 1:
+        raise ModelError(
+            f"{loss!r} needs one fixed support, and this one depends on the parameters or differs between "
+            "coordinates. Use losses.MMD() or losses.Beta()."
+        )
+    return float(low[0]), float(high[0])
+
+
+def log_shape(distribution: Distribution, y: Array) -> Array:
+    """The log density, which lacks its constant if the distribution does."""
+    return (
+        distribution.log_unscaled(y) if isinstance(distribution, Unscaled) else log_density(distribution, y)
+    )
+
+
 def filled(loss: T, **values: Any) -> T:
     """A copy of a loss with these fields set."""
     clone = copy.copy(loss)
@@ -118,24 +141,36 @@ def filled(loss: T, **values: Any) -> T:
 def first_row(distribution: Distribution) -> Distribution:
     """The distribution of the first row. `Observed.is_alike` vouches for it."""
     inner = unwrap(distribution)
-    return _without_rows(inner, inner.batch_shape) if inner.batch_shape else inner
+    return _picked(inner, inner.batch_shape, (0,) * len(inner.batch_shape)) if inner.batch_shape else inner
 
 
-def _without_rows(value: Any, rows: tuple[int, ...]) -> Any:
-    if not isinstance(value, Distribution):
-        return jax.tree.map(lambda leaf: _first(leaf, rows), value, is_leaf=_is_distribution)
-    clone = copy.copy(value)
-    for name in set(value.gather_pytree_data_fields()) & set(vars(value)):
-        vars(clone)[name] = _without_rows(vars(value)[name], rows)
-    if _spans(value.batch_shape, rows):
-        vars(clone)["_batch_shape"] = value.batch_shape[len(rows) :]
-    return clone
+def row_at(site: Site, position: Array) -> Distribution:
+    """The distribution of one of a site's rows."""
+    inner = unwrap(site.distribution)
+    if not (rows := inner.batch_shape):
+        return inner
+    return _picked(inner, rows, jnp.unravel_index(position, site.shape)[-len(rows) :])
 
 
-def _first(leaf: Any, rows: tuple[int, ...]) -> Any:
-    if isinstance(leaf, Distribution):
-        return _without_rows(leaf, rows)
-    return leaf[(0,) * len(rows)] if _spans(getattr(leaf, "shape", ()), rows) else leaf
+def _picked(value: Any, rows: tuple[int, ...], at: tuple[Any, ...]) -> Any:
+    """A distribution, or any part of one, at this index of its leading axes."""
+    if isinstance(value, ExpandedDistribution):
+        inner = value.base_dist
+        has_rows = len(inner.batch_shape) == len(value.batch_shape)
+        return (_picked(inner, rows, at) if has_rows else inner).expand(value.batch_shape[len(rows) :])
+    if isinstance(value, Distribution):
+        clone = copy.copy(value)
+        for name in set(value.gather_pytree_data_fields()) & set(vars(value)):
+            parts = vars(value)[name]
+            vars(clone)[name] = jax.tree.map(
+                lambda part: _picked(part, rows, at), parts, is_leaf=_is_distribution
+            )
+        if _spans(value.batch_shape, rows):
+            vars(clone)["_batch_shape"] = value.batch_shape[len(rows) :]
+        return clone
+    if not _spans(shape := getattr(value, "shape", ()), rows):
+        return value
+    return value[tuple(0 if length == 1 else index for length, index in zip(shape, at, strict=False))]
 
 
 def _spans(shape: tuple[int, ...], rows: tuple[int, ...]) -> bool:

@@ -80,6 +80,8 @@ class Rate:
         units = Units.of(task.problem)
         if units.count * task.problem.model.size > _MOST_GRADIENTS:
             raise RefusedError(self, f"the gradients of {plural(units.count, units.noun)} would fill memory")
+        if not (task.loss.smooth or task.loss._is_sum):
+            raise RefusedError(self, f"the kinks of {task.loss!r} hide its rows' gradients")
         mode = minimiser(task, self) if task.loss.smooth else curvature_from_draws(task, self)[0]
         back = np.linalg.inv(to_users(task.problem, mode.theta))
         gradients = units.totals(row_derivatives(task.objective, mode.theta, back)[0].T).T

@@ -30,7 +30,8 @@ class Default(Rate):
             return Sandwich()._calibrate(task)
         except RefusedError as refusal:
             reason = refusal.reason
-        if not isinstance(task.objective.scorer, SiteScorer) or isinstance(task.loss, Hinge):
+        is_exact = task.problem.has_density and task.noise is None
+        if not (isinstance(task.objective.scorer, SiteScorer) and is_exact) or isinstance(task.loss, Hinge):
             raise FitError(f"{task.loss!r} cannot be calibrated, since {reason}. Give a number as the rate.")
 
         start = task.pilot.start

@@ -37,6 +37,7 @@ class LeaveOneOut(Rate):
             object.__setattr__(self, "grid", _search.checked_grid("LeaveOneOut", "grid", self.grid))
 
     def _check_loss(self, loss: Loss) -> None:
+        _search.require_sum(self, loss)
         if not loss.predictive:
             raise ModelError(
                 f"LeaveOneOut scores a predictive density, and {loss!r} fits none. rates.SafeBayes() scores "
@@ -45,6 +46,8 @@ class LeaveOneOut(Rate):
 
     def _calibrate(self, task: Task) -> Calibration:
         units, record = Units.of(task.problem), task.run.record
+        if not task.problem.has_density:
+            raise RefusedError(self, "it scores a predictive density, and the model has none")
         if task.problem.model.fixed:
             raise RefusedError(
                 self, f"{task.loss!r} leaves part of the distribution out", "Use rates.SafeBayes()"

@@ -58,6 +58,7 @@ class SafeBayes(Rate):
             object.__setattr__(self, "skip", _search.checked_count("SafeBayes", "skip", self.skip, 0))
 
     def _check_loss(self, loss: Loss) -> None:
+        _search.require_sum(self, loss)
         if loss.bounded:
             raise ModelError(
                 f"SafeBayes learns from the first rows alone, and {loss!r} is flat far from the data, so "
@@ -70,6 +71,8 @@ class SafeBayes(Rate):
             )
 
     def _calibrate(self, task: Task) -> Calibration:
+        if task.noise is not None:
+            raise RefusedError(self, "a simulated loss is made accurate only near the fit to all the rows")
         units, is_log = Units.of(task.problem), isinstance(task.loss, Log)
         if (self.skip or 1) >= units.count:
             raise RefusedError(self, f"{plural(units.count, units.noun)} leave nothing to predict")

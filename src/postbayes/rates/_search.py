@@ -50,6 +50,15 @@ def checked_grid(owner: str, name: str, values: Any, least: int = 2) -> tuple[fl
     return tuple(grid)
 
 
+def require_sum(rule: object, loss: Loss) -> None:
+    """Refuse a loss in which one row has no value of its own."""
+    if not loss._is_sum:
+        raise ModelError(
+            f"{rule!r} scores the rows one at a time, and {loss!r} is no sum over rows. Leave the rate to the "
+            "default, or use rates.Coverage()."
+        )
+
+
 def require_likelihood(rule: object, loss: Loss) -> None:
     """Refuse every loss but the log loss."""
     if not isinstance(loss, Log):

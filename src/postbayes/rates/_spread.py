@@ -21,6 +21,7 @@ from postbayes.losses._base import Loss, SiteScorer
 from postbayes.losses._residual import Quantile, fitted
 from postbayes.rates._curvature import cluster_curvatures, minimiser, row_derivatives
 from postbayes.rates._refusal import RefusedError
+from postbayes.rates._rounded import matched, rounded
 
 _MOST_LEVERAGE = 0.75
 _FEWEST_ROWS = 4
@@ -41,7 +42,11 @@ def measure(task: Task, rule: object, *, corrected: bool) -> tuple[Mode, np.ndar
             )
     if task.loss.smooth:
         mode = minimiser(task, rule)
-        return mode, _smooth_spread(task, mode, corrected), None
+        noise = 0 if task.noise is None else mode.root.T @ task.noise @ mode.root
+        return mode, _smooth_spread(task, mode, corrected) + noise, None
+    if smooth := rounded(task):
+        mode = minimiser(smooth, rule)
+        return matched(task, mode, _smooth_spread(smooth, mode, corrected))
     mode, rate = curvature_from_draws(task, rule)
     return mode, _kinked_spread(task, mode, corrected), rate
 

@@ -1,0 +1,1 @@
+"""A model that can only be simulated."""
