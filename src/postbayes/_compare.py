@@ -10,13 +10,15 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from postbayes import losses
 from postbayes._checks.scores import Scores, scores
 from postbayes._errors import FitWarning, ModelError, plural, suggestion
 from postbayes._fit import check_update, fit, fit_quietly, new_seed
+from postbayes._models.binding import kind_of
 from postbayes._posterior import display
 from postbayes._posterior.posterior import Posterior
 from postbayes._updates.base import Update
-from postbayes._updates.gibbs import Bayes, Robust
+from postbayes._updates.gibbs import Bayes, Gibbs, Robust
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -107,6 +109,16 @@ class Comparison:
         return [lines for lines in [self._scores.remarks, *remarks] if lines]
 
 
+def _usual_updates(model: Any) -> dict[str, Update]:
+    kind = kind_of(model)
+    if kind == "none":
+        raise ModelError("With no model there is no Bayes() to compare with. Name the updates.")
+    pair = {"Simulator": (losses.MMD, losses.Energy), "Unnormalised": (losses.Stein, losses.ScoreMatching)}
+    if kind in pair:
+        return {loss.__name__: Gibbs(loss()) for loss in pair[kind]}
+    return {"Bayes": Bayes(), "Robust": Robust()}
+
+
 def compare(
     model: Any, data: Any = None, updates: Mapping[str, Update] | None = None, **fit_options: Any
 ) -> Comparison:
@@ -115,11 +127,12 @@ def compare(
     Args:
         model: As for `fit`.
         data: As for `fit`.
-        updates: Maps names to updates; by default `{"Bayes": Bayes(), "Robust": Robust()}`.
+        updates: Maps names to updates; by default `{"Bayes": Bayes(), "Robust": Robust()}`. A model with
+            no likelihood gets the two usual losses for its kind.
         **fit_options: Any keyword arguments of `fit`. All the fits share one seed.
     """
     if updates is None:
-        updates = {"Bayes": Bayes(), "Robust": Robust()}
+        updates = _usual_updates(model)
     if not isinstance(updates, Mapping) or not updates:
         raise ModelError(f'updates must be a dict such as {{"robust": Robust()}}, not {updates!r}.')
     for update in updates.values():

@@ -13,10 +13,10 @@ from postbayes._gibbs.values import log_priors
 from postbayes._models.joining import joined_arrays, joined_tables
 from postbayes._models.problem import Problem
 from postbayes._models.rows import per_row
+from postbayes._models.specification import Specification
 from postbayes._posterior.posterior import Posterior
 from postbayes._runtime.compiling import float64
 from postbayes._tables import as_table
-from postbayes.losses._custom import Custom
 
 
 def updated(posterior: Posterior, more: Any, beside: Mapping[str, Any], seed: int) -> Posterior:
@@ -24,9 +24,11 @@ def updated(posterior: Posterior, more: Any, beside: Mapping[str, Any], seed: in
     fitted, source = posterior._fitted("update"), posterior._source
     if source is None or source.update is None:
         raise ModelError(f"update needs {posterior._info['update']} itself. Use load(path, update=...).")
-    if isinstance(fitted.task.loss, Custom) and not fitted.task.loss.per_row:
+    if not (fitted.task.loss._is_sum and getattr(fitted.task.loss, "per_row", True)):
         raise ModelError("update needs a loss that is a sum over rows. Fit all the rows at once instead.")
     problem = fitted.task.problem
+    if isinstance(source.model, Specification) and not source.model._has_formula:
+        more = source.model._private_data(more, source.options)
     is_table = isinstance(source.data, pd.DataFrame)
     if is_table:
         more = as_table(more, columns=list(source.data))

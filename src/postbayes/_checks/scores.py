@@ -9,6 +9,7 @@ import pandas as pd
 from postbayes._errors import ModelError, plural
 from postbayes._gibbs.leave_out import LeftOut
 from postbayes._models.problem import Problem
+from postbayes._posterior import export
 from postbayes._posterior.left_out import left_out
 from postbayes._posterior.posterior import Posterior
 from postbayes._runtime.compiling import float64
@@ -56,6 +57,8 @@ def _row_scores(posterior: Posterior) -> tuple[np.ndarray, list[str]]:
         return found.to_numpy(), []
     if posterior._outcome.predicts != "response":
         raise ModelError(f"{posterior._info['loss']} fits no distribution")
+    if not export.has_densities(posterior):
+        raise ModelError("the model has no likelihood")
     if "kind" in posterior._info:
         raise ModelError("its draws cannot be reweighted to leave a row out")
     fitted = posterior._fitted("A leave-one-out score")

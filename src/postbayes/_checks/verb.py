@@ -1,9 +1,12 @@
 """Run every check on a posterior."""
 
+import pandas as pd
+
 from postbayes._checks import computation, model, networks, prior
 from postbayes._checks.findings import ASSUMPTIONS, Finding, inapplicable
 from postbayes._checks.result import Check
 from postbayes._errors import ModelError
+from postbayes._gibbs.shape import DISCOUNTED
 from postbayes._posterior import display
 from postbayes._posterior.posterior import Posterior
 from postbayes._runtime.compiling import float64
@@ -12,6 +15,12 @@ from postbayes._updates.gibbs import Robust
 _NO_ROWS = "it needs the fitted rows, and this fit was loaded without them: use load(path, data=rows)"
 _NOT_GIBBS = "it reweights draws of prior × exp(−rate × loss), which these are not"
 _NO_PROBLEM = "it is for models with a prior and a likelihood on a few parameters"
+
+
+def _without_density(weights: pd.Series) -> model.Judgement:
+    skipped = [name for name, each in ASSUMPTIONS.items() if each == "A1"]
+    findings = [inapplicable(name, "the model has no likelihood to judge the rows by") for name in skipped]
+    return model.Judgement(findings, weights.index[weights < DISCOUNTED].tolist(), None)
 
 
 def check(posterior: Posterior) -> Check:
@@ -48,6 +57,9 @@ def check(posterior: Posterior) -> Check:
             findings.append(inapplicable("prior sensitivity", "it reads the draws, which cannot be trusted"))
         else:
             findings.append(prior.examine(fitted, posterior._outcome.draws))
-        judgement = (networks if "opaque" in info else model).examine(fitted)
+        if fitted.task.problem.has_density:
+            judgement = (networks if "opaque" in info else model).examine(fitted)
+        else:
+            judgement = _without_density(posterior.weights)
     findings += judgement.findings
     return Check(tuple(findings), tuple(judgement.outliers), judgement.advice, heading, len(info["warnings"]))

@@ -102,8 +102,10 @@ def attributes(posterior: "Posterior") -> dict[str, Any]:
 
 
 def has_densities(posterior: "Posterior") -> bool:
-    """Whether the draws give each row a whole distribution."""
-    return posterior._outcome.predicts == "response"
+    """Whether the draws give each row a density."""
+    return (
+        posterior._outcome.predicts == "response" and posterior._fitted("A density").task.problem.has_density
+    )
 
 
 def by_draw(values: Mapping[str, np.ndarray], chains: int, labels: Mapping[str, Any]) -> xr.Dataset:

@@ -23,6 +23,8 @@ def left_out(fitted: Fitted, **wanted: Any) -> LeftOut:
         ModelError: If even that cannot be done. The message is a clause that says why.
     """
     task, theta = fitted.task, fitted.theta
+    if not task.loss._is_sum or task.noise is not None:
+        raise ModelError(f"{task.loss!r} has no exact term for each row to leave out")
     if fitted.is_gibbs:
         return leave_one_out(task, fitted.objective, theta, **wanted)
     objective, centre = task.objective.but(rate=fitted.objective.rate), theta.mean(axis=0)

@@ -14,6 +14,7 @@ import pandas as pd
 from postbayes._errors import DataError, FitWarning, ModelError, suggestion
 from postbayes._gibbs.values import flattened
 from postbayes._models.problem import Forecast, Predictor
+from postbayes._models.simulator.prediction import SimulatorPredictor
 from postbayes._models.standalone import Standalone
 from postbayes._posterior import coverage, display, prediction
 from postbayes._posterior.conformal import Residuals
@@ -123,6 +124,10 @@ class Posterior:
                 )
             with float64():
                 return alone.predict(new, prob, mean=mean, seed=seed)
+        if (mean or conformal) and isinstance(self._predictor, SimulatorPredictor):
+            raise ModelError(
+                "A Simulator gives only new rows, so it has no mean response or conformal intervals."
+            )
         forecast = self._forecast(new, seed, response=False)
         kind, quantity = prediction.response_kind(forecast), self._outcome.predicts
         if conformal:
@@ -307,6 +312,8 @@ class Posterior:
         fitted = self._outcome.fitted
         if fitted is None or self._outcome.predicts != "response":
             return self._stored_misses
+        if not fitted.task.problem.has_density:
+            return None
         with float64():
             return coverage.misses(fitted)
 

@@ -41,6 +41,8 @@ def expected(posterior: Posterior) -> tuple[str, pd.DataFrame]:
     fitted = posterior._fitted("A plot of the fit")
     problem = fitted.task.problem
     observed = np.concatenate([np.zeros(0), *(np.ravel(each) for each in problem.y)])
+    if not problem.has_density:
+        raise ModelError("The model has no likelihood, so there is no fitted value for each row to plot.")
     if not observed.size or len(observed) < len(problem.index):
         raise ModelError("The model gives no distribution for its rows, so there is no fit to plot.")
     theta = fitted.theta[evenly(len(fitted.theta), int(np.clip(4e6 // len(observed), 40, DRAWS)))]

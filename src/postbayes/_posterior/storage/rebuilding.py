@@ -17,6 +17,7 @@ from postbayes._runtime.compiling import float64
 from postbayes._runtime.progress import Progress
 from postbayes._runtime.record import Record
 from postbayes._updates.base import Fitted
+from postbayes._updates.gibbs import Gibbs
 from postbayes.losses._base import Loss
 
 _WHAT_TO_PASS = {
@@ -104,7 +105,10 @@ class Saved:
         pilot = problem.pilot or replace(pilots.plain(problem), scales=stored["scales"])
         if pilot.scales and len(pilot.scales) != len(problem.y):
             raise self._differs("The model has other observed sites")
-        task = prepare(replace(problem, pilot=pilot), self.loss, run)
+        rate = source.update.rate if isinstance(source.update, Gibbs) else None
+        task = prepare(
+            replace(problem, pilot=pilot), self.loss, run, rate=rate if isinstance(rate, float) else None
+        )
 
         labels, present = self.record["weights"].index, int(np.count_nonzero(task.problem.frequency))
         if present != len(labels):
