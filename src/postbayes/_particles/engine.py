@@ -11,7 +11,6 @@ from postbayes._runtime.progress import Progress, Tick
 
 _SCOUTING = (12, 12, 20)
 _LEAST_MOVES = 64
-_MOST_ROUNDS = 4
 _MOST_STEPS = 64
 _MOST_KEPT = 2**24
 _NETWORK_STEPS = 48
@@ -66,7 +65,7 @@ def scout(swarm: Swarm, progress: Progress) -> np.ndarray:
 
 
 def equilibrium(
-    swarm: Swarm, scouted: np.ndarray, draws: int, progress: Progress, *, rounds: int = _MOST_ROUNDS
+    swarm: Swarm, scouted: np.ndarray, draws: int, progress: Progress, *, rounds: int
 ) -> tuple[Path, np.ndarray]:
     """Follow the swarm for ever longer until its systems agree. Gives the last stretch, and its R-hats."""
     systems, particles, size = swarm.theta.shape

@@ -23,6 +23,8 @@ _DESCENT_STEPS = 200
 _LONG_DESCENT_STEPS = 3000
 _MOST_POLISHED = 300
 _RESTARTS = (0.25, 0.02)
+_ABSURD = 1e10
+"""A start whose loss is this far above that of the model's own is drawn in."""
 
 
 class Member(Target):
@@ -79,7 +81,7 @@ def ensemble(task: Task, objective: Objective, members: int | None, anchored: bo
         )
 
     common = Member(objective, replace(origin, draws=None, doubt=None), origin.draws if anchored else None)
-    theta = _descended(task, common, starts.drawn_in(task, objective, origin.draws), origin)
+    theta = _descended(task, common, starts.drawn_in(task, objective, origin.draws, _ABSURD), origin)
     is_polished = problem.model.size <= _MOST_POLISHED
     record.choose(engine="Adam, then Newton's method" if is_polished else "Adam", members=count)
     if is_polished:
@@ -113,12 +115,14 @@ def _descended(task: Task, common: Member, theta: np.ndarray, origin: Prior) -> 
     for done in np.linspace(0, 1, sizes.size // STRETCH + 1)[1:]:
         reached = np.vstack(list(in_threads(next, descents)))[:count] * spread
         tick(done)
-    return np.where(np.isfinite(log_densities(common.objective, reached))[:, None], reached, theta)
+    # Under a vague prior even these steps can be far too long.
+    before, after = (log_densities(common.objective, each) for each in (theta, reached))
+    return np.where((after > before - 100)[:, None], reached, theta)
 
 
 def _polished(task: Task, common: Member, theta: np.ndarray) -> np.ndarray:
     """Take each member to the bottom. One that is lost on a plateau starts again, nearer the model's start."""
-    tick, home = task.run.progress.stage("Polishing"), task.pilot.start
+    tick, home = task.run.progress.stage("Polishing"), starts.home(task, common.objective)
 
     def polish(index: int) -> tuple[Mode, bool]:
         member: Any = _of(common, index)

@@ -12,7 +12,7 @@ from postbayes._particles import engine, prior, starts, verdicts
 from postbayes._particles.descent import STRETCH, descend, fading
 from postbayes._particles.energy import FlowEnergy, Repulsion
 from postbayes._particles.metric import Metric
-from postbayes._particles.mixtures import MixtureScore
+from postbayes._particles.mixtures import LogMixture, MixtureScore
 from postbayes._particles.swarm import Swarm
 from postbayes._runtime.parallel import in_threads
 
@@ -39,9 +39,7 @@ def flow(task: Task, objective: Objective, coupling: Coupling, particles: int | 
     problem, run = task.problem, task.run
     size, is_network = problem.model.size, bool(problem.opaque)
     is_small = objective.cost * size <= 200_000
-    particles = particles or (
-        8 if is_network else (64 if is_small else 16) // (1 + (is_small and bool(coupling)))
-    )
+    particles = particles or (8 if is_network else 32 if coupling else 64 if is_small else 16)
     runs = 2 if coupling and not is_network else 1
     count, repulsion = runs * particles, None
     if coupling.repulsion:
@@ -66,7 +64,9 @@ def flow(task: Task, objective: Objective, coupling: Coupling, particles: int | 
         scouted = engine.scout(swarm, run.progress)
         if coupling:
             swarm = Swarm(energy, run.rng.permutation(scouted).reshape(shape), swarm.metric, run.rng)
-        path, r_hats = engine.equilibrium(swarm, scouted, run.draws, run.progress)
+        path, r_hats = engine.equilibrium(
+            swarm, scouted, run.draws, run.progress, rounds=3 if coupling else 4
+        )
 
     run.record.choose(
         engine="Langevin flow",
@@ -80,6 +80,8 @@ def flow(task: Task, objective: Objective, coupling: Coupling, particles: int | 
     )
     verdicts.rest(task, path, swarm)
     verdicts.moves(task, path)
+    if isinstance(coupling.mixture, LogMixture):
+        verdicts.memory(task, objective, path)
     if r_hats is None:
         verdicts.trend(task, path)
     else:

@@ -16,6 +16,7 @@ from postbayes._distributions import unwrap
 from postbayes._distributions.structure import innermost
 from postbayes._gibbs.objective import Objective
 from postbayes._models.problem import Site
+from postbayes._runtime.compiling import compiled
 from postbayes.losses._base import SiteScorer, by_row
 from postbayes.losses._simulated import SimulatedScore
 
@@ -33,6 +34,12 @@ class LogMixture(MixtureScore):
 
     def __call__(self, objective: Objective, theta: Array) -> Array:
         return jnp.log(len(theta)) - logsumexp(-jax.vmap(objective.losses)(theta), axis=0)
+
+
+@compiled
+def sharing(objective: Objective, theta: Array) -> Array:
+    """For each row, the effective number of particles that give it its density under the mixture."""
+    return 1 / jnp.sum(jax.nn.softmax(-jax.vmap(objective.losses)(theta), axis=0) ** 2, axis=0)
 
 
 class KernelMixture(MixtureScore):

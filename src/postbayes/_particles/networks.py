@@ -16,6 +16,7 @@ from postbayes._models.minibatches import Batches, cut
 from postbayes._models.problem import Problem
 from postbayes._particles import starts, verdicts
 from postbayes._particles.descent import STRETCH, descend
+from postbayes._particles.holding import held_out, units
 from postbayes._runtime.compiling import compiled
 from postbayes._runtime.parallel import in_threads
 from postbayes.losses._base import SiteScorer
@@ -52,11 +53,10 @@ class _Best:
 def ensemble(task: Task, objective: Objective, count: int, anchored: bool) -> np.ndarray:
     """The members, unconstrained."""
     problem, rng = task.problem, task.run.rng
-    units = problem.count if problem.cluster is None else len(np.unique(problem.cluster))
-    if units < 10:
+    if (independent := units(problem.frequency, problem.cluster)) < 10:
         raise DataError(
             f"Each network of an ensemble holds out some rows to know when to stop, which takes 10 or more "
-            f"independent rows or clusters, and there are {units}. Use Flow() or Variational()."
+            f"independent rows or clusters, and there are {independent}. Use Flow() or Variational()."
         )
     theta = starts.initial_weights(task, count)
     anchors = rng.standard_normal(theta.shape) if anchored else [None] * count
@@ -88,7 +88,8 @@ def ensemble(task: Task, objective: Objective, count: int, anchored: bool) -> np
 def _train(task: Task, training: _Training, start: np.ndarray, rng: np.random.Generator) -> Iterator[_Best]:
     """One member's best state after each stretch, until it stops gaining."""
     problem = task.problem
-    held = _held_out(problem, rng)
+    count = min(_MOST_HELD, round(_HELD_SHARE * units(problem.frequency, problem.cluster)))
+    held = held_out(problem.frequency, problem.cluster, count, rng)
     kept = problem.frequency - held
     if isinstance(training.objective.scorer, SiteScorer) and task.loss._is_sum:
         batches = Batches.of(replace(problem, frequency=kept), _BATCH)
@@ -112,17 +113,6 @@ def _train(task: Task, training: _Training, start: np.ndarray, rng: np.random.Ge
         yield best
         if done - best.steps // STRETCH >= max(_PATIENCE, best.steps // STRETCH // 3):
             return
-
-
-def _held_out(problem: Problem, rng: np.random.Generator) -> np.ndarray:
-    """How many copies of each row to hold out. Clusters go whole."""
-    if problem.cluster is not None:
-        names = np.unique(problem.cluster)
-        chosen = rng.choice(names, round(_HELD_SHARE * names.size), replace=False)
-        return problem.frequency * np.isin(problem.cluster, chosen)
-    copies = rng.choice(problem.count, min(_MOST_HELD, round(_HELD_SHARE * problem.count)), replace=False)
-    rows = np.searchsorted(np.cumsum(problem.frequency), copies, side="right")
-    return np.bincount(rows, minlength=problem.frequency.size).astype(float)
 
 
 def _judged_rows(problem: Problem, held: np.ndarray) -> int:

@@ -27,11 +27,18 @@ def around_pilots(task: Task, count: int) -> np.ndarray:
 
 
 def drawn_in(task: Task, objective: Objective, points: np.ndarray, margin: float = np.inf) -> np.ndarray:
-    """Move each point towards the model's start until its log density is finite and at most `margin` below."""
-    home, points = task.pilot.start, points.copy()
-    for _ in range(60):
-        heights = log_densities(objective, np.vstack([home, points]))
-        if not (far := ~(heights[1:] > heights[0] - margin)).any():
+    """Move each point towards home until its log density is finite, and at most `margin` below that of home."""
+    centre, points = home(task, objective), points.copy()
+    for _ in range(80):
+        heights = log_densities(objective, np.vstack([centre, points]))
+        if not (far := ~(np.isfinite(heights) & (heights >= heights[0] - margin))[1:]).any():
             return points
-        points[far] = (points[far] + home) / 2
+        points[far] = (points[far] + centre) / 2
     raise FitError("The loss is not finite anywhere near the model's start.")
+
+
+def home(task: Task, objective: Objective) -> np.ndarray:
+    """The model's start, or the origin where large predictors make even a point beside it far worse."""
+    start, origin = task.pilot.start, np.zeros_like(task.pilot.start)
+    here, there = log_densities(objective, np.array([start, origin]))
+    return origin if there > here + 100 else start

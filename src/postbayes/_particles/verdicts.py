@@ -4,9 +4,12 @@ from typing import Literal
 
 import numpy as np
 
+from postbayes._gibbs.objective import Objective
 from postbayes._gibbs.task import Task
+from postbayes._models import scales
 from postbayes._particles.discrepancy import discrepancy
 from postbayes._particles.engine import Path
+from postbayes._particles.mixtures import sharing
 from postbayes._particles.swarm import Swarm
 
 _UNREST = 2.0
@@ -68,6 +71,21 @@ def agreement(task: Task, path: Path, r_hats: np.ndarray) -> None:
         "and not the posterior. Ask for more draws, and look for several modes or an improper posterior."
     )
     report(task, check, worst, "warn" if worst <= 1 + 5 * room else "fail", text)
+
+
+def memory(task: Task, objective: Objective, path: Path) -> None:
+    """Whether a mixture under the log score has split the rows among its particles, and so learnt them by heart."""
+    check, shared = "particles behind a row", sharing(objective, path.theta[-1, 0])
+    typical = scales.median(shared, task.problem.frequency)
+    if typical >= min(3, 1 + path.theta.shape[2] / 8):
+        report(task, check, typical, "pass", f"The typical row owes its density to {typical:.0f} particles.")
+        return
+    text = (
+        f"The typical row owes its density to only {typical:.1f} of the {path.theta.shape[2]} particles, so the "
+        "mixture may have learnt the rows by heart, and may predict new ones badly. Use more particles, a lower "
+        "rate or losses.MMD(), and compare log_score on held-out rows."
+    )
+    report(task, check, typical, "warn", text)
 
 
 def trend(task: Task, path: Path) -> None:

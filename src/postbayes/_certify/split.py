@@ -1,0 +1,138 @@
+"""Split the rows into those that choose the prior and those that carry the bound."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from postbayes._errors import DataError, plural
+from postbayes._models.binding import bind
+from postbayes._models.problem import Problem, RowOptions
+from postbayes._particles.holding import held_out, units
+from postbayes._runtime.record import Record
+
+_LEAST_UNITS = 10
+_MOST_SEARCHES = 2000
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A table, how many copies each row stands for, and each row's cluster if there are any."""
+
+    table: pd.DataFrame
+    frequency: np.ndarray
+    cluster: np.ndarray | None
+
+    @property
+    def units(self) -> int:
+        """How many independent things they are."""
+        return units(self.frequency, self.cluster)
+
+    @property
+    def shares(self) -> np.ndarray:
+        """Each row's share of the mean loss, in which every unit counts equally."""
+        sizes = 1 if self.cluster is None else np.bincount(self.cluster, self.frequency)[self.cluster]
+        return self.frequency / sizes / self.units
+
+    def keeping(self, frequency: np.ndarray) -> "Rows":
+        """So many copies of each row."""
+        kept = frequency > 0
+        return Rows(
+            self.table.loc[kept], frequency[kept], None if self.cluster is None else self.cluster[kept]
+        )
+
+    def bound_to(self, model: Any, options: RowOptions, record: Record, anchors: Any = None) -> Problem:
+        """The model on these rows. The columns that `options` names stay out of a formula's dot."""
+        table, frequency = self.table, self.frequency
+        if isinstance(options.frequency, str):
+            table, frequency = table.assign(**{options.frequency: frequency}), options.frequency
+        cluster = options.cluster if isinstance(options.cluster, str) else self.cluster
+        return bind(model, table, RowOptions(frequency, cluster), record, anchors=anchors)
+
+
+def split(rows: Rows, share: float, rng: np.random.Generator) -> tuple[Rows, Rows]:
+    """The prior's rows and the bound's, at random and without a look at their values. Clusters go whole."""
+    count = round(share * rows.units)
+    if min(count, rows.units - count) < _LEAST_UNITS:
+        noun = "row" if rows.cluster is None else "cluster"
+        raise DataError(
+            f"The prior and the bound need {_LEAST_UNITS} {noun}s each, but prior_share={share:g} splits "
+            f"{plural(rows.units, noun)} into {count} and {rows.units - count}."
+        )
+    chosen = held_out(rows.frequency, rows.cluster, count, rng)
+    first = rows.keeping(chosen)
+    # A list of levels may have been read off all the rows, and the prior must not know even that.
+    levels = {name: each.cat.remove_unused_categories() for name, each in _categorical(first.table).items()}
+    return replace(first, table=first.table.assign(**levels)), rows.keeping(rows.frequency - chosen)
+
+
+def for_training(problem: Problem, prior: Rows, rows: Rows, model: Any, options: RowOptions) -> Problem:
+    """The bound's rows in the coordinates of the prior's problem, scaled so that their loss is a mean.
+
+    The prior's rows are there too, with no weight, so that no column is constant.
+    """
+    table = pd.concat([prior.table, rows.table], ignore_index=True)
+    both = Rows(table, np.ones(len(table)), None).bound_to(model, options, Record(), problem.anchors)
+    before = (len(prior.table), 0)
+    return replace(
+        both, frequency=np.pad(rows.frequency, before), scale=np.pad(rows.shares / rows.frequency, before)
+    )
+
+
+def check_distinct(rows: Rows, used: list[str]) -> None:
+    """Refuse many repeats of rows that hold measurements, which independent rows would not have."""
+    if rows.cluster is not None:
+        return
+    distinct = rows.table[used].drop_duplicates()
+    repeats = rows.units - len(distinct)
+    if repeats <= 0.1 * rows.units or len(distinct) < 2 * _LEAST_UNITS:
+        return
+    # The chance that two rows would match if their columns were unrelated. Related columns match more often.
+    chance = np.prod([np.sum(each.value_counts(normalize=True) ** 2) for _, each in distinct.items()])
+    is_measured = any(
+        each.nunique() > len(distinct) / 2 for _, each in distinct.select_dtypes("number").items()
+    )
+    if is_measured and chance * rows.units < 0.01:
+        raise DataError(
+            f"{repeats:,} of the {rows.units:,} rows repeat another exactly, which independent rows would hardly "
+            "do. Copies made by oversampling or by a join would make the certificate false. Drop them, or name "
+            "the independent unit with cluster=."
+        )
+
+
+def readable(problem: Problem, prior: Rows, rows: Rows, draws: dict[str, np.ndarray]) -> np.ndarray:
+    """Which rows a formula that has seen only the prior's rows can code: those without a new level."""
+    assert problem.predictor is not None
+    forecast, faults = problem.predictor.forecast, []
+
+    def search(positions: np.ndarray) -> np.ndarray:
+        try:
+            forecast(draws, rows.table.iloc[positions], response=True, seed=0)
+        except DataError as fault:
+            faults.append(fault)
+            if positions.size < 2 or len(faults) > _MOST_SEARCHES:
+                return positions[:0]
+            if len(faults) == 1:
+                positions = np.flatnonzero(_has_known_labels(prior.table, rows.table))
+            return np.concatenate(
+                [search(half) for half in np.array_split(positions, 2) if half.size] or [[]]
+            )
+        return positions
+
+    found = np.isin(np.arange(len(rows.table)), search(np.arange(len(rows.table))))
+    if rows.shares[found].sum() < 0.5:
+        raise DataError(
+            f"Most of the bound's rows have a value that the prior's rows lack, as in a column of names. Leave it "
+            f"out, or raise prior_share. {faults[0]}"
+        )
+    return found
+
+
+def _has_known_labels(known: pd.DataFrame, table: pd.DataFrame) -> np.ndarray:
+    found = [each.isin(known[name]).to_numpy() for name, each in _categorical(table).items()]
+    return np.all([np.ones(len(table), bool), *found], axis=0)
+
+
+def _categorical(table: pd.DataFrame) -> pd.DataFrame:
+    return table.select_dtypes("category")

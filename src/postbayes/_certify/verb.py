@@ -1,0 +1,242 @@
+"""Split the rows, fit a prior and a posterior, and bound the risk."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+
+from postbayes import bounds
+from postbayes._certify import split, training
+from postbayes._certify.predictors import Randomised
+from postbayes._certify.result import Certificate
+from postbayes._certify.scores import Capped, Error, Score, capped
+from postbayes._certify.split import Rows
+from postbayes._errors import DataError, FitWarning, ModelError, listing, plural
+from postbayes._fit import new_seed
+from postbayes._formulas import Design, Formula
+from postbayes._gibbs.values import named_values
+from postbayes._models.binding import private_copies
+from postbayes._models.network.specification import Network
+from postbayes._models.problem import Problem, RowOptions
+from postbayes._models.regression import responses
+from postbayes._models.regression.predictor import RegressionPredictor
+from postbayes._models.regression.specification import Regression
+from postbayes._models.rows import usable_rows
+from postbayes._posterior.posterior import checked_seed
+from postbayes._runtime.compiling import float64
+from postbayes._runtime.progress import Progress
+from postbayes._runtime.record import Record
+from postbayes.losses._base import number
+
+_CLASSIFIERS = ("bernoulli", "categorical")
+_SAMPLING_SHARE = 0.2
+
+
+def certify(
+    model: str | Regression | Network,
+    data: Any,
+    *,
+    delta: float = 0.05,
+    seed: int | None = None,
+    loss: Literal["absolute", "squared"] | Callable[[Any, Any], Any] | None = None,
+    cap: float | None = None,
+    prior_share: float = 0.5,
+    frequency: Any = None,
+    cluster: Any = None,
+    dropna: bool = False,
+    progress: bool | None = None,
+) -> Certificate:
+    """Fit a predictor, and prove a bound on its error rate or its mean loss over new rows.
+
+    A random part of the rows sets the prior and all preprocessing. The rest train the posterior and carry the
+    bound. The rows must be independent, and nothing else may have been chosen by looking at them: to report
+    the best of k calls, give each `delta / k`.
+
+    Args:
+        model: A formula, a `Regression` or a `Network`. A bare formula whose response holds labels, or only 0
+            and 1, is a linear classifier.
+        data: A pandas or polars DataFrame, a dict of columns or a file's path.
+        delta: The chance that the bound is false.
+        seed: The same seed gives the same certificate. Without one, a seed is drawn and kept in `.info`.
+        loss: For a regression, `"absolute"`, `"squared"`, or a function of one prediction and one response that
+            is written in `jax.numpy` and never negative. A classifier's loss is its error rate.
+        cap: For a regression, the value at which the loss is cut off. It must not be read off the data.
+        prior_share: The share of the rows that fit the prior.
+        frequency: A column's name or an array: how many independent observations each row stands for.
+        cluster: A column's name or an array: the independent unit. The risk is then a new cluster's mean loss.
+        dropna: Leave out rows with a missing value. The certificate is then for complete rows only.
+        progress: By default it shows on a terminal or in a notebook, once the work is slow.
+
+    Raises:
+        DataError: If the data cannot be used, or are plainly not independent.
+        ModelError: If the model or a setting is invalid, or would make the certificate so.
+
+    Examples:
+        >>> import postbayes as pb
+        >>> homes = pb.datasets.load("boston")
+        >>> certificate = pb.certify("medv ~ rm + log(lstat)", homes, loss="absolute", cap=10, seed=1)
+        >>> certificate.risk < certificate.bound < 10
+        True
+    """
+    delta = number("certify", "delta", delta, 0, 1)
+    prior_share = number("certify", "prior_share", prior_share, 0, 1)
+    seed = new_seed() if seed is None else checked_seed(seed)
+    _check_model(model)
+    record, rng = (
+        Record({"seed": seed, "model": getattr(model, "formula", model)}),
+        np.random.default_rng(seed),
+    )
+    with float64(), Progress(progress) as shown:
+        stated, whole, options = private_copies(model, data, RowOptions(frequency, cluster, dropna))
+        formula = Formula(stated.formula)
+        reserved = [each for each in (frequency, cluster) if isinstance(each, str)]
+        used = formula.columns(list(whole), exclude=reserved)
+        rows = Rows(*usable_rows(whole, used, options, record))
+        # This reading of all the rows only finds faults in them. Nothing that it learns is kept.
+        design, built = Design.learn(formula, rows.table, exclude=reserved, must_vary=False)
+        assert built.y is not None
+        if design.groups:
+            raise ModelError(
+                "A group term says that rows are not independent. Leave it out, and name the group with cluster=."
+            )
+        split.check_distinct(rows, used)
+        first, second = split.split(rows, prior_share, rng)
+        if isinstance(model, str) and loss is None and cap is None:
+            stated = replace(stated, family=_family_of(built.y))
+        levels = responses.learn_levels(built.y, stated.family, design.response)
+        responses.code(built.y, built.trials, stated.family, design.response, levels)
+        score = _score(stated.family, loss, cap, record)
+        stated = replace(stated, formula=stated.formula + _without_constants(first, design, record))
+        found = _certified(stated, score, (first, second), options, delta, rng, shown, record)
+    for message in record.warnings:
+        warnings.warn(message, FitWarning, stacklevel=2)
+    return found
+
+
+def _check_model(model: Any) -> None:
+    if not isinstance(model, str | Regression | Network):
+        raise ModelError(
+            f"certify takes a formula, a Regression or a Network, not {type(model).__name__}. It must fit the "
+            "predictor itself, to know which rows the prior has seen. For bounds on your own, use pb.bounds."
+        )
+    if isinstance(model, Regression) and model.priors is not None:
+        raise ModelError(
+            "certify fits its own Gaussian prior, whose KL divergence is exact. Leave out priors."
+        )
+
+
+def _family_of(y: pd.Series) -> str:
+    if isinstance(y.dtype, pd.CategoricalDtype):
+        return "bernoulli" if y.nunique() <= 2 else "categorical"
+    return "bernoulli" if y.isin([0, 1]).all() else "gaussian"
+
+
+def _without_constants(rows: Rows, design: Design, record: Record) -> str:
+    """The end of a formula that removes each column from which the prior can learn nothing."""
+    names = [name for name in design.columns if rows.table[name].nunique() == 1]
+    if names:
+        record.note(f"Left out {listing(names)}, which did not vary in the prior's rows.")
+    return "".join(f" - `{name}`" for name in names)
+
+
+def _score(family: str, loss: Any, cap: Any, record: Record) -> Score:
+    if family not in _CLASSIFIERS:
+        score, name = capped(loss, cap)
+        record.choose(loss=name, cap=score.cap)
+        return score
+    if loss is not None or cap is not None:
+        raise ModelError("A classifier is certified for its error rate. Leave out loss and cap.")
+    record.choose(loss="error rate", cap=1.0)
+    return Error()
+
+
+def _certified(
+    model: Regression | Network,
+    score: Score,
+    parts: tuple[Rows, Rows],
+    options: RowOptions,
+    delta: float,
+    rng: np.random.Generator,
+    progress: Progress,
+    record: Record,
+) -> Certificate:
+    (first, second), read = parts, Record()
+    try:
+        problem = first.bound_to(model, options, read)
+    except DataError as fault:
+        raise DataError(f"Among the {plural(len(first.table), 'row')} that fit the prior: {fault}") from None
+    classes = _classes(problem, first) if isinstance(score, Error) else None
+    priors = training.learn_priors(problem, score, rng, progress)
+    centre = Randomised(problem, score, priors.centre, np.zeros_like(priors.centre))
+
+    # A row that the predictor cannot read counts as the largest loss, whatever the parameters.
+    is_read = split.readable(problem, first, second, named_values(problem, priors.centre[None]))
+    unread, kept = float(second.shares[~is_read].sum()), second.keeping(second.frequency * is_read)
+    shares = second.shares[is_read] / second.shares[is_read].sum()
+    if unread:
+        record.note(
+            f"{plural(int((~is_read).sum()), 'row')} of the bound's had a level that the prior's rows lack, and "
+            "counted as the largest loss. predict refuses such rows."
+        )
+
+    is_exact = isinstance(model, Regression) and model.family == "bernoulli"
+    sampling, n = 0.0 if is_exact else _SAMPLING_SHARE * delta, second.units
+    each = (delta - sampling) / training.BLURS.size
+    budget = {"bound": each, "other candidate priors": delta - sampling - each}
+    trained_on = split.for_training(problem, first, kept, model, options)
+    chosen, posterior = training.learn_posterior(trained_on, score, priors, (n, each), rng, progress)
+    sd = priors.sds[chosen]
+    covered = Randomised(problem, score, priors.centre + sd * posterior[0], sd * np.exp(posterior[1]))
+
+    if is_exact:
+        estimate = risk = min(1.0, float(shares @ covered.exact_errors(kept.table, read.choices["link"])))
+    else:
+        draws = int(np.clip(4e7 // covered.mean.size, 2000, 40_960))
+        estimate = covered.sampled_risk(kept.table, shares, draws, rng, progress.stage("Measuring the risk"))
+        risk, budget["sampled risk"] = bounds.monte_carlo(estimate, draws, sampling), sampling
+        record.choose(risk_draws=draws)
+    losses = np.ones(is_read.size)
+    losses[is_read] = centre.losses(kept.table, rng)
+    estimate, risk = (min(1.0, unread + (1 - unread) * value) for value in (estimate, risk))
+    kl, cap = float(training.kl_divergence(posterior)), score.cap if isinstance(score, Capped) else 1.0
+    if (bound := bounds.seeger(risk, kl, n, each)) >= 0.999:
+        record.warn("The bound is the largest possible loss, so it is vacuous: it says nothing.")
+
+    kind = f"{'network' if problem.opaque else 'linear'} {'regression' if classes is None else 'classifier'}"
+    record.choose(
+        **{name: read.choices[name] for name in ("family", "network") if name in read.choices},
+        covers=f"the {kind} that draws fresh parameters from its posterior for every prediction",
+        budget=budget,
+        prior_rows=int(first.frequency.sum()),
+        prior_sd=float(sd),
+        estimated_risk=cap * estimate,
+        holdout_risk=cap * float(second.shares @ losses),
+    )
+    holdout = _holdout(second, losses, delta, is_binary=classes is not None)
+    return Certificate(
+        cap * bound, cap * risk, kl, n, delta, cap * holdout, covered, centre, classes, record.as_info()
+    )
+
+
+def _holdout(rows: Rows, losses: np.ndarray, delta: float, *, is_binary: bool) -> float:
+    if is_binary and rows.cluster is None:
+        return bounds.holdout(round(rows.frequency @ losses), rows.units, delta)
+    return bounds.monte_carlo(min(1.0, rows.shares @ losses), rows.units, delta)
+
+
+def _classes(problem: Problem, rows: Rows) -> pd.Index:
+    """The response's own value for each class, in the order of their codes."""
+    assert isinstance(problem.predictor, RegressionPredictor)
+    design = problem.predictor.design
+    y = (
+        rows.table[design.response]
+        if design.response in rows.table
+        else design.build(rows.table, response=True).y
+    )
+    codes, examples = np.unique(problem.y[0], return_index=True)
+    if codes.size < 2:
+        raise DataError(f'The rows that fit the prior hold only one class of "{design.response}".')
+    return pd.Index(np.asarray(y)[examples])
