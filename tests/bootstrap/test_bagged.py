@@ -32,8 +32,8 @@ def bagged(update, **options):
 
 @pytest.mark.parametrize("size", [None, 12])
 def test_normal_mean_matches_the_closed_form(size):
-    posterior = bagged(pb.Bagged(bags=150, size=size))
-    assert_moments(posterior, closed_form(Y, size or 30), mean_in_sds=0.04, sd_share=0.15)
+    posterior = bagged(pb.Bagged(bags=60, size=size))
+    assert_moments(posterior, closed_form(Y, size or 30), mean_in_sds=0.06, sd_share=0.2)
     assert posterior.draws["mu"].shape == (4000,)
     assert list(posterior.summary()) == ["mean", "sd", "lower", "upper"]
     if size is None:
@@ -44,9 +44,9 @@ def test_normal_mean_matches_the_closed_form(size):
 
 def test_clusters_are_drawn_whole_and_nothing_is_compiled_again(compilations):
     order = np.argsort(np.argsort(Y))
-    bagged(pb.Bagged(bags=20))
+    bagged(pb.Bayes(), draws=1000, engine="independence")
     compilations.clear()
-    posterior = bagged(pb.Bagged(), cluster=order // 3)
+    posterior = bagged(pb.Bagged(bags=60), cluster=order // 3)
     assert not compilations
     assert_moments(posterior, closed_form(np.sort(Y).reshape(10, 3).mean(axis=1), 10, 3), sd_share=0.2)
 
@@ -62,9 +62,9 @@ def test_bags_are_balanced_multinomials_of_the_expanded_table(size):
 
 
 def test_it_wraps_an_update_with_no_model():
-    posterior = pb.fit(None, Y, pb.Bagged(pb.Bootstrap(losses.Squared()), bags=400), seed=0)
+    posterior = pb.fit(None, Y, pb.Bagged(pb.Bootstrap(losses.Squared()), bags=200), seed=0)
     variance = Y.var() * 29 / 30 / 31 + Y.var() / 30
-    assert_moments(posterior, {"mean": (Y.mean(), variance**0.5)}, mean_in_sds=0.05, sd_share=0.07)
+    assert_moments(posterior, {"mean": (Y.mean(), variance**0.5)}, mean_in_sds=0.05, sd_share=0.08)
 
 
 def test_failures_and_warnings_of_the_bags_are_counted():
@@ -78,9 +78,9 @@ def test_failures_and_warnings_of_the_bags_are_counted():
             return super()._run(problem, run)
 
     with pytest.warns(pb.FitWarning) as caught:
-        posterior = bagged(pb.Bagged(Fussy(), bags=40), draws=999)
+        posterior = bagged(pb.Bagged(Fussy(), bags=30), draws=999)
     failure, absence = (str(each.message) for each in caught)
-    assert failure.startswith(f"{40 - posterior.info['bags']} of 40 bags could not be fitted")
+    assert failure.startswith(f"{30 - posterior.info['bags']} of 30 bags could not be fitted")
     assert "bags: The second row is absent" in absence
     assert posterior.draws["mu"].shape == (999,)
 

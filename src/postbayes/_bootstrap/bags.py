@@ -81,7 +81,7 @@ def pass_on_warnings(bags: Sequence[Bag], record: Record) -> None:
     examples = {_kind(each): each for own in reversed(warnings) for each in own}
     counts = Counter(kind for own in warnings for kind in dict.fromkeys(map(_kind, own)) if kind not in known)
     for kind, count in counts.items():
-        tell = record.warn if count > 0.1 * len(warnings) else record.note
+        tell = record.warn if count > 0.25 * len(warnings) else record.note
         tell(f"In {count} of {len(warnings)} bags: {examples[kind]}")
 
 

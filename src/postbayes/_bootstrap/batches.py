@@ -1,6 +1,7 @@
 """Make draws in independent batches. Each has its own seed, so the draws do not depend on who runs it."""
 
 import abc
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -12,6 +13,8 @@ from postbayes._runtime.parallel import block_size, in_threads
 from postbayes._runtime.progress import Tick
 
 _LEAST_TRIED = 64
+_MOST_WEIGHTS = 2**24
+"""No more are held at once, however many cores there are."""
 
 
 class Solver(abc.ABC):
@@ -64,10 +67,19 @@ def draw(
     while done < count:
         counts = [min(size, count - first) for first in range(done, count, size)]
         batches = [Batch(solver, weighting, (seed, len(kept) + at), each) for at, each in enumerate(counts)]
-        for found in (in_threads if solver.is_thread_safe else map)(solve, batches):
+        for found in _solved(batches):
             kept.append(found[np.isfinite(found).all(axis=1)])
             done, failed = done + len(kept[-1]), failed + len(found) - len(kept[-1])
             if failed > done and failed + done >= _LEAST_TRIED:
                 raise FitError(f"{failed:,} of the first {failed + done:,} bootstrap draws failed. {advice}")
             tick(done / count)
     return np.concatenate(kept), failed
+
+
+def _solved(batches: list[Batch]) -> Iterator[np.ndarray]:
+    first = batches[0]
+    at_once = max(2, _MOST_WEIGHTS // (first.count * first.weighting.factors.size))
+    for start in range(0, len(batches), at_once):
+        yield from (in_threads if first.solver.is_thread_safe else map)(
+            solve, batches[start : start + at_once]
+        )

@@ -39,9 +39,10 @@ def minimisers(task: Task, scheme: Scheme) -> tuple[np.ndarray, np.ndarray | Non
         propriety.check_start(own, own.pilot.start)
         return solver_for(own, weighting, scheme.restarts), weighting
 
-    advice = f"Under their weights {task.loss!r} has no minimum at finite parameters. " + (
-        "Use tighter priors, or Bagged()." if scheme.penalty else "Add the prior with Bootstrap(penalty=1)."
-    )
+    advice = (
+        f"Under their weights no minimum of {task.loss!r} was found: it may lie at infinity or on a bound, "
+        "or the rows may be fitted exactly. "
+    ) + ("Use tighter priors, or Bagged()." if scheme.penalty else "Add the prior with Bootstrap(penalty=1).")
     theta, solver = sample(plan, scheme, task.run, advice)
     if isinstance(solver, Simplex):
         doubts.check_variation(task, theta, solver.programme.back)
