@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from cyclopts import App, CycloptsError, Parameter
 
-from postbayes._cli import cache, commands, series
+from postbayes._cli import cache, certifying, commands, series
 from postbayes._cli.console import tell, with_flags
 from postbayes._cli.demo import demo
 from postbayes._errors import Error, FitError, FitWarning
@@ -46,6 +46,7 @@ _COMMANDS = (
     commands.compare,
     commands.check,
     commands.predict,
+    certifying.certify,
     series.track,
     series.changepoints,
 )
