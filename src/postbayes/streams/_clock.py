@@ -33,7 +33,7 @@ class Clock:
             dates: Any = times
             same_day = (dates.day == dates.day[0]).all() or dates.is_month_end.all()
             in_months = bool(same_day and (np.diff(_numbers(times, True)) > 0).all())
-            frequency = times.freq or (pd.infer_freq(times) if len(times) > 2 else None)
+            frequency = times.freq or (None if in_months else _daily_rule(dates))
         gaps = np.diff(_numbers(times, in_months))
         return cls(float(np.quantile(gaps, 0.5, method="lower")) if len(gaps) else 1.0, in_months, frequency)
 
@@ -75,6 +75,16 @@ class Clock:
             if self.step % seconds == 0:
                 return plural(int(self.step // seconds), unit)
         return f"{self.step:g} seconds"
+
+
+def _daily_rule(dates: Any) -> Any:
+    """Working days, or a number of calendar days, which a change of the clocks does not upset."""
+    days = np.diff(_numbers(dates.tz_localize(None), False)) / 86_400
+    usual = np.quantile(days, 0.5, method="lower")
+    if usual < 1 or usual % 1:
+        return None
+    skips_weekends = usual == 1 and days.sum() >= 7 and (dates.weekday < 5).all()
+    return pd.offsets.BusinessDay() if skips_weekends else pd.DateOffset(days=int(usual))
 
 
 def _numbers(times: Any, in_months: bool) -> np.ndarray:

@@ -13,6 +13,8 @@ from postbayes.streams._search import Candidates, backtrack
 
 _EVIDENCE_FOR_SLOPES = 5
 _MOST_ROUNDS = 8
+LEAST_RATE = 0.2
+"""A change that is missed looks like wander, so without a floor the rate could fall until none is found."""
 
 
 class Pass(NamedTuple):
@@ -50,7 +52,7 @@ def tuned(recipe: Recipe, z: np.ndarray, gaps: np.ndarray) -> Pass:
     for _ in range(_MOST_ROUNDS if given["rate"] is None else 0):
         residuals = z - fitted_lines(z, np.cumsum(gaps), best.changes, trend=trend)
         needed = 1 / np.mean([_redundancy(each, 1 / given["hazard"]) for each in residuals.T])
-        if needed > 0.9 * rate:
+        if (needed := max(needed, LEAST_RATE)) > 0.9 * rate:
             break
         best = search(trend=trend, rate=(rate := float(needed)))
     return best

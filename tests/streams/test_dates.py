@@ -1,0 +1,102 @@
+"""Dates as people type them, and the choice of a table's time."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import postbayes as pb
+from postbayes.streams._input import as_rows
+
+DAYS = pd.date_range("2024-01-05", periods=40)
+HOURS = pd.date_range("2024-01-12 09:30", periods=40, freq="5h")
+MONTHS = pd.date_range("2020-01-01", periods=40, freq="MS")
+
+
+def rows(times, **options):
+    return as_rows(pd.DataFrame({"when": times, "y": np.arange(len(times))}), **options)
+
+
+@pytest.mark.parametrize(
+    ("times", "spelling"),
+    [
+        *((DAYS, each) for each in ["%Y-%m-%d", "%Y/%m/%d", "%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%m/%d/%y"]),
+        *((DAYS, each) for each in ["%d-%b-%Y", "%b %d, %Y", "%A, %d %B %Y", "%Y年%m月%d日", " %d. %m. %Y "]),
+        *((HOURS, each) for each in ["%Y-%m-%dT%H:%M:%S", "%m/%d/%Y %I:%M %p", "%d.%m.%Y %H:%M:%S,000"]),
+        *((MONTHS, each) for each in ["%Y-%m", "%m/%Y", "%B %Y", "%b-%y", "%YM%m"]),
+    ],
+)
+def test_spellings(times, spelling):
+    assert rows([each.strftime(spelling) for each in times]).index.tolist() == times.tolist()
+
+
+@pytest.mark.parametrize(
+    ("cells", "last", "step"),
+    [
+        (["2023Q3", "2023-Q4", "Q1 2024"], "2024-01-01", "3 months"),
+        (["2024-W01", "2024-W02"], "2024-01-08", "7 days"),
+        (["1st March 2024", "2nd March 2024"], "2024-03-02", "1 day"),
+        (["2024-03-31T01:00+01:00", "2024-03-31T03:00+02:00"], "2024-03-31 01:00Z", "1 hour"),
+        (["31/12/1998", "31/12/1999"], "1999-12-31", "1 year"),
+        (["12/30/99", "12/31/99", "1/1/00"], "2000-01-01", "1 day"),
+    ],
+)
+def test_other_spellings(cells, last, step):
+    found = rows(cells)
+    assert (found.index[-1], found.info["step"]) == (pd.Timestamp(last), step)
+
+
+def test_an_ambiguous_day_and_month_is_an_error_until_the_order_is_given():
+    cells = [each.strftime("%d/%m/%Y") for each in MONTHS]
+    with pytest.raises(
+        pb.DataError, match=r'"01/02/2020" in row 1.*01 February 2020 or 02 January 2020.*--dates'
+    ):
+        rows(cells)
+    assert rows(cells, dates="dmy").index.tolist() == MONTHS.tolist()
+    assert rows(cells, dates="mdy").index[1] == pd.Timestamp("2020-01-02")
+
+
+@pytest.mark.parametrize(
+    ("cells", "words"),
+    [
+        (["13/01/2024", "01/14/2024"], "order of the others"),
+        (["2024-02-28", "2024-02-29", "2024-02-30"], '"2024-02-30" in row 2, which is not a date'),
+        (["24-01-13", "24-01-14"], "could be"),
+        (["2024-01-01", None, "2024-01-03"], "no time in row 1"),
+        (["2024-01-01", "2024-01-02", "2024-01-02"], "comes again in row 2"),
+        (["2024-01-01", "2042-01-02", "2024-01-03", "2024-01-04"], "out of order"),
+        (["2024-01-01 10:00", "2024-01-01 11:00Z"], "all or none a zone"),
+    ],
+)
+def test_faults_name_the_row(cells, words):
+    with pytest.raises(pb.DataError, match=words):
+        rows(cells)
+
+
+@pytest.mark.parametrize(
+    ("columns", "times"),
+    [
+        ({"Date": DAYS.strftime("%Y%m%d").astype(int)}, DAYS),
+        ({"day": HOURS.strftime("%Y-%m-%d"), "clock": HOURS.strftime("%H:%M")}, HOURS),
+        ({"Year": MONTHS.year, "Month": MONTHS.strftime("%b")}, MONTHS),
+        ({"t": np.arange(40) / 2}, np.arange(40) / 2),
+        ({"when": DAYS.date}, DAYS),
+    ],
+)
+def test_the_time_is_found(columns, times):
+    found = as_rows({**columns, "y": np.ones(40)})
+    assert (found.index.tolist(), found.names) == (times.tolist(), ["y"])
+
+
+def test_newest_first_is_reversed_and_an_index_of_text_is_kept():
+    found = as_rows(pd.Series([3, 2, 1], ["Jan 9, 2024", "Jan 6, 2024", "Jan 5, 2024"]))
+    assert (found.index[0], found.values.ravel().tolist(), found.gaps.tolist()) == (
+        "Jan 5, 2024",
+        [1, 2, 3],
+        [1, 1, 3],
+    )
+    assert "newest first" in found.info["notes"][0]
+
+
+def test_business_days_continue_as_such():
+    labels, gaps = rows(pd.bdate_range("2024-01-01", "2024-01-19")).future(2)
+    assert (labels[0], gaps.tolist()) == (pd.Timestamp("2024-01-22"), [3, 1])
