@@ -3,13 +3,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint clean FORCE
+.PHONY: demo test lint docs bench clean FORCE
 
 demo: $(VENV)/demo.stamp
 	$(BIN)/postbayes demo
 
 test: $(VENV)/dev.stamp
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist loadfile
 
 lint: $(VENV)/dev.stamp
 	$(BIN)/ruff check .
@@ -17,13 +17,20 @@ lint: $(VENV)/dev.stamp
 	PYRIGHT_PYTHON_IGNORE_WARNINGS=1 $(BIN)/pyright --pythonpath $(BIN)/python src
 	$(BIN)/python tools/check_layers.py
 
+docs: $(VENV)/dev.stamp
+	$(BIN)/zensical build --strict
+
+bench: $(VENV)/bench.stamp
+	$(BIN)/python benchmarks/run.py $(ONLY)
+
 clean:
-	rm -rf .venv build dist .hypothesis .pytest_cache .ruff_cache
+	rm -rf .venv site .cache build dist .hypothesis .pytest_cache .ruff_cache
 
 # Imports take four times as long without bytecode. pip compiles the dependencies, but not an editable package.
-$(VENV)/demo.stamp: EXTRA = $(shell grep -q '^plot *=' pyproject.toml && echo '[plot]')
+$(VENV)/demo.stamp: EXTRA = [plot]
 $(VENV)/dev.stamp: EXTRA = [dev]
-$(VENV)/demo.stamp $(VENV)/dev.stamp: pyproject.toml $(VENV)/python.stamp
+$(VENV)/bench.stamp: EXTRA = [bench]
+$(VENV)/demo.stamp $(VENV)/dev.stamp $(VENV)/bench.stamp: pyproject.toml $(VENV)/python.stamp
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --compile --editable '.$(EXTRA)'
 	$(BIN)/python -m compileall -q src
 	@touch $@

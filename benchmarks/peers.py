@@ -1,6 +1,7 @@
 """The posteriors of the speed benchmarks, written for NumPyro and nutpie without postbayes.
 
-Run as a script, it is the whole process that a NumPyro user would run: `python peers.py FILE.csv`.
+Run as a script, it is the whole process that a NumPyro user would run for Boston's ordinary posterior:
+ `python peers.py FILE.csv`.
 """
 
 import sys
@@ -140,6 +141,32 @@ def nutpie_sampler(posterior: BetaRegression) -> Sampler:
     return lambda seed: np.asarray(nutpie.sample(built, seed=seed + 1, **settings).posterior["theta"])
 
 
+def nutpie_sleepstudy(
+    days: np.ndarray, subject: np.ndarray, y: np.ndarray
+) -> Callable[[int], dict[str, Any]]:
+    """nutpie on the non-centred model. With two columns, LKJ(1) is uniform on the one correlation."""
+    import nutpie
+    import pymc as pm
+
+    with pm.Model() as model:
+        a, b, sigma = pm.Normal("Intercept", 250, 100), pm.Normal("Days", 0, 50), pm.HalfNormal("sigma", 100)
+        sds = pm.HalfNormal("sd(Intercept|Subject)", 100), pm.HalfNormal("sd(Days|Subject)", 30)
+        cor, white = pm.Uniform("cor(Intercept,Days|Subject)", -1, 1), pm.Normal("white", shape=(2, 18))
+        levels = pm.Deterministic("Intercept|Subject", sds[0] * white[0])
+        slopes = pm.Deterministic("Days|Subject", sds[1] * (cor * white[0] + (1 - cor**2) ** 0.5 * white[1]))
+        pm.Normal("y", a + levels[subject] + (b + slopes[subject]) * days, sigma, observed=y)
+    built = nutpie.compile_pymc_model(model)
+    settings = {"chains": CHAINS, "draws": DRAWS, "tune": WARM_UP, "progress_bar": False}
+    return lambda seed: nutpie.sample(built, seed=seed + 1, **settings).posterior
+
+
+def ordinary_regression(x: np.ndarray, y: np.ndarray) -> None:
+    """The Normal linear model, on standardised predictors."""
+    coefficients = numpyro.sample("coefficients", dist.Normal(0, 10).expand((x.shape[1] + 1,)))
+    sigma = numpyro.sample("sigma", dist.HalfNormal(1))
+    numpyro.sample("y", dist.Normal(coefficients[0] + x @ coefficients[1:], sigma), obs=y)
+
+
 def use_all_cores() -> None:
     """Give NumPyro a device for each chain, and double precision. Call it before JAX starts."""
     numpyro.set_host_device_count(CHAINS)
@@ -148,14 +175,13 @@ def use_all_cores() -> None:
 
 if __name__ == "__main__":
     use_all_cores()
-    boston = BetaRegression(*boston_matrix(pd.read_csv(sys.argv[1])), unit=0.14, rate=1.0)
-    strategy = init_to_value(values={"theta": boston.start})
+    predictors, response = boston_matrix(pd.read_csv(sys.argv[1]))
     run = MCMC(
-        NUTS(boston.numpyro_model, dense_mass=True, init_strategy=strategy),
+        NUTS(ordinary_regression, dense_mass=True),
         num_warmup=WARM_UP,
         num_samples=DRAWS,
         num_chains=CHAINS,
         progress_bar=False,
     )
-    run.run(jax.random.key(0))
+    run.run(jax.random.key(0), (predictors - predictors.mean(axis=0)) / predictors.std(axis=0), response)
     run.print_summary()
