@@ -115,7 +115,7 @@ def _bursts(form: Form, sides: np.ndarray, record: Record) -> None:
         )
     text = f"Discounted rows that lie between others discounted on the same side: {found}."
     advice = 'They may be a burst of faults, or a real peak or step that the curve misses. See plot("fit").'
-    _judge(record, "runs of outliers", found, is_bad, text, advice)
+    _judge(record, "runs of outliers", found, bool(is_bad), text, advice)
 
 
 def _coverage(residuals: np.ndarray, count: np.ndarray, record: Record) -> None:
@@ -123,7 +123,7 @@ def _coverage(residuals: np.ndarray, count: np.ndarray, record: Record) -> None:
     is_bad = inside < 0.9 * total and stats.binom.cdf(inside, total, 0.95) < _ALARM
     text = f"95% intervals from the other rows cover {inside / total:.0%} of the believed rows."
     advice = "They are too narrow. Let the hyperparameters be fitted, or try a rougher kernel."
-    _judge(record, "interval coverage", inside / total, is_bad, text, advice)
+    _judge(record, "interval coverage", inside / total, bool(is_bad), text, advice)
 
 
 def _skewness(residuals: np.ndarray, count: np.ndarray, is_robust: bool, record: Record) -> None:
@@ -208,4 +208,4 @@ def _approximation(form: Sparse, fit: Weighed, record: Record) -> None:
 
 def _neighbours(points: np.ndarray, asked: np.ndarray, count: int) -> np.ndarray:
     """The positions of the nearest other points, shaped (asked, count)."""
-    return np.asarray(KDTree(points).query(points[asked], list(range(2, count + 2)))[1])
+    return np.asarray(KDTree(points).query(points[asked], count + 1)[1])[:, 1:]

@@ -70,7 +70,7 @@ class Curve:
             resolved = solved(self.inner, features)
             covariance += resolved.T @ resolved
         # Pivoting copes with a covariance that is singular, as that of a smooth curve is.
-        factor, order, rank, _ = lapack.dpstrf(covariance, lower=True, overwrite_a=True)
+        factor, order, rank, _ = lapack.dpstrf(covariance, lower=True, overwrite_a=True)  # pyright: ignore
         factor = np.tril(factor[:, :rank])[np.argsort(order)]
         return self.coefficients @ features + rng.standard_normal((count, rank)) @ factor.T
 

@@ -158,5 +158,5 @@ def _root(matrix: np.ndarray, added: float) -> np.ndarray:
 
 
 def _inverse(root: np.ndarray) -> np.ndarray:
-    lower = lapack.dpotri(root, lower=True)[0]
+    lower = lapack.dpotri(root, lower=True)[0]  # pyright: ignore[reportAttributeAccessIssue]
     return lower + np.tril(lower, -1).T

@@ -98,7 +98,7 @@ class Tuning:
             values, gradients = zip(*(form(kernel, each).evidence() for each in blocks), strict=True)
         except np.linalg.LinAlgError:
             return -1e30, np.zeros(len(distance))
-        return sum(values) - distance @ distance / 2, np.sum(gradients, axis=0)[
+        return float(sum(values) - distance @ distance / 2), np.sum(gradients, axis=0)[
             self.free
         ] - distance / PRIOR_SD
 
@@ -133,7 +133,7 @@ class Tuning:
         if not is_length.any():
             return [self.typical]
         scaled = [self.typical.scaled(each.sites) for each in blocks]
-        gap = min(np.median(KDTree(each).query(each, [2])[0]) for each in scaled)
+        gap = min(np.median(np.asarray(KDTree(each).query(each, 2)[0])[:, 1]) for each in scaled)
         factors = np.geomspace(np.clip(2 * gap, 1e-6, 0.5), 2 * np.sqrt(is_length.sum()), _LENGTHS)
         return [self.typical.at(self.typical.values * np.where(is_length, each, 1)) for each in factors]
 

@@ -37,7 +37,7 @@ def fit(posterior: Posterior, x: str | None = None) -> Plot:
         "weight": posterior.weights.to_numpy(),
     }
     shown, thinning = points.thinned(pd.DataFrame(rows))
-    shown = shown.assign(label=[str(each) for each in table.index.take(shown.index)])
+    shown = shown.assign(label=[str(each) for each in table.index.take(shown.index.to_numpy())])
     is_label = {
         name: design._memory.kinds[name] != "number" or name in design._expansion.label_names
         for name in design.columns
