@@ -13,8 +13,6 @@ from postbayes._runtime.parallel import block_size, in_threads
 from postbayes._runtime.progress import Tick
 
 _LEAST_TRIED = 64
-_MOST_WEIGHTS = 2**24
-"""No more are held at once, however many cores there are."""
 
 
 class Solver(abc.ABC):
@@ -78,8 +76,4 @@ def draw(
 
 def _solved(batches: list[Batch]) -> Iterator[np.ndarray]:
     first = batches[0]
-    at_once = max(2, _MOST_WEIGHTS // (first.count * first.weighting.factors.size))
-    for start in range(0, len(batches), at_once):
-        yield from (in_threads if first.solver.is_thread_safe else map)(
-            solve, batches[start : start + at_once]
-        )
+    return in_threads(solve, batches) if first.solver.is_thread_safe else map(solve, batches)
