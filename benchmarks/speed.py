@@ -40,7 +40,7 @@ def race(
     """Time each sampler after a first run, check that it agrees with the first, and print the table."""
     print(f"\n### {title}\n")
     print(
-        "| Sampler | First call, s | Warm call, s | Least bulk ESS | Least tail ESS | Bulk ESS a second | Gap in means, sds |"
+        "| Sampler | First call, s | Warm call, s | Bulk ESS | Tail ESS | Bulk ESS a second | Gap in means, sds |"
     )
     print("|---" * 7 + "|")
     speeds, ours = {}, None

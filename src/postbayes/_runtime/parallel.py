@@ -20,13 +20,16 @@ def cores() -> int:
     return len(affinity(0)) if affinity else os.cpu_count() or 1
 
 
-def in_threads(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-    """`map`, on threads. The first item runs here if it is alone; Ctrl-C cancels those not begun."""
+def in_threads(function: Callable[[T], R], items: Iterable[T], *, most: int | None = None) -> Iterator[R]:
+    """`map`, on threads. The first item runs here if it is alone; Ctrl-C cancels those not begun.
+
+    `most` limits the threads, where each needs much memory.
+    """
     items = list(items)
     if len(items) == 1:
         yield function(items[0])
         return
-    pool = ThreadPoolExecutor(cores())
+    pool = ThreadPoolExecutor(min(cores(), most or cores()))
     try:
         yield from pool.map(function, items)
     finally:
