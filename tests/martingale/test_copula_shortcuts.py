@@ -4,10 +4,10 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
+from oracles import quiet_fit
 from scipy import stats
 
 import postbayes as pb
-from oracles import quiet_fit
 from postbayes import losses
 from postbayes.predictives import Copula
 

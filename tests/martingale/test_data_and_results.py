@@ -3,10 +3,10 @@
 import numpy as np
 import pandas as pd
 import pytest
+from oracles import line, quiet_fit
 from scipy import stats
 
 import postbayes as pb
-from oracles import line, quiet_fit
 from postbayes import losses
 from postbayes.predictives import Copula, Parametric, Quantile, Urn
 

@@ -6,11 +6,11 @@ import numpyro.distributions as dist
 import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
+from oracles import assert_moments, quiet_fit
 from scipy import stats
 from scipy.special import polygamma
 
 import postbayes as pb
-from oracles import assert_moments, quiet_fit
 from postbayes._martingale import information
 from postbayes._models.problem import Site
 from postbayes._runtime.compiling import compiled

@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from oracles import assert_moments, line, quiet_fit
 from scipy import stats
 
 import postbayes as pb
-from oracles import assert_moments, line, quiet_fit
 from postbayes import losses
 from postbayes.predictives import Predictive, Urn
 

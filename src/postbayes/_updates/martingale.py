@@ -15,7 +15,8 @@ from postbayes._gibbs.values import flattened, named_values
 from postbayes._martingale import parametric, urn
 from postbayes._martingale.answers import Answers, checked_loss, without_failures
 from postbayes._martingale.future import Future
-from postbayes._martingale.quantiles.fitting import SHOWN, QuantileFit
+from postbayes._martingale.quantiles.fitting import QuantileFit
+from postbayes._martingale.quantiles.recursion import SHOWN
 from postbayes._models.problem import Problem, RowOptions
 from postbayes._runtime.record import Record
 from postbayes._updates.base import Fitted, Outcome, Update

@@ -9,8 +9,8 @@ from scipy import optimize, special
 from postbayes._errors import ModelError, listing, plural
 from postbayes._gibbs.task import Run
 
-LOWEST = 0.5**0.5
-"""The variances of the mean and the sd are 4ρ² and 4ρ⁴ times those of Normal theory, and rho may be 0 by the score."""
+LOWEST = 0.75
+"""On Normal data the best score is at 0, but the mean and the sd get about 2ρ and 2ρ² of their standard errors."""
 
 HIGHEST = 0.999
 _LOWEST_X = 0.1
@@ -49,8 +49,8 @@ def choose(
     _report(chosen[0], run, was_searched=rho is None)
     if rho_x is None and predictors and chosen[1][0] < _WIDE_X:
         run.record.note(
-            f"rho_x is {chosen[1][0]:.2f}, so rows count nearly alike wherever their predictors lie. That all but rules "
-            "out an effect of the predictors, and the intervals do not allow for one."
+            f"rho_x is {chosen[1][0]:.2f}, so rows count nearly alike wherever their predictors lie. That all but "
+            "rules out an effect of the predictors, and the intervals do not allow for one."
         )
     return chosen
 

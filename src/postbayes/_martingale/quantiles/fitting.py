@@ -5,24 +5,21 @@ from typing import Any, Self
 
 import numpy as np
 
-from postbayes._engines.simplex import Programme
 from postbayes._errors import DataError, ModelError, listing
 from postbayes._gibbs.task import Run
 from postbayes._martingale.answers import Answers, Read
 from postbayes._martingale.future import Future, batch_size, new_seed, over_draws
 from postbayes._martingale.laws import Laws, Sorted
-from postbayes._martingale.quantiles import recursion
-from postbayes._martingale.quantiles.recursion import GRID
+from postbayes._martingale.quantiles import checks, recursion
+from postbayes._martingale.quantiles.recursion import GRID, SHOWN
 from postbayes._martingale.rows import Rows
 from postbayes._runtime.progress import Tick
 from postbayes.losses import Loss, Quantile, Squared
 
 MOST_ROWS = 100_000
-SHOWN = np.array([0.1, 0.25, 0.5, 0.75, 0.9])
 _TRIED = np.arange(1, 20) * 0.05
 _MOST_NUMBERS = 2**27
 _POOLED_DRAWS = 500
-_FAR = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +69,10 @@ def fit(rule: Any, rows: Rows, future: Future, run: Run) -> QuantileFit:
     x, back = _whitened(rows)
     middle, spread = rows.y.mean(), rows.y.std()
     y, width = (rows.y[:, 0] - middle) / spread, x.shape[1]
-    if (noise := np.std(y - x @ (x.T @ y) / len(y))) < 1e-9:
+    # The rule runs on the residuals of least squares. From slopes of 0, one pass would not undo a strong trend.
+    trend = x.T @ y / len(y)
+    y = y - x @ trend
+    if (noise := y.std()) < 1e-9:
         raise DataError(
             f'The predictors give "{rows.columns.names[0]}" exactly, so it has no quantiles to fit.'
         )
@@ -104,19 +104,19 @@ def fit(rule: Any, rows: Rows, future: Future, run: Run) -> QuantileFit:
         return centre + recursion.gaussian_future(root, x, rng, len(batch))
 
     def in_units(beta: np.ndarray) -> np.ndarray:
-        return spread * back @ beta + middle * np.eye(width, 1)
+        return spread * back @ (beta + trend[:, None]) + middle * np.eye(width, 1)
 
     seed, size = new_seed(run.rng), batch_size(run.draws, future.end if future.forward else len(y))
     beta = in_units(over_draws(simulate, seed, run.draws, size, run.progress.stage("Simulating")))
     future.report(run.record, "a Gaussian process")
     terms = ("Intercept", *rows.predictors)
-    if programmes := [each for level in SHOWN if (each := Programme.of(x, y, level, np.ones(len(y))))]:
-        direct = np.concatenate([each.solve(np.ones((1, len(y)))) for each in programmes]).T
-        levels = np.array([each.level for each in programmes])
-        sds = np.sqrt(np.sum((spread * back) ** 2, axis=1, keepdims=True)) * _sds(
-            future, a, c, rule.decay, levels
-        )
-        _compare(_at(in_units(centre), levels), in_units(direct), sds, terms, levels, run)
+    limit = recursion.covariance_root(Future(len(y), None, forward=False), a, c, rule.decay)
+    sds = np.interp(SHOWN, GRID, np.linalg.norm(limit, axis=0))
+    lengths = spread * np.linalg.norm(back, axis=1, keepdims=True)
+    checks.centre(
+        _at(in_units(centre), SHOWN), in_units(checks.minimisers(x, y)), lengths * sds, terms, run.record
+    )
+    checks.spread(sds, y, run.record)
     return QuantileFit(rows.columns, future, seed, run.draws, beta, terms)
 
 
@@ -149,37 +149,6 @@ def _whitened(rows: Rows) -> tuple[np.ndarray, np.ndarray]:
     return np.column_stack([np.ones(len(z)), z @ whiten]), back
 
 
-def _sds(future: Future, a: float, c: float, k: float, levels: np.ndarray) -> np.ndarray:
-    """A whitened coefficient's sd at these levels, at an infinite horizon."""
-    root = recursion.covariance_root(Future(future.count, None, forward=False), a, c, k)
-    return np.interp(levels, GRID, np.linalg.norm(root, axis=0))
-
-
 def _at(beta: np.ndarray, levels: np.ndarray) -> np.ndarray:
     """β between the levels of the grid."""
     return beta @ np.maximum(1 - np.abs(GRID[:, None] - levels) / recursion.SPACING, 0)
-
-
-def _compare(
-    centre: np.ndarray,
-    direct: np.ndarray,
-    sds: np.ndarray,
-    terms: tuple[str, ...],
-    levels: np.ndarray,
-    run: Run,
-) -> None:
-    """The posterior's spread does not grow when the one pass ends far from the check loss's minimiser."""
-    gaps = np.abs(centre - direct) / sds
-    worst = np.unravel_index(np.nanargmax(gaps), gaps.shape)
-    if gaps[worst] <= _FAR:
-        text = "The rule's quantiles agree with those of the data."
-        return run.record.assess("fit to the quantiles", gaps[worst], "pass", text, assumption="A1")
-    level = levels[worst[1]]
-    what = f'"{terms[worst[0]]}" at the level {level:g}' if len(terms) > 1 else f"the {level:g} quantile"
-    text = (
-        f"The rule puts {what} at {centre[worst]:.4g}, but the data put it at {direct[worst]:.4g}, which is "
-        f"{gaps[worst]:.1f} posterior sds away. Its one pass over the rows ended far from them, and the intervals "
-        f"do not show it. Bootstrap(losses.Quantile({level:g})) is safer."
-    )
-    run.record.assess("fit to the quantiles", gaps[worst], "fail", text, assumption="A1")
-    return run.record.warn(text)

@@ -19,6 +19,9 @@ from postbayes._runtime.progress import Tick
 
 SPACING = 0.005
 GRID = np.arange(1, 200) * SPACING
+SHOWN = np.array([0.1, 0.25, 0.5, 0.75, 0.9])
+"""The levels at which a regression's coefficients are reported, and at which the fit is checked."""
+
 _SCORES = ndtri(GRID)
 _CUTS = (1, 1.5, 2.5, 5, 20, 200)
 _STEPS_AT_ONCE = 512

@@ -1,0 +1,56 @@
+"""The quantile rule's spread depends on its settings and not on where it ended, so both are held against the data."""
+
+import numpy as np
+
+from postbayes._engines.simplex import Programme
+from postbayes._martingale.quantiles.recursion import SHOWN
+from postbayes._runtime.record import Record
+
+_FAR = 3
+_NARROW = 0.75
+
+
+def minimisers(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """The check loss's coefficients, with a column for each level; NaN where none were found."""
+    ones = np.ones((1, len(y)))
+    programmes = (Programme.of(x, y, level, ones[0]) for level in SHOWN)
+    return np.column_stack(
+        [each.solve(ones)[0] if each else np.full(x.shape[1], np.nan) for each in programmes]
+    )
+
+
+def centre(
+    own: np.ndarray, direct: np.ndarray, sds: np.ndarray, terms: tuple[str, ...], record: Record
+) -> None:
+    """Warn if the rule's coefficients are several posterior sds from those of the check loss."""
+    gaps = np.nan_to_num(np.abs(own - direct) / sds)
+    worst = np.unravel_index(gaps.argmax(), gaps.shape)
+    if gaps[worst] <= _FAR:
+        text = "The rule's quantiles agree with those of the data."
+        return record.assess("fit to the quantiles", gaps[worst], "pass", text, assumption="A1")
+    level = SHOWN[worst[1]]
+    what = f'"{terms[worst[0]]}" at the level {level:g}' if len(terms) > 1 else f"the {level:g} quantile"
+    text = (
+        f"The rule puts {what} at {own[worst]:.4g}, but the data put it at {direct[worst]:.4g}, which is "
+        f"{gaps[worst]:.1f} posterior sds away. Its one pass over the rows ended far from them, and the intervals "
+        f"do not show it. Bootstrap(losses.Quantile({level:g})) is safer."
+    )
+    record.assess("fit to the quantiles", gaps[worst], "fail", text, assumption="A1")
+    return record.warn(text)
+
+
+def spread(sds: np.ndarray, residuals: np.ndarray, record: Record) -> None:
+    """Say if the sds are well below a sample quantile's standard error, √(u(1 − u)/n) Q′(u)."""
+    window = min(0.09, 0.5 * len(residuals) ** (-1 / 3))
+    slopes = (np.quantile(residuals, SHOWN + window) - np.quantile(residuals, SHOWN - window)) / (2 * window)
+    ratios = sds / np.maximum(np.sqrt(SHOWN * (1 - SHOWN) / len(residuals)) * slopes, 1e-3 * sds)
+    if ratios.min() >= _NARROW:
+        text = "The sds are about as large as the sampling error, or larger."
+        return record.assess("spread of the quantiles", ratios.min(), "pass", text, assumption="A1")
+    text = (
+        f"At the level {SHOWN[ratios.argmin()]:g} the sd is only about {ratios.min():.0%} of the sampling error, "
+        "since this rule's spread does not grow where the rows are sparse. Bootstrap(losses.Quantile(level)) has "
+        "calibrated intervals."
+    )
+    record.assess("spread of the quantiles", ratios.min(), "note", text, assumption="A1")
+    return record.note(text)
