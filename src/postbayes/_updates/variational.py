@@ -43,7 +43,8 @@ class Variational(Update):
             where the model cannot fit the rows, and is no credible interval.
         rank: For a low-rank guide; by default 5.
         batch: How many rows each step reads, for a formula or a `Network`. By default a network reads 128.
-        steps: The most steps to take. By default the search goes on until it settles.
+        steps: The most steps to take. By default the search goes on until it settles. A network
+            often predicts better if it is stopped sooner.
 
     Examples:
         >>> from postbayes import divergences, losses

@@ -3,6 +3,7 @@
 For a model of modest size this takes tens of evaluations where stochastic steps take thousands.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -38,7 +39,7 @@ def minimise(criterion: Criterion, frame: Frame, run: Run, rows: int, most_steps
         return Chance(balanced(count, width, rng), criterion.own_noise(frame.start, rng))
 
     def estimate(q: Gaussian, seed: int) -> tuple[float, float]:
-        at = Frame(q, frame.root, frame.gain)
+        at = replace(frame, start=q)
         (value, divergence), _ = _slope(criterion, at, np.zeros(at.size), chance(np.random.default_rng(seed)))
         return float(value), float(divergence)
 

@@ -20,11 +20,13 @@ class Frame(eqx.Module):
         start: The Gaussian at 0.
         root: Turns a change into a move of the mean: a matrix, or one number a coordinate.
         gain: How far a change moves the terms that make correlations.
+        pace: How far it moves the log sds.
     """
 
     start: Gaussian
     root: Any
     gain: float = 1.0
+    pace: float = 1.0
 
     @property
     def size(self) -> int:
@@ -34,7 +36,10 @@ class Frame(eqx.Module):
     def moved(self, change: Any, xp: Any = jnp) -> Gaussian:
         """The Gaussian after this change."""
         start, size = self.start, self.start.mean.size
-        mean, growth = start.mean + self._through_root(change[:size]), xp.exp(change[size : 2 * size])
+        mean, growth = (
+            start.mean + self._through_root(change[:size]),
+            xp.exp(self.pace * change[size : 2 * size]),
+        )
         if start.factor is None:
             return Gaussian(mean, start.scale * growth)
         rest = self.gain * change[2 * size :].reshape(start.factor.shape)
@@ -64,9 +69,11 @@ def at_peak(guide: str, rank: int, peak: Mode) -> Frame:
     return Frame(Gaussian(peak.theta, scale, factor), peak.root)
 
 
-def at_point(guide: str, rank: int, mean: np.ndarray, sd: float, rng: np.random.Generator) -> Frame:
+def at_point(
+    guide: str, rank: int, mean: np.ndarray, sd: float, step: float, rng: np.random.Generator
+) -> Frame:
     """Start narrow, where no curvature is known. A low-rank factor of 0 would never move."""
-    scale, root = np.full(mean.size, sd), np.ones(mean.size)
+    scale, root = np.full(mean.size, sd), np.full(mean.size, step)
     if guide == "full-rank":
         return Frame(Gaussian(mean, None, np.diag(scale)), root)
     factor = None if guide == "mean-field" else 0.1 * sd * rng.standard_normal((mean.size, rank))

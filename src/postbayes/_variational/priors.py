@@ -50,6 +50,11 @@ class _Survey:
     fit: Gaussian
 
 
+def density(task: Task) -> Density:
+    """The task's prior, as a log density alone."""
+    return Density(_LogPrior(task.problem.model))
+
+
 def prior_for(task: Task, divergence: Divergence) -> Prior:
     """The task's prior, with as much known of it as the divergence reads."""
     function, start = _LogPrior(task.problem.model), task.pilot.start

@@ -39,7 +39,10 @@ def _convergence(task: Task, found: Found) -> None:
     steps = f"{solution.details['steps']:,} steps"
     # A network's weights drift along directions that change nothing, so only its objective is judged.
     error = np.nan if task.problem.opaque else solution.error
-    if not solution.has_settled:
+    if not solution.has_settled and task.problem.opaque and found.settings.steps:
+        verdict, text = "note", f"The search was stopped after {steps}, as asked, and had not settled."
+        record.note(text)
+    elif not solution.has_settled:
         text = (
             f"The search had not settled after {steps}. Allow more with steps=, and look for parameters "
             "that neither the data nor the prior pin down."
@@ -52,7 +55,7 @@ def _convergence(task: Task, found: Found) -> None:
         within = "" if np.isnan(error) else f", to within about {max(error, 0.001):.1g} sds"
         verdict, text = "pass", f"The search settled in {steps}{within}."
     record.assess("optimisation", error, verdict, text)
-    if verdict != "pass":
+    if verdict in ("warn", "fail"):
         record.warn(text)
 
 

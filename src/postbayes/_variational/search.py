@@ -14,11 +14,12 @@ from postbayes._variational import fixed_draws, guides, priors, stochastic
 from postbayes._variational.criterion import Criterion, Solution
 from postbayes._variational.guides import Frame
 from postbayes.divergences._base import Divergence
-from postbayes.divergences._gaussian import Gaussian
+from postbayes.divergences._kl import KL
 from postbayes.losses._base import SiteScorer
 
 _MOST_FULL_RANK = 2000
 _NETWORK_BATCH = 128
+_PACE = 0.2
 _LARGE_BATCH = 512
 _MOST_MIXTURE_ROWS = 20_000
 
@@ -38,6 +39,7 @@ class Settings:
 class Found:
     """A finished search, with the Gibbs posterior's peak if it has one."""
 
+    settings: Settings
     criterion: Criterion
     solution: Solution
     peak: Mode | None
@@ -61,36 +63,40 @@ def search(task: Task, divergence: Divergence, rate: float, settings: Settings) 
     """Minimise rate × loss(q) + divergence(q, prior)."""
     problem, run = task.problem, task.run
     size, objective = problem.model.size, task.objective.but(rate=rate)
-    prior = priors.prior_for(task, divergence)
+    is_modest = size <= fixed_draws.MOST_COORDINATES and not problem.opaque
+    batch = _batch(task, settings, is_modest)
+    is_fixed = is_modest and batch is None
+    # Over balanced draws the mean of a Gaussian log prior is exact already, so KL need not look for one.
+    prior = (
+        priors.density(task)
+        if is_fixed and isinstance(divergence, KL)
+        else priors.prior_for(task, divergence)
+    )
     peak = task.climb(objective, task.pilot.start) if has_useful_mode(problem) else None
     peak = peak if peak is not None and peak.is_peak else None
     rank = settings.rank or min(5, size)
-    if peak is None:
-        start = task.pilot.start
-        if problem.opaque:  # Networks that start apart end apart, so the seed should have a say.
-            start = start + 0.1 * run.rng.standard_normal(size)
-        frame = guides.at_point(settings.guide, rank, start, 0.03 if problem.opaque else 0.1, run.rng)
-    else:
-        frame = guides.at_peak(settings.guide, rank, peak)
+    frame = (
+        _without_peak(task, settings.guide, rank)
+        if peak is None
+        else guides.at_peak(settings.guide, rank, peak)
+    )
 
     divergence = divergence._bind(prior, frame.start)
     criterion = Criterion(objective.but(warp=None, fence=None), divergence, prior, settings.predictive)
-    is_modest = size <= fixed_draws.MOST_COORDINATES and not problem.opaque
-    batch = _batch(task, settings, is_modest)
-    if is_modest and batch is None:
+    if is_fixed:
         solution = fixed_draws.minimise(criterion, frame, run, problem.count, settings.steps or 10_000)
     else:
         if batch is not None and peak is not None:
             criterion = criterion.anchored(peak.theta)
         pairs = 16 if settings.predictive else 1 if problem.opaque else 4
         batches = None if batch is None else minibatches.Batches.of(problem, batch)
-        stepper = stochastic.Stepper(criterion, _calmed(frame), pairs, batches)
+        stepper = stochastic.Stepper(criterion, _calmed(frame), pairs, batches, settings.steps or 50_000)
         tolerance = size * (0.002 if problem.opaque else 0.001)
-        solution = stochastic.minimise(stepper, run, settings.steps or 50_000, tolerance)
-    run.record.choose(divergence=repr(divergence), gaussian_prior=isinstance(prior, Gaussian))
+        solution = stochastic.minimise(stepper, run, tolerance)
+    run.record.choose(divergence=repr(divergence))
     if settings.guide == "low-rank":
         run.record.choose(rank=rank)
-    return Found(criterion, solution, peak)
+    return Found(settings, criterion, solution, peak)
 
 
 def peak_near(task: Task, found: Found) -> Mode | None:
@@ -100,6 +106,19 @@ def peak_near(task: Task, found: Found) -> Mode | None:
         return found.peak
     height, _, curvature = modes.derivatives(task.objective.but(rate=found.criterion.objective.rate), mean)
     return there if np.isfinite(height) and (there := Mode(mean, height, curvature)).is_peak else None
+
+
+def _without_peak(task: Task, guide: str, rank: int) -> Frame:
+    """A narrow start. A network's is sized by its first weights, and the seed has a say in where it lies."""
+    start, rng = task.pilot.start, task.run.rng
+    if not task.problem.opaque:
+        return guides.at_point(guide, rank, start, 0.1, 1.0, rng)
+    size = float(np.clip(np.sqrt(np.mean(start**2)), 0.01, 0.4))
+    frame = guides.at_point(
+        guide, rank, start + size / 4 * rng.standard_normal(start.size), size / 16, 2 * size, rng
+    )
+    # Sds that grow before the weights have learnt anything drown the hidden units, which then stay unused.
+    return replace(frame, pace=_PACE)
 
 
 def _can_batch(task: Task) -> bool:

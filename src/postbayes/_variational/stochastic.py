@@ -43,18 +43,21 @@ class Stepper:
     Attributes:
         pairs: How many mirrored pairs of draws a step takes.
         batches: None if every step reads all the rows.
+        most_steps: The budget of the whole search.
     """
 
     criterion: Criterion
     frame: Frame
     pairs: int
     batches: Batches | None
+    most_steps: int
 
     @property
     def length(self) -> int:
         """The number of steps in a chunk."""
         rows = self.criterion.objective.weights.size if self.batches is None else self.batches.size
-        return block_size(self.pairs * (rows + 4 * self.frame.start.width) + self.frame.size, 2**22, 128)
+        cost = self.pairs * (rows + 4 * self.frame.start.width) + self.frame.size
+        return block_size(cost, 2**22, block_size(16, self.most_steps, 128))
 
     def at_rest(self) -> _State:
         """The state before any step."""
@@ -79,14 +82,15 @@ class Stepper:
         return float(values.mean()), float(divergences.mean())
 
 
-def minimise(stepper: Stepper, run: Run, most_steps: int, tolerance: float) -> Solution:
+def minimise(stepper: Stepper, run: Run, tolerance: float) -> Solution:
     """Search from the frame's start. A fall of less than `tolerance` in the criterion does not count."""
     frame, tick = stepper.frame, run.progress.stage("Optimising")
     state, taken, has_settled, means, values = stepper.at_rest(), 0, True, [], np.zeros(0)
     for stage, size in enumerate(STEP_SIZES):
         # Each later stage is owed an eighth of the steps, so that a search that is cut short still ends calmly.
-        limit, means, values = most_steps * (1 - (len(STEP_SIZES) - 1 - stage) / 8), [], np.zeros(0)
-        while not (is_level := _is_level(values, tolerance)) and (taken < limit or len(means) < 2):
+        limit = stepper.most_steps * (1 - (len(STEP_SIZES) - 1 - stage) / 8) - stepper.length
+        means, values = [], np.zeros(0)
+        while not (is_level := _is_level(values, tolerance)) and (taken <= limit or len(means) < 2):
             state, mean, latest, _ = stepper.chunk(state, size, run.rng)
             _check_defined(latest)
             means, values = [*means[len(means) > 64 :], mean], np.append(values, latest[np.isfinite(latest)])

@@ -30,7 +30,7 @@ _FURTHEST = 8
 
 _MOST_SKETCHED = 100
 _START_SD = 0.4
-"""The spread of random starts, in prior sds. It is that of the usual initialisers."""
+"""The spread of random starts, in the sds of the default prior. It is that of the usual initialisers."""
 
 
 def bind_network(
@@ -87,7 +87,7 @@ def bind_network(
         labels={},
         data=partial(numeric_columns, table),
         predictor=predictor,
-        pilot=_pilot(net, architecture, anchors["residual_scale"]),
+        pilot=_pilot(net, architecture, _START_SD / max(network.prior_scale, 1), anchors["residual_scale"]),
         levels=groupings(design, built),
         integral_effort=SUMMED_EFFORT if family in ("binomial", "negative_binomial") else 1,
         noise_blocks=kind.extras,
@@ -167,12 +167,12 @@ def _by_name(shapes: dict[str, tuple[int, ...]], values: Blocks) -> Blocks:
     return sizes | extras | {name: values[name] for name in present}
 
 
-def _pilot(net: Net, architecture: Architecture, residual_scale: float | None) -> Pilot:
+def _pilot(net: Net, architecture: Architecture, spread: float, residual_scale: float | None) -> Pilot:
     """The module's own weights or else random ones, and other random ones. The noise starts at its prior's median."""
     count = sum(map(math.prod, architecture.shapes.values()))
 
     def scattered(most: int, seed: int = 1) -> list[np.ndarray]:
-        weights = _START_SD * np.random.default_rng(seed).standard_normal((most, count))
+        weights = spread * np.random.default_rng(seed).standard_normal((most, count))
         return list(np.pad(weights, ((0, 0), (0, len(net.extras)))))
 
     start = scattered(1, seed=0)[0]
