@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -17,12 +18,13 @@ from postbayes._gibbs.leave_out import centres, thinned
 from postbayes._gibbs.objective import Objective
 from postbayes._gibbs.simulation.emulation import Emulator
 from postbayes._gibbs.simulation.runs import Simulations
-from postbayes._gibbs.values import flattened
+from postbayes._gibbs.values import flattened, named_values
 from postbayes._models.problem import Model, Problem
 from postbayes._posterior.posterior import Posterior
 from postbayes._runtime.compiling import compiled, float64
 from postbayes._runtime.parallel import block_size, in_blocks
 from postbayes._updates.base import Fitted
+from postbayes._updates.bootstrap import Bootstrap
 from postbayes.losses._base import SiteScorer, by_row
 from postbayes.losses._custom import Custom
 from postbayes.losses._pooled import PooledScorer
@@ -61,13 +63,18 @@ def influence(posterior: Posterior, values: ArrayLike, *, row: Hashable | None =
     if not isinstance(posterior, Posterior):
         raise ModelError(f"influence takes the Posterior that fit returns, not {type(posterior).__name__}.")
     fitted = posterior._fitted("influence")
-    problem, objective = fitted.task.problem, fitted.objective
+    problem = fitted.task.problem
     if isinstance(fitted.task.loss, Custom):
         raise ModelError(
             f"influence cannot change an observation inside {fitted.task.loss!r}, which reads the data "
             "itself. Fit again with the value changed."
         )
     with float64():
+        named = posterior._outcome.draws
+        if not fitted.is_gibbs:
+            fitted = _around_minimiser(fitted, posterior)
+            named = named_values(problem, fitted.theta)
+        objective = fitted.objective
         spreads, sites, events = _rows(problem.model, thinned(fitted.theta, 64))
         position = _typical(problem, spreads) if row is None else _position(problem, row)
         site = int(sites[position])
@@ -75,13 +82,29 @@ def influence(posterior: Posterior, values: ArrayLike, *, row: Hashable | None =
         tilts = _tilts(fitted, site, position - int(np.argmax(sites == site)), points)
         tilts = objective.rate * (problem.scale[position] * tilts - _mean_losses(fitted)[:, None])
 
-    names, draws = flattened(posterior._outcome.draws, posterior._labels)
+    names, draws = flattened(named, posterior._labels)
     shifts = -_recentred(fitted, tilts - tilts.mean(axis=0)).T @ (draws - draws.mean(axis=0)) / len(draws)
     flat = points.reshape(len(points), -1)
     index = pd.Index(points, name="value") if points.ndim == 1 else pd.MultiIndex.from_arrays(list(flat.T))
     table = pd.DataFrame(shifts, index, pd.Index(names))
     table.attrs["row"] = problem.index[[position]].tolist()[0]
     return table
+
+
+def _around_minimiser(fitted: Fitted, posterior: Posterior) -> Fitted:
+    """For a bootstrap, a narrow Gaussian cloud that reweighting moves exactly as the loss's minimiser moves."""
+    task, update = fitted.task, posterior._source and posterior._source.update
+    is_plain = isinstance(update, Bootstrap) and not (update.penalty or update.concentration) and task.loss.smooth
+    objective = task.objective.but(with_prior=0.0)
+    if not (is_plain and fitted.mode is not None and (mode := task.climb(objective, fitted.mode)).is_peak):
+        raise ModelError(
+            f"influence reweights the draws, and those of {posterior._info['update']} follow no density. It takes "
+            "Bayes, Power, Gibbs, Robust, and the plain Bootstrap of a smooth loss with one minimum."
+        )
+    half = np.linalg.qr(np.random.default_rng(0).standard_normal((2048, mode.theta.size)))[0] * math.sqrt(2048)
+    rate = 4 * mode.theta.size / np.mean(mode.distance(fitted.theta) ** 2)
+    theta = mode.theta + np.vstack([half, -half]) @ mode.root.T / math.sqrt(rate)
+    return replace(fitted, objective=objective.but(rate=float(rate)), theta=theta)
 
 
 def _typical(problem: Problem, spreads: np.ndarray) -> int:

@@ -183,17 +183,28 @@ def _sampled(task: Task, rate: float | Rate) -> _Drawn:
     is_proper = not loss.bounded or propriety.is_proper(task, start)
 
     calibration = _calibrated(task, rate)
+    objective, found = surveyed(task, calibration, is_proper)
+    return (
+        calibration,
+        objective,
+        found,
+        sampling.draw(task, objective, found, calibration.start, task.run.draws),
+    )
+
+
+def surveyed(task: Task, calibration: Calibration, is_proper: bool) -> tuple[Objective, landscape.Landscape]:
+    """The posterior under a calibration, fenced in if its loss is bounded, and where its mass lies."""
     objective, start = calibration.applied_to(task.objective), calibration.start
     if not has_useful_mode(task.problem):
         found = landscape.Landscape([])
-    elif loss.bounded and (calibration.is_local or not is_proper):
+    elif task.loss.bounded and (calibration.is_local or not is_proper):
         objective, found = landscape.basin(task, objective, start)
     elif calibration.warp is not None:
         found = landscape.Landscape([mode] if (mode := task.climb(objective, start)).is_peak else [])
     else:
         propriety.check_separation(task, start)
         found = landscape.whole(task, objective, start)
-    return calibration, objective, found, sampling.draw(task, objective, found, start, task.run.draws)
+    return objective, found
 
 
 def _closed_form(task: Task, rate: float | Rate) -> _Drawn | None:
@@ -208,10 +219,10 @@ def _closed_form(task: Task, rate: float | Rate) -> _Drawn | None:
 
 def _calibrated(task: Task, rate: float | Rate) -> Calibration:
     task.run.progress.stage("Calibrating")
-    return rate._calibrate(task) if isinstance(rate, Rate) else _fixed(task, rate)
+    return rate._calibrate(task) if isinstance(rate, Rate) else fixed(task, rate)
 
 
-def _fixed(task: Task, rate: float) -> Calibration:
+def fixed(task: Task, rate: float) -> Calibration:
     """A rate that the user chose, with a warning where it will not do what they may expect."""
     record = task.run.record
     if task.problem.cluster is not None:

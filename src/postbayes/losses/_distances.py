@@ -38,7 +38,7 @@ class DistanceScore(Loss):
         if type(inner) not in (*_BINARY, *_CATEGORICAL):
             return self._gaussian(distribution, y)
         # Any two categories are one step apart, which makes both scores multiples of Brier's.
-        step = self._distance()(jnp.ones(1) / self._scale)
+        step = self._distance().of_squared(jnp.asarray(self._scale) ** -2.0)
         if type(inner) in _BINARY:
             return 2 * step * (y - inner.probs) ** 2
         hit = y[..., None] == jnp.arange(inner.probs.shape[-1])

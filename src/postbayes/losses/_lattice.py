@@ -32,7 +32,7 @@ class Cells(eqx.Module):
         shares: The share of the row that each of those gets.
         is_real: False for padding.
         points: Where the model's density is read. For discrete rows, the cells themselves.
-        of_cell: The points that each cell reaches; None for discrete rows.
+        of_cell: The points that each cell reaches, with cells last; None for discrete rows.
         log_shares: What each of those adds to the log of its density.
         line: The map from the real line, where the lattice lies.
     """
@@ -75,8 +75,8 @@ class Cells(eqx.Module):
             shares / shares.sum(axis=1, keepdims=True),
             is_real,
             origin + bandwidth * _padded(points)[0].reshape(-1, *event) / fine,
-            of_cell.reshape(len(cells), -1),
-            log_shares,
+            of_cell.reshape(len(cells), -1).T.copy(),
+            log_shares[:, None],
             line,
         )
 
@@ -90,14 +90,14 @@ class Cells(eqx.Module):
         if self.of_cell is None:
             return jnp.where(self.is_real, log_density(distribution, self.points), -1e4).clip(-1e4)
         heights = self.line.log_density(distribution, self.points).clip(-1e4)
-        terms = heights[self.of_cell[:, ::thinning]] + self.log_shares[::thinning] + math.log(thinning)
-        found = jnp.where(self.is_real, logsumexp(terms, axis=1), -1e4)
+        terms = heights[self.of_cell[::thinning]] + self.log_shares[::thinning] + math.log(thinning)
+        found = jnp.where(self.is_real, logsumexp(terms, axis=0), -1e4)
         # A density much narrower than the lattice would otherwise count for more than all of its mass.
         return found - jnp.maximum(logsumexp(found) - 1e-3, 0)
 
     def to_rows(self, values: Array) -> Array:
         """For each row, the mean of a value over its cells."""
-        return jnp.sum(self.shares * values[self.of_row], axis=1)
+        return jnp.sum(self.shares.T * values[self.of_row.T], axis=0)
 
 
 def _offsets(reach: int, size: int) -> np.ndarray:

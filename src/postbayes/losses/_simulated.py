@@ -13,6 +13,8 @@ from numpyro.distributions import Distribution
 from postbayes.losses._base import Loss, SiteScorer
 from postbayes.losses._sites import first_row
 
+_FEW_COORDINATES = 8
+
 
 class Distance(eqx.Module):
     r"""The $d$ in a score $2\,E\,d(X, y) - E\,d(X, X')$, as a function of $r = |x - y|$ in units of `scale`.
@@ -28,9 +30,23 @@ class Distance(eqx.Module):
     scale: Any
     softness: float = 0.0
 
-    def __call__(self, gap: Array) -> Array:
-        """The distance for differences that are in units already, with coordinates along the last axis."""
-        squared = gap[..., 0] ** 2 if gap.shape[-1] == 1 else jnp.sum(gap**2, axis=-1)
+    def __call__(self, x: Array, y: Array) -> Array:
+        """The distance between points that are in units already, with coordinates along the last axis."""
+        if x.shape[-1] > _FEW_COORDINATES:
+            return self.of_squared(jnp.sum((x - y) ** 2, axis=-1))
+        return self.of_squared(sum((x[..., at] - y[..., at]) ** 2 for at in range(x.shape[-1])))
+
+    def summed(self, x: Array, y: Array) -> Array:
+        """For each row of y, its distances to all rows of x. Summing a leading axis is many times faster."""
+        if x.shape[-1] <= _FEW_COORDINATES:
+            return self(x[:, None], y).sum(axis=0)
+        middle = jax.lax.stop_gradient(x.mean(axis=0))
+        x, y = x - middle, y - middle
+        squared = jnp.sum(x**2, axis=1)[:, None] + jnp.sum(y**2, axis=1) - 2 * x @ y.T
+        return self.of_squared(jnp.maximum(squared, 0)).sum(axis=0)
+
+    def of_squared(self, squared: Any) -> Array:
+        """The distance, from r²."""
         if self.kind == "kernel":
             return 1 - jnp.exp(-0.5 * squared)
         if self.kind == "log":
@@ -105,11 +121,12 @@ class SimulatedScore(Loss):
         strata, y = self.distance.in_units(simulations, event), self.distance.in_units(y, event)
         x = strata.reshape(-1, *strata.shape[2:])
         if not self.is_shared:
-            return self.distance(x - y).mean(axis=0), self.distance(x - jnp.roll(x, 1, axis=0)).mean(axis=0)
+            return self.distance(x, y).mean(axis=0), self.distance(x, jnp.roll(x, 1, axis=0)).mean(axis=0)
         # A simulation's pair with itself is replaced by its pairs within its stratum.
-        within = self.distance(x[:, None] - x).sum()
-        within += self.distance(strata[:, :, None] - strata[:, None]).sum() / (strata.shape[1] - 1)
-        return self.distance(y[..., None, :] - x).mean(axis=-1), within / len(x) ** 2
+        pairs = self.distance.summed(x, x).sum()
+        own = pairs if len(strata) == 1 else jax.vmap(self.distance.summed)(strata, strata).sum()
+        across = self.distance.summed(x, y.reshape(-1, y.shape[-1])).reshape(y.shape[:-1])
+        return across / len(x), (pairs + own / (strata.shape[1] - 1)) / len(x) ** 2
 
 
 def fresh_keys(rng: np.random.Generator, *shape: int) -> np.ndarray:

@@ -117,13 +117,12 @@ def _stein_sums(z: Array, w: Array, a: Array, weights: Array, bandwidth: Any) ->
     @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
     def block(rows: tuple[Array, Array, Array]) -> Array:
         mine, own_w, own_a = rows
-        gaps = mine[:, None] - z
-        kernel = jax.lax.rsqrt(1 + precision * jnp.sum(gaps**2, axis=-1))
-        cube = kernel**3
-        gradient = -precision * cube[..., None] * gaps
-        laplacian = -precision * cube * (size - 3 + 3 * kernel**2)
-        drift = kernel @ pushes - jnp.einsum("ijk,j->ik", gradient, masses)
-        spread = gradient.reshape(len(mine), -1) @ pushes.ravel() - laplacian @ masses
+        gaps = mine.T[:, :, None] - z.T[:, None]
+        kernel = jax.lax.rsqrt(1 + precision * (gaps[0] ** 2 if size == 1 else jnp.sum(gaps**2, axis=0)))
+        cube = -precision * kernel**3
+        gradient, laplacian = cube * gaps, cube * (size - 3 + 3 * kernel**2)
+        drift = kernel @ pushes - (gradient @ masses).T
+        spread = jnp.einsum("kij,jk->i", gradient, pushes) - laplacian @ masses
         return jnp.sum(own_a * drift, axis=-1) + own_w * spread
 
     length = max(8, block_size(count * size, _PAIRS_AT_ONCE, count))

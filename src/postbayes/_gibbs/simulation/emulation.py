@@ -84,16 +84,21 @@ class _Regression:
         self.products = np.zeros((len(self.table), len(self.simulations.counts)))
 
     def add(self, count: int, rng: np.random.Generator) -> None:
-        """Simulate at so many more points, in mirrored pairs."""
+        """Simulate at so many more points, in mirrored pairs.
+
+        The noise of shared simulations grows with the distance from the minimum, so far points get less weight.
+        """
+        is_shared = self.simulations.score.is_shared
         for _ in range(0, count, 64):
             z = rng.standard_normal((32, self.centre.size))
-            z *= np.sqrt(rng.random((32, 1))) / np.linalg.norm(z, axis=1, keepdims=True)
+            z *= rng.random((32, 1)) ** (0.7 if is_shared else 0.5) / np.linalg.norm(z, axis=1, keepdims=True)
             z = np.vstack([z, -z])
             theta, present = self.centre + z @ self.root.T, self.simulations.counts != 0
             losses = np.where(present, self.simulations.losses(theta, fresh_keys(rng, 64, 1, self.keys)), 0)
             if not (finite := np.isfinite(losses).all(axis=1)).all():
                 raise self.simulations.failure(theta[np.argmin(finite)])
-            x = _features(z, self.table, np)
+            trust = (1 + 16 * is_shared * np.sum(z**2, axis=1, keepdims=True)) ** -0.5
+            x, losses = trust * _features(z, self.table, np), trust * losses
             self.x, self.totals = (
                 np.vstack([self.x, x]),
                 np.append(self.totals, losses @ self.simulations.counts),
