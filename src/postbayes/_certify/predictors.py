@@ -20,7 +20,7 @@ from postbayes._gibbs.values import named_values
 from postbayes._models.problem import Forecast, Problem
 from postbayes._models.regression.families import LINKS
 from postbayes._runtime.compiling import compiled
-from postbayes._runtime.parallel import block_size
+from postbayes._runtime.parallel import block_size, in_blocks
 from postbayes._runtime.progress import Tick
 
 _ROWS_A_DRAW = 16
@@ -86,22 +86,26 @@ class Randomised:
         tick: Tick | None = None,
     ) -> np.ndarray:
         """The losses, or else the predictions, of these rows, with one fresh draw for each line of positions."""
-        whole, found = self.forecast(table, response=response), []
-        size = block_size(self.mean.size * positions.shape[1], 2**24, 4096 if tick else 256)
-        for start in range(0, len(positions), size):
-            theta = self.mean + self.sd * rng.standard_normal((size, self.mean.size))
-            block = positions[np.minimum(np.arange(start, start + size), len(positions) - 1)]
-            rows = jax.tree.map(lambda leaf, block=block: leaf[block], whole.rows)
-            draws = self.forecast(table.iloc[:1], theta, response=False).draws
-            values, least = _scored(whole.sites, self.score, draws, rows, response)
+        whole, size, found = self.forecast(table, response=response), self.mean.size, []
+
+        def measure(block: tuple[Any, np.ndarray]) -> np.ndarray:
+            rows = jax.tree.map(lambda leaf: leaf[block[1]], whole.rows)
+            values, least = _scored(whole.sites, self.score, block[0], rows, response)
             if least < 0:
                 raise ModelError(
                     "The loss is negative for some rows. It must be 0 or more: add a constant to it."
                 )
-            found.append(values)
+            return values
+
+        held = block_size(size, 2**23, 2**14)
+        for start in range(0, len(positions), held):
+            lines = positions[start : start + held]
+            theta = self.mean + self.sd * rng.standard_normal((len(lines), size))
+            draws = self.forecast(table.iloc[:1], theta, response=False).draws
+            found.append(in_blocks(measure, (draws, lines), block_size(size, 2**18, 1024)))
             if tick:
-                tick(min(1.0, (start + size) / len(positions)))
-        return np.concatenate(found)[: len(positions)]
+                tick((start + len(lines)) / len(positions))
+        return np.concatenate(found)
 
 
 @compiled

@@ -93,7 +93,7 @@ def check_distinct(rows: Rows, used: list[str]) -> None:
     is_measured = any(
         each.nunique() > len(distinct) / 2 for _, each in distinct.select_dtypes("number").items()
     )
-    if is_measured and chance * rows.units < 0.01:
+    if is_measured and repeats > 10 * chance * rows.units**2 / 2:
         raise DataError(
             f"{repeats:,} of the {rows.units:,} rows repeat another exactly, which independent rows would hardly "
             "do. Copies made by oversampling or by a join would make the certificate false. Drop them, or name "

@@ -14,11 +14,16 @@ from jax.scipy.special import logsumexp
 
 from postbayes._distributions import unwrap
 from postbayes._distributions.structure import innermost
+from postbayes._errors import ModelError
 from postbayes._gibbs.objective import Objective
+from postbayes._gibbs.task import Task
 from postbayes._models.problem import Site
 from postbayes._runtime.compiling import compiled
 from postbayes.losses._base import SiteScorer, by_row
-from postbayes.losses._simulated import SimulatedScore
+from postbayes.losses._density import Log
+from postbayes.losses._simulated import SimulatedScore, simulated_score
+
+_MOST_KEYS = 128
 
 
 class MixtureScore(eqx.Module):
@@ -55,6 +60,22 @@ class KernelMixture(MixtureScore):
         return jax.vmap(objective.losses)(theta).mean(axis=0) - by_row(sites, credits)
 
 
+def mixture_for(task: Task) -> MixtureScore:
+    """The score of a mixture that goes with the log loss or the kernel loss."""
+    if isinstance(task.loss, Log):
+        return LogMixture()
+    if not isinstance(task.objective.scorer, SiteScorer):
+        raise ModelError(
+            "The kernel score of a mixture needs simulations that are smooth in the parameters, and this model's "
+            "are not. Use predictive=False or, if the model has a density, the log loss."
+        )
+    if simulated_score(task.objective.scorer):
+        task.run.record.note(
+            f"The kernel between two particles is a mean over at most {_MOST_KEYS} fixed simulations."
+        )
+    return KernelMixture()
+
+
 def _diversity(loss: Any, site_at: Callable[[Array], Site], theta: Array) -> Array:
     """For each row, E k(X, X′) within a particle less E k(X, X′) between two different ones."""
 
@@ -65,12 +86,13 @@ def _diversity(loss: Any, site_at: Callable[[Array], Site], theta: Array) -> Arr
     event, kind = example.event_shape, type(unwrap(example))
     if isinstance(loss, SimulatedScore):
         keys = loss.keys.reshape(-1, 2)
+        keys = keys[:: -(-len(keys) // _MOST_KEYS)]
         x = stacked(lambda site: loss.distance.in_units(loss.simulate(*site, keys), event))
         # Keys come in sorted strata, so partners are shuffled to stand for independent draws.
         partners = x[:, np.roll(order := np.random.default_rng(0).permutation(len(keys)), 1)[order.argsort()]]
 
         def simulated(one: Any, other: Any) -> Array:
-            return 1 - (loss.distance(one[0] - other[1]) + loss.distance(one[1] - other[0])).mean(axis=1) / 2
+            return 1 - (loss.distance(one[0], other[1]) + loss.distance(one[1], other[0])).mean(axis=1) / 2
 
         return _within_less_between(simulated, (x, partners))
     if kind in (dist.BernoulliLogits, dist.BernoulliProbs, dist.CategoricalLogits, dist.CategoricalProbs):
@@ -78,7 +100,7 @@ def _diversity(loss: Any, site_at: Callable[[Array], Site], theta: Array) -> Arr
         total = (
             2 * variance if issubclass(kind, dist.BernoulliLogits | dist.BernoulliProbs) else variance.sum(-1)
         )
-        return loss._distance()(jnp.ones(1) / loss.bandwidth) * total
+        return -jnp.expm1(-0.5 / loss.bandwidth**2) * total
     if kind is dist.MultivariateNormal:
         return _within_less_between(_correlated, stacked(lambda site: _moments(site, loss.bandwidth)))
 

@@ -9,12 +9,12 @@ import pandas as pd
 from postbayes._errors import ModelError, listing
 from postbayes._gibbs import propriety
 from postbayes._gibbs.objective import Objective
-from postbayes._gibbs.task import Run, Task, prepare
+from postbayes._gibbs.task import Run, Task, prepare, refuse_unassigned
 from postbayes._gibbs.values import named_values, row_weights
 from postbayes._models.problem import Problem
 from postbayes._particles.ensemble import ensemble
 from postbayes._particles.flow import Coupling, flow
-from postbayes._particles.mixtures import KernelMixture, LogMixture
+from postbayes._particles.mixtures import mixture_for
 from postbayes._updates.base import Fitted, Outcome, Update
 from postbayes._updates.gibbs import predicts
 from postbayes._variational.rate import checked_rate, resolved_rate
@@ -87,17 +87,16 @@ class Flow(Update):
                 "only the prior holds a particle that the mixture can spare" if self.predictive else reason
             )
             raise ModelError(f"{listing(problem.improper)} needs a proper prior here, since {reason}.")
-        task = _prepared("Flow", problem, self.loss, run, reads_roles=not (is_plain and is_gibbs))
+        if not (is_plain and is_gibbs):
+            refuse_unassigned(problem)
+        task = _prepared(self, problem, run)
         if self.loss.bounded and not problem.opaque:
             propriety.is_proper(task, task.pilot.start)
         elif is_gibbs:
             propriety.check_separation(task, task.pilot.start)
         objective = task.objective.but(rate=resolved_rate(task, self.rate))
 
-        mixture = (
-            None if not self.predictive else LogMixture() if isinstance(self.loss, Log) else KernelMixture()
-        )
-        coupling = Coupling(mixture, self.repulsion, self.bandwidth)
+        coupling = Coupling(mixture_for(task) if self.predictive else None, self.repulsion, self.bandwidth)
         theta = flow(task, objective.but(warp=None, fence=None), coupling, self.particles)
         if self.predictive:
             run.record.choose(kind="prediction-centric distribution")
@@ -155,7 +154,7 @@ class Ensemble(Update):
 
     def _run(self, problem: Problem, run: Run) -> Outcome:
         self._check_problem(problem, run)
-        task = _prepared("Ensemble", problem, self.loss, run, reads_roles=True)
+        task = _prepared(self, problem, run)
         if problem.cluster is not None and not problem.opaque and not self.anchored:
             run.record.warn("cluster has no effect on the minima of a loss. Bootstrap() resamples clusters.")
         objective = task.objective.but(rate=resolved_rate(task, self.rate) if self.anchored else 1.0)
@@ -169,6 +168,7 @@ class Ensemble(Update):
         return _outcome(task, objective, members[np.arange(run.draws) % len(members)], is_gibbs=False)
 
     def _check_problem(self, problem: Problem, run: Run) -> None:
+        refuse_unassigned(problem)
         if self.members is not None and self.members > run.draws:
             raise ModelError(f"{run.draws:,} draws cannot hold {self.members:,} members. Ask for more draws.")
         if self.anchored and problem.improper:
@@ -201,16 +201,12 @@ def _call(update: Any) -> str:
     return f"{type(update).__name__}({', '.join(shown)})"
 
 
-def _prepared(owner: str, problem: Problem, loss: Loss, run: Run, *, reads_roles: bool) -> Task:
+def _prepared(update: Flow | Ensemble, problem: Problem, run: Run) -> Task:
+    owner, rate = type(update).__name__, update.rate
     if run.engine != "auto":
         raise ModelError(f'engine="{run.engine}" chooses a sampler, and {owner} has its own. Leave it out.')
-    if problem.unassigned and reads_roles:
-        raise ModelError(
-            f"{owner} must know whether the factor {listing(problem.unassigned)} is part of the prior or is data. "
-            f'Say so with fit(..., factors={{"{problem.unassigned[0]}": "prior"}}) or "data".'
-        )
     run.progress.stage("Finding a start")
-    task = prepare(problem, loss, run)
+    task = prepare(problem, update.loss, run, rate=rate if isinstance(rate, float) else None)
     propriety.check_start(task, task.pilot.start)
     propriety.check_integrals(task, task.pilot.start[None])
     return task
@@ -219,8 +215,7 @@ def _prepared(owner: str, problem: Problem, loss: Loss, run: Run, *, reads_roles
 def _outcome(task: Task, objective: Objective, theta: np.ndarray, *, is_gibbs: bool) -> Outcome:
     problem, typical = task.problem, theta[:64]
     propriety.check_integrals(task, typical[:3])
-    for doubt in objective.scorer.doubts(problem.model, typical[0]):
-        task.run.record.warn(doubt)
+    propriety.check_draws(task, objective, theta)
     present = problem.frequency > 0
     weights = np.ones(present.size) if isinstance(task.loss, Log) else row_weights(objective, typical)
     return Outcome(
