@@ -13,7 +13,8 @@ from postbayes._engines.target import CHAINS, Sample, Target
 from postbayes._engines.whitening import Whitening
 from postbayes._errors import FitError
 from postbayes._runtime.compiling import compiled
-from postbayes._runtime.parallel import block_size, in_threads
+from postbayes._runtime.executors import has_executor, on_workers
+from postbayes._runtime.parallel import block_size
 from postbayes._runtime.progress import Progress, Tick
 
 _DEPTH = 10
@@ -51,7 +52,7 @@ class _Steps(NamedTuple):
     energy: Any
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Chain:
     theta: np.ndarray
     seed: int
@@ -126,18 +127,24 @@ def _run(
     parts: list[list[_Steps]] = [[] for _ in chains]
     ends = [chain.taken + length for chain in chains]
 
-    def advance(index: int) -> None:
-        chain, began = chains[index], time.monotonic()
-        while chain.taken < ends[index] and time.monotonic() - began < 0.2:
-            span = np.array([chain.seed, chain.taken, min(ends[index], chain.taken + most), gradients])
-            count, tuners[index], steps = _advance(
-                target, whitening, chain.theta, tuners[index], span, np.bool_(goal is not None), most
+    seconds = 5.0 if has_executor() else 0.2
+
+    def advance(job: tuple[_Chain, _Tuner, int]) -> tuple[_Chain, _Tuner, list[_Steps]]:
+        (chain, tuner, end), began, taken = job, time.monotonic(), []
+        while chain.taken < end and time.monotonic() - began < seconds:
+            span = np.array([chain.seed, chain.taken, min(end, chain.taken + most), gradients])
+            count, tuner, steps = _advance(
+                target, whitening, chain.theta, tuner, span, np.bool_(goal is not None), most
             )
-            parts[index].append(_Steps(*(each[:count] for each in steps)))
-            chain.theta, chain.taken = steps.theta[count - 1], chain.taken + int(count)
+            taken.append(_Steps(*(each[:count] for each in steps)))
+            chain = _Chain(steps.theta[count - 1], chain.seed, chain.taken + int(count))
+        return chain, tuner, taken
 
     while unfinished := [index for index, chain in enumerate(chains) if chain.taken < ends[index]]:
-        list(in_threads(advance, unfinished))
+        jobs = [(chains[index], tuners[index], ends[index]) for index in unfinished]
+        for index, (chain, tuner, taken) in zip(unfinished, on_workers(advance, jobs), strict=True):
+            chains[index], tuners[index] = chain, tuner
+            parts[index] += taken
         if tick:
             tick(1 - (sum(ends) - sum(chain.taken for chain in chains)) / (CHAINS * length))
     joined = [_Steps(*map(np.concatenate, zip(*part, strict=True))) for part in parts]

@@ -5,57 +5,17 @@ the same value alone as among others. Frequencies count as copies of a row.
 """
 
 import warnings
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from postbayes._errors import DataError, FitWarning, plural
+from postbayes._formulas.samples import Sample
 
 State = dict[str, Any]
-
-
-class Sample(NamedTuple):
-    """The fitted values of the argument of the call `name`, and how often each occurs."""
-
-    name: str
-    x: np.ndarray
-    frequency: np.ndarray | None
-
-    @property
-    def size(self) -> float:
-        return len(self.x) if self.frequency is None else float(self.frequency.sum())
-
-    def total(self, values: np.ndarray) -> float:
-        return np.sum(values if self.frequency is None else values * self.frequency)
-
-    def mean(self) -> float:
-        return self.x[0] + self.total(self.x - self.x[0]) / self.size
-
-    def spread(self, centre: float) -> float:
-        """The root mean square about a centre, with n − 1 as the divisor."""
-        largest = np.abs(self.x - centre).max() or 1.0
-        return largest * np.sqrt(self.total(((self.x - centre) / largest) ** 2) / (self.size - 1))
-
-    def quantiles(self, levels: Any) -> np.ndarray:
-        """R's default quantiles (type 7)."""
-        order = np.argsort(self.x)
-        ends = np.arange(1, len(order) + 1) if self.frequency is None else np.cumsum(self.frequency[order])
-        position = np.asarray(levels) * (self.size - 1)
-        below, above = (
-            self.x[order[np.searchsorted(ends, rank, side="right")]]
-            for rank in (np.floor(position), np.ceil(position))
-        )
-        return below + (position - np.floor(position)) * (above - below)
-
-    def require_distinct(self, columns: int) -> None:
-        """With no more distinct values than columns, a basis would be collinear with the intercept."""
-        distinct = len(np.unique(self.x))
-        if distinct <= columns:
-            raise DataError(
-                f'"{self.name}" needs at least {columns + 1} distinct values, but the rows have {distinct}. '
-                "Lower its degree or df, or use the column as a factor."
-            )
 
 
 class Transform(NamedTuple):
@@ -69,6 +29,15 @@ def width(function: str, options: dict[str, Any]) -> int:
     """How many columns a call makes."""
     degree = options.get("degree", 1)
     return degree if function == "poly" else options.get("df") or degree + len(options.get("knots") or ())
+
+
+def learnt(function: str, sample: Sample, options: dict[str, Any]) -> State:
+    """What a call takes from the fitted rows."""
+    with np.errstate(all="ignore"):
+        state = TRANSFORMS[function].learn(sample, options)
+    if not all(np.isfinite(each).all() for each in state.values()):
+        raise DataError(f'"{sample.name}" cannot be computed: too few rows, or numbers too large.')
+    return state
 
 
 def warn_outside(name: str, x: np.ndarray, state: State) -> None:
@@ -110,44 +79,50 @@ def _learn_poly(sample: Sample, options: dict[str, Any]) -> State:
     sample.require_distinct(options["degree"])
     if options["raw"]:
         return {}
-    centre = float(sample.mean())
-    x = sample.x - centre
-    shifts, norms = [], [float(np.sqrt(sample.size))]
-    previous, current = 0.0, np.full_like(x, 1 / norms[0])
+    state = {"center": float(sample.mean()), "shifts": [], "norms": [float(np.sqrt(sample.size))]}
     for _ in range(options["degree"]):
-        shifts.append(float(sample.total(x * current**2)))
-        following = (x - shifts[-1]) * current - norms[-1] * previous
-        norms.append(float(np.sqrt(sample.total(following**2))))
-        previous, current = current, following / norms[-1]
-    return {"center": centre, "shifts": shifts, "norms": norms}
+        state["shifts"].append(float(sample.total(partial(_next_shift, state))))
+        state["norms"].append(float(np.sqrt(sample.total(partial(_next_square, state)))))
+    return state
+
+
+def _polynomials(state: State, x: np.ndarray) -> Iterator[Any]:
+    """The constant, then each degree that has a shift. The last is left unscaled if it has no norm yet."""
+    x, norms = x - float(state["center"]), [*state["norms"], 1.0]
+    previous, current = 0.0, 1 / norms[0]
+    yield current
+    for k, shift in enumerate(state["shifts"]):
+        previous, current = current, ((x - shift) * current - norms[k] * previous) / norms[k + 1]
+        yield current
+
+
+def _next_square(state: State, x: np.ndarray) -> np.ndarray:
+    return deque(_polynomials(state, x), maxlen=1)[0] ** 2
+
+
+def _next_shift(state: State, x: np.ndarray) -> np.ndarray:
+    return (x - state["center"]) * _next_square(state, x)
 
 
 def _apply_poly(x: np.ndarray, state: State, options: dict[str, Any]) -> np.ndarray:
     degree = options["degree"]
     if options["raw"]:
         return x ** np.arange(1, degree + 1)[:, None]
-    x = x - float(state["center"])
-    shifts, norms = np.reshape(state["shifts"], degree), np.reshape(state["norms"], degree + 1)
-    basis = np.empty((degree, len(x)))
-    previous, current = 0.0, 1 / norms[0]
-    for k in range(degree):
-        basis[k] = ((x - shifts[k]) * current - norms[k] * previous) / norms[k + 1]
-        previous, current = current, basis[k]
-    return basis
+    if np.shape(state["shifts"]) != (degree,) or np.shape(state["norms"]) != (degree + 1,):
+        raise ValueError("the polynomials do not match the formula")
+    return np.array(list(_polynomials(state, x))[1:])
 
 
 def _learn_knots(sample: Sample, options: dict[str, Any]) -> State:
     columns = width("spline", options)
     sample.require_distinct(columns)
-    low, high = options["Boundary.knots"] or (float(sample.x.min()), float(sample.x.max()))
+    low, high = options["Boundary.knots"] or sample.ends
     knots, advice = options["knots"], "Choose knots inside that range."
     if knots is None:
-        inside = (sample.x >= low) & (sample.x <= high)
-        if not inside.any():
+        if not sample.total(lambda x: (x >= low) & (x <= high)):
             raise DataError(f'No row lies within the Boundary.knots of "{sample.name}". Widen them.')
-        frequency = None if sample.frequency is None else sample.frequency[inside]
         levels = np.linspace(0, 1, columns - options.get("degree", 1) + 2)[1:-1]
-        knots = Sample(sample.name, sample.x[inside], frequency).quantiles(levels).tolist()
+        knots = sample.quantiles(levels, low, high).tolist()
         advice = "Many rows share a value: lower df, or give knots=c(...)."
     if not np.all(np.diff([low, *knots, high]) > 0):
         raise DataError(
@@ -200,8 +175,8 @@ TRANSFORMS = {
     "median": _summary(lambda sample: sample.quantiles(0.5)),
     "sd": _summary(lambda sample: sample.spread(sample.mean())),
     "var": _summary(lambda sample: sample.spread(sample.mean()) ** 2),
-    "min": _summary(lambda sample: sample.x.min()),
-    "max": _summary(lambda sample: sample.x.max()),
+    "min": _summary(lambda sample: sample.ends[0]),
+    "max": _summary(lambda sample: sample.ends[1]),
     **dict.fromkeys(("scale", "center"), Transform(_learn_scale, _apply_scale)),
     "poly": Transform(_learn_poly, _apply_poly),
     "bs": Transform(_learn_knots, _apply_bs),

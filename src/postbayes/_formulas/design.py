@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +11,7 @@ import pandas as pd
 
 from postbayes._errors import DataError, Error, ModelError
 from postbayes._formulas import evaluation, factors, functions, limits, storage
+from postbayes._formulas.bases import State
 from postbayes._formulas.columns import Columns
 from postbayes._formulas.evaluation import Evaluator, Memory
 from postbayes._formulas.factors import Factor
@@ -80,6 +81,8 @@ class Design:
         *,
         exclude: Collection[str] = (),
         frequency: np.ndarray | None = None,
+        states: Mapping[str, State] | None = None,
+        must_vary: bool = True,
     ) -> tuple["Design", Matrices]:
         """Learn levels, centres and knots from a table, and build its matrices.
 
@@ -88,6 +91,8 @@ class Design:
             table: The rows to fit.
             exclude: Columns that "." leaves out.
             frequency: How many times each row counts: whole numbers, at least 1.
+            states: What calls such as `scale(x)` have learnt already, from a table of which this is a part.
+            must_vary: Whether to refuse a column that is constant in these rows.
 
         Raises:
             DataError: If the table does not suit the formula.
@@ -99,10 +104,14 @@ class Design:
         _check_least_size(expansion, columns.rows)
         used = formula.columns(columns.names, exclude=exclude)
         columns.read(used, labels=expansion.label_names, learning=True)
-        design = cls(expansion, Memory(kinds={name: columns.kind(name) for name in used}))
+        design = cls(
+            expansion, Memory({name: columns.kind(name) for name in used}, states=dict(states or {}))
+        )
         frequency = None if frequency is None else np.asarray(frequency, dtype=float)
         evaluator = Evaluator(columns, design._memory, learning=True, frequency=frequency)
-        return design, design._matrices(evaluator, table.index, response=True, trials=True)
+        return design, design._matrices(
+            evaluator, table.index, response=True, trials=True, must_vary=must_vary
+        )
 
     def build(self, table: pd.DataFrame, *, response: bool) -> Matrices:
         """The matrices of other rows, coded as the fitted ones were.
@@ -163,7 +172,9 @@ class Design:
         return tuple(name for name in names if name in self._memory.kinds or name not in functions.CONSTANTS)
 
     @np.errstate(all="ignore")  # values that are not finite are found and named afterwards
-    def _matrices(self, evaluator: Evaluator, index: pd.Index, *, response: bool, trials: bool) -> Matrices:
+    def _matrices(
+        self, evaluator: Evaluator, index: pd.Index, *, response: bool, trials: bool, must_vary: bool = True
+    ) -> Matrices:
         left, right = self._expansion.left, self._expansion.right
         y = count = offset = None
         if response:
@@ -185,7 +196,7 @@ class Design:
                 self._codings.append(Coding(each, values))
                 width += len(self._codings[-1].names)
                 limits.check_size(len(index), width)
-        x = self._codings[0].matrix(values, evaluator.columns, learning=evaluator.learning)
+        x = self._codings[0].matrix(values, evaluator.columns, learning=evaluator.learning and must_vary)
         groups = tuple(self._group(at, group, values, evaluator) for at, group in enumerate(right.groups))
         categorical = {
             variable.name: value.categorical()

@@ -10,6 +10,7 @@ from postbayes._errors import DataError, ModelError, listing
 from postbayes._formulas import bases, factors, functions, limits
 from postbayes._formulas.columns import KINDS, Column, Columns
 from postbayes._formulas.factors import Factor
+from postbayes._formulas.samples import Sample
 from postbayes._formulas.syntax import COMPARISONS, Node, shorten
 
 _ARITHMETIC = {
@@ -115,6 +116,15 @@ class Evaluator:
     def numbers(self, node: Node) -> np.ndarray:
         """One finite float for each row."""
         return self._finite(node, np.broadcast_to(self._number(node, node), self.columns.rows))
+
+    def own_levels(self, node: Node, *, of_numbers: bool = False) -> Factor | None:
+        """A variable with the levels that these rows give it, whatever was fitted; None if it is a number."""
+        if node.calls(*functions.BASES):
+            return None
+        value = self._by_row(node, self._value(node))
+        if isinstance(value, Factor):
+            return value
+        return self._factor(node) if of_numbers or value.dtype == bool else None
 
     def _fitted_levels(self, node: Node, factor: Factor) -> Factor:
         if self.learning:
@@ -273,12 +283,10 @@ class Evaluator:
         x = self._by_row(arguments[0], values[0])
         if self.learning or function not in functions.SUMMARIES:
             self._finite(arguments[0], x)
-        transform = bases.TRANSFORMS[function]
         if self.learning and node.text not in self.memory.states:
-            state = transform.learn(bases.Sample(node.text, x, self.frequency), options)
-            if not all(np.isfinite(each).all() for each in state.values()):
-                raise DataError(f'"{node.text}" cannot be computed: too few rows, or numbers too large.')
-            self.memory.states[node.text] = state
+            self.memory.states[node.text] = bases.learnt(
+                function, Sample(node.text, x, self.frequency), options
+            )
         if function == "bs":
             bases.warn_outside(node.text, x, self.memory.states[node.text])
-        return transform.apply(x, self.memory.states[node.text], options)
+        return bases.TRANSFORMS[function].apply(x, self.memory.states[node.text], options)

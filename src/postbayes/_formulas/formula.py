@@ -62,6 +62,11 @@ class Formula:
     def __repr__(self) -> str:
         return f"Formula({self.text!r})"
 
+    @property
+    def has_groups(self) -> bool:
+        """Whether it has a group term."""
+        return bool(self._without_dot.right.groups)
+
     def columns(self, available: Sequence[str], *, exclude: Collection[str] = ()) -> list[str]:
         """The columns that the formula reads, the response's first.
 

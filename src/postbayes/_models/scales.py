@@ -34,8 +34,11 @@ def spread(values: np.ndarray, frequency: np.ndarray | None = None) -> float:
 def representatives(frequency: np.ndarray, most: int) -> np.ndarray:
     """The rows of the expanded table, or a fixed random sample of them if there are more than `most`."""
     reached = np.cumsum(frequency)
-    total = int(reached[-1])
-    copies = (
-        np.arange(total) if total <= most else np.random.default_rng(0).choice(total, most, replace=False)
-    )
-    return np.searchsorted(reached, np.sort(copies), side="right")
+    return np.searchsorted(reached, sampled_copies(int(reached[-1]), most), side="right")
+
+
+def sampled_copies(total: int, most: int) -> np.ndarray:
+    """All the positions below `total`, or a fixed random sample of `most` of them, in order."""
+    if total <= most:
+        return np.arange(total)
+    return np.sort(np.random.default_rng(0).choice(total, most, replace=False))

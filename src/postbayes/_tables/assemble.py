@@ -37,7 +37,10 @@ def assemble(grid: Grid, options: Options) -> tuple[pd.DataFrame, dict[str, Any]
     }
     index = _row_labels(raw[label_column[0]]) if label_column else pd.RangeIndex(len(layout.body))
     if _may_end_in_totals(grid, layout):
-        _check_totals(grid, layout, {j: raw[j] for j in checked}, context)
+        summed = {j: raw[j] for j in checked}
+        if (above := grid.sums_above) is not None:
+            summed = {j: np.append(above[names[j]], raw[j]) for j in checked if names[j] in above}
+        _check_totals(grid, layout, summed, context)
     unnamed = [j + 1 for j in range(len(layout.names)) if j not in names and j not in label_column]
     notes = {
         "blank_rows": grid.blank_rows,
@@ -95,8 +98,8 @@ def _study_sample(
 
 def _may_end_in_totals(grid: Grid, layout: Layout) -> bool:
     """Whether the last row is labelled as totals, or else lacks the label that all other rows start with."""
-    if layout.totals is not None:
-        return True
+    if grid.continues or layout.totals is not None:
+        return not grid.continues
     first = next((j for j, cells in enumerate(layout.sample) if any(cells)), 0)
     others = layout.sample[first][: len(layout.body) - 1]
     return len(others) > 2 and all(others) and not any(grid.cells(layout.body[-1])[: first + 1])

@@ -21,15 +21,20 @@ def read_delimited(data: bytes, options: Options) -> tuple[pd.DataFrame, dict[st
     """The table in a text file, and the notes on how it was read."""
     options.refuse("a text file", "sheet")
     data, encoding = to_utf8(data, options.encoding)
+    records, sep = top_records(data, options)
+    table, notes = assemble(TextGrid(records, sep, options), options)
+    return table, {"format": "text", "encoding": encoding, "sep": sep, **notes}
+
+
+def top_records(data: bytes, options: Options) -> tuple[Records, str | None]:
+    """The records of UTF-8 text that starts at the top of a file, and their separator."""
     if re.match(rb'\s*(<[?!a-zA-Z][^,;\t\n]*>\s*[<\n]|[\[{]\s*[\[{"])', data[:1000]):
         raise DataError("This looks like HTML, XML or JSON, not a table. Save it as CSV or xlsx.")
     sep = options.sep
     if hint := re.match(rb'"?sep=([,;|\t])"?[,;\t]*(?=\n)', data):  # Excel's way to name the separator
         sep, data = sep or hint[1].decode(), data[hint.end() :]
     sep = sep or guess_separator(data)
-    grid = _TextGrid(split_records(_name_row_labels(data, sep), sep), sep, options)
-    table, notes = assemble(grid, options)
-    return table, {"format": "text", "encoding": encoding, "sep": sep, **notes}
+    return split_records(_name_row_labels(data, sep), sep), sep
 
 
 def _name_row_labels(data: bytes, sep: str | None) -> bytes:
@@ -46,7 +51,7 @@ def _name_row_labels(data: bytes, sep: str | None) -> bytes:
     return data
 
 
-class _TextGrid(Grid):
+class TextGrid(Grid):
     """The rows of a text file."""
 
     noun = "line"

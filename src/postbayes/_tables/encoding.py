@@ -20,12 +20,12 @@ _BYTE_ORDER_MARKS = {
 _CONTROL = re.compile(rb"[\x01-\x08\x0e-\x19]")
 
 
-def to_utf8(data: bytes, encoding: str | None) -> tuple[bytes, str]:
+def to_utf8(data: bytes, encoding: str | None, first_line: int = 1) -> tuple[bytes, str]:
     """The text as UTF-8 in which every line ends with a line feed, and the encoding that it had."""
-    encoding = encoding or _guess(data)
+    encoding = encoding or guess_encoding(data)
     if encoding != "utf-8" or not data.isascii():
         # Files that were joined have byte-order marks in the middle too.
-        data = _decode(data, encoding).replace("\ufeff", "").encode(errors="replace")
+        data = _decode(data, encoding, first_line).replace("\ufeff", "").encode(errors="replace")
     if len(_CONTROL.findall(data[:4096])) > 2:
         raise DataError("This is not a text table, a workbook or a Parquet file. Save it as CSV or xlsx.")
     after_returns = np.frombuffer(data, np.uint8).take(offsets(data, b"\r") + 1, mode="clip")
@@ -37,7 +37,7 @@ def to_utf8(data: bytes, encoding: str | None) -> tuple[bytes, str]:
     return (data if data.endswith(b"\n") else data + b"\n"), encoding
 
 
-def _guess(data: bytes) -> str:
+def guess_encoding(data: bytes) -> str:
     """Go by the byte-order mark, then strict UTF-8, then cp1252: statistical guesses garble small files."""
     for mark, encoding in _BYTE_ORDER_MARKS.items():
         if data.startswith(mark):
@@ -55,11 +55,11 @@ def _guess(data: bytes) -> str:
     return "utf-8"
 
 
-def _decode(data: bytes, encoding: str) -> str:
+def _decode(data: bytes, encoding: str, first_line: int) -> str:
     try:
         return data.decode(encoding)
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = data.count(b"\n", 0, error.start) + first_line
         raise DataError(
             f"Line {line} is not {encoding} text. Save the file as UTF-8, or name its encoding, "
             f"as in {option('encoding', 'latin-1')}."

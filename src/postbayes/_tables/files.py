@@ -4,20 +4,22 @@ import gzip
 import io
 import os
 import sys
-import zlib
 from collections.abc import Iterable
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import pandas as pd
 
 from postbayes._errors import DataError
+from postbayes._tables.batches import Batches, format_of, naming, reading
 from postbayes._tables.delimited import read_delimited
-from postbayes._tables.options import Options, Wanted, excerpt
+from postbayes._tables.options import IN_BATCHES, Options, Wanted, is_count
 from postbayes._tables.parquet import read_parquet
 from postbayes._tables.workbooks import read_workbook
 
 MAX_BYTES = 4 << 30
+
+_READERS = {"parquet": read_parquet, "workbook": read_workbook, "text": read_delimited}
 
 
 def read_table(
@@ -32,7 +34,8 @@ def read_table(
     skip: int | Iterable[int] | None = None,
     missing: str | float | Iterable[str | float] | None = None,
     text: str | Iterable[str] | None = None,
-) -> pd.DataFrame:
+    batch_rows: int | None = None,
+) -> Any:
     """Read a table as a spreadsheet or a program saved it: CSV, TSV, a workbook or Parquet.
 
     Options are seldom needed. If a file can be read in two ways, the error names the one that settles it.
@@ -49,9 +52,11 @@ def read_table(
         skip: Lines to leave out, from 1, such as a row of units.
         missing: Further marks for a missing value, such as -999.
         text: Columns to keep as labels, exactly as written. They come as categoricals.
+        batch_rows: Read nothing yet, and return an object that `fit` takes in place of the table, and reads
+            about so many rows at a time. It is for a CSV or Parquet file that is too large for memory.
 
     Returns:
-        The table. Its `attrs["postbayes.read"]` records what was decided, and any rows that were left out.
+        A pandas DataFrame. Its `attrs["postbayes.read"]` records what was decided, and any rows that were left out.
 
     Raises:
         DataError: If the file cannot be read, is ambiguous, or has a word in a column of numbers.
@@ -69,40 +74,37 @@ def read_table(
     )
     if not isinstance(path, str | os.PathLike):
         raise DataError(f'path must name a file, or be "-" for standard input, not {type(path).__name__}.')
+    if batch_rows is None:
+        return read_whole(path, options)
+    if not is_count(batch_rows) or batch_rows < 1000:
+        raise DataError(f"batch_rows must be a whole number of 1000 or more, not {batch_rows!r}.")
+    if path == "-":
+        raise DataError("Standard input cannot be read in batches. Save it to a file first.")
+    return Batches(os.fspath(path), options, int(batch_rows))
+
+
+def read_whole(path: str | os.PathLike[str], options: Options) -> pd.DataFrame:
+    """`read_table`, with its options checked."""
     source = "standard input" if path == "-" else os.fspath(path)
-    try:
-        data = _load(path)
-        if data.startswith(b"PAR1") and (data.endswith(b"PAR1") or b"\0" in data[:100]):
-            table, notes = read_parquet(data, options)
-        elif data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-            table, notes = read_workbook(data, options)
-        else:
-            table, notes = read_delimited(data, options)
-    except DataError as error:
-        raise DataError(f"{excerpt(source, 200)}: {error}") from error.__cause__
+    with naming(source):
+        with reading(source):
+            data = _load(path)
+        table, notes = _READERS[format_of(data[:100], data[-4:])](data, options)
     table.attrs = {"postbayes.read": {"source": source, "rows": len(table), **notes}}
     return table
 
 
 def _load(path: str | os.PathLike[str]) -> bytes:
-    try:
-        if path == "-":
-            if sys.stdin is None or sys.stdin.isatty():
-                raise DataError("Nothing is piped in. Pipe a table in, or name a file.")
-            data = _read_limited(sys.stdin.buffer)
-        else:
-            with Path(path).expanduser().open("rb") as file:
-                data = _read_limited(file)
-        if data.startswith(b"\x1f\x8b"):
-            with gzip.open(io.BytesIO(data)) as unpacked:
-                data = _read_limited(unpacked)
-    except DataError:
-        raise
-    except FileNotFoundError:
-        hint = " Download it first." if "://" in os.fspath(path) else ""
-        raise DataError(f"There is no such file.{hint}") from None
-    except (OSError, EOFError, ValueError, RuntimeError, zlib.error) as error:
-        raise DataError(f"The file cannot be read ({getattr(error, 'strerror', None) or error}).") from error
+    if path == "-":
+        if sys.stdin is None or sys.stdin.isatty():
+            raise DataError("Nothing is piped in. Pipe a table in, or name a file.")
+        data = _read_limited(sys.stdin.buffer)
+    else:
+        with Path(path).expanduser().open("rb") as file:
+            data = _read_limited(file)
+    if data.startswith(b"\x1f\x8b"):
+        with gzip.open(io.BytesIO(data)) as unpacked:
+            return _read_limited(unpacked)
     return data
 
 
@@ -114,4 +116,4 @@ def _read_limited(file: IO[bytes] | gzip.GzipFile) -> bytes:
             return b"".join(pieces)
         pieces.append(piece)
         total += len(piece)
-    raise DataError(f"The file holds over {MAX_BYTES >> 30} GB. Save fewer rows or columns to a new file.")
+    raise DataError(f"The file holds over {MAX_BYTES >> 30} GB. {IN_BATCHES}")

@@ -9,7 +9,8 @@ import numpy as np
 import pandas as pd
 
 from postbayes._errors import DataError, plural
-from postbayes._tables.files import read_table
+from postbayes._tables.batches import Batches
+from postbayes._tables.files import read_table, read_whole
 from postbayes._tables.options import Wanted, choose
 
 
@@ -24,6 +25,8 @@ def as_table(data: Any, *, columns: Wanted = None) -> pd.DataFrame:
     """
     if isinstance(data, str | os.PathLike):
         return read_table(data, columns=columns)
+    if isinstance(data, Batches):
+        return read_whole(data.path, data.keeping(columns).options)
     if isinstance(data, pd.DataFrame):
         table = _from_pandas(data, columns)
     elif _is_polars(data, "DataFrame"):
@@ -35,6 +38,8 @@ def as_table(data: Any, *, columns: Wanted = None) -> pd.DataFrame:
         hint = ""
         if _is_polars(data, "LazyFrame"):
             hint = " Call .collect() on it first."
+        elif is_dask(data):
+            hint = " Call .compute() on it first."
         elif isinstance(data, pd.Series) or _is_polars(data, "Series"):
             hint = " Call .to_frame() on it first."
         elif hasattr(data, "shape") or isinstance(data, list):
@@ -46,6 +51,11 @@ def as_table(data: Any, *, columns: Wanted = None) -> pd.DataFrame:
     if len(table.index) == 0:
         raise DataError("The table has no rows.")
     return table
+
+
+def is_dask(value: Any) -> bool:
+    """Whether it is a Dask DataFrame."""
+    return isinstance(value, getattr(sys.modules.get("dask.dataframe"), "DataFrame", ()))
 
 
 def _is_polars(value: Any, kind: str) -> bool:

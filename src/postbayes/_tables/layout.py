@@ -35,10 +35,14 @@ class Grid(ABC):
         kept: The position of each row among all the file's rows.
         lines: The number that users know each row by.
         blank_rows: How many rows were left out as blank.
+        continues: Whether this is a batch that more rows follow, so that its last is no note or total.
+        sums_above: For a later batch, the sum of each column of numbers over the rows that it lacks.
     """
 
     noun: str
     sep: str | None = None
+    continues: bool = False
+    sums_above: dict[str, float] | None = None
 
     def __init__(self, lines: np.ndarray, blank: np.ndarray, options: Options) -> None:
         if absent := set(options.skip).difference(lines.tolist() if options.skip else ()):
@@ -49,7 +53,7 @@ class Grid(ABC):
     def restore_blank_rows(self, start: int) -> None:
         """Take back the blank rows that lie between this row and the last."""
         keep = ~self._blank
-        keep[self.kept[start] : self.kept[-1]] = True
+        keep[self.kept[start] : None if self.continues else self.kept[-1]] = True
         self._keep(keep)
 
     def _keep(self, keep: np.ndarray) -> None:
@@ -169,7 +173,7 @@ def _find_end(
 ) -> tuple[int, int | None]:
     """The row at which the data stop, and the row of totals if there is one."""
     stop = len(grid.lines)
-    if sum(map(bool, names)) < 2:
+    if grid.continues or sum(map(bool, names)) < 2:
         return stop, None
     sample = _transpose(rows, len(names))
     numeric = {j for j, cells in enumerate(sample) if _holds_numbers(cells)}

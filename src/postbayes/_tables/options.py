@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from numbers import Integral
 from typing import Any
 
@@ -11,6 +11,11 @@ from postbayes._errors import DataError, listing, suggestion
 
 Wanted = str | Iterable[str] | Callable[[list[str]], Iterable[str]] | None
 """Which columns to keep: all, some by name, or those that a function picks from the table's names."""
+
+IN_BATCHES = (
+    "Save fewer rows or columns to a new file. Or fit a formula without group terms to the file itself, by "
+    "Bayes, Power, Gibbs or Robust, which read it in batches."
+)
 
 _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
 
@@ -32,6 +37,7 @@ class Options:
     @classmethod
     def checked(cls, **given: Any) -> "Options":
         """Check the arguments as a user gave them, and bring each to one form."""
+        given = dict.fromkeys(each.name for each in fields(cls)) | given
         sep, decimal, header = given["sep"], given["decimal"], given["header"]
         if sep is not None:
             sep = _SEPARATOR_NAMES.get(str(sep), str(sep))
@@ -39,10 +45,10 @@ class Options:
                 raise DataError(f'sep must be one character such as ";", or "tab" or "space", not {sep!r}.')
         if decimal not in (None, ".", ","):
             raise DataError(f'decimal must be "." or ",", not {decimal!r}.')
-        if header is not None and not _is_count(header):
+        if header is not None and not is_count(header):
             raise DataError(f"header must be a line number from 1, or 0 for no header, not {header!r}.")
         skip = _several(given["skip"])
-        if not all(_is_count(line) and line > 0 for line in skip):
+        if not all(is_count(line) and line > 0 for line in skip):
             raise DataError(f"skip must hold line numbers from 1, not {given['skip']!r}.")
         missing = tuple(str(mark).strip() for mark in _several(given["missing"]))
         text = tuple(str(name) for name in _several(given["text"]))
@@ -94,5 +100,6 @@ def _several(value: Any) -> tuple[Any, ...]:
     return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
 
 
-def _is_count(value: Any) -> bool:
+def is_count(value: Any) -> bool:
+    """Whether it is a whole number of 0 or more."""
     return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 0

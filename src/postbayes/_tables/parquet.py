@@ -1,18 +1,47 @@
 """Read a Parquet file, whose columns already have types."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from postbayes._errors import DataError
 from postbayes._tables.columns import plain_column
-from postbayes._tables.options import Options, choose, require
+from postbayes._tables.options import IN_BATCHES, Options, choose, require
 
 MAX_CELLS = 500_000_000
 
 
 def read_parquet(data: bytes, options: Options) -> tuple[pd.DataFrame, dict[str, Any]]:
     """The table in a Parquet file, and the notes on how it was read."""
+    file, wanted = open_parquet(data, options)
+    if file.metadata.num_rows * len(wanted) > MAX_CELLS:
+        raise DataError(f"The table has over {MAX_CELLS:,} cells. {IN_BATCHES}")
+    with _damage_reported():
+        table = _frame(file.read(wanted or file.schema_arrow.names[:1], use_pandas_metadata=True), wanted)
+    _check_count(file, len(table))
+    return _with_labels(table, options), {"format": "parquet"}
+
+
+def parquet_batches(path: Path, options: Options, rows: int) -> Iterator[pd.DataFrame]:
+    """The same table, so many rows at a time."""
+    (file, wanted), done = open_parquet(path, options), 0
+    with file, _damage_reported():
+        index = (file.schema_arrow.pandas_metadata or {}).get("index_columns", [])
+        counted = next((each for each in index if isinstance(each, dict)), {"start": 0, "step": 1})
+        for batch in file.iter_batches(rows, columns=wanted, use_pandas_metadata=True):
+            table, (start, step) = _frame(batch, wanted), (counted["start"], counted["step"])
+            if not any(isinstance(each, str) for each in index):
+                table.index = pd.RangeIndex(start + step * done, start + step * (done + len(table)), step)
+            done += len(table)
+            yield _with_labels(table, options)
+        _check_count(file, done)
+
+
+def open_parquet(source: bytes | Path, options: Options) -> tuple[Any, list[str]]:
+    """A file that has rows, and the columns that are wanted of it."""
     options.refuse("a Parquet file", "sep", "decimal", "encoding", "sheet", "header", "skip", "missing")
     try:
         import pyarrow
@@ -20,27 +49,44 @@ def read_parquet(data: bytes, options: Options) -> tuple[pd.DataFrame, dict[str,
     except ImportError as error:
         raise DataError("Reading Parquet needs pyarrow. Install it with: pip install pyarrow") from error
 
-    try:
-        file = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(data))
+    with _damage_reported():
+        if isinstance(source, bytes):
+            file = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(source))
+        else:
+            file = pyarrow.parquet.ParquetFile(source, pre_buffer=False, buffer_size=1 << 20)
         index = (file.schema_arrow.pandas_metadata or {}).get("index_columns", [])
         names = [name for name in file.schema_arrow.names if name not in index]
-    except Exception as error:
-        raise _damaged(error) from error
     require(options.text, names)
     wanted = [names[i] for i in choose(names, options.columns)]
     if file.metadata.num_rows == 0:
         raise DataError("The table has no rows.")
-    if file.metadata.num_rows * len(wanted) > MAX_CELLS:
-        raise DataError(f"The table has over {MAX_CELLS:,} cells. Save fewer rows or columns to a new file.")
+    return file, wanted
+
+
+def _with_labels(table: pd.DataFrame, options: Options) -> pd.DataFrame:
+    """The table with the columns that are to be text as categoricals."""
+    return table.assign(
+        **{name: plain_column(table[name], labels=True) for name in options.text if name in table}
+    )
+
+
+def _frame(rows: Any, wanted: list[str]) -> pd.DataFrame:
+    return rows.to_pandas(integer_object_nulls=True).rename(columns=str)[wanted]
+
+
+def _check_count(file: Any, count: int) -> None:
+    if count != file.metadata.num_rows:
+        raise _damaged(f"it holds {count:,} of its {file.metadata.num_rows:,} rows")
+
+
+@contextmanager
+def _damage_reported() -> Iterator[None]:
     try:
-        table = file.read(wanted or names[:1], use_pandas_metadata=True).to_pandas(integer_object_nulls=True)
-        table = table.rename(columns=str)[wanted]
+        yield
+    except DataError:
+        raise
     except Exception as error:  # bad bytes surface as anything from OSError to KeyError
         raise _damaged(error) from error
-    if len(table) != file.metadata.num_rows:
-        raise _damaged(f"it holds {len(table):,} of its {file.metadata.num_rows:,} rows")
-    labels = {name: plain_column(table[name], labels=True) for name in options.text if name in wanted}
-    return table.assign(**labels), {"format": "parquet"}
 
 
 def _damaged(error: Exception | str) -> DataError:

@@ -39,6 +39,23 @@ class Records:
         cells = re.findall(b"(" + _QUOTED + b"|[^" + sep + b"\n]*+)[" + sep + b"\n]", text)
         return [(cell[1:-1].replace(b'""', b'"') if cell[:1] == b'"' else cell).decode() for cell in cells]
 
+    def first(self, count: int) -> "Records":
+        """So many records from the top."""
+        arrays = (each[:count].copy() for each in (self.starts, self.ends, self.lines, self.widths))
+        return Records(self.data[: self.ends[count - 1] + 1], self.sep, *arrays)
+
+    def followed_by(self, more: "Records") -> "Records":
+        """These records and then others, each with the line that it has."""
+        shift = len(self.data)
+        return Records(
+            self.data + more.data,
+            self.sep,
+            np.append(self.starts, more.starts + shift),
+            np.append(self.ends, more.ends + shift),
+            np.append(self.lines, more.lines),
+            np.append(self.widths, more.widths),
+        )
+
     def blank(self) -> np.ndarray:
         """Which records hold nothing but separators, quotes and spaces."""
         filler = b' \t"\n' + self.sep
@@ -89,7 +106,7 @@ def _spaces_separate(rows: list[list[str]]) -> bool:
     return not beside_other_mark and 2 * sum(any(map(is_number, row)) for row in rows) >= len(rows)
 
 
-def split_records(data: bytes, sep: str | None) -> Records:
+def split_records(data: bytes, sep: str | None, first_line: int = 1) -> Records:
     """Cut UTF-8 text into records. A space as separator stands for any run of spaces and tabs."""
     if sep == " ":
         data = re.sub(rb"(?m)^[ \t]++|(?<![ \t])[ \t]++$", b"", data)
@@ -97,7 +114,7 @@ def split_records(data: bytes, sep: str | None) -> Records:
     mark = (sep or "\x1f").encode()  # a single column still needs a separator, so take one that text lacks
     quotes = offsets(data, b'"')
     if not _are_regular(quotes, data, mark):
-        data = _mend_quotes(data, mark)
+        data = _mend_quotes(data, mark, first_line)
         quotes = offsets(data, b'"')
 
     breaks = offsets(data, b"\n")
@@ -109,10 +126,9 @@ def split_records(data: bytes, sep: str | None) -> Records:
         quoted = np.append(0, np.cumsum(before[1::2] - before[::2]))
         separators -= quoted[np.searchsorted(quotes, ends) // 2]
     widths = np.diff(separators, prepend=0) + 1
-    records = Records(
-        data, mark, np.append(0, ends[:-1] + 1), ends, np.append(1, last_lines[:-1] + 2), widths
-    )
-    for record in np.flatnonzero(last_lines + 1 > records.lines):
+    lines = np.append(0, last_lines[:-1] + 1) + first_line
+    records = Records(data, mark, np.append(0, ends[:-1] + 1), ends, lines, widths)
+    for record in np.flatnonzero(last_lines + first_line > lines):
         _check_no_swallowed_rows(records, int(record))
     return records
 
@@ -124,7 +140,7 @@ def _are_regular(quotes: np.ndarray, data: bytes, sep: bytes) -> bool:
     return len(quotes) % 2 == 0 and not neighbours.tobytes().strip(b'"\n' + sep)
 
 
-def _mend_quotes(data: bytes, sep: bytes) -> bytes:
+def _mend_quotes(data: bytes, sep: bytes, first_line: int) -> bytes:
     """Remove the padding around quoted cells, and quote the cells that hold a bare quote, as in `5" pipe`."""
     edge, pad = re.escape(sep) + b"\n", b"[" + b" \t".replace(sep, b"") + b"]*+"
     quoted = pad + b"(" + _QUOTED + b")" + pad + b"(?=[" + edge + b"])"
@@ -134,7 +150,7 @@ def _mend_quotes(data: bytes, sep: bytes) -> bytes:
         if match[1]:
             return match[1]
         if match[0].lstrip().startswith(b'"') and match[0].count(b'"') % 2:
-            raise _open_quote(data.count(b"\n", 0, match.start()) + 1)
+            raise _open_quote(data.count(b"\n", 0, match.start()) + first_line)
         return b'"' + match[0].replace(b'"', b'""') + b'"'
 
     return re.sub(b"(?<![^" + edge + b"])(?:" + quoted + b"|" + bare + b")", mend, data)

@@ -35,12 +35,12 @@ def for_more_rows(anchors: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def columns_at(anchors: Mapping[str, Any] | None, columns: Columns) -> Columns:
-    """The columns, standardised as the anchors say."""
+    """The columns, standardised as the anchors say. These may know from more rows which are collinear."""
     if anchors is None:
         return columns
     held = _held(anchors["columns"], columns)
     x = columns.x * (columns.scale / held.scale) + (columns.centre - held.centre) / held.scale
-    return replace(held, x=x)
+    return replace(held, x=x, collinear=anchors.get("collinear", columns.collinear))
 
 
 def sketch_at(anchors: Mapping[str, Any] | None, rough: Sketch) -> Sketch:

@@ -13,8 +13,9 @@ from postbayes._models.regression.group_sketch import GroupSketch, sketch_groups
 from postbayes._models.regression.responses import linearised
 from postbayes._runtime.compiling import shareable
 
-_MOST_ROWS = 10_000
-_ROWS_A_LEVEL = 50
+MOST_ROWS = 10_000
+PLACING_ROWS = 4000
+ROWS_A_LEVEL = 50
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,18 @@ class Sketch:
 
 def standardise(raw: np.ndarray, intercept: bool, frequency: np.ndarray) -> Columns:
     """Centre and scale the columns, and find those that repeat each other."""
-    sample = np.sort(raw[scales.representatives(frequency, 4000)].T, axis=1)
+    centre, scale = placement(raw[scales.representatives(frequency, PLACING_ROWS)], raw, intercept, frequency)
+    x = standardised(raw, centre, scale)
+    return Columns(
+        x, centre, scale, *collinearity(x.T @ x if (frequency == 1).all() else x.T * frequency @ x)
+    )
+
+
+def placement(
+    sample: np.ndarray, raw: np.ndarray, intercept: bool, frequency: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """`Columns.centre` and `.scale`, from a sample of the rows or, for a column that is constant there, from all."""
+    sample = np.sort(sample.T, axis=1)
     middle = [(sample.shape[1] - 1) // 2, sample.shape[1] // 2]
     centre = sample[:, middle].mean(axis=1)
     distance = np.sort(np.abs(sample - centre[:, None]), axis=1)
@@ -73,21 +85,26 @@ def standardise(raw: np.ndarray, intercept: bool, frequency: np.ndarray) -> Colu
         scale[column] = scales.median(apart) if apart.size else scales.spread(raw[:, column], frequency)
     if not intercept:
         centre, scale = np.zeros_like(centre), np.hypot(centre, scale)
+    return np.concatenate([[0.0] * intercept, centre]), np.concatenate([[1.0] * intercept, scale])
 
+
+def standardised(raw: np.ndarray, centre: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    """`Columns.x`, which has an intercept if `centre` is longer than a raw row."""
     # Columns are contiguous, as the compiled model wants them. Blocks keep the transposition in the cache.
-    x = shareable((intercept + raw.shape[1], len(raw))).T
-    x[:, :intercept] = 1
+    x, first = shareable((centre.size, len(raw))).T, centre.size - raw.shape[1]
+    x[:, :first] = 1
     for start in range(0, len(raw), 1024):
-        x[start : start + 1024, intercept:] = (raw[start : start + 1024] - centre) * (1 / scale)
-    centre, scale = np.concatenate([[0.0] * intercept, centre]), np.concatenate([[1.0] * intercept, scale])
+        x[start : start + 1024, first:] = (raw[start : start + 1024] - centre[first:]) * (1 / scale[first:])
+    return x
 
-    gram = x.T @ x if (frequency == 1).all() else x.T * frequency @ x
+
+def collinearity(gram: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`Columns.inflation` and `.collinear`, from the sums of products of the standardised columns."""
     norms = np.sqrt(np.diag(gram))
     values, vectors = np.linalg.eigh(gram / np.outer(norms, norms))
     null = values < 1e-12
     collinear = np.flatnonzero((vectors[:, null] ** 2).sum(axis=1) > 1e-6)
-    inflation = np.sqrt(np.maximum(vectors[:, ~null] ** 2 @ (1 / values[~null]), 1))
-    return Columns(x, centre, scale, inflation, collinear)
+    return np.sqrt(np.maximum(vectors[:, ~null] ** 2 @ (1 / values[~null]), 1)), collinear
 
 
 def sketch(
@@ -99,11 +116,14 @@ def sketch(
     link: str,
     intercept: bool,
 ) -> Sketch:
-    """Fit the linearised response by least trimmed squares, then the group effects on what is left."""
+    """Fit the linearised response by least trimmed squares, then the group effects on what is left.
+
+    Rows of frequency 0 stand for a larger table's rows outside its sample, and serve only if they are rare.
+    """
     x, kind = columns.x, FAMILIES[family]
     if kind.response == "category":
         return Sketch(np.zeros(x.shape[1]), lambda count: [], 0.0, 1.0, 1.0, None, 1.0, ())
-    if len(y) > _MOST_ROWS and not rows.groups:
+    if (len(y) > MOST_ROWS or not frequency.all()) and not rows.groups:
         chosen, frequency = _stratified(x, rows, frequency)
         x, y = x[chosen], y[chosen]
         rows = replace(
@@ -176,15 +196,15 @@ def sketch(
 
 def _stratified(x: np.ndarray, rows: Matrices, frequency: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """A sample of a large table, with the copies drawn of each row. Rare levels and dummies get extra rows."""
-    chosen, copies = np.unique(scales.representatives(frequency, _MOST_ROWS), return_counts=True)
+    chosen, copies = np.unique(scales.representatives(frequency, MOST_ROWS), return_counts=True)
     rare = []
     for factor in rows.factors.values():
         codes = np.asarray(factor.codes)
-        few = np.bincount(codes[chosen], minlength=len(factor.categories)) < _ROWS_A_LEVEL
+        few = np.bincount(codes[chosen], minlength=len(factor.categories)) < ROWS_A_LEVEL
         rare += [np.flatnonzero(codes == level) for level in np.flatnonzero(few)]
     for column in x.T:
         usual = scales.median(column[chosen[:101]])
-        if np.count_nonzero(column[chosen] != usual) < _ROWS_A_LEVEL:
+        if np.count_nonzero(column[chosen] != usual) < ROWS_A_LEVEL:
             rare.append(np.flatnonzero(column != usual))
-    extra = np.setdiff1d(np.concatenate([chosen, *(each[:_ROWS_A_LEVEL] for each in rare)]), chosen)
+    extra = np.setdiff1d(np.concatenate([chosen, *(each[:ROWS_A_LEVEL] for each in rare)]), chosen)
     return np.concatenate([chosen, extra]), np.concatenate([copies, np.ones(extra.size)])

@@ -1,0 +1,126 @@
+"""Draw from a Gibbs posterior by passes over partitions."""
+
+import copy
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from postbayes._engines.modes import MOST_COORDINATES
+from postbayes._errors import FitError, ModelError, plural
+from postbayes._formulas import Formula
+from postbayes._gibbs import propriety, shape
+from postbayes._gibbs.objective import has_useful_mode
+from postbayes._gibbs.task import Run, Task, prepare
+from postbayes._gibbs.values import row_weights
+from postbayes._models.problem import Problem, RowOptions
+from postbayes._models.regression.linear import Linear
+from postbayes._models.regression.specification import Regression
+from postbayes._partitions import discounted, starts
+from postbayes._partitions.binding import bind_apart
+from postbayes._partitions.drawing import Drawn, approximated, exact
+from postbayes._partitions.objective import SummedTask, held_rows
+from postbayes._partitions.routes import Recipe, routed
+from postbayes._partitions.rows import scatter, whole
+from postbayes._runtime.record import Record
+from postbayes._updates.base import Fitted, Outcome, Update
+from postbayes._updates.gibbs import Robust, predicts
+from postbayes.losses._density import Log
+
+LEAST_ROWS = 50_000
+"""From so many rows in memory, the check costs a small part of what sampling would."""
+
+
+class Apart(NamedTuple):
+    """A fit that never held its rows together. Its problem has only a sample of them."""
+
+    model: Regression
+    outcome: Outcome
+    problem: Problem
+
+
+def shortcut(update: Update, problem: Problem, run: Run) -> Outcome | None:
+    """A large table's fit by the Gaussian approximation. None, with the run as it was, if that does not hold."""
+    recipe, linear = Recipe.of(update), problem.model.function
+    if recipe is None or not isinstance(linear, Linear) or len(problem.index) < LEAST_ROWS:
+        return None
+    is_plain = type(recipe.loss) is Log and isinstance(recipe.rate, float)
+    is_exact = problem.conjugate or (is_plain and (linear.family, linear.link) == ("gaussian", "identity"))
+    if (
+        is_exact
+        or run.engine != "auto"
+        or not (recipe.loss.smooth and has_useful_mode(problem) and len(linear.x))
+    ):
+        return None
+
+    before = copy.deepcopy(vars(run.record))
+    run.progress.stage("Finding a start")
+    task = prepare(problem, recipe.loss, run)
+    summed = SummedTask.of(
+        task, held_rows(problem, slice(None), problem.frequency), len(problem.index), problem.count
+    )
+    try:
+        drawn = approximated(starts.improved(summed), recipe.rate)
+    except FitError:  # The ordinary way knows more remedies, and raises whatever has none.
+        drawn = None
+    if drawn is None or drawn.draws is None:
+        vars(run.record).update(before)
+        return None
+    return _outcome(update, task, drawn)
+
+
+def fit_apart(model: Any, data: Any, update: Update, options: RowOptions, run: Run) -> Apart | Any:
+    """Fit a large file or a Dask DataFrame. Any other data, and those if small, come back to be fitted as usual."""
+    if (found := routed(model, data, update, options, run.engine, run.record)) is None:
+        return data
+    data = found
+    model, recipe = Regression(model) if isinstance(model, str) else model, Recipe.of(update)
+    assert recipe is not None
+    with ExitStack() as cleanup:
+        run.progress.stage("Reading")
+        rows = scatter(data, Formula(model.formula), options, run.record, cleanup)
+        if rows is None:
+            return whole(data, Formula(model.formula), options)
+        size, count = int(rows.sizes.sum()), int(rows.counts.sum())
+        run.progress.stage("Agreeing on levels and scales")
+        problem, parts = bind_apart(model, rows, run.record)
+        if not has_useful_mode(problem) or not len(problem.anchors["columns"]["scale"]):
+            raise ModelError(
+                f"A fit by partitions takes from 1 to {MOST_COORDINATES} coefficients and other parameters, and "
+                f"this model has {problem.model.size}. Use fewer terms or levels, or a table in memory."
+            )
+        task = prepare(problem, recipe.loss, run)
+        summed = starts.improved(SummedTask.of(task, parts, size, count))
+        drawn = approximated(summed, recipe.rate) if run.engine == "auto" else None
+        if drawn is None or drawn.draws is None:
+            drawn = exact(summed, recipe.rate, drawn)
+        sampled = _outcome(update, replace(task, run=replace(run, record=(seen := Record()))), drawn)
+        for doubt in seen.warnings:
+            run.record.warn(f"Judged on a sample of {plural(problem.count, 'row')}: {doubt}")
+        weights = discounted.rows(summed, drawn)
+    run.record.choose(rows=count, columns=rows.reading.names, passes=summed.passes.count)
+    return Apart(model, replace(sampled, weights=weights, fitted=None, sample=sampled.fitted), problem)
+
+
+def _outcome(update: Update, task: Task, drawn: Drawn) -> Outcome:
+    """The result on the rows that the task itself holds."""
+    draws, count, objective = drawn.draws, task.run.draws, drawn.objective.plain()
+    assert draws is not None
+    typical = drawn.typical[None]
+    weights = (
+        np.ones(len(task.problem.index)) if isinstance(task.loss, Log) else row_weights(objective, typical)
+    )
+    propriety.check_spikes(task, typical[0])
+    if isinstance(update, Robust):
+        shape.warn_of_wrong_shape(task, typical[0], weights)
+    return Outcome(
+        draws={name: each[:count] for name, each in draws.values.items()},
+        chains=len(draws.sample.theta) if len(draws.theta) == count else 1,
+        diagnostics=draws.diagnostics,
+        weights=pd.Series(weights, task.problem.index, name="weight"),
+        rate=float(drawn.rate),
+        predicts=predicts(task),
+        fitted=Fitted(task, objective, draws.theta[:count], drawn.landscape.peaks[0].theta),
+    )

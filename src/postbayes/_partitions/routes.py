@@ -1,0 +1,87 @@
+"""Which fits can go by partitions, and which tables should."""
+
+import os
+from typing import Any, NamedTuple
+
+from postbayes._errors import ModelError
+from postbayes._formulas import Formula
+from postbayes._models.problem import RowOptions
+from postbayes._models.regression.specification import Regression
+from postbayes._partitions.rows import wanted_columns
+from postbayes._runtime.record import Record
+from postbayes._tables.batches import Batches
+from postbayes._tables.frames import is_dask
+from postbayes._tables.options import Options
+from postbayes._updates.base import Update
+from postbayes._updates.gibbs import Bayes, Gibbs, Power, Robust
+from postbayes.losses._base import Loss
+from postbayes.losses._density import Beta, Gamma, Log
+from postbayes.losses._residual import Hinge, Huber, Quantile, Squared
+from postbayes.rates._base import Rate
+from postbayes.rates._default import Default
+from postbayes.rates._sandwich import Sandwich
+
+ROW_BY_ROW = (Log, Beta, Gamma, Squared, Huber, Quantile, Hinge)
+
+
+class Recipe(NamedTuple):
+    """An update, as a loss and a rate."""
+
+    loss: Loss
+    rate: float | Rate
+
+    @classmethod
+    def of(cls, update: Update) -> "Recipe | None":
+        """None unless the update is a Gibbs posterior whose loss is a sum over rows, at a rate that passes find."""
+        if type(update) not in (Bayes, Power, Gibbs, Robust):
+            return None
+        loss = getattr(update, "loss", Beta(0.25) if isinstance(update, Robust) else Log())
+        rate = 1.0 if isinstance(update, Bayes) else getattr(update, "rate", None) or Default()
+        is_users = type(loss)._bind is Loss._bind and not type(loss).__module__.startswith("postbayes.")
+        if not (type(loss) in ROW_BY_ROW or is_users) or isinstance(getattr(loss, "power", 0), str):
+            return None
+        return cls(loss, rate) if type(rate) in (float, Default, Sandwich) else None
+
+
+def routed(model: Any, data: Any, update: Update, options: RowOptions, engine: str, record: Record) -> Any:
+    """The data as partitions (a `Batches` or a Dask DataFrame), or None if the fit is to hold them in memory.
+
+    Raises:
+        ModelError: If they are a Dask DataFrame, and the fit cannot go by partitions.
+    """
+    if not (isinstance(data, str | os.PathLike | Batches) or is_dask(data)):
+        return None
+    obstacle = _obstacle(model, update, options, engine)
+    if obstacle and is_dask(data):
+        raise ModelError(
+            f"A Dask DataFrame is fitted where its partitions lie, and {obstacle}. If the columns used fit in "
+            "memory, call .compute() on it first."
+        )
+    if isinstance(data, str | os.PathLike):
+        if obstacle:
+            return None
+        data = Batches(os.fspath(data), Options.checked())
+        formula = Formula(getattr(model, "formula", model))
+        return data if data.keeping(wanted_columns(formula, options)).is_large() else None
+    if obstacle:
+        record.note(f"The file was read whole. In batches it would be fitted by partitions, and {obstacle}.")
+        return None
+    return data
+
+
+def _obstacle(model: Any, update: Update, options: RowOptions, engine: str) -> str | None:
+    """Why the fit cannot be made by passes alone, as a clause."""
+    if not isinstance(model, str | Regression):
+        return "that takes a formula or a Regression"
+    if Formula(getattr(model, "formula", model)).has_groups:
+        return "that takes no group terms"
+    if Recipe.of(update) is None:
+        return (
+            f"that cannot do {update!r}. It can do Bayes, Power, Gibbs and Robust, with a loss for each row, "
+            "at a fixed rate or by the sandwich"
+        )
+    if options.cluster is not None:
+        return "that takes no cluster, whose rows may lie in several partitions"
+    if options.factors or not (options.frequency is None or isinstance(options.frequency, str)):
+        return "that takes no factors" if options.factors else "that needs frequency to be a column's name"
+    return None if engine in ("auto", "independence") else f'that cannot use the engine "{engine}"'

@@ -1,0 +1,77 @@
+"""Pack a function, with the model and the data that it closes over, for another process."""
+
+import functools
+import hashlib
+import io
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+
+from postbayes._errors import ModelError
+from postbayes._runtime.freezing import RECIPES, Trace, freeze
+from postbayes._runtime.progress import Progress
+
+_Cached = type(functools.cache(print))
+
+_last_unpacked: dict[bytes, Any] = {}
+
+
+class _Packer(cloudpickle.Pickler):
+    """Sends a trace as the function that it was made from, since JAX's programs cannot be pickled."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, Progress):
+            return Progress, (False,)
+        if isinstance(obj, Trace):
+            if (recipe := (RECIPES.get() or {}).get(obj)) is None:
+                raise pickle.PicklingError("it was traced before this fit")
+            return _traced_again, (*recipe, obj.digest)
+        if isinstance(obj, _Cached) and "<locals>" in obj.__wrapped__.__qualname__:
+            return functools.cache, (obj.__wrapped__,)
+        return super().reducer_override(obj)
+
+
+def packed(value: Any) -> bytes:
+    """The value as bytes. Functions from a script or a notebook go whole, and those of a module by name."""
+    try:
+        with io.BytesIO() as file:
+            _Packer(file).dump(value)
+            return file.getvalue()
+    except (pickle.PicklingError, TypeError, AttributeError, ValueError) as error:
+        raise ModelError(
+            f"The model or the loss cannot be sent to other processes ({error}). Keep open files, locks and "
+            "the like out of what it refers to, or use a ThreadPoolExecutor."
+        ) from error
+
+
+def unpacked(parcel: bytes) -> Any:
+    """The value again. Call it in `float64()`, or JAX's arrays come back in single precision."""
+    try:
+        return pickle.loads(parcel)
+    except (ImportError, AttributeError) as error:
+        raise ModelError(
+            f"A worker cannot import what the model or the loss refers to ({error}). Install the same packages "
+            "and modules there, or define the function in the script or notebook itself."
+        ) from error
+
+
+def unpacked_once(parcel: bytes) -> Callable[..., Any]:
+    """The same, remembered until another comes, since a worker is sent one function many times."""
+    key = hashlib.sha256(parcel).digest()
+    if (function := _last_unpacked.get(key)) is None:
+        _last_unpacked.clear()
+        function = _last_unpacked[key] = unpacked(parcel)
+    return function
+
+
+def _traced_again(function: Callable[..., Any], examples: tuple[Any, ...], digest: bytes) -> Trace:
+    trace = freeze(function, *examples).trace
+    if trace.digest != digest:
+        raise ModelError(
+            "On a worker, the model or the loss computes something other than it does here. It may read a "
+            "setting that was changed after its module was imported, or the worker may have other versions "
+            "of JAX or NumPyro. Pass such settings in the data, or use a ThreadPoolExecutor."
+        )
+    return trace
