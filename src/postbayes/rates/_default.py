@@ -29,28 +29,32 @@ class Default(Rate):
         try:
             return Sandwich()._calibrate(task)
         except RefusedError as refusal:
-            reason = refusal.reason
-        is_exact = task.problem.has_density and task.noise is None
-        if not (isinstance(task.objective.scorer, SiteScorer) and is_exact) or isinstance(task.loss, Hinge):
-            raise FitError(f"{task.loss!r} cannot be calibrated, since {reason}. Give a number as the rate.")
+            return at_model(task, refusal.reason)
 
-        start = task.pilot.start
-        rate = rate_at_model(task, start[None])
-        if task.problem.pilot is None and task.loss.bounded:
-            # This start may not be robust, and outliers would have inflated its noise.
-            theta = pilots.glimpse(task.objective.but(rate=rate), start)
-            start, rate = theta.mean(axis=0), rate_at_model(task, theta)
 
-        record = task.run.record
-        record.choose(calibration="scalar rate, calibrated at the model")
-        message = (
-            f"The sandwich does not apply, since {reason}. The rate is {rate:.3g}, which calibrates the intervals "
-            "only as far as the model is right"
-            + (", and cluster is not used." if task.problem.cluster is not None else ".")
-        )
-        is_expected = task.problem.has_group_effects and task.problem.cluster is None
-        (record.note if is_expected else record.warn)(message)
-        return Calibration(rate, start, is_local=True)
+def at_model(task: Task, reason: str) -> Calibration:
+    """What the default does where the sandwich is refused for this reason."""
+    is_exact = task.problem.has_density and task.noise is None
+    if not (isinstance(task.objective.scorer, SiteScorer) and is_exact) or isinstance(task.loss, Hinge):
+        raise FitError(f"{task.loss!r} cannot be calibrated, since {reason}. Give a number as the rate.")
+
+    start = task.pilot.start
+    rate = rate_at_model(task, start[None])
+    if task.problem.pilot is None and task.loss.bounded:
+        # This start may not be robust, and outliers would have inflated its noise.
+        theta = pilots.glimpse(task.objective.but(rate=rate), start)
+        start, rate = theta.mean(axis=0), rate_at_model(task, theta)
+
+    record = task.run.record
+    record.choose(calibration="scalar rate, calibrated at the model")
+    message = (
+        f"The sandwich does not apply, since {reason}. The rate is {rate:.3g}, which calibrates the intervals "
+        "only as far as the model is right"
+        + (", and cluster is not used." if task.problem.cluster is not None else ".")
+    )
+    is_expected = task.problem.has_group_effects and task.problem.cluster is None
+    (record.note if is_expected else record.warn)(message)
+    return Calibration(rate, start, is_local=True)
 
 
 def rate_at_model(task: Task, theta: np.ndarray) -> float:

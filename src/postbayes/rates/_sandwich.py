@@ -43,8 +43,12 @@ class Sandwich(Rate):
             raise ModelError(f'Sandwich: correction must be "HC3" or "HC0", not {self.correction!r}.')
 
     def _calibrate(self, task: Task) -> Calibration:
-        mode, spread, rate = measure(task, self, corrected=self.correction == "HC3")
+        return self._adjusted(task, *measure(task, self, corrected=self.correction == "HC3"))
 
+    def _adjusted(
+        self, task: Task, mode: Mode, spread: np.ndarray, rate: float | None, *, is_quadratic: bool = False
+    ) -> Calibration:
+        """The calibration, from the minimiser and its whitened sampling covariance."""
         # Whitened by the curvature, H is the identity and V is `spread`.
         basis, moves = location_first(task, mode)
         spread = basis @ (basis.T @ spread @ basis * (moves[:, None] == moves)) @ basis.T
@@ -52,7 +56,9 @@ class Sandwich(Rate):
         if not variances[-1] > 0:
             raise RefusedError(self, "the loss fits every row exactly")
         rate = rate or size / variances.sum()
-        gain = _gain(task, mode, rate) if task.loss.smooth and not task.loss.bounded else 1.0
+        gain = (
+            _gain(task, mode, rate) if task.loss.smooth and not (task.loss.bounded or is_quadratic) else 1.0
+        )
         if (unseen := variances < 1e-10 * variances[-1]).any():
             variances[unseen] = 1 / rate
             task.run.record.warn(

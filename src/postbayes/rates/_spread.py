@@ -23,23 +23,14 @@ from postbayes.rates._curvature import cluster_curvatures, minimiser, row_deriva
 from postbayes.rates._refusal import RefusedError
 from postbayes.rates._rounded import matched, rounded
 
-_MOST_LEVERAGE = 0.75
+MOST_LEVERAGE = 0.75
 _FEWEST_ROWS = 4
 _PILOT_DRAWS = 8000
 
 
 def measure(task: Task, rule: object, *, corrected: bool) -> tuple[Mode, np.ndarray, float | None]:
     """The minimiser, its sampling covariance whitened by the curvature, and a kinked loss's pilot rate."""
-    for name, grouping in task.problem.levels.items():
-        rows = np.bincount(grouping.codes, task.problem.frequency, len(grouping.categories))
-        if (
-            len(thin := grouping.categories[(rows > 0) & (rows < _FEWEST_ROWS)])
-            and not task.problem.has_group_effects
-        ):
-            task.run.record.warn(
-                f'Where "{name}" is {listing(thin, 5)} there are fewer than {_FEWEST_ROWS} rows, too few to show '
-                "their own noise. Calibrated intervals that depend on them may be far too narrow."
-            )
+    warn_of_thin_levels(task)
     if task.loss.smooth:
         mode = minimiser(task, rule)
         noise = 0 if task.noise is None else mode.root.T @ task.noise @ mode.root
@@ -68,19 +59,19 @@ def _smooth_spread(task: Task, mode: Mode, corrected: bool) -> np.ndarray:
         return axes @ (shifts.T @ shifts) @ axes.T
     if corrected:
         location, noise = bends @ moves * problem.scale, bends @ ~moves * problem.scale
-        _warn_of_leverage(task, problem.index[location > _MOST_LEVERAGE].tolist(), "row")
-        slopes[:, moves] *= _inflation(location, True)[:, None]
-        slopes[:, ~moves] *= _inflation(noise, False)[:, None]
+        warn_of_leverage(task, problem.index[location > MOST_LEVERAGE].tolist(), "row")
+        slopes[:, moves] *= inflation(location, True)[:, None]
+        slopes[:, ~moves] *= inflation(noise, False)[:, None]
     return axes @ (slopes.T * problem.frequency @ slopes) @ axes.T
 
 
-def _inflation(leverage: np.ndarray, is_location: bool) -> np.ndarray:
+def inflation(leverage: np.ndarray, is_location: bool) -> np.ndarray:
     """The shift from deleting a unit, over its first-order estimate.
 
     A gross outlier's leverage h on log sigma is its share of the squares. Deleting it gives ½ log(1 − h),
     which the root follows closely and the plain factor overshoots.
     """
-    return (1 - np.clip(leverage, 0, _MOST_LEVERAGE)) ** (-1 if is_location else -0.5)
+    return (1 - leverage.clip(0, MOST_LEVERAGE)) ** (-1 if is_location else -0.5)
 
 
 def _deleted_clusters(
@@ -93,14 +84,15 @@ def _deleted_clusters(
     curvatures, shifts = np.stack(rows, axis=1), np.zeros_like(totals)
     for part, is_location in [(moves, True), (~moves, False)]:
         leverages, own = np.linalg.eigh(curvatures[:, part][:, :, part])
-        factors = _inflation(leverages, is_location)
+        factors = inflation(leverages, is_location)
         shifts[:, part] = np.einsum("cij,cj,ckj,ck->ci", own, factors, own, totals[:, part])
         if is_location:
-            _warn_of_leverage(task, np.flatnonzero(leverages[:, -1] > _MOST_LEVERAGE).tolist(), "cluster")
+            warn_of_leverage(task, np.flatnonzero(leverages[:, -1] > MOST_LEVERAGE).tolist(), "cluster")
     return shifts * np.sqrt(_few_clusters(count))
 
 
-def _warn_of_leverage(task: Task, units: list, noun: str) -> None:
+def warn_of_leverage(task: Task, units: list, noun: str) -> None:
+    """Warn of the rows or clusters whose leverage was capped."""
     if units:
         named = f" ({listing(units, 5)})" if noun == "row" else ""
         task.run.record.warn(
@@ -133,7 +125,7 @@ def curvature_from_draws(task: Task, rule: object) -> tuple[Mode, float]:
     return Mode(mode.theta, mode.height, curvature), rate
 
 
-class _QuantileScore(Loss):
+class QuantileScore(Loss):
     """Has as its gradient the root of the check loss's expected squared gradient, which is known."""
 
     level: float
@@ -150,7 +142,7 @@ def _kinked_spread(task: Task, mode: Mode, corrected: bool) -> np.ndarray:
         and problem.cluster is None
         and sum(y.size for y in problem.y) == len(problem.index)
     ):
-        objective = objective.but(scorer=SiteScorer((_QuantileScore(task.loss.level),) * len(problem.y)))
+        objective = objective.but(scorer=SiteScorer((QuantileScore(task.loss.level),) * len(problem.y)))
     slopes = _slopes(objective, mode) * problem.scale[:, None]
     if problem.cluster is None:
         return slopes.T * problem.frequency @ slopes
@@ -173,3 +165,17 @@ def _cluster_totals(task: Task, slopes: np.ndarray) -> np.ndarray:
 def _few_clusters(count: int) -> float:
     """The factor on the variance that turns a Normal 95% interval into Student's."""
     return float(stdtrit(count - 1, 0.975) / ndtri(0.975)) ** 2
+
+
+def warn_of_thin_levels(task: Task) -> None:
+    """Warn of factor levels with too few rows to show their own noise."""
+    for name, grouping in task.problem.levels.items():
+        rows = np.bincount(grouping.codes, task.problem.frequency, len(grouping.categories))
+        if (
+            len(thin := grouping.categories[(rows > 0) & (rows < _FEWEST_ROWS)])
+            and not task.problem.has_group_effects
+        ):
+            task.run.record.warn(
+                f'Where "{name}" is {listing(thin, 5)} there are fewer than {_FEWEST_ROWS} rows, too few to show '
+                "their own noise. Calibrated intervals that depend on them may be far too narrow."
+            )
