@@ -8,14 +8,16 @@ from typing import Any, Literal
 
 import numpy as np
 
+from postbayes import _partitions
 from postbayes._errors import FitWarning, ModelError, suggestion
 from postbayes._gibbs.sampling import ENGINES
 from postbayes._gibbs.task import Run, Task
 from postbayes._models.binding import bind, kind_of, private_copies
-from postbayes._models.problem import RowOptions
+from postbayes._models.problem import Problem, RowOptions
 from postbayes._models.regression.anchors import for_more_rows
 from postbayes._posterior.posterior import Posterior, checked_seed
 from postbayes._posterior.source import Source
+from postbayes._runtime import executors
 from postbayes._runtime.compiling import float64
 from postbayes._runtime.progress import Progress
 from postbayes._runtime.record import Record
@@ -39,13 +41,14 @@ def fit(
     progress: bool | None = None,
     engine: Literal["auto", "independence", "nuts", "smc"] = "auto",
     factors: Mapping[str, Literal["prior", "data"]] | None = None,
+    executor: Any = None,
 ) -> Posterior:
     """Compute a posterior.
 
     Args:
         model: A formula, a `Regression`, a NumPyro model function or a PyMC model.
-        data: For a formula, a pandas or polars DataFrame, a dict of columns or a file's path. For a NumPyro
-            model, a dict of its keyword arguments. For a PyMC model, None.
+        data: For a formula, a pandas, polars or Dask DataFrame, a dict of columns or a file's path. For a
+            NumPyro model, a dict of its keyword arguments. For a PyMC model, None.
         update: How the data change the prior: `Bayes()`, `Robust()`, `Power(rate)` or `Gibbs(loss)`.
         draws: How many draws to return.
         seed: The same seed gives the same draws. Without one, a seed is drawn and kept in `.info`.
@@ -56,6 +59,8 @@ def fit(
         progress: By default it shows on a terminal or in a notebook, once the work is slow.
         engine: By default the cheapest sampler that passes its own checks.
         factors: For each `numpyro.factor` or PyMC `Potential`, whether it belongs to the prior or is data.
+        executor: A `concurrent.futures.Executor` or a Dask client, for chains, bootstraps, bags, calibration and
+            ensembles. The draws do not depend on it.
 
     Raises:
         DataError: If the data cannot be used as given.
@@ -83,6 +88,7 @@ def fit(
         cluster=cluster,
         dropna=dropna,
         factors=factors,
+        executor=executor,
     )
     for message in posterior._info["warnings"]:
         warnings.warn(message, FitWarning, stacklevel=2)
@@ -99,6 +105,7 @@ def fit_quietly(
     progress: bool | None = None,
     engine: str = "auto",
     earlier: Task | None = None,
+    executor: Any = None,
     **row_options: Any,
 ) -> Posterior:
     """`fit`, with its warnings left in the result's `info` for the caller to pass on.
@@ -113,30 +120,39 @@ def fit_quietly(
     seed = new_seed() if seed is None else checked_seed(seed)
 
     record = Record({"update": repr(update), "seed": seed, "draws": int(draws)})
-    with float64(), Progress(progress) as shown:
-        model, data, options = private_copies(model, data, RowOptions(**row_options))
-        source = Source(model, data, update, options, engine)
+    with float64(), Progress(progress) as shown, executors.using(executor, record):
         run = Run(int(draws), engine, np.random.default_rng(seed), shown, record)
-        if (outcome := _without_problem(source, run)) is not None:
-            count = record.choices.get("rows") or int(source.units()[0].sum())
-            record.choose(model=record.choices.get("model", "the data"), rows=count, rate=outcome.rate)
-            return Posterior(
-                outcome, record.choices.pop("labels", {}), None, record.as_info(), _source=source
-            )
-        if earlier is None:
-            problem = bind(model, data, options, record)
-        else:
-            held = earlier.problem.anchors
-            held = for_more_rows(held) if held and kind_of(model) == "regression" else held
-            problem = replace(
-                bind(model, data, options, record, anchors=held), held_scales=earlier.pilot.scales
-            )
-            record.choose(updated_from_rows=earlier.problem.count)
-        outcome = run_cheaply(update, problem, run)
-    record.choose(
-        rows=outcome.fitted.task.problem.count if outcome.fitted else problem.count, rate=outcome.rate
-    )
+        source, problem, outcome = _outcome(model, data, update, RowOptions(**row_options), run, earlier)
+    record.choose(rate=outcome.rate)
+    if problem is None:
+        return Posterior(outcome, record.choices.pop("labels", {}), None, record.as_info(), _source=source)
     return Posterior(outcome, problem.labels, problem.predictor, record.as_info(), _source=source)
+
+
+def _outcome(
+    model: Any, data: Any, update: Update, options: RowOptions, run: Run, earlier: Task | None
+) -> tuple[Source, Problem | None, Outcome]:
+    """Fit by whichever way suits the model and the size of the data, and record the number of rows."""
+    record = run.record
+    data = _partitions.fit_apart(model, data, update, options, run)
+    if isinstance(data, _partitions.Apart):
+        return Source(data.model, None, update, options, run.engine), data.problem, data.outcome
+    model, data, options = private_copies(model, data, options)
+    source = Source(model, data, update, options, run.engine)
+    if (outcome := _without_problem(source, run)) is not None:
+        count = record.choices.get("rows") or int(source.units()[0].sum())
+        record.choose(model=record.choices.get("model", "the data"), rows=count)
+        return source, None, outcome
+    if earlier is None:
+        problem = bind(model, data, options, record)
+    else:
+        held = earlier.problem.anchors
+        held = for_more_rows(held) if held and kind_of(model) == "regression" else held
+        problem = replace(bind(model, data, options, record, anchors=held), held_scales=earlier.pilot.scales)
+        record.choose(updated_from_rows=earlier.problem.count)
+    outcome = _partitions.shortcut(update, problem, run) or run_cheaply(update, problem, run)
+    record.choose(rows=outcome.fitted.task.problem.count if outcome.fitted else problem.count)
+    return source, problem, outcome
 
 
 def _without_problem(source: Source, run: Run) -> Outcome | None:

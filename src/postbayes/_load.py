@@ -62,9 +62,13 @@ def load(
     """
     with float64():
         draws, record = container.read(path)
+        if data is not None and "partitions" in record.get("info", ()):
+            raise DataError(
+                "This fit read its rows in partitions, and cannot take them back. Leave data out."
+            )
         try:
             saved = _saved(draws, record, model, data, update)
-            predictor = _predictor(saved) if saved.has_problem else None
+            predictor = _predictor(saved) if saved.has_problem or "design" in record["model"] else None
             parts = [record[name] for name in ("chains", "diagnostics", "weights", "rate", "predicts")]
             posterior = Posterior(
                 Outcome(draws, *parts, fitted=None, standalone=_standalone(record.get("standalone"))),  # pyright: ignore[reportCallIssue]

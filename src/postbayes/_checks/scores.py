@@ -55,6 +55,8 @@ def _row_scores(posterior: Posterior) -> tuple[np.ndarray, list[str]]:
         if found is None:
             raise ModelError("it cannot leave a row out without a new fit")
         return found.to_numpy(), []
+    if posterior._is_apart:
+        raise ModelError("its rows were never in memory together")
     if posterior._outcome.predicts != "response":
         raise ModelError(f"{posterior._info['loss']} fits no distribution")
     if not export.has_densities(posterior):

@@ -5,14 +5,16 @@ import pandas as pd
 from postbayes._checks import computation, model, networks, prior
 from postbayes._checks.findings import ASSUMPTIONS, Finding, inapplicable
 from postbayes._checks.result import Check
-from postbayes._errors import ModelError
+from postbayes._errors import ModelError, plural
 from postbayes._gibbs.shape import DISCOUNTED
 from postbayes._posterior import display
 from postbayes._posterior.posterior import Posterior
 from postbayes._runtime.compiling import float64
+from postbayes._updates.base import Fitted
 from postbayes._updates.gibbs import Robust
 
 _NO_ROWS = "it needs the fitted rows, and this fit was loaded without them: use load(path, data=rows)"
+_APART = "it needs all the rows in memory, and this fit read them in partitions"
 _NOT_GIBBS = "it reweights draws of prior × exp(−rate × loss), which these are not"
 _NO_PROBLEM = "it is for models with a prior and a likelihood on a few parameters"
 
@@ -44,8 +46,11 @@ def check(posterior: Posterior) -> Check:
         for name, each in info.get("quality", {}).items()
     ]
     heading = display.heading(info)[0]
+    if (sample := posterior._outcome.sample) is not None:
+        return _on_sample(sample, findings, heading, len(info["warnings"]))
     if fitted is None:
         reason, made = _NO_PROBLEM if posterior._alone else _NO_ROWS, {each.check for each in findings}
+        reason = _APART if posterior._is_apart else reason
         findings += [inapplicable(name, reason) for name in ASSUMPTIONS if name not in made]
         advice = Robust() if info.get("advice") == repr(Robust()) else None
         return Check(tuple(findings), tuple(info.get("outliers", ())), advice, heading, len(info["warnings"]))
@@ -63,3 +68,14 @@ def check(posterior: Posterior) -> Check:
             judgement = _without_density(posterior.weights)
     findings += judgement.findings
     return Check(tuple(findings), tuple(judgement.outliers), judgement.advice, heading, len(info["warnings"]))
+
+
+def _on_sample(sample: Fitted, findings: list[Finding], heading: str, warnings: int) -> Check:
+    """Judge a fit by partitions from the random sample of its rows that it keeps."""
+    with float64():
+        judgement = model.examine(sample)
+    count = sample.task.problem.count
+    text = f"The model was judged on a sample of {plural(count, 'row')}, and outliers are listed only from those."
+    rest = [Finding("rows checked", count, "note", text, "A1"), inapplicable("prior sensitivity", _APART)]
+    found = (*findings, *judgement.findings, *rest)
+    return Check(found, tuple(judgement.outliers), judgement.advice, heading, warnings)

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from postbayes import Posterior
+    from postbayes._tables.batches import Batches
     from postbayes._tables.options import Wanted
 
 
@@ -23,12 +25,16 @@ def read(path: str, reading: Reading, columns: "Wanted") -> "pd.DataFrame":
     return pb.read_table(path, columns=columns, **given(reading))
 
 
-def read_for(formula: str, path: str, reading: Reading, fitting: Fitting) -> "pd.DataFrame":
-    """Read the columns that a fit of this formula uses."""
+def read_for(formula: str, path: str, reading: Reading, fitting: Fitting) -> "pd.DataFrame | Batches":
+    """Read the columns that a fit of this formula uses. A large file is left to be read in batches."""
     from postbayes._formulas import Formula
+    from postbayes._tables.batches import Batches
+    from postbayes._tables.options import Options
 
     reserved = [name for name in (fitting.frequency, fitting.cluster) if name is not None]
-    return read(path, reading, lambda names: Formula(formula).to_keep(names, exclude=reserved))
+    wanted = partial(Formula(formula).to_keep, exclude=reserved)
+    batches = Batches(path, Options.checked(columns=wanted, **given(reading)))
+    return batches if batches.is_large() else read(path, reading, wanted)
 
 
 def is_saved_fit(path: str) -> bool:
@@ -75,15 +81,16 @@ def read_new(posterior: "Posterior", path: str, reading: Reading) -> "pd.DataFra
 
 
 @contextmanager
-def explaining_rows(table: "pd.DataFrame") -> Iterator[None]:
+def explaining_rows(table: "pd.DataFrame | Batches") -> Iterator[None]:
     """Add to any error that names a row how to find that row in the file."""
     from postbayes._report.wording import row_labels
 
     try:
         yield
     except pb.Error as error:
-        if re.search(r'\brows? "?\d', str(error)):
-            error.add_note(row_labels(table.attrs["postbayes.read"]))
+        how = getattr(table, "attrs", {}).get("postbayes.read")
+        if how and re.search(r'\brows? "?\d', str(error)):
+            error.add_note(row_labels(how))
         raise
 
 

@@ -116,6 +116,8 @@ class Fitting:
     """4000 by default."""
     engine: Literal["auto", "independence", "nuts", "smc"] | None = None
     """By default the cheapest sampler that passes its own checks."""
+    scheduler: str | None = None
+    """The address of a Dask scheduler, whose workers run the chains, bootstraps, bags and ensemble members."""
 
 
 @Parameter(name="*", group=READING)

@@ -1,6 +1,7 @@
 """A table, a formula and flags: what `fit`, `compare` and `check` are all given."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -49,14 +50,19 @@ class Request:
             flags |= given(each)
         words = ["fit" if is_one else "compare", self.table, self.formula]
         command = reports.command_line(words, flags | {"seed": first.info["seed"]})
-        data = reports.reading_call(self.table, self.reading, list(first._source.data))
+        columns = first.info["columns"] if first._is_apart else list(first._source.data)
+        data = reports.reading_call(self.table, self.reading, columns)
         reports.write_report(result, path, data=data, command=command)
 
     def _call(self, verb: Any, update: Any) -> Any:
+        from postbayes._runtime.executors import connected
+
         model = self._model()
         rows = files.read_for(self.formula, self.table, self.reading, self.fitting)
-        with files.explaining_rows(rows):
-            return verb(model, rows, update, **given(self.fitting))
+        options = given(self.fitting)
+        address = options.pop("scheduler", None)
+        with files.explaining_rows(rows), connected(address) if address else nullcontext() as client:
+            return verb(model, rows, update, executor=client, **options)
 
     def _model(self) -> Any:
         flags = given(self.model)

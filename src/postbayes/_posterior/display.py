@@ -51,10 +51,11 @@ def priors_text(info: Mapping[str, Any]) -> str:
 def remarks(weights: pd.Series, info: Mapping[str, Any]) -> list[str]:
     """The discounted rows, then the notes and the warnings."""
     lines = []
-    if not (weights == 1).all():
+    if "discounted" in info or not (weights == 1).all():
         rows = [str(label) for label in weights.index[weights.to_numpy() < DISCOUNTED]]
         shown = ", ".join(rows[:_MOST_ROWS]) + ", …" * (len(rows) > _MOST_ROWS)
-        count = f"{len(rows)} of {plural(len(weights), 'row')} (weight below {DISCOUNTED})"
+        found = info.get("discounted", {"rows": len(rows), "of": len(weights)})
+        count = f"{found['rows']:,} of {plural(found['of'], 'row')} (weight below {DISCOUNTED})"
         lines.append(f"Discounted {count}: {shown}" if rows else "No row was discounted.")
     return [
         *lines,

@@ -59,7 +59,7 @@ def tree(posterior: "Posterior", matrices: bool | None) -> xr.DataTree:
     """All the groups that this posterior can give."""
     chains, attrs = posterior._outcome.chains, attributes(posterior)
     groups = {"posterior": by_draw(posterior.draws, chains, posterior._labels)}
-    if posterior._alone:
+    if posterior._alone or (posterior._is_apart and not matrices):
         return _assembled(groups, attrs)
     if not matrices and posterior._saved is not None and not posterior._saved.has_rows:
         attrs["left_out"] = "Only the draws are here. The other groups need load(path, data=rows)."

@@ -58,7 +58,10 @@ class Posterior:
 
     @property
     def weights(self) -> pd.Series:
-        """How far each row was believed: 1 in full, and near 0 not at all. Below 0.1 it is *discounted*."""
+        """How far each row was believed: 1 in full, and near 0 not at all. Below 0.1 it is *discounted*.
+
+        A fit to a file in batches or to a Dask DataFrame lists only the discounted rows.
+        """
         return self._outcome.weights.copy()
 
     @property
@@ -309,7 +312,7 @@ class Posterior:
 
     @cached_property
     def _misses(self) -> dict[str, list[float]] | None:
-        fitted = self._outcome.fitted
+        fitted = self._outcome.fitted or self._outcome.sample
         if fitted is None or self._outcome.predicts != "response":
             return self._stored_misses
         if not fitted.task.problem.has_density:
@@ -328,7 +331,12 @@ class Posterior:
         has_problem = self._outcome.fitted is not None or (
             self._saved is not None and self._saved.has_problem
         )
-        return None if has_problem else self._outcome.standalone or Standalone()
+        return None if has_problem or self._is_apart else self._outcome.standalone or Standalone()
+
+    @property
+    def _is_apart(self) -> bool:
+        """Whether it was fitted by partitions, and so never held its rows together."""
+        return "partitions" in self._info
 
     def _distribution(self, method: str) -> Standalone:
         if self._outcome.standalone is None:
@@ -350,6 +358,11 @@ class Posterior:
             raise ModelError(
                 f"{purpose} needs a model with parameters and a loss for each row, which "
                 f"{self._info['update']} on {self._info['model']} does not have."
+            )
+        if self._is_apart:
+            raise ModelError(
+                f"{purpose} needs all the rows in memory, and this fit read them in partitions. "
+                "Fit a table in memory, or a sample of this one."
             )
         if self._outcome.fitted is None and self._saved is not None:
             return self._saved.fitted(purpose)

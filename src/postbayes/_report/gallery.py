@@ -22,7 +22,8 @@ def plots(posteriors: Mapping[str, Posterior]) -> list[Html]:
     overview = parameters.forest(posteriors) if others else parameters.marginals(first)
     parts, has_rows = [tag("h3", "Parameters"), _grid({"": overview})], first._has_rows or bool(first._alone)
     left_out = muted(
-        "The fit and the influence of a row are left out, as the fit was loaded without its rows."
+        "The fit and the influence of a row are left out, as the fit "
+        + ("read its rows in partitions." if first._is_apart else "was loaded without its rows.")
     )
     parts += [tag("h3", "The fit"), _each(posteriors, fits.fit) if has_rows else left_out]
     searched = {name: each for name, each in posteriors.items() if each._info.keys() & set(curves.SEARCHES)}

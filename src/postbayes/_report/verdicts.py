@@ -38,7 +38,7 @@ def _findings(name: str, posterior: Posterior) -> list[Html]:
     else:
         verdict = rows[0]["verdict"]
         summary = f"Fit {result.advice!r} instead." if result.advice else "No other update mends this."
-    if result.ok and not posterior._has_rows and not posterior._alone:
+    if result.ok and not (posterior._has_rows or posterior._alone or posterior._outcome.sample):
         verdict, summary = "partly checked", "Without the rows, the model and the prior cannot be checked."
     parts = [tag("h3", _badge(verdict), name), tag("p", summary), _list(found)]
     for some, outcome in [(passed, "passed"), (skipped, "could not be made")]:

@@ -7,6 +7,7 @@ redefined function compiles nothing anew, and the arrays that it closes over bec
 import gc
 import hashlib
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import equinox as eqx
@@ -23,7 +24,7 @@ from postbayes._runtime.compiling import TRACING, compiled, float64, on_device
 _Closed: Any = core.ClosedJaxpr  # pyright: ignore[reportPrivateImportUsage]
 
 
-class _Trace:
+class Trace:
     """A jaxpr and its output structure, equal to any other that computes the same."""
 
     def __init__(self, jaxpr: Any, structure: Any) -> None:
@@ -38,13 +39,17 @@ class _Trace:
         return hash(self.digest)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Trace) and (self.digest, self.structure) == (other.digest, other.structure)
+        return isinstance(other, Trace) and (self.digest, self.structure) == (other.digest, other.structure)
+
+
+RECIPES: ContextVar[dict[Trace, Any] | None] = ContextVar("recipes", default=None)
+"""While a fit has an executor, the function and examples behind each trace, for workers to trace again."""
 
 
 class Frozen(eqx.Module):
     """A traced function, as a pytree whose leaves are the arrays that it closed over."""
 
-    trace: _Trace = eqx.field(static=True)
+    trace: Trace = eqx.field(static=True)
     constants: list[Any]
 
     def __call__(self, *args: Any) -> Any:
@@ -126,7 +131,9 @@ def _freeze(function: Callable[..., Any], examples: tuple[Any, ...]) -> Frozen:
     # The lambda is new each time, which keeps JAX from answering with a trace that it remembers.
     traced, result = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*examples)
     jaxpr, constants = _opened(traced)
-    frozen = Frozen(_Trace(_detached(jaxpr), jax.tree.structure(result)), on_device(constants))
+    frozen = Frozen(Trace(_detached(jaxpr), jax.tree.structure(result)), on_device(constants))
+    if (recipes := RECIPES.get()) is not None:
+        recipes[frozen.trace] = (function, examples)
     if any(True for _ in _inner_constants(jaxpr)):
         del traced, jaxpr, constants
         _forget_traces()

@@ -50,6 +50,7 @@ class Outcome:
         predicts: What the draws can predict.
         fitted: None once the rows are gone, or if there is no `Problem`.
         standalone: What answers for a fit with no `Problem`. Beside `fitted`, it gives only curves and minimisers.
+        sample: For a fit by partitions, which has no `fitted`, the same on a random sample of its rows.
     """
 
     draws: dict[str, np.ndarray]
@@ -60,6 +61,7 @@ class Outcome:
     predicts: Predicts
     fitted: Fitted | None
     standalone: Standalone | None = None
+    sample: Fitted | None = None
 
 
 class Update(abc.ABC):

@@ -29,6 +29,8 @@ def save(posterior: "Posterior", path: Any, *, data: bool) -> None:
         raise ModelError(f"save: data must be True or False, not {type(data).__name__}.")
     target, saved, source = files.writable(path), posterior._saved, posterior._source
     assert source is not None
+    if data and posterior._is_apart:
+        posterior._fitted("save(data=True)")
     if data and saved is not None and not saved.has_problem and source.data is None:
         raise DataError("This fit was loaded without its rows, so save(data=True) has none to store.")
     if data and saved is not None and saved.has_problem and not saved.rows_are_stored:
@@ -64,7 +66,7 @@ def _record(posterior: "Posterior", source: Source) -> dict[str, Any]:
             "dropna": bool(options.dropna),
             "factors": options.factors,
         },
-        "fit": None if posterior._alone else _fit(posterior),
+        "fit": None if posterior._alone or posterior._is_apart else _fit(posterior),
         "standalone": _standalone(outcome.standalone),
     }
 
@@ -74,6 +76,8 @@ def _model(posterior: "Posterior", source: Source) -> dict[str, Any]:
     found: dict[str, Any] = {"kind": kind_of(source.model)}
     if isinstance(source.data, pd.DataFrame):
         found["columns"] = list(source.data.columns)
+    elif posterior._is_apart:
+        found["columns"] = posterior._info["columns"]
     if isinstance(source.model, Specification):
         return found | {"settings": settings.written(source.model), "state": source.model._stored(predictor)}
     if posterior._alone:
