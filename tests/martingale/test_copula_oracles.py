@@ -3,8 +3,6 @@
 Its figures agree with the authors' code (edfong/MP), and its posterior sds come from quadrature.
 """
 
-from dataclasses import replace
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -45,16 +43,15 @@ def test_galaxies_fit(galaxies, fixed_orders):
 
 
 @pytest.mark.parametrize(
-    ("horizon", "forward", "draws"), [(None, False, 20000), (5000, False, 20000), (5000, True, 1500)]
+    ("horizon", "forward", "draws"), [(None, False, 15000), (5000, False, 10000), (5000, True, 1000)]
 )
-def test_galaxies_draws_have_the_exact_means_and_sds(galaxies, fixed_orders, horizon, forward, draws):
+def test_galaxies_draws_have_the_exact_means_and_sds(
+    galaxies, fixed_orders, with_draws, horizon, forward, draws
+):
     fixed_orders(MULTIPLIERS, galaxies)
     rule = Copula(0.93)
     posterior = pb.fit(None, galaxies, pb.Martingale(rule, horizon=horizon, forward=forward), draws=2, seed=0)
-    # Only the curves are wanted of so many draws, not their moments.
-    many = replace(
-        posterior, _outcome=replace(posterior._outcome, standalone=replace(posterior._alone, draws=draws))
-    )
+    many = with_draws(posterior, draws)
 
     for kind, means in [("cdf", CDF), ("density", DENSITY)][forward:]:
         curve, sds = many.curve(kind, POINTS), np.array(SDS[horizon, kind])
@@ -76,14 +73,14 @@ def test_one_row_gives_a_mixture_of_two_normals():
 
 @pytest.mark.parametrize(("count", "horizon"), [(10, None), (82, None), (82, 5000), (82, 40), (2000, 1)])
 def test_equal_steps_have_the_sums_of_the_true_ones(count, horizon):
-    i = count + np.arange(1, (horizon or 2_000_000) + 1)
+    i = count + np.arange(1, (horizon or 10**6) + 1)
     true, equal = (2 - 1 / i) / (i + 1), steps.weights(Future(count, horizon, forward=False))
 
     assert np.sum(equal**2) == pytest.approx(np.sum(true**2), rel=1e-4)
     assert np.sum(equal**3) == pytest.approx(np.sum(true**3), rel=0.02)
     for near in (0.05, 1, count / 3) if count > 10 else ():
         local = true * near / (1 - true + true * near)
-        matched = steps.equal_local_weight(Future(count, horizon, forward=False), np.log(near))
+        matched = steps.equal_local_weight(Future(count, horizon, forward=False), 1, np.log(near))
         assert len(equal) * matched**2 == pytest.approx(np.sum(local**2), rel=0.02)
 
 

@@ -55,6 +55,15 @@ def test_regression_and_the_dependence_between_its_rows(cars):
     assert_alike(*(np.hstack([*each, each[0] - each[1]]) for each in curves))
 
 
+def test_regression_at_a_row_that_lies_apart(mtcars, with_draws):
+    fits = both_ways("hp ~ wt + am + I(wt^2)", mtcars, Copula(0.8, rho_x=0.95, orders=2), 800, 2)
+    fast, plain = (
+        with_draws(each, 1500).curve("cdf", 205, given=mtcars[14:15]).std().item() for each in fits
+    )
+
+    assert fast == pytest.approx(plain, rel=0.06)
+
+
 def test_classification(mtcars):
     fits = both_ways("am ~ wt + hp", mtcars, Copula(0.8, rho_x=0.8), 600, 3000)
     new = pd.DataFrame({"wt": [3.2, 2.8, 3.5], "hp": [146, 110, 260]})

@@ -148,7 +148,8 @@ def test_bad_settings(make, message):
     ],
     ids=["density", "urn", "joint", "regression", "classifier", "quantiles"],
 )
-def test_a_loaded_fit_gives_the_same_answers_and_plots(model, data, rule, asked, tmp_path):
+def test_a_loaded_fit_gives_the_same_answers_and_plots(model, data, rule, asked, tmp_path, monkeypatch):
+    monkeypatch.setattr("postbayes._martingale.copula.fitting._LEAST_POINTS", 512)
     posterior = quiet_fit(model, data, pb.Martingale(rule), draws=40)
     posterior.save(tmp_path / "fit.nc")
     loaded = pb.load(tmp_path / "fit.nc")

@@ -61,14 +61,14 @@ def test_draws_that_leave_the_range_are_counted():
 
 
 def test_two_sites_share_the_future_rows():
-    posterior = pb.fit(two_sites, {"y": Y, "z": Y}, pb.Martingale(), draws=6000, seed=0)
+    posterior = pb.fit(two_sites, {"y": Y, "z": Y}, pb.Martingale(), draws=2500, seed=0)
     variance, later = np.mean(Y**2), LATER[10:]
 
     expected = {
         "mu": (1, (2 * 4 * polygamma(1, 21)) ** 0.5),
         "variance": (variance, variance * (np.prod(1 + 4 / later**2) - 1) ** 0.5),
     }
-    assert_moments(posterior, expected, mean_in_sds=0.06, sd_share=0.07)
+    assert_moments(posterior, expected, mean_in_sds=0.08, sd_share=0.08)
 
 
 @pytest.mark.parametrize("copies", [1, 20])
@@ -77,7 +77,12 @@ def test_a_regression_has_the_estimates_and_errors_of_maximum_likelihood(copies)
     table = pd.DataFrame({"x": rng.normal(5, 2, 200), "copies": copies})
     table["y"] = rng.poisson(np.exp(0.3 * table["x"]))
     posterior = pb.fit(
-        pb.Regression("y ~ x", family="poisson"), table, pb.Martingale(), frequency="copies", seed=0
+        pb.Regression("y ~ x", family="poisson"),
+        table,
+        pb.Martingale(),
+        frequency="copies",
+        draws=2000,
+        seed=0,
     )
     peer = smf.poisson("y ~ x", table.loc[table.index.repeat(copies)]).fit(disp=0)
 

@@ -82,7 +82,7 @@ def test_the_urn_on_a_model():
 
 
 def test_doobs_theorem():
-    posterior = pb.fit(None, Y, pb.Martingale(NormalMean()), seed=0)
+    posterior = pb.fit(None, Y, pb.Martingale(NormalMean()), draws=1000, seed=0)
     mean, mu = Y.sum() / 21, posterior.draws["mu"]
 
     assert stats.kstest(mu, stats.norm(mean, (1 / 21 - 1 / 1021) ** 0.5).cdf).pvalue > 1e-3
@@ -92,9 +92,9 @@ def test_doobs_theorem():
     assert abs(posterior.curve("quantile", stats.norm.cdf(1)).iloc[:, 0] - mu - 1).mean() < 0.06
     assert abs(posterior.curve("cdf", 0).iloc[:, 0] - stats.norm.cdf(-mu)).mean() < 0.02
     np.testing.assert_allclose(posterior.minimiser(losses.Squared())["mean"], posterior.draws["mean"])
-    np.testing.assert_allclose(
-        posterior.minimiser(losses.Huber(50))["location"], posterior.draws["mean"], atol=1e-4
-    )
+    atoms = posterior._alone.read(np.zeros(0), lambda laws, _: laws.atoms().moments())
+    np.testing.assert_allclose(atoms["mean"], posterior.draws["mean"], atol=1e-9)
+    np.testing.assert_allclose(atoms["sd"], posterior.draws["sd"], rtol=0.01)
 
 
 @pytest.mark.parametrize(
@@ -119,7 +119,7 @@ def test_a_rule_for_several_columns_and_whole_numbers():
             return state[0] + y, state[1] + 1
 
     flips = {"a": [1] * 3 + [0] * 7, "b": [1] * 9 + [0]}
-    posterior = pb.fit(None, flips, pb.Martingale(Coins(), horizon=200), seed=0)
+    posterior = pb.fit(None, flips, pb.Martingale(Coins(), horizon=200), draws=2000, seed=0)
 
     laws = {"mean[a]": stats.betabinom(200, 4, 8, loc=3), "mean[b]": stats.betabinom(200, 10, 2, loc=9)}
     assert_moments(
@@ -142,3 +142,10 @@ def test_a_rule_for_several_columns_and_whole_numbers():
 def test_a_faulty_rule_is_refused(methods, message):
     with pytest.raises(pb.ModelError, match=message):
         pb.fit(None, Y, pb.Martingale(type("Faulty", (NormalMean,), methods)()))
+
+
+def test_a_fit_by_the_users_rule_is_loaded_without_the_rule(tmp_path):
+    posterior = pb.fit(None, Y, pb.Martingale(NormalMean()), draws=1000, seed=0)
+    posterior.save(tmp_path / "fit.nc")
+
+    np.testing.assert_array_equal(pb.load(tmp_path / "fit.nc").curve("cdf"), posterior.curve("cdf"))

@@ -73,16 +73,21 @@ class Sorted(Laws):
 
     Attributes:
         values: Those values.
-        levels: The level of each, between which quantiles are linear.
+        levels: The level of each, between which quantiles are linear. None if the values are all there is.
     """
 
     values: np.ndarray
-    levels: np.ndarray
+    levels: np.ndarray | None = None
 
     def cdf(self, at: np.ndarray) -> np.ndarray:
+        if self.levels is None:
+            return np.array([np.searchsorted(each, at, side="right") / len(each) for each in self.values])
         return np.array([np.interp(at, each, self.levels, left=0, right=1) for each in self.values])
 
     def quantile(self, levels: np.ndarray) -> np.ndarray:
+        if self.levels is None:
+            places = np.ceil(_by_draw(levels, self.values) * self.values.shape[1] - 1e-9).astype(int) - 1
+            return np.take_along_axis(self.values, np.maximum(places, 0), axis=1)
         pairs = zip(self.values, _by_draw(levels, self.values), strict=True)
         return np.array([np.interp(each, self.levels, values) for values, each in pairs])
 

@@ -43,8 +43,7 @@ class CompletedData(Answers):
     def read(self, x: np.ndarray, what: Read, tick: Tick | None = None) -> Any:
         if self.values is None:
             raise ModelError("Of several columns, only the mean, the sd and what the rule reports are kept.")
-        levels = (np.arange(self.values.shape[1]) + 0.5) / self.values.shape[1]
-        return what(Sorted(self.values, levels), np.arange(self.draws))
+        return what(Sorted(self.values), np.arange(self.draws))
 
     def statistics(self, tick: Tick) -> dict[str, np.ndarray]:
         return dict(self.reported)

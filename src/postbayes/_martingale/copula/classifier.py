@@ -98,9 +98,11 @@ class CopulaClassifier(CopulaFit):
         # Future labels are drawn at the observed predictors, so the probabilities there are carried along.
         points, count = np.vstack([self.x, x]), len(self.x)
         start, log_near = self.present(points), log_nearness(self.x, points, self.rho_x)
-        alphas, is_plain = steps.weights(self.future), self.future.forward
+        alphas, is_plain = self.weights, self.future.forward
         table = (
-            np.exp(np.minimum(log_near, 100)) if is_plain else steps.equal_local_weight(self.future, log_near)
+            np.exp(np.minimum(log_near, 100))
+            if is_plain
+            else steps.equal_local_weight(self.future, self.fineness, log_near)
         )
 
         def simulate(rng: np.random.Generator, batch: np.ndarray) -> np.ndarray:

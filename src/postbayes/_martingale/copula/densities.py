@@ -1,6 +1,7 @@
 """The copula's posterior over the density of one column, alone or given predictors."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -37,6 +38,16 @@ class CopulaFit(Answers):
     orders: np.ndarray
     rho: np.ndarray
     rho_x: np.ndarray
+
+    @cached_property
+    def fineness(self) -> int:
+        """How many times more equal steps the predictors call for."""
+        return steps.fineness(self.x, self.rho_x)
+
+    @property
+    def weights(self) -> np.ndarray:
+        """The weight of each step of the future."""
+        return steps.weights(self.future, self.fineness)
 
     def standard(self, leading: np.ndarray) -> np.ndarray:
         """Standardise the first so many columns, counting the predictors first."""
@@ -97,7 +108,7 @@ class CopulaDensity(CopulaFit):
     def batch(self) -> int:
         """How many draws share a stream. It is the same for every question."""
         is_listed = self.future.forward or len(self.centre) > 1
-        return batch_size(self.draws, len(steps.weights(self.future)) * len(self.rho) if is_listed else 1)
+        return batch_size(self.draws, len(self.weights) * len(self.rho) if is_listed else 1)
 
     def _start(self, y: np.ndarray, x: np.ndarray) -> Coordinate:
         """The predictive at standardised points."""
@@ -122,7 +133,7 @@ class CopulaDensity(CopulaFit):
     ) -> Any:
         """Apply `then` to each batch's cdf at the points, or to the factors by which their density grew."""
         tables = None if self.future.forward else Blocks.of(self.rho[-1])
-        future_steps, equal = self._future_steps(x), steps.weights(self.future)
+        future_steps, equal = self._future_steps(x), self.weights
 
         def simulate(rng: np.random.Generator, batch: np.ndarray) -> Any:
             if tables is None:
@@ -139,14 +150,16 @@ class CopulaDensity(CopulaFit):
 
     def _future_steps(self, x: np.ndarray) -> Any:
         """A function that draws each future row's weight at `x` and its Normal score, each (draws, steps)."""
-        weights = steps.weights(self.future)
+        weights = self.weights
         log_near = recursion.log_nearness(self.standard(x)[None], self.x, self.rho_x)[0]
 
         def draw(rng: np.random.Generator, size: int) -> tuple[np.ndarray, np.ndarray]:
             w = rng.standard_normal((size, len(weights)))
             if not x.size:
                 return weights, w
-            return steps.local_weights(self.future, log_near, future_rows(rng, len(self.x), *w.shape)), w
+            return steps.local_weights(
+                self.future, self.fineness, log_near, future_rows(rng, len(self.x), *w.shape)
+            ), w
 
         return draw
 
