@@ -94,14 +94,18 @@ def influence(posterior: Posterior, values: ArrayLike, *, row: Hashable | None =
 def _around_minimiser(fitted: Fitted, posterior: Posterior) -> Fitted:
     """For a bootstrap, a narrow Gaussian cloud that reweighting moves exactly as the loss's minimiser moves."""
     task, update = fitted.task, posterior._source and posterior._source.update
-    is_plain = isinstance(update, Bootstrap) and not (update.penalty or update.concentration) and task.loss.smooth
+    is_plain = (
+        isinstance(update, Bootstrap) and not (update.penalty or update.concentration) and task.loss.smooth
+    )
     objective = task.objective.but(with_prior=0.0)
     if not (is_plain and fitted.mode is not None and (mode := task.climb(objective, fitted.mode)).is_peak):
         raise ModelError(
             f"influence reweights the draws, and those of {posterior._info['update']} follow no density. It takes "
             "Bayes, Power, Gibbs, Robust, and the plain Bootstrap of a smooth loss with one minimum."
         )
-    half = np.linalg.qr(np.random.default_rng(0).standard_normal((2048, mode.theta.size)))[0] * math.sqrt(2048)
+    half = np.linalg.qr(np.random.default_rng(0).standard_normal((2048, mode.theta.size)))[0] * math.sqrt(
+        2048
+    )
     rate = 4 * mode.theta.size / np.mean(mode.distance(fitted.theta) ** 2)
     theta = mode.theta + np.vstack([half, -half]) @ mode.root.T / math.sqrt(rate)
     return replace(fitted, objective=objective.but(rate=float(rate)), theta=theta)

@@ -86,8 +86,10 @@ def glimpse(objective: Objective, start: np.ndarray) -> np.ndarray:
 
 def finite_start(objective: Objective, pilot: Pilot) -> np.ndarray:
     """The pilot's start or, if the posterior is undefined there, the best of its others."""
-    if np.isfinite(row_losses(objective, pilot.start)[1]):
-        return pilot.start
+    if np.isfinite(height := row_losses(objective, pilot.start)[1]):
+        # Beside the origin is far out if a coefficient multiplies a column such as a year.
+        is_far = height < -1e12 and row_losses(objective, pilot.start / 1e4)[1] > height / 1e6
+        return pilot.start / 1e4 if is_far else pilot.start
     starts = np.array([pilot.start, *pilot.others(64)])
     starts = np.vstack([starts, 5 * starts])
     return starts[np.argmax(log_densities(objective, starts))]

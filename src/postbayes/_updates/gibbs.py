@@ -104,8 +104,8 @@ class Robust(Update):
     sandwich at the mode reached from a high-breakdown start. It describes the bulk of the rows and not their
     mean, so it warns when the data look skewed or overdispersed rather than contaminated.
 
-    The beta loss needs a likelihood. So a `Simulator` gets `losses.MMD()` instead, and an `Unnormalised` model
-    `losses.Stein()`, or beyond 5,000 rows `losses.ScoreMatching()`.
+    The beta loss needs a likelihood. So a `Simulator` gets `losses.MMD(normalised=True)` instead, and an
+    `Unnormalised` model `losses.Stein()`, or beyond 5,000 rows `losses.ScoreMatching()`.
     """
 
     def _run(self, problem: Problem, run: Run) -> Outcome:
@@ -118,7 +118,7 @@ class Robust(Update):
 
 def _robust_without_likelihood(problem: Problem) -> Loss:
     if problem.only == "simulates":
-        return MMD()
+        return MMD(normalised=True)
     if problem.y[0].dtype.kind == "i":
         raise ModelError(
             "Robust() has no loss for a discrete Unnormalised model: DiscreteFisher, the one that needs no "
@@ -161,6 +161,8 @@ def _gibbs(
     typical = typical if objective.warp is None else objective.warp(typical)
     weights = np.ones(len(task.problem.index)) if isinstance(loss, Log) else row_weights(objective, typical)
     propriety.check_spikes(task, typical[0])
+    if isinstance(loss, MMD) and not loss.normalised and task.problem.only == "simulates":
+        _note_stretched_tails(task, weights)
     if check_shape:
         shape.warn_of_wrong_shape(task, typical[0], weights)
 
@@ -174,6 +176,14 @@ def _gibbs(
         predicts=predicts(task),
         fitted=Fitted(task, objective, draws.theta[:count], peak),
     )
+
+
+def _note_stretched_tails(task: Task, weights: np.ndarray) -> None:
+    if (share := np.average(weights < 0.1, weights=task.problem.frequency)) > 0.04:
+        task.run.record.note(
+            f"{share:.0%} of the rows are discounted, and the plain MMD makes up for them by stretching the model's "
+            "tails, which biases scale and tail parameters. Robust() and losses.MMD(normalised=True) do not."
+        )
 
 
 def _sampled(task: Task, rate: float | Rate) -> _Drawn:

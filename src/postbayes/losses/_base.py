@@ -83,8 +83,8 @@ def without_likelihood(asker: str, problem: Problem) -> ModelError:
     """The refusal of something that a simulator or an unnormalised model cannot serve, with what it can."""
     if problem.only == "simulates":
         return ModelError(
-            f"{asker} needs a density, and a Simulator has none. Use Robust(), which is Gibbs(losses.MMD()) "
-            "here, or Gibbs(losses.Energy())."
+            f"{asker} needs a density, and a Simulator has none. Use Robust(), Gibbs(losses.MMD()) or "
+            "Gibbs(losses.Energy())."
         )
     return ModelError(
         f"{asker} needs the normalising constant, which an Unnormalised model lacks. For continuous data use "
@@ -190,12 +190,12 @@ def whole_number(owner: str, name: str, value: Any, least: int) -> int:
     return int(value)
 
 
-def call_text(settings: Any) -> str:
-    """The call that makes an object of settings, such as `Beta(power=0.25)`, leaving out those that are None."""
+def call_text(settings: Any, **usual: bool) -> str:
+    """The call that makes an object of settings, such as `Beta(power=0.25)`, without those that are None or `usual`."""
     values = {each.name: getattr(settings, each.name) for each in dataclasses.fields(settings)}
     shown = [
         f"{name}={value.tolist() if isinstance(value, np.ndarray) else value!r}"
         for name, value in values.items()
-        if value is not None and not name.startswith("_")
+        if value is not None and value is not usual.get(name) and not name.startswith("_")
     ]
     return f"{type(settings).__name__}({', '.join(shown)})"

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
@@ -17,7 +18,7 @@ from postbayes._distributions import unwrap
 from postbayes._distributions.structure import innermost
 from postbayes._errors import ModelError
 from postbayes._models.problem import Problem
-from postbayes.losses._base import Loss, Scales, Scorer, SiteScorer
+from postbayes.losses._base import Loss, Scales, Scorer, SiteScorer, call_text
 from postbayes.losses._simulated import Distance, SimulatedScore, fresh_keys
 from postbayes.losses._sites import Observed, filled, fitted_scale, observed
 from postbayes.losses._units import checked_unit
@@ -39,10 +40,9 @@ class DistanceScore(Loss):
             return self._gaussian(distribution, y)
         # Any two categories are one step apart, which makes both scores multiples of Brier's.
         step = self._distance().of_squared(jnp.asarray(self._scale) ** -2.0)
-        if type(inner) in _BINARY:
-            return 2 * step * (y - inner.probs) ** 2
-        hit = y[..., None] == jnp.arange(inner.probs.shape[-1])
-        return step * jnp.sum((hit - inner.probs) ** 2, axis=-1)
+        probs = jnp.stack([1 - inner.probs, inner.probs], axis=-1) if type(inner) in _BINARY else inner.probs
+        own = jnp.sum(probs * (y[..., None] == jnp.arange(probs.shape[-1])), axis=-1)
+        return self._distance().score(step * (1 - own), step * (1 - jnp.sum(probs**2, axis=-1)))
 
     @property
     def _scale(self) -> Any:
@@ -73,6 +73,11 @@ class DistanceScore(Loss):
                 f"{self!r} has no closed form for these rows, and can simulate only one observed site. Join the "
                 "sites into one, or use losses.Beta()."
             )
+        if bound[0]._distance().is_normalised and not sites[0].is_alike:
+            raise ModelError(
+                f"{self!r} would be biased by the few simulations that each row has to itself. With predictors and "
+                "this family, use losses.MMD() or losses.Gamma()."
+            )
         keys = fresh_keys(np.random.default_rng(0), 1, 64)
         return SimulatedScore(bound[0]._distance(), keys, sites[0].is_alike).scorer(keys, len(problem.index))
 
@@ -97,17 +102,24 @@ class MMD(DistanceScore):
     Attributes:
         bandwidth: $h$: one number, or one for each coordinate of a row. By default it is the multiple of the
             residuals' MAD that keeps 95% efficiency for a Normal mean: 1.86 in one dimension.
+        normalised: Use $\ell = 2 - 2\,E\,k(X, y) / \sqrt{E\,k(X, X')}$, which is to the plain score as `Gamma` is
+            to `Beta`. The plain score pushes mass into the model's tails to make up for far outliers, which
+            biases any scale or tail parameter. This one does not.
 
     References:
         Chérief-Abdellatif and Alquier (2020); Pacchiardi, Khoo and Dutta (2024); Alquier and Gerber (2024).
     """
 
     bandwidth: Any
+    normalised: bool = eqx.field(static=True)
     bounded: ClassVar[bool] = True
     _setting: ClassVar[str] = "bandwidth"
 
-    def __init__(self, bandwidth: ArrayLike | None = None) -> None:
-        self.bandwidth = checked_unit("MMD", bandwidth, "bandwidth")
+    def __init__(self, bandwidth: ArrayLike | None = None, *, normalised: bool = False) -> None:
+        self.bandwidth, self.normalised = checked_unit("MMD", bandwidth, "bandwidth"), bool(normalised)
+
+    def __repr__(self) -> str:
+        return call_text(self, normalised=False)
 
     def weights(self, distribution: dist.Distribution, y: Array) -> Array:
         if type(unwrap(distribution)) in (*_BINARY, *_CATEGORICAL):
@@ -115,7 +127,7 @@ class MMD(DistanceScore):
         return jnp.exp(-self._smoothed(distribution, y, 1)[1] / 2)
 
     def _distance(self) -> Distance:
-        return Distance("kernel", self._scale)
+        return Distance("kernel", self._scale, is_normalised=self.normalised)
 
     def _is_closed(self, distribution: dist.Distribution) -> bool:
         return (
@@ -130,7 +142,8 @@ class MMD(DistanceScore):
     def _gaussian(self, distribution: dist.Distribution, y: Array) -> Array:
         log_determinant, squared = self._smoothed(distribution, y, 1)
         within = jnp.exp(-self._smoothed(distribution, y, 2)[0] / 2)
-        return 1 + within - 2 * jnp.exp(-log_determinant / 2) * jnp.exp(-squared / 2)
+        across = jnp.exp(-log_determinant / 2) * jnp.exp(-squared / 2)
+        return 2 - 2 * across / jnp.sqrt(within) if self.normalised else 1 + within - 2 * across
 
     def _smoothed(self, distribution: dist.Distribution, y: Array, times: int) -> tuple[Array, Array]:
         """With S the covariance in bandwidths, log det(I + times × S) and the squared residual under that matrix."""

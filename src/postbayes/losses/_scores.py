@@ -37,12 +37,7 @@ class ScoreLoss(Loss):
         self.robust, self._line = bool(robust), RealLine()
 
     def __repr__(self) -> str:
-        return (
-            call_text(self)
-            .replace(", robust=True", "")
-            .replace("robust=True, ", "")
-            .replace("robust=True", "")
-        )
+        return call_text(self, robust=True)
 
     def weights(self, distribution: Distribution, y: Array) -> Array:
         return self.weight(self.standardised(y, distribution.event_shape)) ** 2

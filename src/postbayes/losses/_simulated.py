@@ -24,11 +24,19 @@ class Distance(eqx.Module):
             Each gives a strictly proper score.
         scale: One number, or one for each coordinate.
         softness: $s$, which rounds the kink that would hide the energy score's curvature from derivatives.
+        is_normalised: Whether a kernel's score is $2 - 2\,E\,k(X, y) / \sqrt{E\,k(X, X')}$ instead.
     """
 
     kind: Literal["kernel", "energy", "log"] = eqx.field(static=True)
     scale: Any
     softness: float = 0.0
+    is_normalised: bool = eqx.field(static=True, default=False)
+
+    def score(self, across: Array, within: Array, least: float = 1e-300) -> Array:
+        """The score, from the mean distances to a row and between draws. A mean kernel is held above `least`."""
+        if self.is_normalised:
+            return 2 - 2 * (1 - across) * jax.lax.rsqrt(jnp.maximum(1 - within, least))
+        return 2 * across - within
 
     def __call__(self, x: Array, y: Array) -> Array:
         """The distance between points that are in units already, with coordinates along the last axis."""
@@ -97,8 +105,7 @@ class SimulatedScore(Loss):
 
     def score(self, simulations: Array, y: Array, event: tuple[int, ...]) -> Array:
         """Each row's loss, given simulations whose first two axes are those of the keys."""
-        across, within = self._means(simulations, y, event)
-        return 2 * across - within
+        return self.distance.score(*self._means(simulations, y, event), 1 / math.prod(simulations.shape[:2]))
 
     def belief(self, simulations: Array, y: Array, event: tuple[int, ...]) -> Array:
         """A row's kernel with the simulations, as a share of theirs with one another."""

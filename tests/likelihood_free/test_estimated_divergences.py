@@ -1,0 +1,67 @@
+"""Alpha, Hellinger and total variation, against their values for two Normals and for counts."""
+
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from oracles import assert_moments, grid_moments
+from scipy import stats
+
+import postbayes as pb
+from postbayes import losses
+from postbayes._gibbs.objective import Objective
+from postbayes._gibbs.pilots import row_losses
+from postbayes._models.binding import bind
+from postbayes._models.problem import RowOptions
+from postbayes._runtime.compiling import float64
+from postbayes._runtime.record import Record
+
+QUANTILES = stats.norm.ppf((np.arange(400) + 0.5) / 400)
+
+
+def location(y):
+    numpyro.sample("y", dist.Normal(numpyro.sample("mu", dist.Normal(0, 10)), 1), obs=y)
+
+
+def counts(y):
+    numpyro.sample("y", dist.Poisson(numpyro.sample("m", dist.LogNormal(0, 1))), obs=y)
+
+
+def total(loss, model, y, theta):
+    with float64():
+        problem = bind(model, {"y": y}, RowOptions(), Record())
+        return row_losses(Objective.of(problem, loss._bind(problem, tuple)), np.array([theta]))[0].sum()
+
+
+@pytest.mark.parametrize(
+    ("loss", "expected"),
+    [
+        (losses.Alpha(0.3, bandwidth=0.5), -np.expm1(-0.21 / 2.5) / 0.21),
+        (losses.TotalVariation(bandwidth=0.5), 2 * stats.norm.cdf(0.5 / 1.25**0.5) - 1),
+    ],
+)
+def test_two_normals_a_unit_apart(loss, expected):
+    # The kernel adds 0.25 to both variances.
+    assert total(loss, location, QUANTILES, 1.0) / 400 == pytest.approx(expected, rel=0.02)
+    assert total(loss, location, QUANTILES, 0.0) / 400 == pytest.approx(0, abs=0.003)
+
+
+def test_total_variation_of_counts_is_exact():
+    y = np.array([0, 1, 1, 2, 3, 5, 2, 40])
+    expected = 4 * np.abs(stats.poisson(2).pmf(np.arange(99)) - np.bincount(y, minlength=99) / 8).sum()
+    assert total(losses.TotalVariation(), counts, y, np.log(2)) == pytest.approx(expected)
+
+
+def test_hellinger_is_as_narrow_as_bayes_and_ignores_outliers():
+    y = np.append(3 + QUANTILES, np.full(40, 1e6))
+    posterior = pb.fit(location, {"y": y}, pb.Gibbs(losses.Hellinger()), seed=0)
+    assert_moments(posterior, grid_moments(lambda mu: -200 * (mu - 3) ** 2, mu=np.linspace(2, 4, 400)))
+    assert list(np.flatnonzero(posterior.weights < 0.1)) == list(range(400, 440))
+    curve = pb.influence(posterior, [4.0, 50.0])["mu"]
+    assert curve[4.0] == pytest.approx(1 / 400, rel=0.15)
+    assert abs(curve[50.0]) < 0.1 / 400
+
+
+def test_rows_with_predictors_are_refused():
+    with pytest.raises(pb.ModelError, match="must all come from one distribution"):
+        pb.fit("y ~ x", {"x": QUANTILES, "y": QUANTILES**3}, pb.Gibbs(losses.Hellinger()))
