@@ -105,7 +105,8 @@ def certify(
         split.check_distinct(rows, used)
         first, second = split.split(rows, prior_share, rng)
         if isinstance(model, str) and loss is None and cap is None:
-            stated = replace(stated, family=_family_of(built.y))
+            seen = Design.learn(formula, first.table, exclude=reserved, must_vary=False)[1]
+            stated = replace(stated, family=_family_of(seen.y))
         levels = responses.learn_levels(built.y, stated.family, design.response)
         responses.code(built.y, built.trials, stated.family, design.response, levels)
         score = _score(stated.family, loss, cap, record)
@@ -128,7 +129,8 @@ def _check_model(model: Any) -> None:
         )
 
 
-def _family_of(y: pd.Series) -> str:
+def _family_of(y: pd.Series | None) -> str:
+    assert y is not None
     if isinstance(y.dtype, pd.CategoricalDtype):
         return "bernoulli" if y.nunique() <= 2 else "categorical"
     return "bernoulli" if y.isin([0, 1]).all() else "gaussian"
@@ -178,7 +180,7 @@ def _certified(
     shares = second.shares[is_read] / second.shares[is_read].sum()
     if unread:
         record.note(
-            f"{plural(int((~is_read).sum()), 'row')} of the bound's had a level that the prior's rows lack, and "
+            f"{plural(int((~is_read).sum()), 'row')} of the bound's had a level or value that the prior's rows lack, and "
             "counted as the largest loss. predict refuses such rows."
         )
 
