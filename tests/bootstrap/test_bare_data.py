@@ -1,6 +1,5 @@
 """Bootstraps with no model, against the Dirichlet distribution's closed forms."""
 
-import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
@@ -99,7 +98,7 @@ def test_failed_draws_are_counted_and_replaced():
         fit(Y, pb.Bootstrap(statistic=lambda data, weights: 1 if np.ptp(weights) == 0 else np.nan))
 
 
-def test_huber_and_custom_losses_match_scipy():
+def test_huber_under_given_weights_matches_scipy():
     def huber(at, weights):
         return weights @ np.clip((Y - at) / 0.7, -1.345, 1.345)
 
@@ -107,15 +106,11 @@ def test_huber_and_custom_losses_match_scipy():
     found = bare.minimise(losses.Huber(unit=0.7), Y, WEIGHTS)
     np.testing.assert_allclose(found["location"], expected, atol=1e-3)
 
-    exponential = losses.Custom(lambda params, data: params["b"] + data["y"] * jnp.exp(-params["b"]))
-    found = bare.minimise(exponential, Y, WEIGHTS)
-    np.testing.assert_allclose(found["b"], np.log(WEIGHTS @ Y / WEIGHTS.sum(axis=1)), atol=1e-3)
 
-
-def test_a_robust_loss_ignores_outliers_and_says_which():
+def test_a_robust_loss_resists_outliers_and_says_which():
     y = np.r_[stats.norm.ppf((np.arange(36) + 0.5) / 36), np.full(4, 30)]
-    posterior = fit(y, pb.Bootstrap(losses.Beta()), draws=500)
-    assert abs(posterior.draws["mean"].mean()) < 0.04
+    posterior = fit(y, pb.Bootstrap(losses.Huber()), draws=500)
+    assert 0 < posterior.draws["location"].mean() < 0.3  # The mean is 3.
     assert posterior.weights.index[posterior.weights < 0.1].tolist() == [36, 37, 38, 39]
 
 

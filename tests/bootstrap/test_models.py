@@ -121,17 +121,15 @@ def test_a_bounded_loss_says_when_outliers_hold_the_lowest_minimum():
 
 
 def test_draws_that_run_off_to_infinity_are_counted():
-    """The size of a negative binomial has no finite estimate when the weighted variance is below the mean."""
-    y = np.random.default_rng(3).negative_binomial(8, 0.7, 80).astype(float)
-    weights = np.random.default_rng(0).dirichlet(np.ones(80), 20_000)
-    expected = np.mean(weights @ y**2 - (weights @ y) ** 2 < weights @ y)
+    """The minimiser is the log of the weighted mean, and there is none where that mean is negative."""
+    y = np.linspace(-1, 1.2, 40)
+    loss = losses.Custom(lambda params, data: jnp.exp(params["b"]) - data["y"] * params["b"])
+    means = np.random.default_rng(0).dirichlet(np.ones(40), 50_000) @ y
     with pytest.warns(pb.FitWarning, match="draws failed"):
-        posterior = pb.fit(
-            pb.Regression("y ~ 1", family="negative_binomial"), {"y": y}, pb.Bootstrap(), draws=1000, seed=0
-        )
+        posterior = pb.fit(None, y, pb.Bootstrap(loss, restarts=0), draws=1000, seed=0)
     failed = posterior.info["failed_draws"]
-    assert expected > 0.04
-    assert abs(failed / (1000 + failed) - expected) < 0.025
+    assert abs(failed / (1000 + failed) - np.mean(means < 0)) < 0.04
+    assert abs(np.exp(posterior.draws["b"]).mean() - means[means > 0].mean()) < 0.011
 
 
 def test_causes_of_a_missing_spread_are_named():

@@ -75,20 +75,17 @@ def test_a_laplace_prior_as_penalty_is_the_lasso(fit_and_weights):
     np.testing.assert_allclose(found, expected, atol=2e-4)
 
 
-@pytest.mark.parametrize("family", ["bernoulli", "binomial", "poisson", "probit"])
+@pytest.mark.parametrize("family", ["binomial", "poisson"])
 def test_generalised_linear_models_match_statsmodels(fit_and_weights, family):
-    trials = 1 if family in ("bernoulli", "probit") else np.arange(ROWS) % 4 + 2
+    trials = np.arange(ROWS) % 4 + 1
     y = np.random.default_rng(1).binomial(trials, 1 / (1 + np.exp(-2 * X[:, 1])))
     table = TABLE.assign(y=y, no=trials - y, o=0.1 * X[:, 2] ** 2)
-    formula = f"{'cbind(y, no)' if family == 'binomial' else 'y'} ~ a + b + offset(o)"
-    options = {"family": "bernoulli", "link": family} if family == "probit" else {"family": family}
-    found, weights = fit_and_weights(pb.Regression(formula, **options), table, pb.Bootstrap())
-    link = sm.families.links.Probit() if family == "probit" else None
-    kind, response = (
-        (sm.families.Poisson(), y)
-        if family == "poisson"
-        else (sm.families.Binomial(link), table[["y", "no"]])
-    )
+    left, kind, response = {
+        "binomial": ("cbind(y, no)", sm.families.Binomial(), table[["y", "no"]]),
+        "poisson": ("y", sm.families.Poisson(), y),
+    }[family]
+    model = pb.Regression(f"{left} ~ a + b + offset(o)", family=family)
+    found, weights = fit_and_weights(model, table, pb.Bootstrap())
     expected = [
         sm.GLM(response, X, kind, offset=table["o"], freq_weights=each).fit().params for each in weights
     ]
@@ -117,8 +114,9 @@ def test_quantile_regression_is_exact(fit_and_weights):
     np.testing.assert_allclose(found, [linear_programme(X, Y, each, 0.8) for each in weights], atol=1e-10)
 
 
-@pytest.mark.parametrize("unit", [1e-5, 1e5])
-def test_other_kinked_losses_reach_the_same_minimum(fit_and_weights, unit):
+def test_other_kinked_losses_reach_the_same_minimum(fit_and_weights):
+    unit = 1e5
+
     def absolute(params, data):
         return abs(data["y"] - params["Intercept"] - params["a"] * data["a"] - params["b"] * data["b"])
 

@@ -13,6 +13,8 @@ from postbayes._runtime.parallel import block_size, in_threads
 from postbayes._runtime.progress import Tick
 
 _LEAST_TRIED = 64
+_MOST_WEIGHTS = 2**24
+"""No more are held at once, however many cores there are."""
 
 
 class Solver(abc.ABC):
@@ -76,4 +78,8 @@ def draw(
 
 def _solved(batches: list[Batch]) -> Iterator[np.ndarray]:
     first = batches[0]
-    return in_threads(solve, batches) if first.solver.is_thread_safe else map(solve, batches)
+    if not first.solver.is_thread_safe:
+        return map(solve, batches)
+    return in_threads(
+        solve, batches, most=max(2, _MOST_WEIGHTS // (first.count * first.weighting.factors.size))
+    )

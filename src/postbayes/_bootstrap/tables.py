@@ -81,7 +81,7 @@ def usable(
     checked = bare_rows(coded, options, record)
     rows = pd.DataFrame(checked.values, checked.index, pd.Index(checked.names))
     for name in rows if not numeric else ():
-        column = kinds[name][1].take(rows[name].to_numpy(int)) if name in kinds else rows[name]
+        column: Any = kinds[name][1].take(rows[name].to_numpy(int)) if name in kinds else rows[name]
         rows[name] = column.astype(table[name].dtype)
     return rows, checked.frequency, checked.cluster
 
