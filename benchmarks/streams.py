@@ -9,6 +9,7 @@ annotations.json, and well_log_full.csv.
 """
 
 import argparse
+import copy
 import json
 import time
 from collections.abc import Callable, Iterable
@@ -209,9 +210,12 @@ def annotated(folder: Path) -> None:
 
     def peer(search: Any) -> Callable[[np.ndarray], list[int]]:
         """Changes in the mean of the z-scored series, with the penalty 3 log n for each variable."""
-        return lambda x: search(model="l2", jump=1).fit_predict(
-            (x - x.mean(0)) / x.std(0), pen=3 * x.shape[1] * np.log(len(x))
-        )[:-1]
+
+        def changes(x: np.ndarray) -> list[int]:
+            z, penalty = (x - x.mean(0)) / x.std(0), 3 * x.shape[1] * np.log(len(x))
+            return copy.deepcopy(search).fit_predict(z, pen=penalty)[:-1]
+
+        return changes
 
     def ours(**options: Any) -> Callable[[np.ndarray], list[int]]:
         return lambda x: changepoints(x, **options).positions
@@ -227,8 +231,8 @@ def annotated(folder: Path) -> None:
     methods = {"default": ours()} | {
         f"`{name}`": ours(method=name) for name in ("beta", "score-matching", "standard")
     }
-    methods |= {"ruptures `Binseg`": peer(ruptures.Binseg), "no change": lambda x: []}
-    methods["ruptures PELT"] = peer(lambda model, jump: ruptures.KernelCPD("linear"))
+    methods |= {"ruptures `Binseg`": peer(ruptures.Binseg(model="l2", jump=1)), "no change": lambda x: []}
+    methods["ruptures PELT"] = peer(ruptures.KernelCPD("linear"))
 
     def row(name: str, method: Callable[[np.ndarray], list[int]]) -> list[Any]:
         found = {each: method(x) for each, x in series.items()}
@@ -253,7 +257,12 @@ def annotated(folder: Path) -> None:
     ]
     others += [{"burst": 30}, {"rate": 1}, {"trend": True}]
     rows = (
-        [str(o), f1(marks["well_log"], ours(**o)(series["well_log"])), len(ours(**o)(full))] for o in others
+        [
+            "`{}={}`".format(*next(iter(o.items()))),
+            f1(marks["well_log"], ours(**o)(series["well_log"])),
+            len(ours(**o)(full)),
+        ]
+        for o in others
     )
     table(["setting", "F1 on well_log", "changes in the full well log"], rows)
     shifted = [f"{f1(marks['well_log'], ours()(full[first::6])):.2f}" for first in range(1, 6)]
@@ -289,6 +298,8 @@ def simulated(runs: int = 40) -> None:
         "`standard`": {"method": "standard"},
     }
     table(["changes found / F1", "true", *methods], map(row, cases))
+
+    rng = np.random.default_rng(1)
 
     def tracked(drift: float, noise: float, share: float) -> list[Any]:
         found = []

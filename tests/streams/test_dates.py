@@ -21,6 +21,7 @@ def rows(times, **options):
     [
         *((DAYS, each) for each in ["%Y-%m-%d", "%Y/%m/%d", "%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%m/%d/%y"]),
         *((DAYS, each) for each in ["%d-%b-%Y", "%b %d, %Y", "%A, %d %B %Y", "%Y年%m月%d日", " %d. %m. %Y "]),
+        *((DAYS, each) for each in ["%d-%b-%y", "%d/%m/%y", "%y-%m-%d"]),
         *((HOURS, each) for each in ["%Y-%m-%dT%H:%M:%S", "%m/%d/%Y %I:%M %p", "%d.%m.%Y %H:%M:%S,000"]),
         *((MONTHS, each) for each in ["%Y-%m", "%m/%Y", "%B %Y", "%b-%y", "%YM%m"]),
     ],
@@ -100,3 +101,9 @@ def test_newest_first_is_reversed_and_an_index_of_text_is_kept():
 def test_business_days_continue_as_such():
     labels, gaps = rows(pd.bdate_range("2024-01-01", "2024-01-19")).future(2)
     assert (labels[0], gaps.tolist()) == (pd.Timestamp("2024-01-22"), [3, 1])
+
+
+def test_counts_of_days_stay_numbers_with_a_note():
+    found = as_rows({"Date": [45292, 45293], "y": [1, 2]})
+    assert found.index.tolist() == [45292, 45293]
+    assert "spreadsheet" in found.info["notes"][0]

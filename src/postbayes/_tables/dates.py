@@ -64,7 +64,7 @@ def read_dates(
         why = "is not a date in the order of the others" if is_date(cells[row]) else "is not a date"
         why = f"is not a date with {option('dates', order)}" if order else why
         raise DataError(f"{fault(row)}, which {why}. Write it as in 2024-01-31 or 2024-01-31 14:30.")
-    (chosen, moments), *others = whole.items()
+    (chosen, moments), *others = _plausible(whole, cells[0]).items()
     for other, rival in others:
         if rival != moments:
             row = next(row for row, moment in enumerate(moments) if moment != rival[row])
@@ -82,6 +82,23 @@ def read_dates(
         return pd.TimedeltaIndex(moments), None
     in_several_zones = len({moment.utcoffset() for moment in moments}) > 1
     return pd.DatetimeIndex(pd.to_datetime(moments, utc=in_several_zones)), None if others else chosen
+
+
+def _plausible(readings: dict[str, list[Any]], first: str) -> dict[str, list[Any]]:
+    """Settle at which end a year of two digits stands: last as in "31-Jan-24", or where the rows are in order."""
+    year_first = {order: each for order, each in readings.items() if order == "ymd"}
+    year_last = {order: each for order, each in readings.items() if order != "ymd"}
+    if not year_first or not year_last or year_first["ymd"] in year_last.values():
+        return readings
+    if re.match(r"\s*\d\d[-/. ][a-z]{3}", first, re.IGNORECASE):
+        return year_last
+
+    def has_one_in_order(group: dict[str, list[Any]]) -> bool:
+        days = [[moment.toordinal() for moment in each] for each in group.values()]
+        return any(sorted(each) in (each, each[::-1]) for each in days)
+
+    in_order = [group for group in (year_first, year_last) if has_one_in_order(group)]
+    return in_order[0] if len(in_order) == 1 else readings
 
 
 def _until_fault(cells: Sequence[str], order: str) -> list[Any]:

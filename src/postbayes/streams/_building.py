@@ -57,7 +57,7 @@ def _weighting(R: np.ndarray, options: dict[str, Any]) -> Weighting:
     if per_sensor and np.count_nonzero(R) > len(R):
         raise ModelError("per_sensor needs sensors with independent noise, that is a diagonal R.")
     patience = math.inf if options["patience"] is None else count("patience", options["patience"], 2)
-    if kind is None or (np.ndim(c) == 0 and c == math.inf):
+    if kind is None or (isinstance(c, float) and c == math.inf):
         return Weighting(None, math.inf, None, per_sensor)
     if c is None and kind != "tmd":
         c = 4.0 if per_sensor else max(4.0, math.sqrt(8 * len(R)))

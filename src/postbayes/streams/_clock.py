@@ -83,7 +83,7 @@ def _daily_rule(dates: Any) -> Any:
     usual = np.quantile(days, 0.5, method="lower")
     if usual < 1 or usual % 1:
         return None
-    skips_weekends = usual == 1 and days.sum() >= 7 and (dates.weekday < 5).all()
+    skips_weekends = usual == 1 and days.sum() >= 7 and (dates.day_of_week < 5).all()
     return pd.offsets.BusinessDay() if skips_weekends else pd.DateOffset(days=int(usual))
 
 

@@ -69,7 +69,9 @@ def numbers(data: Any, name: str, error: type[Exception] = DataError) -> np.ndar
             raise TypeError
         if np.asarray(data).dtype == object:
             data = np.where(pd.isna(np.asarray(data)), np.nan, np.asarray(data))
-        return data.astype(float).filled(np.nan) if np.ma.isMaskedArray(data) else np.array(data, dtype=float)
+        return (
+            np.ma.filled(data.astype(float), np.nan) if np.ma.isMaskedArray(data) else np.array(data, float)
+        )
     except (TypeError, ValueError, OverflowError):
         raise error(f"{name} must hold real numbers, in rows of equal length, not {data!r:.80}.") from None
 
@@ -109,13 +111,15 @@ def as_rows(
     require(wanted, list(table))
     timing = _times.time_columns(table, time, wanted)
     others = [name for name in table if name not in timing]
-    names = wanted or [name for name in others if _is_numeric(table[name])]
+    names = wanted or [name for name in others if _is_numeric(table.loc[:, name])]
     if not names:
         raise DataError(f"The table has no column of numbers to follow, only {listing(table.columns)}.")
     for name in wanted:
-        if not _is_numeric(table[name]):
+        if not _is_numeric(table.loc[:, name]):
             raise DataError(f'Column "{name}" must hold numbers.')
-    values = np.column_stack([plain_column(table[name]).to_numpy(float, na_value=np.nan) for name in names])
+    values = np.column_stack(
+        [plain_column(table.loc[:, name]).to_numpy(float, na_value=np.nan) for name in names]
+    )
 
     def place(row: int) -> str:
         return f"row {table.index[row]}"
@@ -137,6 +141,10 @@ def as_rows(
         notes.append(REVERSED)
     if not wanted and (unused := [name for name in others if name not in names]):
         notes.append(f"Left out, as they hold no numbers: {listing(unused)}.")
+    if _times.are_serial_dates(times):
+        notes.append(
+            f'"{times.name}" is kept as numbers. If they are a spreadsheet\'s dates, format them as dates.'
+        )
     clock = Clock.of(times)
     info = {"columns": names, "time": timing, "dates": order, "step": clock.describe(times), "notes": notes}
     return Rows(values, names, index, times, clock, info)

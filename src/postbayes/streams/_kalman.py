@@ -104,13 +104,14 @@ class KalmanFilter:
         state, found = advance(self._model, self._state, (row, 1.0, np.int8(0)))
         require_finite(found["mean"][None], found["cov"][None], int(self._state.count))
         self._state = state
-        return Estimates(**{name: each[()] for name, each in found.items()}, _filter=self._at(state))
+        alone: dict[str, Any] = {name: each[()] for name, each in found.items()}
+        return Estimates(**alone, _filter=self._at(state))
 
     def forecast(self, steps: int) -> "Estimates":
         """The next states, from where `step` has reached. `predicted` holds the observations to expect."""
         y = np.full((count("steps", steps, 1), self._sensors), np.nan)
         state, found = forwards(self._model, self._state, y)
-        return Estimates(**found, _filter=self._at(state), _y=y)
+        return Estimates(**found, _filter=self._at(state), _y=y, _rows=None)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model and the state that `step` has reached to a JSON file."""

@@ -28,7 +28,7 @@ def time_columns(table: pd.DataFrame, time: str | None, taken: list[str]) -> lis
         require([time], list(table))
         return [time]
     free = [name for name in table if name not in taken]
-    dated = [name for name in free if holds_dates(table[name])]
+    dated = [name for name in free if holds_dates(table.loc[:, name])]
     clocks = [name for name in dated if is_time_of_day(str(table[name].iloc[0]))]
     if len(dated) == 2 and len(clocks) == 1:
         return sorted(dated, key=clocks.__contains__)
@@ -77,6 +77,12 @@ def as_times(labels: pd.Index, order: str | None, place: Place) -> tuple[pd.Inde
         return (labels if labels.dtype.kind in "mM" else pd.Index(labels.to_numpy(), name=labels.name)), None
     times, order = read_dates([_text(cell) for cell in labels], str(labels.name or "index"), order, place)
     return times.rename(labels.name), order
+
+
+def are_serial_dates(times: Any) -> bool:
+    """Whether these could count days. Programs count them from different years, so no date is guessed."""
+    is_named = re.search("date|datum", str(times.name), re.IGNORECASE)
+    return bool(is_named and times.dtype.kind in "iuf" and times.min() > 10_000 and times.max() < 80_000)
 
 
 def runs_backwards(times: pd.Index, place: Place) -> bool:
@@ -134,7 +140,7 @@ def _require_all(labels: pd.Index, place: Place) -> None:
         raise DataError(f'"{labels.name or "index"}" has no time in {where}. Fill it in, or remove the row.')
 
 
-def _are_compact_dates(labels: pd.Index) -> bool:
+def _are_compact_dates(labels: Any) -> bool:
     """Whether these numbers are dates such as 20240131 or 202401, in a column whose name allows it."""
     named = re.search("date|datum|day|month|period|^time$", str(labels.name), re.IGNORECASE)
     in_range = named and labels.min() >= 160_001 and labels.max() < 22_000_000

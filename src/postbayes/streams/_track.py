@@ -15,10 +15,9 @@ from postbayes._tables.options import option
 from postbayes.streams._input import Rows, as_rows, count, setting
 from postbayes.streams._kalman import KalmanFilter
 from postbayes.streams._passes import Found, both_ways, forwards
-from postbayes.streams._recursions import FORCED, Filter, State
-from postbayes.streams._scales import usable
+from postbayes.streams._recursions import Filter, State
 from postbayes.streams._times import labelled
-from postbayes.streams._variances import MOST_ROWS, PATIENCE, Tracking
+from postbayes.streams._variances import MOST_ROWS, Tracking
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -57,11 +56,12 @@ def track(
     tracking = Tracking.of(rows.values[:, 0], rows.gaps, trend=bool(trend), robust=bool(robust))
     with Progress(None) as progress:
         progress.stage("Estimating the noise")
-        variances = tracking.variances()
+        variances, jumps = tracking.fit()
     model = tracking.filter(variances)
-    state, found = forwards(model, model.start, rows.values, tracking.gaps)
     if smooth:
-        state, found = both_ways(model, rows.values, tracking.gaps, _jumps(tracking, found))
+        state, found = both_ways(model, rows.values, tracking.gaps, jumps)
+    else:
+        state, found = forwards(model, model.start, rows.values, tracking.gaps)
 
     notes = list(rows.info["notes"])
     if np.isfinite(rows.values).sum() > MOST_ROWS:
@@ -71,7 +71,7 @@ def track(
         warnings.warn(message, FitWarning, stacklevel=2)
     settings = {"trend": tracking.trend, "smooth": bool(smooth), "robust": tracking.robust, "prob": prob}
     table = pd.DataFrame(columns_of(rows.values, found, prob), rows.index)
-    named = dict(zip(("noise", "level", "trend"), variances.tolist(), strict=True))
+    named: dict[str, float] = dict(zip(("noise", "level", "trend"), variances.tolist(), strict=True))
     info = rows.info | settings | {"notes": notes, "warnings": doubts}
     return Track(table, named, info, _rows=rows, _model=model, _state=state)
 
@@ -169,19 +169,6 @@ def columns_of(y: np.ndarray, found: Found, prob: float) -> dict[str, np.ndarray
         | {"trend": trend, "trend_lower": trend - steep, "trend_upper": trend + steep}
         | {"weight": found["weights"], "outlier": found["outliers"], "jump": found["restarts"]}
     )
-
-
-def _jumps(tracking: Tracking, found: Found) -> np.ndarray:
-    """Marks on the surprises that hindsight shows to be jumps, as the next rows are about as far off."""
-    seen = np.flatnonzero(np.isfinite(usable(tracking.y)))
-    first = np.flatnonzero(found["outliers"][seen][: 1 - PATIENCE])
-    runs, times = seen[first[:, None] + np.arange(PATIENCE)], np.cumsum(tracking.gaps)
-    level, slope = found["prior_mean"][runs[:, 0]].T[:, :, None]
-    errors = tracking.y[runs] - level - slope * (times[runs] - times[runs[:, :1]])
-    agree = 2 * np.abs(errors - errors[:, :1]) < np.maximum(np.abs(errors), np.abs(errors[:, :1]))
-    marks = np.zeros(len(times), np.int8)
-    marks[runs[agree.all(axis=1), 0]] = FORCED * tracking.robust
-    return marks
 
 
 def _doubts(y: np.ndarray, found: Found) -> list[str]:

@@ -9,7 +9,7 @@ from scipy.optimize import minimize, nnls
 from postbayes._distributions.beta_score import beta_score
 from postbayes._errors import DataError
 from postbayes.streams._passes import forwards
-from postbayes.streams._recursions import Filter, initial
+from postbayes.streams._recursions import FORCED, Filter, initial
 from postbayes.streams._scales import spread, usable
 from postbayes.streams._systems import LocalTrend
 from postbayes.streams._weighting import Weighting
@@ -62,7 +62,30 @@ class Tracking:
             weighting = Weighting(math.inf, math.inf, "md", False)
         return Filter(system, weighting, initial(np.array([level, slope]), cov, 1), for_smoother=True)
 
-    def variances(self) -> np.ndarray:
+    def fit(self) -> tuple[np.ndarray, np.ndarray]:
+        """The variances, and marks on the rows that are jumps."""
+        marks = np.zeros(len(self.y), np.int8)
+        variances = self._variances(marks)
+        if self.robust and (marks := self._jumps(variances)).any():
+            variances = self._variances(marks)  # Those that are large enough to chase a jump are too large.
+            marks = self._jumps(variances)
+        return variances, marks
+
+    def _jumps(self, variances: np.ndarray) -> np.ndarray:
+        """Marks on the surprises that hindsight shows to be jumps, as the next rows are about as far off."""
+        model = self.filter(variances)
+        found = forwards(model, model.start, self.y[:, None], self.gaps)[1]
+        seen = np.flatnonzero(np.isfinite(usable(self.y)))
+        first = np.flatnonzero(found["outliers"][seen][: 1 - PATIENCE])
+        runs, times = seen[first[:, None] + np.arange(PATIENCE)], np.cumsum(self.gaps)
+        level, slope = found["prior_mean"][runs[:, 0]].T[:, :, None]
+        errors = self.y[runs] - level - slope * (times[runs] - times[runs[:, :1]])
+        agree = 2 * np.abs(errors - errors[:, :1]) < np.maximum(np.abs(errors), np.abs(errors[:, :1]))
+        marks = np.zeros(len(times), np.int8)
+        marks[runs[agree.all(axis=1), 0]] = FORCED
+        return marks
+
+    def _variances(self, marks: np.ndarray) -> np.ndarray:
         """Those that give the best beta score of the one-step predictions, or without `robust` the likelihood."""
         start = np.flatnonzero(np.isfinite(usable(self.y)))[-MOST_ROWS:][0]
         part = Tracking(self.y[start:], self.gaps[start:], self.trend, self.robust, self.unit)
@@ -74,19 +97,21 @@ class Tracking:
             return self.unit**2 * np.append(np.exp(logs), [0.0] * (3 - size))
 
         best = minimize(
-            lambda logs: -part._score(variances(logs)),
+            lambda logs: -part._score(variances(logs), marks[start:]),
             guess,
             method="Nelder-Mead",
             bounds=[(each, 100) for each in low],
             options={"initial_simplex": guess + np.eye(size + 1, size), "xatol": 1e-2, "fatol": 1e-4},
         )
         if not self.robust:  # The likelihood is smooth, so its peak can be found closely.
-            best = minimize(lambda logs: -part._score(variances(logs)), best.x, method="Nelder-Mead")
+            best = minimize(
+                lambda logs: -part._score(variances(logs), marks[start:]), best.x, method="Nelder-Mead"
+            )
         return variances(best.x)
 
-    def _score(self, variances: np.ndarray) -> float:
+    def _score(self, variances: np.ndarray, marks: np.ndarray) -> float:
         model = self.filter(variances)
-        found = forwards(model, model.start, self.y[:, None], self.gaps)[1]
+        found = forwards(model, model.start, self.y[:, None], self.gaps, marks)[1]
         rows = np.flatnonzero(np.isfinite(usable(self.y)))[1 + self.trend :]
         sd = found["predicted_sd"][rows, 0]
         log_peak = -np.log(math.sqrt(2 * math.pi) * sd / self.unit)
