@@ -1,4 +1,4 @@
-"""Certificates for a breast cancer classifier tighten as rows are added, and stay above its error on unseen rows."""
+"""Certificates for a breast cancer classifier over ten random splits, beside its error on rows that it never saw."""
 
 from pathlib import Path
 
@@ -9,25 +9,23 @@ from sklearn.datasets import load_breast_cancer
 
 import postbayes as pb
 
-tumours = load_breast_cancer(as_frame=True).frame.sample(frac=1, random_state=0)
-unseen, sizes = tumours[450:], [75, 150, 225, 300, 375, 450]
-certificates = [pb.certify("target ~ .", tumours[:size], seed=1) for size in sizes]
-print(certificates[-1])
+tumours = load_breast_cancer(as_frame=True).frame
+splits, found = range(1, 11), []
+for seed in splits:
+    shuffled = tumours.sample(frac=1, random_state=seed)
+    certificate, unseen = pb.certify("target ~ .", shuffled[:455], seed=seed), shuffled[455:]
+    error = np.mean(certificate.predict(unseen) != unseen["target"])
+    found.append([certificate.bound, certificate.holdout_bound, error])
+print(certificate)
 
-# The certified predictor is random, so each unseen row is put to it many times.
-trials = unseen.loc[unseen.index.repeat(50)]
-errors = [np.mean(each.predict(trials) != trials["target"]) for each in certificates]
-
-figure, axes = plt.subplots(figsize=(6.4, 3.6), layout="constrained")
-axes.plot(sizes, [each.bound for each in certificates], "o-", label="certificate, 95%")
+bounds, holdouts, errors = np.transpose(found)
+figure, axes = plt.subplots(figsize=(7.4, 3.6), layout="constrained")
+axes.bar(splits, errors, color="0.75", label="error on 114 unseen rows")
+axes.plot(splits, bounds, "v", markersize=9, label="certificate")
 axes.plot(
-    sizes,
-    [each.holdout_bound for each in certificates],
-    "s--",
-    label="holdout bound for the prior's centre, 95%",
+    splits, holdouts, "_", markersize=18, markeredgewidth=2, label="holdout bound for the prior's centre"
 )
-axes.plot(sizes, errors, "k.:", label=f"error on {len(unseen)} unseen rows")
-axes.set(xlabel="rows given to certify", ylabel="error rate", ylim=(0, None), xticks=sizes)
+axes.set(xlabel="random split", ylabel="error rate", xticks=splits)
 axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-axes.legend(frameon=False)
+figure.legend(loc="outside upper center", ncols=3, frameon=False)
 figure.savefig(Path(__file__).parent.parent / "docs" / "figures" / "certificate.png", dpi=110)
