@@ -116,7 +116,9 @@ def test_a_robust_loss_resists_outliers_and_says_which():
 
 def test_draws_do_not_depend_on_the_number_of_workers(monkeypatch):
     together = fit(Y, pb.Bootstrap(), draws=1500).draws["mean"]
-    monkeypatch.setattr(batches, "in_threads", lambda work, items: [work(each) for each in items[::-1]][::-1])
+    monkeypatch.setattr(
+        batches, "in_threads", lambda work, items, most: [work(each) for each in items[::-1]][::-1]
+    )
     np.testing.assert_array_equal(fit(Y, pb.Bootstrap(), draws=1500).draws["mean"], together)
 
 
