@@ -36,5 +36,5 @@ for axes, (name, weight) in zip(
     axes.spines[["top", "right"]].set_visible(False)
 low, high = truth.min(axis=0) - 40, truth.max(axis=0) + 40
 panels[1].set(xlim=(low[0], high[0]), ylim=(low[1], high[1]))
-panels[1].legend(frameon=False, loc="lower right", fontsize=9)
+panels[1].legend(frameon=False, loc="center right", fontsize=9)
 figure.savefig(Path(__file__).parent.parent / "docs" / "figures" / "kalman.png", dpi=110)
