@@ -125,7 +125,7 @@ class Variational(Update):
         theta = q.at(run.rng.standard_normal((run.draws, q.width)))
         self._describe(task, found, rate)
         quality.judge(task, found)
-        _check_draws(task, theta, q.mean)
+        _check_draws(task, found, theta)
 
         objective, present = task.objective.but(rate=rate), task.problem.frequency > 0
         weights = np.ones(len(present)) if isinstance(self.loss, Log) else row_weights(objective, theta[:32])
@@ -163,17 +163,16 @@ class Variational(Update):
             )
 
 
-def _check_draws(task: Task, theta: np.ndarray, mean: np.ndarray) -> None:
+def _check_draws(task: Task, found: Found, theta: np.ndarray) -> None:
     """Pass on the loss's own doubts, and look for draws at which it is undefined."""
     propriety.check_draws(task, task.objective, theta)
     if task.problem.opaque:
         return
+    objective, mean, some = found.criterion.objective, found.solution.q.mean, theta[:1024]
     propriety.check_integrals(task, mean[None])
     propriety.check_spikes(task, mean)
-    if task.objective.cost <= 2**18 and (
-        count := np.isinf(log_densities(task.objective, theta[:1024])).sum()
-    ):
+    if objective.cost <= 2**18 and (count := np.isinf(log_densities(objective, some)).sum()):
         task.run.record.warn(
-            f"The loss is undefined at {count} of {len(theta[:1024]):,} draws, since a Gaussian cannot keep a "
+            f"The loss is undefined at {count} of {len(some):,} draws, since a Gaussian cannot keep a "
             "mean inside its range. Use a link that does, or use Gibbs."
         )

@@ -23,6 +23,7 @@ MOST_COORDINATES = 200
 
 _PRECISION = 0.02
 _MOST_SETS = 16
+_EXPLODED = 1e6
 _LEVEL = 0.05
 """The steepest slope, in the frame's units, at which a search that can go no further counts as settled."""
 
@@ -44,7 +45,7 @@ def minimise(criterion: Criterion, frame: Frame, run: Run, rows: int, most_steps
         return float(value), float(divergence)
 
     first = chance(run.rng)
-    frame = _narrowed_until_finite(criterion, frame, first)
+    frame = _feasible(criterion, frame, first)
     while True:
         found = [search.descend(frame, np.zeros(frame.size), first)]
         q = frame.moved(found[0][0], np)
@@ -110,9 +111,19 @@ class _Search:
         return best[0], best[1], best[2]
 
 
-def _narrowed_until_finite(criterion: Criterion, frame: Frame, chance: Chance) -> Frame:
+def _feasible(criterion: Criterion, frame: Frame, chance: Chance) -> Frame:
+    """Narrow the start until the criterion is finite. If the divergence explodes there, start nearer the prior."""
+
+    def measured(at: Frame) -> np.ndarray:
+        return np.nan_to_num(_slope(criterion, at, np.zeros(at.size), chance)[0], nan=np.inf, posinf=np.inf)
+
+    prior = criterion.prior if isinstance(criterion.prior, Gaussian) else criterion.prior.moments
+    if prior is not None and measured(frame)[1] > _EXPLODED:
+        means = np.linspace(frame.start.mean, prior.mean, 33)
+        starts = [replace(frame, start=replace(frame.start, mean=mean)) for mean in means]
+        frame = min(starts, key=lambda at: measured(at)[0])
     for _ in range(10):
-        if np.isfinite(_slope(criterion, frame, np.zeros(frame.size), chance)[0][0]):
+        if np.isfinite(measured(frame)[0]):
             break
         frame = frame.around(frame.start.stretched(0.25))
     return frame

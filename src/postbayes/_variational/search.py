@@ -91,7 +91,7 @@ def search(task: Task, divergence: Divergence, rate: float, settings: Settings) 
         pairs = 16 if settings.predictive else 1 if problem.opaque else 4
         batches = None if batch is None else minibatches.Batches.of(problem, batch)
         stepper = stochastic.Stepper(criterion, _calmed(frame), pairs, batches, settings.steps or 50_000)
-        tolerance = size * (0.002 if problem.opaque else 0.001)
+        tolerance = max(size / 500, 1) if problem.opaque else size / 1000
         solution = stochastic.minimise(stepper, run, tolerance)
     run.record.choose(divergence=repr(divergence))
     if settings.guide == "low-rank":

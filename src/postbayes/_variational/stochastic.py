@@ -83,7 +83,7 @@ class Stepper:
 
 
 def minimise(stepper: Stepper, run: Run, tolerance: float) -> Solution:
-    """Search from the frame's start. A fall of less than `tolerance` in the criterion does not count."""
+    """Search from the frame's start. A fall of less than `tolerance` in a thousand steps does not count."""
     frame, tick = stepper.frame, run.progress.stage("Optimising")
     state, taken, has_settled, means, values = stepper.at_rest(), 0, True, [], np.zeros(0)
     for stage, size in enumerate(STEP_SIZES):
@@ -113,7 +113,7 @@ def _is_level(values: np.ndarray, tolerance: float) -> bool:
     third = len(values) // 3
     before, last = values[-2 * third : -third], values[-third:]
     error = np.sqrt(np.mean(np.diff(last) ** 2) / third)
-    return bool(before.mean() - last.mean() < max(tolerance - error, 0))
+    return bool(before.mean() - last.mean() < max(tolerance * max(third / 1000, 1) - error, 0))
 
 
 def _check_defined(values: np.ndarray) -> None:
