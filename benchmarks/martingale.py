@@ -1,6 +1,6 @@
 """The martingale posteriors' speed against a compiled plain simulation, their cost in n, and their coverage.
 
-    python benchmarks/martingale.py [speed | cost | coverage]
+    python benchmarks/martingale.py [speed | cost [rows ...] | coverage [data sets]]
 
 `speed`, the default, also holds the density's sds against a plain simulation's and against exact values.
 """
@@ -100,8 +100,9 @@ def speed() -> None:
 
 def cost() -> None:
     rng = np.random.default_rng(0)
+    print("CPU seconds of a fit with 4000 draws.\n")
     print("| Rows | One column | Two columns | `y ~ x` | `label ~ x` |\n|---|---|---|---|---|")
-    for rows in map(int, sys.argv[2:] or (100, 300, 1000)):
+    for rows in map(int, sys.argv[2:] or (100, 1000)):
         x = rng.normal(size=rows)
         table = pd.DataFrame({"x": x, "y": np.sin(2 * x) + rng.gamma(2, 0.3, rows)})
         table["label"] = table["y"] > 0.6
@@ -121,23 +122,17 @@ def cost() -> None:
 
 
 def coverage() -> None:
-    count = int(sys.argv[2]) if sys.argv[2:] else 200
-    truths = {"Normal": (0, 1, special.ndtri(0.9)), "Gamma(2)": (2, 2**0.5, special.gammaincinv(2, 0.9))}
-    print("| 100 rows | Rule | Mean | Sd | 0.9 quantile |\n|---|---|---|---|---|")
-    for name, truth in truths.items():
-        for rule in (Copula(), Quantile(orders=3)):
-            covered = np.zeros(3)
-            for seed in range(count):
-                rng = np.random.default_rng(seed)
-                y = rng.normal(size=100) if name == "Normal" else rng.gamma(2, size=100)
-                posterior = pb.fit(None, y, pb.Martingale(rule), draws=250, seed=seed)
-                draws = [*posterior.draws.values(), posterior.curve("quantile", 0.9)[0.9]]
-                lower, upper = np.quantile(draws, [0.025, 0.975], axis=1)
-                covered += (lower < truth) & (truth < upper)
-            print(
-                f"| {name} | `{rule!r}` | {' | '.join(f'{each:.0%}' for each in covered / count)} |",
-                flush=True,
-            )
+    count, truth = int(sys.argv[2]) if sys.argv[2:] else 100, np.array([0, 1, special.ndtri(0.9)])
+    print("| Rule | Mean | Sd | 0.9 quantile |\n|---|---|---|---|")
+    for rule in (Copula(), Quantile(orders=3)):
+        covered = np.zeros(3)
+        for seed in range(count):
+            y = np.random.default_rng(seed).normal(size=100)
+            posterior = pb.fit(None, y, pb.Martingale(rule), draws=250, seed=seed)
+            draws = [posterior.draws["mean"], posterior.draws["sd"], posterior.curve("quantile", 0.9)[0.9]]
+            lower, upper = np.quantile(draws, [0.025, 0.975], axis=1)
+            covered += (lower < truth) & (truth < upper)
+        print(f"| `{rule!r}` | {' | '.join(f'{each:.0%}' for each in covered / count)} |", flush=True)
 
 
 if __name__ == "__main__":

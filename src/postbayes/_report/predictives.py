@@ -36,13 +36,14 @@ def fit(posterior: Posterior, x: str | None = None) -> Plot:
             return _regression(answers, x, _fitted_rows(posterior, answers))
         if x is not None:
             raise ModelError("x names a formula's predictor, and this fit has none.")
-        if len(columns.names) > 1:
+        name, *others = columns.names
+        if others:
             return _several(answers)
         kinds = ("density",) * answers.has_density + ("cdf", "quantile")
         rows = _fitted_rows(posterior, answers)
         observed = None if rows is None else rows[1]
         panels = [
-            Panel(kind, partial(_curve, answers.curve(kind, None, None), kind, columns.names[0], observed))
+            Panel(kind, partial(_curve, answers.curve(kind, None, None), kind, name, observed))
             for kind in kinds
         ]
     return Plot(panels, _BANDS, (3.6, 2.8))
@@ -113,9 +114,8 @@ def _lines(answers: Answers, new: pd.DataFrame) -> dict[str, np.ndarray]:
 def _curve(draws: pd.DataFrame, kind: str, name: str, observed: np.ndarray | None, axes: "Axes") -> None:
     at = draws.columns.to_numpy()
     for prob, alpha in [(0.95, 0.14), (0.5, 0.22)]:
-        effects.band(
-            axes, at, *np.quantile(draws, [0.5 - prob / 2, 0.5 + prob / 2], axis=0), f"{prob:.0%}", alpha
-        )
+        lower, upper = np.quantile(draws, [0.5 - prob / 2, 0.5 + prob / 2], axis=0)
+        effects.band(axes, at, lower, upper, f"{prob:.0%}", alpha)
     axes.plot(at, draws.mean(), color=COLOURS[0], linewidth=1.3)
     if kind == "quantile":
         axes.set(xlabel="level", ylabel=literal(name))
@@ -140,7 +140,7 @@ def _against(
     at = span.to_numpy(float) if is_number else np.arange(len(span))
     colours = iter(COLOURS)
     for label, (*line, lower, upper) in lines.items():
-        colour, alpha, named = (next(colours), 0.25, None) if line else (COLOURS[0], 0.1, label)
+        colour, alpha, named = (next(colours), 0.25, "") if line else (COLOURS[0], 0.1, label)
         if is_number:
             axes.fill_between(at, lower, upper, color=colour, alpha=alpha, linewidth=0, label=named)
         else:

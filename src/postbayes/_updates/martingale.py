@@ -147,15 +147,13 @@ class Martingale(Update):
 
     def _describe(self, answers: Answers, draws: dict[str, np.ndarray], record: Record) -> dict[str, Any]:
         """Say what the draws are of, and give the labels of their axes."""
-        columns, labels = answers.columns, {}
+        columns, labels, response = answers.columns, {}, answers.columns.names[-1]
         if isinstance(answers, QuantileFit):
             if columns.spans and self.loss is None:
                 labels = dict.fromkeys(draws, (tuple(f"{level:g}" for level in SHOWN),))
         elif columns.typical is not None:
             row = ", ".join(f"{name} = {column.iloc[0]}" for name, column in columns.typical.items())
-            record.note(
-                f'The draws describe "{columns.names[0]}" at {row}. predict and curve take other rows.'
-            )
+            record.note(f'The draws describe "{response}" at {row}. predict and curve take other rows.')
         elif len(columns.names) > 1 and not isinstance(self.loss, Custom):
             by_column = {"mean", "sd", "quantile", "location"}
             labels = {
@@ -164,7 +162,7 @@ class Martingale(Update):
                 if name in by_column and each.shape[1:] == (len(columns.names),)
             }
         if columns.levels:
-            record.note(f'The probability is that "{columns.names[0]}" is {columns.levels[1]}.')
+            record.note(f'The probability is that "{response}" is {columns.levels[1]}.')
         record.choose(labels=labels)
         return labels
 

@@ -9,8 +9,8 @@ from scipy import optimize, special
 from postbayes._errors import ModelError, listing, plural
 from postbayes._gibbs.task import Run
 
-LOWEST = 0.75
-"""On Normal data the best score is at 0, but the mean and the sd get about 2ρ and 2ρ² of their standard errors."""
+LOWEST = 0.8
+"""On Normal data the score is best at 0, but the sd's own sd is under 2ρ² times its standard error."""
 
 HIGHEST = 0.999
 _LOWEST_X = 0.1

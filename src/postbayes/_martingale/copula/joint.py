@@ -130,7 +130,8 @@ class CopulaJoint(CopulaDensity):
             raise ModelError(
                 f"Give the points as at, a table with the columns {listing(self.columns.names)}."
             )
-        lines = np.linspace(*np.quantile(self.cloud.values[:, :2], [0.002, 0.998], axis=0), count)
+        low, high = np.quantile(self.cloud.values[:, :2], [0.002, 0.998], axis=0)
+        lines = np.linspace(low, high, count)
         return np.stack(np.meshgrid(*lines.T, indexing="ij"), axis=-1).reshape(-1, 2)
 
     def predict(self, new: Any, prob: float, *, mean: bool, seed: int) -> NoReturn:
