@@ -63,7 +63,9 @@ def split(rows: Rows, share: float, rng: np.random.Generator) -> tuple[Rows, Row
     chosen = held_out(rows.frequency, rows.cluster, count, rng)
     first = rows.keeping(chosen)
     # A list of levels may have been read off all the rows, and the prior must not know even that.
-    levels = {name: each.cat.remove_unused_categories() for name, each in _categorical(first.table).items()}
+    levels = {
+        str(name): each.cat.remove_unused_categories() for name, each in _categorical(first.table).items()
+    }
     return replace(first, table=first.table.assign(**levels)), rows.keeping(rows.frequency - chosen)
 
 

@@ -75,7 +75,7 @@ class _Bound(_Rows):
     def __call__(self, posteriors: Array, batch: tuple[Array, Array, Array]) -> Array:
         rows, shares, z = batch
 
-        def bound(posterior: Array, sd: Array, noise: Array) -> Array:
+        def bound(posterior: Array, sd: Any, noise: Any) -> Array:
             def risk(sign: Array) -> Array:
                 return shares @ self.score.smooth(
                     self.site(self.at(posterior, sd, sign * z), rows), noise / 2

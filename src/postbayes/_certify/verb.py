@@ -133,7 +133,7 @@ def _family_of(y: pd.Series | None) -> str:
     assert y is not None
     if isinstance(y.dtype, pd.CategoricalDtype):
         return "bernoulli" if y.nunique() <= 2 else "categorical"
-    return "bernoulli" if y.isin([0, 1]).all() else "gaussian"
+    return "bernoulli" if np.isin(y, [0, 1]).all() else "gaussian"
 
 
 def _without_constants(rows: Rows, design: Design, record: Record) -> str:
@@ -225,8 +225,8 @@ def _certified(
 
 def _holdout(rows: Rows, losses: np.ndarray, delta: float, *, is_binary: bool) -> float:
     if is_binary and rows.cluster is None:
-        return bounds.holdout(round(rows.frequency @ losses), rows.units, delta)
-    return bounds.monte_carlo(min(1.0, rows.shares @ losses), rows.units, delta)
+        return bounds.holdout(round(float(rows.frequency @ losses)), rows.units, delta)
+    return bounds.monte_carlo(min(1.0, float(rows.shares @ losses)), rows.units, delta)
 
 
 def _classes(problem: Problem, rows: Rows) -> pd.Index:
