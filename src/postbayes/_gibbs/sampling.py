@@ -83,6 +83,9 @@ def draw(task: Task, objective: Objective, landscape: Landscape, start: np.ndarr
         sample = independence.sample(objective, peaks[0], each, run.rng, run.progress, insist=not is_auto)
         if sample and ((found := diagnosed(task, sample)).mixes_well(1.01) or not is_auto):
             return found
+        # The gradients of a simulated loss are so dear that a slow chain is still the cheaper one.
+        if sample and task.noise is not None and not (found := diagnosed(task, sample)).has_failed:
+            return found
 
     def by_nuts(around: list[Mode]) -> Draws:
         starts = _chain_starts(task, objective, around, start)

@@ -104,7 +104,8 @@ class MMD(DistanceScore):
             residuals' MAD that keeps 95% efficiency for a Normal mean: 1.86 in one dimension.
         normalised: Use $\ell = 2 - 2\,E\,k(X, y) / \sqrt{E\,k(X, X')}$, which is to the plain score as `Gamma` is
             to `Beta`. The plain score pushes mass into the model's tails to make up for far outliers, which
-            biases any scale or tail parameter. This one does not.
+            biases any scale or tail parameter. This one does not. Its default bandwidth keeps 85%, which is
+            1.06 MADs in one dimension: a narrower kernel sees much more of a distribution's shape.
 
     References:
         Chérief-Abdellatif and Alquier (2020); Pacchiardi, Khoo and Dutta (2024); Alquier and Gerber (2024).
@@ -137,7 +138,8 @@ class MMD(DistanceScore):
         )
 
     def _widths(self, coordinates: int) -> float:
-        return round(math.sqrt((1 - 0.95 ** (2 / (coordinates + 2))) ** -0.5 - 2), 2)
+        efficiency = 0.85 if self.normalised else 0.95
+        return round(math.sqrt((1 - efficiency ** (2 / (coordinates + 2))) ** -0.5 - 2), 2)
 
     def _gaussian(self, distribution: dist.Distribution, y: Array) -> Array:
         log_determinant, squared = self._smoothed(distribution, y, 1)

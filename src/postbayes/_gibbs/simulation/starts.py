@@ -33,7 +33,9 @@ def located(simulations: Simulations, pilot: Pilot) -> tuple[Pilot, np.ndarray]:
     unit = np.where(np.asarray(pilot.scales[0]) > 0, pilot.scales[0], simulations.score.distance.scale)  # pyright: ignore
     search = replace(simulations, score=SimulatedScore(Distance("log", unit), None, True))
     y, rng = problem.y[0][scales.representatives(problem.frequency, _ROWS)], np.random.default_rng(0)
-    seen = []
+    # Rows that are far out would lead the search to a model with very heavy tails.
+    reach = np.abs((y - np.median(y, axis=0)) / unit).reshape(len(y), -1).max(axis=1)
+    y, seen = np.resize(y[reach <= max(10, np.quantile(reach, 0.7))], y.shape), []
 
     def heights(points: np.ndarray) -> np.ndarray:
         keys = np.tile(fresh_keys(rng, 1, 1, _SIMULATIONS), (len(points), 1, 1, 1))
