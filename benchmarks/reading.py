@@ -2,7 +2,7 @@
 
 Run: python benchmarks/reading.py
 
-Each reader runs in a process of its own, so that its peak memory is its own. Times are the best of five,
+Each reader runs in a process of its own, so that its peak memory is its own. Times are the best of three,
 and memory is the rise of the peak above that after the imports. Ratios are given for CPU and for wall time,
 since recent pandas reads a large file on several threads. Needs Linux or macOS.
 """
@@ -71,7 +71,7 @@ def measure(reader: Callable[..., object], path: Path, dialect: dict[str, Any]) 
     """CPU seconds, wall seconds and megabytes."""
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     cpu, wall, peaks = [], [], []
-    for _ in range(5):
+    for _ in range(3):
         cpu_start, wall_start = time.process_time(), time.perf_counter()
         reader(path, dialect)
         cpu.append(time.process_time() - cpu_start)

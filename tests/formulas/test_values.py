@@ -40,7 +40,7 @@ def test_columns_are_formulaics(learn, plots, right, intercept):
     assert design.intercept == ("Intercept" in expected)
     assert sorted(design.names) == sorted(set(expected.columns) - {"Intercept"})
     assert_allclose(matrices.x, expected[list(design.names)].to_numpy(dtype=float))
-    assert matrices.x.flags.c_contiguous
+    assert matrices.x.flags.f_contiguous
     assert matrices.x.dtype == np.float64
 
 

@@ -8,9 +8,11 @@ import pandas as pd
 
 from postbayes._errors import DataError, plural
 from postbayes._tables import plain_column
+from postbayes._tables.scanning import threaded
 
 Column = np.ndarray | pd.Categorical
 KINDS = {"number": "numbers", "boolean": "True and False", "category": "text or categories"}
+_MANY_ROWS = 200_000
 
 
 class Columns:
@@ -57,9 +59,13 @@ class Columns:
             labels: Those whose values are known to be labels, however much they look like numbers or dates.
             learning: Whether these are the rows to fit, which `dropna` applies to.
         """
-        missing, infinite = [], []
-        for name in dict.fromkeys(names):
-            series = _plain(self._original(name), labels=name in labels)
+
+        def plain(column: tuple[str, pd.Series]) -> pd.Series:
+            return _plain(column[1], labels=column[0] in labels)
+
+        missing, infinite, originals = [], [], {name: self._original(name) for name in names}
+        plains = (threaded if self.rows > _MANY_ROWS else map)(plain, list(originals.items()))
+        for name, series in zip(originals, plains, strict=True):
             if isinstance(series.array, pd.Categorical):
                 values, gaps = series.array, series.array.codes < 0
             elif series.dtype.kind == "b":

@@ -26,7 +26,7 @@ class Matrices:
     """A formula's arrays for n rows.
 
     Attributes:
-        x: The predictors, (n, p) and C-contiguous, without a column for the intercept.
+        x: The predictors, (n, p) with contiguous columns, without a column for the intercept.
         y: The response, with the table's index: floats, booleans, or a Categorical with the fitted levels.
         trials: A binomial response's number of trials.
         offset: The sum of the `offset()` terms.

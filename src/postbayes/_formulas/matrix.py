@@ -13,13 +13,14 @@ from postbayes._formulas.columns import Columns
 from postbayes._formulas.factors import Factor
 from postbayes._formulas.syntax import Node
 from postbayes._formulas.terms import Term, Terms
+from postbayes._tables.scanning import threaded
 
 Values = Mapping[Node, np.ndarray | Factor]
 Block = tuple[tuple[Node, int], ...]
 """Variables whose columns are multiplied out, each with the first level that it codes (0 or 1)."""
 
 _PARAMETER_NAMES = ("Intercept", "sigma", "nu", "shape", "size")
-_CELLS_AT_ONCE = 2**17
+_CELLS_AT_ONCE = 2**19
 
 
 class Coding:
@@ -52,26 +53,26 @@ class Coding:
         self.names = self._names(values)
 
     def matrix(self, values: Values, columns: Columns, *, learning: bool, ones: bool = False) -> np.ndarray:
-        """The C-contiguous matrix for these rows, after a column of ones if asked for."""
+        """The matrix for these rows, with contiguous columns, after a column of ones if asked for."""
         rows, width = columns.rows, len(self.names)
         limits.check_size(rows, width)
         if learning:
             self._check_cells(values)
-        out = np.empty((rows, ones + width))
+        out = np.empty((ones + width, rows)).T
         out[:, :ones] = 1
-        low, high = np.full(width, np.inf), np.full(width, -np.inf)
-        # Columns are built in a small buffer and then turned, as writing them with a stride is slow.
         step = max(_CELLS_AT_ONCE // max(width, 1), 512)
-        space = np.empty((width, min(step, rows)))
-        for first in range(0, rows, step):
-            chunk = slice(first, first + step)
-            buffer, filled = space[:, : min(step, rows - first)], 0
+
+        @np.errstate(all="ignore")  # overflow is found and named below
+        def fill(first: int) -> tuple[np.ndarray, np.ndarray]:
+            chunk, filled = slice(first, first + step), ones
             for block in self._blocks:
                 product = _product(block, values, chunk)
-                buffer[filled : filled + len(product)] = product
+                out.T[filled : filled + len(product), chunk] = product
                 filled += len(product)
-            low, high = np.minimum(low, buffer.min(axis=1)), np.maximum(high, buffer.max(axis=1))
-            out[chunk, ones:] = buffer.T
+            return out.T[ones:, chunk].min(axis=1), out.T[ones:, chunk].max(axis=1)
+
+        ends = np.reshape(threaded(fill, range(0, rows, step)), (-(-rows // step), 2, width))
+        low, high = ends[:, 0].min(axis=0, initial=np.inf), ends[:, 1].max(axis=0, initial=-np.inf)
         for index in np.flatnonzero(~(np.isfinite(low) & np.isfinite(high)))[: min(rows, 1)]:
             where = columns.where(~np.isfinite(out[:, ones + index]))
             raise DataError(f'"{self.names[index]}" overflows in {where}. Rescale its columns.')

@@ -56,7 +56,7 @@ def approximated(task: SummedTask, rate: float | Rate) -> Drawn:
     sampling.report(task, draws)
     found = (
         f"its log density is within {gaussian.distortion:.2g} (sd) of the true one on all the rows, at "
-        f"{gaussian.points} of its own draws, where {MOST_DISTORTION} is allowed."
+        f"{gaussian.points} points, where {MOST_DISTORTION} is allowed."
     )
     run.record.note(f"The draws come from a Gaussian approximation: {found}")
     run.record.assess(_CHECK, gaussian.distortion, "pass", f"It holds: {found}")

@@ -25,6 +25,8 @@ from postbayes._partitions.objective import SummedTask, held_rows
 from postbayes._partitions.routes import Recipe, routed
 from postbayes._partitions.rows import scatter, whole
 from postbayes._runtime.record import Record
+from postbayes._tables import as_table
+from postbayes._tables.batches import Batches
 from postbayes._updates.base import Fitted, Outcome, Update
 from postbayes._updates.gibbs import Robust, predicts
 from postbayes.losses._density import Log
@@ -74,7 +76,7 @@ def shortcut(update: Update, problem: Problem, run: Run) -> Outcome | None:
 def fit_apart(model: Any, data: Any, update: Update, options: RowOptions, run: Run) -> Apart | Any:
     """Fit a large file or a Dask DataFrame. Any other data, and those if small, come back to be fitted as usual."""
     if (found := routed(model, data, update, options, run.engine, run.record)) is None:
-        return data
+        return as_table(data) if model is None and isinstance(data, Batches) else data
     data = found
     model, recipe = Regression(model) if isinstance(model, str) else model, Recipe.of(update)
     assert recipe is not None

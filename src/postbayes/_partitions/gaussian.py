@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.special import ndtri
 
 from postbayes._engines.modes import Mode
 from postbayes._engines.target import CHAINS, Sample, log_densities
@@ -15,6 +16,8 @@ MOST_DISTORTION = 0.05
 
 _MOST_SHIFT = 0.5
 _CLEAR_OF_WALLS = 5.0
+_WIDENING = 1.1
+"""A few points miss the tails, where most distortion lies. Spread this much wider, they make up for it."""
 
 
 @dataclass(frozen=True)
@@ -22,7 +25,7 @@ class Gaussian:
     """The law of `centre + root @ z`, with z standard Normal.
 
     Attributes:
-        distortion: The sd, over its draws, of the true log density less its own.
+        distortion: An estimate of the sd, over its draws, of the true log density less its own.
         points: At how many points that was measured.
     """
 
@@ -33,13 +36,13 @@ class Gaussian:
 
     @classmethod
     def at(cls, objective: Objective, mode: Mode) -> "Gaussian":
-        """Laplace's approximation, moved by the skew that mirrored pairs of its own draws show.
+        """Laplace's approximation, moved by the skew that mirrored pairs of points show.
 
         The points are fixed, so whether it passes does not depend on the seed of the fit.
         """
         size = mode.theta.size
         pairs = max(64, 2 * size + 16)
-        white = np.random.default_rng(0).standard_normal((pairs, size))
+        white = _probes(pairs, size)
         heights = log_densities(objective, mode.theta + np.vstack([white, -white]) @ mode.root.T)
         if not np.isfinite(heights).all():
             return cls(mode.theta, mode.root, np.inf, 2 * pairs)
@@ -51,7 +54,9 @@ class Gaussian:
         if np.linalg.norm(shift) > _MOST_SHIFT:
             shift = np.zeros(size)
         variance = even.var(ddof=1) + np.sum((odd - white @ shift) ** 2) / (pairs - size * shift.any())
-        return cls(mode.theta + mode.root @ shift, mode.root, float(np.sqrt(variance)), 2 * pairs)
+        return cls(
+            mode.theta + mode.root @ shift / _WIDENING**2, mode.root, float(np.sqrt(variance)), 2 * pairs
+        )
 
     def holds_within(self, fence: Fence | None) -> bool:
         """Whether it may stand for the posterior. The check's points are too few to meet a wall in the tail."""
@@ -65,3 +70,10 @@ class Gaussian:
         """Take `draws` independent draws a chain."""
         white = rng.standard_normal((CHAINS, draws, self.centre.size))
         return Sample(self.centre + white @ self.root.T, ENGINE, {"distortion": self.distortion})
+
+
+def _probes(pairs: int, size: int) -> np.ndarray:
+    """One of each pair of points. Along every axis they lie at even steps of Normal probability."""
+    rng, lengths = np.random.default_rng(0), ndtri(0.5 + (np.arange(pairs) + 0.5) / (2 * pairs))
+    shuffled = rng.permuted(np.tile(lengths, (size, 1)), axis=1).T
+    return _WIDENING * shuffled * rng.choice([-1.0, 1.0], shuffled.shape)

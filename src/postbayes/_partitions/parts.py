@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from postbayes._errors import DataError, Error, FitError
-from postbayes._runtime.executors import losses_reported
 from postbayes._runtime.parallel import in_threads
 
 Job = Callable[[Any], Any]
@@ -33,7 +32,7 @@ class Parts(abc.ABC):
 
     @abc.abstractmethod
     def _answers(self, jobs: Sequence[Job]) -> list[Any]:
-        """What `_attempt` gives for each job and its partition."""
+        """What `attempt` gives for each job and its partition."""
 
     def map(self, jobs: Job | Sequence[Job]) -> list[Any]:
         """One pass, with one job for all partitions or one for each. Of several errors the first is raised."""
@@ -59,7 +58,7 @@ class Held(Parts):
 
     def converted(self, job: Job, *, keep: bool = False) -> "Held":
         def convert(at: int) -> Any:
-            result = _attempt(job, _fetched(self._parts[at]))
+            result = attempt(job, _fetched(self._parts[at]))
             if not keep:
                 self._parts[at] = None
             return self._put(result)
@@ -69,33 +68,10 @@ class Held(Parts):
         return result
 
     def _answers(self, jobs: Sequence[Job]) -> list[Any]:
-        return list(in_threads(lambda at: _attempt(jobs[at], _fetched(self._parts[at])), range(len(self))))
+        return list(in_threads(lambda at: attempt(jobs[at], _fetched(self._parts[at])), range(len(self))))
 
     def _put(self, part: Any) -> Any:
         return part if self._shelf is None else self._shelf.put(part)
-
-
-class OnCluster(Parts):
-    """Partitions on Dask's workers. The scheduler knows how each was made, and makes a lost one again."""
-
-    def __init__(self, client: Any, futures: list[Any]) -> None:
-        self._client, self._futures = client, futures
-
-    def __len__(self) -> int:
-        return len(self._futures)
-
-    def converted(self, job: Job, *, keep: bool = False) -> "OnCluster":
-        result = OnCluster(self._client, self._submitted([job] * len(self)))
-        if not keep:
-            self._futures = []
-        return result
-
-    def _answers(self, jobs: Sequence[Job]) -> list[Any]:
-        with losses_reported():
-            return self._client.gather(self._submitted(jobs))
-
-    def _submitted(self, jobs: Sequence[Job]) -> list[Any]:
-        return self._client.map(_attempt, jobs, self._futures, pure=False)
 
 
 class Shelf:
@@ -151,7 +127,7 @@ def _fetched(part: Any) -> Any:
     return part.fetch() if isinstance(part, _Ticket) else part
 
 
-def _attempt(job: Job, part: Any) -> Any:
+def attempt(job: Job, part: Any) -> Any:
     """The job's answer. An error of ours is an answer too, and passes through later jobs."""
     try:
         return part if isinstance(part, Error) else job(part)

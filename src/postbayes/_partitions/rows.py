@@ -16,7 +16,8 @@ from postbayes._formulas import Formula
 from postbayes._formulas.columns import KINDS, Columns
 from postbayes._models.problem import RowOptions
 from postbayes._models.rows import frequencies
-from postbayes._partitions.parts import Held, OnCluster, Parts, Shelf
+from postbayes._partitions.cluster import OnCluster
+from postbayes._partitions.parts import Held, Parts, Shelf
 from postbayes._runtime.executors import dask_client
 from postbayes._runtime.record import Record
 from postbayes._tables.batches import Batches

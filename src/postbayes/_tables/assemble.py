@@ -32,12 +32,14 @@ def assemble(grid: Grid, options: Options) -> tuple[pd.DataFrame, dict[str, Any]
     raw = grid.read(layout, positions, numeric, bulk_decimal(context))
 
     columns = {
-        name: convert(name, raw[j], context) if raw[j].dtype == object else without_declared(raw[j], context)
+        name: convert(name, raw[j], context)
+        if raw[j].dtype.kind == "O"
+        else without_declared(raw[j], context)
         for j, name in wanted.items()
     }
     index = _row_labels(raw[label_column[0]]) if label_column else pd.RangeIndex(len(layout.body))
     if _may_end_in_totals(grid, layout):
-        summed = {j: raw[j] for j in checked}
+        summed = {j: np.asarray(raw[j]) for j in checked}
         if (above := grid.sums_above) is not None:
             summed = {j: np.append(above[names[j]], raw[j]) for j in checked if names[j] in above}
         _check_totals(grid, layout, summed, context)

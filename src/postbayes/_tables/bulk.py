@@ -1,17 +1,17 @@
 """Parse checked records with pandas' C parser, in pieces and on several threads."""
 
 import io
-import os
-from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 import pandas as pd
+from pandas.api.types import union_categoricals
 
 from postbayes._errors import DataError
 from postbayes._tables.records import Records
+from postbayes._tables.scanning import threaded
 
 _PIECE_BYTES = 4 << 20
-_MAX_THREADS = 4
 
 
 def parse_columns(
@@ -24,7 +24,8 @@ def parse_columns(
     decimal: str | None,
     marks: list[str],
     likely_marks: list[str],
-) -> dict[int, np.ndarray]:
+    repetitive: set[int],
+) -> dict[int, Any]:
     """Some columns of some records.
 
     Args:
@@ -36,32 +37,37 @@ def parse_columns(
         decimal: The decimal mark, or None to accept whole numbers only.
         marks: The cells that are missing among numbers.
         likely_marks: Those of them to try first.
+        repetitive: Columns of text with few different values, which come as categoricals.
 
     Returns:
         The columns by position, without those in `numeric` that pandas could not read beyond doubt.
     """
 
-    def parse(text: bytes, marks: list[str]) -> dict[int, np.ndarray]:
+    def parse(text: bytes, marks: list[str]) -> dict[int, Any]:
         table = pd.read_csv(
             io.BytesIO(text),
             sep=records.sep.decode(),
             header=None,
             names=list(range(width)),
-            usecols=positions,
-            dtype={j: object for j in positions if j not in numeric},
+            usecols=positions if len(positions) < width else None,
+            dtype={j: "category" if j in repetitive else object for j in positions if j not in numeric},
             na_values={j: marks for j in positions if j in numeric},
             keep_default_na=False,
             skip_blank_lines=False,
             decimal=decimal or ".",
             low_memory=False,
         )
-        return {j: table[j].to_numpy() for j in positions}
+        return {j: table[j].array if j in repetitive else table[j].to_numpy() for j in positions}
 
     # Pieces go straight into the whole columns: fresh memory costs as much as parsing does.
-    columns = {j: np.empty(len(body), dtype=float if j in numeric else object) for j in positions}
+    columns = {
+        j: np.empty(len(body), dtype=float if j in numeric else object)
+        for j in positions
+        if j not in repetitive
+    }
     doubtful, fractional = set(), set()
 
-    def fill(rows: slice) -> None:
+    def fill(rows: slice) -> dict[int, Any]:
         text = _text_of(records, body[rows], width)
         piece = parse(text, likely_marks)  # pandas is slow to take in a long list of marks
         if any(j in numeric and cells.dtype.kind not in "if" for j, cells in piece.items()):
@@ -73,15 +79,16 @@ def parse_columns(
                 )
             if j in numeric and not _is_exact(cells, decimal):
                 doubtful.add(j)
-                continue
-            columns[j][rows] = cells
+            elif j in columns:
+                columns[j][rows] = cells
             if cells.dtype != np.int64:
                 fractional.add(j)
+        return {j: cells for j, cells in piece.items() if j in repetitive}
 
     count = min(len(body), 1 + (records.ends[body[-1]] - records.starts[body[0]]) // _PIECE_BYTES)
     edges = np.linspace(0, len(body), count + 1).astype(int).tolist()
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as pool:
-        list(pool.map(fill, map(slice, edges, edges[1:])))
+    labels = threaded(fill, list(map(slice, edges, edges[1:])))
+    columns |= {j: union_categoricals([each[j] for each in labels]) for j in labels[0]}
     return {
         j: columns.pop(j).astype(np.int64) if j not in fractional else columns.pop(j)
         for j in positions

@@ -75,9 +75,13 @@ class TextGrid(Grid):
         # pandas would match a mark such as "-999" by value and under its own decimal mark, so those wait.
         marks = [*NUMBER_MISSING, *(mark for mark in self.missing if not is_number(mark))]
         likely = list({"", *(cell for j in numeric for cell in layout.sample[j])}.intersection(marks))
-        parse = partial(
-            parse_columns, self.records, body, width, decimal=decimal, marks=marks, likely_marks=likely
-        )
+        few = {
+            j
+            for j in positions
+            if j not in numeric and len(set(layout.sample[j])) < len(layout.sample[j]) / 2
+        }
+        settings = {"decimal": decimal, "marks": marks, "likely_marks": likely, "repetitive": few}
+        parse = partial(parse_columns, self.records, body, width, **settings)
         columns = parse(positions, numeric)
         if again := [j for j in positions if j not in columns]:
             columns |= parse(again, set())

@@ -69,7 +69,7 @@ class Grid(ABC):
     def read(
         self, layout: "Layout", positions: list[int], numeric: set[int], decimal: str | None
     ) -> dict[int, Any]:
-        """The body of the columns at these positions, each as an array of text and perhaps floats.
+        """The body of the columns at these positions, each as an array or a categorical of text and perhaps floats.
 
         Those in `numeric` may come as numbers instead, if `decimal` reads all their cells or none needs it.
         """

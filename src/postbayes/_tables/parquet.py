@@ -71,7 +71,11 @@ def _with_labels(table: pd.DataFrame, options: Options) -> pd.DataFrame:
 
 
 def _frame(rows: Any, wanted: list[str]) -> pd.DataFrame:
-    return rows.to_pandas(integer_object_nulls=True).rename(columns=str)[wanted]
+    import pyarrow
+
+    # Arrow's own pool would keep the memory of frames that are long gone.
+    pool = pyarrow.system_memory_pool()
+    return rows.to_pandas(pool, integer_object_nulls=True).rename(columns=str)[wanted]
 
 
 def _check_count(file: Any, count: int) -> None:

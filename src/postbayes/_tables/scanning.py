@@ -1,34 +1,61 @@
 """Searches for one byte in a large file, at several times the speed of the methods of `bytes`."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 import numpy as np
 
+T = TypeVar("T")
+R = TypeVar("R")
+
 _PIECE = 1 << 18  # bytes at a time: few enough to stay in the processor's cache
+_SPAN = 32 * _PIECE  # bytes for one thread at a time
+_MAX_THREADS = 4
+
+
+def threaded(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """`map` on a few threads, for work in NumPy or pandas that lets go of the interpreter."""
+    if len(items) <= 1:
+        return list(map(function, items))
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as pool:
+        return list(pool.map(function, items))
 
 
 def offsets(data: bytes, byte: bytes) -> np.ndarray:
     """Where a byte occurs."""
     if byte not in data:
         return np.zeros(0, np.intp)
-    return np.concatenate([np.flatnonzero(found) + start for start, found in _search(data, byte)])
+
+    def within(first: int) -> np.ndarray:
+        return np.concatenate([np.flatnonzero(found) + start for start, found in _search(data, byte, first)])
+
+    return np.concatenate(threaded(within, range(0, len(data), _SPAN)))
 
 
 def count_before(data: bytes, byte: bytes, places: np.ndarray) -> np.ndarray:
     """How often a byte occurs before each of these offsets, which must be in order."""
-    counts, total = [], 0
-    for start, found in _search(data, byte):
-        # With one bit for each byte, an instruction counts 64 of them.
-        packed = np.packbits(found, bitorder="little")
-        words = np.append(packed, np.zeros(-len(packed) % 8, np.uint8)).view("<u8")
-        running = total + np.cumsum(np.bitwise_count(words), dtype=np.int64)
-        first, last = np.searchsorted(places, [start, start + _PIECE])
-        word, bit = np.divmod(places[first:last] - start, 64)
-        counts.append(running[word] - np.bitwise_count(words[word] >> bit.astype(np.uint64)))
-        total = running[-1]
-    return np.concatenate(counts)
+
+    def within(first: int) -> tuple[np.ndarray, int]:
+        counts, total = [], 0
+        for start, found in _search(data, byte, first):
+            # With one bit for each byte, an instruction counts 64 of them.
+            packed = np.packbits(found, bitorder="little")
+            words = np.append(packed, np.zeros(-len(packed) % 8, np.uint8)).view("<u8")
+            running = total + np.cumsum(np.bitwise_count(words), dtype=np.int64)
+            low, high = np.searchsorted(places, [start, start + _PIECE])
+            word, bit = np.divmod(places[low:high] - start, 64)
+            counts.append(running[word] - np.bitwise_count(words[word] >> bit.astype(np.uint64)))
+            total = running[-1]
+        return np.concatenate(counts), total
+
+    counts, totals = zip(*threaded(within, range(0, len(data), _SPAN)), strict=True)
+    return np.concatenate(
+        [each + before for each, before in zip(counts, np.cumsum([0, *totals[:-1]]), strict=True)]
+    )
 
 
-def _search(data: bytes, byte: bytes) -> Iterator[tuple[int, np.ndarray]]:
-    text = np.frombuffer(data, np.uint8)
-    return ((start, text[start : start + _PIECE] == ord(byte)) for start in range(0, len(text), _PIECE))
+def _search(data: bytes, byte: bytes, first: int) -> Iterator[tuple[int, np.ndarray]]:
+    text, starts = np.frombuffer(data, np.uint8), range(first, min(first + _SPAN, len(data)), _PIECE)
+    return ((start, text[start : start + _PIECE] == ord(byte)) for start in starts)

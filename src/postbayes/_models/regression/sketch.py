@@ -12,6 +12,7 @@ from postbayes._models.regression.families import FAMILIES, LINKS
 from postbayes._models.regression.group_sketch import GroupSketch, sketch_groups
 from postbayes._models.regression.responses import linearised
 from postbayes._runtime.compiling import shareable
+from postbayes._runtime.parallel import in_threads
 
 MOST_ROWS = 10_000
 PLACING_ROWS = 4000
@@ -66,9 +67,9 @@ def standardise(raw: np.ndarray, intercept: bool, frequency: np.ndarray) -> Colu
     """Centre and scale the columns, and find those that repeat each other."""
     centre, scale = placement(raw[scales.representatives(frequency, PLACING_ROWS)], raw, intercept, frequency)
     x = standardised(raw, centre, scale)
-    return Columns(
-        x, centre, scale, *collinearity(x.T @ x if (frequency == 1).all() else x.T * frequency @ x)
-    )
+    weighted = x if (frequency == 1).all() else x * frequency[:, None]
+    gram = sum(in_threads(lambda rows: weighted[rows].T @ x[rows], _slices(x)))
+    return Columns(x, centre, scale, *collinearity(np.asarray(gram)))
 
 
 def placement(
@@ -90,12 +91,21 @@ def placement(
 
 def standardised(raw: np.ndarray, centre: np.ndarray, scale: np.ndarray) -> np.ndarray:
     """`Columns.x`, which has an intercept if `centre` is longer than a raw row."""
-    # Columns are contiguous, as the compiled model wants them. Blocks keep the transposition in the cache.
     x, first = shareable((centre.size, len(raw))).T, centre.size - raw.shape[1]
     x[:, :first] = 1
-    for start in range(0, len(raw), 1024):
-        x[start : start + 1024, first:] = (raw[start : start + 1024] - centre[first:]) * (1 / scale[first:])
+
+    def fill(rows: slice) -> None:
+        block = np.subtract(raw[rows], centre[first:], out=x[rows, first:])
+        block *= 1 / scale[first:]
+
+    list(in_threads(fill, _slices(x)))
     return x
+
+
+def _slices(x: np.ndarray) -> list[slice]:
+    """Runs of rows that stay in the processor's cache."""
+    step = max(1024, 2**19 // max(x.shape[1], 1))
+    return [slice(start, start + step) for start in range(0, len(x), step)]
 
 
 def collinearity(gram: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,0 +1,184 @@
+"""Large logistic regressions of 20 predictors, beside nutpie, NumPyro and statsmodels.
+
+    python benchmarks/scale.py [logistic] [million] [parquet]
+
+Our time is the whole call of `fit`. Each figure of memory is the peak of a process of its own, with its imports
+and any table that it holds. It needs Linux or macOS, and `parquet` needs 4 GB of temporary disk.
+"""
+
+import resource
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pandas as pd
+import peers
+from reading import alone
+from scipy.special import expit
+from speed import race
+
+import postbayes as pb
+
+NAMES = [f"x{j}" for j in range(20)]
+TRUTH = np.append(-0.5, np.linspace(-0.5, 0.5, 20))
+MODEL = pb.Regression("y ~ .", family="bernoulli")
+CALIBRATED = pb.Gibbs(pb.losses.Log())
+PRIOR_SD = 5.0
+
+
+def table(rows: int, seed: int = 0) -> pd.DataFrame:
+    """Predictors with a correlation of 0.2, and a response that follows the model."""
+    rng = np.random.default_rng(seed)
+    x = rng.standard_normal((len(NAMES), rows))
+    x += 0.5 * rng.standard_normal(rows)
+    y = rng.random(rows) < expit(TRUTH[0] + TRUTH[1:] @ x)
+    return pd.DataFrame(x.T, columns=NAMES, copy=False).assign(y=y * 1.0)
+
+
+def by_statsmodels(rows: pd.DataFrame) -> Any:
+    import statsmodels.api as sm
+
+    return sm.Logit(rows.y, sm.add_constant(rows[NAMES])).fit(cov_type="HC0", disp=0)
+
+
+def logistic() -> None:
+    """The peers are given coordinates that the mode and its curvature whiten, so they need almost no warm-up."""
+    import nutpie
+    import pymc as pm
+    import pytensor.tensor as pt
+
+    rows = table(100_000)
+    found, y = by_statsmodels(rows), rows.y.to_numpy()
+    mode, root = found.params.to_numpy(), np.linalg.cholesky(found.cov_params())
+    signed = np.column_stack([np.ones(len(y)), rows[NAMES]]) * (1 - 2 * y[:, None])
+    centre, slopes = signed @ mode, np.ascontiguousarray((signed @ root).T)
+    peers.WARM_UP, peers.DRAWS = 50, 400
+
+    def log_density(z: Any, dot: Any, softplus: Any) -> Any:
+        return -softplus(centre + dot(z, slopes)).sum() - (((mode + dot(root, z)) / PRIOR_SD) ** 2).sum() / 2
+
+    def model() -> None:
+        z = numpyro.sample("z", dist.ImproperUniform(dist.constraints.real, (), mode.shape))
+        numpyro.factor("posterior", log_density(z, jax.numpy.dot, jax.nn.softplus))
+
+    with pm.Model() as program:
+        pm.Potential("posterior", log_density(pm.Flat("z", shape=mode.size), pt.dot, pt.softplus))
+    built = nutpie.compile_pymc_model(program)
+
+    def by_nutpie(seed: int) -> np.ndarray:
+        """It is compiled already, so the untimed first call is kept short."""
+        lengths = {"draws": peers.DRAWS, "tune": peers.WARM_UP} if seed else {"draws": 2, "tune": 2}
+        return nutpie.sample(built, seed=seed + 1, chains=4, progress_bar=False, **lengths).posterior["z"]
+
+    nuts = peers.numpyro_sampler(model, {"z": 0 * mode}, adapt_mass_matrix=False, step_size=0.7)
+    priors = dict.fromkeys(["Intercept", *NAMES], dist.Normal(0.0, PRIOR_SD))
+    ours = pb.Regression("y ~ .", family="bernoulli", priors=priors)
+    samplers = {
+        "postbayes": lambda seed: pb.fit(ours, rows, seed=seed),
+        "NumPyro, whitened": lambda seed: nuts(seed)["z"],
+        "nutpie, whitened": by_nutpie,
+    }
+    to_draws = dict.fromkeys(samplers, lambda z: mode + np.asarray(z) @ root.T)
+    to_draws["postbayes"] = lambda fit: np.column_stack(list(fit.draws.values())).reshape(4, -1, mode.size)
+    race("Logistic regression, 100,000 × 20, Bayes()", samplers, to_draws, 10, 1)
+
+
+def measured(work: Callable[[], Any], runs: int) -> tuple[dict[str, float], Any]:
+    """The first call's seconds, those of the last by the clock and the processor, and the peak memory in GB."""
+    clocks = []
+    for _ in range(runs):
+        began = np.array([time.perf_counter(), time.process_time()])
+        result = work()
+        clocks.append([time.perf_counter(), time.process_time()] - began)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return {"first": clocks[0][0], "wall": clocks[-1][0], "cpu": clocks[-1][1], "peak": peak / 1e9}, result
+
+
+def fitted(data: Any, update: Any) -> np.ndarray:
+    return pb.fit(MODEL, data, update, seed=0).summary()[["mean", "sd"]].to_numpy().T
+
+
+def in_memory(update: Any) -> tuple[dict[str, float], np.ndarray]:
+    rows = table(1_000_000)
+    if update is not None:
+        return measured(partial(fitted, rows, update), 2)
+    costs, found = measured(partial(by_statsmodels, rows), 2)
+    return costs, np.array([found.params, found.bse])
+
+
+def million() -> None:
+    print("\n### Logistic regression, 1,000,000 × 20\n")
+    print("| Fit | First call, s | Warm call, s | Wall ratio | CPU ratio | Peak GB | Gap in means, sds |")
+    print("|---" * 7 + "|")
+    theirs, (mean, sd) = alone(in_memory, None)
+    print(
+        f"| statsmodels, HC0 | {theirs['first']:.1f} | {theirs['wall']:.2f} | 1 | 1 | {theirs['peak']:.2f} | |"
+    )
+    verdicts = []
+    # The beta loss has a minimiser of its own, which differs from the likelihood's by a part of an sd.
+    for update, target, tolerance in [(CALIBRATED, 3, 0.06), (pb.Robust(), 10, 0.5)]:
+        ours, found = alone(in_memory, update)
+        gaps = np.abs((found[0] - mean) / sd).max(), np.abs(found[1] / sd - 1).max()
+        if gaps[0] > tolerance or gaps[1] > 0.06:
+            raise SystemExit(f"{update!r} disagrees: means by {gaps[0]:.2f} sd, sds by {gaps[1]:.0%}.")
+        ratio = ours["wall"] / theirs["wall"]
+        print(
+            f"| {update!r} | {ours['first']:.1f} | {ours['wall']:.2f} | {ratio:.1f} | "
+            f"{ours['cpu'] / theirs['cpu']:.1f} | {ours['peak']:.2f} | {gaps[0]:.2f} sd, {gaps[1]:.0%} |"
+        )
+        is_met = ratio <= target and ours["peak"] < 2
+        verdicts.append(
+            f"For {update!r}, the target of {target} times and 2 GB is {'met' if is_met else 'MISSED'}."
+        )
+    print("", *verdicts, sep="\n")
+
+
+def write(path: Path, millions: int) -> None:
+    import pyarrow
+    import pyarrow.parquet
+
+    pieces = (pyarrow.Table.from_pandas(table(1_000_000, seed)) for seed in range(millions))
+    with pyarrow.parquet.ParquetWriter(path, (first := next(pieces)).schema, use_dictionary=False) as writer:
+        writer.write_table(first)
+        for piece in pieces:
+            writer.write_table(piece)
+
+
+def from_file(path: Path, runs: int) -> tuple[dict[str, float], np.ndarray]:
+    return measured(partial(fitted, path, CALIBRATED), runs)
+
+
+def parquet() -> None:
+    """The larger file is timed on its first call, compilation included, against a warm call on the smaller."""
+    print("\n### A calibrated logistic regression from Parquet\n")
+    print("| Rows | Seconds | Wall ratio | CPU ratio | Peak GB | Farthest from the truth, sds |")
+    print("|---" * 6 + "|")
+    costs = []
+    with tempfile.TemporaryDirectory() as folder:
+        for millions, runs in [(1, 2), (10, 1)]:
+            alone(write, path := Path(folder, "table.parquet"), millions)
+            cost, (mean, sd) = alone(from_file, path, runs)
+            costs.append(cost)
+            if (gap := np.abs((mean - TRUTH) / sd).max()) > 4:
+                raise SystemExit(f"A coefficient is {gap:.1f} sds from the truth.")
+            ratios = f"{cost['wall'] / costs[0]['wall']:.1f} | {cost['cpu'] / costs[0]['cpu']:.1f}"
+            print(
+                f"| {millions * 10**6:,} | {cost['wall']:.1f} | {ratios} | {cost['peak']:.2f} | {gap:.1f} |"
+            )
+    is_met = costs[1]["wall"] <= 12 * costs[0]["wall"] and costs[1]["peak"] < 4
+    print(f"\nThe target of 12 times and 4 GB is {'met' if is_met else 'MISSED'}.")
+
+
+if __name__ == "__main__":
+    benchmarks = {each.__name__: each for each in (logistic, million, parquet)}
+    peers.use_all_cores()
+    for chosen in sys.argv[1:] or benchmarks:
+        benchmarks[chosen]()
