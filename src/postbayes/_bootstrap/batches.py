@@ -2,13 +2,15 @@
 
 import abc
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
 
 from postbayes._bootstrap.weighting import Weighting
 from postbayes._errors import FitError
+from postbayes._runtime.executors import on_workers
 from postbayes._runtime.parallel import block_size, in_threads
 from postbayes._runtime.progress import Tick
 
@@ -78,8 +80,10 @@ def draw(
 
 def _solved(batches: list[Batch]) -> Iterator[np.ndarray]:
     first = batches[0]
-    if not first.solver.is_thread_safe:
-        return map(solve, batches)
-    return in_threads(
-        solve, batches, most=max(2, _MOST_WEIGHTS // (first.count * first.weighting.factors.size))
+    threads = max(2, _MOST_WEIGHTS // (first.count * first.weighting.factors.size))
+    return on_workers(  # The solver and its rows travel once, and not with every batch.
+        lambda own: solve(replace(first, seed=own[0], count=own[1])),
+        [(each.seed, each.count) for each in batches],
+        otherwise=partial(in_threads, most=threads),
+        is_thread_safe=first.solver.is_thread_safe,
     )

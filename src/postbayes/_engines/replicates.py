@@ -11,7 +11,8 @@ from jax import Array
 
 from postbayes._engines.target import Target
 from postbayes._runtime.compiling import compiled
-from postbayes._runtime.parallel import block_size, in_threads
+from postbayes._runtime.executors import on_workers
+from postbayes._runtime.parallel import block_size
 from postbayes._runtime.progress import Tick
 
 Weights = Callable[[int], np.ndarray]
@@ -75,7 +76,7 @@ def climb(
         )
 
     blocks = []
-    for each in in_threads(block, range(0, count, size)):
+    for each in on_workers(block, range(0, count, size)):
         blocks.append(each)
         if tick:
             tick(min(1.0, len(blocks) * size / count))

@@ -16,11 +16,13 @@ from postbayes._errors import DataError, FitError, ModelError
 from postbayes._gibbs.task import Run, refuse_unassigned
 from postbayes._gibbs.values import flattened
 from postbayes._models.problem import Problem, RowOptions
+from postbayes._runtime.executors import on_workers
 from postbayes._runtime.progress import Progress
 from postbayes._runtime.record import Record
 from postbayes._updates.base import Outcome, Update
-from postbayes._updates.bootstrap import no_diagnostics, whole_number
+from postbayes._updates.bootstrap import no_diagnostics
 from postbayes._updates.gibbs import Bayes
+from postbayes.losses._base import whole_number
 from postbayes.losses._custom import Custom
 
 _LEAST_DRAWS = 1000
@@ -126,9 +128,15 @@ class Bagged(Update):
         """The fits of the bags, without those that failed."""
         tick, inner, found, errors = run.progress.stage("Fitting bags"), self._inner(run), [], []
         most = 2 * -(-run.draws // self.bags)  # Enough even if nearly half of the bags fail.
-        for counts in bags.frequencies(frequency, cluster, self.bags, self.size, run.rng.spawn(1)[0]):
-            own = replace(inner, rng=run.rng.spawn(1)[0], progress=Progress(False), record=Record())
-            if isinstance(result := _fit_bag(refit, counts, own, most), Bag):
+        resamples = bags.frequencies(frequency, cluster, self.bags, self.size, run.rng.spawn(1)[0])
+
+        def fit_bag(job: tuple[np.ndarray, np.random.Generator]) -> Bag | str:
+            own = replace(inner, rng=job[1], progress=Progress(False), record=Record())
+            return _fit_bag(refit, job[0], own, most)
+
+        jobs = zip(resamples, run.rng.spawn(self.bags), strict=True)
+        for result in on_workers(fit_bag, jobs, otherwise=map):
+            if isinstance(result, Bag):
                 found.append(result)
             else:
                 errors.append(result)

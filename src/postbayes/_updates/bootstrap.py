@@ -19,7 +19,7 @@ from postbayes._models.problem import Problem, RowOptions
 from postbayes._updates.base import Fitted, Outcome, Update
 from postbayes._updates.gibbs import predicts
 from postbayes._updates.powers import choose_power
-from postbayes.losses._base import Loss, number
+from postbayes.losses._base import Loss, number, whole_number
 from postbayes.losses._custom import Custom
 from postbayes.losses._density import Log, PowerLoss
 
@@ -135,8 +135,6 @@ class Bootstrap(Update):
 
         typical = theta[:64] if mode is None else mode[None]
         propriety.check_spikes(task, typical[0])
-        for doubt in task.objective.scorer.doubts(task.problem.model, typical[0]):
-            run.record.warn(doubt)
         weights = (
             np.ones(len(task.problem.index))
             if isinstance(loss, Log)
@@ -201,10 +199,3 @@ def no_diagnostics(draws: dict[str, np.ndarray], labels: Any) -> pd.DataFrame:
     return pd.DataFrame(
         index=pd.Index(flattened({name: each[:1] for name, each in draws.items()}, labels)[0])
     )
-
-
-def whole_number(owner: str, name: str, value: Any, least: int) -> int:
-    """A setting that counts something."""
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
-        raise ModelError(f"{owner}: {name} must be a whole number of {least} or more, not {value!r}.")
-    return int(value)

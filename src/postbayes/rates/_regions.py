@@ -13,7 +13,7 @@ from postbayes._errors import ModelError, suggestion
 from postbayes._gibbs.objective import Objective
 from postbayes._gibbs.task import Task
 from postbayes._gibbs.values import scalars_at
-from postbayes._runtime.parallel import in_threads
+from postbayes._runtime.executors import on_workers
 from postbayes.rates._resamples import Resamples
 from postbayes.rates._search import prior_and_loss
 
@@ -134,7 +134,7 @@ class SampledRegions:
             return self._adapted(own, proposal, np.random.default_rng([seed, index]))
 
         tick, samples = task.run.progress.stage("Sampling resamples"), []
-        for sample in in_threads(one, range(resamples.count)):
+        for sample in on_workers(one, range(resamples.count)):
             samples.append(sample)
             tick(len(samples) / resamples.count)
         self._samples = _Sample(*map(np.array, zip(*samples, strict=True)))
