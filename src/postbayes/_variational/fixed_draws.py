@@ -62,7 +62,7 @@ def minimise(criterion: Criterion, frame: Frame, run: Run, rows: int, most_steps
         gaps = np.array([guides.gap(q, frame.moved(change, np)) for change, *_ in found])
         error = float(np.sqrt(np.sum(gaps**2) / len(gaps) / (len(gaps) - 1)))
     _, values, slopes = zip(*found, strict=True)
-    details = {"optimiser": "L-BFGS", "steps": most_steps - search.left, "draws_per_step": count}
+    details = {"optimiser": "L-BFGS", "steps": search.taken, "draws_per_step": count}
     has_settled = len(found) > 1 and max(slopes) < _LEVEL
     return Solution(q, float(np.mean(values)), estimate, error, has_settled, details)
 
@@ -73,6 +73,7 @@ class _Search:
     def __init__(self, criterion: Criterion, budget: int) -> None:
         self.criterion = criterion
         self.left = budget
+        self.taken = 0
 
     def descend(self, frame: Frame, change: np.ndarray, chance: Chance) -> tuple[np.ndarray, float, float]:
         """The best change found, the criterion there, and its steepest slope."""
@@ -83,7 +84,9 @@ class _Search:
 
         def value_and_slope(point: np.ndarray) -> tuple[float, np.ndarray]:
             (value, _), slope = _slope(self.criterion, frame, point, chance)
-            self.left = max(self.left - 1, 0)
+            self.left, self.taken = max(self.left - 1, 0), self.taken + 1
+            if chance.own_noise is not None and self.taken % 50 == 0:
+                self._check_not_misled(frame, best[0], chance)
             if not (np.isfinite(value) and np.isfinite(slope).all()):
                 # A finite wall, from which the line search backs off as it would from a steep rise.
                 return min(best[1], 1e300) + 1 + best[2] * np.abs(point - best[0]).sum(), np.zeros(point.size)
@@ -109,6 +112,16 @@ class _Search:
                 "its range. Use a link or a parametrisation that keeps it inside, or use Gibbs."
             )
         return best[0], best[1], best[2]
+
+    def _check_not_misled(self, frame: Frame, change: np.ndarray, chance: Chance) -> None:
+        """Where the log of a mean rests on a few draws, a search can lower it by courting just those."""
+        other = chance._replace(own_noise=self.criterion.own_noise(frame.start, np.random.default_rng(0)))
+        fitted, fresh = (_slope(self.criterion, frame, change, each)[0][1] for each in (chance, other))
+        if fresh - fitted > 5 + 0.01 * abs(fitted):
+            raise FitError(
+                f"{self.criterion.divergence!r} cannot be estimated for this prior: other draws change it by "
+                f"{fresh - fitted:.3g}. That is usual with group effects. Use KL(), or an order nearer to 1."
+            )
 
 
 def _feasible(criterion: Criterion, frame: Frame, chance: Chance) -> Frame:

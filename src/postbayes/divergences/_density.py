@@ -61,13 +61,14 @@ class Density(eqx.Module):
     def log_overlap(self, q: Gaussian, a: Any, b: Any) -> Array:
         """The log of the integral of q^a times this density^b.
 
-        The power of q is a Gaussian, whose draws are shifted along the density's mean slope. That makes the
-        estimate exact where the log density is linear, however far q lies in its tail.
+        The power of q is a Gaussian, whose noise is shifted along the log density's regression on it. That makes
+        the estimate exact where the log density is linear, however far q lies in its tail.
         """
-        offsets = (q.draws - q.mean) / jnp.sqrt(a)
-        slope = b * jax.vmap(jax.grad(self.function))(q.mean + offsets).mean(axis=0)
-        shift = q.times(slope) / a
-        terms = b * self.log_prob(q.mean + shift + offsets) - (offsets + shift / 2) @ slope
+        noise, (count, width) = q.noise, q.noise.shape
+        heights = b * self.log_prob(q.at(noise / jnp.sqrt(a)))
+        # With too few draws for their correlations to be 0, the regression is noisy, and is shrunk.
+        shift = (heights - heights.mean()) @ noise / (count if count >= 4 * width else count + 2 * width)
+        terms = b * self.log_prob(q.at((noise + shift) / jnp.sqrt(a))) - (noise + shift / 2) @ shift
         return q.log_power_integral(a) + _log_mean_exp(terms)
 
     def _known(self) -> Gaussian:

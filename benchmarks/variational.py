@@ -1,0 +1,190 @@
+"""Mean-field KL beside NumPyro's SVI in one run, and the cost of a minibatch step as the table grows.
+
+    python benchmarks/variational.py [race] [network] [steps]
+
+Both sides fit the same posterior, and NumPyro's Trace_ELBO judges both. Our time is the whole call of `fit`,
+checks and draws included. NumPyro's is its compiled loop alone, at whichever step size and number of steps,
+found by trial beforehand, comes within the stated margin of our objective soonest.
+"""
+
+import sys
+import time
+import tracemalloc
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pandas as pd
+from numpyro.infer import SVI, Trace_ELBO, init_to_median
+from numpyro.infer.autoguide import AutoNormal
+
+import postbayes as pb
+from postbayes._models.binding import bind
+from postbayes._models.problem import RowOptions
+from postbayes._runtime.compiling import float64
+from postbayes._runtime.record import Record
+from postbayes._variational import stochastic
+
+STEP_SIZES = (0.3, 0.1, 0.03)
+
+
+def linear(x: Any, y: Any) -> None:
+    b = numpyro.sample("b", dist.Normal(0, 100).expand([x.shape[1]]).to_event(1))
+    numpyro.sample("y", dist.Normal(x @ b, jnp.exp(numpyro.sample("log_sigma", dist.Normal(0, 2)))), obs=y)
+
+
+def logistic(x: Any, y: Any) -> None:
+    b = numpyro.sample("b", dist.Normal(0, 2.5).expand([x.shape[1]]).to_event(1))
+    numpyro.sample("y", dist.Bernoulli(logits=x @ b), obs=y)
+
+
+def timed(work: Callable[[], Any]) -> tuple[Any, float, float]:
+    """The result, and the wall and CPU seconds."""
+    wall, cpu = time.perf_counter(), time.process_time()
+    result = jax.block_until_ready(work())
+    return result, time.perf_counter() - wall, time.process_time() - cpu
+
+
+def race(title: str, model: Any, data: dict, fit: Callable[[], Any], draws: Callable, margin: float) -> None:
+    """`draws` turns our posterior into draws of the NumPyro model's sites."""
+    _, _, our_cold = timed(fit)
+    posterior, our_wall, our_cpu = timed(fit)
+    with jax.enable_x64(True):
+        given = {name: jnp.array(each) for name, each in data.items()}
+        guide = AutoNormal(model, init_loc_fn=init_to_median)
+
+        def svi(schedule: Any) -> SVI:
+            return SVI(model, guide, numpyro.optim.Adam(schedule), Trace_ELBO())
+
+        first = svi(0.1)
+        start, _, setting_up = timed(lambda: first.init(jax.random.key(0), **given))
+
+        @jax.jit
+        def run(size: float, steps: int) -> dict:
+            steer = svi(lambda step: size * (1 + jnp.cos(jnp.pi * step / steps)) / 2)
+            steer.constrain_fn = first.constrain_fn
+            end = jax.lax.fori_loop(0, steps, lambda _, state: steer.update(state, **given)[0], start)
+            return steer.get_params(end)
+
+        judge = jax.jit(
+            lambda params: Trace_ELBO(2000).loss(jax.random.key(1), params, model, guide, **given)
+        )
+        found = draws(posterior)
+        ours = {f"{name}_auto_loc": each.mean(axis=0) for name, each in found.items()}
+        aim = judge(ours | {f"{name}_auto_scale": each.std(axis=0) for name, each in found.items()})
+
+        _, _, compiling = timed(lambda: run(0.1, 1))
+        for steps in 250 * 2 ** np.arange(8):
+            trials = [timed(lambda size=size, steps=steps: run(size, int(steps))) for size in STEP_SIZES]
+            gaps = np.nan_to_num([float(judge(params) - aim) for params, *_ in trials], nan=np.inf)
+            if gaps.min() < margin:
+                break
+    _, wall, cpu = trials[gaps.argmin()]
+    ending = "" if gaps.min() < margin else f", and still {gaps.min():.3g} short"
+    print(
+        f"| {title} | {aim:.2f} + {margin:g} | {our_wall:.3f} | {wall:.3f} ({steps:,} steps{ending}) | "
+        f"{wall / our_wall:.1f} | {cpu / our_cpu:.1f} | {(setting_up + compiling + cpu) / our_cold:.1f} |",
+        flush=True,
+    )
+
+
+def regressions() -> None:
+    homes, rng = pb.datasets.load("boston"), np.random.default_rng(0)
+    raw, y = homes.drop(columns="medv").to_numpy(float), homes["medv"].to_numpy()
+    x = rng.normal(size=(5000, 20))
+    cases = {
+        "Boston, standardised": (
+            linear,
+            np.column_stack([np.ones(506), (raw - raw.mean(0)) / raw.std(0)]),
+            y,
+        ),
+        "Boston, as it comes": (linear, np.column_stack([np.ones(506), raw]), y),
+        "logistic, 5,000 × 20": (logistic, x, 1.0 * (rng.logistic(size=5000) < x @ rng.normal(0, 0.5, 20))),
+    }
+    for title, (model, x, y) in cases.items():
+        data = {"x": x, "y": y}
+        race(
+            title,
+            model,
+            data,
+            lambda model=model, data=data: pb.fit(model, data, pb.Variational(), seed=0),
+            lambda posterior: posterior.draws,
+            0.1,
+        )
+
+
+def network() -> None:
+    homes = pb.datasets.load("boston")
+
+    def fit() -> pb.Posterior:
+        return pb.fit(pb.Network("medv ~ ."), homes, pb.Variational(), seed=0)
+
+    with float64():
+        inner = bind(pb.Network("medv ~ ."), homes, RowOptions(), Record()).model
+
+    def model() -> None:
+        theta = numpyro.sample("theta", dist.Normal(0, 1).expand([inner.size]).to_event(1))
+        (site,) = inner(theta).sites
+        numpyro.sample("y", site.distribution, obs=site.y)
+
+    race("Boston, 50 hidden units", model, {}, fit, lambda each: {"theta": each._outcome.fitted.theta}, 2)
+
+
+def steps() -> None:
+    """Watch the chunks of steps inside real fits."""
+    print(
+        "\n| Model | Rows | Microseconds a step, CPU | Bytes of scratch | Bytes from NumPy |\n"
+        + "|---" * 5
+        + "|"
+    )
+    rng, original, last = np.random.default_rng(0), stochastic.Stepper.chunk, []
+
+    def watched(*args: Any) -> Any:
+        last[:] = args
+        return original(*args)
+
+    stochastic.Stepper.chunk = watched
+    for rows in (10_000, 1_000_000):
+        table = pd.DataFrame(rng.normal(size=(rows, 5)), columns=list("abcde"))
+        table["y"] = table["a"] + rng.normal(size=rows)
+        for title, model in [("formula", "y ~ ."), ("Network", pb.Network("y ~ ."))]:
+            with warnings.catch_warnings(
+                action="ignore", category=pb.FitWarning
+            ):  # It is cut short on purpose.
+                pb.fit(model, table, pb.Variational(batch=256, steps=2048), draws=16, seed=0)
+            stepper, state, size, _ = last
+            seconds = min(timed(lambda: original(*last))[2] for _ in range(10))
+            tracemalloc.start()
+            original(*last)
+            host = tracemalloc.get_traced_memory()[1]
+            tracemalloc.stop()
+            noise = np.zeros((stepper.length, stepper.pairs, stepper.frame.start.width))
+            chance = stochastic.Chance(noise, None, stepper.batches.draw(stepper.length, rng))
+            with float64():
+                lowered = eqx.filter_jit(stochastic._chunk.__wrapped__).lower(
+                    stepper.criterion, stepper.frame, state, size, chance
+                )
+                scratch = lowered.compile().compiled.memory_analysis().temp_size_in_bytes
+            print(
+                f"| {title} | {rows:,} | {1e6 * seconds / stepper.length:.0f} | {scratch:,} | {host:,} |",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    wanted = sys.argv[1:] or ["race", "network", "steps"]
+    print(f"JAX {jax.__version__}, NumPyro {numpyro.__version__}. Ratios are NumPyro's time over ours.\n")
+    if {"race", "network"} & set(wanted):
+        print(
+            "| Posterior | Objective | Ours, s | NumPyro, s | Wall | CPU | CPU, first call |\n"
+            + "|---" * 7
+            + "|"
+        )
+    for name in wanted:
+        {"race": regressions, "network": network, "steps": steps}[name]()
