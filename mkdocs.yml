@@ -51,8 +51,12 @@ plugins:
             show_root_heading: true
             show_source: false
             heading_level: 3
+extra_javascript:
+  - https://cdnjs.cloudflare.com/ajax/libs/mathjax/3.2.2/es5/tex-chtml.min.js
 markdown_extensions:
   - tables
+  - pymdownx.arithmatex:
+      generic: true
   - pymdownx.highlight
   - pymdownx.superfences
   - toc:

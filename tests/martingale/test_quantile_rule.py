@@ -79,11 +79,12 @@ def test_it_warns_when_it_ends_far_from_the_data(galaxies):
 
 
 def test_it_is_quiet_and_predicts_on_plain_data():
-    posterior = pb.fit("y ~ x", line(300), pb.Martingale(Quantile()), draws=500, seed=0)
+    posterior = quiet_fit("y ~ x", line(300), pb.Martingale(Quantile()), draws=500)
     predicted = posterior.predict({"x": [1.0]}, 0.8).iloc[0]
 
     assert pb.check(posterior).ok
-    assert any("of the sampling error" in each for each in posterior.info["notes"])
+    (warning,) = posterior.info["warnings"]
+    assert "of the sampling error" in warning
     assert "x[0.9]" in posterior.summary().index
     np.testing.assert_allclose(predicted[["mean", "lower", "upper"]], [3, 3 - 1.28, 3 + 1.28], atol=0.4)
     assert posterior.curve("cdf", predicted["upper"], given={"x": 1}).mean().item() == pytest.approx(

@@ -107,6 +107,11 @@ class Martingale(Update):
         return Outcome(draws, 1, no_diagnostics(draws, labels), weights, 1.0, "response", None, answers)
 
     def _run(self, problem: Problem, run: Run) -> Outcome:
+        if problem.opaque:
+            raise ModelError(
+                "A network's weights are not identified, so no predictive rule settles on them. Use Ensemble() "
+                "or Variational(); for a flexible regression, Martingale(predictives.Copula()) on the formula."
+            )
         rule = self._begin(self.predictive or (Parametric() if self._is_log else Urn()), run)
         if isinstance(rule, Parametric):
             return self._parametric(rule, problem, run)

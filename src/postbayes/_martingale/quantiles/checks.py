@@ -40,7 +40,7 @@ def centre(
 
 
 def spread(sds: np.ndarray, residuals: np.ndarray, record: Record) -> None:
-    """Say if the sds are well below a sample quantile's standard error, √(u(1 − u)/n) Q′(u)."""
+    """Warn if the sds are well below a sample quantile's standard error, √(u(1 − u)/n) Q′(u)."""
     window = min(0.09, 0.5 * len(residuals) ** (-1 / 3))
     slopes = (np.quantile(residuals, SHOWN + window) - np.quantile(residuals, SHOWN - window)) / (2 * window)
     ratios = sds / np.maximum(np.sqrt(SHOWN * (1 - SHOWN) / len(residuals)) * slopes, 1e-3 * sds)
@@ -52,5 +52,5 @@ def spread(sds: np.ndarray, residuals: np.ndarray, record: Record) -> None:
         "since this rule's spread does not grow where the rows are sparse. Bootstrap(losses.Quantile(level)) has "
         "calibrated intervals."
     )
-    record.assess("spread of the quantiles", ratios.min(), "note", text, assumption="A1")
-    return record.note(text)
+    record.assess("spread of the quantiles", ratios.min(), "warn", text, assumption="A1")
+    return record.warn(text)

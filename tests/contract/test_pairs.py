@@ -1,0 +1,50 @@
+"""Each model with each update gives a Posterior on which everything works, or is refused with a reason."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from combinations import KINDS, PAGE, UPDATES, is_refused, table
+from oracles import quiet_fit, warnings_ignored
+
+import postbayes as pb
+
+PAIRS = [(kind, update) for kind in KINDS for update in UPDATES]
+
+
+@pytest.mark.parametrize(("name", "update"), [pair for pair in PAIRS if is_refused(*pair)])
+def test_a_refusal_names_an_update_that_works(name, update):
+    kind = KINDS[name]
+    with pytest.raises(pb.ModelError) as caught:
+        pb.fit(kind.model(), kind.data, UPDATES[update](kind))
+    assert any(other in str(caught.value) for other in UPDATES if not is_refused(name, other))
+
+
+@pytest.mark.parametrize(("name", "update"), [pair for pair in PAIRS if not is_refused(*pair)])
+def test_everything_works_on_the_result(name, update, tmp_path, monkeypatch):
+    # Drawing takes most of a report's time, and tests/report looks at the pictures.
+    monkeypatch.setattr("postbayes._report.figures.image", lambda panel, size: b"")
+    kind = KINDS[name]
+    model = kind.model()
+    posterior = quiet_fit(model, kind.data, UPDATES[update](kind), draws=200)
+    summary, checks = posterior.summary(), pb.check(posterior).table
+    assert np.isfinite(summary["mean"]).all()
+    assert set(checks["assumption"]) == {"A1", "A2", "A3"}
+    assert posterior.info["update"] in repr(posterior)
+    assert len(posterior.to_arviz()["posterior"].data_vars) == len(posterior.draws)
+
+    posterior.save(tmp_path / "fit.nc", data=True)
+    loaded = pb.load(tmp_path / "fit.nc", model=model if kind.holds_code else None)
+    pd.testing.assert_frame_equal(loaded.summary(), summary)
+    with warnings_ignored():
+        loaded.report(tmp_path / "fit.html")
+        if kind.new is not None:
+            predicted = posterior.predict(kind.new)
+            assert len(predicted) == 3
+            assert (predicted["lower"] < predicted["upper"]).all()
+            pd.testing.assert_frame_equal(loaded.predict(kind.new), predicted)
+    page = (tmp_path / "fit.html").read_text("utf-8")
+    assert all(f"<b>{check}</b>" in page for check in checks["check"])
+
+
+def test_the_manual_has_this_table():
+    assert PAGE.read_text("utf-8").endswith(table())
