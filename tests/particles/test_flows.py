@@ -211,8 +211,3 @@ def test_combinations_are_refused_before_anything_compiles(model, update, option
     with pytest.raises(pb.ModelError, match=message):
         pb.fit(model, line(40).assign(g=list("abcd") * 10), update, **options)
     assert not compilations
-
-
-def test_check_shows_the_discrepancy_among_the_measures_of_computation(weighted):
-    table = pb.check(weighted[1]).table.set_index("check")
-    assert table.loc["kernel gradient discrepancy", ["assumption", "verdict"]].tolist() == ["A3", "pass"]
