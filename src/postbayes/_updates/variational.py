@@ -6,7 +6,6 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from postbayes._engines.target import log_densities
 from postbayes._errors import ModelError, suggestion
 from postbayes._gibbs import propriety
 from postbayes._gibbs.task import Run, Task, prepare, refuse_unassigned
@@ -125,7 +124,10 @@ class Variational(Update):
         theta = q.at(run.rng.standard_normal((run.draws, q.width)))
         self._describe(task, found, rate)
         quality.judge(task, found)
-        _check_draws(task, found, theta)
+        propriety.check_draws(task, task.objective, theta)
+        if not problem.opaque:
+            propriety.check_integrals(task, q.mean[None])
+            propriety.check_spikes(task, q.mean)
 
         objective, present = task.objective.but(rate=rate), task.problem.frequency > 0
         weights = np.ones(len(present)) if isinstance(self.loss, Log) else row_weights(objective, theta[:32])
@@ -161,18 +163,3 @@ class Variational(Update):
                 "The spread of these draws is that of the mixture which predicts best. It does not shrink to a "
                 "true value, and its intervals are not credible intervals."
             )
-
-
-def _check_draws(task: Task, found: Found, theta: np.ndarray) -> None:
-    """Pass on the loss's own doubts, and look for draws at which it is undefined."""
-    propriety.check_draws(task, task.objective, theta)
-    if task.problem.opaque:
-        return
-    objective, mean, some = found.criterion.objective, found.solution.q.mean, theta[:1024]
-    propriety.check_integrals(task, mean[None])
-    propriety.check_spikes(task, mean)
-    if objective.cost <= 2**18 and (count := np.isinf(log_densities(objective, some)).sum()):
-        task.run.record.warn(
-            f"The loss is undefined at {count} of {len(some):,} draws, since a Gaussian cannot keep a "
-            "mean inside its range. Use a link that does, or use Gibbs."
-        )

@@ -1,12 +1,16 @@
 """Judge a variational fit: did the search settle, has it collapsed, and what does the guide's shape cost?"""
 
+import jax
 import numpy as np
+from jax import Array
 
 from postbayes._engines.pareto import k_limit, smooth
-from postbayes._engines.target import log_densities
 from postbayes._errors import listing
+from postbayes._gibbs.objective import Objective
 from postbayes._gibbs.task import Task
 from postbayes._gibbs.values import scalars_at
+from postbayes._runtime.compiling import compiled
+from postbayes._runtime.parallel import block_size, in_blocks
 from postbayes._variational.noise import balanced
 from postbayes._variational.search import Found, peak_near
 from postbayes.divergences._gaussian import Gaussian
@@ -28,10 +32,13 @@ def judge(task: Task, found: Found) -> None:
     if task.problem.opaque:
         text = "One Gaussian describes one of a network's many modes. Judge the fit by log_score on held-out rows."
         task.run.record.assess("approximation", np.nan, "note", text)
-    elif not found.criterion.predictive:
+        return
+    if not found.criterion.predictive:
         _correlations(task, found)
-        if is_kl:
-            _importance(task, found)
+    if found.criterion.objective.cost <= 2**20 and found.solution.q.mean.size <= 2000:
+        log_ratios = _log_ratios(task, found)
+        if is_kl and not found.criterion.predictive:
+            _importance(task, found.solution.q, log_ratios)
 
 
 def _convergence(task: Task, found: Found) -> None:
@@ -122,21 +129,40 @@ def _correlations(task: Task, found: Found) -> None:
     record.note(text)
 
 
-def _importance(task: Task, found: Found) -> None:
-    """Under KL the aim is the Gibbs posterior, whose ratio to the guide should be even (Yao and others 2018)."""
+def _log_ratios(task: Task, found: Found) -> np.ndarray:
+    """The log ratio of the Gibbs posterior to the guide, up to a constant, at some draws. Warns if it is undefined."""
     q, objective = found.solution.q, found.criterion.objective
-    if objective.cost * _DRAWS > 2**28 or q.mean.size > 2000:
-        return
-    points = q.at(np.random.default_rng(0).standard_normal((_DRAWS, q.width)))
+    count = max(block_size(objective.cost, 2**19, _DRAWS), 256)
+    points = q.at(np.random.default_rng(0).standard_normal((count, q.width)))
+    heights = in_blocks(
+        lambda block: _heights(objective, block), points, block_size(objective.cost, 2**18, 256)
+    )
+    if undefined := int(np.sum(~np.isfinite(heights))):
+        task.run.record.warn(
+            f"The loss is undefined at {undefined} of {count:,} draws, since a Gaussian cannot keep a mean inside "
+            "its range. Use a link that does, or use Gibbs."
+        )
     offsets = points - q.mean
-    log_ratios = log_densities(objective, points) + np.sum(offsets @ _precision(q) * offsets, axis=1) / 2
+    return (
+        np.where(np.isfinite(heights), heights, -np.inf)
+        + np.sum(offsets @ _precision(q) * offsets, axis=1) / 2
+    )
+
+
+@compiled
+def _heights(objective: Objective, points: Array) -> Array:
+    return jax.vmap(objective)(points)
+
+
+def _importance(task: Task, q: Gaussian, log_ratios: np.ndarray) -> None:
+    """Under KL the aim is the Gibbs posterior, whose ratio to the guide should be even (Yao and others 2018)."""
     weights, (k,) = smooth(log_ratios[None])
-    share = 1 / np.sum(weights**2) / _DRAWS
+    share, limit = 1 / np.sum(weights**2) / weights.size, k_limit(weights.size)
     worth = f"reweighted to it, draws from the guide are worth {share:.0%} of their number"
-    if share > 0.8 or (share > 0.3 and k < k_limit(_DRAWS)):
+    if share > 0.8 or (share > 0.3 and k < limit):
         verdict, text = "pass", f"The guide is close to the Gibbs posterior: {worth}."
     else:
-        verdict = "note" if k < k_limit(_DRAWS) else "warn"
+        verdict = "note" if k < limit else "warn"
         cure = (
             "Gibbs samples it exactly"
             if q.scale is None

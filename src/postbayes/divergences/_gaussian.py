@@ -112,7 +112,7 @@ def factorised(*terms: tuple[Any, Gaussian], ridge: Any = None) -> tuple[Array, 
             lower = jnp.linalg.cholesky(total + extra * jnp.eye(first.mean.size))
         return 2 * jnp.log(jnp.diag(lower)).sum(), lambda u: _whitened_square(lower, u)
 
-    diagonal = extra + sum(weight * each.scale**2 for weight, each in terms)
+    diagonal: Any = extra + sum(weight * each.scale**2 for weight, each in terms)
     if not wide:
         return jnp.log(diagonal).sum(), lambda u: jnp.sum(u**2 / diagonal, axis=-1)
     weight, factor = wide[0][0], wide[0][1].factor

@@ -4,7 +4,7 @@ import math
 import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal
 
 import equinox as eqx
 import numpy as np
@@ -58,7 +58,9 @@ class Network(Specification):
 
     def __post_init__(self) -> None:
         Regression(self.formula, family=self.family)
-        widths = tuple(self.hidden) if isinstance(self.hidden, tuple | list) else (self.hidden,)
+        widths: tuple[Any, ...] = (
+            tuple(self.hidden) if isinstance(self.hidden, tuple | list) else (self.hidden,)
+        )
         if any(
             isinstance(each, bool) or not isinstance(each, int | np.integer) or each < 1 for each in widths
         ):
@@ -124,8 +126,8 @@ class Network(Specification):
         }
 
     @classmethod
-    def _predictor(cls, stored: Mapping[str, Any], model: Self | None) -> Predictor | None:
-        if model is None:
+    def _predictor(cls, stored: Mapping[str, Any], model: Specification | None) -> Predictor | None:
+        if not isinstance(model, Network):
             return None
         if repr(model).replace(" ", "") != stored["text"].replace(" ", ""):
             raise ModelError(f"This is a fit of {stored['text']}, not of {model!r}.")
