@@ -78,11 +78,13 @@ def test_it_warns_when_it_ends_far_from_the_data(galaxies):
         pb.fit("foodexp ~ income", pb.datasets.load("engel"), pb.Martingale(Quantile()), draws=100, seed=0)
 
 
-def test_it_is_quiet_and_predicts_on_plain_data():
+def test_on_plain_data_it_predicts_and_warns_only_of_its_narrow_tails():
     posterior = quiet_fit("y ~ x", line(300), pb.Martingale(Quantile()), draws=500)
     predicted = posterior.predict({"x": [1.0]}, 0.8).iloc[0]
 
-    assert pb.check(posterior).ok
+    assert pb.check(posterior).table.query("verdict == 'warn'")["check"].tolist() == [
+        "spread of the quantiles"
+    ]
     (warning,) = posterior.info["warnings"]
     assert "of the sampling error" in warning
     assert "x[0.9]" in posterior.summary().index
