@@ -180,8 +180,8 @@ def _certified(
     shares = second.shares[is_read] / second.shares[is_read].sum()
     if unread:
         record.note(
-            f"{plural(int((~is_read).sum()), 'row')} of the bound's had a level or value that the prior's rows lack, and "
-            "counted as the largest loss. predict refuses such rows."
+            f"{plural(int((~is_read).sum()), 'row')} of the bound's had a level or value that the prior's rows "
+            "lack, and counted as the largest loss. predict refuses such rows."
         )
 
     is_exact = isinstance(model, Regression) and model.family == "bernoulli"
