@@ -1,7 +1,7 @@
 """Accuracy, speed and memory of the posteriors that need no likelihood.
 
     python benchmarks/likelihood_free.py coverage [data sets, by default 200] [cases ...]
-    python benchmarks/likelihood_free.py recovery | closed-form [nuts] | bootstrap | memory
+    python benchmarks/likelihood_free.py recovery | closed-form [nuts] | bootstrap [plain] | memory
 
 Data sets of one case have one shape, so only the first fit compiles anything.
 """
@@ -152,7 +152,7 @@ def natural_normal() -> pb.Unnormalised:
 
 def closed_form() -> None:
     """Whole fits after compilation, by the closed form and by each sampler."""
-    y = np.random.default_rng(0).normal(size=1000)
+    y = np.random.default_rng(0).normal(size=2000)
     for loss in (losses.Stein(), losses.ScoreMatching()):
         results = {}
         for engine in ("auto", "independence", *["nuts"] * (len(sys.argv) > 2)):
@@ -172,11 +172,11 @@ def bootstrap() -> None:
     """The MMD bootstrap against 1000 Adam steps a draw on 200 fresh simulations a step, on the same rows.
 
     The recipe is that of Dellaporta et al. (2022), with their 211 rows and bandwidth. It is compiled, in single
-    precision, and is given the truth as its start.
+    precision, and is given the truth as its start. Both keep to one basin.
     """
     import optax
 
-    (model, y), draws, bandwidth = g_and_k_case(np.random.default_rng(0), 211), 1000, 0.15
+    (model, y), draws, bandwidth = g_and_k_case(np.random.default_rng(0), 211), 256, 0.15
     truth, optimiser, rows = np.array(list(G_AND_K.values())), optax.adam(0.1), jnp.asarray(y)
 
     def discrepancy(theta: jax.Array, weights: jax.Array, key: jax.Array) -> jax.Array:
@@ -198,22 +198,27 @@ def bootstrap() -> None:
         best = path[jnp.nanargmin(values)]
         return best.at[3].set(jnp.exp(best[3]))
 
-    weights = np.random.default_rng(0).dirichlet(np.ones(len(y)), 40)
+    weights = np.random.default_rng(0).dirichlet(np.ones(len(y)), 16)
     recipe(weights[0], jax.random.key(0)).block_until_ready()
     theirs, slow = timed(
         lambda: np.array([recipe(each, jax.random.key(at)) for at, each in enumerate(weights)])
     )
-    fit = partial(pb.fit, model, y, pb.Bootstrap(losses.MMD(bandwidth)), seed=0)
-    fit(draws=64)
-    posterior, fast = timed(fit, draws=draws)
-    for name, found in [("Adam", theirs), ("postbayes", np.column_stack(list(posterior.draws.values())))]:
+
+    def accuracy(found: np.ndarray) -> str:
         error = np.median(np.sqrt(np.mean((found / truth - 1) ** 2, axis=1)))
-        print(
-            f"{name}: medians {np.median(found, axis=0).round(2)}, a draw's median relative error {error:.2f}"
+        return f"medians {np.median(found, axis=0).round(2)}, a draw's median relative error {error:.2f}"
+
+    print(f"Adam: {1e3 * slow[0] / len(weights):.0f} CPU ms a draw; {accuracy(theirs)}")
+    for normalised in (True, *[False] * (len(sys.argv) > 2)):
+        fit = partial(
+            pb.fit, model, y, pb.Bootstrap(losses.MMD(bandwidth, normalised=normalised), restarts=0), seed=0
         )
-    ratio = slow / len(weights) / (fast / draws)
-    print(f"A draw takes {1e3 * fast[0] / draws:.1f} CPU ms: {ratio[0]:.1f} times less; wall {ratio[1]:.1f}")
-    print(posterior.info["simulation"], *posterior.info["warnings"], sep="\n")
+        fit(draws=8)
+        posterior, fast = timed(fit, draws=draws)
+        ratio, found = slow / len(weights) / (fast / draws), np.column_stack(list(posterior.draws.values()))
+        print(f"{posterior.info['loss']}: {1e3 * fast[0] / draws:.1f} CPU ms a draw; {accuracy(found)}")
+        print(f"  {ratio[0]:.1f} times less CPU time, {ratio[1]:.1f} times less wall time", flush=True)
+        print(posterior.info["simulation"], *posterior.info["warnings"], sep="\n")
 
 
 def memory() -> None:

@@ -40,7 +40,7 @@ def from_prior(problem: Problem) -> Pilot:
 
 def best_first(objective: Objective, pilot: Pilot) -> Pilot:
     """The same starts, as many as are cheap to score, in order of their height."""
-    starts = np.array([pilot.start, *pilot.others(int(np.clip(2**24 // objective.cost, 8, 256)) - 1)])
+    starts = np.array([pilot.start, *pilot.others(int(np.clip(2**21 // objective.cost, 8, 256)) - 1)])
     heights = in_blocks(lambda block: _heights(objective, block), starts, 8)
     starts = starts[np.argsort(-np.nan_to_num(heights, nan=-np.inf), kind="stable")]
     return Pilot(starts[0], pilot.scales, lambda most: list(starts[1 : 1 + most]))
