@@ -21,7 +21,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from postbayes._formulas import Design, Formula
 from postbayes._models.binding import bind
 from postbayes._models.problem import RowOptions
 from postbayes._runtime.compiling import float64
@@ -32,7 +31,6 @@ FORMULA = "x1 ~ . - x0"
 PLAIN: dict[str, Any] = {}
 EUROPEAN = {"sep": ";", "decimal": ","}
 CASES = [
-    ("plain", 10_000, PLAIN),
     ("plain", 100_000, PLAIN),
     ("plain", 1_000_000, PLAIN),
     ("semicolons, decimal commas, CRLF, quotes", 1_000_000, EUROPEAN),
@@ -56,10 +54,6 @@ def with_pandas(path: Path, dialect: dict[str, Any]) -> pd.DataFrame:
 
 def with_postbayes(path: Path, dialect: dict[str, Any]) -> pd.DataFrame:
     return read_table(path)
-
-
-def with_design(path: Path, dialect: dict[str, Any]) -> object:
-    return Design.learn(Formula(FORMULA), read_table(path))
 
 
 def with_problem(path: Path, dialect: dict[str, Any]) -> object:
@@ -95,7 +89,6 @@ def main() -> None:
     steps = {
         "`pandas.read_csv`": with_pandas,
         "the table": with_postbayes,
-        "the design matrix": with_design,
         "priors and a robust start": with_problem,
     }
     with tempfile.TemporaryDirectory() as folder:

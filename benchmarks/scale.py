@@ -6,12 +6,15 @@ Our time is the whole call of `fit`. Each figure of memory is the peak of a proc
 and any table that it holds. It needs Linux or macOS, and `parquet` needs 4 GB of temporary disk.
 """
 
+import os
 import resource
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +35,7 @@ TRUTH = np.append(-0.5, np.linspace(-0.5, 0.5, 20))
 MODEL = pb.Regression("y ~ .", family="bernoulli")
 CALIBRATED = pb.Gibbs(pb.losses.Log())
 PRIOR_SD = 5.0
+WARM_UP, DRAWS = 50, 400
 
 
 def table(rows: int, seed: int = 0) -> pd.DataFrame:
@@ -49,46 +53,65 @@ def by_statsmodels(rows: pd.DataFrame) -> Any:
     return sm.Logit(rows.y, sm.add_constant(rows[NAMES])).fit(cov_type="HC0", disp=0)
 
 
+class Whitened:
+    """The peers' posterior, in coordinates that the mode and its curvature whiten, so they need little warm-up."""
+
+    def __init__(self, rows: pd.DataFrame) -> None:
+        found, y = by_statsmodels(rows), rows.y.to_numpy()
+        self.mode, self.root = found.params.to_numpy(), np.linalg.cholesky(found.cov_params())
+        signed = np.column_stack([np.ones(len(y)), rows[NAMES]]) * (1 - 2 * y[:, None])
+        self.centre, self.slopes = signed @ self.mode, np.ascontiguousarray((signed @ self.root).T)
+
+    def log_density(self, z: Any, dot: Any, softplus: Any) -> Any:
+        prior = (((self.mode + dot(self.root, z)) / PRIOR_SD) ** 2).sum() / 2
+        return -softplus(self.centre + dot(z, self.slopes)).sum() - prior
+
+    def numpyro_model(self) -> None:
+        z = numpyro.sample("z", dist.ImproperUniform(dist.constraints.real, (), self.mode.shape))
+        numpyro.factor("posterior", self.log_density(z, jax.numpy.dot, jax.nn.softplus))
+
+
+def by_numpyro(posterior: Whitened | None, seed: int, compiled: list[Any] = []) -> np.ndarray:  # noqa: B006
+    """It has a process of its own for an XLA flag, without which it is four times slower and fills the memory."""
+    if posterior is not None:
+        os.environ["XLA_FLAGS"] = "--xla_cpu_experimental_ynn_fusion_type="
+        peers.use_all_cores()
+        peers.WARM_UP, peers.DRAWS = WARM_UP, DRAWS
+        settings = {"adapt_mass_matrix": False, "step_size": 0.7}
+        compiled.append(peers.numpyro_sampler(posterior.numpyro_model, {"z": 0 * posterior.mode}, **settings))
+    return compiled[0](seed)["z"]
+
+
 def logistic() -> None:
-    """The peers are given coordinates that the mode and its curvature whiten, so they need almost no warm-up."""
     import nutpie
     import pymc as pm
     import pytensor.tensor as pt
 
-    rows = table(100_000)
-    found, y = by_statsmodels(rows), rows.y.to_numpy()
-    mode, root = found.params.to_numpy(), np.linalg.cholesky(found.cov_params())
-    signed = np.column_stack([np.ones(len(y)), rows[NAMES]]) * (1 - 2 * y[:, None])
-    centre, slopes = signed @ mode, np.ascontiguousarray((signed @ root).T)
-    peers.WARM_UP, peers.DRAWS = 50, 400
-
-    def log_density(z: Any, dot: Any, softplus: Any) -> Any:
-        return -softplus(centre + dot(z, slopes)).sum() - (((mode + dot(root, z)) / PRIOR_SD) ** 2).sum() / 2
-
-    def model() -> None:
-        z = numpyro.sample("z", dist.ImproperUniform(dist.constraints.real, (), mode.shape))
-        numpyro.factor("posterior", log_density(z, jax.numpy.dot, jax.nn.softplus))
-
+    theirs = Whitened(rows := table(100_000))
     with pm.Model() as program:
-        pm.Potential("posterior", log_density(pm.Flat("z", shape=mode.size), pt.dot, pt.softplus))
+        pm.Potential("posterior", theirs.log_density(pm.Flat("z", shape=TRUTH.size), pt.dot, pt.softplus))
     built = nutpie.compile_pymc_model(program)
 
     def by_nutpie(seed: int) -> np.ndarray:
         """It is compiled already, so the untimed first call is kept short."""
-        lengths = {"draws": peers.DRAWS, "tune": peers.WARM_UP} if seed else {"draws": 2, "tune": 2}
+        lengths = {"draws": DRAWS, "tune": WARM_UP} if seed else {"draws": 2, "tune": 2}
         return nutpie.sample(built, seed=seed + 1, chains=4, progress_bar=False, **lengths).posterior["z"]
 
-    nuts = peers.numpyro_sampler(model, {"z": 0 * mode}, adapt_mass_matrix=False, step_size=0.7)
     priors = dict.fromkeys(["Intercept", *NAMES], dist.Normal(0.0, PRIOR_SD))
     ours = pb.Regression("y ~ .", family="bernoulli", priors=priors)
-    samplers = {
-        "postbayes": lambda seed: pb.fit(ours, rows, seed=seed),
-        "NumPyro, whitened": lambda seed: nuts(seed)["z"],
-        "nutpie, whitened": by_nutpie,
-    }
-    to_draws = dict.fromkeys(samplers, lambda z: mode + np.asarray(z) @ root.T)
-    to_draws["postbayes"] = lambda fit: np.column_stack(list(fit.draws.values())).reshape(4, -1, mode.size)
-    race("Logistic regression, 100,000 × 20, Bayes()", samplers, to_draws, 10, 1)
+    with ProcessPoolExecutor(1, mp_context=get_context("spawn")) as pool:
+        samplers = {
+            "postbayes": lambda seed: pb.fit(ours, rows, seed=seed),
+            "nutpie, whitened": by_nutpie,
+            "NumPyro, whitened": lambda seed: pool.submit(
+                by_numpyro, None if seed else theirs, seed
+            ).result(),
+        }
+        to_draws = dict.fromkeys(samplers, lambda z: theirs.mode + np.asarray(z) @ theirs.root.T)
+        to_draws["postbayes"] = lambda fit: np.column_stack(list(fit.draws.values())).reshape(
+            4, -1, TRUTH.size
+        )
+        race("Logistic regression, 100,000 × 20, Bayes()", samplers, to_draws, 10, 1)
 
 
 def measured(work: Callable[[], Any], runs: int) -> tuple[dict[str, float], Any]:
@@ -179,6 +202,5 @@ def parquet() -> None:
 
 if __name__ == "__main__":
     benchmarks = {each.__name__: each for each in (logistic, million, parquet)}
-    peers.use_all_cores()
     for chosen in sys.argv[1:] or benchmarks:
         benchmarks[chosen]()

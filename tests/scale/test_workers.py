@@ -1,5 +1,6 @@
 """Fits on executors, and on a Dask cluster of two processes on this machine."""
 
+import json
 import multiprocessing
 import os
 import pickle
@@ -17,6 +18,7 @@ from distributed import Client, LocalCluster
 from oracles import line, quiet_fit
 
 import postbayes as pb
+from postbayes._cli import main
 from postbayes._partitions.objective import Passes
 
 FORMULA = "y ~ scale(x) + soil"
@@ -144,6 +146,15 @@ def test_executors_that_cannot_work_are_refused_and_an_idle_one_is_noted(client)
             pb.fit(model, {}, executor=forking)
     exact = pb.Regression("y ~ x", priors=pb.NormalInverseGamma(0.0, 10.0, 1.0, 1.0))
     assert "not used" in pb.fit(exact, line(), executor=client).info["notes"][-1]
+
+
+def test_the_command_line_takes_a_scheduler(client, tmp_path, capsys):
+    line().to_csv(path := tmp_path / "line.csv", index=False)
+    words = ["fit", str(path), "y ~ x", "--update", "bootstrap", "--draws", "200", "--json", "--scheduler"]
+    assert main([*words, client.scheduler.address]) == 0
+    assert json.loads(capsys.readouterr().out)["info"]["executor"] == "Client"
+    assert main([*words, "nonsense://"]) == 2
+    assert "No Dask scheduler" in capsys.readouterr().err
 
 
 def test_a_worker_may_die_in_mid_fit(client, on_one_machine, monkeypatch):

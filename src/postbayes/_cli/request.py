@@ -42,6 +42,8 @@ class Request:
         """Write the report if one is wanted, with the command that repeats the result."""
         if path is None:
             return
+        from postbayes._tables.batches import ROWS
+
         is_one = isinstance(result, pb.Posterior)
         first = result if is_one else next(iter(result.posteriors.values()))
         assert first._source is not None
@@ -52,6 +54,8 @@ class Request:
         command = reports.command_line(words, flags | {"seed": first.info["seed"]})
         columns = first.info["columns"] if first._is_apart else list(first._source.data)
         data = reports.reading_call(self.table, self.reading, columns)
+        if data and first._is_apart and given(self.reading):
+            data = f"{data.removesuffix(')')}, batch_rows={ROWS})"
         reports.write_report(result, path, data=data, command=command)
 
     def _call(self, verb: Any, update: Any) -> Any:

@@ -72,7 +72,7 @@ def bind_apart(model: Regression, rows: Rows, record: Record) -> tuple[Problem, 
     )
 
     x = sketch.standardised(built.x, centre, scale)
-    columns = sketch.Columns(x, centre, scale, *sketch.collinearity(sum(parts.map(_gram))))
+    columns = sketch.Columns(x, centre, scale, *sketch.collinearity(np.asarray(sum(parts.map(_gram)))))
     link = model.link or kind.links[0]
     rough = sketch.sketch(columns, coder(table)[1], built, copies * 1.0, model.family, link, design.intercept)
     held = anchors.taken_from(columns, rough)

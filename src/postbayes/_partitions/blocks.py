@@ -123,7 +123,8 @@ def squared_slopes(
     )
     along = jnp.sum(shifts * slopes, axis=1)
     bent = corrected * jnp.sum(shifts[:, :, None] * bends * shifts[:, None], axis=(1, 2))
-    location, noise = moves @ bent, (1 - moves) @ bent
+    location: Any = moves @ bent
+    noise: Any = (1 - moves) @ bent
     along *= jnp.where(moves[:, None] > 0, inflation(location, True), inflation(noise, False))
     return along * block.frequency @ along.T, jnp.where(block.frequency > 0, location, 0)
 

@@ -41,8 +41,8 @@ def _discounted(loss: RowLoss, point: np.ndarray, partition: Partition) -> pd.Se
     weights = np.concatenate(
         [np.zeros(0), *(blocks.row_weights(loss, each, point) for each in partition.blocks)]
     )
-    low = np.flatnonzero(weights[: len(partition.index)] < DISCOUNTED)
-    return pd.Series(weights[low], partition.index[low])
+    low = np.flatnonzero(weights[: len(partition.labels)] < DISCOUNTED)
+    return pd.Series(weights[low], partition.labels[low])
 
 
 def _count(loss: RowLoss, point: np.ndarray, partition: Partition) -> int:

@@ -88,7 +88,7 @@ def fit_apart(model: Any, data: Any, update: Update, options: RowOptions, run: R
         size, count = int(rows.sizes.sum()), int(rows.counts.sum())
         run.progress.stage("Agreeing on levels and scales")
         problem, parts = bind_apart(model, rows, run.record)
-        if not has_useful_mode(problem) or not len(problem.anchors["columns"]["scale"]):
+        if not has_useful_mode(problem) or not dict(problem.model.layout)["coefficients"][0]:
             raise ModelError(
                 f"A fit by partitions takes from 1 to {MOST_COORDINATES} coefficients and other parameters, and "
                 f"this model has {problem.model.size}. Use fewer terms or levels, or a table in memory."

@@ -33,7 +33,7 @@ class Partition(NamedTuple):
     """Some rows in blocks, and their labels."""
 
     blocks: list[Block]
-    index: pd.Index
+    labels: pd.Index
 
 
 @dataclass(eq=False)
@@ -144,7 +144,9 @@ def held_rows(problem: Problem, rows: Any, frequency: np.ndarray) -> Held:
     """These rows of a bound regression, in blocks that stay on the device."""
     linear: Any = problem.model.function
     arrays = [linear.x, linear.y, linear.offset, linear.trials]
-    whole = Block(*(None if each is None else np.asarray(each)[..., rows] for each in arrays), frequency)
+    whole = Block._make(
+        [*(None if each is None else np.asarray(each)[..., rows] for each in arrays), frequency]
+    )
     width, labels = len(linear.x), problem.index[rows]
     size = blocks.rows_at_once(
         width, math.prod(dict(problem.model.layout)["coefficients"][1:]) + len(linear.extras)

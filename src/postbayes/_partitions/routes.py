@@ -73,7 +73,7 @@ def _obstacle(model: Any, update: Update, options: RowOptions, engine: str) -> s
     """Why the fit cannot be made by passes alone, as a clause."""
     if not isinstance(model, str | Regression):
         return "that takes a formula or a Regression"
-    if Formula(getattr(model, "formula", model)).has_groups:
+    if Formula(model if isinstance(model, str) else model.formula).has_groups:
         return "that takes no group terms"
     if Recipe.of(update) is None:
         return (

@@ -160,7 +160,7 @@ def _cleaned(formula: Formula, options: RowOptions, table: pd.DataFrame) -> Piec
         table, dropped = table.loc[~gaps] if gaps.any() else table, table.index[gaps]
     if reserved:
         table = table.loc[(table[options.frequency] != 0).to_numpy(bool, na_value=True)]
-        frequency = frequencies(table[options.frequency]) if len(table) else np.zeros(0)
+        frequency = frequencies(table.loc[:, options.frequency]) if len(table) else np.zeros(0)
         table, frequency = table.loc[frequency > 0], frequency[frequency > 0]
     return Piece(table, frequency, dropped)
 

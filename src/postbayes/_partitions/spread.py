@@ -51,8 +51,8 @@ def _filling(loss: RowLoss, arguments: tuple[Any, ...], partition: Partition) ->
     if isinstance(loss.loss, Quantile):
         loss = replace(loss, loss=QuantileScore(loss.loss.level), bandwidth=None)
     found = [blocks.squared_slopes(loss, block, *arguments) for block in partition.blocks]
-    leverage = np.concatenate([np.zeros(0), *(each[1] for each in found)])[: len(partition.index)]
-    return sum(each[0] for each in found), partition.index[leverage > MOST_LEVERAGE].tolist()
+    leverage = np.concatenate([np.zeros(0), *(each[1] for each in found)])[: len(partition.labels)]
+    return sum(each[0] for each in found), partition.labels[leverage > MOST_LEVERAGE].tolist()
 
 
 @compiled

@@ -105,10 +105,11 @@ def connected(address: str) -> Iterator[Any]:
     """A client of the Dask scheduler at this address."""
     try:
         from distributed import Client
+        from distributed.comm.addressing import resolve_address
     except ImportError as error:
         raise ModelError('A scheduler needs Dask. Install it with: pip install "postbayes[dask]"') from error
     try:
-        client = Client(address, timeout=10, set_as_default=False)
+        client = Client(resolve_address(address), timeout=10, set_as_default=False)
     except (OSError, ValueError) as error:
         raise ModelError(f"No Dask scheduler answers at {address} ({error}).") from error
     with client:

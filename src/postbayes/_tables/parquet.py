@@ -66,7 +66,7 @@ def open_parquet(source: bytes | Path, options: Options) -> tuple[Any, list[str]
 def _with_labels(table: pd.DataFrame, options: Options) -> pd.DataFrame:
     """The table with the columns that are to be text as categoricals."""
     return table.assign(
-        **{name: plain_column(table[name], labels=True) for name in options.text if name in table}
+        **{name: plain_column(table.loc[:, name], labels=True) for name in options.text if name in table}
     )
 
 
