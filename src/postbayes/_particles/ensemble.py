@@ -1,5 +1,7 @@
 """Ensembles: each member minimises the loss from a start of its own, and never meets the others."""
 
+from collections import deque
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +19,7 @@ from postbayes._gibbs.task import Task
 from postbayes._particles import networks, prior, starts, verdicts
 from postbayes._particles.descent import STRETCH, descend, fading
 from postbayes._particles.prior import Prior
+from postbayes._runtime.executors import has_executor, on_workers
 from postbayes._runtime.parallel import block_size, in_threads
 
 _DESCENT_STEPS = 200
@@ -108,13 +111,19 @@ def _descended(task: Task, common: Member, theta: np.ndarray, origin: Prior) -> 
     sizes = fading(0.03, _DESCENT_STEPS if size <= _MOST_POLISHED else _LONG_DESCENT_STEPS)
     block = min(count, block_size(common.cost, 2**16, 256))
     batches = np.minimum(np.arange(-(-count // block) * block), count - 1).reshape(-1, block)
-    descents = [
-        descend(_Batch(_of(common, batch), spread), theta[batch] / spread, sizes) for batch in batches
-    ]
-    tick, reached = task.run.progress.stage("Descending"), theta
-    for done in np.linspace(0, 1, sizes.size // STRETCH + 1)[1:]:
-        reached = np.vstack(list(in_threads(next, descents)))[:count] * spread
-        tick(done)
+
+    def descent(batch: np.ndarray) -> Iterator[np.ndarray]:
+        return descend(_Batch(_of(common, batch), spread), theta[batch] / spread, sizes)
+
+    tick, ends = task.run.progress.stage("Descending"), []
+    if has_executor():
+        ends = list(on_workers(lambda batch: deque(descent(batch), maxlen=1)[0], batches))
+    else:  # Taking a stretch of each in turn lets progress show and Ctrl-C be heard.
+        descents = list(map(descent, batches))
+        for done in np.linspace(0, 1, sizes.size // STRETCH + 1)[1:]:
+            ends = list(in_threads(next, descents))
+            tick(done)
+    reached = np.vstack(ends)[:count] * spread
     # Under a vague prior even these steps can be far too long.
     before, after = (log_densities(common.objective, each) for each in (theta, reached))
     return np.where((after > before - 100)[:, None], reached, theta)
@@ -133,8 +142,7 @@ def _polished(task: Task, common: Member, theta: np.ndarray) -> np.ndarray:
         return first, False
 
     found, restarted = [], 0
-    for index in range(len(theta)):
-        mode, is_restarted = polish(index)
+    for mode, is_restarted in on_workers(polish, range(len(theta)), otherwise=map):
         found.append(mode)
         restarted += is_restarted
         tick(len(found) / len(theta))

@@ -1,5 +1,6 @@
 """Ensembles of networks. Left to converge, a member would learn the noise, so each stops by rows that it holds out."""
 
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,6 +19,7 @@ from postbayes._particles import starts, verdicts
 from postbayes._particles.descent import STRETCH, descend
 from postbayes._particles.holding import held_out, units
 from postbayes._runtime.compiling import compiled
+from postbayes._runtime.executors import has_executor, on_workers
 from postbayes._runtime.parallel import in_threads
 from postbayes.losses._base import SiteScorer
 
@@ -60,11 +62,17 @@ def ensemble(task: Task, objective: Objective, count: int, anchored: bool) -> np
         )
     theta = starts.initial_weights(task, count)
     anchors = rng.standard_normal(theta.shape) if anchored else [None] * count
-    running = {
-        index: _train(task, _Training(objective, anchors[index]), theta[index], own)
-        for index, own in enumerate(rng.spawn(count))
-    }
+
+    def train(job: tuple[int, np.random.Generator]) -> Iterator[_Best]:
+        return _train(task, _Training(objective, anchors[job[0]]), theta[job[0]], job[1])
+
+    jobs = list(enumerate(rng.spawn(count)))
+    running = {job[0]: train(job) for job in jobs}
     tick, best, steps = task.run.progress.stage("Training"), {}, 0
+    if has_executor():  # Each member is trained to its end in one task.
+        ends = list(on_workers(lambda job: deque(enumerate(train(job), 1), maxlen=1)[0], jobs))
+        best, steps = {index: end[1] for index, end in enumerate(ends)}, _MOST_STEPS
+        running = {index: running[index] for index, end in enumerate(ends) if end[0] * STRETCH >= steps}
     while running and steps < _MOST_STEPS:
         found = dict(zip(running, in_threads(lambda each: next(each, None), running.values()), strict=True))
         best |= {index: each for index, each in found.items() if each is not None}
