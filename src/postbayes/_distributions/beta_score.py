@@ -14,5 +14,9 @@ def soft_log(power: Any, log_p: Any, *, slight: bool) -> Any:
 
 def beta_score(power: Any, log_p: Any, log_integral: Any, *, slight: bool) -> Any:
     """(p^b − 1)/b − (∫p^(1+b) − 1)/(1 + b). Larger is better, and it tends to log p as b tends to 0."""
-    excess = log_integral.__array_namespace__().expm1(log_integral)
-    return soft_log(power, log_p, slight=slight) - excess / (1 + power)
+    excess = log_integral.__array_namespace__().expm1(log_integral) / (1 + power)
+    if slight:
+        return soft_log(power, log_p, slight=True) - excess
+    return log_p.__array_namespace__().exp(power * log_p) * (1 / power) - (
+        1 / power + excess
+    )  # Fewer passes.

@@ -75,7 +75,8 @@ def _unvalidated(value: Any) -> Any:
 
 
 def _normal(d: Any, y: Array) -> Array:
-    return -0.5 * ((y - d.loc) * (1 / d.scale)) ** 2 - (jnp.log(d.scale) + 0.5 * math.log(2 * math.pi))
+    # Each operation on the rows is a pass over them, so the constants are gathered with the scale.
+    return -(jnp.log(d.scale) + 0.5 * math.log(2 * math.pi)) - ((y - d.loc) * (0.5**0.5 / d.scale)) ** 2
 
 
 def _bernoulli(d: Any, y: Array) -> Array:

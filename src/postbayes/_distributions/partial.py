@@ -19,7 +19,7 @@ class Simulated(Distribution):
     """
 
     pytree_data_fields = ("function", "params")
-    support = constraints.real  # pyright: ignore[reportAssignmentType]
+    support = constraints.real  # pyright: ignore[reportAssignmentType, reportIncompatibleMethodOverride]
 
     def __init__(self, function: Any, params: Any, event: tuple[int, ...]) -> None:
         self.function, self.params = function, params
