@@ -117,9 +117,9 @@ def report(task: Task, draws: Draws) -> None:
             f"The sampler failed: a chain never moved in {task.names(stuck)}. Do not use these draws."
         )
     elif draws.least_ess < enough or draws.worst_r_hat > fair:
-        slow = table.index[
-            (table["r_hat"] > fair) | (table["ess_bulk"] < enough) | (table["ess_tail"] < enough)
-        ]
+        slow = table.query(
+            f"r_hat > {fair} or ess_bulk < {enough} or ess_tail < {enough}", engine="python"
+        ).index
         finding, advice = "The sampler mixed slowly", "Ask for more draws."
         if draws.mixes_well(fair):
             finding = "There are too few draws"

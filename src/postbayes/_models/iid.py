@@ -45,7 +45,7 @@ def private_rows(data: Any) -> pd.DataFrame | dict[str, np.ndarray]:
     if data is None:
         raise DataError("There are no data. Pass an array with one observation a row.")
     is_named = isinstance(data, Mapping) and list(data) == ["y"]
-    array = data["y"] if is_named else data
+    array: Any = data["y"] if is_named else data
     if hasattr(array, "columns") or not (isinstance(array, list | tuple) or hasattr(array, "__array__")):
         return bare_table(data)
     try:
@@ -179,7 +179,7 @@ def shown(values: Blocks) -> str:
 class _Sample(eqx.Module):
     prior: Frozen
     distribution: Callable[[Blocks], Any]
-    y: Array
+    y: Any
 
     def __call__(self, blocks: Blocks) -> State:
         state = self.prior(blocks)

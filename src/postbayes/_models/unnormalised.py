@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Any, Self
+from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -79,7 +79,7 @@ class Unnormalised(Specification):
         return iid.assemble(prior, rows, family, predictor=_NoPrediction(), only="unnormalised")
 
     @classmethod
-    def _predictor(cls, stored: Mapping[str, Any], model: Self | None) -> Predictor:
+    def _predictor(cls, stored: Mapping[str, Any], model: Any) -> Predictor:
         return _NoPrediction()
 
     def _traced(self, params: Blocks, y: np.ndarray) -> Frozen:
@@ -139,7 +139,7 @@ def _range(support: Any) -> Range:
         is_whole = states.dtype.kind in "iuf" and states.size > 1 and (states == np.floor(states)).all()
         if is_whole and np.ptp(np.diff(states)) == 0:
             return Range(float(states[0]), float(states[-1]), int(states[1] - states[0]))
-    each = getattr(support, "base_constraint", support)
+    each: Any = getattr(support, "base_constraint", support)
     if isinstance(each, type(constraints.boolean)):
         return Range(0.0, 1.0, 1)
     low, high = getattr(each, "lower_bound", -math.inf), getattr(each, "upper_bound", math.inf)

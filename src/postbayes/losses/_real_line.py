@@ -29,7 +29,7 @@ class RealLine(eqx.Module):
     @classmethod
     def of(cls, site: Observed, loss: object) -> tuple["RealLine", Observed]:
         """The map that suits a site, and its rows on the real line."""
-        support = site.examples[0].support
+        support: Any = site.examples[0].support
         support = getattr(support, "base_constraint", support)
         low, high = fixed_bounds(site, loss)
         has_edges = math.isfinite(low), math.isfinite(high)

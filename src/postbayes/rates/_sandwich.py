@@ -55,7 +55,7 @@ class Sandwich(Rate):
         size, (variances, axes) = mode.theta.size, np.linalg.eigh(spread)
         if not variances[-1] > 0:
             raise RefusedError(self, "the loss fits every row exactly")
-        rate = rate or size / variances.sum()
+        rate = float(rate or size / variances.sum())
         gain = (
             _gain(task, mode, rate) if task.loss.smooth and not (task.loss.bounded or is_quadratic) else 1.0
         )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpyro.distributions as dist
 
@@ -68,5 +68,5 @@ class Simulator(Specification):
         return {"event": list(predictor.event)}
 
     @classmethod
-    def _predictor(cls, stored: Mapping[str, Any], model: Self | None) -> Predictor:
+    def _predictor(cls, stored: Mapping[str, Any], model: Any) -> Predictor:
         return SimulatorPredictor(model and model.simulate, tuple(stored["event"]))
