@@ -89,7 +89,7 @@ def test_frequencies_give_the_certificate_of_the_expanded_table():
     assert short.bound == pytest.approx(long.bound, abs=1e-6)
 
 
-def test_copies_are_refused_unless_they_are_named_as_clusters(certificate):
+def test_copies_are_refused_unless_they_are_named_as_clusters():
     table = two_classes(100).assign(person=range(100))
     doubled = pd.concat([table, table])
     with pytest.raises(pb.DataError, match="100 of the 200 rows repeat"):
@@ -111,6 +111,14 @@ def test_a_level_that_the_prior_never_saw_counts_as_an_error():
     assert 'Left out "flag"' in found.info["notes"][0]
     with pytest.raises(pb.DataError, match="island"):
         found.predict(table.loc[rare])
+
+
+def test_the_names_of_clusters_are_not_taken_for_new_levels():
+    table = two_classes().assign(site=["north", "south"] * 100, person=pd.Categorical(range(200)))
+    rows = split.Rows(table, np.ones(200), np.arange(200))
+    table.loc[split.split(rows, 0.5, np.random.default_rng(0))[1].table.index[:10], "site"] = "island"
+    found = pb.certify("y ~ a + site", table, cluster="person", seed=0)
+    assert found.info["notes"][0].startswith("10 rows of the bound's")
 
 
 def test_a_network_is_certified_where_no_line_would_do():
@@ -166,7 +174,7 @@ def test_what_would_be_invalid_is_refused_before_anything_compiles(model, option
     assert not compilations
 
 
-def test_the_command_gives_the_librarys_certificate(certificate, tmp_path, capsys):
+def test_the_command_gives_the_librarys_certificate(certificate, tmp_path, capsys, monkeypatch):
     path = str(tmp_path / "cases.csv")
     two_classes().to_csv(path, index=False)
     assert main(["certify", path, "y ~ a + b", "--seed", "0", "--json"]) == 0
@@ -175,9 +183,11 @@ def test_the_command_gives_the_librarys_certificate(certificate, tmp_path, capsy
         (certificate.bound, certificate.holdout_bound)
     )
 
+    monkeypatch.setattr("postbayes._tables.batches.LARGE_TEXT_BYTES", 0)
     assert main(["certify", path, "y ~ a + b", "--seed", "0", "--predict", path]) == 0
     out, err = capsys.readouterr()
     assert "With 95% confidence" in err
+    assert repr(certificate).splitlines()[2] in err
     assert out.splitlines()[0] == "row,y"
     assert len(out.splitlines()) == 201
 

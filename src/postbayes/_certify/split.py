@@ -9,6 +9,7 @@ import pandas as pd
 from postbayes._errors import DataError, plural
 from postbayes._models.binding import bind
 from postbayes._models.problem import Problem, RowOptions
+from postbayes._models.regression.predictor import RegressionPredictor
 from postbayes._particles.holding import held_out, units
 from postbayes._runtime.record import Record
 
@@ -105,8 +106,11 @@ def check_distinct(rows: Rows, used: list[str]) -> None:
 
 def readable(problem: Problem, prior: Rows, rows: Rows, draws: dict[str, np.ndarray]) -> np.ndarray:
     """Which rows a formula that has seen only the prior's rows can code: those without a new level."""
-    assert problem.predictor is not None
+    assert isinstance(problem.predictor, RegressionPredictor)
     forecast, faults = problem.predictor.forecast, []
+    read = rows.table.filter(
+        problem.predictor.design.columns
+    )  # Every cluster's name is new, but none is read.
 
     def search(positions: np.ndarray) -> np.ndarray:
         try:
@@ -116,7 +120,7 @@ def readable(problem: Problem, prior: Rows, rows: Rows, draws: dict[str, np.ndar
             if positions.size < 2 or len(faults) > _MOST_SEARCHES:
                 return positions[:0]
             if len(faults) == 1:
-                positions = np.flatnonzero(_has_known_labels(prior.table, rows.table))
+                positions = np.flatnonzero(_has_known_labels(prior.table, read))
             return np.concatenate(
                 [search(half) for half in np.array_split(positions, 2) if half.size] or [[]]
             )

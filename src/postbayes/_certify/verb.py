@@ -110,6 +110,11 @@ def certify(
         levels = responses.learn_levels(built.y, stated.family, design.response)
         responses.code(built.y, built.trials, stated.family, design.response, levels)
         score = _score(stated.family, loss, cap, record)
+        if isinstance(stated, Network) and stated.module is not None:
+            record.note(
+                "The prior was trained from the module's own weights. If they had been fitted to any of these "
+                "rows, both bounds are false."
+            )
         stated = replace(stated, formula=stated.formula + _without_constants(first, design, record))
         found = _certified(stated, score, (first, second), options, delta, rng, shown, record)
     for message in record.warnings:
@@ -138,7 +143,7 @@ def _family_of(y: pd.Series | None) -> str:
 
 def _without_constants(rows: Rows, design: Design, record: Record) -> str:
     """The end of a formula that removes each column from which the prior can learn nothing."""
-    names = [name for name in design.columns if rows.table[name].nunique() == 1]
+    names = [name for name in design.columns if np.all(rows.table[name].nunique() == 1)]
     if names:
         record.note(f"Left out {listing(names)}, which did not vary in the prior's rows.")
     return "".join(f" - `{name}`" for name in names)

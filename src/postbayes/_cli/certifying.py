@@ -52,6 +52,8 @@ def certify(
         predict: Print the certified predictions for this table as CSV, and the certificate on standard error.
         json: Print one JSON object instead of text.
     """
+    from postbayes._tables import as_table
+
     model = formula if family is None else pb.Regression(formula, family=family)
     if hidden:
         if family is None and loss is None:
@@ -59,7 +61,8 @@ def certify(
                 "--hidden needs --family bernoulli or categorical or, for a regression, --loss and --cap."
             )
         model = pb.Network(formula, hidden=hidden, family=family or "gaussian")
-    rows = files.read_for(formula, table, reading, Fitting(frequency=frequency, cluster=cluster))
+    # The rows are split at random, so even a large file is read whole.
+    rows = as_table(files.read_for(formula, table, reading, Fitting(frequency=frequency, cluster=cluster)))
     with files.explaining_rows(rows):
         found = pb.certify(
             model,
@@ -86,4 +89,4 @@ def certify(
         show(found._text(warnings=[]))
     else:
         tell(found._text(warnings=[]))
-        results.show_csv(predictions.map(results._as_text).to_frame())
+        results.show_csv(predictions.map(results.as_text).to_frame())
