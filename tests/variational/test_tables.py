@@ -21,6 +21,7 @@ from postbayes._variational import priors
 from postbayes.divergences import Alpha, Renyi, ReverseKL, Wasserstein
 
 FULL = pb.Variational(guide="full-rank")
+COUNTED = line().assign(copies=[1, 3] * 100)
 
 
 def task_of(model, rows):
@@ -64,10 +65,9 @@ def test_minibatches_reach_the_answer_of_all_rows():
 
 
 def test_frequencies_equal_the_expanded_table():
-    rows = line().assign(copies=[1, 3] * 100)
-    expanded = rows.loc[rows.index.repeat(rows["copies"])]
+    expanded = COUNTED.loc[COUNTED.index.repeat(COUNTED["copies"])]
 
-    counted = pb.fit("y ~ x", rows, FULL, frequency="copies", seed=0)
+    counted = pb.fit("y ~ x", COUNTED, FULL, frequency="copies", seed=0)
 
     assert_moments(counted, least_squares(expanded["x"], expanded["y"], ["x"]), sd_share=0.05)
     batches = minibatches.Batches.of(counted._outcome.fitted.task.problem, 16)
@@ -151,8 +151,8 @@ def test_a_formulas_prior_is_normalised_although_its_coordinates_are_coupled():
 
 def test_a_saved_fit_keeps_its_update_and_its_checks(tmp_path):
     update = pb.Variational(divergence=Renyi(1), rate=0.7, guide="full-rank")
-    posterior = pb.fit("y ~ x", line(), update, seed=0)
-    np.testing.assert_array_equal(posterior.draws["x"], pb.fit("y ~ x", line(), update, seed=0).draws["x"])
+    posterior, again = (pb.fit("y ~ x", COUNTED, update, frequency="copies", seed=0) for _ in range(2))
+    np.testing.assert_array_equal(posterior.draws["x"], again.draws["x"])
 
     posterior.save(tmp_path / "fit.nc", data=True)
     loaded = pb.load(tmp_path / "fit.nc")
@@ -164,7 +164,7 @@ def test_a_saved_fit_keeps_its_update_and_its_checks(tmp_path):
 
 def test_a_search_that_is_cut_short_says_so():
     with pytest.warns(pb.FitWarning, match="had not settled"):
-        pb.fit("y ~ x", line(), pb.Variational(guide="full-rank", steps=1), seed=0)
+        pb.fit("y ~ x", COUNTED, pb.Variational(guide="full-rank", steps=1), frequency="copies", seed=0)
 
 
 @pytest.mark.parametrize(

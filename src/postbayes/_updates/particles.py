@@ -17,8 +17,9 @@ from postbayes._particles.flow import Coupling, flow
 from postbayes._particles.mixtures import mixture_for
 from postbayes._updates.base import Fitted, Outcome, Update
 from postbayes._updates.gibbs import predicts
+from postbayes._updates.variational import describe_mixture
 from postbayes._variational.rate import checked_rate, resolved_rate
-from postbayes.losses._base import Loss, number
+from postbayes.losses._base import Loss, number, whole_number
 from postbayes.losses._density import Log
 from postbayes.losses._distances import MMD
 from postbayes.rates._base import Rate
@@ -99,11 +100,7 @@ class Flow(Update):
         coupling = Coupling(mixture_for(task) if self.predictive else None, self.repulsion, self.bandwidth)
         theta = flow(task, objective.but(warp=None, fence=None), coupling, self.particles)
         if self.predictive:
-            run.record.choose(kind="prediction-centric distribution")
-            run.record.note(
-                "The spread of these draws is that of the mixture which predicts best. It does not shrink to a "
-                "true value, and its intervals are not credible intervals."
-            )
+            describe_mixture(run.record)
         elif problem.opaque:
             run.record.choose(kind="Langevin ensemble")
             run.record.note(
@@ -187,9 +184,7 @@ class Ensemble(Update):
 def _check_settings(update: Update, count: str, least: int, switch: str) -> None:
     owner, value = type(update).__name__, getattr(update, count)
     if value is not None:
-        if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
-            raise ModelError(f"{owner}: {count} must be a whole number of {least} or more, not {value!r}.")
-        object.__setattr__(update, count, int(value))
+        object.__setattr__(update, count, whole_number(owner, count, value, least))
     if not isinstance(getattr(update, switch), bool):
         raise ModelError(f"{owner}: {switch} must be True or False, not {getattr(update, switch)!r}.")
 

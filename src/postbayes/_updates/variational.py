@@ -11,6 +11,7 @@ from postbayes._gibbs import propriety
 from postbayes._gibbs.task import Run, Task, prepare, refuse_unassigned
 from postbayes._gibbs.values import named_values, row_weights
 from postbayes._models.problem import Problem
+from postbayes._runtime.record import Record
 from postbayes._updates.base import Fitted, Outcome, Update
 from postbayes._updates.gibbs import predicts
 from postbayes._variational import quality
@@ -19,7 +20,7 @@ from postbayes._variational.rate import checked_rate, resolved_rate
 from postbayes._variational.search import Found, Settings, check_suits, search
 from postbayes.divergences._base import Divergence
 from postbayes.divergences._kl import KL
-from postbayes.losses._base import Loss
+from postbayes.losses._base import Loss, whole_number
 from postbayes.losses._density import Log
 from postbayes.rates._base import Rate
 
@@ -77,11 +78,8 @@ class Variational(Update):
         if not isinstance(self.guide, str) or self.guide not in GUIDES:
             raise ModelError(f'There is no guide "{self.guide}". {suggestion(self.guide, GUIDES)}')
         for name in ("rank", "batch", "steps"):
-            if (value := getattr(self, name)) is None:
-                continue
-            if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 1:
-                raise ModelError(f"Variational: {name} must be a whole number of 1 or more, not {value!r}.")
-            object.__setattr__(self, name, int(value))
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, whole_number("Variational", name, value, 1))
         if self.rank is not None and self.guide != "low-rank":
             raise ModelError('rank is for guide="low-rank".')
         if not isinstance(self.predictive, bool):
@@ -158,8 +156,13 @@ class Variational(Update):
             search=solution.details,
         )
         if self.predictive:
-            record.choose(kind="prediction-centric distribution")
-            record.note(
-                "The spread of these draws is that of the mixture which predicts best. It does not shrink to a "
-                "true value, and its intervals are not credible intervals."
-            )
+            describe_mixture(record)
+
+
+def describe_mixture(record: Record) -> None:
+    """Say that the draws are those of a prediction-centric fit."""
+    record.choose(kind="prediction-centric distribution")
+    record.note(
+        "The spread of these draws is that of the mixture which predicts best. It does not shrink to a "
+        "true value, and its intervals are not credible intervals."
+    )

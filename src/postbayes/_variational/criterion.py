@@ -1,5 +1,6 @@
 """What is minimised: the rate times the expected loss, plus the divergence from the prior."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -112,7 +113,7 @@ def _mean_loss(objective: Objective, points: Array) -> Array:
         return jax.vmap(objective.total)(points).mean()
     # Slopes are taken block by block and chained by hand, so that memory does not grow with the draws.
     fixed = jax.lax.stop_gradient(points)
-    blocks = fixed.reshape(-1, block, points.shape[1])
+    blocks = fixed.reshape(-1, math.gcd(block, len(points)), points.shape[1])
     totals, slopes = jax.lax.map(jax.vmap(jax.value_and_grad(objective.total)), blocks)
     return totals.mean() + jnp.sum(slopes.reshape(points.shape) * (points - fixed)) / len(points)
 

@@ -3,6 +3,7 @@
 For a model of modest size this takes tens of evaluations where stochastic steps take thousands.
 """
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -33,7 +34,8 @@ def minimise(criterion: Criterion, frame: Frame, run: Run, rows: int, most_steps
     width, tick = frame.start.width, run.progress.stage("Optimising")
     work = rows * criterion.objective.scorer.effort + frame.start.mean.size
     least = max(4 * width, 256 if criterion.predictive else 32)
-    count = 2 ** int(np.ceil(np.log2(max(least, min(1024, 2**16 // work)))))
+    affordable = 2 ** math.ceil(math.log2(np.clip(2**16 // work, 1, 1024)))
+    count = max(affordable, 16 * math.ceil(least / 16))
     search = _Search(criterion, most_steps)
 
     def chance(rng: np.random.Generator) -> Chance:
@@ -45,7 +47,7 @@ def minimise(criterion: Criterion, frame: Frame, run: Run, rows: int, most_steps
         return float(value), float(divergence)
 
     first = chance(run.rng)
-    frame = _feasible(criterion, frame, first)
+    frame = _feasible(search, frame, first)
     while True:
         found = [search.descend(frame, np.zeros(frame.size), first)]
         q = frame.moved(found[0][0], np)
@@ -74,6 +76,15 @@ class _Search:
         self.criterion = criterion
         self.left = budget
         self.taken = 0
+        self._latest: tuple[Any, ...] = (None, None, None, None)
+
+    def slope(self, frame: Frame, change: np.ndarray, chance: Chance) -> Any:
+        """The criterion, the divergence and the slope. The latest are kept, since a run starts by asking again."""
+        last_frame, last_change, last_chance, found = self._latest
+        if not (frame is last_frame and chance is last_chance and np.array_equal(change, last_change)):
+            found = _slope(self.criterion, frame, change, chance)
+            self._latest = frame, change.copy(), chance, found
+        return found
 
     def descend(self, frame: Frame, change: np.ndarray, chance: Chance) -> tuple[np.ndarray, float, float]:
         """The best change found, the criterion there, and its steepest slope."""
@@ -83,7 +94,7 @@ class _Search:
         best: list[Any] = [change, np.inf, np.inf]
 
         def value_and_slope(point: np.ndarray) -> tuple[float, np.ndarray]:
-            (value, _), slope = _slope(self.criterion, frame, point, chance)
+            (value, _), slope = self.slope(frame, point, chance)
             self.left, self.taken = max(self.left - 1, 0), self.taken + 1
             if chance.own_noise is not None and self.taken % 50 == 0:
                 self._check_not_misled(frame, best[0], chance)
@@ -124,13 +135,14 @@ class _Search:
             )
 
 
-def _feasible(criterion: Criterion, frame: Frame, chance: Chance) -> Frame:
+def _feasible(search: _Search, frame: Frame, chance: Chance) -> Frame:
     """Narrow the start until the criterion is finite. If the divergence explodes there, start nearer the prior."""
 
     def measured(at: Frame) -> np.ndarray:
-        return np.nan_to_num(_slope(criterion, at, np.zeros(at.size), chance)[0], nan=np.inf, posinf=np.inf)
+        return np.nan_to_num(search.slope(at, np.zeros(at.size), chance)[0], nan=np.inf, posinf=np.inf)
 
-    prior = criterion.prior if isinstance(criterion.prior, Gaussian) else criterion.prior.moments
+    prior = search.criterion.prior
+    prior = prior if isinstance(prior, Gaussian) else prior.moments
     if prior is not None and measured(frame)[1] > _EXPLODED:
         means = np.linspace(frame.start.mean, prior.mean, 33)
         starts = [replace(frame, start=replace(frame.start, mean=mean)) for mean in means]
