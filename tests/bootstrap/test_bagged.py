@@ -93,6 +93,10 @@ def test_failures_and_warnings_of_the_bags_are_counted():
         (lambda: pb.Bagged(bags=1), "2 or more"),
         (lambda: pb.Bagged(size=0.5), "whole number"),
         (lambda: pb.Bagged(pb.Gibbs(losses.Custom(sum, per_row=False), 1)), "one total"),
+        (
+            lambda: pb.fit("y ~ x", {"x": Y**2, "y": Y}, pb.Bagged(pb.Martingale(pb.predictives.Copula()))),
+            "typical row",
+        ),
         (lambda: bagged(pb.Bagged(), draws=50), "fewer bags"),
     ],
 )

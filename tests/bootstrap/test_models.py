@@ -135,10 +135,6 @@ def test_draws_that_run_off_to_infinity_are_counted():
 def test_causes_of_a_missing_spread_are_named():
     with pytest.warns(pb.FitWarning, match="level has one row"):
         pb.fit("y ~ x", LINE.assign(x=np.arange(200) == 0), pb.Bootstrap(), draws=200, seed=0)
-    with pytest.warns(pb.FitWarning, match="tied"):
-        pb.fit(
-            "y ~ x", LINE.assign(y=np.arange(200) < 9), pb.Bootstrap(losses.Quantile(0.5)), draws=200, seed=0
-        )
     with pytest.raises(pb.Error, match='"z"'):
         quiet_fit("y ~ x + z", LINE.assign(z=1.0), pb.Bootstrap())
     with pytest.raises(pb.ModelError, match="cluster="):

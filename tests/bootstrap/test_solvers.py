@@ -114,6 +114,12 @@ def test_quantile_regression_is_exact(fit_and_weights):
     np.testing.assert_allclose(found, [linear_programme(X, Y, each, 0.8) for each in weights], atol=1e-10)
 
 
+def test_ties_that_pin_a_quantile_are_named():
+    tied = TABLE.assign(y=1.0 * (np.arange(ROWS) < 1))
+    with pytest.warns(pb.FitWarning, match="tied"):
+        pb.fit("y ~ a + b", tied, pb.Bootstrap(losses.Quantile(0.8)), draws=200, seed=0)
+
+
 def test_other_kinked_losses_reach_the_same_minimum(fit_and_weights):
     unit = 1e5
 

@@ -35,7 +35,9 @@ def density(galaxies):
 
 @pytest.fixture(scope="module")
 def joint(cars):
-    return pb.fit(None, cars, pb.Martingale(Copula(0.85)), draws=2000, seed=0)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("postbayes._martingale.copula.fitting._LEAST_POINTS", 1024)
+        return pb.fit(None, cars, pb.Martingale(Copula(0.85)), draws=2000, seed=0)
 
 
 def test_blocks(galaxies):
@@ -75,7 +77,7 @@ def test_classification(mtcars):
 
 
 def test_joint_density_and_its_last_column(cars, monkeypatch):
-    monkeypatch.setattr("postbayes._martingale.copula.fitting._LEAST_POINTS", 256)
+    monkeypatch.setattr("postbayes._martingale.copula.fitting._LEAST_POINTS", 128)
     fits = both_ways(None, cars[::2], Copula(0.75), 75, 1500)
 
     assert_alike(*(each.curve("density", [[15, 40], [10, 25]]) for each in fits))

@@ -53,7 +53,9 @@ def test_a_finite_horizon_with_and_without_the_tail(forward):
 
 def test_draws_that_leave_the_range_are_counted():
     with pytest.warns(pb.FitWarning, match="out of their range"):
-        posterior = pb.fit(exponential, {"y": Y[:3]}, pb.Martingale(Parametric(steps=0)), seed=0)
+        posterior = pb.fit(
+            exponential, {"y": Y}, pb.Martingale(Parametric(steps=0)), frequency=1 * (Y < 0.4), seed=0
+        )
 
     share = posterior.info["failed_draws"] / (4000 + posterior.info["failed_draws"])
     assert share == pytest.approx(stats.norm.cdf(-(polygamma(1, 4) ** -0.5)), abs=0.011)
@@ -71,7 +73,7 @@ def test_two_sites_share_the_future_rows():
     assert_moments(posterior, expected, mean_in_sds=0.08, sd_share=0.08)
 
 
-@pytest.mark.parametrize("copies", [1, 20])
+@pytest.mark.parametrize("copies", [5, 20])
 def test_a_regression_has_the_estimates_and_errors_of_maximum_likelihood(copies):
     rng = np.random.default_rng(0)
     table = pd.DataFrame({"x": rng.normal(5, 2, 200), "copies": copies})
@@ -89,7 +91,7 @@ def test_a_regression_has_the_estimates_and_errors_of_maximum_likelihood(copies)
     assert_moments(
         posterior, {name: (peer.params[name], peer.bse[name]) for name in peer.params.index}, sd_share=0.06
     )
-    assert posterior.info["steps"] == (50 if copies == 1 else 0)
+    assert posterior.info["steps"] == (10 if copies == 5 else 0)
 
 
 FAMILIES = {

@@ -70,6 +70,7 @@ def test_correlated_predictors_have_the_covariance_of_least_squares(correlated):
     assert (abs(draws.mean(axis=0) - [1, 0.5, -1]) < 3 * draws.std(axis=0)).all()
 
 
+@pytest.mark.filterwarnings("ignore:.*of the sampling error")
 def test_it_warns_when_it_ends_far_from_the_data(galaxies):
     with pytest.warns(pb.FitWarning, match=r"but the data put it at (16|24)\.\d.*Bootstrap\(losses.Quantile"):
         posterior = pb.fit(None, galaxies, pb.Martingale(Quantile()), draws=100, seed=0)

@@ -48,7 +48,8 @@ def test_standard_method_matches_the_authors_code():
 
 
 def test_score_matching_with_known_noise_matches_the_authors_code():
-    state, found = Search(MatchedMean(0.25, 0.5, 4.0), 0.1, None, 1.0).over(EIGHT[:, None], np.ones(8), 50)
+    segment = MatchedMean(np.full((1, 1), 0.25), np.full((1, 1), 0.5), 4.0)
+    state, found = Search(segment, 0.1, None, 1.0).over(EIGHT[:, None], np.ones(8), 50)
     masses = dict(zip(8 - state.start, np.exp(state.log_mass), strict=True))
     assert_allclose(
         [masses[1], masses[3], masses[5]], [0.0311815524241, 0.817439177391, 0.00139228479041], atol=1e-9

@@ -51,6 +51,14 @@ def test_changepoints_prints_text_and_json(run):
     assert (found["changes"], found["positions"], found["segments"][1]["rows"]) == (["2024-05-30"], [150], 50)
 
 
+def test_times_in_a_column_that_was_not_read_are_not_passed_over_in_silence(run, tmp_path):
+    pd.DataFrame({"load": LOAD, "logged": DAYS})[::-1].to_csv(tmp_path / "back.csv", index=False)
+    words = ("changepoints", "back.csv", "--column", "load")
+    assert "give --time" in run(*words)[2]
+    _, out, err = run(*words, "--time", "logged")
+    assert ("1 change: 2024-05-30" in out, "give --time" in err) == (True, False)
+
+
 def test_following_answers_each_row_before_it_reads_the_next(run, capsys):
     answered = []
 

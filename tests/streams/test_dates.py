@@ -98,6 +98,13 @@ def test_newest_first_is_reversed_and_an_index_of_text_is_kept():
     assert "newest first" in found.info["notes"][0]
 
 
+def test_an_index_of_falling_numbers_is_reversed_only_if_its_name_says_time():
+    y = pd.Series([3, 2, 1], [2024, 2021, 2020])
+    assert as_rows(y).values.ravel().tolist() == [3, 2, 1]
+    found = as_rows(y.rename_axis("Year"))
+    assert (found.values.ravel().tolist(), found.gaps.tolist()) == ([1, 2, 3], [1, 1, 3])
+
+
 def test_business_days_continue_as_such():
     labels, gaps = rows(pd.bdate_range("2024-01-01", "2024-01-19")).future(2)
     assert (labels[0], gaps.tolist()) == (pd.Timestamp("2024-01-22"), [3, 1])

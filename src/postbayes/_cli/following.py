@@ -36,7 +36,7 @@ def changepoints(feed: Feed, options: dict[str, Any], *, json: bool) -> None:
     found = streams.changepoints(feed.history, **options)
     recipe, write = found._pass.recipe, _writer(json)
     state = recipe.search().begin(recipe.settings["candidates"], len(recipe.centre))
-    detector, labels = streams.ChangeDetector(recipe, state, {0: []}, 0), {}
+    detector, labels = streams.ChangeDetector(_recipe=recipe, _state=state, _paths={0: []}, _announced=0), {}
     for label, values, gap in _all_rows(feed, found._rows, options):
         step = detector.step(values, gap=gap)
         labels[step.position] = plain_labels([label])[0]
@@ -58,11 +58,11 @@ def _writer(json: bool) -> Callable[[Any, dict[Any, Any]], None]:
 
     def write(label: Any, values: dict[Any, Any]) -> None:
         nonlocal is_first
-        row = results._plain({"row": plain_labels([label])[0], **values})
+        row = results.as_json({"row": plain_labels([label])[0], **values})
         if json:
             print(json_module.dumps(row))
         else:
-            cells = [results._as_text(each) if isinstance(each, str) else each for each in row.values()]
+            cells = [results.as_text(each) if isinstance(each, str) else each for each in row.values()]
             writer.writerows([row, cells] if is_first else [cells])
         is_first = False
         sys.stdout.flush()

@@ -98,7 +98,7 @@ def posterior_json(posterior: "Posterior") -> dict[str, Any]:
 
 def show_json(result: Mapping[str, Any]) -> None:
     """Print one object of strict JSON, in which a number that is not finite is null."""
-    show(json.dumps(_plain(result), indent=2, allow_nan=False))
+    show(json.dumps(as_json(result), indent=2, allow_nan=False))
 
 
 def show_csv(table: "pd.DataFrame") -> None:
@@ -106,12 +106,12 @@ def show_csv(table: "pd.DataFrame") -> None:
     if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
         sys.stdout.reconfigure(encoding="utf-8")
     writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(["row", *map(_as_text, table.columns)])
-    writer.writerows([_as_text(row), *values] for row, *values in table.itertuples(name=None))
+    writer.writerow(["row", *map(as_text, table.columns)])
+    writer.writerows([as_text(row), *values] for row, *values in table.itertuples(name=None))
     sys.stdout.flush()
 
 
-def _as_text(label: object) -> str:
+def as_text(label: object) -> str:
     """A label that a spreadsheet will not take for a formula."""
     text = inert(str(label))
     is_formula = text.lstrip().startswith(("=", "+", "-", "@")) and not _NUMBER.fullmatch(text)
@@ -125,13 +125,14 @@ def _discounted(posterior: "Posterior") -> "pd.Series":
     return weights.loc[weights < DISCOUNTED]
 
 
-def _plain(value: Any) -> Any:
+def as_json(value: Any) -> Any:
+    """Plain data that strict JSON can hold."""
     if isinstance(value, Mapping):
-        return {str(key): _plain(each) for key, each in value.items()}
+        return {str(key): as_json(each) for key, each in value.items()}
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, list | tuple):
-        return [_plain(each) for each in value]
+        return [as_json(each) for each in value]
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     return value if value is None or isinstance(value, str | int) else str(value)

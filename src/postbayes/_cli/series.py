@@ -15,7 +15,9 @@ from postbayes._cli.flags import MODEL, OUTPUT, READING, Reading, Source, given
 if TYPE_CHECKING:
     import pandas as pd
 
-_MAY_BE_TIME = re.compile("time|dat|day|month|year|week|period|step|index|^(t|ts|ds)$", re.IGNORECASE)
+_MAY_BE_TIME = re.compile(
+    "time|dat|day|month|year|week|period|step|index|when|_at$|^(t|ts|ds)$", re.IGNORECASE
+)
 LIVE = Group("Live data", sort_key=9)
 Switch = Annotated[bool, Parameter(group=OUTPUT)]
 Picture = Annotated[Path | None, Parameter(group=OUTPUT)]
@@ -103,6 +105,7 @@ def track(
     rows = files.read(table, reading, wanted)
     with files.explaining_rows(rows):
         found = pb.streams.track(rows, **options)
+    _tell_if_untimed(wanted, found.info)
     ahead = None if forecast is None else found.forecast(forecast)
     if plot is not None:
         _save(found.plot(forecast or 0), plot)
@@ -151,6 +154,7 @@ def changepoints(
     rows = files.read(table, reading, wanted)
     with files.explaining_rows(rows):
         found = pb.streams.changepoints(rows, **options)
+    _tell_if_untimed(wanted, found.info)
     if plot is not None:
         _save(found.plot(), plot)
     segments = found.segments
@@ -192,6 +196,12 @@ def _wanted(columns: list[str] | None, timing: Timing) -> Any:
         return [*columns, *([timing.time] if timing.time else likely)]
 
     return pick
+
+
+def _tell_if_untimed(wanted: Any, info: dict[str, Any]) -> None:
+    """The times may be in a column that was not read."""
+    if wanted is not None and not info["time"]:
+        tell("The rows are taken as evenly spaced, oldest first. If a column holds their times, give --time.")
 
 
 def _save(figure: Any, path: Path) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from postbayes._errors import DataError, suggestion
+from postbayes._formulas import Design
 from postbayes._gibbs.shape import DISCOUNTED
 from postbayes._models.regression import naming
 from postbayes._models.regression.families import FAMILIES
@@ -28,15 +29,19 @@ _MOST_LEVELS = 30
 
 def chosen(regression: RegressionPredictor, x: str | None) -> str | None:
     """The predictor that was asked for, or else the only one that is not a grouping."""
-    columns = regression.design.columns
     if x is None:
         plain = _ungrouped(regression)
         return plain[0] if len(plain) == 1 else None
-    if x not in columns:
-        raise DataError(
-            f'x must be a column on the formula\'s right side, not "{x}". {suggestion(x, columns)}'
-        )
+    require_predictor(regression.design, x)
     return x
+
+
+def require_predictor(design: Design, x: str) -> None:
+    """Refuse a name that is not on the formula's right side."""
+    if x not in design.columns:
+        raise DataError(
+            f'x must be a column on the formula\'s right side, not "{x}". {suggestion(x, design.columns)}'
+        )
 
 
 def effect(
@@ -45,7 +50,7 @@ def effect(
     """The curve and its bands, and the rows moved to where they would lie with typical other predictors."""
     design, response = regression.design, FAMILIES[regression.family].response
     table = rows.values(posterior)
-    axis = _Axis.of(table.loc[:, x], _is_label(regression, x))
+    axis = Axis.of(table.loc[:, x], holds_labels(design, x))
     shown = shown.loc[~np.isnan(axis.places[shown["row"]])]
     mine = table.iloc[shown["row"]]
     curves = _Curves(posterior, regression, table, x)
@@ -76,7 +81,7 @@ def effect(
             out = shown["weight"].to_numpy() < DISCOUNTED
             points.scatter(axes, at[out], np.full(out.sum(), -0.04), shown.loc[out])
         else:
-            _curve(axes, axis, fitted, noisy)
+            draw_curve(axes, axis, fitted, noisy)
             points.scatter(axes, at, y, shown)
             axes.set_ylabel(_y_label(regression, predicts))
         axis.label(axes, x)
@@ -92,7 +97,7 @@ def band(axes: "Axes", x: np.ndarray, lower: object, upper: object, label: str, 
 
 
 @dataclass(frozen=True)
-class _Axis:
+class Axis:
     """The values of a predictor at which the curve is drawn, where they lie, and where each row lies."""
 
     values: pd.Series
@@ -102,7 +107,8 @@ class _Axis:
     left_out: str = ""
 
     @classmethod
-    def of(cls, column: pd.Series, is_label: bool) -> "_Axis":
+    def of(cls, column: pd.Series, is_label: bool) -> "Axis":
+        """The axis that spans this column."""
         if not is_label:
             numbers = plain_column(column).to_numpy(float)
             grid = np.unique(numbers)
@@ -119,6 +125,7 @@ class _Axis:
         return cls(pd.Series(levels[kept]), places[kept], places[codes], labels, left_out)
 
     def label(self, axes: "Axes", name: str) -> None:
+        """Name the axis, and its levels if it has any."""
         if self.labels:
             is_crowded = len(self.labels) * (max(map(len, self.labels)) + 1) > 40
             labels = [literal(each, 14 if is_crowded else 40) for each in self.labels]
@@ -144,7 +151,7 @@ class _Curves:
         self._row = table.iloc[[0 if trials is None else int(trials.argmax())]].reset_index(drop=True)
         for name in design.columns:
             self._row[name] = (
-                table[name].iloc[[_typical(table.loc[:, name], _is_label(regression, name))]].array
+                table[name].iloc[[typical_row(table.loc[:, name], holds_labels(design, name))]].array
             )
 
     def at(self, values: pd.Series, quantity: str) -> pd.DataFrame:
@@ -159,7 +166,7 @@ class _Curves:
         return table if forecast.rows["trials"] is None else table.div(forecast.rows["trials"], axis=0)
 
 
-def _typical(column: pd.Series, is_label: bool) -> int:
+def typical_row(column: pd.Series, is_label: bool) -> int:
     """The position of the commonest label, or of the median."""
     if is_label:
         codes = pd.factorize(column)[0]
@@ -167,8 +174,8 @@ def _typical(column: pd.Series, is_label: bool) -> int:
     return int(np.argsort(plain_column(column).to_numpy(float))[len(column) // 2])
 
 
-def _is_label(regression: RegressionPredictor, name: str) -> bool:
-    design = regression.design
+def holds_labels(design: Design, name: str) -> bool:
+    """Whether the formula treats this column as labels."""
     return design._memory.kinds[name] != "number" or name in design._expansion.label_names
 
 
@@ -185,7 +192,8 @@ def _y_label(regression: RegressionPredictor, predicts: str) -> str:
     return "share of successes" if regression.family == "binomial" else literal(response)
 
 
-def _curve(axes: "Axes", axis: _Axis, fitted: pd.DataFrame, noisy: pd.DataFrame | None) -> None:
+def draw_curve(axes: "Axes", axis: Axis, fitted: pd.DataFrame, noisy: pd.DataFrame | None) -> None:
+    """The fit with its band, and the band of new responses if there is one."""
     for table, label, alpha in [(noisy, "95% prediction", 0.14), (fitted, "95% for the fit", 0.35)]:
         if table is not None and axis.labels:
             style = {"color": COLOURS[0], "alpha": alpha, "label": label}
@@ -199,7 +207,7 @@ def _curve(axes: "Axes", axis: _Axis, fitted: pd.DataFrame, noisy: pd.DataFrame 
         axes.plot(axis.grid, fitted["mean"], color=COLOURS[0], zorder=3)
 
 
-def _probabilities(axes: "Axes", axis: _Axis, table: pd.DataFrame, response: str) -> None:
+def _probabilities(axes: "Axes", axis: Axis, table: pd.DataFrame, response: str) -> None:
     likeliest = set(table.max().nlargest(len(COLOURS)).index)
     colours = iter(COLOURS)
     for level, chances in table.items():

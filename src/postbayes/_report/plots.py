@@ -30,13 +30,13 @@ def of_posterior(posterior: Posterior, kind: str, **options: Any) -> "Figure":
     for name in given.keys() - takes:
         takers = [other for other, (_, names) in _KINDS.items() if name in names]
         raise ModelError(f'{name} does not apply to the plot "{kind}", only to {listing(takers)}.')
-    return _figure(make(posterior, **given))
+    return drawn(make(posterior, **given))
 
 
 def of_comparison(posteriors: Mapping[str, Posterior], names: parameters.Names) -> "Figure":
     """The forest plot."""
     _require_matplotlib()
-    return _figure(parameters.forest(posteriors, names))
+    return drawn(parameters.forest(posteriors, names))
 
 
 def _require_matplotlib() -> None:
@@ -44,7 +44,9 @@ def _require_matplotlib() -> None:
         raise ImportError(f"Plots need matplotlib. {INSTALL}", name="matplotlib")
 
 
-def _figure(plot: Plot) -> "Figure":
+def drawn(plot: Plot) -> "Figure":
+    """The plot as a figure."""
+    _require_matplotlib()
     from postbayes._report.figures import figure
 
     return figure(plot)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from postbayes._errors import DataError, suggestion
+from postbayes._errors import DataError
 from postbayes._formulas import Formula
 from postbayes._models.rows import usable_rows
 from postbayes._posterior.posterior import Posterior
@@ -27,10 +27,8 @@ def fit(posterior: Posterior, x: str | None = None) -> Plot:
     process, table = posterior._alone, _fitted_rows(posterior)
     assert isinstance(process, FittedProcess)
     design = process.design
-    if x is not None and x not in design.columns:
-        raise DataError(
-            f'x must be a column on the formula\'s right side, not "{x}". {suggestion(x, design.columns)}'
-        )
+    if x is not None:
+        effects.require_predictor(design, x)
     rows = {
         "observed": np.asarray(design.build(table, response=True).y, dtype=float),
         "fitted": posterior.predict(table, mean=True)["mean"].to_numpy(),
@@ -38,12 +36,9 @@ def fit(posterior: Posterior, x: str | None = None) -> Plot:
     }
     shown, thinning = points.thinned(pd.DataFrame(rows))
     shown = shown.assign(label=[str(each) for each in table.index.take(shown.index.to_numpy())])
-    is_label = {
-        name: design._memory.kinds[name] != "number" or name in design._expansion.label_names
-        for name in design.columns
-    }
+    is_label = {name: effects.holds_labels(design, name) for name in design.columns}
     typical = {
-        name: table[name].iloc[[effects._typical(table.loc[:, name], is_label[name])]].array
+        name: table[name].iloc[[effects.typical_row(table.loc[:, name], is_label[name])]].array
         for name in design.columns
     }
 
@@ -105,11 +100,11 @@ def _draw(
         new[column.name] = values.array
         return posterior.predict(new, mean=mean)
 
-    axis = effects._Axis.of(column, is_label)
+    axis = effects.Axis.of(column, is_label)
     if not is_label:
         grid = np.linspace(axis.grid[0], axis.grid[-1], _GRID)
-        axis = effects._Axis(pd.Series(grid), grid, axis.places)
-    effects._curve(axes, axis, predicted(axis.values, mean=True), predicted(axis.values, mean=False))
+        axis = effects.Axis(pd.Series(grid), grid, axis.places)
+    effects.draw_curve(axes, axis, predicted(axis.values, mean=True), predicted(axis.values, mean=False))
     shown = shown.loc[~np.isnan(axis.places[shown.index])]
     moved = predicted(column.iloc[shown.index], mean=True)["mean"].to_numpy() - shown["fitted"].to_numpy()
     at = axis.places[shown.index]

@@ -8,7 +8,7 @@ import pandas as pd
 
 from postbayes._errors import ModelError
 from postbayes._report.panels import ALERT, COLOURS, GREY, Panel, Plot, literal
-from postbayes._report.plots import _figure, _require_matplotlib
+from postbayes._report.plots import drawn
 from postbayes.streams import Estimates, Segmentation, Track
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ def of_estimates(found: Estimates, series: int) -> "Figure":
     ]
     caption = "Sensors with their predictions one step ahead, and states, each with a 95% band. Crosses are outliers"
     caption += f", and dashes restarts. {_EDGE}{_left_out(max(y.shape[1], mean.shape[1]))}"
-    return _drawn(Plot(panels, caption, (4.6, 2.2), 2))
+    return _aligned(Plot(panels, caption, (4.6, 2.2), 2))
 
 
 def of_track(found: Track, steps: int) -> "Figure":
@@ -89,7 +89,7 @@ def of_track(found: Track, steps: int) -> "Figure":
     panels = [Panel(rows.names[0], level), Panel(f"Trend: the rise in a step of {found.info['step']}", trend)]
     caption = f"The level with its {found.info['prob'] * 100:g}% band. Crosses are outliers, and dashes jumps. {_EDGE}"
     caption += " Green is the forecast of new values." if steps else ""
-    return _drawn(Plot(panels[: 1 + found.info["trend"]], caption, (8.5, 2.6), 1))
+    return _aligned(Plot(panels[: 1 + found.info["trend"]], caption, (8.5, 2.6), 1))
 
 
 def of_segmentation(found: Segmentation) -> "Figure":
@@ -118,13 +118,12 @@ def of_segmentation(found: Segmentation) -> "Figure":
         "Dashes are the changes of the best segmentation. The last panel uses only the rows up to each time, "
     )
     caption += f"so it shows when a change was noticed or withdrawn. {_EDGE}{_left_out(len(rows.names))}"
-    return _drawn(Plot(panels, caption, (8.5, 2.2), 1))
+    return _aligned(Plot(panels, caption, (8.5, 2.2), 1))
 
 
-def _drawn(plot: Plot) -> "Figure":
+def _aligned(plot: Plot) -> "Figure":
     """The figure, with one time axis for all its panels."""
-    _require_matplotlib()
-    figure = _figure(plot)
+    figure = drawn(plot)
     ends = np.array([axes.get_xlim() for axes in figure.axes])
     for axes in figure.axes:
         axes.set_xlim(ends.min(), ends.max())

@@ -106,9 +106,14 @@ class Bagged(Update):
         return self.update._is_standalone(model)
 
     def _run_alone(self, model: Any, table: pd.DataFrame, options: RowOptions, run: Run) -> Outcome:
+        if model is not None:
+            raise ModelError(
+                f"On a formula, {self.update!r} takes its levels and its typical row from the data, so each "
+                "bag's draws would describe something else. Use it without Bagged, or use Bagged() alone."
+            )
         rows, frequency, cluster = usable(table, options, run.record, numeric=False)
         count_units(frequency, cluster)
-        refit = partial(_refit_alone, self.update, model, rows)
+        refit = partial(_refit_alone, self.update, rows)
         dropped = run.record.choices["rows_dropped"]
         whole = refit(frequency, self._inner(run))
         run.record.choose(rows_dropped=dropped)
@@ -175,8 +180,8 @@ def _refit(update: Update, problem: Problem, frequency: np.ndarray, run: Run) ->
     return update._run(replace(problem, frequency=frequency), run)
 
 
-def _refit_alone(update: Update, model: Any, rows: pd.DataFrame, frequency: np.ndarray, run: Run) -> Outcome:
-    return update._run_alone(model, rows, RowOptions(frequency=frequency), run)
+def _refit_alone(update: Update, rows: pd.DataFrame, frequency: np.ndarray, run: Run) -> Outcome:
+    return update._run_alone(None, rows, RowOptions(frequency=frequency), run)
 
 
 def _pooled(whole: Outcome, found: list[Bag], labels: Any, run: Run) -> tuple[Outcome, np.ndarray | None]:

@@ -140,7 +140,7 @@ class Segmentation:
         """A detector whose `step` carries on after the last row, with the same scaling and settings."""
         recipe, state, starts, _ = self._pass
         paths = {each: backtrack(starts, each) for each in state.start.tolist() if each >= 0}
-        return ChangeDetector(recipe, state, paths, int(starts[-1]))
+        return ChangeDetector(_recipe=recipe, _state=state, _paths=paths, _announced=int(starts[-1]))
 
     def plot(self) -> "Figure":
         """Each variable with its segments, above the length of the current segment as it seemed at each row."""

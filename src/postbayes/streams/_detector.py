@@ -42,10 +42,10 @@ class ChangeDetector:
     """
 
     def __init__(
-        self, recipe: Recipe, state: Candidates, paths: dict[int, list[int]], announced: int
+        self, *, _recipe: Recipe, _state: Candidates, _paths: dict[int, list[int]], _announced: int
     ) -> None:
-        self._recipe, self._search, self._state = recipe, recipe.search(), state
-        self._paths, self._announced = paths, announced
+        self._recipe, self._search, self._state = _recipe, _recipe.search(), _state
+        self._paths, self._announced = _paths, _announced
 
     def __repr__(self) -> str:
         return (
@@ -108,7 +108,7 @@ class ChangeDetector:
             paths = {
                 each: list(map(int, saved["paths"][str(each)])) for each in state.start.tolist() if each >= 0
             }
-            return cls(recipe, state, paths, int(saved["announced"]))
+            return cls(_recipe=recipe, _state=state, _paths=paths, _announced=int(saved["announced"]))
 
 
 def run_lengths(state: Candidates) -> pd.Series:

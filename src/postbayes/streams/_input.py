@@ -130,7 +130,7 @@ def as_rows(
         times = index
     elif index.nlevels == 1 and _times.holds_dates(index):
         times, order = _times.as_times(index, dates, lambda row: f"position {row}")
-    elif index.dtype.kind in "iuf" and index.is_unique and index.is_monotonic_increasing:
+    elif _times.counts_time(index):
         times = _times.as_times(index, dates, place)[0]
     if dates is not None and times.dtype.kind != "M":
         raise DataError("dates (--dates) gives the order of day and month, but the series has no dates.")

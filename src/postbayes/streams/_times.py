@@ -54,6 +54,12 @@ def holds_dates(column: "pd.Series | pd.Index") -> bool:
     return 2 * sum(is_date(cell) and not is_number(cell) for cell in cells) > len(cells)
 
 
+def counts_time(index: pd.Index) -> bool:
+    """Whether an index holds times as numbers: they rise, or its name says so. Others may be mere row numbers."""
+    is_named = bool(TIME_NAME.fullmatch(str(index.name))) and index.name != "index"
+    return index.dtype.kind in "iuf" and index.is_unique and (is_named or index.is_monotonic_increasing)
+
+
 def joined(table: pd.DataFrame, place: Place) -> pd.Index:
     """The columns that tell the time, as one."""
     for name in table:
