@@ -24,9 +24,10 @@ import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 import peers
+from arviz_stats.base import array_stats
 from reading import alone
 from scipy.special import expit
-from speed import race
+from speed import by_chain
 
 import postbayes as pb
 
@@ -35,7 +36,7 @@ TRUTH = np.append(-0.5, np.linspace(-0.5, 0.5, 20))
 MODEL = pb.Regression("y ~ .", family="bernoulli")
 CALIBRATED = pb.Gibbs(pb.losses.Log())
 PRIOR_SD = 5.0
-WARM_UP, DRAWS = 50, 400
+WARM_UP, DRAWS = 40, 200
 
 
 def table(rows: int, seed: int = 0) -> pd.DataFrame:
@@ -94,24 +95,52 @@ def logistic() -> None:
 
     def by_nutpie(seed: int) -> np.ndarray:
         """It is compiled already, so the untimed first call is kept short."""
-        lengths = {"draws": DRAWS, "tune": WARM_UP} if seed else {"draws": 2, "tune": 2}
+        lengths = {"draws": DRAWS, "tune": WARM_UP} if seed else {"draws": 5, "tune": 2}
         return nutpie.sample(built, seed=seed + 1, chains=4, progress_bar=False, **lengths).posterior["z"]
 
     priors = dict.fromkeys(["Intercept", *NAMES], dist.Normal(0.0, PRIOR_SD))
     ours = pb.Regression("y ~ .", family="bernoulli", priors=priors)
     with ProcessPoolExecutor(1, mp_context=get_context("spawn")) as pool:
-        samplers = {
-            "postbayes": lambda seed: pb.fit(ours, rows, seed=seed),
+        peer_samplers = {
             "nutpie, whitened": by_nutpie,
             "NumPyro, whitened": lambda seed: pool.submit(
                 by_numpyro, None if seed else theirs, seed
             ).result(),
         }
-        to_draws = dict.fromkeys(samplers, lambda z: theirs.mode + np.asarray(z) @ theirs.root.T)
-        to_draws["postbayes"] = lambda fit: np.column_stack(list(fit.draws.values())).reshape(
-            4, -1, TRUTH.size
+        print("\n### Logistic regression, 100,000 × 20, Bayes()\n")
+        print(
+            "| Sampler | First call, s | Warm call, s | Bulk ESS | Bulk ESS a second | Gap, Monte Carlo errors |"
         )
-        race("Logistic regression, 100,000 × 20, Bayes()", samplers, to_draws, 10, 1)
+        print("|---" * 6 + "|")
+        speed, found = timed("postbayes", lambda seed: by_chain(pb.fit(ours, rows, seed=seed)), None)
+        speeds = [
+            timed(name, lambda seed, draw=draw: theirs.mode + np.asarray(draw(seed)) @ theirs.root.T, found)[
+                0
+            ]
+            for name, draw in peer_samplers.items()
+        ]
+    ratio = speed / max(speeds)
+    print(f"\n{ratio:.1f} times the faster peer; the target of 10 is {'met' if ratio >= 10 else 'MISSED'}.")
+
+
+def timed(name: str, sample: peers.Sampler, ours: np.ndarray | None) -> tuple[float, np.ndarray]:
+    """Print a sampler's row. The peers' runs are short, so agreement is judged by Monte Carlo error."""
+    first, _ = measured(partial(sample, 0), 1)
+    warm, draws = measured(partial(sample, 1), 1)
+    axes = {"chain_axis": 0, "draw_axis": 1}
+    both, gap = (draws, draws if ours is None else ours), 0.0
+    for method, moment in [("mean", np.mean), ("sd", np.std)]:
+        error = np.hypot(*(array_stats.mcse(each, method=method, **axes) for each in both))
+        gap = max(gap, np.abs((moment(both[0], axis=(0, 1)) - moment(both[1], axis=(0, 1))) / error).max())
+    if gap > 4:
+        raise SystemExit(f"{name} disagrees, by {gap:.1f} Monte Carlo errors.")
+    size = array_stats.ess(draws, **axes).min()
+    speed = size / warm["wall"]
+    print(
+        f"| {name} | {first['wall']:.1f} | {warm['wall']:.2f} | {size:.0f} | {speed:,.0f} | {gap:.1f} |",
+        flush=True,
+    )
+    return speed, draws
 
 
 def measured(work: Callable[[], Any], runs: int) -> tuple[dict[str, float], Any]:

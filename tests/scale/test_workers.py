@@ -20,6 +20,10 @@ from oracles import line, quiet_fit
 import postbayes as pb
 from postbayes._cli import main
 from postbayes._partitions.objective import Passes
+from postbayes._runtime import executors, shipping
+from postbayes._runtime.compiling import float64
+from postbayes._runtime.freezing import freeze
+from postbayes._runtime.record import Record
 
 FORMULA = "y ~ scale(x) + soil"
 
@@ -105,6 +109,22 @@ def test_chains_of_a_users_model_do_not_depend_on_the_executor(client):
     assert_same_draws(on_cluster, alone)
     assert on_cluster.info["executor"] == "Client"
     assert alone.draws["mu"].mean() == pytest.approx(y.sum() / 5, abs=0.15)
+
+
+def test_a_traced_function_may_come_back_in_another_order_but_not_with_other_values():
+    parts, order = {"a": np.array([1.0, 2.0]), "b": np.array([5.0, 7.0])}, ["a", "b"]
+
+    def function(x):
+        scaled = {name: x * parts[name] for name in order}
+        return scaled["a"] - scaled["b"]
+
+    with ThreadPoolExecutor(1) as pool, float64(), executors.using(pool, Record()):
+        frozen = freeze(function, np.zeros(2))
+        order.reverse()
+        assert shipping.unpacked(shipping.packed(frozen))(np.ones(2)).tolist() == [-4, -5]
+        parts["b"] = np.array([5.0, 8.0])
+        with pytest.raises(pb.ModelError, match="computes something other"):
+            shipping.unpacked(shipping.packed(frozen))
 
 
 def test_bootstrap_draws_do_not_depend_on_the_number_of_processes(client):

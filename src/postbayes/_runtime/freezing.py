@@ -35,6 +35,14 @@ class Trace:
             digest.update(np.asarray(constant).tobytes())
         self.digest = digest.digest()
 
+    def outline(self) -> list[str]:
+        """Its operations and literals in no order, since NumPyro orders a distribution's parts anew in each process."""
+        steps = [
+            f"{each.primitive.name}{[var.aval for var in each.outvars]}" for each in _equations(self.jaxpr)
+        ]
+        given = [atom.val for atom in self.jaxpr.outvars if isinstance(atom, core.Literal)]
+        return sorted([*steps, *map(fingerprint, [*_embedded(self.jaxpr), *given])])
+
     def __hash__(self) -> int:
         return hash(self.digest)
 
@@ -43,7 +51,7 @@ class Trace:
 
 
 RECIPES: ContextVar[dict[Trace, Any] | None] = ContextVar("recipes", default=None)
-"""While a fit has an executor, the function and examples behind each trace, for workers to trace again."""
+"""While a fit has an executor, the function, examples and constants behind each trace, for workers to trace again."""
 
 
 class Frozen(eqx.Module):
@@ -76,6 +84,12 @@ class Frozen(eqx.Module):
                 ):
                     tainted.update(map(id, equation.outvars))
         return False
+
+
+def fingerprint(value: Any) -> str:
+    """A short text that stands for an array's contents."""
+    array = np.asarray(value)
+    return f"{array.dtype}{array.shape}{hashlib.sha256(array.tobytes()).hexdigest()}"
 
 
 def check_indexes(frozen: Frozen, *args: Any) -> None:
@@ -133,7 +147,7 @@ def _freeze(function: Callable[..., Any], examples: tuple[Any, ...]) -> Frozen:
     jaxpr, constants = _opened(traced)
     frozen = Frozen(Trace(_detached(jaxpr), jax.tree.structure(result)), on_device(constants))
     if (recipes := RECIPES.get()) is not None:
-        recipes[frozen.trace] = (function, examples)
+        recipes[frozen.trace] = (function, examples, frozen.constants)
     if any(True for _ in _inner_constants(jaxpr)):
         del traced, jaxpr, constants
         _forget_traces()

@@ -8,9 +8,10 @@ from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
+import numpy as np
 
 from postbayes._errors import ModelError
-from postbayes._runtime.freezing import RECIPES, Trace, freeze
+from postbayes._runtime.freezing import RECIPES, Trace, fingerprint, freeze
 from postbayes._runtime.progress import Progress
 
 _Cached = type(functools.cache(print))
@@ -27,7 +28,8 @@ class _Packer(cloudpickle.Pickler):
         if isinstance(obj, Trace):
             if (recipe := (RECIPES.get() or {}).get(obj)) is None:
                 raise pickle.PicklingError("it was traced before this fit")
-            return _traced_again, (*recipe, obj.digest)
+            function, examples, constants = recipe
+            return _traced_again, (function, examples, obj.outline(), list(map(fingerprint, constants)))
         if isinstance(obj, _Cached) and "<locals>" in obj.__wrapped__.__qualname__:
             return functools.cache, (obj.__wrapped__,)
         return super().reducer_override(obj)
@@ -66,12 +68,18 @@ def unpacked_once(parcel: bytes) -> Callable[..., Any]:
     return function
 
 
-def _traced_again(function: Callable[..., Any], examples: tuple[Any, ...], digest: bytes) -> Trace:
-    trace = freeze(function, *examples).trace
-    if trace.digest != digest:
+def _traced_again(
+    function: Callable[..., Any], examples: tuple[Any, ...], outline: list[str], constants: list[str]
+) -> Trace:
+    """The trace, taking its constants in the sender's order, since they travel apart from it."""
+    frozen = freeze(function, *examples)
+    own, jaxpr = list(map(fingerprint, frozen.constants)), frozen.trace.jaxpr
+    if frozen.trace.outline() != outline or sorted(own) != sorted(constants):
         raise ModelError(
             "On a worker, the model or the loss computes something other than it does here. It may read a "
             "setting that was changed after its module was imported, or the worker may have other versions "
             "of JAX or NumPyro. Pass such settings in the data, or use a ThreadPoolExecutor."
         )
-    return trace
+    order = np.argsort(own, kind="stable")[np.argsort(np.argsort(constants, kind="stable"))]
+    inputs = [*(jaxpr.invars[each] for each in order), *jaxpr.invars[len(own) :]]
+    return Trace(jaxpr.replace(invars=inputs), frozen.trace.structure)
