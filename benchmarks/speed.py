@@ -38,7 +38,7 @@ def race(
     title: str, samplers: dict[str, Callable[[int], Any]], to_draws: dict[str, Any], target: float, runs: int
 ) -> None:
     """Time each sampler after a first run, check that it agrees with the first, and print the table."""
-    print(f"\n### {title}\n")
+    print(f"\n#### {title}\n")
     print(
         "| Sampler | First call, s | Warm call, s | Bulk ESS | Tail ESS | Bulk ESS a second | Gap in means, sds |"
     )
@@ -206,7 +206,7 @@ def process() -> None:
             ours = [seconds("-m", "postbayes", "fit", path, BOSTON, "--update", "robust") for _ in range(2)]
             times.append([seconds(peers.__file__, path), *ours])
     theirs, first, cached = np.median(times, axis=0)
-    print("\n### Boston as a whole process\n\n| Process | Seconds | Ratio |\n|---|---|---|")
+    print("\n#### Boston as a whole process\n\n| Process | Seconds | Ratio |\n|---|---|---|")
     for name, taken in [
         ("NumPyro, the ordinary posterior", theirs),
         ("`postbayes fit --update robust`, first run", first),

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _COLUMNS = ["mean", "sd", "lower", "upper"]
-_SCORES = "Leave-one-out log scores (higher is better; differences are from the best)"
+SCORES = "Leave-one-out log scores (higher is better; differences are from the best)"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -76,14 +76,14 @@ class Comparison:
 
     def __repr__(self) -> str:
         table = self._rounded().to_string(max_rows=40)
-        scored = [_SCORES, self._rounded_scores().to_string()] * (not self._scores.table.empty)
+        scored = [SCORES, self._rounded_scores().to_string()] * (not self._scores.table.empty)
         return "\n\n".join([self._heading(), table, *scored, *map(display.wrapped, self._remarks())])
 
     def _repr_html_(self) -> str:
         remarks = "".join(map(display.paragraphs, self._remarks()))
         tables = self._rounded().to_html(max_rows=40)
         if not self._scores.table.empty:
-            tables += display.paragraphs([_SCORES]) + self._rounded_scores().to_html()
+            tables += display.paragraphs([SCORES]) + self._rounded_scores().to_html()
         return f"<div>{display.paragraphs([self._heading()])}{tables}{remarks}</div>"
 
     @cached_property

@@ -70,8 +70,8 @@ def test_frequencies_equal_the_expanded_table():
     counted = pb.fit("y ~ x", COUNTED, FULL, frequency="copies", seed=0)
 
     assert_moments(counted, least_squares(expanded["x"], expanded["y"], ["x"]), sd_share=0.05)
-    batches = minibatches.Batches.of(counted._outcome.fitted.task.problem, 16)
-    plain = minibatches.Batches(16, 400, np.ones(400), None)
+    batches = minibatches.Minibatches.of(counted._outcome.fitted.task.problem, 16)
+    plain = minibatches.Minibatches(16, 400, np.ones(400), None)
     (some, weights), (same, plain_weights) = (
         each.draw(5, np.random.default_rng(0)) for each in (batches, plain)
     )

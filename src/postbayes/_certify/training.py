@@ -16,7 +16,7 @@ from jax import Array
 
 from postbayes import bounds
 from postbayes._certify.scores import Error, Score
-from postbayes._models.minibatches import Batches, cut
+from postbayes._models.minibatches import Minibatches, cut
 from postbayes._models.problem import Model, Problem, Site
 from postbayes._particles.descent import STRETCH, Feed, descend, fading
 from postbayes._particles.holding import held_out, units
@@ -103,7 +103,7 @@ def learn_priors(problem: Problem, score: Score, rng: np.random.Generator, progr
     """Centre the priors on a penalised fit, whose penalty is chosen on a part of the same rows."""
     assert problem.pilot is not None
     start, rows = problem.pilot.start, _Rows(problem.model, score)
-    sample = Batches.of(problem, _JUDGED).draw(1, rng)[0][0]
+    sample = Minibatches.of(problem, _JUDGED).draw(1, rng)[0][0]
     directions = rng.standard_normal((8, start.size))
     loss = _Penalised(
         problem.model, score, max(1e-12, float(_survey(rows, start, sample, directions)[0].mean()))
@@ -119,7 +119,7 @@ def learn_priors(problem: Problem, score: Score, rng: np.random.Generator, progr
             loss, centres, fading(0.05, steps), lambda count: batches.draw(count, rng), progress.stage(label)
         )
 
-    judged = tuple(each[0] for each in Batches.of(replace(problem, frequency=held), _JUDGED).draw(1, rng))
+    judged = tuple(each[0] for each in Minibatches.of(replace(problem, frequency=held), _JUDGED).draw(1, rng))
     validation = _validated(loss, fitted(problem.frequency - held, "Choosing the prior's penalty"), judged)
     centre = fitted(problem.frequency, "Fitting the prior")[np.argmin(np.nan_to_num(validation, nan=np.inf))]
 
@@ -157,8 +157,8 @@ def learn_posterior(
     return promises[min(promises)]
 
 
-def _batches(problem: Problem) -> Batches:
-    return Batches.of(problem, 48 if problem.opaque else 128)
+def _batches(problem: Problem) -> Minibatches:
+    return Minibatches.of(problem, 48 if problem.opaque else 128)
 
 
 def _steps(problem: Problem) -> int:

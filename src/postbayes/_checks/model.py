@@ -35,13 +35,13 @@ class Judgement:
 def examine(fitted: Fitted) -> Judgement:
     """Run the checks of the model on its ordinary fit, and find the one cause behind their alarms."""
     if not fitted.task.problem.y:
-        return _skipped("the model is only a prior, so it says nothing about the data")
+        return skipped("the model is only a prior, so it says nothing about the data")
     if not getattr(fitted.task.loss, "per_row", True):
-        return _skipped("the loss is one total, which has no rows")
+        return skipped("the loss is one total, which has no rows")
     try:
         fit = ordinary.fit(fitted)
     except FitError as error:
-        return _skipped(f"the model is judged by its ordinary fit, which failed: {str(error).rstrip('.')}")
+        return skipped(f"the model is judged by its ordinary fit, which failed: {str(error).rstrip('.')}")
     problem = fit.task.problem
     ratios = None if fit.estimate is None else information.ratios(problem, fit.estimate)
     # Rows are judged one by one: a whole cluster is too much to leave out by reweighting.
@@ -71,7 +71,8 @@ def examine(fitted: Fitted) -> Judgement:
     return Judgement(findings, problem.index[rows].tolist(), advice)
 
 
-def _skipped(reason: str) -> Judgement:
+def skipped(reason: str) -> Judgement:
+    """The answer where no check of the model can be made."""
     return Judgement(
         [inapplicable(name, reason) for name, each in ASSUMPTIONS.items() if each == "A1"], [], None
     )
@@ -111,7 +112,7 @@ def _outlying(problem: Problem, smaller: np.ndarray, rows: np.ndarray, cause: Ca
         return Finding(name, 0, "pass", "No row is further out than the model allows.")
     count = int(rows.sum())
     kind = plural(count, "gross outlier") if cause.kind == "outliers" else plural(count, "row")
-    text = f"The model cannot explain {kind}: {_labels(problem.index[rows])}."
+    text = f"The model cannot explain {kind}: {row_labels(problem.index[rows])}."
     if cause.kind == "outliers" and (masked := int(np.sum(rows & ~(smaller < causes.cutoff(problem))))):
         text += f" They pull the ordinary fit so far that it hides {masked} of them; a robust fit shows all."
     return Finding(name, count, "warn", text)
@@ -121,13 +122,16 @@ def _influential(problem: Problem, left_out: LeftOut, fit: Ordinary) -> Finding:
     name, rows = "influential rows", left_out.pareto_k > k_limit(len(fit.theta))
     if not rows.any():
         return Finding(name, 0, "pass", "No single row moves the fit far.")
-    text = f"Leaving out one of these rows would move the ordinary fit far: {_labels(problem.index[rows])}."
+    text = (
+        f"Leaving out one of these rows would move the ordinary fit far: {row_labels(problem.index[rows])}."
+    )
     if count := int(left_out.unreliable.sum()):
         text += f" For {count} of them the test for outlying rows is rough."
     return Finding(name, int(rows.sum()), "note", text)
 
 
-def _labels(index: pd.Index) -> str:
+def row_labels(index: pd.Index) -> str:
+    """The first few labels, for a message."""
     return ", ".join(map(str, index[:12])) + f" and {len(index) - 12:,} more" * (len(index) > 12)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from postbayes._checks import causes, predictive
 from postbayes._checks.findings import Finding, inapplicable
-from postbayes._checks.model import Judgement, _labels, _skipped
+from postbayes._checks.model import Judgement, row_labels, skipped
 from postbayes._checks.ordinary import Ordinary
 from postbayes._errors import Error, plural
 from postbayes._gibbs.leave_out import thinned
@@ -26,7 +26,7 @@ def examine(fitted: Fitted) -> Judgement:
     """Look for rows that the fit cannot explain, and for residuals of the wrong shape."""
     task, problem = fitted.task, fitted.task.problem
     if not task.loss.predictive or problem.model.fixed:
-        return _skipped(
+        return skipped(
             f"{task.loss!r} fits no distribution, and a network has no ordinary fit to judge it by"
         )
     fit = Ordinary(task, fitted.objective, fitted.theta, None, _UNIDENTIFIED)
@@ -36,7 +36,7 @@ def examine(fitted: Fitted) -> Judgement:
     if np.isnan(smaller).all():
         outlying = inapplicable("outlying rows", "the rows' distribution has no tail areas")
     elif count := int(rows.sum()):
-        text = f"The network cannot explain {plural(count, 'row')}: {_labels(problem.index[rows])}."
+        text = f"The network cannot explain {plural(count, 'row')}: {row_labels(problem.index[rows])}."
         outlying = Finding("outlying rows", count, "warn", text)
     else:
         outlying = Finding(

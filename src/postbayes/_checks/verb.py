@@ -1,6 +1,6 @@
 """Run every check on a posterior."""
 
-import pandas as pd
+from dataclasses import replace
 
 from postbayes._checks import computation, model, networks, prior
 from postbayes._checks.findings import ASSUMPTIONS, Finding, inapplicable
@@ -17,12 +17,6 @@ _NO_ROWS = "it needs the fitted rows, and this fit was loaded without them: use 
 _APART = "it needs all the rows in memory, and this fit read them in partitions"
 _NOT_GIBBS = "it reweights draws of prior × exp(−rate × loss), which these are not"
 _NO_PROBLEM = "it is for models with a prior and a likelihood on a few parameters"
-
-
-def _without_density(weights: pd.Series) -> model.Judgement:
-    skipped = [name for name, each in ASSUMPTIONS.items() if each == "A1"]
-    findings = [inapplicable(name, "the model has no likelihood to judge the rows by") for name in skipped]
-    return model.Judgement(findings, weights.index[weights < DISCOUNTED].tolist(), None)
 
 
 def check(posterior: Posterior) -> Check:
@@ -65,7 +59,10 @@ def check(posterior: Posterior) -> Check:
         if fitted.task.problem.has_density:
             judgement = (networks if "opaque" in info else model).examine(fitted)
         else:
-            judgement = _without_density(posterior.weights)
+            discounted = posterior.weights.loc[lambda weights: weights < DISCOUNTED].index.tolist()
+            judgement = replace(
+                model.skipped("the model has no likelihood to judge the rows by"), outliers=discounted
+            )
     findings += judgement.findings
     return Check(tuple(findings), tuple(judgement.outliers), judgement.advice, heading, len(info["warnings"]))
 

@@ -36,7 +36,7 @@ def posterior_text(posterior: "Posterior") -> list[str]:
 
 def comparison_text(comparison: "Comparison") -> list[str]:
     """The same for several posteriors."""
-    from postbayes._compare import _SCORES as SCORES
+    from postbayes._compare import SCORES
     from postbayes._posterior import display
 
     posteriors = comparison.posteriors

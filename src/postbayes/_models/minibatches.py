@@ -37,7 +37,7 @@ def cut(model: Model, rows: Array) -> Model:
 
 
 @dataclass(frozen=True)
-class Batches:
+class Minibatches:
     """Draws batches whose weighted loss is an unbiased estimate of the whole.
 
     A batch takes one row from each of `size` equal stretches of the table, with every copy of a row in its
@@ -56,8 +56,8 @@ class Batches:
     reached: np.ndarray | None
 
     @classmethod
-    def of(cls, problem: Problem, size: int) -> "Batches":
-        """Batches of this problem's rows."""
+    def of(cls, problem: Problem, size: int) -> "Minibatches":
+        """Minibatches of this problem's rows."""
         reached = None if (problem.frequency == 1).all() else np.cumsum(problem.frequency)
         return cls(size, problem.count, problem.scale, reached)
 

@@ -13,7 +13,7 @@ from jax import Array
 from postbayes._errors import DataError, FitError
 from postbayes._gibbs.objective import Objective
 from postbayes._gibbs.task import Task
-from postbayes._models.minibatches import Batches, cut
+from postbayes._models.minibatches import Minibatches, cut
 from postbayes._models.problem import Problem
 from postbayes._particles import starts, verdicts
 from postbayes._particles.descent import STRETCH, descend
@@ -100,8 +100,8 @@ def _train(task: Task, training: _Training, start: np.ndarray, rng: np.random.Ge
     held = held_out(problem.frequency, problem.cluster, count, rng)
     kept = problem.frequency - held
     if isinstance(training.objective.scorer, SiteScorer) and task.loss._is_sum:
-        batches = Batches.of(replace(problem, frequency=kept), _BATCH)
-        judged = Batches.of(replace(problem, frequency=held), _judged_rows(problem, held)).draw(1, rng)
+        batches = Minibatches.of(replace(problem, frequency=kept), _BATCH)
+        judged = Minibatches.of(replace(problem, frequency=held), _judged_rows(problem, held)).draw(1, rng)
         judged = (judged[0][0], judged[1][0])
 
         def feed(steps: int) -> Any:

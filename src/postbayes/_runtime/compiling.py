@@ -21,6 +21,11 @@ TRACING = threading.RLock()
 
 _PROGRAMS_KEPT = 48
 
+_OPTIONS: dict[str, Any] = (
+    {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__[:2] == (0, 10) else {}
+)
+"""In JAX 0.10 the older CPU code generator compiles in under half the time. Later versions do not have it."""
+
 
 @contextmanager
 def float64() -> Iterator[None]:
@@ -78,7 +83,7 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
         flat.__name__ = function.__name__
         shapes = [jax.ShapeDtypeStruct(number.shape, number.dtype) for number in numbers]
         lowered = jax.jit(flat).lower(*shapes)
-        return _interruptibly(lowered.compile)
+        return _interruptibly(lambda: lowered.compile(_OPTIONS))
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:

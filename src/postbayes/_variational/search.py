@@ -89,7 +89,7 @@ def search(task: Task, divergence: Divergence, rate: float, settings: Settings) 
         if batch is not None and peak is not None:
             criterion = criterion.anchored(peak.theta)
         pairs = 16 if settings.predictive else 1 if problem.opaque else 4
-        batches = None if batch is None else minibatches.Batches.of(problem, batch)
+        batches = None if batch is None else minibatches.Minibatches.of(problem, batch)
         stepper = stochastic.Stepper(criterion, _calmed(frame), pairs, batches, settings.steps or 50_000)
         tolerance = max(size / 500, 1) if problem.opaque else size / 1000
         solution = stochastic.minimise(stepper, run, tolerance)

@@ -14,7 +14,7 @@ from jax import Array
 
 from postbayes._errors import FitError
 from postbayes._gibbs.task import Run
-from postbayes._models.minibatches import Batches
+from postbayes._models.minibatches import Minibatches
 from postbayes._runtime.compiling import compiled
 from postbayes._runtime.parallel import block_size
 from postbayes._variational import guides
@@ -49,7 +49,7 @@ class Stepper:
     criterion: Criterion
     frame: Frame
     pairs: int
-    batches: Batches | None
+    batches: Minibatches | None
     most_steps: int
 
     @property

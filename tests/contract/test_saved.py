@@ -1,0 +1,28 @@
+"""A saved fit of each kind still opens, with what it gave when it was saved. Never write these files again."""
+
+import json
+from pathlib import Path
+
+import pytest
+from combinations import KINDS
+from oracles import warnings_ignored
+
+import postbayes as pb
+
+FOLDER = Path(__file__).parents[1] / "storage" / "format-1"
+EXPECTED = json.loads((FOLDER / "expected.json").read_text("utf-8"))
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_a_file_of_format_1_opens(name):
+    kind, expected = KINDS[name.partition("-")[0]], EXPECTED[name]
+    posterior = pb.load(FOLDER / f"{name}.nc", model=kind.model() if kind.holds_code else None)
+
+    assert posterior.summary()["mean"].to_dict() == pytest.approx(expected["means"], rel=1e-12)
+    if "predicted" in expected:
+        with warnings_ignored():
+            assert posterior.predict(kind.new)["mean"].tolist() == pytest.approx(
+                expected["predicted"], rel=1e-6
+            )
+    if posterior._has_rows:
+        assert "log_prior" in posterior.to_arviz()  # The rows bind again, and give the stored sums.
