@@ -1,7 +1,7 @@
 """Accuracy, speed and memory of the posteriors that need no likelihood.
 
     python benchmarks/likelihood_free.py coverage [data sets, by default 200] [cases ...]
-    python benchmarks/likelihood_free.py recovery | closed-form [nuts] | bootstrap [plain] | memory
+    python benchmarks/likelihood_free.py recovery | closed-form | bootstrap | memory
 
 Data sets of one case have one shape, so only the first fit compiles anything.
 """
@@ -10,6 +10,8 @@ import resource
 import sys
 import time
 import warnings
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -22,8 +24,13 @@ from scipy import special
 
 import postbayes as pb
 from postbayes import losses
+from postbayes._bootstrap.solvers import solver_for
+from postbayes._bootstrap.weighting import Weighting
+from postbayes._gibbs.values import named_values
+from postbayes._runtime.compiling import float64
 
 G_AND_K = {"a": 3.0, "b": 1.0, "g": 1.0, "k": 0.5}
+BANDWIDTH = 0.15
 COUNTS = {"rate": 4.0, "dispersion": 1.25}
 ISING = {"temperature": 5.0}
 NORMAL_PRIOR = {"Intercept": dist.Normal(0, 10), "sigma": dist.LogNormal(0, 1)}
@@ -151,74 +158,130 @@ def natural_normal() -> pb.Unnormalised:
 
 
 def closed_form() -> None:
-    """Whole fits after compilation, by the closed form and by each sampler."""
+    """Whole fits of 2,000 rows after compilation, by the closed form and by each sampler."""
     y = np.random.default_rng(0).normal(size=2000)
-    for loss in (losses.Stein(), losses.ScoreMatching()):
-        results = {}
-        for engine in ("auto", "independence", *["nuts"] * (len(sys.argv) > 2)):
-            fit = partial(pb.fit, natural_normal(), y, pb.Gibbs(loss, 1.0), engine=engine, seed=0)
-            fit(draws=4000 if engine == "auto" else 32)
-            posterior, results[engine] = timed(fit)
-            ratio = results[engine] / results["auto"]
-            means = posterior.summary()["mean"].round(3).tolist()
-            print(f"{loss!r}, {posterior.info['engine']}: {results[engine][0]:.2f} CPU s, means {means}")
+    print("| Loss | Sampler | Closed form, s | Sampler, s | Times faster | In CPU time | Target of 20 |")
+    print("|---" * 7 + "|")
+    for loss, engines in [
+        (losses.Stein(), ["independence"]),
+        (losses.ScoreMatching(), ["independence", "nuts"]),
+    ]:
+        fit = partial(pb.fit, natural_normal(), y, pb.Gibbs(loss, 1.0), seed=0)
+        exact, fast = min((timed(fit) for _ in range(4)), key=lambda run: run[1][1])
+        for engine in engines:
+            # A first fit compiles. Sampling Stein takes so long that this one is kept short.
+            fit(engine=engine, draws=32 if isinstance(loss, losses.Stein) else 4000)
+            sampled, slow = timed(fit, engine=engine)
+            ours, theirs = exact.summary(), sampled.summary()
+            if (
+                exact.info["engine"] != "exact"
+                or (abs(ours["mean"] - theirs["mean"]) > 0.15 * ours["sd"]).any()
+            ):
+                sys.exit(f"The closed form and {engine} disagree:\n{ours}\n{theirs}")
+            cpu, wall = slow / fast
             print(
-                f"  {ratio[0]:.1f} times the closed form's CPU time, {ratio[1]:.1f} times its wall time",
+                f"| `{loss!r}` | {engine} | {fast[1]:.2f} | {slow[1]:.2f} | {wall:.0f} | {cpu:.0f} | "
+                f"{verdict(wall >= 20)} |",
                 flush=True,
             )
 
 
-def bootstrap() -> None:
-    """The MMD bootstrap against 1000 Adam steps a draw on 200 fresh simulations a step, on the same rows.
+def adam_recipe(y: np.ndarray, start: np.ndarray) -> Callable[[np.ndarray, int], np.ndarray]:
+    """One draw as Dellaporta et al. (2022) make it, but compiled, and in single precision.
 
-    The recipe is that of Dellaporta et al. (2022), with their 211 rows and bandwidth. It is compiled, in single
-    precision, and is given the truth as its start. Both keep to one basin.
+    It takes 1000 Adam steps, each on 200 fresh simulations, and keeps the point with the lowest noisy loss.
     """
     import optax
 
-    (model, y), draws, bandwidth = g_and_k_case(np.random.default_rng(0), 211), 256, 0.15
-    truth, optimiser, rows = np.array(list(G_AND_K.values())), optax.adam(0.1), jnp.asarray(y)
+    optimiser, rows = optax.adam(0.1), jnp.asarray(y)
 
     def discrepancy(theta: jax.Array, weights: jax.Array, key: jax.Array) -> jax.Array:
         x = g_and_k(jax.random.normal(key, (200,)), *theta[:3], jnp.exp(theta[3]))
         within, across = (
-            jnp.exp(-((x[:, None] - z) ** 2) / (2 * bandwidth**2)).sum(axis=0) for z in (x, rows)
+            jnp.exp(-((x[:, None] - z) ** 2) / (2 * BANDWIDTH**2)).sum(axis=0) for z in (x, rows)
         )
         return (within.sum() - 200) / (200 * 199) - 2 * weights @ across / 200
 
     @jax.jit
-    def recipe(weights: jax.Array, key: jax.Array) -> jax.Array:
+    def draw(weights: jax.Array, seed: int) -> jax.Array:
         def step(carry: tuple, key: jax.Array) -> tuple:
             value, slope = jax.value_and_grad(discrepancy)(carry[0], weights, key)
             change, state = optimiser.update(slope, carry[1])
             return (carry[0] + change, state), (value, carry[0])
 
-        start = jnp.asarray([*truth[:3], np.log(truth[3])])
-        values, path = jax.lax.scan(step, (start, optimiser.init(start)), jax.random.split(key, 1000))[1]
+        first, keys = (
+            jnp.asarray([*start[:3], np.log(start[3])]),
+            jax.random.split(jax.random.key(seed), 1000),
+        )
+        values, path = jax.lax.scan(step, (first, optimiser.init(first)), keys)[1]
         best = path[jnp.nanargmin(values)]
         return best.at[3].set(jnp.exp(best[3]))
 
-    weights = np.random.default_rng(0).dirichlet(np.ones(len(y)), 16)
-    recipe(weights[0], jax.random.key(0)).block_until_ready()
-    theirs, slow = timed(
-        lambda: np.array([recipe(each, jax.random.key(at)) for at, each in enumerate(weights)])
+    return lambda weights, seed: np.array(draw(weights, seed), dtype=float)
+
+
+def true_loss(theta: np.ndarray, y: np.ndarray, weights: np.ndarray) -> float:
+    """n MMD², less its constant, with no simulation: by quadrature over the Normal noise, binned on a fine grid."""
+    z, step = np.linspace(-5, 5, 20_001), 0.01
+    grid, mass = step * np.arange(-8000, 8001), special.softmax(-(z**2) / 2)
+    cells, part = np.divmod((g_and_k(z, *theta, xp=np) - grid[0]) / step, 1)
+    inside = (cells >= 0) & (cells < len(grid) - 1)
+    cells, part, mass = cells[inside].astype(int), part[inside], mass[inside]
+    binned = np.bincount(cells, mass * (1 - part), len(grid)) + np.bincount(cells + 1, mass * part, len(grid))
+    smoothed = np.convolve(binned, np.exp(-((step * np.arange(-100, 101) / BANDWIDTH) ** 2) / 2), "same")
+    return len(y) * (binned @ smoothed - 2 * weights @ np.interp(y, grid, smoothed))
+
+
+def bootstrap() -> None:
+    """The MMD bootstrap against the published recipe, with its 211 rows, its bandwidth and its 500 draws.
+
+    Both minimise the same loss, from the minimum under equal weights. Our time includes finding that start, and
+    Adam is given it. Accuracy is compared under the same weights: by the true loss that is reached, and by the
+    distance from the true parameters. Neither may be worse by more than two standard errors.
+    """
+    (model, y), draws, paired = g_and_k_case(np.random.default_rng(0), 211), 500, 32
+    fit = partial(pb.fit, model, y, pb.Bootstrap(losses.MMD(BANDWIDTH), restarts=0), seed=0)
+    fit(draws=16)
+    posterior, fast = timed(fit, draws=draws)
+
+    task, rng = posterior._outcome.fitted.task, np.random.default_rng(0)
+    task = replace(task, objective=task.objective.but(with_prior=0.0))
+    weights = rng.dirichlet(np.ones(len(y)), paired)
+    with float64():
+        solver = solver_for(task, Weighting.of(np.ones(len(y)), None), 0)
+        found = solver(np.vstack([np.ones(len(y)), len(y) * weights]), rng)
+        start, *ours = np.column_stack(list(named_values(task.problem, found).values()))
+    recipe = adam_recipe(y, start)
+    recipe(weights[0], 0)
+    theirs, slow = timed(lambda: [recipe(each, seed) for seed, each in enumerate(weights)])
+
+    both, times = np.array([theirs, ours]), np.array([slow / paired, fast / draws])
+    reached = np.array(
+        [[true_loss(each, y, own) for each, own in zip(side, weights, strict=True)] for side in both]
+    )
+    errors = np.sqrt(np.mean((both / list(G_AND_K.values()) - 1) ** 2, axis=2))
+    is_as_good = [
+        np.mean(gaps) <= 2 * np.std(gaps, ddof=1) / paired**0.5
+        for gaps in (reached[1] - reached[0], errors[1] - errors[0])
+    ]
+    excess, (cpu, wall) = (reached - reached.min(axis=0)).mean(axis=1), times[0] / times[1]
+    print(
+        "| g-and-k | ms a draw | CPU ms | Loss above the better of the two | Relative error from the truth |"
+    )
+    print("|---" * 5 + "|")
+    for at, name in enumerate(["1,000 Adam steps", f"`Bootstrap(MMD({BANDWIDTH}), restarts=0)`"]):
+        print(
+            f"| {name} | {1e3 * times[at, 1]:.1f} | {1e3 * times[at, 0]:.1f} | {excess[at]:.3f} | "
+            f"{errors[at].mean():.2f} ± {errors[at].std(ddof=1) / paired**0.5:.2f} |"
+        )
+    print(
+        f"| Target: 10 times faster, and no less accurate | {wall:.1f} times: {verdict(wall >= 10)} | "
+        f"{cpu:.1f} times | {verdict(is_as_good[0])} | {verdict(is_as_good[1])} |"
     )
 
-    def accuracy(found: np.ndarray) -> str:
-        error = np.median(np.sqrt(np.mean((found / truth - 1) ** 2, axis=1)))
-        return f"medians {np.median(found, axis=0).round(2)}, a draw's median relative error {error:.2f}"
 
-    print(f"Adam: {1e3 * slow[0] / len(weights):.0f} CPU ms a draw; {accuracy(theirs)}")
-    for normalised in (True, *[False] * (len(sys.argv) > 2)):
-        fit = partial(
-            pb.fit, model, y, pb.Bootstrap(losses.MMD(bandwidth, normalised=normalised), restarts=0), seed=0
-        )
-        fit(draws=8)
-        posterior, fast = timed(fit, draws=draws)
-        ratio, found = slow / len(weights) / (fast / draws), np.column_stack(list(posterior.draws.values()))
-        print(f"{posterior.info['loss']}: {1e3 * fast[0] / draws:.1f} CPU ms a draw; {accuracy(found)}")
-        print(f"  {ratio[0]:.1f} times less CPU time, {ratio[1]:.1f} times less wall time", flush=True)
-        print(posterior.info["simulation"], *posterior.info["warnings"], sep="\n")
+def verdict(is_met: bool) -> str:
+    return "met" if is_met else "missed"
 
 
 def memory() -> None:

@@ -8,7 +8,9 @@ import pytest
 from scipy import integrate, stats
 
 from postbayes import losses
+from postbayes._gibbs.simulation.freezing import _Pool
 from postbayes._runtime.compiling import compiled
+from postbayes.losses._bumps import kernel_sums
 from postbayes.losses._simulated import Distance, SimulatedScore
 
 TINY = np.array([-0.8, 0.3, 0.9, 1.1, 1.6, 2.2, 10])
@@ -17,6 +19,11 @@ TINY = np.array([-0.8, 0.3, 0.9, 1.1, 1.6, 2.2, 10])
 def values(loss, make, y, *parameters):
     """Each row's loss under `make(*parameters)`."""
     return compiled(lambda rows, given: loss(make(*given), rows))(y, parameters)
+
+
+@compiled
+def _totals(score, simulations):
+    return jax.vmap(lambda each: score.score(each, TINY, ()).sum())(simulations)
 
 
 def test_mmd_of_normal_rows_matches_quadrature():
@@ -68,13 +75,47 @@ def test_simulated_scores_match_the_code_of_pacchiardi_and_dutta(distance, expec
     assert found == pytest.approx(expected, abs=1e-7)
 
 
-def test_stratified_simulations_are_unbiased():
-    uniform = (np.arange(2)[:, None] + np.random.default_rng(0).random((20_000, 2, 2))) / 2
-    score = SimulatedScore(Distance("kernel", 1.5), None, True)
-    found = compiled(lambda x: jax.vmap(lambda each: score.score(each, TINY, ()).sum())(x))(
-        stats.norm(1, 2).ppf(uniform)
-    )
+@pytest.mark.parametrize("power", [0, 4])
+def test_stratified_simulations_are_unbiased_whether_or_not_the_strata_are_equal(power):
+    quantiles, rng = stats.norm(1, 2).ppf((np.arange(4096) + 0.5) / 4096), np.random.default_rng(0)
+    pool = _Pool(quantiles, np.abs(quantiles) ** power)
+    x, shares = zip(*(pool.two_from_each(3, rng) for _ in range(5000)), strict=True)
+    score = SimulatedScore(Distance("kernel", 1.5), None, True, shares[0])
+    found = _totals(score, np.array(x))
     assert abs(found.mean() - 3.5644968097) < 4 * found.std() / len(found) ** 0.5
+
+
+def test_no_stratum_is_empty_however_uneven_the_claims():
+    pool = _Pool(np.arange(20), np.array([1e9, *[1.0] * 18, 1e9]))
+    shares = pool.two_from_each(8, np.random.default_rng(0))[1]
+    assert shares.min() > 0
+    assert shares.sum() == pytest.approx(1)
+
+
+def test_kernel_sums_on_a_grid_equal_those_over_all_pairs():
+    rng = np.random.default_rng(0)
+    weights, y = rng.dirichlet(np.ones(300)), np.append(rng.normal(size=20), [-1e12, 50, 50, 1e9 + 0.5])
+
+    @compiled
+    def on_grid(x):
+        def total(at):
+            pairs, across = kernel_sums(at, weights, y)
+            return pairs + across.sum(), (pairs, across)
+
+        return jax.grad(total, has_aux=True)(x)
+
+    # Heavy tails, far clusters with ties, and gaps so wide that the grid is filled to its end.
+    for x in (
+        10 * rng.standard_cauchy(300),
+        1e9 * (np.arange(300) % 2) + rng.integers(4, size=300),
+        9.0 * np.arange(300),
+    ):
+        gaps = x[:, None] - np.append(x, y)
+        kernel = weights[:, None] * np.exp(-(gaps**2) / 2)
+        slope, (pairs, across) = on_grid(x)
+        assert pairs == pytest.approx(kernel[:, :300].sum(axis=0) @ weights, abs=1e-12)
+        np.testing.assert_allclose(across, kernel[:, 300:].sum(axis=0), atol=1e-12)
+        np.testing.assert_allclose(slope, -(gaps * kernel) @ np.append(2 * weights, np.ones(24)), atol=1e-12)
 
 
 @pytest.mark.parametrize(
@@ -109,7 +150,7 @@ def test_stein_in_blocks_is_the_slope_of_the_pairwise_sum_in_each_weight():
 
     def both(y, weights):
         table = jax.vmap(jax.vmap(pair, (None, 0)), (0, None))(y, y)
-        ours = losses.Stein().slopes(dist.Normal(jnp.ones(2), 2).to_event(1), y, weights)
+        ours = losses.Stein()._slopes(dist.Normal(jnp.ones(2), 2).to_event(1), y, weights)
         return ours, jax.grad(lambda w: w @ table @ w / w.sum())(weights)
 
     np.testing.assert_allclose(*compiled(both)(y, weights), atol=1e-11)

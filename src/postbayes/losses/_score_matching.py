@@ -40,15 +40,15 @@ class ScoreMatching(ScoreLoss):
         super().__init__(centre=centre, unit=unit, robust=robust)
 
     def __call__(self, distribution: Distribution, y: Array) -> Array:
-        z = self.standardised(y, distribution.event_shape)
+        z = self._standardised(y, distribution.event_shape)
 
         def along(axis: Array) -> tuple[Array, Array]:
             direction = jnp.broadcast_to(axis, z.shape)
-            score, bend = jax.jvp(lambda at: self.score(distribution, at), (z,), (direction,))
+            score, bend = jax.jvp(lambda at: self._score(distribution, at), (z,), (direction,))
             return score, jnp.sum(bend * axis, axis=-1)
 
         score, bends = jax.vmap(along, out_axes=(None, 0))(jnp.eye(z.shape[-1]))
-        squared = self.weight(z) ** 2
+        squared = self._weight(z) ** 2
         from_weight = -4 * squared**2 * jnp.sum(z * score, axis=-1) if self.robust else 0
         return squared * (jnp.sum(score**2, axis=-1) + 2 * bends.sum(axis=0)) + from_weight
 
@@ -67,7 +67,7 @@ class ScoreMatching(ScoreLoss):
 class _Matched(SiteScorer):
     def doubts(self, model: Model, theta: np.ndarray) -> list[str]:
         first: Any = self.losses[0]
-        return first.tail_doubts(model, theta.mean(axis=0))
+        return first._tail_doubts(model, theta.mean(axis=0))
 
 
 class DiscreteFisher(Loss):

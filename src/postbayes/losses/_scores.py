@@ -40,14 +40,14 @@ class ScoreLoss(Loss):
         return call_text(self, robust=True)
 
     def weights(self, distribution: Distribution, y: Array) -> Array:
-        return self.weight(self.standardised(y, distribution.event_shape)) ** 2
+        return self._weight(self._standardised(y, distribution.event_shape)) ** 2
 
-    def standardised(self, y: Array, event: tuple[int, ...]) -> Array:
+    def _standardised(self, y: Array, event: tuple[int, ...]) -> Array:
         """The observations as z, each flattened to a vector."""
         z = (self._line.straighten(y) - self._centre) / self._unit
         return z.reshape(*y.shape[: y.ndim - len(event)], math.prod(event))
 
-    def score(self, distribution: Distribution, z: Array) -> Array:
+    def _score(self, distribution: Distribution, z: Array) -> Array:
         """The slope of the log density of z, for each row."""
 
         def total(at: Array) -> Array:
@@ -56,16 +56,16 @@ class ScoreLoss(Loss):
 
         return jax.grad(total)(z)
 
-    def weight(self, z: Array) -> Array:
+    def _weight(self, z: Array) -> Array:
         """Each row's w."""
         return jax.lax.rsqrt(1 + jnp.sum(z**2, axis=-1)) if self.robust else jnp.ones(z.shape[:-1])
 
-    def weighted_score(self, distribution: Distribution, z: Array) -> Array:
+    def _weighted_score(self, distribution: Distribution, z: Array) -> Array:
         """The slope of w p over p."""
-        weight = self.weight(z)[..., None]
-        return weight * self.score(distribution, z) - (weight**3 * z if self.robust else 0)
+        weight = self._weight(z)[..., None]
+        return weight * self._score(distribution, z) - (weight**3 * z if self.robust else 0)
 
-    def tail_doubts(self, model: Model, theta: np.ndarray) -> list[str]:
+    def _tail_doubts(self, model: Model, theta: np.ndarray) -> list[str]:
         """A warning if the fitted density falls so fast that the weight cannot hold an outlier down."""
         if not self.robust or not _outgrows_weight(self, model, theta):
             return []
@@ -118,7 +118,7 @@ def _jumps(loss: ScoreLoss, distribution: Distribution) -> Array:
     steps = jnp.sinh(jnp.linspace(-12, 12, 1024) + 1e-3)
     ray = 1 + 0.37 * jnp.cos(jnp.arange(math.prod(distribution.event_shape)))
     z = steps[:, None] * ray
-    score, slope = jax.jvp(lambda at: loss.score(distribution, at), (z,), (jnp.broadcast_to(ray, z.shape),))
+    score, slope = jax.jvp(lambda at: loss._score(distribution, at), (z,), (jnp.broadcast_to(ray, z.shape),))
     gaps = jnp.diff(steps)[:, None]
     unexplained = jnp.abs(jnp.diff(score, axis=0) - gaps * (slope[1:] + slope[:-1]) / 2)
     allowed = gaps * (jnp.abs(slope[1:]) + jnp.abs(slope[:-1])) + 0.05 * (
@@ -130,11 +130,11 @@ def _jumps(loss: ScoreLoss, distribution: Distribution) -> Array:
 
     def halve(_: Array, ends: Array) -> Array:
         points = jnp.array([ends[0], ends.mean(), ends[1]])
-        changes = jnp.abs(jnp.diff(loss.score(distribution, points[:, None] * ray), axis=0)).sum(axis=1)
+        changes = jnp.abs(jnp.diff(loss._score(distribution, points[:, None] * ray), axis=0)).sum(axis=1)
         return jnp.where(changes[0] > changes[1], points[:2], points[1:])
 
     ends = jax.lax.fori_loop(0, 24, halve, jnp.array([steps[worst], steps[worst + 1]]))
-    left = jnp.abs(jnp.diff(loss.score(distribution, ends[:, None] * ray), axis=0))[0]
+    left = jnp.abs(jnp.diff(loss._score(distribution, ends[:, None] * ray), axis=0))[0]
     return (jnp.abs(steps[worst]) < 1e5) & jnp.any(
         (left > 0.5 * unexplained[worst]) & (left > allowed[worst] + 1e-9)
     )
@@ -145,5 +145,5 @@ def _outgrows_weight(loss: ScoreLoss, model: Model, theta: Array) -> Array:
     distribution = first_row(model(theta).sites[0].distribution)
     axes = jnp.eye(math.prod(distribution.event_shape))[:64]
     z = jnp.array([20.0, 200.0])[:, None, None] * jnp.vstack([axes, -axes])
-    near, far = jnp.linalg.norm(loss.weighted_score(distribution, z), axis=-1).max(axis=1)
+    near, far = jnp.linalg.norm(loss._weighted_score(distribution, z), axis=-1).max(axis=1)
     return far > 5 * near + 1

@@ -11,9 +11,11 @@ from jax import Array
 from numpyro.distributions import Distribution
 
 from postbayes.losses._base import Loss, SiteScorer
+from postbayes.losses._bumps import kernel_sums
 from postbayes.losses._sites import first_row
 
 _FEW_COORDINATES = 8
+_MANY_SIMULATIONS = 256
 
 
 class Distance(eqx.Module):
@@ -44,14 +46,21 @@ class Distance(eqx.Module):
             return self.of_squared(jnp.sum((x - y) ** 2, axis=-1))
         return self.of_squared(sum((x[..., at] - y[..., at]) ** 2 for at in range(x.shape[-1])))
 
-    def summed(self, x: Array, y: Array) -> Array:
-        """For each row of y, its distances to all rows of x. Summing a leading axis is many times faster."""
+    def summed(self, x: Array, weights: Array, y: Array) -> Array:
+        """For each row of y, its weighted distances to all rows of x. Summing a leading axis is many times faster."""
         if x.shape[-1] <= _FEW_COORDINATES:
-            return self(x[:, None], y).sum(axis=0)
+            return (weights[:, None] * self(x[:, None], y)).sum(axis=0)
         middle = jax.lax.stop_gradient(x.mean(axis=0))
         x, y = x - middle, y - middle
         squared = jnp.sum(x**2, axis=1)[:, None] + jnp.sum(y**2, axis=1) - 2 * x @ y.T
-        return self.of_squared(jnp.maximum(squared, 0)).sum(axis=0)
+        return (weights[:, None] * self.of_squared(jnp.maximum(squared, 0))).sum(axis=0)
+
+    def means(self, x: Array, chances: Array, y: Array) -> tuple[Array, Array]:
+        """The mean distance from rows of x with these chances: to each row of y, and to one another."""
+        if self.kind != "kernel" or x.shape[-1] > 1 or len(x) < _MANY_SIMULATIONS:
+            return self.summed(x, chances, y), chances @ self.summed(x, chances, x)
+        pairs, across = kernel_sums(x[:, 0], chances, y[:, 0])
+        return 1 - across, 1 - pairs
 
     def of_squared(self, squared: Any) -> Array:
         """The distance, from r²."""
@@ -71,14 +80,16 @@ class SimulatedScore(Loss):
 
     Attributes:
         distance: What is averaged.
-        keys: Shaped (strata, keys in each, 2). Each stratum is an equal share of all possible keys.
+        keys: Shaped (strata, keys in each, 2).
         is_shared: Whether all rows have one distribution, and so share their simulations. If not, each key
             simulates every row.
+        shares: Each stratum's share of all possible keys; None if they are equal.
     """
 
     distance: Distance
     keys: Any
     is_shared: bool = eqx.field(static=True)
+    shares: Any = None
 
     def __call__(self, distribution: Distribution, y: Array) -> Array:
         return self.score(self._simulations(distribution, y), y, distribution.event_shape)
@@ -114,11 +125,11 @@ class SimulatedScore(Loss):
             return jnp.ones_like(across)
         return jnp.clip((1 - across) / jnp.maximum(1 - within, 1e-300), 0, 1)
 
-    def scorer(self, keys: np.ndarray, rows: int) -> SiteScorer:
+    def scorer(self, keys: np.ndarray, rows: int, shares: np.ndarray | None = None) -> SiteScorer:
         """The bound loss at these keys."""
         count = keys.size // 2
         effort = count + count**2 // rows if self.is_shared else 8 * count
-        return SiteScorer((SimulatedScore(self.distance, keys, self.is_shared),), effort)
+        return SiteScorer((SimulatedScore(self.distance, keys, self.is_shared, shares),), effort)
 
     def _simulations(self, distribution: Distribution, y: Array) -> Array:
         return self.simulate(distribution, y, self.keys)
@@ -129,11 +140,17 @@ class SimulatedScore(Loss):
         x = strata.reshape(-1, *strata.shape[2:])
         if not self.is_shared:
             return self.distance(x, y).mean(axis=0), self.distance(x, jnp.roll(x, 1, axis=0)).mean(axis=0)
+        count, each = strata.shape[:2]
+        shares = jnp.full(count, 1 / count) if self.shares is None else self.shares
+        chances = jnp.broadcast_to(shares[:, None] / each, (count, each))
+        across, pairs = self.distance.means(x, chances.ravel(), y.reshape(-1, y.shape[-1]))
         # A simulation's pair with itself is replaced by its pairs within its stratum.
-        pairs = self.distance.summed(x, x).sum()
-        own = pairs if len(strata) == 1 else jax.vmap(self.distance.summed)(strata, strata).sum()
-        across = self.distance.summed(x, y.reshape(-1, y.shape[-1])).reshape(y.shape[:-1])
-        return across / len(x), (pairs + own / (strata.shape[1] - 1)) / len(x) ** 2
+        own = (
+            pairs
+            if count == 1
+            else jnp.sum(chances * jax.vmap(self.distance.summed)(strata, chances, strata))
+        )
+        return across.reshape(y.shape[:-1]), pairs + own / (each - 1)
 
 
 def fresh_keys(rng: np.random.Generator, *shape: int) -> np.ndarray:

@@ -56,13 +56,13 @@ class Stein(ScoreLoss):
     def __call__(self, distribution: Distribution, y: Array) -> Array:
         """Each row's share of the loss, which depends on all the rows."""
         rows = jnp.reshape(y, (-1, *distribution.event_shape))
-        return self.slopes(distribution, rows, jnp.ones(len(rows)))
+        return self._slopes(distribution, rows, jnp.ones(len(rows)))
 
-    def slopes(self, distribution: Distribution, y: Array, weights: Array) -> Array:
+    def _slopes(self, distribution: Distribution, y: Array, weights: Array) -> Array:
         """The slope of wᵀUw / Σw in each weight."""
-        z = self.standardised(y, distribution.event_shape)
+        z = self._standardised(y, distribution.event_shape)
         bandwidth = math.sqrt(z.shape[1]) if self.bandwidth is None else self.bandwidth
-        sums = _stein_sums(z, self.weight(z), self.weighted_score(distribution, z), weights, bandwidth)
+        sums = _stein_sums(z, self._weight(z), self._weighted_score(distribution, z), weights, bandwidth)
         means = sums / weights.sum()
         return 2 * means - weights @ means / weights.sum()
 
@@ -83,7 +83,7 @@ class _SteinScorer(PooledScorer):
     y: Any
 
     def under(self, state: State, weights: Array) -> Array:
-        return self.loss.slopes(first_row(state.sites[0].distribution), self.y, weights)
+        return self.loss._slopes(first_row(state.sites[0].distribution), self.y, weights)
 
     def weights(self, state: State) -> Array:
         return self.loss.weights(state.sites[0].distribution, self.y)
@@ -92,7 +92,7 @@ class _SteinScorer(PooledScorer):
         return replace(self, counts=np.pad(self.counts, (0, len(points))), y=np.concatenate([self.y, points]))
 
     def doubts(self, model: Model, theta: np.ndarray) -> list[str]:
-        return self.loss.tail_doubts(model, theta.mean(axis=0))
+        return self.loss._tail_doubts(model, theta.mean(axis=0))
 
     @property
     def effort(self) -> int:

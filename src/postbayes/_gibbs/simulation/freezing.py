@@ -1,11 +1,11 @@
 """Fix the keys of a smooth simulator, which makes its loss a function with derivatives.
 
 Random keys would move the fit by as much as data of the same size do. So a large pool is simulated once, at the
-mode, and sorted into equal strata of like values; two keys from each then stand for all of it. The loss stays
+mode, and sorted into strata of like values; two keys from each then stand for all of it. The loss stays
 unbiased at any parameters, and a hundred such keys do the work of many thousands.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,31 @@ _ENOUGH = 0.15
 """Noise of this many posterior sds adds 2% to the variance."""
 _SOFTNESS = 0.05
 _REPLICATES = 16
+
+
+@dataclass(frozen=True)
+class _Pool:
+    """Keys in an order in which neighbours give like values.
+
+    Attributes:
+        keys: Equally likely.
+        claims: Every stratum gets an equal sum of these. For single numbers they are the roots of the gaps, which
+            makes strata in the tails light. A heavy one there would put a false minimum in the loss wherever
+            its simulation met an outlier.
+    """
+
+    keys: np.ndarray
+    claims: np.ndarray
+
+    def two_from_each(self, strata: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Two keys from each of so many strata, and the strata's shares of the pool."""
+        reached, steps = np.append(0, np.cumsum(self.claims)), np.arange(strata + 1)
+        edges = np.searchsorted(reached, reached[-1] * (steps / strata))
+        edges = steps + np.maximum.accumulate(edges - steps).clip(
+            max=len(self.keys) - strata
+        )  # None is empty.
+        chosen = rng.integers(edges[:-1, None], edges[1:, None], (strata, 2))
+        return self.keys[chosen], np.diff(edges) / len(self.keys)
 
 
 def attempt(simulations: Simulations, pilot: Pilot, root: np.ndarray, rate: float | None) -> Settled | str:
@@ -56,9 +81,11 @@ def _settled(simulations: Simulations, pilot: Pilot, rate: float | None) -> Sett
         most, pooled = power_of_two(2**21 // size, 8, 512), 0
         count = min(32, most)
 
-    def objective(pool: np.ndarray | None) -> Objective:
-        keys = fresh_keys(rng, 1, count) if pool is None else _two_from_each(pool, count // 2, rng)
-        return Objective.of(problem, score.scorer(keys, rows)).but(rate=rate or 1.0)
+    def objective(pool: _Pool | None) -> Objective:
+        keys, shares = (
+            (fresh_keys(rng, 1, count), None) if pool is None else pool.two_from_each(count // 2, rng)
+        )
+        return Objective.of(problem, score.scorer(keys, rows, shares)).but(rate=rate or 1.0)
 
     theta = modes.climb(objective(_pool(simulations, theta, 4096, rng) if pooled else None), theta).theta
     pool = _pool(simulations, theta, pooled, rng) if pooled else None
@@ -91,14 +118,16 @@ def _settled(simulations: Simulations, pilot: Pilot, rate: float | None) -> Sett
     )
 
 
-def _pool(simulations: Simulations, theta: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
-    """Keys in an order in which any aligned run of a power of two gives like values, as a k-d tree's leaves do."""
+def _pool(simulations: Simulations, theta: np.ndarray, count: int, rng: np.random.Generator) -> _Pool:
+    """Sort fresh keys by their values. For vectors, any aligned run of a power of two is a leaf of a k-d tree."""
     keys, model = fresh_keys(rng, count), simulations.problem.model
     values = in_blocks(lambda block: _simulate(model, simulations.score, theta, block), keys, 4096)
     if not np.isfinite(values).all():
         raise simulations.failure(theta)
     if values.shape[1] == 1:
-        return keys[np.argsort(values[:, 0], kind="stable")]
+        order = np.argsort(values[:, 0], kind="stable")
+        roots = np.sqrt(np.gradient(values[order, 0]))
+        return _Pool(keys[order], np.minimum(roots, roots.sum() / 256) + (0.1 * roots.mean() or 1.0))
     values, order = np.arcsinh(values - np.median(values, axis=0)), np.arange(count)[None]
     while len(order) < 512:
         groups = values[order]
@@ -107,12 +136,7 @@ def _pool(simulations: Simulations, theta: np.ndarray, count: int, rng: np.rando
         order = np.take_along_axis(order, np.argsort(along, axis=1, kind="stable"), axis=1).reshape(
             2 * len(order), -1
         )
-    return keys[order.ravel()]
-
-
-def _two_from_each(pool: np.ndarray, strata: int, rng: np.random.Generator) -> np.ndarray:
-    length = len(pool) // strata
-    return pool[length * np.arange(strata)[:, None] + rng.integers(length, size=(strata, 2))]
+    return _Pool(keys[order.ravel()], np.ones(count))
 
 
 @compiled
