@@ -241,7 +241,7 @@ def bootstrap() -> None:
     """
     (model, y), draws, paired = g_and_k_case(np.random.default_rng(0), 211), 500, 32
     fit = partial(pb.fit, model, y, pb.Bootstrap(losses.MMD(BANDWIDTH), restarts=0), seed=0)
-    fit(draws=16)
+    fit(draws=draws)  # Some code is compiled only for a rare draw.
     posterior, fast = timed(fit, draws=draws)
 
     task, rng = posterior._outcome.fitted.task, np.random.default_rng(0)

@@ -9,12 +9,6 @@ from scipy import stats
 
 import postbayes as pb
 from postbayes import losses
-from postbayes._gibbs.objective import Objective
-from postbayes._gibbs.pilots import row_losses
-from postbayes._models.binding import bind
-from postbayes._models.problem import RowOptions
-from postbayes._runtime.compiling import float64
-from postbayes._runtime.record import Record
 
 QUANTILES = stats.norm.ppf((np.arange(400) + 0.5) / 400)
 
@@ -27,12 +21,6 @@ def counts(y):
     numpyro.sample("y", dist.Poisson(numpyro.sample("m", dist.LogNormal(0, 1))), obs=y)
 
 
-def total(loss, model, y, theta):
-    with float64():
-        problem = bind(model, {"y": y}, RowOptions(), Record())
-        return row_losses(Objective.of(problem, loss._bind(problem, tuple)), np.array([theta]))[0].sum()
-
-
 @pytest.mark.parametrize(
     ("loss", "expected"),
     [
@@ -40,16 +28,17 @@ def total(loss, model, y, theta):
         (losses.TotalVariation(bandwidth=0.5), 2 * stats.norm.cdf(0.5 / 1.25**0.5) - 1),
     ],
 )
-def test_two_normals_a_unit_apart(loss, expected):
+def test_two_normals_a_unit_apart(loss, expected, totals):
     # The kernel adds 0.25 to both variances.
-    assert total(loss, location, QUANTILES, 1.0) / 400 == pytest.approx(expected, rel=0.02)
-    assert total(loss, location, QUANTILES, 0.0) / 400 == pytest.approx(0, abs=0.003)
+    apart, together = totals(loss, location, {"y": QUANTILES}, [1.0, 0.0]) / 400
+    assert apart == pytest.approx(expected, rel=0.02)
+    assert together == pytest.approx(0, abs=0.003)
 
 
-def test_total_variation_of_counts_is_exact():
+def test_total_variation_of_counts_is_exact(totals):
     y = np.array([0, 1, 1, 2, 3, 5, 2, 40])
     expected = 4 * np.abs(stats.poisson(2).pmf(np.arange(99)) - np.bincount(y, minlength=99) / 8).sum()
-    assert total(losses.TotalVariation(), counts, y, np.log(2)) == pytest.approx(expected)
+    assert totals(losses.TotalVariation(), counts, {"y": y}, np.log([2]))[0] == pytest.approx(expected)
 
 
 def test_hellinger_is_as_narrow_as_bayes_and_ignores_outliers():

@@ -83,14 +83,15 @@ def test_bootstrap_of_stein_has_that_variance_too(robust):
     assert abs(curves[1][3] - curves[1][2]) < 0.05 * np.abs(curves[1]).max()
 
 
-def test_a_positive_support_does_not_lose_the_data():
+def test_a_positive_support_does_not_lose_the_data(totals):
     # On the half line with no map to the real one, this loss would be n rate², whatever the rows.
     model = pb.Unnormalised(
         {"rate": dist.HalfNormal(10)}, lambda p, y: -p["rate"] * y, support=constraints.positive
     )
     y = -np.log((np.arange(200) + 0.5) / 200) / 3
-    posterior = pb.fit(model, y, pb.Gibbs(losses.ScoreMatching(), 1), seed=0)
-    assert posterior.draws["rate"].mean() == pytest.approx(3, abs=0.1)
+    rates = np.linspace(2, 4, 101)
+    found = totals(losses.ScoreMatching(), model, y, np.log(rates))
+    assert rates[found.argmin()] == pytest.approx(3, abs=0.1)
 
 
 def test_discrete_fisher_matches_quadrature():
@@ -102,19 +103,16 @@ def test_discrete_fisher_matches_quadrature():
     assert_moments(pb.fit(POISSON, y, pb.Gibbs(losses.DiscreteFisher(), 1), seed=0), expected, sd_share=0.15)
 
 
-def test_discrete_fisher_of_spins_matches_a_sum_over_flips():
+def test_discrete_fisher_of_spins_matches_a_sum_over_flips(totals):
     y = np.random.default_rng(0).choice([-1, 1], (30, 2, 3))
     model = pb.Unnormalised(
         {"j": dist.Normal(0, 1)}, lambda p, s: p["j"] * jnp.sum(s[0] * s[1]), support=(-1, 1)
     )
     pulls = np.tile(y[:, 0] * y[:, 1], 2).ravel()
-
-    def log_density(j):
-        ratios = np.exp(-2 * j[:, None] * pulls)
-        return -0.1 * np.sum(ratios**2 - 2 / ratios, axis=1) - j**2 / 2
-
-    posterior = pb.fit(model, y, pb.Gibbs(losses.DiscreteFisher(), 0.1), seed=0)
-    assert_moments(posterior, grid_moments(log_density, j=np.linspace(-1, 1, 1000)))
+    j = np.array([-0.7, 0.1, 0.4])
+    ratios = np.exp(-2 * j[:, None] * pulls)
+    found = totals(losses.DiscreteFisher(), model, y, j)
+    np.testing.assert_allclose(found, np.sum(ratios**2 - 2 / ratios, axis=1))
 
 
 @pytest.mark.parametrize(

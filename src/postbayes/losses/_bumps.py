@@ -23,7 +23,7 @@ def kernel_sums(x: Array, weights: Array, y: Array) -> tuple[Array, Array]:
     """Σᵢⱼ wᵢ wⱼ k(xᵢ, xⱼ), and Σᵢ wᵢ k(xᵢ, y) for each y. The points are vectors, in bandwidths."""
     points = jnp.concatenate([x, y])
     fixed = jax.lax.stop_gradient(points)
-    order = jnp.argsort(fixed)
+    order = jnp.argsort(fixed, stable=False)
     gaps = jnp.minimum(jnp.diff(fixed[order], prepend=fixed[order[:1]]), _WIDEST_GAP)
     places = jnp.zeros_like(fixed).at[order].set(jnp.cumsum(gaps), unique_indices=True)
 
@@ -39,4 +39,4 @@ def kernel_sums(x: Array, weights: Array, y: Array) -> tuple[Array, Array]:
     )
     seen = jax.vmap(lambda at: jax.lax.dynamic_slice_in_dim(grid, at, _CELLS))(first[count:])
     factor = _STEP * math.sqrt(2 / math.pi)
-    return factor * grid @ grid, factor * jnp.sum(seen * bumps[count:], axis=1)
+    return factor * (grid @ grid), factor * jnp.sum(seen * bumps[count:], axis=1)
