@@ -22,13 +22,14 @@ from postbayes._partitions import discounted, starts
 from postbayes._partitions.binding import bind_apart
 from postbayes._partitions.drawing import Drawn, approximated, exact
 from postbayes._partitions.objective import SummedTask, held_rows
-from postbayes._partitions.routes import Recipe, routed
+from postbayes._partitions.routes import routed
 from postbayes._partitions.rows import scatter, whole
 from postbayes._runtime.record import Record
 from postbayes._tables import as_table
 from postbayes._tables.batches import Batches
 from postbayes._updates.base import Fitted, Outcome, Update
 from postbayes._updates.gibbs import Robust, predicts
+from postbayes._updates.recipe import Recipe
 from postbayes.losses._density import Log
 
 LEAST_ROWS = 50_000

@@ -1,7 +1,7 @@
 """Which fits can go by partitions, and which tables should."""
 
 import os
-from typing import Any, NamedTuple
+from typing import Any
 
 from postbayes._errors import ModelError
 from postbayes._formulas import Formula
@@ -13,34 +13,7 @@ from postbayes._tables.batches import Batches
 from postbayes._tables.frames import is_dask
 from postbayes._tables.options import Options
 from postbayes._updates.base import Update
-from postbayes._updates.gibbs import Bayes, Gibbs, Power, Robust
-from postbayes.losses._base import Loss
-from postbayes.losses._density import Beta, Gamma, Log
-from postbayes.losses._residual import Hinge, Huber, Quantile, Squared
-from postbayes.rates._base import Rate
-from postbayes.rates._default import Default
-from postbayes.rates._sandwich import Sandwich
-
-ROW_BY_ROW = (Log, Beta, Gamma, Squared, Huber, Quantile, Hinge)
-
-
-class Recipe(NamedTuple):
-    """An update, as a loss and a rate."""
-
-    loss: Loss
-    rate: float | Rate
-
-    @classmethod
-    def of(cls, update: Update) -> "Recipe | None":
-        """None unless the update is a Gibbs posterior whose loss is a sum over rows, at a rate that passes find."""
-        if type(update) not in (Bayes, Power, Gibbs, Robust):
-            return None
-        loss = getattr(update, "loss", Beta(0.25) if isinstance(update, Robust) else Log())
-        rate = 1.0 if isinstance(update, Bayes) else getattr(update, "rate", None) or Default()
-        is_users = type(loss)._bind is Loss._bind and not type(loss).__module__.startswith("postbayes.")
-        if not (type(loss) in ROW_BY_ROW or is_users) or isinstance(getattr(loss, "power", 0), str):
-            return None
-        return cls(loss, rate) if type(rate) in (float, Default, Sandwich) else None
+from postbayes._updates.recipe import Recipe
 
 
 def routed(model: Any, data: Any, update: Update, options: RowOptions, engine: str, record: Record) -> Any:

@@ -11,13 +11,8 @@ from postbayes._models.problem import Problem
 from postbayes._models.regression import stand_ins
 from postbayes._runtime.compiling import on_device
 from postbayes._updates.base import Outcome, Update
-from postbayes._updates.gibbs import Bayes, Gibbs, Power, Robust
-from postbayes.losses._density import Beta, Gamma, Log
-from postbayes.losses._residual import Hinge, Huber, Quantile, Squared
-from postbayes.rates._sandwich import Sandwich
-
-_ROW_BY_ROW = (Log, Beta, Gamma, Squared, Huber, Quantile, Hinge)
-"""The losses that are known to read each row by itself, so that masked rows cannot reach them."""
+from postbayes._updates.recipe import ROW_BY_ROW, Recipe
+from postbayes.losses._density import Log
 
 _BY_ROW = ("index", "y", "scale", "frequency", "cluster", "levels")
 
@@ -53,15 +48,8 @@ def run_cheaply(update: Update, problem: Problem, run: Run) -> Outcome:
 
 
 def _stand_in(update: Update, problem: Problem) -> Problem | None:
-    if type(update) not in (Bayes, Power, Gibbs, Robust):
+    recipe = Recipe.of(update)
+    if recipe is None or type(recipe.loss) not in ROW_BY_ROW:
         return None
-    is_robust = isinstance(update, Robust)
-    loss, rate = (
-        getattr(update, "loss", Beta() if is_robust else Log()),
-        getattr(update, "rate", None if is_robust else 1.0),
-    )
-    if type(loss) not in _ROW_BY_ROW or isinstance(getattr(loss, "power", 0), str):
-        return None
-    if isinstance(loss, Log) and isinstance(rate, float):
-        return stand_ins.condensed(problem) or stand_ins.padded(problem)
-    return stand_ins.padded(problem) if isinstance(rate, float | Sandwich | None) else None
+    is_tempered = isinstance(recipe.loss, Log) and isinstance(recipe.rate, float)
+    return (stand_ins.condensed(problem) if is_tempered else None) or stand_ins.padded(problem)
