@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from postbayes._bootstrap.ripples import whitened_by_secants
 from postbayes._bootstrap.surface import Scaled, Surface
 from postbayes._bootstrap.weighting import Weighting
 from postbayes._engines import modes
@@ -13,6 +14,7 @@ from postbayes._errors import FitError
 from postbayes._gibbs.propriety import separated
 from postbayes._gibbs.task import Task
 from postbayes._runtime.compiling import on_device
+from postbayes.losses._simulated import simulated_score
 
 PROBES = 64
 
@@ -35,6 +37,8 @@ def surface_from(task: Task, weighting: Weighting, starts: Iterable[np.ndarray])
             if mode.is_peak:
                 # A prior may have kinks, as the lasso's has, that only some draws meet.
                 surface = Surface(target, mode.theta, mode.root, smooth=not is_penalised)
+                for _ in range(3 if simulated_score(task.objective.scorer) else 0):
+                    surface = whitened_by_secants(_rescaled(surface, _spread(surface, weighting)))
                 return _rescaled(surface, _spread(surface, weighting)).with_trust()
         if len(ends) == 1 and _may_be_kinked(task):
             if surface := _kinked(task, target, weighting, start):

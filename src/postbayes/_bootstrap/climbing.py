@@ -14,6 +14,7 @@ from postbayes._bootstrap.weighting import Weighting
 from postbayes._gibbs.task import Task
 from postbayes._runtime.parallel import block_size
 from postbayes.losses._base import SiteScorer
+from postbayes.losses._simulated import simulated_score
 
 _MOST_PEAKS = 8
 _SAME_PEAK = 1.0
@@ -63,7 +64,8 @@ class Climber(Solver):
 
     def batch_size(self, rows: int) -> int:
         size = self.surface.centre.size
-        return max(self.surface.block, block_size(self.surface.target.cost + size**2, 2**19, 1024))
+        least = 16 if simulated_score(self.surface.target.objective.scorer) else self.surface.block
+        return max(least, self.surface.block, block_size(self.surface.target.cost + size**2, 2**19, 1024))
 
     def __call__(self, weights: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         count = len(weights)

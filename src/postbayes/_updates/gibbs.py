@@ -20,6 +20,7 @@ from postbayes.losses._density import Beta, Log, PowerLoss
 from postbayes.losses._distances import MMD
 from postbayes.losses._residual import Hinge
 from postbayes.losses._score_matching import ScoreMatching
+from postbayes.losses._scores import ScoreLoss
 from postbayes.losses._stein import Stein
 from postbayes.rates._base import Calibration, Rate
 from postbayes.rates._default import Default, rate_at_model
@@ -159,6 +160,7 @@ def _gibbs(
     peak = found.peaks[0].theta if len(found.peaks) == 1 else None
     typical = draws.theta[:: max(1, len(draws.theta) // 64)] if peak is None else peak[None]
     typical = typical if objective.warp is None else objective.warp(typical)
+    typical = typical[:1] if isinstance(loss, ScoreLoss) else typical  # Its weights depend on the rows alone.
     weights = np.ones(len(task.problem.index)) if isinstance(loss, Log) else row_weights(objective, typical)
     propriety.check_spikes(task, typical[0])
     if isinstance(loss, MMD) and not loss.normalised and task.problem.only == "simulates":

@@ -23,7 +23,7 @@ class Recipe(NamedTuple):
 
     @classmethod
     def of(cls, update: Update) -> "Recipe | None":
-        """None unless the update is a Gibbs posterior whose loss is a sum over rows, at a fixed rate or by the sandwich."""
+        """None unless it is a Gibbs posterior of a sum over rows, at a fixed rate or by the sandwich."""
         if type(update) not in (Bayes, Power, Gibbs, Robust):
             return None
         loss = getattr(update, "loss", Beta(0.25) if isinstance(update, Robust) else Log())
