@@ -164,7 +164,7 @@ def _tilts(fitted: Fitted, site: int, position: int, points: np.ndarray) -> np.n
             return in_blocks(lambda block: _losses(objective, block, site, at, some), theta, size).T
 
         losses = in_blocks(of_draws, points, _VALUES_AT_ONCE).T
-    _refuse(points, ~np.isfinite(losses).all(axis=0))
+    _refuse(points, ~np.asarray(np.isfinite(losses).all(axis=0)))
     return losses
 
 

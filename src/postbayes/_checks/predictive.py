@@ -63,7 +63,7 @@ def replicate(ordinary: Ordinary) -> Finding:
     chance = min(1.0, 2 * rarer.min() / len(gaps))
     if not is_odd.any():
         return Finding(name, chance, "pass", "The data look like data simulated from the model.")
-    words = [_STATISTICS[at][int(sizes[at] < 0)] for at in np.flatnonzero(is_odd)]
+    words = [str(_STATISTICS[at][int(sizes[at] < 0)]) for at in np.flatnonzero(is_odd)]
     text = f"Beside data simulated from the model, the real data have {', '.join(words)}"
     if (is_odd & matters).any():
         return Finding(name, chance, "warn", f"{text}.")

@@ -111,7 +111,7 @@ def _divergence(tuning: Tuning) -> Any:
 
 
 def _named(namespace: Any, word: Any) -> Any:
-    return getattr(namespace, _SPELLINGS.get(word, word.title()))
+    return getattr(namespace, _SPELLINGS.get(word) or word.title())
 
 
 def _rate(tuning: Tuning) -> Any:

@@ -37,7 +37,7 @@ def smooth(log_weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             k, scale = _fit(tail - cutoff)
             levels = np.log1p(-np.arange(0.5, length) / length)
             quantiles = cutoff + (scale / k)[:, None] * np.expm1(-k[:, None] * levels)
-            fitted = np.isfinite(quantiles).all(axis=1)
+            fitted = np.asarray(np.isfinite(quantiles).all(axis=1))
             np.put_along_axis(weights, top[:, 1:], np.where(fitted[:, None], quantiles.clip(max=1), tail), 1)
             k = np.where(cutoff[:, 0] > 0.99, -np.inf, np.where(fitted, k, np.inf))
         return weights / weights.sum(axis=1, keepdims=True), k

@@ -144,7 +144,7 @@ class Evaluator:
 
     def _finite(self, node: Node, values: np.ndarray) -> np.ndarray:
         if not np.isfinite(values).all():
-            raise self._undefined(node, ~np.isfinite(np.atleast_2d(values)).all(axis=0))
+            raise self._undefined(node, ~np.asarray(np.isfinite(np.atleast_2d(values)).all(axis=0)))
         return values
 
     def _undefined(self, node: Node, faulty: np.ndarray) -> DataError:

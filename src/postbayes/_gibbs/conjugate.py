@@ -19,7 +19,7 @@ def sample(task: Task, objective: Objective, draws: int) -> Sample | None:
     # Least squares on the rows and the prior's pseudo-rows, whose last pivot is the residual's length.
     weights, size = objective.rate * np.asarray(objective.weights), form.mean.size
     rows = np.sqrt(weights)[:, None] * np.column_stack([form.x @ form.root, form.y - form.x @ form.mean])
-    factor = np.linalg.qr(np.vstack([rows, np.eye(size, size + 1)]), mode="r")
+    factor = np.asarray(np.linalg.qr(np.vstack([rows, np.eye(size, size + 1)]), mode="r"))
     a, b = form.a + weights.sum() / 2, form.b + factor[size, size] ** 2 / 2
     sigma = np.sqrt(b / np.maximum(rng.standard_gamma(a, CHAINS * draws), 1e-200))
     white = factor[:size, size] + sigma[:, None] * rng.standard_normal((sigma.size, size))

@@ -137,7 +137,7 @@ class Quadratic:
         while len(kept) < count:
             z = mean + rng.standard_normal((4096, mean.size)) @ root.T
             theta = self.box.theta(rows.centre + rows.scale * z)
-            inside = np.isfinite(theta).all(axis=1)
+            inside = np.asarray(np.isfinite(theta).all(axis=1))
             inside &= np.isfinite(_priors(objective.model, np.where(inside[:, None], theta, 0))[2])
             kept, tried = np.vstack([kept, theta[inside]]), tried + len(z)
             if len(kept) < _LEAST_ACCEPTANCE * tried:

@@ -157,7 +157,7 @@ def _cleaned(formula: Formula, options: RowOptions, table: pd.DataFrame) -> Piec
         gaps = np.asarray(table[[*formula.columns(list(table), exclude=reserved), *reserved]].isna()).any(
             axis=1
         )
-        table, dropped = table.loc[~gaps] if gaps.any() else table, table.index[gaps]
+        table, dropped = table.loc[~gaps] if gaps.any() else table, table.index[np.asarray(gaps)]
     if reserved:
         table = table.loc[(table[options.frequency] != 0).to_numpy(bool, na_value=True)]
         frequency = frequencies(table.loc[:, options.frequency]) if len(table) else np.zeros(0)

@@ -42,7 +42,7 @@ def interval_table(forecast: Forecast, quantity: str, prob: float, seed: int) ->
         return np.stack([middle, sd, lower, upper], axis=-1)
 
     table = _by_block(forecast, _QUANTITIES[quantity], noise, summarise).reshape(-1, 4)
-    _refuse_undefined(np.isnan(table).any(axis=1), forecast.outcome_index)
+    _refuse_undefined(np.asarray(np.isnan(table).any(axis=1)), forecast.outcome_index)
     return pd.DataFrame(table, forecast.outcome_index, pd.Index(["mean", "sd", "lower", "upper"]))
 
 
@@ -59,7 +59,7 @@ def samples(forecast: Forecast, seed: int) -> np.ndarray:
     noise = np.random.default_rng(seed).integers(2**62, size=_count(forecast))
     found = _by_block(forecast, _independent_sample, noise, lambda each: each)
     found = np.moveaxis(found, 1, 0).reshape(len(noise), -1)
-    _refuse_undefined(np.isnan(found).any(axis=0), forecast.outcome_index)
+    _refuse_undefined(np.asarray(np.isnan(found).any(axis=0)), forecast.outcome_index)
     return found
 
 

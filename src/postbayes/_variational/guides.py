@@ -59,7 +59,7 @@ class Frame(eqx.Module):
 def at_peak(guide: str, rank: int, peak: Mode) -> Frame:
     """Start from the member of the family that suits the peak's curvature, and whiten the mean by it."""
     if guide == "full-rank":
-        lower = np.linalg.qr(peak.root.T, mode="r").T
+        lower = np.asarray(np.linalg.qr(peak.root.T, mode="r")).T
         return Frame(Gaussian(peak.theta, None, lower * np.sign(np.diag(lower))), peak.root)
     scale = np.diag(peak.curvature) ** -0.5
     if guide == "mean-field":

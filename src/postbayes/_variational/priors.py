@@ -80,7 +80,7 @@ def _surveyed(function: _LogPrior, start: np.ndarray) -> _Survey:
     masks, base = np.vstack([bits, ~bits]), start + rng.normal(0, 0.1, size)
     moves = masks * rng.uniform(0.5, 1.5, masks.shape)
     here, beyond, *moved = _slopes(function, base + np.vstack([np.zeros(size), np.ones(size), moves]))
-    is_coupled = (~masks & ~np.isclose(moved, here, rtol=1e-9, atol=1e-14)).any(axis=0)
+    is_coupled = np.asarray((~masks & ~np.isclose(moved, here, rtol=1e-9, atol=1e-14)).any(axis=0))
     coupled, unknown = np.flatnonzero(is_coupled), Gaussian(base, np.ones(size))
 
     own = np.where(is_coupled, 1.0, here - beyond)

@@ -1,5 +1,8 @@
 """Turn PyTensor graphs into JAX functions, leaving the user's model and the process as they were."""
 
+# Older PyTensor does not declare what `pytensor.tensor` exports.
+# pyright: reportPrivateImportUsage=false
+
 import importlib
 import sys
 import warnings
@@ -100,7 +103,7 @@ def function(inputs: Sequence[Any], outputs: Any, values: Values) -> Callable[..
     leaves, structure = jax.tree.flatten(outputs)
     graph = FunctionGraph(list(inputs), _with_constants(leaves, values), clone=True)
     # As in PyMC's own samplers, parameters outside their range give a log density of minus infinity.
-    mode.JAX.including("local_check_parameter_to_ninf_switch").optimizer.rewrite(graph)
+    mode.JAX.including("local_check_parameter_to_ninf_switch").optimizer.rewrite(graph)  # pyright: ignore
     converted = sys.modules[_DISPATCH].jax_funcify(graph)
     return lambda *given: structure.unflatten(converted(*given))
 

@@ -1,5 +1,8 @@
 """Predict from a PyMC model at new values of its `pm.Data`."""
 
+# Older PyTensor does not declare what `pytensor.tensor` exports.
+# pyright: reportPrivateImportUsage=false
+
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any

@@ -67,7 +67,7 @@ def condensed(problem: Problem) -> Problem | None:
     for start in range(0, y.size, step := max(_BLOCK, 4 * size)):
         part = slice(start, start + step)
         block = np.vstack([x[:, part], y[part]]) * np.sqrt(weights[part])
-        root = np.linalg.qr(np.vstack([root, block.T]), mode="r")
+        root = np.asarray(np.linalg.qr(np.vstack([root, block.T]), mode="r"))
     share = weights.sum() / size
     *columns, response = root.T / np.sqrt(share)
     return replace(
