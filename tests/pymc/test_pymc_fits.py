@@ -33,7 +33,8 @@ def test_a_tempered_rate_is_conjugate_and_data_are_read_at_each_fit():
         )
 
     prior = posterior.to_arviz()["log_prior"]["rate"].to_numpy().ravel()
-    np.testing.assert_allclose(prior, stats.gamma.logpdf(posterior.draws["rate"], 2, scale=1 / 3), rtol=1e-6)
+    # PyMC 5 holds 1/3 in single precision, and a log density passes through 0, so the margin is absolute.
+    np.testing.assert_allclose(prior, stats.gamma.logpdf(posterior.draws["rate"], 2, scale=1 / 3), atol=1e-6)
 
 
 def test_newcomb_under_the_beta_and_gamma_losses():

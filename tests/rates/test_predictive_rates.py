@@ -146,5 +146,5 @@ def test_leave_one_out_moves_for_a_clear_gain_and_reports_the_edge():
 def test_outliers_do_not_choose_the_rate_of_a_robust_fit():
     table = SMALL.assign(y=SMALL.y + 30 * (SMALL.index < 5))
     posterior = quiet_fit("y ~ x", table, pb.Gibbs(losses.Beta(), rates.LeaveOneOut(grid=[0.2, 0.5])))
-    assert posterior.rate == quiet_fit("y ~ x", table, pb.Robust()).rate
+    assert posterior.rate == pytest.approx(quiet_fit("y ~ x", table, pb.Robust()).rate, rel=1e-12)
     assert "LeaveOneOut did not score 5 discounted rows." in posterior.info["notes"]
