@@ -17,11 +17,12 @@ from threadpoolctl import threadpool_info
 
 import postbayes as pb
 from postbayes import losses
+from postbayes._runtime.compiling import compiled
 
 
 def test_the_counter_of_compilations_counts(compilations):
-    quiet_fit("y ~ x", line(37))
-    assert compilations
+    compiled(lambda x: x + 1)(np.zeros(3))
+    assert len(compilations) == 1
 
 
 def test_a_refit_with_new_values_names_or_rates_compiles_nothing(compilations):

@@ -20,7 +20,7 @@ def test_efficiency_for_a_normal_regression(loss):
     np.testing.assert_allclose(search["y"], ((1 + 2 * power) / (1 + power) ** 2) ** 1.5, atol=0.005)
     assert search["chosen"] == pytest.approx(0.2245, abs=0.005)
     fixed = pb.fit("y ~ x", line(), pb.Gibbs(loss(search["chosen"])), seed=0)
-    np.testing.assert_array_equal(posterior.draws["x"], fixed.draws["x"])
+    np.testing.assert_allclose(posterior.draws["x"], fixed.draws["x"], rtol=1e-12)  # Only one is padded.
 
 
 def test_efficiency_falls_faster_in_five_dimensions():
