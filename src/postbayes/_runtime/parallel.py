@@ -1,6 +1,8 @@
 """Spread short pieces of compiled work over the cores."""
 
+import functools
 import os
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -29,11 +31,25 @@ def in_threads(function: Callable[[T], R], items: Iterable[T], *, most: int | No
     if len(items) == 1:
         yield function(items[0])
         return
-    pool = ThreadPoolExecutor(min(cores(), most or cores()))
+    threads = min(cores(), most or cores())
+    # Work that starts more work needs threads of its own, or it would wait for itself.
+    is_shared = threads == cores() and threading.current_thread() is threading.main_thread()
+    pool = _kept_pool(threads, os.getpid()) if is_shared else ThreadPoolExecutor(threads)
+    futures = [pool.submit(function, item) for item in items][::-1]
     try:
-        yield from pool.map(function, items)
+        while futures:
+            yield futures.pop().result()
     finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+        for future in futures:
+            future.cancel()
+        if not is_shared:
+            pool.shutdown(wait=False)
+
+
+@functools.cache
+def _kept_pool(threads: int, process: int) -> ThreadPoolExecutor:
+    """Starting threads anew takes a twentieth of a small fit. A forked process inherits none, so gets its own."""
+    return ThreadPoolExecutor(threads, thread_name_prefix="postbayes")
 
 
 def in_blocks(function: Callable[[Any], Any], rows: Any, size: int, tick: Tick | None = None) -> Any:
