@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from scipy.linalg import lapack
 
 from postbayes._engines.target import Target
 from postbayes._runtime.compiling import compiled
@@ -15,6 +16,7 @@ from postbayes._runtime.compiling import compiled
 MOST_COORDINATES = 600
 """Beyond this, Hessians cost more than they save, and no mode is sought."""
 
+_FEW_COORDINATES = 32
 _SINGULAR = 1e-11
 _SAME_PEAK = 1.5
 """Within so many standard deviations of a peak, nothing is worth calling another."""
@@ -185,11 +187,20 @@ def _equilibrated(curvature: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.nda
 
 
 def _newton_step(slope: np.ndarray, curvature: np.ndarray) -> np.ndarray:
+    if slope.size > _FEW_COORDINATES and (step := _firm_step(slope, curvature)) is not None:
+        return step
     scale, values, vectors = _equilibrated(curvature)
     floor = _SINGULAR if values[0] > -_SINGULAR else min(0.1, -values[0])
     with np.errstate(over="ignore"):
         step = scale * (vectors @ (vectors.T @ (scale * slope) / np.maximum(np.abs(values), floor)))
     return np.clip(step, -1e100, 1e100)
+
+
+def _firm_step(slope: np.ndarray, curvature: np.ndarray) -> np.ndarray | None:
+    """Newton's step by Cholesky's method, at a tenth of the cost of eigenvalues; None unless clearly concave."""
+    factor, step, fault = lapack.dposv(curvature, slope)
+    is_firm = not fault and (np.diag(factor) ** 2 > 1e-6 * np.diag(curvature)).all()
+    return step if is_firm and np.abs(step).max() < 1e100 else None
 
 
 def _is_small(step: np.ndarray, theta: np.ndarray, tolerance: float) -> bool:

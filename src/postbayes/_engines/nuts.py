@@ -161,10 +161,10 @@ def _advance(
 
     seed, first, last, gradients = span
     kernel: Any = nuts.build_kernel()
-    ones = jnp.ones_like(origin)
+    ones, offset = jnp.ones_like(origin), whitening.thrifty()
 
     def log_density(z: Array) -> Array:
-        return target(origin + whitening(z))
+        return target(origin + offset(z))
 
     def transition(carry: tuple) -> tuple:
         count, spent, state, tuner, rows = carry

@@ -1,11 +1,16 @@
 """A linear change of coordinates that makes a density round: a scale each, and a few directions."""
 
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 _MOST_DIRECTIONS = 128
+_BLOCK = 8
 
 
 class Whitening(eqx.Module):
@@ -17,6 +22,25 @@ class Whitening(eqx.Module):
 
     def __call__(self, z: Any) -> Any:
         return self.scale * (z + self.directions @ (self.stretch * (z @ self.directions)))
+
+    def thrifty(self) -> Callable[[Array], Array]:
+        """The same map for compiled code, whose cost and whose gradient's follow the directions that are in use."""
+        if self.stretch.size <= 2 * _BLOCK:
+            return self
+        spare = -self.stretch.size % _BLOCK
+        rows = jnp.pad(self.directions.T, ((0, spare), (0, 0))).reshape(-1, _BLOCK, self.scale.size)
+        stretch = jnp.pad(self.stretch, (0, spare)).reshape(-1, _BLOCK)
+        used = jnp.max(jnp.arange(1, len(stretch) + 1) * stretch.any(axis=1))
+
+        @jax.custom_vjp
+        def stretched(z: Array) -> Array:
+            return jax.lax.fori_loop(
+                0, used, lambda at, rest: rest + (stretch[at] * (rows[at] @ z)) @ rows[at], z
+            )
+
+        # The map is symmetric, so it is its own transpose.
+        stretched.defvjp(lambda z: (stretched(z), None), lambda _, slope: (stretched(slope),))
+        return lambda z: self.scale * stretched(z)
 
     @classmethod
     def diagonal(cls, scale: np.ndarray) -> "Whitening":

@@ -13,7 +13,7 @@ def sample(task: Task, objective: Objective, draws: int) -> Sample | None:
     form, warp, rng = task.problem.conjugate, objective.warp, task.run.rng
     if form is None or not isinstance(task.loss, Log) or not objective.with_prior:
         return None
-    if warp is not None and not np.array_equal(warp.matrix, np.eye(len(warp.matrix))):
+    if warp is not None and not warp.is_idle:
         return None
 
     # Least squares on the rows and the prior's pseudo-rows, whose last pivot is the residual's length.

@@ -32,6 +32,7 @@ class Landscape:
 
 def whole(task: Task, objective: Objective, start: np.ndarray) -> Landscape:
     """Look for every mode that holds mass."""
+    objective = objective.lean()
     first = task.climb(objective, start)
     found = [first] if first.is_peak else []
     if task.loss.smooth:
@@ -69,7 +70,7 @@ def basin(task: Task, objective: Objective, start: np.ndarray) -> tuple[Objectiv
 
 def check_fence(task: Task, objective: Objective, theta: np.ndarray) -> None:
     """Warn if the fence, and not the loss, is what holds the draws in."""
-    if objective.fence is None or not objective.fence.whiten.any():
+    if objective.fence is None or objective.fence.is_idle:
         return
     if (share := np.mean(objective.fence.overshoot(theta, np)[:, 0] > 0)) > 0.005:
         task.run.record.warn(
@@ -82,8 +83,10 @@ def _starts(task: Task, objective: Objective, has_peak: bool) -> int:
     """How many further starts are worth their cost."""
     if task.problem.pilot is not None and not task.loss.bounded:
         return 1  # A regression under a loss like this is nearly convex.
-    wanted = max(3, 240 // objective.model.size**2) if task.loss.bounded else 12 if has_peak else 6
-    return int(np.clip(3e7 // (objective.cost * objective.model.size**2), 2, wanted))
+    size = objective.model.size
+    wanted = max(3, 240 // size**2) if task.loss.bounded else 12 if has_peak else 6
+    step = objective.cost * size**2 + 3 * size**3  # a Hessian, and its eigenvalues
+    return int(np.clip(3e7 // step, 2, wanted))
 
 
 def _plateau(task: Task, objective: Objective, peaks: list[Mode]) -> Student | None:

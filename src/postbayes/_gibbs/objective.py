@@ -15,6 +15,7 @@ from postbayes._runtime.compiling import on_device
 from postbayes.losses._base import Scorer
 
 MOST_WALLS = 4
+_FEW_COORDINATES = 32
 
 
 class Warp(eqx.Module):
@@ -30,6 +31,11 @@ class Warp(eqx.Module):
 
     def __call__(self, theta: Any) -> Any:
         return self.centre + (theta - self.centre) @ self.matrix.T
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether it moves nothing."""
+        return np.array_equal(self.matrix, np.eye(len(self.matrix)))
 
 
 class Fence(eqx.Module):
@@ -52,6 +58,11 @@ class Fence(eqx.Module):
 
     def __call__(self, theta: Array) -> Array:
         return 12 * jnp.sum(self.overshoot(theta) ** 2)
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether everything is inside it."""
+        return not self.whiten.any()
 
 
 class Objective(Target):
@@ -99,8 +110,16 @@ class Objective(Target):
 
     def losses(self, theta: Array) -> Array:
         """Each row's loss, as this posterior reads it: the slope of the total in that row's weight."""
-        state = self.model(theta if self.warp is None else self.warp(theta))
-        return self.scorer.under(state, self.weights)
+        return self.scorer.under(self.model(self.warped(theta)), self.weights)
+
+    def warped(self, theta: Any) -> Any:
+        """Where the loss is read for these points."""
+        return theta if self.warp is None else self.warp(theta)
+
+    @property
+    def is_warped(self) -> bool:
+        """Whether that differs from the points themselves."""
+        return self.warp is not None and not self.warp.is_idle
 
     @property
     def cost(self) -> int:
@@ -109,6 +128,13 @@ class Objective(Target):
     def but(self, **changes: Any) -> "Objective":
         """A copy with some parts changed."""
         return replace(self, **changes)
+
+    def lean(self) -> "Objective":
+        """The same density without an idle warp or fence, where their matrices cost more than shared code saves."""
+        if self.model.size <= _FEW_COORDINATES:
+            return self
+        parts = {"warp": self.warp, "fence": self.fence}
+        return self.but(**{name: None for name, part in parts.items() if part is not None and part.is_idle})
 
 
 def has_useful_mode(problem: Problem) -> bool:

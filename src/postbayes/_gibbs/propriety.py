@@ -83,8 +83,7 @@ def check_spikes(task: Task, theta: np.ndarray) -> None:
 
 def check_draws(task: Task, objective: Objective, theta: np.ndarray) -> None:
     """Pass on the loss's own doubts at the draws, and refuse a simulator that fails beside them."""
-    typical = theta[:: max(1, len(theta) // 512)]
-    typical = typical if objective.warp is None else objective.warp(typical)
+    typical = objective.warped(theta[:: max(1, len(theta) // 512)])
     for doubt in objective.scorer.doubts(objective.model, typical):
         task.run.record.warn(doubt)
     if score := simulated_score(objective.scorer):

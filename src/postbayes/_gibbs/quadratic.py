@@ -156,7 +156,7 @@ class Quadratic:
         rows, size, warp = self.rows, self.rows.centre.size, objective.warp
         slope, bend = polynomials.slope_and_bend(self._total, size)
         pull, hold = polynomials.slope_and_bend(self.prior, size)
-        if warp is not None and not np.array_equal(warp.matrix, np.eye(size)):
+        if warp is not None and not warp.is_idle:
             eta, stretch = self.box.eta(warp.centre)
             pivot, stretch = (eta - rows.centre) / rows.scale, stretch / rows.scale
             matrix = stretch[:, None] * warp.matrix / stretch

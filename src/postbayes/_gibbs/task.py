@@ -2,7 +2,6 @@
 
 import functools
 from dataclasses import dataclass, replace
-from typing import Any
 
 import jax
 import numpy as np
@@ -15,7 +14,7 @@ from postbayes._gibbs import pilots, simulation
 from postbayes._gibbs.objective import Objective
 from postbayes._gibbs.simulation.runs import Simulations
 from postbayes._models.problem import Model, Pilot, Problem
-from postbayes._runtime.compiling import TRACING, is_number
+from postbayes._runtime.compiling import TRACING, traced_once
 from postbayes._runtime.freezing import inputs_read
 from postbayes._runtime.progress import Progress
 from postbayes._runtime.record import Record
@@ -25,9 +24,6 @@ from postbayes.losses._density import Log, PowerLoss
 from postbayes.losses._pooled import PooledScorer
 from postbayes.losses._residual import Hinge, Huber, Quantile, Squared
 from postbayes.losses._simulated import simulated_score
-
-_UNREAD: dict[Any, tuple[set[str], set[str]]] = {}
-"""Remembered for each structure, as compiled programs are: tracing takes longer than a whole small fit."""
 
 
 @dataclass(frozen=True)
@@ -114,7 +110,7 @@ def prepare(problem: Problem, loss: Loss, run: Run, *, rate: float | None = None
         pilot = problem.pilot or pilots.plain(problem)
 
     if not isinstance(loss, Log | PowerLoss):
-        blocks, values = _unread(problem, scorer)
+        blocks, values = _unread(problem.model, scorer)
         if isinstance(loss, Squared | Huber | Quantile | Hinge):
             if problem.mean_needs_noise:
                 raise ModelError(
@@ -151,23 +147,10 @@ def _with_rows_of(scorer: Scorer, problem: Problem) -> Problem:
     return replace(problem, index=pd.RangeIndex(count), scale=np.ones(count), frequency=np.ones(count))
 
 
-def _unread(problem: Problem, scorer: Scorer) -> tuple[set[str], set[str]]:
+@traced_once
+def _unread(model: Model, scorer: Scorer) -> tuple[set[str], set[str]]:
     """The blocks that neither the loss nor the prior of anything that it reads depends on, and their values."""
-    leaves, structure = jax.tree.flatten((problem.model, scorer))
-    outline = [
-        jax.ShapeDtypeStruct(np.shape(each), np.result_type(each)) if is_number(each) else each
-        for each in leaves
-    ]
-    key = (structure, *outline)
-    with TRACING:
-        if key not in _UNREAD:
-            if len(_UNREAD) >= 48:
-                _UNREAD.clear()
-            _UNREAD[key] = _trace_unread(problem.model, scorer)
-        return set(_UNREAD[key][0]), set(_UNREAD[key][1])
 
-
-def _trace_unread(model: Model, scorer: Scorer) -> tuple[set[str], set[str]]:
     def parts(blocks: dict) -> dict:
         state = model.function(blocks)
         priors = {

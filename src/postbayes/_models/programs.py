@@ -15,7 +15,7 @@ from postbayes._distributions import integral_effort
 from postbayes._errors import DataError, ModelError, listing, plural, suggestion
 from postbayes._models import rows as row_checks
 from postbayes._models.problem import Blocks, Model, Predictor, Problem, RowOptions, State, element_names
-from postbayes._runtime.compiling import compiled
+from postbayes._runtime.compiling import compiled, traced_once
 from postbayes._runtime.freezing import Frozen, check_indexes, freeze, inputs_read
 
 
@@ -74,8 +74,7 @@ def assemble(program: Program, options: RowOptions) -> Problem:
     gaps = [name for name, each in program.data.items() if _has_gaps(each)]
     if gaps and frozen.computes_with_gaps():
         raise DataError(f"The model computes with {listing(gaps)}, which has missing or infinite values.")
-    read = inputs_read(lambda blocks: dict(zip(program.sites, frozen(blocks)[1], strict=True)), zeros)
-    if moving := [name for name in program.sites if read[name]]:
+    if moving := [program.sites[at] for at, read in _read_by_counts(frozen, zeros).items() if read]:
         raise ModelError(
             f"The mask or scale of {listing(moving)} depends on a parameter, so its rows are not fixed."
         )
@@ -162,6 +161,12 @@ def row_index(names: Sequence[str], shapes: Sequence[tuple[int, ...]]) -> pd.Ind
         return pd.RangeIndex(sum(sizes))
     rows = np.concatenate([np.arange(size) for size in sizes])
     return pd.MultiIndex.from_arrays([np.repeat(names, sizes), rows], names=["site", "row"])
+
+
+@traced_once
+def _read_by_counts(frozen: Frozen, blocks: Blocks) -> dict[int, set[str]]:
+    """For each site, the blocks on which its mask or scale depends."""
+    return inputs_read(lambda each: dict(enumerate(frozen(each)[1])), blocks)
 
 
 @compiled

@@ -207,10 +207,9 @@ def _settings(objective: Objective) -> dict[str, Any]:
 
 
 def _outside(objective: Objective, theta: Array) -> tuple[Array, Array]:
-    assert objective.warp is not None
-    assert objective.fence is not None
     prior = jnp.where(objective.with_prior > 0, objective.model.log_prior(theta), 0)
-    return point_of(objective.model, objective.warp(theta)), prior - objective.fence(theta)
+    penalty = 0.0 if objective.fence is None else objective.fence(theta)
+    return point_of(objective.model, objective.warped(theta)), prior - penalty
 
 
 @compiled

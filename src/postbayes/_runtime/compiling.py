@@ -19,7 +19,7 @@ T = TypeVar("T")
 TRACING = threading.RLock()
 """Held while anything is traced, since NumPyro keeps one handler stack for all threads."""
 
-_PROGRAMS_KEPT = 48
+_TRACES_KEPT = 48
 
 _OPTIONS: dict[str, Any] = (
     {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__[:2] == (0, 10) else {}
@@ -70,7 +70,7 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     Floats and arrays are data; every other leaf is part of the program. The programs are held here, so
     they outlive `jax.clear_caches()`.
     """
-    programs: OrderedDict[Any, Any] = OrderedDict()
+    programs = _ByOutline()
 
     def build(structure: Any, leaves: list[Any], numbers: list[Any]) -> Any:
         constants = [None if is_number(leaf) else leaf for leaf in leaves]
@@ -87,19 +87,49 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        leaves, structure = jax.tree.flatten((args, kwargs))
-        leaves = [np.float64(leaf) if type(leaf) is float else leaf for leaf in leaves]
+        leaves, structure = _flattened((args, kwargs))
         numbers = [leaf for leaf in leaves if is_number(leaf)]
-        key = (structure, *((leaf.shape, leaf.dtype) if is_number(leaf) else leaf for leaf in leaves))
         with float64():
-            with TRACING:
-                program = programs.pop(key, None) or build(structure, leaves, numbers)
-                programs[key] = program
-                if len(programs) > _PROGRAMS_KEPT:
-                    programs.popitem(last=False)
+            program = programs.get(structure, leaves, lambda: build(structure, leaves, numbers))
             return jax.tree.map(np.asarray, program(*numbers))
 
     return call
+
+
+def traced_once(function: Callable[..., T]) -> Callable[..., T]:
+    """Remember what a function learns by tracing, which can take longer than a whole small fit.
+
+    Its result must depend on no number in its arguments, and nobody may change it.
+    """
+    results = _ByOutline()
+
+    @functools.wraps(function)
+    def call(*args: Any) -> T:
+        leaves, structure = _flattened(args)
+        return results.get(structure, leaves, lambda: function(*args))
+
+    return call
+
+
+class _ByOutline:
+    """The latest results of tracing, by all that a trace can see of a pytree: everything but its numbers."""
+
+    def __init__(self) -> None:
+        self.kept: OrderedDict[Any, Any] = OrderedDict()
+
+    def get(self, structure: Any, leaves: list[Any], make: Callable[[], T]) -> T:
+        key = (structure, *((leaf.shape, leaf.dtype) if is_number(leaf) else leaf for leaf in leaves))
+        with TRACING:
+            result = self.kept.pop(key, None)
+            self.kept[key] = result = make() if result is None else result
+            if len(self.kept) > _TRACES_KEPT:
+                self.kept.popitem(last=False)
+            return result
+
+
+def _flattened(tree: Any) -> tuple[list[Any], Any]:
+    leaves, structure = jax.tree.flatten(tree)
+    return [np.float64(leaf) if type(leaf) is float else leaf for leaf in leaves], structure
 
 
 def _interruptibly(work: Callable[[], T]) -> T:

@@ -8,6 +8,7 @@ import gc
 import hashlib
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from functools import cached_property
 from typing import Any
 
 import equinox as eqx
@@ -30,10 +31,14 @@ class Trace:
     def __init__(self, jaxpr: Any, structure: Any) -> None:
         self.jaxpr = jaxpr
         self.structure = structure
-        digest = hashlib.sha256(str(jaxpr).encode())
-        for constant in _embedded(jaxpr):
+
+    @cached_property
+    def digest(self) -> bytes:
+        """Stands for all that it computes."""
+        digest = hashlib.sha256(str(self.jaxpr).encode())
+        for constant in _embedded(self.jaxpr):
             digest.update(np.asarray(constant).tobytes())
-        self.digest = digest.digest()
+        return digest.digest()
 
     def outline(self) -> list[str]:
         """Its operations and literals in no order, since NumPyro orders a distribution's parts anew in each process."""

@@ -158,8 +158,7 @@ def _gibbs(
 
     # Rows are judged at the mode if there is one, where chance in the draws cannot tip a row over.
     peak = found.peaks[0].theta if len(found.peaks) == 1 else None
-    typical = draws.theta[:: max(1, len(draws.theta) // 64)] if peak is None else peak[None]
-    typical = typical if objective.warp is None else objective.warp(typical)
+    typical = objective.warped(draws.theta[:: max(1, len(draws.theta) // 64)] if peak is None else peak[None])
     typical = typical[:1] if isinstance(loss, ScoreLoss) else typical  # Its weights depend on the rows alone.
     weights = np.ones(len(task.problem.index)) if isinstance(loss, Log) else row_weights(objective, typical)
     propriety.check_spikes(task, typical[0])
