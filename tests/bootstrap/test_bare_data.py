@@ -144,7 +144,7 @@ def test_sorting_changes_nothing_and_ties_and_constants_are_named():
         (lambda: pb.Bootstrap(concentration=2), pb.ModelError, "both base"),
         (lambda: pb.Bootstrap(restarts=1.5), pb.ModelError, "whole number"),
         (lambda: fit(Y, pb.Bootstrap(penalty=1)), pb.ModelError, "no prior"),
-        (lambda: fit(Y, pb.Bootstrap(), engine="nuts"), pb.ModelError, "does not sample"),
+        (lambda: fit(Y, pb.Bootstrap(), engine="nuts"), pb.ModelError, "Bootstrap takes none"),
         (lambda: fit(Y, pb.Bootstrap(losses.Hinge())), pb.ModelError, "needs a model"),
         (
             lambda: fit(Y, pb.Bootstrap(statistic=lambda data: 0)),

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from postbayes import losses
+from postbayes import ModelError, losses
 from postbayes._runtime.compiling import compiled
 
 evaluate = compiled(lambda loss, family, parameters, y: loss(family(*parameters), y))
@@ -73,3 +73,18 @@ def test_residual_losses():
         for loss in (losses.Squared(), losses.Quantile(0.75), losses.Huber(1, unit=2), losses.Hinge())
     ]
     np.testing.assert_allclose(found, [[8, 0.125, 8], [1, 0.375, 3], [1.5, 1 / 32, 1.5], [1, 1, 1]])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: losses.MMD(normalised="no"),
+        lambda: losses.Stein(robust="no"),
+        lambda: losses.ScoreMatching(robust=None),
+        lambda: losses.Custom(sum, per_row="no"),
+        lambda: losses.Custom(sum, smooth="no"),
+    ],
+)
+def test_a_switch_must_be_true_or_false(make):
+    with pytest.raises(ModelError, match="True or False"):
+        make()

@@ -123,7 +123,7 @@ def test_refusals_name_the_cause(model, data, rule, message, compilations):
         (lambda: pb.Martingale(horizon=0), "whole number"),
         (lambda: Copula(1), "below 0.9999"),
         (lambda: fit(None, NORMAL, cluster=np.arange(200) // 2), "cluster"),
-        (lambda: fit(None, NORMAL, engine="nuts"), "no sampler"),
+        (lambda: fit(None, NORMAL, engine="nuts"), "Martingale takes none"),
         (lambda: fit(None, NORMAL[:9]).curve("quantile", 90), "between 0 and 1"),
         (lambda: fit(None, NORMAL[:9]).curve("cdf", "a"), "finite number"),
         (lambda: fit(None, NORMAL[:9]).curve("cdf", given={"x": 1}), "has none"),

@@ -204,7 +204,7 @@ def test_settings_that_make_no_sense_are_refused(make, message):
         (pb.Regression("y ~ x", priors="flat"), pb.Ensemble(anchored=True), {}, "proper one"),
         ("y ~ x + (1|g)", pb.Ensemble(), {}, "Use Flow"),
         ("y ~ x", pb.Ensemble(members=20), {"draws": 10}, "more draws"),
-        ("y ~ x", pb.Flow(), {"engine": "nuts"}, "has its own"),
+        ("y ~ x", pb.Flow(), {"engine": "nuts"}, "Flow takes none"),
     ],
 )
 def test_combinations_are_refused_before_anything_compiles(model, update, options, message, compilations):

@@ -55,14 +55,9 @@ def minimisers(task: Task, scheme: Scheme) -> tuple[np.ndarray, np.ndarray | Non
     return theta, None if 0.005 < share < 0.995 or scheme.concentration else solver.surface.centre
 
 
-def rate_of(scheme: Scheme) -> float:
-    """The weight of the loss against the prior."""
-    return 1 / scheme.penalty if isinstance(scheme.penalty, float) and scheme.penalty else 1.0
-
-
 def _penalised(task: Task, scheme: Scheme) -> Task:
     return replace(
-        task, objective=task.objective.but(with_prior=1.0 * bool(scheme.penalty), rate=rate_of(scheme))
+        task, objective=task.objective.but(with_prior=1.0 * bool(scheme.penalty), rate=scheme.rate)
     )
 
 

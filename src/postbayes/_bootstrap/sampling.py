@@ -33,6 +33,11 @@ class Scheme:
     restarts: int | None = None
     reweigh: Callable[[Weighting], Weighting] | None = None
 
+    @property
+    def rate(self) -> float:
+        """The weight of the loss against the prior."""
+        return 1 / self.penalty if isinstance(self.penalty, float) and self.penalty else 1.0
+
 
 def sample(plan: Plan, scheme: Scheme, run: Run, advice: str) -> tuple[np.ndarray, Solver]:
     """The draws, and a solver that made them. The `advice` is for when draws fail."""

@@ -16,6 +16,7 @@ from postbayes._martingale.rows import Columns
 from postbayes._models.standalone import Standalone
 from postbayes._runtime.progress import Progress, Tick
 from postbayes.losses import Custom, Log, Loss, Quantile, Squared
+from postbayes.losses._base import check_loss
 
 LEVELS = np.arange(1, 100) / 100
 """The levels of a quantile curve, unless others are asked for."""
@@ -166,9 +167,7 @@ class Answers(Standalone):
 
 def checked_loss(owner: str, loss: Any) -> Loss:
     """Refuse anything but a loss with a value for each row."""
-    if not isinstance(loss, Loss):
-        hint = "Add the brackets." if isinstance(loss, type) else "Wrap a function in losses.Custom."
-        raise ModelError(f"{owner} needs a loss such as losses.Quantile(0.9), not {loss!r}. {hint}")
+    check_loss(owner, loss)
     if isinstance(loss, Custom) and not loss.per_row:
         raise ModelError(
             "A loss that is one total cannot be averaged over a distribution. Use Gibbs(loss, rate)."

@@ -20,7 +20,6 @@ from postbayes._runtime.executors import on_workers
 from postbayes._runtime.progress import Progress
 from postbayes._runtime.record import Record
 from postbayes._updates.base import Outcome, Update
-from postbayes._updates.bootstrap import no_diagnostics
 from postbayes._updates.gibbs import Bayes
 from postbayes.losses._base import whole_number
 from postbayes.losses._custom import Custom
@@ -89,10 +88,10 @@ class Bagged(Update):
             bags.doubt_groups(cluster is not None, run.record)
 
         found = self._bags(partial(_refit, self.update, problem), problem.frequency, cluster, run)
-        outcome, theta = _pooled(whole, found, problem.labels, run)
+        outcome, theta = _pooled(whole, found, run)
         units = count_units(problem.frequency, cluster)
         if isinstance(self.update, Bayes):
-            bags.report_mismatch(list(outcome.diagnostics.index), found, units, run.record)
+            bags.report_mismatch(flattened(outcome.draws, problem.labels)[0], found, units, run.record)
         fitted = replace(
             whole.fitted,
             task=replace(whole.fitted.task, problem=replace(rows, cluster=cluster), run=run),
@@ -118,7 +117,7 @@ class Bagged(Update):
         whole = refit(frequency, self._inner(run))
         run.record.choose(rows_dropped=dropped)
         found = self._bags(refit, frequency, cluster, run)
-        outcome = _pooled(whole, found, run.record.choices.get("labels", {}), run)[0]
+        outcome = _pooled(whole, found, run)[0]
         return replace(outcome, standalone=Resampled())
 
     def _inner(self, run: Run) -> Run:
@@ -184,7 +183,7 @@ def _refit_alone(update: Update, rows: pd.DataFrame, frequency: np.ndarray, run:
     return update._run_alone(None, rows, RowOptions(frequency=frequency), run)
 
 
-def _pooled(whole: Outcome, found: list[Bag], labels: Any, run: Run) -> tuple[Outcome, np.ndarray | None]:
+def _pooled(whole: Outcome, found: list[Bag], run: Run) -> tuple[Outcome, np.ndarray | None]:
     """The fit to all the rows, which gives the rate and the rows' weights, with the bags' draws for its own."""
     record = run.record
     draws, theta = bags.pooled(found, run.draws)
@@ -198,6 +197,4 @@ def _pooled(whole: Outcome, found: list[Bag], labels: Any, run: Run) -> tuple[Ou
         record.choices.pop(name, None)
     engine = f"{record.choices.get('engine', 'refitting')} in {len(found)} bags"
     record.choose(engine=engine, draws=len(next(iter(draws.values()))))
-    return replace(
-        whole, draws=draws, chains=1, diagnostics=no_diagnostics(draws, labels), standalone=None
-    ), theta
+    return replace(whole, draws=draws, chains=1, diagnostics=pd.DataFrame(), standalone=None), theta

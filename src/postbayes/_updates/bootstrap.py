@@ -14,12 +14,11 @@ from postbayes._engines.modes import MOST_COORDINATES
 from postbayes._errors import ModelError
 from postbayes._gibbs import propriety
 from postbayes._gibbs.task import Run, prepare, refuse_unassigned
-from postbayes._gibbs.values import flattened, named_values, row_weights
 from postbayes._models.problem import Problem, RowOptions
 from postbayes._updates.base import Fitted, Outcome, Update
-from postbayes._updates.gibbs import predicts
 from postbayes._updates.powers import choose_power
-from postbayes.losses._base import Loss, number, whole_number
+from postbayes._updates.unsampled import outcome_of, refuse_engine
+from postbayes.losses._base import Loss, check_loss, number, whole_number
 from postbayes.losses._custom import Custom
 from postbayes.losses._density import Log, PowerLoss
 
@@ -91,13 +90,7 @@ class Bootstrap(Update):
         return f"Bootstrap({', '.join(shown)})"
 
     def _check_target(self) -> None:
-        if not isinstance(self.loss, Loss):
-            hint = (
-                "Add the brackets."
-                if isinstance(self.loss, type)
-                else "Pass a weighted statistic as statistic=."
-            )
-            raise ModelError(f"Bootstrap needs a loss such as losses.Log(), not {self.loss!r}. {hint}")
+        check_loss("Bootstrap", self.loss, "Pass a weighted statistic as statistic=.")
         if isinstance(self.loss, Custom) and not self.loss.per_row:
             raise ModelError("A loss that is one total has no rows to reweight. Use Gibbs(loss, rate).")
         if self.statistic is None:
@@ -112,10 +105,7 @@ class Bootstrap(Update):
             )
 
     def _scheme(self, run: Run) -> Scheme:
-        if run.engine != "auto":
-            raise ModelError(
-                f'Bootstrap minimises and does not sample, so it has no use for engine="{run.engine}".'
-            )
+        refuse_engine("Bootstrap", run)
         return Scheme(self.penalty, self.concentration, self.base, self.restarts)
 
     def _run(self, problem: Problem, run: Run) -> Outcome:
@@ -135,27 +125,8 @@ class Bootstrap(Update):
 
         typical = theta[:64] if mode is None else mode[None]
         propriety.check_spikes(task, typical[0])
-        weights = (
-            np.ones(len(task.problem.index))
-            if isinstance(loss, Log)
-            else row_weights(task.objective, typical)
-        )
-        draws, present, rate = (
-            named_values(task.problem, theta),
-            task.problem.frequency > 0,
-            models.rate_of(scheme),
-        )
-        return Outcome(
-            draws=draws,
-            chains=1,
-            diagnostics=no_diagnostics(draws, task.problem.labels),
-            weights=pd.Series(weights[present], task.problem.index[present], name="weight"),
-            rate=rate,
-            predicts=predicts(task),
-            fitted=Fitted(
-                task, task.objective.but(rate=rate), theta, mode, is_gibbs=False, is_calibrated=True
-            ),
-        )
+        objective = task.objective.but(rate=scheme.rate)
+        return outcome_of(Fitted(task, objective, theta, mode, is_gibbs=False, is_calibrated=True), typical)
 
     def _check_model(self, problem: Problem) -> None:
         refuse_unassigned(problem)
@@ -190,12 +161,4 @@ class Bootstrap(Update):
             run.record.choose(loss=repr(self.loss))
         target = self.loss if self.statistic is None else self.statistic
         draws, weights = tables.estimates(target, table, options, self._scheme(run), run)
-        diagnostics = no_diagnostics(draws, run.record.choices["labels"])
-        return Outcome(draws, 1, diagnostics, weights, 1.0, "centre", None, tables.Resampled())
-
-
-def no_diagnostics(draws: dict[str, np.ndarray], labels: Any) -> pd.DataFrame:
-    """The table of convergence measures for draws that are not one Markov chain."""
-    return pd.DataFrame(
-        index=pd.Index(flattened({name: each[:1] for name, each in draws.items()}, labels)[0])
-    )
+        return Outcome(draws, 1, pd.DataFrame(), weights, 1.0, "centre", None, tables.Resampled())

@@ -11,7 +11,7 @@ from postbayes._bootstrap import doubts, tables
 from postbayes._bootstrap.sampling import Scheme
 from postbayes._errors import ModelError
 from postbayes._gibbs.task import Run, prepare, refuse_unassigned
-from postbayes._gibbs.values import flattened, named_values
+from postbayes._gibbs.values import flattened
 from postbayes._martingale import parametric, urn
 from postbayes._martingale.answers import Answers, checked_loss, without_failures
 from postbayes._martingale.future import Future
@@ -20,10 +20,12 @@ from postbayes._martingale.quantiles.recursion import SHOWN
 from postbayes._models.problem import Problem, RowOptions
 from postbayes._runtime.record import Record
 from postbayes._updates.base import Fitted, Outcome, Update
-from postbayes._updates.bootstrap import Bootstrap, no_diagnostics
+from postbayes._updates.bootstrap import Bootstrap
+from postbayes._updates.unsampled import outcome_of, refuse_engine
 from postbayes.losses import Custom, Log, Loss
-from postbayes.losses._base import whole_number
+from postbayes.losses._base import flag, whole_number
 from postbayes.predictives import Copula, Parametric, Predictive, Urn
+from postbayes.predictives._rules import BuiltIn
 
 
 @dataclass(frozen=True)
@@ -73,8 +75,7 @@ class Martingale(Update):
             )
         if self.horizon is not None:
             object.__setattr__(self, "horizon", whole_number("Martingale", "horizon", self.horizon, 1))
-        if not isinstance(self.forward, bool):
-            raise ModelError(f"Martingale: forward must be True or False, not {self.forward!r}.")
+        object.__setattr__(self, "forward", flag("Martingale", "forward", self.forward))
 
     def __repr__(self) -> str:
         shown = [repr(self.predictive)] * (self.predictive is not None)
@@ -87,12 +88,17 @@ class Martingale(Update):
     def _is_log(self) -> bool:
         return self.loss is None or type(self.loss) is Log
 
+    def _future(self, count: int) -> Future:
+        """The rows to simulate after so many observed ones. The user's own rule has no shortcut."""
+        is_own = not isinstance(self.predictive, BuiltIn | None)
+        return Future.of(count, self.horizon, forward=self.forward or is_own)
+
     def _is_standalone(self, model: Any) -> bool:
         return model is None or not isinstance(self.predictive, Urn | Parametric | None)
 
     def _run_alone(self, model: Any, table: pd.DataFrame, options: RowOptions, run: Run) -> Outcome:
         rule = self._begin(self.predictive or Copula(), run)
-        answers, index = rule._fit(model, table, options, run, self.horizon, self.forward)
+        answers, index = rule._fit(model, table, options, run, self._future)
         tick, record = run.progress.stage("Simulating"), run.record
         if self.loss is None:
             draws = answers.statistics(tick)
@@ -104,7 +110,7 @@ class Martingale(Update):
         labels = self._describe(answers, draws, record)
         tables.check_variation(*flattened(draws, labels), record)
         weights = pd.Series(1.0, index, name="weight")
-        return Outcome(draws, 1, no_diagnostics(draws, labels), weights, 1.0, "response", None, answers)
+        return Outcome(draws, 1, pd.DataFrame(), weights, 1.0, "response", None, answers)
 
     def _run(self, problem: Problem, run: Run) -> Outcome:
         if problem.opaque:
@@ -115,18 +121,13 @@ class Martingale(Update):
         rule = self._begin(self.predictive or (Parametric() if self._is_log else Urn()), run)
         if isinstance(rule, Parametric):
             return self._parametric(rule, problem, run)
-        future = Future.of(
-            doubts.count_units(problem.frequency, problem.cluster), self.horizon, forward=self.forward
-        )
+        future = self._future(doubts.count_units(problem.frequency, problem.cluster))
         outcome = _UrnOnModel(self.loss or Log(), future=future)._run(problem, run)
         future.report(run.record, run.record.choices["engine"])
         return outcome
 
     def _begin(self, rule: Predictive, run: Run) -> Predictive:
-        if run.engine != "auto":
-            raise ModelError(
-                f'Martingale simulates and runs no sampler, so it has no use for engine="{run.engine}".'
-            )
+        refuse_engine("Martingale", run)
         run.record.choose(predictive=repr(rule))
         return rule
 
@@ -139,16 +140,13 @@ class Martingale(Update):
             )
         run.progress.stage("Finding a start")
         task = prepare(problem, Log(), run)
-        future = Future.of(problem.count, self.horizon, forward=self.forward)
+        future = self._future(problem.count)
         theta, mode = parametric.sample(task, future, rule.steps)
         run.record.choose(priors={})
         run.record.note(
             "The prior is not used, and the spread is the model's own: it holds only if the model does."
         )
-        draws, present = named_values(problem, theta), problem.frequency > 0
-        weights = pd.Series(1.0, problem.index[present], name="weight")
-        fitted = Fitted(task, task.objective, theta, mode, is_gibbs=False)
-        return Outcome(draws, 1, no_diagnostics(draws, problem.labels), weights, 1.0, "response", fitted)
+        return outcome_of(Fitted(task, task.objective, theta, mode, is_gibbs=False), mode[None])
 
     def _describe(self, answers: Answers, draws: dict[str, np.ndarray], record: Record) -> dict[str, Any]:
         """Say what the draws are of, and give the labels of their axes."""

@@ -1,25 +1,21 @@
 """Posteriors held as particles: Wasserstein gradient flows, and deep ensembles."""
 
-from dataclasses import KW_ONLY, dataclass, field, fields
-from typing import Any
+from dataclasses import KW_ONLY, dataclass, field
 
 import numpy as np
-import pandas as pd
 
 from postbayes._errors import ModelError, listing
 from postbayes._gibbs import propriety
 from postbayes._gibbs.objective import Objective
 from postbayes._gibbs.task import Run, Task, prepare, refuse_unassigned
-from postbayes._gibbs.values import named_values, row_weights
 from postbayes._models.problem import Problem
 from postbayes._particles.ensemble import ensemble
 from postbayes._particles.flow import Coupling, flow
 from postbayes._particles.mixtures import mixture_for
 from postbayes._updates.base import Fitted, Outcome, Update
-from postbayes._updates.gibbs import predicts
-from postbayes._updates.variational import describe_mixture
+from postbayes._updates.unsampled import describe_mixture, outcome_of, refuse_engine, update_text
 from postbayes._variational.rate import checked_rate, resolved_rate
-from postbayes.losses._base import Loss, number, whole_number
+from postbayes.losses._base import Loss, flag, number, whole_number
 from postbayes.losses._density import Log
 from postbayes.losses._distances import MMD
 from postbayes.rates._base import Rate
@@ -62,7 +58,9 @@ class Flow(Update):
     def __post_init__(self) -> None:
         object.__setattr__(self, "rate", checked_rate("Flow", self.loss, self.rate))
         object.__setattr__(self, "repulsion", number("Flow", "repulsion", self.repulsion, 0, closed=True))
-        _check_settings(self, "particles", 2, "predictive")
+        object.__setattr__(self, "predictive", flag("Flow", "predictive", self.predictive))
+        if self.particles is not None:
+            object.__setattr__(self, "particles", whole_number("Flow", "particles", self.particles, 2))
         if self.bandwidth is not None:
             object.__setattr__(self, "bandwidth", number("Flow", "bandwidth", self.bandwidth, 0))
             if not self.repulsion:
@@ -77,7 +75,7 @@ class Flow(Update):
             )
 
     def __repr__(self) -> str:
-        return _call(self)
+        return update_text(self)
 
     def _run(self, problem: Problem, run: Run) -> Outcome:
         is_plain = isinstance(self.loss, Log) and self.rate in (None, 1)
@@ -138,7 +136,9 @@ class Ensemble(Update):
     rate: float | Rate | None = None
 
     def __post_init__(self) -> None:
-        _check_settings(self, "members", 1, "anchored")
+        object.__setattr__(self, "anchored", flag("Ensemble", "anchored", self.anchored))
+        if self.members is not None:
+            object.__setattr__(self, "members", whole_number("Ensemble", "members", self.members, 1))
         if self.anchored:
             object.__setattr__(self, "rate", checked_rate("Ensemble", self.loss, self.rate))
             return
@@ -147,7 +147,7 @@ class Ensemble(Update):
             raise ModelError("Ensemble: a rate does not move the loss's minima. It is for anchored=True.")
 
     def __repr__(self) -> str:
-        return _call(self)
+        return update_text(self)
 
     def _run(self, problem: Problem, run: Run) -> Outcome:
         self._check_problem(problem, run)
@@ -181,44 +181,16 @@ class Ensemble(Update):
             raise ModelError("Networks stop by rows that they hold out, so the loss needs one value a row.")
 
 
-def _check_settings(update: Update, count: str, least: int, switch: str) -> None:
-    owner, value = type(update).__name__, getattr(update, count)
-    if value is not None:
-        object.__setattr__(update, count, whole_number(owner, count, value, least))
-    if not isinstance(getattr(update, switch), bool):
-        raise ModelError(f"{owner}: {switch} must be True or False, not {getattr(update, switch)!r}.")
-
-
-def _call(update: Any) -> str:
-    shown = [repr(update.loss)] * (type(update.loss) is not Log)
-    values = [(each, getattr(update, each.name)) for each in fields(update)[1:]]
-    shown += [f"{each.name}={value!r}" for each, value in values if value != each.default]
-    return f"{type(update).__name__}({', '.join(shown)})"
-
-
 def _prepared(update: Flow | Ensemble, problem: Problem, run: Run) -> Task:
-    owner, rate = type(update).__name__, update.rate
-    if run.engine != "auto":
-        raise ModelError(f'engine="{run.engine}" chooses a sampler, and {owner} has its own. Leave it out.')
+    refuse_engine(type(update).__name__, run)
     run.progress.stage("Finding a start")
-    task = prepare(problem, update.loss, run, rate=rate if isinstance(rate, float) else None)
+    task = prepare(problem, update.loss, run, rate=update.rate if isinstance(update.rate, float) else None)
     propriety.check_start(task, task.pilot.start)
     propriety.check_integrals(task, task.pilot.start[None])
     return task
 
 
 def _outcome(task: Task, objective: Objective, theta: np.ndarray, *, is_gibbs: bool) -> Outcome:
-    problem, typical = task.problem, theta[:64]
-    propriety.check_integrals(task, typical[:3])
+    propriety.check_integrals(task, theta[:3])
     propriety.check_draws(task, objective, theta)
-    present = problem.frequency > 0
-    weights = np.ones(present.size) if isinstance(task.loss, Log) else row_weights(objective, typical)
-    return Outcome(
-        draws=named_values(problem, theta),
-        chains=1,
-        diagnostics=pd.DataFrame(),
-        weights=pd.Series(weights[present], problem.index[present], name="weight"),
-        rate=float(objective.rate),
-        predicts=predicts(task),
-        fitted=Fitted(task, objective, theta, None, is_gibbs=is_gibbs),
-    )
+    return outcome_of(Fitted(task, objective, theta, None, is_gibbs=is_gibbs), theta[:64])

@@ -1,26 +1,21 @@
 """Generalised variational inference: the user chooses the loss, the divergence and the family."""
 
-from dataclasses import KW_ONLY, dataclass, field, fields
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal
-
-import numpy as np
-import pandas as pd
 
 from postbayes._errors import ModelError, suggestion
 from postbayes._gibbs import propriety
 from postbayes._gibbs.task import Run, Task, prepare, refuse_unassigned
-from postbayes._gibbs.values import named_values, row_weights
 from postbayes._models.problem import Problem
-from postbayes._runtime.record import Record
 from postbayes._updates.base import Fitted, Outcome, Update
-from postbayes._updates.gibbs import predicts
+from postbayes._updates.unsampled import describe_mixture, outcome_of, refuse_engine, update_text
 from postbayes._variational import quality
 from postbayes._variational.guides import GUIDES
 from postbayes._variational.rate import checked_rate, resolved_rate
 from postbayes._variational.search import Found, Settings, check_suits, search
 from postbayes.divergences._base import Divergence
 from postbayes.divergences._kl import KL
-from postbayes.losses._base import Loss, whole_number
+from postbayes.losses._base import Loss, flag, whole_number
 from postbayes.losses._density import Log
 from postbayes.rates._base import Rate
 
@@ -82,8 +77,7 @@ class Variational(Update):
                 object.__setattr__(self, name, whole_number("Variational", name, value, 1))
         if self.rank is not None and self.guide != "low-rank":
             raise ModelError('rank is for guide="low-rank".')
-        if not isinstance(self.predictive, bool):
-            raise ModelError(f"Variational: predictive must be True or False, not {self.predictive!r}.")
+        object.__setattr__(self, "predictive", flag("Variational", "predictive", self.predictive))
         if self.predictive and not isinstance(self.loss, Log):
             raise ModelError(
                 f"predictive=True scores the mixture's log density, so it cannot take {self.loss!r}. "
@@ -95,13 +89,7 @@ class Variational(Update):
             )
 
     def __repr__(self) -> str:
-        has_loss = type(self.loss) is not Log
-        shown = [repr(self.loss)] * has_loss
-        if type(self.divergence) is not KL:
-            shown.append(f"{'' if has_loss else 'divergence='}{self.divergence!r}")
-        values = [(each, getattr(self, each.name)) for each in fields(self)[2:]]
-        shown += [f"{each.name}={value!r}" for each, value in values if value != each.default]
-        return f"Variational({', '.join(shown)})"
+        return update_text(self)
 
     def _run(self, problem: Problem, run: Run) -> Outcome:
         divergence = self.divergence._simplest()
@@ -127,23 +115,13 @@ class Variational(Update):
             propriety.check_integrals(task, q.mean[None])
             propriety.check_spikes(task, q.mean)
 
-        objective, present = task.objective.but(rate=rate), task.problem.frequency > 0
-        weights = np.ones(len(present)) if isinstance(self.loss, Log) else row_weights(objective, theta[:32])
-        return Outcome(
-            draws=named_values(task.problem, theta),
-            chains=1,
-            diagnostics=pd.DataFrame(),
-            weights=pd.Series(weights[present], task.problem.index[present], name="weight"),
-            rate=rate,
-            predicts=predicts(task),
-            fitted=Fitted(task, objective, theta, found.peak and found.peak.theta, is_gibbs=False),
+        mode = found.peak and found.peak.theta
+        return outcome_of(
+            Fitted(task, task.objective.but(rate=rate), theta, mode, is_gibbs=False), theta[:32]
         )
 
     def _check_problem(self, problem: Problem, divergence: Divergence, run: Run) -> None:
-        if run.engine != "auto":
-            raise ModelError(
-                f'engine="{run.engine}" chooses a sampler, and Variational uses none. Leave it out.'
-            )
+        refuse_engine("Variational", run)
         is_plain = isinstance(self.loss, Log) and isinstance(divergence, KL) and not self.predictive
         if not (is_plain and self.rate in (None, 1)):
             refuse_unassigned(problem)
@@ -157,12 +135,3 @@ class Variational(Update):
         )
         if self.predictive:
             describe_mixture(record)
-
-
-def describe_mixture(record: Record) -> None:
-    """Say that the draws are those of a prediction-centric fit."""
-    record.choose(kind="prediction-centric distribution")
-    record.note(
-        "The spread of these draws is that of the mixture which predicts best. It does not shrink to a "
-        "true value, and its intervals are not credible intervals."
-    )

@@ -2,7 +2,7 @@
 
 from postbayes._errors import FitError, ModelError
 from postbayes._gibbs.task import Task
-from postbayes.losses._base import Loss, SiteScorer, number
+from postbayes.losses._base import Loss, SiteScorer, check_loss, number
 from postbayes.losses._density import Log, PowerLoss
 from postbayes.rates._base import Rate
 from postbayes.rates._default import rate_at_model
@@ -13,9 +13,7 @@ from postbayes.rates._sandwich import Sandwich
 
 def checked_rate(owner: str, loss: Loss, rate: object) -> float | Rate | None:
     """The `rate` argument of such an update, refused if no data could make sense of it."""
-    if not isinstance(loss, Loss):
-        hint = "Add the brackets." if isinstance(loss, type) else "Wrap a function in losses.Custom."
-        raise ModelError(f"{owner} needs a loss such as losses.Beta(), not {loss!r}. {hint}")
+    check_loss(owner, loss)
     if isinstance(loss, PowerLoss) and isinstance(loss.power, str):
         raise ModelError(f"{owner} needs a number as the loss's power. Gibbs({loss!r}) can choose one.")
     if rate is not None and not isinstance(rate, Rate):

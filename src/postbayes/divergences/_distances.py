@@ -12,7 +12,7 @@ from postbayes.divergences._base import Divergence
 from postbayes.divergences._density import Prior
 from postbayes.divergences._gaussian import Gaussian, factorised
 from postbayes.divergences._kl import KL, require_variance
-from postbayes.losses._base import number
+from postbayes.losses._base import flag, number
 
 
 class MMD(Divergence):
@@ -32,11 +32,9 @@ class MMD(Divergence):
     kl: bool = eqx.field(static=True)
 
     def __init__(self, bandwidth: float | None = None, *, weight: float = 1.0, kl: bool = True) -> None:
-        if not isinstance(kl, bool):
-            raise ModelError(f"MMD: kl must be True or False, not {kl!r}.")
         self.bandwidth = None if bandwidth is None else number("MMD", "bandwidth", bandwidth, 0)
         self.weight = number("MMD", "weight", weight, 0)
-        self.kl = kl
+        self.kl = flag("MMD", "kl", kl)
 
     def __call__(self, q: Gaussian, prior: Prior) -> Array:
         if isinstance(prior, Gaussian):

@@ -190,6 +190,20 @@ def whole_number(owner: str, name: str, value: Any, least: int) -> int:
     return int(value)
 
 
+def flag(owner: str, name: str, value: Any) -> bool:
+    """A setting that is on or off. Anything else is refused, since "no" would count as on."""
+    if not isinstance(value, bool | np.bool_):
+        raise ModelError(f"{owner}: {name} must be True or False, not {value!r}.")
+    return bool(value)
+
+
+def check_loss(owner: str, loss: Any, advice: str = "Wrap a function in losses.Custom.") -> None:
+    """Refuse anything but a loss."""
+    if not isinstance(loss, Loss):
+        hint = "Add the brackets." if isinstance(loss, type) else advice
+        raise ModelError(f"{owner} needs a loss such as losses.Beta(), not {loss!r}. {hint}")
+
+
 def call_text(settings: Any, **usual: bool) -> str:
     """The call that makes an object of settings, such as `Beta(power=0.25)`, without those that are None or `usual`."""
     values = {each.name: getattr(settings, each.name) for each in dataclasses.fields(settings)}

@@ -13,7 +13,7 @@ from postbayes._errors import ModelError
 from postbayes._models.problem import Blocks, Problem, State
 from postbayes._runtime.compiling import TRACING
 from postbayes._runtime.freezing import Frozen, freeze
-from postbayes.losses._base import Loss, Scales, Scorer
+from postbayes.losses._base import Loss, Scales, Scorer, flag
 
 
 class Custom(Loss):
@@ -44,8 +44,8 @@ class Custom(Loss):
     ) -> None:
         if not callable(fn):
             raise ModelError(f"Custom needs a function fn(params, data), not {fn!r}.")
-        self.fn, self.per_row = fn, bool(per_row)
-        self.smooth = bool(smooth)  # pyright: ignore[reportIncompatibleVariableOverride]
+        self.fn, self.per_row = fn, flag("Custom", "per_row", per_row)
+        self.smooth = flag("Custom", "smooth", smooth)  # pyright: ignore[reportIncompatibleVariableOverride]
 
     def __call__(self, distribution: Distribution, y: Array) -> Array:
         raise ModelError("A Custom loss reads the parameters, not a distribution. Call its fn instead.")

@@ -18,7 +18,7 @@ from postbayes._distributions import unwrap
 from postbayes._distributions.structure import innermost
 from postbayes._errors import ModelError
 from postbayes._models.problem import Problem
-from postbayes.losses._base import Loss, Scales, Scorer, SiteScorer, call_text
+from postbayes.losses._base import Loss, Scales, Scorer, SiteScorer, call_text, flag
 from postbayes.losses._simulated import Distance, SimulatedScore, fresh_keys
 from postbayes.losses._sites import Observed, filled, fitted_scale, observed
 from postbayes.losses._units import checked_unit
@@ -117,7 +117,8 @@ class MMD(DistanceScore):
     _setting: ClassVar[str] = "bandwidth"
 
     def __init__(self, bandwidth: ArrayLike | None = None, *, normalised: bool = False) -> None:
-        self.bandwidth, self.normalised = checked_unit("MMD", bandwidth, "bandwidth"), bool(normalised)
+        self.bandwidth = checked_unit("MMD", bandwidth, "bandwidth")
+        self.normalised = flag("MMD", "normalised", normalised)
 
     def __repr__(self) -> str:
         return call_text(self, normalised=False)

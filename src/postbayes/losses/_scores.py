@@ -14,7 +14,7 @@ from numpyro.distributions import Distribution
 from postbayes._errors import ModelError
 from postbayes._models.problem import Model
 from postbayes._runtime.compiling import compiled
-from postbayes.losses._base import Loss, call_text
+from postbayes.losses._base import Loss, call_text, flag
 from postbayes.losses._real_line import RealLine
 from postbayes.losses._sites import Observed, filled, first_row, fitted_scale, per_coordinate
 from postbayes.losses._units import checked_unit
@@ -34,7 +34,7 @@ class ScoreLoss(Loss):
     ) -> None:
         name = type(self).__name__
         self.centre, self.unit = _checked_centre(name, centre), checked_unit(name, unit)
-        self.robust, self._line = bool(robust), RealLine()
+        self.robust, self._line = flag(name, "robust", robust), RealLine()
 
     def __repr__(self) -> str:
         return call_text(self, robust=True)

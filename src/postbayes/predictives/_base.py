@@ -1,7 +1,7 @@
 """The base class of predictive rules."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,12 @@ from postbayes._martingale.answers import Answers
 from postbayes._martingale.future import Future
 from postbayes._martingale.rows import read_rows
 from postbayes._models.problem import RowOptions
+
+After = Callable[[int], Future]
+"""Gives the future that follows so many observed rows."""
+
+Fit = tuple[Answers, pd.Index]
+"""A rule's answers, and the labels of the rows that took part."""
 
 
 class Predictive:
@@ -69,17 +75,9 @@ class Predictive:
     def _lacks(self, method: str) -> ModelError:
         return ModelError(f"{type(self).__name__} does not define {method}.")
 
-    def _fit(
-        self,
-        model: Any,
-        table: pd.DataFrame,
-        options: RowOptions,
-        run: Run,
-        horizon: int | None,
-        forward: bool,
-    ) -> tuple[Answers, pd.Index]:
-        """The fit with no bound model, and the labels of the rows that took part."""
+    def _fit(self, model: Any, table: pd.DataFrame, options: RowOptions, run: Run, after: After) -> Fit:
+        """The fit with no bound model."""
         if model is not None:
             raise ModelError(f"{self!r} is a model of its own, and takes bare values: fit(None, data, ...).")
         rows = read_rows(self, None, table, options, run.record, own_rule.MOST_ROWS)
-        return own_rule.fit(self, rows, Future.of(len(rows.y), horizon, forward=True), run), rows.index
+        return own_rule.fit(self, rows, after(len(rows.y)), run), rows.index

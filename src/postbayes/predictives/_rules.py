@@ -10,45 +10,40 @@ import pandas as pd
 from postbayes._bootstrap import doubts
 from postbayes._errors import ModelError
 from postbayes._gibbs.task import Run
-from postbayes._martingale.answers import Answers
 from postbayes._martingale.copula import fitting as copula
-from postbayes._martingale.future import Future, new_seed
+from postbayes._martingale.future import new_seed
 from postbayes._martingale.quantiles import fitting as quantiles
 from postbayes._martingale.rows import Columns, read_rows
 from postbayes._martingale.urn import UrnFit
 from postbayes._models.bare import bare_rows
 from postbayes._models.problem import RowOptions
 from postbayes.losses._base import number, whole_number
-from postbayes.predictives._base import Predictive
+from postbayes.predictives._base import After, Fit, Predictive
+
+
+class BuiltIn(Predictive):
+    """A rule that is carried out as a whole, and never a row at a time through the public methods."""
 
 
 @dataclass(frozen=True, repr=False)
-class Urn(Predictive):
+class Urn(BuiltIn):
     """Each new row copies one of the rows before it. At an infinite horizon this is the Bayesian bootstrap.
 
     It takes bare values, or any model and loss that `Bootstrap` takes. With `cluster`, whole clusters are
     copied, and a horizon counts clusters.
     """
 
-    def _fit(
-        self,
-        model: Any,
-        table: pd.DataFrame,
-        options: RowOptions,
-        run: Run,
-        horizon: int | None,
-        forward: bool,
-    ) -> tuple[Answers, pd.Index]:
+    def _fit(self, model: Any, table: pd.DataFrame, options: RowOptions, run: Run, after: After) -> Fit:
         rows = bare_rows(table, options, run.record)
         doubts.check_units(rows.frequency, rows.cluster, 1, run.record)
-        future = Future.of(doubts.count_units(rows.frequency, rows.cluster), horizon, forward=forward)
+        future = after(doubts.count_units(rows.frequency, rows.cluster))
         future.report(run.record, "Dirichlet weights")
         common = (Columns(rows.names), future, new_seed(run.rng), run.draws)
         return UrnFit(*common, rows.values, rows.frequency, rows.cluster), rows.index
 
 
 @dataclass(frozen=True, repr=False)
-class Parametric(Predictive):
+class Parametric(BuiltIn):
     r"""The model's own predictive at an estimate, which learns by natural-gradient steps.
 
     From the maximum likelihood estimate, $\theta_i = \theta_{i-1} + I(\theta_{i-1})^{-1} s(\theta_{i-1}, y_i) / i$,
@@ -70,22 +65,14 @@ class Parametric(Predictive):
         if self.steps is not None:
             object.__setattr__(self, "steps", whole_number("Parametric", "steps", self.steps, 0))
 
-    def _fit(
-        self,
-        model: Any,
-        table: pd.DataFrame,
-        options: RowOptions,
-        run: Run,
-        horizon: int | None,
-        forward: bool,
-    ) -> tuple[Answers, pd.Index]:
+    def _fit(self, model: Any, table: pd.DataFrame, options: RowOptions, run: Run, after: After) -> Fit:
         raise ModelError(
             'Parametric() needs a model. Give a formula such as "y ~ 1", or use predictives.Copula().'
         )
 
 
 @dataclass(frozen=True, repr=False)
-class Copula(Predictive):
+class Copula(BuiltIn):
     r"""A smooth density that each row bends towards itself through a Gaussian copula.
 
     $p_i(y) = p_{i-1}(y)\,[1 - \alpha_i + \alpha_i c_\rho(P_{i-1}(y), P_{i-1}(y_i))]$, with
@@ -117,21 +104,13 @@ class Copula(Predictive):
                 object.__setattr__(self, name, _bandwidth(name, given))
         object.__setattr__(self, "orders", whole_number("Copula", "orders", self.orders, 1))
 
-    def _fit(
-        self,
-        model: Any,
-        table: pd.DataFrame,
-        options: RowOptions,
-        run: Run,
-        horizon: int | None,
-        forward: bool,
-    ) -> tuple[Answers, pd.Index]:
+    def _fit(self, model: Any, table: pd.DataFrame, options: RowOptions, run: Run, after: After) -> Fit:
         rows = read_rows(self, model, table, options, run.record, copula.MOST_ROWS)
-        return copula.fit(self, rows, Future.of(len(rows.y), horizon, forward=forward), run), rows.index
+        return copula.fit(self, rows, after(len(rows.y)), run), rows.index
 
 
 @dataclass(frozen=True, repr=False)
-class Quantile(Predictive):
+class Quantile(BuiltIn):
     r"""A quantile function that each row moves by a smoothed step of the check loss.
 
     $Q_i(u) = Q_{i-1}(u) + \frac{a}{i + 1}\,[u - H_{\rho_i}(u, v_i)]$, with $\rho_i^2 = 1 - c\,i^{-k}$ and $v_i$
@@ -160,17 +139,9 @@ class Quantile(Predictive):
                 object.__setattr__(self, name, number("Quantile", name, given, 0, high))
         object.__setattr__(self, "orders", whole_number("Quantile", "orders", self.orders, 1))
 
-    def _fit(
-        self,
-        model: Any,
-        table: pd.DataFrame,
-        options: RowOptions,
-        run: Run,
-        horizon: int | None,
-        forward: bool,
-    ) -> tuple[Answers, pd.Index]:
+    def _fit(self, model: Any, table: pd.DataFrame, options: RowOptions, run: Run, after: After) -> Fit:
         rows = read_rows(self, model, table, options, run.record, quantiles.MOST_ROWS)
-        return quantiles.fit(self, rows, Future.of(len(rows.y), horizon, forward=forward), run), rows.index
+        return quantiles.fit(self, rows, after(len(rows.y)), run), rows.index
 
 
 def _bandwidth(name: str, given: Any) -> float:
