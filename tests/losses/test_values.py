@@ -88,3 +88,13 @@ def test_residual_losses():
 def test_a_switch_must_be_true_or_false(make):
     with pytest.raises(ModelError, match="True or False"):
         make()
+
+
+@pytest.mark.parametrize("built_in", [losses.Log, losses.MMD, losses.Energy, losses.Stein, losses.Hellinger])
+def test_a_change_that_a_built_in_loss_would_ignore_is_refused(built_in):
+    class Changed(built_in):
+        def __call__(self, distribution, y):
+            return 2 * super().__call__(distribution, y)
+
+    with pytest.raises(ModelError, match=r"Subclass losses\.Loss"):
+        Changed()

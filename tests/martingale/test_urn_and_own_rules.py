@@ -9,7 +9,7 @@ from scipy import stats
 
 import postbayes as pb
 from postbayes import losses
-from postbayes.predictives import Predictive, Urn
+from postbayes.predictives import Copula, Parametric, Predictive, Quantile, Urn
 
 Y = np.random.default_rng(0).normal(size=20)
 
@@ -81,8 +81,12 @@ def test_the_urn_on_a_model():
     assert half.var() / limit.var() == pytest.approx(0.5, rel=0.13)
 
 
-def test_doobs_theorem():
-    posterior = pb.fit(None, Y, pb.Martingale(NormalMean()), draws=1000, seed=0)
+@pytest.fixture(scope="module")
+def posterior():
+    return pb.fit(None, Y, pb.Martingale(NormalMean()), draws=1000, seed=0)
+
+
+def test_doobs_theorem(posterior):
     mean, mu = Y.sum() / 21, posterior.draws["mu"]
 
     assert stats.kstest(mu, stats.norm(mean, (1 / 21 - 1 / 1021) ** 0.5).cdf).pvalue > 1e-3
@@ -144,8 +148,18 @@ def test_a_faulty_rule_is_refused(methods, message):
         pb.fit(None, Y, pb.Martingale(type("Faulty", (NormalMean,), methods)()))
 
 
-def test_a_fit_by_the_users_rule_is_loaded_without_the_rule(tmp_path):
-    posterior = pb.fit(None, Y, pb.Martingale(NormalMean()), draws=1000, seed=0)
+@pytest.mark.parametrize(
+    ("rule", "method"), [(Copula, "update"), (Urn, "sample"), (Quantile, "start"), (Parametric, "report")]
+)
+def test_a_change_that_a_built_in_rule_would_ignore_is_refused(rule, method):
+    mixin = type("Mixin", (), {method: getattr(NormalMean, method)})
+    for bases, methods in [((rule,), {method: getattr(mixin, method)}), ((mixin, rule), {})]:
+        with pytest.raises(pb.ModelError, match=f'redefines "{method}".*predictives.Predictive'):
+            type("Changed", bases, methods)
+    assert repr(type("Named", (rule,), {})()) == "Named()"
+
+
+def test_a_fit_by_the_users_rule_is_loaded_without_the_rule(posterior, tmp_path):
     posterior.save(tmp_path / "fit.nc")
 
     np.testing.assert_array_equal(pb.load(tmp_path / "fit.nc").curve("cdf"), posterior.curve("cdf"))

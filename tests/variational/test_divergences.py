@@ -110,3 +110,13 @@ def test_estimates_for_a_student_prior_equal_quadrature(mean):
 def test_invalid_orders_and_bandwidths_are_refused(make):
     with pytest.raises(pb.ModelError, match="must be a number above 0"):
         make()
+
+
+@pytest.mark.parametrize(("built_in", "arguments"), [(KL, ()), (MMD, ()), (Renyi, (1,))])
+def test_a_change_that_a_built_in_divergence_would_ignore_is_refused(built_in, arguments):
+    class Changed(built_in):
+        def __call__(self, q, prior):
+            return 2 * super().__call__(q, prior)
+
+    with pytest.raises(pb.ModelError, match=r"Subclass divergences\.Divergence"):
+        Changed(*arguments)

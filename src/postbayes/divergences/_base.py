@@ -8,7 +8,7 @@ from jax import Array
 
 from postbayes.divergences._density import Prior
 from postbayes.divergences._gaussian import Gaussian
-from postbayes.losses._base import call_text
+from postbayes.losses._base import call_text, refuse_overrides
 
 
 class Divergence(eqx.Module):
@@ -32,10 +32,16 @@ class Divergence(eqx.Module):
     """
 
     whole_prior: ClassVar[bool] = True
+    _is_sealed: ClassVar[bool] = False
+    """True if a fit may put another object in its place, or rely on what it is known to compute."""
 
     @abc.abstractmethod
     def __call__(self, q: Any, prior: Any) -> Array:
         """The divergence, one number."""
+
+    def __check_init__(self) -> None:
+        if self._is_sealed:
+            refuse_overrides(type(self), ("__call__",), "divergences.Divergence")
 
     def __repr__(self) -> str:
         return call_text(self)

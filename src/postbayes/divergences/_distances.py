@@ -1,6 +1,6 @@
 """Squared distances between distributions, which depend on the parameters' units."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -30,6 +30,7 @@ class MMD(Divergence):
     bandwidth: Any
     weight: Any
     kl: bool = eqx.field(static=True)
+    _is_sealed: ClassVar[bool] = True
 
     def __init__(self, bandwidth: float | None = None, *, weight: float = 1.0, kl: bool = True) -> None:
         self.bandwidth = None if bandwidth is None else number("MMD", "bandwidth", bandwidth, 0)

@@ -14,6 +14,7 @@ class KL(Divergence):
     r"""$\int q \log(q / \pi)$. Over all distributions it would give the Gibbs posterior."""
 
     whole_prior: ClassVar[bool] = False
+    _is_sealed: ClassVar[bool] = True
 
     def __call__(self, q: Gaussian, prior: Prior) -> Array:
         if isinstance(prior, Gaussian):

@@ -19,6 +19,7 @@ class PowerDivergence(Divergence):
 
     order: Any
     _is_kl: bool = eqx.field(static=True, init=False)
+    _is_sealed: ClassVar[bool] = True
 
     def __init__(self, order: float) -> None:
         self.order = number(type(self).__name__, "order", order, 0)

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import itertools
 import math
 import numbers
 from collections.abc import Callable, Sequence
@@ -13,7 +14,7 @@ import numpy as np
 from jax import Array
 from numpyro.distributions import Distribution
 
-from postbayes._errors import ModelError
+from postbayes._errors import ModelError, listing
 from postbayes._models.problem import Model, Problem, Site, State
 
 Scales = Callable[[], tuple[np.ndarray | None, ...]]
@@ -46,6 +47,12 @@ class Loss(eqx.Module):
     predictive: ClassVar[bool] = True
     _is_sum: ClassVar[bool] = True
     """False if a row's loss depends on the other rows."""
+    _is_sealed: ClassVar[bool] = False
+    """True if a fit may compute it by other means than the public methods."""
+
+    def __check_init__(self) -> None:
+        if self._is_sealed:
+            refuse_overrides(type(self), ("__call__", "weights"), "losses.Loss")
 
     @abc.abstractmethod
     def __call__(self, distribution: Distribution, y: Array) -> Array:
@@ -202,6 +209,16 @@ def check_loss(owner: str, loss: Any, advice: str = "Wrap a function in losses.C
     if not isinstance(loss, Loss):
         hint = "Add the brackets." if isinstance(loss, type) else advice
         raise ModelError(f"{owner} needs a loss such as losses.Beta(), not {loss!r}. {hint}")
+
+
+def refuse_overrides(cls: type, methods: Sequence[str], base: str) -> None:
+    """Refuse a user's subclass of a built-in class that redefines methods which a fit would not call."""
+    own = itertools.takewhile(lambda each: not each.__module__.startswith("postbayes."), cls.__mro__)
+    if names := [name for each in own for name in methods if name in vars(each)]:
+        raise ModelError(
+            f"{cls.__name__} redefines {listing(names)}, which the built-in class that it extends does not go "
+            f"through, so the change would be ignored. Subclass {base} instead."
+        )
 
 
 def call_text(settings: Any, **usual: bool) -> str:

@@ -34,6 +34,7 @@ class Custom(Loss):
     per_row: bool
     smooth: bool  # pyright: ignore[reportIncompatibleVariableOverride]
     predictive: ClassVar[bool] = False
+    _is_sealed: ClassVar[bool] = True
 
     def __init__(
         self,

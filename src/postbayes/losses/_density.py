@@ -20,6 +20,8 @@ from postbayes.losses._units import LossWithUnit, checked_unit
 class Log(Loss):
     r"""The negative log density, $\ell = -\log p(y)$. At rate 1 it gives ordinary Bayes."""
 
+    _is_sealed: ClassVar[bool] = True
+
     def __call__(self, distribution: Distribution, y: Array) -> Array:
         return -log_density(distribution, y)
 

@@ -31,6 +31,7 @@ class DistanceScore(Loss):
     r"""What the two scores share: $\ell = 2\,E\,d(X, y) - E\,d(X, X')$, with $X$ and $X'$ drawn from the model."""
 
     _setting: ClassVar[str]
+    _is_sealed: ClassVar[bool] = True
 
     def __call__(self, distribution: dist.Distribution, y: Array) -> Array:
         inner: Any = unwrap(distribution)

@@ -30,6 +30,7 @@ class EstimatedDivergence(Loss):
     bandwidth: Any
     bounded: ClassVar[bool] = True
     _is_sum: ClassVar[bool] = False
+    _is_sealed: ClassVar[bool] = True
 
     def __init__(self, *, bandwidth: ArrayLike | None = None) -> None:
         self.bandwidth = checked_unit(type(self).__name__, bandwidth, "bandwidth")

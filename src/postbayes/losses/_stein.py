@@ -41,6 +41,7 @@ class Stein(ScoreLoss):
 
     bandwidth: Any
     _is_sum: ClassVar[bool] = False
+    _is_sealed: ClassVar[bool] = True
 
     def __init__(
         self,

@@ -17,12 +17,15 @@ from postbayes._martingale.rows import Columns, read_rows
 from postbayes._martingale.urn import UrnFit
 from postbayes._models.bare import bare_rows
 from postbayes._models.problem import RowOptions
-from postbayes.losses._base import number, whole_number
+from postbayes.losses._base import number, refuse_overrides, whole_number
 from postbayes.predictives._base import After, Fit, Predictive
 
 
 class BuiltIn(Predictive):
     """A rule that is carried out as a whole, and never a row at a time through the public methods."""
+
+    def __init_subclass__(cls) -> None:
+        refuse_overrides(cls, ("start", "sample", "update", "report"), "predictives.Predictive")
 
 
 @dataclass(frozen=True, repr=False)
