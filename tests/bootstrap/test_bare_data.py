@@ -103,7 +103,7 @@ def test_huber_under_given_weights_matches_scipy():
         return weights @ np.clip((Y - at) / 0.7, -1.345, 1.345)
 
     expected = [optimize.brentq(huber, 0, 9, args=(each,)) for each in WEIGHTS]
-    found = bare.minimise(losses.Huber(unit=0.7), Y, WEIGHTS)
+    found = bare.minimise(losses.Huber(unit=0.7), Y, WEIGHTS, ["y"])
     np.testing.assert_allclose(found["location"], expected, atol=1e-3)
 
 

@@ -8,6 +8,7 @@ import pytest
 from scipy import stats
 
 import postbayes as pb
+from postbayes._bootstrap.units import held_out
 from postbayes._gibbs.objective import Objective
 from postbayes._gibbs.task import Run, prepare
 from postbayes._models.binding import bind
@@ -15,7 +16,6 @@ from postbayes._models.problem import RowOptions
 from postbayes._particles import prior
 from postbayes._particles.discrepancy import discrepancy, stein_kernel
 from postbayes._particles.energy import Repulsion
-from postbayes._particles.holding import held_out
 from postbayes._particles.metric import Metric
 from postbayes._particles.mixtures import KernelMixture
 from postbayes._particles.swarm import Energy, Swarm

@@ -49,7 +49,7 @@ class Estimator:
 
 
 def minimise(
-    loss: Loss, values: np.ndarray, weights: np.ndarray, names: Sequence[str] | None = None
+    loss: Loss, values: np.ndarray, weights: np.ndarray, names: Sequence[str]
 ) -> dict[str, np.ndarray]:
     """Each parameter's minimiser under each row of weights, with NaN in the draws that failed.
 
@@ -57,10 +57,9 @@ def minimise(
         loss: Any but `Hinge`.
         values: Shaped (rows,) or (rows, columns).
         weights: Shaped (draws, rows). They may be 0, and their sums do not matter.
-        names: The columns' names, for `Custom`. By default `y`, or `y0`, `y1`, ….
+        names: The columns' names, for `Custom`.
     """
     values = np.asarray(values, dtype=float).reshape(len(values), -1)
-    names = names or (["y"] if values.shape[1] == 1 else [f"y{at}" for at in range(values.shape[1])])
     weights = weights / weights.mean(axis=1, keepdims=True)
     typical = Weighting(np.ones(len(values)), None, weights.mean(axis=0))
     with float64():
@@ -81,11 +80,10 @@ def estimator(
         fits = _Fits((task,), (solver_for(task, weighting, restarts),))
         return Estimator(fits, partial(_by_name, tuple(task.problem.coordinates), 1))
     believed = None
-    if type(loss) in (Log, Squared):
-        solver, parameters = (
-            _Moments(values, isinstance(loss, Log)),
-            ("mean", "sd")[: 1 + isinstance(loss, Log)],
-        )
+    if type(loss) is Log:
+        solver, parameters = _Moments(values, with_sd=True), ("mean", "sd")
+    elif type(loss) is Squared:
+        solver, parameters = _Moments(values, with_sd=False), ("mean",)
     elif type(loss) is Quantile:
         solver, parameters = _Quantiles(values, np.argsort(values, axis=0), loss.level), ("quantile",)
     else:

@@ -1,8 +1,6 @@
 """Make draws in independent batches. Each has its own seed, so the draws do not depend on who runs it."""
 
 import abc
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
 from functools import partial
 from typing import ClassVar
 
@@ -39,22 +37,6 @@ class Solver(abc.ABC):
         return block_size(rows, 2**21, 512)
 
 
-@dataclass(frozen=True)
-class Batch:
-    """All that is needed to make some draws."""
-
-    solver: Solver
-    weighting: Weighting
-    seed: tuple[int, int]
-    count: int
-
-
-def solve(batch: Batch) -> np.ndarray:
-    """The batch's draws, with NaN in those that failed."""
-    rng = np.random.default_rng(batch.seed)
-    return batch.solver(batch.weighting.draw(rng, batch.count), rng)
-
-
 def draw(
     solver: Solver, weighting: Weighting, count: int, rng: np.random.Generator, tick: Tick, advice: str
 ) -> tuple[np.ndarray, int]:
@@ -64,26 +46,22 @@ def draw(
         FitError: With the `advice`, if most draws fail.
     """
     seed, size = int(rng.integers(2**63)), solver.batch_size(weighting.factors.size)
+
+    def solve(batch: tuple[int, int]) -> np.ndarray:
+        """Takes only its number and its size, so that the solver and the rows travel to a worker once."""
+        own = np.random.default_rng((seed, batch[0]))
+        return solver(weighting.draw(own, batch[1]), own)
+
     kept: list[np.ndarray] = []
     done = failed = 0
     while done < count:
         counts = [min(size, count - first) for first in range(done, count, size)]
-        batches = [Batch(solver, weighting, (seed, len(kept) + at), each) for at, each in enumerate(counts)]
-        for found in _solved(batches):
+        threads = partial(in_threads, most=max(2, _MOST_WEIGHTS // (counts[0] * weighting.factors.size)))
+        batches = list(enumerate(counts, len(kept)))
+        for found in on_workers(solve, batches, otherwise=threads, is_thread_safe=solver.is_thread_safe):
             kept.append(found[np.isfinite(found).all(axis=1)])
             done, failed = done + len(kept[-1]), failed + len(found) - len(kept[-1])
             if failed > done and failed + done >= _LEAST_TRIED:
                 raise FitError(f"{failed:,} of the first {failed + done:,} bootstrap draws failed. {advice}")
             tick(done / count)
     return np.concatenate(kept), failed
-
-
-def _solved(batches: list[Batch]) -> Iterator[np.ndarray]:
-    first = batches[0]
-    threads = max(2, _MOST_WEIGHTS // (first.count * first.weighting.factors.size))
-    return on_workers(  # The solver and its rows travel once, and not with every batch.
-        lambda own: solve(replace(first, seed=own[0], count=own[1])),
-        [(each.seed, each.count) for each in batches],
-        otherwise=partial(in_threads, most=threads),
-        is_thread_safe=first.solver.is_thread_safe,
-    )

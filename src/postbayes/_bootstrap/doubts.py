@@ -3,6 +3,7 @@
 import numpy as np
 
 from postbayes._bootstrap.climbing import Climber
+from postbayes._bootstrap.units import units
 from postbayes._engines import modes
 from postbayes._errors import DataError, plural
 from postbayes._gibbs.propriety import separated
@@ -12,8 +13,7 @@ from postbayes._runtime.record import Record
 
 def count_units(frequency: np.ndarray, cluster: np.ndarray | None) -> int:
     """The number of clusters, or else of rows with their copies. One alone is refused."""
-    count = int(frequency.sum()) if cluster is None else np.unique(cluster[frequency > 0]).size
-    if count < 2:
+    if (count := units(frequency, cluster)) < 2:
         noun = "row" if cluster is None else "cluster"
         raise DataError(f"A bootstrap weighs the {noun}s against each other, but there is only one.")
     return count

@@ -15,11 +15,11 @@ import numpy as np
 from jax import Array
 
 from postbayes import bounds
+from postbayes._bootstrap.units import held_out, units
 from postbayes._certify.scores import Error, Score
 from postbayes._models.minibatches import Minibatches, cut
 from postbayes._models.problem import Model, Problem, Site
 from postbayes._particles.descent import STRETCH, Feed, descend, fading
-from postbayes._particles.holding import held_out, units
 from postbayes._runtime.compiling import compiled
 from postbayes._runtime.progress import Progress, Tick
 

@@ -57,8 +57,7 @@ def fit(rule: Any, rows: Rows, future: Future, run: Run) -> CompletedData:
     assert future.horizon is not None
     y = rows.y[run.rng.permutation(len(rows.y))]
     y = y[:, 0] if y.shape[1] == 1 else y
-    start, *functions = _traced(rule, y)
-    sample, advance, report = functions
+    start, sample, advance, report = _traced(rule, y)
     halves = (future.horizon // 2, future.horizon - future.horizon // 2)
 
     def simulate(rng: np.random.Generator, batch: np.ndarray) -> dict[str, Any]:

@@ -41,9 +41,8 @@ def sample(task: Task, future: Future, steps: int | None) -> tuple[np.ndarray, n
 
     if future.forward:
         steps = future.horizon
-    elif (
-        steps is None
-    ):  # A step costs a pass over the rows, and the more rows, the nearer to Normal is the tail.
+    elif steps is None:
+        # A step costs a pass over the rows, and the more rows, the nearer to Normal is the tail.
         steps = min(_MOST_STEPS, _ROW_STEPS // (future.count * max(efforts)))
         steps *= steps >= 5
     count = int(min(steps or 0, future.end - future.count))

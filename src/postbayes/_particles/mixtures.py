@@ -21,6 +21,7 @@ from postbayes._models.problem import Site
 from postbayes._runtime.compiling import compiled
 from postbayes.losses._base import SiteScorer, by_row
 from postbayes.losses._density import Log
+from postbayes.losses._distances import BINARY, CATEGORICAL
 from postbayes.losses._simulated import SimulatedScore, simulated_score
 
 _MOST_KEYS = 128
@@ -95,11 +96,9 @@ def _diversity(loss: Any, site_at: Callable[[Array], Site], theta: Array) -> Arr
             return 1 - (loss.distance(one[0], other[1]) + loss.distance(one[1], other[0])).mean(axis=1) / 2
 
         return _within_less_between(simulated, (x, partners))
-    if kind in (dist.BernoulliLogits, dist.BernoulliProbs, dist.CategoricalLogits, dist.CategoricalProbs):
+    if kind in BINARY + CATEGORICAL:
         variance = stacked(lambda site: unwrap(site.distribution).probs).var(axis=0, ddof=1)  # pyright: ignore
-        total = (
-            2 * variance if issubclass(kind, dist.BernoulliLogits | dist.BernoulliProbs) else variance.sum(-1)
-        )
+        total = 2 * variance if kind in BINARY else variance.sum(-1)
         return -jnp.expm1(-0.5 / loss.bandwidth**2) * total
     if kind is dist.MultivariateNormal:
         return _within_less_between(_correlated, stacked(lambda site: _moments(site, loss.bandwidth)))

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from postbayes._bootstrap.units import held_out, units
 from postbayes._errors import DataError, FitError
 from postbayes._gibbs.objective import Objective
 from postbayes._gibbs.task import Task
@@ -17,7 +18,6 @@ from postbayes._models.minibatches import Minibatches, cut
 from postbayes._models.problem import Problem
 from postbayes._particles import starts, verdicts
 from postbayes._particles.descent import STRETCH, descend
-from postbayes._particles.holding import held_out, units
 from postbayes._runtime.compiling import compiled
 from postbayes._runtime.executors import has_executor, on_workers
 from postbayes._runtime.parallel import in_threads

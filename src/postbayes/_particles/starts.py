@@ -38,7 +38,10 @@ def drawn_in(task: Task, objective: Objective, points: np.ndarray, margin: float
 
 
 def home(task: Task, objective: Objective) -> np.ndarray:
-    """The model's start, or the origin where large predictors make even a point beside it far worse."""
+    """The model's start, or the origin where large predictors make even a point beside it far worse.
+
+    A task's start is mended only where it is absurd. One that is merely poor would let poor particles pass.
+    """
     start, origin = task.pilot.start, np.zeros_like(task.pilot.start)
     here, there = log_densities(objective, np.array([start, origin]))
     return origin if there > here + 100 else start

@@ -65,10 +65,6 @@ class Swarm:
         self.step = np.full(len(theta), 0.1)
         # Blocks depend on the problem alone, so the draws do not depend on the number of cores.
         self._block = min(len(theta), block_size(energy.cost(theta.shape[1]), 2**15, 1024))
-        self.place(theta)
-
-    def place(self, theta: np.ndarray) -> None:
-        """Put the particles here."""
         self.theta = theta.copy()
         self.level, self.drift = self.evaluate(theta)
 

@@ -23,8 +23,8 @@ from postbayes.losses._simulated import Distance, SimulatedScore, fresh_keys
 from postbayes.losses._sites import Observed, filled, fitted_scale, observed
 from postbayes.losses._units import checked_unit
 
-_BINARY = (dist.BernoulliLogits, dist.BernoulliProbs)
-_CATEGORICAL = (dist.CategoricalLogits, dist.CategoricalProbs)
+BINARY = (dist.BernoulliLogits, dist.BernoulliProbs)
+CATEGORICAL = (dist.CategoricalLogits, dist.CategoricalProbs)
 
 
 class DistanceScore(Loss):
@@ -37,11 +37,11 @@ class DistanceScore(Loss):
         inner: Any = unwrap(distribution)
         if not self._is_closed(inner):
             raise ModelError(f"{self!r} has no closed form for {type(inner).__name__}; fit simulates it.")
-        if type(inner) not in (*_BINARY, *_CATEGORICAL):
+        if type(inner) not in BINARY + CATEGORICAL:
             return self._gaussian(distribution, y)
         # Any two categories are one step apart, which makes both scores multiples of Brier's.
         step = self._distance().of_squared(jnp.asarray(self._scale) ** -2.0)
-        probs = jnp.stack([1 - inner.probs, inner.probs], axis=-1) if type(inner) in _BINARY else inner.probs
+        probs = jnp.stack([1 - inner.probs, inner.probs], axis=-1) if type(inner) in BINARY else inner.probs
         own = jnp.sum(probs * (y[..., None] == jnp.arange(probs.shape[-1])), axis=-1)
         return self._distance().score(step * (1 - own), step * (1 - jnp.sum(probs**2, axis=-1)))
 
@@ -57,7 +57,7 @@ class DistanceScore(Loss):
     def _gaussian(self, distribution: dist.Distribution, y: Array) -> Array: ...
 
     def _is_closed(self, distribution: dist.Distribution) -> bool:
-        return type(unwrap(distribution)) in (dist.Normal, *_BINARY, *_CATEGORICAL)
+        return type(unwrap(distribution)) in (dist.Normal, *BINARY, *CATEGORICAL)
 
     def _widths(self, coordinates: int) -> float:
         """The default scale, in MADs."""
@@ -84,7 +84,7 @@ class DistanceScore(Loss):
 
     def _scaled(self, site: Observed, residual_scale: Callable[[], np.ndarray | None]) -> "DistanceScore":
         def default() -> Any:
-            if type(site.examples[0]) in (*_BINARY, *_CATEGORICAL):
+            if type(site.examples[0]) in BINARY + CATEGORICAL:
                 return 1.0
             scale = residual_scale()
             return self._widths(site.y[0].size) * (site.spreads() if scale is None else scale)
@@ -125,7 +125,7 @@ class MMD(DistanceScore):
         return call_text(self, normalised=False)
 
     def weights(self, distribution: dist.Distribution, y: Array) -> Array:
-        if type(unwrap(distribution)) in (*_BINARY, *_CATEGORICAL):
+        if type(unwrap(distribution)) in BINARY + CATEGORICAL:
             return jnp.ones(())
         return jnp.exp(-self._smoothed(distribution, y, 1)[1] / 2)
 

@@ -1,7 +1,7 @@
 """The slope of the log density in the observation, which no normalising constant affects."""
 
 import math
-from typing import Any, ClassVar
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -27,7 +27,6 @@ class ScoreLoss(Loss):
     unit: Any
     robust: bool = eqx.field(static=True)
     _line: RealLine
-    _remedy: ClassVar[str] = "losses.DiscreteFisher()"
 
     def __init__(
         self, *, centre: ArrayLike | None = None, unit: ArrayLike | None = None, robust: bool = True
@@ -86,7 +85,9 @@ class ScoreLoss(Loss):
     def _fitted_to(self, site: Observed) -> Any:
         """The same loss, with the map to the real line, the centre and the unit taken from these rows."""
         if site.is_discrete:
-            raise ModelError(f"{self!r} differentiates in the data, which are discrete. Use {self._remedy}.")
+            raise ModelError(
+                f"{self!r} differentiates in the data, which are discrete. Use losses.DiscreteFisher()."
+            )
         line, straight = RealLine.of(site, self)
         event = site.y.shape[1:]
         centre = (

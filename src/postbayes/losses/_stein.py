@@ -97,9 +97,8 @@ class _SteinScorer(PooledScorer):
 
     @property
     def effort(self) -> int:
-        return (
-            4 + math.prod(self.y.shape) // 16
-        )  # Matrix products do the work on a pair far faster than a row's.
+        # Matrix products do the work on a pair far faster than a row's.
+        return 4 + math.prod(self.y.shape) // 16
 
     @property
     def choices(self) -> dict[str, Any]:

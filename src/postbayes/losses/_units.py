@@ -15,9 +15,6 @@ class LossWithUnit(Loss):
 
     unit: Any = eqx.field(default=None, kw_only=True)
 
-    def __repr__(self) -> str:
-        return Loss.__repr__(self)
-
     def _for_site(self, y: np.ndarray, scale: Callable[[], np.ndarray | None]) -> Loss:
         unit: Any = scale() if self.unit is None else self.unit
         unit = 1.0 if unit is None else unit  # Discrete rows have no unit.

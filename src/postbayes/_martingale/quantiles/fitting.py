@@ -65,7 +65,7 @@ class QuantileFit(Answers):
 
 def fit(rule: Any, rows: Rows, future: Future, run: Run) -> QuantileFit:
     """The draws of `rule`, a `predictives.Quantile`."""
-    _check(rule, rows, run)
+    _check(rule, rows, run.draws)
     x, back = _whitened(rows)
     middle, spread = rows.y.mean(), rows.y.std()
     y, width = (rows.y[:, 0] - middle) / spread, x.shape[1]
@@ -120,14 +120,14 @@ def fit(rule: Any, rows: Rows, future: Future, run: Run) -> QuantileFit:
     return QuantileFit(rows.columns, future, seed, run.draws, beta, terms)
 
 
-def _check(rule: Any, rows: Rows, run: Run) -> None:
+def _check(rule: Any, rows: Rows, draws: int) -> None:
     if rows.y.shape[1] > 1 or rows.columns.levels:
         raise ModelError(
             f"{rule!r} takes one continuous response, not {'a binary one' if rows.columns.levels else 'several'}. "
             'Give one column or a formula such as "y ~ x", or use predictives.Copula().'
         )
     rows.require_variation(rule)
-    if (size := run.draws * (1 + rows.x.shape[1]) * len(GRID)) > _MOST_NUMBERS:
+    if (size := draws * (1 + rows.x.shape[1]) * len(GRID)) > _MOST_NUMBERS:
         raise ModelError(
             f"The draws of every coefficient at every level would take {size / 2**27:.1f} GB. Ask for fewer."
         )

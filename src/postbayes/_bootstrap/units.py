@@ -1,4 +1,4 @@
-"""Set some rows aside at random."""
+"""Count a table's independent units, its clusters or else its rows' copies, and set some aside at random."""
 
 import numpy as np
 
@@ -21,4 +21,4 @@ def held_out(
 
 def units(frequency: np.ndarray, cluster: np.ndarray | None) -> int:
     """How many independent things the rows are."""
-    return int(frequency.sum()) if cluster is None else len(np.unique(cluster))
+    return int(frequency.sum()) if cluster is None else np.unique(cluster[frequency > 0]).size
