@@ -9,6 +9,10 @@ from scipy import stats
 
 import postbayes as pb
 from postbayes import losses
+from postbayes._models.binding import bind
+from postbayes._models.problem import RowOptions
+from postbayes._runtime.compiling import float64
+from postbayes._runtime.record import Record
 
 QUANTILES = stats.norm.ppf((np.arange(400) + 0.5) / 400)
 
@@ -49,6 +53,31 @@ def test_hellinger_is_as_narrow_as_bayes_and_ignores_outliers():
     curve = pb.influence(posterior, [4.0, 50.0])["mu"]
     assert curve[4.0] == pytest.approx(1 / 400, rel=0.15)
     assert abs(curve[50.0]) < 0.1 / 400
+
+
+@pytest.mark.parametrize(
+    ("loss", "model", "copies", "is_doubted"),
+    [
+        (losses.Hellinger(), "y ~ 1", 1, True),
+        (losses.Alpha(0.25), "y ~ 1", 1, True),
+        (losses.MMD(), "y ~ 1", 1, True),
+        (losses.Hellinger(), "y ~ 1", 30, False),
+        (losses.MMD(), "y ~ 1", 3, False),
+        (losses.TotalVariation(), "y ~ 1", 1, False),
+        (losses.Energy(), "y ~ 1", 1, False),
+        (losses.Hellinger(), location, 1, False),
+        (losses.MMD(), location, 1, False),
+    ],
+)
+def test_a_scale_is_doubted_only_where_it_is_undercovered(loss, model, copies, is_doubted):
+    with float64():
+        problem = bind(model, {"y": QUANTILES[2::4]}, RowOptions(np.full(100, copies)), Record())
+        assert bool(loss._bind(problem, lambda: (np.array(1.0),)).doubt) == is_doubted
+
+
+def test_the_fit_warns_of_a_scale():
+    with pytest.warns(pb.FitWarning, match="too narrow an interval for a scale"):
+        pb.fit("y ~ 1", {"y": QUANTILES[2::4]}, pb.Gibbs(losses.Hellinger()), seed=0)
 
 
 def test_rows_with_predictors_are_refused():

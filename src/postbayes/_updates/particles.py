@@ -1,6 +1,6 @@
 """Posteriors held as particles: Wasserstein gradient flows, and deep ensembles."""
 
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from postbayes._particles.mixtures import mixture_for
 from postbayes._updates.base import Fitted, Outcome, Update
 from postbayes._updates.unsampled import describe_mixture, outcome_of, refuse_engine, update_text
 from postbayes._variational.rate import checked_rate, resolved_rate
-from postbayes.losses._base import Loss, flag, number, whole_number
+from postbayes.losses._base import Loss, SiteScorer, flag, number, whole_number
 from postbayes.losses._density import Log
 from postbayes.losses._distances import MMD
 from postbayes.rates._base import Rate
@@ -89,6 +89,9 @@ class Flow(Update):
         if not (is_plain and is_gibbs):
             refuse_unassigned(problem)
         task = _prepared(self, problem, run)
+        if self.predictive and isinstance(scorer := task.objective.scorer, SiteScorer):
+            # The loss's doubt is about credible intervals, and these are none.
+            task = replace(task, objective=task.objective.but(scorer=replace(scorer, doubt=None)))
         if self.loss.bounded and not problem.opaque:
             propriety.is_proper(task, task.pilot.start)
         elif is_gibbs:

@@ -4,6 +4,7 @@ import abc
 from dataclasses import replace
 from typing import Any, ClassVar
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,10 +19,12 @@ from postbayes.losses._base import Loss, Scales, Scorer, number, settings_of
 from postbayes.losses._lattice import Cells
 from postbayes.losses._pooled import PooledScorer
 from postbayes.losses._real_line import RealLine, straightened
-from postbayes.losses._sites import filled, first_row, fitted_scale, one_sample
+from postbayes.losses._sites import filled, first_row, fitted_scale, narrow_scale, one_sample
 from postbayes.losses._units import checked_unit
 
 _MOST_COORDINATES = 2
+_FEW_ROWS = 3000
+"""An estimated density lacks the far tails, so the alpha divergence shrinks a scale. That bias fades slowly."""
 
 
 class EstimatedDivergence(Loss):
@@ -47,6 +50,10 @@ class EstimatedDivergence(Loss):
     def _belief(self, log_ratio: Array) -> Array:
         return jnp.exp(jnp.minimum(log_ratio, 0))
 
+    def _scale_doubt(self, rows: int) -> str | None:
+        """A known fault of the intervals for a scale, on so many continuous rows."""
+        return None
+
     def _bind(self, problem: Problem, scales: Scales) -> Scorer:
         self._check_model(problem)
         site = one_sample(problem, self, "losses.Beta() or losses.MMD()")
@@ -69,9 +76,9 @@ class EstimatedDivergence(Loss):
 
         bandwidth = fitted_scale(self, "bandwidth", self.bandwidth, silverman, site.y.shape[1:])
         cells = Cells.around(straight.y, straight.medians(), bandwidth, line)
-        return DivergenceScorer(
-            counts, filled(self, bandwidth=bandwidth), cells, straight.y, straight.medians()
-        )
+        bound = filled(self, bandwidth=bandwidth)
+        doubt = self._scale_doubt(problem.count) if site.has_free_spread else None
+        return DivergenceScorer(counts, bound, cells, straight.y, straight.medians(), doubt=doubt)
 
 
 class Alpha(EstimatedDivergence):
@@ -103,6 +110,10 @@ class Alpha(EstimatedDivergence):
 
     def _belief(self, log_ratio: Array) -> Array:
         return super()._belief(self.order * log_ratio)
+
+    def _scale_doubt(self, rows: int) -> str | None:
+        coverage, cure = "88% at the order 0.25, and 81% at 0.5", "For a scale, use losses.TotalVariation()."
+        return narrow_scale(self, _FEW_ROWS, coverage, cure) if rows < _FEW_ROWS else None
 
 
 class Hellinger(Alpha):
@@ -140,6 +151,7 @@ class DivergenceScorer(PooledScorer):
         x: The rows, on the real line if they are continuous.
         origin: A point of the lattice; None for discrete rows.
         rounding: Over how many of its own standard errors a cell's kink is rounded off.
+        doubt: One that holds whatever the draws are.
     """
 
     loss: EstimatedDivergence
@@ -147,6 +159,7 @@ class DivergenceScorer(PooledScorer):
     x: Any
     origin: Any
     rounding: float = 0.0
+    doubt: str | None = eqx.field(static=True, default=None)
 
     def under(self, state: State, weights: Array) -> Array:
         log_p, g = self._log_p(state), self.cells.masses(weights)
@@ -178,11 +191,13 @@ class DivergenceScorer(PooledScorer):
         return total * after - (total - 1) * divergence(self.counts)
 
     def doubts(self, model: Model, theta: np.ndarray) -> list[str]:
+        known = [self.doubt] if self.doubt else []
         if self.origin is None or _quadrature_error(self.cells, model, theta.mean(axis=0)) < 0.02:
-            return []
+            return known
         return [
+            *known,
             f"The fitted density has features too narrow for the lattice on which {self.loss!r} integrates it, so "
-            "the loss is inaccurate. Give a smaller bandwidth."
+            "the loss is inaccurate. Give a smaller bandwidth.",
         ]
 
     @property

@@ -43,6 +43,15 @@ class Observed:
         """Whether the rows take separate values."""
         return is_discrete(self.examples[0])
 
+    @property
+    def has_free_spread(self) -> bool:
+        """Whether the parameters move more of a continuous distribution than its location."""
+        first, second = map(innermost, self.examples)
+        names = (first.arg_constraints.keys() & vars(first).keys()) - {"loc"}
+        return not self.is_discrete and not all(
+            np.array_equal(vars(first)[name], vars(second)[name]) for name in names
+        )
+
     def medians(self) -> np.ndarray:
         """The median of each coordinate."""
         return self._by_coordinate(scales.median)
@@ -89,6 +98,14 @@ def one_sample(problem: Problem, loss: object, instead: str) -> Observed:
             f"predictors or several observed sites, use {instead}."
         )
     return sites[0]
+
+
+def narrow_scale(loss: object, rows: int, coverage: str, cure: str) -> str:
+    """The warning of a loss whose intervals for a scale were measured to be too narrow."""
+    return (
+        f"With fewer than {rows:,} rows, {type(loss).__name__} may give too narrow an interval for a scale: on 100 "
+        f"Normal rows, calibrated 95% intervals for the sd cover {coverage}. Those for the location hold. {cure}"
+    )
 
 
 def fitted_scale(loss: object, name: str, given: Any, default: Any, event: tuple[int, ...]) -> np.ndarray:
