@@ -61,7 +61,7 @@ def test_hellinger_is_as_narrow_as_bayes_and_ignores_outliers():
         (losses.Hellinger(), "y ~ 1", 1, True),
         (losses.Alpha(0.25), "y ~ 1", 1, True),
         (losses.MMD(), "y ~ 1", 1, True),
-        (losses.Hellinger(), "y ~ 1", 30, False),
+        (losses.Hellinger(), "y ~ 1", 3, False),
         (losses.MMD(), "y ~ 1", 3, False),
         (losses.TotalVariation(), "y ~ 1", 1, False),
         (losses.Energy(), "y ~ 1", 1, False),

@@ -25,8 +25,6 @@ from postbayes.losses._units import checked_unit
 
 BINARY = (dist.BernoulliLogits, dist.BernoulliProbs)
 CATEGORICAL = (dist.CategoricalLogits, dist.CategoricalProbs)
-_FEW_ROWS = 300
-"""The sandwich's error shrinks as 1/n, so from here the kernel score should cover a scale 93% of the time."""
 
 
 class DistanceScore(Loss):
@@ -150,9 +148,7 @@ class MMD(DistanceScore):
         return round(math.sqrt((1 - efficiency ** (2 / (coordinates + 2))) ** -0.5 - 2), 2)
 
     def _doubt(self, sites: list[Observed], rows: int) -> str | None:
-        if self.normalised or rows >= _FEW_ROWS or not any(site.has_free_spread for site in sites):
-            return None
-        return narrow_scale(self, _FEW_ROWS, "about 88%", "For a scale, use losses.Energy().")
+        return None if self.normalised else narrow_scale(self, sites, rows, "losses.Energy()")
 
     def _gaussian(self, distribution: dist.Distribution, y: Array) -> Array:
         log_determinant, squared = self._smoothed(distribution, y, 1)

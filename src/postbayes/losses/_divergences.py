@@ -19,12 +19,10 @@ from postbayes.losses._base import Loss, Scales, Scorer, number, settings_of
 from postbayes.losses._lattice import Cells
 from postbayes.losses._pooled import PooledScorer
 from postbayes.losses._real_line import RealLine, straightened
-from postbayes.losses._sites import filled, first_row, fitted_scale, narrow_scale, one_sample
+from postbayes.losses._sites import Observed, filled, first_row, fitted_scale, narrow_scale, one_sample
 from postbayes.losses._units import checked_unit
 
 _MOST_COORDINATES = 2
-_FEW_ROWS = 3000
-"""An estimated density lacks the far tails, so the alpha divergence shrinks a scale. That bias fades slowly."""
 
 
 class EstimatedDivergence(Loss):
@@ -50,8 +48,8 @@ class EstimatedDivergence(Loss):
     def _belief(self, log_ratio: Array) -> Array:
         return jnp.exp(jnp.minimum(log_ratio, 0))
 
-    def _scale_doubt(self, rows: int) -> str | None:
-        """A known fault of the intervals for a scale, on so many continuous rows."""
+    def _doubt(self, sites: list[Observed], rows: int) -> str | None:
+        """A known fault of the loss on these continuous rows."""
         return None
 
     def _bind(self, problem: Problem, scales: Scales) -> Scorer:
@@ -77,7 +75,7 @@ class EstimatedDivergence(Loss):
         bandwidth = fitted_scale(self, "bandwidth", self.bandwidth, silverman, site.y.shape[1:])
         cells = Cells.around(straight.y, straight.medians(), bandwidth, line)
         bound = filled(self, bandwidth=bandwidth)
-        doubt = self._scale_doubt(problem.count) if site.has_free_spread else None
+        doubt = self._doubt([site], problem.count)
         return DivergenceScorer(counts, bound, cells, straight.y, straight.medians(), doubt=doubt)
 
 
@@ -111,9 +109,8 @@ class Alpha(EstimatedDivergence):
     def _belief(self, log_ratio: Array) -> Array:
         return super()._belief(self.order * log_ratio)
 
-    def _scale_doubt(self, rows: int) -> str | None:
-        coverage, cure = "88% at the order 0.25, and 81% at 0.5", "For a scale, use losses.TotalVariation()."
-        return narrow_scale(self, _FEW_ROWS, coverage, cure) if rows < _FEW_ROWS else None
+    def _doubt(self, sites: list[Observed], rows: int) -> str | None:
+        return narrow_scale(self, sites, rows, "losses.TotalVariation()")
 
 
 class Hellinger(Alpha):

@@ -21,6 +21,8 @@ from postbayes._runtime.compiling import compiled
 
 T = TypeVar("T")
 
+_FEW_ROWS = 300
+
 
 @dataclass(frozen=True)
 class Observed:
@@ -100,11 +102,13 @@ def one_sample(problem: Problem, loss: object, instead: str) -> Observed:
     return sites[0]
 
 
-def narrow_scale(loss: object, rows: int, coverage: str, cure: str) -> str:
-    """The warning of a loss whose intervals for a scale were measured to be too narrow."""
+def narrow_scale(loss: object, sites: list[Observed], rows: int, instead: str) -> str | None:
+    """The warning of a loss that undercovers a scale in small samples, if it applies to these rows."""
+    if rows >= _FEW_ROWS or not any(site.has_free_spread for site in sites):
+        return None
     return (
-        f"With fewer than {rows:,} rows, {type(loss).__name__} may give too narrow an interval for a scale: on 100 "
-        f"Normal rows, calibrated 95% intervals for the sd cover {coverage}. Those for the location hold. {cure}"
+        f"With fewer than {_FEW_ROWS} rows, {type(loss).__name__} may give too narrow an interval for a scale: on 100 "
+        f"Normal rows, calibrated 95% intervals for the sd cover only 80% to 90%. For a scale, use {instead}."
     )
 
 
