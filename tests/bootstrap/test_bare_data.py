@@ -103,7 +103,7 @@ def test_huber_under_given_weights_matches_scipy():
         return weights @ np.clip((Y - at) / 0.7, -1.345, 1.345)
 
     expected = [optimize.brentq(huber, 0, 9, args=(each,)) for each in WEIGHTS]
-    found = bare.minimise(losses.Huber(unit=0.7), Y, WEIGHTS)
+    found = bare.minimise(losses.Huber(unit=0.7), Y, WEIGHTS, ["y"])
     np.testing.assert_allclose(found["location"], expected, atol=1e-3)
 
 
@@ -144,7 +144,7 @@ def test_sorting_changes_nothing_and_ties_and_constants_are_named():
         (lambda: pb.Bootstrap(concentration=2), pb.ModelError, "both base"),
         (lambda: pb.Bootstrap(restarts=1.5), pb.ModelError, "whole number"),
         (lambda: fit(Y, pb.Bootstrap(penalty=1)), pb.ModelError, "no prior"),
-        (lambda: fit(Y, pb.Bootstrap(), engine="nuts"), pb.ModelError, "does not sample"),
+        (lambda: fit(Y, pb.Bootstrap(), engine="nuts"), pb.ModelError, "Bootstrap takes none"),
         (lambda: fit(Y, pb.Bootstrap(losses.Hinge())), pb.ModelError, "needs a model"),
         (
             lambda: fit(Y, pb.Bootstrap(statistic=lambda data: 0)),

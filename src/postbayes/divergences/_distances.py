@@ -1,6 +1,6 @@
 """Squared distances between distributions, which depend on the parameters' units."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from postbayes.divergences._base import Divergence
 from postbayes.divergences._density import Prior
 from postbayes.divergences._gaussian import Gaussian, factorised
 from postbayes.divergences._kl import KL, require_variance
-from postbayes.losses._base import number
+from postbayes.losses._base import flag, number
 
 
 class MMD(Divergence):
@@ -30,13 +30,12 @@ class MMD(Divergence):
     bandwidth: Any
     weight: Any
     kl: bool = eqx.field(static=True)
+    _is_sealed: ClassVar[bool] = True
 
     def __init__(self, bandwidth: float | None = None, *, weight: float = 1.0, kl: bool = True) -> None:
-        if not isinstance(kl, bool):
-            raise ModelError(f"MMD: kl must be True or False, not {kl!r}.")
         self.bandwidth = None if bandwidth is None else number("MMD", "bandwidth", bandwidth, 0)
         self.weight = number("MMD", "weight", weight, 0)
-        self.kl = kl
+        self.kl = flag("MMD", "kl", kl)
 
     def __call__(self, q: Gaussian, prior: Prior) -> Array:
         if isinstance(prior, Gaussian):

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import itertools
 import math
 import numbers
 from collections.abc import Callable, Sequence
@@ -13,7 +14,7 @@ import numpy as np
 from jax import Array
 from numpyro.distributions import Distribution
 
-from postbayes._errors import ModelError
+from postbayes._errors import ModelError, listing
 from postbayes._models.problem import Model, Problem, Site, State
 
 Scales = Callable[[], tuple[np.ndarray | None, ...]]
@@ -46,6 +47,12 @@ class Loss(eqx.Module):
     predictive: ClassVar[bool] = True
     _is_sum: ClassVar[bool] = True
     """False if a row's loss depends on the other rows."""
+    _is_sealed: ClassVar[bool] = False
+    """True if a fit may compute it by other means than the public methods."""
+
+    def __check_init__(self) -> None:
+        if self._is_sealed:
+            refuse_overrides(type(self), ("__call__", "weights"), "losses.Loss")
 
     @abc.abstractmethod
     def __call__(self, distribution: Distribution, y: Array) -> Array:
@@ -127,10 +134,11 @@ class Scorer(eqx.Module):
 
 
 class SiteScorer(Scorer):
-    """A loss on each observed site's distribution."""
+    """A loss on each observed site's distribution, with any `doubt` that holds whatever the draws are."""
 
     losses: tuple[Loss, ...]
     _effort: int = eqx.field(static=True, default=1)
+    doubt: str | None = eqx.field(static=True, default=None)
 
     @property
     def effort(self) -> int:
@@ -138,6 +146,9 @@ class SiteScorer(Scorer):
 
     def __call__(self, state: State) -> Array:
         return by_row(state.sites, [loss(*site) for loss, site in zip(self.losses, state.sites, strict=True)])
+
+    def doubts(self, model: Model, theta: np.ndarray) -> list[str]:
+        return [self.doubt] if self.doubt else []
 
     def weights(self, state: State) -> Array:
         return by_row(
@@ -188,6 +199,30 @@ def whole_number(owner: str, name: str, value: Any, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
         raise ModelError(f"{owner}: {name} must be a whole number of {least} or more, not {value!r}.")
     return int(value)
+
+
+def flag(owner: str, name: str, value: Any) -> bool:
+    """A setting that is on or off. Anything else is refused, since "no" would count as on."""
+    if not isinstance(value, bool | np.bool_):
+        raise ModelError(f"{owner}: {name} must be True or False, not {value!r}.")
+    return bool(value)
+
+
+def check_loss(owner: str, loss: Any, advice: str = "Wrap a function in losses.Custom.") -> None:
+    """Refuse anything but a loss."""
+    if not isinstance(loss, Loss):
+        hint = "Add the brackets." if isinstance(loss, type) else advice
+        raise ModelError(f"{owner} needs a loss such as losses.Beta(), not {loss!r}. {hint}")
+
+
+def refuse_overrides(cls: type, methods: Sequence[str], base: str) -> None:
+    """Refuse a user's subclass of a built-in class that redefines methods which a fit would not call."""
+    own = itertools.takewhile(lambda each: not each.__module__.startswith("postbayes."), cls.__mro__)
+    if names := [name for each in own for name in methods if name in vars(each)]:
+        raise ModelError(
+            f"{cls.__name__} redefines {listing(names)}, which the built-in class that it extends does not go "
+            f"through, so the change would be ignored. Subclass {base} instead."
+        )
 
 
 def call_text(settings: Any, **usual: bool) -> str:

@@ -18,29 +18,30 @@ from postbayes._distributions import unwrap
 from postbayes._distributions.structure import innermost
 from postbayes._errors import ModelError
 from postbayes._models.problem import Problem
-from postbayes.losses._base import Loss, Scales, Scorer, SiteScorer, call_text
+from postbayes.losses._base import Loss, Scales, Scorer, SiteScorer, call_text, flag
 from postbayes.losses._simulated import Distance, SimulatedScore, fresh_keys
-from postbayes.losses._sites import Observed, filled, fitted_scale, observed
+from postbayes.losses._sites import Observed, filled, fitted_scale, narrow_scale, observed
 from postbayes.losses._units import checked_unit
 
-_BINARY = (dist.BernoulliLogits, dist.BernoulliProbs)
-_CATEGORICAL = (dist.CategoricalLogits, dist.CategoricalProbs)
+BINARY = (dist.BernoulliLogits, dist.BernoulliProbs)
+CATEGORICAL = (dist.CategoricalLogits, dist.CategoricalProbs)
 
 
 class DistanceScore(Loss):
     r"""What the two scores share: $\ell = 2\,E\,d(X, y) - E\,d(X, X')$, with $X$ and $X'$ drawn from the model."""
 
     _setting: ClassVar[str]
+    _is_sealed: ClassVar[bool] = True
 
     def __call__(self, distribution: dist.Distribution, y: Array) -> Array:
         inner: Any = unwrap(distribution)
         if not self._is_closed(inner):
             raise ModelError(f"{self!r} has no closed form for {type(inner).__name__}; fit simulates it.")
-        if type(inner) not in (*_BINARY, *_CATEGORICAL):
+        if type(inner) not in BINARY + CATEGORICAL:
             return self._gaussian(distribution, y)
         # Any two categories are one step apart, which makes both scores multiples of Brier's.
         step = self._distance().of_squared(jnp.asarray(self._scale) ** -2.0)
-        probs = jnp.stack([1 - inner.probs, inner.probs], axis=-1) if type(inner) in _BINARY else inner.probs
+        probs = jnp.stack([1 - inner.probs, inner.probs], axis=-1) if type(inner) in BINARY else inner.probs
         own = jnp.sum(probs * (y[..., None] == jnp.arange(probs.shape[-1])), axis=-1)
         return self._distance().score(step * (1 - own), step * (1 - jnp.sum(probs**2, axis=-1)))
 
@@ -56,18 +57,22 @@ class DistanceScore(Loss):
     def _gaussian(self, distribution: dist.Distribution, y: Array) -> Array: ...
 
     def _is_closed(self, distribution: dist.Distribution) -> bool:
-        return type(unwrap(distribution)) in (dist.Normal, *_BINARY, *_CATEGORICAL)
+        return type(unwrap(distribution)) in (dist.Normal, *BINARY, *CATEGORICAL)
 
     def _widths(self, coordinates: int) -> float:
         """The default scale, in MADs."""
         return 1.0
+
+    def _doubt(self, sites: list[Observed], rows: int) -> str | None:
+        """A known fault of the closed form on these rows."""
+        return None
 
     def _bind(self, problem: Problem, scales: Scales) -> Scorer:
         self._check_model(problem, also="simulates")
         sites = observed(problem, self)
         bound = [self._scaled(site, lambda at=at: scales()[at]) for at, site in enumerate(sites)]
         if all(self._is_closed(site.examples[0]) for site in sites):
-            return SiteScorer(tuple(bound))
+            return SiteScorer(tuple(bound), doubt=self._doubt(sites, problem.count))
         if len(sites) > 1:
             raise ModelError(
                 f"{self!r} has no closed form for these rows, and can simulate only one observed site. Join the "
@@ -83,7 +88,7 @@ class DistanceScore(Loss):
 
     def _scaled(self, site: Observed, residual_scale: Callable[[], np.ndarray | None]) -> "DistanceScore":
         def default() -> Any:
-            if type(site.examples[0]) in (*_BINARY, *_CATEGORICAL):
+            if type(site.examples[0]) in BINARY + CATEGORICAL:
                 return 1.0
             scale = residual_scale()
             return self._widths(site.y[0].size) * (site.spreads() if scale is None else scale)
@@ -117,13 +122,14 @@ class MMD(DistanceScore):
     _setting: ClassVar[str] = "bandwidth"
 
     def __init__(self, bandwidth: ArrayLike | None = None, *, normalised: bool = False) -> None:
-        self.bandwidth, self.normalised = checked_unit("MMD", bandwidth, "bandwidth"), bool(normalised)
+        self.bandwidth = checked_unit("MMD", bandwidth, "bandwidth")
+        self.normalised = flag("MMD", "normalised", normalised)
 
     def __repr__(self) -> str:
         return call_text(self, normalised=False)
 
     def weights(self, distribution: dist.Distribution, y: Array) -> Array:
-        if type(unwrap(distribution)) in (*_BINARY, *_CATEGORICAL):
+        if type(unwrap(distribution)) in BINARY + CATEGORICAL:
             return jnp.ones(())
         return jnp.exp(-self._smoothed(distribution, y, 1)[1] / 2)
 
@@ -140,6 +146,9 @@ class MMD(DistanceScore):
     def _widths(self, coordinates: int) -> float:
         efficiency = 0.85 if self.normalised else 0.95
         return round(math.sqrt((1 - efficiency ** (2 / (coordinates + 2))) ** -0.5 - 2), 2)
+
+    def _doubt(self, sites: list[Observed], rows: int) -> str | None:
+        return None if self.normalised else narrow_scale(self, sites, rows, "losses.Energy()")
 
     def _gaussian(self, distribution: dist.Distribution, y: Array) -> Array:
         log_determinant, squared = self._smoothed(distribution, y, 1)

@@ -1,7 +1,7 @@
 """The slope of the log density in the observation, which no normalising constant affects."""
 
 import math
-from typing import Any, ClassVar
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -14,7 +14,7 @@ from numpyro.distributions import Distribution
 from postbayes._errors import ModelError
 from postbayes._models.problem import Model
 from postbayes._runtime.compiling import compiled
-from postbayes.losses._base import Loss, call_text
+from postbayes.losses._base import Loss, call_text, flag
 from postbayes.losses._real_line import RealLine
 from postbayes.losses._sites import Observed, filled, first_row, fitted_scale, per_coordinate
 from postbayes.losses._units import checked_unit
@@ -27,14 +27,13 @@ class ScoreLoss(Loss):
     unit: Any
     robust: bool = eqx.field(static=True)
     _line: RealLine
-    _remedy: ClassVar[str] = "losses.DiscreteFisher()"
 
     def __init__(
         self, *, centre: ArrayLike | None = None, unit: ArrayLike | None = None, robust: bool = True
     ) -> None:
         name = type(self).__name__
         self.centre, self.unit = _checked_centre(name, centre), checked_unit(name, unit)
-        self.robust, self._line = bool(robust), RealLine()
+        self.robust, self._line = flag(name, "robust", robust), RealLine()
 
     def __repr__(self) -> str:
         return call_text(self, robust=True)
@@ -86,7 +85,9 @@ class ScoreLoss(Loss):
     def _fitted_to(self, site: Observed) -> Any:
         """The same loss, with the map to the real line, the centre and the unit taken from these rows."""
         if site.is_discrete:
-            raise ModelError(f"{self!r} differentiates in the data, which are discrete. Use {self._remedy}.")
+            raise ModelError(
+                f"{self!r} differentiates in the data, which are discrete. Use losses.DiscreteFisher()."
+            )
         line, straight = RealLine.of(site, self)
         event = site.y.shape[1:]
         centre = (
