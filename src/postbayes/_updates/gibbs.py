@@ -14,7 +14,7 @@ from postbayes._gibbs.values import row_weights
 from postbayes._models.problem import Problem
 from postbayes._updates.base import Fitted, Outcome, Predicts, Update
 from postbayes._updates.powers import choose_power
-from postbayes.losses._base import Loss, number, without_likelihood
+from postbayes.losses._base import Loss, check_loss, number, without_likelihood
 from postbayes.losses._custom import Custom
 from postbayes.losses._density import Beta, Log, PowerLoss
 from postbayes.losses._distances import MMD
@@ -23,7 +23,7 @@ from postbayes.losses._score_matching import ScoreMatching
 from postbayes.losses._scores import ScoreLoss
 from postbayes.losses._stein import Stein
 from postbayes.rates._base import Calibration, Rate
-from postbayes.rates._default import Default, rate_at_model
+from postbayes.rates._default import Default, warn_of_shrunk_groups
 from postbayes.rates._sandwich import Sandwich
 
 _MOST_STEIN_ROWS = 5000
@@ -80,9 +80,7 @@ class Gibbs(Update):
     rate: float | Rate | None = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.loss, Loss):
-            hint = "Add the brackets." if isinstance(self.loss, type) else "Wrap a function in losses.Custom."
-            raise ModelError(f"Gibbs needs a loss such as losses.Beta(), not {self.loss!r}. {hint}")
+        check_loss("Gibbs", self.loss)
         if self.rate is not None:
             object.__setattr__(self, "rate", _checked_rate("Gibbs", self.rate))
         if isinstance(self.loss, Custom) and not self.loss.per_row and not isinstance(self.rate, float):
@@ -235,19 +233,12 @@ def _calibrated(task: Task, rate: float | Rate) -> Calibration:
 
 def fixed(task: Task, rate: float) -> Calibration:
     """A rate that the user chose, with a warning where it will not do what they may expect."""
-    record = task.run.record
     if task.problem.cluster is not None:
-        record.warn(
+        task.run.record.warn(
             "cluster has no effect at a fixed rate, so these intervals treat the rows as independent. "
             "Gibbs(losses.Log()) and Robust() calibrate them by cluster."
         )
-    if task.problem.has_group_effects and isinstance(task.loss, Log | PowerLoss):
-        natural = rate_at_model(task, task.pilot.start[None])
-        if rate < 0.8 * natural:
-            record.warn(
-                f"The rate {rate:g} is well below {natural:.3g}, which is right if the model is. With group effects "
-                "that does not just widen the intervals: it shrinks the group sds, and the effects with them."
-            )
+    warn_of_shrunk_groups(task, rate)
     return Calibration(rate, task.pilot.start)
 
 

@@ -195,5 +195,4 @@ def _prepared(update: Flow | Ensemble, problem: Problem, run: Run) -> Task:
 
 def _outcome(task: Task, objective: Objective, theta: np.ndarray, *, is_gibbs: bool) -> Outcome:
     propriety.check_integrals(task, theta[:3])
-    propriety.check_draws(task, objective, theta)
     return outcome_of(Fitted(task, objective, theta, None, is_gibbs=is_gibbs), theta[:64])

@@ -5,7 +5,6 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from postbayes._gibbs import propriety
 from postbayes._gibbs.task import Run
 from postbayes._models.problem import Problem
 from postbayes._models.regression import stand_ins
@@ -21,10 +20,7 @@ def run_cheaply(update: Update, problem: Problem, run: Run) -> Outcome:
     """The update's outcome, on the problem's own rows whatever stood in for them."""
     stand_in = _stand_in(update, problem)
     if stand_in is None:
-        outcome = update._run(problem, run)
-        if outcome.fitted is not None and not outcome.fitted.is_gibbs:
-            propriety.check_draws(outcome.fitted.task, outcome.fitted.task.objective, outcome.fitted.theta)
-        return outcome
+        return update._run(problem, run)
     outcome = update._run(stand_in, run)
     assert outcome.fitted is not None
     task = outcome.fitted.task

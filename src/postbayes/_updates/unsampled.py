@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from postbayes._errors import ModelError
+from postbayes._gibbs import propriety
 from postbayes._gibbs.task import Run
 from postbayes._gibbs.values import named_values, row_weights
 from postbayes._runtime.record import Record
@@ -34,6 +35,7 @@ def update_text(update: Any) -> str:
 def outcome_of(fitted: Fitted, typical: np.ndarray) -> Outcome:
     """The outcome of draws that are no Markov chains. The rows are judged at the `typical` points."""
     task, problem = fitted.task, fitted.task.problem
+    propriety.check_draws(task, fitted.objective, fitted.theta)
     present = problem.frequency > 0
     weights = np.ones(present.size) if isinstance(task.loss, Log) else row_weights(fitted.objective, typical)
     return Outcome(

@@ -110,7 +110,6 @@ class Variational(Update):
         theta = q.at(run.rng.standard_normal((run.draws, q.width)))
         self._describe(task, found, rate)
         quality.judge(task, found)
-        propriety.check_draws(task, task.objective, theta)
         if not problem.opaque:
             propriety.check_integrals(task, q.mean[None])
             propriety.check_spikes(task, q.mean)

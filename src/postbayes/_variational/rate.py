@@ -5,7 +5,7 @@ from postbayes._gibbs.task import Task
 from postbayes.losses._base import Loss, SiteScorer, check_loss, number
 from postbayes.losses._density import Log, PowerLoss
 from postbayes.rates._base import Rate
-from postbayes.rates._default import rate_at_model
+from postbayes.rates._default import rate_at_model, warn_of_shrunk_groups
 from postbayes.rates._information import Information
 from postbayes.rates._refusal import RefusedError
 from postbayes.rates._sandwich import Sandwich
@@ -39,6 +39,7 @@ def resolved_rate(task: Task, rate: float | Rate | None) -> float:
                 "cluster has no effect at a fixed rate, so this fit treats the rows as independent."
                 + " rate=rates.Information() chooses the rate by cluster." * (not task.problem.opaque)
             )
+        warn_of_shrunk_groups(task, rate)
         return float(rate)
     rule = Information() if rate is None else rate
     try:

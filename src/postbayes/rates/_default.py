@@ -15,7 +15,7 @@ from postbayes._gibbs.task import Task
 from postbayes._models.problem import Site
 from postbayes._runtime.compiling import compiled
 from postbayes.losses._base import SiteScorer
-from postbayes.losses._density import Log
+from postbayes.losses._density import Log, PowerLoss
 from postbayes.losses._residual import Hinge, Quantile
 from postbayes.rates._base import Calibration, Rate, RefusedError
 from postbayes.rates._sandwich import Sandwich
@@ -71,6 +71,17 @@ def rate_at_model(task: Task, theta: np.ndarray) -> float:
     if not (sums > 0).all():
         raise FitError(f"No rate calibrates {task.loss!r} under this model. Give a number as the rate.")
     return float(sums[0] / sums[1])
+
+
+def warn_of_shrunk_groups(task: Task, rate: float) -> None:
+    """Warn if a rate of the user's is so low that it shrinks the group effects."""
+    if task.problem.has_group_effects and isinstance(task.loss, Log | PowerLoss):
+        natural = rate_at_model(task, task.pilot.start[None])
+        if rate < 0.8 * natural:
+            task.run.record.warn(
+                f"The rate {rate:g} is well below {natural:.3g}, which is right if the model is. With group effects "
+                "that does not just widen the intervals: it shrinks the group sds, and the effects with them."
+            )
 
 
 def model_moments(task: Task, theta: np.ndarray, moving: np.ndarray) -> np.ndarray:
