@@ -1,5 +1,6 @@
 """The one verb: fit a model to data by an update."""
 
+import importlib
 import secrets
 import warnings
 from collections.abc import Mapping
@@ -12,9 +13,9 @@ from postbayes import _partitions
 from postbayes._errors import FitWarning, ModelError, suggestion
 from postbayes._gibbs.sampling import ENGINES
 from postbayes._gibbs.task import Run, Task
-from postbayes._models.binding import bind, kind_of, private_copies
+from postbayes._models.binding import bind, bind_after, private_copies
 from postbayes._models.problem import Problem, RowOptions
-from postbayes._models.regression.anchors import for_more_rows
+from postbayes._models.specification import Specification
 from postbayes._posterior.posterior import Posterior, checked_seed
 from postbayes._posterior.source import Source
 from postbayes._runtime import executors
@@ -146,9 +147,8 @@ def _outcome(
     if earlier is None:
         problem = bind(model, data, options, record)
     else:
-        held = earlier.problem.anchors
-        held = for_more_rows(held) if held and kind_of(model) == "regression" else held
-        problem = replace(bind(model, data, options, record, anchors=held), held_scales=earlier.pilot.scales)
+        problem = bind_after(earlier.problem, model, data, options, record)
+        problem = replace(problem, held_scales=earlier.pilot.scales)
         record.choose(updated_from_rows=earlier.problem.count)
     outcome = _partitions.shortcut(update, problem, run) or run_cheaply(update, problem, run)
     record.choose(rows=outcome.fitted.task.problem.count if outcome.fitted else problem.count)
@@ -159,13 +159,10 @@ def _without_problem(source: Source, run: Run) -> Outcome | None:
     """The fit, if the model or the update works on the rows directly. It may record `labels` for its arrays."""
     model, update = source.model, source.update
     assert update is not None
-    if kind_of(model) == "GaussianProcess":
-        from postbayes import _processes
-
-        return _processes.fit(model, source.data, update, source.options, run)
-    return (
-        update._run_alone(model, source.data, source.options, run) if update._is_standalone(model) else None
-    )
+    arguments = (model, source.data, source.options, run)
+    if isinstance(model, Specification) and model._fitted_by:
+        return importlib.import_module(f"postbayes.{model._fitted_by}").fit(update, *arguments)
+    return update._run_alone(*arguments) if update._is_standalone(model) else None
 
 
 def check_update(update: Any) -> None:

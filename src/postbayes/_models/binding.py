@@ -12,6 +12,7 @@ from postbayes._errors import DataError, ModelError
 from postbayes._models import numpyro_model
 from postbayes._models.bare import bare_table
 from postbayes._models.problem import Problem, RowOptions
+from postbayes._models.regression.anchors import for_more_rows
 from postbayes._models.regression.binding import bind_regression, used_columns
 from postbayes._models.regression.specification import Regression
 from postbayes._models.specification import Specification
@@ -68,6 +69,14 @@ def bind(
     """
     model = Regression(model) if isinstance(model, str) else model
     return replace(_bound(model, data, options, record, anchors), bound_from=(model, data, options))
+
+
+def bind_after(earlier: Problem, model: Any, data: Any, options: RowOptions, record: Record) -> Problem:
+    """Bind a model to more rows than it had, with the same default priors, unit and formula state."""
+    held = earlier.anchors
+    if held and kind_of(model) == "regression":
+        held = for_more_rows(held)
+    return bind(model, data, options, record, anchors=held)
 
 
 def _bound(

@@ -56,6 +56,7 @@ class GaussianProcess(Specification):
     inducing: int | Literal["all"] | None = None
 
     _has_formula: ClassVar[bool] = True
+    _fitted_by: ClassVar[str | None] = "_processes"
 
     def __post_init__(self) -> None:
         _check_terms(Formula(self.formula))

@@ -19,6 +19,9 @@ class Specification(abc.ABC):
     _has_formula: ClassVar[bool] = False
     """Whether its data are a table."""
 
+    _fitted_by: ClassVar[str | None] = None
+    """For a model that is never bound, the package whose `fit(update, model, data, options, run)` fits it."""
+
     @abc.abstractmethod
     def _private_data(self, data: Any, options: RowOptions) -> Any:
         """A copy of the data that the model reads, which a file can hold and `_bind` takes."""

@@ -35,7 +35,7 @@ _SHOWN = 9
 
 
 def fit(
-    model: GaussianProcess, table: pd.DataFrame, update: Update, options: RowOptions, run: Run
+    update: Update, model: GaussianProcess, table: pd.DataFrame, options: RowOptions, run: Run
 ) -> Outcome:
     """Read the rows, fit the hyperparameters that were not given, condition on the rows, and check the result."""
     rate, is_robust, record = _rate(update), isinstance(update, Robust), run.record
