@@ -2,10 +2,7 @@
 
 from collections.abc import Mapping
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from scipy.special import ndtri, softmax, xlogy
 
 from postbayes._checks.findings import Finding, inapplicable
@@ -16,9 +13,7 @@ from postbayes._engines.target import log_densities
 from postbayes._errors import listing
 from postbayes._gibbs.objective import has_useful_mode
 from postbayes._gibbs.pilots import row_losses
-from postbayes._models.problem import Model
-from postbayes._runtime.compiling import compiled
-from postbayes._runtime.parallel import block_size, in_blocks
+from postbayes._posterior.terms import log_priors
 from postbayes._updates.base import Fitted
 from postbayes.losses._density import Log
 
@@ -33,7 +28,7 @@ def examine(fitted: Fitted, draws: Mapping[str, np.ndarray]) -> Finding:
         reason = f'the factor {listing(problem.unassigned)} may be "prior" or "data": say which with factors='
         return inapplicable(_NAME, reason)
     latent = _latent_blocks(fitted)
-    terms = _log_priors(fitted, fitted.theta)
+    terms = log_priors(problem, fitted.theta)
     log_prior = sum((each for name, each in terms.items() if name not in latent), np.zeros(len(fitted.theta)))
     if np.ptp(log_prior) < 1e-9:
         return inapplicable(_NAME, "the prior is flat where the draws lie, and scaling cannot see its bounds")
@@ -113,7 +108,7 @@ def _latent_blocks(fitted: Fitted) -> set[str]:
         return np.allclose(row_losses(objective, point)[0], losses, rtol=1e-9, atol=1e-9, equal_nan=True)
 
     doubled = np.array([theta + np.log(2) * np.isin(np.arange(theta.size), at) for at in blocks.values()])
-    terms, latent = _log_priors(fitted, np.vstack([doubled, theta])), set()
+    terms, latent = log_priors(problem, np.vstack([doubled, theta])), set()
     for row, (other, point) in enumerate(zip(blocks, doubled, strict=True)):
         is_hyperparameter = is_unseen(point)
         for name, at in blocks.items():
@@ -149,16 +144,3 @@ def _conflicts(fitted: Fitted) -> dict[str, float]:
     spread = np.linalg.norm(slopes @ np.hstack([data.root, prior.root]), axis=1)
     gaps = np.abs(slopes @ (data.theta - prior.theta)) / spread
     return {names[at]: float(gaps[at]) for at in np.argsort(-gaps) if gaps[at] > -ndtri(0.005 / len(names))}
-
-
-def _log_priors(fitted: Fitted, theta: np.ndarray) -> dict[str, np.ndarray]:
-    model = fitted.task.problem.model
-    return in_blocks(
-        lambda block: _terms(model, block), theta, block_size(fitted.objective.cost, 2**23, 1024)
-    )
-
-
-@compiled
-def _terms(model: Model, theta: Array) -> dict[str, Array]:
-    found = jax.vmap(lambda point: model(point).log_priors)(theta)
-    return {name: jnp.asarray(each, float) for name, each in found.items() if name not in model.fixed}

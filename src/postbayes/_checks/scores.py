@@ -9,7 +9,6 @@ import pandas as pd
 from postbayes._errors import ModelError, plural
 from postbayes._gibbs.leave_out import LeftOut
 from postbayes._models.problem import Problem
-from postbayes._posterior import export
 from postbayes._posterior.left_out import left_out
 from postbayes._posterior.posterior import Posterior
 from postbayes._runtime.compiling import float64
@@ -59,7 +58,7 @@ def _row_scores(posterior: Posterior) -> tuple[np.ndarray, list[str]]:
         raise ModelError("its rows were never in memory together")
     if posterior._outcome.predicts != "response":
         raise ModelError(f"{posterior._info['loss']} fits no distribution")
-    if not export.has_densities(posterior):
+    if not posterior._has_densities:
         raise ModelError("the model has no likelihood")
     if "kind" in posterior._info:
         raise ModelError("its draws cannot be reweighted to leave a row out")

@@ -10,14 +10,13 @@ import jax
 import numpy as np
 import pandas as pd
 import xarray as xr
-from jax import Array
 
 from postbayes._errors import FitWarning
 from postbayes._gibbs.objective import Objective
-from postbayes._models.problem import Blocks, Model, Problem
-from postbayes._models.regression.predictor import RegressionPredictor
-from postbayes._runtime.compiling import TRACING, compiled, float64
-from postbayes._runtime.parallel import block_size, in_blocks, in_threads
+from postbayes._models.problem import Problem
+from postbayes._posterior import terms
+from postbayes._runtime.compiling import TRACING, float64
+from postbayes._runtime.parallel import block_size, in_threads
 from postbayes._updates.base import Fitted
 from postbayes.losses._base import SiteScorer
 from postbayes.losses._density import Log
@@ -70,7 +69,7 @@ def tree(posterior: "Posterior", matrices: bool | None) -> xr.DataTree:
     sites = observed_sites(posterior, problem)
     groups |= {
         "observed_data": observed_data(sites),
-        "log_prior": by_draw(log_priors(problem, fitted.theta), chains, {}),
+        "log_prior": by_draw(terms.top_log_priors(problem, fitted.theta), chains, {}),
         "constant_data": _constants(posterior, problem),
     }
     is_plain = _is_log_loss(objective) and not _is_warped(objective)
@@ -78,8 +77,8 @@ def tree(posterior: "Posterior", matrices: bool | None) -> xr.DataTree:
     if not (fitted.is_gibbs and is_plain and is_counted_once):
         attrs["caveat"] = _CAVEAT
 
-    wanted = {"log_likelihood": (log_densities, problem.model)} if has_densities(posterior) else {}
-    wanted |= {} if is_plain else {"loss": (losses, objective)}
+    wanted = {"log_likelihood": (terms.log_densities, problem.model)} if posterior._has_densities else {}
+    wanted |= {} if is_plain else {"loss": (terms.losses, objective)}
     size = 8 * len(wanted) * len(fitted.theta) * np.count_nonzero(problem.frequency)
     if matrices is None and size > _MOST_BYTES:
         attrs["left_out"] = (
@@ -99,13 +98,6 @@ def attributes(posterior: "Posterior") -> dict[str, Any]:
     info = posterior._info
     described = {name: str(info[name]) for name in ("model", "update", "loss", "calibration") if name in info}
     return {"inference_library": "postbayes", **described, "rate": posterior.rate}
-
-
-def has_densities(posterior: "Posterior") -> bool:
-    """Whether the draws give each row a density."""
-    return (
-        posterior._outcome.predicts == "response" and posterior._fitted("A density").task.problem.has_density
-    )
 
 
 def by_draw(values: Mapping[str, np.ndarray], chains: int, labels: Mapping[str, Any]) -> xr.Dataset:
@@ -179,43 +171,6 @@ def observed_data(sites: list[Observed]) -> xr.Dataset:
             if site.y is not None
         }
     )
-
-
-def log_priors(problem: Problem, theta: np.ndarray) -> dict[str, np.ndarray]:
-    """Each term of the prior at each draw, without Jacobians.
-
-    A formula's group effects are left out: power-scaling them would change the model, not its prior.
-    """
-    size = block_size(len(problem.index) + problem.model.size, 2**23, 2048)
-    terms = in_blocks(lambda block: _log_priors(problem.model, block), theta, size)
-    is_formula = isinstance(problem.predictor, RegressionPredictor)
-    return {
-        name: each
-        for name, each in terms.items()
-        if name not in problem.model.fixed and not (is_formula and name.endswith(".effects"))
-    }
-
-
-@compiled
-def log_densities(model: Model, theta: Any) -> Array:
-    """The plain log density of each row at each draw."""
-
-    def at(each: Array) -> Array:
-        state = model(each)
-        return -SiteScorer((Log(),) * len(state.sites))(state)
-
-    return jax.vmap(at)(theta)
-
-
-@compiled
-def losses(objective: Objective, theta: Any) -> Array:
-    """The loss of each row at each draw, as the posterior reads it."""
-    return jax.vmap(objective.losses)(theta)
-
-
-@compiled
-def _log_priors(model: Model, theta: Array) -> Blocks:
-    return jax.vmap(lambda each: model(each).log_priors)(theta)
 
 
 def _matrix(function: Any, owner: Any, fitted: Fitted) -> np.ndarray:

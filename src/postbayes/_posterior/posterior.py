@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 import pandas as pd
 
-from postbayes._errors import DataError, FitWarning, ModelError, suggestion
+from postbayes._errors import FitWarning, ModelError, suggestion
 from postbayes._gibbs.values import flattened
 from postbayes._models.problem import Forecast, Predictor
 from postbayes._models.simulator.prediction import SimulatorPredictor
@@ -352,6 +352,11 @@ class Posterior:
         is_loaded_whole = self._saved is not None and self._saved.has_problem and not self._saved.missing()
         return self._outcome.fitted is not None or is_loaded_whole
 
+    @property
+    def _has_densities(self) -> bool:
+        """Whether the draws give each row a density."""
+        return self._outcome.predicts == "response" and self._fitted("A density").task.problem.has_density
+
     def _fitted(self, purpose: str) -> Fitted:
         """The rows and the log density behind the fit, which `purpose` cannot do without."""
         if self._alone:
@@ -364,14 +369,10 @@ class Posterior:
                 f"{purpose} needs all the rows in memory, and this fit read them in partitions. "
                 "Fit a table in memory, or a sample of this one."
             )
-        if self._outcome.fitted is None and self._saved is not None:
-            return self._saved.fitted(purpose)
-        if self._outcome.fitted is None:
-            raise DataError(
-                f"{purpose} needs the fitted rows, and this fit was loaded without them. "
-                "Use load(path, data=rows), or save it with data=True."
-            )
-        return self._outcome.fitted
+        if self._outcome.fitted is not None:
+            return self._outcome.fitted
+        assert self._saved is not None
+        return self._saved.fitted(purpose)
 
     def _seed(self, seed: int | None) -> int:
         return self._info["seed"] if seed is None else checked_seed(seed)

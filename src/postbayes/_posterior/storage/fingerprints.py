@@ -10,7 +10,7 @@ from jax import Array
 from postbayes._distributions import log_density
 from postbayes._errors import Error
 from postbayes._models.problem import Predictor
-from postbayes._posterior import export
+from postbayes._posterior import terms
 from postbayes._runtime.compiling import compiled
 from postbayes._updates.base import Fitted
 from postbayes.losses._base import by_row
@@ -23,14 +23,14 @@ def of_fit(fitted: Fitted, *, densities: bool) -> dict[str, np.ndarray]:
     problem, theta = fitted.task.problem, _few(fitted.theta)
     present = problem.frequency > 0
     cluster = np.zeros(present.size) if problem.cluster is None else problem.cluster + 1.0
-    priors = sum(export.log_priors(problem, theta).values(), np.zeros(len(theta)))
+    priors = sum(terms.top_log_priors(problem, theta).values(), np.zeros(len(theta)))
     found = {
         "counts": _sums(np.stack([problem.frequency, problem.scale, cluster])),
-        "losses": _sums(export.losses(fitted.objective, theta)[:, present]),
+        "losses": _sums(terms.losses(fitted.objective, theta)[:, present]),
         "priors": priors - priors[0],
     }
     if densities:
-        found["densities"] = _sums(export.log_densities(problem.model, theta)[:, present])
+        found["densities"] = _sums(terms.log_densities(problem.model, theta)[:, present])
     return found
 
 

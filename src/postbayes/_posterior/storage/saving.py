@@ -112,7 +112,7 @@ def _fit(posterior: "Posterior") -> dict[str, Any]:
         "rate": float(objective.rate),
         "warp": _fields(objective.warp),
         "fence": _fields(objective.fence),
-        "sums": fingerprints.of_fit(fitted, densities=export.has_densities(posterior)),
+        "sums": fingerprints.of_fit(fitted, densities=posterior._has_densities),
     }
 
 
