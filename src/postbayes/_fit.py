@@ -141,7 +141,7 @@ def _outcome(
     model, data, options = private_copies(model, data, options)
     source = Source(model, data, update, options, run.engine)
     if (outcome := _without_problem(source, run)) is not None:
-        count = record.choices.get("rows") or int(source.units()[0].sum())
+        count = record.choices.get("rows") or int(source.rows()[1].sum())
         record.choose(model=record.choices.get("model", "the data"), rows=count)
         return source, None, outcome
     if earlier is None:

@@ -1,12 +1,14 @@
 """What one check answers."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 Verdict = Literal["fail", "warn", "note", "pass", "not applicable"]
 
 WORST_FIRST: tuple[Verdict, ...] = ("fail", "warn", "note", "pass", "not applicable")
+
+SUBJECTS = {"A1": "the model", "A2": "the prior", "A3": "the computation"}
 
 ASSUMPTIONS = {
     "information ratio": "A1",
@@ -46,3 +48,14 @@ class Finding:
 def inapplicable(check: str, reason: str) -> Finding:
     """The answer of a check that cannot be made."""
     return Finding(check, math.nan, "not applicable", f"{reason[0].upper()}{reason[1:]}.")
+
+
+def with_next_step(findings: list[Finding], step: str, *, is_handled: bool) -> list[Finding]:
+    """The first alarm ends with the step, and the others point to it. If they are handled, all become notes."""
+    first, verdict = next(each for each in findings if each.is_alarm), "note" if is_handled else "warn"
+
+    def ended(alarm: Finding) -> Finding:
+        ending = step if alarm is first else f"See {first.check}."
+        return replace(alarm, verdict=verdict, text=f"{alarm.text} {ending}")
+
+    return [ended(each) if each.is_alarm else each for each in findings]

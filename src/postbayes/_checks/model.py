@@ -8,7 +8,7 @@ import pandas as pd
 
 from postbayes._checks import causes, information, ordinary, predictive
 from postbayes._checks.causes import Cause
-from postbayes._checks.findings import ASSUMPTIONS, Finding, inapplicable
+from postbayes._checks.findings import ASSUMPTIONS, Finding, inapplicable, with_next_step
 from postbayes._checks.information import TOLERANCE, Ratios
 from postbayes._checks.ordinary import Ordinary
 from postbayes._engines.pareto import k_limit
@@ -67,7 +67,10 @@ def examine(fitted: Fitted) -> Judgement:
     findings = [_outlying(problem, smaller, rows, cause), *others, _influential(problem, left_out, fit)]
     if cause.kind != "outliers":
         findings[:2] = findings[1::-1]
-    findings, advice = _advised(findings, cause, fitted, ratios)
+    advice = None
+    if any(each.is_alarm for each in findings):
+        is_handled, advice, step = _next_step(cause, fitted, ratios)
+        findings = with_next_step(findings, f"{cause.text} {step}".strip(), is_handled=is_handled)
     return Judgement(findings, problem.index[rows].tolist(), advice)
 
 
@@ -133,21 +136,6 @@ def _influential(problem: Problem, left_out: LeftOut, fit: Ordinary) -> Finding:
 def row_labels(index: pd.Index) -> str:
     """The first few labels, for a message."""
     return ", ".join(map(str, index[:12])) + f" and {len(index) - 12:,} more" * (len(index) > 12)
-
-
-def _advised(
-    findings: list[Finding], cause: Cause, fitted: Fitted, ratios: Ratios | None
-) -> tuple[list[Finding], Update | None]:
-    """Make notes of the alarms that the update allows for. The first gets the cause and the next step."""
-    alarms = [each for each in findings if each.is_alarm]
-    if not alarms:
-        return findings, None
-    is_handled, advice, step = _next_step(cause, fitted, ratios)
-    changed = {each.check: replace(each, verdict="note" if is_handled else "warn") for each in alarms}
-    for place, (name, each) in enumerate(changed.items()):
-        ending = f"{cause.text} {step}".strip() if place == 0 else f"See {alarms[0].check}."
-        changed[name] = replace(each, text=f"{each.text} {ending}")
-    return [changed.get(each.check, each) for each in findings], advice
 
 
 def _next_step(cause: Cause, fitted: Fitted, ratios: Ratios | None) -> tuple[bool, Update | None, str]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from postbayes._checks import causes, predictive
-from postbayes._checks.findings import Finding, inapplicable
+from postbayes._checks.findings import Finding, inapplicable, with_next_step
 from postbayes._checks.model import Judgement, row_labels, skipped
 from postbayes._checks.ordinary import Ordinary
 from postbayes._errors import Error, plural
@@ -42,35 +42,24 @@ def examine(fitted: Fitted) -> Judgement:
         outlying = Finding(
             "outlying rows", 0, "pass", f"No row is further out than the fit allows. {_LENIENT}"
         )
-    findings, advice = _advised([outlying, predictive.replicate(fit), predictive.dispersion(fit)], fitted)
+    findings, advice = [outlying, predictive.replicate(fit), predictive.dispersion(fit)], None
+    if alarms := [each.check for each in findings if each.is_alarm]:
+        is_handled, advice, step = _next_step(alarms, fitted)
+        findings = with_next_step(findings, step, is_handled=is_handled)
     findings += [inapplicable(name, _UNIDENTIFIED) for name in ("information ratio", "influential rows")]
     return Judgement(findings, problem.index[rows].tolist(), advice)
 
 
-def _advised(findings: list[Finding], fitted: Fitted) -> tuple[list[Finding], Update | None]:
-    """Add the next step to the first alarm. Under a loss that discounts rows, alarms about them are notes."""
-    alarms = [each for each in findings if each.is_alarm]
-    if not alarms:
-        return findings, None
-    verdict, advice = "warn", None
-    if any(each.check == "dispersion" for each in alarms):
-        step = 'Use family="negative_binomial".'
-    elif fitted.task.loss.bounded:
-        verdict, step = (
-            "note",
-            "This fit discounts the rows that lie far out, and predicts an uncontaminated one.",
-        )
-    else:
-        advice = _robust(fitted)
-        step = (
-            f"If the far rows are errors, fit {advice!r}, which discounts them. " * (advice is not None)
-            + 'If they are real, use a family with heavier tails, such as "student", or transform the response.'
-        )
-    endings = {each.check: f"See {alarms[0].check}." for each in alarms} | {alarms[0].check: step}
-    return [
-        replace(each, verdict=verdict, text=f"{each.text} {endings[each.check]}") if each.is_alarm else each
-        for each in findings
-    ], advice
+def _next_step(alarms: list[str], fitted: Fitted) -> tuple[bool, Update | None, str]:
+    """Whether the update allows for these alarms; if not, one that does; and the same in words."""
+    if "dispersion" in alarms:
+        return False, None, 'Use family="negative_binomial".'
+    if fitted.task.loss.bounded:
+        return True, None, "This fit discounts the rows that lie far out, and predicts an uncontaminated one."
+    advice = _robust(fitted)
+    step = f"If the far rows are errors, fit {advice!r}, which discounts them. " * (advice is not None)
+    step += 'If they are real, use a family with heavier tails, such as "student", or transform the response.'
+    return False, advice, step
 
 
 def _robust(fitted: Fitted) -> Update | None:

@@ -6,12 +6,10 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from postbayes._checks.findings import WORST_FIRST, Finding
+from postbayes._checks.findings import SUBJECTS, WORST_FIRST, Finding
 from postbayes._errors import plural
 from postbayes._posterior import display
 from postbayes._updates.base import Update
-
-_SUBJECTS = {"A1": "the model", "A2": "the prior", "A3": "the computation"}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -70,7 +68,7 @@ class Check:
             return (
                 f"Nothing needs mending, as far as the {plural(made, 'check')} that could be made can tell."
             )
-        subjects = " and ".join(f"{_SUBJECTS[each]} ({each})" for each in blamed)
+        subjects = " and ".join(f"{SUBJECTS[each]} ({each})" for each in blamed)
         if self._advice is None:
             return f"There is a problem with {subjects}. No other update mends it."
         return f"There is a problem with {subjects}. Fit {self._advice!r} instead; it is in .advice."

@@ -74,7 +74,7 @@ def _units(posterior: Posterior) -> tuple[np.ndarray, np.ndarray | None]:
     """The frequency and the cluster of each row that is not masked."""
     if posterior._alone:
         assert posterior._source is not None
-        return posterior._source.units()
+        return posterior._source.rows()[1:]
     problem = posterior._fitted("A leave-one-out score").task.problem
     present = problem.frequency > 0
     return problem.frequency[present], None if problem.cluster is None else problem.cluster[present]

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from postbayes._formulas import Formula
 from postbayes._models.problem import RowOptions
@@ -33,10 +34,10 @@ class Source:
     options: RowOptions
     engine: str
 
-    def units(self) -> tuple[np.ndarray, np.ndarray | None]:
-        """The frequency and the cluster of each row of a table that took part."""
+    def rows(self) -> tuple[pd.DataFrame, np.ndarray, np.ndarray | None]:
+        """The rows of a table that took part, with their frequencies and clusters."""
         reserved = [each for each in (self.options.frequency, self.options.cluster) if isinstance(each, str)]
         used = [name for name in self.data if name not in reserved]
         if formula := getattr(self.model, "formula", None):
             used = Formula(formula).columns(list(self.data), exclude=reserved)
-        return usable_rows(self.data, used, self.options, Record())[1:]
+        return usable_rows(self.data, used, self.options, Record())

@@ -7,13 +7,10 @@ import numpy as np
 import pandas as pd
 
 from postbayes._errors import DataError
-from postbayes._formulas import Formula
-from postbayes._models.rows import usable_rows
 from postbayes._posterior.posterior import Posterior
 from postbayes._processes import FittedProcess
 from postbayes._report import effects, points
 from postbayes._report.panels import Panel, Plot, literal
-from postbayes._runtime.record import Record
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -69,16 +66,13 @@ def fit(posterior: Posterior, x: str | None = None) -> Plot:
 
 
 def _fitted_rows(posterior: Posterior) -> pd.DataFrame:
-    source, process = posterior._source, posterior._alone
-    assert isinstance(process, FittedProcess)
+    source = posterior._source
     if source is None or source.data is None:
         raise DataError(
             "A plot of the fit needs the fitted rows, and this fit was loaded without them. "
             "Use load(path, data=rows), or save it with data=True."
         )
-    reserved = [source.options.frequency] if isinstance(source.options.frequency, str) else []
-    used = Formula(process.design.formula).columns(list(source.data), exclude=reserved)
-    table = usable_rows(source.data, used, source.options, Record())[0]
+    table = source.rows()[0]
     if len(table) != len(posterior.weights):
         raise DataError(
             f"A plot of the fit needs the {len(posterior.weights):,} rows that were fitted, not {len(table):,}."

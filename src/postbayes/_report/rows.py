@@ -7,13 +7,10 @@ import numpy as np
 import pandas as pd
 
 from postbayes._errors import ModelError
-from postbayes._formulas import Formula
 from postbayes._models.problem import Forecast, Model, Site
-from postbayes._models.rows import usable_rows
 from postbayes._posterior import prediction
 from postbayes._posterior.posterior import Posterior
 from postbayes._runtime.compiling import float64
-from postbayes._runtime.record import Record
 
 DRAWS = 400
 """The most draws that a plot averages over."""
@@ -77,11 +74,7 @@ def values(posterior: Posterior) -> pd.DataFrame:
     """The data that the model read, a line for each entry of `.weights`."""
     problem, source = posterior._fitted("Showing the rows").task.problem, posterior._source
     if source is not None and hasattr(source.model, "formula"):
-        reserved = [
-            each for each in (source.options.frequency, source.options.cluster) if isinstance(each, str)
-        ]
-        used = Formula(source.model.formula).columns(list(source.data), exclude=reserved)
-        return usable_rows(source.data, used, source.options, Record())[0].set_axis(problem.index)
+        return source.rows()[0].set_axis(problem.index)
     columns = {
         str(name): np.asarray(each)
         for name, each in problem.data().items()

@@ -4,11 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from postbayes._checks import check
+from postbayes._checks.findings import SUBJECTS
 from postbayes._errors import Error, plural
 from postbayes._posterior.posterior import Posterior
 from postbayes._report.markup import Html, folded, joined, muted, tag
-
-_SUBJECTS = {"A1": "the model", "A2": "the prior", "A3": "the computation"}
 
 
 def verdicts(posteriors: Mapping[str, Posterior]) -> list[Html]:
@@ -56,7 +55,7 @@ def _remarks(posterior: Posterior) -> list[Html]:
 
 def _list(rows: list[dict[Any, Any]]) -> Html:
     def item(row: dict[str, Any]) -> Html:
-        subject = tag("span.muted", f" · {_SUBJECTS[row['assumption']]} ({row['assumption']})")
+        subject = tag("span.muted", f" · {SUBJECTS[row['assumption']]} ({row['assumption']})")
         return tag("li", _badge(row["verdict"]), tag("b", row["check"]), subject, tag("p", row["advice"]))
 
     return tag("ul.findings", *map(item, rows)) if rows else joined([])

@@ -7,7 +7,7 @@ import numpy as np
 
 from postbayes._errors import ModelError
 from postbayes._gibbs.task import Task
-from postbayes.losses._base import number
+from postbayes.losses._base import number, whole_number
 from postbayes.rates import _regions, _search
 from postbayes.rates._base import Calibration, Rate
 from postbayes.rates._information import trace_rate
@@ -42,9 +42,7 @@ class Coverage(Rate):
         prob = number("Coverage", "prob (0.95 for 95%)", self.prob, 0, 1)
         least = math.ceil(2 / min(prob, 1 - prob) - 1e-9)
         object.__setattr__(self, "prob", prob)
-        object.__setattr__(
-            self, "resamples", _search.checked_count("Coverage", "resamples", self.resamples, least)
-        )
+        object.__setattr__(self, "resamples", whole_number("Coverage", "resamples", self.resamples, least))
 
     def _calibrate(self, task: Task) -> Calibration:
         parameter = None if self.parameter is None else _regions.Parameter.named(task, self.parameter)

@@ -17,7 +17,8 @@ from postbayes._runtime.compiling import compiled
 from postbayes.losses._base import SiteScorer
 from postbayes.losses._density import Log
 from postbayes.losses._residual import Hinge, Quantile
-from postbayes.rates._base import Calibration, Rate, RefusedError
+from postbayes.rates._base import Calibration, Rate
+from postbayes.rates._refusal import RefusedError
 from postbayes.rates._sandwich import Sandwich
 
 

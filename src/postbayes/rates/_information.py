@@ -10,7 +10,7 @@ from postbayes._engines.modes import Mode
 from postbayes._errors import ModelError
 from postbayes._gibbs.task import Task
 from postbayes._runtime.parallel import in_threads
-from postbayes.losses._base import Loss
+from postbayes.losses._base import Loss, whole_number
 from postbayes.rates import _search
 from postbayes.rates._base import Calibration, Rate
 from postbayes.rates._coordinates import to_users
@@ -46,9 +46,7 @@ class Information(Rate):
     def __post_init__(self) -> None:
         _search.checked_choice("Information", "method", self.method, tuple(_NAMES))
         _search.checked_choice("Information", "correction", self.correction, ("HC3", "HC0"))
-        object.__setattr__(
-            self, "resamples", _search.checked_count("Information", "resamples", self.resamples, 20)
-        )
+        object.__setattr__(self, "resamples", whole_number("Information", "resamples", self.resamples, 20))
         unused = "correction" if self.method == "bootstrap" else "resamples"
         if getattr(self, unused) != getattr(Information, unused):
             raise ModelError(

@@ -9,7 +9,7 @@ import numpy as np
 from postbayes._errors import ModelError, plural
 from postbayes._gibbs.task import Task
 from postbayes._runtime.progress import Tick
-from postbayes.losses._base import Loss, SiteScorer
+from postbayes.losses._base import Loss, SiteScorer, whole_number
 from postbayes.losses._custom import Custom
 from postbayes.losses._density import Log
 from postbayes.losses._residual import Squared
@@ -55,7 +55,7 @@ class SafeBayes(Rate):
         if self.grid is not None:
             object.__setattr__(self, "grid", _search.checked_grid("SafeBayes", "grid", self.grid))
         if self.skip is not None:
-            object.__setattr__(self, "skip", _search.checked_count("SafeBayes", "skip", self.skip, 0))
+            object.__setattr__(self, "skip", whole_number("SafeBayes", "skip", self.skip, 0))
 
     def _check_loss(self, loss: Loss) -> None:
         _search.require_sum(self, loss)

@@ -1,6 +1,5 @@
 """What the rules that search for a rate have in common: their settings, trial posteriors and record."""
 
-import numbers
 from dataclasses import replace
 from typing import Any
 
@@ -32,13 +31,6 @@ def checked_choice(owner: str, name: str, value: Any, choices: tuple[str, ...]) 
     """Refuse a setting that is not one of these words."""
     if not (isinstance(value, str) and value in choices):
         raise ModelError(f"{owner}: there is no {name} {value!r}. {suggestion(value, choices)}")
-
-
-def checked_count(owner: str, name: str, value: Any, least: int) -> int:
-    """A setting as a whole number."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-        raise ModelError(f"{owner}: {name} must be a whole number of {least} or more, not {value!r}.")
-    return int(value)
 
 
 def checked_grid(owner: str, name: str, values: Any, least: int = 2) -> tuple[float, ...]:

@@ -13,7 +13,6 @@ from postbayes._engines.modes import Mode
 from postbayes._errors import listing, plural
 from postbayes._gibbs import sampling
 from postbayes._gibbs.landscape import Landscape
-from postbayes._gibbs.objective import Objective
 from postbayes._gibbs.pilots import row_losses
 from postbayes._gibbs.task import Task
 from postbayes._gibbs.values import locating
@@ -143,17 +142,13 @@ def _kinked_spread(task: Task, mode: Mode, corrected: bool) -> np.ndarray:
         and sum(y.size for y in problem.y) == len(problem.index)
     ):
         objective = objective.but(scorer=SiteScorer((QuantileScore(task.loss.level),) * len(problem.y)))
-    slopes = _slopes(objective, mode) * problem.scale[:, None]
+    slopes = row_derivatives(objective, mode.theta, mode.root)[0] * problem.scale[:, None]
     if problem.cluster is None:
         return slopes.T * problem.frequency @ slopes
     totals = _cluster_totals(task, slopes)
     return (
         totals.T @ totals * (_few_clusters(len(totals)) * len(totals) / (len(totals) - 1) if corrected else 1)
     )
-
-
-def _slopes(objective: Objective, mode: Mode) -> np.ndarray:
-    return row_derivatives(objective, mode.theta, mode.root)[0]
 
 
 def _cluster_totals(task: Task, slopes: np.ndarray) -> np.ndarray:
