@@ -20,6 +20,7 @@ from oracles import line, quiet_fit
 import postbayes as pb
 from postbayes._cli import main
 from postbayes._partitions.objective import Passes
+from postbayes._report import tables
 from postbayes._runtime import executors, shipping
 from postbayes._runtime.compiling import float64
 from postbayes._runtime.freezing import freeze
@@ -74,6 +75,10 @@ def test_a_dask_frame_gives_the_fit_of_one_machine_and_passes_move_no_rows(
     assert posterior.info["priors"] == on_one_machine.info["priors"]
     assert posterior.weights.index.equals(on_one_machine.weights.index[on_one_machine.weights < 0.1])
     assert set(range(0, 50_000, 100)) <= set(posterior.weights.index)
+    count = int((on_one_machine.weights < 0.1).sum())
+    section = "".join(tables.discounted({"Robust": posterior}))
+    assert f"discounted {count} of 50,000 rows" in section
+    assert "read its rows in partitions" in section
     # The largest pass sends 128 points to each of four partitions. One partition's rows take 800 kB.
     assert 0 < np.sort(traffic)[-1] < 40_000
 

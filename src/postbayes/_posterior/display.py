@@ -51,17 +51,25 @@ def priors_text(info: Mapping[str, Any]) -> str:
 def remarks(weights: pd.Series, info: Mapping[str, Any]) -> list[str]:
     """The discounted rows, then the notes and the warnings."""
     lines = []
-    if "discounted" in info or not (weights == 1).all():
+    if (count := discounted_count(weights, info)) is not None:
         rows = [str(label) for label in weights.index[weights.to_numpy() < DISCOUNTED]]
         shown = ", ".join(rows[:_MOST_ROWS]) + ", …" * (len(rows) > _MOST_ROWS)
-        found = info.get("discounted", {"rows": len(rows), "of": len(weights)})
-        count = f"{found['rows']:,} of {plural(found['of'], 'row')} (weight below {DISCOUNTED})"
-        lines.append(f"Discounted {count}: {shown}" if rows else "No row was discounted.")
+        lines.append(
+            f"Discounted {count} (weight below {DISCOUNTED}): {shown}" if rows else "No row was discounted."
+        )
     return [
         *lines,
         *(f"Note: {each}" for each in info["notes"]),
         *(f"Warning: {each}" for each in info["warnings"]),
     ]
+
+
+def discounted_count(weights: pd.Series, info: Mapping[str, Any]) -> str | None:
+    """`7 of 24 rows`, or None if every row is believed in full. A fit by partitions has weights for only some."""
+    if "discounted" not in info and (weights == 1).all():
+        return None
+    found = info.get("discounted", {"rows": int((weights < DISCOUNTED).sum()), "of": len(weights)})
+    return f"{found['rows']:,} of {plural(found['of'], 'row')}"
 
 
 def rounded(summary: pd.DataFrame) -> pd.DataFrame:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from postbayes._errors import Error
 from postbayes._models.regression.predictor import RegressionPredictor
 from postbayes._posterior.posterior import Posterior
-from postbayes._report import curves, fits, parameters
+from postbayes._report import curves, fits, parameters, wording
 from postbayes._report.markup import Html, folded, joined, muted, tag
 from postbayes._report.panels import INSTALL, Plot, has_matplotlib
 
@@ -21,10 +21,8 @@ def plots(posteriors: Mapping[str, Posterior]) -> list[Html]:
     first, *others = posteriors.values()
     overview = parameters.forest(posteriors) if others else parameters.marginals(first)
     parts, has_rows = [tag("h3", "Parameters"), _grid({"": overview})], first._has_rows or bool(first._alone)
-    left_out = muted(
-        "The fit and the influence of a row are left out, as the fit "
-        + ("read its rows in partitions." if first._is_apart else "was loaded without its rows.")
-    )
+    reason = wording.why_no_rows(first._is_apart)
+    left_out = muted(f"The fit and the influence of a row are left out, as {reason}.")
     parts += [tag("h3", "The fit"), _each(posteriors, fits.fit) if has_rows else left_out]
     searched = {name: each for name, each in posteriors.items() if each._info.keys() & set(curves.SEARCHES)}
     if searched:

@@ -3,12 +3,14 @@
 import inspect
 import json
 import math
+import textwrap
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 import postbayes as pb
+from postbayes._errors import plural
 from postbayes._models.binding import kind_of
 from postbayes._posterior.posterior import Posterior
 from postbayes._posterior.storage import settings
@@ -54,6 +56,11 @@ def code(posteriors: Mapping[str, Posterior], *, is_comparison: bool, data: str 
         arguments.append(
             f"{name}={script.given(name, 'the array that was given') if is_array else literal(value)}"
         )
+    if "updated_from_rows" in info:
+        script.remark(
+            f"This fit added rows to one of {plural(info['updated_from_rows'], 'row')}, whose priors and unit it "
+            "kept. Set data to those, and then call posterior.update(...) with the rest, as before."
+        )
     return script.ending("comparison = pb.compare" if is_comparison else "posterior = pb.fit", arguments)
 
 
@@ -81,6 +88,10 @@ class _Script:
         """A variable that the reader has to set."""
         self._comments.append(f"# {variable}: {' '.join(meaning.split())}")
         return variable
+
+    def remark(self, text: str) -> None:
+        """A comment before the call."""
+        self._comments += [f"# {line}" for line in textwrap.wrap(text, _WIDTH - 2)]
 
     def setting(self, setting: Any, variable: str, meaning: str) -> str:
         """A model or an update written out, or a variable if it holds the user's own code."""

@@ -9,9 +9,9 @@ import pandas as pd
 from postbayes._compare import Comparison
 from postbayes._errors import plural
 from postbayes._gibbs.shape import DISCOUNTED
-from postbayes._posterior.display import figure
+from postbayes._posterior.display import discounted_count, figure
 from postbayes._posterior.posterior import Posterior
-from postbayes._report import parameters, rows
+from postbayes._report import parameters, rows, wording
 from postbayes._report.curves import SEARCHES
 from postbayes._report.markup import Html, folded, joined, muted, table, tag
 
@@ -53,12 +53,11 @@ def discounted(posteriors: Mapping[str, Posterior]) -> list[Html]:
     parts = []
     for name, posterior in posteriors.items():
         weights = posterior.weights
-        out = np.flatnonzero(weights < DISCOUNTED)
+        out, count = np.flatnonzero(weights < DISCOUNTED), discounted_count(weights, posterior._info)
         if not out.size:
-            verdict = "believes every row in full" if (weights == 1).all() else "discounted no row"
+            verdict = "believes every row in full" if count is None else "discounted no row"
             parts.append(tag("p", f"{name} {verdict}."))
             continue
-        count = f"{len(out):,} of {plural(len(weights), 'row')}"
         meaning = f"A weight of 1 is believed in full, and one below {DISCOUNTED} is all but ignored."
         parts.append(tag("p", f"{name} discounted {count}. {meaning}"))
         shown = out[np.argsort(weights.to_numpy()[out], kind="stable")[:_MOST_ROWS]]
@@ -66,7 +65,7 @@ def discounted(posteriors: Mapping[str, Posterior]) -> list[Html]:
             values = _labelled_rows(posterior, weights.index[shown])
         elif not posterior._has_rows:
             values = pd.DataFrame(index=weights.index[shown])
-            parts.append(muted("Their values are left out, as the fit was loaded without its rows."))
+            parts.append(muted(f"Their values are left out, as {wording.why_no_rows(posterior._is_apart)}."))
         else:
             values = rows.values(posterior).iloc[shown]
         if len(values.columns) > _MOST_COLUMNS:

@@ -18,3 +18,8 @@ def row_labels(file: Mapping[str, Any]) -> str:
             f"Rows are counted from 0, starting {start} of {source}; blank and skipped {line}s do not count."
         )
     return f"Rows are counted from 0: row 0 is {line} {header + 1} of {source}."
+
+
+def why_no_rows(is_apart: bool) -> str:
+    """Why a fit cannot show its rows, as a clause."""
+    return "the fit read its rows in partitions" if is_apart else "the fit was loaded without its rows"
