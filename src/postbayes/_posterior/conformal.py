@@ -57,10 +57,6 @@ class Residuals:
 
     def intervals(self, forecast: Forecast, prob: float, seed: int) -> tuple[pd.DataFrame, str | None]:
         """The table that `predict` gives, and a doubt about it if there is one."""
-        if forecast.doubts:
-            raise DataError(
-                f"Conformal intervals hold only for groups that were fitted. {forecast.doubts[0]}"
-            )
         count = int(self.copies.sum())
         outside = math.floor((count + 1) * (1 - prob) / 2 + 1e-9)
         if not outside:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 import pandas as pd
 
-from postbayes._errors import FitWarning, ModelError, suggestion
+from postbayes._errors import DataError, FitWarning, ModelError, suggestion
 from postbayes._gibbs.values import flattened
 from postbayes._models.problem import Forecast, Predictor
 from postbayes._models.simulator.prediction import SimulatorPredictor
@@ -137,6 +137,10 @@ class Posterior:
             if mean or kind != "number" or quantity == "decision":
                 raise ModelError(
                     "Conformal intervals are for a new numeric response, not for a mean or a class."
+                )
+            if forecast.doubts:
+                raise DataError(
+                    f"Conformal intervals hold only for groups that were fitted. {forecast.doubts[0]}"
                 )
             table, doubt = self._residuals.intervals(forecast, prob, seed)
             if doubt:
