@@ -77,7 +77,7 @@ KINDS = {
     ),
     "Simulator": Kind(
         lambda: pb.Simulator(PRIOR, simulate),
-        Y,
+        Y[:16],  # More rows need more simulations, and each is compared with every row.
         3,
         pb.losses.MMD(),
         refuses="Bayes Power",

@@ -66,6 +66,6 @@ def test_intervals_stay_within_the_trials():
 
 
 def test_new_groups_are_refused():
-    posterior = pb.fit("Reaction ~ Days + (Days|Subject)", pb.datasets.load("sleepstudy"), seed=0)
+    posterior = quiet_fit("Reaction ~ Days + (1|Subject)", pb.datasets.load("sleepstudy"), pb.Variational())
     with warnings_ignored(), pytest.raises(pb.DataError, match="groups that were fitted"):
         posterior.predict({"Days": [1], "Subject": [1]}, conformal=True)

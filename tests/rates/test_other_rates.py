@@ -1,5 +1,6 @@
 """Coarsened and HolmesWalker against closed forms, and what all the rules share."""
 
+import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -19,7 +20,8 @@ def coin(y):
 
 
 def normal_mean(y, width):
-    numpyro.sample("y", dist.Normal(numpyro.sample("mu", dist.Normal(0.5, width)), 1), obs=y)
+    """The width comes in a list, which makes it data, so that all widths share compiled code."""
+    numpyro.sample("y", dist.Normal(numpyro.sample("mu", dist.Normal(0.5, jnp.squeeze(width))), 1), obs=y)
 
 
 # Miller and Dunson's example: the probability that a coin is fair, at even odds against a uniform prior.
@@ -36,7 +38,7 @@ def test_coarsened_coin(count, heads, fair):
 
 def test_coarsened_traces_the_mean_log_likelihood_and_takes_its_elbow():
     alpha = np.array([1, 10, 100, 1000.0])
-    posterior = pb.fit(normal_mean, {"y": Y, "width": 1.0}, pb.Power(rates.Coarsened(alpha)), seed=0)
+    posterior = pb.fit(normal_mean, {"y": Y, "width": [1.0]}, pb.Power(rates.Coarsened(alpha)), seed=0)
     precision = 1 + 200 * alpha / (alpha + 200)
     fit = -(np.log(2 * np.pi) + Y.var() + (0.5 / precision) ** 2 + 1 / precision) / 2
     assert np.all(np.abs(posterior.info["rate_search"]["y"] - fit) < 0.15 / precision)
@@ -67,7 +69,7 @@ def test_coarsening_hides_the_lags_that_a_drift_adds_to_an_autoregression():
 
 @pytest.mark.parametrize("width", [0.3, 1.0, 30.0])
 def test_holmes_walker_matches_its_closed_form(width):
-    rate = pb.fit(normal_mean, {"y": Y, "width": width}, pb.Power(rates.HolmesWalker()), seed=0).rate
+    rate = pb.fit(normal_mean, {"y": Y, "width": [width]}, pb.Power(rates.HolmesWalker()), seed=0).rate
     vagueness = width**2 + (Y.mean() - 0.5) ** 2
     assert rate**2 == pytest.approx((1 + vagueness) / (Y.var() + vagueness), rel=0.04)
 

@@ -2,6 +2,7 @@
 
 import json
 
+import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -17,10 +18,13 @@ BOSTON = pb.Regression("log(medv) ~ nox + rm + lstat + crim", priors="flat")
 BREAKS = pb.Regression('breaks ~ wool + C(tension, ref="L")', family="poisson", priors="flat")
 LINE = pb.Regression("y ~ x", priors="flat")
 Y = 3 + 2 * stats.norm.ppf((np.arange(200) + 0.5) / 200)
+WIDE = np.array([100.0])
 
 
-def normal_mean(y, width=100.0, present=True):
-    numpyro.sample("y", dist.Normal(numpyro.sample("mu", dist.Normal(0, width)), 1).mask(present), obs=y)
+def normal_mean(y, width=WIDE, present=True):
+    """The width comes in a list, which makes it data, so that all widths share compiled code."""
+    mu = numpyro.sample("mu", dist.Normal(0, jnp.squeeze(width)))
+    numpyro.sample("y", dist.Normal(mu, 1).mask(present), obs=y)
 
 
 def squared(model, data, rule, **options):
@@ -47,10 +51,10 @@ def test_information_matches_reference_rates(boston, options, on_boston, on_brea
 def test_bootstrap_rate_counts_the_prior_and_refuses_a_conflict():
     # For the mean of n rows it tends to (1 - s²/(n v)) / s² under a N(mean of y, v) prior.
     rule = pb.Power(rates.Information(method="bootstrap", resamples=1000))
-    rate = pb.fit(normal_mean, {"y": Y - 3, "width": 0.2}, rule, seed=0).rate
+    rate = pb.fit(normal_mean, {"y": Y - 3, "width": [0.2]}, rule, seed=0).rate
     assert rate == pytest.approx(1 / Y.var() - 1 / (200 * 0.04), abs=0.035)
     with pytest.raises(pb.FitError, match="negative"):
-        pb.fit(normal_mean, {"y": Y - 3, "width": 0.05}, rule, seed=0)
+        pb.fit(normal_mean, {"y": Y - 3, "width": [0.05]}, rule, seed=0)
 
 
 class Trace(rates.Rate):
@@ -123,7 +127,7 @@ def test_coverage_under_a_strong_prior_matches_the_conjugate_answer(parameter):
         return miss.cdf(reach) - miss.cdf(-reach) - 0.95
 
     rule = rates.Coverage(parameter=parameter, resamples=1000)
-    posterior = pb.fit(normal_mean, {"y": y, "width": 0.1}, pb.Power(rule), seed=0)
+    posterior = pb.fit(normal_mean, {"y": y, "width": [0.1]}, pb.Power(rule), seed=0)
     assert posterior.info["resample_engine"] == "importance sampling"
     assert abs(excess(posterior.rate)) < 0.025  # The noise is 0.007.
     assert excess(1 / y.var()) > 0.045, "Laplace's answer would have passed"
