@@ -114,6 +114,18 @@ def numpyro_sampler(
     return lambda seed: jax.tree.map(np.asarray, chain(jax.random.split(jax.random.key(seed), CHAINS)))
 
 
+def numpyro_run(model: Callable[[], None], **settings: Any) -> Callable[[int], dict[str, Any]]:
+    """NUTS through NumPyro's own `MCMC.run`, on one object that is kept between calls."""
+    lengths = {"num_warmup": WARM_UP, "num_samples": DRAWS, "num_chains": CHAINS}
+    mcmc = MCMC(NUTS(model, **settings), **lengths, progress_bar=False, jit_model_args=True)
+
+    def sample(seed: int) -> dict[str, Any]:
+        mcmc.run(jax.random.key(seed))
+        return jax.tree.map(np.asarray, mcmc.get_samples(group_by_chain=True))
+
+    return sample
+
+
 def nutpie_sampler(posterior: BetaRegression) -> Sampler:
     """nutpie with its low-rank mass matrix, on the model compiled from PyMC by Numba."""
     import nutpie

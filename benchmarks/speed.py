@@ -148,7 +148,10 @@ def sleepstudy() -> None:
 
 
 def programs() -> None:
-    """A user's own NumPyro model, through `fit` and through NumPyro."""
+    """A user's own NumPyro model, through `fit` and through NumPyro.
+
+    `MCMC.run` compiles again at each call, which wrapping the whole run in `pmap` avoids.
+    """
     rng = np.random.default_rng(0)
     x = rng.normal(size=(1000, 10))
     outcome = rng.random(1000) < 1 / (1 + np.exp(-x @ rng.normal(0, 0.5, 10)))
@@ -174,8 +177,9 @@ def programs() -> None:
     for model, title in titles.items():
         samplers = {
             "postbayes": lambda seed, model=model: pb.fit(model, {}, seed=seed).draws,
-            "NumPyro, diagonal mass": peers.numpyro_sampler(model, {}),
-            "NumPyro, dense mass": peers.numpyro_sampler(model, {}, dense_mass=True),
+            "NumPyro, `MCMC.run`": peers.numpyro_run(model),
+            "NumPyro in one `pmap`": peers.numpyro_sampler(model, {}),
+            "the same, dense mass": peers.numpyro_sampler(model, {}, dense_mass=True),
         }
         race(f"A NumPyro model: {title}", samplers, dict.fromkeys(samplers, _in_columns), 1, 5)
 

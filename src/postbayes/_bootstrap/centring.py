@@ -27,7 +27,7 @@ def probes(weighting: Weighting) -> np.ndarray:
 
 def surface_from(task: Task, weighting: Weighting, starts: Iterable[np.ndarray]) -> Surface:
     """The surface around the first minimum that these starts lead to."""
-    target = Scaled(task.objective, on_device(weighting.mean), 1.0)
+    target = Scaled(*on_device((task.objective, weighting.mean)), 1.0)
     is_penalised, ends = bool(task.objective.with_prior), []
     for start in starts:
         if not task.loss.smooth:

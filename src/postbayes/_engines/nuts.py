@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +13,7 @@ from jax import Array
 from postbayes._engines.target import CHAINS, Sample, Target
 from postbayes._engines.whitening import Whitening
 from postbayes._errors import FitError
-from postbayes._runtime.compiling import compiled
+from postbayes._runtime.compiling import WITHOUT_YNN, compiled
 from postbayes._runtime.executors import has_executor, on_workers
 from postbayes._runtime.parallel import block_size
 from postbayes._runtime.progress import Progress, Tick
@@ -152,7 +153,7 @@ def _run(
     return _Steps(*map(np.stack, zip(*joined, strict=True))), step
 
 
-@compiled
+@partial(compiled, options=WITHOUT_YNN)
 def _advance(
     target: Target, whitening: Whitening, origin: Array, tuner: _Tuner, span: Array, tune: Array, most: int
 ) -> tuple[Any, _Tuner, _Steps]:

@@ -26,6 +26,11 @@ _OPTIONS: dict[str, Any] = (
 )
 """In JAX 0.10 the older CPU code generator compiles in under half the time. Later versions do not have it."""
 
+WITHOUT_YNN: dict[str, Any] = (
+    {"xla_cpu_experimental_ynn_fusion_type": ""} if jax.__version_info__[:2] <= (0, 12) else {}
+)
+"""For loops over one point, which this library's kernels slow sixfold at 100,000 rows. The option is experimental."""
+
 
 @contextmanager
 def float64() -> Iterator[None]:
@@ -64,11 +69,11 @@ def shareable(shape: tuple[int, ...]) -> np.ndarray:
     return memory[start : start + math.prod(shape)].reshape(shape)
 
 
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+def compiled(function: Callable[..., Any], *, options: dict[str, Any] | None = None) -> Callable[..., Any]:
     """Like `jax.jit`, but always in float64, safe in threads, and returning NumPy arrays.
 
     Floats and arrays are data; every other leaf is part of the program. The programs are held here, so
-    they outlive `jax.clear_caches()`.
+    they outlive `jax.clear_caches()`. The options are XLA's.
     """
     programs = _ByOutline()
 
@@ -83,7 +88,7 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
         flat.__name__ = function.__name__
         shapes = [jax.ShapeDtypeStruct(number.shape, number.dtype) for number in numbers]
         lowered = jax.jit(flat).lower(*shapes)
-        return _interruptibly(lambda: lowered.compile(_OPTIONS))
+        return _interruptibly(lambda: lowered.compile(_OPTIONS | (options or {})))
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
