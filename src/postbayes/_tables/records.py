@@ -112,25 +112,29 @@ def split_records(data: bytes, sep: str | None, first_line: int = 1) -> Records:
         data = re.sub(rb"(?m)^[ \t]++|(?<![ \t])[ \t]++$", b"", data)
         data = re.sub(rb"((?<![^ \t\n])" + _QUOTED + rb")|[ \t]+", lambda match: match[1] or b" ", data)
     mark = (sep or "\x1f").encode()  # a single column still needs a separator, so take one that text lacks
-    quotes = offsets(data, b'"')
-    if not _are_regular(quotes, data, mark):
+    places, is_quote = _quotes_and_breaks(data)
+    if not _are_regular(places[is_quote], data, mark):
         data = _mend_quotes(data, mark, first_line)
-        quotes = offsets(data, b'"')
+        places, is_quote = _quotes_and_breaks(data)
 
-    breaks = offsets(data, b"\n")
-    last_lines = np.flatnonzero(np.searchsorted(quotes, breaks) % 2 == 0)  # the breaks outside quotes
-    ends = breaks[last_lines]
-    separators = count_before(data, mark, ends)
-    if len(quotes):
-        before = count_before(data, mark, quotes)
-        quoted = np.append(0, np.cumsum(before[1::2] - before[::2]))
-        separators -= quoted[np.searchsorted(quotes, ends) // 2]
-    widths = np.diff(separators, prepend=0) + 1
+    is_open = np.logical_xor.accumulate(is_quote)  # whether a quoted cell goes on after each place
+    last_lines = np.flatnonzero(~is_open[~is_quote])
+    is_end = ~(is_open | is_quote)
+    ends = places[is_end]
+    separators = np.diff(count_before(data, mark, places), prepend=0)
+    separators[1:] *= ~is_open[:-1]
+    widths = np.diff(np.cumsum(separators, out=separators)[is_end], prepend=0) + 1
     lines = np.append(0, last_lines[:-1] + 1) + first_line
     records = Records(data, mark, np.append(0, ends[:-1] + 1), ends, lines, widths)
     for record in np.flatnonzero(last_lines + first_line > lines):
         _check_no_swallowed_rows(records, int(record))
     return records
+
+
+def _quotes_and_breaks(data: bytes) -> tuple[np.ndarray, np.ndarray]:
+    """The offsets of the quotes and the line feeds, and which of them are quotes."""
+    places = offsets(data, b'"\n')
+    return places, np.frombuffer(data, np.uint8)[places] == ord('"')
 
 
 def _are_regular(quotes: np.ndarray, data: bytes, sep: bytes) -> bool:

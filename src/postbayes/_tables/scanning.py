@@ -1,8 +1,9 @@
-"""Searches for one byte in a large file, at several times the speed of the methods of `bytes`."""
+"""Searches for single bytes in a large file, at several times the speed of the methods of `bytes`."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import reduce
 from typing import TypeVar
 
 import numpy as np
@@ -10,8 +11,8 @@ import numpy as np
 T = TypeVar("T")
 R = TypeVar("R")
 
-_PIECE = 1 << 18  # bytes at a time: few enough to stay in the processor's cache
-_SPAN = 32 * _PIECE  # bytes for one thread at a time
+_PIECE = 1 << 20  # bytes at a time: few enough to stay in the processor's cache
+_SPAN = 8 * _PIECE  # bytes for one thread at a time
 _MAX_THREADS = 4
 
 
@@ -23,13 +24,15 @@ def threaded(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
         return list(pool.map(function, items))
 
 
-def offsets(data: bytes, byte: bytes) -> np.ndarray:
-    """Where a byte occurs."""
-    if byte not in data:
+def offsets(data: bytes, wanted: bytes) -> np.ndarray:
+    """Where any of these bytes occurs."""
+    if not (wanted := bytes(byte for byte in wanted if byte in data)):
         return np.zeros(0, np.intp)
 
     def within(first: int) -> np.ndarray:
-        return np.concatenate([np.flatnonzero(found) + start for start, found in _search(data, byte, first)])
+        return np.concatenate(
+            [np.flatnonzero(found) + start for start, found in _search(data, wanted, first)]
+        )
 
     return np.concatenate(threaded(within, range(0, len(data), _SPAN)))
 
@@ -56,6 +59,7 @@ def count_before(data: bytes, byte: bytes, places: np.ndarray) -> np.ndarray:
     )
 
 
-def _search(data: bytes, byte: bytes, first: int) -> Iterator[tuple[int, np.ndarray]]:
-    text, starts = np.frombuffer(data, np.uint8), range(first, min(first + _SPAN, len(data)), _PIECE)
-    return ((start, text[start : start + _PIECE] == ord(byte)) for start in starts)
+def _search(data: bytes, wanted: bytes, first: int) -> Iterator[tuple[int, np.ndarray]]:
+    text = np.frombuffer(data, np.uint8)
+    for start in range(first, min(first + _SPAN, len(data)), _PIECE):
+        yield start, reduce(np.logical_or, (text[start : start + _PIECE] == byte for byte in wanted))
