@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from postbayes._errors import DataError, plural, suggestion
+from postbayes._errors import DataError, plural
 from postbayes._models.problem import RowOptions
-from postbayes._models.rows import describe, usable_rows
+from postbayes._models.rows import describe, require_reserved, usable_rows
 from postbayes._runtime.record import Record
 from postbayes._tables import as_table
 
@@ -47,12 +47,8 @@ def bare_table(data: Any) -> pd.DataFrame:
 
 def bare_rows(table: pd.DataFrame, options: RowOptions, record: Record) -> BareRows:
     """Check that every column but those of `frequency` and `cluster` holds finite numbers."""
-    reserved = [each for each in (options.frequency, options.cluster) if isinstance(each, str)]
-    for name in set(reserved).difference(table):
-        raise DataError(
-            f'frequency or cluster names "{name}", which is not a column. {suggestion(name, table)}'
-        )
-    names = [name for name in table if name not in reserved]
+    require_reserved(options, list(table))
+    names = [name for name in table if name not in options.reserved]
     if not names:
         raise DataError("The data have no column but the frequencies and clusters.")
     table, frequency, cluster = usable_rows(table, names, options, record)

@@ -12,8 +12,9 @@ from postbayes._errors import DataError, ModelError
 from postbayes._models import numpyro_model
 from postbayes._models.bare import bare_table
 from postbayes._models.problem import Problem, RowOptions
-from postbayes._models.regression.binding import bind_regression, used_columns
+from postbayes._models.regression.binding import bind_regression
 from postbayes._models.regression.specification import Regression
+from postbayes._models.regression.table import used_columns
 from postbayes._models.specification import Specification
 from postbayes._runtime.record import Record
 
@@ -44,7 +45,7 @@ def private_copies(model: Any, data: Any, options: RowOptions) -> tuple[Any, Any
         _check_labels_agree(data, options)
     if kind == "regression":
         model = Regression(model) if isinstance(model, str) else model
-        data = used_columns(model, data, options).copy()  # A frame may share memory with the user's arrays.
+        data = used_columns(model.formula, data, options).copy()
     elif kind == "none":
         data = bare_table(data)
     elif isinstance(model, Specification):

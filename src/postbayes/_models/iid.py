@@ -64,8 +64,7 @@ def private_rows(data: Any) -> pd.DataFrame | dict[str, np.ndarray]:
 
 def sample_rows(data: Any, options: RowOptions, record: Record) -> BareRows:
     """The rows that take part, with each observation in its own shape."""
-    if options.factors:
-        raise ModelError("factors is for NumPyro and PyMC models.")
+    options.refuse_factors()
     data = private_rows(data)
     if isinstance(data, pd.DataFrame):
         rows = bare_rows(data, options, record)

@@ -23,14 +23,13 @@ def with_rows(problem: Problem, more: Any) -> Problem:
     """
     assert problem.bound_from is not None
     model, data, options = problem.bound_from
-    reserved = [each for each in (options.frequency, options.cluster) if isinstance(each, str)]
     if isinstance(data, pd.DataFrame):
-        used = Formula(model.formula).columns(list(data), exclude=reserved)
+        used = Formula(model.formula).columns(list(data), exclude=options.reserved)
         kept = usable_rows(data, used, options, Record())[0]
         data = pd.concat([kept.loc[:, used], as_table(more, columns=used)], ignore_index=True)
     else:
         more = arrays(more)
-        data = {name: each for name, each in data.items() if name in more or name not in reserved}
+        data = {name: each for name, each in data.items() if name in more or name not in options.reserved}
         data = joined_arrays(data, more, problem)
     return bind(model, data, RowOptions(factors=options.factors), Record(), anchors=problem.anchors)
 

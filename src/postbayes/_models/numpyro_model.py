@@ -3,10 +3,9 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -32,8 +31,7 @@ Message = dict[str, Any]
 def bind(model: Callable[..., Any], data: Any, options: RowOptions, record: Record) -> Problem:
     """Find the model's sites, refuse what cannot be fitted, and make it a problem."""
     given = arrays(data)
-    reserved = [each for each in (options.frequency, options.cluster) if isinstance(each, str)]
-    arguments = _arguments(model, given, spare=reserved)
+    arguments = _arguments(model, given, spare=options.reserved)
     with _faults_named(model):
         outline = _outline(model, arguments)
         roles = programs.roles(outline.factors, options)
@@ -267,13 +265,6 @@ def _faults_named(model: Callable[..., Any]) -> Iterator[None]:
         ) from error
 
 
-class _WholeData(eqx.Module):
-    frozen: Frozen
-
-    def __call__(self, draw: Blocks, row: Any) -> tuple[Site, ...]:
-        return tuple(site for site, _ in self.frozen(draw))
-
-
 @dataclass(frozen=True)
 class NumPyroPredictor(Predictor):
     """The model function, and the names of the sites that were observed."""
@@ -289,29 +280,24 @@ class NumPyroPredictor(Predictor):
         ]
         absent = dict.fromkeys(set(required) & set(self.sites))
         arguments = _arguments(self.model, absent | arrays(new), spare=[])
-        shapes: dict[str, Any] = {}
 
-        def rows(draw: Blocks) -> list[tuple[Site, Counted]]:
+        def rows(draw: Blocks) -> tuple[tuple[Site, ...], Any]:
             trace = _trace(self.model, arguments, draw)
             for name in self.sites if response else ():
                 if not trace[name]["is_observed"]:
                     raise DataError(f'The data must hold the observed values of "{name}".')
                 _check_rows(name, trace[name])
             found = [_rows(trace[name]) for name in self.sites]
-            shapes.update(
-                rows=[site.shape for site, _ in found], outcomes=[site.y.shape for site, _ in found]
-            )
-            return found
+            present = jnp.concatenate([counted.present.ravel() for _, counted in found])
+            return tuple(site for site, _ in found), present
 
-        first = {name: np.array(each[0]) for name, each in draws.items()}
         with _faults_named(self.model):
-            whole = _WholeData(freeze(rows, first))
-        index, outcomes = (programs.row_index(self.sites, shapes[key]) for key in ("rows", "outcomes"))
-        check_indexes(whole.frozen, first)
-        present = _present(whole, first) if response else None
-        return Forecast(whole, dict(draws), np.zeros(1), index, outcomes, present=present)
+            forecast, frozen = programs.forecast(self.sites, rows, draws)
+        first = {name: np.array(each[0]) for name, each in draws.items()}
+        check_indexes(frozen, first)
+        return replace(forecast, present=_present(frozen, first)) if response else forecast
 
 
 @compiled
-def _present(whole: _WholeData, draw: Blocks) -> Any:
-    return jnp.concatenate([counted.present.ravel() for _, counted in whole.frozen(draw)])
+def _present(frozen: Frozen, draw: Blocks) -> Any:
+    return frozen(draw)[1]

@@ -12,6 +12,8 @@ import pandas as pd
 from jax import Array
 from numpyro.distributions import Distribution
 
+from postbayes._errors import ModelError
+
 Blocks = dict[str, Any]
 """Arrays by name."""
 
@@ -158,6 +160,16 @@ class RowOptions:
     cluster: Any = None
     dropna: bool = False
     factors: Mapping[str, Literal["prior", "data"]] | None = None
+
+    @property
+    def reserved(self) -> list[str]:
+        """The columns that `frequency` and `cluster` name, which are not the model's to use."""
+        return [each for each in (self.frequency, self.cluster) if isinstance(each, str)]
+
+    def refuse_factors(self) -> None:
+        """For a kind of model that has none."""
+        if self.factors:
+            raise ModelError("factors is for NumPyro and PyMC models, and this model has none.")
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,7 @@ import pandas as pd
 from postbayes._errors import ModelError, suggestion
 from postbayes._formulas import Formula
 from postbayes._models.problem import RowOptions
-from postbayes._models.regression.binding import used_columns
-from postbayes._models.regression.specification import Regression
+from postbayes._models.regression.table import used_columns
 from postbayes._models.specification import Specification
 
 KERNELS = ("matern12", "matern32", "matern52", "rbf")
@@ -90,7 +89,7 @@ class GaussianProcess(Specification):
         return f"GaussianProcess({', '.join([repr(self.formula), *shown])})"
 
     def _private_data(self, data: Any, options: RowOptions) -> pd.DataFrame:
-        return used_columns(Regression(self.formula), data, options).copy()
+        return used_columns(self.formula, data, options).copy()
 
     def _bind(self, data: Any, options: RowOptions, record: Any, anchors: Any) -> NoReturn:
         raise ModelError(

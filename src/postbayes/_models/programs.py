@@ -14,7 +14,17 @@ from jax import Array
 from postbayes._distributions import integral_effort
 from postbayes._errors import DataError, ModelError, listing, plural, suggestion
 from postbayes._models import rows as row_checks
-from postbayes._models.problem import Blocks, Model, Predictor, Problem, RowOptions, State, element_names
+from postbayes._models.problem import (
+    Blocks,
+    Forecast,
+    Model,
+    Predictor,
+    Problem,
+    RowOptions,
+    Site,
+    State,
+    element_names,
+)
 from postbayes._runtime.compiling import compiled
 from postbayes._runtime.freezing import Frozen, check_indexes, freeze, inputs_read
 
@@ -59,6 +69,34 @@ class _StateOf(eqx.Module):
 
     def __call__(self, blocks: Blocks) -> State:
         return self.frozen(blocks)[0]
+
+
+class _WholeData(eqx.Module):
+    frozen: Frozen
+
+    def __call__(self, draw: Blocks, row: Any) -> tuple[Site, ...]:
+        return self.frozen(draw)[0]
+
+
+def forecast(
+    names: Sequence[str],
+    run: Callable[[Blocks], tuple[tuple[Site, ...], Any]],
+    draws: Mapping[str, np.ndarray],
+) -> tuple[Forecast, Frozen]:
+    """The forecast of a program, which cannot be cut into rows, and its trace.
+
+    `run` maps one draw to the named sites, and to anything else that the caller wants of the trace.
+    """
+    shapes = {}
+
+    def noting_shapes(draw: Blocks) -> tuple[tuple[Site, ...], Any]:
+        sites, other = run(draw)
+        shapes.update(rows=[site.shape for site in sites], outcomes=[site.y.shape for site in sites])
+        return sites, other
+
+    frozen = freeze(noting_shapes, {name: np.array(each[0]) for name, each in draws.items()})
+    index, outcomes = (row_index(names, shapes[key]) for key in ("rows", "outcomes"))
+    return Forecast(_WholeData(frozen), dict(draws), np.zeros(1), index, outcomes), frozen
 
 
 def assemble(program: Program, options: RowOptions) -> Problem:

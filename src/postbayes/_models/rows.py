@@ -5,9 +5,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from postbayes._errors import DataError, listing, plural
+from postbayes._errors import DataError, listing, plural, suggestion
 from postbayes._models.problem import RowOptions
 from postbayes._runtime.record import Record
+
+
+def require_reserved(options: RowOptions, available: list[Any]) -> None:
+    """Refuse a table that lacks a column which `frequency` or `cluster` names."""
+    for name in options.reserved:
+        if name not in available:
+            raise DataError(
+                f'frequency or cluster names "{name}", which is not a column. {suggestion(name, available)}'
+            )
 
 
 def usable_rows(

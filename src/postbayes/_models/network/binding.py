@@ -6,19 +6,15 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pandas as pd
 
-from postbayes._distributions import SUMMED_EFFORT
 from postbayes._errors import ModelError, plural
-from postbayes._formulas import Design, Formula, Matrices
+from postbayes._formulas import Design, Matrices
 from postbayes._models.network.function import Net, Positive
 from postbayes._models.network.layers import Architecture
 from postbayes._models.problem import Blocks, Model, Pilot, Problem, RowOptions, element_names
-from postbayes._models.regression import responses
-from postbayes._models.regression.binding import check_response, groupings, numeric_columns
 from postbayes._models.regression.families import FAMILIES
 from postbayes._models.regression.sketch import sketch, standardise
-from postbayes._models.rows import usable_rows
+from postbayes._models.regression.table import CodedTable
 from postbayes._runtime.compiling import on_device
 from postbayes._runtime.record import Record
 
@@ -34,37 +30,18 @@ _START_SD = 0.4
 
 
 def bind_network(
-    network: "Network",
-    whole: pd.DataFrame,
-    options: RowOptions,
-    record: Record,
-    held: Mapping[str, Any] | None,
+    network: "Network", data: Any, options: RowOptions, record: Record, held: Mapping[str, Any] | None
 ) -> Problem:
     """Check the table, build the design, standardise it, and set the prior."""
-    if options.factors:
-        raise ModelError("factors is for NumPyro and PyMC models; a formula has none.")
-    formula, family, kind = Formula(network.formula), network.family, FAMILIES[network.family]
-    record.choose(model=formula.text, family=family, link=kind.links[0])
-    reserved = [each for each in (options.frequency, options.cluster) if isinstance(each, str)]
-    used = formula.columns(list(whole), exclude=reserved)
-    table, frequency, cluster = usable_rows(whole, used, options, record)
-    if held:
-        design, built = Design.from_json(held["design"]).extended(table)
-    else:
-        copies = None if options.frequency is None else frequency
-        design, built = Design.learn(formula, table, exclude=reserved, frequency=copies)
+    family, kind = network.family, FAMILIES[network.family]
+    record.choose(network=repr(network), model=network.formula, family=family, link=kind.links[0])
+    coded = CodedTable.of(network.formula, family, data, options, record, held)
+    design, built, y = coded.design, coded.built, coded.y
     _check_design(design, built, family)
-    assert built.y is not None
-    levels = tuple(held["levels"] if held else responses.learn_levels(built.y, family, design.response))
-    y = responses.code(built.y, built.trials, family, design.response, levels)
     if family != "categorical":
-        check_response(y, design, built, family, levels, record)
+        coded.check_response(record)
 
-    anchors = held or {
-        "design": design.to_json(),
-        "levels": list(levels),
-        **_units(built, y, frequency, family),
-    }
+    anchors = held or coded.anchors() | _units(built, y, coded.frequency, family)
     predictor, architecture = network._assembled(design, anchors)
     priors = {name: architecture.prior(name) for name in architecture.shapes}
     net = Net(
@@ -75,24 +52,13 @@ def bind_network(
     )
     _describe(net, architecture, record)
     layout = (*architecture.shapes.items(), *((name, ()) for name in kind.extras))
-    return Problem(
+    return coded.problem(
         model=Model(on_device(net), layout),
-        index=table.index,
-        y=(y,),
-        scale=np.ones(len(table)),
-        frequency=frequency,
-        cluster=cluster,
         coordinates=[each for name, shape in layout for each in element_names(name, shape)],
         name=partial(_by_name, architecture.shapes),
         labels={},
-        data=partial(numeric_columns, table),
         predictor=predictor,
         pilot=_pilot(net, architecture, _START_SD / max(network.prior_scale, 1), anchors["residual_scale"]),
-        levels=groupings(design, built),
-        integral_effort=SUMMED_EFFORT if family in ("binomial", "negative_binomial") else 1,
-        noise_blocks=kind.extras,
-        mean_needs_noise=family == "lognormal",
-        may_spike=family == "gamma",
         noise_is_floored=True,
         anchors=anchors,
         opaque=tuple(architecture.shapes),

@@ -17,9 +17,9 @@ from postbayes._models.network.function import Head
 from postbayes._models.network.layers import ACTIVATIONS, Architecture
 from postbayes._models.network.predictor import NetworkPredictor
 from postbayes._models.problem import Predictor, Problem, RowOptions
-from postbayes._models.regression.binding import used_columns
 from postbayes._models.regression.families import FAMILIES
 from postbayes._models.regression.specification import Regression
+from postbayes._models.regression.table import used_columns
 from postbayes._models.specification import Specification
 from postbayes._runtime.record import Record
 
@@ -92,15 +92,12 @@ class Network(Specification):
         return f"Network({', '.join([repr(self.formula), *shown])})"
 
     def _private_data(self, data: Any, options: RowOptions) -> pd.DataFrame:
-        return used_columns(Regression(self.formula), data, options).copy()
+        return used_columns(self.formula, data, options).copy()
 
     def _bind(
         self, data: Any, options: RowOptions, record: Record, anchors: Mapping[str, Any] | None
     ) -> Problem:
-        record.choose(network=repr(self))
-        return bind_network(
-            self, used_columns(Regression(self.formula), data, options), options, record, anchors
-        )
+        return bind_network(self, data, options, record, anchors)
 
     def _assembled(self, design: Design, anchors: Mapping[str, Any]) -> tuple[NetworkPredictor, Architecture]:
         """The network for this design, between the units in `anchors`."""

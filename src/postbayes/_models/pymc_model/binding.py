@@ -23,8 +23,9 @@ def bind(model: Any, data: Any, options: RowOptions, record: Record) -> Problem:
     _refuse_unfittable(model)
     spare = {}
     if isinstance(data, Mapping):
-        names = [each for each in (options.frequency, options.cluster) if isinstance(each, str)]
-        spare = {name: data[name] for name in names if name in data and name not in model.named_vars}
+        spare = {
+            name: data[name] for name in options.reserved if name in data and name not in model.named_vars
+        }
         data = {name: each for name, each in data.items() if name not in spare}
     held = graphs.data_values(model, data)
     values = graphs.shared_values(model, held)

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 import pytensor.tensor as pt
@@ -17,14 +16,6 @@ from postbayes._models import programs
 from postbayes._models.problem import Blocks, Forecast, Predictor, Site
 from postbayes._models.pymc_model import distributions, graphs, sites
 from postbayes._models.pymc_model.sites import Substitution
-from postbayes._runtime.freezing import Frozen, freeze
-
-
-class _WholeData(eqx.Module):
-    frozen: Frozen
-
-    def __call__(self, draw: Blocks, row: Any) -> tuple[Site, ...]:
-        return self.frozen(draw)
 
 
 @dataclass(frozen=True)
@@ -51,18 +42,13 @@ class PyMCPredictor(Predictor):
                 else _unobserved_graphs(each, substitution)
                 for each in observed
             ]
-            evaluate, shapes = graphs.function(list(inputs.values()), outputs, values), {}
+            evaluate = graphs.function(list(inputs.values()), outputs, values)
 
-            def at(draw: Blocks) -> tuple[Site, ...]:
+            def at(draw: Blocks) -> tuple[tuple[Site, ...], None]:
                 results = zip(observed, evaluate(*(draw[name] for name in inputs)), strict=True)
-                found = tuple((sites.site if response else _unobserved_site)(*each) for each in results)
-                shapes.update(rows=[site.shape for site in found], outcomes=[site.y.shape for site in found])
-                return found
+                return tuple((sites.site if response else _unobserved_site)(*each) for each in results), None
 
-            used = {name: draws[name] for name in inputs} or dict(draws)
-            frozen = freeze(at, {name: np.array(each[0]) for name, each in used.items()})
-        index, outcomes = (programs.row_index(self.sites, shapes[key]) for key in ("rows", "outcomes"))
-        return Forecast(_WholeData(frozen), used, np.zeros(1), index, outcomes)
+            return programs.forecast(self.sites, at, {name: draws[name] for name in inputs} or draws)[0]
 
     def _current(self, read: Mapping[Any, set[Any]], given: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         """The new values, and the fitted ones of the rest, but for responses that no distribution reads."""

@@ -40,15 +40,16 @@ def sketch_groups(
         fitted effects, which those residuals lack.
     """
     terms, kind = rows.groups, FAMILIES[family]
+    is_scored = kind.is_discrete and link in ("log", *PROBABILITIES)  # by Fisher scoring
     sizes = [np.sqrt(np.average(term.z**2, axis=0, weights=frequency)) for term in terms]
-    sds = [(1.0 if kind.is_discrete and link in ("log", *PROBABILITIES) else spread) / size for size in sizes]
+    sds = [(1.0 if is_scored else spread) / size for size in sizes]
     fitted, variances = np.zeros((len(terms), len(y))), np.zeros(len(terms))
     sketches = {}
 
     def linearised(sweep: int) -> tuple[np.ndarray, np.ndarray]:
         """Each row's residual on the scale of the linear predictor, and its weight."""
         eta = x @ coefficients + fitted.sum(axis=0)
-        if kind.is_discrete and link in ("log", *PROBABILITIES):
+        if is_scored:
             left, precision = _scoring(
                 eta + (0 if rows.offset is None else rows.offset), y, rows.trials, family, link
             )
@@ -84,7 +85,7 @@ def sketch_groups(
                 ) / len(terms)
                 overlap = overlap.reshape(x.shape[1], *pull.T.shape)
                 sketches[index] = GroupSketch(sds[index], sizes[index], information.T, pull.T, overlap)
-        if kind.is_discrete and link in ("log", *PROBABILITIES) and sweep < _SWEEPS - 1:
+        if is_scored and sweep < _SWEEPS - 1:
             left, weights = linearised(sweep)
             step = np.linalg.solve(x.T * weights @ x + 0.2 * np.eye(x.shape[1]), x.T @ (weights * left))
             coefficients = coefficients + step / max(1, np.abs(x @ step).max() / 2)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from postbayes._errors import DataError, listing
-from postbayes._formulas import Design, Formula, GroupTerm
+from postbayes._formulas import Design, GroupTerm
 from postbayes._models.problem import Forecast, Predictor, Site
 from postbayes._models.regression import families, naming, responses
 from postbayes._tables import as_table
@@ -80,10 +80,9 @@ class RegressionPredictor(Predictor):
 
     def _columns_among(self, available: list[str]) -> list[str]:
         """Only the columns that the formula may read have to be readable."""
-        formula = Formula(self.design.formula).text
-        return [
-            name for name in available if name in self.design.columns or str(name) in formula
-        ] or available
+        design = self.design
+        wanted = [name for name in available if name in design.columns or str(name) in design.formula]
+        return wanted or available
 
 
 def _effects(term: GroupTerm, new: tuple[str, ...], draws: Mapping[str, np.ndarray], seed: int) -> np.ndarray:

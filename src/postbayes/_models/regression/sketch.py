@@ -163,7 +163,7 @@ def sketch(
     else:
         candidates = trimming.trimmed_fits(x, target, frequency)
         fit = trimming.polished(x, target, frequency, candidates[0])
-    if kind.response != "real" and link in ("identity", "inverse", "sqrt") and family != "lognormal":
+    if kind.response != "real" and has_units:
         while intercept and (level + spread * (x @ fit) + offset).min() <= 0 and np.abs(fit).max() > 1e-6:
             fit = fit / 2  # Start where every mean is positive.
 

@@ -1,0 +1,133 @@
+"""A table as a formula and a family read it, which is the same for a regression and a network."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from postbayes._distributions import SUMMED_EFFORT
+from postbayes._errors import DataError, ModelError
+from postbayes._formulas import Design, Formula, Matrices
+from postbayes._models.problem import Problem, RowOptions
+from postbayes._models.regression import responses
+from postbayes._models.regression.families import FAMILIES
+from postbayes._models.rows import require_reserved, usable_rows
+from postbayes._runtime.record import Record
+from postbayes._tables import as_table
+
+
+def used_columns(formula: str, data: Any, options: RowOptions) -> pd.DataFrame:
+    """The columns that the formula, `frequency` and `cluster` read. They may share memory with the user's."""
+
+    def wanted(available: list[str]) -> list[str]:
+        require_reserved(options, available)
+        return Formula(formula).to_keep(available, exclude=options.reserved)
+
+    return as_table(data, columns=wanted)
+
+
+@dataclass(frozen=True)
+class CodedTable:
+    """The rows that take part, with their design and their response.
+
+    Attributes:
+        levels: The response's categories, if it has any.
+        y: The response, as the numbers that its distribution scores.
+    """
+
+    family: str
+    table: pd.DataFrame
+    frequency: np.ndarray
+    cluster: np.ndarray | None
+    design: Design
+    built: Matrices
+    levels: tuple[str, ...]
+    y: np.ndarray
+
+    @classmethod
+    def of(
+        cls,
+        formula: str,
+        family: str,
+        data: Any,
+        options: RowOptions,
+        record: Record,
+        held: Mapping[str, Any] | None,
+    ) -> "CodedTable":
+        """Check and code the rows. The design and the levels are learnt from them, unless `held` has them."""
+        options.refuse_factors()
+        parsed, whole, held = Formula(formula), used_columns(formula, data, options), held or {}
+        used = parsed.columns(list(whole), exclude=options.reserved)
+        table, frequency, cluster = usable_rows(whole, used, options, record)
+        if "design" in held:
+            design, built = Design.from_json(held["design"]).extended(table)
+        else:
+            copies = None if options.frequency is None else frequency
+            design, built = Design.learn(parsed, table, exclude=options.reserved, frequency=copies)
+        assert built.y is not None
+        levels = tuple(held.get("levels") or responses.learn_levels(built.y, family, design.response))
+        y = responses.code(built.y, built.trials, family, design.response, levels)
+        return cls(family, table, frequency, cluster, design, built, levels, y)
+
+    def check_response(self, record: Record) -> None:
+        """Say which level is modelled, and refuse a response that leaves nothing to fit."""
+        kind, design, levels, y = FAMILIES[self.family], self.design, self.levels, self.y
+        if kind.response == "binary":
+            record.choose(modelled_level=levels[1])
+            record.note(f'The model is for the probability that "{design.response}" is {levels[1]}.')
+        elif kind.response == "category":
+            record.note(f'Coefficients are log odds against "{design.response}" being {levels[0]}.')
+            if design.groups or self.built.offset is not None:
+                raise ModelError(
+                    'Family "categorical" takes no group terms or offsets. Use the group as a predictor.'
+                )
+        if not (design.intercept or design.names or design.groups or kind.extras):
+            raise ModelError(f'The formula "{design.formula}" leaves no parameter to fit.')
+        if y.min() == y.max():
+            same = f'"{design.response}" is {levels[int(y[0])] if levels else f"{y[0]:.15g}"} in every row'
+            if not kind.is_discrete:
+                raise DataError(f"{same}, so there is no variation to fit.")
+            record.warn(f"{same}, so the data say little about the coefficients and the prior decides them.")
+
+    def anchors(self) -> dict[str, Any]:
+        """What `of` takes as `held`."""
+        return {"design": self.design.to_json(), "levels": list(self.levels)}
+
+    def problem(self, **more: Any) -> Problem:
+        """The problem on these rows, given the fields that depend on the kind of model."""
+        return Problem(
+            index=self.table.index,
+            y=(self.y,),
+            scale=np.ones(len(self.table)),
+            frequency=self.frequency,
+            cluster=self.cluster,
+            data=partial(_numeric_columns, self.table),
+            levels=_groupings(self.design, self.built),
+            integral_effort=SUMMED_EFFORT if self.family in ("binomial", "negative_binomial") else 1,
+            noise_blocks=FAMILIES[self.family].extras,
+            mean_needs_noise=self.family == "lognormal",
+            may_spike=self.family == "gamma",
+            **more,
+        )
+
+
+def _groupings(design: Design, built: Matrices) -> dict[str, pd.Categorical]:
+    """The categorical predictors and group terms, and numeric predictors that take only two values."""
+    found = dict(built.factors)
+    for term, rows in zip(design.groups, built.groups, strict=True):
+        found[term.factor] = pd.Categorical.from_codes(rows.codes, pd.Index(term.levels))
+    for name, column in zip(design.names, built.x.T, strict=True):
+        if name in design.columns and np.unique(column[:64]).size <= 2 and np.unique(column).size == 2:
+            levels = [f"{value:.15g}" for value in (column.min(), column.max())]
+            found[name] = pd.Categorical.from_codes((column > column.min()).astype(int), pd.Index(levels))
+    return found
+
+
+def _numeric_columns(table: pd.DataFrame) -> dict[str, np.ndarray]:
+    return {
+        str(name): column.to_numpy(float, copy=True)
+        for name, column in table.select_dtypes(["number", "bool"]).items()
+    }
