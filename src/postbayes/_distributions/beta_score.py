@@ -17,6 +17,5 @@ def beta_score(power: Any, log_p: Any, log_integral: Any, *, slight: bool) -> An
     excess = log_integral.__array_namespace__().expm1(log_integral) / (1 + power)
     if slight:
         return soft_log(power, log_p, slight=True) - excess
-    return log_p.__array_namespace__().exp(power * log_p) * (1 / power) - (
-        1 / power + excess
-    )  # Fewer passes.
+    # The same, in fewer passes over the rows.
+    return log_p.__array_namespace__().exp(power * log_p) * (1 / power) - (1 / power + excess)

@@ -57,9 +57,8 @@ class Design:
     def __init__(self, expansion: Expansion, memory: Memory, groups: tuple[GroupTerm, ...] = ()) -> None:
         self._expansion = expansion
         self._memory = memory
-        self._codings: list[
-            Coding
-        ] = []  # of the fixed terms, then of each group term; the first rows fill it
+        # Those of the fixed terms, then of each group term. The first rows fill it.
+        self._codings: list[Coding] = []
         self.formula = expansion.text
         self.response = expansion.left.name
         self.intercept = expansion.right.fixed.intercept

@@ -12,6 +12,7 @@ from postbayes._formulas.columns import KINDS, Column, Columns
 from postbayes._formulas.factors import Factor
 from postbayes._formulas.samples import Sample
 from postbayes._formulas.syntax import COMPARISONS, Node, shorten
+from postbayes._tables.columns import label_of
 
 _ARITHMETIC = {
     "+": np.add,
@@ -255,7 +256,7 @@ class Evaluator:
                 f'"{shorten(node.text)}" cannot be decided. Compare numbers with numbers, and a text column '
                 'with its levels by ==, != or %in%, as in g == "a".'
             )
-        levels = [factors.label(np.asarray(each).item()) for each in choices]
+        levels = [label_of(np.asarray(each).item()) for each in choices]
         if self.learning:
             factors.check_present(levels, left, node.text)
         return left.among(levels) != (operator == "!=")

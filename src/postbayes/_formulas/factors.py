@@ -14,6 +14,7 @@ import pandas as pd
 
 from postbayes._errors import DataError, listing, suggestion
 from postbayes._formulas import limits
+from postbayes._tables.columns import label_of
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Factor:
         else:
             codes, distinct = pd.factorize(values, sort=True)
         _check_count(len(distinct), name)
-        return cls(codes, tuple(map(label, distinct.tolist())))
+        return cls(codes, tuple(map(label_of, distinct.tolist())))
 
     def present(self) -> tuple[str, ...]:
         """The levels that some row has."""
@@ -61,13 +62,6 @@ class Factor:
     def categorical(self) -> pd.Categorical:
         """The same values in pandas' form."""
         return pd.Categorical.from_codes(self.codes, categories=pd.Index(self.levels), validate=False)
-
-
-def label(value: Any) -> str:
-    """The text of a level."""
-    if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53:
-        return str(int(value))
-    return str(value)
 
 
 def cross(factors: Sequence[Factor], name: str) -> Factor:
@@ -104,13 +98,13 @@ def varying_levels(factor: Factor, name: str) -> tuple[str, ...]:
 def arrange(factor: Factor, name: str, *, levels: Sequence[Any] | None = None, ref: Any = None) -> Factor:
     """Put the levels in the order that `levels=` and `ref=` ask for."""
     if levels is not None:
-        order = tuple(dict.fromkeys(map(label, levels)))
+        order = tuple(dict.fromkeys(map(label_of, levels)))
         if unlisted := factor.unseen(order):
             raise DataError(f'In "{name}", the rows also have {listing(unlisted)}. Add that to the levels.')
         factor = factor.recoded(order)
     if ref is not None:
         # R calls the levels of a boolean "TRUE" and "FALSE".
-        first = ref.title() if ref in ("TRUE", "FALSE") and ref not in factor.levels else label(ref)
+        first = ref.title() if ref in ("TRUE", "FALSE") and ref not in factor.levels else label_of(ref)
         check_present([first], factor, name)
         factor = factor.recoded((first, *(level for level in factor.levels if level != first)))
     return factor
@@ -119,9 +113,13 @@ def arrange(factor: Factor, name: str, *, levels: Sequence[Any] | None = None, r
 def check_not_a_position(ref: Any, factor: Factor, name: str) -> None:
     """Refuse a number that R's `relevel` would read as the position of another level."""
     present = factor.present()
-    if isinstance(ref, float) and ref in range(1, len(present) + 1) and present[int(ref) - 1] != label(ref):
+    if (
+        isinstance(ref, float)
+        and ref in range(1, len(present) + 1)
+        and present[int(ref) - 1] != label_of(ref)
+    ):
         raise DataError(
-            f'In "{name}", {label(ref)} could be a level or a position. Put the level in quotes, as in '
+            f'In "{name}", {label_of(ref)} could be a level or a position. Put the level in quotes, as in '
             f'ref="{present[int(ref) - 1]}".'
         )
 
