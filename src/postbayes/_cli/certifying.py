@@ -7,7 +7,7 @@ from cyclopts import Parameter
 import postbayes as pb
 from postbayes._cli import files, results
 from postbayes._cli.console import show, tell
-from postbayes._cli.flags import MODEL, OUTPUT, Fitting, Reading, Source
+from postbayes._cli.flags import MODEL, OUTPUT, Fitting, Reading, Source, Switch
 
 _READING = Reading()
 _FIGURES = ("bound", "risk", "kl", "n", "delta", "holdout_bound", "is_vacuous")
@@ -30,7 +30,7 @@ def certify(
     dropna: Annotated[bool, Parameter(group=MODEL)] = False,
     reading: Reading = _READING,
     predict: Annotated[str | None, Parameter(group=OUTPUT)] = None,
-    json: Annotated[bool, Parameter(group=OUTPUT)] = False,
+    json: Switch = False,
 ) -> None:
     """Fit a predictor, and prove a bound on its error rate or its mean loss over new rows.
 

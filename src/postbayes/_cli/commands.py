@@ -1,6 +1,5 @@
 """The commands that work on the user's table. Each is a thin call of the library."""
 
-from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
@@ -8,12 +7,21 @@ from cyclopts import Parameter
 import postbayes as pb
 from postbayes._cli import files, reports, results
 from postbayes._cli.console import show, tell, with_flags
-from postbayes._cli.flags import OUTPUT, UPDATE, Fitting, Model, Reading, Source, Tuning, UpdateName, given
+from postbayes._cli.flags import (
+    UPDATE,
+    Fitting,
+    Model,
+    Reading,
+    Source,
+    Switch,
+    Target,
+    Tuning,
+    UpdateName,
+    given,
+)
 from postbayes._cli.request import Request
 
 Update = Annotated[UpdateName | None, Parameter(group=UPDATE)]
-Target = Annotated[Path | None, Parameter(group=OUTPUT)]
-Switch = Annotated[bool, Parameter(group=OUTPUT)]
 
 _MODEL, _TUNING, _FITTING, _READING = Model(), Tuning(), Fitting(), Reading()
 

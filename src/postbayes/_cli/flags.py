@@ -1,6 +1,7 @@
 """The flags that commands share. Their docstrings are the help."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from cyclopts import Group, Parameter
@@ -29,6 +30,10 @@ MODEL, UPDATE, SAMPLING, OUTPUT, READING = (
     Group(name, sort_key=position)
     for position, name in enumerate(["Model", "Update", "Sampling", "Output", "Reading the table"])
 )
+
+
+Switch = Annotated[bool, Parameter(group=OUTPUT)]
+Target = Annotated[Path | None, Parameter(group=OUTPUT)]
 
 
 def given(flags: object) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from cyclopts import Group, Parameter
 import postbayes as pb
 from postbayes._cli import files, results
 from postbayes._cli.console import show, tell
-from postbayes._cli.flags import MODEL, OUTPUT, READING, Reading, Source, given
+from postbayes._cli.flags import MODEL, OUTPUT, READING, Reading, Source, Switch, Target, given
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -19,8 +19,6 @@ _MAY_BE_TIME = re.compile(
     "time|dat|day|month|year|week|period|step|index|when|_at$|^(t|ts|ds)$", re.IGNORECASE
 )
 LIVE = Group("Live data", sort_key=9)
-Switch = Annotated[bool, Parameter(group=OUTPUT)]
-Picture = Annotated[Path | None, Parameter(group=OUTPUT)]
 
 
 @Parameter(name="*", group=READING)
@@ -72,7 +70,7 @@ def track(
     live: Live = _LIVE,
     reading: Reading = _READING,
     forecast: Annotated[int | None, Parameter(group=OUTPUT)] = None,
-    plot: Picture = None,
+    plot: Target = None,
     csv: Switch = False,
     json: Switch = False,
 ) -> None:
@@ -102,10 +100,7 @@ def track(
 
         following.track(feed.Feed(reading, wanted, live.warmup), options, json=json)
         return
-    rows = files.read(table, reading, wanted)
-    with files.explaining_rows(rows):
-        found = pb.streams.track(rows, **options)
-    _tell_if_untimed(wanted, found.info)
+    found, row_key = _run(pb.streams.track, table, reading, wanted, options)
     ahead = None if forecast is None else found.forecast(forecast)
     if plot is not None:
         _save(found.plot(forecast or 0), plot)
@@ -117,7 +112,7 @@ def track(
         cells = found.table.astype(object).where(found.table.notna(), "")
         results.show_csv(cells.set_axis(plain_labels(found.table.index)))
     else:
-        show(repr(found), "" if ahead is None else ahead.to_string(), _row_key(rows, found.info))
+        show(repr(found), "" if ahead is None else ahead.to_string(), row_key)
 
 
 def changepoints(
@@ -129,7 +124,7 @@ def changepoints(
     timing: Timing = _TIMING,
     live: Live = _LIVE,
     reading: Reading = _READING,
-    plot: Picture = None,
+    plot: Target = None,
     json: Switch = False,
 ) -> None:
     """Find where the level, the slope or the noise of a series changes.
@@ -151,10 +146,7 @@ def changepoints(
 
         following.changepoints(feed.Feed(reading, wanted, live.warmup), options, json=json)
         return
-    rows = files.read(table, reading, wanted)
-    with files.explaining_rows(rows):
-        found = pb.streams.changepoints(rows, **options)
-    _tell_if_untimed(wanted, found.info)
+    found, row_key = _run(pb.streams.changepoints, table, reading, wanted, options)
     if plot is not None:
         _save(found.plot(), plot)
     segments = found.segments
@@ -165,7 +157,7 @@ def changepoints(
     else:
         unused = ["variable"] * (len(found.info["columns"]) == 1) + ["slope"] * (not found.info.get("trend"))
         text = segments.drop(columns=unused).to_string(index=False, float_format="{:.6g}".format)
-        show(repr(found), text, _row_key(rows, found.info))
+        show(repr(found), text, row_key)
 
 
 def _check_flags(table: str, live: Live, plot: Path | None, **offline: Any) -> None:
@@ -198,10 +190,18 @@ def _wanted(columns: list[str] | None, timing: Timing) -> Any:
     return pick
 
 
-def _tell_if_untimed(wanted: Any, info: dict[str, Any]) -> None:
-    """The times may be in a column that was not read."""
-    if wanted is not None and not info["time"]:
+def _run(verb: Any, table: str, reading: Reading, wanted: Any, options: dict[str, Any]) -> tuple[Any, str]:
+    """The verb's result on a whole table and, if its rows have no times, how to find them in the file."""
+    from postbayes._report.wording import row_labels
+
+    rows = files.read(table, reading, wanted)
+    with files.explaining_rows(rows):
+        found = verb(rows, **options)
+    if found.info["time"]:
+        return found, ""
+    if wanted is not None:  # The times may be in a column that was not read.
         tell("The rows are taken as evenly spaced, oldest first. If a column holds their times, give --time.")
+    return found, row_labels(rows.attrs["postbayes.read"])
 
 
 def _save(figure: Any, path: Path) -> None:
@@ -213,9 +213,3 @@ def _columns(table: "pd.DataFrame") -> dict[str, Any]:
     from postbayes.streams._times import plain_labels
 
     return {"rows": plain_labels(table.index), "columns": table.to_dict("list")}
-
-
-def _row_key(rows: "pd.DataFrame", info: dict[str, Any]) -> str:
-    from postbayes._report.wording import row_labels
-
-    return "" if info["time"] else row_labels(rows.attrs["postbayes.read"])
