@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 from postbayes import DataError
-from postbayes._tables import bulk, files, plain_column, read_table
+from postbayes._tables import bulk, files, plain_column, read_table, scanning
 
 CLEAN = "farm,y,n\nMüller,1.5,1200\nLee,-2.25,30\nNg,3,4\n"
 EXPECTED = {"farm": ["Müller", "Lee", "Ng"], "y": [1.5, -2.25, 3], "n": [1200, 30, 4]}
@@ -178,6 +178,23 @@ def test_declared_numbers_are_missing_in_any_spelling(read):
     assert read("x;y\n-999;-999,0\n1;2,5\n", missing=-999).isna().to_numpy().tolist() == [[1, 1], [0, 0]]
 
 
+def test_a_declared_number_is_read_under_the_files_decimal_mark(read):
+    found = read("x;y\n1;9,999\n2;2,5\n3;9999\n", missing="9,999")["y"]
+
+    np.testing.assert_equal(found.tolist(), [np.nan, 2.5, 9999])
+
+
+def test_cells_that_repeat_are_read_like_any_others(read, monkeypatch):
+    monkeypatch.setattr(bulk, "_PIECE_BYTES", 500)
+    table = read("code,wet,deck\n" + "007,TRUE,A\n07,FALSE,B\n" * 200 + "007,TRUE,1\n" * 100, text="code")
+
+    assert table["code"].tolist() == ["007", "07"] * 200 + ["007"] * 100
+    assert table["wet"].dtype == bool
+    assert table["deck"].tolist() == ["A", "B"] * 200 + ["1"] * 100
+    with pytest.raises(DataError, match=r"could be 1\.234 or 1234"):
+        read("x;y\n" + "1;1.234\n2;5.678\n" * 10)
+
+
 @pytest.mark.parametrize("content", ["y\n1,5\n\n2,25\n\n", 'y\n1.5\n""\n2.25\n', "Level\n\ny\n1.5\nNA\n2.25"])
 def test_a_single_column_keeps_its_gaps(read, content):
     np.testing.assert_equal(read(content)["y"].tolist(), [1.5, np.nan, 2.25])
@@ -263,7 +280,9 @@ def test_reading_does_not_import_jax():
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 
-def test_a_large_file_with_quoted_separators_and_line_breaks(read):
+def test_a_large_file_with_quoted_separators_and_line_breaks(read, monkeypatch):
+    monkeypatch.setattr(scanning, "_PIECE", 1 << 14)
+    monkeypatch.setattr(scanning, "_SPAN", 1 << 17)
     rng = np.random.default_rng(0)
     labels = rng.choice(["a", "b, c", 'd "e"', "f,\ng,,"], 40_000)
     frame = pd.DataFrame({"g": labels, "y": rng.normal(size=40_000).round(6), "h": labels[::-1]})

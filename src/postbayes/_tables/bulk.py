@@ -43,6 +43,9 @@ def parse_columns(
         The columns by position, without those in `numeric` that pandas could not read beyond doubt.
     """
 
+    # pandas 3.1 makes numbers or booleans of categories that all look like them, so each piece starts with a word.
+    lead = records.sep.join(b"x" if j in repetitive else b"0" for j in range(width)) + b"\n"
+
     def parse(text: bytes, marks: list[str]) -> dict[int, Any]:
         table = pd.read_csv(
             io.BytesIO(text),
@@ -57,7 +60,7 @@ def parse_columns(
             decimal=decimal or ".",
             low_memory=False,
         )
-        return {j: table[j].array if j in repetitive else table[j].to_numpy() for j in positions}
+        return {j: (table[j].array if j in repetitive else table[j].to_numpy())[1:] for j in positions}
 
     # Pieces go straight into the whole columns: fresh memory costs as much as parsing does.
     columns = {
@@ -68,7 +71,7 @@ def parse_columns(
     doubtful, fractional = set(), set()
 
     def fill(rows: slice) -> dict[int, Any]:
-        text = _text_of(records, body[rows], width)
+        text = _text_of(records, body[rows], width, lead)
         piece = parse(text, likely_marks)  # pandas is slow to take in a long list of marks
         if any(j in numeric and cells.dtype.kind not in "if" for j, cells in piece.items()):
             piece = parse(text, marks)
@@ -96,11 +99,12 @@ def parse_columns(
     }
 
 
-def _text_of(records: Records, piece: np.ndarray, width: int) -> bytes:
-    """Exactly these records, each filled up to `width` cells."""
+def _text_of(records: Records, piece: np.ndarray, width: int, lead: bytes) -> bytes:
+    """The line `lead` and then exactly these records, each filled up to `width` cells."""
     short = width - records.widths[piece]
     lasts = np.flatnonzero(np.append(np.diff(piece) > 1, True) | (short > 0))
-    view, parts = memoryview(records.data), []
+    view = memoryview(records.data)
+    parts: list[Any] = [lead]
     for first, last in zip(np.append(0, lasts[:-1] + 1), lasts, strict=True):
         parts.append(view[records.starts[piece[first]] : records.ends[piece[last]]])
         parts.append(records.sep * int(short[last]) + b"\n")

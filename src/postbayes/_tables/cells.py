@@ -82,7 +82,9 @@ def convert(name: str, raw: np.ndarray, context: Context) -> Any:
 def without_declared(numbers: np.ndarray, context: Context) -> np.ndarray:
     """Blank the numbers that the user declared missing, so that -999 also covers -999.0."""
     for mark in context.options.missing:
-        digits = spelling.plain_digits(mark, ".") or spelling.plain_digits(mark, ",")
+        # "9,999" is read as the file's cells are, but "9.999" may be a float from Python.
+        order = ",." if "," in mark and context.notes["decimal"] == "," else ".,"
+        digits = spelling.plain_digits(mark, order[0]) or spelling.plain_digits(mark, order[1])
         if digits and (found := numbers == float(digits)).any():
             numbers = np.where(found, np.nan, numbers)
     return numbers
