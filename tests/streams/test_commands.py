@@ -51,6 +51,21 @@ def test_changepoints_prints_text_and_json(run):
     assert (found["changes"], found["positions"], found["segments"][1]["rows"]) == (["2024-05-30"], [150], 50)
 
 
+def test_an_empty_column_and_labels_in_two_spellings_are_left_out(run, tmp_path):
+    table = pd.DataFrame({"date": DAYS, "site": ["north", "North"] * 100, "note": None, "load": LOAD})
+    table.to_csv(tmp_path / "wide.csv", index=False)
+    out = run("changepoints", "wide.csv")[1]
+    assert "1 change: 2024-05-30" in out
+    assert 'hold no numbers: "site" and "note"' in out
+
+
+def test_a_title_takes_no_rows_from_the_warm_up(run):
+    plain, titled = (
+        run("track", "-", "--follow", stdin=piped(top + LINES[:105])) for top in ([], ["Netz\n", "Entwurf\n"])
+    )
+    assert (plain[0], titled) == (0, plain)
+
+
 def test_times_in_a_column_that_was_not_read_are_not_passed_over_in_silence(run, tmp_path):
     pd.DataFrame({"load": LOAD, "logged": DAYS})[::-1].to_csv(tmp_path / "back.csv", index=False)
     words = ("changepoints", "back.csv", "--column", "load")

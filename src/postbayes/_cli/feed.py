@@ -26,15 +26,15 @@ class Feed:
     """A table of `history`, and then one row at a time."""
 
     def __init__(self, reading: Reading, wanted: Wanted, warmup: int | None) -> None:
-        left = count("--warmup", WARMUP if warmup is None else warmup, 10)
-        left += 1 if reading.header is None else reading.header
-        self._lines, head = enumerate(_standard_input(reading.encoding), 1), []
-        for _, line in self._lines:
-            head.append(line)
-            if not (left := left - bool(line.strip())):
-                break
+        warmup = count("--warmup", WARMUP if warmup is None else warmup, 10)
+        self._lines = enumerate(_standard_input(reading.encoding), 1)
         self._options = Options.checked(**vars(reading) | {"encoding": "utf-8", "columns": wanted})
-        self.history, notes = read_delimited("".join(head).encode(), self._options)
+        head = self._take(warmup + (1 if reading.header is None else reading.header))
+        while True:  # Titles and skipped lines are not rows, and only reading shows how many there are.
+            self.history, notes = read_delimited("".join(head).encode(), self._options)
+            if not (more := self._take(warmup - len(self.history))):
+                break
+            head += more
         self._sep = notes.get("sep")
         self._header = self._cells(head[notes["header"] - 1]) if "header" in notes else None
         self._width = len(self._header or self._cells(next(filter(str.strip, head))))
@@ -65,6 +65,14 @@ class Feed:
                     continue
             position += 1
             yield label, values, gap
+
+    def _take(self, filled: int) -> list[str]:
+        """The next lines, until so many are not blank or the input ends."""
+        lines = []
+        while filled > 0 and (line := next(self._lines, (0, ""))[1]):
+            lines.append(line)
+            filled -= bool(line.strip())
+        return lines
 
     def _cells(self, line: str) -> list[str]:
         try:

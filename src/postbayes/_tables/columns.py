@@ -17,7 +17,7 @@ from postbayes._tables.spelling import FEW_LABELS, NUMBER_MISSING, first_stray, 
 _DATE = re.compile(r"(\d{1,4}[-/.]\d\d?[-/.]\d{1,4}|\d\d?[- ][A-Za-z]{3,9}[- ]\d{2,4})([ T]\d\d?:.*)?")
 
 
-def plain_column(series: pd.Series, *, labels: bool = False) -> pd.Series:
+def plain_column(series: pd.Series, *, labels: bool = False, any_spelling: bool = False) -> pd.Series:
     """A column as float64, as booleans or as a categorical, with the same name and index.
 
     Numbers become float64, with NaN for missing. Booleans become `bool`, or `boolean` if any is missing.
@@ -26,6 +26,7 @@ def plain_column(series: pd.Series, *, labels: bool = False) -> pd.Series:
     Args:
         series: The column, which is left as it is.
         labels: Take the values as labels, whatever they are, as for a grouping variable.
+        any_spelling: Let one label have two spellings, where the labels will not be used.
 
     Raises:
         DataError: If the column holds dates or nested values, or text that does not look like labels:
@@ -56,7 +57,8 @@ def plain_column(series: pd.Series, *, labels: bool = False) -> pd.Series:
     if not any(isinstance(value, str) for value in values):
         return _floats(series)
     _check_not_numbers(series, codes, values)
-    _check_spellings(series, values)
+    if not any_spelling:
+        _check_spellings(series, values)
     return _categorical(series, codes, values, sort=True)
 
 

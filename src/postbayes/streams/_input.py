@@ -112,6 +112,7 @@ def as_rows(
     timing = _times.time_columns(table, time, wanted)
     others = [name for name in table if name not in timing]
     names = wanted or [name for name in others if _is_numeric(table.loc[:, name])]
+    names = wanted or [name for name in names if table.loc[:, name].count()] or names
     if not names:
         raise DataError(f"The table has no column of numbers to follow, only {listing(table.columns)}.")
     for name in wanted:
@@ -152,4 +153,6 @@ def as_rows(
 
 def _is_numeric(column: pd.Series) -> bool:
     """Numbers with a stray word in them are refused, rather than passed over as labels."""
-    return not _times.holds_dates(column) and not isinstance(plain_column(column).dtype, pd.CategoricalDtype)
+    if _times.holds_dates(column):
+        return False
+    return not isinstance(plain_column(column, any_spelling=True).dtype, pd.CategoricalDtype)
