@@ -10,8 +10,7 @@ import pandas as pd
 import pytest
 
 import postbayes as pb
-from postbayes._cli import results, updates
-from postbayes._cli.flags import Tuning
+from postbayes._cli import results
 
 PHONES = pb.datasets.load("phones")
 FIT = ("fit", "phones.csv", "calls ~ year", "--seed", 1)
@@ -95,39 +94,6 @@ def test_a_warning_goes_to_standard_error_only(run):
 def test_frequencies_count_as_copies(run):
     PHONES.assign(n=2).to_csv("twice.csv", index=False)
     assert run("fit", "twice.csv", "calls ~ .", "--frequency", "n", "--json").json["info"]["rows"] == 48
-
-
-@pytest.mark.parametrize(
-    ("name", "flags", "expected"),
-    [
-        ("power", {"rate": "0.5"}, lambda: pb.Power(0.5)),
-        ("power", {"rate": "safe-bayes"}, lambda: pb.Power(pb.rates.SafeBayes())),
-        ("power", {"rate": "LeaveOneOut"}, lambda: pb.Power(pb.rates.LeaveOneOut())),
-        ("power", {"rate": "coverage"}, lambda: pb.Power(pb.rates.Coverage())),
-        ("power", {"rate": "holmes-walker"}, lambda: pb.Power(pb.rates.HolmesWalker())),
-        ("power", {"rate": "coarsened", "alpha": 50.0}, lambda: pb.Power(pb.rates.Coarsened(50.0))),
-        (
-            "gibbs",
-            {"loss": "log", "rate": "information"},
-            lambda: pb.Gibbs(pb.losses.Log(), pb.rates.Information()),
-        ),
-        (
-            "gibbs",
-            {"loss": "beta", "power": "0.5", "unit": 2.0},
-            lambda: pb.Gibbs(pb.losses.Beta(0.5, unit=2)),
-        ),
-        ("gibbs", {"loss": "beta", "power": "efficiency"}, lambda: pb.Gibbs(pb.losses.Beta("efficiency"))),
-        (
-            "gibbs",
-            {"loss": "quantile", "level": 0.9, "rate": "2"},
-            lambda: pb.Gibbs(pb.losses.Quantile(0.9), 2),
-        ),
-        ("gibbs", {"loss": "huber", "threshold": 2.0}, lambda: pb.Gibbs(pb.losses.Huber(2))),
-    ],
-)
-def test_flags_make_the_update_that_they_name(name, flags, expected):
-    (built,) = updates.build([name], Tuning(**flags)).values()
-    assert repr(built) == repr(expected())
 
 
 def test_json_has_null_for_what_is_not_finite(capsys):

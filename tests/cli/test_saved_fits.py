@@ -26,6 +26,14 @@ def no_matplotlib(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
 
 
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """The bytes of a saved fit."""
+    path = tmp_path_factory.mktemp("saved") / "fit.nc"
+    pb.fit("calls ~ year", PHONES, seed=1).save(path)
+    return path.read_bytes()
+
+
 def test_predict_gives_the_textbook_interval(run):
     assert run(*FIT, "--priors", "flat", "--save", "fit.nc").code == 0
     Path("new.csv").write_text("note;year\n1;55,5\nx;70\n")
@@ -83,8 +91,8 @@ def test_a_saved_fit_is_checked_as_a_fresh_one_is_once_it_has_its_rows(run):
         (["check", "fit.nc", "--sep", ";"], "--sep applies only"),
     ],
 )
-def test_bad_input_is_named(run, words, message):
-    run(*FIT, "--save", "fit.nc")
+def test_bad_input_is_named(run, saved, words, message):
+    Path("fit.nc").write_bytes(saved)
     Path("other.csv").write_text("a,b\n1,2\n3,4\n")
     result = run(*words)
     assert (result.code, result.out) == (2, "")

@@ -12,6 +12,29 @@ from postbayes._cli.flags import Tuning
 @pytest.mark.parametrize(
     ("name", "flags", "expected"),
     [
+        ("power", {"rate": "0.5"}, lambda: pb.Power(0.5)),
+        ("power", {"rate": "safe-bayes"}, lambda: pb.Power(pb.rates.SafeBayes())),
+        ("power", {"rate": "LeaveOneOut"}, lambda: pb.Power(pb.rates.LeaveOneOut())),
+        ("power", {"rate": "coverage"}, lambda: pb.Power(pb.rates.Coverage())),
+        ("power", {"rate": "holmes-walker"}, lambda: pb.Power(pb.rates.HolmesWalker())),
+        ("power", {"rate": "coarsened", "alpha": 50.0}, lambda: pb.Power(pb.rates.Coarsened(50.0))),
+        (
+            "gibbs",
+            {"loss": "log", "rate": "information"},
+            lambda: pb.Gibbs(pb.losses.Log(), pb.rates.Information()),
+        ),
+        (
+            "gibbs",
+            {"loss": "beta", "power": "0.5", "unit": 2.0},
+            lambda: pb.Gibbs(pb.losses.Beta(0.5, unit=2)),
+        ),
+        ("gibbs", {"loss": "beta", "power": "efficiency"}, lambda: pb.Gibbs(pb.losses.Beta("efficiency"))),
+        (
+            "gibbs",
+            {"loss": "quantile", "level": 0.9, "rate": "2"},
+            lambda: pb.Gibbs(pb.losses.Quantile(0.9), 2),
+        ),
+        ("gibbs", {"loss": "huber", "threshold": 2.0}, lambda: pb.Gibbs(pb.losses.Huber(2))),
         ("bootstrap", {"loss": "quantile", "level": 0.9}, lambda: pb.Bootstrap(pb.losses.Quantile(0.9))),
         ("bootstrap", {"penalty": 1.0}, lambda: pb.Bootstrap(penalty=1)),
         ("bagged", {"loss": "beta", "bags": 20}, lambda: pb.Bagged(pb.Gibbs(pb.losses.Beta()), bags=20)),

@@ -36,12 +36,17 @@ def by_method(y, present):
     numpyro.sample("y", dist.Normal(mu, jnp.exp(mu / 4)).mask(jnp.asarray(present)), obs=y)
 
 
-@pytest.mark.parametrize("update", [pb.Bayes(), pb.Gibbs(losses.Beta(), rate=1)], ids=repr)
+@pytest.fixture(scope="module", params=[pb.Bayes(), pb.Gibbs(losses.Beta(), rate=1)], ids=repr)
+def unmasked(request):
+    """An update, and its fit to the rows that are present."""
+    return request.param, quiet_fit(by_handler, {"y": [1.0, 3.0], "present": True}, request.param)
+
+
 @pytest.mark.parametrize("model", [by_handler, by_method])
-@pytest.mark.parametrize("hidden", [999, np.nan])
-def test_masked_rows_are_absent_under_every_loss(model, hidden, update):
+@pytest.mark.parametrize("hidden", [999.0, np.nan])
+def test_masked_rows_are_absent_under_every_loss(model, hidden, unmasked):
+    update, without = unmasked
     masked = quiet_fit(model, {"y": [1, hidden, 3], "present": [True, False, True]}, update)
-    without = quiet_fit(by_handler, {"y": [1.0, 3.0], "present": True}, update)
 
     assert_moments(masked, {"mu": (without.draws["mu"].mean(), without.draws["mu"].std())})
     assert (masked.info["rows"], list(masked.weights.index)) == (2, [0, 2])
