@@ -68,7 +68,7 @@ def usable(
     table: pd.DataFrame, options: RowOptions, record: Record, *, numeric: bool
 ) -> tuple[pd.DataFrame, np.ndarray, np.ndarray | None]:
     """The rows that take part, with their frequencies and clusters. Unless `numeric`, columns may hold labels."""
-    reserved = [each for each in (options.frequency, options.cluster) if isinstance(each, str)]
+    reserved = options.reserved
     text = [
         name
         for name, column in table.items()

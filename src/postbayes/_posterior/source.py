@@ -36,7 +36,7 @@ class Source:
 
     def rows(self) -> tuple[pd.DataFrame, np.ndarray, np.ndarray | None]:
         """The rows of a table that took part, with their frequencies and clusters."""
-        reserved = [each for each in (self.options.frequency, self.options.cluster) if isinstance(each, str)]
+        reserved = self.options.reserved
         used = [name for name in self.data if name not in reserved]
         if formula := getattr(self.model, "formula", None):
             used = Formula(formula).columns(list(self.data), exclude=reserved)
