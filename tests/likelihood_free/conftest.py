@@ -1,4 +1,3 @@
-import jax
 import numpy as np
 import pytest
 
@@ -7,15 +6,6 @@ from postbayes._models.binding import bind
 from postbayes._models.problem import RowOptions
 from postbayes._runtime.compiling import compiled, float64
 from postbayes._runtime.record import Record
-
-
-@pytest.fixture(scope="module", autouse=True)
-def quick_compiling():
-    """These fits are tiny, so optimising their code takes longer than running it. The contract tests do optimise."""
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
 
 
 @pytest.fixture

@@ -26,7 +26,7 @@ class Convergence(NamedTuple):
 
 def diagnose(draws: np.ndarray) -> Convergence:
     """Diagnose draws shaped (chain, draw, quantity)."""
-    width = min(256, max(6, -(-draws.shape[2] // 2)))
+    width = min(256, max(16, -(-draws.shape[2] // 2)))
     blocks = in_threads(
         _diagnose, [draws[..., start : start + width] for start in range(0, draws.shape[2], width)]
     )

@@ -109,8 +109,7 @@ def _check_options(options: RowOptions, engine: str) -> None:
             "A Gaussian process cannot be calibrated by cluster. Add the cluster to the formula as a "
             "predictor, as in y ~ x + factor(g), so that its rows may share a departure from the curve."
         )
-    if options.factors:
-        raise ModelError("factors is for NumPyro and PyMC models; a Gaussian process has none.")
+    options.refuse_factors()
     if engine != "auto":
         raise ModelError(f'A Gaussian process is fitted in closed form, not by "{engine}". Leave engine out.')
 
