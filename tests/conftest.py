@@ -7,6 +7,12 @@ OPTIMISED = {"contract", "scale", "streams"}
 """Folders that run the code as users get it. In the others, optimising it takes longer than running it."""
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes():
+    """Importing PyMC writes files that two workers would race for, so do it once before they start."""
+    import pymc  # noqa: F401
+
+
 def pytest_collection_finish():
     """Tracing makes so many objects that collecting them as often as usual takes a tenth of the time."""
     gc.freeze()
