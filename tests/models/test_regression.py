@@ -200,8 +200,9 @@ def test_a_new_group_gets_one_effect_from_the_population():
     assert means["mean"][3] == pytest.approx(own.mean())
 
 
-def test_a_low_rate_with_group_effects_warns():
-    posterior = quiet_fit("Reaction ~ Days + (Days|Subject)", pb.datasets.load("sleepstudy"), pb.Power(0.5))
+@pytest.mark.parametrize("update", [pb.Power(0.5), pb.Variational(rate=0.5)], ids=repr)
+def test_a_low_rate_with_group_effects_warns(update):
+    posterior = quiet_fit("Reaction ~ Days + (Days|Subject)", pb.datasets.load("sleepstudy"), update)
     assert "shrinks the group sds" in posterior.info["warnings"][0]
 
 

@@ -103,4 +103,4 @@ def test_a_detector_equals_the_whole_search_and_announces_each_change_once(tmp_p
     for value in x[100:320]:
         live.step(value)
     assert live.changes == whole.changes
-    assert_allclose(live.run_lengths, whole.run_lengths(), atol=1e-12)
+    assert_allclose(live.run_lengths(), whole.run_lengths(), atol=1e-12)

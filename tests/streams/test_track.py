@@ -53,7 +53,7 @@ def test_forecasts_live_steps_and_the_plot_carry_on_from_the_end(spoilt):
     assert_allclose(ahead["mean"], 25 + 0.1 * np.arange(300, 305), atol=1)
     live = spoilt[1].resume().forecast(5)
     assert_allclose(np.hstack([live.predicted, live.predicted_sd]), ahead[["mean", "sd"]])
-    assert spoilt[1].plot(5).axes[0].get_ylim()[1] < 200
+    assert spoilt[1].plot(steps=5).axes[0].get_ylim()[1] < 200
 
 
 def test_absent_rows_equal_missing_values():

@@ -103,7 +103,7 @@ def track(
     found, row_key = _run(pb.streams.track, table, reading, wanted, options)
     ahead = None if forecast is None else found.forecast(forecast)
     if plot is not None:
-        _save(found.plot(forecast or 0), plot)
+        _save(found.plot(steps=forecast or 0), plot)
     if json:
         listed = {"outliers": plain_labels(found.outliers), "jumps": plain_labels(found.jumps)}
         whole = {**_columns(found.table), **listed, "variances": found.variances, "info": found.info}

@@ -57,7 +57,6 @@ class ChangeDetector:
         """The positions at which segments begin, in the best segmentation so far. Later rows can revise it."""
         return self._recipe.reported(list(self._paths[int(self._state.count)]))
 
-    @property
     def run_lengths(self) -> pd.Series:
         """The probability that the current segment has had each number of rows."""
         return run_lengths(self._state)

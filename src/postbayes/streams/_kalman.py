@@ -222,7 +222,7 @@ class Estimates:
         labelled = _labelled(found, self._rows.future(steps)[0], self._rows.names)
         return Estimates(**labelled, _filter=ahead._filter, _y=ahead._y)
 
-    def plot(self, series: int = 0) -> "Figure":
+    def plot(self, *, series: int = 0) -> "Figure":
         """Each sensor with its predictions and outliers, and each state with its band. `series` picks among many."""
         from postbayes._report.series import of_estimates
 

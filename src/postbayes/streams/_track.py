@@ -137,7 +137,7 @@ class Track:
             [[1, 1], [0, 1]], system.H, Q, system.R, start.mean, start.cov, weight=weight
         )._at(self._state)
 
-    def plot(self, steps: int = 0) -> "Figure":
+    def plot(self, *, steps: int = 0) -> "Figure":
         """The values with the level, outliers and jumps, above the trend. `steps` adds a forecast."""
         from postbayes._report.series import of_track
 
