@@ -3,9 +3,6 @@ import gc
 import jax
 import pytest
 
-OPTIMISED = {"contract", "scale", "streams"}
-"""Folders that run the code as users get it. In the others, optimising it takes longer than running it."""
-
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_setupnodes():
@@ -14,14 +11,9 @@ def pytest_xdist_setupnodes():
 
 
 def pytest_collection_finish():
-    """Tracing makes so many objects that collecting them as often as usual takes a tenth of the time."""
+    """The imports and the traces hold millions of objects, which are slow to search for garbage."""
     gc.freeze()
     gc.set_threshold(50_000, 20, 100)
-
-
-@pytest.fixture(scope="module", autouse=True)
-def quick_compiling(request):
-    jax.config.update("jax_disable_most_optimizations", request.path.parent.name not in OPTIMISED)
 
 
 @pytest.fixture
