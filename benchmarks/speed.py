@@ -7,6 +7,7 @@ peers' is their sampling alone, from a good start, with the calibration handed t
 calibration, a second row of ours is handed it too.
 """
 
+import functools
 import os
 import shutil
 import subprocess
@@ -43,35 +44,33 @@ DIAMONDS = "log(price) ~ log(carat) + cut + color + clarity + depth + table"
 def race(
     title: str, samplers: dict[str, Callable[[int], Any]], to_draws: dict[str, Any], target: float, runs: int
 ) -> None:
-    """Time each sampler after a first run, check that it agrees with the first, and print the table."""
+    """Time the samplers in turns after a first run, check that they agree with the first, and print the table."""
+    seconds, results = {name: [] for name in samplers}, {name: [] for name in samplers}
+    for seed in range(runs + 1):
+        for name, sample in samplers.items():
+            began = time.perf_counter()
+            results[name].append(sample(seed))
+            seconds[name].append(time.perf_counter() - began)
+
     print(f"\n#### {title}\n")
     print(
         "| Sampler | First call, s | Warm call, s | Bulk ESS | Tail ESS | Bulk ESS a second | Gap in means, sds |"
     )
     print("|---" * 7 + "|")
-    speeds, ours = {}, None
-    for name, sample in samplers.items():
-        began = time.perf_counter()
-        sample(0)
-        first, seconds, sizes, tails, pooled = time.perf_counter() - began, [], [], [], []
-        for seed in range(1, runs + 1):
-            began = time.perf_counter()
-            result = sample(seed)
-            seconds.append(time.perf_counter() - began)
-            draws = np.asarray(to_draws[name](result))
-            sizes.append(array_stats.ess(draws, chain_axis=0, draw_axis=1).min())
-            tails.append(array_stats.ess(draws, chain_axis=0, draw_axis=1, method="tail", prob=0.05).min())
-            pooled.append(draws.reshape(-1, draws.shape[2]))
-        mean, sd = np.mean(np.vstack(pooled), axis=0), np.std(np.vstack(pooled), axis=0)
+    speeds, ours, axes = {}, None, {"chain_axis": 0, "draw_axis": 1}
+    for name, (first, *warm) in seconds.items():
+        draws = np.array([to_draws[name](each) for each in results[name][1:]])
+        sizes = [array_stats.ess(each, **axes).min() for each in draws]
+        tails = [array_stats.ess(each, **axes, method="tail", prob=0.05).min() for each in draws]
+        mean, sd = draws.mean(axis=(0, 1, 2)), draws.std(axis=(0, 1, 2))
         ours = ours or (mean, sd)
         gaps = np.abs((mean - ours[0]) / sd).max(), np.abs(sd / ours[1] - 1).max()
         if gaps[0] > 0.1 or gaps[1] > 0.1:
             raise SystemExit(f"{name} disagrees: means by {gaps[0]:.2f} sd, sds by {gaps[1]:.0%}.")
-        speeds[name] = np.median(np.divide(sizes, seconds))
+        speeds[name] = np.median(np.divide(sizes, warm))
         print(
-            f"| {name} | {first:.1f} | {np.median(seconds):.3f} | {np.median(sizes):.0f} | {np.median(tails):.0f} | "
-            f"{speeds[name]:,.0f} | "
-            f"{gaps[0]:.2f} sd, {gaps[1]:.0%} |"
+            f"| {name} | {first:.1f} | {np.median(warm):.3f} | {np.median(sizes):.0f} | {np.median(tails):.0f} | "
+            f"{speeds[name]:,.0f} | {gaps[0]:.2f} sd, {gaps[1]:.0%} |"
         )
     own = {name: speeds.pop(name) for name in list(speeds) if name.startswith("postbayes")}
     print()
@@ -81,11 +80,12 @@ def race(
         print(f"- {name}: {ratio:.1f} times the fastest peer; the target of {target:g} is {verdict}.")
 
 
-def sampling_alone(posterior: pb.Posterior) -> Callable[[int], np.ndarray]:
+def sampling_alone(fit: Callable[[], pb.Posterior]) -> Callable[[int], np.ndarray]:
     """Our engines on a posterior that is calibrated already: the mode, the draws and their diagnostics."""
-    fitted = posterior._outcome.fitted
+    fit_once = functools.cache(fit)
 
     def sample(seed: int) -> np.ndarray:
+        fitted = fit_once()._outcome.fitted
         task = replace(fitted.task, run=replace(fitted.task.run, rng=np.random.default_rng(seed)))
         with float64():
             mode = task.climb(fitted.objective, fitted.objective.warp.centre)
@@ -114,7 +114,8 @@ def robust_regression(title: str, formula: str, table: Any, matrix: Any, target:
     }
     to_draws = dict.fromkeys(samplers, theirs.parameters) | {"postbayes": by_chain}
     if first.info["engine"] == "independence":
-        samplers[ALONE], to_draws[ALONE] = sampling_alone(pb.fit(model, table, pb.Robust())), np.asarray
+        samplers[ALONE] = sampling_alone(lambda: pb.fit(model, table, pb.Robust(), seed=0))
+        to_draws[ALONE] = np.asarray
     race(title, samplers, to_draws, target, runs)
 
 

@@ -1,7 +1,14 @@
+"""Nearly all of the tests' time goes into compiling, so most of this file is there to cut that."""
+
 import gc
 
 import jax
 import pytest
+
+from postbayes._runtime.compiling import _ByOutline
+
+OPTIMISED = ("contract/", "particles/", "pymc/", "scale/", "streams/", "test_conformal", "test_network")
+"""These tests run code compiled as users get it. In the rest, optimising takes longer than it saves."""
 
 
 @pytest.hookimpl(optionalhook=True)
@@ -14,6 +21,30 @@ def pytest_collection_finish():
     """The imports and the traces hold millions of objects, which are slow to search for garbage."""
     gc.freeze()
     gc.set_threshold(50_000, 20, 100)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_programs(tmp_path_factory, worker_id):
+    """The workers share what they compile, for the length of one run."""
+    folder = tmp_path_factory.getbasetemp()
+    jax.config.update(
+        "jax_compilation_cache_dir", str((folder if worker_id == "master" else folder.parent) / "jax")
+    )
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    jax.config.update("jax_include_full_tracebacks_in_locations", False)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def level_of_optimisation(request):
+    """Each level keeps programs of its own, so that no last digit depends on which tests ran before."""
+    is_quick, get = not any(part in request.node.nodeid for part in OPTIMISED), _ByOutline.get
+    jax.config.update("jax_disable_most_optimizations", is_quick)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(is_quick))
+        patch.setattr(
+            _ByOutline, "get", lambda self, structure, *rest: get(self, (is_quick, structure), *rest)
+        )
+        yield
 
 
 @pytest.fixture
