@@ -198,7 +198,7 @@ def _newton_step(slope: np.ndarray, curvature: np.ndarray) -> np.ndarray:
 
 def _firm_step(slope: np.ndarray, curvature: np.ndarray) -> np.ndarray | None:
     """Newton's step by Cholesky's method, at a tenth of the cost of eigenvalues; None unless clearly concave."""
-    factor, step, fault = lapack.dposv(curvature, slope)
+    factor, step, fault = lapack.dposv(curvature, slope)  # pyright: ignore[reportAttributeAccessIssue]
     is_firm = not fault and (np.diag(factor) ** 2 > 1e-6 * np.diag(curvature)).all()
     return step if is_firm and np.abs(step).max() < 1e100 else None
 

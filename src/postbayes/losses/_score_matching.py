@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.typing import ArrayLike
 from numpyro.distributions import Distribution
 
 from postbayes._distributions.structure import bounds, innermost
@@ -32,6 +33,12 @@ class ScoreMatching(ScoreLoss):
     References:
         Hyvärinen (2005); Altamirano, Briol and Knoblauch (2023).
     """
+
+    # Without this, type checkers would make up a signature from the fields.
+    def __init__(
+        self, *, centre: ArrayLike | None = None, unit: ArrayLike | None = None, robust: bool = True
+    ) -> None:
+        super().__init__(centre=centre, unit=unit, robust=robust)
 
     def __call__(self, distribution: Distribution, y: Array) -> Array:
         z = self._standardised(y, distribution.event_shape)
