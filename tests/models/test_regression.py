@@ -200,9 +200,12 @@ def test_a_new_group_gets_one_effect_from_the_population():
     assert means["mean"][3] == pytest.approx(own.mean())
 
 
-@pytest.mark.parametrize("update", [pb.Power(0.5), pb.Variational(rate=0.5)], ids=repr)
-def test_a_low_rate_with_group_effects_warns(update):
-    posterior = quiet_fit("Reaction ~ Days + (Days|Subject)", pb.datasets.load("sleepstudy"), update)
+@pytest.mark.parametrize(
+    ("term", "update"),
+    [("(Days|Subject)", pb.Power(0.5)), ("(1|Subject)", pb.Variational(rate=0.5, guide="full-rank"))],
+)
+def test_a_low_rate_with_group_effects_warns(term, update):
+    posterior = quiet_fit(f"Reaction ~ Days + {term}", pb.datasets.load("sleepstudy"), update)
     assert "shrinks the group sds" in posterior.info["warnings"][0]
 
 
