@@ -107,7 +107,7 @@ def logistic() -> None:
                 by_numpyro, None if seed else theirs, seed
             ).result(),
         }
-        print("\n### Logistic regression, 100,000 × 20, Bayes()\n")
+        print("\n#### Logistic regression, 100,000 × 20, Bayes()\n")
         print(
             "| Sampler | First call, s | Warm call, s | Bulk ESS | Bulk ESS a second | Gap, Monte Carlo errors |"
         )
@@ -167,7 +167,7 @@ def in_memory(update: Any) -> tuple[dict[str, float], np.ndarray]:
 
 
 def million() -> None:
-    print("\n### Logistic regression, 1,000,000 × 20\n")
+    print("\n#### Logistic regression, 1,000,000 × 20\n")
     print("| Fit | First call, s | Warm call, s | Wall ratio | CPU ratio | Peak GB | Gap in means, sds |")
     print("|---" * 7 + "|")
     theirs, (mean, sd) = alone(in_memory, None)
@@ -210,7 +210,7 @@ def from_file(path: Path, runs: int) -> tuple[dict[str, float], np.ndarray]:
 
 def parquet() -> None:
     """The larger file is timed on its first call, compilation included, against a warm call on the smaller."""
-    print("\n### A calibrated logistic regression from Parquet\n")
+    print("\n#### A calibrated logistic regression from Parquet\n")
     print("| Rows | Seconds | Wall ratio | CPU ratio | Peak GB | Farthest from the truth, sds |")
     print("|---" * 6 + "|")
     costs = []
