@@ -142,7 +142,7 @@ def _checked(values: Any, event: tuple[int, ...]) -> np.ndarray:
 def _tilts(fitted: Fitted, site: int, position: int, points: np.ndarray) -> np.ndarray:
     """The loss of one row of a site at each value, shaped (draws, values)."""
     objective, scorer, at = fitted.objective, fitted.objective.scorer, np.int64(position)
-    theta = fitted.theta if objective.warp is None else objective.warp(fitted.theta)
+    theta = objective.warped(fitted.theta)
     if fitted.task.loss.predictive and fitted.task.problem.only != "simulates":
         _refuse(
             points,

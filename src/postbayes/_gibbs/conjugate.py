@@ -10,10 +10,8 @@ from postbayes.losses._density import Log
 
 def sample(task: Task, objective: Objective, draws: int) -> Sample | None:
     """Take `draws` draws a chain, or give None unless this is the prior times a power of the likelihood."""
-    form, warp, rng = task.problem.conjugate, objective.warp, task.run.rng
-    if form is None or not isinstance(task.loss, Log) or not objective.with_prior:
-        return None
-    if warp is not None and not warp.is_idle:
+    form, rng = task.problem.conjugate, task.run.rng
+    if form is None or not isinstance(task.loss, Log) or not objective.with_prior or objective.is_warped:
         return None
 
     # Least squares on the rows and the prior's pseudo-rows, whose last pivot is the residual's length.

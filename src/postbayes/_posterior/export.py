@@ -72,7 +72,7 @@ def tree(posterior: "Posterior", matrices: bool | None) -> xr.DataTree:
         "log_prior": by_draw(terms.top_log_priors(problem, fitted.theta), chains, {}),
         "constant_data": _constants(posterior, problem),
     }
-    is_plain = _is_log_loss(objective) and not _is_warped(objective)
+    is_plain = _is_log_loss(objective) and not objective.is_warped
     is_counted_once = objective.rate == 1 and np.isin(np.asarray(objective.weights), (0, 1)).all()
     if not (fitted.is_gibbs and is_plain and is_counted_once):
         attrs["caveat"] = _CAVEAT
@@ -222,11 +222,6 @@ def _coordinates(dim: str, index: Any) -> dict[str, Any]:
 def _is_log_loss(objective: Objective) -> bool:
     scorer = objective.scorer
     return isinstance(scorer, SiteScorer) and all(type(loss) is Log for loss in scorer.losses)
-
-
-def _is_warped(objective: Objective) -> bool:
-    warp = objective.warp
-    return warp is not None and not np.array_equal(warp.matrix, np.eye(len(warp.matrix)))
 
 
 def _assembled(groups: dict[str, xr.Dataset], attrs: dict[str, Any]) -> xr.DataTree:

@@ -29,7 +29,7 @@ _OPTIONS: dict[str, Any] = (
 WITHOUT_YNN: dict[str, Any] = (
     {"xla_cpu_experimental_ynn_fusion_type": ""} if jax.__version_info__[:2] <= (0, 12) else {}
 )
-"""For loops over one point, which this library's kernels slow sixfold at 100,000 rows. The option is experimental."""
+"""For loops over one point, which XLA's YNN kernels slow sixfold at 100,000 rows. The option is experimental."""
 
 
 @contextmanager
