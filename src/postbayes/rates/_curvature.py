@@ -13,6 +13,7 @@ from postbayes._gibbs.propriety import separated
 from postbayes._gibbs.task import Task
 from postbayes._runtime.compiling import compiled
 from postbayes.rates._refusal import RefusedError
+from postbayes.rates._units import Units
 
 
 def minimiser(task: Task, rule: object, rate: float = 1.0) -> Mode:
@@ -22,10 +23,9 @@ def minimiser(task: Task, rule: object, rate: float = 1.0) -> Mode:
         raise RefusedError(rule, "only the prior identifies the group effects")
     if size > MOST_COORDINATES:
         raise RefusedError(rule, f"there are {size} parameters, and it takes at most {MOST_COORDINATES}")
-    if (units := independent_units(task)) <= size:
-        noun = "row" if problem.cluster is None else "cluster"
+    if (units := Units.of(problem)).count <= size:
         raise RefusedError(
-            rule, f"{plural(units, noun)} cannot show the spread of {plural(size, 'parameter')}"
+            rule, f"{plural(units.count, units.noun)} cannot show the spread of {plural(size, 'parameter')}"
         )
     alone = task.objective.but(with_prior=0.0, rate=rate)
     if problem.pilot is None and task.loss.smooth and not task.loss.bounded:
@@ -42,12 +42,6 @@ def minimiser(task: Task, rule: object, rate: float = 1.0) -> Mode:
         farthest = np.argsort(-np.abs(mode.drift))[:1]
         raise RefusedError(rule, f"the loss has no minimum at finite values of {task.names(farthest)}")
     return mode
-
-
-def independent_units(task: Task) -> int:
-    """The number of clusters, or else of rows."""
-    cluster = task.problem.cluster
-    return task.problem.count if cluster is None else int(cluster.max()) + 1
 
 
 @compiled

@@ -11,8 +11,8 @@ from postbayes._errors import ModelError, plural
 from postbayes._gibbs.objective import Warp
 from postbayes._gibbs.task import Task
 from postbayes.rates._base import Calibration, Rate, RefusedError
-from postbayes.rates._curvature import independent_units
 from postbayes.rates._spread import location_first, measure
+from postbayes.rates._units import Units
 
 _MOST_DISTORTION = 0.9
 """The sd, in nats, by which the tempered loss may depart from its quadratic."""
@@ -67,10 +67,11 @@ class Sandwich(Rate):
             )
         matrix = mode.root @ (axes / np.sqrt(gain * rate * variances)) @ axes.T @ np.linalg.inv(mode.root)
 
-        units, noun = independent_units(task), "row" if task.problem.cluster is None else "cluster"
-        if units < 10 * size and (noun == "row" or units < 10):
+        units = Units.of(task.problem)
+        count, noun = units.count, units.noun
+        if count < 10 * size and (noun == "row" or count < 10):
             task.run.record.warn(
-                f"There are only {plural(units, noun)} for {plural(size, 'parameter')}, so the "
+                f"There are only {plural(count, noun)} for {plural(size, 'parameter')}, so the "
                 "calibration of the intervals is itself uncertain."
             )
         task.run.record.choose(calibration=f"sandwich ({self.correction}{', by cluster' * (noun != 'row')})")
