@@ -10,7 +10,7 @@ from oracles import line, quiet_fit
 from scipy import stats
 
 import postbayes as pb
-from postbayes._checks import information, ordinary
+from postbayes._checks import causes, information, ordinary
 from postbayes._gibbs.leave_out import leave_one_out
 from postbayes._runtime.compiling import float64
 
@@ -69,6 +69,17 @@ def test_overdispersed_counts_give_the_known_numbers_and_lead_to_calibration():
         .sum()
         == 0
     )
+
+
+@pytest.mark.parametrize("mean", [0.3, 0.5, 1.0])
+@pytest.mark.parametrize("copies", [500, 10**7])
+def test_a_table_of_poisson_frequencies_has_the_right_shape(mean, copies):
+    table = pb.datasets.load("warpbreaks").assign(breaks=np.arange(54) % 9)
+    frequency = np.ceil(copies * stats.poisson.pmf(table["breaks"], mean))
+
+    with float64():
+        fit = ordinary.fit(quiet_fit(BREAKS, table, frequency=frequency)._fitted("test"))
+        assert causes.diagnose(fit, has_outlying=False).kind != "shape"
 
 
 def test_tail_areas_are_those_of_the_studentised_residuals():

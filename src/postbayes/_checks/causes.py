@@ -21,6 +21,7 @@ from postbayes._gibbs.leave_out import centres
 from postbayes._gibbs.objective import has_useful_mode
 from postbayes._gibbs.values import tail_areas
 from postbayes._models.problem import Model, Problem
+from postbayes._models.rows import as_copies
 from postbayes._runtime.compiling import compiled
 from postbayes.losses._density import Beta
 
@@ -66,7 +67,10 @@ def diagnose(ordinary: Ordinary, *, has_outlying: bool) -> Cause:
     smaller = np.where(frequency > 0, np.minimum(below, above), np.nan)
     far = smaller < cutoff(problem)
 
-    if shape.overdispersion(scores, discrete, frequency):
+    # A count's score is partly random, so copies that shared one would make its chance look like evidence.
+    copies, weights = as_copies(frequency)
+    by_copy = shape.normal_scores(below[copies], above[copies], discrete[copies])
+    if shape.overdispersion(by_copy, discrete[copies], weights):
         return Cause(
             "shape", "The counts are overdispersed, even in their bulk.", "use a negative or beta binomial"
         )
@@ -74,8 +78,10 @@ def diagnose(ordinary: Ordinary, *, has_outlying: bool) -> Cause:
     if sd := _excess_noise(scores[used & ~far], frequency[used & ~far]):
         text = f"Even the bulk of the rows has at least {sd:.1f} times the noise that the model allows."
         return Cause("spread", text, "let the model estimate its noise")
-    if side := _skewed_side(scores, far, frequency):
+    if side := _skewed_side(by_copy, far[copies], weights):
         remedy = 'transform the response, as in log(y), or use a family such as "lognormal" or "gamma"'
+        if discrete.any():
+            remedy = "look for a missing predictor, or for more zeros than the family allows"
         return Cause("shape", f"The residuals are skewed to the {side}, even in their bulk.", remedy)
     if gathered := shape.gathering(problem, np.abs(scores) > 4.3):
         text = f"One level is noisier than the rest: {gathered.replace('discounted', 'far')}."
