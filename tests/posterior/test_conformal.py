@@ -8,6 +8,8 @@ from oracles import line, quiet_fit, warnings_ignored
 
 import postbayes as pb
 from postbayes import losses
+from postbayes._posterior.left_out import left_out
+from postbayes._runtime.compiling import float64
 
 
 def test_the_bounds_are_the_jackknifes():
@@ -63,6 +65,30 @@ def test_intervals_stay_within_the_trials():
     posterior = quiet_fit(pb.Regression("y | trials(n) ~ x", family="binomial"), table)
     predicted = posterior.predict({"x": [0, 0], "n": [1, 2]}, conformal=True)
     assert (predicted.lower.tolist(), predicted.upper.tolist()) == ([0, 0], [1, 2])
+
+
+def test_rows_with_no_trials_change_nothing():
+    model, rng = pb.Regression("y | trials(n) ~ x", family="binomial"), np.random.default_rng(0)
+    table = line().assign(n=np.resize([0, 50, 200, 800], 200), y=lambda t: rng.binomial(t.n, 0.5))
+    posterior = quiet_fit(model, table)
+
+    predicted = posterior.predict({"x": [0, 0, 0], "n": [0, 100, 400]}, 0.9, conformal=True)
+
+    scores = np.sort(((table.y - table.n / 2) / np.sqrt(table.n / 4)).dropna())
+    expected = (scores[-7] - scores[6]) * np.array([0, 5, 10])
+    np.testing.assert_allclose(predicted.upper - predicted.lower, expected, rtol=0.05)
+
+
+def test_new_rows_are_scaled_as_the_fitted_ones_are():
+    table = line(30).assign(y=lambda t: np.exp(2 * t.y - 4 * t.x))
+    posterior = quiet_fit(pb.Regression("y ~ x", family="lognormal"), table)
+    residuals = posterior._residuals.values
+    with float64():
+        left = left_out(posterior._fitted("test"), score=False, tails=False)
+
+    width = posterior.predict(table, 0.8, conformal=True)["sd"] / np.sqrt(np.mean(residuals**2))
+
+    np.testing.assert_allclose(np.sort((table.y - left.centre) / width), residuals, rtol=1e-6)
 
 
 def test_new_groups_are_refused():

@@ -1,8 +1,9 @@
 """Prediction intervals from leave-one-out residuals, which do not trust the family's noise."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import jax
 import numpy as np
 import pandas as pd
 from jax import Array
@@ -15,6 +16,9 @@ from postbayes._posterior.left_out import left_out
 from postbayes._runtime.compiling import compiled
 from postbayes._updates.base import Fitted
 from postbayes.losses._base import by_row
+
+_SCALE_DRAWS = 64
+"""Fitted and new rows take their sd from the same few draws, since a mean of variances can be far from settled."""
 
 
 @dataclass(frozen=True)
@@ -44,11 +48,14 @@ class Residuals:
             left = left_out(fitted, score=False, tails=False)
         except ModelError as error:
             raise ModelError(f"This fit has no conformal intervals, since {error}.") from None
-        values = (problem.y[0].ravel() - left.centre)[present]
-        if not np.isfinite(values).all():
+        values = problem.y[0].ravel() - left.centre
+        if not np.isfinite(values[present]).all():
             raise ModelError("Conformal intervals need a distribution with a mean to measure residuals from.")
-        variances = [_variances(problem.model, each) for each in thinned(fitted.theta, 64)]
-        sd = np.sqrt(np.mean(variances, axis=0))[present]
+        variances = [_variances(problem.model, each) for each in thinned(fitted.theta, _SCALE_DRAWS)]
+        sd = np.sqrt(np.mean(variances, axis=0))
+        # A row that can take only one value, as with no trials, says nothing of the noise.
+        present &= (sd != 0) | (values != 0)
+        values, sd = values[present], sd[present]
         is_scaled = bool(has_noise and np.all((sd > 0) & (sd < np.inf)) and np.ptp(sd) > 1e-9 * sd.max())
         values = values / sd if is_scaled else values
         order, copies = np.argsort(values), problem.frequency[present]
@@ -67,9 +74,8 @@ class Residuals:
         low, high = self.values[np.searchsorted(np.cumsum(self.copies), [outside, count + 1 - outside])]
         table, width = prediction.interval_table(forecast, "centre", prob, seed), 1.0
         if self.is_scaled:
-            width = np.sqrt(
-                prediction.interval_table(forecast, "response", prob, seed)["sd"] ** 2 - table["sd"] ** 2
-            )
+            few = jax.tree.map(lambda each: thinned(each, _SCALE_DRAWS), forecast.draws)
+            width = prediction.noise_sds(replace(forecast, draws=few))
         table["sd"] = width * np.sqrt(np.average(self.values**2, weights=self.copies))
         limits = prediction.support_limits(forecast)
         table["lower"], table["upper"] = (

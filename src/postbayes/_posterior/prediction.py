@@ -71,6 +71,11 @@ def log_scores(forecast: Forecast) -> pd.Series:
     return pd.Series(found, forecast.index, name="log_score").loc[present]
 
 
+def noise_sds(forecast: Forecast) -> np.ndarray:
+    """The root of each row's variance, averaged over the draws."""
+    return np.sqrt(_by_block(forecast, _variances, None, lambda each: each.mean(axis=1)).ravel())
+
+
 def support_limits(forecast: Forecast) -> tuple[np.ndarray, np.ndarray]:
     """The least and the greatest value that each row can take under any draw."""
     limits = _by_block(forecast, _limits, None, lambda each: each.min(axis=1)).reshape(-1, 2)
@@ -195,6 +200,10 @@ def _without_noise(quantity: Callable[[dist.Distribution], Array]) -> Callable[.
 def _probabilities(sites: Sites, noise: None, position: Array) -> Array:
     probs = jnp.asarray(unwrap(sites[0].distribution).probs)  # pyright: ignore[reportAttributeAccessIssue]
     return jnp.broadcast_to(probs, sites[0].shape + probs.shape[-1:])
+
+
+def _variances(sites: Sites, noise: None, position: Array) -> Array:
+    return _by_outcome(sites, [moment(site.distribution, "variance") for site in sites])
 
 
 def _limits(sites: Sites, noise: None, position: Array) -> Array:
