@@ -1,6 +1,7 @@
 import datetime
 import io
 import sys
+import zipfile
 
 import numpy as np
 import openpyxl
@@ -22,6 +23,27 @@ def workbook(**sheets):
             sheet.append(row)
     book.save(file := io.BytesIO())
     return file.getvalue()
+
+
+def ods(*rows):
+    body = f'<table:table table:name="data">{"".join(rows)}</table:table>'
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        archive.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        archive.writestr("META-INF/manifest.xml", "<manifest:manifest/>")
+        archive.writestr("content.xml", f"<office:spreadsheet>{body}</office:spreadsheet>")
+    return file.getvalue()
+
+
+def ods_row(*cells, copies=1):
+    return f'<table:table-row table:number-rows-repeated="{copies}">{"".join(cells)}</table:table-row>'
+
+
+def ods_cell(shown, value=None, copies=1, note=""):
+    kind = (
+        'office:value-type="string"' if value is None else f'office:value-type="float" office:value="{value}"'
+    )
+    start = f'<table:table-cell table:number-columns-repeated="{copies}"'
+    return f"{start} {kind}>{note}<text:p>{shown}</text:p></table:table-cell>" if shown else f"{start}/>"
 
 
 def test_a_sheet_as_people_lay_it_out(read):
@@ -83,6 +105,26 @@ def test_several_tables_need_a_choice(read):
 def test_one_far_cell_is_refused_before_it_fills_the_memory(read):
     with pytest.raises(DataError, match="XFD5003"):
         read(workbook(data=[*TABLE, *[[]] * 4999, {"XFD": 1}]))
+
+
+def test_a_far_table_is_refused_in_any_kind_of_workbook(read):
+    content = ods(ods_row(ods_cell(""), copies=99_999), ods_row(ods_cell("", copies=701), ods_cell("1", 1)))
+
+    with pytest.raises(DataError, match="ZZ100000"):
+        read(content)
+
+
+def test_an_error_that_an_ods_file_stores_as_zero_is_missing(read):
+    note = "<office:annotation><text:p>why?</text:p></office:annotation>"
+    content = ods(
+        ods_row(ods_cell("#x"), ods_cell("y")),
+        ods_row(ods_cell("0", 0), ods_cell("#DIV/0!", 0)),
+        ods_row(ods_cell("Err:502", 0, note=note), ods_cell("###", 2.5)),
+        ods_row(ods_cell("#N/A", 0), ods_cell("#3", 3), copies=2),
+    )
+
+    expected = {"#x": [0, np.nan, np.nan, np.nan], "y": [np.nan, 2.5, 3, 3]}
+    np.testing.assert_equal(read(content).to_dict("list"), expected)
 
 
 def test_parquet_keeps_types_and_index(read):

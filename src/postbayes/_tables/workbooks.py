@@ -22,6 +22,14 @@ from postbayes._tables.spelling import is_number, tidy
 MAX_CELLS = 50_000_000
 MAX_UNPACKED_BYTES = 2 << 30
 
+_ODS_ERROR = re.compile(
+    rb"(<table:table-cell\b[^<>]*+)(?<!/)>"
+    rb"(?:\s*+<office:annotation\b(?:(?!</office:annotation>).)*+</office:annotation>)?"
+    rb"\s*+<text:p>(?:#[^\d#<\s][^<]*+|Err:\d++)</text:p>",
+    re.DOTALL,
+)
+_ODS_VALUE = re.compile(rb'\s+office:[a-z-]*value(?:-type)?="[^"]*"')
+
 
 def read_workbook(data: bytes, options: Options) -> tuple[pd.DataFrame, dict[str, Any]]:
     """The table on one sheet, and the notes on how it was read."""
@@ -31,8 +39,11 @@ def read_workbook(data: bytes, options: Options) -> tuple[pd.DataFrame, dict[str
     with _damage_reported():
         if data.startswith(b"PK"):
             _check_size(data)
+            data = _without_ods_errors(data)
         book = CalamineWorkbook.from_filelike(io.BytesIO(data))
         name, sheet = _pick_sheet(book, options.sheet)
+        if sheet.end:
+            _check_span(sheet.end[0] + 1, sheet.end[1] + 1)
         rows = sheet.to_python(skip_empty_area=False) if sheet.height else []
     grid = _SheetGrid(rows, options)
     table, notes = assemble(grid, options)
@@ -64,11 +75,35 @@ def _check_size(data: bytes) -> None:
                 rows = columns = 0
                 for cell in re.finditer(rb' r="([A-Z]{1,3})(\d+)"[^<>]*+(?<!/)>', archive.read(member)):
                     rows, columns = max(rows, int(cell[2])), max(columns, _column_number(cell[1]))
-                    if rows * columns > MAX_CELLS:
-                        raise DataError(
-                            f"A sheet reaches cell {(cell[1] + cell[2]).decode()} and so spans over "
-                            f"{MAX_CELLS:,} cells. Delete any stray cells, or save the table as CSV."
-                        )
+                    _check_span(rows, columns)
+
+
+def _check_span(rows: int, columns: int) -> None:
+    if rows * columns > MAX_CELLS:
+        letters = ""
+        while columns:
+            columns, place = divmod(columns - 1, 26)
+            letters = chr(ord("A") + place) + letters
+        raise DataError(
+            f"A sheet reaches cell {letters}{rows} and so spans over {MAX_CELLS:,} cells. "
+            "Delete any stray cells, or save the table as CSV."
+        )
+
+
+def _without_ods_errors(data: bytes) -> bytes:
+    """Empty the error cells of an ods file. Some programs store them as the number 0, which calamine believes."""
+
+    def emptied(cell: re.Match[bytes]) -> bytes:
+        return cell[0] if b'office:value-type="string"' in cell[1] else _ODS_VALUE.sub(b"", cell[1]) + b">"
+
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        content = archive.read("content.xml") if "content.xml" in archive.namelist() else b""
+        if (mended := _ODS_ERROR.sub(emptied, content)) == content:
+            return data
+        with zipfile.ZipFile(file := io.BytesIO(), "w") as copy:
+            for member in archive.namelist():
+                copy.writestr(member, mended if member == "content.xml" else archive.read(member))
+    return file.getvalue()
 
 
 @cache
