@@ -156,7 +156,9 @@ def _copied(stored: dict[str, Any], model: Any, data: Any, options: dict[str, An
     if stored["kind"] == "none":
         return bare_table(data)
     if stored["kind"] == "regression" or getattr(model, "_has_formula", False):
-        return as_table(data, columns=wanted).copy()
+        design = stored.get("design") or stored.get("state", {}).get("design")
+        labels = Design.from_json(design).labels(response=True) if design else None
+        return as_table(data, columns=wanted, labels=labels).copy()
     if model is None:
         raise ModelError(f"The rows are of no use without {_called(stored['kind'])}. Pass it as model= too.")
     if isinstance(model, Specification):

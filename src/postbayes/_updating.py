@@ -31,7 +31,8 @@ def updated(posterior: Posterior, more: Any, beside: Mapping[str, Any], seed: in
         more = source.model._private_data(more, source.options)
     is_table = isinstance(source.data, pd.DataFrame)
     if is_table:
-        more = as_table(more, columns=list(source.data))
+        labels = posterior._design.labels(response=True) if posterior._design else None
+        more = as_table(more, columns=list(source.data), labels=labels)
     data = joined_tables(source.data, more) if is_table else joined_arrays(source.data, more, problem)
 
     options = dict(vars(source.options))

@@ -46,6 +46,20 @@ def test_predict_gives_the_textbook_interval(run):
     assert run("predict", "fit.nc", "new.csv", "--decimal", ",", "--json").json["rows"] == [0, 1]
 
 
+def test_labels_that_were_fitted_as_text_are_read_so_again(run):
+    PHONES.assign(era=np.where(PHONES["year"] > 63, "1.10", "1.1")).to_csv("eras.csv", index=False)
+    fit = run(
+        "fit", "eras.csv", "calls ~ era", "--text", "era", "--seed", 1, "--save", "fit.nc", "--json"
+    ).json
+    Path("new.csv").write_text("era,calls,calls\n1.10,1,1\n1.1,2,2\n1.1,pending,3\n")
+
+    late, early, _ = run("predict", "fit.nc", "new.csv", "--json").json["predictions"]["mean"]
+
+    assert late - early == pytest.approx(fit["summary"]["era[T.1.10]"]["mean"])
+    assert run("check", "fit.nc", "eras.csv").code == 0
+    assert pb.load("fit.nc", data="eras.csv").update("eras.csv").draws["era[T.1.10]"].mean() > 50
+
+
 def test_conformal_intervals_come_from_the_library(run):
     run(*FIT, "--save", "fit.nc", "--save-data")
     found = run("predict", "fit.nc", "phones.csv", "--conformal", "--prob", 0.8, "--json").json["predictions"]

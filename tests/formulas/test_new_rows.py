@@ -87,6 +87,38 @@ def test_only_the_columns_in_use_are_needed(learn, plots):
         design.build(plots[["z", "x"]], response=True)
 
 
+@pytest.mark.parametrize("term", ["g", "C(g)", "interaction(g, h)", "(1|g)", 'I(g == "{}")'])
+@pytest.mark.parametrize(
+    "labels", [["1.1", "1.10"], ["7", "007"], ["b", "NA"], ["maybe", "true"], ["A3", "2.50"], ["1.5", "2"]]
+)
+def test_a_files_cells_are_matched_to_the_fitted_labels_as_written(learn, tmp_path, term, labels):
+    table = pd.DataFrame({"y": [1, 2], "g": pd.Categorical(labels, labels), "h": "u"})
+    design, whole = learn("y ~ " + term.format(labels[1]), table)
+    table[1:].to_csv(tmp_path / "new.csv", index=False)
+
+    part = design.build(design.read(tmp_path / "new.csv", response=False), response=False)
+
+    assert_array_equal(part.x, whole.x[1:])
+    assert [each.codes.tolist() for each in part.groups] == [[1]] * len(whole.groups)
+
+
+def test_a_files_marks_stay_missing_among_labels_that_are_kept_as_written(learn, tmp_path):
+    design, _ = learn("y ~ (1|g)", {"y": [1, 2], "g": ["01", "02"]})
+    (tmp_path / "new.csv").write_text("y,g\n1,01\n2,NA\n3,#N/A\n")
+
+    assert design.read(tmp_path / "new.csv", response=True)["g"].isna().tolist() == [False, True, True]
+
+
+@pytest.mark.parametrize(("formula", "read"), [("y ~ humidity", ["humidity"]), ("y ~ 1", [])])
+def test_faults_in_columns_that_a_prediction_does_not_use_are_ignored(learn, tmp_path, formula, read):
+    design, _ = learn(formula, {"y": [1, 2], "humidity": [3, 5]})
+    (tmp_path / "new.csv").write_text("id,humidity,y\n1,5,1.2\n2,6,0.4\nnew,7,pending\n")
+
+    table = design.read(tmp_path / "new.csv", response=False)
+
+    assert (list(table), len(table)) == (read, 3)
+
+
 def test_an_unseen_level_is_named(learn):
     soil = pd.Categorical(["clay", "sand"], categories=["clay", "peat", "sand"])
     design, _ = learn("y ~ soil", {"y": [1.0, 2.0], "soil": soil})

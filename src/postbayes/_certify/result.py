@@ -17,7 +17,6 @@ from postbayes._models.regression.predictor import RegressionPredictor
 from postbayes._posterior import display
 from postbayes._posterior.posterior import checked_seed
 from postbayes._runtime.compiling import float64
-from postbayes._tables import as_table
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -75,7 +74,7 @@ class Certificate:
                 and yet other rows meet other draws.
         """
         predictor, formula = self._centre if holdout else self._covered, self._formula
-        table = as_table(new, columns=formula._columns_among)
+        table = formula.design.read(new, response=False)
         if not len(table):
             raise DataError("The table has no rows.")
         with float64():

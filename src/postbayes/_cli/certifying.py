@@ -79,7 +79,7 @@ def certify(
     result: dict[str, Any] = {name: getattr(found, name) for name in _FIGURES} | {"info": found.info}
     predictions = None
     if predict is not None:
-        new = files.read(predict, reading, found._formula._columns_among)
+        new = found._formula.design.read(files.unread(predict, reading), response=False)
         with files.explaining_rows(new):
             predictions = found.predict(new)
         result |= {"rows": predictions.index, "predictions": predictions}

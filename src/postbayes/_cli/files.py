@@ -25,15 +25,21 @@ def read(path: str, reading: Reading, columns: "Wanted") -> "pd.DataFrame":
     return pb.read_table(path, columns=columns, **given(reading))
 
 
-def read_for(formula: str, path: str, reading: Reading, fitting: Fitting) -> "pd.DataFrame | Batches":
-    """Read the columns that a fit of this formula uses. A large file is left to be read in batches."""
-    from postbayes._formulas import Formula
+def unread(path: str, reading: Reading, columns: "Wanted" = None) -> "Batches":
+    """A file with its options, for the library to read as a formula needs it."""
     from postbayes._tables.batches import Batches
     from postbayes._tables.options import Options
 
+    return Batches(path, Options.checked(columns=columns, **given(reading)))
+
+
+def read_for(formula: str, path: str, reading: Reading, fitting: Fitting) -> "pd.DataFrame | Batches":
+    """Read the columns that a fit of this formula uses. A large file is left to be read in batches."""
+    from postbayes._formulas import Formula
+
     reserved = [name for name in (fitting.frequency, fitting.cluster) if name is not None]
     wanted = partial(Formula(formula).to_keep, exclude=reserved)
-    batches = Batches(path, Options.checked(columns=wanted, **given(reading)))
+    batches = unread(path, reading, wanted)
     return batches if batches.is_large() else read(path, reading, wanted)
 
 
@@ -66,15 +72,14 @@ def load_with_rows(path: str, table: str | None, reading: Reading) -> "Posterior
             raise ModelError(f"--{flag} applies only to a table, and none is given.")
         return posterior
     assert posterior._saved is not None
-    return pb.load(path, data=read(table, reading, posterior._saved.record["model"]["columns"]))
+    columns = posterior._saved.record["model"]["columns"]
+    return pb.load(path, data=(unread if posterior._predictor else read)(table, reading, columns))
 
 
 def read_new(posterior: "Posterior", path: str, reading: Reading) -> "pd.DataFrame":
     """Read the columns that a formula's predictions use."""
-    from postbayes._models.regression.predictor import RegressionPredictor
-
-    if isinstance(posterior._predictor, RegressionPredictor):
-        return read(path, reading, posterior._predictor._columns_among)
+    if posterior._design:
+        return posterior._design.read(unread(path, reading), response=False)
     assert posterior._saved is not None
     fitted = posterior._saved.record["model"]["columns"]
     return read(path, reading, lambda names: [name for name in names if name in fitted] or names)

@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from postbayes._formulas.formula import Expansion, Formula, expand, require
 from postbayes._formulas.groups import GroupRows, GroupTerm, factor_name
 from postbayes._formulas.matrix import Coding, Values
 from postbayes._formulas.terms import Group
+from postbayes._tables import as_table
 
 
 @dataclass(frozen=True)
@@ -111,6 +113,39 @@ class Design:
         return design, design._matrices(
             evaluator, table.index, response=True, trials=True, must_vary=must_vary
         )
+
+    def read(self, data: Any, *, response: bool) -> pd.DataFrame:
+        """The table that `build` takes, from other rows in any form. Faults in unused columns do not matter."""
+        return as_table(
+            data, columns=partial(self._needed, response=response), labels=self.labels(response=response)
+        )
+
+    def _needed(self, available: list[str], *, response: bool) -> list[str]:
+        """Which of a table's columns `build` reads."""
+        left = self._expansion.left
+        names = self._among_columns(self._expansion.left_names)
+        require((*names, *self.columns) if response else self.columns, available)
+        if not response and left.failures is None:
+            names = () if left.trials is None else functions.check(left.trials)
+        return [name for name in available if name in self.columns or name in names]
+
+    def labels(self, *, response: bool) -> dict[str, set[str]]:
+        """The known labels of each column of text, which show that a cell such as 1.10 is no number."""
+        right = self._expansion.right
+        variables = [*right.fixed.variables, *[self._expansion.left.value.bare()] * response]
+        variables += [each for group in right.groups for each in (*group.effects.variables, *group.factor)]
+        categories = {name for name, kind in self._memory.kinds.items() if kind == "category"}
+        found: dict[str, set[str]] = {}
+        for variable in variables:
+            if names := [name for name in functions.check(variable) if name in categories]:
+                labels = [*self._memory.labels(variable)]
+                if variable.calls("interaction"):
+                    labels = [part for label in labels for part in label.split(":")]
+                elif not variable.calls(*functions.FACTORS):
+                    labels += [each.value for each in variable.walk() if each.kind == "string"]
+                for name in names:
+                    found.setdefault(name, set()).update(labels)
+        return found
 
     def build(self, table: pd.DataFrame, *, response: bool) -> Matrices:
         """The matrices of other rows, coded as the fitted ones were.

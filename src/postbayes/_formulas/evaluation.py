@@ -48,6 +48,10 @@ class Memory:
     group_levels: dict[str, tuple[str, ...]] = field(default_factory=dict)
     states: dict[str, bases.State] = field(default_factory=dict)
 
+    def labels(self, variable: Node) -> tuple[str, ...]:
+        """The fitted levels of a variable, in either of its uses; none for a number."""
+        return self.levels.get(_key(variable), ()) + self.group_levels.get(_key(variable), ())
+
 
 def width(variable: Node) -> int:
     """How many columns a variable makes if it is numeric."""

@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from postbayes._errors import DataError, FitWarning, ModelError, suggestion
+from postbayes._formulas import Design
 from postbayes._gibbs.values import flattened
 from postbayes._models.problem import Forecast, Predictor
 from postbayes._models.simulator.prediction import SimulatorPredictor
@@ -336,6 +337,12 @@ class Posterior:
             self._saved is not None and self._saved.has_problem
         )
         return None if has_problem or self._is_apart else self._outcome.standalone or Standalone()
+
+    @property
+    def _design(self) -> Design | None:
+        """The fitted formula, if there is one."""
+        found = getattr(self._predictor or self._outcome.standalone, "design", None)
+        return found if isinstance(found, Design) else None
 
     @property
     def _is_apart(self) -> bool:

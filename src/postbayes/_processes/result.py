@@ -15,7 +15,6 @@ from postbayes._processes import inputs
 from postbayes._processes.curve import Curve
 from postbayes._processes.inputs import Predictor
 from postbayes._processes.kernel import Kernel
-from postbayes._tables import as_table
 
 _MOST_JOINT = 5000
 
@@ -97,13 +96,7 @@ class FittedProcess(Standalone):
         return inputs.offset(built) + self.origin + self.unit * values
 
     def _read(self, new: Any, *, response: bool) -> tuple[pd.Index, Matrices]:
-        def wanted(available: list[str]) -> list[str]:
-            design = self.design
-            return [
-                name for name in available if name in design.columns or name in design.formula
-            ] or available
-
-        table = as_table(new, columns=wanted)
+        table = self.design.read(new, response=response)
         return table.index, self.design.build(table, response=response)
 
     def _moments(self, built: Matrices, *, has_noise: bool) -> tuple[np.ndarray, np.ndarray]:

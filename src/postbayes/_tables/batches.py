@@ -40,7 +40,8 @@ class Batches:
         """The same file, with only some of its wanted columns."""
 
         def chosen(names: list[str]) -> list[str]:
-            names = [names[each] for each in choose(names, self.options.columns)]
+            if self.options.columns is not None:
+                names = [names[each] for each in choose(names, self.options.columns)]
             return [names[each] for each in choose(names, columns)]
 
         return replace(self, options=replace(self.options, columns=chosen))

@@ -1,7 +1,7 @@
 """Turn a column of cells from a file into numbers, booleans or labels."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -77,6 +77,18 @@ def convert(name: str, raw: np.ndarray, context: Context) -> Any:
     labels = [label_of(value) for value in values]
     missing = declared | spelling.ALWAYS_MISSING | _doubtful_marks(name, labels, context, line)
     return pd.Series([np.nan if label in missing else label for label in labels]).array.take(codes)
+
+
+def needs_text(labels: Collection[str]) -> bool:
+    """Whether a column with some of these labels could be read from a file as other labels, or be refused."""
+    numbers = [label for label in labels if spelling.is_number(label)]
+    if len(numbers) == len(labels):
+        return any(label != label_of(float(spelling.plain_digits(label, ".") or "nan")) for label in numbers)
+    if {"True", "False"}.issuperset(labels):
+        return False
+    return bool(numbers) or any(
+        each in spelling.NUMBER_MISSING or each.lower() in _BOOLEANS for each in labels
+    )
 
 
 def without_declared(numbers: np.ndarray, context: Context) -> np.ndarray:

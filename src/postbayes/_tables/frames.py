@@ -2,7 +2,8 @@
 
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,15 @@ import pandas as pd
 
 from postbayes._errors import DataError, plural
 from postbayes._tables.batches import Batches
-from postbayes._tables.files import read_table, read_whole
-from postbayes._tables.options import Wanted, choose
+from postbayes._tables.cells import needs_text
+from postbayes._tables.files import read_whole
+from postbayes._tables.options import Options, Wanted, choose
+from postbayes._tables.spelling import ALWAYS_MISSING, MAYBE_MISSING
 
 
-def as_table(data: Any, *, columns: Wanted = None) -> pd.DataFrame:
+def as_table(
+    data: Any, *, columns: Wanted = None, labels: Mapping[str, Collection[str]] | None = None
+) -> pd.DataFrame:
     """The user's data as a pandas DataFrame with at least one row, whose column names are text.
 
     Args:
@@ -22,11 +27,12 @@ def as_table(data: Any, *, columns: Wanted = None) -> pd.DataFrame:
             pandas index is kept.
         columns: The names to keep, or a function that picks them from all the names. Other columns are
             not checked.
+        labels: The known labels of some columns. A file's cells are matched to them as they are written.
     """
     if isinstance(data, str | os.PathLike):
-        return read_table(data, columns=columns)
+        return _from_file(data, Options.checked(columns=columns), labels or {})
     if isinstance(data, Batches):
-        return read_whole(data.path, data.keeping(columns).options)
+        return _from_file(data.path, data.keeping(columns).options, labels or {})
     if isinstance(data, pd.DataFrame):
         table = _from_pandas(data, columns)
     elif _is_polars(data, "DataFrame"):
@@ -61,6 +67,17 @@ def is_dask(value: Any) -> bool:
 def _is_polars(value: Any, kind: str) -> bool:
     polars = sys.modules.get("polars")  # whoever holds a polars object has imported it already
     return polars is not None and isinstance(value, getattr(polars, kind))
+
+
+def _from_file(
+    path: str | os.PathLike[str], options: Options, labels: Mapping[str, Collection[str]]
+) -> pd.DataFrame:
+    text = [name for name, known in labels.items() if name not in options.text and needs_text(known)]
+    table = read_whole(path, replace(options, text=(*options.text, *text)))
+    for name in text:
+        marks = (ALWAYS_MISSING | MAYBE_MISSING).intersection(table[name].cat.categories)
+        table[name] = table[name].cat.remove_categories(list(marks.difference(labels[name])))
+    return table
 
 
 def _from_pandas(frame: pd.DataFrame, columns: Wanted) -> pd.DataFrame:

@@ -13,7 +13,6 @@ from postbayes._errors import DataError, listing
 from postbayes._formulas import Design, GroupTerm
 from postbayes._models.problem import Forecast, Predictor, Site
 from postbayes._models.regression import families, naming, responses
-from postbayes._tables import as_table
 
 
 class _Row(eqx.Module):
@@ -40,7 +39,7 @@ class RegressionPredictor(Predictor):
 
     def forecast(self, draws: Mapping[str, np.ndarray], new: Any, *, response: bool, seed: int) -> Forecast:
         design, kind = self.design, families.FAMILIES[self.family]
-        table = as_table(new, columns=self._columns_among)
+        table = design.read(new, response=response)
         built = design.build(table, response=response)
         count, samples = len(table), len(next(iter(draws.values())))
         if kind.response == "successes":
@@ -77,12 +76,6 @@ class RegressionPredictor(Predictor):
         return Forecast(
             _Row(self.family, self.link), values, rows, table.index, table.index, self.levels, doubts
         )
-
-    def _columns_among(self, available: list[str]) -> list[str]:
-        """Only the columns that the formula may read have to be readable."""
-        design = self.design
-        wanted = [name for name in available if name in design.columns or str(name) in design.formula]
-        return wanted or available
 
 
 def _effects(term: GroupTerm, new: tuple[str, ...], draws: Mapping[str, np.ndarray], seed: int) -> np.ndarray:
