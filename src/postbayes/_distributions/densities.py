@@ -13,7 +13,6 @@ from typing import Any
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array
-from jax.nn import softplus
 from jax.scipy.special import gammaln
 from jax.typing import ArrayLike
 from numpyro.distributions import Distribution, constraints
@@ -79,8 +78,14 @@ def _normal(d: Any, y: Array) -> Array:
     return -(jnp.log(d.scale) + 0.5 * math.log(2 * math.pi)) - ((y - d.loc) * (0.5**0.5 / d.scale)) ** 2
 
 
+def _softplus(z: Array) -> Array:
+    """log(1 + exp(z)), faster than JAX's. Both terms take 0 as negative, so derivatives are right there."""
+    is_positive = z > 0
+    return jnp.where(is_positive, z, 0) + jnp.log1p(jnp.exp(jnp.where(is_positive, -z, z)))
+
+
 def _bernoulli(d: Any, y: Array) -> Array:
-    return -softplus((1 - 2 * y) * d.logits)
+    return -_softplus((1 - 2 * y) * d.logits)
 
 
 def _log_choose(trials: Array, y: Array) -> Array:
@@ -89,7 +94,7 @@ def _log_choose(trials: Array, y: Array) -> Array:
 
 def _binomial(d: Any, y: Array) -> Array:
     trials = as_float(d.total_count)
-    return _log_choose(trials, y) + y * d.logits - trials * softplus(d.logits)
+    return _log_choose(trials, y) + y * d.logits - trials * _softplus(d.logits)
 
 
 def _beta_binomial(d: Any, y: Array) -> Array:

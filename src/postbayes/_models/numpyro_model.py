@@ -14,7 +14,6 @@ import pandas as pd
 from numpyro import handlers
 from numpyro.distributions.transforms import biject_to
 from numpyro.infer import init_to_feasible
-from numpyro.infer.util import constrain_fn
 
 from postbayes._distributions import unwrap
 from postbayes._errors import DataError, Error, ModelError, listing
@@ -38,8 +37,11 @@ def bind(model: Callable[..., Any], data: Any, options: RowOptions, record: Reco
         sites = [*outline.observed, *(name for name, role in roles.items() if role == "data")]
 
         def run(blocks: Blocks) -> tuple[State, tuple[Counted, ...]]:
-            values = constrain_fn(handlers.seed(model, 0), (), arguments, blocks)
-            return _state(_trace(model, arguments, values), blocks, sites)
+            def constrained(site: Message) -> Any:
+                is_latent = site["type"] == "sample" and site["name"] in blocks
+                return biject_to(site["fn"].support)(blocks[site["name"]]) if is_latent else None
+
+            return _state(_run(model, arguments, constrained), blocks, sites)
 
         record.choose(model=getattr(model, "__name__", type(model).__name__), observed_sites=sites)
         predictor = NumPyroPredictor(model, tuple(outline.observed)) if outline.observed else None
@@ -88,7 +90,16 @@ def _outline(model: Callable[..., Any], arguments: dict[str, Any]) -> _Outline:
     return found[-1]
 
 
+def _run(
+    model: Callable[..., Any], arguments: dict[str, Any], value_of: Callable[[Message], Any]
+) -> dict[str, Message]:
+    supplied = handlers.substitute(handlers.seed(model, 0), substitute_fn=value_of)
+    return handlers.trace(supplied).get_trace(**arguments)
+
+
 def _trace(model: Callable[..., Any], arguments: dict[str, Any], values: Blocks) -> dict[str, Message]:
+    """The sites at these values on the user's scale, whose shapes are checked."""
+
     def check_shape(name: str, shape: tuple[int, ...]) -> None:
         if shape != jnp.shape(values[name]):
             raise DataError(
@@ -106,9 +117,7 @@ def _trace(model: Callable[..., Any], arguments: dict[str, Any], values: Blocks)
             check_shape(name, shape)
         return values[name]
 
-    trace = handlers.trace(handlers.substitute(handlers.seed(model, 0), substitute_fn=value_of)).get_trace(
-        **arguments
-    )
+    trace = _run(model, arguments, value_of)
     for name, site in trace.items():
         if name in values and site["type"] == "sample":
             check_shape(name, jnp.shape(site["value"]))
