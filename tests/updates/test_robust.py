@@ -7,6 +7,7 @@ import numpyro.distributions as dist
 import pandas as pd
 import pytest
 from oracles import line, quiet_fit
+from scipy import stats
 
 import postbayes as pb
 from postbayes import losses
@@ -179,6 +180,14 @@ def test_clean_data_of_the_wrong_shape_draw_a_warning(kind):
         pb.fit(model, shaped(kind, 0), pb.Robust(), seed=0)
     assert "Gibbs(losses.Log())" in str(caught[0].message)
     assert (kind != "gathers") or '"lab" equal to north' in str(caught[0].message)
+
+
+@pytest.mark.parametrize("mean", [0.3, 0.5, 1.0])
+def test_a_table_of_poisson_frequencies_draws_no_warning(mean):
+    table = shaped("overdispersed", 0).assign(y=np.arange(500) % 10, x=np.arange(500) // 10 % 2)
+    frequency = np.round(2000 * stats.poisson.pmf(table["y"], mean))
+    model = pb.Regression("y ~ x + lab", family="poisson")
+    assert not pb.fit(model, table, pb.Robust(), frequency=frequency, seed=0).info["warnings"]
 
 
 def test_a_few_gross_outliers_rarely_draw_a_warning():

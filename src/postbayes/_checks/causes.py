@@ -21,7 +21,6 @@ from postbayes._gibbs.leave_out import centres
 from postbayes._gibbs.objective import has_useful_mode
 from postbayes._gibbs.values import tail_areas
 from postbayes._models.problem import Model, Problem
-from postbayes._models.rows import as_copies
 from postbayes._runtime.compiling import compiled
 from postbayes.losses._density import Beta
 
@@ -67,9 +66,7 @@ def diagnose(ordinary: Ordinary, *, has_outlying: bool) -> Cause:
     smaller = np.where(frequency > 0, np.minimum(below, above), np.nan)
     far = smaller < cutoff(problem)
 
-    # A count's score is partly random, so copies that shared one would make its chance look like evidence.
-    copies, weights = as_copies(frequency)
-    by_copy = shape.normal_scores(below[copies], above[copies], discrete[copies])
+    copies, by_copy, weights = shape.scores_by_copy(below, above, discrete, frequency)
     if shape.overdispersion(by_copy, discrete[copies], weights):
         return Cause(
             "shape", "The counts are overdispersed, even in their bulk.", "use a negative or beta binomial"

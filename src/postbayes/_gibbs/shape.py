@@ -24,16 +24,16 @@ def warn_of_wrong_shape(task: Task, theta: np.ndarray, weights: np.ndarray) -> N
     """
     problem, record = task.problem, task.run.record
     below, above, discrete = tail_areas(problem.model, theta)
-    scores = normal_scores(below, above, discrete)
+    rows, scores, counts = scores_by_copy(below, above, discrete, problem.frequency)
 
-    if variance := overdispersion(scores, discrete, problem.frequency):
+    if variance := overdispersion(scores, discrete[rows], counts):
         record.warn(
             f"The counts are overdispersed: even their bulk has {variance:.1f} times the variance that the family "
             f'allows. {_BULK} Use a family with more dispersion ("negative_binomial" for "poisson"); or '
             f"{_CALIBRATE}"
         )
 
-    skew, error = skewness(scores, problem.frequency)
+    skew, error = skewness(scores, counts)
     if not variance and abs(skew) > max(LEAST_SKEW, 2.8 * error):
         remedy = 'Transform the response, as in log(y), or use another family, such as "lognormal" or "gamma"'
         if discrete.any():
@@ -65,6 +65,19 @@ def skewness(scores: np.ndarray, frequency: np.ndarray) -> tuple[float, float]:
     # An odd function that is blind to small shifts of the centre, and to gross outliers.
     skew = np.average(z * (z**2 - 2) * np.exp(-(z**2) / 4), weights=frequency) if z.size else 0.0
     return float(skew), 0.787 / np.sqrt(max(frequency.sum(), 1))
+
+
+def scores_by_copy(
+    below: np.ndarray, above: np.ndarray, discrete: np.ndarray, frequency: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each copy of each row: the row's position, a Normal score of its own, and its weight.
+
+    A count's score is partly random, so copies that shared one would make its chance look like evidence.
+    Beyond about a million copies, those of a row are taken in equal bundles.
+    """
+    bundles = np.ceil(frequency * min(1.0, 2**20 / frequency.sum())).astype(int)
+    rows = np.repeat(np.arange(frequency.size), bundles)
+    return rows, normal_scores(below[rows], above[rows], discrete[rows]), frequency[rows] / bundles[rows]
 
 
 def normal_scores(below: np.ndarray, above: np.ndarray, discrete: np.ndarray) -> np.ndarray:

@@ -84,16 +84,6 @@ def frequencies(column: pd.Series) -> np.ndarray:
     return values
 
 
-def as_copies(frequency: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The position of each copy of each row, and its weight, for work that draws a random number for each.
-
-    Beyond about a million copies, those of a row are taken in equal bundles.
-    """
-    bundles = np.ceil(frequency * min(1.0, 2**20 / frequency.sum())).astype(int)
-    positions = np.repeat(np.arange(frequency.size), bundles)
-    return positions, frequency[positions] / bundles[positions]
-
-
 def clusters(column: pd.Series) -> np.ndarray:
     """Number the independent units from 0."""
     codes = pd.factorize(column)[0]
