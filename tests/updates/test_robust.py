@@ -185,7 +185,7 @@ def test_clean_data_of_the_wrong_shape_draw_a_warning(kind):
 @pytest.mark.parametrize("mean", [0.3, 0.5, 1.0])
 def test_a_table_of_poisson_frequencies_draws_no_warning(mean):
     table = shaped("overdispersed", 0).assign(y=np.arange(500) % 10, x=np.arange(500) // 10 % 2)
-    frequency = np.round(2000 * stats.poisson.pmf(table["y"], mean))
+    frequency = np.ceil(2000 * stats.poisson.pmf(table["y"], mean))
     model = pb.Regression("y ~ x + lab", family="poisson")
     assert not pb.fit(model, table, pb.Robust(), frequency=frequency, seed=0).info["warnings"]
 
