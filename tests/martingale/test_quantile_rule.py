@@ -18,7 +18,13 @@ def correlated():
     return pd.DataFrame({"a": x[:, 0], "b": x[:, 1], "y": 1 + x @ [0.5, -1] + rng.normal(size=300)})
 
 
-def test_galaxies_against_an_independent_implementation(galaxies, fixed_orders):
+@pytest.fixture
+def papers_start(monkeypatch):
+    """Start as Fong and Yiu do, evenly between the least and the greatest value."""
+    monkeypatch.setattr(recursion, "start", lambda y: y.min() + recursion.GRID * np.ptp(y))
+
+
+def test_galaxies_against_an_independent_implementation(galaxies, fixed_orders, papers_start):
     """Its figures agree with edfong/qmp. The sds are the exact sums of the steps' variances."""
     fixed_orders([31], galaxies)
     posterior = quiet_fit(None, galaxies, pb.Martingale(Quantile(smoothing=0.5)), draws=10000)
@@ -71,12 +77,26 @@ def test_correlated_predictors_have_the_covariance_of_least_squares(correlated):
 
 
 @pytest.mark.filterwarnings("ignore:.*of the sampling error")
-def test_it_warns_when_it_ends_far_from_the_data(galaxies):
+def test_it_warns_when_it_ends_far_from_the_data(galaxies, papers_start):
     with pytest.warns(pb.FitWarning, match=r"but the data put it at (16|24)\.\d.*Bootstrap\(losses.Quantile"):
         posterior = pb.fit(None, galaxies, pb.Martingale(Quantile()), draws=100, seed=0)
     assert not pb.check(posterior).ok
+
+
+@pytest.mark.filterwarnings("ignore:.*of the sampling error")
+def test_it_warns_when_its_slopes_end_far_from_the_data():
     with pytest.warns(pb.FitWarning, match='"income" at the level'):
         pb.fit("foodexp ~ income", pb.datasets.load("engel"), pb.Martingale(Quantile()), draws=100, seed=0)
+
+
+def test_skewed_values_keep_their_mean_and_their_tails():
+    income = pb.datasets.load("engel")["income"]
+    posterior = quiet_fit(None, income, pb.Martingale(Quantile(smoothing=0.5)), draws=200)
+
+    assert posterior.draws["mean"].mean() == pytest.approx(income.mean(), abs=income.sem())
+    np.testing.assert_allclose(
+        posterior.curve("quantile", [0.1, 0.9]).mean(), income.quantile([0.1, 0.9]), rtol=0.05
+    )
 
 
 def test_on_plain_data_it_predicts_and_warns_only_of_its_narrow_tails():
@@ -87,7 +107,7 @@ def test_on_plain_data_it_predicts_and_warns_only_of_its_narrow_tails():
         "spread of the quantiles"
     ]
     (warning,) = posterior.info["warnings"]
-    assert "of the sampling error" in warning
+    assert "of the sampling error, so a 95% interval there holds the truth at best" in warning
     assert "x[0.9]" in posterior.summary().index
     np.testing.assert_allclose(predicted[["mean", "lower", "upper"]], [3, 3 - 1.28, 3 + 1.28], atol=0.4)
     assert posterior.curve("cdf", predicted["upper"], given={"x": 1}).mean().item() == pytest.approx(

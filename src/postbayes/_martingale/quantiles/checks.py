@@ -1,6 +1,7 @@
 """The quantile rule's spread depends on its settings and not on where it ended, so both are held against the data."""
 
 import numpy as np
+from scipy.special import ndtr
 
 from postbayes._engines.simplex import Programme
 from postbayes._martingale.quantiles.recursion import SHOWN
@@ -49,8 +50,9 @@ def spread(sds: np.ndarray, residuals: np.ndarray, record: Record) -> None:
         return record.assess("spread of the quantiles", ratios.min(), "pass", text, assumption="A1")
     text = (
         f"At the level {SHOWN[ratios.argmin()]:g} the sd is only about {ratios.min():.0%} of the sampling error, "
-        "since this rule's spread does not grow where the rows are sparse. Bootstrap(losses.Quantile(level)) has "
-        "calibrated intervals."
+        f"so a 95% interval there holds the truth at best about {2 * ndtr(1.96 * ratios.min()) - 1:.0%} of the "
+        "time. This rule's spread does not grow where the rows are sparse, so do not trust its intervals for tail "
+        "quantiles or for the response's sd. Use Bootstrap(losses.Quantile(level)), or predictives.Copula()."
     )
     record.assess("spread of the quantiles", ratios.min(), "warn", text, assumption="A1")
     return record.warn(text)

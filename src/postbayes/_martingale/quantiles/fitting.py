@@ -77,18 +77,13 @@ def fit(rule: Any, rows: Rows, future: Future, run: Run) -> QuantileFit:
             f'The predictors give "{rows.columns.names[0]}" exactly, so it has no quantiles to fit.'
         )
     a = np.sqrt(12) * noise if rule.step is None else rule.step / spread
-    if width == 1:
-        start = y.min() + GRID * np.ptp(y)
-    else:
-        low, high = np.quantile(y, [0.25, 0.75])
-        start = low + 2 * (GRID - 0.25) * (high - low)
 
     tried, orders = (
         _TRIED if rule.smoothing is None else np.array([rule.smoothing]),
         rows.orders(rule.orders, run.rng),
     )
     tick = run.progress.stage("Fitting the predictive")
-    betas, scores = recursion.learn(y[orders], x[orders], start, a, tried, rule.decay, tick)
+    betas, scores = recursion.learn(y[orders], x[orders], recursion.start(y), a, tried, rule.decay, tick)
     centre, c = betas[scores.argmax()], round(float(tried[scores.argmax()]), 12)
     run.record.choose(
         step=float(a * spread),
