@@ -1,5 +1,6 @@
 """The parts of the particle engine, against formulas written out by hand."""
 
+import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -14,6 +15,7 @@ from postbayes._gibbs.task import Run, prepare
 from postbayes._models.binding import bind
 from postbayes._models.problem import RowOptions
 from postbayes._particles import prior
+from postbayes._particles.descent import descend, fading
 from postbayes._particles.discrepancy import discrepancy, stein_kernel
 from postbayes._particles.energy import Repulsion
 from postbayes._particles.metric import Metric
@@ -145,6 +147,19 @@ def test_the_kernel_score_of_a_mixture_matches_simulation(family, y, count):
     between = np.mean([kernel(draws[j], draws[k]) for j in range(count) for k in range(j)], axis=0)
     expected = 1 + between - 2 * np.mean([kernel(each, y.reshape(3, -1)) for each in draws], axis=0)
     np.testing.assert_allclose(found, expected, atol=0.01)
+
+
+def test_descent_is_free_of_units():
+    class Bowl(eqx.Module):
+        unit: float
+
+        def __call__(self, point, inputs):
+            return self.unit * jnp.sum((point - 1) ** 2)
+
+    with float64():
+        for unit in (1.0, 1e-14):
+            *_, end = descend(Bowl(unit), np.zeros(2), fading(0.05, 200))
+            np.testing.assert_allclose(end, 1, atol=1e-3)
 
 
 def test_rows_are_held_out_as_those_of_the_expanded_table_are():

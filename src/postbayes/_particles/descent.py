@@ -41,13 +41,14 @@ def fading(size: float, steps: int) -> np.ndarray:
 def _stretch(loss: Any, point: Array, state: Any, sizes: Array, inputs: Any) -> tuple[Array, Any]:
     import optax
 
-    # A short memory lets the steps recover from the huge gradients of a poor start.
-    adam = optax.scale_by_adam(b2=0.99)
-
     def step(carried: tuple[Array, Any], given: tuple[Array, Any]) -> tuple[tuple[Array, Any], None]:
         point, state = carried
         slope = jax.grad(loss)(point, given[1])
-        direction, state = adam.update(jnp.where(jnp.abs(slope) < 1e150, slope, 0), state)
+        slope = jnp.where(jnp.abs(slope) < 1e150, slope, 0)
+        # A fixed epsilon would stall a loss in small units.
+        size = jnp.clip(jnp.maximum(jnp.abs(slope), jnp.sqrt(state.nu)).max(), 1e-140, 1)
+        # A short memory lets the steps recover from the huge gradients of a poor start.
+        direction, state = optax.scale_by_adam(b2=0.99, eps=1e-8 * size).update(slope, state)
         return (point - given[0] * direction, state), None  # pyright: ignore[reportOperatorIssue]
 
     return jax.lax.scan(step, (point, state), (sizes, inputs))[0]
