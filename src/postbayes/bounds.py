@@ -151,8 +151,8 @@ def split_kl(shares: Sequence[float], kl: float, n: int, delta: float, *, levels
     References:
         Wu, Zhang, Chérief-Abdellatif and Seldin (2024).
     """
-    levels = [_between("levels", each, -math.inf, math.inf, "()") for each in levels]
-    shares = [_between("shares", each, 0, 1, "[]") for each in shares]
+    levels = [_between("levels", each, -math.inf, math.inf, "()") for each in _several("levels", levels)]
+    shares = [_between("shares", each, 0, 1, "[]") for each in _several("shares", shares)]
     steps = [high - low for low, high in pairwise(levels)]
     if not steps or min(steps) <= 0:
         raise ModelError(f"levels must hold two or more values in rising order, not {levels}.")
@@ -227,6 +227,13 @@ def _whole(name: str, value: Any, least: int) -> int:
     if not (number := _between(name, value, least, math.inf, "[)")).is_integer():
         raise ModelError(f"{name} must be a whole number, not {value!r}.")
     return int(number)
+
+
+def _several(name: str, values: Any) -> list[Any]:
+    try:
+        return list(values)
+    except TypeError:
+        raise ModelError(f"{name} must be a list of numbers, not {values!r}.") from None
 
 
 def _between(name: str, value: Any, low: float, high: float, ends: str, advice: str = "") -> float:

@@ -135,6 +135,7 @@ def test_holdout_inverts_the_binomial_tail():
         (lambda: bounds.unexpected_bernstein(0.5, 1, 100, 0.05, mean_square=0.1, rate=0.5), "mean_square"),
         (lambda: bounds.split_kl([0.1, 0.8, 0.1], 1, 100, 0.05, levels=[-1, 0, 1]), "starts at 1"),
         (lambda: bounds.split_kl([1, 0.5], 1, 100, 0.05, levels=[1, 0]), "rising"),
+        (lambda: bounds.split_kl(0.5, 1, 100, 0.05, levels=[0, 1]), "shares must be a list"),
         (lambda: bounds.holdout(11, 10, 0.05), "11 errors in 10"),
     ],
 )

@@ -113,6 +113,14 @@ def test_a_level_that_the_prior_never_saw_counts_as_an_error():
         found.predict(table.loc[rare])
 
 
+def test_a_class_that_the_prior_never_saw_counts_as_an_error(certificate):
+    table = two_classes()
+    rows = table.loc[bound_rows(table, 0)]
+    table.loc[rows.index[certificate.predict(rows, holdout=True) == rows["y"]][0], "y"] = "unsure"
+    found = pb.certify("y ~ a + b", table, seed=0)
+    assert found.info["holdout_risk"] == pytest.approx(certificate.info["holdout_risk"] + 0.01)
+
+
 def test_the_names_of_clusters_are_not_taken_for_new_levels():
     table = two_classes().assign(site=["north", "south"] * 100, person=pd.Categorical(range(200)))
     rows = split.Rows(table, np.ones(200), np.arange(200))

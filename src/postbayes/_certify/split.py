@@ -100,7 +100,8 @@ def check_distinct(rows: Rows, used: list[str]) -> None:
         raise DataError(
             f"{repeats:,} of the {rows.units:,} rows repeat another exactly, which independent rows would hardly "
             "do. Copies made by oversampling or by a join would make the certificate false. Drop them, or name "
-            "the independent unit with cluster=."
+            "the independent unit with cluster=. If they are separate cases that share a value such as 0, keep "
+            "them, and give each row a cluster of its own."
         )
 
 

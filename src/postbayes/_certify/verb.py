@@ -104,11 +104,14 @@ def certify(
             )
         split.check_distinct(rows, used)
         first, second = split.split(rows, prior_share, rng)
+        family = stated.family
         if isinstance(model, str) and loss is None and cap is None:
             seen = Design.learn(formula, first.table, exclude=reserved, must_vary=False)[1]
             stated = replace(stated, family=_family_of(seen.y))
-        levels = responses.learn_levels(built.y, stated.family, design.response)
-        responses.code(built.y, built.trials, stated.family, design.response, levels)
+            # A third label that only the bound's rows hold is no fault: it counts as an error.
+            family = "categorical" if _family_of(built.y) == "categorical" else stated.family
+        levels = responses.learn_levels(built.y, family, design.response)
+        responses.code(built.y, built.trials, family, design.response, levels)
         score = _score(stated.family, loss, cap, record)
         if isinstance(stated, Network) and stated.module is not None:
             record.note(
