@@ -15,6 +15,7 @@ LOWEST = 0.8
 HIGHEST = 0.999
 _LOWEST_X = 0.1
 _WIDE_X = 0.3
+_STARTS_X = (-2.0, -0.75, 0.5, 2.0)
 _SEARCH_EFFORT = 2e6
 
 Score = Callable[[np.ndarray, np.ndarray], float]
@@ -39,6 +40,9 @@ def choose(
     if free:
         run.progress.stage("Choosing the bandwidth")
         bounds = special.logit([[LOWEST, HIGHEST], [_LOWEST_X, HIGHEST]])[free]
+        if given[1] is None:
+            # With many predictors the score has a second peak near rho_x = 1, where no row informs another.
+            best = max((np.r_[best[:-1], each] for each in _STARTS_X), key=lambda at: score(*filled(at)))
         options = {"eps": 1e-5, "gtol": 1e-4, "ftol": 1e-7}
         best = optimize.minimize(lambda at: -score(*filled(at)), best, bounds=bounds, options=options).x
     chosen = filled(best)
@@ -47,7 +51,8 @@ def choose(
         **{name: each.tolist() if np.ptp(each) else float(each[0]) for name, each in shown.items()}
     )
     _report(chosen[0], run, was_searched=rho is None)
-    if rho_x is None and predictors and chosen[1][0] < _WIDE_X:
+    # Nearness is a product over the predictors, so many small bandwidths act as one larger.
+    if rho_x is None and predictors and np.linalg.norm(chosen[1]) < _WIDE_X:
         run.record.note(
             f"rho_x is {chosen[1][0]:.2f}, so rows count nearly alike wherever their predictors lie. That all but "
             "rules out an effect of the predictors, and the intervals do not allow for one."
