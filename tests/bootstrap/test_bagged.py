@@ -6,7 +6,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from oracles import assert_moments
+from oracles import assert_moments, line
 
 import postbayes as pb
 from postbayes import losses
@@ -65,6 +65,13 @@ def test_it_wraps_an_update_with_no_model():
     posterior = pb.fit(None, Y, pb.Bagged(pb.Bootstrap(losses.Squared()), bags=200), seed=0)
     variance = Y.var() * 29 / 30 / 31 + Y.var() / 30
     assert_moments(posterior, {"mean": (Y.mean(), variance**0.5)}, mean_in_sds=0.05, sd_share=0.08)
+
+
+def test_a_parameter_that_some_bags_leave_to_the_prior_is_named():
+    table = line(60)
+    table = table.assign(x=1.0 * (table.index == 0), y=table["y"] - 2 * table["x"])
+    with pytest.warns(pb.FitWarning, match='few rows that determine "x", as'):
+        pb.fit("y ~ x", table, pb.Bagged(bags=20), draws=400, seed=0)
 
 
 def test_failures_and_warnings_of_the_bags_are_counted():

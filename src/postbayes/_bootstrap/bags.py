@@ -116,6 +116,18 @@ def report_mismatch(names: Sequence[str], bags: Sequence[Bag], units: int, recor
         )
 
 
+def doubt_absences(names: Sequence[str], whole: np.ndarray, bags: Sequence[Bag], record: Record) -> None:
+    """Warn where the variance within the bags is far above `whole`, which a bag's size would lead one to expect."""
+    within = np.mean([bag.variance for bag in bags], axis=0)
+    between = np.var([bag.mean for bag in bags], axis=0)
+    if (widened := (within > 3 * whole) & (within > between / 4)).any():
+        record.warn(
+            f"Some bags lack the few rows that determine {listing(np.array(names)[widened], 4)}, as happens with a "
+            "rare level. There the prior decides, so it widens and shifts the pooled draws. Merge rare levels, or "
+            "use the update without Bagged."
+        )
+
+
 def doubt_groups(has_clusters: bool, record: Record) -> None:
     """Say what resampling does to a model with group effects."""
     if has_clusters:

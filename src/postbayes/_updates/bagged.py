@@ -90,8 +90,12 @@ class Bagged(Update):
         found = self._bags(partial(_refit, self.update, problem), problem.frequency, cluster, run)
         outcome, theta = _pooled(whole, found, run)
         units = count_units(problem.frequency, cluster)
+        names, values = flattened(whole.draws, problem.labels)
+        if not (problem.has_group_effects or problem.opaque):
+            expected = values.var(axis=0) * max(1, units / (self.size or units))
+            bags.doubt_absences(names, expected, found, run.record)
         if isinstance(self.update, Bayes):
-            bags.report_mismatch(flattened(outcome.draws, problem.labels)[0], found, units, run.record)
+            bags.report_mismatch(names, found, units, run.record)
         fitted = replace(
             whole.fitted,
             task=replace(whole.fitted.task, problem=replace(rows, cluster=cluster), run=run),
