@@ -39,6 +39,11 @@ def test_a_quantile_is_an_order_statistic_with_binomial_probability():
     assert np.abs(cdf - stats.binom.cdf(np.arange(40), 39, 0.8)).max() < 0.012
 
 
+def test_a_quantile_that_may_lie_beyond_the_rows_is_doubted():
+    with pytest.warns(pb.FitWarning, match=r"about 0\.4 of 40 rows lie beyond the 0\.01 quantile"):
+        fit(Y, pb.Bootstrap(losses.Quantile(0.01)), draws=200)
+
+
 def test_frequencies_act_as_copies():
     copies = np.arange(40) % 4
     expanded = np.repeat(Y, copies)

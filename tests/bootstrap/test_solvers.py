@@ -114,6 +114,11 @@ def test_quantile_regression_is_exact(fit_and_weights):
     np.testing.assert_allclose(found, [linear_programme(X, Y, each, 0.8) for each in weights], atol=1e-10)
 
 
+def test_a_quantile_with_few_rows_beyond_it_is_doubted():
+    with pytest.warns(pb.FitWarning, match=r"3 of 60 rows lie beyond the 0\.95 quantile, for 3 parameters"):
+        pb.fit("y ~ a + b", TABLE, pb.Bootstrap(losses.Quantile(0.95)), draws=200, seed=0)
+
+
 def test_ties_that_pin_a_quantile_are_named():
     tied = TABLE.assign(y=1.0 * (np.arange(ROWS) < 1))
     with pytest.warns(pb.FitWarning, match="tied"):

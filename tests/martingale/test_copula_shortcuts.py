@@ -133,6 +133,32 @@ def test_the_minimiser_of_a_custom_loss(density):
     )
 
 
+def test_predictors_far_from_every_row_draw_a_warning(cars, joint):
+    posterior = pb.fit("dist ~ speed", cars, pb.Martingale(Copula(0.8, rho_x=0.95)), draws=50, seed=0)
+    with pytest.warns(pb.FitWarning, match="of 1 row lie far from every fitted row"):
+        far = posterior.predict({"speed": [20, 60]}).iloc[1]
+    np.testing.assert_allclose(
+        far[["mean", "sd"]], [cars["dist"].mean(), cars["dist"].std(ddof=0)], rtol=0.01
+    )
+    for each in (posterior, joint):
+        with pytest.warns(pb.FitWarning, match="given values lie far"):
+            each.curve("cdf", 50, given={"speed": 60})
+
+    apart = cars.assign(a=[0.0, 1] * 25, b=[1.0, 0] * 25)
+    with pytest.warns(pb.FitWarning, match="middle values, which lie far"):
+        pb.fit("dist ~ a + b", apart, pb.Martingale(Copula(0.8, rho_x=0.95)), draws=50, seed=0)
+
+
+def test_many_predictors_get_a_small_bandwidth_and_still_count():
+    homes = pb.datasets.load("boston")
+    posterior = quiet_fit("medv ~ .", homes[::4], pb.Martingale(Copula(0.8, orders=1)), draws=4)
+    blind = stats.norm(homes["medv"].mean(), homes["medv"].std()).logpdf(homes["medv"][1::4])
+
+    assert posterior.info["rho_x"] < 0.3
+    assert posterior.log_score(homes[1::4]).mean() > blind.mean() + 0.5
+    assert not any("rho_x is" in note for note in posterior.info["notes"])
+
+
 def test_regression_predicts_a_narrow_bent_response():
     rng = np.random.default_rng(0)
     x = rng.uniform(-2, 2, 260)

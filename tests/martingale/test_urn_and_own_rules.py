@@ -53,6 +53,13 @@ def test_the_urns_quantile_and_cdf():
     np.testing.assert_array_equal(posterior.curve("quantile", 0.3)[0.3], quantiles)
     assert stats.kstest(posterior.curve("cdf", ordered[4]).iloc[:, 0], stats.beta(5, 15).cdf).pvalue > 1e-3
     assert np.isin(posterior.sample_predictive([0, 0]), Y).all()
+    for ask in (
+        lambda: posterior.curve("quantile", [0.5, 0.95]),
+        lambda: posterior.minimiser(losses.Quantile(0.95)),
+        lambda: pb.fit(None, Y, pb.Martingale(Urn(), losses.Quantile(0.95)), draws=50, seed=0),
+    ):
+        with pytest.warns(pb.FitWarning, match=r"about 1 of 20 rows lie beyond the 0\.95 quantile"):
+            ask()
 
 
 @pytest.mark.parametrize("horizon", [None, 30])

@@ -9,6 +9,10 @@ from postbayes._errors import DataError, plural
 from postbayes._gibbs.propriety import separated
 from postbayes._gibbs.task import Task
 from postbayes._runtime.record import Record
+from postbayes.losses._residual import Quantile
+
+_FEWEST_BEYOND = 3
+"""Where fewer rows are expected beyond a quantile, there are none over 5% of the time."""
 
 
 def count_units(frequency: np.ndarray, cluster: np.ndarray | None) -> int:
@@ -27,6 +31,26 @@ def check_units(frequency: np.ndarray, cluster: np.ndarray | None, parameters: i
             f"There are only {plural(count, noun)} for {plural(parameters, 'parameter')}. A bootstrap knows "
             "only the variation that they show, so its intervals are too narrow."
         )
+
+
+def beyond_the_rows(levels: np.ndarray, rows: float, parameters: int = 1) -> str | None:
+    """A doubt if a quantile may lie beyond all the rows, where no weights can put it."""
+    tails = np.minimum(levels, 1 - levels)
+    if (expected := rows * tails.min()) > _FEWEST_BEYOND * parameters - 1e-9:
+        return None
+    return (
+        f"Only about {expected:.2g} of {rows:,.0f} rows lie beyond the {levels[tails.argmin()]:g} quantile"
+        f"{f', for {parameters} parameters' * (parameters > 1)}. Reweighting cannot reach past the rows, so the "
+        "intervals are too narrow and lie too far in. Use a level nearer to 0.5, or a model of the tail."
+    )
+
+
+def check_level(loss: object, frequency: np.ndarray, parameters: int, record: Record) -> None:
+    """Warn of that, if the loss is a quantile's."""
+    if isinstance(loss, Quantile) and (
+        doubt := beyond_the_rows(np.array([loss.level]), frequency.sum(), parameters)
+    ):
+        record.warn(doubt)
 
 
 def check_variation(task: Task, theta: np.ndarray, root: np.ndarray) -> None:

@@ -27,6 +27,7 @@ def minimisers(task: Task, scheme: Scheme) -> tuple[np.ndarray, np.ndarray | Non
     rows = replace(rows, is_penalty_random=scheme.penalty == "random")
     if not scheme.concentration:
         doubts.check_units(problem.frequency, problem.cluster, problem.model.size, record)
+        doubts.check_level(task.loss, problem.frequency, problem.model.size, record)
     task = _penalised(task, scheme)
 
     def plan(pseudo_rows: Any) -> tuple[Solver, Weighting]:

@@ -33,6 +33,7 @@ def estimates(
     rows, frequency, cluster = usable(table, options, run.record, numeric=isinstance(target, Loss))
     if not scheme.concentration:
         doubts.check_units(frequency, cluster, 1, run.record)
+        doubts.check_level(target, frequency, 1, run.record)
     made: list[bare.Estimator] = []
 
     def plan(pseudo_rows: Any) -> tuple[Solver, Weighting]:

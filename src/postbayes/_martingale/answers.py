@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from postbayes._bootstrap import bare
-from postbayes._errors import FitError, FitWarning, ModelError
+from postbayes._errors import FitError, FitWarning, ModelError, plural
 from postbayes._martingale.future import Future
 from postbayes._martingale.laws import Laws
 from postbayes._martingale.rows import Columns
@@ -20,6 +20,11 @@ from postbayes.losses._base import check_loss
 
 LEVELS = np.arange(1, 100) / 100
 """The levels of a quantile curve, unless others are asked for."""
+
+REMOTE = (
+    "far from every fitted row. The rule does not extrapolate: there it falls back on the Normal or the even odds "
+    "that it started from, and the spread of its draws shrinks where it should grow. Use a model with a trend."
+)
 
 _POINTS = 200
 _FIRST_DRAWS = 250
@@ -62,6 +67,17 @@ class Answers(Standalone):
             "or fit a continuous response with predictives.Copula()."
         )
 
+    def is_remote(self, x: np.ndarray) -> np.ndarray:
+        """For each row of predictors, whether the fitted rows taught the rule little about it."""
+        return np.zeros(len(x), dtype=bool)
+
+    def asked(self, new: Any) -> tuple[np.ndarray, pd.Index]:
+        """The predictors and the labels of new rows, with a warning if some are remote."""
+        _, x, index = self.columns.read(new, response=False)
+        if count := int(self.is_remote(x).sum()):
+            warnings.warn(f"The predictors of {plural(count, 'row')} lie {REMOTE}", FitWarning, stacklevel=4)
+        return x, index
+
     def statistics(self, tick: Tick) -> dict[str, np.ndarray]:
         """The draws that the fit holds, if no loss is given."""
         return self.read(self.columns.predictors(None), lambda laws, _: laws.moments(), tick)
@@ -74,6 +90,8 @@ class Answers(Standalone):
 
     def curve_at(self, kind: str, at: Any, x: np.ndarray, name: str) -> pd.DataFrame:
         """The curve of the column with this name."""
+        if self.is_remote(x[None])[0]:
+            warnings.warn(f"The given values lie {REMOTE}", FitWarning, stacklevel=4)
         if kind == "quantile":
             levels = LEVELS if at is None else self.checked_levels(numbers(at))
             return frame(self.read(x, lambda laws, _: laws.quantile(levels)), pd.Index(levels, name="level"))
@@ -137,13 +155,13 @@ class Answers(Standalone):
                 *laws.quantile(self.checked_levels(ends))[0],
             ]
 
-        _, x, index = self.columns.read(new, response=False)
+        x, index = self.asked(new)
         distinct, codes = distinct_rows(x)
         table = np.array(by_row(describe, distinct))[codes]
         return pd.DataFrame(table, index, pd.Index(["mean", "sd", "lower", "upper"]))
 
     def sample_predictive(self, new: Any, *, seed: int) -> np.ndarray:
-        distinct, codes = distinct_rows(self.columns.read(new, response=False)[1])
+        distinct, codes = distinct_rows(self.asked(new)[0])
         levels = np.random.default_rng(seed).random((self.draws, len(codes)))
         samples = np.empty(levels.shape)
 

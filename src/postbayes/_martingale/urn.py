@@ -1,12 +1,17 @@
 """The Pólya urn, in which each new row copies one of those before it. Its limit is the Bayesian bootstrap."""
 
+import warnings
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from postbayes._bootstrap.doubts import beyond_the_rows
 from postbayes._bootstrap.weighting import Weighting
+from postbayes._errors import FitWarning
 from postbayes._martingale.future import Future, batch_size
 from postbayes._martingale.weighted import Weighted
+from postbayes.losses import Quantile
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,16 @@ class UrnFit(Weighted):
 
     frequency: np.ndarray
     cluster: np.ndarray | None
+
+    def checked_levels(self, levels: np.ndarray) -> np.ndarray:
+        if doubt := beyond_the_rows(super().checked_levels(levels), self.frequency.sum()):
+            warnings.warn(doubt, FitWarning, stacklevel=2)
+        return levels
+
+    def minimiser(self, loss: Any) -> dict[str, np.ndarray]:
+        if isinstance(loss, Quantile):
+            self.checked_levels(np.array([loss.level]))
+        return super().minimiser(loss)
 
     def weighting(self) -> Weighting:
         return up_to(self.future, Weighting.of(self.frequency, self.cluster))

@@ -13,7 +13,7 @@ from postbayes._errors import ModelError
 from postbayes._gibbs.task import Run, prepare, refuse_unassigned
 from postbayes._gibbs.values import flattened
 from postbayes._martingale import parametric, urn
-from postbayes._martingale.answers import Answers, checked_loss, without_failures
+from postbayes._martingale.answers import REMOTE, Answers, checked_loss, without_failures
 from postbayes._martingale.future import Future
 from postbayes._martingale.quantiles.fitting import QuantileFit
 from postbayes._martingale.quantiles.recursion import SHOWN
@@ -104,6 +104,8 @@ class Martingale(Update):
             draws = answers.statistics(tick)
         else:
             record.choose(loss=repr(self.loss))
+            if isinstance(answers, urn.UrnFit):
+                doubts.check_level(self.loss, answers.frequency, 1, record)
             draws, doubt = without_failures(answers.minimisers(self.loss, tick), self.loss)
             if doubt:
                 record.warn(doubt)
@@ -157,6 +159,8 @@ class Martingale(Update):
         elif columns.typical is not None:
             row = ", ".join(f"{name} = {column.iloc[0]}" for name, column in columns.typical.items())
             record.note(f'The draws describe "{response}" at {row}. predict and curve take other rows.')
+            if answers.is_remote(columns.predictors(None)[None])[0]:
+                record.warn(f"The draws are for the predictors' middle values, which lie {REMOTE}")
         elif len(columns.names) > 1 and not isinstance(self.loss, Custom):
             by_column = {"mean", "sd", "quantile", "location"}
             labels = {

@@ -61,7 +61,7 @@ class CopulaClassifier(CopulaFit):
         return {"probability": self.probabilities(self.columns.predictors(None)[None], tick)[:, 0]}
 
     def predict(self, new: Any, prob: float, *, mean: bool, seed: int) -> pd.DataFrame:
-        _, x, index = self.columns.read(new, response=False)
+        x, index = self.asked(new)
         q = self.probabilities(x)
         lower, upper = np.quantile(q, [(1 - prob) / 2, (1 + prob) / 2], axis=0)
         columns = {
@@ -73,7 +73,7 @@ class CopulaClassifier(CopulaFit):
         return pd.DataFrame(columns, index)
 
     def sample_predictive(self, new: Any, *, seed: int) -> np.ndarray:
-        q = self.probabilities(self.columns.read(new, response=False)[1])
+        q = self.probabilities(self.asked(new)[0])
         return 1 * (np.random.default_rng(seed).random(q.shape) < q)
 
     def log_score(self, data: Any) -> pd.Series:

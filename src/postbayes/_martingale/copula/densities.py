@@ -15,6 +15,7 @@ from postbayes._martingale.future import batch_size, future_rows, over_draws
 from postbayes._martingale.laws import Binned, Laws
 from postbayes._runtime.progress import Tick
 
+_MOST_START = 0.25
 _EVEN_EDGES = 48
 _LEVEL_EDGES = np.linspace(-3.6, 3.6, 128)
 
@@ -48,6 +49,17 @@ class CopulaFit(Answers):
     def weights(self) -> np.ndarray:
         """The weight of each step of the future."""
         return steps.weights(self.future, self.fineness)
+
+    def is_remote(self, x: np.ndarray) -> np.ndarray:
+        return self.start_share(x) > _MOST_START if x.size else super().is_remote(x)
+
+    def start_share(self, x: np.ndarray) -> np.ndarray:
+        """How much of the predictive at each row of predictors is still the one that the rule started from."""
+        x, share = self.standard(x), np.ones((len(self.orders), len(x)))
+        for i, rows in enumerate(self.orders.T):
+            log_near = recursion.log_nearness(self.x[rows], x, self.rho_x)
+            share *= 1 - recursion.local_weight(recursion.step_size(i + 1), log_near)
+        return share.mean(axis=0)
 
     def standard(self, leading: np.ndarray) -> np.ndarray:
         """Standardise the first so many columns, counting the predictors first."""

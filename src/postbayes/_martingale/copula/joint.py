@@ -102,6 +102,11 @@ class CopulaJoint(CopulaDensity):
     def minimisers(self, loss: Loss, tick: Tick | None) -> dict[str, np.ndarray]:
         return self.cloud.minimisers(loss, tick)
 
+    def start_share(self, x: np.ndarray) -> np.ndarray:
+        # The start keeps a fixed weight in the joint density, of which it is then this share.
+        weight = np.prod(1 - recursion.step_size(np.arange(1.0, len(self.x) + 1)))
+        return weight / np.prod([each.ratio for each in self.evaluate(x)[0]], axis=0)
+
     def curve(self, kind: str, at: Any, given: Any) -> pd.DataFrame:
         *earlier, last = self.columns.names
         if given is not None:
