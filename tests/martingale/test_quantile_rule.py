@@ -18,16 +18,12 @@ def correlated():
     return pd.DataFrame({"a": x[:, 0], "b": x[:, 1], "y": 1 + x @ [0.5, -1] + rng.normal(size=300)})
 
 
-@pytest.fixture
-def papers_start(monkeypatch):
-    """Start as Fong and Yiu do, evenly between the least and the greatest value."""
-    monkeypatch.setattr(recursion, "start", lambda y: y.min() + recursion.GRID * np.ptp(y))
-
-
-def test_galaxies_against_an_independent_implementation(galaxies, fixed_orders, papers_start):
+def test_galaxies_against_an_independent_implementation(galaxies, fixed_orders):
     """Its figures agree with edfong/qmp. The sds are the exact sums of the steps' variances."""
     fixed_orders([31], galaxies)
-    posterior = quiet_fit(None, galaxies, pb.Martingale(Quantile(smoothing=0.5)), draws=10000)
+    posterior = quiet_fit(
+        None, galaxies, pb.Martingale(Quantile(smoothing=0.5, start="uniform")), draws=10000
+    )
     unsorted, sds = posterior._alone.beta[:, 0, [19, 99, 179]], np.array([0.4597, 0.7836, 0.4597])
 
     assert posterior.info["step"] == pytest.approx(15.71263, rel=1e-6)
@@ -77,9 +73,9 @@ def test_correlated_predictors_have_the_covariance_of_least_squares(correlated):
 
 
 @pytest.mark.filterwarnings("ignore:.*of the sampling error")
-def test_it_warns_when_it_ends_far_from_the_data(galaxies, papers_start):
+def test_it_warns_when_it_ends_far_from_the_data(galaxies):
     with pytest.warns(pb.FitWarning, match=r"but the data put it at (16|24)\.\d.*Bootstrap\(losses.Quantile"):
-        posterior = pb.fit(None, galaxies, pb.Martingale(Quantile()), draws=100, seed=0)
+        posterior = pb.fit(None, galaxies, pb.Martingale(Quantile(start="uniform")), draws=100, seed=0)
     assert not pb.check(posterior).ok
 
 
@@ -87,6 +83,11 @@ def test_it_warns_when_it_ends_far_from_the_data(galaxies, papers_start):
 def test_it_warns_when_its_slopes_end_far_from_the_data():
     with pytest.warns(pb.FitWarning, match='"income" at the level'):
         pb.fit("foodexp ~ income", pb.datasets.load("engel"), pb.Martingale(Quantile()), draws=100, seed=0)
+
+
+def test_an_unknown_start_is_refused():
+    with pytest.raises(pb.ModelError, match='"rows" or "uniform"'):
+        Quantile(start="paper")
 
 
 def test_skewed_values_keep_their_mean_and_their_tails():

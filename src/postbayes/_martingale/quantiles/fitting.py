@@ -83,7 +83,9 @@ def fit(rule: Any, rows: Rows, future: Future, run: Run) -> QuantileFit:
         rows.orders(rule.orders, run.rng),
     )
     tick = run.progress.stage("Fitting the predictive")
-    betas, scores = recursion.learn(y[orders], x[orders], recursion.start(y), a, tried, rule.decay, tick)
+    betas, scores = recursion.learn(
+        y[orders], x[orders], _start(rule.start, y, width), a, tried, rule.decay, tick
+    )
     centre, c = betas[scores.argmax()], round(float(tried[scores.argmax()]), 12)
     run.record.choose(
         step=float(a * spread),
@@ -113,6 +115,16 @@ def fit(rule: Any, rows: Rows, future: Future, run: Run) -> QuantileFit:
     )
     checks.spread(sds, y, run.record)
     return QuantileFit(rows.columns, future, seed, run.draws, beta, terms)
+
+
+def _start(kind: str, y: np.ndarray, width: int) -> np.ndarray:
+    """The intercept's quantile function before any row. It is forgotten only as n^(−a × density)."""
+    if kind == "rows":
+        return np.quantile(y, GRID)
+    if width == 1:
+        return y.min() + GRID * np.ptp(y)
+    low, high = np.quantile(y, [0.25, 0.75])
+    return low + 2 * (GRID - 0.25) * (high - low)
 
 
 def _check(rule: Any, rows: Rows, draws: int) -> None:

@@ -32,14 +32,6 @@ def correlation(number: np.ndarray | float, c: np.ndarray | float, k: float) -> 
     return np.sqrt(1 - c / np.power(number, k))
 
 
-def start(y: np.ndarray) -> np.ndarray:
-    """The intercept's quantile function before any row: that of the rows themselves.
-
-    The rule forgets its start only as n^(−a × density), so in the tails any other start stays as a bias.
-    """
-    return np.quantile(y, GRID)
-
-
 def learn(
     y: np.ndarray, x: np.ndarray, start: np.ndarray, a: float, c: np.ndarray, k: float, tick: Tick
 ) -> tuple[np.ndarray, np.ndarray]:
