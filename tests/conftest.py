@@ -1,6 +1,7 @@
 """Nearly all of the tests' time goes into compiling, so most of this file is there to cut that."""
 
 import gc
+import os
 
 import jax
 import pytest
@@ -8,7 +9,10 @@ import pytest
 from postbayes._runtime.compiling import _ByOutline
 
 OPTIMISED = ("contract/", "particles/", "pymc/", "scale/", "streams/", "test_conformal", "test_network")
-"""These tests run code compiled as users get it. In the rest, optimising takes longer than it saves."""
+"""These tests run optimised code, as users do. In the rest, optimising takes longer than it saves."""
+
+# Without this code generator, JAX 0.12 compiles a quarter faster. `XLA_FLAGS= make test` keeps it, as users do.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_extra_options=xla_cpu_disable_tiled_emitter")
 
 
 @pytest.hookimpl(optionalhook=True)
