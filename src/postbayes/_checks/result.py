@@ -70,7 +70,7 @@ class Check:
             )
         subjects = " and ".join(f"{SUBJECTS[each]} ({each})" for each in blamed)
         if self._advice is None:
-            return f"There is a problem with {subjects}. No other update mends it."
+            return f"There is a problem with {subjects}. The findings below say what can be done."
         return f"There is a problem with {subjects}. Fit {self._advice!r} instead; it is in .advice."
 
     def _remarks(self) -> list[tuple[str, str]]:

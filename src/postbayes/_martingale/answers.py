@@ -10,6 +10,7 @@ import pandas as pd
 
 from postbayes._bootstrap import bare
 from postbayes._errors import FitError, FitWarning, ModelError, plural
+from postbayes._formulas import Design
 from postbayes._martingale.future import Future
 from postbayes._martingale.laws import Laws
 from postbayes._martingale.rows import Columns
@@ -51,6 +52,11 @@ class Answers(Standalone):
 
     plotted_by: ClassVar[str | None] = "predictives"
     has_density: ClassVar[bool] = False
+
+    @property
+    def design(self) -> Design | None:
+        """The fitted formula, if there is one."""
+        return None if self.columns.design is None else Design.from_json(self.columns.design)
 
     def read(self, x: np.ndarray, what: Read, tick: Tick | None = None) -> Any:
         """Apply `what` to the drawn distributions, batch by batch, and join the results."""

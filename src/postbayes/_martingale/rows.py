@@ -45,8 +45,9 @@ class Columns:
             table = bare_table(new)
             y = bare_columns(table, self.names) if response else np.zeros((len(table), 0))
             return y, np.zeros((len(table), 0)), table.index
-        table = as_table(new)
-        built = Design.from_json(self.design).build(table, response=response)
+        design = Design.from_json(self.design)
+        table = design.read(new, response=response)
+        built = design.build(table, response=response)
         y = np.zeros((len(table), 0)) if built.y is None else _coded(built.y, self.names[0], self.levels)
         return y, built.x, table.index
 

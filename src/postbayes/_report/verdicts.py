@@ -36,7 +36,7 @@ def _findings(name: str, posterior: Posterior) -> list[Html]:
         verdict, summary = "pass", "The checks that could be made found nothing to mend."
     else:
         verdict = rows[0]["verdict"]
-        summary = f"Fit {result.advice!r} instead." if result.advice else "No other update mends this."
+        summary = f"Fit {result.advice!r} instead." if result.advice else "The findings say what can be done."
     if result.ok and not (posterior._has_rows or posterior._alone or posterior._outcome.sample):
         verdict, summary = "partly checked", "Without the rows, the model and the prior cannot be checked."
     parts = [tag("h3", _badge(verdict), name), tag("p", summary), _list(found)]
