@@ -5,9 +5,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import jaxlib
 import numpy as np
+from jax.experimental.xla_metadata import set_xla_metadata
+from jax.flatten_util import ravel_pytree
 
-from postbayes._runtime.compiling import compiled, on_device
+from postbayes._runtime.compiling import WITHOUT_YNN, compiled, on_device
 from postbayes._runtime.parallel import block_size
 from postbayes._runtime.progress import Progress
 
@@ -16,20 +19,30 @@ Step = Callable[[Any, Any], tuple[Any, dict[str, Any]]]
 
 _MOST_ROWS = 4096
 _NUMBERS_A_PIECE = 1 << 21
+_MOST_COST_OF_A_KERNEL = 1600  # Separate kernels are as fast for wider steps.
+_ASKS_FOR_KERNELS = jaxlib.__version__ == "0.10.2"
+"""The last version for Python 3.11 runs a loop as dozens of kernels a step, unless asked. Later ones need no asking."""
 
 
-def run(step: Step, state: Any, rows: Any, *, cost: int, label: str) -> tuple[Any, dict[str, np.ndarray]]:
-    """The last state, and what each row gave. `cost` is roughly how many numbers a step handles."""
+def run(
+    step: Step, state: Any, rows: Any, *, cost: int, is_plain: bool, label: str
+) -> tuple[Any, dict[str, np.ndarray]]:
+    """The last state, and what each row gave. `cost` is roughly how many numbers a step handles.
+
+    A step `is_plain` if it is arithmetic alone, with no library call, sort, scatter or code of the user's.
+    """
     count = len(jax.tree.leaves(rows)[0])
     size = block_size(cost, _NUMBERS_A_PIECE, _MOST_ROWS)
     step = on_device(step) if count > size else step
+    is_kernel = _ASKS_FOR_KERNELS and is_plain and cost <= _MOST_COST_OF_A_KERNEL
+    loop = _piece_as_kernel if is_kernel else _piece
     found: dict[str, np.ndarray] = {}
     with Progress(None if count > size else False) as progress:
         tick = progress.stage(label)
         for start in range(0, count, size):
             taken = min(size, count - start)
             piece = jax.tree.map(lambda leaf, start=start: _filled(leaf[start : start + size], size), rows)
-            state, outputs = _piece(step, state, piece, np.int64(taken))
+            state, outputs = loop(step, state, piece, np.int64(taken))
             for name, each in outputs.items():
                 if name not in found:
                     found[name] = np.empty((count, *each.shape[1:]), each.dtype)
@@ -50,8 +63,7 @@ def _filled(rows: np.ndarray, size: int) -> np.ndarray:
     return piece
 
 
-@compiled
-def _piece(step: Step, state: Any, rows: Any, count: Any) -> tuple[Any, dict[str, Any]]:
+def _loop(step: Step, state: Any, rows: Any, count: Any) -> tuple[Any, dict[str, Any]]:
     size = len(jax.tree.leaves(rows)[0])
     at = jax.jit(lambda state, t: step(state, jax.tree.map(lambda leaf: leaf[t], rows)))
     shapes = at.eval_shape(state, count)[1]
@@ -66,3 +78,16 @@ def _piece(step: Step, state: Any, rows: Any, count: Any) -> tuple[Any, dict[str
     state, packed = jax.lax.fori_loop(0, count, body, (state, jnp.zeros((size, edges[-1]))))
     parts = zip(shapes.items(), jnp.split(packed, edges[:-1], axis=1), strict=True)
     return state, {name: part.reshape(size, *like.shape).astype(like.dtype) for (name, like), part in parts}
+
+
+def _loop_as_kernel(*arguments: Any) -> tuple[Any, dict[str, Any]]:
+    """The same in one kernel. XLA aborts the process if the step is not plain, or if an argument goes unused.
+
+    So the arguments are packed into one.
+    """
+    packed, unpack = ravel_pytree(arguments)
+    results = jax.jit(lambda packed: _loop(*unpack(packed)))(packed)
+    return set_xla_metadata(results, xla_cpu_small_call=True, inlineable=False)
+
+
+_piece, _piece_as_kernel = compiled(_loop), compiled(_loop_as_kernel, options=WITHOUT_YNN)

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from postbayes._errors import FitError
+from postbayes.streams._algebra import SMALL
 from postbayes.streams._loop import run
 from postbayes.streams._recursions import Filter, Smoother, State
 
@@ -22,7 +23,7 @@ def forwards(
     gaps = np.ones(len(y)) if gaps is None else gaps
     marks = np.zeros(len(y), np.int8) if marks is None else marks
     cost = (state.mean.shape[-1] + y.shape[1]) * (state.mean.size + y.shape[1]) * 4
-    state, found = run(model, state, (y, gaps, marks), cost=cost, label="Filtering")
+    state, found = run(model, state, (y, gaps, marks), cost=cost, is_plain=model.is_plain, label="Filtering")
     require_finite(found["mean"], found["cov"])
     return state, found
 
@@ -34,7 +35,8 @@ def both_ways(
     state, found = forwards(replace(model, for_smoother=True), model.start, y, gaps, marks)
     rows = {name: found.pop(name)[::-1] for name in ("mean", "cov", "prior_mean", "prior_cov", "cross")}
     nothing = np.zeros_like(rows["mean"][0]), np.zeros_like(rows["cov"][0])
-    smoothed = run(Smoother(), nothing, rows, cost=8 * nothing[1].size, label="Smoothing")[1]
+    cost, is_plain = 8 * nothing[1].size, len(nothing[0]) <= SMALL
+    smoothed = run(Smoother(), nothing, rows, cost=cost, is_plain=is_plain, label="Smoothing")[1]
     return state, found | {name: each[::-1] for name, each in smoothed.items()}
 
 

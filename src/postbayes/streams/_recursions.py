@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from postbayes.streams._algebra import product, solve, symmetric
+from postbayes.streams._algebra import SMALL, product, solve, symmetric
 from postbayes.streams._systems import System, image, jacobian
 from postbayes.streams._weighting import Streak, Verdict, Weighting
 
@@ -32,6 +32,13 @@ class Filter(eqx.Module):
     weighting: Weighting
     start: State
     for_smoother: bool = eqx.field(static=True, default=False)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a step is arithmetic alone: no ensemble, no function of the user's, and no large matrix."""
+        system, mean = self.system, self.start.mean
+        has_code = callable(system.F) or callable(system.H)
+        return mean.ndim == 1 and not has_code and max(len(mean), len(system.R)) <= SMALL
 
     def __call__(self, state: State, row: tuple[Array, Array, Array]) -> tuple[State, dict[str, Array]]:
         y, gap, mark = row

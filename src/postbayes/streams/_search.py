@@ -90,8 +90,8 @@ class Search(eqx.Module):
 
     def over(self, z: np.ndarray, gaps: np.ndarray, slots: int) -> tuple[Candidates, dict[str, np.ndarray]]:
         """Search a whole scaled series."""
-        state = self.begin(slots, z.shape[1])
-        return run(self, state, (z, gaps), cost=8 * slots * z.shape[1], label="Looking for changes")
+        state, cost = self.begin(slots, z.shape[1]), 8 * slots * z.shape[1]
+        return run(self, state, (z, gaps), cost=cost, is_plain=True, label="Looking for changes")
 
 
 def backtrack(starts: np.ndarray, end: int) -> list[int]:
