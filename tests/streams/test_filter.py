@@ -232,6 +232,17 @@ def test_a_true_jump_is_believed_at_its_fifth_step():
     assert np.flatnonzero(KalmanFilter(**LEVEL).filter(y).restarts).tolist() == [205]
 
 
+def test_jumps_do_not_widen_what_no_sensor_can_see():
+    """Only the sum of two equal walks is seen. It is a level, and their difference learns nothing."""
+    rng = np.random.default_rng(0)
+    y = np.repeat(rng.normal(0, 50, 20), 50) + rng.normal(size=1000)
+    level = KalmanFilter(**LEVEL).smooth(y)
+    pair = KalmanFilter(1, [[1, 1]], 0.005, 1, [0, 0], 0.5).smooth(y)
+    assert level.restarts.sum() > 15
+    assert_allclose(pair.mean.sum(axis=1), level.mean[:, 0], atol=1e-6)
+    assert_allclose(pair.cov @ [1, -1] @ [1, -1], 1 + 0.01 * np.arange(1, 1001), rtol=1e-6)
+
+
 def test_many_series_equal_each_alone_across_the_pieces_of_the_loop():
     y = simulate(1500, runs=3)[1]
     y[0, -4:] += 100  # A run of outliers must not carry over to the next series.

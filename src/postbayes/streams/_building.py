@@ -12,7 +12,7 @@ from postbayes._runtime.compiling import float64
 from postbayes._runtime.freezing import freeze
 from postbayes.streams._input import count, numbers, setting
 from postbayes.streams._recursions import EnsembleFilter, Filter, initial
-from postbayes.streams._systems import System
+from postbayes.streams._systems import System, observable_part
 from postbayes.streams._weighting import WEIGHTS, Weighting
 
 
@@ -31,7 +31,7 @@ def build(F: Any, H: Any, Q: Any, R: Any, m0: Any, P0: Any, options: dict[str, A
     Q, R, cov = _covariance("Q", Q, states), _covariance("R", R, sensors), _covariance("P0", P0, states)
     if _least_eigenvalue(R) < 1e-14:
         raise ModelError("R must be positive definite. Give a sensor without noise a very small variance.")
-    system, weighting = System(F, H, Q, R), _weighting(R, options)
+    system, weighting = System(F, H, Q, R, observable_part(F, H)), _weighting(R, options)
     if options["members"] is None:
         if options["seed"] is not None:
             raise ModelError("seed applies only with members: without an ensemble nothing is random.")

@@ -66,7 +66,7 @@ class Filter(eqx.Module):
         spread = product(link, H.T)
 
         verdict = self.weighting.judge(y, guess, spread, self.system.R, state.streak, forced)
-        prior_cov = prior_cov * verdict.inflation
+        prior_cov = self.system.widened(prior_cov, verdict.inflation)
         gain, root = _gain(link, spread, verdict)
         mean = prior_mean + product(gain, root * verdict.error)
         # Joseph's form is a sum of two squares, so rounding cannot make it indefinite.
