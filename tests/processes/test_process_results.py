@@ -101,6 +101,8 @@ def test_a_sigma_below_rounding_error_is_raised_and_said_to_be(grid):
         ("y ~ x", {"lengthscale": {"X": 1}}, 'Did you mean "x"'),
         ("y ~ x + g", {"period": {"g": 1}}, "no predictor that can have one"),
         ("y ~ x + I(x^2)", {"period": 3}, "Say which repeats"),
+        ("y ~ x", {"amplitude": 1e200}, "out of all proportion"),
+        ("y ~ x", {"lengthscale": 1e-300}, "out of all proportion"),
     ],
 )
 def test_a_bad_model_is_refused(table, formula, settings, message):

@@ -57,7 +57,9 @@ def fit(
     names = [*(f"lengthscale[{each.name}]" for each in predictors), "amplitude", "sigma"]
     units = np.r_[np.ones(len(predictors)), unit, unit]
     given = _given(model, predictors) / units
-    typical = np.where(np.isnan(given), [*(each.spread for each in predictors), 1.0, 0.3], given)
+    natural = np.array([*(each.spread for each in predictors), 1.0, 0.3])
+    typical = np.where(np.isnan(given), natural, given)
+    _check_sizes(names, typical / natural)
     tuning = Tuning(Kernel(model.kernel, owner, typical, float(design.intercept)), np.isnan(given), is_robust)
     try:
         form, rival = _tuned_form(tuning, rows, model.inducing, run)
@@ -136,6 +138,15 @@ def _given(model: GaussianProcess, predictors: tuple[Predictor, ...]) -> np.ndar
     names = [each.name for each in predictors]
     lengths = inputs.by_name("lengthscale", model.lengthscale, names)
     return np.array([*map(lengths.get, names), model.amplitude, model.sigma], dtype=float)
+
+
+def _check_sizes(names: list[str], ratios: np.ndarray) -> None:
+    """Refuse a given hyperparameter that would overflow the covariance, by its ratio to the data's spread."""
+    for name, ratio in zip(names, ratios, strict=True):
+        if ratio < 1e-50 if name.startswith("lengthscale") else ratio > 1e50:
+            raise ModelError(
+                f"{name} is out of all proportion to the data. Give it in their unit, or leave it to be fitted."
+            )
 
 
 def _tuned_form(
