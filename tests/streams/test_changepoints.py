@@ -184,6 +184,7 @@ def test_the_nile_drops_in_1899():
         ({"method": "standard", "power": 0.1}, "does not apply"),
         ({"hazard": 100}, "between 0 and 1"),
         ({"burst": 0.5}, "above 1"),
+        ({"burst": np.ones(2)}, "above 1"),
         ({"trend": "yes"}, "True, False or None"),
         ({"scale": 0}, "above 0"),
         ({"centre": [0, 1]}, "one for each variable"),

@@ -110,6 +110,25 @@ def test_business_days_continue_as_such():
     assert (labels[0], gaps.tolist()) == (pd.Timestamp("2024-01-22"), [3, 1])
 
 
+@pytest.mark.parametrize(
+    ("day", "labels"),
+    [
+        ("03-30", ["03-31 02:00+0100", "04-01 01:30+0100"]),
+        ("10-26", ["10-27 01:30+0100", "10-28 01:30+0000"]),
+    ],
+)
+def test_days_continue_through_an_hour_that_the_clocks_skip_or_repeat(day, labels):
+    days = pd.date_range(end=f"2024-{day} 01:30", periods=5).tz_localize("Europe/London")
+    assert rows(days).future(2)[0].strftime("%m-%d %H:%M%z").tolist() == labels
+
+
+def test_times_never_wrap_round():
+    found = as_rows(pd.DataFrame({0: np.int8([-100, 0, 100]), 1: [1, 2, 3]}), time=0)
+    assert (found.gaps.tolist(), found.future(1)[0].tolist()) == ([1, 1, 1], [200])
+    with pytest.raises(pb.ModelError, match="Forecast fewer"):
+        rows(MONTHS.as_unit("ns")).future(3000)
+
+
 def test_counts_of_days_stay_numbers_with_a_note():
     found = as_rows({"Date": [45292, 45293], "y": [1, 2]})
     assert found.index.tolist() == [45292, 45293]

@@ -82,6 +82,12 @@ def test_step_takes_one_row():
         KalmanFilter(**LEVEL).step([1, 2, 3])
 
 
+@pytest.mark.parametrize("gap", [0, None, "1 day"])
+def test_a_gap_is_a_number_of_steps(gap):
+    with pytest.raises(pb.DataError, match="number of steps"):
+        ChangeDetector.load(HERE / "detector-format-1.json").step(1, gap=gap)
+
+
 def test_a_detector_equals_the_whole_search_and_announces_each_change_once(tmp_path):
     x = np.random.default_rng(1).normal(size=900) + np.repeat([0, 4, 0, -5, 1000, 1004], 150)
     x[400], x[500] = 50, np.nan

@@ -50,7 +50,13 @@ class Clock:
         """The last of the times, and the next `count`."""
         last: Any = times[-1]
         ahead = self.step * np.arange(count + 1)
-        if self.frequency:
+        by_calendar = not isinstance(self.frequency, pd.offsets.Tick) if self.frequency else self.in_months
+        if by_calendar and getattr(last, "tz", None):
+            # A time that a change of the clocks skips is moved on, and one that it repeats is the first.
+            local: Any = self.after(pd.DatetimeIndex(times).tz_localize(None), count)[1:]
+            found = local.tz_localize(last.tz, ambiguous=np.ones(count, bool), nonexistent="shift_forward")
+            found = found.insert(0, last)
+        elif self.frequency:
             found = pd.date_range(last, periods=count + 1, freq=self.frequency)
         elif self.in_months:
             at_end = all(each.is_month_end for each in times[-3:])

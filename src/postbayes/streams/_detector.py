@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -69,7 +70,7 @@ class ChangeDetector:
             raise DataError(
                 f"step takes one row of {plural(size, 'number')}, not an array of shape {row.shape}."
             )
-        if not 0 < gap < 1e12:
+        if not isinstance(gap, Real) or not 0 < float(gap) < 1e12:
             raise DataError(f"gap must be a number of steps above 0, not {gap!r}.")
         position = int(self._state.count)
         state, found = advance(self._search, self._state, (self._recipe.scaled(row), float(gap)))

@@ -50,7 +50,12 @@ class Rows:
 
     def future(self, count: int) -> tuple[pd.Index, np.ndarray]:
         """The labels of the next rows, and their gaps."""
-        times = self.clock.after(self.times, count)
+        try:
+            times = self.clock.after(self.times, count)
+        except (OverflowError, pd.errors.OutOfBoundsDatetime, pd.errors.OutOfBoundsTimedelta):
+            raise ModelError(
+                f"{plural(count, 'step')} would pass the last time that the index can hold. Forecast fewer."
+            ) from None
         labels: Any = times[1:]
         if isinstance(self.index, pd.PeriodIndex):
             labels = labels.to_period(self.index.freq)
@@ -109,7 +114,7 @@ def as_rows(
     table = as_table(data)
     wanted = [] if columns is None else [str(each) for each in np.atleast_1d(np.array(columns, dtype=object))]
     require(wanted, list(table))
-    timing = _times.time_columns(table, time, wanted)
+    timing = _times.time_columns(table, None if time is None else str(time), wanted)
     others = [name for name in table if name not in timing]
     names = wanted or [name for name in others if _is_numeric(table.loc[:, name])]
     names = wanted or [name for name in names if table.loc[:, name].count()] or names

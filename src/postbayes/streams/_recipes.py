@@ -36,7 +36,7 @@ def checked(method: str, hazard: Any, candidates: Any, given: dict[str, Any]) ->
         if name == "trend" and not isinstance(value, bool | np.bool_):
             raise ModelError(f"trend must be True, False or None, not {value!r}.")
         if name == "burst":
-            found[name] = 0.0 if value == 0 else setting("burst, unless it is 0,", value, 1)
+            found[name] = 0.0 if np.array_equal(value, 0) else setting("burst, unless it is 0,", value, 1)
         else:
             found[name] = bool(value) if name == "trend" else setting(name, value, *_LIMITS[name])
     common = {"hazard": setting("hazard", hazard, 0, 1), "candidates": count("candidates", candidates, 2)}

@@ -79,8 +79,12 @@ def as_times(labels: pd.Index, order: str | None, place: Place) -> tuple[pd.Inde
     _require_all(labels, place)
     if isinstance(labels, pd.PeriodIndex):
         return labels.to_timestamp(), None
-    if labels.dtype.kind in "mM" or (labels.dtype.kind in "iuf" and not _are_compact_dates(labels)):
-        return (labels if labels.dtype.kind in "mM" else pd.Index(labels.to_numpy(), name=labels.name)), None
+    if labels.dtype.kind in "mM":
+        return labels, None
+    if labels.dtype.kind in "iuf" and not _are_compact_dates(labels):
+        values = labels.to_numpy()
+        is_narrow = values.dtype.kind in "iu" and values.itemsize < 8  # Its differences would wrap round.
+        return pd.Index(values.astype(np.int64) if is_narrow else values, name=labels.name), None
     times, order = read_dates([_text(cell) for cell in labels], str(labels.name or "index"), order, place)
     return times.rename(labels.name), order
 
