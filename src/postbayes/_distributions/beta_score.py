@@ -12,9 +12,9 @@ def soft_log(power: Any, log_p: Any, *, slight: bool) -> Any:
     return (xp.expm1(power * log_p) if slight else xp.exp(power * log_p) - 1) * (1 / power)
 
 
-def beta_score(power: Any, log_p: Any, log_integral: Any, *, slight: bool) -> Any:
+def beta_score(power: Any, log_p: Any, integral: Any, *, slight: bool) -> Any:
     """(p^b − 1)/b − (∫p^(1+b) − 1)/(1 + b). Larger is better, and it tends to log p as b tends to 0."""
-    excess = log_integral.__array_namespace__().expm1(log_integral) / (1 + power)
+    excess = (integral - 1) / (1 + power)
     if slight:
         return soft_log(power, log_p, slight=True) - excess
     # The same, in fewer passes over the rows.

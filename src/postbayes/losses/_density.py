@@ -90,7 +90,7 @@ class Beta(PowerLoss):
 
     def __call__(self, distribution: Distribution, y: Array) -> Array:
         power, log_p, log_integral = self._in_unit(distribution, y)
-        return -beta_score(power, log_p, log_integral, slight=self._is_slight)
+        return -beta_score(power, log_p, jnp.exp(log_integral), slight=self._is_slight)
 
 
 class Gamma(PowerLoss):

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import log_ndtr, logsumexp, ndtri
 
-from postbayes._distributions.beta_score import SLIGHT_POWER, soft_log
+from postbayes._distributions.beta_score import SLIGHT_POWER, beta_score
 
 Parameters = dict[str, Any]
 Reading = tuple[Array, Callable[[Array], Parameters]]
@@ -73,10 +73,9 @@ class NormalInverseGamma(Segment):
         log_peak = jnp.log(ratio / (math.pi * width)) / 2
         score = log_peak - (a + 0.5) * jnp.log(1 + squared)
         if self.power:
-            # `beta_score` takes the integral's logarithm, and the way there and back would cost a fifth of a step.
             rest = jnp.sqrt(ratio / squared_gamma_ratio(a + self.power * (a + 0.5)))
-            excess = (jnp.exp(self.power * log_peak) * rest - 1) / (1 + self.power)
-            score = soft_log(self.power, score, slight=self.power < SLIGHT_POWER) - excess
+            integral = jnp.exp(self.power * log_peak) * rest
+            score = beta_score(self.power, score, integral, slight=self.power < SLIGHT_POWER)
 
         def update(trust: Array) -> Parameters:
             belief, p11 = 1 / (1 + 2 * a * squared / self.c**2), now["p11"]

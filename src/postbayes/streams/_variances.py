@@ -118,7 +118,7 @@ class Tracking:
         log_p = log_peak - np.clip((self.y[rows] - found["predicted"][rows, 0]) / sd, -1e100, 1e100) ** 2 / 2
         if not self.robust:
             return float(log_p.sum())
-        scores = beta_score(POWER, log_p, POWER * log_peak - math.log1p(POWER) / 2, slight=False)
+        scores = beta_score(POWER, log_p, np.exp(POWER * log_peak) / math.sqrt(1 + POWER), slight=False)
         # The peak is often at a variance of 0, which would give a band of no width. This keeps it just away.
         return float(scores.sum() + np.log(variances[: 2 + self.trend]).sum() / 4)
 
