@@ -27,6 +27,14 @@ def pytest_collection_finish():
     gc.set_threshold(50_000, 20, 100)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """Set the level of optimisation before any fixture fits anything, also for the processes that it starts."""
+    is_quick = not any(part in item.nodeid.partition("::")[0] for part in OPTIMISED)
+    jax.config.update("jax_disable_most_optimizations", is_quick)
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(is_quick)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def shared_programs(tmp_path_factory, worker_id):
     """The workers share what they compile, for the length of one run."""
@@ -38,16 +46,16 @@ def shared_programs(tmp_path_factory, worker_id):
     jax.config.update("jax_include_full_tracebacks_in_locations", False)
 
 
-@pytest.fixture(scope="module", autouse=True)
-def level_of_optimisation(request):
-    """Each level keeps programs of its own, so that no last digit depends on which tests ran before."""
-    is_quick, get = not any(part in request.node.nodeid for part in OPTIMISED), _ByOutline.get
-    jax.config.update("jax_disable_most_optimizations", is_quick)
+@pytest.fixture(scope="session", autouse=True)
+def programs_by_level():
+    """Each level of optimisation keeps its own programs, so that no last digit depends on which tests ran before."""
+    get = _ByOutline.get
+
+    def get_at_level(self, structure, *rest):
+        return get(self, (os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"], structure), *rest)
+
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(is_quick))
-        patch.setattr(
-            _ByOutline, "get", lambda self, structure, *rest: get(self, (is_quick, structure), *rest)
-        )
+        patch.setattr(_ByOutline, "get", get_at_level)
         yield
 
 
