@@ -71,6 +71,20 @@ def test_overdispersed_counts_give_the_known_numbers_and_lead_to_calibration():
     )
 
 
+@pytest.mark.parametrize(("spread", "verdict"), [(0.0, "pass"), (0.6, "warn")])
+def test_binomial_counts_have_pearsons_dispersion(spread, verdict):
+    rng = np.random.default_rng(0)
+    x, n = rng.normal(size=60), rng.integers(2, 30, 60)
+    hits = rng.binomial(n, stats.logistic.cdf(rng.normal(x - 1, spread)))
+    peer = sm.GLM(np.c_[hits, n - hits], sm.add_constant(x), sm.families.Binomial()).fit()
+    model = pb.Regression("hits | trials(n) ~ x", family="binomial")
+
+    found = rows_of(pb.check(quiet_fit(model, {"x": x, "n": n, "hits": hits}))).loc["dispersion"]
+
+    assert found["value"] == pytest.approx(peer.pearson_chi2 / peer.df_resid)
+    assert found["verdict"] == verdict
+
+
 @pytest.mark.parametrize("mean", [0.3, 0.5, 1.0])
 @pytest.mark.parametrize("copies", [500, 10**7])
 def test_a_table_of_poisson_frequencies_has_the_right_shape(mean, copies):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from postbayes._checks import causes, information, ordinary, predictive
+from postbayes._checks import causes, dispersion, information, ordinary, predictive
 from postbayes._checks.causes import Cause
 from postbayes._checks.findings import ASSUMPTIONS, Finding, inapplicable, with_next_step
 from postbayes._checks.information import TOLERANCE, Ratios
@@ -57,7 +57,7 @@ def examine(fitted: Fitted) -> Judgement:
     others = [
         inapplicable("information ratio", fit.refusal) if ratios is None else _ratio(ratios, fitted),
         predictive.replicate(fit),
-        predictive.dispersion(fit),
+        dispersion.examine(fit),
     ]
 
     cause = Cause("other")

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from postbayes._checks import causes, predictive
+from postbayes._checks import causes, dispersion, predictive
 from postbayes._checks.findings import Finding, inapplicable, with_next_step
 from postbayes._checks.model import Judgement, row_labels, skipped
 from postbayes._checks.ordinary import Ordinary
@@ -42,7 +42,7 @@ def examine(fitted: Fitted) -> Judgement:
         outlying = Finding(
             "outlying rows", 0, "pass", f"No row is further out than the fit allows. {_LENIENT}"
         )
-    findings, advice = [outlying, predictive.replicate(fit), predictive.dispersion(fit)], None
+    findings, advice = [outlying, predictive.replicate(fit), dispersion.examine(fit)], None
     if alarms := [each.check for each in findings if each.is_alarm]:
         is_handled, advice, step = _next_step(alarms, fitted)
         findings = with_next_step(findings, step, is_handled=is_handled)

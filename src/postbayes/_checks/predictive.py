@@ -1,4 +1,4 @@
-"""Posterior predictive checks of the residuals' shape, and the dispersion of Poisson counts."""
+"""Posterior predictive checks of the residuals' shape."""
 
 from contextlib import suppress
 from typing import Any
@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro.distributions as dist
 from jax import Array
 
 from postbayes._checks import simulation
@@ -14,7 +13,6 @@ from postbayes._checks.findings import Finding, inapplicable
 from postbayes._checks.ordinary import Ordinary
 from postbayes._distributions import centre, is_discrete
 from postbayes._distributions.structure import bounds, innermost
-from postbayes._gibbs.leave_out import thinned
 from postbayes._models.problem import Model, Site
 from postbayes._runtime.compiling import compiled, on_device
 from postbayes._runtime.parallel import block_size
@@ -70,24 +68,6 @@ def replicate(ordinary: Ordinary) -> Finding:
     return Finding(name, chance, "note", f"{text}, but by too little to matter.")
 
 
-def dispersion(ordinary: Ordinary) -> Finding:
-    """Pearson's dispersion, with Dean and Lawless' score test."""
-    name, problem = "dispersion", ordinary.task.problem
-    # Under a posterior draw, unlike at the estimate, the residuals have lost no degrees of freedom.
-    theta = thinned(ordinary.theta, 32) if ordinary.estimate is None else ordinary.estimate.theta[None]
-    sums = [_poisson_sums(problem.model, problem.frequency, each) for each in theta]
-    count, pearson, expected = np.mean(sums, axis=0)
-    used = 0 if ordinary.estimate is None else theta.shape[1] * count / problem.count
-    if count <= used:
-        return inapplicable(name, "it is for Poisson counts")
-    value = pearson / (count - used)
-    if value > 1.2 and (pearson - expected + used) / np.sqrt(2 * count) > 2.58:
-        return Finding(
-            name, value, "warn", f"The counts vary {value:.1f} times as much as Poisson counts do."
-        )
-    return Finding(name, value, "pass", "The counts do not clearly vary more than Poisson counts do.")
-
-
 @compiled
 def _gaps(model: Model, copies: Array, theta: Array, seeds: Array) -> Array:
     """Each statistic of the real rows less that of simulated ones, for each draw; NaN if there is none."""
@@ -127,14 +107,3 @@ def _residuals(sites: tuple[Site, ...], ys: list[Array]) -> tuple[Array, Array]:
         if is_discrete(distribution):
             zeros[at] = jnp.where(bounds(innermost(distribution))[1] > 1, y == 0, jnp.nan)
     return by_row(sites, residuals), by_row(sites, zeros)
-
-
-@compiled
-def _poisson_sums(model: Model, frequency: Array, theta: Array) -> Array:
-    """Over the Poisson rows: their number, Pearson's statistic, and the sum of y / μ."""
-    sites = model(theta).sites
-    means = [site.distribution.mean if type(site.distribution) is dist.Poisson else None for site in sites]
-    mean = by_row(sites, [jnp.nan if each is None else each for each in means])  # pyright: ignore
-    y = by_row(sites, [0.0 if each is None else site.y for site, each in zip(sites, means, strict=True)])  # pyright: ignore
-    terms = jnp.stack([jnp.ones_like(mean), (y - mean) ** 2 / mean, y / mean])
-    return jnp.where((frequency > 0) & (mean > 0), terms, 0) @ frequency
