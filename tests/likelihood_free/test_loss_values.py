@@ -166,6 +166,12 @@ def test_score_matching_matches_the_code_of_altamirano():
     assert found == pytest.approx(eta @ a @ eta + eta @ v, abs=1e-8)
 
 
+def test_a_typical_row_is_believed_however_many_numbers_it_has():
+    y = np.outer([0, 1, 10], np.ones(12))
+    found = compiled(lambda rows: losses.Stein().weights(dist.Normal(jnp.zeros(12)).to_event(1), rows))(y)
+    np.testing.assert_allclose(found, [1, 12 / 13, 12 / 1201])
+
+
 def test_discrete_fisher_of_counts_and_of_coins():
     counts = np.array([0, 1, 1, 2, 3, 5, 2, 4])
     assert values(losses.DiscreteFisher(), dist.Poisson, counts, 2.0).sum() == pytest.approx(-11)

@@ -45,6 +45,18 @@ def test_the_closed_form_is_cut_to_where_the_density_exists(precision):
     )
 
 
+@pytest.mark.parametrize("unit", [1e-6, 1e6])
+def test_the_closed_form_does_not_depend_on_the_units(unit):
+    def fit(scale):
+        prior = {"shift": dist.Normal(0, 1 / scale), "precision": dist.HalfNormal(scale**-2)}
+        update = pb.Gibbs(losses.ScoreMatching(), 0.5)
+        return pb.fit(pb.Unnormalised(prior, natural), scale * TINY, update, seed=0)
+
+    plain, scaled = fit(1.0), fit(unit)
+    assert scaled.info["engine"] == "exact"
+    np.testing.assert_allclose(scaled.draws["precision"] * unit**2, plain.draws["precision"], rtol=1e-6)
+
+
 @pytest.fixture(scope="module")
 def robust():
     """A fit whose rows have frequencies, with the jackknife of its estimating equation over the expanded rows."""

@@ -25,6 +25,7 @@ from postbayes.losses._scores import ScoreLoss
 
 _MOST_PARAMETERS = 60
 _MOST_COEFFICIENTS = 2**26
+_MOST_ERROR = 0.1
 _FAR = 600.0
 _LEAST_ACCEPTANCE = 0.005
 
@@ -100,10 +101,10 @@ class Quadratic:
         if len(table) * len(problem.index) > _MOST_COEFFICIENTS:
             return None
         count = len(table) + 4 + 2 * size
-        widths = (
-            np.ones(size) if problem.prior_draws is None else np.median(np.abs(problem.prior_draws), axis=0)
-        )
-        theta = np.random.default_rng(0).uniform(-1.5, 1.5, (count, size)) * widths
+        theta = np.random.default_rng(0).uniform(-1.5, 1.5, (count, size))
+        if problem.prior_draws is not None:
+            low, middle, high = np.quantile(problem.prior_draws, [0.25, 0.5, 0.75], axis=0)
+            theta = middle + theta * (high - low) / 2
         eta, log_prior, _ = _priors(problem.model, np.vstack([theta, np.outer([-_FAR, _FAR], np.ones(size))]))
         if eta.shape[1] != size or not np.isfinite(eta[:count]).all() or not eta[:count].std(axis=0).all():
             return None
@@ -111,7 +112,10 @@ class Quadratic:
         x = polynomials.terms((eta[:count] - centre) / scale, table)
         if (prior := _exact_fit(x, log_prior[:count])) is None:
             return None
-        if (coefficients := _exact_fit(x, _row_losses(task.objective, theta))) is None:
+        if (coefficients := _exact_fit(x, values := _row_losses(task.objective, theta))) is None:
+            return None
+        # Where the loss is huge, what passes for rounding can hide all that the calibration must read.
+        if np.abs((x @ coefficients - values) @ np.asarray(task.objective.weights)).max() > _MOST_ERROR:
             return None
         names = tuple(name for name, _ in problem.model.layout)
         return cls(task, _Rows(names, centre, scale, table, coefficients), prior, _Box(*eta[count:]))

@@ -39,7 +39,9 @@ class ScoreLoss(Loss):
         return call_text(self, robust=True)
 
     def weights(self, distribution: Distribution, y: Array) -> Array:
-        return self._weight(self._standardised(y, distribution.event_shape)) ** 2
+        # A typical row has |z|² near its number of coordinates, so w² alone would discount every long row.
+        z = self._standardised(y, distribution.event_shape)
+        return jnp.minimum(z.shape[-1] * self._weight(z) ** 2, 1)
 
     def _standardised(self, y: Array, event: tuple[int, ...]) -> Array:
         """The observations as z, each flattened to a vector."""
