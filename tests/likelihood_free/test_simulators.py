@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pytest
-from oracles import assert_moments, grid_moments
+from oracles import assert_moments, grid_moments, quiet_fit
 
 import postbayes as pb
 from postbayes import losses
@@ -92,17 +92,32 @@ def test_other_rows_compile_nothing(smooth, compilations):
     assert compilations == []
 
 
-def test_a_branch_on_a_parameter_is_not_differentiated():
-    def mixture(key, params):
-        choice, noise = jax.random.uniform(key, (2,))
-        return jnp.where(choice < params["share"], 10, 0) + noise + 0.1 * params["share"]
+def mixture(key, params):
+    choice, noise = jax.random.uniform(key, (2,))
+    return jnp.where(choice < params["share"], 10, 0) + noise + 0.1 * params["share"]
 
+
+MIXTURE = pb.Simulator({"share": dist.Uniform(0, 1)}, mixture)
+
+
+def test_a_branch_on_a_parameter_is_not_differentiated():
     y = 10 * (np.arange(200) < 60) + np.random.default_rng(0).random(200)
-    posterior = pb.fit(pb.Simulator({"share": dist.Uniform(0, 1)}, mixture), y, pb.Robust(), seed=0)
+    posterior = pb.fit(MIXTURE, y, pb.Robust(), seed=0)
     assert_moments(posterior, {"share": (0.3, (0.21 / 200) ** 0.5)}, mean_in_sds=0.5, sd_share=0.15)
     notes = " ".join(posterior.info["notes"])
     assert "jump" in notes
     assert "MMD(normalised=True)" in notes
+
+
+COIN = pb.Simulator(MIXTURE.prior, lambda key, p: jax.random.bernoulli(key, p["share"]))
+
+
+@pytest.mark.parametrize(("rows", "is_rough"), [(1000, True), (3000, False)])
+def test_the_polynomial_follows_a_skewed_loss_or_warns(rows, is_rough):
+    # In the logit of a rare share, the loss is flat on one side and steep on the other.
+    posterior = quiet_fit(COIN, [0, 1], pb.Robust(), frequency=[rows - rows // 100, rows // 100])
+    assert ("only roughly" in " ".join(posterior.info["warnings"])) == is_rough
+    assert_moments(posterior, {"share": (0.01, (0.0099 / rows) ** 0.5)}, mean_in_sds=0.5, sd_share=0.25)
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,14 @@ from postbayes.losses._simulated import SimulatedScore, fresh_keys
 
 MOST_PARAMETERS = 12
 _ENOUGH = 0.1
+_BEND_ENOUGH, _BEND_ROUGH = 0.15, 0.25
+"""Relative errors of the curvature, and so of the calibrated sds: the aim, and the most without a warning."""
+_TOP_ROUGH = 0.25
+"""The most that the terms of the highest degree may typically add to the log density without a warning."""
 _MOST_ROUNDS = 25
+_MOST_FITS = 3
+_CENTRAL = 0.4
+"""The mode must lie within this share of the radius."""
 
 
 class Emulator(Scorer):
@@ -130,12 +137,42 @@ class _Regression:
                 return degree, size * (degree == self.table.shape[1])
         return 2, 0.0
 
+    def bend_error(self, degree: int, z: np.ndarray) -> np.ndarray:
+        """How wrong the curvature at z may be along each axis: its gap to a richer fit's, and that one's noise."""
+        steps = np.vstack([np.zeros_like(z), np.eye(z.size), -np.eye(z.size)]) / 100
+        terms = _features(z + steps, self.table, np)
+        bends = 100**2 * (terms[1 : 1 + z.size] + terms[1 + z.size :] - 2 * terms[0])
+        own = self.fit(degree)[0] @ self.simulations.counts
+        coefficients, covariance, _ = self.fit(min(degree + 2, self.table.shape[1]))
+        bends = bends[:, : len(coefficients)]
+        gap = bends @ coefficients @ self.simulations.counts - bends[:, : len(own)] @ own
+        return np.sqrt(gap**2 + np.sum(bends @ covariance * bends, axis=1))
+
     def emulator(self, coefficients: np.ndarray, table: np.ndarray) -> Emulator:
         """The fit, padded to the monomials of `table`."""
         padded = np.pad(coefficients, ((0, len(table) - len(coefficients)), (0, 0)))
         return Emulator(
             self.centre, np.linalg.inv(self.root), table, padded, padded[0], self.simulations.score
         )
+
+
+@dataclass(frozen=True)
+class _Fit:
+    """The polynomial over one ellipsoid.
+
+    Attributes:
+        noise: As in `Settled`.
+        share: Likewise.
+        is_rough: Whether its curvature is in doubt, or its highest terms matter, so that yet higher ones may.
+        step: From the centre to the posterior's mode, in radii.
+    """
+
+    emulator: Emulator
+    degree: int
+    noise: np.ndarray
+    share: float
+    is_rough: bool
+    step: np.ndarray
 
 
 def emulate(
@@ -161,8 +198,45 @@ def emulate(
     most = max(8 * len(table), min(budget // each, 2**31 // work))
 
     centre, root, points = _ellipsoid(simulations, pilot.start, root, keys, table, rate, rng)
-    regression, tick = _Regression(simulations, centre, root, table, keys), progress.stage("Simulating")
-    wanted = max(256, 5 * len(table))
+    # The search uses quadratics, which misplace the minimum of a skewed loss; and off its centre a polynomial is poor.
+    fits: list[_Fit] = []
+    for _ in range(_MOST_FITS):
+        regression = _Regression(simulations, centre, root, table, keys)
+        # After a move the loss is known to be skewed, which a few points might not show again.
+        least = most if fits else max(256, 5 * len(table))
+        fits.append(_refined(regression, least, most, rate, rng, progress))
+        points += len(regression.x)
+        if (length := float(np.linalg.norm(fits[-1].step))) < _CENTRAL:
+            break
+        centre = centre + root @ fits[-1].step / max(1, length)
+
+    fit, centre = fits[-1], fits[-1].emulator.centre
+    if fit.is_rough or len(fits) > 1:
+        record.warn(
+            "The loss is far from a low polynomial over the posterior, so the gradient-free engine follows it only "
+            "roughly. The intervals may be half or twice their right width. More rows or tighter priors would help, "
+            "and so would a JAX simulator that is smooth in its parameters."
+        )
+    beliefs = simulations.losses(np.tile(centre, (8, 1)), fresh_keys(rng, 8, 1, keys), beliefs=True).mean(
+        axis=0
+    )
+    nearby = list(centre + rng.uniform(-0.7, 0.7, (4, size)) / math.sqrt(size) @ root.T)
+    start = Pilot(centre, pilot.scales, lambda most: nearby[:most])
+    emulator, method = replace(fit.emulator, beliefs=beliefs), f"polynomial of degree {fit.degree}"
+    return Settled(emulator, start, fit.noise, fit.share, method, each * points)
+
+
+def _refined(
+    regression: _Regression,
+    wanted: int,
+    most: int,
+    rate: float | None,
+    rng: np.random.Generator,
+    progress: Progress,
+) -> _Fit:
+    """Simulate at the points `wanted`, and at more until slope and curvature are sure, or there are `most`."""
+    problem, centre, table = regression.simulations.problem, regression.centre, regression.table
+    size, tick = centre.size, progress.stage("Simulating")
     while True:
         while len(regression.x) < wanted:
             regression.add(64, rng)
@@ -181,24 +255,16 @@ def emulate(
             if (np.linalg.eigvalsh(precision) > 0).all()
             else 9.0
         )
-        if share <= _ENOUGH or wanted >= most:
-            break
-        wanted = min(most, int(wanted * np.clip(1.2 * (share / _ENOUGH) ** 2, 1.5, 4)))
-
-    if top_terms * (rate or abs(size / np.trace(np.linalg.solve(precision, spread)))) > 1:
-        record.warn(
-            "The loss is far from a low polynomial over the posterior, so the gradient-free engine follows it only "
-            "roughly. More rows, tighter priors or better separated parameters would help."
-        )
-    beliefs = simulations.losses(np.tile(centre, (8, 1)), fresh_keys(rng, 8, 1, keys), beliefs=True).mean(
-        axis=0
-    )
-    nearby = list(centre + rng.uniform(-0.7, 0.7, (4, size)) / math.sqrt(size) @ root.T)
-    start = Pilot(centre, pilot.scales, lambda most: nearby[:most])
-    count = each * (points + len(regression.x))
-    return Settled(
-        replace(emulator, beliefs=beliefs), start, noise, share, f"polynomial of degree {degree}", count
-    )
+        own_rate = float(rate or abs(size / np.trace(np.linalg.solve(precision, spread))))
+        tempered = objective.but(rate=own_rate)
+        mode = modes.climb(tempered, centre).theta if degree > 2 else centre
+        step = emulator.whiten @ (mode - centre)
+        bend = np.diag(regression.root.T @ modes.derivatives(tempered, mode)[2] @ regression.root)
+        doubt = float(np.max(own_rate * regression.bend_error(degree, step) / np.abs(bend)))
+        if (excess := max(share / _ENOUGH, doubt / _BEND_ENOUGH)) <= 1 or wanted >= most:
+            is_rough = top_terms * own_rate > _TOP_ROUGH or doubt > _BEND_ROUGH
+            return _Fit(emulator, degree, noise, share, is_rough, step)
+        wanted = min(most, int(wanted * np.clip(1.2 * excess**2, 1.5, 4)))
 
 
 def _ellipsoid(
@@ -242,7 +308,7 @@ def _ellipsoid(
         stretch, length = values.clip(1 / 6, 9) ** -0.5, float(np.linalg.norm(step))
         centre, root = centre + root @ step / max(1, length / 1.2), root @ (vectors * stretch) @ vectors.T
         slack = 1.5 + round_ / 20
-        if length < 0.4 and stretch.min() > 1 / slack and stretch.max() < slack:
+        if length < _CENTRAL and stretch.min() > 1 / slack and stretch.max() < slack:
             return centre, root, points
     raise FitError(
         "The gradient-free search did not settle on a minimum of the loss. The data may not determine every "
