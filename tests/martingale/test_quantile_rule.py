@@ -22,7 +22,7 @@ def test_galaxies_against_an_independent_implementation(galaxies, fixed_orders):
     """Its figures agree with edfong/qmp. The sds are the exact sums of the steps' variances."""
     fixed_orders([31], galaxies)
     posterior = quiet_fit(
-        None, galaxies, pb.Martingale(Quantile(smoothing=0.5, start="uniform")), draws=10000
+        None, galaxies, pb.Martingale(Quantile(smoothing=0.5, initial="uniform")), draws=10000
     )
     unsorted, sds = posterior._alone.beta[:, 0, [19, 99, 179]], np.array([0.4597, 0.7836, 0.4597])
 
@@ -75,7 +75,7 @@ def test_correlated_predictors_have_the_covariance_of_least_squares(correlated):
 @pytest.mark.filterwarnings("ignore:.*of the sampling error")
 def test_it_warns_when_it_ends_far_from_the_data(galaxies):
     with pytest.warns(pb.FitWarning, match=r"but the data put it at (16|24)\.\d.*Bootstrap\(losses.Quantile"):
-        posterior = pb.fit(None, galaxies, pb.Martingale(Quantile(start="uniform")), draws=100, seed=0)
+        posterior = pb.fit(None, galaxies, pb.Martingale(Quantile(initial="uniform")), draws=100, seed=0)
     assert not pb.check(posterior).ok
 
 
@@ -87,7 +87,7 @@ def test_it_warns_when_its_slopes_end_far_from_the_data():
 
 def test_an_unknown_start_is_refused():
     with pytest.raises(pb.ModelError, match='"rows" or "uniform"'):
-        Quantile(start="paper")
+        Quantile(initial="paper")
 
 
 def test_skewed_values_keep_their_mean_and_their_tails():

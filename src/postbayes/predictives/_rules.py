@@ -125,7 +125,7 @@ class Quantile(BuiltIn):
         smoothing: $c$, between 0 and 1. By default the one that best predicts each row from those before it.
         decay: $k$, between 0 and 1.
         orders: Over how many random orders of the rows the fit is averaged.
-        start: $Q_0$. `rows` is the rows' own quantiles. `uniform` is the paper's, which biases the tails.
+        initial: $Q_0$. `rows` is the rows' own quantiles. `uniform` is the paper's, which biases the tails.
 
     References:
         Fong and Yiu, the quantile martingale posterior.
@@ -136,11 +136,11 @@ class Quantile(BuiltIn):
     smoothing: float | None = None
     decay: float = 0.5
     orders: int = 10
-    start: Literal["rows", "uniform"] = "rows"
+    initial: Literal["rows", "uniform"] = "rows"
 
     def __post_init__(self) -> None:
-        if not isinstance(self.start, str) or self.start not in ("rows", "uniform"):
-            raise ModelError(f'Quantile: start must be "rows" or "uniform", not {self.start!r}.')
+        if not isinstance(self.initial, str) or self.initial not in ("rows", "uniform"):
+            raise ModelError(f'Quantile: initial must be "rows" or "uniform", not {self.initial!r}.')
         for name, high in [("step", np.inf), ("smoothing", 1), ("decay", 1)]:
             if (given := getattr(self, name)) is not None or name == "decay":
                 object.__setattr__(self, name, number("Quantile", name, given, 0, high))

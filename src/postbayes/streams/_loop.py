@@ -5,10 +5,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import jaxlib
 import numpy as np
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.flatten_util import ravel_pytree
+from jaxlib.version import __version__ as jaxlib_version
 
 from postbayes._runtime.compiling import WITHOUT_YNN, compiled, on_device
 from postbayes._runtime.parallel import block_size
@@ -20,7 +20,7 @@ Step = Callable[[Any, Any], tuple[Any, dict[str, Any]]]
 _MOST_ROWS = 4096
 _NUMBERS_A_PIECE = 1 << 21
 _MOST_COST_OF_A_KERNEL = 1600  # Separate kernels are as fast for wider steps.
-_ASKS_FOR_KERNELS = jaxlib.__version__ == "0.10.2"
+_ASKS_FOR_KERNELS = jaxlib_version == "0.10.2"
 """The last version for Python 3.11 runs a loop as dozens of kernels a step, unless asked. Later ones need no asking."""
 
 
@@ -87,7 +87,8 @@ def _loop_as_kernel(*arguments: Any) -> tuple[Any, dict[str, Any]]:
     """
     packed, unpack = ravel_pytree(arguments)
     results = jax.jit(lambda packed: _loop(*unpack(packed)))(packed)
-    return set_xla_metadata(results, xla_cpu_small_call=True, inlineable=False)
+    marked: Any = set_xla_metadata(results, xla_cpu_small_call=True, inlineable=False)
+    return marked
 
 
 _piece, _piece_as_kernel = compiled(_loop), compiled(_loop_as_kernel, options=WITHOUT_YNN)

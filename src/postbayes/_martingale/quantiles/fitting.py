@@ -84,7 +84,7 @@ def fit(rule: Any, rows: Rows, future: Future, run: Run) -> QuantileFit:
     )
     tick = run.progress.stage("Fitting the predictive")
     betas, scores = recursion.learn(
-        y[orders], x[orders], _start(rule.start, y, width), a, tried, rule.decay, tick
+        y[orders], x[orders], _start(rule.initial, y, width), a, tried, rule.decay, tick
     )
     centre, c = betas[scores.argmax()], round(float(tried[scores.argmax()]), 12)
     run.record.choose(
