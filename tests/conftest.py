@@ -37,11 +37,10 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session", autouse=True)
 def shared_programs(tmp_path_factory, worker_id):
-    """The workers share what they compile, for the length of one run."""
-    folder = tmp_path_factory.getbasetemp()
-    jax.config.update(
-        "jax_compilation_cache_dir", str((folder if worker_id == "master" else folder.parent) / "jax")
-    )
+    """The workers share what they compile: for one run, or between runs if POSTBAYES_TEST_CACHE names a folder."""
+    own = tmp_path_factory.getbasetemp()
+    for_this_run = (own if worker_id == "master" else own.parent) / "jax"
+    jax.config.update("jax_compilation_cache_dir", os.environ.get("POSTBAYES_TEST_CACHE", str(for_this_run)))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     jax.config.update("jax_include_full_tracebacks_in_locations", False)
 

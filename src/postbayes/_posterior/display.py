@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from postbayes._errors import plural
+from postbayes._errors import listing, plural
 from postbayes._gibbs.shape import DISCOUNTED
 
 _MOST_ROWS = 40
@@ -49,7 +49,7 @@ def priors_text(info: Mapping[str, Any]) -> str:
 
 
 def remarks(weights: pd.Series, info: Mapping[str, Any]) -> list[str]:
-    """The discounted rows, then the notes and the warnings."""
+    """The discounted rows, the intervals that are not given, then the notes and the warnings."""
     lines = []
     if (count := discounted_count(weights, info)) is not None:
         rows = [str(label) for label in weights.index[weights.to_numpy() < DISCOUNTED]]
@@ -59,8 +59,19 @@ def remarks(weights: pd.Series, info: Mapping[str, Any]) -> list[str]:
         )
     return [
         *lines,
+        *missing_intervals(info),
         *(f"Note: {each}" for each in info["notes"]),
         *(f"Warning: {each}" for each in info["warnings"]),
+    ]
+
+
+def missing_intervals(info: Mapping[str, Any]) -> list[str]:
+    """A sentence for each reason why some quantities have no interval."""
+    by_reason: dict[str, list[str]] = {}
+    for name, reason in info.get("no_interval", {}).items():
+        by_reason.setdefault(reason, []).append(name)
+    return [
+        f"No interval is given for {listing(names)}, since {reason}." for reason, names in by_reason.items()
     ]
 
 

@@ -78,7 +78,8 @@ class Posterior:
     def summary(self, prob: float = 0.95) -> pd.DataFrame:
         """Each scalar's mean, sd and central interval, with its convergence measures where they mean something.
 
-        A point estimate, such as a Gaussian process's length scale, has a `mean` and nothing else.
+        A point estimate, such as a Gaussian process's length scale, has a `mean` and nothing else. A quantity
+        for which no right interval can be had has no `sd`, `lower` or `upper`; `info["no_interval"]` says why.
 
         Args:
             prob: The interval's probability.
@@ -90,6 +91,9 @@ class Posterior:
         columns = {"mean": values.mean(axis=0), "sd": sd, "lower": lower, "upper": upper}
         columns |= {name: column.to_numpy() for name, column in self._outcome.diagnostics.items()}
         table = pd.DataFrame(columns, index=pd.Index(names))
+        table.loc[table.index.isin(list(self._info.get("no_interval", ()))), ["sd", "lower", "upper"]] = (
+            np.nan
+        )
         points = self._alone.point_estimates() if self._alone else {}
         return pd.concat([pd.Series(points, name="mean").to_frame(), table]) if points else table
 

@@ -1,5 +1,6 @@
 """The account of one fit: each choice made for the user, and each doubt."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -25,6 +26,11 @@ class Record:
         """Keep a doubt, which is raised as a `FitWarning` when the fit returns."""
         if message not in self.warnings:
             self.warnings.append(message)
+
+    def withhold(self, names: Iterable[str], reason: str) -> None:
+        """Give no interval for these rows of the summary, since none would be right. The reason is a clause."""
+        if withheld := dict.fromkeys(map(str, names), reason):
+            self.choices["no_interval"] = withheld | self.choices.get("no_interval", {})
 
     def assess(
         self,
