@@ -113,7 +113,7 @@ def regressions() -> None:
             title,
             model,
             data,
-            lambda model=model, data=data: pb.fit(model, data, pb.Variational(), seed=0),
+            lambda model=model, data=data: pb.fit(model, data, pb.Variational(guide="mean-field"), seed=0),
             lambda posterior: posterior.draws,
             0.1,
         )

@@ -17,7 +17,7 @@ fitted, held_out = homes[:406], homes[406:]
 formula = "log(medv) ~ I(nox^2) + I(rm^2) + log(dis) + log(rad) + tax + ptratio + log(lstat) + crim + chas"
 regressions = {
     "Bayes": pb.fit(formula, fitted, seed=1),
-    "mean-field": pb.fit(formula, fitted, pb.Variational(), seed=1),
+    "mean-field": pb.fit(formula, fitted, pb.Variational(guide="mean-field"), seed=1),
     "full-rank": pb.fit(formula, fitted, pb.Variational(guide="full-rank"), seed=1),
     "full-rank,\nbeta loss": pb.fit(
         formula, fitted, pb.Variational(pb.losses.Beta(), guide="full-rank"), seed=1

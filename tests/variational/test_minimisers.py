@@ -9,6 +9,7 @@ from oracles import assert_moments, quiet_fit
 from scipy import optimize, stats
 
 import postbayes as pb
+from postbayes._variational import correlations
 from postbayes.divergences import KL, MMD, Alpha, Beta, Divergence, Gamma, Renyi, ReverseKL, Wasserstein
 
 X = np.array([1.2, 0.4, 2.3, 1.9, 0.8, 1.5, 2.8, 1.1])
@@ -149,7 +150,7 @@ def test_a_rich_guide_recovers_a_gaussian_gibbs_posterior(correlated, options):
 def test_mean_field_has_the_conditional_variances_and_says_what_that_costs(correlated):
     data, mean, precision = correlated
 
-    posterior = pb.fit(linear, data, pb.Variational(rate=0.5), seed=0)
+    posterior = pb.fit(linear, data, pb.Variational(rate=0.5, guide="mean-field"), seed=0)
 
     sds = np.diag(precision) ** -0.5
     assert_moments(posterior, {f"b[{at}]": (mean[at], sds[at]) for at in range(3)}, **TIGHT)
@@ -168,18 +169,36 @@ def test_scoring_the_mixture_keeps_the_spread_of_two_clusters():
     assert "not credible intervals" in " ".join(posterior.info["notes"])
 
 
-def test_many_parameters_are_fitted_by_stochastic_steps():
-    def means(y):
-        numpyro.sample("y", dist.Normal(numpyro.sample("m", dist.Normal(0, 1).expand([700])), 0.5), obs=y)
+def pairs(y):
+    """Each row is the sum of two parameters of its own, whose posterior correlation is −0.8."""
+    m = numpyro.sample("m", dist.Normal(0, 1).expand([2, 350]))
+    numpyro.sample("y", dist.Normal(m.sum(axis=0), 0.5), obs=y)
 
-    y = np.random.default_rng(0).normal(size=700)
-    posterior = pb.fit(means, {"y": y}, pb.Variational(), seed=0)
 
-    summary = posterior.summary()
+PAIRED = {"y": np.random.default_rng(0).normal(size=350)}
+
+
+def test_many_parameters_get_stochastic_steps_and_the_curvatures_correlations():
+    posterior = pb.fit(pairs, PAIRED, pb.Variational(), seed=0)
+
+    summary, sd = posterior.summary(), (5 / 9) ** 0.5  # Mean-field gives √(1/5).
     assert posterior.info["search"]["optimiser"] == "Adam"
-    assert np.abs(summary["mean"] - 0.8 * y).max() * 5**0.5 < 0.1
-    assert np.abs(summary["sd"] * 5**0.5 - 1).max() < 0.1
-    assert np.mean(summary["sd"]) * 5**0.5 == pytest.approx(1, abs=0.01)
+    assert np.abs(summary["mean"] - np.tile(4 / 9 * PAIRED["y"], 2)).max() / sd < 0.1
+    assert np.abs(summary["sd"] / sd - 1).max() < 0.1
+    assert np.mean(summary["sd"]) / sd == pytest.approx(1, abs=0.01)
+
+
+def test_sds_that_may_be_too_small_are_shown_only_if_the_guide_was_asked_for(monkeypatch):
+    monkeypatch.setattr(correlations, "MOST_COORDINATES", 600)
+
+    default, asked = (
+        pb.fit(pairs, PAIRED, pb.Variational(guide=guide), draws=500, seed=0)
+        for guide in (None, "mean-field")
+    )
+
+    assert default.summary()[["sd", "lower", "upper"]].isna().all(axis=None)
+    assert "leaves out correlations" in str(default)
+    assert asked.summary()["sd"].mean() == pytest.approx(5**-0.5, rel=0.02)
 
 
 def test_a_loss_that_is_one_total_on_a_prior_alone():

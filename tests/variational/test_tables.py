@@ -42,10 +42,19 @@ def test_defaults_converge_on_an_unscaled_table():
     homes = pb.datasets.load("boston")
     x = homes.drop(columns="medv")
 
-    posterior = pb.fit("medv ~ .", homes, FULL, seed=0)
+    posterior = pb.fit("medv ~ .", homes, pb.Variational(), seed=0)
 
     assert_moments(posterior, least_squares(x, homes["medv"], x), sd_share=0.05)
     assert all(each["verdict"] == "pass" for each in posterior.info["quality"].values())
+
+
+def test_a_divergence_that_takes_no_correlations_gives_no_interval_that_they_would_widen():
+    rows = line().eval("near = x + 0.1 * sin(40 * y)")
+
+    posterior = pb.fit("y ~ x + near", rows, pb.Variational(divergence=Wasserstein()), draws=200, seed=0)
+
+    assert posterior.info["guide"] == "mean-field"
+    assert {"x", "near"} <= set(posterior.info["no_interval"])
 
 
 def test_group_effects_agree_with_lme4():

@@ -12,7 +12,7 @@ from postbayes._updates.unsampled import describe_mixture, outcome_of, refuse_en
 from postbayes._variational import quality
 from postbayes._variational.guides import GUIDES
 from postbayes._variational.rate import checked_rate, resolved_rate
-from postbayes._variational.search import Found, Settings, check_suits, search
+from postbayes._variational.search import Found, Settings, check_suits, completed, search
 from postbayes.divergences._base import Divergence
 from postbayes.divergences._kl import KL
 from postbayes.losses._base import Loss, flag, whole_number
@@ -32,8 +32,10 @@ class Variational(Update):
         divergence: One of `divergences`, or a subclass of `divergences.Divergence`.
         rate: $\lambda$: a number, or a rule from `rates` that gives one. By default it is 1 for the log loss
             and the trace rate for others.
-        guide: `mean-field` has no correlations, and so may give intervals that are too narrow. `full-rank`
-            has them all. `low-rank` has those along `rank` directions.
+        guide: `full-rank` has every correlation, and is the default up to 200 parameters. `mean-field` has none,
+            and so may give intervals that are too narrow. `low-rank` has those along `rank` directions. By
+            default a larger model gets a mean-field search with the correlations of the posterior's curvature,
+            or else no intervals where those would be too narrow.
         predictive: Score each row by the log density of the mixture over $q$. The spread then stays wide
             where the model cannot fit the rows, and is no credible interval.
         rank: For a low-rank guide; by default 5.
@@ -54,7 +56,7 @@ class Variational(Update):
     divergence: Divergence = field(default_factory=KL)
     _: KW_ONLY
     rate: float | Rate | None = None
-    guide: Literal["mean-field", "low-rank", "full-rank"] = "mean-field"
+    guide: Literal["mean-field", "low-rank", "full-rank"] | None = None
     predictive: bool = False
     rank: int | None = None
     batch: int | None = None
@@ -70,7 +72,7 @@ class Variational(Update):
             raise ModelError(
                 f"Variational needs a divergence such as divergences.Renyi(0.5), not {self.divergence!r}.{hint}"
             )
-        if not isinstance(self.guide, str) or self.guide not in GUIDES:
+        if self.guide is not None and not (isinstance(self.guide, str) and self.guide in GUIDES):
             raise ModelError(f'There is no guide "{self.guide}". {suggestion(self.guide, GUIDES)}')
         for name in ("rank", "batch", "steps"):
             if (value := getattr(self, name)) is not None:
@@ -104,7 +106,7 @@ class Variational(Update):
             propriety.check_separation(task, task.pilot.start)
         rate = resolved_rate(task, self.rate)
 
-        found = search(task, divergence, rate, settings)
+        found = completed(task, search(task, divergence, rate, settings))
         run.progress.stage("Checking")
         q = found.solution.q
         theta = q.at(run.rng.standard_normal((run.draws, q.width)))
@@ -128,7 +130,7 @@ class Variational(Update):
     def _describe(self, task: Task, found: Found, rate: float) -> None:
         record, solution = task.run.record, found.solution
         record.choose(
-            engine=f"a {self.guide} Gaussian ({solution.details['optimiser']})",
+            engine=f"a {found.guide} Gaussian ({solution.details['optimiser']})",
             objective=solution.value / rate,
             search=solution.details,
         )

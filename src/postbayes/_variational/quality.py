@@ -8,7 +8,7 @@ from postbayes._engines.pareto import k_limit, smooth
 from postbayes._errors import listing
 from postbayes._gibbs.objective import Objective
 from postbayes._gibbs.task import Task
-from postbayes._gibbs.values import scalars_at
+from postbayes._gibbs.values import flattened, named_values, scalars_at
 from postbayes._runtime.compiling import compiled
 from postbayes._runtime.parallel import block_size, in_blocks
 from postbayes._variational.noise import balanced
@@ -20,6 +20,10 @@ _HALVING = np.log(2) - 3 / 8
 """How much a Gaussian's KL divergence from its target rises, for each coordinate, when its sd is halved."""
 
 _DRAWS = 1024
+_TOO_NARROW = 1.2
+"""A 95% interval that is so many times too narrow covers 90%."""
+
+_LEFT_OUT = "the mean-field guide leaves out correlations"
 
 
 def judge(task: Task, found: Found) -> None:
@@ -32,6 +36,7 @@ def judge(task: Task, found: Found) -> None:
     if task.problem.opaque:
         text = "One Gaussian describes one of a network's many modes. Judge the fit by log_score on held-out rows."
         task.run.record.assess("approximation", np.nan, "note", text)
+        _withhold(task, found, "one Gaussian describes only one of a network's many modes")
         return
     if not found.criterion.predictive:
         _correlations(task, found)
@@ -39,6 +44,17 @@ def judge(task: Task, found: Found) -> None:
         log_ratios = _log_ratios(task, found)
         if is_kl and not found.criterion.predictive:
             _importance(task, found.solution.q, log_ratios)
+
+
+def _withhold(task: Task, found: Found, reason: str, names: list[str] | None = None) -> None:
+    """Give no interval for these scalars, by default for all, unless the user chose the guide."""
+    if found.settings.guide is not None:
+        return
+    if names is None:
+        values = named_values(task.problem, found.solution.q.mean[None])
+        shown = {name: each for name, each in values.items() if name not in task.problem.opaque}
+        names = flattened(shown, task.problem.labels)[0]
+    task.run.record.withhold(names, reason)
 
 
 def _convergence(task: Task, found: Found) -> None:
@@ -80,6 +96,7 @@ def _has_collapsed(task: Task, found: Found) -> bool:
         "the data support, or less, so its intervals mean nothing. KL(), Renyi(order) and Gamma(order) do not collapse."
     )
     record.assess("collapse", firmness, "fail", text)
+    record.withhold(scalars_at(task.problem, q.mean[None])[0], "the posterior has collapsed")
     record.warn(text)
     return True
 
@@ -102,7 +119,11 @@ def _estimator(task: Task, found: Found) -> None:
 def _correlations(task: Task, found: Found) -> None:
     """Compare the guide with a Gaussian that has its conditional sds, but the curvature's correlations."""
     q, record = found.solution.q, task.run.record
-    if q.scale is None or q.mean.size == 1 or (peak := peak_near(task, found)) is None:
+    if q.scale is None or q.mean.size == 1:
+        return
+    peak = peak_near(task, found)
+    if peak is None:
+        _withhold(task, found, f"{_LEFT_OUT}, at a cost that could not be measured here")
         return
     stretch = np.sqrt(np.diag(peak.curvature) / np.diag(_precision(q)))
     noise = balanced(max(_DRAWS, 4 * q.width), q.width, np.random.default_rng(0))
@@ -112,14 +133,18 @@ def _correlations(task: Task, found: Found) -> None:
         ratios = np.nan_to_num(wide.std(axis=0) / narrow.std(axis=0), nan=1.0, posinf=1.0)
     sizes = np.abs(np.log(ratios.clip(1e-6)))
     worst = ratios[sizes.argmax()]
-    if sizes.max() < np.log(1.2):
+    narrowed = [name for name, ratio in zip(names, ratios, strict=True) if ratio >= _TOO_NARROW]
+    _withhold(task, found, f"{_LEFT_OUT}, which would make it too narrow", narrowed)
+    if sizes.max() < np.log(_TOO_NARROW):
         record.assess(
             "correlations", worst, "pass", "The correlations that the guide leaves out hardly matter."
         )
         return
     is_narrow = worst > 1
     marked = [
-        names[at] for at in np.argsort(-sizes) if sizes[at] >= np.log(1.2) and (ratios[at] > 1) == is_narrow
+        names[at]
+        for at in np.argsort(-sizes)
+        if sizes[at] >= np.log(_TOO_NARROW) and (ratios[at] > 1) == is_narrow
     ]
     text = (
         f"The guide leaves out correlations, which makes the intervals of {listing(marked, 4)} up to "

@@ -10,7 +10,7 @@ from postbayes._errors import ModelError
 from postbayes._gibbs.objective import has_useful_mode
 from postbayes._gibbs.task import Task
 from postbayes._models import minibatches
-from postbayes._variational import fixed_draws, guides, priors, stochastic
+from postbayes._variational import correlations, fixed_draws, guides, priors, stochastic
 from postbayes._variational.criterion import Criterion, Solution
 from postbayes._variational.guides import Frame
 from postbayes.divergences._base import Divergence
@@ -28,7 +28,7 @@ _MOST_MIXTURE_ROWS = 20_000
 class Settings:
     """The arguments of `Variational` that shape the search."""
 
-    guide: str
+    guide: str | None
     rank: int | None
     predictive: bool
     batch: int | None
@@ -37,9 +37,10 @@ class Settings:
 
 @dataclass(frozen=True)
 class Found:
-    """A finished search, with the Gibbs posterior's peak if it has one."""
+    """A finished search, with the family that it searched, and the Gibbs posterior's peak if it has one."""
 
     settings: Settings
+    guide: str
     criterion: Criterion
     solution: Solution
     peak: Mode | None
@@ -75,11 +76,9 @@ def search(task: Task, divergence: Divergence, rate: float, settings: Settings) 
     peak = task.climb(objective, task.pilot.start) if has_useful_mode(problem) else None
     peak = peak if peak is not None and peak.is_peak else None
     rank = settings.rank or min(5, size)
-    frame = (
-        _without_peak(task, settings.guide, rank)
-        if peak is None
-        else guides.at_peak(settings.guide, rank, peak)
-    )
+    is_full_rank_affordable = is_modest and divergence._takes_correlations(prior)
+    guide = settings.guide or ("full-rank" if is_full_rank_affordable else "mean-field")
+    frame = _without_peak(task, guide, rank) if peak is None else guides.at_peak(guide, rank, peak)
 
     divergence = divergence._bind(prior, frame.start)
     criterion = Criterion(objective.but(warp=None, fence=None), divergence, prior, settings.predictive)
@@ -93,10 +92,26 @@ def search(task: Task, divergence: Divergence, rate: float, settings: Settings) 
         stepper = stochastic.Stepper(criterion, _calmed(frame), pairs, batches, settings.steps or 50_000)
         tolerance = max(size / 500, 1) if problem.opaque else size / 1000
         solution = stochastic.minimise(stepper, run, tolerance)
-    run.record.choose(divergence=repr(divergence))
-    if settings.guide == "low-rank":
+    run.record.choose(divergence=repr(divergence), guide=guide)
+    if guide == "low-rank":
         run.record.choose(rank=rank)
-    return Found(settings, criterion, solution, peak)
+    return Found(settings, guide, criterion, solution, peak)
+
+
+def completed(task: Task, found: Found) -> Found:
+    """The fit with the curvature's correlations, if it is mean-field only because full rank cost too much."""
+    criterion = found.criterion
+    aims_at_gibbs = isinstance(criterion.divergence, KL) and not criterion.predictive
+    if found.settings.guide or found.guide != "mean-field" or task.problem.opaque or not aims_at_gibbs:
+        return found
+    q = correlations.with_correlations(found.solution.q, criterion.objective)
+    if q is None:
+        return found
+    task.run.record.note(
+        f"A full-rank search over {q.mean.size:,} parameters would be slow, so the means and conditional sds are "
+        "a mean-field guide's, and the correlations are those of the posterior's curvature."
+    )
+    return replace(found, solution=replace(found.solution, q=q))
 
 
 def peak_near(task: Task, found: Found) -> Mode | None:

@@ -54,6 +54,10 @@ class Divergence(eqx.Module):
         """Refuse a prior or a guide that does not suit, and freeze what is taken from the prior."""
         return self
 
+    def _takes_correlations(self, prior: Prior) -> bool:
+        """Whether it can be computed from this prior for a guide that is not mean-field."""
+        return True
+
     def _needs_many_draws(self, prior: Prior) -> bool:
         """Whether it reads `q.draws` otherwise than by one mean, so that a few of them would bias it."""
         return True

@@ -79,11 +79,14 @@ class Wasserstein(Divergence):
 
     def _bind(self, prior: Prior, q: Gaussian) -> Divergence:
         require_variance(self, prior)
-        if not isinstance(prior, Gaussian) and q.factor is not None:
+        if q.factor is not None and not self._takes_correlations(prior):
             raise ModelError(
                 'Wasserstein() from a prior that is not Gaussian can be computed only for guide="mean-field".'
             )
         return self
+
+    def _takes_correlations(self, prior: Prior) -> bool:
+        return isinstance(prior, Gaussian)
 
     def _needs_many_draws(self, prior: Prior) -> bool:
         return False
