@@ -19,23 +19,35 @@ _FEW_COORDINATES = 32
 
 
 class Warp(eqx.Module):
-    """The curvature adjustment: the loss is read at `centre + matrix @ (theta - centre)`.
+    """The curvature adjustment: the loss is read at `centre + matrix @ (theta - centre - shift)`.
 
     With a `gain` above 1, the matrix has been shrunk by its root and the objective's rate multiplied by it.
-    That keeps the total's curvature, but overstates each row's own pull by the root.
+    That keeps the total's curvature, but overstates each row's own pull by the root. The `shift` moves the
+    posterior off the loss's minimiser, where that is biased.
     """
 
     centre: np.ndarray
     matrix: np.ndarray
-    gain: float = 1.0
+    gain: float
+    shift: np.ndarray
+
+    def __init__(
+        self, centre: np.ndarray, matrix: np.ndarray, gain: float = 1.0, shift: np.ndarray | None = None
+    ) -> None:
+        self.centre, self.matrix, self.gain = centre, matrix, gain
+        self.shift = np.zeros(len(centre)) if shift is None else shift
 
     def __call__(self, theta: Any) -> Any:
-        return self.centre + (theta - self.centre) @ self.matrix.T
+        return self.centre + (theta - self.centre - self.shift) @ self.matrix.T
+
+    def inverse(self, point: np.ndarray) -> np.ndarray:
+        """The parameters at which the loss is read at this point."""
+        return self.centre + self.shift + np.linalg.solve(self.matrix, point - self.centre)
 
     @property
     def is_idle(self) -> bool:
         """Whether it moves nothing."""
-        return np.array_equal(self.matrix, np.eye(len(self.matrix)))
+        return np.array_equal(self.matrix, np.eye(len(self.matrix))) and not self.shift.any()
 
 
 class Fence(eqx.Module):

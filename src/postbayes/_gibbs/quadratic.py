@@ -164,7 +164,8 @@ class Quadratic:
             eta, stretch = self.box.eta(warp.centre)
             pivot, stretch = (eta - rows.centre) / rows.scale, stretch / rows.scale
             matrix = stretch[:, None] * warp.matrix / stretch
-            slope, bend = matrix.T @ (slope + bend @ (pivot - matrix @ pivot)), matrix.T @ bend @ matrix
+            shifted = pivot + stretch * warp.shift
+            slope, bend = matrix.T @ (slope + bend @ (pivot - matrix @ shifted)), matrix.T @ bend @ matrix
         precision = objective.rate * bend - hold
         try:
             root = np.linalg.inv(np.linalg.cholesky(precision)).T

@@ -142,7 +142,7 @@ def assemble(program: Program, options: RowOptions) -> Problem:
         scale=_joined([each.scale for each in counted]),
         frequency=frequency,
         cluster=cluster,
-        coordinates=[each for name, shape in program.shapes.items() for each in element_names(name, shape)],
+        coordinates=[each for name in program.shapes for each in _coordinate_names(program, name)],
         name=lambda values: {name: values[name] for name in order if name in values},
         labels=program.labels,
         data=lambda: program.data,
@@ -199,6 +199,12 @@ def row_index(names: Sequence[str], shapes: Sequence[tuple[int, ...]]) -> pd.Ind
         return pd.RangeIndex(sum(sizes))
     rows = np.concatenate([np.arange(size) for size in sizes])
     return pd.MultiIndex.from_arrays([np.repeat(names, sizes), rows], names=["site", "row"])
+
+
+def _coordinate_names(program: Program, name: str) -> list[str]:
+    """A block's coordinates under the summary's names, unless a constraint has changed its shape."""
+    shape, labels = program.shapes[name], program.labels.get(name, ())
+    return element_names(name, shape, labels if tuple(map(len, labels)) == shape else None)
 
 
 @traced_once

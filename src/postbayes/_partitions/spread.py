@@ -4,55 +4,70 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from postbayes._engines.modes import Mode
 from postbayes._models.problem import Model
-from postbayes._partitions import blocks
-from postbayes._partitions.blocks import RowLoss
+from postbayes._partitions.blocks import Block, RowLoss
 from postbayes._partitions.objective import Partition, SummedTask, point_of
 from postbayes._runtime.compiling import compiled
 from postbayes.losses._residual import Quantile
 from postbayes.rates._curvature import minimiser
 from postbayes.rates._refusal import RefusedError
 from postbayes.rates._sandwich import Sandwich
-from postbayes.rates._spread import (
-    MOST_LEVERAGE,
-    QuantileScore,
-    location_first,
-    warn_of_leverage,
-    warn_of_thin_levels,
-)
+from postbayes.rates._spread import Axes, Filling, QuantileScore, Spread
 
 
-def measure(task: SummedTask, rule: Sandwich) -> tuple[Mode, np.ndarray, float | None]:
+def measure(task: SummedTask, rule: Sandwich) -> tuple[Spread]:
     """As `rates._spread.measure`, for a `Summed` objective on independent rows."""
-    warn_of_thin_levels(task)
-    mode, rate = minimiser(task, rule), None
-    if not task.loss.smooth:
-        if not mode.height < 0:
-            raise RefusedError(rule, "the loss is 0 or less at its minimum, as on separable data")
-        rate = -task.passes.copies / mode.height
-    return mode, spread_at(task, mode, corrected=task.loss.smooth and rule.correction == "HC3"), rate
+    mode = minimiser(task, rule)
+    if task.loss.smooth:
+        return (spread_at(task, mode, corrected=rule.correction == "HC3"),)
+    if not mode.height < 0:
+        raise RefusedError(rule, "the loss is 0 or less at its minimum, as on separable data")
+    spread = spread_at(task, mode, corrected=False)
+    return (replace(spread, filling=None, rate=-task.passes.copies / mode.height),)
 
 
-def spread_at(task: SummedTask, mode: Mode, *, corrected: bool) -> np.ndarray:
-    """The sampling covariance of the loss's minimiser, whitened by the curvature."""
-    axes, moves = location_first(task, mode)
+def spread_at(task: SummedTask, mode: Mode, *, corrected: bool) -> Spread:
+    """How the loss's minimiser varies, from one pass."""
+    axes = Axes.at(task, mode)
     point, jacobian = _linearised(task.problem.model, mode.theta)
-    arguments = (point, jacobian @ mode.root @ axes, moves * 1.0, float(corrected))
-    fillings, leaned_on = zip(*task.passes.map(_filling, arguments), strict=True)
-    warn_of_leverage(task, [label for each in leaned_on for label in each], "row")
-    return axes @ sum(fillings) @ axes.T
+    arguments = (point, jacobian @ mode.root @ axes.basis, axes, float(corrected))
+    fillings = [each for each in task.passes.map(_partition_filling, arguments) if each is not None]
+    return Spread.of(mode, axes, _total(fillings))
 
 
-def _filling(loss: RowLoss, arguments: tuple[Any, ...], partition: Partition) -> tuple[Any, list[Any]]:
+def _partition_filling(loss: RowLoss, arguments: tuple[Any, ...], partition: Partition) -> Filling | None:
     if isinstance(loss.loss, Quantile):
         loss = replace(loss, loss=QuantileScore(loss.loss.level), bandwidth=None)
-    found = [blocks.squared_slopes(loss, block, *arguments) for block in partition.blocks]
-    leverage = np.concatenate([np.zeros(0), *(each[1] for each in found)])[: len(partition.labels)]
-    return sum(each[0] for each in found), partition.labels[leverage > MOST_LEVERAGE].tolist()
+    fillings = [_block_filling(loss, block, *arguments) for block in partition.blocks]
+    return _total(fillings) if fillings else None
+
+
+def _total(fillings: list[Filling]) -> Filling:
+    return jax.tree.map(lambda *terms: np.sum(terms, axis=0), *fillings)
+
+
+@compiled
+def _block_filling(
+    loss: RowLoss, block: Block, point: Array, directions: Array, axes: Axes, corrected: Array
+) -> Filling:
+    """A block's sums. The columns of `directions` are the axes, as moves of the point."""
+    _, gradient, hessian = loss.expanded(block, point)
+
+    def derivatives(columns: Array) -> tuple[Array, Array]:
+        # How each column moves each row's linear predictors and other parameters: (columns, those, rows).
+        eta, extras = jax.vmap(lambda column: loss.split(block, column))(columns.T)
+        extras = jnp.broadcast_to(extras[..., None], (*extras.shape, eta.shape[2]))
+        moves = jnp.concatenate([eta, extras], axis=1)
+        second = jnp.sum(moves[:, :, None] * hessian * moves[:, None], axis=(1, 2))
+        return jnp.sum(moves * gradient, axis=1), second
+
+    along = derivatives(directions @ axes.contrasts)[1]
+    return Filling.of_rows(*derivatives(directions), along, block.frequency, axes, corrected)
 
 
 @compiled

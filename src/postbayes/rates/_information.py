@@ -111,7 +111,8 @@ class Information(Rate):
 
 def trace_rate(task: Task, rule: object, *, corrected: bool) -> tuple[Mode, np.ndarray, float]:
     """The minimiser, its sampling covariance whitened by the curvature, and the trace rate."""
-    mode, spread, _ = measure(task, rule, corrected=corrected)
+    measured = measure(task, rule, corrected=corrected)
+    mode, spread = measured.mode, measured.covariance
     if not np.trace(spread) > 0:
         raise RefusedError(rule, "the loss fits every row exactly")
     return mode, spread, float(len(spread) / np.trace(spread))

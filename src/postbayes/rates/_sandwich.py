@@ -7,15 +7,21 @@ import numpy as np
 
 from postbayes._engines.modes import Mode
 from postbayes._engines.target import log_densities
-from postbayes._errors import ModelError, plural
+from postbayes._errors import ModelError
 from postbayes._gibbs.objective import Warp
 from postbayes._gibbs.task import Task
 from postbayes.rates._base import Calibration, Rate, RefusedError
-from postbayes.rates._spread import location_first, measure
-from postbayes.rates._units import Units
+from postbayes.rates._noise_bias import NoiseBias
+from postbayes.rates._small_samples import student_factor, widened
+from postbayes.rates._spread import Spread, measure
 
 _MOST_DISTORTION = 0.9
 """The sd, in nats, by which the tempered loss may depart from its quadratic."""
+
+_MOST_LONE_SHARE = 0.25
+"""A parameter has no interval if more of its information than this comes from units that are fitted exactly."""
+
+_MOST_NOISE_PARAMETERS = 30
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,8 +38,9 @@ class Sandwich(Rate):
     read nearer to its minimiser and weighted more, which leaves $V$ as it is.
 
     Attributes:
-        correction: `HC3` allows for each row's or cluster's leverage, and for few clusters. `HC0` does
-            neither, and its intervals are too narrow in small samples.
+        correction: `HC3` allows for small samples: for each row's or cluster's leverage, for parameters that
+            few of them inform, and for the noise that the fitted coefficients absorb. `HC0` does none of this,
+            and its intervals are too narrow there.
     """
 
     correction: Literal["HC0", "HC3"] = "HC3"
@@ -43,39 +50,83 @@ class Sandwich(Rate):
             raise ModelError(f'Sandwich: correction must be "HC3" or "HC0", not {self.correction!r}.')
 
     def _calibrate(self, task: Task) -> Calibration:
-        return self._adjusted(task, *measure(task, self, corrected=self.correction == "HC3"))
+        return self._adjusted(task, measure(task, self, corrected=self.correction == "HC3"))
 
-    def _adjusted(
-        self, task: Task, mode: Mode, spread: np.ndarray, rate: float | None, *, is_quadratic: bool = False
-    ) -> Calibration:
-        """The calibration, from the minimiser and its whitened sampling covariance."""
-        # Whitened by the curvature, H is the identity and V is `spread`.
-        basis, moves = location_first(task, mode)
-        spread = basis @ (basis.T @ spread @ basis * (moves[:, None] == moves)) @ basis.T
-        size, (variances, axes) = mode.theta.size, np.linalg.eigh(spread)
-        if not variances[-1] > 0:
+    def _adjusted(self, task: Task, spread: Spread, *, is_quadratic: bool = False) -> Calibration:
+        """The calibration, from the minimiser and its sampling covariance."""
+        # Whitened by the curvature, H is the identity and V is `covariance`.
+        mode, basis, moves = spread.mode, spread.axes.basis, spread.axes.moves
+        covariance = basis.T @ spread.covariance @ basis * (moves[:, None] == moves)
+        if not np.trace(covariance) > 0:
             raise RefusedError(self, "the loss fits every row exactly")
-        rate = float(rate or size / variances.sum())
-        gain = (
-            _gain(task, mode, rate) if task.loss.smooth and not (task.loss.bounded or is_quadratic) else 1.0
-        )
-        if (unseen := variances < 1e-10 * variances[-1]).any():
-            variances[unseen] = 1 / rate
-            task.run.record.warn(
-                "The rows show nothing of the noise in some combination of the parameters, as when a "
-                "level has one row. There the interval is the model's own, and is not calibrated."
-            )
-        matrix = mode.root @ (axes / np.sqrt(gain * rate * variances)) @ axes.T @ np.linalg.inv(mode.root)
+        rate = float(spread.rate or mode.theta.size / np.trace(covariance))
+        has_gain = task.loss.smooth and not (task.loss.bounded or is_quadratic)
+        gain = _gain(task, mode, rate) if has_gain else 1.0
 
-        units = Units.of(task.problem)
-        count, noun = units.count, units.noun
-        if count < 10 * size and (noun == "row" or count < 10):
-            task.run.record.warn(
-                f"There are only {plural(count, noun)} for {plural(size, 'parameter')}, so the "
-                "calibration of the intervals is itself uncertain."
-            )
-        task.run.record.choose(calibration=f"sandwich ({self.correction}{', by cluster' * (noun != 'row')})")
-        return Calibration(rate, mode.theta, Warp(mode.theta, matrix, gain), is_local=True)
+        variances, vectors = np.linalg.eigh(covariance)
+        variances[variances < 1e-10 * variances[-1]] = (
+            1 / rate
+        )  # Where no noise shows, the others' stands in.
+        covariance = vectors * variances @ vectors.T
+        _withhold_lone(task, spread)
+        if self.correction == "HC3":
+            covariance = _for_small_samples(spread, covariance, rate)
+
+        bias = _noise_bias(task, spread, covariance) if self.correction == "HC3" else None
+        if bias and not is_quadratic:
+            covariance[np.ix_(moves, moves)] /= bias.swelling(gain * rate)
+        variances, vectors = np.linalg.eigh(basis @ covariance @ basis.T)
+        matrix = (
+            mode.root @ (vectors / np.sqrt(gain * rate * variances)) @ vectors.T @ np.linalg.inv(mode.root)
+        )
+        shift = bias.correction() if bias else np.zeros(mode.theta.size)
+        if bias and not is_quadratic:
+            shift -= np.linalg.solve(matrix, bias.drift(gain * rate))
+
+        by_cluster = ", by cluster" if task.problem.cluster is not None else ""
+        task.run.record.choose(calibration=f"sandwich ({self.correction}{by_cluster})")
+        return Calibration(rate, mode.theta + shift, Warp(mode.theta, matrix, gain, shift), is_local=True)
+
+
+def _withhold_lone(task: Task, spread: Spread) -> None:
+    """Give no interval for the parameters that rest on a unit with no residual."""
+    if spread.filling is None:
+        return
+    lone = spread.axes.coordinates[spread.filling.support.lone > _MOST_LONE_SHARE]
+    unit = "row" if task.problem.cluster is None else "cluster"
+    task.run.record.withhold(
+        [task.problem.coordinates[each] for each in lone.tolist()],
+        f"the estimate rests on a single {unit}, which is fitted exactly and so shows nothing of its own noise",
+    )
+
+
+def _for_small_samples(spread: Spread, covariance: np.ndarray, rate: float) -> np.ndarray:
+    """Widen the covariance until each parameter has at least Student's interval on its own degrees of freedom."""
+    if spread.filling is None:
+        return covariance
+    support, count, axes = spread.filling.support, spread.filling.count, spread.axes
+    location = support.variance * student_factor(np.minimum(support.design_df, support.tail_df))
+    location = np.where(support.lone > _MOST_LONE_SHARE, support.variance, location) + support.lone / rate
+    noise = support.variance * student_factor(support.tail_df) * count / max(count - axes.moves.sum(), 1)
+    return widened(covariance, axes.contrasts, np.where(axes.moves, location, noise))
+
+
+def _noise_bias(task: Task, spread: Spread, covariance: np.ndarray) -> NoiseBias | None:
+    """The means to correct the noise, if there is any and its bias is worth the work."""
+    mode, moves, filling = spread.mode, spread.axes.moves, spread.filling
+    if filling is None or task.noise is not None or not 0 < np.sum(~moves) <= _MOST_NOISE_PARAMETERS:
+        return None
+    if moves.sum() < 0.05 * np.sqrt(2 * filling.count):  # The bias is about p / √(2n) standard errors.
+        return None
+    directions = mode.root @ spread.axes.basis
+    return NoiseBias(
+        loss=task.objective.but(with_prior=0.0, rate=1.0),
+        theta=mode.theta,
+        location=directions[:, moves],
+        covariance=filling.unbiased[np.ix_(moves, moves)],
+        noise=directions[:, ~moves],
+        error=np.sqrt(np.diag(covariance)[~moves]),
+    )
 
 
 def _gain(task: Task, mode: Mode, rate: float) -> float:

@@ -124,12 +124,12 @@ def report_failures(task: Task, rule: object, failed: int, count: int) -> None:
 
 
 def report_few_units(task: Task, units: Units) -> None:
-    """Warn if there is too little to learn a spread from."""
-    size = task.problem.model.size
-    if units.count < (10 * size if units.noun == "row" else max(20, 2 * size)):
-        task.run.record.warn(
-            f"There are only {plural(units.count, units.noun)} for {plural(size, 'parameter')}, so the "
-            "calibration of the intervals is itself uncertain."
+    """Say if there is little to learn a rate from. Only the sandwich widens its intervals to allow for that."""
+    record, size = task.run.record, task.problem.model.size
+    if units.count < max(20, 2 * size):
+        record.warn(
+            f"There are only {plural(units.count, units.noun)} for {plural(size, 'parameter')}, too few for one "
+            "rate to calibrate the intervals. rates.Sandwich(), the default of Gibbs, allows for that."
         )
 
 

@@ -1,16 +1,14 @@
 """How the loss's minimiser varies over data sets, beside the curvature that the posterior has."""
 
-from dataclasses import replace
-from typing import ClassVar
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from jax import Array
 from numpyro.distributions import Distribution
-from scipy.special import ndtri, stdtrit
 
 from postbayes._engines import modes
 from postbayes._engines.modes import Mode
-from postbayes._errors import listing, plural
 from postbayes._gibbs import sampling
 from postbayes._gibbs.landscape import Landscape
 from postbayes._gibbs.pilots import row_losses
@@ -18,86 +16,161 @@ from postbayes._gibbs.task import Task
 from postbayes._gibbs.values import locating
 from postbayes.losses._base import Loss, SiteScorer
 from postbayes.losses._residual import Quantile, fitted
+from postbayes.rates._coordinates import to_users
 from postbayes.rates._curvature import cluster_curvatures, minimiser, row_derivatives
 from postbayes.rates._refusal import RefusedError
 from postbayes.rates._rounded import matched, rounded
+from postbayes.rates._small_samples import Support, student_factor
 
-MOST_LEVERAGE = 0.75
-_FEWEST_ROWS = 4
+_MOST_LEVERAGE = 0.75
 _PILOT_DRAWS = 8000
 
 
-def measure(task: Task, rule: object, *, corrected: bool) -> tuple[Mode, np.ndarray, float | None]:
-    """The minimiser, its sampling covariance whitened by the curvature, and a kinked loss's pilot rate."""
-    warn_of_thin_levels(task)
+class Axes(NamedTuple):
+    """Directions in the space that is whitened by the loss's curvature.
+
+    Attributes:
+        basis: Orthonormal columns, the first of which move only the rows' location.
+        moves: Which columns those are.
+        contrasts: For each of the user's parameters, in the order of `basis`, the unit vector that measures it.
+        coordinates: The position of each of those parameters in the model's vector.
+    """
+
+    basis: np.ndarray
+    moves: np.ndarray
+    contrasts: np.ndarray
+    coordinates: np.ndarray
+
+    @classmethod
+    def at(cls, task: Task, mode: Mode) -> "Axes":
+        """The axes at the loss's minimiser. Contrasts are in the coordinates of `basis`."""
+        moves = locating(task.problem, mode.theta)
+        order = np.argsort(~moves, kind="stable")
+        basis, moves = np.linalg.qr(np.linalg.inv(mode.root)[:, order])[0], moves[order]
+        contrasts = (to_users(task.problem, mode.theta)[order] @ mode.root @ basis).T
+        contrasts = contrasts * (moves[:, None] == moves)
+        return cls(basis, moves, contrasts / np.linalg.norm(contrasts, axis=0), order)
+
+
+class Filling(NamedTuple):
+    """Sums over the independent units, on `Axes.basis`.
+
+    Attributes:
+        count: How many there are.
+        products: The squares and products of their gradients, by HC3 or as they are.
+        unbiased: The same by HC2.
+        support: How many of them inform each parameter.
+    """
+
+    count: Any
+    products: Any
+    unbiased: Any
+    support: Support
+
+    @classmethod
+    def of_rows(
+        cls, gradients: Any, curvatures: Any, along: Any, copies: Any, axes: Axes, corrected: Any
+    ) -> "Filling":
+        """From arrays shaped (parameters, rows), in NumPy or JAX.
+
+        Args:
+            gradients: Each row's first derivative along each axis.
+            curvatures: Its second.
+            along: Its second derivative along each contrast.
+            copies: How many times each row counts.
+            axes: The directions.
+            corrected: 1 for HC3, and 0 for HC0.
+        """
+        moves = axes.moves[:, None]
+        location, noise = (curvatures * moves).sum(axis=0), (curvatures * ~moves).sum(axis=0)
+        factors = moves * inflation(location, True) + ~moves * inflation(noise, False)
+        deleted = gradients * (1 + corrected * (factors - 1))
+        halfway = gradients * inflation(location, False)
+        support = Support.of_rows(axes.contrasts.T @ gradients, along, moves * location, copies)
+        return cls(copies.sum(), deleted * copies @ deleted.T, halfway * copies @ halfway.T, support)
+
+
+@dataclass(frozen=True)
+class Spread:
+    """How the loss's minimiser varies over data sets.
+
+    Attributes:
+        mode: The minimiser, and the curvature there.
+        covariance: Its sampling covariance, whitened by that curvature.
+        axes: Those of the whitened space.
+        filling: The sums that it was made from; None if the loss's kinks hide the units' curvatures.
+        rate: The rate at which a kinked loss's curvature was read.
+    """
+
+    mode: Mode
+    covariance: np.ndarray
+    axes: Axes
+    filling: Filling | None = None
+    rate: float | None = None
+
+    @classmethod
+    def of(cls, mode: Mode, axes: Axes, filling: Filling) -> "Spread":
+        """The spread that a smooth loss's sums show."""
+        return cls(mode, axes.basis @ filling.products @ axes.basis.T, axes, filling)
+
+
+def measure(task: Task, rule: object, *, corrected: bool) -> Spread:
+    """Find the loss's minimiser, and how it varies."""
     if task.loss.smooth:
-        mode = minimiser(task, rule)
-        noise = 0 if task.noise is None else mode.root.T @ task.noise @ mode.root
-        return mode, _smooth_spread(task, mode, corrected) + noise, None
+        spread = _smooth_spread(task, minimiser(task, rule), corrected)
+        if task.noise is None:
+            return spread
+        root = spread.mode.root
+        return replace(spread, covariance=spread.covariance + root.T @ task.noise @ root)
     if smooth := rounded(task):
         mode = minimiser(smooth, rule)
-        return matched(task, mode, _smooth_spread(smooth, mode, corrected))
-    mode, rate = curvature_from_draws(task, rule)
-    return mode, _kinked_spread(task, mode, corrected), rate
+        mode, covariance, rate = matched(task, mode, _smooth_spread(smooth, mode, corrected).covariance)
+    else:
+        mode, rate = curvature_from_draws(task, rule)
+        covariance = _kinked_spread(task, mode, corrected)
+    return Spread(mode, covariance, Axes.at(task, mode), rate=rate)
 
 
-def location_first(task: Task, mode: Mode) -> tuple[np.ndarray, np.ndarray]:
-    """Axes of the whitened space, the first of which move only the rows' location; and which those are."""
-    moves = locating(task.problem, mode.theta)
-    order = np.argsort(~moves, kind="stable")
-    return np.linalg.qr(np.linalg.inv(mode.root)[:, order])[0], moves[order]
-
-
-def _smooth_spread(task: Task, mode: Mode, corrected: bool) -> np.ndarray:
-    problem, (axes, moves) = task.problem, location_first(task, mode)
-    slopes, bends = row_derivatives(task.objective, mode.theta, mode.root @ axes)
-    slopes = slopes * problem.scale[:, None]
+def _smooth_spread(task: Task, mode: Mode, corrected: bool) -> Spread:
+    problem, axes = task.problem, Axes.at(task, mode)
+    directions = mode.root @ axes.basis
+    gradients, curvatures = (
+        each.T * problem.scale for each in row_derivatives(task.objective, mode.theta, directions)
+    )
     if problem.cluster is not None:
-        shifts = _cluster_totals(task, slopes)
-        shifts = _deleted_clusters(task, mode, axes, moves, shifts) if corrected else shifts
-        return axes @ (shifts.T @ shifts) @ axes.T
-    if corrected:
-        location, noise = bends @ moves * problem.scale, bends @ ~moves * problem.scale
-        warn_of_leverage(task, problem.index[location > MOST_LEVERAGE].tolist(), "row")
-        slopes[:, moves] *= inflation(location, True)[:, None]
-        slopes[:, ~moves] *= inflation(noise, False)[:, None]
-    return axes @ (slopes.T * problem.frequency @ slopes) @ axes.T
+        return Spread.of(
+            mode, axes, _by_cluster(task, mode, axes, _cluster_totals(task, gradients.T), corrected)
+        )
+    along = row_derivatives(task.objective, mode.theta, directions @ axes.contrasts)[1].T * problem.scale
+    filling = Filling.of_rows(gradients, curvatures, along, problem.frequency, axes, float(corrected))
+    return Spread.of(mode, axes, filling)
 
 
-def inflation(leverage: np.ndarray, is_location: bool) -> np.ndarray:
+def inflation(leverage: Any, is_location: bool) -> Any:
     """The shift from deleting a unit, over its first-order estimate.
 
     A gross outlier's leverage h on log sigma is its share of the squares. Deleting it gives ½ log(1 − h),
     which the root follows closely and the plain factor overshoots.
     """
-    return (1 - leverage.clip(0, MOST_LEVERAGE)) ** (-1 if is_location else -0.5)
+    return (1 - leverage.clip(0, _MOST_LEVERAGE)) ** (-1 if is_location else -0.5)
 
 
-def _deleted_clusters(
-    task: Task, mode: Mode, axes: np.ndarray, moves: np.ndarray, totals: np.ndarray
-) -> np.ndarray:
+def _by_cluster(task: Task, mode: Mode, axes: Axes, totals: np.ndarray, corrected: bool) -> Filling:
     """CR3: the shift from deleting each cluster, widened by Student's t."""
     count, size = totals.shape
-    arguments = (task.objective, mode.theta, mode.root @ axes)
+    arguments = (task.objective, mode.theta, mode.root @ axes.basis)
     rows = [cluster_curvatures(*arguments, np.int64(row), task.problem.cluster, count) for row in range(size)]
-    curvatures, shifts = np.stack(rows, axis=1), np.zeros_like(totals)
-    for part, is_location in [(moves, True), (~moves, False)]:
-        leverages, own = np.linalg.eigh(curvatures[:, part][:, :, part])
-        factors = inflation(leverages, is_location)
-        shifts[:, part] = np.einsum("cij,cj,ckj,ck->ci", own, factors, own, totals[:, part])
-        if is_location:
-            warn_of_leverage(task, np.flatnonzero(leverages[:, -1] > MOST_LEVERAGE).tolist(), "cluster")
-    return shifts * np.sqrt(_few_clusters(count))
-
-
-def warn_of_leverage(task: Task, units: list, noun: str) -> None:
-    """Warn of the rows or clusters whose leverage was capped."""
-    if units:
-        named = f" ({listing(units, 5)})" if noun == "row" else ""
-        task.run.record.warn(
-            f"The fit leans so heavily on {plural(len(units), noun)}{named} that the sandwich cannot see their "
-            "noise in full. Intervals that depend on them may be too narrow."
-        )
+    curvatures = np.stack(rows, axis=1)
+    deleted, halfway, supports = np.zeros_like(totals), np.zeros_like(totals), []
+    for part, is_location in [(axes.moves, True), (~axes.moves, False)]:
+        leverages, vectors = np.linalg.eigh(curvatures[:, part][:, :, part])
+        gradients = np.einsum("cie,ci->ce", vectors, totals[:, part])
+        deleted[:, part] = np.einsum("cie,ce->ci", vectors, gradients * inflation(leverages, is_location))
+        halfway[:, part] = np.einsum("cie,ce->ci", vectors, gradients * inflation(leverages, False))
+        contrasts = vectors.swapaxes(1, 2) @ axes.contrasts[part][:, part]
+        supports.append(Support.of_clusters(gradients, leverages * is_location, contrasts))
+    products = deleted.T @ deleted * student_factor(count - 1) if corrected else totals.T @ totals
+    return Filling(count, products, halfway.T @ halfway, Support(*np.hstack(supports)))
 
 
 def curvature_from_draws(task: Task, rule: object) -> tuple[Mode, float]:
@@ -146,31 +219,11 @@ def _kinked_spread(task: Task, mode: Mode, corrected: bool) -> np.ndarray:
     if problem.cluster is None:
         return slopes.T * problem.frequency @ slopes
     totals = _cluster_totals(task, slopes)
-    return (
-        totals.T @ totals * (_few_clusters(len(totals)) * len(totals) / (len(totals) - 1) if corrected else 1)
-    )
+    count = len(totals)
+    return totals.T @ totals * (student_factor(count - 1) * count / (count - 1) if corrected else 1)
 
 
 def _cluster_totals(task: Task, slopes: np.ndarray) -> np.ndarray:
     cluster, frequency = task.problem.cluster, task.problem.frequency
     assert cluster is not None
     return np.column_stack([np.bincount(cluster, frequency * column) for column in slopes.T])
-
-
-def _few_clusters(count: int) -> float:
-    """The factor on the variance that turns a Normal 95% interval into Student's."""
-    return float(stdtrit(count - 1, 0.975) / ndtri(0.975)) ** 2
-
-
-def warn_of_thin_levels(task: Task) -> None:
-    """Warn of factor levels with too few rows to show their own noise."""
-    for name, grouping in task.problem.levels.items():
-        rows = np.bincount(grouping.codes, task.problem.frequency, len(grouping.categories))
-        if (
-            len(thin := grouping.categories[(rows > 0) & (rows < _FEWEST_ROWS)])
-            and not task.problem.has_group_effects
-        ):
-            task.run.record.warn(
-                f'Where "{name}" is {listing(thin, 5)} there are fewer than {_FEWEST_ROWS} rows, too few to show '
-                "their own noise. Calibrated intervals that depend on them may be far too narrow."
-            )

@@ -1,0 +1,112 @@
+"""Widen the sandwich for each parameter that few rows or clusters inform (Bell and McCaffrey 2002).
+
+Everything is whitened by the loss's curvature, and each parameter is a unit vector k, its *contrast*. For an
+independent unit with gradient z, curvature L and leverage h:
+
+    a = kᵀ (I − L)^(−½) z    its part of the estimate's error, so that Σ a² is the HC2 variance
+    q = kᵀ L k               its share of the information, so that Σ q = 1
+    d = kᵀ L (I − L)⁻¹ k     which is q / (1 − h) for a row
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.special import ndtri, stdtrit
+
+LONE_LEVERAGE = 0.99
+"""Beyond this a unit is fitted exactly, and its residual shows nothing of its noise."""
+
+_LEAST_TAIL_DF = 12
+"""Heavy tails alone widen an interval by at most Student's t on so many degrees of freedom, which is 11%."""
+
+
+class Support(NamedTuple):
+    """Sums over the independent units, with an element for each parameter. Those of partitions add up.
+
+    Attributes:
+        variance: Σ a².
+        fourth: Σ a⁴.
+        lone: Σ q over the units that are fitted exactly. The other sums leave those out.
+        share: Σ q.
+        squares: Σ q².
+        inflated: Σ q d.
+        overlap: Σ q h / (1 − q).
+        own_overlap: Σ q h / (1 − q) × q d.
+    """
+
+    variance: Any
+    fourth: Any
+    lone: Any
+    share: Any
+    squares: Any
+    inflated: Any
+    overlap: Any
+    own_overlap: Any
+
+    @classmethod
+    def of_rows(cls, gradients: Any, curvatures: Any, leverage: Any, copies: Any) -> "Support":
+        """From each row's two derivatives along each contrast, shaped (parameters, rows), in NumPy or JAX."""
+        is_lone = leverage > LONE_LEVERAGE
+        inflation = 1 / (1 - leverage.clip(0, LONE_LEVERAGE))
+        q = curvatures.clip(0, None) * ~is_lone
+        return cls._of(gradients**2 * inflation * ~is_lone, q, q * inflation, curvatures * is_lone, copies)
+
+    @classmethod
+    def of_clusters(cls, gradients: np.ndarray, leverages: np.ndarray, contrasts: np.ndarray) -> "Support":
+        """From each cluster's gradient and the contrasts, both on the eigenvectors of that cluster's curvature.
+
+        Args:
+            gradients: Shaped (clusters, eigenvectors).
+            leverages: The eigenvalues, of the same shape.
+            contrasts: Shaped (clusters, eigenvectors, parameters).
+        """
+        is_lone = leverages > LONE_LEVERAGE
+        inflation = 1 / (1 - leverages.clip(0, LONE_LEVERAGE))
+        seen = leverages.clip(0, None) * ~is_lone
+        a = np.einsum("ce,cep->pc", gradients * np.sqrt(inflation) * ~is_lone, contrasts)
+        q, d, lone = np.einsum("sce,cep->spc", [seen, seen * inflation, leverages * is_lone], contrasts**2)
+        return cls._of(a**2, q, d, lone, np.ones(len(gradients)))
+
+    @classmethod
+    def _of(cls, a_squared: Any, q: Any, d: Any, lone: Any, copies: Any) -> "Support":
+        overlap = q * (1 - q / (d + 1e-300)) / (1 - q.clip(0, LONE_LEVERAGE))
+        terms = (a_squared, a_squared**2, lone, q, q**2, q * d, overlap, overlap * q * d)
+        return cls(*(term @ copies for term in terms))
+
+    @property
+    def design_df(self) -> np.ndarray:
+        """Satterthwaite's degrees of freedom of the HC2 variance, if the noise were even and Normal.
+
+        They are (Σ q)² / (Σ q² + Σᵢ≠ⱼ dᵢ dⱼ Hᵢⱼ²), for the hat matrix H. The double sum is taken with each dⱼ
+        at the q-weighted mean of the other units' d, which is exact for the mean of a group.
+        """
+        pairs = np.maximum(self.overlap * self.inflated - self.own_overlap, 0)
+        return np.maximum(self.share**2 / (self.squares + pairs + 1e-300), 1)
+
+    @property
+    def tail_df(self) -> np.ndarray:
+        """The degrees of freedom that the errors' own kurtosis gives, 3 (Σ a²)² / Σ a⁴."""
+        return np.maximum(3 * self.variance**2 / (self.fourth + 1e-300), _LEAST_TAIL_DF)
+
+
+def student_factor(df: Any) -> Any:
+    """The factor on a variance that turns a Normal 95% interval into Student's."""
+    return (stdtrit(df, 0.975) / ndtri(0.975)) ** 2
+
+
+def widened(covariance: np.ndarray, contrasts: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """The nearest covariance that gives each column of `contrasts` at least its `wanted` variance.
+
+    Precision is taken away along one contrast at a time (Hildreth's method). That leaves the other parameters
+    as they were given this one, so a thin level does not widen the predictions for the rest.
+    """
+    needs = wanted / np.sum(contrasts * (covariance @ contrasts), axis=0)
+    covariance, taken = covariance.copy(), np.zeros(len(wanted))
+    short = [index for index in np.argsort(-needs, kind="stable") if needs[index] > 1.005]
+    for index in short * (3 if len(wanted) <= 100 else 1):
+        column = covariance @ contrasts[:, index]
+        variance = column @ contrasts[:, index]
+        precision = max(1 / variance - 1 / wanted[index], -taken[index])
+        covariance += precision / (1 - precision * variance) * np.outer(column, column)
+        taken[index] += precision
+    return covariance
