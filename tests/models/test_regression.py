@@ -312,9 +312,9 @@ def test_a_timestamp_predictor_and_a_response_that_float32_would_flatten():
     )
 
 
-def test_outliers_barely_move_the_default_priors():
+def test_outliers_barely_move_the_default_priors_of_a_robust_fit():
     def scales(table):
-        priors = quiet_fit("Reaction ~ Days", table, draws=40).info["priors"]
+        priors = quiet_fit("Reaction ~ Days", table, pb.Robust(), draws=40).info["priors"]
         return np.array(
             [float(priors[name].split(", ")[-1].split(")")[0]) for name in ("Intercept", "Days", "sigma")]
         )

@@ -14,6 +14,7 @@ from postbayes._gibbs import pilots, simulation
 from postbayes._gibbs.objective import Objective
 from postbayes._gibbs.simulation.runs import Simulations
 from postbayes._models.problem import Model, Pilot, Problem
+from postbayes._models.regression import widening
 from postbayes._runtime.compiling import TRACING, traced_once
 from postbayes._runtime.freezing import inputs_read
 from postbayes._runtime.progress import Progress
@@ -79,10 +80,11 @@ def refuse_unassigned(problem: Problem) -> None:
 
 
 def prepare(problem: Problem, loss: Loss, run: Run, *, rate: float | None = None) -> Task:
-    """Bind the loss, and take out of the problem the parameters that it leaves to their prior.
+    """Bind the loss, suit the default priors to it, and take out the parameters that it leaves to their prior.
 
     A fixed `rate` tells a simulated loss how wide the posterior is. The task itself is at rate 1.
     """
+    problem = _with_weak_priors(problem, loss, run.record)
 
     @functools.cache
     def searched() -> Pilot:
@@ -134,6 +136,24 @@ def prepare(problem: Problem, loss: Loss, run: Run, *, rate: float | None = None
             )
     objective = Objective.of(problem, scorer)
     return Task(problem, loss, objective, replace(pilot, start=pilots.finite_start(objective, pilot)), run)
+
+
+def _with_weak_priors(problem: Problem, loss: Loss, record: Record) -> Problem:
+    """Widen a regression's default priors for what this loss estimates, and record them."""
+    if isinstance(loss, Hinge):  # It has no scale of its own: the prior is the penalty that defines its fit.
+        return problem
+    is_student = getattr(problem.predictor, "family", None) == "student"
+    if loss.bounded:
+        problem = widening.widened(problem, "bulk")
+    elif isinstance(loss, Quantile):
+        problem = widening.widened(problem, loss.level)
+    elif isinstance(loss, Huber) or (is_student and loss.predictive):
+        problem = widening.widened(problem, 0.5)
+    else:
+        problem = widening.widened(problem, "mean")
+    if described := widening.described(problem):
+        record.choose(priors=record.choices.get("priors", {}) | described)
+    return problem
 
 
 def _with_rows_of(scorer: Scorer, problem: Problem) -> Problem:

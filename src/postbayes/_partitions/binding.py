@@ -16,8 +16,9 @@ from postbayes._formulas.evaluation import Memory
 from postbayes._models import scales
 from postbayes._models.binding import bind
 from postbayes._models.problem import Problem, RowOptions
-from postbayes._models.regression import anchors, responses, sketch
+from postbayes._models.regression import anchors, conditioning, responses, sketch
 from postbayes._models.regression.families import FAMILIES
+from postbayes._models.regression.priors import Priors
 from postbayes._models.regression.specification import Regression
 from postbayes._partitions import learning
 from postbayes._partitions.blocks import Block, rows_at_once
@@ -66,16 +67,22 @@ def bind_apart(model: Regression, rows: Rows, record: Record) -> tuple[Problem, 
     centre, scale = sketch.placement(
         built.x.repeat(placing, axis=0), built.x, design.intercept, at_least_once
     )
+    roles = Priors(model.priors, design, model.family, {}).roles()
+    x = sketch.standardised(built.x, centre, scale, None)
+    basis = conditioning.orthogonalising(
+        x, sketch.gram(x, at_least_once), centre / scale, at_least_once, roles
+    )
     predictors = max(1, len(coder.levels) - 1) + len(kind.extras)
     parts = rows.parts.converted(
-        partial(_in_blocks, coder, centre, scale, rows_at_once(centre.size, predictors))
+        partial(_in_blocks, coder, (centre, scale, basis), rows_at_once(centre.size, predictors))
     )
 
-    x = sketch.standardised(built.x, centre, scale)
-    columns = sketch.Columns(x, centre, scale, *sketch.collinearity(np.asarray(sum(parts.map(_gram)))))
+    gram = np.asarray(sum(parts.map(_gram)))
+    x = sketch.standardised(built.x, centre, scale, basis)
+    columns = sketch.Columns(x, centre, scale, basis, *conditioning.collinearity(gram, basis))
     link = model.link or kind.links[0]
     rough = sketch.sketch(columns, coder(table)[1], built, copies * 1.0, model.family, link, design.intercept)
-    held = anchors.taken_from(columns, rough)
+    held = anchors.taken_from(columns, rough) | anchors.UNWIDENED
     held |= {"design": design.to_json(), "levels": list(coder.levels), "collinear": columns.collinear}
     dropped = record.choices["rows_dropped"]
     problem = bind(model, table, RowOptions(frequency=at_least_once), record, anchors=held)
@@ -147,12 +154,15 @@ def _unusual(coder: _Coder, columns: np.ndarray, usual: np.ndarray, piece: Piece
     return np.unique(np.concatenate(found))
 
 
-def _in_blocks(coder: _Coder, centre: np.ndarray, scale: np.ndarray, size: int, piece: Piece) -> Partition:
+def _in_blocks(
+    coder: _Coder, placing: tuple[np.ndarray, np.ndarray, np.ndarray | None], size: int, piece: Piece
+) -> Partition:
+    """A partition's rows in blocks, standardised by the centres, scales and basis in `placing`."""
     blocks, copies = [], piece.copies()
     for start in range(0, len(piece.table), _ROWS_BUILT_AT_ONCE * size):
         some = slice(start, start + _ROWS_BUILT_AT_ONCE * size)
         built, y = coder(piece.table.iloc[some])
-        x = sketch.standardised(built.x, centre, scale).T
+        x = sketch.standardised(built.x, *placing).T
         blocks += Block(x, y, built.offset, built.trials, copies[some]).cut(size)
     return Partition(blocks, piece.table.index)
 

@@ -24,7 +24,8 @@ def run_cheaply(update: Update, problem: Problem, run: Run) -> Outcome:
     outcome = update._run(stand_in, run)
     assert outcome.fitted is not None
     task = outcome.fitted.task
-    model = replace(task.problem.model, function=problem.model.function)
+    linear = stand_ins.on_own_rows(task.problem.model.function, problem.model.function)
+    model = replace(task.problem.model, function=linear)
     own = {"model": model, "weights": on_device(problem.scale * problem.frequency)}
     task = replace(
         task,

@@ -11,7 +11,11 @@ from typing import Any
 import numpy as np
 
 from postbayes._errors import DataError
-from postbayes._models.regression.sketch import Columns, Sketch
+from postbayes._models.regression.conditioning import collinearity
+from postbayes._models.regression.sketch import Columns, Sketch, gram, standardised
+
+UNWIDENED = {"priors": {"scales": {}, "estimands": []}}
+"""Anchors under which the default priors start from the robust scales, and may be widened."""
 
 _NOT_HELD = ("x", "collinear", "others", "groups")
 
@@ -25,22 +29,41 @@ def taken_from(columns: Columns, rough: Sketch) -> dict[str, Any]:
     }
 
 
+def prior_scales(anchors: Mapping[str, Any] | None) -> Mapping[str, float]:
+    """The scales that the default priors had, by name."""
+    return (anchors or {}).get("priors", {}).get("scales", {})
+
+
+def of_priors(anchors: Mapping[str, Any] | None, scales: dict[str, float]) -> dict[str, Any]:
+    """The anchor that `widening` reads. A saved fit that lacks it keeps the priors of its robust scales."""
+    held = (UNWIDENED if anchors is None else anchors).get("priors")
+    return {} if held is None else {"priors": {**held, "scales": scales}}
+
+
 def for_more_rows(anchors: Mapping[str, Any]) -> dict[str, Any]:
-    """Only the anchors that set the priors, the unit and the formula's state. Starts are found anew."""
+    """Only the anchors that set the priors, the unit and the formula's state. Starts are found anew.
+
+    The priors may be widened again, since the new rows may have a longer tail.
+    """
     return {
         **anchors,
+        "priors": {"scales": prior_scales(anchors), "estimands": []},
         "sketch": {name: anchors["sketch"][name] for name in ("level", "reach", "sigma", "residual_scale")},
         "groups": [{name: each[name] for name in ("sd", "column_scale")} for each in anchors["groups"]],
     }
 
 
-def columns_at(anchors: Mapping[str, Any] | None, columns: Columns) -> Columns:
+def columns_at(
+    anchors: Mapping[str, Any] | None, columns: Columns, raw: np.ndarray, frequency: np.ndarray
+) -> Columns:
     """The columns, standardised as the anchors say. These may know from more rows which are collinear."""
     if anchors is None:
         return columns
-    held = _held(anchors["columns"], columns)
-    x = columns.x * (columns.scale / held.scale) + (columns.centre - held.centre) / held.scale
-    return replace(held, x=x, collinear=anchors.get("collinear", columns.collinear))
+    held = _held(anchors["columns"], replace(columns, basis=anchors["columns"].get("basis")))
+    x, collinear = standardised(raw, held.centre, held.scale, held.basis), columns.collinear
+    if held.basis is not None or columns.basis is not None:
+        collinear = collinearity(gram(x, frequency), held.basis)[1]
+    return replace(held, x=x, collinear=anchors.get("collinear", collinear))
 
 
 def sketch_at(anchors: Mapping[str, Any] | None, rough: Sketch) -> Sketch:

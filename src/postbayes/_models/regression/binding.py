@@ -34,11 +34,11 @@ def bind_regression(
     design, built, y, frequency = coded.design, coded.built, coded.y, coded.frequency
 
     names = naming.coefficients(design)
-    columns = anchors.columns_at(held, standardise(built.x, design.intercept, frequency))
+    priors = Priors(regression.priors, design, family, anchors.prior_scales(held))
+    columns = standardise(built.x, design.intercept, frequency, priors.roles())
+    columns = anchors.columns_at(held, columns, built.x, frequency)
     rough = anchors.sketch_at(held, sketch(columns, y, built, frequency, family, link, design.intercept))
     outcomes = (coded.levels[1:],) if kind.response == "category" else ()
-    others = [name for term in design.groups for name in [*naming.sds(term), *naming.correlations(term)]]
-    priors = Priors(regression.priors, names, [*kind.extras, *others])
     linear = Linear(
         family,
         link,
@@ -46,7 +46,7 @@ def bind_regression(
         y,  # pyright: ignore[reportArgumentType]
         built.offset,  # pyright: ignore[reportArgumentType]
         built.trials,  # pyright: ignore[reportArgumentType]
-        priors.coefficients(names, columns, rough, design.intercept, tuple(map(len, outcomes))),
+        priors.coefficients(columns, rough, tuple(map(len, outcomes))),
         priors.conjugate(names),
         {name: priors.extra(name, rough.sigma) for name in kind.extras},
         tuple(
@@ -74,7 +74,7 @@ def bind_regression(
         has_group_effects=bool(design.groups),
         may_separate=kind.is_discrete,
         noise_is_floored=not priors.chosen_by_user(kind.extras),
-        anchors=anchors.taken_from(columns, rough) | coded.anchors(),
+        anchors=anchors.taken_from(columns, rough) | coded.anchors() | anchors.of_priors(held, priors.scales),
         standardised=("coefficients",),
         conjugate=_conjugate_form(linear, design, built),
     )

@@ -38,10 +38,11 @@ class Coefficients(eqx.Module):
     """The coefficients. Arrays have a row for each column, and for a categorical response a further axis.
 
     Attributes:
-        origin: The coefficients of the standardised columns at 0.
+        origin: The coefficients of `Linear.x` at 0.
         step: How far a unit of the unconstrained block moves them.
         centre: The columns' centres.
         scale: The columns' scales.
+        basis: Maps coefficients of `Linear.x` to those of the standardised columns; None if they are the same.
         location: The centre of each default prior, on the standardised columns.
         width: Its scale.
         is_default: 1 where the default prior applies.
@@ -54,6 +55,7 @@ class Coefficients(eqx.Module):
     step: Array
     centre: Array
     scale: Array
+    basis: Array | None
     location: Array
     width: Array
     is_default: Array
@@ -62,14 +64,16 @@ class Coefficients(eqx.Module):
     bounded: dict[int, Scalar]
 
     def __call__(self, free: Array) -> tuple[Array, Array, Array, Array]:
-        """The standardised coefficients, the user's, the log prior and the log Jacobian."""
-        standard = self.origin + self.step * free
+        """The coefficients of `Linear.x`, the user's, the log prior and the log Jacobian."""
+        working = self.origin + self.step * free
         log_jacobian = jnp.zeros(())
         for row in sorted(self.bounded, reverse=True):  # An intercept needs the slopes, so it comes last.
             value, change = self.bounded[row](free[row])
-            shift = 0 if row else (self.centre / self.scale * standard).sum(axis=0)
-            standard = standard.at[row].set(value * self.scale[row] + shift)
+            shift = 0 if row else (self.centre / self.scale * working).sum(axis=0)
+            stretch = 1.0 if self.basis is None else self.basis[row, row]
+            working = working.at[row].set((value * self.scale[row] + shift) / stretch)
             log_jacobian += change.sum()
+        standard = working if self.basis is None else self.basis @ working
         users = standard / self.scale
         users = users - (jnp.arange(len(users)) == 0).reshape(self.centre.shape) * (self.centre * users).sum(
             axis=0
@@ -82,7 +86,7 @@ class Coefficients(eqx.Module):
             log_prior += jnp.sum(constant - precision * (users - mean) ** 2) / 2
         for row, prior in [*self.given.items(), *((row, each.prior) for row, each in self.bounded.items())]:
             log_prior += prior.log_prob(users[row]).sum()
-        return standard, users, log_prior, log_jacobian
+        return working, users, log_prior, log_jacobian
 
 
 class Linear(eqx.Module):
@@ -100,7 +104,7 @@ class Linear(eqx.Module):
     groups: tuple[Group, ...]
 
     def __call__(self, blocks: Blocks) -> State:
-        standard, users, log_prior, log_jacobian = self.coefficients(blocks["coefficients"])
+        working, users, log_prior, log_jacobian = self.coefficients(blocks["coefficients"])
         state = State(
             {"coefficients": log_prior}, {"coefficients": log_jacobian}, {"coefficients": users}, ()
         )
@@ -111,10 +115,10 @@ class Linear(eqx.Module):
             state.log_priors["coefficients"] += self.conjugate.log_prob(users, state.values["sigma"])
 
         # With the coefficients on the left, a batch of them gives a product whose rows are contiguous.
-        eta = (standard.T @ self.x).T
+        eta = (working.T @ self.x).T
         if self.offset is not None:
             eta = eta + self.offset
-        moved = standard - self.coefficients.origin
+        moved = working - self.coefficients.origin
         noise = state.values["sigma"] / self.extras["sigma"].start if "sigma" in self.extras else 1.0
         for index, group in enumerate(self.groups):
             eta = eta + group(f"group{index}", blocks, state, moved, noise)

@@ -1,6 +1,7 @@
 """Choose each parameter's prior: the user's if there is one, or else a wide default from robust scales."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -10,23 +11,34 @@ from numpyro.distributions import constraints
 from scipy.special import logit
 
 from postbayes._errors import ModelError, listing, suggestion
-from postbayes._formulas import GroupRows, GroupTerm
+from postbayes._formulas import Design, GroupRows, GroupTerm
 from postbayes._models.regression import naming
+from postbayes._models.regression.conditioning import Roles
+from postbayes._models.regression.families import FAMILIES
 from postbayes._models.regression.group_sketch import GroupSketch
 from postbayes._models.regression.groups import Group
-from postbayes._models.regression.linear import DEFAULT_DF, Coefficients, Conjugate
+from postbayes._models.regression.linear import DEFAULT_DF, Coefficients, Conjugate, Linear
 from postbayes._models.regression.scalars import Flat, InverseGammaVariance, Scalar
 from postbayes._models.regression.sketch import Columns, Sketch
 from postbayes._models.regression.specification import NormalInverseGamma
 
-_WIDTH = 2.5
+WIDTH = 2.5
 """A default prior's scale, in robust sds of the response for one of the predictor."""
 
 
 class Priors:
-    """Builds the parts of one regression, and remembers in words which prior each parameter got."""
+    """Builds the parts of one regression, and remembers in words which prior each parameter got.
 
-    def __init__(self, wanted: Any, coefficients: Sequence[str], others: Sequence[str]) -> None:
+    Attributes:
+        scales: The scale of each default prior that has one, by name. A coefficient's is for its standardised column.
+    """
+
+    def __init__(self, wanted: Any, design: Design, family: str, held: Mapping[str, float]) -> None:
+        """`held` has scales to use in place of the robust ones."""
+        coefficients, others = naming.coefficients(design), list(FAMILIES[family].extras)
+        others += [name for term in design.groups for name in [*naming.sds(term), *naming.correlations(term)]]
+        self._design, self._held = design, held
+        self.scales: dict[str, float] = {}
         self.described: dict[str, str] = {}
         self.improper: list[str] = []
         self._conjugate = wanted if isinstance(wanted, NormalInverseGamma) else None
@@ -36,19 +48,22 @@ class Priors:
         elif isinstance(wanted, Mapping):
             self._given = _by_parameter(wanted, [*coefficients, *others])
 
-    def coefficients(
-        self,
-        names: Sequence[str],
-        columns: Columns,
-        sketch: Sketch,
-        intercept: bool,
-        outcomes: tuple[int, ...],
-    ) -> Coefficients:
+    def roles(self) -> Roles | None:
+        """The columns' roles. None if the user's prior ties them all, as one on the intercept at 0 does."""
+        names, design = naming.coefficients(self._design), self._design
+        is_free = np.array([isinstance(self._given.get(name, "flat"), str) for name in names], dtype=bool)
+        if self._conjugate is not None or (design.intercept and not is_free[0]):
+            return None
+        return Roles(is_free, np.isin(names, design.columns))
+
+    def coefficients(self, columns: Columns, sketch: Sketch, outcomes: tuple[int, ...]) -> Coefficients:
         """The coefficients, with a trailing axis of shape `outcomes` if the response is categorical."""
-        width = _WIDTH * sketch.reach * columns.inflation
+        names, intercept = naming.coefficients(self._design), self._design.intercept
+        width = WIDTH * sketch.reach * columns.inflation
         location = np.zeros(len(names))
         location[:intercept] = sketch.level
-        start = sketch.coefficients / columns.scale
+        start = sketch.coefficients if columns.basis is None else columns.basis @ sketch.coefficients
+        start = start / columns.scale
         start[:intercept] -= columns.centre @ start
 
         is_default, given, bounded = np.zeros(len(names)), {}, {}
@@ -58,9 +73,10 @@ class Priors:
                 self.described[name] = "Normal given sigma (NormalInverseGamma)"
             elif name not in self._given:
                 is_default[row] = 1
-                where = " at the predictors' medians" if intercept and row == 0 and len(names) > 1 else ""
-                scale = width[row] / columns.scale[row]
-                self.described[name] = f"StudentT({DEFAULT_DF}, {location[row]:.4g}, {scale:.4g}){where}"
+                width[row] = self._scale(name, width[row])
+                self.described[name] = _student(
+                    self._design, row, location[row], width[row] / columns.scale[row]
+                )
             elif (prior := self._users(name)) is not None:
                 if type(prior) is dist.Normal:
                     normal[:, row] = prior.loc, np.asarray(prior.scale) ** -2
@@ -73,7 +89,7 @@ class Priors:
         arrays = (sketch.coefficients, step, columns.centre, columns.scale, location, width, is_default)
         shaped = [each.reshape(each.shape + (1,) * len(outcomes)) for each in arrays]
         normals = tuple(normal.reshape(2, *shaped[0].shape)) if normal.any() else None
-        return Coefficients(*shaped, normals, given, bounded)  # pyright: ignore
+        return Coefficients(*shaped[:4], columns.basis, *shaped[4:], normals, given, bounded)  # pyright: ignore
 
     def conjugate(self, names: Sequence[str]) -> Conjugate | None:
         """The joint prior on the coefficients, if the user asked for the conjugate one."""
@@ -97,22 +113,22 @@ class Priors:
         and gamma posterior proper.
         """
         if name == "sigma":
-            a, b = (self._conjugate.a, self._conjugate.b) if self._conjugate else (0.5, sigma**2 / 8)
-            words = f"sigma² ~ InverseGamma({a:.4g}, {b:.4g})"
-            return self._positive(name, InverseGammaVariance(a, b), sigma, words)
+            if self._conjugate is not None:
+                return self._positive(name, InverseGammaVariance(self._conjugate.a, self._conjugate.b), sigma)
+            return self._positive(name, _sigma_prior(self._scale(name, sigma)), sigma)
         default, start = {
             "nu": (dist.Gamma(2.0, 0.1), 5.0),
             "shape": (dist.Exponential(sigma**2 / 10), max(1.0, sigma**-2)),
             "size": (dist.LogNormal(1.5, 1.5), 4.0),
         }[name]
-        return self._positive(name, default, start, describe(default))
+        return self._positive(name, default, start)
 
     def group(self, term: GroupTerm, rows: GroupRows, sketch: GroupSketch, reach: float) -> Group:
         """One group term."""
         sds = []
         for name, start, scale in zip(naming.sds(term), sketch.sd, sketch.column_scale, strict=True):
-            default = dist.HalfNormal(float(max(_WIDTH * reach / scale, 2 * start)))
-            sds.append(self._positive(name, default, start, describe(default)))
+            default = dist.HalfNormal(self._scale(name, max(WIDTH * reach / scale, 2 * start)))
+            sds.append(self._positive(name, default, start))
         concentration = None
         if names := list(naming.correlations(term)):
             priors = [self._given[name] for name in names if name in self._given]
@@ -129,9 +145,16 @@ class Priors:
         """Whether the user replaced the default prior of any of these."""
         return any(name in self._given for name in names)
 
-    def _positive(self, name: str, default: Any, start: float, words: str) -> Scalar:
+    def _scale(self, name: str, robust: float) -> float:
+        """The scale of this parameter's default prior."""
+        scale = float(self._held.get(name, robust))
         if name not in self._given:
-            self.described[name] = words
+            self.scales[name] = scale
+        return scale
+
+    def _positive(self, name: str, default: Any, start: float) -> Scalar:
+        if name not in self._given:
+            self.described[name] = describe(default)
             return _scalar(default, start, start)
         prior = self._users(name) or Flat()
         if _bounds(prior)[0] < 0:
@@ -160,8 +183,65 @@ class Priors:
         return jax.tree.map(lambda leaf: np.array(leaf, dtype=float), prior)
 
 
-def describe(prior: dist.Distribution) -> str:
+def scaled_names(design: Design, family: str) -> list[str]:
+    """The parameters whose default priors have a scale: the coefficients, sigma, and then the group sds."""
+    sigma = [name for name in FAMILIES[family].extras if name == "sigma"]
+    return [
+        *naming.coefficients(design),
+        *sigma,
+        *(name for term in design.groups for name in naming.sds(term)),
+    ]
+
+
+def rescaled(linear: Linear, design: Design, scales: Mapping[str, float]) -> Linear:
+    """The regression with its default priors at these `Priors.scales`. Its coordinates stay as they are."""
+    width = np.array(linear.coefficients.width)
+    for row, name in enumerate(naming.coefficients(design)):
+        width[row] = scales.get(name, width[row])
+    extras = dict(linear.extras)
+    if "sigma" in scales:
+        extras["sigma"] = replace(extras["sigma"], prior=_sigma_prior(scales["sigma"]))
+    groups = []
+    for term, group in zip(design.groups, linear.groups, strict=True):
+        sds = [
+            replace(sd, prior=dist.HalfNormal(scales[name])) if name in scales else sd
+            for name, sd in zip(naming.sds(term), group.sds, strict=True)
+        ]
+        groups.append(replace(group, sds=tuple(sds)))
+    coefficients = replace(linear.coefficients, width=width)
+    return replace(linear, coefficients=coefficients, extras=extras, groups=tuple(groups))
+
+
+def described_defaults(linear: Linear, design: Design, scales: Mapping[str, float]) -> dict[str, str]:
+    """In words, the default priors at these `Priors.scales`."""
+    location, column_scale = (
+        np.ravel(np.asarray(linear.coefficients.location)),
+        np.asarray(linear.coefficients.scale),
+    )
+    words = {
+        name: _student(design, row, location[row], scales[name] / column_scale.flat[row])
+        for row, name in enumerate(naming.coefficients(design))
+        if name in scales
+    }
+    if "sigma" in scales:
+        words["sigma"] = describe(_sigma_prior(scales["sigma"]))
+    sds = [name for term in design.groups for name in naming.sds(term) if name in scales]
+    return words | {name: describe(dist.HalfNormal(scales[name])) for name in sds}
+
+
+def _student(design: Design, row: int, location: float, scale: float) -> str:
+    where = " at the predictors' medians" if design.intercept and row == 0 and design.names else ""
+    return f"StudentT({DEFAULT_DF}, {location:.4g}, {scale:.4g}){where}"
+
+
+def _sigma_prior(scale: float) -> InverseGammaVariance:
+    return InverseGammaVariance(0.5, scale**2 / 8)
+
+
+def describe(prior: Any) -> str:
     """`Normal(loc=0, scale=1)`."""
+    if isinstance(prior, InverseGammaVariance):
+        return f"sigma² ~ InverseGamma({prior.a:.4g}, {prior.b:.4g})"
     values = {name: vars(prior).get(name) for name in prior.arg_constraints}
     shown = [
         f"{name}={float(value):.4g}"

@@ -7,7 +7,7 @@ import numpy as np
 
 from postbayes._formulas import Matrices
 from postbayes._models import scales
-from postbayes._models.regression import trimming
+from postbayes._models.regression import conditioning, trimming
 from postbayes._models.regression.families import FAMILIES, LINKS
 from postbayes._models.regression.group_sketch import GroupSketch, sketch_groups
 from postbayes._models.regression.responses import linearised
@@ -24,9 +24,10 @@ class Columns:
     """The design matrix, intercept included, less `centre` and divided by `scale`.
 
     Attributes:
-        x: That matrix.
+        x: That matrix, times `basis` if there is one.
         centre: Each column's median; 0 for the intercept, and for every column if there is none.
         scale: Each column's robust spread about its centre.
+        basis: None unless the columns are ill-conditioned. It maps coefficients of `x` to those of that matrix.
         inflation: How much collinearity widens each coefficient: the root of its variance inflation factor.
         collinear: The columns that are exact combinations of each other.
     """
@@ -34,6 +35,7 @@ class Columns:
     x: np.ndarray
     centre: np.ndarray
     scale: np.ndarray
+    basis: np.ndarray | None
     inflation: np.ndarray
     collinear: np.ndarray
 
@@ -63,13 +65,24 @@ class Sketch:
     groups: tuple[GroupSketch, ...]
 
 
-def standardise(raw: np.ndarray, intercept: bool, frequency: np.ndarray) -> Columns:
-    """Centre and scale the columns, and find those that repeat each other."""
+def standardise(
+    raw: np.ndarray, intercept: bool, frequency: np.ndarray, roles: conditioning.Roles | None = None
+) -> Columns:
+    """Centre and scale the columns, and find those that repeat each other. Given `roles`, mend ill-conditioning."""
     centre, scale = placement(raw[scales.representatives(frequency, PLACING_ROWS)], raw, intercept, frequency)
-    x = standardised(raw, centre, scale)
+    x = standardised(raw, centre, scale, None)
+    products = gram(x, frequency)
+    basis = conditioning.orthogonalising(x, products, centre / scale, frequency, roles)
+    if basis is not None:
+        x = standardised(raw, centre, scale, basis)
+        products = gram(x, frequency)
+    return Columns(x, centre, scale, basis, *conditioning.collinearity(products, basis))
+
+
+def gram(x: np.ndarray, frequency: np.ndarray) -> np.ndarray:
+    """The columns' sums of products."""
     weighted = x if (frequency == 1).all() else x * frequency[:, None]
-    gram = sum(in_threads(lambda rows: weighted[rows].T @ x[rows], _slices(x)))
-    return Columns(x, centre, scale, *collinearity(np.asarray(gram)))
+    return np.asarray(sum(in_threads(lambda rows: weighted[rows].T @ x[rows], _slices(x))))
 
 
 def placement(
@@ -89,7 +102,9 @@ def placement(
     return np.concatenate([[0.0] * intercept, centre]), np.concatenate([[1.0] * intercept, scale])
 
 
-def standardised(raw: np.ndarray, centre: np.ndarray, scale: np.ndarray) -> np.ndarray:
+def standardised(
+    raw: np.ndarray, centre: np.ndarray, scale: np.ndarray, basis: np.ndarray | None
+) -> np.ndarray:
     """`Columns.x`, which has an intercept if `centre` is longer than a raw row."""
     x, first = shareable((centre.size, len(raw))).T, centre.size - raw.shape[1]
     x[:, :first] = 1
@@ -97,6 +112,8 @@ def standardised(raw: np.ndarray, centre: np.ndarray, scale: np.ndarray) -> np.n
     def fill(rows: slice) -> None:
         block = np.subtract(raw[rows], centre[first:], out=x[rows, first:])
         block *= 1 / scale[first:]
+        if basis is not None:
+            x[rows] = x[rows] @ basis
 
     list(in_threads(fill, _slices(x)))
     return x
@@ -106,15 +123,6 @@ def _slices(x: np.ndarray) -> list[slice]:
     """Runs of rows that stay in the processor's cache."""
     step = max(1024, 2**19 // max(x.shape[1], 1))
     return [slice(start, start + step) for start in range(0, len(x), step)]
-
-
-def collinearity(gram: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """`Columns.inflation` and `.collinear`, from the sums of products of the standardised columns."""
-    norms = np.sqrt(np.diag(gram))
-    values, vectors = np.linalg.eigh(gram / np.outer(norms, norms))
-    null = values < 1e-12
-    collinear = np.flatnonzero((vectors[:, null] ** 2).sum(axis=1) > 1e-6)
-    return np.sqrt(np.maximum(vectors[:, ~null] ** 2 @ (1 / values[~null]), 1)), collinear
 
 
 def sketch(

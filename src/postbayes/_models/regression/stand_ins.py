@@ -8,6 +8,7 @@ import pandas as pd
 
 from postbayes._models.problem import Problem
 from postbayes._models.regression.linear import Linear
+from postbayes._models.regression.widening import widened
 from postbayes._runtime.compiling import on_device
 
 _MOST_PADDED = 2**16
@@ -61,6 +62,8 @@ def condensed(problem: Problem) -> Problem | None:
     size = len(linear.x) + 1
     if linear.groups or problem.conjugate or problem.cluster is not None or len(problem.index) <= size:
         return None
+    problem = widened(problem, "mean")  # That needs the table's own rows.
+    linear: Any = problem.model.function
     x, weights = np.asarray(linear.x), problem.frequency * problem.scale
     y = np.asarray(linear.y) - (0 if linear.offset is None else np.asarray(linear.offset))
     root = np.zeros((0, size))
@@ -76,6 +79,15 @@ def condensed(problem: Problem) -> Problem | None:
         scale=np.full(size, share),
         frequency=np.ones(size),
         levels={},
+    )
+
+
+def on_own_rows(fitted: Any, original: Any) -> Linear:
+    """A stand-in's regression, with the priors that it was fitted under, on the rows of the original."""
+    by_row = {name: getattr(original, name) for name in ("x", "y", "offset", "trials")}
+    pairs = zip(fitted.groups, original.groups, strict=True)
+    return replace(
+        fitted, **by_row, groups=tuple(replace(group, codes=own.codes, z=own.z) for group, own in pairs)
     )
 
 

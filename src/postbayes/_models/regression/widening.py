@@ -1,0 +1,217 @@
+"""Widen a regression's default priors where they would hold back what a loss estimates.
+
+They start from robust scales, which suit the bulk of the rows. A mean or a high quantile of skewed data has
+effects and errors on a far larger scale, and so has the coefficient of a rare level. So the priors are checked
+against a rough estimate and its covariance V. A prior whose log density has the gradient g there moves the
+estimate by V g, and that is kept to a tenth of a standard error.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+
+from postbayes._models import scales
+from postbayes._models.problem import Problem
+from postbayes._models.regression import estimates, priors
+from postbayes._models.regression.estimates import Estimate, Penalty, Sample
+from postbayes._models.regression.families import FAMILIES
+from postbayes._models.regression.linear import DEFAULT_DF, Linear
+from postbayes._models.regression.predictor import RegressionPredictor
+from postbayes._models.regression.sketch import MOST_ROWS
+from postbayes._runtime.compiling import on_device
+
+Estimand = Literal["mean", "bulk"] | float
+"""What a loss estimates: the mean, the centre of the rows that are no outliers, or the quantile of this level."""
+
+_LEAST_ERRORS = 5.0
+"""A scale of so many standard errors narrows an interval by under 3%."""
+
+_MOST_SHIFT = 0.1
+_EXTREMES = 50
+
+
+def widened(problem: Problem, estimand: Estimand) -> Problem:
+    """The problem with default priors that are weak beside this estimand's errors, given the rows' frequencies.
+
+    The anchors keep the scales, and the estimands that they serve, so that binding with them repeats the priors.
+    """
+    linear, anchors, predictor = problem.model.function, problem.anchors or {}, problem.predictor
+    held = anchors.get("priors")
+    if not isinstance(linear, Linear) or held is None or estimand in held["estimands"]:
+        return problem
+    assert isinstance(predictor, RegressionPredictor)
+    names = priors.scaled_names(predictor.design, linear.family)
+    current = np.array([held["scales"].get(name, np.nan) for name in names])
+
+    needed = current
+    if held["scales"] and problem.count > len(linear.x) + 1:
+        with np.errstate(all="ignore"):
+            needed = _needed_on_enough_rows(_Defaults(linear, anchors, current), problem, estimand)
+    found = {name: float(scale) for name, scale in zip(names, needed, strict=True) if name in held["scales"]}
+    anchors = {**anchors, "priors": {"scales": found, "estimands": [*held["estimands"], estimand]}}
+    if found == held["scales"]:
+        return replace(problem, anchors=anchors)
+    linear = on_device(priors.rescaled(linear, predictor.design, found))
+    return replace(problem, model=replace(problem.model, function=linear), anchors=anchors)
+
+
+def described(problem: Problem) -> dict[str, str]:
+    """In words, each default prior that `widened` may have changed."""
+    linear, held = problem.model.function, (problem.anchors or {}).get("priors")
+    if not isinstance(linear, Linear) or held is None:
+        return {}
+    assert isinstance(problem.predictor, RegressionPredictor)
+    return priors.described_defaults(linear, problem.predictor.design, held["scales"])
+
+
+@dataclass(frozen=True)
+class _Defaults:
+    """A regression's priors as they stand.
+
+    Attributes:
+        scales: In the order of `priors.scaled_names`; NaN where the prior is the user's.
+    """
+
+    linear: Linear
+    anchors: Mapping[str, Any]
+    scales: np.ndarray
+
+    @property
+    def basis(self) -> np.ndarray:
+        """Maps coefficients of `Linear.x` to those that the priors are for."""
+        basis = self.linear.coefficients.basis
+        return np.eye(len(self.linear.x)) if basis is None else np.asarray(basis)
+
+    @property
+    def location(self) -> np.ndarray:
+        """The centre of each coefficient's prior."""
+        return np.asarray(self.linear.coefficients.location).ravel()
+
+    @property
+    def has_fixed_unit(self) -> bool:
+        """Whether coefficients are log odds or log rates, which separation can send to infinity."""
+        return FAMILIES[self.linear.family].is_discrete and self.linear.link not in ("identity", "sqrt")
+
+
+def _needed_on_enough_rows(defaults: _Defaults, problem: Problem, estimand: Estimand) -> np.ndarray:
+    """A sample of a large table has larger errors than the whole. If the priors do for it, they do for all."""
+    linear, weights = defaults.linear, problem.frequency * problem.scale
+    groupings = [np.asarray(group.codes) for group in linear.groups]
+    whole = Sample(
+        linear.family,
+        linear.link,
+        np.asarray(linear.x),
+        np.asarray(linear.y),
+        np.zeros(weights.size) if linear.offset is None else np.asarray(linear.offset),
+        None if linear.trials is None else np.asarray(linear.trials),
+        weights,
+        tuple(groupings if problem.cluster is None else [*groupings, problem.cluster]),
+        tuple(np.asarray(group.z) for group in linear.groups),
+    )
+    if not weights.all():
+        whole = whole.taken(np.flatnonzero(weights))
+    if whole.y.size > 2 * MOST_ROWS:
+        order = np.argpartition(whole.y, [_EXTREMES, -_EXTREMES])
+        drawn = scales.sampled_copies(whole.y.size, MOST_ROWS)
+        rows = np.unique(np.concatenate([drawn, order[:_EXTREMES], order[-_EXTREMES:]]))
+        needed, all_identified = _needed(defaults, whole.taken(rows), estimand)
+        if all_identified and np.array_equal(needed, defaults.scales, equal_nan=True):
+            return needed
+    return _needed(defaults, whole, estimand)[0]
+
+
+def _needed(defaults: _Defaults, sample: Sample, estimand: Estimand) -> tuple[np.ndarray, bool]:
+    """The scales that these rows call for, and whether the rows identify every coefficient."""
+    size, sketch = len(sample.x), defaults.anchors["sketch"]
+    reach = sketch["reach"]
+    if estimand != "bulk" and not defaults.has_fixed_unit:
+        squares = (sample.linearised() - sketch["level"]) ** 2
+        reach = max(reach, np.sqrt(np.average(squares, weights=sample.weights)))
+    plausible = priors.WIDTH * reach * np.asarray(defaults.anchors["columns"]["inflation"])
+    root = defaults.basis / (100 * plausible[:, None])
+    penalty = Penalty(np.linalg.solve(defaults.basis, defaults.location), root.T @ root)
+
+    found = _estimates(defaults, sample, penalty, estimand)
+    widths, others, all_identified = defaults.scales[:size], defaults.scales[size:], True
+    for estimate in found:
+        if not all(np.isfinite(each).all() for each in [estimate.coefficients, *estimate.covariances]):
+            continue
+        covariances = [defaults.basis @ each @ defaults.basis.T for each in estimate.covariances]
+        # Under separation or collinearity only the penalty bounds an error, and the prior has to decide.
+        limit = 0.5 if defaults.has_fixed_unit else 5.0
+        is_identified = np.diag(covariances[0]) < (limit * plausible) ** 2
+        widths = np.where(is_identified, widths, np.maximum(widths, plausible))
+        distance = defaults.basis @ estimate.coefficients - defaults.location
+        widths = _wide_enough(widths, distance, covariances, is_identified, _MOST_SHIFT / len(found))
+        all_identified &= bool(is_identified.all())
+        if estimate.residuals is not None:
+            others = _other_scales(defaults, sample, estimate.residuals, estimand)
+    return np.concatenate([widths, others]), all_identified
+
+
+def _estimates(defaults: _Defaults, sample: Sample, penalty: Penalty, estimand: Estimand) -> list[Estimate]:
+    """One rough estimate, or one for each later category of a categorical response."""
+    response, noise = FAMILIES[sample.family].response, defaults.anchors["sketch"]["noise"]
+    start = np.asarray(defaults.linear.coefficients.origin).ravel()
+    if response == "category":
+        return [estimates.of_mean(each, penalty, start) for each in sample.against_baseline() if each.y.size]
+    if estimand == "mean" or response in ("binary", "successes"):  # A share has no gross errors.
+        return [estimates.of_mean(sample, penalty, start)]
+    if estimand == "bulk":
+        return [estimates.of_bulk(sample, penalty, start, noise)]
+    return [estimates.of_quantile(sample, penalty, start, noise, estimand)]
+
+
+def _wide_enough(
+    widths: np.ndarray,
+    distance: np.ndarray,
+    covariances: list[np.ndarray],
+    is_identified: np.ndarray,
+    most_shift: float,
+) -> np.ndarray:
+    """Raise the widths to the least multiple of the standard errors at which no coefficient is moved much.
+
+    `distance` is how far each estimate lies from its prior's centre. A width of NaN is the user's, and stays.
+    """
+    errors = np.sqrt(np.abs([np.diag(each) for each in covariances]))
+    largest = errors.max(axis=0) * is_identified
+    # A shift under any one covariance is judged by the least of the errors, unless that is next to nothing.
+    allowed = most_shift * np.maximum(errors.min(axis=0), errors / 4)
+    multiple = _LEAST_ERRORS
+    while True:
+        wider = np.maximum(widths, multiple * largest)
+        gradient = np.nan_to_num((DEFAULT_DF + 1) * distance / (DEFAULT_DF * wider**2 + distance**2))
+        shifts = np.abs(np.array(covariances) @ (gradient * is_identified))
+        # The gradient is at most 1.25 / width, which bounds the multiple that can be needed.
+        if (shifts <= allowed)[:, is_identified].all() or multiple > 5 * widths.size / most_shift:
+            return wider
+        multiple *= 2**0.25
+
+
+def _other_scales(
+    defaults: _Defaults, sample: Sample, residuals: np.ndarray, estimand: Estimand
+) -> np.ndarray:
+    """The scales of the priors on sigma and on the group sds, which are in the units of the residuals."""
+    linear, weights = defaults.linear, sample.weights
+    found = defaults.scales[len(sample.x) :].copy()
+    has_sigma = "sigma" in linear.extras
+    if has_sigma and estimand == "mean" and weights.sum() > len(sample.x) + 10:
+        # Where nearly all responses are equal, the robust scale is that of the rest, and may far exceed the sd.
+        sd = np.sqrt(np.average(residuals**2, weights=weights))
+        if sd > 1e-4 * found[0]:
+            found[0] = np.minimum(found[0], 2 * sd)
+    if linear.link == "identity":
+        position = int(has_sigma)
+        for codes, columns in zip(sample.groupings, sample.group_columns, strict=False):
+            for z in columns:
+                # The root mean square of the levels' own least-squares effects, weighted by their precision.
+                precision, moment = (
+                    np.bincount(codes, weights * z**2),
+                    np.bincount(codes, weights * z * residuals),
+                )
+                sd = np.sqrt(np.sum(moment**2 / np.maximum(precision, 1e-300)) / precision.sum())
+                found[position] = np.maximum(found[position], priors.WIDTH * np.nan_to_num(sd))
+                position += 1
+    return found
