@@ -211,7 +211,8 @@ def test_heavy_tails_leave_the_coefficients_at_least_squares_with_hc3_errors():
         posterior = quiet_fit(pb.Regression("y ~ x", priors=vague), table, pb.Gibbs(losses.Log()))
         moments = {name: (classical.params[name], classical.bse[name]) for name in ("Intercept", "x")}
         assert_moments(posterior, moments, sd_share=0.25)
-        assert 0.8 < np.median(posterior.draws["sigma"]) / np.sqrt(classical.scale) < 1.2
+        error = np.log(posterior.draws["sigma"] / np.sqrt(classical.scale))
+        assert abs(np.median(error)) < 0.3 * error.std()
 
 
 def test_two_elephants_do_not_turn_the_slope_of_brain_on_body():
@@ -226,7 +227,7 @@ def test_two_elephants_do_not_turn_the_slope_of_brain_on_body():
 
 
 def test_a_thin_reference_level_gets_students_interval_and_does_not_widen_the_others_mean():
-    table = line().assign(d=lambda t: t.index >= 3)
+    table = line().assign(d=lambda t: t.index >= 3, y=lambda t: t.y.where(t.d, 5 * t.y))
     flat = pb.Regression("y ~ d", priors="flat")
     draws = pb.fit(flat, table, pb.Gibbs(losses.Squared()), seed=0).draws
     thin, rest = table.y[:3], table.y[3:]
