@@ -22,7 +22,7 @@ LAYERS = [
     {"_models"},
     {"_formulas"},
     {"_tables", "_distributions", "datasets"},
-    {"_engines", "bounds"},
+    {"_engines", "_noise", "bounds"},
     {"_runtime"},
     {"_errors", "_names"},
 ]

@@ -104,7 +104,9 @@ class Comparison:
         return pd.concat(tables, axis=1, sort=False).fillna("")
 
     def _remarks(self) -> list[list[str]]:
-        found = {name: display.remarks(each.weights, each._info) for name, each in self._posteriors.items()}
+        found = {
+            name: display.remarks(each._discounted, each._info) for name, each in self._posteriors.items()
+        }
         remarks = [[f"{name}: {line}" for line in lines] for name, lines in found.items()]
         return [lines for lines in [self._scores.remarks, *remarks] if lines]
 

@@ -5,14 +5,17 @@ import os
 import re
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from postbayes._errors import DataError, Error, FitWarning, ModelError
 from postbayes._fit import check_update
 from postbayes._formulas import Design, Formula
+from postbayes._gibbs.values import flattened, named_values
 from postbayes._models.bare import bare_table
 from postbayes._models.binding import kind_of, private_copies
 from postbayes._models.numpyro_model import NumPyroPredictor
@@ -46,14 +49,14 @@ def load(
 ) -> Posterior:
     """Open a fit that `Posterior.save` wrote. Nothing in the file is unpickled or run.
 
-    The draws, summary, weights and info need only the file, and so do a formula's predictions.
+    The draws, summary and info need only the file, and so do a formula's predictions.
 
     Args:
         path: The file.
         model: The NumPyro function or PyMC model that was fitted, which is needed to predict. For a formula,
             the `Regression`, only if its priors were of a kind that a file cannot hold.
-        data: The fitted rows as `fit` took them, if they were not saved. `check`, and whatever else looks at
-            the rows, needs them.
+        data: The fitted rows as `fit` took them, if they were not saved. `weights`, `check` and whatever
+            else looks at the rows need them.
         update: The update that was fitted, only if its loss is `Custom` or a class of your own.
 
     Raises:
@@ -69,13 +72,21 @@ def load(
         try:
             saved = _saved(draws, record, model, data, update)
             predictor = _predictor(saved) if saved.has_problem or "design" in record["model"] else None
-            parts = [record[name] for name in ("chains", "diagnostics", "weights", "rate", "predicts")]
+            outcome = Outcome(
+                draws=draws,
+                chains=record["chains"],
+                diagnostics=record["diagnostics"],
+                weights=pd.Series([], dtype=float),  # `saved` has them, or finds them.
+                rate=record["rate"],
+                predicts=record["predicts"],
+                fitted=None,
+                standalone=_standalone(record.get("standalone")),
+            )
             posterior = Posterior(
-                Outcome(draws, *parts, fitted=None, standalone=_standalone(record.get("standalone"))),  # pyright: ignore[reportCallIssue]
+                outcome,
                 record["labels"],
                 predictor,
                 record["info"],
-                _stored_misses=record["misses"],
                 _source=saved.source,
                 _saved=saved,
             )
@@ -89,7 +100,22 @@ def load(
     was_given = data is not None or update is not None or (not is_program and model is not None)
     if was_given and saved.has_problem and not saved.missing():
         saved.fitted("load")
+    if record.get("derived_by_row") and not saved.missing():
+        with suppress(DataError):  # A PyMC model may have been given other data, to predict for.
+            return _with_derived_draws(posterior, saved)
     return posterior
+
+
+def _with_derived_draws(posterior: Posterior, saved: Saved) -> Posterior:
+    """The fit with the deterministic sites that its file left out, as they have a value for each row."""
+    fitted = saved.fitted("load")
+    problem = fitted.task.problem
+    with float64():
+        draws = named_values(problem, fitted.theta) | saved.draws
+    labels = {**problem.labels, **posterior._labels}
+    diagnostics = posterior._outcome.diagnostics.reindex(flattened(draws, labels)[0])
+    outcome = replace(posterior._outcome, draws=draws, diagnostics=diagnostics)
+    return replace(posterior, _outcome=outcome, _labels=labels)
 
 
 def _saved(draws: dict[str, np.ndarray], record: dict[str, Any], model: Any, data: Any, update: Any) -> Saved:

@@ -55,7 +55,17 @@ def test_flags_name_the_librarys_updates(name, flags, expected):
 
 def test_a_process_is_fitted_saved_and_used_to_predict(run):
     fit = run(
-        "fit", "phones.csv", "calls ~ year", "--kernel", "rbf", "--seed", "1", "--save", "curve.nc", "--json"
+        "fit",
+        "phones.csv",
+        "calls ~ year",
+        "--kernel",
+        "rbf",
+        "--seed",
+        "1",
+        "--save",
+        "curve.nc",
+        "--save-data",
+        "--json",
     )
     assert json.loads(fit.out)["summary"]["sigma"]["sd"] is None
 

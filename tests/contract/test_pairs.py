@@ -3,12 +3,14 @@
 import numpy as np
 import pandas as pd
 import pytest
-from combinations import KINDS, PAGE, UPDATES, is_refused, table
+from combinations import KINDS, PAGE, UPDATES, X, Y, is_refused, table
+from leaks import leaks
 from oracles import quiet_fit, warnings_ignored
 
 import postbayes as pb
 
 PAIRS = [(kind, update) for kind in KINDS for update in UPDATES]
+NAMES = [f"Person{i:02}" for i in range(len(Y))]
 
 
 @pytest.mark.parametrize(("name", "update"), [pair for pair in PAIRS if is_refused(*pair)])
@@ -24,8 +26,11 @@ def test_everything_works_on_the_result(name, update, tmp_path, monkeypatch):
     # Drawing takes most of a report's time, and tests/report looks at the pictures.
     monkeypatch.setattr("postbayes._report.figures.image", lambda panel, size: b"")
     kind = KINDS[name]
-    model = kind.model()
-    posterior = quiet_fit(model, kind.data, UPDATES[update](kind), draws=200)
+    model, data = (
+        kind.model(),
+        kind.data.set_axis(NAMES) if isinstance(kind.data, pd.DataFrame) else kind.data,
+    )
+    posterior = quiet_fit(model, data, UPDATES[update](kind), draws=200)
     summary, checks = posterior.summary(), pb.check(posterior).table
     assert np.isfinite(summary["mean"]).all()
     assert set(checks["assumption"]) == {"A1", "A2", "A3"}
@@ -44,6 +49,15 @@ def test_everything_works_on_the_result(name, update, tmp_path, monkeypatch):
             pd.testing.assert_frame_equal(loaded.predict(kind.new), predicted)
     page = (tmp_path / "fit.html").read_text("utf-8")
     assert all(f"<b>{check}</b>" in page for check in checks["check"])
+
+    if name == "GaussianProcess" or (name, update) == ("None", "Martingale"):
+        with pytest.raises(pb.DataError, match=r"made of its rows.*data=True"):
+            posterior.save(tmp_path / "fit.nc")
+        return
+    posterior.save(tmp_path / "fit.nc")
+    assert leaks(tmp_path / "fit.nc", NAMES, X, Y) == []
+    again = pb.load(tmp_path / "fit.nc", model=model if kind.holds_code else None, data=data)
+    pd.testing.assert_series_equal(again.weights, posterior.weights, atol=1e-9)
 
 
 def test_the_manual_has_this_table():

@@ -151,7 +151,7 @@ def test_bad_settings(make, message):
 def test_a_loaded_fit_gives_the_same_answers_and_plots(model, data, rule, asked, tmp_path, monkeypatch):
     monkeypatch.setattr("postbayes._martingale.copula.fitting._LEAST_POINTS", 512)
     posterior = quiet_fit(model, data, pb.Martingale(rule), draws=40)
-    posterior.save(tmp_path / "fit.nc")
+    posterior.save(tmp_path / "fit.nc", data=True)
     loaded = pb.load(tmp_path / "fit.nc")
 
     pd.testing.assert_frame_equal(loaded.summary(), posterior.summary())

@@ -167,6 +167,6 @@ def test_a_change_that_a_built_in_rule_would_ignore_is_refused(rule, method):
 
 
 def test_a_fit_by_the_users_rule_is_loaded_without_the_rule(posterior, tmp_path):
-    posterior.save(tmp_path / "fit.nc")
+    posterior.save(tmp_path / "fit.nc", data=True)
 
     np.testing.assert_array_equal(pb.load(tmp_path / "fit.nc").curve("cdf"), posterior.curve("cdf"))

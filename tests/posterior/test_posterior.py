@@ -122,11 +122,9 @@ def test_a_loss_with_no_distribution_predicts_what_it_fitted():
             method(NEW)
 
 
-def test_predict_warns_when_its_intervals_miss_the_fitted_rows():
+def test_bayes_warns_when_its_intervals_miss_the_fitted_rows():
     breaks = pb.datasets.load("warpbreaks")
-    fitted = pb.fit(
-        pb.Regression("breaks ~ wool + tension", family="poisson"), breaks, pb.Gibbs(losses.Log()), seed=0
-    )
+    fitted = pb.fit(pb.Regression("breaks ~ wool + tension", family="poisson"), breaks, seed=0)
     with pytest.warns(pb.FitWarning, match="cover only"):
         fitted.predict(breaks)
     with pytest.raises(pb.DataError, match=r'(?s)"tension".*"X"'):

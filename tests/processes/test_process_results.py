@@ -33,7 +33,7 @@ def test_point_estimates_have_no_spread_and_no_draws(posterior, table):
 
 
 def test_a_loaded_fit_answers_as_the_original(posterior, table, tmp_path):
-    posterior.save(tmp_path / "fit.nc")
+    posterior.save(tmp_path / "fit.nc", data=True)
 
     loaded = pb.load(tmp_path / "fit.nc")
 

@@ -75,8 +75,9 @@ def test_a_fit_to_a_file_predicts_after_saving_and_refuses_what_needs_rows(from_
     assert loaded.predict(new, mean=True)["mean"].to_numpy() == pytest.approx(
         new.years * np.exp(0.9 + 0.3 * new.x), rel=0.03
     )
-    with pytest.warns(pb.FitWarning, match="cover only"):
-        loaded.predict(new)
+    assert loaded.predict(new).equals(from_file.predict(new))
+    with pytest.raises(pb.DataError, match="no weights of single rows"):
+        loaded.weights  # noqa: B018
     assert list(loaded.to_arviz().children) == ["posterior"]
     for call in (lambda: from_file.update(new), lambda: from_file.save(tmp_path / "rows.nc", data=True)):
         with pytest.raises(pb.ModelError, match="in partitions"):

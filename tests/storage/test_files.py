@@ -91,6 +91,6 @@ def test_foreign_and_newer_files_are_refused(robust, path):
         pb.load(path)
     robust.save(path)
     with h5py.File(path, "r+") as file:
-        file.attrs["postbayes_format"] = 2
-    with pytest.raises(pb.DataError, match=r"format 2.*Upgrade"):
+        file.attrs["postbayes_format"] = 3
+    with pytest.raises(pb.DataError, match=r"format 3.*Upgrade"):
         pb.load(path)

@@ -27,9 +27,9 @@ NEW = pd.DataFrame({"x": [-1.0, 0.5]})
 def assert_same_fit(loaded, posterior):
     assert list(loaded.draws) == list(posterior.draws)
     pd.testing.assert_frame_equal(loaded.summary(), posterior.summary(), check_exact=True)
-    pd.testing.assert_series_equal(loaded.weights, posterior.weights, check_exact=True)
-    assert loaded.info == posterior.info
-    assert repr(loaded) == repr(posterior)
+    assert loaded.info | {"notes": []} == posterior.info | {"notes": []}
+    if loaded._has_rows:
+        pd.testing.assert_series_equal(loaded.weights, posterior.weights, rtol=1e-9)
 
 
 def assert_same_density(loaded, posterior):
@@ -52,7 +52,7 @@ def test_a_new_process_predicts_the_same_without_the_table(robust, path):
 
     assert json.loads(printed.stdout) == robust.predict(NEW).to_numpy().tolist()
     assert_same_fit(pb.load(path), posterior)
-    assert pb.load(path)._misses == robust._misses
+    assert pb.load(path).info == posterior.info
 
 
 def test_only_data_true_stores_columns_and_then_only_the_used_ones(robust, table, path):
@@ -78,7 +78,9 @@ def test_rows_from_the_file_or_the_user_restore_the_calibrated_density(robust, t
     pb.load(path).save(path)
     loaded = pb.load(path, data=table[["unused", "y", "x"]].reset_index(drop=True))
     assert_same_density(loaded, robust)
-    xr.testing.assert_allclose(loaded.to_arviz(), robust.to_arviz())
+    assert loaded.weights.index.tolist() == list(range(60))
+    assert repr(pb.load(path, data=table)) == repr(robust)
+    xr.testing.assert_allclose(pb.load(path, data=table).to_arviz(), robust.to_arviz())
 
 
 @pytest.mark.parametrize(

@@ -158,7 +158,7 @@ def predict(
     *,
     prob: float | None = None,
     mean: bool = False,
-    conformal: bool = False,
+    conformal: Annotated[bool | None, Parameter(negative="--no-conformal")] = None,
     seed: int | None = None,
     reading: Reading = _READING,
     json: Switch = False,
@@ -172,7 +172,7 @@ def predict(
         table: The new rows, which need not hold the response; `-` for standard input.
         prob: The interval's probability; 0.95 by default.
         mean: Describe the mean response, without the noise of a single row.
-        conformal: Give intervals that cover whether or not the family's noise is right.
+        conformal: Cover outliers too, from a fit saved with its rows. --no-conformal always uses the family's noise.
         seed: By default that of the fit.
         json: Print one JSON object instead of CSV.
     """

@@ -30,7 +30,7 @@ def posterior_text(posterior: "Posterior") -> list[str]:
         "\n".join(display.heading(info)),
         display.rounded(posterior.summary()).to_string(),
         display.priors_text(info).replace('.info["priors"]', "--json"),
-        display.wrapped([*display.remarks(posterior.weights, info), *row_key(posterior)]),
+        display.wrapped([*display.remarks(posterior._discounted, info), *row_key(posterior)]),
     ]
 
 
@@ -43,7 +43,7 @@ def comparison_text(comparison: "Comparison") -> list[str]:
     remarks = [
         f"{name}: {line}"
         for name, each in posteriors.items()
-        for line in display.remarks(each.weights, each.info | {"warnings": []})
+        for line in display.remarks(each._discounted, each.info | {"warnings": []})
     ]
     scores = comparison._rounded_scores()
     return [
@@ -72,6 +72,7 @@ def check_json(result: "Check", posterior: "Posterior") -> dict[str, Any]:
         "ok": result.ok,
         "checks": result.table.to_dict("records"),
         "outliers": result.outliers,
+        "rows_discounted": posterior._discounted.rows if posterior._discounted else 0,
         "advice": None if result.advice is None else repr(result.advice),
         "advice_flags": updates.flags_of(result.advice),
         "info": posterior.info,
@@ -83,7 +84,7 @@ def row_key(*posteriors: "Posterior", always: bool = False) -> list[str]:
     from postbayes._report.wording import row_labels
 
     info = posteriors[0].info
-    is_needed = always or info.get("rows_dropped") or any(len(_discounted(each)) for each in posteriors)
+    is_needed = always or info.get("rows_dropped") or any(_discounted(each) for each in posteriors)
     return [row_labels(info["file"])] if is_needed and "file" in info else []
 
 
@@ -91,7 +92,7 @@ def posterior_json(posterior: "Posterior") -> dict[str, Any]:
     """The summary, the discounted rows and the choices."""
     return {
         "summary": posterior.summary().to_dict("index"),
-        "discounted": [{"row": row, "weight": weight} for row, weight in _discounted(posterior).items()],
+        "discounted": _discounted(posterior),
         "info": posterior.info,
     }
 
@@ -118,11 +119,9 @@ def as_text(label: object) -> str:
     return f"'{text}" if is_formula else text
 
 
-def _discounted(posterior: "Posterior") -> "pd.Series":
-    from postbayes._gibbs.shape import DISCOUNTED
-
-    weights = posterior.weights
-    return weights.loc[weights < DISCOUNTED]
+def _discounted(posterior: "Posterior") -> list[dict[str, Any]]:
+    found = posterior._discounted
+    return [] if found is None else [{"row": row, "weight": weight} for row, weight in found.weights.items()]
 
 
 def as_json(value: Any) -> Any:

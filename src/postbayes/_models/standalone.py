@@ -27,7 +27,10 @@ class Standalone:
         Standalone.KNOWN[cls.__name__] = cls
 
     def stored(self) -> dict[str, Any]:
-        """What a file should hold: arrays, numbers, text, frames, and containers of those."""
+        """What a file should hold: arrays, numbers, text, frames, and containers of those.
+
+        Anything here is taken to give the rows away, so a fit that stores something needs `data=True`.
+        """
         return {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
 
     @classmethod
@@ -38,6 +41,10 @@ class Standalone:
     def predict(self, new: Any, prob: float, *, mean: bool, seed: int) -> pd.DataFrame:
         """`mean`, `sd`, `lower` and `upper` for each new row."""
         self.refuse("predict")
+
+    def with_family_noise(self) -> Self:
+        """The same fit without any noise that it learnt from its residuals."""
+        return self
 
     def sample_predictive(self, new: Any, *, seed: int) -> np.ndarray:
         """New responses, shaped (draws, rows)."""

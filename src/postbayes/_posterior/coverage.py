@@ -1,4 +1,4 @@
-"""How often a fit's own prediction intervals cover the rows that it was fitted to."""
+"""How often the family's prediction intervals cover the fitted rows, for a fit that trusts its family."""
 
 import numpy as np
 from scipy.special import bdtrc
@@ -28,6 +28,6 @@ def doubt(counts: dict[str, list[float]], prob: float) -> str | None:
         return None
     return (
         f"The model's {level:.0%} prediction intervals cover only {1 - outside / rows:.0%} of the fitted rows. They "
-        "use the family's noise, which calibration does not correct, and a robust fit predicts an uncontaminated "
-        "row. Use predict(conformal=True), or a family with heavier tails or more dispersion."
+        "use the family's noise, which this fit takes on trust. Use predict(conformal=True), or a family with "
+        "heavier tails or more dispersion. For one number a row, Gibbs(losses.Log()) and Robust() learn the noise."
     )

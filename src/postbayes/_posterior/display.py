@@ -10,22 +10,23 @@ import pandas as pd
 
 from postbayes._errors import listing, plural
 from postbayes._gibbs.shape import DISCOUNTED
+from postbayes._posterior.discounting import Discounted
 
 _MOST_ROWS = 40
 _WIDTH = 100
 
 
-def text(summary: pd.DataFrame, weights: pd.Series, info: Mapping[str, Any]) -> str:
+def text(summary: pd.DataFrame, discounted: Discounted | None, info: Mapping[str, Any]) -> str:
     """The heading, the table, the priors and the remarks."""
     parts = ["\n".join(heading(info)), rounded(summary).to_string(max_rows=_MOST_ROWS), priors_text(info)]
-    return "\n\n".join(filter(None, [*parts, wrapped(remarks(weights, info))]))
+    return "\n\n".join(filter(None, [*parts, wrapped(remarks(discounted, info))]))
 
 
-def markup(summary: pd.DataFrame, weights: pd.Series, info: Mapping[str, Any]) -> str:
+def markup(summary: pd.DataFrame, discounted: Discounted | None, info: Mapping[str, Any]) -> str:
     """The same as `text`, with everything that the user wrote escaped."""
     table = rounded(summary).to_html(max_rows=_MOST_ROWS)
     priors = f"<pre>{html.escape(priors_text(info))}</pre>" if info.get("priors") else ""
-    return f"<div>{paragraphs(heading(info))}{table}{priors}{paragraphs(remarks(weights, info))}</div>"
+    return f"<div>{paragraphs(heading(info))}{table}{priors}{paragraphs(remarks(discounted, info))}</div>"
 
 
 def heading(info: Mapping[str, Any]) -> list[str]:
@@ -48,17 +49,10 @@ def priors_text(info: Mapping[str, Any]) -> str:
     return "\n".join(["Priors", *lines]) if lines else ""
 
 
-def remarks(weights: pd.Series, info: Mapping[str, Any]) -> list[str]:
+def remarks(discounted: Discounted | None, info: Mapping[str, Any]) -> list[str]:
     """The discounted rows, the intervals that are not given, then the notes and the warnings."""
-    lines = []
-    if (count := discounted_count(weights, info)) is not None:
-        rows = [str(label) for label in weights.index[weights.to_numpy() < DISCOUNTED]]
-        shown = ", ".join(rows[:_MOST_ROWS]) + ", …" * (len(rows) > _MOST_ROWS)
-        lines.append(
-            f"Discounted {count} (weight below {DISCOUNTED}): {shown}" if rows else "No row was discounted."
-        )
     return [
-        *lines,
+        *([] if discounted is None else [discounted_rows(discounted)]),
         *missing_intervals(info),
         *(f"Note: {each}" for each in info["notes"]),
         *(f"Warning: {each}" for each in info["warnings"]),
@@ -75,12 +69,14 @@ def missing_intervals(info: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def discounted_count(weights: pd.Series, info: Mapping[str, Any]) -> str | None:
-    """`7 of 24 rows`, or None if every row is believed in full. A fit by partitions has weights for only some."""
-    if "discounted" not in info and (weights == 1).all():
-        return None
-    found = info.get("discounted", {"rows": int((weights < DISCOUNTED).sum()), "of": len(weights)})
-    return f"{found['rows']:,} of {plural(found['of'], 'row')}"
+def discounted_rows(discounted: Discounted) -> str:
+    """How many rows were discounted, and which if that is known."""
+    if not discounted.rows:
+        return "No row was discounted."
+    count, labels = f"Discounted {discounted} (weight below {DISCOUNTED})", discounted.weights.index
+    if labels.empty:
+        return f"{count}. The file does not say which."
+    return f"{count}: {', '.join(map(str, labels[:_MOST_ROWS]))}" + ", …" * (len(labels) > _MOST_ROWS)
 
 
 def rounded(summary: pd.DataFrame) -> pd.DataFrame:

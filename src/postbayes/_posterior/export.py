@@ -202,7 +202,7 @@ def _by_draw_and_row(matrix: np.ndarray, chains: int, sites: list[Observed]) -> 
 def _constants(posterior: "Posterior", problem: Problem) -> xr.Dataset:
     present = problem.frequency > 0
     columns = {
-        "weight": posterior._outcome.weights.to_numpy(copy=True),
+        "weight": posterior.weights.to_numpy(copy=True),
         "scale": problem.scale[present],
         "frequency": problem.frequency[present],
     }

@@ -11,14 +11,17 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 import pandas as pd
 
-from postbayes._errors import DataError, FitWarning, ModelError, suggestion
+from postbayes._errors import DataError, FitWarning, ModelError, listing, suggestion
 from postbayes._formulas import Design
 from postbayes._gibbs.values import flattened
 from postbayes._models.problem import Forecast, Predictor
 from postbayes._models.simulator.prediction import SimulatorPredictor
 from postbayes._models.standalone import Standalone
-from postbayes._posterior import coverage, display, prediction
+from postbayes._noise.learning import Noise, lacking
+from postbayes._noise.spread import Variables
+from postbayes._posterior import coverage, display, noise, prediction
 from postbayes._posterior.conformal import Residuals
+from postbayes._posterior.discounting import Discounted
 from postbayes._posterior.source import Source
 from postbayes._runtime.compiling import float64
 from postbayes._updates.base import Fitted, Outcome
@@ -44,7 +47,6 @@ class Posterior:
     _labels: Mapping[str, tuple[tuple[str, ...], ...]]
     _predictor: Predictor | None
     _info: Mapping[str, Any]
-    _stored_misses: dict[str, list[float]] | None = None
     _source: Source | None = None
     _saved: "Saved | None" = None
 
@@ -61,9 +63,10 @@ class Posterior:
     def weights(self) -> pd.Series:
         """How far each row was believed: 1 in full, and near 0 not at all. Below 0.1 it is *discounted*.
 
-        A fit to a file in batches or to a Dask DataFrame lists only the discounted rows.
+        A fit to a file in batches or to a Dask DataFrame lists only the discounted rows. A fit that was
+        saved without its rows has weights only after `load(path, data=rows)`.
         """
-        return self._outcome.weights.copy()
+        return (self._outcome.weights if self._saved is None else self._saved.weights()).copy()
 
     @property
     def rate(self) -> float:
@@ -103,21 +106,24 @@ class Posterior:
         prob: float = 0.95,
         *,
         mean: bool = False,
-        conformal: bool = False,
+        conformal: bool | None = None,
         seed: int | None = None,
     ) -> pd.DataFrame:
         """Predict a new response for each row, on the scale of the formula's left side.
 
-        The interval uses the family's noise, and a robust fit predicts an uncontaminated row. A Bernoulli
-        fit gives the probability instead, and a loss with no distribution the quantity that it fitted.
+        A calibrated or robust fit uses the family's noise if the fitted rows agree with it. If they do not, it
+        learns the noise's shape, and where it is wide or narrow, from their residuals. A robust fit predicts an
+        uncontaminated row. A Bernoulli fit gives the probability instead, and a loss with no distribution the
+        quantity that it fitted.
 
         Args:
             new: Rows in any form that `fit` takes. They need not hold the response.
             prob: The interval's probability.
             mean: Describe the mean response, without the noise of a single row.
-            conformal: Take the interval from the fitted rows' leave-one-out residuals. It then covers new
-                rows, outliers included, whether or not the family's noise is right: on average over rows
-                that are exchangeable with the fitted ones, and approximately, as the jackknife does.
+            conformal: False always uses the family's noise. True takes the interval from the order statistics
+                of all the fitted rows' leave-one-out residuals. It then covers new rows, outliers included:
+                on average over rows that are exchangeable with the fitted ones, and approximately, as the
+                jackknife does.
             seed: By default that of the fit.
 
         Returns:
@@ -130,6 +136,8 @@ class Posterior:
                 raise ModelError(
                     f"Conformal intervals are not offered for this fit of {self._info['model']}."
                 )
+            if conformal is not None:
+                alone = alone.with_family_noise()
             with float64():
                 return alone.predict(new, prob, mean=mean, seed=seed)
         if (mean or conformal) and isinstance(self._predictor, SimulatorPredictor):
@@ -147,7 +155,10 @@ class Posterior:
                 raise DataError(
                     f"Conformal intervals hold only for groups that were fitted. {forecast.doubts[0]}"
                 )
-            table, doubt = self._residuals.intervals(forecast, prob, seed)
+            predictors = noise.new_predictors(self._predictor, forecast, new)
+            if absent := lacking(self._residuals.spread, predictors):
+                raise DataError(f"The noise varies with {listing(absent)}, which the new rows lack.")
+            table, doubt = self._residuals.intervals(forecast, predictors, prob)
             if doubt:
                 warnings.warn(doubt, FitWarning, stacklevel=2)
             return table
@@ -155,13 +166,14 @@ class Posterior:
             return prediction.probability_table(forecast)
         if quantity == "response" and (mean or kind == "binary"):
             quantity = "centre"
-        table = prediction.interval_table(forecast, quantity, prob, seed)
-        if quantity == "response" and self._misses and (doubt := coverage.doubt(self._misses, prob)):
+        if quantity != "response" or conformal is not None:
+            return prediction.interval_table(forecast, quantity, prob, seed)
+        if self._misses and (doubt := coverage.doubt(self._misses, prob)):
             warnings.warn(doubt, FitWarning, stacklevel=2)
-        return table
+        return self._response_table(forecast, new, prob, seed)
 
     def sample_predictive(self, new: Any, *, seed: int | None = None) -> np.ndarray:
-        """One new response for each draw and each row, shaped (draws, rows).
+        """One new response for each draw and each row, shaped (draws, rows), with the noise that `predict` uses.
 
         Categories are numbered in the order of `predict`'s columns. The columns here follow the rows of
         `predict`, except that one site with a vector a row keeps that shape.
@@ -171,14 +183,18 @@ class Posterior:
                 return alone.sample_predictive(new, seed=self._seed(seed))
         self._require_distribution("sample_predictive")
         forecast = self._forecast(new, self._seed(seed), response=False)
-        values, index = prediction.samples(forecast, self._seed(seed)), forecast.outcome_index
+        if found := self._noise_for(forecast, new):
+            values = noise.samples(*found, forecast, self._seed(seed))
+        else:
+            values = prediction.samples(forecast, self._seed(seed))
+        index = forecast.outcome_index
         is_grid = (
             isinstance(index, pd.MultiIndex) and len(index) != len(forecast.index) and not any(index.names)
         )
         return values.reshape(len(values), *index.levshape) if is_grid else values  # pyright: ignore
 
     def log_score(self, data: Any) -> pd.Series:
-        """The log predictive density of each row, on the scale of the formula's left side. Higher is better."""
+        """The family's log predictive density of each row, on the scale of the formula's left side."""
         if alone := self._alone:
             with float64():
                 return alone.log_score(data)
@@ -290,8 +306,12 @@ class Posterior:
 
         Args:
             path: The file, usually ending in `.nc`.
-            data: Store the columns that were fitted too. A fit predicts without them, but `check` and
-                whatever else looks at the rows then need `load(path, data=rows)`.
+            data: Store the columns that were fitted, with each row's label and weight. Without them the file
+                holds nothing about single rows. It still predicts, but `weights`, `check` and whatever else
+                looks at the rows then need `load(path, data=rows)`.
+
+        Raises:
+            DataError: Without `data`, if the fit is made of its rows, as a Gaussian process is.
         """
         from postbayes._posterior.storage import saving
 
@@ -309,10 +329,10 @@ class Posterior:
         )
 
     def __repr__(self) -> str:
-        return display.text(self.summary(), self._outcome.weights, self._info)
+        return display.text(self.summary(), self._discounted, self._info)
 
     def _repr_html_(self) -> str:
-        return display.markup(self.summary(), self._outcome.weights, self._info)
+        return display.markup(self.summary(), self._discounted, self._info)
 
     @cached_property
     def _residuals(self) -> Residuals:
@@ -321,13 +341,53 @@ class Posterior:
 
     @cached_property
     def _misses(self) -> dict[str, list[float]] | None:
+        """How many fitted rows the family's intervals miss, if the fit takes those on trust."""
+        if self._saved is not None:
+            return self._saved.record["misses"]
         fitted = self._outcome.fitted or self._outcome.sample
-        if fitted is None or self._outcome.predicts != "response":
-            return self._stored_misses
-        if not fitted.task.problem.has_density:
+        if fitted is None or self._outcome.predicts != "response" or not fitted.task.problem.has_density:
             return None
         with float64():
-            return coverage.misses(fitted)
+            return coverage.misses(fitted) if noise.trusts_family(fitted, self._info) else None
+
+    @cached_property
+    def _noise(self) -> Noise | None:
+        """The noise that the residuals show, if new rows get that and not the family's."""
+        if self._saved is not None:
+            stored = self._saved.record.get("noise")
+            return None if stored is None else Noise.restored(stored)
+        fitted = self._outcome.fitted or self._outcome.sample
+        if fitted is None or self._outcome.predicts != "response" or noise.trusts_family(fitted, self._info):
+            return None
+        with float64():
+            return noise.learnt(fitted)
+
+    def _noise_for(self, forecast: Forecast, new: Any) -> tuple[Noise, Variables] | None:
+        """The learnt noise, and what its spread depends on in these rows. None if the family's is to be used."""
+        if self._noise is None:
+            return None
+        predictors = noise.new_predictors(self._predictor, forecast, new)
+        if absent := lacking(self._noise.spread, predictors):
+            doubt = (
+                f"The noise varies with {listing(absent)}, which the new rows lack, so they get the family's."
+            )
+            warnings.warn(doubt, FitWarning, stacklevel=3)
+            return None
+        return self._noise, predictors
+
+    def _response_table(self, forecast: Forecast, new: Any, prob: float, seed: int) -> pd.DataFrame:
+        """The default prediction of a new response."""
+        if found := self._noise_for(forecast, new):
+            return noise.interval_table(*found, forecast, prob, seed)
+        return prediction.interval_table(forecast, "response", prob, seed)
+
+    @property
+    def _discounted(self) -> Discounted | None:
+        """The rows that were all but ignored, as far as they are known. None if all are believed in full."""
+        if self._saved is None or self._saved.has_weights:
+            return Discounted.among(self.weights, self._info)
+        counts = self._saved.record["discounted"]
+        return counts and Discounted(counts["rows"], counts["of"], pd.Series([], dtype=float))
 
     @property
     def _readable(self) -> dict[str, np.ndarray]:

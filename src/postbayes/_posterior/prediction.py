@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +14,7 @@ from jax.scipy.special import logsumexp, ndtri
 
 from postbayes._distributions import centre, log_density, unwrap
 from postbayes._errors import DataError, ModelError, listing
-from postbayes._models.problem import Forecast, Site
+from postbayes._models.problem import Forecast, Model, Site
 from postbayes._runtime.compiling import compiled, on_device
 from postbayes._runtime.parallel import block_size, in_blocks
 from postbayes.losses._base import by_row
@@ -22,12 +23,21 @@ from postbayes.losses._residual import decision, fitted
 Sites = tuple[Site, ...]
 
 
+class AllRows(eqx.Module):
+    """The sites of a forecast of the fitted rows, whose draws are unconstrained vectors."""
+
+    model: Model
+
+    def __call__(self, theta: Any, _: Any) -> Sites:
+        return self.model(theta).sites
+
+
 def interval_table(forecast: Forecast, quantity: str, prob: float, seed: int) -> pd.DataFrame:
     """The mean, sd and central interval of a new `response`, or of the `mean`, `centre` or `decision`.
 
     Every row meets the same random numbers, so its prediction does not depend on the rows beside it.
     """
-    count = _count(forecast)
+    count = draw_count(forecast)
     rng = np.random.default_rng(seed)
     noise = (rng.integers(2**62, size=count), (rng.permutation(count) + 0.5) / count)
 
@@ -41,9 +51,15 @@ def interval_table(forecast: Forecast, quantity: str, prob: float, seed: int) ->
             lower, upper = np.quantile(value, [(1 - prob) / 2, (1 + prob) / 2], axis=1, method=method)
         return np.stack([middle, sd, lower, upper], axis=-1)
 
-    table = _by_block(forecast, _QUANTITIES[quantity], noise, summarise).reshape(-1, 4)
-    _refuse_undefined(np.asarray(np.isnan(table).any(axis=1)), forecast.outcome_index)
-    return pd.DataFrame(table, forecast.outcome_index, pd.Index(["mean", "sd", "lower", "upper"]))
+    return checked_table(
+        _by_block(forecast, _QUANTITIES[quantity], noise, summarise).reshape(-1, 4), forecast
+    )
+
+
+def checked_table(columns: np.ndarray, forecast: Forecast) -> pd.DataFrame:
+    """Name the four columns of a prediction, and refuse rows that have none."""
+    refuse_undefined(np.asarray(np.isnan(columns).any(axis=1)), forecast.outcome_index)
+    return pd.DataFrame(columns, forecast.outcome_index, pd.Index(["mean", "sd", "lower", "upper"]))
 
 
 def probability_table(forecast: Forecast) -> pd.DataFrame:
@@ -56,10 +72,10 @@ def probability_table(forecast: Forecast) -> pd.DataFrame:
 
 def samples(forecast: Forecast, seed: int) -> np.ndarray:
     """One new response for each draw and row, draws first."""
-    noise = np.random.default_rng(seed).integers(2**62, size=_count(forecast))
+    noise = np.random.default_rng(seed).integers(2**62, size=draw_count(forecast))
     found = _by_block(forecast, _independent_sample, noise, lambda each: each)
     found = np.moveaxis(found, 1, 0).reshape(len(noise), -1)
-    _refuse_undefined(np.asarray(np.isnan(found).any(axis=0)), forecast.outcome_index)
+    refuse_undefined(np.asarray(np.isnan(found).any(axis=0)), forecast.outcome_index)
     return found
 
 
@@ -67,19 +83,30 @@ def log_scores(forecast: Forecast) -> pd.Series:
     """The log of each row's density, averaged over the draws. Masked rows are left out."""
     found = _by_block(forecast, _log_densities, None, None).ravel()
     present = np.ones(found.size, dtype=bool) if forecast.present is None else forecast.present
-    _refuse_undefined(np.isnan(found) & present, forecast.index)
+    refuse_undefined(np.isnan(found) & present, forecast.index)
     return pd.Series(found, forecast.index, name="log_score").loc[present]
 
 
-def noise_sds(forecast: Forecast) -> np.ndarray:
-    """The root of each row's variance, averaged over the draws."""
-    return np.sqrt(_by_block(forecast, _variances, None, lambda each: each.mean(axis=1)).ravel())
+def by_outcome(
+    forecast: Forecast,
+    measure: Callable[..., tuple[Array, ...]],
+    summarise: Callable[[tuple[np.ndarray, ...], np.ndarray], np.ndarray],
+) -> np.ndarray:
+    """A line of numbers for each outcome.
 
+    `summarise` takes the measures of a block of outcomes, each shaped (outcomes, draws), and their positions.
+    """
+    draws = on_device(forecast.draws)
 
-def support_limits(forecast: Forecast) -> tuple[np.ndarray, np.ndarray]:
-    """The least and the greatest value that each row can take under any draw."""
-    limits = _by_block(forecast, _limits, None, lambda each: each.min(axis=1)).reshape(-1, 2)
-    return limits[:, 0], -limits[:, 1]
+    def run(block: Any) -> np.ndarray:
+        measures = _measured(forecast.sites, measure, draws, None, *block, False)
+        rows, count, width = measures[0].shape
+        by_draw = tuple(np.moveaxis(each, 1, 2).reshape(rows * width, count) for each in measures)
+        positions = (block[1][:, None] * width + np.arange(width)).ravel()
+        return summarise(by_draw, positions).reshape(rows, width, -1)
+
+    found = _in_blocks_of_rows(run, forecast)
+    return found.reshape(-1, found.shape[-1])
 
 
 def response_kind(forecast: Forecast) -> str:
@@ -88,7 +115,8 @@ def response_kind(forecast: Forecast) -> str:
     return ("number", "binary", "category")[int(_kind(forecast.sites, *first))]
 
 
-def _count(forecast: Forecast) -> int:
+def draw_count(forecast: Forecast) -> int:
+    """How many draws there are."""
     return len(jax.tree.leaves(forecast.draws)[0])
 
 
@@ -99,18 +127,23 @@ def _by_block(
 
     With no `reduce`, the measure is a log density, whose mean over the draws is taken on the device.
     """
-    rows = len(jax.tree.leaves(forecast.rows)[0])
-    size = 1 if rows == 1 and len(forecast.index) > 1 else block_size(_count(forecast), 2**18, 256)
     draws, noise = on_device((forecast.draws, noise))
 
     def run(block: Any) -> Any:
         found = _measured(forecast.sites, measure, draws, noise, *block, reduce is None)
         return found if reduce is None else reduce(found)
 
+    return _in_blocks_of_rows(run, forecast)
+
+
+def _in_blocks_of_rows(run: Callable[[Any], Any], forecast: Forecast) -> np.ndarray:
+    rows = len(jax.tree.leaves(forecast.rows)[0])
+    size = 1 if rows == 1 and len(forecast.index) > 1 else block_size(draw_count(forecast), 2**18, 256)
     return in_blocks(run, (forecast.rows, np.arange(rows)), size)
 
 
-def _refuse_undefined(undefined: np.ndarray, index: pd.Index) -> None:
+def refuse_undefined(undefined: np.ndarray, index: pd.Index) -> None:
+    """Raise an error that names the rows for which the model gave no number."""
     if undefined.any():
         raise DataError(
             f"The model is undefined for rows {listing(index[undefined], 5)} under some draws. Look for missing "
@@ -200,16 +233,6 @@ def _without_noise(quantity: Callable[[dist.Distribution], Array]) -> Callable[.
 def _probabilities(sites: Sites, noise: None, position: Array) -> Array:
     probs = jnp.asarray(unwrap(sites[0].distribution).probs)  # pyright: ignore[reportAttributeAccessIssue]
     return jnp.broadcast_to(probs, sites[0].shape + probs.shape[-1:])
-
-
-def _variances(sites: Sites, noise: None, position: Array) -> Array:
-    return _by_outcome(sites, [moment(site.distribution, "variance") for site in sites])
-
-
-def _limits(sites: Sites, noise: None, position: Array) -> Array:
-    low = _by_outcome(sites, [getattr(site.distribution.support, "lower_bound", -jnp.inf) for site in sites])
-    high = _by_outcome(sites, [getattr(site.distribution.support, "upper_bound", jnp.inf) for site in sites])
-    return jnp.stack([low, -high], axis=-1)
 
 
 def _independent_sample(sites: Sites, seed: Array, position: Array) -> Array:

@@ -75,6 +75,8 @@ def fit(
     estimates = {name: values[name] for name, is_free in zip(names, tuning.free, strict=True) if is_free}
     left_out = pd.Series(weighed.log_scores[position] - np.log(unit), table.index, name="log_score")
     process = FittedProcess(design, predictors, weighed.curve, origin, unit, estimates, left_out, run.draws)
+    if is_robust:
+        process = process.with_learnt_noise(built, frequency, weighed.weights[position] == 0)
     record.choose(model=repr(model), rows=int(frequency.sum()), kernel=model.kernel, hyperparameters=values)
     record.choose(prior_mean=origin, prior_mean_sd=unit * design.intercept)
     _describe(form, list(estimates), rate, record)

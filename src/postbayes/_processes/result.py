@@ -1,7 +1,7 @@
 """A fitted Gaussian process, in the user's units."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -11,12 +11,15 @@ from scipy import special
 from postbayes._errors import DataError
 from postbayes._formulas import Design, Matrices
 from postbayes._models.standalone import Standalone
+from postbayes._noise.learning import Expected, Noise, Rows, learn_noise
+from postbayes._noise.predictors import of_design
 from postbayes._processes import inputs
 from postbayes._processes.curve import Curve
 from postbayes._processes.inputs import Predictor
 from postbayes._processes.kernel import Kernel
 
 _MOST_JOINT = 5000
+_LEVELS, _BLOCK = 2000, 500
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +35,7 @@ class FittedProcess(Standalone):
         estimates: The hyperparameters that were fitted, in the user's names and units.
         left_out: Each fitted row's leave-one-out log predictive density.
         draws: How many draws to make.
+        noise: What a robust fit's residuals show of the noise, if that is not the Normal one.
     """
 
     design: Design
@@ -42,12 +46,17 @@ class FittedProcess(Standalone):
     estimates: dict[str, float]
     left_out: pd.Series
     draws: int
+    noise: Noise | None = None
 
     plotted_by: ClassVar[str | None] = "processes"
 
     def stored(self) -> dict[str, Any]:
         parts = {"predictors": [asdict(each) for each in self.predictors], "function": asdict(self.function)}
-        return super().stored() | parts | {"design": self.design.to_json()}
+        return (
+            super().stored()
+            | parts
+            | {"design": self.design.to_json(), "noise": self.noise and self.noise.stored()}
+        )
 
     @classmethod
     def restored(cls, stored: Mapping[str, Any]) -> Self:
@@ -55,11 +64,24 @@ class FittedProcess(Standalone):
             "design": Design.from_json(stored["design"]),
             "predictors": tuple(Predictor(**each) for each in stored["predictors"]),
             "function": Curve(**stored["function"] | {"kernel": Kernel(**stored["function"]["kernel"])}),
+            "noise": stored.get("noise") and Noise.restored(stored["noise"]),
         }
         return cls(**{**stored, **parts})
 
+    def with_learnt_noise(self, built: Matrices, copies: np.ndarray, is_discounted: np.ndarray) -> Self:
+        """The same fit, with the noise that the residuals of these rows show."""
+        centre, sd = self._moments(built, has_noise=False)
+        y, expected = inputs.response(built) + inputs.offset(built), self._expected(built, centre)
+        scores = (y - expected.centre) / expected.sd
+        return replace(self, noise=learn_noise(Rows(y, expected, sd**2, scores, copies, is_discounted)))
+
+    def with_family_noise(self) -> Self:
+        return replace(self, noise=None)
+
     def predict(self, new: Any, prob: float, *, mean: bool, seed: int) -> pd.DataFrame:
         index, built = self._read(new, response=False)
+        if self.noise is not None and not mean:
+            return pd.DataFrame(self._intervals(self.noise, built, prob, seed), index)
         centre, sd = self._moments(built, has_noise=not mean)
         centre, reach = centre + inputs.offset(built), -special.ndtri((1 - prob) / 2) * sd
         return pd.DataFrame(
@@ -68,7 +90,11 @@ class FittedProcess(Standalone):
 
     def sample_predictive(self, new: Any, *, seed: int) -> np.ndarray:
         rng = np.random.default_rng(seed)
-        means = self.sample_means(self._read(new, response=False)[1], rng)
+        built = self._read(new, response=False)[1]
+        means = self.sample_means(built, rng)
+        if self.noise is not None:
+            expected = self._expected(built, self._moments(built, has_noise=False)[0])
+            return self.noise.responses(means.T, expected, rng.uniform(1e-12, 1, means.T.shape)).T
         return means + self.unit * np.sqrt(self.function.kernel.noise) * rng.standard_normal(means.shape)
 
     def log_score(self, data: Any) -> pd.Series:
@@ -94,6 +120,26 @@ class FittedProcess(Standalone):
             )
         values = self.function.draws(sites, self.draws, rng)[:, site.ravel()]
         return inputs.offset(built) + self.origin + self.unit * values
+
+    def _intervals(self, noise: Noise, built: Matrices, prob: float, seed: int) -> dict[str, np.ndarray]:
+        """The columns of `predict`, from evenly spread values of the curve and of the learnt noise."""
+        centre, sd = self._moments(built, has_noise=False)
+        expected, levels = self._expected(built, centre), (np.arange(_LEVELS) + 0.5) / _LEVELS
+        scores, blocks = special.ndtri(np.random.default_rng(seed).permutation(levels)), []
+        for rows in np.array_split(np.arange(len(sd)), 1 + len(sd) // _BLOCK):
+            means = expected.centre[rows, None] + sd[rows, None] * scores
+            values = noise.responses(means, expected.only(rows), levels)
+            blocks.append(
+                [values.std(axis=1), *np.quantile(values, [(1 - prob) / 2, (1 + prob) / 2], axis=1)]
+            )
+        sd, lower, upper = np.concatenate(blocks, axis=1)
+        return {"mean": expected.centre, "sd": sd, "lower": lower, "upper": upper}
+
+    def _expected(self, built: Matrices, centre: np.ndarray) -> Expected:
+        sigma = np.full(len(centre), self.unit * np.sqrt(self.function.kernel.noise))
+        support = (np.full(len(centre), -np.inf), np.full(len(centre), np.inf))
+        variables = of_design(self.design.names, built.x, {})
+        return Expected(centre + inputs.offset(built), sigma, support, variables)
 
     def _read(self, new: Any, *, response: bool) -> tuple[pd.Index, Matrices]:
         table = self.design.read(new, response=response)

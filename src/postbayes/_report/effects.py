@@ -140,7 +140,7 @@ class _Curves:
         self, posterior: Posterior, regression: RegressionPredictor, table: pd.DataFrame, x: str
     ) -> None:
         self._regression, self._x, self._seed = regression, x, posterior._info["seed"]
-        design = regression.design
+        self._posterior, design = posterior, regression.design
         self._draws = {
             name: each[rows.evenly(len(each), rows.DRAWS)] for name, each in posterior.draws.items()
         }
@@ -162,7 +162,10 @@ class _Curves:
             forecast = self._regression.forecast(self._draws, new, response=False, seed=self._seed)
         if self._regression.family == "categorical":
             return prediction.probability_table(forecast)
-        table = prediction.interval_table(forecast, quantity, 0.95, self._seed)
+        if quantity == "response":
+            table = self._posterior._response_table(forecast, new, 0.95, self._seed)
+        else:
+            table = prediction.interval_table(forecast, quantity, 0.95, self._seed)
         return table if forecast.rows["trials"] is None else table.div(forecast.rows["trials"], axis=0)
 
 

@@ -26,8 +26,11 @@ def marginals(posterior: Posterior, names: Names = None) -> Plot:
     """A histogram of each parameter's draws."""
     draws = scalars(posterior)
     chosen, rest = choose(list(draws), names)
-    panels = [Panel(name, partial(_histogram, draws[name])) for name in chosen]
+    panels = [
+        Panel(name, partial(_histogram, draws[name], name not in withheld(posterior))) for name in chosen
+    ]
     caption = f"The draws of each parameter, above their mean and their 50% and 95% intervals.{rest}"
+    caption += _without_intervals(chosen, [posterior])
     return Plot(panels, caption, (3.2, 1.7))
 
 
@@ -45,12 +48,27 @@ def forest(posteriors: Mapping[str, Posterior], names: Names = None) -> Plot:
     """Each posterior's intervals, on a scale of its own for each parameter."""
     draws = {label: scalars(each) for label, each in posteriors.items()}
     chosen, rest = choose(list(dict.fromkeys(name for each in draws.values() for name in each)), names)
-    panels = [
-        Panel(name, partial(_intervals, {label: each.get(name) for label, each in draws.items()}))
-        for name in chosen
-    ]
+    panels = []
+    for name in chosen:
+        trusted = {label for label, each in posteriors.items() if name not in withheld(each)}
+        panels.append(
+            Panel(
+                name, partial(_intervals, {label: each.get(name) for label, each in draws.items()}, trusted)
+            )
+        )
     caption = f"Means with 50% and 95% intervals. Each parameter has its own scale.{rest}"
+    caption += _without_intervals(chosen, posteriors.values())
     return Plot(panels, caption, (3.8, 0.45 + 0.22 * len(draws)), columns=1 if len(chosen) <= 8 else 2)
+
+
+def withheld(posterior: Posterior) -> Mapping[str, str]:
+    """The scalars for which the fit gives no interval."""
+    return posterior._info.get("no_interval", {})
+
+
+def _without_intervals(shown: list[str], posteriors: Iterable[Posterior]) -> str:
+    is_any = any(name in withheld(posterior) for posterior in posteriors for name in shown)
+    return " A mean that stands alone has no interval, since none would be right." if is_any else ""
 
 
 def scalars(posterior: Posterior) -> dict[str, np.ndarray]:
@@ -76,7 +94,7 @@ def choose(known: list[str], names: Names) -> tuple[list[str], str]:
     return matched[:most], rest * (len(matched) > most)
 
 
-def _histogram(values: np.ndarray, axes: "Axes") -> None:
+def _histogram(values: np.ndarray, has_interval: bool, axes: "Axes") -> None:
     values = values[np.isfinite(values)]
     if not values.size:
         return
@@ -85,8 +103,11 @@ def _histogram(values: np.ndarray, axes: "Axes") -> None:
     pad = 0.0 if high - low > 1e-12 * abs(high) else 0.05 * abs(high) or 1.0
     bins = int(np.clip(math.sqrt(values.size) / 1.6, 5, 40))
     counts, edges = np.histogram(values, bins, (low - pad, high + pad))
-    axes.stairs(counts / counts.max(), edges, fill=True, color=COLOURS[0], alpha=0.35, linewidth=0)
-    _interval(values, -0.1, COLOURS[0], axes)
+    if has_interval:
+        axes.stairs(counts / counts.max(), edges, fill=True, color=COLOURS[0], alpha=0.35, linewidth=0)
+    else:
+        axes.text(0.5, 0.5, "no interval", color=GREY, ha="center", transform=axes.transAxes)
+    _interval(values, has_interval, -0.1, COLOURS[0], axes)
     axes.set(ylim=(-0.2, 1.03), yticks=[])
     axes.spines["left"].set_visible(False)
     _mark_zero(axes)
@@ -99,10 +120,10 @@ def _trace(chains: np.ndarray, axes: "Axes") -> None:
     axes.margins(x=0)
 
 
-def _intervals(draws: Mapping[str, np.ndarray | None], axes: "Axes") -> None:
-    for position, values in enumerate(draws.values()):
+def _intervals(draws: Mapping[str, np.ndarray | None], trusted: set[str], axes: "Axes") -> None:
+    for position, (label, values) in enumerate(draws.items()):
         if values is not None:
-            _interval(values, position, COLOURS[position % len(COLOURS)], axes)
+            _interval(values, label in trusted, position, COLOURS[position % len(COLOURS)], axes)
     axes.set_yticks(range(len(draws)), [literal(label, 18) for label in draws])
     axes.set_ylim(len(draws) - 0.35, -0.65)
     axes.tick_params(axis="y", length=0)
@@ -110,8 +131,8 @@ def _intervals(draws: Mapping[str, np.ndarray | None], axes: "Axes") -> None:
     _mark_zero(axes)
 
 
-def _interval(values: np.ndarray, height: float, colour: str, axes: "Axes") -> None:
-    for levels, width in [([0.025, 0.975], 1.3), ([0.25, 0.75], 3.6)]:
+def _interval(values: np.ndarray, has_interval: bool, height: float, colour: str, axes: "Axes") -> None:
+    for levels, width in [([0.025, 0.975], 1.3), ([0.25, 0.75], 3.6)] if has_interval else []:
         ends = np.quantile(values, levels)
         axes.plot(ends, [height] * 2, color=colour, linewidth=width, solid_capstyle="butt")
     axes.plot([values.mean()], [height], "o", color=colour, markerfacecolor="white", markersize=5)

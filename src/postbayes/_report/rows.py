@@ -1,26 +1,17 @@
 """The fitted rows as a reader knows them: their values, and what the fit expects of each."""
 
-from typing import Any
-
 import equinox as eqx
 import numpy as np
 import pandas as pd
 
 from postbayes._errors import ModelError
-from postbayes._models.problem import Forecast, Model, Site
-from postbayes._posterior import prediction
+from postbayes._models.problem import Forecast
+from postbayes._posterior import noise, prediction
 from postbayes._posterior.posterior import Posterior
 from postbayes._runtime.compiling import float64
 
 DRAWS = 400
 """The most draws that a plot averages over."""
-
-
-class _AllRows(eqx.Module):
-    model: Model
-
-    def __call__(self, theta: Any, _: Any) -> tuple[Site, ...]:
-        return self.model(theta).sites
 
 
 def evenly(count: int, most: int) -> np.ndarray:
@@ -44,7 +35,7 @@ def expected(posterior: Posterior) -> tuple[str, pd.DataFrame]:
         raise ModelError("The model gives no distribution for its rows, so there is no fit to plot.")
     theta = fitted.theta[evenly(len(fitted.theta), int(np.clip(4e6 // len(observed), 40, DRAWS)))]
     forecast = Forecast(
-        _AllRows(problem.model), theta, np.zeros(1), problem.index, pd.RangeIndex(len(observed))
+        prediction.AllRows(problem.model), theta, np.zeros(1), problem.index, pd.RangeIndex(len(observed))
     )
     with float64():
         shapes = [site.shape for site in eqx.filter_eval_shape(problem.model, theta[0]).sites]
@@ -58,7 +49,11 @@ def expected(posterior: Posterior) -> tuple[str, pd.DataFrame]:
         table = pd.DataFrame({"fitted": chances[np.arange(len(observed)), observed.astype(int)]})
     else:
         quantity = "centre" if kind == "binary" and quantity == "response" else quantity
-        table = prediction.interval_table(forecast, quantity, 0.95, posterior._info["seed"])
+        seed, learnt = posterior._info["seed"], posterior._noise
+        if learnt is None:
+            table = prediction.interval_table(forecast, quantity, 0.95, seed)
+        else:
+            table = noise.interval_table(learnt, noise.fitted_predictors(problem), forecast, 0.95, seed)
         table = table.rename(columns={"mean": "fitted"})
         table = table.drop(columns=["sd"] if quantity == "response" else ["sd", "lower", "upper"])
 

@@ -9,7 +9,7 @@ import pandas as pd
 from postbayes._compare import Comparison
 from postbayes._errors import plural
 from postbayes._gibbs.shape import DISCOUNTED
-from postbayes._posterior.display import discounted_count, figure
+from postbayes._posterior.display import figure, missing_intervals
 from postbayes._posterior.posterior import Posterior
 from postbayes._report import parameters, rows, wording
 from postbayes._report.curves import SEARCHES
@@ -26,10 +26,23 @@ def estimates(posteriors: Mapping[str, Posterior]) -> list[Html]:
     """A row for each parameter and a column for each posterior."""
     summaries = [each.summary().to_dict("index") for each in posteriors.values()]
     names = list(dict.fromkeys(name for each in posteriors.values() for name in _in_order(each)))
-    lines = [[name, *(_estimate(each.get(name)) for each in summaries)] for name in names[:_MOST_PARAMETERS]]
+    withheld = [each._info.get("no_interval", {}) for each in posteriors.values()]
+    lines = [
+        [
+            name,
+            *(_estimate(own.get(name), name in none) for own, none in zip(summaries, withheld, strict=True)),
+        ]
+        for name in names[:_MOST_PARAMETERS]
+    ]
+    reasons = [
+        muted(f"{name}: " * (len(posteriors) > 1) + sentence)
+        for name, posterior in posteriors.items()
+        for sentence in missing_intervals(posterior._info)
+    ]
     return [
         muted("Each cell gives the mean ± the standard deviation, and below them the central 95% interval."),
         _long_table(["Parameter", *posteriors], lines, len(names), "parameter"),
+        *reasons,
     ]
 
 
@@ -52,14 +65,18 @@ def discounted(posteriors: Mapping[str, Posterior]) -> list[Html]:
     """For each posterior that weighs its rows, the ones that it all but ignored, least believed first."""
     parts = []
     for name, posterior in posteriors.items():
-        weights = posterior.weights
-        out, count = np.flatnonzero(weights < DISCOUNTED), discounted_count(weights, posterior._info)
-        if not out.size:
+        count = posterior._discounted
+        if count is None or not count.rows:
             verdict = "believes every row in full" if count is None else "discounted no row"
             parts.append(tag("p", f"{name} {verdict}."))
             continue
         meaning = f"A weight of 1 is believed in full, and one below {DISCOUNTED} is all but ignored."
         parts.append(tag("p", f"{name} discounted {count}. {meaning}"))
+        if count.weights.empty:
+            parts.append(muted(f"They are not listed, as {wording.why_no_rows(is_apart=False)}."))
+            continue
+        weights = posterior.weights
+        out = np.flatnonzero(weights < DISCOUNTED)
         shown = out[np.argsort(weights.to_numpy()[out], kind="stable")[:_MOST_ROWS]]
         if posterior._alone:
             values = _labelled_rows(posterior, weights.index[shown])
@@ -103,12 +120,12 @@ def _labelled_rows(posterior: Posterior, labels: pd.Index) -> pd.DataFrame:
     return data.loc[labels] if data is not None and is_known else pd.DataFrame(index=labels)
 
 
-def _estimate(row: Mapping[str, float] | None) -> Html:
+def _estimate(row: Mapping[str, float] | None, is_withheld: bool) -> Html:
     if row is None:
         return joined(["not fitted"])
     mean, sd, lower, upper = (figure(row[key], row["sd"]) for key in ("mean", "sd", "lower", "upper"))
     if not sd:
-        return joined([mean, tag("small", "a point estimate")])
+        return joined([mean, tag("small", "no interval" if is_withheld else "a point estimate")])
     return joined([f"{mean} ± {sd}", tag("small", f"{lower} to {upper}")])
 
 

@@ -13,7 +13,7 @@ import xarray as xr
 from postbayes._errors import DataError
 from postbayes._posterior.storage import files, plain
 
-FORMAT = 1
+FORMAT = 2
 _HDF5 = b"\x89HDF\r\n\x1a\n"
 _SEAL = b"postbayes sha256"
 
@@ -45,7 +45,7 @@ def read(path: Any) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     try:
         with h5netcdf.File(io.BytesIO(content), "r") as file:
             version = file.attrs.get("postbayes_format")
-            found = _contents(file) if version is not None and version == FORMAT else None
+            found = _contents(file) if version in range(1, FORMAT + 1) else None
     except Exception as error:  # HDF5 and JSON report damage under many types.
         raise damaged(path) from error
     if found is not None:
@@ -56,7 +56,7 @@ def read(path: Any) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
             "If it is ArviZ's, open it with arviz.from_netcdf."
         )
     raise DataError(
-        f'"{path}" is a saved fit of format {version}, and this release reads format {FORMAT}. '
+        f'"{path}" is a saved fit of format {version}, and this release reads formats up to {FORMAT}. '
         "Upgrade postbayes."
     )
 

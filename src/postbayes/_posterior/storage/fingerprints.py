@@ -16,6 +16,7 @@ from postbayes._updates.base import Fitted
 from postbayes.losses._base import by_row
 
 _GOLDEN = 0.6180339887498949
+_ORDER = " order"
 
 
 def of_fit(fitted: Fitted, *, densities: bool) -> dict[str, np.ndarray]:
@@ -32,6 +33,30 @@ def of_fit(fitted: Fitted, *, densities: bool) -> dict[str, np.ndarray]:
     if densities:
         found["densities"] = _sums(terms.log_densities(problem.model, theta)[:, present])
     return found
+
+
+def blurred(sums: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The sums that ignore the rows' order, and two digits of those that do not.
+
+    A sum that is weighted by position could be solved for rows that take few values. Two digits cannot.
+    """
+    found = {}
+    for part, values in sums.items():
+        if np.ndim(values) == 2 and len(values) == 3:
+            found[part], found[part + _ORDER] = values[:2], np.array(round(10 * values[2].sum() % 1, 2))
+        else:
+            found[part] = values
+    return found
+
+
+def agree_in(part: str, stored: Mapping[str, np.ndarray], found: Mapping[str, np.ndarray]) -> bool:
+    """Whether one part of `of_fit` is as it was stored, whole or blurred."""
+    if part + _ORDER not in stored:
+        # A prior may have been built in single precision.
+        return agree(stored[part], found[part], 1e-5 if part == "priors" else 1e-9)
+    found = blurred(found)
+    gap = abs((found[part + _ORDER] - stored[part + _ORDER] + 0.5) % 1 - 0.5)
+    return agree(stored[part], found[part]) and bool(gap < 0.015 + 1e-9 * np.abs(stored[part]).max())
 
 
 def agree(first: np.ndarray, second: np.ndarray, tolerance: float = 1e-9) -> bool:
@@ -71,7 +96,7 @@ def _on_made_up_data(
 
 
 def _outline(value: Any) -> Any:
-    """Single values as they are; of an array its shape, and its range if it holds whole numbers."""
+    """Single values as they are; of an array its shape, and a rough range if it holds whole numbers."""
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, Mapping) and all(isinstance(name, str) for name in value):
@@ -83,8 +108,23 @@ def _outline(value: Any) -> Any:
         return array
     finite = array[np.isfinite(array)].astype(float)
     is_whole = finite.size and (finite == np.floor(finite)).all() and np.abs(finite).max() < 2**53
-    ends = [int(finite.min()), int(finite.max())] if is_whole else None
+    ends = _rough_range(finite) if is_whole else None
     return (list(array.shape), array.dtype.name, ends, isinstance(value, jax.Array))
+
+
+def _rough_range(values: np.ndarray) -> list[int]:
+    """The range of codes that count from 0 or 1; for other whole numbers, their quartiles to one digit."""
+    distinct = np.unique(values)
+    if distinct[0] in (0, 1) and np.all(np.diff(distinct) == 1):
+        return [int(distinct[0]), int(distinct[-1])]
+    return [int(float(f"{quartile:.1g}")) for quartile in np.quantile(values, [0.25, 0.75])]
+
+
+def has_ranges(outline: Any) -> bool:
+    """Whether an outline holds the range of any array but one of 0s and 1s."""
+    if isinstance(outline, dict):
+        return any(map(has_ranges, outline.values()))
+    return isinstance(outline, tuple) and outline[2] is not None and not set(outline[2]) <= {0, 1}
 
 
 def _made_up(outline: Any, salt: int) -> Any:

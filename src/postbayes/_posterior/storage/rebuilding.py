@@ -4,12 +4,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from postbayes._errors import DataError, FitError, ModelError, plural
 from postbayes._gibbs import pilots
 from postbayes._gibbs.objective import Fence, Warp
 from postbayes._gibbs.task import Run, Task, prepare
-from postbayes._gibbs.values import named_values
+from postbayes._gibbs.values import named_values, row_weights
 from postbayes._models.binding import bind
 from postbayes._posterior.source import Source
 from postbayes._posterior.storage import fingerprints
@@ -19,6 +20,8 @@ from postbayes._runtime.record import Record
 from postbayes._updates.base import Fitted
 from postbayes._updates.gibbs import Gibbs
 from postbayes.losses._base import Loss
+from postbayes.losses._density import Log
+from postbayes.losses._scores import ScoreLoss
 
 _WHAT_TO_PASS = {
     "regression": "the Regression, whose priors a file cannot hold",
@@ -45,6 +48,7 @@ class Saved:
     loss: Loss | None
     rows_are_stored: bool
     _fitted: Fitted | None = field(default=None, init=False)
+    _weights: pd.Series | None = field(default=None, init=False)
 
     @property
     def has_rows(self) -> bool:
@@ -60,6 +64,51 @@ class Saved:
     def is_rebuilt(self) -> bool:
         """Whether the rows have been bound and verified."""
         return self._fitted is not None
+
+    @property
+    def row_count(self) -> int:
+        """How many rows had a weight."""
+        return self.record["row_count"] if self.record["weights"] is None else len(self.record["weights"])
+
+    @property
+    def has_weights(self) -> bool:
+        """Whether the weights are in the file, or come from rows that are known to be the fitted ones."""
+        return (
+            self.record["weights"] is not None or self.is_rebuilt or (self.has_rows and not self.has_problem)
+        )
+
+    def weights(self) -> pd.Series:
+        """How far each row was believed, from the file or else computed again from the rows."""
+        if self.record["weights"] is not None:
+            return self.record["weights"]
+        if self._weights is None:
+            with float64():
+                self._weights = self._weighed_again().rename("weight")
+        return self._weights
+
+    def _weighed_again(self) -> pd.Series:
+        if self.has_problem:
+            return _weights_of(self.fitted("weights"))
+        if "partitions" in self.record["info"]:
+            raise DataError(
+                "A file holds no weights of single rows, and a fit by partitions cannot take its rows back. "
+                "Keep .weights from the fit itself."
+            )
+        source, info = self.source, self.record["info"]
+        if source.data is None:
+            raise DataError(
+                "weights needs the fitted rows, which this file lacks. Use load(path, data=rows)."
+            )
+        labels = source.rows()[0].index
+        if len(labels) != self.row_count:
+            raise DataError(f"There are {plural(len(labels), 'row')} where {self.row_count:,} were fitted.")
+        if self.record["discounted"] is None:
+            return pd.Series(1.0, labels)
+        if source.update is None:
+            raise ModelError(f"weights needs {info['update']} itself. Use load(path, update=...).")
+        run = Run(2, source.engine, np.random.default_rng(info["seed"]), Progress(False), Record())
+        update = getattr(source.update, "update", source.update)  # Bags take the weights of the whole fit.
+        return update._run_alone(None, source.data, source.options, run).weights
 
     def missing(self) -> dict[str, str]:
         """The arguments of `load` that a rebuild still lacks, with what each should be."""
@@ -110,21 +159,23 @@ class Saved:
             replace(problem, pilot=pilot), self.loss, run, rate=rate if isinstance(rate, float) else None
         )
 
-        labels, present = self.record["weights"].index, int(np.count_nonzero(task.problem.frequency))
-        if present != len(labels):
-            raise self._differs(f"There are {plural(present, 'row')} where {len(labels):,} were fitted")
+        present = int(np.count_nonzero(task.problem.frequency))
+        if present != self.row_count:
+            raise self._differs(f"There are {plural(present, 'row')} where {self.row_count:,} were fitted")
+        has_labels = self.record["weights"] is not None and present == len(task.problem.index)
         if task.problem.model.size != stored["theta"].shape[1]:
             raise self._differs("The model has other parameters")
         problem = replace(
             task.problem,
-            index=labels if present == len(task.problem.index) else task.problem.index,
+            index=self.record["weights"].index if has_labels else task.problem.index,
             pilot=problem.pilot and task.problem.pilot,
         )
         return replace(task, problem=problem, pilot=replace(task.pilot, start=stored["start"]))
 
     def _verified(self, fitted: Fitted) -> Fitted:
-        stored = self.record["fit"]["sums"]
+        stored, by_row = self.record["fit"]["sums"], self.record.get("derived_by_row", ())
         values = named_values(fitted.task.problem, fitted.theta)
+        values = {name: each for name, each in values.items() if name in self.draws or name not in by_row}
         shapes = [{name: each.shape for name, each in found.items()} for found in (values, self.draws)]
         if shapes[0] != shapes[1]:
             raise self._differs("The model has other parameters")
@@ -135,8 +186,7 @@ class Saved:
             ("losses", "The rows' losses differ"),
             ("priors", "The priors differ"),
         ]:
-            tolerance = 1e-5 if part == "priors" else 1e-9  # A prior may have been built in single precision.
-            if part in stored and not fingerprints.agree(stored[part], found[part], tolerance):
+            if part in stored and not fingerprints.agree_in(part, stored, found):
                 raise self._differs(fault)
         for name, drawn in self.draws.items():
             margin = 1e-8 * np.abs(drawn[np.isfinite(drawn)] * 1.0).max(initial=0)
@@ -160,3 +210,15 @@ class Saved:
             f"order{', or the pm.Data values that were fitted' * (kind == 'pymc')}, and the same model and "
             f"update. If they are the same, {later}"
         )
+
+
+def _weights_of(fitted: Fitted) -> pd.Series:
+    """The rows' weights as the updates find them: at the mode, or else averaged over 64 draws."""
+    problem, loss, theta = fitted.task.problem, fitted.task.loss, fitted.theta
+    if fitted.mode is not None:
+        points = fitted.mode[None]
+    else:
+        points = theta[:: max(1, len(theta) // 64)] if fitted.is_gibbs else theta[:64]
+    points = fitted.objective.warped(points[:1] if isinstance(loss, ScoreLoss) else points)
+    weights = np.ones(len(problem.index)) if isinstance(loss, Log) else row_weights(fitted.objective, points)
+    return pd.Series(weights, problem.index).loc[problem.frequency > 0]

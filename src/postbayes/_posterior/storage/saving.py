@@ -10,13 +10,14 @@ import numpy as np
 import pandas as pd
 
 from postbayes._errors import DataError, FitWarning, ModelError, listing
+from postbayes._gibbs.values import flattened
 from postbayes._models.binding import kind_of
 from postbayes._models.regression.predictor import RegressionPredictor
 from postbayes._models.specification import Specification
 from postbayes._models.standalone import Standalone
 from postbayes._posterior import export
 from postbayes._posterior.source import Source
-from postbayes._posterior.storage import container, files, fingerprints, plain, settings
+from postbayes._posterior.storage import container, files, fingerprints, plain, settings, single_rows
 from postbayes._runtime.compiling import float64
 
 if TYPE_CHECKING:
@@ -24,25 +25,79 @@ if TYPE_CHECKING:
 
 
 def save(posterior: "Posterior", path: Any, *, data: bool) -> None:
-    """Write the file. A fit that was loaded passes its record on whole, whatever it was loaded without."""
+    """Write the file. A fit that was loaded passes its record on, whatever it was loaded without."""
     if not isinstance(data, bool | np.bool_):
         raise ModelError(f"save: data must be True or False, not {type(data).__name__}.")
     target, saved, source = files.writable(path), posterior._saved, posterior._source
     assert source is not None
-    if data and posterior._is_apart:
-        posterior._fitted("save(data=True)")
-    if data and saved is not None and not saved.has_problem and source.data is None:
-        raise DataError("This fit was loaded without its rows, so save(data=True) has none to store.")
-    if data and saved is not None and saved.has_problem and not saved.rows_are_stored:
-        posterior._fitted("save(data=True)")  # Rows that were passed are stored only once they are verified.
-    groups = {"posterior": export.by_draw(posterior.draws, posterior._outcome.chains, posterior._labels)}
     with float64():
-        record = _record(posterior, source) if saved is None else dict(saved.record)
-        record["rows"] = _rows(source) if data else None
+        draws, record = posterior.draws, _record(posterior, source) if saved is None else dict(saved.record)
+        groups = {}
+        if data:
+            record |= _with_rows(posterior, source)
+        elif saved is None or saved.record["weights"] is not None:
+            draws, record = _without_rows(posterior, record)
+        else:
+            draws, record = saved.draws, record | {"rows": None}
         if record["rows"] is not None and not posterior._alone and (saved is None or saved.is_rebuilt):
             problem = posterior._fitted("save").task.problem
             groups["observed_data"] = export.observed_data(export.observed_sites(posterior, problem))
+    groups = {"posterior": export.by_draw(draws, posterior._outcome.chains, record["labels"]), **groups}
     container.write(target, groups, export.attributes(posterior), record)
+
+
+def _with_rows(posterior: "Posterior", source: Source) -> dict[str, Any]:
+    """The parts of the record that are about single rows."""
+    saved = posterior._saved
+    if posterior._is_apart or (saved is not None and saved.has_problem and not saved.rows_are_stored):
+        posterior._fitted("save(data=True)")  # Rows that were passed are stored only once they are verified.
+    if saved is not None and source.data is None and not (saved.record.get("standalone") or {}).get("state"):
+        raise DataError("This fit was loaded without its rows, so save(data=True) has none to store.")
+    weights = posterior.weights
+    return {
+        "rows": None if source.data is None else _rows(source),
+        "weights": weights.set_axis(_storable_index(weights.index)),
+        "labels": dict(posterior._labels),
+        "diagnostics": posterior._outcome.diagnostics,
+    }
+
+
+def _without_rows(posterior: "Posterior", record: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The draws and the record, less all that is about single rows."""
+    single_rows.refuse_if_made_of_rows(posterior)
+    weights, discounted, by_row = (
+        posterior.weights,
+        posterior._discounted,
+        single_rows.derived_by_row(posterior),
+    )
+    draws = {name: values for name, values in posterior.draws.items() if name not in by_row}
+    diagnostics = record["diagnostics"]
+    if by_row and len(diagnostics):
+        diagnostics = diagnostics.loc[flattened(draws, record["labels"])[0]]
+    return draws, record | {
+        "rows": None,
+        "weights": None,
+        "row_count": len(weights),
+        "discounted": discounted and {"rows": discounted.rows, "of": discounted.of},
+        "derived_by_row": by_row,
+        "labels": {name: labels for name, labels in record["labels"].items() if name not in by_row},
+        "diagnostics": diagnostics,
+        "info": single_rows.anonymous_info(record["info"], weights.index, by_row),
+        "fit": record["fit"] and record["fit"] | {"sums": fingerprints.blurred(record["fit"]["sums"])},
+        "model": _without_extremes(posterior, record["model"]),
+    }
+
+
+def _without_extremes(posterior: "Posterior", model: dict[str, Any]) -> dict[str, Any]:
+    """A loaded model's record. The probe of a file of format 1 holds the extremes of arrays of whole numbers."""
+    saved, probe = posterior._saved, model.get("probe")
+    if saved is None or probe is None or not fingerprints.has_ranges(probe["outline"]):
+        return model
+    if posterior._predictor is None or not posterior._has_rows:
+        return model | {"probe": None}
+    return model | {
+        "probe": fingerprints.of_program(posterior._predictor, posterior.draws, saved.source.data)
+    }
 
 
 def _record(posterior: "Posterior", source: Source) -> dict[str, Any]:
@@ -53,10 +108,10 @@ def _record(posterior: "Posterior", source: Source) -> dict[str, Any]:
         "labels": dict(posterior._labels),
         "chains": outcome.chains,
         "diagnostics": outcome.diagnostics,
-        "weights": outcome.weights.set_axis(_storable_index(outcome.weights.index)),
         "rate": outcome.rate,
         "predicts": outcome.predicts,
         "misses": posterior._misses,
+        "noise": posterior._noise and posterior._noise.stored(),
         "model": _model(posterior, source),
         "update": settings.written(source.update),
         "engine": source.engine,
@@ -152,10 +207,10 @@ def _rows(source: Source) -> dict[str, Any] | None:
         if not plain.is_storable(each)
     ]
     warnings.warn(
-        f"The fit is saved without its data, since a file cannot hold {listing(faulty)}. "
-        "Pass them again with load(path, data=...).",
+        f"The fit is saved without its data, since a file cannot hold {listing(faulty)}. It has the rows' "
+        "labels and weights. Pass the rows again with load(path, data=...).",
         FitWarning,
-        stacklevel=4,
+        stacklevel=5,
     )
     return None
 
