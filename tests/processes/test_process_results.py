@@ -41,9 +41,7 @@ def test_a_loaded_fit_answers_as_the_original(posterior, table, tmp_path):
     pd.testing.assert_frame_equal(loaded.predict(table), posterior.predict(table))
     pd.testing.assert_frame_equal(pb.check(loaded).table, pb.check(posterior).table)
     np.testing.assert_allclose(loaded.sample_predictive(table[:3]), posterior.sample_predictive(table[:3]))
-    with pytest.raises(pb.DataError, match="loaded without them"):
-        loaded.plot()
-    assert len(pb.load(tmp_path / "fit.nc", data=table).plot().axes) == 2
+    assert len(loaded.plot().axes) == 2
 
 
 def test_the_plot_draws_the_curve_and_marks_the_outlier(posterior, table):

@@ -50,7 +50,7 @@ def fit(
         formula: An R formula, in quotes.
         update: bayes by default; robust resists outliers and calibrates the intervals.
         save: Keep the fit in this netCDF file, for `predict`.
-        save_data: Keep the fitted rows in that file too.
+        save_data: Keep the fitted rows in that file too, with their labels and weights.
         report: Write an HTML report to this file.
         json: Print one JSON object instead of text.
     """

@@ -32,7 +32,7 @@ def of_arrays(data: Mapping[str, Any], count: int) -> dict[str, np.ndarray]:
     """The arrays of a user's own model that have a number for each row. Integers may be codes as well."""
     found = {}
     for name, given in data.items():
-        array = np.asarray(given) if hasattr(given, "shape") else np.zeros(())
+        array = np.asarray(given if hasattr(given, "shape") else None)
         if array.dtype.kind not in "biuf" or array.ndim not in (1, 2) or len(array) != count:
             continue
         if array.ndim == 2:

@@ -137,7 +137,7 @@ def _candidates(variables: Variables, copies: np.ndarray) -> list[Term]:
             if levels.size:
                 terms.append(Term(name, "levels", levels=tuple(sorted(levels.tolist()))))
             continue
-        median = distinct[np.searchsorted(np.cumsum(counts), counts.sum() / 2)]
+        median = float(distinct[np.searchsorted(np.cumsum(counts), counts.sum() / 2)])
         deviation = np.average(np.abs(distinct - median), weights=counts)
         if deviation <= 1e-13 * abs(median):
             continue

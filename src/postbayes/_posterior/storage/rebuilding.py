@@ -88,7 +88,7 @@ class Saved:
 
     def _weighed_again(self) -> pd.Series:
         if self.has_problem:
-            return _weights_of(self.fitted("weights"))
+            return _weights_of(self.fitted("weights"), are_chains="r_hat" in self.record["diagnostics"])
         if "partitions" in self.record["info"]:
             raise DataError(
                 "A file holds no weights of single rows, and a fit by partitions cannot take its rows back. "
@@ -167,7 +167,7 @@ class Saved:
             raise self._differs("The model has other parameters")
         problem = replace(
             task.problem,
-            index=self.record["weights"].index if has_labels else task.problem.index,
+            index=self.weights().index if has_labels else task.problem.index,
             pilot=problem.pilot and task.problem.pilot,
         )
         return replace(task, problem=problem, pilot=replace(task.pilot, start=stored["start"]))
@@ -212,13 +212,13 @@ class Saved:
         )
 
 
-def _weights_of(fitted: Fitted) -> pd.Series:
+def _weights_of(fitted: Fitted, *, are_chains: bool) -> pd.Series:
     """The rows' weights as the updates find them: at the mode, or else averaged over 64 draws."""
     problem, loss, theta = fitted.task.problem, fitted.task.loss, fitted.theta
     if fitted.mode is not None:
         points = fitted.mode[None]
     else:
-        points = theta[:: max(1, len(theta) // 64)] if fitted.is_gibbs else theta[:64]
+        points = theta[:: max(1, len(theta) // 64)] if are_chains else theta[:64]
     points = fitted.objective.warped(points[:1] if isinstance(loss, ScoreLoss) else points)
     weights = np.ones(len(problem.index)) if isinstance(loss, Log) else row_weights(fitted.objective, points)
     return pd.Series(weights, problem.index).loc[problem.frequency > 0]

@@ -31,14 +31,14 @@ def save(posterior: "Posterior", path: Any, *, data: bool) -> None:
     target, saved, source = files.writable(path), posterior._saved, posterior._source
     assert source is not None
     with float64():
-        draws, record = posterior.draws, _record(posterior, source) if saved is None else dict(saved.record)
-        groups = {}
+        record: dict[str, Any] = _record(posterior, source) if saved is None else dict(saved.record)
+        draws, groups = posterior.draws, {}
         if data:
             record |= _with_rows(posterior, source)
         elif saved is None or saved.record["weights"] is not None:
             draws, record = _without_rows(posterior, record)
         else:
-            draws, record = saved.draws, record | {"rows": None}
+            draws, record["rows"] = saved.draws, None
         if record["rows"] is not None and not posterior._alone and (saved is None or saved.is_rebuilt):
             problem = posterior._fitted("save").task.problem
             groups["observed_data"] = export.observed_data(export.observed_sites(posterior, problem))

@@ -64,8 +64,8 @@ def _too_few(count: int) -> str | None:
 def _drawn_values(draws: Mapping[str, np.ndarray], table: pd.DataFrame | None) -> str | None:
     """Whether the draws of a bootstrap of bare data are the rows' own values, as those of a median are."""
     columns = [] if table is None else [column for _, column in table.select_dtypes("number").items()]
-    counts = [column.value_counts() for column in columns]
-    rare = np.concatenate([[], *(count.index[count < FEWEST_ROWS] for count in counts)])
+    tallies = [np.unique(column.dropna().to_numpy(float), return_counts=True) for column in columns]
+    rare = np.concatenate([[], *(values[counts < FEWEST_ROWS] for values, counts in tallies)])
     for name, values in draws.items():
         flat = np.sort(values.reshape(len(values), -1), axis=0)
         # Without the table, repeats show that the draws come from a short list of values.
@@ -111,7 +111,7 @@ def _lone_latent(fitted: Fitted) -> str | None:
     is_lone = (m0 != 0) & (np.abs(m0 * m2 - m1**2) <= 1e-13 * m1**2)
     if not is_lone.any():
         return None
-    names = [problem.coordinates[position] for position in np.flatnonzero(is_lone)]
+    names = [problem.coordinates[position] for position in np.flatnonzero(is_lone).tolist()]
     return f"each of {listing(names, 3)} describes a single row"
 
 
