@@ -1,10 +1,11 @@
 """How far one observation can move a posterior."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,7 +20,7 @@ from postbayes._gibbs.objective import Objective
 from postbayes._gibbs.simulation.emulation import Emulator
 from postbayes._gibbs.simulation.runs import Simulations
 from postbayes._gibbs.values import flattened, named_values
-from postbayes._models.problem import Model, Problem
+from postbayes._models.problem import Blocks, Model, Problem, State
 from postbayes._posterior.posterior import Posterior
 from postbayes._runtime.compiling import compiled, float64
 from postbayes._runtime.parallel import block_size, in_blocks
@@ -80,6 +81,10 @@ def influence(posterior: Posterior, values: ArrayLike, *, row: Hashable | None =
         site = int(sites[position])
         points = _checked(values, events[site].shape)
         tilts = _tilts(fitted, site, position - int(np.argmax(sites == site)), points)
+        if fitted.band is not None:  # A value outside the band would be set aside, and so has no pull.
+            tilts = tilts * [
+                not fitted.band.errors(_observing(problem.model, each))[position] for each in points
+            ]
         tilts = objective.rate * (problem.scale[position] * tilts - _mean_losses(fitted)[:, None])
 
     names, draws = flattened(named, posterior._labels)
@@ -166,6 +171,23 @@ def _tilts(fitted: Fitted, site: int, position: int, points: np.ndarray) -> np.n
         losses = in_blocks(of_draws, points, _VALUES_AT_ONCE).T
     _refuse(points, ~np.asarray(np.isfinite(losses).all(axis=0)))
     return losses
+
+
+class _Observing(eqx.Module):
+    """A model's function, with one value observed in every row."""
+
+    function: Callable[[Blocks], State]
+    value: Any
+
+    def __call__(self, blocks: Blocks) -> State:
+        state = self.function(blocks)
+        return state._replace(
+            sites=tuple(site._replace(y=jnp.full_like(site.y, self.value)) for site in state.sites)
+        )
+
+
+def _observing(model: Model, value: float) -> Model:
+    return replace(model, function=_Observing(model.function, value))
 
 
 def _refuse(points: np.ndarray, wrong: np.ndarray) -> None:

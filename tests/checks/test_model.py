@@ -135,7 +135,7 @@ def test_outliers_that_mask_each_other_are_found():
 
 
 @pytest.mark.parametrize(
-    ("noise", "words", "robust_will_do"),
+    ("noise", "words", "beta_will_do"),
     [
         (lambda rng, x: rng.lognormal(size=len(x)), "skewed to the right", False),
         (lambda rng, x: -rng.lognormal(0, 0.7, len(x)), "skewed to the left", False),
@@ -143,16 +143,18 @@ def test_outliers_that_mask_each_other_are_found():
         (lambda rng, x: rng.normal(0, 0.2 + x**2), "heteroskedasticity", True),
     ],
 )
-def test_clean_data_of_the_wrong_shape_never_lead_to_the_robust_update(noise, words, robust_will_do):
+def test_clean_data_of_the_wrong_shape_never_lead_to_the_robust_update(noise, words, beta_will_do):
     table = with_noise(noise)
 
-    result, robust = (pb.check(quiet_fit("y ~ x", table, each)) for each in (pb.Bayes(), pb.Robust()))
+    updates = (pb.Bayes(), pb.Robust(), pb.Gibbs(pb.losses.Beta()))
+    result, robust, beta = (pb.check(quiet_fit("y ~ x", table, each)) for each in updates)
 
     assert result.outliers
     assert words in " ".join(result.table["advice"])
     assert result.advice == CALIBRATED
     assert pb.check(quiet_fit("y ~ x", table, result.advice)).ok
-    assert (robust.ok, robust.advice) == ((True, None) if robust_will_do else (False, CALIBRATED))
+    assert (robust.ok, robust.advice) == (True, None)
+    assert (beta.ok, beta.advice) == ((True, None) if beta_will_do else (False, CALIBRATED))
 
 
 def test_a_typing_error_is_an_outlier_even_among_uneven_noise():

@@ -6,7 +6,9 @@ import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
-from oracles import line, quiet_fit
+import statsmodels.api as sm
+import statsmodels.formula.api as smf
+from oracles import assert_moments, line, quiet_fit
 from scipy import stats
 
 import postbayes as pb
@@ -173,13 +175,23 @@ def shaped(kind, seed):
     return pd.DataFrame({"x": x, "y": y, "lab": np.where(wide, "north", "south")})
 
 
-@pytest.mark.parametrize("kind", ["skewed", "overdispersed", "gathers"])
-def test_clean_data_of_the_wrong_shape_draw_a_warning(kind):
-    model = pb.Regression("y ~ x + lab", family="poisson" if kind == "overdispersed" else "gaussian")
-    with pytest.warns(pb.FitWarning, match=kind) as caught:
-        pb.fit(model, shaped(kind, 0), pb.Robust(), seed=0)
-    assert "Gibbs(losses.Log())" in str(caught[0].message)
-    assert (kind != "gathers") or '"lab" equal to north' in str(caught[0].message)
+@pytest.mark.parametrize(
+    ("kind", "words"),
+    [("skewed", "skewed"), ("overdispersed", "overdispersed"), ("gathers", '"lab" equal to north')],
+)
+def test_clean_data_of_the_wrong_shape_give_the_coefficients_of_the_mean(kind, words):
+    table, is_count = shaped(kind, 0), kind == "overdispersed"
+    peer = smf.glm("y ~ x + lab", table, family=sm.families.Poisson() if is_count else None).fit(
+        cov_type="HC0"
+    )
+    model = pb.Regression("y ~ x + lab", family="poisson" if is_count else "gaussian")
+
+    posterior = pb.fit(model, table, pb.Robust(), seed=0)
+
+    assert_moments(posterior, {name: (peer.params[name], peer.bse[name]) for name in peer.params.index})
+    assert posterior.info["reading"] == "mean"
+    assert words in posterior.info["notes"][0]
+    assert not discounted(posterior)
 
 
 @pytest.mark.parametrize("mean", [0.3, 0.5, 1.0])
@@ -251,6 +263,12 @@ def test_a_rare_level_in_a_large_table_is_not_lost_by_the_sampled_start(rare):
 
 
 @pytest.mark.parametrize(("shape", "is_spiked"), [(0.2, True), (0.3, True), (2, False)])
-def test_a_gamma_with_a_small_shape_is_reported(shape, is_spiked):
+def test_a_gamma_with_a_small_shape_is_not_left_to_the_beta_loss(shape, is_spiked):
     table = line().assign(y=np.random.default_rng(0).gamma(shape, size=200))
-    assert warned(robust(pb.Regression("y ~ x", family="gamma"), table), "spike") == is_spiked
+    model = pb.Regression("y ~ x", family="gamma")
+
+    posterior = pb.fit(model, table, pb.Robust(), seed=0)
+
+    assert ("spike" in posterior.info["notes"][0]) == is_spiked
+    assert abs(posterior.draws["Intercept"].mean() - np.log(shape)) < 3 / np.sqrt(200 * shape)
+    assert warned(quiet_fit(model, table, pb.Gibbs(losses.Beta())), "spike") == is_spiked

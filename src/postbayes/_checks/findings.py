@@ -23,20 +23,27 @@ ASSUMPTIONS = {
 }
 """The assumption that each of the standing checks tests. An update may add checks of its own."""
 
+UNCHECKED = "model unchecked"
+WARNED = "warning of the fit"
+
 
 @dataclass(frozen=True)
 class Finding:
-    """A check's name, its number, its verdict, and in plain words what it found and what to do."""
+    """A check's name, its number, its verdict, and in plain words what it found and what to do.
+
+    `sees_rows` is False for a check of the model that gross errors could pass.
+    """
 
     check: str
     value: float
     verdict: Verdict
     text: str
     tests: str | None = None
+    sees_rows: bool = True
 
     @property
     def assumption(self) -> str:
-        """A1, A2 or A3."""
+        """A1, A2 or A3; or `fit`, for a warning of the fit itself."""
         return self.tests or ASSUMPTIONS[self.check]
 
     @property

@@ -6,16 +6,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from postbayes._checks import causes, dispersion, information, ordinary, predictive
+from postbayes._checks import causes, dispersion, information, ordinary, predictive, simulation
 from postbayes._checks.causes import Cause
 from postbayes._checks.findings import ASSUMPTIONS, Finding, inapplicable, with_next_step
 from postbayes._checks.information import TOLERANCE, Ratios
 from postbayes._checks.ordinary import Ordinary
 from postbayes._engines.pareto import k_limit
 from postbayes._errors import FitError, plural
-from postbayes._gibbs.leave_out import LeftOut, leave_one_out
+from postbayes._gibbs.leave_out import LeftOut, leave_one_out, thinned
 from postbayes._gibbs.objective import has_useful_mode
-from postbayes._gibbs.values import tail_areas
+from postbayes._gibbs.values import row_weights
 from postbayes._models.problem import Problem
 from postbayes._updates.base import Fitted, Update
 from postbayes._updates.gibbs import Gibbs, Robust
@@ -54,17 +54,16 @@ def examine(fitted: Fitted) -> Judgement:
     )
     smaller = np.minimum(left_out.below, left_out.above)
     outlying = smaller < causes.cutoff(problem)
-    others = [
-        inapplicable("information ratio", fit.refusal) if ratios is None else _ratio(ratios, fitted),
-        predictive.replicate(fit),
-        dispersion.examine(fit),
-    ]
+    ratio = inapplicable("information ratio", fit.refusal) if ratios is None else _ratio(ratios, fitted)
+    ratio = replace(ratio, sees_rows=simulation.can_simulate(problem))
+    others = [ratio, predictive.replicate(fit), dispersion.examine(fit)]
 
     cause = Cause("other")
     if not np.isnan(smaller).all() and (outlying.any() or any(f.is_alarm for f in others) or _may_mask(fit)):
         cause = causes.diagnose(fit, has_outlying=bool(outlying.any()))
     rows = cause.rows if cause.kind == "outliers" else outlying
-    findings = [_outlying(problem, smaller, rows, cause), *others, _influential(problem, left_out, fit)]
+    influential = replace(_influential(problem, left_out, fit), sees_rows=False)
+    findings = [_outlying(problem, smaller, rows, cause), *others, influential]
     if cause.kind != "outliers":
         findings[:2] = findings[1::-1]
     advice = None
@@ -82,9 +81,8 @@ def skipped(reason: str) -> Judgement:
 
 
 def _may_mask(fit: Ordinary) -> bool:
-    """Whether outliers could hide each other from every check, by inflating a noise that is free to grow."""
-    problem = fit.task.problem
-    return has_useful_mode(problem) and not tail_areas(problem.model, fit.theta[0])[2].all()
+    """Whether outliers that hide each other, by their leverage or by inflating the noise, are cheap to look for."""
+    return has_useful_mode(fit.task.problem)
 
 
 def _ratio(ratios: Ratios, fitted: Fitted) -> Finding:
@@ -141,27 +139,35 @@ def row_labels(index: pd.Index) -> str:
 def _next_step(cause: Cause, fitted: Fitted, ratios: Ratios | None) -> tuple[bool, Update | None, str]:
     """Whether the update allows for this cause; if not, one that does; and the same in words."""
     loss = fitted.task.loss
-    fits_mean = isinstance(loss, Log | Squared)
+    misses_mean = loss.bounded and cause.misses_mean
+    bulk = f"{loss!r} describes the bulk of the rows, which here is not their mean. " * misses_mean
     if cause.kind == "outliers":
-        if fits_mean:
-            return False, Robust(), "Check those rows for errors, and fit Robust(), which discounts them."
-        if loss.bounded:
+        if not (loss.bounded or isinstance(loss, Log | Squared)):
+            return (
+                True,
+                None,
+                f"This fit uses {loss!r} and not the likelihood, so check how far they pull on that.",
+            )
+        if _discounts(fitted, cause.rows) and not misses_mean:
             return True, None, "This fit already discounts them."
-        return (
-            True,
-            None,
-            f"This fit uses {loss!r} and not the likelihood, so check how far they pull on that.",
-        )
+        return False, Robust(), f"{bulk}Check those rows for errors, and fit Robust(), which discounts them."
 
-    model = f"To predict new rows, {cause.remedy}."
-    misses_mean = loss.bounded and cause.kind == "shape"
+    model = f"To model the noise itself, {cause.remedy}."
     if not misses_mean and ordinary.is_sandwiched(fitted):
         return True, None, f"This fit's intervals are already calibrated for that. {model}"
     rate = fitted.objective.rate
     if isinstance(loss, Log) and ratios and rate < 1 and ratios.values.max() * np.sqrt(rate) <= TOLERANCE:
         return True, None, f"The rate of {rate:.3g} already widens the intervals enough. {model}"
-    bulk = f"{loss!r} describes the bulk of the rows, which here is not their mean. " * misses_mean
     if ratios is None:
         return False, None, f"{bulk}This model's intervals cannot be calibrated, so {cause.remedy}."
     advice = Gibbs(Log() if loss.bounded else loss)
     return False, advice, f"{bulk}Fit {advice!r}, which calibrates the intervals. {model}"
+
+
+def _discounts(fitted: Fitted, rows: np.ndarray) -> bool:
+    """Whether the fit believes these rows less than half, on average."""
+    weights = np.asarray(fitted.objective.weights) != 0
+    if fitted.task.loss.bounded:
+        typical = fitted.objective.warped(thinned(fitted.theta, 16))
+        weights = weights * row_weights(fitted.objective, typical)
+    return bool(weights[rows].mean() < 0.5)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from postbayes._checks.findings import SUBJECTS, WORST_FIRST, Finding
+from postbayes._checks.findings import SUBJECTS, UNCHECKED, WARNED, WORST_FIRST, Finding
 from postbayes._errors import plural
 from postbayes._posterior import display
 from postbayes._updates.base import Update
@@ -20,20 +20,20 @@ class Check:
     _outliers: tuple[Hashable, ...]
     _advice: Update | None
     _heading: str
-    _fit_warnings: int
 
     @property
     def table(self) -> pd.DataFrame:
         """A row for each check, worst first: its `assumption`, `check`, `value`, `verdict` and `advice`.
 
         A verdict is `fail`, `warn`, `note`, `pass` or `not applicable`. A pass means that nothing was found.
+        Each warning of the fit itself has a row too, whose assumption is `fit`.
         """
         rows = [(f.assumption, f.check, float(f.value), f.verdict, f.text) for f in self._ordered()]
         return pd.DataFrame(rows, columns=pd.Index(["assumption", "check", "value", "verdict", "advice"]))
 
     @property
     def ok(self) -> bool:
-        """Whether no check warns or fails."""
+        """Whether no check warns or fails, the fit gave no warning, and the model could be checked."""
         return not any(each.is_alarm for each in self._findings)
 
     @property
@@ -62,16 +62,23 @@ class Check:
         return sorted(self._findings, key=lambda each: WORST_FIRST.index(each.verdict))
 
     def _summary(self) -> str:
-        blamed = sorted({each.assumption for each in self._findings if each.is_alarm})
-        if not blamed:
+        alarms = [each for each in self._findings if each.is_alarm]
+        if not alarms:
             made = sum(each.verdict != "not applicable" for each in self._findings)
             return (
                 f"Nothing needs mending, as far as the {plural(made, 'check')} that could be made can tell."
             )
-        subjects = " and ".join(f"{SUBJECTS[each]} ({each})" for each in blamed)
+        sentences = []
+        if blamed := sorted({each.assumption for each in alarms if each.check not in (UNCHECKED, WARNED)}):
+            subjects = " and ".join(f"{SUBJECTS[each]} ({each})" for each in blamed)
+            sentences.append(f"There is a problem with {subjects}.")
+        if any(each.check == UNCHECKED for each in alarms):
+            sentences.append("The model could not be checked, and that is no pass.")
+        if any(each.check == WARNED for each in alarms):
+            sentences.append("The fit warned of its own result.")
         if self._advice is None:
-            return f"There is a problem with {subjects}. The findings below say what can be done."
-        return f"There is a problem with {subjects}. Fit {self._advice!r} instead; it is in .advice."
+            return " ".join([*sentences, "The findings below say what can be done."])
+        return " ".join([*sentences, f"Fit {self._advice!r} instead; it is in .advice."])
 
     def _remarks(self) -> list[tuple[str, str]]:
         return [
@@ -81,16 +88,11 @@ class Check:
         ]
 
     def _rest(self) -> list[str]:
-        """The passes, the checks that were not made, by reason, and a reminder of the fit's own warnings."""
+        """The passes, and the checks that were not made, by reason."""
         passed = [each.check for each in self._findings if each.verdict == "pass"]
         skipped: dict[str, list[str]] = {}
         for each in self._findings:
             if each.verdict == "not applicable":
                 skipped.setdefault(each.text, []).append(each.check)
         lines = [f"Passed: {', '.join(passed)}."] * bool(passed)
-        lines += [f"Not checked: {', '.join(names)}. {reason}" for reason, names in skipped.items()]
-        if self._fit_warnings:
-            lines.append(
-                f'The fit itself gave {plural(self._fit_warnings, "warning")}: see .info["warnings"].'
-            )
-        return lines
+        return lines + [f"Not checked: {', '.join(names)}. {reason}" for reason, names in skipped.items()]

@@ -1,9 +1,11 @@
 """Run every check on a posterior."""
 
+import math
 from dataclasses import replace
 
 from postbayes._checks import computation, model, networks, prior
-from postbayes._checks.findings import ASSUMPTIONS, Finding, inapplicable
+from postbayes._checks.findings import ASSUMPTIONS, UNCHECKED, WARNED, Finding, inapplicable
+from postbayes._checks.model import Judgement
 from postbayes._checks.result import Check
 from postbayes._errors import ModelError, plural
 from postbayes._gibbs.shape import DISCOUNTED
@@ -23,7 +25,8 @@ def check(posterior: Posterior) -> Check:
     """Find out whether the model (A1), the prior (A2) or the computation (A3) lets a posterior down.
 
     The model is judged by its ordinary log-loss fit, whatever the update was. A fault that the update already
-    allows for is only a note. The same posterior always gives the same answer.
+    allows for is only a note. A warning of the fit itself, and a model that cannot be checked, are no pass. The
+    same posterior always gives the same answer.
 
     Examples:
         >>> import postbayes as pb
@@ -33,21 +36,42 @@ def check(posterior: Posterior) -> Check:
     """
     if not isinstance(posterior, Posterior):
         raise ModelError(f"check takes the Posterior that fit returns, not {type(posterior).__name__}.")
+    judgement = _examined(posterior)
+    findings = [*judgement.findings, *_unchecked(judgement.findings)]
+    told = " ".join(each.text for each in findings if each.is_alarm)
+    warnings = [text for text in posterior._info["warnings"] if text not in told]
+    findings += [Finding(WARNED, math.nan, "warn", text, "fit") for text in warnings]
+    return Check(
+        tuple(findings), tuple(judgement.outliers), judgement.advice, display.heading(posterior._info)[0]
+    )
+
+
+def _unchecked(findings: list[Finding]) -> list[Finding]:
+    """An alarm, if nothing has compared the rows with the model."""
+    about_model = [each for each in findings if each.assumption == "A1"]
+    if any(each.verdict != "not applicable" and each.sees_rows for each in about_model):
+        return []
+    reasons = [each.text for each in about_model if each.check == "outlying rows"]
+    text = " ".join(["Nothing here shows whether the model suits the rows.", *reasons])
+    return [Finding(UNCHECKED, math.nan, "warn", text, "A1")]
+
+
+def _examined(posterior: Posterior) -> Judgement:
+    """The findings of every check that suits this kind of fit."""
     info, fitted = posterior._info, posterior._fitted("check") if posterior._has_rows else None
     findings = computation.examine(posterior._outcome.diagnostics, info)
     findings += [
         Finding(name, each["value"], each["verdict"], each["text"], each["assumption"])
         for name, each in info.get("quality", {}).items()
     ]
-    heading = display.heading(info)[0]
     if (sample := posterior._outcome.sample) is not None:
-        return _on_sample(sample, findings, heading, len(info["warnings"]))
+        return _on_sample(sample, findings)
     if fitted is None:
         reason, made = _NO_PROBLEM if posterior._alone else _NO_ROWS, {each.check for each in findings}
         reason = _APART if posterior._is_apart else reason
         findings += [inapplicable(name, reason) for name in ASSUMPTIONS if name not in made]
         advice = Robust() if info.get("advice") == repr(Robust()) else None
-        return Check(tuple(findings), tuple(info.get("outliers", ())), advice, heading, len(info["warnings"]))
+        return Judgement(findings, list(info.get("outliers", ())), advice)
 
     with float64():
         if not fitted.is_gibbs:
@@ -63,16 +87,17 @@ def check(posterior: Posterior) -> Check:
             judgement = replace(
                 model.skipped("the model has no likelihood to judge the rows by"), outliers=discounted
             )
-    findings += judgement.findings
-    return Check(tuple(findings), tuple(judgement.outliers), judgement.advice, heading, len(info["warnings"]))
+    return replace(judgement, findings=[*findings, *judgement.findings])
 
 
-def _on_sample(sample: Fitted, findings: list[Finding], heading: str, warnings: int) -> Check:
+def _on_sample(sample: Fitted, findings: list[Finding]) -> Judgement:
     """Judge a fit by partitions from the random sample of its rows that it keeps."""
     with float64():
         judgement = model.examine(sample)
     count = sample.task.problem.count
     text = f"The model was judged on a sample of {plural(count, 'row')}, and outliers are listed only from those."
-    rest = [Finding("rows checked", count, "note", text, "A1"), inapplicable("prior sensitivity", _APART)]
-    found = (*findings, *judgement.findings, *rest)
-    return Check(found, tuple(judgement.outliers), judgement.advice, heading, warnings)
+    rest = [
+        Finding("rows checked", count, "note", text, "A1", False),
+        inapplicable("prior sensitivity", _APART),
+    ]
+    return replace(judgement, findings=[*findings, *judgement.findings, *rest])

@@ -51,7 +51,7 @@ def basin(task: Task, objective: Objective, start: np.ndarray) -> tuple[Objectiv
     assert warp is not None
 
     # Rivals are modes of the loss as it is, so their starts go backwards through the warp.
-    starts = [warp.centre + np.linalg.solve(warp.matrix, each - warp.centre) for each in task.pilot.others(3)]
+    starts = [warp.inverse(each) for each in task.pilot.others(3)]
     rivals = modes.peaks(objective, starts, known=[mode])[1:] if task.loss.smooth else []
     rivals = sorted(rivals, key=lambda rival: -rival.height)[:MOST_WALLS]
     whiten = np.linalg.inv(mode.root)
@@ -63,7 +63,8 @@ def basin(task: Task, objective: Objective, start: np.ndarray) -> tuple[Objectiv
         ridge = whiten @ (path[np.argmin(log_densities(objective, path))] - mode.theta)
         reaches[index] = np.linalg.norm(ridge)
         normals[index] = ridge / reaches[index]
-    _report(task, mode, [rival for rival in rivals if rival.height > mode.height - _NEGLIGIBLE], objective)
+    if close := [rival.theta for rival in rivals if rival.height > mode.height - _NEGLIGIBLE]:
+        report_rivals(task, objective, mode.theta, close)
     fence = Fence(mode.theta, whiten, float(np.sqrt(size) + 6), normals, reaches)
     return objective.but(fence=fence), Landscape([mode])
 
@@ -115,29 +116,28 @@ def _plateau(task: Task, objective: Objective, peaks: list[Mode]) -> Student | N
     return wide if share > 1e-4 else None
 
 
-def _report(task: Task, mode: Mode, rivals: list[Mode], objective: Objective) -> None:
-    if not rivals or objective.warp is None:
-        return
-    names, values = scalars_at(
-        task.problem, objective.warp(np.array([each.theta for each in [mode, *rivals]]))
-    )
+def report_rivals(task: Task, objective: Objective, theta: np.ndarray, rivals: list[np.ndarray]) -> None:
+    """Record the other modes of an objective, and warn of the first by the parameters in which it differs most."""
+    points = np.array([theta, *rivals])
+    heights, points = log_densities(objective, points), objective.warped(points)
+    names, values = scalars_at(task.problem, points)
     described = [
         {
-            "log_density_above_fit": rival.height - mode.height,
+            "log_density_above_fit": float(height - heights[0]),
             "parameters": dict(zip(names, row.tolist(), strict=True)),
         }
-        for rival, row in zip(rivals, values[1:], strict=True)
+        for height, row in zip(heights[1:], values[1:], strict=True)
     ]
-    task.run.record.choose(rival_modes=described)
-    apart = np.abs(objective.warp.matrix @ (rivals[0].theta - mode.theta)) / np.linalg.norm(
-        objective.warp.matrix @ mode.root, axis=1
-    )
+    record = task.run.record
+    record.choose(rival_modes=[*record.choices.get("rival_modes", ()), *described])
+    curvature = np.abs(np.diag(modes.derivatives(task.objective, points[0])[2]))
+    apart = np.abs(points[1] - points[0]) * np.sqrt(curvature)
     ranked = [task.problem.coordinates[each] for each in map(int, np.argsort(-apart))]
     shown = [names.index(name) for name in ranked if name in names][:3]
     sides = ", ".join(
         f"{names[each]} is {values[1, each]:.3g} and not {values[0, each]:.3g}" for each in shown
     )
-    task.run.record.warn(
+    record.warn(
         f"The loss has a rival mode{', where ' + sides if sides else ''}. The draws describe only the mode "
         "reached from the robust start. Look at the discounted rows to judge which reading is right."
     )

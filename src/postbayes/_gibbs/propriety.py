@@ -69,15 +69,20 @@ def check_integrals(task: Task, theta: np.ndarray) -> None:
                 check_power_integral(site.distribution, task.loss.power)
 
 
-def check_spikes(task: Task, theta: np.ndarray) -> None:
-    """Warn if the fitted density is so sharply spiked that a power loss's gradient has barely a variance."""
+def is_spiked(task: Task, theta: np.ndarray) -> bool:
+    """Whether the fitted density is so sharply spiked that a power loss's gradient has barely a variance."""
     if not (isinstance(task.loss, PowerLoss) and task.problem.may_spike and task.loss.power):
-        return
-    if not _has_integral(task.problem.model, theta, 3.0 * task.loss.power):
+        return False
+    return not _has_integral(task.problem.model, theta, 3.0 * task.loss.power)
+
+
+def check_spikes(task: Task, theta: np.ndarray) -> None:
+    """Warn of such a spike."""
+    if is_spiked(task, theta):
         task.run.record.warn(
             f"The fitted density has so sharp a spike (as a gamma with a small shape has at 0) that {task.loss!r} "
             "is ruled by the few rows in it. The fit is biased and its intervals are too narrow. Use a smaller "
-            "power, or Gibbs(losses.Log())."
+            "power, or Robust()."
         )
 
 

@@ -3,51 +3,29 @@
 import numpy as np
 from scipy.special import bdtrc, ndtri
 
-from postbayes._gibbs.task import Task
-from postbayes._gibbs.values import tail_areas
 from postbayes._models.problem import Problem
 
 DISCOUNTED = 0.1
 """A row is discounted when its weight is below this."""
 
-LEAST_SKEW = 0.07
-"""A smaller `skewness` does no harm, however sure it is."""
-
-_BULK = "Robust() describes the bulk of the rows, which here is not their mean."
-_CALIBRATE = "Gibbs(losses.Log()) keeps the mean and calibrates its intervals."
+_JOINED = 1.6
+"""Far rows that begin within this many times the largest other score continue the bulk's tail."""
 
 
-def warn_of_wrong_shape(task: Task, theta: np.ndarray, weights: np.ndarray) -> None:
-    """Warn if the bulk is skewed or overdispersed, or if discounting gathers in one level.
+def skewed_side(scores: np.ndarray, frequency: np.ndarray) -> str | None:
+    """The side to which the bulk of the Normal scores leans, if it does.
 
-    Each test is at about the 0.5% level and has a least size, so that large tables are not nagged.
+    A slighter lean counts if the far rows continue its tail on that side.
     """
-    problem, record = task.problem, task.run.record
-    below, above, discrete = tail_areas(problem.model, theta)
-    rows, scores, counts = scores_by_copy(below, above, discrete, problem.frequency)
-
-    if variance := overdispersion(scores, discrete[rows], counts):
-        record.warn(
-            f"The counts are overdispersed: even their bulk has {variance:.1f} times the variance that the family "
-            f'allows. {_BULK} Use a family with more dispersion ("negative_binomial" for "poisson"); or '
-            f"{_CALIBRATE}"
-        )
-
-    skew, error = skewness(scores, counts)
-    if not variance and abs(skew) > max(LEAST_SKEW, 2.8 * error):
-        remedy = 'Transform the response, as in log(y), or use another family, such as "lognormal" or "gamma"'
-        if discrete.any():
-            remedy = "Look for a missing predictor, or for more zeros than the family allows"
-        record.warn(
-            f"The bulk of the residuals is skewed to the {'right' if skew > 0 else 'left'}. {_BULK} {remedy}; or "
-            f"{_CALIBRATE} If instead a fifth of the rows or more may be outliers, use Gibbs(losses.Beta(0.5))."
-        )
-
-    if gathered := gathering(problem, weights < DISCOUNTED):
-        record.warn(
-            f"Discounting gathers in one level: {gathered}. If that level is only noisier than the rest, these "
-            f"are not outliers, and its intervals are too narrow. {_CALIBRATE}"
-        )
+    skew, error = skewness(scores, frequency)
+    sizes = np.abs(scores)
+    far = sizes > -ndtri(0.005 / frequency.sum())
+    along, against = (frequency @ (far & (sign * skew * scores > 0)) for sign in (1, -1))
+    is_joined = sizes[far].min(initial=np.inf) < _JOINED * sizes[~far].max(initial=0)
+    needed = 1.8 if is_joined and along > 3 * against else 2.4
+    if abs(skew) > needed * error:
+        return "right" if skew > 0 else "left"
+    return None
 
 
 def overdispersion(scores: np.ndarray, discrete: np.ndarray, frequency: np.ndarray) -> float | None:
@@ -56,6 +34,15 @@ def overdispersion(scores: np.ndarray, discrete: np.ndarray, frequency: np.ndarr
     count = frequency[bulk].sum()
     variance = float(np.average(scores[bulk] ** 2, weights=frequency[bulk])) if count else 1.0
     return variance if variance > max(1.25, 1 + 3 * np.sqrt(2 / max(count, 1))) else None
+
+
+def excess_noise(scores: np.ndarray, frequency: np.ndarray) -> float | None:
+    """The robust sd of the scores' bulk, if it is clearly above 1, as it can be when the model fixes the noise."""
+    bulk = np.abs(scores) < 4.5
+    if not bulk.any():
+        return None
+    sd = np.quantile(np.abs(scores[bulk]), 0.5, weights=frequency[bulk], method="inverted_cdf") / 0.6745
+    return float(sd) if sd > max(1.2, 1 + 3.5 / np.sqrt(frequency[bulk].sum())) else None
 
 
 def skewness(scores: np.ndarray, frequency: np.ndarray) -> tuple[float, float]:
@@ -88,13 +75,13 @@ def normal_scores(below: np.ndarray, above: np.ndarray, discrete: np.ndarray) ->
     return np.where(lower < upper, ndtri(lower), -ndtri(upper))
 
 
-def gathering(problem: Problem, discounted: np.ndarray) -> str | None:
-    """The level that holds far more than its share of the discounted rows, in words."""
+def gathering(problem: Problem, far: np.ndarray) -> str | None:
+    """The level that holds far more than its share of the far rows, in words."""
     frequency, groupings = problem.frequency, problem.levels
-    total, tested = int(frequency @ discounted), sum(len(each.categories) for each in groupings.values())
+    total, tested = int(frequency @ far), sum(len(each.categories) for each in groupings.values())
     for name, grouping in groupings.items() if total else ():
         codes = np.asarray(grouping.codes)
-        rows, found = np.bincount(codes, frequency), np.bincount(codes, frequency * discounted).astype(int)
+        rows, found = np.bincount(codes, frequency), np.bincount(codes, frequency * far).astype(int)
         share = rows / frequency.sum()
         elsewhere = (total - found) / np.maximum(frequency.sum() - rows, 1)
         chance = np.where(
@@ -102,7 +89,7 @@ def gathering(problem: Problem, discounted: np.ndarray) -> str | None:
         )
         if chance[level := np.argmin(chance)] < 0.01 / tested:
             return (
-                f'{found[level]} of the {total} discounted rows have "{name}" equal to '
+                f'{found[level]} of the {total} far rows have "{name}" equal to '
                 f"{grouping.categories[level]}, which holds {share[level]:.0%} of the rows"
             )
     return None

@@ -18,7 +18,6 @@ from postbayes._models.regression import families
 from postbayes._runtime.compiling import compiled, shareable
 from postbayes._runtime.parallel import block_size
 from postbayes.losses._base import Loss
-from postbayes.rates._spread import inflation
 
 POINTS_AT_ONCE = 32
 
@@ -105,28 +104,6 @@ def derivatives(loss: RowLoss, block: Block, point: Array) -> tuple[Array, Array
 def totals(loss: RowLoss, block: Block, points: Array) -> Array:
     """The total loss at each point."""
     return jax.vmap(lambda point: loss(block, *loss.split(block, point)))(points) @ block.frequency
-
-
-@compiled
-def squared_slopes(
-    loss: RowLoss, block: Block, point: Array, directions: Array, moves: Array, corrected: Array
-) -> tuple[Array, Array]:
-    """The sandwich's filling along the columns of `directions`, and each row's leverage.
-
-    If `corrected` is 1 and not 0, slopes are inflated by the row's leverage, which is taken apart for the
-    directions that move the location (where `moves` is 1) and those that do not.
-    """
-    _, slopes, bends = loss.expanded(block, point)
-    eta, extras = jax.vmap(lambda direction: loss.split(block, direction))(directions.T)
-    shifts = jnp.concatenate(
-        [eta, jnp.broadcast_to(extras[..., None], (*extras.shape, eta.shape[2]))], axis=1
-    )
-    along = jnp.sum(shifts * slopes, axis=1)
-    bent = corrected * jnp.sum(shifts[:, :, None] * bends * shifts[:, None], axis=(1, 2))
-    location: Any = moves @ bent
-    noise: Any = (1 - moves) @ bent
-    along *= jnp.where(moves[:, None] > 0, inflation(location, True), inflation(noise, False))
-    return along * block.frequency @ along.T, jnp.where(block.frequency > 0, location, 0)
 
 
 @compiled

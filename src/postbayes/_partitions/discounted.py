@@ -7,19 +7,31 @@ import pandas as pd
 
 from postbayes._errors import plural
 from postbayes._gibbs.shape import DISCOUNTED
+from postbayes._models.problem import Model
 from postbayes._partitions import blocks
 from postbayes._partitions.blocks import RowLoss
 from postbayes._partitions.drawing import Drawn
 from postbayes._partitions.objective import Partition, SummedTask
+from postbayes._robust.residuals import Band
+from postbayes._robust.samples import with_rows
 from postbayes.losses._base import Loss
 
 MOST_LISTED = 100_000
 
 
-def rows(task: SummedTask, drawn: Drawn) -> pd.Series:
+def without_errors(model: Model, band: Band, partition: Partition) -> Partition:
+    """The partition, with frequency 0 for the rows outside the band."""
+    screened = []
+    for block in partition.blocks:
+        errors = band.errors(with_rows(model, block.x, block.y, block.offset, block.trials))
+        screened.append(block._replace(frequency=block.frequency * ~errors))
+    return Partition(screened, partition.labels)
+
+
+def rows(task: SummedTask, drawn: Drawn, *, is_screened: bool) -> pd.Series:
     """The weights of the first discounted rows. How many there are in all is recorded."""
     passes, record, found = task.passes, task.run.record, [pd.Series([], dtype=float)]
-    if type(task.loss).weights is not Loss.weights:
+    if is_screened or type(task.loss).weights is not Loss.weights:
         point = drawn.objective.points(drawn.landscape.peaks[0].theta[None])[0][0]
         counts = np.array(passes.map(_count, point))
         allowed = np.diff(np.minimum(np.cumsum(counts), MOST_LISTED), prepend=0)
@@ -39,7 +51,10 @@ def rows(task: SummedTask, drawn: Drawn) -> pd.Series:
 
 def _discounted(loss: RowLoss, point: np.ndarray, partition: Partition) -> pd.Series:
     weights = np.concatenate(
-        [np.zeros(0), *(blocks.row_weights(loss, each, point) for each in partition.blocks)]
+        [
+            np.zeros(0),
+            *(blocks.row_weights(loss, each, point) * (each.frequency > 0) for each in partition.blocks),
+        ]
     )
     low = np.flatnonzero(weights[: len(partition.labels)] < DISCOUNTED)
     return pd.Series(weights[low], partition.labels[low])

@@ -105,7 +105,7 @@ def _calibrated(task: SummedTask, rate: Rate, is_quadratic: bool) -> Calibration
         return rate._calibrate(task.plain())
     rule = rate if isinstance(rate, Sandwich) else Sandwich()
     try:
-        return rule._adjusted(task, *spread.measure(task, rule), is_quadratic=is_quadratic)
+        return rule._adjusted(task, spread.measure(task, rule), is_quadratic=is_quadratic)
     except RefusedError as refusal:
         if rule is rate:
             raise

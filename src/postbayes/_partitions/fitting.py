@@ -3,6 +3,7 @@
 import copy
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ import pandas as pd
 from postbayes._engines.modes import MOST_COORDINATES
 from postbayes._errors import FitError, ModelError, plural
 from postbayes._formulas import Formula
-from postbayes._gibbs import propriety, shape
+from postbayes._gibbs import propriety
 from postbayes._gibbs.objective import has_useful_mode
 from postbayes._gibbs.task import Run, Task, prepare
 from postbayes._gibbs.values import row_weights
@@ -24,11 +25,13 @@ from postbayes._partitions.drawing import Drawn, approximated, exact
 from postbayes._partitions.objective import SummedTask, held_rows
 from postbayes._partitions.routes import routed
 from postbayes._partitions.rows import scatter, whole
+from postbayes._robust.residuals import Band
+from postbayes._robust.task import robust_task
 from postbayes._runtime.record import Record
 from postbayes._tables import as_table
 from postbayes._tables.batches import Batches
 from postbayes._updates.base import Fitted, Outcome, Update
-from postbayes._updates.gibbs import Robust, predicts
+from postbayes._updates.gibbs import Robust, predicts, with_gross_errors
 from postbayes._updates.recipe import Recipe
 from postbayes.losses._density import Log
 
@@ -60,10 +63,9 @@ def shortcut(update: Update, problem: Problem, run: Run) -> Outcome | None:
 
     before = copy.deepcopy(vars(run.record))
     run.progress.stage("Finding a start")
-    task = prepare(problem, recipe.loss, run)
-    summed = SummedTask.of(
-        task, held_rows(problem, slice(None), problem.frequency), len(problem.index), problem.count
-    )
+    task, band = _prepared(update, problem, run)
+    parts = held_rows(problem, slice(None), task.problem.frequency)
+    summed = SummedTask.of(task, parts, len(problem.index), task.problem.count)
     try:
         drawn = approximated(starts.improved(summed), recipe.rate)
     except FitError:  # The ordinary way knows more remedies, and raises whatever has none.
@@ -71,7 +73,7 @@ def shortcut(update: Update, problem: Problem, run: Run) -> Outcome | None:
     if drawn is None or drawn.draws is None:
         vars(run.record).update(before)
         return None
-    return _outcome(update, task, drawn)
+    return with_gross_errors(_outcome(task, drawn), problem.frequency, band)
 
 
 def fit_apart(model: Any, data: Any, update: Update, options: RowOptions, run: Run) -> Apart | Any:
@@ -94,35 +96,45 @@ def fit_apart(model: Any, data: Any, update: Update, options: RowOptions, run: R
                 f"A fit by partitions takes from 1 to {MOST_COORDINATES} coefficients and other parameters, and "
                 f"this model has {problem.model.size}. Use fewer terms or levels, or a table in memory."
             )
-        task = prepare(problem, recipe.loss, run)
+        task, band = _prepared(update, problem, run, count)
+        if band is not None:
+            parts = parts.converted(partial(discounted.without_errors, task.problem.model, band))
         summed = starts.improved(SummedTask.of(task, parts, size, count))
         drawn = approximated(summed, recipe.rate) if run.engine == "auto" else None
         if drawn is None or drawn.draws is None:
             drawn = exact(summed, recipe.rate, drawn)
-        sampled = _outcome(update, replace(task, run=replace(run, record=(seen := Record()))), drawn)
+        sampled = _outcome(replace(task, run=replace(run, record=(seen := Record()))), drawn)
+        sampled = with_gross_errors(sampled, problem.frequency, band)
         for doubt in seen.warnings:
             run.record.warn(f"Judged on a sample of {plural(problem.count, 'row')}: {doubt}")
-        weights = discounted.rows(summed, drawn)
+        weights = discounted.rows(summed, drawn, is_screened=band is not None)
     run.record.choose(rows=count, columns=rows.reading.names, passes=summed.passes.count)
     return Apart(model, replace(sampled, weights=weights, fitted=None, sample=sampled.fitted), problem)
 
 
-def _outcome(update: Update, task: Task, drawn: Drawn) -> Outcome:
+def _prepared(
+    update: Update, problem: Problem, run: Run, count: int | None = None
+) -> tuple[Task, Band | None]:
+    """The task, and the band outside which `Robust()` sets rows aside. With `count`, the problem is a sample."""
+    if isinstance(update, Robust):
+        return robust_task(problem, run, count)
+    recipe = Recipe.of(update)
+    assert recipe is not None
+    return prepare(problem, recipe.loss, run), None
+
+
+def _outcome(task: Task, drawn: Drawn) -> Outcome:
     """The result on the rows that the task itself holds."""
     draws, count, objective = drawn.draws, task.run.draws, drawn.objective.plain()
     assert draws is not None
-    typical = drawn.typical[None]
-    weights = (
-        np.ones(len(task.problem.index)) if isinstance(task.loss, Log) else row_weights(objective, typical)
-    )
+    typical, present = drawn.typical[None], task.problem.frequency > 0
+    weights = np.ones(present.size) if isinstance(task.loss, Log) else row_weights(objective, typical)
     propriety.check_spikes(task, typical[0])
-    if isinstance(update, Robust):
-        shape.warn_of_wrong_shape(task, typical[0], weights)
     return Outcome(
         draws={name: each[:count] for name, each in draws.values.items()},
         chains=len(draws.sample.theta) if len(draws.theta) == count else 1,
         diagnostics=draws.diagnostics,
-        weights=pd.Series(weights, task.problem.index, name="weight"),
+        weights=pd.Series(weights[present], task.problem.index[present], name="weight"),
         rate=float(drawn.rate),
         predicts=predicts(task),
         fitted=Fitted(task, objective, draws.theta[:count], drawn.landscape.peaks[0].theta),

@@ -16,7 +16,7 @@ from postbayes._formulas.syntax import Node
 from postbayes._models.regression.sketch import ROWS_A_LEVEL
 from postbayes._partitions.parts import Parts
 from postbayes._partitions.rows import Piece, Reading, Rows
-from postbayes._partitions.starts import first_rows
+from postbayes._robust.samples import first_rows
 
 _SIGN = np.uint64(1 << 63)
 

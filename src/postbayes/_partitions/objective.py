@@ -30,7 +30,7 @@ _POINTS_A_PASS = 1024
 
 
 class Partition(NamedTuple):
-    """Some rows in blocks, and their labels."""
+    """Some rows in blocks, and their labels. A gross error that was set aside has frequency 0."""
 
     blocks: list[Block]
     labels: pd.Index

@@ -20,15 +20,15 @@ from postbayes.rates._sandwich import Sandwich
 from postbayes.rates._spread import Axes, Filling, QuantileScore, Spread
 
 
-def measure(task: SummedTask, rule: Sandwich) -> tuple[Spread]:
+def measure(task: SummedTask, rule: Sandwich) -> Spread:
     """As `rates._spread.measure`, for a `Summed` objective on independent rows."""
     mode = minimiser(task, rule)
     if task.loss.smooth:
-        return (spread_at(task, mode, corrected=rule.correction == "HC3"),)
+        return spread_at(task, mode, corrected=rule.correction == "HC3")
     if not mode.height < 0:
         raise RefusedError(rule, "the loss is 0 or less at its minimum, as on separable data")
     spread = spread_at(task, mode, corrected=False)
-    return (replace(spread, filling=None, rate=-task.passes.copies / mode.height),)
+    return replace(spread, filling=None, rate=-task.passes.copies / mode.height)
 
 
 def spread_at(task: SummedTask, mode: Mode, *, corrected: bool) -> Spread:

@@ -6,9 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from postbayes._engines import modes
-from postbayes._models import scales
-from postbayes._models.regression.sketch import ROWS_A_LEVEL
 from postbayes._partitions.objective import SummedTask, held_rows
+from postbayes._robust.samples import sampled_rows
 
 _SAMPLE = 7500
 
@@ -21,10 +20,7 @@ def improved(task: SummedTask) -> SummedTask:
     problem, pilot = task.problem, task.pilot
     if not task.loss.smooth:
         return task
-    drawn = scales.representatives(problem.frequency, _SAMPLE)
-    shown = [first_rows(np.asarray(each.codes), ROWS_A_LEVEL) for each in problem.levels.values()]
-    rows = np.unique(np.concatenate([drawn, *shown]))
-    copies = np.maximum(np.bincount(np.searchsorted(rows, drawn), minlength=rows.size), 1)
+    rows, copies = sampled_rows(problem, _SAMPLE)
     rough = SummedTask.of(task.plain(), held_rows(problem, rows, copies), rows.size, int(copies.sum()))
     first = rough.climb(rough.objective, pilot.start)
     if not first.is_peak:
@@ -41,9 +37,3 @@ def improved(task: SummedTask) -> SummedTask:
     return replace(
         task, pilot=replace(pilot, start=first.theta if is_likelihood else pilot.start, others=others)
     )
-
-
-def first_rows(codes: np.ndarray, most: int) -> np.ndarray:
-    """The first so many rows that have each code."""
-    order, counts = np.argsort(codes, kind="stable"), np.bincount(codes)
-    return order[np.arange(len(codes)) - np.repeat(np.cumsum(counts) - counts, counts) < most]

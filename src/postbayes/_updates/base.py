@@ -11,6 +11,7 @@ from postbayes._gibbs.objective import Objective
 from postbayes._gibbs.task import Run, Task
 from postbayes._models.problem import Problem, RowOptions
 from postbayes._models.standalone import Standalone
+from postbayes._robust.residuals import Band
 
 Predicts = Literal["response", "centre", "decision"]
 """What a fit can predict: a new response with its distribution, or only the number that its loss fitted."""
@@ -27,6 +28,7 @@ class Fitted:
         mode: The one peak around which they lie, if there is one.
         is_gibbs: Whether the draws follow the objective, so that reweighting them means something.
         is_calibrated: Whether draws that do not follow it have a spread that holds when the model is wrong.
+        band: Outside it a robust fit sets rows aside, if it does so. Their weight in `objective` is 0.
     """
 
     task: Task
@@ -35,6 +37,7 @@ class Fitted:
     mode: np.ndarray | None
     is_gibbs: bool = True
     is_calibrated: bool = False
+    band: Band | None = None
 
 
 @dataclass(frozen=True)

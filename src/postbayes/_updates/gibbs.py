@@ -1,22 +1,25 @@
 """Posteriors of the form prior × exp(−rate × loss): Bayes, power, Gibbs and the robust preset."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 
 from postbayes._errors import ModelError
-from postbayes._gibbs import landscape, propriety, sampling, shape
+from postbayes._gibbs import landscape, propriety, sampling
 from postbayes._gibbs.objective import Objective, has_useful_mode
 from postbayes._gibbs.quadratic import Quadratic
 from postbayes._gibbs.task import Run, Task, prepare, refuse_unassigned
 from postbayes._gibbs.values import row_weights
 from postbayes._models.problem import Problem
+from postbayes._robust.residuals import Band
+from postbayes._robust.task import robust_task
+from postbayes._runtime.compiling import on_device
 from postbayes._updates.base import Fitted, Outcome, Predicts, Update
 from postbayes._updates.powers import choose_power
 from postbayes.losses._base import Loss, check_loss, number, without_likelihood
 from postbayes.losses._custom import Custom
-from postbayes.losses._density import Beta, Log, PowerLoss
+from postbayes.losses._density import Log, PowerLoss
 from postbayes.losses._distances import MMD
 from postbayes.losses._residual import Hinge
 from postbayes.losses._score_matching import ScoreMatching
@@ -99,20 +102,45 @@ class Gibbs(Update):
 class Robust(Update):
     """A posterior that resists outliers and has calibrated intervals, with nothing to set.
 
-    It is `Gibbs(losses.Beta(0.25))`: the beta loss in the unit of a robust residual scale, calibrated by the
-    sandwich at the mode reached from a high-breakdown start. It describes the bulk of the rows and not their
-    mean, so it warns when the data look skewed or overdispersed rather than contaminated.
+    It takes one of two readings, and says which. If the bulk of the rows has the family's shape, it fits
+    `losses.Beta(0.25)` from a high-breakdown start, without any bad leverage points. If the noise is skewed, uneven
+    or overdispersed, or there are few rows for each coefficient, that loss would miss the mean. Gross errors are
+    then set aside, and `losses.Log()` is fitted to the other rows. Both are calibrated by the sandwich.
 
     The beta loss needs a likelihood. So a `Simulator` gets `losses.MMD(normalised=True)` instead, and an
     `Unnormalised` model `losses.Stein()`, or beyond 5,000 rows `losses.ScoreMatching()`.
     """
 
     def _run(self, problem: Problem, run: Run) -> Outcome:
-        if problem.has_density:
-            return _gibbs(problem, Beta(0.25), Default(), run, check_shape=True)
-        loss = _robust_without_likelihood(problem)
-        run.record.note(f"The model has no likelihood, so Robust() uses the loss {loss!r}.")
-        return _gibbs(problem, loss, Default(), run)
+        if not problem.has_density:
+            loss = _robust_without_likelihood(problem)
+            run.record.note(f"The model has no likelihood, so Robust() uses the loss {loss!r}.")
+            return _gibbs(problem, loss, Default(), run)
+        _refuse_networks(problem)
+        refuse_unassigned(problem)
+        run.progress.stage("Finding a start")
+        task, band = robust_task(problem, run)
+        return with_gross_errors(_posterior(task, Default()), problem.frequency, band)
+
+
+def with_gross_errors(outcome: Outcome, frequency: np.ndarray, band: Band | None) -> Outcome:
+    """Put back the rows that a robust fit set aside. They are rows of the problem, with no weight in the objective."""
+    if band is None:
+        return outcome
+    assert outcome.fitted is not None
+    task, present = outcome.fitted.task, frequency > 0
+    weights = np.zeros(frequency.size)
+    weights[task.problem.frequency > 0] = outcome.weights
+    task = replace(
+        task,
+        problem=replace(task.problem, frequency=frequency),
+        objective=task.objective.but(weights=on_device(task.problem.scale * frequency)),
+    )
+    return replace(
+        outcome,
+        weights=pd.Series(weights[present], task.problem.index[present], name="weight"),
+        fitted=replace(outcome.fitted, task=task, band=band),
+    )
 
 
 def _robust_without_likelihood(problem: Problem) -> Loss:
@@ -131,16 +159,18 @@ def _checked_rate(owner: str, rate: object) -> float | Rate:
     return rate if isinstance(rate, Rate) else number(owner, "rate", rate, 0)
 
 
-def _gibbs(
-    problem: Problem, loss: Loss, rate: float | Rate, run: Run, *, check_shape: bool = False
-) -> Outcome:
-    """Bind the loss, choose the rate, survey the posterior, and draw from it."""
+def _refuse_networks(problem: Problem) -> None:
     if problem.opaque:
         raise ModelError(
             "A network's posterior has countless modes, and no sampler here converges on it. Use Variational(), "
             "Flow() or Ensemble(); to resist outliers, Variational(losses.Beta(), rate=1). For a linear model, "
             "use the formula alone."
         )
+
+
+def _gibbs(problem: Problem, loss: Loss, rate: float | Rate, run: Run) -> Outcome:
+    """Bind the loss, and draw from its posterior."""
+    _refuse_networks(problem)
     if not (isinstance(loss, Log) and rate == 1):
         refuse_unassigned(problem)
     run.progress.stage("Finding a start")
@@ -148,6 +178,12 @@ def _gibbs(
         task = choose_power(problem, loss, rate if isinstance(rate, float) else 1.0, run)
     else:
         task = prepare(problem, loss, run, rate=rate if isinstance(rate, float) else None)
+    return _posterior(task, rate)
+
+
+def _posterior(task: Task, rate: float | Rate) -> Outcome:
+    """Choose the rate, survey the posterior, and draw from it."""
+    loss = task.loss
     calibration, objective, found, draws = _closed_form(task, rate) or _sampled(task, rate)
     sampling.report(task, draws)
     propriety.check_draws(task, objective, draws.theta)
@@ -162,10 +198,8 @@ def _gibbs(
     propriety.check_spikes(task, typical[0])
     if isinstance(loss, MMD) and not loss.normalised and task.problem.only == "simulates":
         _note_stretched_tails(task, weights)
-    if check_shape:
-        shape.warn_of_wrong_shape(task, typical[0], weights)
 
-    count, present = run.draws, task.problem.frequency > 0
+    count, present = task.run.draws, task.problem.frequency > 0
     return Outcome(
         draws={name: each[:count] for name, each in draws.values.items()},
         chains=len(draws.sample.theta) if len(draws.theta) == count else 1,

@@ -1,0 +1,85 @@
+"""Find rows that are far out in the predictors and disagree with the rest: the bad leverage points.
+
+A tight cluster of them can fit better than the truth does by any robust criterion, so no start or loss is safe.
+Instead the inner rows are fitted alone, and the outer ones join if that fit predicts them (a forward search, after
+Hadi and Simonoff 1993).
+"""
+
+import numpy as np
+
+from postbayes._engines import modes
+from postbayes._engines.modes import Mode
+from postbayes._gibbs.objective import Objective
+from postbayes._models import scales
+from postbayes._models.problem import Problem
+from postbayes._robust.residuals import Band, Residuals
+
+_OUTER = 2.0
+_MOST_OUTER = 0.35
+_CUT = 3.2
+"""An outer row joins if it lies within so many predictive sds."""
+
+_DIRECTIONS = 64
+_ROUNDS = 8
+
+
+def screened(problem: Problem, objective: Objective, rows: Residuals) -> tuple[Mode, Band] | None:
+    """The fit of a robust objective without the bad leverage points, and a band that excludes them, if any."""
+    distance = outlyingness(rows.design, problem.frequency)
+    sampled = np.sort(distance[scales.representatives(problem.frequency, 10_000)])
+    fewest_inner = max(int((1 - _MOST_OUTER) * sampled.size), 2 * rows.theta.size)
+    if fewest_inner >= sampled.size:
+        return None
+    reach = max(_OUTER, sampled[fewest_inner])
+    waiting = (distance > reach) & (problem.frequency > 0) & np.isfinite(rows.scores)
+    if not waiting.any():
+        return None
+
+    # The nearer half of the outer rows go first, so that the furthest are judged by the surest fit.
+    due, theta = distance <= np.median(distance[waiting]), rows.theta
+    for _ in range(_ROUNDS):
+        mode = modes.climb(
+            objective.but(weights=problem.scale * problem.frequency * ~waiting), theta, steps=30
+        )
+        if not mode.is_peak:
+            return None
+        theta = mode.theta
+        rows = Residuals.at(problem.model, theta)
+        believed = ~waiting & (np.abs(rows.least_scores) < _CUT)
+        band = Band(theta, rows.covariance(problem.frequency * believed), -_CUT, _CUT)
+        agreeing = waiting & ~band.excludes(rows)
+        if np.array_equal(agreeing, waiting):
+            return None
+        if not agreeing.any():
+            return mode, band
+        waiting = waiting & ~(agreeing & due)
+        due = np.ones_like(due)
+    return None
+
+
+def outlyingness(design: np.ndarray, frequency: np.ndarray) -> np.ndarray:
+    """The most robust sds by which each row stands out in any direction (Stahel 1981; Donoho 1982).
+
+    Only continuous columns count. The directions are the columns themselves, and those that lead to far rows. A
+    direction counts for more if 8% of the rows are far out along it, so that a cluster outranks single rows.
+    """
+    sample = scales.representatives(frequency, 1000)
+    centred = design - np.median(design[sample], axis=0)
+    spread = np.median(np.abs(centred[sample]), axis=0)
+    values = np.count_nonzero(np.diff(np.sort(design[sample], axis=0), axis=0) > 1e-9 * spread, axis=0) + 1
+    is_continuous = (spread > 1e-9 * np.abs(design[sample]).max(axis=0)) & (values > 4)
+    if not is_continuous.any():
+        return np.zeros(len(design))
+    x = centred[:, is_continuous] / spread[is_continuous]
+
+    # The Mahalanobis direction of a row is the one along which it stands out most.
+    precision = np.linalg.pinv(np.atleast_2d(np.cov(x[sample].T)), hermitian=True)
+    far = sample[np.argsort(-np.linalg.norm(x[sample], axis=1), kind="stable")[: sample.size // 2 + 1]]
+    leads = x[far[np.linspace(0, far.size - 1, _DIRECTIONS // 2).astype(int)]]
+    projected = x @ np.vstack([np.eye(x.shape[1]), leads, leads @ precision]).T
+    projected -= np.median(projected[sample], axis=0)
+    mads = 1.4826 * np.median(np.abs(projected[sample]), axis=0)
+    standard = projected[:, mads > 0] / mads[mads > 0]
+    standard = np.hstack([standard, -standard])
+    crowding = np.maximum(np.quantile(standard[sample], 0.92, axis=0) / 1.6, 1)
+    return np.max(standard * crowding, axis=1, initial=0)

@@ -1,0 +1,246 @@
+"""Decide what a robust fit should describe.
+
+The beta loss describes the bulk of the rows. That is the model's mean only if the bulk has the family's shape. If
+it has not, gross errors are judged against the data's own tails, and the log loss is fitted to the other rows.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from scipy.special import stdtrit
+
+from postbayes._engines import modes
+from postbayes._engines.modes import Mode
+from postbayes._gibbs import pilots, propriety, shape
+from postbayes._gibbs.objective import Objective, has_useful_mode
+from postbayes._gibbs.task import Task
+from postbayes._models import scales
+from postbayes._models.problem import Problem
+from postbayes._robust import leverage, tails
+from postbayes._robust.residuals import Band, Residuals
+from postbayes.losses._base import SiteScorer
+from postbayes.losses._density import Log
+
+_FAR = 3.5
+_ROWS_A_COEFFICIENT = 8
+"""With fewer, the beta loss can shrink the noise around part of the rows."""
+
+_WEAK_PRIOR = 100.0
+"""The rate of the fits made here. The prior then only holds what no row does, and is not blamed on the data."""
+
+
+@dataclass(frozen=True)
+class Cause:
+    """Why the beta loss would not describe the mean.
+
+    Attributes:
+        kind: `shape` or `spread` if the noise is not the family's, and `loss` if the fault is the loss's own.
+        text: A clause that says what was found.
+        remedy: A change to the model that would remove it.
+    """
+
+    kind: Literal["shape", "spread", "loss"]
+    text: str
+    remedy: str = "try another family or more terms"
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How to fit a table robustly.
+
+    Attributes:
+        start: A fit that the gross errors have not moved.
+        cause: Why the log loss should be fitted. If it is None, the beta loss should.
+        band: Rows outside it are set aside. None if the beta loss can be left to discount them.
+        rival: The beta loss's mode on all the rows, if that follows rows which are set aside.
+    """
+
+    start: np.ndarray
+    cause: Cause | None = None
+    band: Band | None = None
+    rival: Mode | None = None
+
+
+def many_zeros(problem: Problem, count: int) -> Reading | None:
+    """The reading of a regression on amounts that are often exactly 0, onto which the beta loss would collapse."""
+    if problem.pilot is None or problem.may_separate:
+        return None
+    zeros = problem.y[0] == 0
+    share = np.average(zeros, weights=problem.frequency)
+    if share < 0.1 or problem.y[0].min() < 0:
+        return None
+    rows = Residuals.at(problem.model, problem.pilot.start, with_gradients=has_useful_mode(problem))
+    if share < 0.4 and scales.median(np.abs(rows.scores[zeros]), problem.frequency[zeros]) > _FAR:
+        return None  # They lie apart from the rest, as codes for missing values do.
+    cause = Cause(
+        "shape", f"{share:.0%} of the responses are exactly 0", "model the zeros apart from the amounts"
+    )
+    return Reading(rows.theta, cause, _band_of_tails(problem, rows, problem.frequency, count))
+
+
+def read(task: Task, count: int) -> Reading:
+    """Read the rows of a task under the beta loss. They may be a sample of a table of `count` rows."""
+    problem, objective = task.problem, task.objective.but(rate=_WEAK_PRIOR)
+    if not has_useful_mode(problem):
+        return _without_mode(task, count)
+    plain = modes.climb(objective, task.pilot.start, steps=40)
+    plain_rows = Residuals.at(problem.model, plain.theta if plain.is_peak else task.pilot.start)
+    if not _has_scores(problem, plain_rows):
+        return Reading(task.pilot.start)
+
+    rows, band = plain_rows, None
+    if screened := leverage.screened(problem, objective, plain_rows):
+        mode, band = screened
+        if _is_apart(plain.theta, mode.theta, band.covariance):
+            rows = Residuals.at(problem.model, mode.theta)
+        else:
+            band = None
+    suspects = np.zeros(rows.y.size, dtype=bool) if band is None else band.excludes(rows)
+
+    cause = None
+    if not _is_binary(rows):
+        cause, rows, band = _shape_of_the_rest(task, rows, band, count)
+    if band is None:
+        return Reading(rows.theta)
+    followed = (
+        suspects & band.excludes(rows) & (np.abs(plain_rows.least_scores) < _FAR) & (problem.frequency > 0)
+    )
+    return Reading(rows.theta, cause, band, plain if followed.any() and plain.is_peak else None)
+
+
+def _shape_of_the_rest(
+    task: Task, rows: Residuals, band: Band | None, count: int
+) -> tuple[Cause | None, Residuals, Band | None]:
+    """The cause, if there is one, with the fit and the band that go with it."""
+    problem, coefficients = task.problem, np.count_nonzero(rows.design.any(axis=0))
+    believed = problem.frequency if band is None else problem.frequency * ~band.excludes(rows)
+    few_rows = None
+    if count < _ROWS_A_COEFFICIENT * coefficients and not rows.discrete.all():
+        few_rows = Cause("loss", f"there are fewer than {_ROWS_A_COEFFICIENT} rows for each coefficient")
+        rows, band = _grown(problem, rows, coefficients)
+        believed = problem.frequency * ~band.excludes(rows)
+
+    cause = _spike(task, rows) or _wrong_shape(rows, believed) or _uneven_noise(problem, rows, believed)
+    if few_rows is None:
+        cause = cause or _missed_mean(rows, believed)
+    if cause is None:
+        return few_rows, rows, band
+    return cause, rows, _band_of_tails(problem, rows, believed, count)
+
+
+def _without_mode(task: Task, count: int) -> Reading:
+    """A model with effects is read at its robust start or, if it is a program, at a rough posterior mean."""
+    problem, theta = task.problem, task.pilot.start
+    if problem.pilot is None:
+        theta = pilots.glimpse(task.objective.but(rate=1.5), theta).mean(axis=0)
+    rows = Residuals.at(problem.model, theta, with_gradients=False)
+    has_shape = _has_scores(problem, rows) and not _is_binary(rows)
+    cause = _wrong_shape(rows, problem.frequency) if has_shape else None
+    if cause is None:
+        return Reading(theta)
+    return Reading(theta, cause, _band_of_tails(problem, rows, problem.frequency, count))
+
+
+def _wrong_shape(rows: Residuals, frequency: np.ndarray) -> Cause | None:
+    """Overdispersion or skew in the bulk of the rows."""
+    copies, scores, weights = shape.scores_by_copy(rows.below, rows.above, rows.discrete, frequency)
+    if variance := shape.overdispersion(scores, rows.discrete[copies], weights):
+        text = f"the counts are overdispersed: even their bulk has {variance:.1f} times the variance allowed"
+        return Cause("shape", text, "use a negative or beta binomial")
+    if sd := shape.excess_noise(scores[~rows.discrete[copies]], weights[~rows.discrete[copies]]):
+        text = f"even the bulk of the rows has at least {sd:.1f} times the noise that the model allows"
+        return Cause("spread", text, "let the model estimate its noise")
+    if side := shape.skewed_side(scores, weights):
+        remedy = 'transform the response, as in log(y), or use a family such as "lognormal" or "gamma"'
+        if rows.discrete.any():
+            remedy = "look for a missing predictor, or for more zeros than the family allows"
+        return Cause("shape", f"the residuals are skewed to the {side}, even in their bulk", remedy)
+    return None
+
+
+def _uneven_noise(problem: Problem, rows: Residuals, frequency: np.ndarray) -> Cause | None:
+    """Noise that is somewhere so much larger than the fit allows that clean rows would be discounted."""
+    if level := _noisy_level(problem, rows):
+        return Cause(
+            "spread", f"one level is noisier than the rest: {level}", "let the noise differ by level"
+        )
+    scale = tails.local_scale(rows, frequency)
+    if not scale.coefficients.any():
+        return None
+    local = scale(rows.features)[scales.representatives(frequency, tails.MOST_ROWS)]
+    if np.quantile(local, 0.97) < 1.5:
+        return None
+    text = "the noise is larger in some parts of the data than in others (heteroskedasticity)"
+    return Cause("spread", text, "transform the response or model the noise")
+
+
+def _noisy_level(problem: Problem, rows: Residuals) -> str | None:
+    """A level that holds more than its share of the far rows on both sides, which errors seldom do."""
+    sides = [shape.gathering(problem, sign * rows.least_scores > _FAR) for sign in (1, -1)]
+    return shape.gathering(problem, np.abs(rows.least_scores) > _FAR) if all(sides) else None
+
+
+def _spike(task: Task, rows: Residuals) -> Cause | None:
+    if propriety.is_spiked(task, rows.theta):
+        return Cause("loss", "the fitted density has a spike, whose few rows would rule the beta loss")
+    return None
+
+
+def _missed_mean(rows: Residuals, frequency: np.ndarray) -> Cause | None:
+    """A mean that the beta loss misses although the bulk looks right, as when the predictors' form is wrong."""
+    # One step of Fisher scoring leads to the log loss's fit of the rows that are not far out.
+    weights = frequency * (np.abs(rows.least_scores) < _FAR)
+    covariance = rows.covariance(weights)
+    step = covariance @ (rows.gradients.T @ (weights * rows.pearson))
+    if np.max(np.abs(step) / np.sqrt(np.diag(covariance))) > 1.2:
+        return Cause("loss", "the beta loss weighs the clean rows so unevenly that it misses their mean")
+    return None
+
+
+def _grown(problem: Problem, rows: Residuals, coefficients: int) -> tuple[Residuals, Band]:
+    """Fit the log loss to the half of the rows that fit best, and let in those that it predicts until no more agree.
+
+    The cut is Student's, at 2% for all the rows together.
+    """
+    sizes, count, theta = np.abs(rows.least_scores), problem.count, rows.theta
+    ranked = np.sort(sizes[scales.representatives(problem.frequency, count)])
+    kept = sizes <= ranked[min(count - 1, (count + coefficients) // 2)]
+    objective = Objective.of(problem, SiteScorer((Log(),) * len(problem.y))).but(rate=_WEAK_PRIOR)
+    while True:
+        weights = problem.frequency * kept
+        theta = modes.climb(objective.but(weights=problem.scale * weights), theta, steps=30).theta
+        rows = Residuals.at(problem.model, theta)
+        freedom = max(1.0, weights.sum() - coefficients)
+        cut = float(-stdtrit(freedom, 0.01 / count) * np.sqrt(weights.sum() / freedom))
+        band = Band(theta, rows.covariance(weights), -cut, cut)
+        agreeing = np.flatnonzero(~kept & ~band.excludes(rows) & (problem.frequency > 0))
+        if not agreeing.size:
+            return rows, band
+        sizes = np.abs(rows.least_scores / band.predictive_sds(rows))[agreeing]
+        kept[agreeing[np.argsort(sizes)[: max(2, count // 8)]]] = True
+
+
+def _band_of_tails(problem: Problem, rows: Residuals, believed: np.ndarray, count: int) -> Band:
+    """The band of the data's own tails. Zeros are no part of those, and no errors, if they are common."""
+    zeros = rows.y == 0
+    keeps_zeros = bool(0.1 <= np.average(zeros, weights=problem.frequency) < 1)
+    judged = ~zeros if keeps_zeros else np.ones_like(zeros)
+    scale = tails.local_scale(rows, believed * judged, by_level=_noisy_level(problem, rows) is not None)
+    band = Band(rows.theta, tails.covariance(rows, believed, scale), -np.inf, np.inf, scale, keeps_zeros)
+    return tails.with_cuts(band, rows, problem.frequency * judged, count)
+
+
+def _is_apart(first: np.ndarray, second: np.ndarray, covariance: np.ndarray) -> bool:
+    """Whether some coefficient differs between two fits by more than a standard error."""
+    return bool(np.max(np.abs(first - second) / np.sqrt(np.diag(covariance))) > 1)
+
+
+def _has_scores(problem: Problem, rows: Residuals) -> bool:
+    present = problem.frequency > 0
+    return bool(np.isfinite(rows.scores[present] + rows.pearson[present]).all())
+
+
+def _is_binary(rows: Residuals) -> bool:
+    """Whether each row is at one end of its range, so that the noise has no shape to get wrong."""
+    return bool(np.all(rows.discrete & (np.maximum(rows.below, rows.above) == 1) & (rows.y <= 1)))

@@ -1,0 +1,137 @@
+"""Tell gross errors from the long tail of clean rows, when the noise is not of the family's shape.
+
+The residuals are put on a common scale. On each side, those beyond the 60% point are then explained in two ways:
+as one generalised Pareto tail, or as such a tail and a separate lump of the k furthest rows. The likelier wins.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+from scipy.special import betaln, gammaln, logsumexp, ndtri
+
+from postbayes._models import scales
+from postbayes._robust.residuals import Band, LocalScale, Residuals
+
+MOST_ROWS = 10_000
+
+_NEAR = 5.0
+"""Rows within so many local sds inform the local scale."""
+
+_MOST_TERMS = 8
+_FEWEST_IN_TAIL = 5
+_LEAST_DISTANCE = 3.5
+"""No row within so many robust sds is an error."""
+
+_LOG_ODDS_OF_ERRORS = -1.5
+"""The prior odds of a lump. With these, about one clean table in fifty loses a row."""
+
+_SHAPES = np.arange(-0.35, 0.8, 0.1)[:, None, None]
+"""The tail's shape ξ: about −0.2 for Normal noise, 0 for exponential, and 1 where there is no mean."""
+
+
+def local_scale(rows: Residuals, frequency: np.ndarray, *, by_level: bool = False) -> LocalScale:
+    """Regress the size of the scores on those features that it clearly follows, chosen one at a time.
+
+    With `by_level` it starts from a scale for each level, since all the rows of one may be too far out to be seen.
+    """
+    sample = scales.representatives(frequency, MOST_ROWS)
+    features, sizes = rows.features[sample], np.abs(rows.scores[sample])
+    middle = np.median(features, axis=0)
+    spread = np.array([scales.spread(column) for column in features.T])
+    spread[spread <= 1e-9 * np.abs(middle)] = np.inf
+    scale = LocalScale(middle, spread, 0.0, np.zeros(2 * middle.size))
+    terms = np.column_stack([np.ones(sample.size), scale.terms(features)])
+    needed = -ndtri(0.01 / max(1, np.count_nonzero(np.ptp(terms, axis=0))))
+
+    chosen, coefficients = [0], np.zeros(terms.shape[1])
+    if by_level:
+        chosen += [1 + at for at, column in enumerate(features.T) if np.unique(column).size == 2]
+        coefficients[chosen] = np.linalg.lstsq(terms[:, chosen], np.log(sizes + 0.1))[0]
+    coefficients[0] += np.log(np.median(sizes / np.exp(terms @ coefficients)) / 0.6745 + 1e-12)
+    while True:
+        for _ in range(6):  # Fisher scoring for E|z| = √(2/π) exp(terms @ coefficients).
+            ratios = sizes / np.exp(terms @ coefficients)
+            near = ratios < _NEAR
+            working = np.minimum(ratios[near], 3) / np.sqrt(2 / np.pi) - 1
+            coefficients[chosen] += np.linalg.lstsq(terms[near][:, chosen], working)[0]
+        # Each other term's score statistic, once the chosen ones are partialled out.
+        basis = np.linalg.qr(terms[near][:, chosen])[0]
+        left = terms[near] - basis @ (basis.T @ terms[near])
+        lengths = np.linalg.norm(left, axis=0)
+        evidence = (
+            np.abs(working @ left) / np.where(lengths > 1e-6, lengths, np.inf) / (working.std() + 1e-12)
+        )
+        if evidence.max() < needed or len(chosen) > _MOST_TERMS:
+            return replace(scale, level=float(coefficients[0]), coefficients=coefficients[1:])
+        chosen.append(int(np.argmax(evidence)))
+
+
+def covariance(rows: Residuals, frequency: np.ndarray, scale: LocalScale) -> np.ndarray:
+    """How uncertain the fit is, if the noise has this scale and the far rows tell nothing."""
+    local = scale(rows.features)
+    return rows.covariance(frequency * (np.abs(rows.scores) < _NEAR * local) / local**2)
+
+
+def with_cuts(band: Band, rows: Residuals, frequency: np.ndarray, count: int) -> Band:
+    """The band, with cuts that follow the tails of these rows. It is to serve a table of `count` rows."""
+    sample = scales.representatives(frequency, MOST_ROWS)
+    studentised = (rows.scores[sample] + _rounding(rows, sample)) / band.predictive_sds(rows)[sample]
+    return replace(band, low=-upper_cut(-studentised, count), high=upper_cut(studentised, count))
+
+
+def upper_cut(values: np.ndarray, count: int) -> float:
+    """The value above which rows are gross errors, in a table of `count` rows of which these are a sample."""
+    values = np.sort(values)
+    usual = values[np.abs(values - np.median(values)) <= 15 * scales.spread(values)]
+    lower, median, threshold, upper = np.quantile(usual, [0.15, 0.5, 0.6, 0.85])
+    tail = values[values > threshold]
+    if tail.size <= _FEWEST_IN_TAIL or not lower < median < threshold < upper:
+        return float(median + 15 * scales.spread(values))
+    unit = np.quantile(usual, 0.8) - threshold + 1e-12 * (upper - lower)
+    excess, distance = (tail - threshold) / unit, (tail[::-1] - median) / unit
+
+    # Tukey's g of the bulk is the log of its quantiles' asymmetry over z = 1.036. A lognormal has ξ near g/2.2 − 0.15.
+    g = np.log((upper - median) / (median - lower)) / 1.036
+    log_prior = -3 * np.log1p(((_SHAPES - (max(g, 0) / 2.2 - 0.15)) / 0.15) ** 2 / 5)
+    widths = np.exp(np.linspace(-0.6, 1.0, 13))[:, None]
+    base = 1 + _SHAPES * excess / widths
+    log_densities = np.where(
+        base > 0, -np.log(widths) - (1 / _SHAPES + 1) * np.log(np.abs(base) + 1e-300), -1e9
+    )
+    joint = (log_prior + np.cumsum(log_densities, axis=-1))[..., ::-1]  # The last axis is now k.
+    as_tail = np.asarray(logsumexp(joint, axis=(0, 1)))
+
+    k = np.arange(1, tail.size - _FEWEST_IN_TAIL + 1)
+    shares = betaln(k + 1, tail.size - k + 1) - betaln(1, tail.size + 1)
+    log_odds = as_tail[k] + _as_lump(distance[k - 1]) + shares + _LOG_ODDS_OF_ERRORS - as_tail[0]
+    log_odds[distance[k - 1] * unit < _LEAST_DISTANCE * (upper - lower) / 2.07] = -np.inf
+    errors = int(k[np.argmax(log_odds)]) if np.asarray(logsumexp(log_odds)) > 0 else 0
+
+    # Rows outside the sample meet the point beyond which the fitted tail expects a thousandth of a row.
+    best = np.unravel_index(np.argmax(joint[..., errors]), joint.shape[:2])
+    shape, width = max(_SHAPES[best[0]].item(), 0) + 0.05, widths[best[1]].item()
+    cut = threshold + unit * width * ((400 * count) ** shape - 1) / shape
+    last_clean = tail[-errors - 1]
+    cut = max(cut, median + 2 ** np.ceil(np.log2(last_clean - median) + 0.5))
+    return float(min(cut, (last_clean + tail[-errors]) / 2) if errors else cut)
+
+
+def _as_lump(distance: np.ndarray) -> np.ndarray:
+    """The log marginal density of the first k distances, for each k, as a lognormal lump.
+
+    Its log centre is uniform over 4 units, and its log variance is InverseGamma(1, 0.3²). It is never taken to be
+    tighter than 3%, so that tied values are not overwhelming evidence.
+    """
+    logs, k = np.log(distance), np.arange(1, distance.size + 1)
+    squares = np.cumsum(logs**2) - np.cumsum(logs) ** 2 / k + (k - 1) * 0.03**2
+    shape, rate = 1 + (k - 1) / 2, 0.3**2 + squares / 2
+    variance_part = gammaln(shape) + np.log(0.3**2) - shape * np.log(rate)
+    centre_part = -(k - 1) / 2 * np.log(2 * np.pi) - np.log(k) / 2 - np.log(4)
+    return variance_part + centre_part - np.cumsum(logs)
+
+
+def _rounding(rows: Residuals, sample: np.ndarray) -> np.ndarray:
+    """Noise that undoes the rounding of continuous responses, whose ties would otherwise look like lumps."""
+    step = np.diff(np.unique(rows.y[sample])).min(initial=np.inf)
+    widths = np.where(rows.discrete[sample] | (step == np.inf), 0, np.minimum(step / rows.sd[sample], 3))
+    return widths * np.random.default_rng(0).uniform(-0.5, 0.5, sample.size)
