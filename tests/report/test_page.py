@@ -125,7 +125,8 @@ def test_a_fit_loaded_without_its_rows_says_what_is_left_out(robust, tmp_path):
     parsed = Parsed((tmp_path / "report.html").read_text("utf-8"))
     assert parsed.text.count("as the fit was loaded without its rows") == 2
     assert "partly checked" in parsed.pieces
-    assert ["<b>40", "0.000"] in parsed.rows
+    assert f"discounted {(robust.weights < 0.1).sum()} of {len(robust.weights)} rows" in parsed.text
+    assert "<b>40" not in parsed.text
     assert "pb.Robust()" in parsed.code[-1]
 
 
