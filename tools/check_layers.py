@@ -16,7 +16,7 @@ LAYERS = [
     {"_updates"},
     {"_martingale", "predictives", "_particles"},
     {"_bootstrap", "_variational"},
-    {"rates"},
+    {"rates", "_robust"},
     {"_gibbs"},
     {"losses", "divergences"},
     {"_models"},

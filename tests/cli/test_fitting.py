@@ -33,8 +33,7 @@ def test_flat_priors_give_least_squares(run):
 
 def test_a_robust_fit_gives_the_librarys_numbers_and_its_discounted_rows(run):
     found = run(*FIT, *ROBUST, "--draws", 2000, "--json").json
-    with pytest.warns(pb.FitWarning):
-        posterior = pb.fit("calls ~ year", PHONES, pb.Robust(), seed=1, draws=2000)
+    posterior = pb.fit("calls ~ year", PHONES, pb.Robust(), seed=1, draws=2000)
     assert found["summary"] == posterior.summary().to_dict("index")
     assert 1.0 < found["summary"]["year"]["mean"] < 1.2
     assert [each["row"] for each in found["discounted"]] == BAD_ROWS

@@ -124,7 +124,7 @@ def test_a_fit_loaded_without_its_rows_says_what_is_left_out(robust, tmp_path):
     pb.load(tmp_path / "fit.nc").report(tmp_path / "report.html")
     parsed = Parsed((tmp_path / "report.html").read_text("utf-8"))
     assert parsed.text.count("as the fit was loaded without its rows") == 2
-    assert "partly checked" in parsed.pieces
+    assert "model unchecked" in parsed.text
     assert f"discounted {(robust.weights < 0.1).sum()} of {len(robust.weights)} rows" in parsed.text
     assert "<b>40" not in parsed.text
     assert "pb.Robust()" in parsed.code[-1]

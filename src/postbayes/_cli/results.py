@@ -7,7 +7,6 @@ import math
 import re
 import sys
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from postbayes._cli import updates
@@ -57,7 +56,7 @@ def comparison_text(comparison: "Comparison") -> list[str]:
 
 def check_text(result: "Check", posterior: "Posterior") -> list[str]:
     """What the checks print, with their advice as flags."""
-    text = repr(replace(result, _fit_warnings=0)).replace("; it is in .advice", "")
+    text = repr(result).replace("; it is in .advice", "")
     flags = updates.flags_of(result.advice)
     return [
         re.sub(r"use\s+load\(path,\s+data=rows\)", "name their table after it", text),

@@ -27,7 +27,8 @@ def _findings(name: str, posterior: Posterior) -> list[Html]:
         result = check(posterior)
     except Error as error:
         return [tag("h3", _badge("not checked"), name), tag("p", f"The checks could not be made. {error}")]
-    rows = result.table.to_dict("records")
+    # The fit's own warnings are shown further down the card.
+    rows = result.table.query("assumption != 'fit'").to_dict("records")
     found, passed, skipped = (
         [row for row in rows if row["verdict"] in verdicts]
         for verdicts in [("fail", "warn", "note"), ("pass",), ("not applicable",)]
@@ -35,10 +36,8 @@ def _findings(name: str, posterior: Posterior) -> list[Html]:
     if result.ok:
         verdict, summary = "pass", "The checks that could be made found nothing to mend."
     else:
-        verdict = rows[0]["verdict"]
+        verdict = result.table["verdict"].iloc[0]
         summary = f"Fit {result.advice!r} instead." if result.advice else "The findings say what can be done."
-    if result.ok and not (posterior._has_rows or posterior._alone or posterior._outcome.sample):
-        verdict, summary = "partly checked", "Without the rows, the model and the prior cannot be checked."
     parts = [tag("h3", _badge(verdict), name), tag("p", summary), _list(found)]
     for some, outcome in [(passed, "passed"), (skipped, "could not be made")]:
         parts += [folded(f"{plural(len(some), 'check')} {outcome}", _list(some))] * bool(some)
