@@ -99,6 +99,16 @@ def test_copies_are_refused_unless_they_are_named_as_clusters():
     assert clustered.holdout_bound == pb.bounds.monte_carlo(clustered.info["holdout_risk"], 50, 0.05)
 
 
+@pytest.mark.parametrize("value", [0.0, 0.5, 9.0], ids=["zeros", "a default", "a cap"])
+def test_rows_that_share_an_atom_are_no_copies(value):
+    table = two_classes()
+    table.loc[:59, ["a", "b"]] = value
+    assert pb.certify("y ~ a + b", table, seed=0).n == 100
+    oversampled = pd.concat([table, *[table[-10:]] * 6])
+    with pytest.raises(pb.DataError, match="rows repeat"):
+        pb.certify("y ~ a + b", oversampled, seed=0)
+
+
 def test_a_level_that_the_prior_never_saw_counts_as_an_error():
     table = two_classes().assign(site=["north", "south"] * 100, flag=0.0).drop(columns="b")
     rare = bound_rows(table, 0)[:10]

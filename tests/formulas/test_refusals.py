@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 from postbayes import DataError, ModelError
-from postbayes._formulas import Formula
+from postbayes._formulas import Design, Formula
 
 
 def total(count):
@@ -178,13 +178,37 @@ def test_a_constant_is_fine_without_an_intercept(learn, plots):
     assert learn("y ~ 0 + dose + x", plots.assign(dose=5))[0].names == ("dose", "x")
 
 
-@pytest.mark.parametrize("cell", [("p", "u"), ("r", "v")])
-def test_an_empty_cell_is_named_and_the_advice_works(learn, plots, cell):
-    table = plots[(plots.a != cell[0]) | (plots.b != cell[1])]
+@pytest.mark.parametrize("cell", [("p", "u"), ("q", "u"), ("r", "v")])
+@pytest.mark.parametrize(
+    "right", ["a*b", "a:b", "0 + a:b", "a/b", "a*b*c", "a*b*x", "a:poly(x, 2):b", "a:c + a:b", "x + (a*b|k)"]
+)
+def test_an_empty_cell_costs_no_span_and_is_refused_in_new_rows(learn, plots, cell, right):
+    is_empty = ((plots.a == cell[0]) & (plots.b == cell[1])).to_numpy()
+    design, built = learn(f"y ~ {right}", plots[~is_empty])
 
-    with pytest.raises(DataError, match=rf'a = "{cell[0]}" and b = "{cell[1]}".*interaction\(a, b\)'):
-        learn("y ~ a*b", table)
-    assert np.linalg.matrix_rank(learn("y ~ 0 + interaction(a, b)", table)[1].x) == 5
+    def columns(built):
+        return (
+            built.groups[0].z
+            if built.groups
+            else np.column_stack([np.ones((len(built.x), int(design.intercept))), built.x])
+        )
+
+    ours = columns(built)
+    whole = columns(learn(f"y ~ {right}", plots, states=design.to_json()["states"])[1])[~is_empty]
+    ranks = [np.linalg.matrix_rank(each) for each in (ours, whole, np.hstack([ours, whole]))]
+    assert ranks == [ours.shape[1]] * 3
+    words = f'a = "{cell[0]}" and b = "{cell[1]}"'
+    assert words in design.notes()[0]
+    for each in (design, Design.from_json(design.to_json())):
+        np.testing.assert_array_equal(columns(each.build(plots[~is_empty], response=False)), ours)
+        np.testing.assert_array_equal(each.in_empty_cells(plots), is_empty)
+        with pytest.raises(DataError, match=words):
+            each.build(plots, response=False)
+
+
+def test_an_empty_cell_leaves_out_the_coefficient_that_r_does(learn, plots):
+    design = learn("y ~ a*b", plots[(plots.a != "p") | (plots.b != "v")])[0]
+    assert design.names == ("a[T.q]", "a[T.r]", "b[T.v]", "a[T.q]:b[T.v]")
 
 
 def test_missing_and_infinite_values(learn, plots):
@@ -219,7 +243,7 @@ def test_no_rows_and_twin_columns(learn, plots):
 
 def test_a_plain_formula_imports_neither_formulaic_nor_splines():
     script = (
-        "import sys; from postbayes._formulas import Formula; Formula('y ~ log(x) + g + (1|h)');"
+        "import sys; from postbayes._formulas import Design, Formula; Formula('y ~ log(x) + g + (1|h)');"
         "assert not {'formulaic', 'scipy.interpolate'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)

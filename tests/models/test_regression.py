@@ -1,20 +1,31 @@
 """Families, priors and group effects against other software, and tables that commonly break regressions."""
 
+import dataclasses
+from fractions import Fraction
+
 import numpy as np
 import numpyro.distributions as dist
 import pandas as pd
 import polars
 import pytest
 import statsmodels.api as sm
-from oracles import assert_moments, grid_moments, line, quiet_fit
+from oracles import assert_moments, grid_moments, line, quiet_fit, warnings_ignored
 from scipy import special, stats
 from statsmodels.miscmodels.tmodel import TLinearModel
 
 import postbayes as pb
+from postbayes._engines import modes
+from postbayes._engines.target import Target
+from postbayes._models.binding import bind
+from postbayes._models.problem import RowOptions
+from postbayes._models.regression.widening import widened
+from postbayes._runtime.compiling import float64
+from postbayes._runtime.record import Record
 
 N = 2000
 X = np.random.default_rng(0).uniform(-1, 1, N)
 DESIGN = sm.add_constant(X)
+CALIBRATED = pb.Gibbs(pb.losses.Log())
 links, families = sm.families.links, sm.families
 
 
@@ -322,6 +333,164 @@ def test_outliers_barely_move_the_default_priors_of_a_robust_fit():
     sleep = pb.datasets.load("sleepstudy")
     spoilt = sleep.assign(Reaction=sleep.Reaction * np.where(sleep.index.isin([9, 48, 87, 129, 168]), 10, 1))
     np.testing.assert_allclose(scales(spoilt), scales(sleep), rtol=0.2)
+
+
+def costs(n=200):
+    """Mostly small, with an sd many times their MAD, and far larger in the tenth of the rows where x is 1."""
+    rng = np.random.default_rng(3)
+    x = 1.0 * (np.arange(n) % 10 == 0)
+    return pd.DataFrame({"x": x, "y": np.exp(3 * x + 2 * rng.normal(size=n)) * (rng.random(n) < 0.8)})
+
+
+def assert_not_held_back(posterior, table):
+    fit = sm.OLS(table.y, sm.add_constant(table.x)).fit(cov_type="HC3")
+    assert fit.bse["x"] > 10 * stats.median_abs_deviation(table.y, scale="normal")
+    assert abs(posterior.draws["x"].mean() - fit.params["x"]) < 0.25 * fit.bse["x"]
+
+
+@pytest.mark.parametrize("update", [pb.Bayes(), CALIBRATED], ids=repr)
+def test_default_priors_do_not_hold_back_a_mean_of_skewed_data(update, tmp_path):
+    posterior = quiet_fit("y ~ x", costs(), update)
+    assert_not_held_back(posterior, costs())
+    assert float(posterior.info["priors"]["x"].split(", ")[-1][:-1]) > 3 * posterior.draws["x"].std()
+
+    posterior.save(tmp_path / "fit.nc")
+    pb.load(tmp_path / "fit.nc", data=costs())._fitted("A test")  # It refuses priors that differ.
+
+
+def test_added_rows_widen_the_priors_that_they_outgrow():
+    first, more = line(100).assign(x=lambda t: 1.0 * (t.index % 10 == 0)), costs(100)
+    with warnings_ignored():
+        posterior = quiet_fit("y ~ x", first, CALIBRATED).update(more, seed=0)
+    assert_not_held_back(posterior, pd.concat([first, more], ignore_index=True))
+
+
+def test_masked_rows_do_not_widen_the_priors():
+    table = line()
+    table.loc[:4, "y"] = 1e4
+    with float64():
+        problem = bind("y ~ x", table, RowOptions(), Record())
+    masked = dataclasses.replace(problem, frequency=1.0 * (table.index.to_numpy() > 4))
+    before, whole, without = (
+        each.anchors["priors"]["scales"]["x"]
+        for each in (problem, widened(problem, "mean"), widened(masked, "mean"))
+    )
+    assert without == before < whole / 20
+
+
+def test_default_priors_do_not_hold_back_a_high_quantile():
+    update = pb.Gibbs(pb.losses.Quantile(0.8))
+    flat = quiet_fit(pb.Regression("y ~ x", priors="flat"), costs(), update).draws["x"]
+    assert abs(quiet_fit("y ~ x", costs(), update).draws["x"].mean() - flat.mean()) < 0.25 * flat.std()
+
+
+def test_the_prior_on_sigma_does_not_inflate_it_when_nearly_all_responses_are_equal():
+    table = line().assign(y=lambda t: 1.0 * (t.index < 2))
+    scale = np.sqrt(sm.OLS(table.y, sm.add_constant(table.x)).fit().scale)
+    assert quiet_fit("y ~ x", table).draws["sigma"].mean() == pytest.approx(scale, rel=0.015)
+
+
+def exact_least_squares(x, y):
+    """Estimates and standard errors from the normal equations in rational arithmetic."""
+    x, y = (np.vectorize(Fraction, otypes=[object])(each) for each in (x, y))
+    size = x.shape[1]
+    system = np.column_stack([x.T @ x, x.T @ y, np.eye(size, dtype=int).astype(object)])
+    for pivot in range(size):
+        row = system[pivot] / system[pivot, pivot]
+        system = system - np.outer(system[:, pivot], row)
+        system[pivot] = row
+    estimates, left = system[:, size], y - x @ system[:, size]
+    variances = left @ left / (len(y) - size) * np.diag(system[:, size + 1 :])
+    return estimates.astype(float), np.sqrt(variances.astype(float))
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "degree"), [(2000, 2020, 3), (-8.8, -3.1, 10)], ids=["years", "Filip"]
+)
+def test_raw_powers_are_not_taken_for_collinear(low, high, degree):
+    x = np.linspace(low, high, 200)
+    y = np.tanh(8 * (x - x.mean()) / (high - low)) + np.random.default_rng(0).normal(0, 0.003, 200)
+    estimates, errors = exact_least_squares(np.vander(x, degree + 1, increasing=True), y)
+    posterior = pb.fit(f"y ~ poly(x, {degree}, raw=TRUE)", {"x": x, "y": y}, seed=0)
+    assert_moments(posterior, dict(zip(posterior.draws, zip(estimates, errors, strict=True), strict=False)))
+
+
+@pytest.mark.parametrize("kind", ["float32", "float64"])
+def test_a_rounded_copy_and_a_repeated_power_are_collinear_all_the_same(kind):
+    table = line().assign(year=lambda t: 2010 + 5 * t.x, cm=lambda t: (2.54 * t.x).astype(kind))
+    for right, names in [
+        ("x + cm", '"x" and "cm"'),
+        ("year + I(year^2) + I(year^3) + I(3 * year^3)", '"I(year^3)" and "I(3 * year^3)"'),
+    ]:
+        record = Record()
+        with float64():
+            bind(f"y ~ {right}", table, RowOptions(), record)
+        assert record.warnings[0].startswith(f"{names} are collinear")
+
+
+@pytest.mark.parametrize("update", [CALIBRATED, pb.Bootstrap()], ids=repr)
+def test_a_huge_constant_in_the_response_changes_nothing(update):
+    far = line().assign(x=lambda t: 1.0 * (t.x > 0), y=lambda t: 1e12 + t.y / 10)
+    found, expected = (
+        pb.fit("y ~ x", each, update, seed=0).draws for each in (far, far.assign(y=far.y - 1e12))
+    )
+    for name in ("x", "sigma"):
+        assert abs(found[name].mean() - expected[name].mean()) < 0.1 * expected[name].std()
+        assert found[name].std() == pytest.approx(expected[name].std(), rel=0.07)
+
+
+def test_noise_far_below_the_spread_of_the_response_is_not_taken_for_an_exact_fit():
+    table = line()
+    scale = np.sqrt(sm.OLS(table.y, sm.add_constant(table.x)).fit().scale)
+    posterior = pb.fit("y ~ x", table.assign(y=table.y + 1e11 * table.x), seed=0)
+    assert posterior.draws["sigma"].mean() == pytest.approx(scale, rel=0.015)
+
+
+def test_a_climb_that_rounding_stalls_has_converged():
+    y = 1e12 + np.random.default_rng(0).normal(0, 0.1, 50)
+    mode = modes.climb(Staircase(y), np.array([0.3]))
+    assert mode.is_peak
+    assert mode.theta[0] / 10 == pytest.approx(np.mean(y - 1e12), abs=2e-4)
+
+
+class Staircase(Target):
+    y: np.ndarray
+
+    def __call__(self, theta):
+        return -50 * ((self.y - (1e12 + theta[0] / 10)) ** 2).sum()
+
+    @property
+    def cost(self):
+        return self.y.size
+
+
+def test_an_empty_cell_is_named_and_the_others_get_their_means(tmp_path):
+    table = line().assign(site=list("aabbc") * 40, arm=list("pqpqp") * 40)
+    posterior = pb.fit("y ~ site * arm", table, seed=0)
+    assert 'No row has site = "c" and arm = "q"' in repr(posterior).replace("\n", " ")
+
+    posterior.save(tmp_path / "fit.nc")
+    means = table.groupby(["site", "arm"], as_index=False).y.mean()
+    for each in (posterior, pb.load(tmp_path / "fit.nc")):
+        predicted = each.predict(means, mean=True)
+        assert np.all(np.abs(predicted["mean"] - means.y) < 0.15 * predicted["sd"])
+        with pytest.raises(pb.DataError, match='site = "c" and arm = "q"'):
+            each.predict({"site": ["a", "c"], "arm": ["q", "q"]})
+
+
+def test_rows_with_no_trials_are_as_if_absent():
+    trials = np.where(np.arange(N + 68) < N, 10, 0)
+    table = pd.DataFrame({"x": np.append(X, [50.0] * 67 + [np.nan]), "n": trials})
+    table["wins"] = np.random.default_rng(1).binomial(trials, 0.3)
+    model = pb.Regression("wins | trials(n) ~ x", family="binomial")
+
+    posterior = pb.fit(model, table, seed=0)
+
+    np.testing.assert_array_equal(posterior.draws["x"], pb.fit(model, table[:N], seed=0).draws["x"])
+    assert posterior.info["rows"] == N
+    assert "68 rows with 0 trials" in posterior.info["notes"][0]
+    with pytest.raises(pb.DataError, match="from 0 to the number of trials"):
+        pb.fit(model, table.dropna().assign(wins=1))
 
 
 def test_more_coefficients_than_rows():

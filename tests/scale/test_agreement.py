@@ -60,8 +60,9 @@ def leaves(tree):
         (pb.Regression("y ~ ns(log(z - min(z) + 1), df=3) + year"), "parquet", {}, {"text": "year"}),
         (pb.Regression('event ~ I(soil == "chalk") + year', family="poisson"), "csv", {}, {"text": "year"}),
         (pb.Regression("soil ~ center(x) + factor(year)", family="categorical"), "csv", {}, {}),
+        (pb.Regression("y ~ soil * factor(year)"), "csv", {}, {}),
     ],
-    ids=["splines", "frequencies", "nested", "rare event", "categories"],
+    ids=["splines", "frequencies", "nested", "rare event", "categories", "empty cell"],
 )
 def test_formula_priors_and_unit_are_those_of_the_whole_table(tmp_path, model, kind, options, reading):
     data = batches(table(), tmp_path, kind, **reading)
@@ -110,7 +111,6 @@ def test_columns_that_differ_in_few_rows_are_not_called_collinear(tmp_path):
         ("y ~ z", {}, r'batch 1 of \d: Column "z" is missing .*first: row 5\)'),
         ("y ~ log(1 - event)", {}, r"batch \d of \d: .*undefined in 3 rows \(first: row 21000\)"),
         ("y ~ x + one", {"one": 1}, '"one" is 1 in every row'),
-        ("y ~ soil * factor(year)", {}, "No row has"),
         ("y ~ kind", {"kind": ["clay"] * 23_000 + ["Clay"] * 1000}, 'both "clay" and "Clay"'),
         ("y ~ code", {"code": [1, 2] * 6000 + ["A"] * 12_000}, "text="),
         ("y ~ factor(x)", {}, "over 2,000 levels"),

@@ -15,6 +15,7 @@ from postbayes._runtime.record import Record
 
 _LEAST_UNITS = 10
 _MOST_SEARCHES = 2000
+_SHARED_BY = 5
 
 
 @dataclass(frozen=True)
@@ -84,25 +85,42 @@ def for_training(problem: Problem, prior: Rows, rows: Rows, model: Any, options:
 
 
 def check_distinct(rows: Rows, used: list[str]) -> None:
-    """Refuse many repeats of rows that hold measurements, which independent rows would not have."""
+    """Refuse many repeats of rows that hold measurements, which independent rows would not have.
+
+    A row whose every measurement is an atom of its column, as in a row of zeros, can repeat honestly.
+    """
     if rows.cluster is not None:
         return
-    distinct = rows.table[used].drop_duplicates()
-    repeats = rows.units - len(distinct)
-    if repeats <= 0.1 * rows.units or len(distinct) < 2 * _LEAST_UNITS:
+    table = rows.table.loc[:, used]
+    distinct = table.drop_duplicates()
+    if rows.units - len(distinct) <= 0.1 * rows.units or len(distinct) < 2 * _LEAST_UNITS:
         return
+    is_particular = np.zeros(len(table), dtype=bool)
+    for name, column in distinct.select_dtypes("number").items():
+        if column.nunique() > len(distinct) / 2:
+            values = table.loc[:, name].to_numpy(float)
+            is_particular |= ~np.isin(values, _atoms(column.to_numpy(float), values, rows.frequency))
+    count, distinct = int(rows.frequency[is_particular].sum()), table.loc[is_particular].drop_duplicates()
+    repeats = count - len(distinct)
     # The chance that two rows would match if their columns were unrelated. Related columns match more often.
     chance = np.prod([np.sum(each.value_counts(normalize=True) ** 2) for _, each in distinct.items()])
-    is_measured = any(
-        each.nunique() > len(distinct) / 2 for _, each in distinct.select_dtypes("number").items()
-    )
-    if is_measured and repeats > 10 * chance * rows.units**2 / 2:
+    if repeats > 0.1 * rows.units and repeats > 10 * chance * count**2 / 2:
         raise DataError(
             f"{repeats:,} of the {rows.units:,} rows repeat another exactly, which independent rows would hardly "
             "do. Copies made by oversampling or by a join would make the certificate false. Drop them, or name "
-            "the independent unit with cluster=. If they are separate cases that share a value such as 0, keep "
-            "them, and give each row a cluster of its own."
+            "the independent unit with cluster=. If they are separate cases, give each row a cluster of its own."
         )
+
+
+def _atoms(distinct: np.ndarray, column: np.ndarray, frequency: np.ndarray) -> np.ndarray:
+    """The values that separate cases may share: 0, a floor, a cap or a default, and any that unlike rows have.
+
+    `distinct` is the column without the rows that repeat.
+    """
+    values, unlike_rows = np.unique(distinct, return_counts=True)
+    copies = np.bincount(np.searchsorted(values, column), frequency)
+    is_special = np.isin(np.arange(values.size), [0, values.size - 1, int(copies.argmax())])
+    return values[(values == 0) | (is_special & (copies >= _SHARED_BY)) | (unlike_rows >= _SHARED_BY)]
 
 
 def readable(problem: Problem, prior: Rows, rows: Rows, draws: dict[str, np.ndarray]) -> np.ndarray:

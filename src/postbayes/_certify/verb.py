@@ -16,7 +16,7 @@ from postbayes._certify.scores import Capped, Error, Score, capped
 from postbayes._certify.split import Rows
 from postbayes._errors import DataError, FitWarning, ModelError, listing, plural
 from postbayes._fit import new_seed
-from postbayes._formulas import Design, Formula
+from postbayes._formulas import Design, Formula, without_trials
 from postbayes._gibbs.values import named_values
 from postbayes._models.binding import private_copies
 from postbayes._models.network.specification import Network
@@ -94,7 +94,7 @@ def certify(
         formula = Formula(stated.formula)
         reserved = [each for each in (frequency, cluster) if isinstance(each, str)]
         used = formula.columns(list(whole), exclude=reserved)
-        rows = Rows(*usable_rows(whole, used, options, record))
+        rows = Rows(*usable_rows(whole, used, options, record, without_trials(formula, whole)))
         # This reading of all the rows only finds faults in them. Nothing that it learns is kept.
         design, built = Design.learn(formula, rows.table, exclude=reserved, must_vary=False)
         assert built.y is not None

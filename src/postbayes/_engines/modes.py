@@ -107,10 +107,12 @@ def climb(target: Target, start: np.ndarray, *, steps: int = 100, known: Iterabl
         else:
             break
         theta = theta + length * step
+        has_stalled = length < 1 and trial[0] - height <= rounding
         height, slope, curvature = trial
-        if length * gain <= rounding:
+        if has_stalled or length * gain <= rounding:
             break
-    return Mode(theta, height, curvature, None if _is_small(step, theta, 1e-4) else step)
+    has_converged = _is_small(step, theta, 1e-4) or _is_lost_in_rounding(target, theta, step, curvature)
+    return Mode(theta, height, curvature, None if has_converged else step)
 
 
 def climb_kinked(target: Target, start: np.ndarray) -> Mode:
@@ -201,6 +203,18 @@ def _firm_step(slope: np.ndarray, curvature: np.ndarray) -> np.ndarray | None:
     factor, step, fault = lapack.dposv(curvature, slope)  # pyright: ignore[reportAttributeAccessIssue]
     is_firm = not fault and (np.diag(factor) ** 2 > 1e-6 * np.diag(curvature)).all()
     return step if is_firm and np.abs(step).max() < 1e100 else None
+
+
+def _is_lost_in_rounding(target: Target, theta: np.ndarray, step: np.ndarray, curvature: np.ndarray) -> bool:
+    """Whether a climb stalled at a peak, because the density cannot resolve the short step that is left.
+
+    Beyond a peak the gradient turns back as the curvature says. On the way to infinity it never does.
+    """
+    if not _is_small(step, theta, 0.03):
+        return False
+    probe = step * 0.3 / np.abs(step / (1 + np.abs(theta))).max()
+    height, gradient, _ = derivatives(target, theta + probe)
+    return bool(height > -np.inf and -(gradient @ probe) > probe @ curvature @ probe / 4 > 0)
 
 
 def _is_small(step: np.ndarray, theta: np.ndarray, tolerance: float) -> bool:

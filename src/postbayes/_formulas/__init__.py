@@ -5,8 +5,8 @@ into terms (`terms`, `formula`). A `Design` evaluates the terms on a table (`eva
 columns (`matrix`) and keeps what it learnt. No part of a formula is ever run as Python.
 """
 
-from postbayes._formulas.design import Design, Matrices
+from postbayes._formulas.design import Design, Matrices, without_trials
 from postbayes._formulas.formula import Formula
 from postbayes._formulas.groups import GroupRows, GroupTerm
 
-__all__ = ["Design", "Formula", "GroupRows", "GroupTerm", "Matrices"]
+__all__ = ["Design", "Formula", "GroupRows", "GroupTerm", "Matrices", "without_trials"]

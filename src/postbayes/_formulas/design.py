@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from postbayes._errors import DataError, Error, ModelError
-from postbayes._formulas import evaluation, factors, functions, limits, storage
+from postbayes._errors import DataError, Error, ModelError, listing
+from postbayes._formulas import cells, evaluation, factors, functions, limits, storage
 from postbayes._formulas.bases import State
 from postbayes._formulas.columns import Columns
 from postbayes._formulas.evaluation import Evaluator, Memory
@@ -73,6 +73,23 @@ class Design:
     @property
     def names(self) -> tuple[str, ...]:
         return self._codings[0].names
+
+    def notes(self) -> list[str]:
+        """What the user should be told of the empty cells, and of the coefficients that are left out for them."""
+        found = []
+        for coding in self._codings:
+            if coding.empty:
+                empty = cells.listed(coding.empty.values())
+                left_out = f" It leaves out {listing(coding.left_out, 4)}." if coding.left_out else ""
+                found.append(f"No row has {empty}, so the fit makes no prediction there.{left_out}")
+        return found
+
+    def in_empty_cells(self, table: pd.DataFrame) -> np.ndarray:
+        """Whether each row has a combination of crossed factors that no fitted row had, and so cannot be built."""
+        evaluator = self._evaluator(Columns(table), self.columns)
+        variables = {variable for coding in self._codings for crossed in coding.empty for variable in crossed}
+        values = {variable: evaluator.predictor(variable) for variable in variables}
+        return np.any([coding.in_empty_cells(values, len(table)) for coding in self._codings], axis=0)
 
     @classmethod
     def learn(
@@ -155,7 +172,7 @@ class Design:
             response: Whether to build `y` too. If not, trials are still built when their columns are there.
 
         Raises:
-            DataError: If a column is absent, has gaps, has changed kind or has a level that was not fitted.
+            DataError: If a column is absent, has gaps, has changed kind or has a level or cell that was not fitted.
         """
         columns, left = Columns(table), self._expansion.left
         limits.check_size(columns.rows, sum(len(coding.names) for coding in self._codings))
@@ -164,12 +181,15 @@ class Design:
         if not response:
             needed = needed if left.trials is None else self._among_columns(functions.check(left.trials))
             trials = len(left.parts) > 1 and all(map(columns.is_filled, needed))
-        needed = (*needed, *self.columns) if trials else self.columns
+        evaluator = self._evaluator(columns, (*needed, *self.columns) if trials else self.columns)
+        return self._matrices(evaluator, table.index, response=response, trials=trials)
+
+    def _evaluator(self, columns: Columns, needed: tuple[str, ...]) -> Evaluator:
+        """Reads these columns of other rows as the fitted ones were read."""
         require(needed, columns.names)
         categories = {name for name, kind in self._memory.kinds.items() if kind == "category"}
         columns.read(needed, labels=categories | self._expansion.label_names, learning=False)
-        evaluator = Evaluator(columns, self._memory, learning=False)
-        return self._matrices(evaluator, table.index, response=response, trials=trials)
+        return Evaluator(columns, self._memory, learning=False)
 
     def extended(self, table: pd.DataFrame) -> tuple["Design", Matrices]:
         """The matrices of more rows to fit, and this design with their new group levels after the known ones."""
@@ -227,7 +247,9 @@ class Design:
         if not self._codings:
             width = 0
             for each in sums:
-                self._codings.append(Coding(each, values))
+                self._codings.append(
+                    Coding(each, values, self._memory.empty_cells, learning=evaluator.learning)
+                )
                 width += len(self._codings[-1].names)
                 limits.check_size(len(index), width)
         x = self._codings[0].matrix(values, evaluator.columns, learning=evaluator.learning and must_vary)
@@ -254,6 +276,26 @@ class Design:
         new = () if evaluator.learning else factor.unseen(levels)
         z = coding.matrix(values, evaluator.columns, learning=evaluator.learning, ones=intercept)
         return GroupRows(factor.recoded(levels + new).codes.astype(np.int64), z, new)
+
+
+def without_trials(formula: Formula, table: pd.DataFrame) -> np.ndarray:
+    """Whether each row is a binomial response with no successes in no trials, and so holds nothing."""
+    found = np.zeros(len(table), dtype=bool)
+    left = formula.left
+    if len(left.parts) == 1:
+        return found
+    names = {name for part in left.parts for name in functions.check(part)}
+    counts = table.loc[:, [str(label) in names for label in table.columns]]
+    is_complete = counts.notna().all(axis=1).to_numpy()
+    if is_complete.any():
+        columns = Columns(counts.loc[is_complete])
+        columns.read(columns.names, labels=(), learning=True)
+        evaluator = Evaluator(
+            columns, Memory({name: columns.kind(name) for name in columns.names}), learning=True
+        )
+        with np.errstate(all="ignore"):
+            found[is_complete] = np.all([evaluator.numbers(part) == 0 for part in left.parts], axis=0)
+    return found
 
 
 def _check_least_size(expansion: Expansion, rows: int) -> None:

@@ -41,12 +41,14 @@ class Memory:
         levels: The levels of each categorical variable, by its text (a column's name in backticks).
         group_levels: The same for each variable to the right of a bar, which may be a number elsewhere.
         states: The numbers learnt by each call such as `scale(x)`, by its text.
+        empty_cells: For each crossing of factors such as `a:b` that has any, `cells.EmptyCells.positions`.
     """
 
     kinds: dict[str, str] = field(default_factory=dict)
     levels: dict[str, tuple[str, ...]] = field(default_factory=dict)
     group_levels: dict[str, tuple[str, ...]] = field(default_factory=dict)
     states: dict[str, bases.State] = field(default_factory=dict)
+    empty_cells: dict[str, tuple[int, ...]] = field(default_factory=dict)
 
     def labels(self, variable: Node) -> tuple[str, ...]:
         """The fitted levels of a variable, in either of its uses; none for a number."""

@@ -63,6 +63,11 @@ class Formula:
         return f"Formula({self.text!r})"
 
     @property
+    def left(self) -> Response:
+        """Its left side."""
+        return self._without_dot.left
+
+    @property
     def has_groups(self) -> bool:
         """Whether it has a group term."""
         return bool(self._without_dot.right.groups)

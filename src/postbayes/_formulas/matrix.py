@@ -3,12 +3,13 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from postbayes._errors import DataError
-from postbayes._formulas import functions, limits
+from postbayes._formulas import cells, functions, limits
+from postbayes._formulas.cells import EmptyCells
 from postbayes._formulas.columns import Columns
 from postbayes._formulas.factors import Factor
 from postbayes._formulas.syntax import Node
@@ -26,47 +27,72 @@ _CELLS_AT_ONCE = 2**19
 class Coding:
     """The columns that a sum of terms makes, without the intercept's.
 
-    A factor loses its first level wherever earlier terms already span it, so the columns are independent.
+    A factor loses its first level wherever earlier terms already span it, so the columns are independent. If
+    crossed factors have empty cells, then as in R each column that those before it span on the other cells is left out.
 
     Attributes:
         names: One for each column.
+        left_out: The names of those that empty cells leave without an estimate.
+        empty: The empty cells of each crossing that has any.
     """
 
-    def __init__(self, terms: Terms, values: Values) -> None:
+    def __init__(
+        self, terms: Terms, values: Values, empty: dict[str, tuple[int, ...]], *, learning: bool
+    ) -> None:
+        """`empty` is `Memory.empty_cells`, which is filled when learning and otherwise followed."""
         self._terms = terms
         self._blocks: list[Block] = []
+        self.empty: dict[tuple[Node, ...], EmptyCells] = {}
         spanned: dict[frozenset[Node], set[frozenset[Node]]] = {}
         if terms.intercept:
             spanned[frozenset()] = {frozenset()}
-        columns = 0
+        columns, is_kept = 0, [np.zeros(0, dtype=bool)]
         for term in terms.terms:
             factors = _factors(term, values)
             # The term and those before it span all its cells, so this is a lower bound.
             limits.check_size(0, math.prod(_count(values[variable]) for variable in term) - 1)
-            for starts in _new_parts(factors, spanned.setdefault(frozenset(term) - set(factors), set())):
-                block = tuple(
-                    (each, starts.get(each, 0)) for each in term if each in starts or each not in factors
-                )
-                self._blocks.append(block)
-                columns += math.prod(_count(values[variable]) - start for variable, start in block)
+            parts = spanned.setdefault(frozenset(term) - set(factors), set())
+            earlier = [part for part in parts if part <= set(factors)]
+            blocks = [
+                tuple((each, starts.get(each, 0)) for each in term if each in starts or each not in factors)
+                for starts in _new_parts(factors, parts)
+            ]
+            width = sum(math.prod(_count(values[each]) - start for each, start in block) for block in blocks)
+            columns += width
             limits.check_size(0, columns)
-        self.names = self._names(values)
+            self._blocks += blocks
+            found = _empty_cells(factors, values, empty, learning)
+            if found is not None:
+                self.empty[tuple(factors)] = found
+            if found is None or not blocks:
+                is_kept.append(np.ones(width, dtype=bool))
+            else:
+                is_kept.append(
+                    _are_estimable(blocks, earlier, dict(zip(factors, found.filled(), strict=True)), values)
+                )
+        self._is_kept = np.concatenate(is_kept)
+        names = self._names(values)
+        self.names = tuple(itertools.compress(names, self._is_kept))
+        self.left_out = tuple(itertools.compress(names, ~self._is_kept))
 
     def matrix(self, values: Values, columns: Columns, *, learning: bool, ones: bool = False) -> np.ndarray:
         """The matrix for these rows, with contiguous columns, after a column of ones if asked for."""
         rows, width = columns.rows, len(self.names)
         limits.check_size(rows, width)
-        if learning:
-            self._check_cells(values)
+        self._check_cells(values, columns)
         out = np.empty((ones + width, rows)).T
         out[:, :ones] = 1
         step = max(_CELLS_AT_ONCE // max(width, 1), 512)
 
         @np.errstate(all="ignore")  # overflow is found and named below
         def fill(first: int) -> tuple[np.ndarray, np.ndarray]:
-            chunk, filled = slice(first, first + step), ones
+            chunk, filled, made = slice(first, first + step), ones, 0
             for block in self._blocks:
                 product = _product(block, values, chunk)
+                is_kept = self._is_kept[made : made + len(product)]
+                made += len(product)
+                if self.left_out:
+                    product = product[is_kept]
                 out.T[filled : filled + len(product), chunk] = product
                 filled += len(product)
             return out.T[ones:, chunk].min(axis=1), out.T[ones:, chunk].max(axis=1)
@@ -101,23 +127,23 @@ class Coding:
                 )
         return tuple(names)
 
-    def _check_cells(self, values: Values) -> None:
-        for crossed in dict.fromkeys(tuple(_factors(term, values)) for term in self._terms.terms):
-            if len(crossed) < 2:
-                continue
-            factors = [value for each in crossed if isinstance(value := values[each], Factor)]
-            shape = tuple(len(factor.levels) for factor in factors)
-            cells = np.ravel_multi_index([factor.codes for factor in factors], shape)
-            empty = np.flatnonzero(np.bincount(cells, minlength=math.prod(shape)) == 0)
-            if empty.size:
-                cell = zip(crossed, factors, np.unravel_index(empty[0], shape), strict=True)
-                example = " and ".join(f'{each.name} = "{factor.levels[at]}"' for each, factor, at in cell)
-                texts = [each.text for each in crossed]
+    def in_empty_cells(self, values: Values, rows: int) -> np.ndarray:
+        """Whether each row has a combination of levels that no fitted row had."""
+        found = np.zeros(rows, dtype=bool)
+        for crossed, empty in self.empty.items():
+            found |= empty.holds(_as_factors(crossed, values))
+        return found
+
+    def _check_cells(self, values: Values, columns: Columns) -> None:
+        for crossed, empty in self.empty.items():
+            factors = _as_factors(crossed, values)
+            is_faulty = empty.holds(factors)
+            if is_faulty.any():
+                cell = cells.in_words(empty.cell(factor.codes[is_faulty.argmax()] for factor in factors))
                 raise DataError(
-                    f"No row has {example} ({empty.size:,} of {math.prod(shape):,} combinations are empty), "
-                    f'so "{":".join(each.name for each in crossed)}" cannot be estimated. Use '
-                    f"interaction({', '.join(texts)}) instead of these factors, to keep the combinations "
-                    f"that occur, or the group term (1|{':'.join(texts)})."
+                    f"No fitted row has {cell}, so the fit says nothing of that combination. Empty combinations "
+                    f"are in {columns.where(is_faulty)}. To reach them, fit these factors without their "
+                    f"interaction, or with the group term (1|{':'.join(each.text for each in crossed)})."
                 )
 
     def _check_variation(self, low: np.ndarray, high: np.ndarray) -> None:
@@ -131,6 +157,53 @@ class Coding:
 
 def _factors(term: Term, values: Values) -> list[Node]:
     return [variable for variable in term if isinstance(values[variable], Factor)]
+
+
+def _as_factors(variables: Sequence[Node], values: Values) -> list[Factor]:
+    return [value for each in variables if isinstance(value := values[each], Factor)]
+
+
+def _empty_cells(
+    crossed: list[Node], values: Values, known: dict[str, tuple[int, ...]], learning: bool
+) -> EmptyCells | None:
+    """The empty cells of a term's factors, if it has any. When learning, they are added to those `known`."""
+    factors, key = _as_factors(crossed, values), ":".join(each.text for each in crossed)
+    if learning and len(crossed) > 1:
+        positions = cells.empty_positions(factors)
+        known |= {key: positions} if positions else {}
+    if key not in known:
+        return None
+    return EmptyCells(
+        tuple(each.name for each in crossed), tuple(each.levels for each in factors), known[key]
+    )
+
+
+def _are_estimable(
+    blocks: list[Block], earlier: list[frozenset[Node]], filled: dict[Node, Factor], values: Values
+) -> np.ndarray:
+    """Which of a term's columns add to the span of those before them, on the cells that have rows.
+
+    `earlier` has the sets of its factors whose contrasts other terms span. `filled` has one row for each cell.
+    """
+    count = len(next(iter(filled.values())).codes)
+
+    def on_cells(block: Block) -> np.ndarray:
+        factors = tuple((each, start) for each, start in block if each in filled)
+        return _product(factors, filled, slice(None)) if factors else np.ones((1, count), dtype=bool)
+
+    before = [on_cells(tuple((each, 1) for each in part)) for part in earlier]
+    own = [on_cells(block) for block in blocks]
+    is_new = cells.are_independent(np.vstack([*before, *own]))[sum(map(len, before)) :]
+
+    # A numeric variable repeats the verdict for each of its columns. The first variable changes fastest.
+    found = []
+    for block, verdicts in zip(
+        blocks, np.split(is_new, np.cumsum([len(each) for each in own])[:-1]), strict=True
+    ):
+        sizes = [_count(values[each]) - start for each, start in block]
+        shape = [size if each in filled else 1 for size, (each, _) in zip(sizes, block, strict=True)]
+        found.append(np.broadcast_to(verdicts.reshape(shape[::-1]), sizes[::-1]).ravel())
+    return np.concatenate(found)
 
 
 def _count(value: np.ndarray | Factor) -> int:

@@ -1,4 +1,4 @@
-"""The layout in which a design is saved. Files keep it for ever, so a change needs a new version.
+"""The layout in which a design is saved. Files keep it for ever, so a change to an entry needs a new version.
 
 version       1
 formula       the text, which is parsed and checked again on reading
@@ -7,6 +7,7 @@ columns       {name: "number", "boolean" or "category"}, for each column that is
 levels        {variable: [level, ...]}, the reference first; a bare column is written in backticks
 group_levels  the same, for each variable to the right of a bar
 states        {call: {name: number, or nested lists of them}}, as in {"scale(x)": {"center": 3, ...}}
+empty_cells   only if there are any: {"a:b": [position among all the cells, with b changing fastest, ...]}
 coefficients  the names of the matrix's columns, which reading must arrive at again
 groups        [{"factor": text, "names": [...], "levels": [...], "correlated": true or false}, ...]
 """
@@ -30,6 +31,7 @@ def write(
     formula: str, dot: tuple[str, ...], memory: Memory, names: tuple[str, ...], groups: tuple[GroupTerm, ...]
 ) -> dict[str, Any]:
     """The parts of a design in the stored layout."""
+    empty_cells = {crossing: list(positions) for crossing, positions in memory.empty_cells.items()}
     return {
         "version": VERSION,
         "formula": formula,
@@ -38,6 +40,7 @@ def write(
         "levels": {variable: list(levels) for variable, levels in memory.levels.items()},
         "group_levels": {variable: list(levels) for variable, levels in memory.group_levels.items()},
         "states": copy.deepcopy(memory.states),
+        **({"empty_cells": empty_cells} if empty_cells else {}),
         "coefficients": list(names),
         "groups": [
             {
@@ -61,6 +64,10 @@ def read(stored: Any) -> tuple[str, tuple[str, ...], Memory, tuple[str, ...], tu
         levels={name: _levels(levels) for name, levels in _typed(stored["levels"], dict).items()},
         group_levels={name: _levels(levels) for name, levels in _typed(stored["group_levels"], dict).items()},
         states={call: _state(state) for call, state in _typed(stored["states"], dict).items()},
+        empty_cells={
+            crossing: tuple(_typed(each, int) for each in _typed(positions, list))
+            for crossing, positions in _typed(stored.get("empty_cells", {}), dict).items()
+        },
     )
     groups = tuple(
         GroupTerm(

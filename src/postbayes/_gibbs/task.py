@@ -10,7 +10,7 @@ import pandas as pd
 from postbayes._engines import modes
 from postbayes._engines.modes import Mode
 from postbayes._errors import ModelError, listing
-from postbayes._gibbs import pilots, simulation
+from postbayes._gibbs import digits, pilots, simulation
 from postbayes._gibbs.objective import Objective
 from postbayes._gibbs.simulation.runs import Simulations
 from postbayes._models.problem import Model, Pilot, Problem
@@ -94,7 +94,7 @@ def prepare(problem: Problem, loss: Loss, run: Run, *, rate: float | None = None
         pilot = problem.pilot or searched()
         return replace(pilot, scales=problem.held_scales or pilot.scales)
 
-    scorer = loss._bind(problem, lambda: robust().scales)
+    scorer = digits.with_all_digits(loss._bind(problem, lambda: robust().scales), loss, problem)
     run.record.choose(loss=repr(loss), **scorer.choices)
     if score := simulated_score(scorer):
         # A saved fit must find the same keys again, so it cannot borrow its start from the file.

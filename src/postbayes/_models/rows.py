@@ -20,9 +20,13 @@ def require_reserved(options: RowOptions, available: list[Any]) -> None:
 
 
 def usable_rows(
-    table: pd.DataFrame, used: list[str], options: RowOptions, record: Record
+    table: pd.DataFrame,
+    used: list[str],
+    options: RowOptions,
+    record: Record,
+    is_empty: np.ndarray | None = None,
 ) -> tuple[pd.DataFrame, np.ndarray, np.ndarray | None]:
-    """The rows that take part, with their frequencies and clusters."""
+    """The rows that take part, with their frequencies and clusters. `is_empty` marks those with 0 trials."""
     if how := table.attrs.get("postbayes.read"):
         record.choose(file=how)
     beside = {
@@ -44,12 +48,25 @@ def usable_rows(
     if len(dropped):
         record.note(f"Dropped {plural(len(dropped), 'row')} with missing values: {listing(dropped)}.")
 
+    if is_empty is not None and (keep & is_empty).any():
+        note_empty_rows(int(np.sum(keep & is_empty)), record)
+        keep &= ~is_empty
+        if not keep.any():
+            raise DataError("No rows are left: every row has 0 trials.")
+
     frequency = np.ones(len(table))
     if "frequency" in beside:
         frequency[keep] = frequencies(beside["frequency"].loc[keep])
         keep &= frequency > 0
     cluster = clusters(beside["cluster"].loc[keep]) if "cluster" in beside else None
     return table if keep.all() else table.loc[keep], frequency[keep], cluster
+
+
+def note_empty_rows(count: int, record: Record) -> None:
+    """Say that so many binomial rows are left out."""
+    record.note(
+        f"Left out {plural(count, 'row')} with 0 trials, which say nothing about the chance of a success."
+    )
 
 
 def per_row(argument: str, given: Any, index: pd.Index) -> pd.Series:

@@ -48,6 +48,7 @@ def for_more_rows(anchors: Mapping[str, Any]) -> dict[str, Any]:
     return {
         **anchors,
         "priors": {"scales": prior_scales(anchors), "estimands": []},
+        "without_empty_rows": True,
         "sketch": {name: anchors["sketch"][name] for name in ("level", "reach", "sigma", "residual_scale")},
         "groups": [{name: each[name] for name in ("sd", "column_scale")} for each in anchors["groups"]],
     }
@@ -71,6 +72,8 @@ def sketch_at(anchors: Mapping[str, Any] | None, rough: Sketch) -> Sketch:
     if anchors is None:
         return rough
     groups = [_held(*pair) for pair in zip(anchors["groups"], rough.groups, strict=True)]
+    if "coefficients" in anchors["sketch"]:  # A saved fit that does not say so took no care of rounding.
+        rough = replace(rough, is_rounded=False)
     return replace(_held(anchors["sketch"], rough), groups=tuple(groups))
 
 

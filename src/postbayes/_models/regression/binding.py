@@ -53,6 +53,7 @@ def bind_regression(
             priors.group(*each, rough.reach)
             for each in zip(design.groups, built.groups, rough.groups, strict=True)
         ),
+        rough.is_rounded,
     )
     record.choose(priors=priors.described)
     if design.intercept and design.names:

@@ -104,9 +104,10 @@ def of_mean(sample: Sample, penalty: Penalty, start: np.ndarray) -> Estimate:
     for _ in range(_MOST_STEPS):
         gradient = x @ (weights * rows.score) + penalty.gradient(coefficients)
         step = inverse @ gradient
-        if not gradient @ step > 1e-3:
+        rise = float(gradient @ step)
+        if not rise > 1e-3:
             break
-        coefficients, rows = _line_search(sample, penalty, coefficients, step, gradient @ step, rows)
+        coefficients, rows = _line_search(sample, penalty, coefficients, step, rise, rows)
         inverse = penalty.inverse(x, weights * rows.information)
     sandwiches = _sandwiches(sample, inverse, rows.score, rows.information)
     return Estimate(coefficients, [inverse, *sandwiches], rows.residual)
@@ -222,7 +223,7 @@ def _sandwiches(
     sample: Sample, inverse: np.ndarray, scores: np.ndarray, information: np.ndarray
 ) -> list[np.ndarray]:
     """HC3, V = H⁻¹ (Σ s sᵀ / (1 − h)²) H⁻¹, and then the same with the scores summed over each grouping."""
-    if len(sample.x) > MOST_COORDINATES:  # No fit of this size is calibrated by a sandwich.
+    if not 0 < len(sample.x) <= MOST_COORDINATES:  # No fit of this size is calibrated by a sandwich.
         return []
     influence = inverse @ sample.x
     leverage = information * np.einsum("pn,pn->n", influence, sample.x)

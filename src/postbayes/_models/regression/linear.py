@@ -88,9 +88,26 @@ class Coefficients(eqx.Module):
             log_prior += prior.log_prob(users[row]).sum()
         return working, users, log_prior, log_jacobian
 
+    def change(self, free: Array, working: Array) -> Array:
+        """`working - origin`, with the digits that adding the origin lost."""
+        found = self.step * free
+        for row in self.bounded:
+            found = found.at[row].set(working[row] - self.origin[row])
+        return found
+
+
+class RoundedSite(Site):
+    """Rows whose distribution's location lacks this `remainder`, which rounding took from it."""
+
+    remainder: Array | float = 0.0
+
 
 class Linear(eqx.Module):
-    """A regression on its rows."""
+    """A regression on its rows.
+
+    Attributes:
+        is_rounded: Whether the fitted values are so large beside the noise that their rounding matters.
+    """
 
     family: str = eqx.field(static=True)
     link: str = eqx.field(static=True)
@@ -102,6 +119,7 @@ class Linear(eqx.Module):
     conjugate: Conjugate | None
     extras: dict[str, Scalar]
     groups: tuple[Group, ...]
+    is_rounded: bool = eqx.field(static=True)
 
     def __call__(self, blocks: Blocks) -> State:
         working, users, log_prior, log_jacobian = self.coefficients(blocks["coefficients"])
@@ -120,7 +138,17 @@ class Linear(eqx.Module):
             eta = eta + self.offset
         moved = working - self.coefficients.origin
         noise = state.values["sigma"] / self.extras["sigma"].start if "sigma" in self.extras else 1.0
-        for index, group in enumerate(self.groups):
-            eta = eta + group(f"group{index}", blocks, state, moved, noise)
+        effects = [
+            group(f"group{index}", blocks, state, moved, noise) for index, group in enumerate(self.groups)
+        ]
+        eta = sum(effects, eta)
         rows = families.distribution(self.family, self.link, eta, state.values, self.trials)
-        return state._replace(sites=(Site(rows, self.y),))
+        if not self.is_rounded:
+            return state._replace(sites=(Site(rows, self.y),))
+
+        # η = start + change, where the start is a constant and the change is small enough to keep its digits.
+        start = self.coefficients.origin @ self.x + (0 if self.offset is None else self.offset)
+        change = self.coefficients.change(blocks["coefficients"], working) @ self.x
+        site = RoundedSite(rows, self.y)
+        site.remainder = (start - eta) + sum(effects, change)
+        return state._replace(sites=(site,))

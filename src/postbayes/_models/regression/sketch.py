@@ -17,6 +17,7 @@ from postbayes._runtime.parallel import in_threads
 MOST_ROWS = 10_000
 PLACING_ROWS = 4000
 ROWS_A_LEVEL = 50
+_EPSILON = np.finfo(float).eps
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class Sketch:
         residual_scale: The MAD of the response's own residuals, which may be 0; None if it is discrete.
         sigma: A positive scale for the family's noise.
         groups: One for each group term.
+        is_rounded: Whether the fitted values are so large beside the noise that their rounding matters.
     """
 
     coefficients: np.ndarray
@@ -63,6 +65,7 @@ class Sketch:
     residual_scale: float | None
     sigma: float
     groups: tuple[GroupSketch, ...]
+    is_rounded: bool = False
 
 
 def standardise(
@@ -178,20 +181,23 @@ def sketch(
     residuals = spread * (target - x @ fit)
     base = level * (np.arange(size) == 0) * intercept
     coefficients, groups, variance = base + spread * fit, (), 0.0
+    unit = spread  # Noise that is a ten-millionth of this is taken for an exact fit.
+    if kind.response == "real" and count > size + 1 and size:
+        coefficients, residuals, unit = _refined(x, working, frequency, coefficients, residuals, spread)
     if rows.groups:
         coefficients, groups, residuals, variance = sketch_groups(
-            x, y, rows, frequency, family, link, coefficients, working, spread
+            x, y, rows, frequency, family, link, coefficients, working, unit
         )
     widen = np.sqrt(max(count - 1, 1) / max(count - size, 1))
     noise = np.hypot(widen * scales.spread(residuals, frequency), np.sqrt(variance))
-    noise = spread if count <= size + 1 else max(float(noise), 1e-7 * spread)
+    noise = spread if count <= size + 1 else max(float(noise), 1e-7 * unit)
 
     residual_scale, sigma = None, noise
     if not kind.is_discrete:
         eta = working + offset - residuals
         left = y - (np.exp(eta) if family == "lognormal" else LINKS[link].parameter(eta, np))
         residual_scale = float(widen * scales.mad(left, frequency))
-        if residual_scale < 1e-9 * scales.spread(y, frequency):
+        if residual_scale < 1e-9 * scales.spread(y, frequency) * unit / spread:
             residual_scale = 0.0
         if family == "gamma":
             sigma = scales.spread(left / y, frequency) or 1.0
@@ -209,7 +215,37 @@ def sketch(
     reach = spread if has_units else max(spread, 1.0) if not kind.is_discrete else 1.0
     level_prior = 0.0 if is_binary else level
     step = noise if has_units or not kind.is_discrete else 1.0
-    return Sketch(coefficients, others, level_prior, reach, step, residual_scale, sigma, groups)
+    magnitude = np.abs(coefficients).sum() + np.abs(offset).max()
+    is_rounded = kind.response == "real" and link == "identity" and bool(_EPSILON * magnitude > 3e-8 * noise)
+    return Sketch(coefficients, others, level_prior, reach, step, residual_scale, sigma, groups, is_rounded)
+
+
+def _refined(
+    x: np.ndarray,
+    working: np.ndarray,
+    frequency: np.ndarray,
+    coefficients: np.ndarray,
+    residuals: np.ndarray,
+    spread: float,
+) -> tuple[np.ndarray, np.ndarray, float]:
+    """Fit the residuals again if they are lost beside the response's spread, as those of 1e12 + noise can be.
+
+    Gives the coefficients, the residuals and their scale; or what it was given, if they are only rounding.
+    """
+    if scales.mad(residuals, frequency) > 1e-6 * spread:
+        return coefficients, residuals, spread
+    left = working - x @ coefficients
+    size = scales.median(np.abs(left), frequency)
+    rounding = 16 * _EPSILON * scales.median(np.abs(x) @ np.abs(coefficients), frequency)
+    if size <= rounding:
+        return coefficients, residuals, spread
+    target = left / size
+    change = size * trimming.polished(x, target, frequency, trimming.trimmed_fits(x, target, frequency)[0])
+    left = left - x @ change
+    scale = scales.mad(left, frequency)
+    if scale <= max(rounding, 1e-6 * size):
+        return coefficients, residuals, spread
+    return coefficients + change, left, scale
 
 
 def _stratified(x: np.ndarray, rows: Matrices, frequency: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

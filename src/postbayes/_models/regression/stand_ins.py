@@ -59,6 +59,8 @@ def condensed(problem: Problem) -> Problem | None:
     linear = problem.model.function
     if not isinstance(linear, Linear) or (linear.family, linear.link) != ("gaussian", "identity"):
         return None
+    if linear.is_rounded:  # QR would lose the digits that tell the responses apart.
+        return None
     size = len(linear.x) + 1
     if linear.groups or problem.conjugate or problem.cluster is not None or len(problem.index) <= size:
         return None

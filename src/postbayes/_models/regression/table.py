@@ -10,7 +10,7 @@ import pandas as pd
 
 from postbayes._distributions import SUMMED_EFFORT
 from postbayes._errors import DataError, ModelError
-from postbayes._formulas import Design, Formula, Matrices
+from postbayes._formulas import Design, Formula, Matrices, without_trials
 from postbayes._models.problem import Problem, RowOptions
 from postbayes._models.regression import responses
 from postbayes._models.regression.families import FAMILIES
@@ -60,13 +60,17 @@ class CodedTable:
         """Check and code the rows. The design and the levels are learnt from them, unless `held` has them."""
         options.refuse_factors()
         parsed, whole, held = Formula(formula), used_columns(formula, data, options), held or {}
+        # A saved fit whose anchors lack this entry was made with its empty rows.
+        is_empty = without_trials(parsed, whole) if not held or "without_empty_rows" in held else None
         used = parsed.columns(list(whole), exclude=options.reserved)
-        table, frequency, cluster = usable_rows(whole, used, options, record)
+        table, frequency, cluster = usable_rows(whole, used, options, record, is_empty)
         if "design" in held:
             design, built = Design.from_json(held["design"]).extended(table)
         else:
             copies = None if options.frequency is None else frequency
             design, built = Design.learn(parsed, table, exclude=options.reserved, frequency=copies)
+        for note in design.notes():
+            record.note(note)
         assert built.y is not None
         levels = tuple(held.get("levels") or responses.learn_levels(built.y, family, design.response))
         y = responses.code(built.y, built.trials, family, design.response, levels)
@@ -94,7 +98,7 @@ class CodedTable:
 
     def anchors(self) -> dict[str, Any]:
         """What `of` takes as `held`."""
-        return {"design": self.design.to_json(), "levels": list(self.levels)}
+        return {"design": self.design.to_json(), "levels": list(self.levels), "without_empty_rows": True}
 
     def problem(self, **more: Any) -> Problem:
         """The problem on these rows, given the fields that depend on the kind of model."""

@@ -78,11 +78,20 @@ class _Defaults:
     anchors: Mapping[str, Any]
     scales: np.ndarray
 
-    @property
-    def basis(self) -> np.ndarray:
-        """Maps coefficients of `Linear.x` to those that the priors are for."""
-        basis = self.linear.coefficients.basis
-        return np.eye(len(self.linear.x)) if basis is None else np.asarray(basis)
+    def standardised(self, estimate: Estimate) -> Estimate:
+        """An estimate for the columns of `Linear.x`, as one for the columns that the priors are for."""
+        if self.linear.coefficients.basis is None:
+            return estimate
+        basis = np.asarray(self.linear.coefficients.basis)
+        covariances = [basis @ each @ basis.T for each in estimate.covariances]
+        return replace(estimate, coefficients=basis @ estimate.coefficients, covariances=covariances)
+
+    def penalty(self, sd: np.ndarray) -> Penalty:
+        """Normal priors of these sds at the defaults' centres, for the columns of `Linear.x`."""
+        if self.linear.coefficients.basis is None:
+            return Penalty(self.location, np.diag(sd**-2))
+        basis = np.asarray(self.linear.coefficients.basis)
+        return Penalty(np.linalg.solve(basis, self.location), basis.T / sd**2 @ basis)
 
     @property
     def location(self) -> np.ndarray:
@@ -130,21 +139,18 @@ def _needed(defaults: _Defaults, sample: Sample, estimand: Estimand) -> tuple[np
         squares = (sample.linearised() - sketch["level"]) ** 2
         reach = max(reach, np.sqrt(np.average(squares, weights=sample.weights)))
     plausible = priors.WIDTH * reach * np.asarray(defaults.anchors["columns"]["inflation"])
-    root = defaults.basis / (100 * plausible[:, None])
-    penalty = Penalty(np.linalg.solve(defaults.basis, defaults.location), root.T @ root)
 
-    found = _estimates(defaults, sample, penalty, estimand)
+    found = _estimates(defaults, sample, defaults.penalty(100 * plausible), estimand)
     widths, others, all_identified = defaults.scales[:size], defaults.scales[size:], True
-    for estimate in found:
+    for estimate in map(defaults.standardised, found):
         if not all(np.isfinite(each).all() for each in [estimate.coefficients, *estimate.covariances]):
             continue
-        covariances = [defaults.basis @ each @ defaults.basis.T for each in estimate.covariances]
         # Under separation or collinearity only the penalty bounds an error, and the prior has to decide.
         limit = 0.5 if defaults.has_fixed_unit else 5.0
-        is_identified = np.diag(covariances[0]) < (limit * plausible) ** 2
+        is_identified = np.diag(estimate.covariances[0]) < (limit * plausible) ** 2
         widths = np.where(is_identified, widths, np.maximum(widths, plausible))
-        distance = defaults.basis @ estimate.coefficients - defaults.location
-        widths = _wide_enough(widths, distance, covariances, is_identified, _MOST_SHIFT / len(found))
+        distance = estimate.coefficients - defaults.location
+        widths = _wide_enough(widths, distance, estimate.covariances, is_identified, _MOST_SHIFT / len(found))
         all_identified &= bool(is_identified.all())
         if estimate.residuals is not None:
             others = _other_scales(defaults, sample, estimate.residuals, estimand)
