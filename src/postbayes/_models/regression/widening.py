@@ -204,10 +204,11 @@ def _other_scales(
     found = defaults.scales[len(sample.x) :].copy()
     has_sigma = "sigma" in linear.extras
     if has_sigma and estimand == "mean" and weights.sum() > len(sample.x) + 10:
-        # Where nearly all responses are equal, the robust scale is that of the rest, and may far exceed the sd.
+        # The robust scale is far below the sd under a long tail, and far above it if nearly all responses are equal.
         sd = np.sqrt(np.average(residuals**2, weights=weights))
-        if sd > 1e-4 * found[0]:
-            found[0] = np.minimum(found[0], 2 * sd)
+        is_exact_fit = sd < 1e-4 * found[0]
+        if not is_exact_fit and abs(np.log2(sd / found[0])) > 1:
+            found[0] = sd
     if linear.link == "identity":
         position = int(has_sigma)
         for codes, columns in zip(sample.groupings, sample.group_columns, strict=False):
