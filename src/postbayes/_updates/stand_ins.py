@@ -37,10 +37,13 @@ def run_cheaply(update: Update, problem: Problem, run: Run) -> Outcome:
         if len(stand_in.index) > len(problem.index)
         else np.ones(len(problem.index))
     )
+    sampled = outcome.fitted.objective
+    if outcome.fitted.band is not None:  # The rows that were set aside stay so.
+        own["weights"] = on_device(np.asarray(sampled.weights)[: len(problem.index)])
     return replace(
         outcome,
         weights=pd.Series(weights, problem.index, name="weight"),
-        fitted=replace(outcome.fitted, task=task, objective=outcome.fitted.objective.but(**own)),
+        fitted=replace(outcome.fitted, task=task, objective=sampled.but(**own)),
     )
 
 
