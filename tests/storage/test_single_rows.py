@@ -44,6 +44,21 @@ def test_weights_and_labels_leave_the_file_and_come_back_with_the_rows(staff, pa
     assert leaks(path, staff.index, staff["x"], staff["y"]) == []
 
 
+def test_rows_that_were_set_aside_are_found_again(staff, path):
+    noise = np.exp(1.2 * np.random.default_rng(0).normal(size=60))
+    rows = staff.assign(y=staff["x"] + noise + 500 * (np.arange(60) < 3))
+    posterior = quiet_fit("y ~ x", rows, pb.Robust(), draws=400)
+    posterior.save(path)
+    loaded = pb.load(path, data=rows)
+
+    assert posterior.info["reading"] == "mean"
+    assert leaks(path, rows.index, rows["x"], rows["y"]) == []
+    assert loaded.weights[:3].tolist() == [0, 0, 0]
+    pd.testing.assert_series_equal(loaded.weights, posterior.weights)
+    pd.testing.assert_frame_equal(pb.check(loaded).table, pb.check(posterior).table)
+    pd.testing.assert_frame_equal(pb.Comparison({"": loaded}).scores, pb.Comparison({"": posterior}).scores)
+
+
 def test_notes_warnings_and_lines_of_a_file_name_no_row(staff, path):
     rows = pd.concat([staff, pd.DataFrame({"y": [1.0]}, ["Absent"])])
     rows.loc["Person03", "x"] = 400.123456789

@@ -60,7 +60,9 @@ def learnt(fitted: Fitted) -> Noise | None:
     expected, centre_variance = of_fitted_rows(fitted)
     low, high = expected.support
     # A row that can take only one value, as with no trials, says nothing of the noise.
-    rows = np.flatnonzero((problem.frequency > 0) & (low < high) & (expected.sd != 0))
+    is_informative = (low < high) & (expected.sd != 0)
+    # Masked rows have no weight in the objective, and nor have the gross errors that a robust fit set aside.
+    rows = np.flatnonzero(is_informative & (np.asarray(fitted.objective.weights) != 0))
     if not rows.size or not np.isfinite(expected.centre[rows]).all():
         return None
     rows = np.sort(np.random.default_rng(0).permutation(rows)[:_MOST_ROWS])

@@ -14,7 +14,9 @@ from postbayes._gibbs.values import named_values, row_weights
 from postbayes._models.binding import bind
 from postbayes._posterior.source import Source
 from postbayes._posterior.storage import fingerprints
-from postbayes._runtime.compiling import float64
+from postbayes._robust.residuals import Band
+from postbayes._robust.samples import gross_errors
+from postbayes._runtime.compiling import float64, on_device
 from postbayes._runtime.progress import Progress
 from postbayes._runtime.record import Record
 from postbayes._updates.base import Fitted
@@ -140,8 +142,12 @@ class Saved:
             name: stored[name] and kind(**stored[name]) for name, kind in [("warp", Warp), ("fence", Fence)]
         }
         objective = task.objective.but(rate=stored["rate"], **parts)
+        band = Band.restored(stored["band"]) if stored.get("band") else None
+        if band is not None:
+            kept = task.problem.frequency * ~gross_errors(task.problem, band)
+            objective = objective.but(weights=on_device(task.problem.scale * kept))
         flags = {name: stored[name] for name in ("is_gibbs", "is_calibrated") if name in stored}
-        return Fitted(task, objective, stored["theta"], stored["mode"], **flags)
+        return Fitted(task, objective, stored["theta"], stored["mode"], band=band, **flags)
 
     def _task(self) -> Task:
         """Bind the model and the loss again, with the stored anchors and unit in place of any new search."""
@@ -221,4 +227,6 @@ def _weights_of(fitted: Fitted, *, are_chains: bool) -> pd.Series:
         points = theta[:: max(1, len(theta) // 64)] if are_chains else theta[:64]
     points = fitted.objective.warped(points[:1] if isinstance(loss, ScoreLoss) else points)
     weights = np.ones(len(problem.index)) if isinstance(loss, Log) else row_weights(fitted.objective, points)
+    if fitted.band is not None:
+        weights = np.where(gross_errors(problem, fitted.band), 0.0, weights)
     return pd.Series(weights, problem.index).loc[problem.frequency > 0]

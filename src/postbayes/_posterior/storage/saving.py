@@ -167,6 +167,7 @@ def _fit(posterior: "Posterior") -> dict[str, Any]:
         "rate": float(objective.rate),
         "warp": _fields(objective.warp),
         "fence": _fields(objective.fence),
+        "band": fitted.band and dataclasses.asdict(fitted.band),
         "sums": fingerprints.of_fit(fitted, densities=posterior._has_densities),
     }
 
