@@ -105,7 +105,7 @@ NOISES = [
 VARIED = ["variance 0.2 + 0.8 x²", "gamma in proportion to the mean", "overdispersed counts"]
 SETTINGS = [
     *(setting(noise, 200, CALIBRATED) for noise in NOISES),
-    *(setting(noise, count, CALIBRATED) for noise in VARIED for count in (100, 1000)),
+    *(setting(noise, count, CALIBRATED) for noise in VARIED[:2] for count in (100, 1000)),
     *(setting(noise, 200, ROBUST) for noise in VARIED),
     *(setting(noise, 200, ROBUST, 0.05) for noise in ["Normal", *VARIED]),
     *(

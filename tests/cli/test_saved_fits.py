@@ -132,6 +132,6 @@ def test_the_demo_prints_both_fits_and_writes_a_report_even_without_matplotlib(r
     result = run("demo", "--report", "boston.html")
     assert result.code == 0
     assert re.search(r"Bayes +Robust", result.out)
-    assert re.search(r"Discounted \d+ of 506 rows", result.out)
+    assert re.search(r"interval of crim widens most", result.out)
     assert "matplotlib is not installed" in result.err
     assert "pb.datasets.load(&quot;boston&quot;)" in Path("boston.html").read_text("utf-8")

@@ -31,15 +31,19 @@ def _how_to_read(comparison: "Comparison") -> str:
     from postbayes._posterior.display import wrapped
 
     bayes, robust = (each.summary().drop(["Intercept", "sigma"]) for each in comparison.posteriors.values())
-    shifts = (robust["mean"] - bayes["mean"]).abs() / bayes["sd"]
-    name = shifts.index[shifts.argmax()]
-    before, after = bayes.at[name, "mean"], robust.at[name, "mean"]
+    shifts, widening = (robust["mean"] - bayes["mean"]).abs() / bayes["sd"], robust["sd"] / bayes["sd"]
+    moved, widened = shifts.index[shifts.argmax()], widening.index[widening.argmax()]
     lines = [
         "- Bayes believes every row, and its intervals are right only if the model is.",
-        "- Robust discounts the rows that the rest make implausible (counted from 0 above), and calibrates "
+        "- Robust discounts any rows that the rest make implausible (counted from 0 above), and calibrates "
         "its intervals to the scatter that is really there.",
-        f"- Where the two differ, a few rows drive the ordinary answer. The coefficient of {name} moves "
-        f"most: from {before:.3g} to {after:.3g}, which is {shifts.max():.1f} of Bayes' sds.",
-        '- For your own table: postbayes compare table.csv "y ~ x1 + x2" --report report.html',
+        f"- The interval of {widened} widens most: it is {widening.max():.1f} times as wide as Bayes claims.",
     ]
+    if shifts.max() > 0.5:
+        before, after = bayes.at[moved, "mean"], robust.at[moved, "mean"]
+        lines.append(
+            f"- A few rows drive the ordinary answer. The coefficient of {moved} moves most: from {before:.3g} "
+            f"to {after:.3g}, which is {shifts.max():.1f} of Bayes' sds."
+        )
+    lines.append('- For your own table: postbayes compare table.csv "y ~ x1 + x2" --report report.html')
     return f"How to read this\n{wrapped(lines)}"

@@ -19,7 +19,7 @@ from postbayes._noise import predictors
 from postbayes._noise.learning import Expected, Noise, Rows, learn_noise
 from postbayes._noise.spread import Variables
 from postbayes._posterior import prediction
-from postbayes._posterior.source import Source
+from postbayes._posterior.source import table_of
 from postbayes._runtime.compiling import compiled
 from postbayes._updates.base import Fitted
 from postbayes.losses._density import Log
@@ -155,10 +155,10 @@ def new_predictors(predictor: Predictor | None, forecast: Forecast, new: Any) ->
 def fitted_predictors(problem: Problem) -> Variables:
     """What the spread may depend on, for the fitted rows."""
     assert problem.bound_from is not None
-    model, data, options = problem.bound_from
+    options = problem.bound_from[2]
     if isinstance(problem.predictor, RegressionPredictor):
         design = problem.predictor.design
-        built = design.build(Source(model, data, None, options, "auto").rows()[0], response=False)
+        built = design.build(table_of(problem), response=False)
         groups = {term.factor: rows.codes for term, rows in zip(design.groups, built.groups, strict=True)}
         return predictors.of_design(design.names, built.x, groups)
     given = {name: values for name, values in problem.data().items() if name not in options.reserved}

@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 
 from postbayes._formulas import Formula
-from postbayes._models.problem import RowOptions
+from postbayes._models.problem import Problem, RowOptions
+from postbayes._models.regression.table import without_trials
 from postbayes._models.rows import usable_rows
 from postbayes._runtime.record import Record
 from postbayes._updates.base import Update
@@ -41,3 +42,13 @@ class Source:
         if formula := getattr(self.model, "formula", None):
             used = Formula(formula).columns(list(self.data), exclude=reserved)
         return usable_rows(self.data, used, self.options, Record())
+
+
+def table_of(problem: Problem) -> pd.DataFrame:
+    """The table that a formula's problem was bound to, a line for each of its rows."""
+    assert problem.bound_from is not None
+    model, data, options = problem.bound_from
+    table = Source(model, data, None, options, "auto").rows()[0]
+    if len(table) > len(problem.index):
+        table = table.loc[~np.asarray(without_trials(Formula(model.formula), table))]
+    return table.set_axis(problem.index)

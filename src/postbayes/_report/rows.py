@@ -8,6 +8,7 @@ from postbayes._errors import ModelError
 from postbayes._models.problem import Forecast
 from postbayes._posterior import noise, prediction
 from postbayes._posterior.posterior import Posterior
+from postbayes._posterior.source import table_of
 from postbayes._runtime.compiling import float64
 
 DRAWS = 400
@@ -69,7 +70,7 @@ def values(posterior: Posterior) -> pd.DataFrame:
     """The data that the model read, a line for each entry of `.weights`."""
     problem, source = posterior._fitted("Showing the rows").task.problem, posterior._source
     if source is not None and hasattr(source.model, "formula"):
-        return source.rows()[0].set_axis(problem.index)
+        return table_of(problem)
     columns = {
         str(name): np.asarray(each)
         for name, each in problem.data().items()

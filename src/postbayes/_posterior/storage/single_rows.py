@@ -15,7 +15,7 @@ from postbayes._gibbs.objective import Objective
 from postbayes._models.problem import Problem
 from postbayes._models.regression.predictor import RegressionPredictor
 from postbayes._noise.spread import FEWEST_ROWS
-from postbayes._posterior.source import Source
+from postbayes._posterior.source import table_of
 from postbayes._runtime.compiling import compiled
 from postbayes._updates.base import Fitted
 
@@ -82,18 +82,14 @@ def _lone_level(problem: Problem) -> str | None:
         if is_lone.any():
             return f'there is only one row where "{name}" is {listing(grouping.categories[is_lone], 3)}'
     assert isinstance(problem.predictor, RegressionPredictor)
-    assert problem.bound_from is not None
-    model, data, options = problem.bound_from
-    design = problem.predictor.design
-    table, copies, _ = Source(model, data, None, options, "auto").rows()
-    x = design.build(table, response=False).x
+    x = problem.predictor.design.build(table_of(problem), response=False).x
     is_dummy = np.all((x == 0) | (x == 1), axis=0)
     dummies = np.column_stack([np.ones(len(x)), x[:, is_dummy]])
     # A row has a coefficient to itself if its leverage, h = dᵀ (Dᵀ W D)⁺ d, is 1.
-    inverse = np.linalg.pinv(dummies.T * copies @ dummies, rcond=1e-11, hermitian=True)
+    inverse = np.linalg.pinv(dummies.T * problem.frequency @ dummies, rcond=1e-11, hermitian=True)
     is_alone = np.sum(dummies @ inverse * dummies, axis=1) > 0.999
     if is_alone.any():
-        return f"the formula's factors give row {listing(table.index[is_alone], 3)} a coefficient to itself"
+        return f"the formula's factors give row {listing(problem.index[is_alone], 3)} a coefficient to itself"
     return None
 
 
