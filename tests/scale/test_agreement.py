@@ -11,6 +11,7 @@ import postbayes as pb
 from postbayes._formulas import Formula
 from postbayes._models.binding import bind
 from postbayes._models.problem import RowOptions
+from postbayes._models.regression.widening import widened
 from postbayes._partitions import parts
 from postbayes._partitions.binding import bind_apart
 from postbayes._partitions.learning import PooledSample
@@ -96,6 +97,23 @@ def test_pooled_quantiles_are_numpys(seed):
     found = PooledSample("x", pieces).quantiles(levels)
 
     assert found == pytest.approx(np.quantile(values.repeat(copies), levels), rel=1e-12)
+
+
+def test_the_priors_for_a_mean_allow_for_a_response_that_the_sample_missed(tmp_path):
+    frame = table()
+    missed = np.setdiff1d(
+        frame.index[5000:], bound_apart(pb.Regression("y ~ x"), batches(frame, tmp_path))[0].index
+    )[0]
+    frame.loc[missed, "y"] = 1e7
+    problem = bound_apart(pb.Regression("y ~ x"), batches(frame, tmp_path))[0]
+    assert problem.y[0].max() < 1e7
+
+    with float64():
+        bulk, mean = (
+            widened(problem, each).anchors["priors"]["scales"]["Intercept"] for each in ("bulk", "mean")
+        )
+
+    assert bulk < 100 < 5 * frame.y.sem() < mean
 
 
 def test_columns_that_differ_in_few_rows_are_not_called_collinear(tmp_path):

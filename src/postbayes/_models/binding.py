@@ -73,7 +73,7 @@ def bind(
 
 
 def bind_after(earlier: Problem, model: Any, data: Any, options: RowOptions, record: Record) -> Problem:
-    """Bind a model to more rows than it had, with the same default priors, unit and formula state."""
+    """Bind a model to more rows than it had, with the same unit and formula state, and default priors no narrower."""
     held = earlier.anchors
     if held and kind_of(model) == "regression":
         held = for_more_rows(held)

@@ -1,7 +1,8 @@
 """Bind a regression to a table in partitions.
 
 The ordinary binding takes its scales and its robust start from a fixed random sample of a large table, and
-from the first rows of whatever is rare. The same rows are fetched here, so priors, unit and start are the same.
+from the first rows of whatever is rare. The same rows are fetched here, so scales, unit and start are the same.
+The table's most extreme responses are fetched too, since they can decide how wide the priors for a mean must be.
 """
 
 from dataclasses import dataclass, replace
@@ -16,7 +17,7 @@ from postbayes._formulas.evaluation import Memory
 from postbayes._models import scales
 from postbayes._models.binding import bind
 from postbayes._models.problem import Problem, RowOptions
-from postbayes._models.regression import anchors, conditioning, responses, sketch
+from postbayes._models.regression import anchors, conditioning, responses, sketch, widening
 from postbayes._models.regression.families import FAMILIES
 from postbayes._models.regression.priors import Priors
 from postbayes._models.regression.specification import Regression
@@ -77,7 +78,8 @@ def bind_apart(model: Regression, rows: Rows, record: Record) -> tuple[Problem, 
         partial(_in_blocks, coder, (centre, scale, basis), rows_at_once(centre.size, predictors))
     )
 
-    gram = np.asarray(sum(parts.map(_gram)))
+    grams, extremes = zip(*parts.map(_gram_and_extremes), strict=True)
+    gram = np.asarray(sum(grams))
     x = sketch.standardised(built.x, centre, scale, basis)
     columns = sketch.Columns(x, centre, scale, basis, *conditioning.collinearity(gram, basis))
     link = model.link or kind.links[0]
@@ -87,6 +89,8 @@ def bind_apart(model: Regression, rows: Rows, record: Record) -> tuple[Problem, 
     dropped = record.choices["rows_dropped"]
     problem = bind(model, table, RowOptions(frequency=at_least_once), record, anchors=held)
     record.choose(rows_dropped=dropped)
+    far = _extremes([block for blocks in extremes for block in blocks])
+    problem = widening.knowing_extremes(problem, far.x, far.y, far.offset, far.trials)
     return replace(problem, conjugate=None), parts
 
 
@@ -167,5 +171,18 @@ def _in_blocks(
     return Partition(blocks, piece.table.index)
 
 
-def _gram(partition: Partition) -> Any:
-    return sum(block.x * block.frequency @ block.x.T for block in partition.blocks)
+def _gram_and_extremes(partition: Partition) -> tuple[Any, list[Block]]:
+    gram = sum(block.x * block.frequency @ block.x.T for block in partition.blocks)
+    return gram, [_extremes(partition.blocks)] if partition.blocks else []
+
+
+def _extremes(blocks: list[Block]) -> Block:
+    """The rows of these blocks with the least and the greatest responses."""
+
+    def chosen(block: Block) -> Block:
+        present = np.flatnonzero(block.frequency)
+        rows = present[widening.extremes(block.y[present])]
+        return Block._make(None if each is None else each[..., rows] for each in block)
+
+    fields = zip(*map(chosen, blocks), strict=True)
+    return chosen(Block._make(None if each[0] is None else np.concatenate(each, axis=-1) for each in fields))

@@ -1,4 +1,7 @@
-"""Choose each parameter's prior: the user's if there is one, or else a wide default from robust scales."""
+"""Choose each parameter's prior: the user's if there is one, or else a default from robust scales.
+
+`widening` later suits the defaults to the loss.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace

@@ -52,7 +52,7 @@ class Regression:
             `binomial`, `categorical`, `poisson` or `negative_binomial`.
         link: By default the family's usual one.
         priors: Maps parameter names to NumPyro distributions on the user's scale, or to `"flat"`; the rest
-            get wide defaults from robust scales. `"flat"` alone applies to the coefficients and `sigma`.
+            get defaults that are weak beside the data. `"flat"` alone applies to the coefficients and `sigma`.
 
     Examples:
         >>> model = Regression("breaks ~ wool + tension", family="poisson")

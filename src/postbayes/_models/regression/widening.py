@@ -45,16 +45,52 @@ def widened(problem: Problem, estimand: Estimand) -> Problem:
     names = priors.scaled_names(predictor.design, linear.family)
     current = np.array([held["scales"].get(name, np.nan) for name in names])
 
+    if estimand == "mean" and "least_for_mean" in held:
+        current[: len(linear.x)] = np.maximum(current[: len(linear.x)], held["least_for_mean"])
+
     needed = current
     if held["scales"] and problem.count > len(linear.x) + 1:
         with np.errstate(all="ignore"):
-            needed = _needed_on_enough_rows(_Defaults(linear, anchors, current), problem, estimand)
+            needed = _needed_on_enough_rows(
+                _Defaults(linear, anchors, current), _sample_of(problem, linear), estimand
+            )
     found = {name: float(scale) for name, scale in zip(names, needed, strict=True) if name in held["scales"]}
-    anchors = {**anchors, "priors": {"scales": found, "estimands": [*held["estimands"], estimand]}}
+    anchors = {**anchors, "priors": {**held, "scales": found, "estimands": [*held["estimands"], estimand]}}
     if found == held["scales"]:
         return replace(problem, anchors=anchors)
     linear = on_device(priors.rescaled(linear, predictor.design, found))
     return replace(problem, model=replace(problem.model, function=linear), anchors=anchors)
+
+
+def knowing_extremes(
+    problem: Problem, x: np.ndarray, y: np.ndarray, offset: np.ndarray | None, trials: np.ndarray | None
+) -> Problem:
+    """A problem on a sample of a table, whose priors for a mean will allow for these `extremes` of the whole."""
+    linear, anchors, predictor = problem.model.function, problem.anchors or {}, problem.predictor
+    assert isinstance(linear, Linear)
+    assert isinstance(predictor, RegressionPredictor)
+    sample, held = _sample_of(problem, linear), anchors["priors"]
+    joined = replace(
+        sample,
+        x=np.hstack([sample.x, x]),
+        y=np.append(sample.y, y),
+        offset=np.append(sample.offset, np.zeros(y.size) if offset is None else offset),
+        trials=None if trials is None else np.append(np.asarray(sample.trials), trials),
+        weights=np.append(sample.weights, np.ones(y.size)),
+    )
+    names = priors.scaled_names(predictor.design, linear.family)
+    defaults = _Defaults(linear, anchors, np.array([held["scales"].get(name, np.nan) for name in names]))
+    with np.errstate(all="ignore"):
+        least = _needed(defaults, joined, "mean")[0][: len(x)]
+    return replace(problem, anchors={**anchors, "priors": {**held, "least_for_mean": least}})
+
+
+def extremes(y: np.ndarray) -> np.ndarray:
+    """The positions of the least and the greatest responses, which can rule the error of a mean."""
+    if y.size <= 2 * _EXTREMES:
+        return np.arange(y.size)
+    order = np.argpartition(y, [_EXTREMES, -_EXTREMES])
+    return np.append(order[:_EXTREMES], order[-_EXTREMES:])
 
 
 def described(problem: Problem) -> dict[str, str]:
@@ -104,9 +140,9 @@ class _Defaults:
         return FAMILIES[self.linear.family].is_discrete and self.linear.link not in ("identity", "sqrt")
 
 
-def _needed_on_enough_rows(defaults: _Defaults, problem: Problem, estimand: Estimand) -> np.ndarray:
-    """A sample of a large table has larger errors than the whole. If the priors do for it, they do for all."""
-    linear, weights = defaults.linear, problem.frequency * problem.scale
+def _sample_of(problem: Problem, linear: Linear) -> Sample:
+    """The rows that count."""
+    weights = problem.frequency * problem.scale
     groupings = [np.asarray(group.codes) for group in linear.groups]
     whole = Sample(
         linear.family,
@@ -119,12 +155,13 @@ def _needed_on_enough_rows(defaults: _Defaults, problem: Problem, estimand: Esti
         tuple(groupings if problem.cluster is None else [*groupings, problem.cluster]),
         tuple(np.asarray(group.z) for group in linear.groups),
     )
-    if not weights.all():
-        whole = whole.taken(np.flatnonzero(weights))
+    return whole if weights.all() else whole.taken(np.flatnonzero(weights))
+
+
+def _needed_on_enough_rows(defaults: _Defaults, whole: Sample, estimand: Estimand) -> np.ndarray:
+    """A large table's extremes with a sample of the rest have larger errors than the whole, so they go first."""
     if whole.y.size > 2 * MOST_ROWS:
-        order = np.argpartition(whole.y, [_EXTREMES, -_EXTREMES])
-        drawn = scales.sampled_copies(whole.y.size, MOST_ROWS)
-        rows = np.unique(np.concatenate([drawn, order[:_EXTREMES], order[-_EXTREMES:]]))
+        rows = np.union1d(scales.sampled_copies(whole.y.size, MOST_ROWS), extremes(whole.y))
         needed, all_identified = _needed(defaults, whole.taken(rows), estimand)
         if all_identified and np.array_equal(needed, defaults.scales, equal_nan=True):
             return needed
