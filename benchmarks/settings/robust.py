@@ -1,7 +1,7 @@
 """`Robust()`, and the advice of `check`, on awkward regressions.
 
 Coverage is that of 95% intervals for the coefficients of the mean. Each data set is also fitted by `Bayes()` and by
-`Gibbs(losses.Log())`; each of the three fits is checked, and its advice followed. The *gain* from advice is the
+`Gibbs(losses.Log())`; these two are checked, and their advice followed. The *gain* from advice is the
 change in the share of the coefficients covered. Gross errors are 5% of the rows, raised by 10 sds of the noise.
 """
 
@@ -123,7 +123,10 @@ def trial(simulate: Simulator, is_right: bool, seed: int) -> dict[str, float | b
     model = pb.Regression(f"y ~ {' + '.join(names)}", family=data.family)
     truth = dict(zip(["Intercept", *names], data.truth, strict=True))
     updates = {"Bayes": pb.Bayes(), "Gibbs": CALIBRATED, "Robust": pb.Robust()}
-    fits = {repr(each): pb.fit(model, table, each, draws=2 * DRAWS, seed=seed) for each in updates.values()}
+    fits = {
+        repr(each): pb.fit(model, table, each, draws=DRAWS * (1 + is_right), seed=seed)
+        for each in updates.values()
+    }
     covered = {
         name: [each is not False for each in covers(fit, truth).values()] for name, fit in fits.items()
     }
@@ -142,12 +145,15 @@ def trial(simulate: Simulator, is_right: bool, seed: int) -> dict[str, float | b
         for label, fit in [("squared error", robust), ("that of Bayes", bayes)]:
             found[label] = np.mean([(fit.draws[name].mean() - truth[name]) ** 2 for name in truth])
     for label, update in updates.items():
-        result = pb.check(fits[repr(update)])
-        followed = covered[repr(result.advice or update)]
-        found[f"gain after {label}"] = np.mean(followed) - np.mean(covered[repr(update)])
-        if is_right:
-            found[f"alarms of {label}"] = not result.ok
-    return found
+        own = np.mean(covered[repr(update)])
+        if not is_right and (label == "Robust" or all(np.mean(each) == own for each in covered.values())):
+            advice = None  # No advice could change the coverage, or there is no other fit to advise.
+        else:
+            result = pb.check(fits[repr(update)])
+            advice, found[f"alarms of {label}"] = result.advice, not result.ok if is_right else None
+        if label != "Robust":
+            found[f"gain after {label}"] = np.mean(covered[repr(advice or update)]) - own
+    return {name: value for name, value in found.items() if value is not None}
 
 
 def setting(name: str, simulate: Simulator, *, is_right: bool = False) -> Setting:

@@ -57,6 +57,26 @@ def screened(problem: Problem, objective: Objective, rows: Residuals) -> tuple[M
     return None
 
 
+def far_cluster(rows: Residuals, frequency: np.ndarray) -> np.ndarray:
+    """Whether each row is in a group that lies apart in the predictors, and wholly on one side of a robust fit.
+
+    Uneven or skewed noise does not explain such rows: it would leave some of their neighbours near the fit.
+    """
+    distance, none = outlyingness(rows.design, frequency), np.zeros(frequency.size, dtype=bool)
+    is_far = np.abs(rows.least_scores) > _CUT
+    agreeing = scales.representatives(frequency * ~is_far, 10_000) if (frequency * ~is_far).any() else []
+    if not len(agreeing):
+        return none
+    edge = max(_OUTER, np.quantile(distance[agreeing], 0.98))
+    beyond = (distance > edge) & (frequency > 0)
+    side = np.sign(frequency[beyond] @ (np.sign(rows.least_scores) * is_far)[beyond])
+    group = beyond & (side * rows.least_scores > _CUT)
+    if frequency @ group < max(4, 0.6 * frequency @ beyond):
+        return none
+    lower, middle, upper = np.quantile(distance[group], [0.25, 0.5, 0.75])
+    return group & (distance > (edge + middle) / 2) if middle - edge > 2 * (upper - lower) else none
+
+
 def outlyingness(design: np.ndarray, frequency: np.ndarray) -> np.ndarray:
     """The most robust sds by which each row stands out in any direction (Stahel 1981; Donoho 1982).
 

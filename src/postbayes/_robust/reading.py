@@ -114,7 +114,8 @@ def _shape_of_the_rest(
 ) -> tuple[Cause | None, Residuals, Band | None]:
     """The cause, if there is one, with the fit and the band that go with it."""
     problem, coefficients = task.problem, np.count_nonzero(rows.design.any(axis=0))
-    believed = problem.frequency if band is None else problem.frequency * ~band.excludes(rows)
+    suspects = leverage.far_cluster(rows, problem.frequency) if band is None else band.excludes(rows)
+    believed = problem.frequency * ~suspects
     few_rows = None
     if count < _ROWS_A_COEFFICIENT * coefficients and not rows.discrete.all():
         few_rows = Cause("loss", f"there are fewer than {_ROWS_A_COEFFICIENT} rows for each coefficient")
@@ -148,7 +149,8 @@ def _wrong_shape(rows: Residuals, frequency: np.ndarray) -> Cause | None:
     if variance := shape.overdispersion(scores, rows.discrete[copies], weights):
         text = f"the counts are overdispersed: even their bulk has {variance:.1f} times the variance allowed"
         return Cause("shape", text, "use a negative or beta binomial")
-    if sd := shape.excess_noise(scores[~rows.discrete[copies]], weights[~rows.discrete[copies]]):
+    continuous, is_noise_fixed = ~rows.discrete[copies], rows.design.size and rows.design.any(axis=0).all()
+    if is_noise_fixed and (sd := shape.excess_noise(scores[continuous], weights[continuous])):
         text = f"even the bulk of the rows has at least {sd:.1f} times the noise that the model allows"
         return Cause("spread", text, "let the model estimate its noise")
     if side := shape.skewed_side(scores, weights):
@@ -201,7 +203,7 @@ def _missed_mean(rows: Residuals, frequency: np.ndarray) -> Cause | None:
 def _grown(problem: Problem, rows: Residuals, coefficients: int) -> tuple[Residuals, Band]:
     """Fit the log loss to the half of the rows that fit best, and let in those that it predicts until no more agree.
 
-    The cut is Student's, at 2% for all the rows together.
+    The cut is Student's, at 5% for all the rows together.
     """
     sizes, count, theta = np.abs(rows.least_scores), problem.count, rows.theta
     ranked = np.sort(sizes[scales.representatives(problem.frequency, count)])
@@ -212,7 +214,7 @@ def _grown(problem: Problem, rows: Residuals, coefficients: int) -> tuple[Residu
         theta = modes.climb(objective.but(weights=problem.scale * weights), theta, steps=30).theta
         rows = Residuals.at(problem.model, theta)
         freedom = max(1.0, weights.sum() - coefficients)
-        cut = float(-stdtrit(freedom, 0.01 / count) * np.sqrt(weights.sum() / freedom))
+        cut = float(-stdtrit(freedom, 0.025 / count) * np.sqrt(weights.sum() / freedom))
         band = Band(theta, rows.covariance(weights), -cut, cut)
         agreeing = np.flatnonzero(~kept & ~band.excludes(rows) & (problem.frequency > 0))
         if not agreeing.size:
@@ -226,9 +228,12 @@ def _band_of_tails(problem: Problem, rows: Residuals, believed: np.ndarray, coun
     zeros = rows.y == 0
     keeps_zeros = bool(0.1 <= np.average(zeros, weights=problem.frequency) < 1)
     judged = ~zeros if keeps_zeros else np.ones_like(zeros)
+    cluster = leverage.far_cluster(rows, problem.frequency)
+    believed, judged = believed * ~cluster, judged & ~cluster
     scale = tails.local_scale(rows, believed * judged, by_level=_noisy_level(problem, rows) is not None)
     band = Band(rows.theta, tails.covariance(rows, believed, scale), -np.inf, np.inf, scale, keeps_zeros)
-    return tails.with_cuts(band, rows, problem.frequency * judged, count)
+    band = tails.with_cuts(band, rows, problem.frequency * judged, count)
+    return band.without(rows, cluster) if cluster.any() else band
 
 
 def _is_apart(first: np.ndarray, second: np.ndarray, covariance: np.ndarray) -> bool:

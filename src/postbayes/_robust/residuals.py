@@ -1,7 +1,7 @@
 """Residuals on a common scale for any family, and the band outside which a row is a gross error."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +18,7 @@ from postbayes._models.problem import Model, Site
 from postbayes._runtime.compiling import compiled
 from postbayes.losses._base import by_row
 
+_NARROWEST = 2.0
 _LARGEST_SCORE = 36
 """Tail areas underflow just beyond this Normal score."""
 
@@ -103,17 +104,19 @@ class LocalScale:
     """How many times the family's noise a row has: exp(level + terms @ coefficients).
 
     The terms are t and |t| for each feature x, with t = asinh((x − middle) / spread). So the scale can follow a
-    power of a feature, or of its distance from the middle.
+    power of a feature, or of its distance from the middle. Beyond `reach`, the range of t in the rows that it was
+    learnt from, it stays level.
     """
 
     middle: np.ndarray
     spread: np.ndarray
+    reach: np.ndarray
     level: float
     coefficients: np.ndarray
 
     def terms(self, features: np.ndarray) -> np.ndarray:
         """A column for each coefficient."""
-        tamed = np.arcsinh((features - self.middle) / self.spread)
+        tamed = np.arcsinh((features - self.middle) / self.spread).clip(*self.reach)
         return np.hstack([tamed, np.abs(tamed)])
 
     def __call__(self, features: np.ndarray) -> np.ndarray:
@@ -157,6 +160,16 @@ class Band:
         studentised = rows.least_scores / self.predictive_sds(rows)
         outside = (studentised < self.low) | (studentised > self.high)
         return outside & (rows.y != 0) if self.keeps_zeros else outside
+
+    def without(self, rows: Residuals, group: np.ndarray) -> "Band":
+        """The band, narrowed on one side to leave out a group of rows, unless that would cut into the bulk."""
+        studentised = (rows.least_scores / self.predictive_sds(rows))[group]
+        cut = 0.9 * np.abs(studentised).min()
+        if cut < _NARROWEST:
+            return self
+        if studentised[0] > 0:
+            return replace(self, high=min(self.high, float(cut)))
+        return replace(self, low=max(self.low, -float(cut)))
 
     def errors(self, model: Model) -> np.ndarray:
         """Whether each of a model's rows lies outside."""

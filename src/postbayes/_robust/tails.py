@@ -19,7 +19,7 @@ _NEAR = 5.0
 
 _MOST_TERMS = 8
 _FEWEST_IN_TAIL = 5
-_LEAST_DISTANCE = 3.5
+_LEAST_DISTANCE = 3.0
 """No row within so many robust sds is an error."""
 
 _LOG_ODDS_OF_ERRORS = -1.5
@@ -39,7 +39,9 @@ def local_scale(rows: Residuals, frequency: np.ndarray, *, by_level: bool = Fals
     middle = np.median(features, axis=0)
     spread = np.array([scales.spread(column) for column in features.T])
     spread[spread <= 1e-9 * np.abs(middle)] = np.inf
-    scale = LocalScale(middle, spread, 0.0, np.zeros(2 * middle.size))
+    ends = np.arcsinh((np.quantile(features, [0.005, 0.995], axis=0) - middle) / spread)
+    reach = np.array([np.floor(4 * ends[0]), np.ceil(4 * ends[1])]) / 4
+    scale = LocalScale(middle, spread, reach, 0.0, np.zeros(2 * middle.size))
     terms = np.column_stack([np.ones(sample.size), scale.terms(features)])
     needed = -ndtri(0.01 / max(1, np.count_nonzero(np.ptp(terms, axis=0))))
 
@@ -83,17 +85,17 @@ def upper_cut(values: np.ndarray, count: int) -> float:
     """The value above which rows are gross errors, in a table of `count` rows of which these are a sample."""
     values = np.sort(values)
     usual = values[np.abs(values - np.median(values)) <= 15 * scales.spread(values)]
-    lower, median, threshold, upper = np.quantile(usual, [0.15, 0.5, 0.6, 0.85])
+    median, threshold, quartile = np.quantile(usual, [0.5, 0.6, 0.75])
     tail = values[values > threshold]
-    if tail.size <= _FEWEST_IN_TAIL or not lower < median < threshold < upper:
+    if tail.size <= _FEWEST_IN_TAIL or not np.quantile(usual, 0.25) < median < threshold < quartile:
         return float(median + 15 * scales.spread(values))
-    unit = np.quantile(usual, 0.8) - threshold + 1e-12 * (upper - lower)
+    unit = quartile - threshold
     excess, distance = (tail - threshold) / unit, (tail[::-1] - median) / unit
 
-    # Tukey's g of the bulk is the log of its quantiles' asymmetry over z = 1.036. A lognormal has ξ near g/2.2 − 0.15.
-    g = np.log((upper - median) / (median - lower)) / 1.036
+    # A lognormal's ξ is near g / 2.2 − 0.15. The quartiles hold g down if a lump reaches the 85% point.
+    g = min(_tukeys_g(usual, 0.85), _tukeys_g(usual, 0.75) + 0.4)
     log_prior = -3 * np.log1p(((_SHAPES - (max(g, 0) / 2.2 - 0.15)) / 0.15) ** 2 / 5)
-    widths = np.exp(np.linspace(-0.6, 1.0, 13))[:, None]
+    widths = np.exp(np.linspace(-0.7, 1.6, 17))[:, None]
     base = 1 + _SHAPES * excess / widths
     log_densities = np.where(
         base > 0, -np.log(widths) - (1 / _SHAPES + 1) * np.log(np.abs(base) + 1e-300), -1e9
@@ -104,7 +106,7 @@ def upper_cut(values: np.ndarray, count: int) -> float:
     k = np.arange(1, tail.size - _FEWEST_IN_TAIL + 1)
     shares = betaln(k + 1, tail.size - k + 1) - betaln(1, tail.size + 1)
     log_odds = as_tail[k] + _as_lump(distance[k - 1]) + shares + _LOG_ODDS_OF_ERRORS - as_tail[0]
-    log_odds[distance[k - 1] * unit < _LEAST_DISTANCE * (upper - lower) / 2.07] = -np.inf
+    log_odds[distance[k - 1] * unit < _LEAST_DISTANCE * (quartile - median) / 0.6745] = -np.inf
     errors = int(k[np.argmax(log_odds)]) if np.asarray(logsumexp(log_odds)) > 0 else 0
 
     # Rows outside the sample meet the point beyond which the fitted tail expects a thousandth of a row.
@@ -114,6 +116,12 @@ def upper_cut(values: np.ndarray, count: int) -> float:
     last_clean = tail[-errors - 1]
     cut = max(cut, median + 2 ** np.ceil(np.log2(last_clean - median) + 0.5))
     return float(min(cut, (last_clean + tail[-errors]) / 2) if errors else cut)
+
+
+def _tukeys_g(values: np.ndarray, level: float) -> float:
+    """The log sd of the lognormal whose quantiles at this level and its opposite are as lopsided as these."""
+    lower, median, upper = np.quantile(values, [1 - level, 0.5, level])
+    return float(np.log((upper - median) / (median - lower)) / ndtri(level))
 
 
 def _as_lump(distance: np.ndarray) -> np.ndarray:
