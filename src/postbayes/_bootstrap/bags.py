@@ -128,18 +128,12 @@ def doubt_absences(names: Sequence[str], whole: np.ndarray, bags: Sequence[Bag],
         )
 
 
-def doubt_groups(has_clusters: bool, record: Record) -> None:
-    """Say what resampling does to a model with group effects."""
-    if has_clusters:
-        record.note(
-            "A cluster that is drawn twice counts as one group with its rows doubled, and not as two groups. "
-            "The effects of single groups are widened by the bags that lack them."
-        )
-    else:
-        record.warn(
-            "Resampling rows makes groups differ more than they do, which inflates the group sds where groups "
-            "are small. To resample whole groups, pass the group as cluster=."
-        )
+def doubt_groups(record: Record) -> None:
+    """Warn that rows were resampled, in a program whose groups are not known."""
+    record.warn(
+        "Resampling rows makes groups differ more than they do, which inflates the group sds where groups "
+        "are small. To resample whole groups, pass the group as cluster=."
+    )
 
 
 def _kind(message: str) -> str:

@@ -1,6 +1,6 @@
 """BayesBag: pool the posteriors of bootstrap data sets."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -8,18 +8,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from postbayes._bootstrap import bags
+from postbayes._bootstrap import bags, groups
 from postbayes._bootstrap.bags import Bag
 from postbayes._bootstrap.doubts import count_units
 from postbayes._bootstrap.tables import Resampled, usable
 from postbayes._errors import DataError, FitError, ModelError
 from postbayes._gibbs.task import Run, refuse_unassigned
-from postbayes._gibbs.values import flattened
+from postbayes._gibbs.values import flattened, named_values
 from postbayes._models.problem import Problem, RowOptions
 from postbayes._runtime.executors import on_workers
 from postbayes._runtime.progress import Progress
 from postbayes._runtime.record import Record
-from postbayes._updates.base import Outcome, Update
+from postbayes._updates.base import Fitted, Outcome, Update
 from postbayes._updates.gibbs import Bayes
 from postbayes.losses._base import whole_number
 from postbayes.losses._custom import Custom
@@ -38,10 +38,12 @@ class Bagged(Update):
     Its variance is the mean variance within a bag plus the variance between them, so it does not shrink
     to a point when the model is wrong. If the model is right, it is twice that of Bayes.
 
+    With group terms the bags hold whole groups, and a group that is drawn twice counts as two.
+
     Attributes:
         update: What to fit to each bag.
         bags: How many. Chance leaves an error of about 35%/√bags in each sd.
-        size: The rows or clusters in a bag; by default as many as the data have. Twice that gives a right
+        size: The rows, clusters or groups in a bag; by default as many as the data have. Twice that gives a right
             model the variance of Bayes, and `info["calibrating_size"]` estimates the size for a wrong one.
 
     Examples:
@@ -78,18 +80,29 @@ class Bagged(Update):
         refuse_unassigned(problem)
         # The bags allow for the clusters, so the fit within each is of independent rows.
         cluster, problem = problem.cluster, replace(problem, cluster=None)
+        resampled = cluster
+        if groups.terms(problem) and cluster is None:
+            resampled = groups.outermost(problem)
         if len(problem.index):
-            count_units(problem.frequency, cluster)
+            count_units(problem.frequency, resampled)
         whole = self.update._run(problem, self._inner(run))
         assert whole.fitted is not None
         rows = whole.fitted.task.problem  # A custom loss may have decided what the rows are.
         problem = replace(problem, index=rows.index, scale=rows.scale, frequency=rows.frequency)
-        if problem.has_group_effects:
-            bags.doubt_groups(cluster is not None, run.record)
+        resamples = self._resamples(problem.frequency, resampled, run)
+        refit, units = partial(_refit, self.update, problem), count_units(problem.frequency, resampled)
+        if groups.terms(problem):
+            assert resampled is not None
+            resamples = list(resamples)
+            maker = groups.GroupBags.of(problem, resampled, resamples)
+            refit = partial(_refit_groups, self.update, maker, whole.fitted)
+            noun = "groups" if cluster is None else "clusters"
+            run.record.note(f"The bags hold whole {noun}, drawn from the {units:,} that there are.")
+        elif problem.has_group_effects and cluster is None:
+            bags.doubt_groups(run.record)
 
-        found = self._bags(partial(_refit, self.update, problem), problem.frequency, cluster, run)
+        found = self._bags(refit, resamples, run)
         outcome, theta = _pooled(whole, found, run)
-        units = count_units(problem.frequency, cluster)
         names, values = flattened(whole.draws, problem.labels)
         if not (problem.has_group_effects or problem.opaque):
             expected = values.var(axis=0) * max(1, units / (self.size or units))
@@ -120,7 +133,7 @@ class Bagged(Update):
         dropped = run.record.choices["rows_dropped"]
         whole = refit(frequency, self._inner(run))
         run.record.choose(rows_dropped=dropped)
-        found = self._bags(refit, frequency, cluster, run)
+        found = self._bags(refit, self._resamples(frequency, cluster, run), run)
         outcome = _pooled(whole, found, run)[0]
         return replace(outcome, standalone=Resampled())
 
@@ -132,11 +145,13 @@ class Bagged(Update):
             )
         return replace(run, draws=max(_LEAST_DRAWS, 2 * -(-run.draws // self.bags)), enough=100)
 
-    def _bags(self, refit: _Refit, frequency: np.ndarray, cluster: np.ndarray | None, run: Run) -> list[Bag]:
+    def _resamples(self, frequency: np.ndarray, cluster: np.ndarray | None, run: Run) -> Iterable[np.ndarray]:
+        return bags.frequencies(frequency, cluster, self.bags, self.size, run.rng.spawn(1)[0])
+
+    def _bags(self, refit: _Refit, resamples: Iterable[np.ndarray], run: Run) -> list[Bag]:
         """The fits of the bags, without those that failed."""
         tick, inner, found, errors = run.progress.stage("Fitting bags"), self._inner(run), [], []
         most = 2 * -(-run.draws // self.bags)  # Enough even if nearly half of the bags fail.
-        resamples = bags.frequencies(frequency, cluster, self.bags, self.size, run.rng.spawn(1)[0])
 
         def fit_bag(job: tuple[np.ndarray, np.random.Generator]) -> Bag | str:
             own = replace(inner, rng=job[1], progress=Progress(False), record=Record())
@@ -157,7 +172,8 @@ class Bagged(Update):
             run.record.warn(text)
         run.record.assess("failed bags", len(errors), "warn" if errors else "pass", text)
         run.record.choose(bags=len(found), failed_bags=len(errors))
-        return found
+        # A bag's position and the seed would give its resample, which a saved fit must not.
+        return sorted(found, key=lambda bag: bag.mean[0])
 
 
 def _fit_bag(refit: _Refit, frequency: np.ndarray, run: Run, most: int) -> Bag | str:
@@ -181,6 +197,18 @@ def _fit_bag(refit: _Refit, frequency: np.ndarray, run: Run, most: int) -> Bag |
 def _refit(update: Update, problem: Problem, frequency: np.ndarray, run: Run) -> Outcome:
     """The rows keep their shape, so nothing is compiled anew."""
     return update._run(replace(problem, frequency=frequency), run)
+
+
+def _refit_groups(
+    update: Update, maker: groups.GroupBags, whole: Fitted, frequency: np.ndarray, run: Run
+) -> Outcome:
+    """The fit to a bag of whole groups, with effects for the table's groups in place of the bag's."""
+    outcome = update._run(maker.bag(frequency), run)
+    fitted, problem = outcome.fitted, whole.task.problem
+    assert fitted is not None
+    shuffled = run.rng.permutation(whole.theta)
+    theta = maker.with_fitted_groups(fitted.task.problem.model, fitted.theta, problem.model, shuffled)
+    return replace(outcome, draws=named_values(problem, theta), fitted=replace(whole, theta=theta))
 
 
 def _refit_alone(update: Update, rows: pd.DataFrame, frequency: np.ndarray, run: Run) -> Outcome:
