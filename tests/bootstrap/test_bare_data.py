@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from oracles import assert_moments, quiet_fit
+from oracles import assert_moments
 from scipy import optimize, stats
 
 import postbayes as pb
@@ -26,7 +26,7 @@ def assert_mean(posterior, mean, variance, name="mean"):
 def test_galaxies_have_the_closed_form_moments():
     y = pb.datasets.load("galaxies").iloc[:, 0].to_numpy(float)
     y = y * 20.82817 / y.mean()  # In 1000 km/s, whatever the table's unit.
-    posterior = fit(y, pb.Bootstrap())
+    posterior = fit(y, pb.Bootstrap(widen=False))
     assert_mean(posterior, 20.82817, 0.4978737**2)
     variance = posterior.draws["sd"] ** 2
     assert abs(variance.mean() - y.var() * 82 / 83) < 4 * variance.std() / np.sqrt(variance.size)
@@ -41,7 +41,8 @@ def test_a_quantile_is_an_order_statistic_with_binomial_probability():
 
 def test_a_quantile_that_may_lie_beyond_the_rows_is_doubted():
     with pytest.warns(pb.FitWarning, match=r"about 0\.4 of 40 rows lie beyond the 0\.01 quantile"):
-        fit(Y, pb.Bootstrap(losses.Quantile(0.01)), draws=200)
+        posterior = fit(Y, pb.Bootstrap(losses.Quantile(0.01)), draws=200)
+    assert list(posterior.info["no_interval"]) == ["quantile"]
 
 
 def test_frequencies_act_as_copies():
@@ -55,7 +56,9 @@ def test_frequencies_act_as_copies():
 def test_clusters_share_one_weight():
     table = pd.DataFrame({"y": Y, "pair": np.arange(40) // 2})
     means = Y.reshape(20, 2).mean(axis=1)
-    assert_mean(fit(table, pb.Bootstrap(losses.Squared()), cluster="pair"), Y.mean(), means.var() / 21)
+    assert_mean(
+        fit(table, pb.Bootstrap(losses.Squared(), widen=False), cluster="pair"), Y.mean(), means.var() / 21
+    )
 
 
 @pytest.mark.parametrize("is_table", [True, False])
@@ -135,7 +138,6 @@ def test_sorting_changes_nothing_and_ties_and_constants_are_named():
         fit({"a": Y, "b": np.full(40, 0.1)}, pb.Bootstrap(), draws=200)
     with pytest.raises(pb.DataError, match='"y" is 2 in every row'):
         fit(np.full(40, 2.0), pb.Bootstrap(losses.Huber()))
-    assert "only 5 rows" in quiet_fit(None, Y[:5], pb.Bootstrap()).info["warnings"][0]
 
 
 @pytest.mark.parametrize(

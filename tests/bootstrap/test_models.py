@@ -30,7 +30,7 @@ def test_logistic_regression_matches_the_reference(births):
     """The figures are from 200,000 draws of a solver that agrees with edfong/npl on shared weights."""
     means = [-0.1926, -0.50801, 0.32476, 0.49105, 0.31896, -0.92202]
     sds = [0.16436, 0.22724, 0.17094, 0.18289, 0.17346, 0.17314]
-    posterior = pb.fit(LOGISTIC, births, pb.Bootstrap(), seed=0)
+    posterior = pb.fit(LOGISTIC, births, pb.Bootstrap(widen=False), seed=0)
     expected = dict(zip([*FACTORS, "Intercept"], zip(means, sds, strict=True), strict=True))
     assert_moments(posterior, expected, mean_in_sds=0.07, sd_share=0.05)
     np.testing.assert_allclose(
@@ -43,7 +43,10 @@ def test_separation_is_refused_and_a_penalty_cures_it(births):
     with pytest.raises(pb.FitError, match=r'separation.*"ht".*penalty=1'):
         pb.fit(LOGISTIC, separated, pb.Bootstrap())
     with pytest.warns(pb.FitWarning, match='prior decides most of "ht"'):
-        assert pb.fit(LOGISTIC, separated, pb.Bootstrap(penalty=1), draws=200, seed=0).draws["ht"].max() < 0
+        posterior = pb.fit(LOGISTIC, separated, pb.Bootstrap(penalty=1), draws=200, seed=0)
+    assert posterior.draws["ht"].max() < 0
+    assert "ht" in posterior.info["no_interval"]
+    assert "smoke" not in posterior.info["no_interval"]
 
 
 def test_the_spread_is_the_sandwichs_by_row_and_by_cluster():
@@ -134,7 +137,8 @@ def test_draws_that_run_off_to_infinity_are_counted():
 
 def test_causes_of_a_missing_spread_are_named():
     with pytest.warns(pb.FitWarning, match="level has one row"):
-        pb.fit("y ~ x", LINE.assign(x=np.arange(200) == 0), pb.Bootstrap(), draws=200, seed=0)
+        lone = pb.fit("y ~ x", LINE.assign(x=1.0 * (LINE.index == 0)), pb.Bootstrap(), draws=200, seed=0)
+    assert list(lone.info["no_interval"]) == ["x"]
     with pytest.raises(pb.Error, match='"z"'):
         quiet_fit("y ~ x + z", LINE.assign(z=1.0), pb.Bootstrap())
     with pytest.raises(pb.ModelError, match="cluster="):

@@ -10,6 +10,7 @@ from scipy import optimize
 
 import postbayes as pb
 from postbayes import losses
+from postbayes._bootstrap import sampling
 from postbayes._bootstrap.weighting import Weighting
 from postbayes._engines.simplex import Programme
 
@@ -26,6 +27,7 @@ def fit_and_weights(monkeypatch):
     """Gives a fit's coefficients, with the weights that each draw had."""
     seen, draw = [], Weighting.draw
     monkeypatch.setattr(Weighting, "draw", lambda *args: seen.append(draw(*args)) or seen[-1])
+    monkeypatch.setattr(sampling, "_shuffled", lambda draws, rng: draws)
 
     def fit(model, table, update):
         posterior = quiet_fit(model, table, update, draws=20)

@@ -1,6 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import statsmodels.formula.api as smf
 from oracles import line, quiet_fit
 from scipy import stats
 
@@ -62,27 +63,52 @@ def test_the_gaussian_process_against_the_forward_simulation(correlated):
 def test_correlated_predictors_have_the_covariance_of_least_squares(correlated):
     posterior = quiet_fit("y ~ a + b", correlated, pb.Martingale(Quantile(), losses.Quantile(0.5)))
     x = np.column_stack([np.ones(300), correlated[["a", "b"]]])
-    # The median's sampling variance under Normal noise is π/2 times that of least squares, and the rule's is 12/4.
+    # Under Normal noise the median's variance is π/2 times that of least squares. 300 rows show it to about 25%.
     shape, draws = np.linalg.inv(x.T @ x), np.column_stack(list(posterior.draws.values()))
     ratios = np.cov(draws.T) / shape
 
     assert list(posterior.draws) == ["Intercept", "a", "b"]
     np.testing.assert_allclose(ratios, ratios.mean(), rtol=0.12)
-    assert np.pi / 2 < ratios.mean() < 3.3
+    assert ratios.mean() == pytest.approx(np.pi / 2, rel=0.4)
     assert (abs(draws.mean(axis=0) - [1, 0.5, -1]) < 3 * draws.std(axis=0)).all()
 
 
 @pytest.mark.filterwarnings("ignore:.*of the sampling error")
 def test_it_warns_when_it_ends_far_from_the_data(galaxies):
-    with pytest.warns(pb.FitWarning, match=r"but the data put it at (16|24)\.\d.*Bootstrap\(losses.Quantile"):
+    with pytest.warns(pb.FitWarning, match=r"but the data put it at (16|24)\.\d.*Leave out step"):
         posterior = pb.fit(None, galaxies, pb.Martingale(Quantile(initial="uniform")), draws=100, seed=0)
     assert not pb.check(posterior).ok
 
 
-@pytest.mark.filterwarnings("ignore:.*of the sampling error")
-def test_it_warns_when_its_slopes_end_far_from_the_data():
-    with pytest.warns(pb.FitWarning, match='"income" at the level'):
-        pb.fit("foodexp ~ income", pb.datasets.load("engel"), pb.Martingale(Quantile()), draws=100, seed=0)
+def test_the_slopes_are_those_of_quantile_regression_when_the_noise_grows():
+    engel = pb.datasets.load("engel")
+    slopes = pb.fit("foodexp ~ income", engel, pb.Martingale(Quantile()), draws=500, seed=0).draws["income"]
+    expected = [
+        smf.quantreg("foodexp ~ income", engel).fit(q=level).params["income"] for level in recursion.SHOWN
+    ]
+
+    assert (abs(slopes.mean(axis=0) - expected) < 0.2 * slopes.std(axis=0)).all()
+
+
+def test_the_spread_is_the_sampling_error_at_every_level():
+    rows, levels = 1000, np.array([0.05, 0.5, 0.9])
+    y = stats.expon.ppf((np.arange(rows) + 0.5) / rows)
+    posterior = pb.fit(None, y, pb.Martingale(Quantile(smoothing=0.5, orders=1)), draws=2000, seed=0)
+
+    errors = np.sqrt(levels * (1 - levels) / rows) / (1 - levels)
+    np.testing.assert_allclose(posterior.curve("quantile", levels).std(), errors, rtol=0.2)
+    # The grid of levels alone would give an sd of 0.95.
+    assert posterior.draws["sd"].mean() == pytest.approx(y.std(), abs=0.005)
+    assert posterior.draws["sd"].std() == pytest.approx(np.sqrt(2 / rows), rel=0.25)
+    with pytest.warns(pb.FitWarning, match="rows lie beyond the 0.995 quantile"):
+        pb.fit(None, y[::10], pb.Martingale(Quantile(smoothing=0.5)), draws=50).curve("quantile", 0.995)
+
+
+def test_a_rare_level_has_no_interval_in_the_tails():
+    table = line(120).assign(rare=lambda rows: 1.0 * (rows.index < 8))
+    posterior = pb.fit("y ~ x + rare", table, pb.Martingale(Quantile(smoothing=0.5)), draws=100, seed=0)
+
+    assert set(posterior.info["no_interval"]) == {"rare[0.1]", "rare[0.9]"}
 
 
 def test_an_unknown_start_is_refused():
@@ -100,15 +126,11 @@ def test_skewed_values_keep_their_mean_and_their_tails():
     )
 
 
-def test_on_plain_data_it_predicts_and_warns_only_of_its_narrow_tails():
+def test_on_plain_data_it_predicts_with_no_warning():
     posterior = quiet_fit("y ~ x", line(300), pb.Martingale(Quantile()), draws=500)
     predicted = posterior.predict({"x": [1.0]}, 0.8).iloc[0]
 
-    assert pb.check(posterior).table.query("verdict == 'warn'")["check"].tolist() == [
-        "spread of the quantiles"
-    ]
-    (warning,) = posterior.info["warnings"]
-    assert "of the sampling error, so a 95% interval there holds the truth at best" in warning
+    assert not posterior.info["warnings"]
     assert "x[0.9]" in posterior.summary().index
     np.testing.assert_allclose(predicted[["mean", "lower", "upper"]], [3, 3 - 1.28, 3 + 1.28], atol=0.4)
     assert posterior.curve("cdf", predicted["upper"], given={"x": 1}).mean().item() == pytest.approx(

@@ -69,11 +69,9 @@ def test_the_urn_copies_clusters_and_counts_copies(horizon):
     copied = pb.fit(None, Y, update, frequency=np.arange(20) % 3, seed=0)
     long = np.repeat(Y, np.arange(20) % 3)
 
-    assert_moments(
-        clustered,
-        {"mean": (Y.mean(), (Y.reshape(10, 2).mean(1).var() / 11 * share(10)) ** 0.5)},
-        sd_share=0.05,
-    )
+    sd = (Y.reshape(10, 2).mean(1).var() / 11 * share(10)) ** 0.5  # Ten clusters are too few for an interval.
+    assert clustered.draws["mean"].mean() == pytest.approx(Y.mean(), abs=0.1 * sd)
+    assert clustered.draws["mean"].std() == pytest.approx(sd, rel=0.05)
     assert_moments(copied, {"mean": (long.mean(), (long.var() / 20 * share(19)) ** 0.5)}, sd_share=0.05)
 
 

@@ -1,11 +1,14 @@
-"""Reasons for which a bootstrap's spread may mislead."""
+"""Where a bootstrap's spread would mislead, and no widening can mend it."""
+
+from collections.abc import Sequence
 
 import numpy as np
 
 from postbayes._bootstrap.climbing import Climber
 from postbayes._bootstrap.units import units
+from postbayes._bootstrap.widening import half_width
 from postbayes._engines import modes
-from postbayes._errors import DataError, plural
+from postbayes._errors import DataError
 from postbayes._gibbs.propriety import separated
 from postbayes._gibbs.task import Task
 from postbayes._runtime.record import Record
@@ -13,6 +16,9 @@ from postbayes.losses._residual import Quantile
 
 _FEWEST_BEYOND = 3
 """Where fewer rows are expected beyond a quantile, there are none over 5% of the time."""
+
+_MOST_PRIOR_SHARE = 0.3
+"""An interval that lacks this share of its variance covers 90%."""
 
 
 def count_units(frequency: np.ndarray, cluster: np.ndarray | None) -> int:
@@ -23,16 +29,6 @@ def count_units(frequency: np.ndarray, cluster: np.ndarray | None) -> int:
     return count
 
 
-def check_units(frequency: np.ndarray, cluster: np.ndarray | None, parameters: int, record: Record) -> None:
-    """Warn of few units: the bootstrap knows only the variation that they show."""
-    noun, count = "row" if cluster is None else "cluster", count_units(frequency, cluster)
-    if count < max(10, 5 * parameters if cluster is None else parameters + 1):
-        record.warn(
-            f"There are only {plural(count, noun)} for {plural(parameters, 'parameter')}. A bootstrap knows "
-            "only the variation that they show, so its intervals are too narrow."
-        )
-
-
 def beyond_the_rows(levels: np.ndarray, rows: float, parameters: int = 1) -> str | None:
     """A doubt if a quantile may lie beyond all the rows, where no weights can put it."""
     tails = np.minimum(levels, 1 - levels)
@@ -40,17 +36,17 @@ def beyond_the_rows(levels: np.ndarray, rows: float, parameters: int = 1) -> str
         return None
     return (
         f"Only about {expected:.2g} of {rows:,.0f} rows lie beyond the {levels[tails.argmin()]:g} quantile"
-        f"{f', for {parameters} parameters' * (parameters > 1)}. Reweighting cannot reach past the rows, so the "
-        "intervals are too narrow and lie too far in. Use a level nearer to 0.5, or a model of the tail."
+        f"{f', for {parameters} parameters' * (parameters > 1)}. Nothing here reaches past the rows, so the "
+        "draws are too narrow and lie too far in. Use a level nearer to 0.5, or a model of the tail."
     )
 
 
-def check_level(loss: object, frequency: np.ndarray, parameters: int, record: Record) -> None:
-    """Warn of that, if the loss is a quantile's."""
-    if isinstance(loss, Quantile) and (
-        doubt := beyond_the_rows(np.array([loss.level]), frequency.sum(), parameters)
-    ):
+def check_level(loss: object, rows: float, parameters: int, names: Sequence[str], record: Record) -> None:
+    """If the loss is such a quantile's, warn and give no interval for the named estimates."""
+    doubt = beyond_the_rows(np.array([loss.level]), rows, parameters) if isinstance(loss, Quantile) else None
+    if doubt:
         record.warn(doubt)
+        record.withhold(names, "the quantile may lie beyond all the rows")
 
 
 def check_variation(task: Task, theta: np.ndarray, root: np.ndarray) -> None:
@@ -64,24 +60,33 @@ def check_variation(task: Task, theta: np.ndarray, root: np.ndarray) -> None:
         shares = np.sum(np.linalg.solve(root.T, still) ** 2, axis=1) * np.sum(root**2, axis=1)
         names = np.flatnonzero(shares > 0.01 * shares.max())
         task.run.record.warn(
-            f"{'A combination of ' * (names.size > 1)}{task.names(names)} is the same in every draw, so its "
-            "uncertainty is missing. That happens when a level has one row, when many values are tied, or "
-            "when a penalty holds it at 0."
+            f"{'A combination of ' * (names.size > 1)}{task.names(names)} is the same in every draw, so predictions "
+            "that depend on it lack its uncertainty. That happens when a level has one row, when many values are "
+            "tied, or when a penalty holds it at 0."
         )
+    widths = half_width(theta) / np.linalg.norm(root, axis=1)
+    is_pinned = (widths < 1e-3 * widths.max()) | (half_width(theta) < 1e-10)
+    task.run.record.withhold(
+        np.array(task.problem.coordinates)[is_pinned], "it is the same in nearly every draw"
+    )
 
 
 def check_prior(task: Task, climber: Climber) -> None:
-    """Warn where the penalty, which hardly varies between draws, holds a parameter more than the rows do."""
+    """Give no interval where the penalty, which hardly varies between draws, holds much of a parameter."""
     surface = climber.surface
     prior = surface.target.gain * modes.derivatives(task.objective.but(rate=0.0), surface.centre)[2]
     covariance = surface.root @ surface.root.T
     shares = np.einsum("ij,ji->i", covariance @ prior, covariance) / np.diag(covariance)
     if task.problem.may_separate and task.loss.smooth and not task.loss.bounded:
         shares[separated(task, modes.climb(task.objective.but(with_prior=0.0), surface.centre, steps=25))] = 1
-    if (held := np.flatnonzero(shares > 0.5)).size:
+    task.run.record.withhold(
+        [task.problem.coordinates[each] for each in np.flatnonzero(shares > _MOST_PRIOR_SHARE).tolist()],
+        "the prior decides much of it, and a bootstrap varies only the rows",
+    )
+    held = np.flatnonzero(shares > 0.5)
+    if held.size:
         task.run.record.warn(
-            f"The prior decides most of {task.names(held)}. A bootstrap varies the rows and not the prior, so "
-            "those intervals are too narrow. Bagged() keeps the prior's own uncertainty."
+            f"The prior decides most of {task.names(held)}. Bagged() keeps the prior's own uncertainty."
         )
 
 

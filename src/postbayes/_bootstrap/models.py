@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from postbayes._bootstrap import doubts
+from postbayes._bootstrap import doubts, model_errors
 from postbayes._bootstrap.batches import Solver
 from postbayes._bootstrap.climbing import Climber
 from postbayes._bootstrap.linear import Simplex
@@ -26,8 +26,8 @@ def minimisers(task: Task, scheme: Scheme) -> tuple[np.ndarray, np.ndarray | Non
     rows = Weighting.of(problem.frequency, problem.cluster, problem.scale)
     rows = replace(rows, is_penalty_random=scheme.penalty == "random")
     if not scheme.concentration:
-        doubts.check_units(problem.frequency, problem.cluster, problem.model.size, record)
-        doubts.check_level(task.loss, problem.frequency, problem.model.size, record)
+        doubts.count_units(problem.frequency, problem.cluster)
+        doubts.check_level(task.loss, problem.count, problem.model.size, problem.coordinates, record)
     task = _penalised(task, scheme)
 
     def plan(pseudo_rows: Any) -> tuple[Solver, Weighting]:
@@ -46,14 +46,21 @@ def minimisers(task: Task, scheme: Scheme) -> tuple[np.ndarray, np.ndarray | Non
     ) + ("Use tighter priors, or Bagged()." if scheme.penalty else "Add the prior with Bootstrap(penalty=1).")
     theta, solver = sample(plan, scheme, task.run, advice)
     if isinstance(solver, Simplex):
+        centre, surface, mode = np.median(theta, axis=0), None, None
         doubts.check_variation(task, theta, solver.programme.back)
-    if not isinstance(solver, Climber):
-        return theta, None
-    if scheme.penalty:
-        doubts.check_prior(task, solver)
-    share = doubts.check_rivals(task, solver, theta)
-    doubts.check_variation(task, theta, solver.surface.root)
-    return theta, None if 0.005 < share < 0.995 or scheme.concentration else solver.surface.centre
+    else:
+        assert isinstance(solver, Climber)
+        if scheme.penalty:
+            doubts.check_prior(task, solver)
+        has_rivals = 0.005 < doubts.check_rivals(task, solver, theta) < 0.995
+        doubts.check_variation(task, theta, solver.surface.root)
+        centre = solver.surface.centre
+        is_smooth = task.loss.smooth and (solver.surface.smooth or bool(scheme.penalty))
+        surface = solver.surface if is_smooth else None
+        mode = None if has_rivals or scheme.concentration else centre
+    if not scheme.concentration:
+        theta = model_errors.widened(task, theta, centre, surface, widen=scheme.widen)
+    return theta, mode
 
 
 def _penalised(task: Task, scheme: Scheme) -> Task:

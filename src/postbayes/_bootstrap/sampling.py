@@ -31,6 +31,7 @@ class Scheme:
     concentration: float = 0.0
     base: Any = None
     restarts: int | None = None
+    widen: bool = True
     reweigh: Callable[[Weighting], Weighting] | None = None
 
     @property
@@ -59,8 +60,15 @@ def sample(plan: Plan, scheme: Scheme, run: Run, advice: str) -> tuple[np.ndarra
     assert solver is not None
     run.record.choose(engine=solver.engine, failed_draws=failed)
     _report_failures(failed, run.draws + failed, run.record, advice)
-    # Any part of the draws should be as good as the whole, so the pools are mixed.
-    return parts[0] if len(parts) == 1 else run.rng.permutation(np.concatenate(parts)), solver
+    return _shuffled(np.concatenate(parts), run.rng), solver
+
+
+def _shuffled(draws: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """The draws in an order that mixes the pools, and that the seed cannot undo.
+
+    In the order of their weights, the draws and the seed could be solved for the rows. Sorting forgets that order.
+    """
+    return rng.permutation(draws[np.argsort(draws[:, 0], kind="stable")])
 
 
 def _pools(scheme: Scheme, run: Run) -> Iterator[tuple[Any, int]]:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from postbayes._bootstrap import bare, doubts, statistics
+from postbayes._bootstrap import bare, doubts, jackknife, statistics
 from postbayes._bootstrap.batches import Solver
 from postbayes._bootstrap.sampling import Scheme, sample
 from postbayes._bootstrap.weighting import Weighting
@@ -32,8 +32,7 @@ def estimates(
     """The draws by name, and how far each row was believed."""
     rows, frequency, cluster = usable(table, options, run.record, numeric=isinstance(target, Loss))
     if not scheme.concentration:
-        doubts.check_units(frequency, cluster, 1, run.record)
-        doubts.check_level(target, frequency, 1, run.record)
+        doubts.count_units(frequency, cluster)
     made: list[bare.Estimator] = []
 
     def plan(pseudo_rows: Any) -> tuple[Solver, Weighting]:
@@ -60,7 +59,13 @@ def estimates(
     is_by_column = isinstance(target, Loss) and not isinstance(target, Custom) and rows.shape[1] > 1
     labels = dict.fromkeys(draws, (tuple(map(str, rows)),)) if is_by_column else {}
     run.record.choose(rows=int(frequency.sum()), labels=labels)
-    check_variation(*flattened(draws, labels), run.record)
+    names = flattened(draws, labels)[0]
+    check_variation(names, found, run.record)
+    if not scheme.concentration:
+        doubts.check_level(target, frequency.sum(), 1, names, run.record)
+        weighting = Weighting.of(frequency, cluster)
+        found = jackknife.widened(target, made[0], weighting, found, names, run.record, widen=scheme.widen)
+        draws = made[0].name(found)
     believed = np.ones(len(rows)) if made[0].believed is None else made[0].believed[: len(rows)]
     return draws, pd.Series(believed, rows.index, name="weight")
 
@@ -100,9 +105,10 @@ def _pseudo_table(pseudo_rows: Any, rows: pd.DataFrame, numeric: bool) -> pd.Dat
 
 
 def check_variation(names: list[str], values: np.ndarray, record: Record) -> None:
-    """Warn of each scalar, a column of `values`, that no weights moved."""
+    """Warn of each scalar, a column of `values`, that no weights moved, and give it no interval."""
     is_still = np.ptp(values, axis=0) <= 1e-14 * np.abs(values).max(axis=0)
     if len(values) >= 20 and is_still.any():
+        record.withhold(np.array(names)[is_still], "it is the same in every draw")
         record.warn(
             f"{listing(np.array(names)[is_still])} came out the same in every draw, as it does if a column is "
             "constant, if many values are tied, or if a statistic ignores its weights. A bootstrap knows only "

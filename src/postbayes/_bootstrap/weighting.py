@@ -35,7 +35,11 @@ class Weighting:
     @property
     def mean(self) -> np.ndarray:
         """Each row's expected weight."""
-        return self.factors * (self.shapes if self.codes is None else self.shapes[self.codes])
+        return self.of_rows(self.shapes)
+
+    def of_rows(self, weights: np.ndarray) -> np.ndarray:
+        """The rows' weights, from those of the units along the last axis."""
+        return self.factors * (weights if self.codes is None else weights[..., self.codes])
 
     def with_pseudo_rows(
         self, is_pseudo: np.ndarray, factors: np.ndarray, concentration: float

@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from postbayes._bootstrap.doubts import beyond_the_rows
+from postbayes._bootstrap import bare, jackknife
+from postbayes._bootstrap.doubts import beyond_the_rows, check_level
 from postbayes._bootstrap.weighting import Weighting
 from postbayes._errors import FitWarning
 from postbayes._martingale.future import Future, batch_size
 from postbayes._martingale.weighted import Weighted
-from postbayes.losses import Quantile
+from postbayes._runtime.record import Record
+from postbayes.losses import Loss, Quantile
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Completed(Weighting):
             limit = rng.standard_gamma(self.shapes, (count, self.shapes.size))
             added = rng.multinomial(self.horizon, limit / limit.sum(axis=1, keepdims=True))
         weights = (self.shapes + added) / (1 + self.horizon / self.shapes.sum())
-        return self.factors * (weights if self.codes is None else weights[:, self.codes])
+        return self.of_rows(weights)
 
     def _urn(self, rng: np.random.Generator, size: int) -> np.ndarray:
         """The copies added to each unit, one ball at a time."""
@@ -65,6 +67,13 @@ class UrnFit(Weighted):
         if isinstance(loss, Quantile):
             self.checked_levels(np.array([loss.level]))
         return super().minimiser(loss)
+
+    def withhold_narrow(self, loss: Loss, names: list[str], draws: np.ndarray, record: Record) -> None:
+        """Give no interval where the rows are too few. The draws are not widened, since curves must match them."""
+        check_level(loss, self.frequency.sum(), 1, names, record)
+        limit = Weighting.of(self.frequency, self.cluster)
+        estimator = bare.estimator(loss, self.values, self.columns.names, limit)
+        jackknife.widened(loss, estimator, limit, draws, names, record, widen=False)
 
     def weighting(self) -> Weighting:
         return up_to(self.future, Weighting.of(self.frequency, self.cluster))

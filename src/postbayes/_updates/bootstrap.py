@@ -18,7 +18,7 @@ from postbayes._models.problem import Problem, RowOptions
 from postbayes._updates.base import Fitted, Outcome, Update
 from postbayes._updates.powers import choose_power
 from postbayes._updates.unsampled import outcome_of, refuse_engine
-from postbayes.losses._base import Loss, check_loss, number, whole_number
+from postbayes.losses._base import Loss, check_loss, flag, number, whole_number
 from postbayes.losses._custom import Custom
 from postbayes.losses._density import Log, PowerLoss
 
@@ -29,7 +29,8 @@ class Bootstrap(Update):
 
     Each draw is $\arg\min_\theta \sum_i w_i\, \ell_i(\theta)$, with an independent Exp(1) weight $w_i$ for
     each row, or for each cluster. In large samples the spread is the sandwich's, whether or not the model is
-    right. With no model, `fit(None, y, Bootstrap())` gives draws of the `mean` and the `sd`.
+    right. Where few rows or clusters inform a quantity, its draws are widened to Student's interval on the
+    jackknife's variance. With no model, `fit(None, y, Bootstrap())` gives draws of the `mean` and the `sd`.
 
     Attributes:
         loss: Any of `losses` that has a value for each row.
@@ -43,6 +44,7 @@ class Bootstrap(Update):
             draws so many with a NumPy generator.
         restarts: Each draw is sought from every minimum of the unweighted loss that might become the lowest.
             A number adds so many random starts to each draw, and 0 keeps to the first minimum.
+        widen: False keeps every draw an exact minimiser. An interval that is then too narrow is not shown.
 
     Examples:
         >>> from postbayes import losses
@@ -61,6 +63,7 @@ class Bootstrap(Update):
     concentration: float = 0.0
     base: Any = None
     restarts: int | None = None
+    widen: bool = True
 
     def __post_init__(self) -> None:
         self._check_target()
@@ -80,6 +83,7 @@ class Bootstrap(Update):
             object.__setattr__(self, "base", copy.deepcopy(self.base))
         if self.restarts is not None:
             object.__setattr__(self, "restarts", whole_number("Bootstrap", "restarts", self.restarts, 0))
+        object.__setattr__(self, "widen", flag("Bootstrap", "widen", self.widen))
 
     def __repr__(self) -> str:
         shown = [] if type(self.loss) is Log else [repr(self.loss)]
@@ -87,6 +91,7 @@ class Bootstrap(Update):
         shown += [f"penalty={self.penalty!r}"] * bool(self.penalty)
         shown += [f"concentration={self.concentration!r}, base=..."] * bool(self.concentration)
         shown += [f"restarts={self.restarts}"] * (self.restarts is not None)
+        shown += ["widen=False"] * (not self.widen)
         return f"Bootstrap({', '.join(shown)})"
 
     def _check_target(self) -> None:
@@ -106,7 +111,7 @@ class Bootstrap(Update):
 
     def _scheme(self, run: Run) -> Scheme:
         refuse_engine("Bootstrap", run)
-        return Scheme(self.penalty, self.concentration, self.base, self.restarts)
+        return Scheme(self.penalty, self.concentration, self.base, self.restarts, self.widen)
 
     def _run(self, problem: Problem, run: Run) -> Outcome:
         scheme, loss = self._scheme(run), self.loss

@@ -104,13 +104,17 @@ class Martingale(Update):
             draws = answers.statistics(tick)
         else:
             record.choose(loss=repr(self.loss))
-            if isinstance(answers, urn.UrnFit):
-                doubts.check_level(self.loss, answers.frequency, 1, record)
             draws, doubt = without_failures(answers.minimisers(self.loss, tick), self.loss)
             if doubt:
                 record.warn(doubt)
         labels = self._describe(answers, draws, record)
-        tables.check_variation(*flattened(draws, labels), record)
+        names, values = flattened(draws, labels)
+        tables.check_variation(names, values, record)
+        if isinstance(answers, urn.UrnFit):
+            answers.withhold_narrow(self.loss or Log(), names, values, record)
+        if isinstance(answers, QuantileFit):
+            doubts.check_level(self.loss, answers.future.count, 1, names, record)
+            answers.withhold_unreached(self.loss, record)
         weights = pd.Series(1.0, index, name="weight")
         return Outcome(draws, 1, pd.DataFrame(), weights, 1.0, "response", None, answers)
 
@@ -124,7 +128,7 @@ class Martingale(Update):
         if isinstance(rule, Parametric):
             return self._parametric(rule, problem, run)
         future = self._future(doubts.count_units(problem.frequency, problem.cluster))
-        outcome = _UrnOnModel(self.loss or Log(), future=future)._run(problem, run)
+        outcome = _UrnOnModel(self.loss or Log(), widen=False, future=future)._run(problem, run)
         future.report(run.record, run.record.choices["engine"])
         return outcome
 

@@ -117,9 +117,8 @@ class Variational(Update):
             propriety.check_spikes(task, q.mean)
 
         mode = found.peak and found.peak.theta
-        return outcome_of(
-            Fitted(task, task.objective.but(rate=rate), theta, mode, is_gibbs=False), theta[:32]
-        )
+        fitted = Fitted(task, task.objective.but(rate=rate), theta, mode, is_gibbs=False)
+        return outcome_of(fitted, theta[:64] if mode is None else mode[None])
 
     def _check_problem(self, problem: Problem, divergence: Divergence, run: Run) -> None:
         refuse_engine("Variational", run)

@@ -38,7 +38,6 @@ class Urn(BuiltIn):
 
     def _fit(self, model: Any, table: pd.DataFrame, options: RowOptions, run: Run, after: After) -> Fit:
         rows = bare_rows(table, options, run.record)
-        doubts.check_units(rows.frequency, rows.cluster, 1, run.record)
         future = after(doubts.count_units(rows.frequency, rows.cluster))
         future.report(run.record, "Dirichlet weights")
         common = (Columns(rows.names), future, new_seed(run.rng), run.draws)
@@ -117,11 +116,13 @@ class Quantile(BuiltIn):
     r"""A quantile function that each row moves by a smoothed step of the check loss.
 
     $Q_i(u) = Q_{i-1}(u) + \frac{a}{i + 1}\,[u - H_{\rho_i}(u, v_i)]$, with $\rho_i^2 = 1 - c\,i^{-k}$ and $v_i$
-    the row's level. A formula gets linear quantile regression at all levels at once. The rule can end far
-    from the data without its spread showing it, so the fit compares the two and warns.
+    the row's level. A formula gets linear quantile regression at all levels at once. By default the future
+    starts at the check loss's minimisers, and each level's steps are scaled to their sampling error. Giving
+    `step`, or `initial="uniform"`, asks for the paper's rule as it stands, whose tail intervals are too narrow.
 
     Attributes:
-        step: $a$, in the response's units. By default $\sqrt{12}$ times the residuals' sd.
+        step: $a$, in the response's units. With `initial="uniform"` it is by default $\sqrt{12}$ times the
+            residuals' sd.
         smoothing: $c$, between 0 and 1. By default the one that best predicts each row from those before it.
         decay: $k$, between 0 and 1.
         orders: Over how many random orders of the rows the fit is averaged.

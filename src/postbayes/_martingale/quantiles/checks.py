@@ -1,4 +1,4 @@
-"""The quantile rule's spread depends on its settings and not on where it ended, so both are held against the data."""
+"""Hold the paper's quantile rule against the data, since its spread depends on its settings and not on the rows."""
 
 import numpy as np
 from scipy.special import ndtr
@@ -9,6 +9,7 @@ from postbayes._runtime.record import Record
 
 _FAR = 3
 _NARROW = 0.75
+_DEFAULT = "Leave out step and initial, and the rule is calibrated at every level."
 
 
 def minimisers(x: np.ndarray, y: np.ndarray) -> np.ndarray:
@@ -34,7 +35,7 @@ def centre(
     text = (
         f"The rule puts {what} at {own[worst]:.4g}, but the data put it at {direct[worst]:.4g}, which is "
         f"{gaps[worst]:.1f} posterior sds away. Its one pass over the rows ended far from them, and the intervals "
-        f"do not show it. Bootstrap(losses.Quantile({level:g})) is safer."
+        f"do not show it. {_DEFAULT}"
     )
     record.assess("fit to the quantiles", gaps[worst], "fail", text, assumption="A1")
     return record.warn(text)
@@ -52,7 +53,7 @@ def spread(sds: np.ndarray, residuals: np.ndarray, record: Record) -> None:
         f"At the level {SHOWN[ratios.argmin()]:g} the sd is only about {ratios.min():.0%} of the sampling error, "
         f"so a 95% interval there holds the truth at best about {2 * ndtr(1.96 * ratios.min()) - 1:.0%} of the "
         "time. This rule's spread does not grow where the rows are sparse, so do not trust its intervals for tail "
-        "quantiles or for the response's sd. Use Bootstrap(losses.Quantile(level)), or predictives.Copula()."
+        "quantiles or for the response's sd. " + _DEFAULT
     )
     record.assess("spread of the quantiles", ratios.min(), "warn", text, assumption="A1")
     return record.warn(text)

@@ -1,36 +1,99 @@
-"""Fit the quantile rule, draw from it, and see whether it ended near the data."""
+"""Fit the quantile rule and draw from it, with calibrated steps or with the paper's."""
 
+import warnings
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 
-from postbayes._errors import DataError, ModelError, listing
+from postbayes._bootstrap.doubts import beyond_the_rows
+from postbayes._errors import DataError, FitWarning, ModelError, listing
 from postbayes._gibbs.task import Run
 from postbayes._martingale.answers import Answers, Read
 from postbayes._martingale.future import Future, batch_size, new_seed, over_draws
 from postbayes._martingale.laws import Laws, Sorted
-from postbayes._martingale.quantiles import checks, recursion
+from postbayes._martingale.quantiles import calibration, checks, recursion
 from postbayes._martingale.quantiles.recursion import GRID, SHOWN
 from postbayes._martingale.rows import Rows
 from postbayes._runtime.progress import Tick
+from postbayes._runtime.record import Record
 from postbayes.losses import Loss, Quantile, Squared
 
 MOST_ROWS = 100_000
 _TRIED = np.arange(1, 20) * 0.05
 _MOST_NUMBERS = 2**27
 _POOLED_DRAWS = 500
+_FEWEST_BEYOND = 1.5
+
+
+@dataclass(frozen=True)
+class _OnGrid(Sorted):
+    """Quantiles on the grid, with what the tails beyond it add to the mean and to the variance."""
+
+    missing_mean: float = 0.0
+    missing_variance: float = 0.0
+
+    def moments(self) -> dict[str, np.ndarray]:
+        variance = np.maximum(self.values.var(axis=1) + self.missing_variance, 0)
+        return {"mean": self.values.mean(axis=1) + self.missing_mean, "sd": np.sqrt(variance)}
 
 
 @dataclass(frozen=True, eq=False)
 class QuantileFit(Answers):
-    """Draws of β in the user's units, (draws, coefficients, levels), and the coefficients' names."""
+    """Draws of the quantile function's coefficients.
+
+    Attributes:
+        beta: In the user's units, shaped (draws, coefficients, levels).
+        terms: The coefficients' names.
+        effective_rows: How many rows inform each of them.
+        missing_mean: What the tails beyond the grid add to the mean of each over the levels.
+        missing_variance: What they add to the variance of a response with no predictors.
+    """
 
     beta: np.ndarray
     terms: tuple[str, ...]
+    effective_rows: np.ndarray | float = np.inf
+    missing_mean: np.ndarray | float = 0.0
+    missing_variance: float = 0.0
 
     def read(self, x: np.ndarray, what: Read, tick: Tick | None = None) -> Any:
-        return what(Sorted(np.sort(np.r_[1, x] @ self.beta), GRID), np.arange(self.draws))
+        row = np.r_[1, x]
+        missing_mean = float(np.sum(row * self.missing_mean))
+        laws = _OnGrid(np.sort(row @ self.beta), GRID, missing_mean, self.missing_variance)
+        return what(laws, np.arange(self.draws))
+
+    def curve_at(self, kind: str, at: Any, x: np.ndarray, name: str) -> pd.DataFrame:
+        curve = super().curve_at(kind, at, x, name)
+        if kind == "quantile" and at is not None:
+            self._warn_beyond_the_rows(curve.columns.to_numpy())
+        return curve
+
+    def minimiser(self, loss: Any) -> dict[str, np.ndarray]:
+        found = super().minimiser(loss)
+        if isinstance(loss, Quantile):
+            self._warn_beyond_the_rows(np.array([loss.level]))
+        return found
+
+    def withhold_unreached(self, loss: Loss | None, record: Record) -> None:
+        """Give no interval for a coefficient at a level beyond which next to none of its rows are expected."""
+        if isinstance(loss, Quantile):
+            suffixes = {loss.level: ""}
+        elif loss is None:
+            suffixes = {level: f"[{level:g}]" for level in SHOWN}
+        else:
+            return
+        for level, suffix in suffixes.items():
+            is_unreached = self.effective_rows * min(level, 1 - level) < np.full(
+                len(self.terms), _FEWEST_BEYOND
+            )
+            if len(self.terms) > 1:
+                names = [term + suffix for term in np.array(self.terms)[is_unreached]]
+                record.withhold(names, "too few of the rows that inform it lie beyond that level")
+
+    def _warn_beyond_the_rows(self, levels: np.ndarray) -> None:
+        if doubt := beyond_the_rows(levels, self.future.count):
+            warnings.warn(doubt, FitWarning, stacklevel=4)
 
     def predictive(self, x: np.ndarray) -> Laws:
         pooled = np.sort((np.r_[1, x] @ self.beta[:_POOLED_DRAWS]).ravel())
@@ -53,7 +116,7 @@ class QuantileFit(Answers):
         if type(loss) is Quantile:
             return self._named(_at(self.beta, self.checked_levels(np.array([loss.level])))[..., 0])
         if type(loss) is Squared:
-            return self._named(self.beta.mean(axis=-1))
+            return self._named(self.beta.mean(axis=-1) + self.missing_mean)
         raise ModelError(
             f"A quantile regression has coefficients for losses.Quantile and losses.Squared, not for {loss!r}. "
             "Use predictives.Urn() for that loss."
@@ -94,11 +157,21 @@ def fit(rule: Any, rows: Rows, future: Future, run: Run) -> QuantileFit:
         prequential_score=float(scores.max() - np.log(spread)),
     )
     root = None if future.forward else recursion.covariance_root(future, a, c, rule.decay)
+    limit = recursion.covariance_root(Future(len(y), None, forward=False), a, c, rule.decay)
+    sds = np.linalg.norm(limit, axis=0)
+
+    is_calibrated = rule.step is None and rule.initial == "rows"
+    gains = np.eye(width)
+    if is_calibrated:
+        centre = calibration.start(x, y)
+        gains = calibration.error_roots(x, y, run.rng) / sds[:, None, None]
 
     def simulate(rng: np.random.Generator, batch: np.ndarray) -> np.ndarray:
         if root is None:
-            return centre + recursion.plain_future(future, a, c, rule.decay, x, rng, len(batch))
-        return centre + recursion.gaussian_future(root, x, rng, len(batch))
+            change = recursion.plain_future(future, a, c, rule.decay, x, rng, len(batch))
+        else:
+            change = recursion.gaussian_future(root, x, rng, len(batch))
+        return centre + (gains @ change.T).T  # Transposed, the levels come first and the draws last.
 
     def in_units(beta: np.ndarray) -> np.ndarray:
         return spread * back @ (beta + trend[:, None]) + middle * np.eye(width, 1)
@@ -107,14 +180,21 @@ def fit(rule: Any, rows: Rows, future: Future, run: Run) -> QuantileFit:
     beta = in_units(over_draws(simulate, seed, run.draws, size, run.progress.stage("Simulating")))
     future.report(run.record, "a Gaussian process")
     terms = ("Intercept", *rows.predictors)
-    limit = recursion.covariance_root(Future(len(y), None, forward=False), a, c, rule.decay)
-    sds = np.interp(SHOWN, GRID, np.linalg.norm(limit, axis=0))
-    lengths = spread * np.linalg.norm(back, axis=1, keepdims=True)
-    checks.centre(
-        _at(in_units(centre), SHOWN), in_units(checks.minimisers(x, y)), lengths * sds, terms, run.record
+    found = QuantileFit(
+        rows.columns, future, seed, run.draws, beta, terms, calibration.effective_rows(x, back)
     )
-    checks.spread(sds, y, run.record)
-    return QuantileFit(rows.columns, future, seed, run.draws, beta, terms)
+    if is_calibrated:
+        # The residuals' mean coefficients are 0, so whatever the grid's mean has is what its tails lack.
+        missing_variance = rows.y.var(ddof=1) - beta[:, 0].var(axis=1).mean() if width == 1 else 0.0
+        missing_mean = -spread * back @ centre.mean(axis=1)
+        return replace(found, missing_mean=missing_mean, missing_variance=float(missing_variance))
+
+    shown_sds = np.interp(SHOWN, GRID, sds)
+    lengths = spread * np.linalg.norm(back, axis=1, keepdims=True)
+    direct = in_units(checks.minimisers(x, y))
+    checks.centre(_at(in_units(centre), SHOWN), direct, lengths * shown_sds, terms, run.record)
+    checks.spread(shown_sds, y, run.record)
+    return found
 
 
 def _start(kind: str, y: np.ndarray, width: int) -> np.ndarray:
