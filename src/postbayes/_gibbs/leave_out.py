@@ -102,6 +102,7 @@ def leave_one_out(
     wanted = ("log_score",) * (score and has_density) + ("below", "above") * (tails and has_density)
     wanted += ("centre",) * centre
     counts = problem.scale * (problem.frequency > 0 if problem.cluster is None else problem.frequency)
+    counts = counts * (np.asarray(objective.weights) != 0)  # A row that was set aside is left out already.
     rows = _Rows(objective, *on_device((counts, problem.cluster)), wanted)
 
     most = max(64, 2**15 // count) if "below" in wanted else max(256, 2**23 // count)
