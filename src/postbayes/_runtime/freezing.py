@@ -111,7 +111,22 @@ def check_indexes(frozen: Frozen, *args: Any) -> None:
 
 @compiled
 def _index_faults(frozen: Frozen, args: tuple[Any, ...]) -> Any:
-    return checkify.checkify(frozen, errors=checkify.index_checks)(*args)[0]
+    """What reads neither data nor parameters is not checked: `jnp.tril_indices` overruns an array on purpose."""
+    jaxpr, fixed, varying = frozen.trace.jaxpr, [], []
+    from_inputs = set(map(id, jaxpr.invars))
+    for equation in jaxpr.eqns:
+        if equation.effects or from_inputs.intersection(map(id, equation.invars)):
+            from_inputs.update(map(id, equation.outvars))
+            varying.append(equation)
+        else:
+            fixed.append(equation)
+    read = {id(atom) for equation in varying for atom in equation.invars}
+    shared = [variable for equation in fixed for variable in equation.outvars if id(variable) in read]
+    info = jaxpr.debug_info._replace(arg_names=None, result_paths=None)
+    values = core.jaxpr_as_fun(_Closed(core.Jaxpr((), (), shared, fixed, debug_info=info), ()))()
+    rest = core.Jaxpr((), [*shared, *jaxpr.invars], (), varying, jaxpr.effects, info)
+    checked = checkify.checkify(core.jaxpr_as_fun(_Closed(rest, ())), errors=checkify.index_checks)
+    return checked(*values, *frozen.constants, *jax.tree.leaves(args))[0]
 
 
 def freeze(function: Callable[..., Any], *examples: Any) -> Frozen:
