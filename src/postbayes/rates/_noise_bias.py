@@ -67,6 +67,15 @@ class NoiseBias:
         """
         return -self.noise @ self._log_determinant_slope / (2 * rate)
 
+    def lean(self, rate: float) -> np.ndarray:
+        """How far that posterior's interval falls short, where its skew points the same way as the noise's bias.
+
+        A loss that levels off as the noise vanishes, as MMD's does, has such a skew. With T the third derivative
+        along an axis, both ends of the 95% interval move by −T / rate (Cornish and Fisher).
+        """
+        moves = -self._at_minimiser.skew / rate
+        return self.noise @ np.where(moves * self._log_determinant_slope > 0, moves, 0)
+
     def swelling(self, rate: float) -> float:
         """The factor by which that drift and the noise's own spread raise β's variance in that posterior.
 
@@ -95,18 +104,23 @@ class NoiseBias:
             self.noise.T @ hessian @ self.noise,
             self.location.T @ hessian @ self.location,
             np.nan_to_num(self.location.T @ changes @ self.location),
+            np.nan_to_num(np.einsum("jab,aj,bj->j", changes, self.noise, self.noise)),
         )
 
 
 @dataclass(frozen=True)
 class _Expansion:
-    """The loss at one value of the noise, with its gradient and Hessian there; then H, and its derivatives."""
+    """The loss at one value of the noise, with its gradient and Hessian there; then H, and its derivatives.
+
+    `skew` is the loss's third derivative along each axis of the noise.
+    """
 
     value: float
     gradient: np.ndarray
     hessian: np.ndarray
     curvature: np.ndarray
     changes: np.ndarray
+    skew: np.ndarray
 
     def averaged(self, covariance: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
         """L + ½ tr(H V), its gradient, and its Hessian as it would be if the trace were exponential."""

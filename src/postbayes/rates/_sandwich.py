@@ -54,38 +54,45 @@ class Sandwich(Rate):
 
     def _adjusted(self, task: Task, spread: Spread, *, is_quadratic: bool = False) -> Calibration:
         """The calibration, from the minimiser and its sampling covariance."""
-        # Whitened by the curvature, H is the identity and V is `covariance`.
-        mode, basis, moves = spread.mode, spread.axes.basis, spread.axes.moves
-        covariance = basis.T @ spread.covariance @ basis * (moves[:, None] == moves)
-        if not np.trace(covariance) > 0:
+        mode, moves = spread.mode, spread.axes.moves
+        if not np.trace(spread.covariance) > 0:
             raise RefusedError(self, "the loss fits every row exactly")
-        rate = float(spread.rate or mode.theta.size / np.trace(covariance))
+        rate = float(spread.rate or mode.theta.size / np.trace(spread.covariance))
         has_gain = task.loss.smooth and not (task.loss.bounded or is_quadratic)
         gain = _gain(task, mode, rate) if has_gain else 1.0
 
-        variances, vectors = np.linalg.eigh(covariance)
+        covariance = self._covariance(task, spread, rate)
+        bias = _noise_bias(task, spread, covariance) if self.correction == "HC3" else None
+        if bias and not is_quadratic:
+            covariance[np.ix_(moves, moves)] /= bias.swelling(gain * rate)
+        matrix = warp_matrix(spread, covariance, gain * rate)
+        shift = bias.correction() if bias else np.zeros(mode.theta.size)
+        if bias and not is_quadratic:
+            shift -= np.linalg.solve(matrix, bias.drift(gain * rate))
+            if task.loss.bounded:
+                shift -= np.linalg.solve(matrix, bias.lean(gain * rate))
+
+        by_cluster = ", by cluster" if task.problem.cluster is not None else ""
+        task.run.record.choose(calibration=f"sandwich ({self.correction}{by_cluster})")
+        return Calibration(rate, mode.theta + shift, Warp(mode.theta, matrix, gain, shift), is_local=True)
+
+    def _covariance(self, task: Task, spread: Spread, rate: float) -> np.ndarray:
+        """V on the spread's axes, with no covariance between the location and the noise."""
+        basis, moves = spread.axes.basis, spread.axes.moves
+        variances, vectors = np.linalg.eigh(basis.T @ spread.covariance @ basis * (moves[:, None] == moves))
         variances[variances < 1e-10 * variances[-1]] = (
             1 / rate
         )  # Where no noise shows, the others' stands in.
         covariance = vectors * variances @ vectors.T
         _withhold_lone(task, spread)
-        if self.correction == "HC3":
-            covariance = _for_small_samples(spread, covariance, rate)
+        return _for_small_samples(spread, covariance, rate) if self.correction == "HC3" else covariance
 
-        bias = _noise_bias(task, spread, covariance) if self.correction == "HC3" else None
-        if bias and not is_quadratic:
-            covariance[np.ix_(moves, moves)] /= bias.swelling(gain * rate)
-        variances, vectors = np.linalg.eigh(basis @ covariance @ basis.T)
-        matrix = (
-            mode.root @ (vectors / np.sqrt(gain * rate * variances)) @ vectors.T @ np.linalg.inv(mode.root)
-        )
-        shift = bias.correction() if bias else np.zeros(mode.theta.size)
-        if bias and not is_quadratic:
-            shift -= np.linalg.solve(matrix, bias.drift(gain * rate))
 
-        by_cluster = ", by cluster" if task.problem.cluster is not None else ""
-        task.run.record.choose(calibration=f"sandwich ({self.correction}{by_cluster})")
-        return Calibration(rate, mode.theta + shift, Warp(mode.theta, matrix, gain, shift), is_local=True)
+def warp_matrix(spread: Spread, covariance: np.ndarray, rate: float) -> np.ndarray:
+    """The C for which λ Cᵀ H C = V⁻¹. Whitened by the curvature, H is the identity and C is (λ V)^(−½)."""
+    root, basis = spread.mode.root, spread.axes.basis
+    variances, vectors = np.linalg.eigh(basis @ covariance @ basis.T)
+    return root @ (vectors / np.sqrt(rate * variances)) @ vectors.T @ np.linalg.inv(root)
 
 
 def _withhold_lone(task: Task, spread: Spread) -> None:
@@ -95,7 +102,7 @@ def _withhold_lone(task: Task, spread: Spread) -> None:
     lone = spread.axes.coordinates[spread.filling.support.lone > _MOST_LONE_SHARE]
     unit = "row" if task.problem.cluster is None else "cluster"
     task.run.record.withhold(
-        [task.problem.coordinates[each] for each in lone.tolist()],
+        [task.problem.coordinates[each] for each in map(int, lone)],
         f"the estimate rests on a single {unit}, which is fitted exactly and so shows nothing of its own noise",
     )
 
