@@ -6,6 +6,7 @@ HC3 with Student's t, from statsmodels.
 
 from functools import partial
 
+import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -110,6 +111,47 @@ def overdispersed(seed: int) -> dict:
     return covers(posterior, {"Intercept": 1, "x": 0.5}) | {"warned": has_warned(posterior)}
 
 
+def hierarchy(g: np.ndarray, y: np.ndarray, is_centred: bool) -> None:
+    mu = numpyro.sample("mu", dist.Normal(0, 5))
+    tau = numpyro.sample("tau", dist.HalfNormal(3))
+    sigma = numpyro.sample("sigma", dist.HalfNormal(3))
+    if is_centred:
+        means = numpyro.sample("means", dist.Normal(mu, tau).expand([30]))
+    else:
+        means = mu + tau * numpyro.sample("z", dist.Normal().expand([30]))
+    numpyro.sample("y", dist.Normal(means[g], sigma), obs=y)
+
+
+def both_forms(update: pb.Robust | pb.Gibbs, seed: int) -> dict:
+    rng, g = np.random.default_rng(seed), np.arange(240) // 8
+    data = {"g": g, "y": rng.normal(size=30)[g] + rng.normal(size=240)}
+    centred, other = (
+        pb.fit(hierarchy, data | {"is_centred": each}, update, seed=seed, draws=2 * DRAWS)
+        for each in (True, False)
+    )
+    ratio = float(other.draws["tau"].mean() / centred.draws["tau"].mean())
+    return covers(other, {"mu": 0, "tau": 1, "sigma": 1}) | {"tau, non-centred over centred": ratio}
+
+
+def imputing(x: np.ndarray, y: np.ndarray) -> None:
+    a, b, mean = (numpyro.sample(name, dist.Normal(0, 5)) for name in ("a", "b", "mean"))
+    sigma, sd = (numpyro.sample(name, dist.HalfNormal(3)) for name in ("sigma", "sd"))
+    missing = numpyro.sample("missing", dist.Normal().expand([30]).mask(False))
+    whole = jnp.concatenate([missing, x])
+    numpyro.sample("x", dist.Normal(mean, sd), obs=whole)
+    numpyro.sample("y", dist.Normal(a + b * whole, sigma), obs=y)
+
+
+def imputed(is_uneven: bool, seed: int) -> dict:
+    x, noise = np.random.default_rng(seed).normal(size=(2, 150))
+    y = 1 + 0.75 * x + noise * (np.sqrt(0.2 + 0.8 * x**2) if is_uneven else 1)
+    posterior = pb.fit(imputing, {"x": x[30:], "y": y}, G, seed=seed, draws=DRAWS)
+    return covers(posterior, {"a": 1, "b": 0.75}) | {
+        "imputed values": share_covered(posterior, {f"missing[{row}]": x[row] for row in range(30)}),
+        "their sd": float(posterior.draws["missing"].std(axis=0).mean()),
+    }
+
+
 QUIET = {"warned": (0, 0.03)}
 BOTH = {"Intercept": (0.91, 1), "x": (0.91, 1)}
 WIDE = {"noise": (0.9, 1), "slopes": (0.92, 0.98)}
@@ -136,4 +178,19 @@ SETTINGS = [
         "200 rows, lognormal noise of sd 0.8, G", partial(line, "skewed"), BOTH | QUIET | {"width": (0, 1.15)}
     ),
     Setting("200 negative-binomial counts under poisson, G", overdispersed, BOTH | QUIET),
+    Setting(
+        "30 groups of 8, centred and not, Robust()",
+        partial(both_forms, pb.Robust()),
+        {"tau": (0.88, 1), "tau, non-centred over centred": (0.98, 1.02)},
+        count=40,
+    ),
+    *(
+        Setting(
+            f"30 of 150 predictors imputed, {noise} noise, G",
+            partial(imputed, noise == "uneven"),
+            {"b": (0.9, 1), "imputed values": (0.9, 1), "their sd": (0.7, 0.9)},
+            count=100,
+        )
+        for noise in ("even", "uneven")
+    ),
 ]

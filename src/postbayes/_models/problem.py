@@ -193,6 +193,12 @@ class Problem:
         unassigned: Terms of the log density that the user has called neither prior nor data.
         levels: Known groupings of the rows, by name.
         has_group_effects: Whether it is known that only the prior pins some parameters down.
+        effects: The blocks of latent values, which a few rows and the prior decide: group effects, imputed values
+            and states.
+        hyperparameters: In a program, the blocks that the rows inform only through those.
+        complete_rows: Which rows read none of those; None if that is not known.
+        as_written: The same problem with the rows that hold imputed values still among its data, as earlier
+            releases saved it. None if there are no such rows.
         may_separate: Whether the likelihood's supremum may lie at infinity.
         noise_blocks: The blocks that set only the noise around the linear predictor; None if that is not known.
         mean_needs_noise: Whether the rows' mean depends on those blocks all the same.
@@ -228,6 +234,10 @@ class Problem:
     unassigned: tuple[str, ...] = ()
     levels: Mapping[str, pd.Categorical] = field(default_factory=dict)
     has_group_effects: bool = False
+    effects: tuple[str, ...] = ()
+    hyperparameters: tuple[str, ...] = ()
+    complete_rows: np.ndarray | None = None
+    as_written: "Problem | None" = None
     may_separate: bool = False
     noise_blocks: tuple[str, ...] | None = None
     mean_needs_noise: bool = False
@@ -272,6 +282,7 @@ class Problem:
             coordinates=[self.coordinates[position] for position in kept],
             name=lambda found: self.name({key: each for key, each in found.items() if key not in values}),
             improper=tuple(name for name in self.improper if name not in blocks),
+            effects=tuple(name for name in self.effects if name not in blocks),
             pilot=None,
             prior_draws=None if self.prior_draws is None else self.prior_draws[:, kept],
         )

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -14,6 +14,7 @@ from jax import Array
 from postbayes._distributions import integral_effort
 from postbayes._errors import DataError, ModelError, listing, plural, suggestion
 from postbayes._models import rows as row_checks
+from postbayes._models.latents import row_log_densities, with_latents
 from postbayes._models.problem import (
     Blocks,
     Forecast,
@@ -65,10 +66,16 @@ class Program:
 
 
 class _StateOf(eqx.Module):
+    """A program's state. `imputed` gives, for a block, the weights of the rows that are its prior."""
+
     frozen: Frozen
+    imputed: dict[str, np.ndarray] = eqx.field(default_factory=dict)
 
     def __call__(self, blocks: Blocks) -> State:
-        return self.frozen(blocks)[0]
+        state = self.frozen(blocks)[0]
+        for name, weights in self.imputed.items():
+            state.log_priors[name] += weights @ jnp.where(weights != 0, row_log_densities(state), 0)
+        return state
 
 
 class _WholeData(eqx.Module):
@@ -135,7 +142,7 @@ def assemble(program: Program, options: RowOptions) -> Problem:
             _beside("cluster", options.cluster, program, shapes, index).loc[present]
         )
     order = tuple(program.values)
-    return Problem(
+    problem = Problem(
         model=Model(_StateOf(frozen), tuple(program.shapes.items())),
         index=index,
         y=tuple(ys),
@@ -150,6 +157,41 @@ def assemble(program: Program, options: RowOptions) -> Problem:
         improper=program.improper,
         unassigned=program.unassigned,
         integral_effort=max(map(int, efforts), default=1),
+    )
+    return with_latents(_with_imputed_priors(problem, frozen))
+
+
+def _with_imputed_priors(problem: Problem, frozen: Frozen) -> Problem:
+    """Count as prior the rows of an observed site whose values are filled in from an array with no prior.
+
+    That is how NumPyro imputes. Were they data, a rate would temper them and a bounded loss would let them go.
+    """
+    zeros = problem.model.split(np.zeros(problem.model.size))
+    weights, frequency = {}, problem.frequency
+    for name in problem.improper:
+        ys, counted, _ = _observations(frozen, zeros | {name: np.full(zeros[name].shape, 0.37)})
+        filled = [y != before for y, before in zip(ys, problem.y, strict=True)]
+        if (
+            not zeros[name].ndim
+            or sum(map(np.sum, filled)) != zeros[name].size
+            or any(each.size and each.all() for each in filled)
+        ):
+            continue
+        rows = _joined(
+            [
+                each.reshape(site.scale.size, -1).any(axis=1)
+                for each, site in zip(filled, counted, strict=True)
+            ]
+        )
+        weights[name], frequency = problem.scale * frequency * rows, frequency * (1 - rows)
+    if not weights or not frequency.any():
+        return problem
+    return replace(
+        problem,
+        model=Model(_StateOf(frozen, weights), problem.model.layout),
+        frequency=frequency,
+        improper=tuple(name for name in problem.improper if name not in weights),
+        as_written=problem,
     )
 
 

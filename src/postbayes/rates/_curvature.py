@@ -20,7 +20,7 @@ def minimiser(task: Task, rule: object, rate: float = 1.0) -> Mode:
     """The mode of minus the loss alone, reached from the robust start; refused unless it is a proper peak."""
     problem, size = task.problem, task.problem.model.size
     if problem.has_group_effects:
-        raise RefusedError(rule, "only the prior identifies the group effects")
+        raise RefusedError(rule, "the prior has a part in the group effects or other latent values")
     if size > MOST_COORDINATES:
         raise RefusedError(rule, f"there are {size} parameters, and it takes at most {MOST_COORDINATES}")
     if (units := Units.of(problem)).count <= size:

@@ -12,12 +12,14 @@ from postbayes._errors import FitError
 from postbayes._gibbs import pilots
 from postbayes._gibbs.objective import Objective
 from postbayes._gibbs.task import Task
+from postbayes._gibbs.values import locating
 from postbayes._models.problem import Site
 from postbayes._runtime.compiling import compiled
 from postbayes.losses._base import SiteScorer
 from postbayes.losses._density import Log, PowerLoss
 from postbayes.losses._residual import Hinge, Quantile
 from postbayes.rates._base import Calibration, Rate
+from postbayes.rates._latent_values import beside_latent_values, has_enough_complete_rows
 from postbayes.rates._refusal import RefusedError
 from postbayes.rates._sandwich import Sandwich
 
@@ -28,6 +30,8 @@ class Default(Rate):
 
     def _calibrate(self, task: Task) -> Calibration:
         try:
+            if has_enough_complete_rows(task) and _has_model_rate(task):
+                return beside_latent_values(task, *_model_rate_and_start(task))
             return Sandwich()._calibrate(task)
         except RefusedError as refusal:
             return at_model(task, refusal.reason)
@@ -35,16 +39,9 @@ class Default(Rate):
 
 def at_model(task: Task, reason: str) -> Calibration:
     """What the default does where the sandwich is refused for this reason."""
-    is_exact = task.problem.has_density and task.noise is None
-    if not (isinstance(task.objective.scorer, SiteScorer) and is_exact) or isinstance(task.loss, Hinge):
+    if not _has_model_rate(task):
         raise FitError(f"{task.loss!r} cannot be calibrated, since {reason}. Give a number as the rate.")
-
-    start = task.pilot.start
-    rate = rate_at_model(task, start[None])
-    if task.problem.pilot is None and task.loss.bounded:
-        # This start may not be robust, and outliers would have inflated its noise.
-        theta = pilots.glimpse(task.objective.but(rate=rate), start)
-        start, rate = theta.mean(axis=0), rate_at_model(task, theta)
+    rate, start = _model_rate_and_start(task)
 
     record = task.run.record
     record.choose(calibration="scalar rate, calibrated at the model")
@@ -58,6 +55,21 @@ def at_model(task: Task, reason: str) -> Calibration:
     return Calibration(rate, start, is_local=True)
 
 
+def _has_model_rate(task: Task) -> bool:
+    is_exact = task.problem.has_density and task.noise is None
+    return isinstance(task.objective.scorer, SiteScorer) and is_exact and not isinstance(task.loss, Hinge)
+
+
+def _model_rate_and_start(task: Task) -> tuple[float, np.ndarray]:
+    start = task.pilot.start
+    rate = rate_at_model(task, start[None])
+    if task.problem.pilot is None and task.loss.bounded:
+        # This start may not be robust, and outliers would have inflated its noise.
+        theta = pilots.glimpse(task.objective.but(rate=rate), start)
+        start, rate = theta.mean(axis=0), rate_at_model(task, theta)
+    return rate, start
+
+
 def rate_at_model(task: Task, theta: np.ndarray) -> float:
     """H/J for rows simulated at these parameters, along random directions.
 
@@ -68,7 +80,9 @@ def rate_at_model(task: Task, theta: np.ndarray) -> float:
         return 1.0
     if isinstance(task.loss, Quantile):
         return _quantile_rate(task, theta[0], task.loss.level)
-    sums = model_moments(task, theta, np.ones(theta.shape[1]))
+    # The noise has a rate of its own, whose weight in the mean would depend on how the effects are written.
+    moving = locating(task.problem, theta[0]) if task.problem.has_group_effects else np.ones(theta.shape[1])
+    sums = model_moments(task, theta, moving * 1.0)
     if not (sums > 0).all():
         raise FitError(f"No rate calibrates {task.loss!r} under this model. Give a number as the rate.")
     return float(sums[0] / sums[1])
