@@ -1,4 +1,4 @@
-"""Default 95% prediction intervals, on 500 clean new rows for each data set.
+"""Default 95% prediction intervals, on 250 clean new rows for each data set.
 
 The model is `y ~ x + w + g`, with x and w standard Normal and four levels of g. Only x moves the mean. Gross
 errors raise 5% of the fitted rows by 10 sds of the response. The fifths are those of the interval's width, from
@@ -58,7 +58,7 @@ def simulated(
     noise: str, count: int, update: pb.Gibbs | pb.Robust, share: float, seed: int
 ) -> dict[str, float]:
     rng = np.random.default_rng(seed)
-    table, new = rows(noise, count, rng), rows(noise, 500, rng)
+    table, new = rows(noise, count, rng), rows(noise, 250, rng)
     table.loc[: round(share * count) - 1, "y"] += np.ceil(10 * table["y"].std()).astype(int)
     model = pb.Regression("y ~ x + w + g", family="poisson" if "counts" in noise else "gaussian")
     posterior = pb.fit(model, table, update, draws=DRAWS, seed=seed)

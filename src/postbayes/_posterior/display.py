@@ -84,7 +84,9 @@ def rounded(summary: pd.DataFrame) -> pd.DataFrame:
     fixed = {"ess_bulk": ".0f", "ess_tail": ".0f", "r_hat": ".3f"}
     rows = [
         [
-            format(value, fixed[column]) if column in fixed else figure(value, row["sd"])
+            format(value, fixed[column])
+            if column in fixed and not math.isnan(value)
+            else figure(value, row["sd"])
             for column, value in row.items()
         ]
         for row in summary.to_dict("records")
