@@ -57,9 +57,7 @@ def test_everything_works_on_the_result(name, update, tmp_path, monkeypatch):
     posterior.save(tmp_path / "fit.nc")
     assert leaks(tmp_path / "fit.nc", NAMES, X, Y) == []
     again = pb.load(tmp_path / "fit.nc", model=model if kind.holds_code else None, data=data)
-    pd.testing.assert_series_equal(
-        again.weights, posterior.weights, atol=0.03 if update == "Variational" else 1e-9
-    )
+    pd.testing.assert_series_equal(again.weights, posterior.weights, atol=1e-9)
 
 
 def test_the_manual_has_this_table():

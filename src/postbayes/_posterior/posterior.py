@@ -90,8 +90,10 @@ class Posterior:
         prob = number("summary", "prob", prob, 0, 1)
         names, values = flattened(self._readable, self._labels)
         lower, upper = np.quantile(values, [(1 - prob) / 2, (1 + prob) / 2], axis=0)
-        sd = values.std(axis=0, ddof=int(len(values) > 1))
-        columns = {"mean": values.mean(axis=0), "sd": sd, "lower": lower, "upper": upper}
+        # A sum of values such as 1e12 + noise loses the noise.
+        origin = np.where(np.isfinite(lower), lower, 0)
+        sd = (values - origin).std(axis=0, ddof=int(len(values) > 1))
+        columns = {"mean": origin + (values - origin).mean(axis=0), "sd": sd, "lower": lower, "upper": upper}
         columns |= {name: column.to_numpy() for name, column in self._outcome.diagnostics.items()}
         table = pd.DataFrame(columns, index=pd.Index(names))
         table.loc[table.index.isin(list(self._info.get("no_interval", ()))), ["sd", "lower", "upper"]] = (

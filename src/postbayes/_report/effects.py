@@ -153,11 +153,23 @@ class _Curves:
             self._row[name] = (
                 table[name].iloc[[typical_row(table.loc[:, name], holds_labels(design, name))]].array
             )
+        if design.in_empty_cells(self._row).any():
+            # The commonest levels never meet, so take the commonest that do.
+            labels = [name for name in design.columns if holds_labels(design, name)] or list(design.columns)
+            combinations = table.groupby(labels, observed=True).ngroup()
+            for name in labels:
+                self._row[name] = table[name].iloc[[typical_row(combinations, True)]].array
 
     def at(self, values: pd.Series, quantity: str) -> pd.DataFrame:
-        """The mean and 95% interval at each value; for categories, each one's probability."""
+        """The mean and 95% interval at each value, or each category's probability; NaN in an empty cell."""
         new = self._row.iloc[[0] * len(values)].reset_index(drop=True)
         new[self._x] = values.array
+        is_known = ~self._regression.design.in_empty_cells(new)
+        known = pd.concat([new.loc[is_known], self._row], ignore_index=True)  # So that there is always a row.
+        table = self._predicted(known, quantity).iloc[:-1]
+        return table.set_axis(new.index[is_known]).reindex(new.index)
+
+    def _predicted(self, new: pd.DataFrame, quantity: str) -> pd.DataFrame:
         with float64():
             forecast = self._regression.forecast(self._draws, new, response=False, seed=self._seed)
         if self._regression.family == "categorical":

@@ -157,6 +157,8 @@ class Saved:
             info["draws"], source.engine, np.random.default_rng(info["seed"]), Progress(False), Record()
         )
         problem = bind(source.model, source.data, source.options, run.record, anchors=stored["anchors"])
+        if problem.as_written and np.count_nonzero(problem.as_written.frequency) == self.row_count:
+            problem = problem.as_written  # Earlier releases counted the rows of imputed values as data.
         pilot = problem.pilot or replace(pilots.plain(problem), scales=stored["scales"])
         if pilot.scales and len(pilot.scales) != len(problem.y):
             raise self._differs("The model has other observed sites")
