@@ -43,7 +43,7 @@ class Finding:
 
     @property
     def assumption(self) -> str:
-        """A1, A2 or A3; or `fit`, for a warning of the fit itself."""
+        """A1, A2 or A3."""
         return self.tests or ASSUMPTIONS[self.check]
 
     @property

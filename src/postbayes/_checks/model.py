@@ -21,6 +21,7 @@ from postbayes._updates.base import Fitted, Update
 from postbayes._updates.gibbs import Gibbs, Robust
 from postbayes.losses._density import Log
 from postbayes.losses._residual import Squared
+from postbayes.rates._latent_values import has_enough_complete_rows
 
 
 @dataclass(frozen=True)
@@ -158,7 +159,7 @@ def _next_step(cause: Cause, fitted: Fitted, ratios: Ratios | None) -> tuple[boo
     rate = fitted.objective.rate
     if isinstance(loss, Log) and ratios and rate < 1 and ratios.values.max() * np.sqrt(rate) <= TOLERANCE:
         return True, None, f"The rate of {rate:.3g} already widens the intervals enough. {model}"
-    if ratios is None:
+    if ratios is None and not has_enough_complete_rows(fitted.task):
         return False, None, f"{bulk}This model's intervals cannot be calibrated, so {cause.remedy}."
     advice = Gibbs(Log() if loss.bounded else loss)
     return False, advice, f"{bulk}Fit {advice!r}, which calibrates the intervals. {model}"

@@ -12,7 +12,6 @@ from postbayes._engines import modes
 from postbayes._engines.target import log_densities
 from postbayes._errors import listing
 from postbayes._gibbs.objective import has_useful_mode
-from postbayes._gibbs.pilots import row_losses
 from postbayes._posterior.terms import log_priors
 from postbayes._updates.base import Fitted
 from postbayes.losses._density import Log
@@ -27,7 +26,7 @@ def examine(fitted: Fitted, draws: Mapping[str, np.ndarray]) -> Finding:
     if problem.unassigned:
         reason = f'the factor {listing(problem.unassigned)} may be "prior" or "data": say which with factors='
         return inapplicable(_NAME, reason)
-    latent = _latent_blocks(fitted)
+    latent = problem.effects  # Their distribution is part of the model, so it is not scaled.
     terms = log_priors(problem, fitted.theta)
     log_prior = sum((each for name, each in terms.items() if name not in latent), np.zeros(len(fitted.theta)))
     if np.ptp(log_prior) < 1e-9:
@@ -90,39 +89,6 @@ def _distance(p: np.ndarray, q: np.ndarray, gaps: np.ndarray) -> np.ndarray:
     middle = (p + q) / 2
     divergence = np.sum(gaps * (xlogy(p, p / middle) + xlogy(q, q / middle)), axis=1) / np.log(2)
     return np.sqrt(np.maximum(divergence, 0) / np.maximum(np.sum(gaps * (p + q), axis=1), 1e-300))
-
-
-def _latent_blocks(fitted: Fitted) -> set[str]:
-    """The blocks of effects, whose distribution is part of the model, and so is not scaled.
-
-    Centred effects have a prior that reads a hyperparameter. Non-centred ones are an array that the loss sees
-    only times a scale: halving the one and doubling the other changes nothing.
-    """
-    problem, objective, theta = fitted.task.problem, fitted.task.objective, fitted.theta[0]
-    blocks = {name: at.ravel() for name, at in problem.model.split(np.arange(theta.size)).items()}
-    if len(blocks) == 1:
-        return set()
-    losses = row_losses(objective, theta)[0]
-
-    def is_unseen(point: np.ndarray) -> bool:
-        return np.allclose(row_losses(objective, point)[0], losses, rtol=1e-9, atol=1e-9, equal_nan=True)
-
-    doubled = np.array([theta + np.log(2) * np.isin(np.arange(theta.size), at) for at in blocks.values()])
-    terms, latent = log_priors(problem, np.vstack([doubled, theta])), set()
-    for row, (other, point) in enumerate(zip(blocks, doubled, strict=True)):
-        is_hyperparameter = is_unseen(point)
-        for name, at in blocks.items():
-            if name == other or name not in terms:
-                continue
-            if not np.isclose(terms[name][row], terms[name][-1], rtol=1e-12, atol=1e-12):
-                if is_hyperparameter or (problem.has_group_effects and name.endswith(".effects")):
-                    latent.add(name)
-            elif at.size > 1 and not is_hyperparameter:
-                halved = point.copy()
-                halved[at] /= 2
-                if is_unseen(halved):
-                    latent.add(name)
-    return latent
 
 
 def _conflicts(fitted: Fitted) -> dict[str, float]:

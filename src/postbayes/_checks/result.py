@@ -26,7 +26,7 @@ class Check:
         """A row for each check, worst first: its `assumption`, `check`, `value`, `verdict` and `advice`.
 
         A verdict is `fail`, `warn`, `note`, `pass` or `not applicable`. A pass means that nothing was found.
-        Each warning of the fit itself has a row too, whose assumption is `fit`.
+        Each warning of the fit itself has a row too, under A3.
         """
         rows = [(f.assumption, f.check, float(f.value), f.verdict, f.text) for f in self._ordered()]
         return pd.DataFrame(rows, columns=pd.Index(["assumption", "check", "value", "verdict", "advice"]))

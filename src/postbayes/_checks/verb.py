@@ -40,7 +40,7 @@ def check(posterior: Posterior) -> Check:
     findings = [*judgement.findings, *_unchecked(judgement.findings)]
     told = " ".join(each.text for each in findings if each.is_alarm)
     warnings = [text for text in posterior._info["warnings"] if text not in told]
-    findings += [Finding(WARNED, math.nan, "warn", text, "fit") for text in warnings]
+    findings += [Finding(WARNED, math.nan, "warn", text, "A3") for text in warnings]
     return Check(
         tuple(findings), tuple(judgement.outliers), judgement.advice, display.heading(posterior._info)[0]
     )
@@ -70,6 +70,9 @@ def _examined(posterior: Posterior) -> Judgement:
         reason, made = _NO_PROBLEM if posterior._alone else _NO_ROWS, {each.check for each in findings}
         reason = _APART if posterior._is_apart else reason
         findings += [inapplicable(name, reason) for name in ASSUMPTIONS if name not in made]
+        if (discounted := posterior._discounted) and discounted.rows and not posterior._alone:
+            text = f"The fit discounted {discounted}."
+            findings.append(Finding("discounted rows", discounted.rows, "note", text, "A1", sees_rows=False))
         advice = Robust() if info.get("advice") == repr(Robust()) else None
         return Judgement(findings, list(info.get("outliers", ())), advice)
 
@@ -97,7 +100,7 @@ def _on_sample(sample: Fitted, findings: list[Finding]) -> Judgement:
     count = sample.task.problem.count
     text = f"The model was judged on a sample of {plural(count, 'row')}, and outliers are listed only from those."
     rest = [
-        Finding("rows checked", count, "note", text, "A1", False),
+        Finding("rows checked", count, "note", text, "A1", sees_rows=False),
         inapplicable("prior sensitivity", _APART),
     ]
     return replace(judgement, findings=[*findings, *judgement.findings, *rest])

@@ -135,7 +135,10 @@ def _collapsing(task: Task, start: np.ndarray) -> np.ndarray:
         # The beta loss falls only if enough rows can be fitted exactly: ties, or one row a coefficient.
         rows = [y.reshape(-1, *y.shape[1:2]) if y.ndim == 2 else y.ravel() for y in problem.y]
         tied = max(np.unique(each, axis=0, return_counts=True)[1].max() for each in rows)
-        if max(tied, problem.frequency.max(), start.size - 1) <= problem.count * power * (1 + power) ** -1.5:
+        # The effects' prior keeps them from fitting a row each, unless they are about as many as the rows.
+        effects = sum(problem.model.split(start)[name].size for name in problem.effects)
+        coefficients = start.size - 1 - (effects if 2 * effects <= problem.count else 0)
+        if max(tied, problem.frequency.max(), coefficients) <= problem.count * power * (1 + power) ** -1.5:
             return np.zeros(0, dtype=int)
     steps = (
         np.vstack([np.eye(start.size), -np.eye(start.size)])

@@ -55,7 +55,6 @@ def with_latents(problem: Problem) -> Problem:
         problem,
         effects=names,
         hyperparameters=tuple(sorted(hyperparameters - effects)),
-        has_group_effects=True,
         complete_rows=None if probe is None else probe.rows_without(names),
     )
 

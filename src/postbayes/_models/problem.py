@@ -192,7 +192,6 @@ class Problem:
         improper: The parameters whose prior has no finite mass.
         unassigned: Terms of the log density that the user has called neither prior nor data.
         levels: Known groupings of the rows, by name.
-        has_group_effects: Whether it is known that only the prior pins some parameters down.
         effects: The blocks of latent values, which a few rows and the prior decide: group effects, imputed values
             and states.
         hyperparameters: In a program, the blocks that the rows inform only through those.
@@ -233,7 +232,6 @@ class Problem:
     improper: tuple[str, ...] = ()
     unassigned: tuple[str, ...] = ()
     levels: Mapping[str, pd.Categorical] = field(default_factory=dict)
-    has_group_effects: bool = False
     effects: tuple[str, ...] = ()
     hyperparameters: tuple[str, ...] = ()
     complete_rows: np.ndarray | None = None
@@ -258,6 +256,11 @@ class Problem:
     def has_density(self) -> bool:
         """Whether the rows have a normalised density, and so the model a likelihood."""
         return self.only is None
+
+    @property
+    def has_group_effects(self) -> bool:
+        """Whether there are group effects or other latent values, which only the prior pins down."""
+        return bool(self.effects)
 
     @property
     def count(self) -> int:

@@ -12,10 +12,10 @@ import pandas as pd
 from pandas.api import types
 
 from postbayes._errors import DataError, listing, plural
-from postbayes._formulas import Formula
+from postbayes._formulas import Formula, without_trials
 from postbayes._formulas.columns import KINDS, Columns
 from postbayes._models.problem import RowOptions
-from postbayes._models.rows import frequencies
+from postbayes._models.rows import frequencies, note_empty_rows
 from postbayes._partitions.cluster import OnCluster
 from postbayes._partitions.parts import Held, Parts, Shelf
 from postbayes._runtime.executors import dask_client
@@ -30,11 +30,15 @@ _NOT_TEXT = ("integer", "floating", "mixed-integer-float", "decimal", "boolean",
 
 
 class Piece(NamedTuple):
-    """One partition's rows that take part, with their frequencies, and the labels of those dropped."""
+    """One partition's rows that take part, with their frequencies, and the labels of those dropped.
+
+    `empty` counts the binomial rows with 0 trials, which are left out too.
+    """
 
     table: pd.DataFrame
     frequency: np.ndarray | None
     dropped: pd.Index
+    empty: int = 0
 
     def copies(self) -> np.ndarray:
         """The frequencies, given or not."""
@@ -109,16 +113,18 @@ def scatter(
     if sum(parts.map(len)) <= MOST_ROWS_GATHERED:
         return None
     parts = parts.converted(clean)
-    names, sizes, counts, kinds, dropped, labels = zip(
+    names, sizes, counts, kinds, dropped, labels, empty = zip(
         *parts.map(partial(_survey, formula, reserved)), strict=True
     )
 
     record.choose(**({"file": notes} if notes else {}), rows_dropped=sum(dropped), partitions=len(parts))
     if not sum(sizes):
-        raise DataError("No rows are left: each has a missing value or a frequency of 0.")
+        raise DataError("No rows are left: each has a missing value, 0 trials or a frequency of 0.")
     if sum(dropped):
         shown = list(itertools.chain(*labels))[:8]
         record.note(f"Dropped {plural(sum(dropped), 'row')} with missing values, first {listing(shown)}.")
+    if sum(empty):
+        note_empty_rows(sum(empty), record)
     reading = Reading(formula, names[0], reserved)
     return Rows(parts, reading, np.array(sizes), np.array(counts), _agreed(kinds, parts.noun), resorted)
 
@@ -158,11 +164,14 @@ def _cleaned(formula: Formula, options: RowOptions, table: pd.DataFrame) -> Piec
             axis=1
         )
         table, dropped = table.loc[~gaps] if gaps.any() else table, table.index[np.asarray(gaps)]
+    is_empty = without_trials(formula, table)
+    if is_empty.any():
+        table = table.loc[~is_empty]
     if reserved:
         table = table.loc[(table[options.frequency] != 0).to_numpy(bool, na_value=True)]
         frequency = frequencies(table.loc[:, options.frequency]) if len(table) else np.zeros(0)
         table, frequency = table.loc[frequency > 0], frequency[frequency > 0]
-    return Piece(table, frequency, dropped)
+    return Piece(table, frequency, dropped, int(is_empty.sum()))
 
 
 def _survey(formula: Formula, reserved: list[str], piece: Piece) -> tuple[Any, ...]:
@@ -171,7 +180,7 @@ def _survey(formula: Formula, reserved: list[str], piece: Piece) -> tuple[Any, .
         columns = Reading(formula, names, reserved).columns(piece.table)
         kinds = {name: columns.kind(name) for name in formula.columns(names, exclude=reserved)}
     count = int(piece.copies().sum())
-    return names, len(piece.table), count, kinds, len(piece.dropped), piece.dropped[:8].tolist()
+    return names, len(piece.table), count, kinds, len(piece.dropped), piece.dropped[:8].tolist(), piece.empty
 
 
 def _agreed(kinds: Iterable[dict[str, str]], noun: str) -> dict[str, str]:

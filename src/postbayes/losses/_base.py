@@ -134,11 +134,10 @@ class Scorer(eqx.Module):
 
 
 class SiteScorer(Scorer):
-    """A loss on each observed site's distribution, with any `doubt` that holds whatever the draws are."""
+    """A loss on each observed site's distribution."""
 
     losses: tuple[Loss, ...]
     _effort: int = eqx.field(static=True, default=1)
-    doubt: str | None = eqx.field(static=True, default=None)
 
     @property
     def effort(self) -> int:
@@ -146,9 +145,6 @@ class SiteScorer(Scorer):
 
     def __call__(self, state: State) -> Array:
         return by_row(state.sites, [loss(*site) for loss, site in zip(self.losses, state.sites, strict=True)])
-
-    def doubts(self, model: Model, theta: np.ndarray) -> list[str]:
-        return [self.doubt] if self.doubt else []
 
     def weights(self, state: State) -> Array:
         return by_row(

@@ -66,7 +66,7 @@ def _on_complete_rows(task: Task, theta: np.ndarray) -> tuple[Task, np.ndarray]:
     problem, kept = task.problem.holding(set(task.problem.effects), set(), theta)
     pilot = Pilot(theta[kept], task.pilot.scales, lambda most: [])
     frequency = problem.frequency * problem.complete_rows
-    problem = replace(problem, frequency=frequency, pilot=pilot, effects=(), has_group_effects=False)
+    problem = replace(problem, frequency=frequency, pilot=pilot)
     return replace(
         task, problem=problem, objective=Objective.of(problem, task.objective.scorer), pilot=pilot
     ), kept

@@ -72,7 +72,7 @@ def bind_regression(
         predictor=RegressionPredictor(design, family, link, coded.levels),
         pilot=_pilot(model, rough, kind.extras),
         improper=tuple(priors.improper),
-        has_group_effects=bool(design.groups),
+        effects=tuple(name for name, _ in layout if name.endswith(".effects")),
         may_separate=kind.is_discrete,
         noise_is_floored=not priors.chosen_by_user(kind.extras),
         anchors=anchors.taken_from(columns, rough) | coded.anchors() | anchors.of_priors(held, priors.scales),
