@@ -9,6 +9,8 @@ from scipy import stats
 
 import postbayes as pb
 from postbayes import losses
+from postbayes._gibbs.objective import Objective
+from postbayes._gibbs.pilots import row_losses
 from postbayes._models.binding import bind
 from postbayes._models.problem import RowOptions
 from postbayes._runtime.compiling import float64
@@ -55,29 +57,33 @@ def test_hellinger_is_as_narrow_as_bayes_and_ignores_outliers():
     assert abs(curve[50.0]) < 0.1 / 400
 
 
-@pytest.mark.parametrize(
-    ("loss", "model", "copies", "is_doubted"),
-    [
-        (losses.Hellinger(), "y ~ 1", 1, True),
-        (losses.Alpha(0.25), "y ~ 1", 1, True),
-        (losses.MMD(), "y ~ 1", 1, True),
-        (losses.Hellinger(), "y ~ 1", 3, False),
-        (losses.MMD(), "y ~ 1", 3, False),
-        (losses.TotalVariation(), "y ~ 1", 1, False),
-        (losses.Energy(), "y ~ 1", 1, False),
-        (losses.Hellinger(), location, 1, False),
-        (losses.MMD(), location, 1, False),
-    ],
-)
-def test_a_scale_is_doubted_only_where_it_is_undercovered(loss, model, copies, is_doubted):
+def test_a_rows_loss_is_what_deleting_it_changes():
+    """For counts, n (1 − Σ √(p g)) has a closed form. The row at 7 is alone, where the slope is half of that."""
+    y, means = np.array([0, 1, 1, 2, 2, 2, 3, 3, 4, 7] + [1, 2, 3] * 30), (2.0, 2.5)
+
+    def overlap(rows, mean):
+        return np.sqrt(stats.poisson(mean).pmf(np.arange(9)) * np.bincount(rows, minlength=9) * len(y)).sum()
+
+    def deleting(row):
+        changes = [-4 * (overlap(y, mean) - overlap(np.delete(y, row), mean)) for mean in means]
+        return changes[1] - changes[0]
+
     with float64():
-        problem = bind(model, {"y": QUANTILES[2::4]}, RowOptions(np.full(100, copies)), Record())
-        assert bool(loss._bind(problem, lambda: (np.array(1.0),)).doubt) == is_doubted
+        problem = bind(counts, {"y": y}, RowOptions(), Record())
+        objective = Objective.of(problem, losses.Hellinger()._bind(problem, lambda: (None,)))
+        low, high = (row_losses(objective, np.log([mean]))[0] for mean in means)
+
+    assert (high - low)[9] - (high - low)[3] == pytest.approx(deleting(9) - deleting(3), rel=1e-4)
 
 
-def test_the_fit_warns_of_a_scale():
-    with pytest.warns(pb.FitWarning, match="too narrow an interval for a scale"):
-        pb.fit("y ~ 1", {"y": QUANTILES[2::4]}, pb.Gibbs(losses.Hellinger()), seed=0)
+def test_the_interval_of_a_scale_under_mmd_is_not_pulled_towards_0():
+    y = stats.norm.ppf((np.arange(30) + 0.5) / 30)
+    lower, upper = y.std(ddof=1) * np.sqrt(29 / stats.chi2.ppf([0.975, 0.025], 29))
+
+    sigma = pb.fit("y ~ 1", {"y": y}, pb.Gibbs(losses.MMD()), seed=0).summary().loc["sigma"]
+
+    assert sigma["lower"] < lower
+    assert upper < sigma["upper"] < 1.25 * upper
 
 
 def test_rows_with_predictors_are_refused():

@@ -201,6 +201,16 @@ def test_sds_that_may_be_too_small_are_shown_only_if_the_guide_was_asked_for(mon
     assert asked.summary()["sd"].mean() == pytest.approx(5**-0.5, rel=0.02)
 
 
+def test_the_scale_of_a_programs_hierarchy_has_no_interval():
+    def schools(y):
+        tau, z = numpyro.sample("tau", dist.HalfNormal(2)), numpyro.sample("z", dist.Normal().expand([8]))
+        numpyro.sample("y", dist.Normal(tau * z, 1), obs=y)
+
+    posterior = pb.fit(schools, {"y": np.linspace(-4, 4, 8)}, pb.Variational(), draws=100, seed=0)
+
+    assert list(posterior.info["no_interval"]) == ["tau"]
+
+
 def test_a_loss_that_is_one_total_on_a_prior_alone():
     def prior():
         numpyro.sample("theta", dist.Normal(0, 1))

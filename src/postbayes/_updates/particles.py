@@ -1,6 +1,6 @@
 """Posteriors held as particles: Wasserstein gradient flows, and deep ensembles."""
 
-from dataclasses import KW_ONLY, dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field
 
 import numpy as np
 
@@ -14,8 +14,9 @@ from postbayes._particles.flow import Coupling, flow
 from postbayes._particles.mixtures import mixture_for
 from postbayes._updates.base import Fitted, Outcome, Update
 from postbayes._updates.unsampled import describe_mixture, outcome_of, refuse_engine, update_text
+from postbayes._variational.quality import shown_names
 from postbayes._variational.rate import checked_rate, resolved_rate
-from postbayes.losses._base import Loss, SiteScorer, flag, number, whole_number
+from postbayes.losses._base import Loss, flag, number, whole_number
 from postbayes.losses._density import Log
 from postbayes.losses._distances import MMD
 from postbayes.rates._base import Rate
@@ -89,9 +90,6 @@ class Flow(Update):
         if not (is_plain and is_gibbs):
             refuse_unassigned(problem)
         task = _prepared(self, problem, run)
-        if self.predictive and isinstance(scorer := task.objective.scorer, SiteScorer):
-            # The loss's doubt is about credible intervals, and these are none.
-            task = replace(task, objective=task.objective.but(scorer=replace(scorer, doubt=None)))
         if self.loss.bounded and not problem.opaque:
             propriety.is_proper(task, task.pilot.start)
         elif is_gibbs:
@@ -107,6 +105,9 @@ class Flow(Update):
             run.record.note(
                 "Each particle explores one of the network's many modes, and all count equally. So the draws "
                 "only approximate the posterior, and their intervals are not credible intervals."
+            )
+            run.record.withhold(
+                shown_names(task.problem, theta[0]), "the particles are no sample of the posterior"
             )
         return _outcome(task, objective, theta, is_gibbs=is_gibbs and not problem.opaque)
 
@@ -165,6 +166,7 @@ class Ensemble(Update):
             f"The draws repeat {len(members)} members, whose spread comes from {cause}. Its intervals are not "
             "credible intervals."
         )
+        run.record.withhold(shown_names(task.problem, members[0]), "the members are no sample of a posterior")
         return _outcome(task, objective, members[np.arange(run.draws) % len(members)], is_gibbs=False)
 
     def _check_problem(self, problem: Problem, run: Run) -> None:

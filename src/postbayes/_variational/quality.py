@@ -9,6 +9,7 @@ from postbayes._errors import listing
 from postbayes._gibbs.objective import Objective
 from postbayes._gibbs.task import Task
 from postbayes._gibbs.values import flattened, named_values, scalars_at
+from postbayes._models.problem import Problem
 from postbayes._runtime.compiling import compiled
 from postbayes._runtime.parallel import block_size, in_blocks
 from postbayes._variational.noise import balanced
@@ -40,6 +41,7 @@ def judge(task: Task, found: Found) -> None:
         return
     if not found.criterion.predictive:
         _correlations(task, found)
+    _hierarchy(task, found)
     if found.criterion.objective.cost <= 2**20 and found.solution.q.mean.size <= 2000:
         log_ratios = _log_ratios(task, found)
         if is_kl and not found.criterion.predictive:
@@ -48,13 +50,27 @@ def judge(task: Task, found: Found) -> None:
 
 def _withhold(task: Task, found: Found, reason: str, names: list[str] | None = None) -> None:
     """Give no interval for these scalars, by default for all, unless the user chose the guide."""
-    if found.settings.guide is not None:
-        return
-    if names is None:
-        values = named_values(task.problem, found.solution.q.mean[None])
-        shown = {name: each for name, each in values.items() if name not in task.problem.opaque}
-        names = flattened(shown, task.problem.labels)[0]
-    task.run.record.withhold(names, reason)
+    if found.settings.guide is None:
+        task.run.record.withhold(
+            shown_names(task.problem, found.solution.q.mean) if names is None else names, reason
+        )
+
+
+def shown_names(problem: Problem, point: np.ndarray) -> list[str]:
+    """The rows of the summary, which a network's single weights are not among."""
+    values = named_values(problem, point[None])
+    shown = {name: each for name, each in values.items() if name not in problem.opaque}
+    return flattened(shown, problem.labels)[0]
+
+
+def _hierarchy(task: Task, found: Found) -> None:
+    """A program's effects and their scale form a curved ridge, of which a Gaussian covers only a part."""
+    problem = task.problem
+    if problem.hyperparameters:
+        values = named_values(problem, found.solution.q.mean[None])
+        tops = {name: each for name, each in values.items() if name in problem.hyperparameters}
+        names = flattened(tops, problem.labels)[0] if tops else []
+        _withhold(task, found, "a Gaussian guide understates the spread at the top of a hierarchy", names)
 
 
 def _convergence(task: Task, found: Found) -> None:
@@ -96,7 +112,7 @@ def _has_collapsed(task: Task, found: Found) -> bool:
         "the data support, or less, so its intervals mean nothing. KL(), Renyi(order) and Gamma(order) do not collapse."
     )
     record.assess("collapse", firmness, "fail", text)
-    record.withhold(scalars_at(task.problem, q.mean[None])[0], "the posterior has collapsed")
+    record.withhold(shown_names(task.problem, q.mean), "the posterior has collapsed")
     record.warn(text)
     return True
 

@@ -20,7 +20,7 @@ from postbayes._errors import ModelError
 from postbayes._models.problem import Problem
 from postbayes.losses._base import Loss, Scales, Scorer, SiteScorer, call_text, flag
 from postbayes.losses._simulated import Distance, SimulatedScore, fresh_keys
-from postbayes.losses._sites import Observed, filled, fitted_scale, narrow_scale, observed
+from postbayes.losses._sites import Observed, filled, fitted_scale, observed
 from postbayes.losses._units import checked_unit
 
 BINARY = (dist.BernoulliLogits, dist.BernoulliProbs)
@@ -63,16 +63,12 @@ class DistanceScore(Loss):
         """The default scale, in MADs."""
         return 1.0
 
-    def _doubt(self, sites: list[Observed], rows: int) -> str | None:
-        """A known fault of the closed form on these rows."""
-        return None
-
     def _bind(self, problem: Problem, scales: Scales) -> Scorer:
         self._check_model(problem, also="simulates")
         sites = observed(problem, self)
         bound = [self._scaled(site, lambda at=at: scales()[at]) for at, site in enumerate(sites)]
         if all(self._is_closed(site.examples[0]) for site in sites):
-            return SiteScorer(tuple(bound), doubt=self._doubt(sites, problem.count))
+            return SiteScorer(tuple(bound))
         if len(sites) > 1:
             raise ModelError(
                 f"{self!r} has no closed form for these rows, and can simulate only one observed site. Join the "
@@ -146,9 +142,6 @@ class MMD(DistanceScore):
     def _widths(self, coordinates: int) -> float:
         efficiency = 0.85 if self.normalised else 0.95
         return round(math.sqrt((1 - efficiency ** (2 / (coordinates + 2))) ** -0.5 - 2), 2)
-
-    def _doubt(self, sites: list[Observed], rows: int) -> str | None:
-        return None if self.normalised else narrow_scale(self, sites, rows, "losses.Energy()")
 
     def _gaussian(self, distribution: dist.Distribution, y: Array) -> Array:
         log_determinant, squared = self._smoothed(distribution, y, 1)

@@ -4,7 +4,6 @@ import abc
 from dataclasses import replace
 from typing import Any, ClassVar
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,7 +18,7 @@ from postbayes.losses._base import Loss, Scales, Scorer, number, settings_of
 from postbayes.losses._lattice import Cells
 from postbayes.losses._pooled import PooledScorer
 from postbayes.losses._real_line import RealLine, straightened
-from postbayes.losses._sites import Observed, filled, first_row, fitted_scale, narrow_scale, one_sample
+from postbayes.losses._sites import filled, first_row, fitted_scale, one_sample
 from postbayes.losses._units import checked_unit
 
 _MOST_COORDINATES = 2
@@ -48,9 +47,9 @@ class EstimatedDivergence(Loss):
     def _belief(self, log_ratio: Array) -> Array:
         return jnp.exp(jnp.minimum(log_ratio, 0))
 
-    def _doubt(self, sites: list[Observed], rows: int) -> str | None:
-        """A known fault of the loss on these continuous rows."""
-        return None
+    def _excess(self, log_p: Array, g: Array, cells: Cells, weights: Array) -> Array:
+        """For each row, how much more the total changes on deleting one copy of it than its slope there says."""
+        return jnp.zeros(len(weights))
 
     def _bind(self, problem: Problem, scales: Scales) -> Scorer:
         self._check_model(problem)
@@ -75,8 +74,7 @@ class EstimatedDivergence(Loss):
         bandwidth = fitted_scale(self, "bandwidth", self.bandwidth, silverman, site.y.shape[1:])
         cells = Cells.around(straight.y, straight.medians(), bandwidth, line)
         bound = filled(self, bandwidth=bandwidth)
-        doubt = self._doubt([site], problem.count)
-        return DivergenceScorer(counts, bound, cells, straight.y, straight.medians(), doubt=doubt)
+        return DivergenceScorer(counts, bound, cells, straight.y, straight.medians())
 
 
 class Alpha(EstimatedDivergence):
@@ -109,8 +107,15 @@ class Alpha(EstimatedDivergence):
     def _belief(self, log_ratio: Array) -> Array:
         return super()._belief(self.order * log_ratio)
 
-    def _doubt(self, sites: list[Observed], rows: int) -> str | None:
-        return narrow_scale(self, sites, rows, "losses.TotalVariation()")
+    def _excess(self, log_p: Array, g: Array, cells: Cells, weights: Array) -> Array:
+        # A row that is alone in the tail has 1 / (1 − a) times the pull that its slope shows, and such rows set a
+        # scale's error. With r its share of a cell, deleting it takes pᵃ g¹⁻ᵃ down by the factor (1 − r)¹⁻ᵃ.
+        a, total = self.order, weights.sum()
+        g = jnp.where(g > 0, g, 1)
+        r = jnp.minimum(cells.shares.T / total / g[cells.of_row.T], 1 - 1e-12)
+        beyond_slope = -jnp.expm1((1 - a) * jnp.log1p(-r)) - (1 - a) * r
+        overlaps = jnp.exp(a * log_p + (1 - a) * jnp.log(g))
+        return -total * jnp.sum(overlaps[cells.of_row.T] * beyond_slope, axis=0) / (a * (1 - a))
 
 
 class Hellinger(Alpha):
@@ -148,7 +153,6 @@ class DivergenceScorer(PooledScorer):
         x: The rows, on the real line if they are continuous.
         origin: A point of the lattice; None for discrete rows.
         rounding: Over how many of its own standard errors a cell's kink is rounded off.
-        doubt: One that holds whatever the draws are.
     """
 
     loss: EstimatedDivergence
@@ -156,12 +160,13 @@ class DivergenceScorer(PooledScorer):
     x: Any
     origin: Any
     rounding: float = 0.0
-    doubt: str | None = eqx.field(static=True, default=None)
 
     def under(self, state: State, weights: Array) -> Array:
         log_p, g = self._log_p(state), self.cells.masses(weights)
         terms, slopes = jax.jvp(lambda shares: self._terms(log_p, shares), (g,), (jnp.ones_like(g),))
-        return terms.sum() - g @ slopes + self.cells.to_rows(slopes)
+        excess = self.loss._excess(log_p, g, self.cells, weights)
+        centred = excess - weights @ excess / weights.sum()  # So the rows still add up to the total.
+        return terms.sum() - g @ slopes + self.cells.to_rows(slopes) + centred
 
     def weights(self, state: State) -> Array:
         g = self.cells.masses(self.counts)
@@ -188,11 +193,9 @@ class DivergenceScorer(PooledScorer):
         return total * after - (total - 1) * divergence(self.counts)
 
     def doubts(self, model: Model, theta: np.ndarray) -> list[str]:
-        known = [self.doubt] if self.doubt else []
         if self.origin is None or _quadrature_error(self.cells, model, theta.mean(axis=0)) < 0.02:
-            return known
+            return []
         return [
-            *known,
             f"The fitted density has features too narrow for the lattice on which {self.loss!r} integrates it, so "
             "the loss is inaccurate. Give a smaller bandwidth.",
         ]

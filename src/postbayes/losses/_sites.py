@@ -21,8 +21,6 @@ from postbayes._runtime.compiling import compiled
 
 T = TypeVar("T")
 
-_FEW_ROWS = 300
-
 
 @dataclass(frozen=True)
 class Observed:
@@ -44,15 +42,6 @@ class Observed:
     def is_discrete(self) -> bool:
         """Whether the rows take separate values."""
         return is_discrete(self.examples[0])
-
-    @property
-    def has_free_spread(self) -> bool:
-        """Whether the parameters move more of a continuous distribution than its location."""
-        first, second = map(innermost, self.examples)
-        names = (first.arg_constraints.keys() & vars(first).keys()) - {"loc"}
-        return not self.is_discrete and not all(
-            np.array_equal(vars(first)[name], vars(second)[name]) for name in names
-        )
 
     def medians(self) -> np.ndarray:
         """The median of each coordinate."""
@@ -100,16 +89,6 @@ def one_sample(problem: Problem, loss: object, instead: str) -> Observed:
             f"predictors or several observed sites, use {instead}."
         )
     return sites[0]
-
-
-def narrow_scale(loss: object, sites: list[Observed], rows: int, instead: str) -> str | None:
-    """The warning of a loss that undercovers a scale in small samples, if it applies to these rows."""
-    if rows >= _FEW_ROWS or not any(site.has_free_spread for site in sites):
-        return None
-    return (
-        f"With fewer than {_FEW_ROWS} rows, {type(loss).__name__} may give too narrow an interval for a scale: on 100 "
-        f"Normal rows, calibrated 95% intervals for the sd cover only 80% to 90%. For a scale, use {instead}."
-    )
 
 
 def fitted_scale(loss: object, name: str, given: Any, default: Any, event: tuple[int, ...]) -> np.ndarray:
