@@ -65,6 +65,13 @@ def test_bags_are_balanced_multinomials_of_the_expanded_table(size):
     np.testing.assert_allclose(dealt.var(axis=0), size * share * (1 - share), rtol=0.12)
 
 
+def test_halves_repeat_no_row_and_vary_as_resamples_do():
+    dealt = np.array(list(bags.halves(np.ones(30), None, 4001, np.random.default_rng(0))))
+    assert dealt.shape == (4001, 30)
+    assert dealt.max() == 1
+    assert np.var(dealt @ Y / 15) == pytest.approx(Y.var(ddof=1) / 30, rel=0.12)
+
+
 def test_it_wraps_an_update_with_no_model():
     posterior = pb.fit(None, Y, pb.Bagged(pb.Bootstrap(losses.Squared()), bags=200), seed=0)
     variance = Y.var() * 29 / 30 / 31 + Y.var() / 30

@@ -36,6 +36,12 @@ def test_an_sd_reaches_as_high_as_the_chi_squared_interval():
     assert 0.95 * upper < pb.fit(None, y, pb.Bootstrap(), seed=0).summary().loc["sd", "upper"] < 1.2 * upper
 
 
+def test_one_outlier_does_not_blow_up_the_sd():
+    y = np.r_[Y, Y, 1e6]
+
+    assert 1 < np.median(pb.fit(None, y, pb.Bootstrap(), seed=0).draws["sd"]) / y.std(ddof=1) < 1.5
+
+
 def test_exact_draws_that_are_too_narrow_have_no_interval():
     for update in (pb.Bootstrap(widen=False), pb.Martingale(predictives.Urn())):
         posterior = pb.fit(None, Y, update, seed=0)

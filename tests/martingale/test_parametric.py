@@ -143,3 +143,14 @@ def test_refusals():
         pb.fit(exponential, {"y": Y}, pb.Martingale(), cluster=np.arange(10) // 2)
     with pytest.raises(pb.ModelError, match="needs a model"):
         pb.fit(None, Y, pb.Martingale(Parametric()))
+
+
+def test_few_rows_start_from_the_unbiased_noise():
+    x = np.tile([-1.0, 1.0], 5)
+    y = x + np.random.default_rng(0).normal(size=10)
+    squares = np.linalg.lstsq(np.column_stack([np.ones(10), x]), y)[1].item()
+
+    update = pb.Martingale(pb.predictives.Parametric(steps=0))
+    sigma = quiet_fit("y ~ x", {"x": x, "y": y}, update).draws["sigma"]
+
+    assert np.median(sigma) == pytest.approx(np.sqrt(squares / 8), rel=0.025)  # Not squares / 10.

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from postbayes._bootstrap.units import held_out, units
 from postbayes._errors import listing
 from postbayes._runtime.record import Record
 
@@ -24,16 +25,28 @@ def frequencies(
     bootstrap (Davison, Hinkley and Schechtman 1986), which takes nearly all chance out of the pooled mean.
     """
     copies = (frequency if cluster is None else np.bincount(cluster, frequency) > 0).astype(np.int64)
-    units = int(copies.sum())
-    size = size or units
-    pack = copies * -(-bags * size // units)
+    count = int(copies.sum())
+    size = size or count
+    pack = copies * -(-bags * size // count)
     for _ in range(bags):
         if pack.sum() > _LARGEST_URN:
-            dealt = rng.multinomial(size, copies / units)
+            dealt = rng.multinomial(size, copies / count)
         else:
             dealt = rng.multivariate_hypergeometric(pack, size)
             pack = pack - dealt
         yield 1.0 * dealt if cluster is None else frequency * dealt[cluster]
+
+
+def halves(
+    frequency: np.ndarray, cluster: np.ndarray | None, bags: int, rng: np.random.Generator
+) -> Iterator[np.ndarray]:
+    """The rows' frequencies in random halves of the units, each followed by the other half.
+
+    An estimate varies over these as over bootstrap resamples, and no unit is repeated.
+    """
+    for bag in range(0, bags, 2):
+        half = held_out(frequency, cluster, units(frequency, cluster) // 2, rng)
+        yield from (half, frequency - half)[: bags - bag]
 
 
 @dataclass(frozen=True)
@@ -98,16 +111,18 @@ def report_mixing(bags: Sequence[Bag], record: Record) -> None:
     record.warn(text)
 
 
-def report_mismatch(names: Sequence[str], bags: Sequence[Bag], units: int, record: Record) -> None:
+def report_mismatch(
+    names: Sequence[str], bags: Sequence[Bag], count: int, record: Record, *, are_halves: bool
+) -> None:
     """Compare Bayes' variance with the variance of its mean over the bags, which are equal if the model is right."""
-    within = np.mean([bag.variance for bag in bags], axis=0)
+    within = np.mean([bag.variance for bag in bags], axis=0) / (2 if are_halves else 1)
     between = np.var([bag.mean for bag in bags], axis=0, ddof=1)
     varies = (within > 0) & (between > 0)
     total, kept = (within + between)[varies], np.array(names)[varies].tolist()
     index = 1 - 2 * within[varies] / total
     record.choose(
         mismatch=dict(zip(kept, index.tolist(), strict=True)),
-        calibrating_size=dict(zip(kept, np.round(units * total / between[varies]).tolist(), strict=True)),
+        calibrating_size=dict(zip(kept, np.round(count * total / between[varies]).tolist(), strict=True)),
     )
     if (over := np.flatnonzero(index > 0.25 + 1.5 / np.sqrt(len(bags)))).size:
         record.note(
@@ -129,10 +144,10 @@ def doubt_absences(names: Sequence[str], whole: np.ndarray, bags: Sequence[Bag],
 
 
 def doubt_groups(record: Record) -> None:
-    """Warn that rows were resampled, in a program whose groups are not known."""
+    """Warn that rows were repeated, in a program whose groups cannot be."""
     record.warn(
-        "Resampling rows makes groups differ more than they do, which inflates the group sds where groups "
-        "are small. To resample whole groups, pass the group as cluster=."
+        "Repeating rows makes groups differ more than they do, which inflates the group sds where groups "
+        "are small. Leave out size, and no row is repeated."
     )
 
 

@@ -45,14 +45,18 @@ def widened(
     if isinstance(target, Quantile) or is_large or len(draws) < widening.FEWEST_DRAWS:
         return draws
     is_users = isinstance(target, Custom) or not isinstance(target, Loss)
-    if is_users and weighting.shapes.sum() < _FEWEST_UNITS:
-        record.withhold(names, f"there are fewer than {_FEWEST_UNITS} rows or clusters")
+    is_sd = np.array([not is_users and name.partition("[")[0] == "sd" for name in names])
+    is_bounded_by_rows = (is_users | is_sd) & (weighting.shapes.sum() < _FEWEST_UNITS)
+    record.withhold(
+        np.array(names)[is_bounded_by_rows], f"there are fewer than {_FEWEST_UNITS} rows or clusters"
+    )
+    if is_bounded_by_rows.all():
         return draws
 
-    is_sd = np.array([not is_users and name.partition("[")[0] == "sd" for name in names])
     is_sd &= (draws > 0).all(axis=0)
     values = _with_logs(draws, is_sd)
     errors = _errors(estimator, weighting, is_sd, is_users=is_users)
+    errors = replace(errors, is_lone=is_bounded_by_rows)
     is_short = widening.short(errors, values, names, record, widen=widen)
     if not is_short.any():
         return draws
@@ -76,7 +80,9 @@ def _errors(estimator: Estimator, weighting: Weighting, is_sd: np.ndarray, *, is
     kept = np.tile(weighting.shapes, (1 + present.size, 1))
     kept[1 + np.arange(present.size), present] -= 1 - _LEFT_OUT
     solved = _with_logs(_solved(estimator, weighting, weighting.of_rows(kept), is_sd.size), is_sd)
-    shifts = np.nan_to_num(solved[1:] - solved[0], posinf=0, neginf=0)
+    shifts = np.nan_to_num(solved[1:] - solved[0])
+    # Without a gross outlier an sd may be next to 0. As in the sandwich, no deletion counts for more than halving it.
+    shifts = np.where(is_sd, np.maximum(shifts, -np.log(2)), shifts)
 
     squares = copies @ shifts**2
     # Each squared shift over their sum: the units' shares of the variance, whose squares add up to kurtosis / n.
@@ -95,7 +101,7 @@ def _errors(estimator: Estimator, weighting: Weighting, is_sd: np.ndarray, *, is
         df=df,
         shrinkage=np.full(is_sd.size, (count - 1) / (count + 1)),
         is_noise=is_sd,
-        is_lone=is_sd & (count < 3),
+        is_lone=np.zeros(is_sd.size, dtype=bool),
     )
 
 

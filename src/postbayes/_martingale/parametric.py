@@ -12,6 +12,7 @@ from scipy.special import polygamma
 from postbayes._distributions import log_density
 from postbayes._errors import FitError, ModelError
 from postbayes._gibbs.task import Run, Task
+from postbayes._gibbs.values import locating
 from postbayes._martingale import information
 from postbayes._martingale.future import Future, new_seed, over_draws
 from postbayes._models.problem import Model
@@ -19,10 +20,13 @@ from postbayes._runtime.compiling import TRACING, compiled
 from postbayes._runtime.parallel import block_size
 from postbayes.rates._curvature import minimiser
 from postbayes.rates._refusal import RefusedError
+from postbayes.rates._sandwich import _noise_bias
+from postbayes.rates._spread import measure
 
 _MOST_STEPS = 100
 _ROW_STEPS = 10_000
 _CORRECTIONS = 12
+_MOST_BIAS = 0.35
 
 
 def sample(task: Task, future: Future, steps: int | None) -> tuple[np.ndarray, np.ndarray]:
@@ -38,6 +42,8 @@ def sample(task: Task, future: Future, steps: int | None) -> tuple[np.ndarray, n
             f"Parametric() starts at the maximum likelihood estimate and uses no prior, but {error.reason}. "
             "Use Bayes()."
         ) from None
+    correction = _noise_correction(task)
+    start = start + correction
 
     if future.forward:
         steps = future.horizon
@@ -69,7 +75,28 @@ def sample(task: Task, future: Future, steps: int | None) -> tuple[np.ndarray, n
 
     run.record.choose(steps=count)
     future.report(run.record, f"{count:,} steps and a Normal tail" if count else "a Normal tail")
-    return _enough(simulate, size, run), start
+    theta = _enough(simulate, size, run)
+    if correction.any():  # The noise is then estimated from n − p rows, and not from n.
+        is_noise = ~locating(problem, start)
+        stretch = np.sqrt(problem.count / (problem.count - np.sum(~is_noise)))
+        theta = np.where(is_noise, start + stretch * (theta - start), theta)
+    return theta, start
+
+
+def _noise_correction(task: Task) -> np.ndarray:
+    """The move from the maximum likelihood estimate to unbiased noise, where the parameters are many for the rows."""
+    problem = task.problem
+    # The noise is too small by about p / √(2n) standard errors.
+    if problem.model.size - 1 < _MOST_BIAS * np.sqrt(2 * problem.count):
+        return np.zeros(problem.model.size)
+    spread = measure(task, "Parametric()", corrected=True)
+    bias = _noise_bias(task, spread, spread.covariance)
+    if bias is None:
+        return np.zeros(problem.model.size)
+    task.run.record.note(
+        "The noise starts from its unbiased estimate, since the rows are few for the parameters."
+    )
+    return bias.correction()
 
 
 def _enough(simulate: Any, size: int, run: Run) -> np.ndarray:

@@ -91,6 +91,7 @@ class Bagged(Update):
         problem = replace(problem, index=rows.index, scale=rows.scale, frequency=rows.frequency)
         resamples = self._resamples(problem.frequency, resampled, run)
         refit, units = partial(_refit, self.update, problem), count_units(problem.frequency, resampled)
+        are_halves = problem.has_group_effects and not groups.terms(problem) and self.size is None
         if groups.terms(problem):
             assert resampled is not None
             resamples = list(resamples)
@@ -98,7 +99,13 @@ class Bagged(Update):
             refit = partial(_refit_groups, self.update, maker, whole.fitted)
             noun = "groups" if cluster is None else "clusters"
             run.record.note(f"The bags hold whole {noun}, drawn from the {units:,} that there are.")
-        elif problem.has_group_effects and cluster is None:
+        elif are_halves:
+            resamples = bags.halves(problem.frequency, cluster, self.bags, run.rng.spawn(1)[0])
+            run.record.note(
+                "Repeated rows would inflate the spread of the model's effects, so each bag is a random half of the "
+                "data. If the model is right, the variance is then three times that of Bayes."
+            )
+        elif problem.has_group_effects:
             bags.doubt_groups(run.record)
 
         found = self._bags(refit, resamples, run)
@@ -108,7 +115,7 @@ class Bagged(Update):
             expected = values.var(axis=0) * max(1, units / (self.size or units))
             bags.doubt_absences(names, expected, found, run.record)
         if isinstance(self.update, Bayes):
-            bags.report_mismatch(names, found, units, run.record)
+            bags.report_mismatch(names, found, units, run.record, are_halves=are_halves)
         fitted = replace(
             whole.fitted,
             task=replace(whole.fitted.task, problem=replace(rows, cluster=cluster), run=run),
