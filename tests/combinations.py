@@ -22,6 +22,7 @@ _rng = np.random.default_rng(0)
 X = _rng.normal(size=64)
 Y = 1 + 0.5 * X + _rng.normal(size=64)
 TABLE = pd.DataFrame({"x": X, "y": Y})
+SKEWED = pd.DataFrame({"x": X, "y": X + np.exp(Y - 0.5 * X) + 300 * (np.arange(64) < 3)})
 PRIOR = {"mean": dist.Normal(0.0, 5.0)}
 
 
