@@ -5,10 +5,11 @@ Instead the inner rows are fitted alone, and the outer ones join if that fit pre
 Hadi and Simonoff 1993).
 """
 
+import itertools
+
 import numpy as np
 
 from postbayes._engines import modes
-from postbayes._engines.modes import Mode
 from postbayes._gibbs.objective import Objective
 from postbayes._models import scales
 from postbayes._models.problem import Problem
@@ -23,8 +24,11 @@ _DIRECTIONS = 64
 _ROUNDS = 8
 
 
-def screened(problem: Problem, objective: Objective, rows: Residuals) -> tuple[Mode, Band] | None:
-    """The fit of a robust objective without the bad leverage points, and a band that excludes them, if any."""
+def screened(problem: Problem, objective: Objective, rows: Residuals) -> tuple[Residuals, Band] | None:
+    """A robust objective's fit without the bad leverage points, and a band that excludes them.
+
+    It is None unless they have moved the fit at which the residuals `rows` were taken.
+    """
     distance = outlyingness(rows.design, problem.frequency)
     sampled = np.sort(distance[scales.representatives(problem.frequency, 10_000)])
     fewest_inner = max(int((1 - _MOST_OUTER) * sampled.size), 2 * rows.theta.size)
@@ -35,26 +39,37 @@ def screened(problem: Problem, objective: Objective, rows: Residuals) -> tuple[M
     if not waiting.any():
         return None
 
+    def without(left_out: np.ndarray) -> Objective:
+        return objective.but(weights=problem.scale * problem.frequency * ~left_out)
+
+    # If the outer rows held the fit away from the inner ones, Newton's first step without them would be long.
+    theta = modes.climb(without(waiting), rows.theta, steps=1).theta
+    if not _is_apart(
+        rows.theta, theta, rows.covariance(problem.frequency * (np.abs(rows.least_scores) < _CUT))
+    ):
+        return None
+
     # The nearer half of the outer rows go first, so that the furthest are judged by the surest fit.
-    due, theta = distance <= np.median(distance[waiting]), rows.theta
-    for _ in range(_ROUNDS):
-        mode = modes.climb(
-            objective.but(weights=problem.scale * problem.frequency * ~waiting), theta, steps=30
-        )
+    due = distance <= np.median(distance[waiting])
+    for round_ in itertools.count(1):
+        mode = modes.climb(without(waiting), theta, steps=30)
         if not mode.is_peak:
             return None
-        theta = mode.theta
-        rows = Residuals.at(problem.model, theta)
-        believed = ~waiting & (np.abs(rows.least_scores) < _CUT)
-        band = Band(theta, rows.covariance(problem.frequency * believed), -_CUT, _CUT)
-        agreeing = waiting & ~band.excludes(rows)
+        theta, inner = mode.theta, Residuals.at(problem.model, mode.theta)
+        believed = ~waiting & (np.abs(inner.least_scores) < _CUT)
+        band = Band(theta, inner.covariance(problem.frequency * believed), -_CUT, _CUT)
+        agreeing = waiting & ~band.excludes(inner)
         if np.array_equal(agreeing, waiting):
             return None
-        if not agreeing.any():
-            return mode, band
+        if not agreeing.any() or round_ == _ROUNDS:
+            return (inner, band) if _is_apart(rows.theta, theta, band.covariance) else None
         waiting = waiting & ~(agreeing & due)
         due = np.ones_like(due)
-    return None
+
+
+def _is_apart(first: np.ndarray, second: np.ndarray, covariance: np.ndarray) -> bool:
+    """Whether some coefficient differs between two fits by more than a standard error."""
+    return bool(np.max(np.abs(first - second) / np.sqrt(np.diag(covariance))) > 1)
 
 
 def far_cluster(rows: Residuals, frequency: np.ndarray) -> np.ndarray:

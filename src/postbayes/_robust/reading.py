@@ -89,13 +89,7 @@ def read(task: Task, count: int) -> Reading:
     if not _has_scores(problem, plain_rows):
         return Reading(task.pilot.start)
 
-    rows, band = plain_rows, None
-    if screened := leverage.screened(problem, objective, plain_rows):
-        mode, band = screened
-        if _is_apart(plain.theta, mode.theta, band.covariance):
-            rows = Residuals.at(problem.model, mode.theta)
-        else:
-            band = None
+    rows, band = leverage.screened(problem, objective, plain_rows) or (plain_rows, None)
     suspects = np.zeros(rows.y.size, dtype=bool) if band is None else band.excludes(rows)
 
     cause = None
@@ -234,11 +228,6 @@ def _band_of_tails(problem: Problem, rows: Residuals, believed: np.ndarray, coun
     band = Band(rows.theta, tails.covariance(rows, believed, scale), -np.inf, np.inf, scale, keeps_zeros)
     band = tails.with_cuts(band, rows, problem.frequency * judged, count)
     return band.without(rows, cluster) if cluster.any() else band
-
-
-def _is_apart(first: np.ndarray, second: np.ndarray, covariance: np.ndarray) -> bool:
-    """Whether some coefficient differs between two fits by more than a standard error."""
-    return bool(np.max(np.abs(first - second) / np.sqrt(np.diag(covariance))) > 1)
 
 
 def _has_scores(problem: Problem, rows: Residuals) -> bool:
