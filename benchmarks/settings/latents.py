@@ -111,6 +111,15 @@ def overdispersed(seed: int) -> dict:
     return covers(posterior, {"Intercept": 1, "x": 0.5}) | {"warned": has_warned(posterior)}
 
 
+def tied_scores(arms: tuple[tuple[int, ...], ...], truth: dict[str, float], seed: int) -> dict:
+    rng = np.random.default_rng(seed)
+    y = np.concatenate([rng.choice([1.0, 2, 3, 4, 5], 200, p=np.divide(counts, 200)) for counts in arms])
+    table = pd.DataFrame({"x": np.arange(400) // 200 * 1.0, "y": y})
+    posterior = pb.fit("y ~ x", table, pb.Gibbs(pb.losses.Quantile(0.5)), seed=seed, draws=2 * DRAWS)
+    row = posterior.summary().loc["x"]
+    return covers(posterior, truth) | {"length": row["upper"] - row["lower"], "warned": has_warned(posterior)}
+
+
 def hierarchy(g: np.ndarray, y: np.ndarray, is_centred: bool) -> None:
     mu = numpyro.sample("mu", dist.Normal(0, 5))
     tau = numpyro.sample("tau", dist.HalfNormal(3))
@@ -178,6 +187,12 @@ SETTINGS = [
         "200 rows, lognormal noise of sd 0.8, G", partial(line, "skewed"), BOTH | QUIET | {"width": (0, 1.15)}
     ),
     Setting("200 negative-binomial counts under poisson, G", overdispersed, BOTH | QUIET),
+    Setting(
+        "the median of scores 1 to 5 in two arms of 200",
+        partial(tied_scores, ((20, 40, 80, 40, 20), (10, 25, 60, 70, 35)), {"Intercept": 3, "x": 1}),
+        BOTH | QUIET,
+        count=200,
+    ),
     Setting(
         "30 groups of 8, centred and not, Robust()",
         partial(both_forms, pb.Robust()),

@@ -109,6 +109,18 @@ def test_engel(level, rate, mean, pilot_sd, calibrated_sd):
     assert calibrated.rate == pytest.approx(rate, rel=1e-4)
 
 
+def test_the_median_of_tied_scores_reaches_the_values_that_the_sign_test_allows():
+    counts = [(10, 20, 40, 20, 10), (5, 12, 30, 35, 18)]  # The second arm has 47 of 100 at 3 or below.
+    table = line().assign(
+        x=lambda t: t.index // 100 * 1.0, y=np.repeat(np.tile([1.0, 2, 3, 4, 5], 2), np.ravel(counts))
+    )
+    summary = pb.fit("y ~ x", table, pb.Gibbs(losses.Quantile(0.5)), seed=0).summary()
+
+    assert stats.binomtest(47, 100).pvalue > 0.05  # So the second arm's median may be 3 or 4.
+    assert -0.6 < summary.loc["x", "lower"] < 0 and 1 < summary.loc["x", "upper"] < 1.7
+    assert 2.5 < summary.loc["Intercept", "lower"] < 3 < summary.loc["Intercept", "upper"] < 3.5
+
+
 def tight_prior(y):
     numpyro.sample("mu", dist.Normal(1, 0.1))
 

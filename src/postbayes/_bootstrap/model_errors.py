@@ -10,9 +10,9 @@ from postbayes._engines.modes import Mode
 from postbayes._gibbs.task import Task
 from postbayes.rates._coordinates import to_users
 from postbayes.rates._curvature import row_derivatives
-from postbayes.rates._sandwich import _noise_bias
+from postbayes.rates._sandwich import noise_bias
 from postbayes.rates._small_samples import student_factor
-from postbayes.rates._spread import _smooth_spread
+from postbayes.rates._spread import smooth_spread
 
 _FEWEST_UNITS = 1.5
 _MOST_LONE_SHARE = 0.25
@@ -47,7 +47,7 @@ def _smooth_errors(task: Task, surface: Surface, contrasts: np.ndarray) -> Error
     """From the sandwich's leverages. Unit i has the share qᵢ of the information, and (Σ q)² / Σ q² units count."""
     whiten = np.linalg.inv(surface.root)
     mode = Mode(surface.centre, 0.0, whiten.T @ whiten / (surface.target.gain * task.objective.rate))
-    spread = _smooth_spread(task, mode, corrected=True)
+    spread = smooth_spread(task, mode, corrected=True)
     assert spread.filling is not None
     axes, support, count = spread.axes, spread.filling.support, spread.filling.count
 
@@ -64,7 +64,7 @@ def _smooth_errors(task: Task, surface: Surface, contrasts: np.ndarray) -> Error
     variance = np.where(axes.moves, location, noise)
     is_lone = axes.moves & ((support.lone > _MOST_LONE_SHARE) | (effective < _FEWEST_UNITS))
 
-    bias = _noise_bias(task, spread, spread.filling.products)
+    bias = noise_bias(task, spread, spread.filling.products)
     correction = bias.correction() if bias else 0
 
     back = np.argsort(axes.coordinates)

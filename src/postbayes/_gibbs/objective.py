@@ -21,7 +21,7 @@ _FEW_COORDINATES = 32
 class Warp(eqx.Module):
     """The curvature adjustment: the loss is read at `centre + matrix @ (theta - centre - shift)`.
 
-    With a `gain` above 1, the matrix has been shrunk by its root and the objective's rate multiplied by it.
+    With a `gain`, the matrix has been divided by its root and the objective's rate multiplied by it.
     That keeps the total's curvature, but overstates each row's own pull by the root. The `shift` moves the
     posterior off the loss's minimiser, where that is biased.
     """

@@ -15,9 +15,10 @@ from postbayes._partitions.objective import Partition, SummedTask, point_of
 from postbayes._runtime.compiling import compiled
 from postbayes.losses._residual import Quantile
 from postbayes.rates._curvature import minimiser
+from postbayes.rates._kinks import QuantileScore
 from postbayes.rates._refusal import RefusedError
 from postbayes.rates._sandwich import Sandwich
-from postbayes.rates._spread import Axes, Filling, QuantileScore, Spread
+from postbayes.rates._spread import Axes, Filling, Spread
 
 
 def measure(task: SummedTask, rule: Sandwich) -> Spread:

@@ -11,8 +11,8 @@ from postbayes._gibbs.task import Task
 from postbayes.losses._base import Loss, number
 from postbayes.rates._coordinates import to_users
 from postbayes.rates._curvature import minimiser, row_derivatives
+from postbayes.rates._kinks import kinked_spread
 from postbayes.rates._refusal import RefusedError
-from postbayes.rates._spread import curvature_from_draws
 from postbayes.rates._units import Units
 
 _MOST_GRADIENTS = 2**27
@@ -82,7 +82,7 @@ class Rate:
             raise RefusedError(self, f"the gradients of {plural(units.count, units.noun)} would fill memory")
         if not (task.loss.smooth or task.loss._is_sum):
             raise RefusedError(self, f"the kinks of {task.loss!r} hide its rows' gradients")
-        mode = minimiser(task, self) if task.loss.smooth else curvature_from_draws(task, self)[0]
+        mode = minimiser(task, self) if task.loss.smooth else kinked_spread(task, self, False).mode
         back = np.linalg.inv(to_users(task.problem, mode.theta))
         gradients = units.totals(row_derivatives(task.objective, mode.theta, back)[0].T).T
         rate = self.choose(np.repeat(gradients, units.copies, axis=0), back.T @ mode.curvature @ back)

@@ -16,7 +16,7 @@ from postbayes.rates._base import Calibration, Rate
 from postbayes.rates._coordinates import to_users
 from postbayes.rates._refusal import RefusedError
 from postbayes.rates._resamples import Resamples
-from postbayes.rates._spread import measure
+from postbayes.rates._sandwich import measure
 from postbayes.rates._units import Units
 
 _NAMES = {"trace": "trace rate", "lyddon": "Lyddon-Holmes-Walker rate", "bootstrap": "bootstrap rate"}

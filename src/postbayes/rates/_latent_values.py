@@ -16,8 +16,7 @@ from postbayes._gibbs.objective import Objective, Warp
 from postbayes._gibbs.task import Task
 from postbayes._models.problem import Pilot
 from postbayes.rates._base import Calibration
-from postbayes.rates._sandwich import Sandwich, warp_matrix
-from postbayes.rates._spread import measure
+from postbayes.rates._sandwich import Sandwich, measure, warp_matrix
 
 _LEAST_COMPLETE_SHARE = 0.25
 _MOST_COORDINATES = 2000

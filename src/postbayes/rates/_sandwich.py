@@ -1,6 +1,6 @@
 """Sandwich calibration: give the posterior the sampling covariance of the loss's minimiser."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -11,9 +11,12 @@ from postbayes._errors import ModelError
 from postbayes._gibbs.objective import Warp
 from postbayes._gibbs.task import Task
 from postbayes.rates._base import Calibration, Rate, RefusedError
+from postbayes.rates._curvature import minimiser
+from postbayes.rates._kinks import kinked_spread
 from postbayes.rates._noise_bias import NoiseBias
+from postbayes.rates._rounded import matched, rounded
 from postbayes.rates._small_samples import student_factor, widened
-from postbayes.rates._spread import Spread, measure
+from postbayes.rates._spread import Axes, Spread, smooth_spread
 
 _MOST_DISTORTION = 0.9
 """The sd, in nats, by which the tempered loss may depart from its quadratic."""
@@ -62,15 +65,23 @@ class Sandwich(Rate):
         gain = _gain(task, mode, rate) if has_gain else 1.0
 
         covariance = self._covariance(task, spread, rate)
-        bias = _noise_bias(task, spread, covariance) if self.correction == "HC3" else None
-        if bias and not is_quadratic:
-            covariance[np.ix_(moves, moves)] /= bias.swelling(gain * rate)
-        matrix = warp_matrix(spread, covariance, gain * rate)
-        shift = bias.correction() if bias else np.zeros(mode.theta.size)
-        if bias and not is_quadratic:
-            shift -= np.linalg.solve(matrix, bias.drift(gain * rate))
-            if task.loss.bounded:
-                shift -= np.linalg.solve(matrix, bias.lean(gain * rate))
+        matrix, shift = warp_matrix(spread, covariance, gain * rate), np.zeros(mode.theta.size)
+        bias = noise_bias(task, spread, covariance) if self.correction == "HC3" else None
+        if spread.ties:
+            covariance, move = spread.ties.spanned(covariance, spread.axes.contrasts)
+            gain, shift = spread.ties.gain, mode.root @ spread.axes.basis @ move
+            matrix = warp_matrix(spread, covariance, gain * rate)
+            task.run.record.note(
+                "The response has many ties, so its quantile jumps between their values. Each interval spans "
+                "those that a bootstrap reaches."
+            )
+        elif bias:
+            shift = bias.correction()
+            if not is_quadratic:  # A Gaussian at the mode has no skew or drift of its own to undo.
+                covariance[np.ix_(moves, moves)] /= bias.swelling(gain * rate)
+                matrix = warp_matrix(spread, covariance, gain * rate)
+                lean = bias.lean(gain * rate) if task.loss.bounded else 0
+                shift -= np.linalg.solve(matrix, bias.drift(gain * rate) + lean)
 
         by_cluster = ", by cluster" if task.problem.cluster is not None else ""
         task.run.record.choose(calibration=f"sandwich ({self.correction}{by_cluster})")
@@ -80,12 +91,27 @@ class Sandwich(Rate):
         """V on the spread's axes, with no covariance between the location and the noise."""
         basis, moves = spread.axes.basis, spread.axes.moves
         variances, vectors = np.linalg.eigh(basis.T @ spread.covariance @ basis * (moves[:, None] == moves))
-        variances[variances < 1e-10 * variances[-1]] = (
-            1 / rate
-        )  # Where no noise shows, the others' stands in.
+        # Where the rows show no noise at all, that of the others stands in.
+        variances[variances < 1e-10 * variances[-1]] = 1 / rate
         covariance = vectors * variances @ vectors.T
         _withhold_lone(task, spread)
         return _for_small_samples(spread, covariance, rate) if self.correction == "HC3" else covariance
+
+
+def measure(task: Task, rule: object, *, corrected: bool) -> Spread:
+    """Find the loss's minimiser, and how it varies."""
+    if task.loss.smooth:
+        spread = smooth_spread(task, minimiser(task, rule), corrected)
+        if task.noise is None:
+            return spread
+        root = spread.mode.root
+        return replace(spread, covariance=spread.covariance + root.T @ task.noise @ root)
+    smooth = rounded(task)
+    if smooth is None:
+        return kinked_spread(task, rule, corrected)
+    mode = minimiser(smooth, rule)
+    mode, covariance, rate = matched(task, mode, smooth_spread(smooth, mode, corrected).covariance)
+    return Spread(mode, covariance, Axes.at(task, mode), rate=rate)
 
 
 def warp_matrix(spread: Spread, covariance: np.ndarray, rate: float) -> np.ndarray:
@@ -118,7 +144,7 @@ def _for_small_samples(spread: Spread, covariance: np.ndarray, rate: float) -> n
     return widened(covariance, axes.contrasts, np.where(axes.moves, location, noise))
 
 
-def _noise_bias(task: Task, spread: Spread, covariance: np.ndarray) -> NoiseBias | None:
+def noise_bias(task: Task, spread: Spread, covariance: np.ndarray) -> NoiseBias | None:
     """The means to correct the noise, if there is any and its bias is worth the work."""
     mode, moves, filling = spread.mode, spread.axes.moves, spread.filling
     if filling is None or task.noise is not None or not 0 < np.sum(~moves) <= _MOST_NOISE_PARAMETERS:
