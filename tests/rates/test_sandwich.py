@@ -105,7 +105,9 @@ def test_engel(level, rate, mean, pilot_sd, calibrated_sd):
     assert_coefficients(pb.fit(model, engel, pb.Gibbs(losses.Quantile(level), rate), seed=0), mean, pilot_sd)
 
     calibrated = pb.fit(model, engel, pb.Gibbs(losses.Quantile(level)), seed=0)
-    assert_coefficients(calibrated, mean, calibrated_sd)
+    sd = calibrated_sd * stats.t([27.67, 12.9]).ppf(0.975) / 1.96  # clubSandwich's degrees of freedom
+    estimate = np.array({0.5: [81.48225, 0.5601806], 0.9: [67.35087, 0.6862995]}[level])  # quantreg's
+    assert_coefficients(calibrated, estimate + (mean - estimate) * sd / pilot_sd, sd)
     assert calibrated.rate == pytest.approx(rate, rel=1e-4)
 
 
@@ -169,6 +171,19 @@ def test_guards_refuse_the_sandwich_and_the_default_says_so(model, table, option
     posterior = quiet_fit(model, table, pb.Gibbs(losses.Log()), **options)
     assert posterior.rate == 1
     assert pd.Series(posterior.info["warnings"]).str.contains(f"sandwich does not apply.*{reason}").any()
+
+
+def test_a_size_that_runs_to_infinity_does_not_stop_the_coefficients_being_calibrated():
+    table = line().assign(y=lambda t: np.random.default_rng(0).binomial(8, 0.3 * np.exp(t.x / 4)))
+    posterior = pb.fit(
+        pb.Regression("y ~ x", family="negative_binomial"), table, pb.Gibbs(losses.Log()), seed=0
+    )
+    classical = smf.poisson("y ~ x", table).fit(cov_type="HC0", disp=0)
+    assert_moments(
+        posterior,
+        {name: (classical.params[name], classical.bse[name]) for name in ("Intercept", "x")},
+        mean_in_sds=0.2,
+    )
 
 
 def test_group_effects_refuse_an_explicit_sandwich():

@@ -20,7 +20,7 @@ from postbayes._runtime.compiling import TRACING, compiled
 from postbayes._runtime.parallel import block_size
 from postbayes.rates._curvature import minimiser
 from postbayes.rates._refusal import RefusedError
-from postbayes.rates._sandwich import _noise_bias
+from postbayes.rates._sandwich import noise_bias
 from postbayes.rates._spread import measure
 
 _MOST_STEPS = 100
@@ -90,7 +90,7 @@ def _noise_correction(task: Task) -> np.ndarray:
     if problem.model.size - 1 < _MOST_BIAS * np.sqrt(2 * problem.count):
         return np.zeros(problem.model.size)
     spread = measure(task, "Parametric()", corrected=True)
-    bias = _noise_bias(task, spread, spread.covariance)
+    bias = noise_bias(task, spread, spread.covariance)
     if bias is None:
         return np.zeros(problem.model.size)
     task.run.record.note(

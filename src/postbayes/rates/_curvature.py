@@ -13,7 +13,7 @@ from postbayes._gibbs.propriety import separated
 from postbayes._gibbs.task import Task
 from postbayes._runtime.compiling import compiled
 from postbayes.losses._residual import Quantile
-from postbayes.rates._refusal import RefusedError
+from postbayes.rates._refusal import RefusedError, UndeterminedError
 from postbayes.rates._units import Units
 
 
@@ -38,11 +38,13 @@ def minimiser(task: Task, rule: object, rate: float = 1.0) -> Mode:
             rule, f"the data show separation, and the loss keeps falling as {task.names(running)} grows"
         )
     if np.isfinite(mode.height) and (flat := mode.flat_coordinates()).size:
-        raise RefusedError(rule, f"the loss has no curvature that determines {task.names(flat)}")
+        raise UndeterminedError(rule, f"the loss has no curvature that determines {task.names(flat)}", flat)
     # The check loss always has a minimum, but between tied values it may be flat, which looks like a drift.
     if mode.drift is not None and not (isinstance(task.loss, Quantile) and np.isfinite(mode.height)):
         farthest = np.argsort(-np.abs(mode.drift))[:1]
-        raise RefusedError(rule, f"the loss has no minimum at finite values of {task.names(farthest)}")
+        raise UndeterminedError(
+            rule, f"the loss has no minimum at finite values of {task.names(farthest)}", farthest
+        )
     return mode
 
 

@@ -19,8 +19,8 @@ from postbayes.losses._base import SiteScorer
 from postbayes.losses._density import Log, PowerLoss
 from postbayes.losses._residual import Hinge, Quantile
 from postbayes.rates._base import Calibration, Rate
-from postbayes.rates._latent_values import beside_latent_values, has_enough_complete_rows
-from postbayes.rates._refusal import RefusedError
+from postbayes.rates._latent_values import calibrated_beside, has_enough_complete_rows, noise_blocks_of
+from postbayes.rates._refusal import RefusedError, UndeterminedError
 from postbayes.rates._sandwich import Sandwich
 
 
@@ -30,11 +30,22 @@ class Default(Rate):
 
     def _calibrate(self, task: Task) -> Calibration:
         try:
-            if has_enough_complete_rows(task) and _has_model_rate(task):
-                return beside_latent_values(task, *_model_rate_and_start(task))
-            return Sandwich()._calibrate(task)
+            return _by_sandwich(task)
         except RefusedError as refusal:
             return at_model(task, refusal.reason)
+
+
+def _by_sandwich(task: Task) -> Calibration:
+    """The sandwich, on all of the parameters or else on those that the rows determine."""
+    if has_enough_complete_rows(task) and _has_model_rate(task):
+        return calibrated_beside(task, set(task.problem.effects), *_model_rate_and_start(task))
+    try:
+        return Sandwich()._calibrate(task)
+    except UndeterminedError as refusal:
+        held = noise_blocks_of(task, refusal.coordinates)
+        if not (held and _has_model_rate(task)):
+            raise
+        return calibrated_beside(task, held, *_model_rate_and_start(task))
 
 
 def at_model(task: Task, reason: str) -> Calibration:

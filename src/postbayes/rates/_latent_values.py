@@ -1,8 +1,9 @@
-"""Calibrate the parameters that all rows inform, in a model that also has latent values for some of its rows.
+"""Calibrate the parameters that the rows determine, beside some that rest on their prior.
 
-The rows that read no latent value show how far the model's own intervals are off. The other parameters are
-warped by that much, about the centre of their posterior. The latent values are not warped, and the rate stays
-the one that is right if the model is, so their distribution stays the model's own.
+Those are latent values, or a family's shape where the rows look like its limit, as Poisson counts do under a
+negative binomial. With them held fixed, the rows that read no latent value show how far the model's own intervals
+are off. The other parameters are warped by that much. The held ones are not warped, and the rate stays the one that
+is right if the model is, so their distribution stays the model's own.
 """
 
 from dataclasses import replace
@@ -10,10 +11,12 @@ from dataclasses import replace
 import numpy as np
 
 from postbayes._engines import modes
+from postbayes._errors import listing
 from postbayes._gibbs import sampling
 from postbayes._gibbs.landscape import Landscape
-from postbayes._gibbs.objective import Objective, Warp
+from postbayes._gibbs.objective import Objective, Warp, has_useful_mode
 from postbayes._gibbs.task import Task
+from postbayes._gibbs.values import locating
 from postbayes._models.problem import Pilot
 from postbayes.rates._base import Calibration
 from postbayes.rates._sandwich import Sandwich, measure, warp_matrix
@@ -35,37 +38,55 @@ def has_enough_complete_rows(task: Task) -> bool:
     )
 
 
-def beside_latent_values(task: Task, rate: float, start: np.ndarray) -> Calibration:
-    """The calibration at this rate, which is the one that is right if the model is.
+def noise_blocks_of(task: Task, coordinates: set[int]) -> set[str]:
+    """The blocks that hold these coordinates; none, unless all of them set only the noise."""
+    if not task.loss.smooth or locating(task.problem, task.pilot.start)[list(coordinates)].any():
+        return set()
+    positions = task.problem.model.split(np.arange(task.problem.model.size))
+    return {name for name, at in positions.items() if coordinates.intersection(at.ravel().tolist())}
+
+
+def calibrated_beside(task: Task, held: set[str], rate: float, start: np.ndarray) -> Calibration:
+    """Calibrate all but the `held` blocks, at the rate that is right if the model is.
 
     Raises:
         RefusedError: If the complete rows do not determine the other parameters.
     """
-    seeded = replace(task, run=replace(task.run, engine="auto", rng=np.random.default_rng(0)))
-    mean = sampling.draw(
-        seeded, task.objective.but(rate=rate), Landscape([]), start, _PILOT_DRAWS
-    ).theta.mean(axis=0)
-    complete, kept = _on_complete_rows(task, mean)
+    typical = _typical_point(task, rate, start)
+    complete, kept = _holding(task, held, typical)
     spread = measure(complete, Sandwich(), corrected=True)
     covariance = Sandwich()._covariance(complete, spread, rate)
 
     # The warp turns about the loss's own centre, which is one Newton step back from where the prior pulled it.
-    pull = modes.derivatives(complete.objective.but(rate=0.0), mean[kept])[1]
-    centre, matrix = mean.copy(), np.eye(mean.size)
+    pull = modes.derivatives(complete.objective.but(rate=0.0), typical[kept])[1]
+    centre, matrix = typical.copy(), np.eye(typical.size)
     centre[kept] -= np.linalg.solve(rate * spread.mode.curvature, pull)
     matrix[np.ix_(kept, kept)] = warp_matrix(spread, covariance, rate)
 
     by_cluster = ", by cluster" if task.problem.cluster is not None else ""
-    task.run.record.choose(calibration=f"sandwich (HC3{by_cluster}), on the rows without latent values")
-    return Calibration(rate, mean, Warp(centre, matrix), is_local=True)
+    task.run.record.choose(calibration=f"sandwich (HC3{by_cluster})")
+    task.run.record.note(
+        f"The prior has a large part in {listing(sorted(held))}, so there the intervals are the model's own. "
+        "The others are calibrated."
+    )
+    return Calibration(rate, typical, Warp(centre, matrix), is_local=True)
 
 
-def _on_complete_rows(task: Task, theta: np.ndarray) -> tuple[Task, np.ndarray]:
-    """The task without the latent values and their rows, and the positions of the coordinates that remain."""
-    problem, kept = task.problem.holding(set(task.problem.effects), set(), theta)
+def _typical_point(task: Task, rate: float, start: np.ndarray) -> np.ndarray:
+    """The uncalibrated posterior's mode, or with latent values its mean."""
+    objective = task.objective.but(rate=rate)
+    if has_useful_mode(task.problem):
+        return task.climb(objective, start).theta
+    seeded = replace(task, run=replace(task.run, engine="auto", rng=np.random.default_rng(0)))
+    return sampling.draw(seeded, objective, Landscape([]), start, _PILOT_DRAWS).theta.mean(axis=0)
+
+
+def _holding(task: Task, held: set[str], theta: np.ndarray) -> tuple[Task, np.ndarray]:
+    """The task on the complete rows with these blocks fixed, and the positions of the coordinates that remain."""
+    problem, kept = task.problem.holding(held, set(), theta)
+    is_complete = True if problem.complete_rows is None else problem.complete_rows
     pilot = Pilot(theta[kept], task.pilot.scales, lambda most: [])
-    frequency = problem.frequency * problem.complete_rows
-    problem = replace(problem, frequency=frequency, pilot=pilot)
-    return replace(
-        task, problem=problem, objective=Objective.of(problem, task.objective.scorer), pilot=pilot
-    ), kept
+    problem = replace(problem, frequency=problem.frequency * is_complete, pilot=pilot)
+    weights = np.asarray(task.objective.weights) * is_complete
+    objective = Objective.of(problem, task.objective.scorer).but(weights=weights)
+    return replace(task, problem=problem, objective=objective, pilot=pilot), kept

@@ -1,5 +1,7 @@
 """The error by which a rule declines."""
 
+from collections.abc import Iterable
+
 from postbayes._errors import FitError
 
 
@@ -11,3 +13,11 @@ class RefusedError(FitError):
     ) -> None:
         super().__init__(f"{rule!r} does not apply: {reason}. {advice}.")
         self.reason = reason
+
+
+class UndeterminedError(RefusedError):
+    """The loss alone does not determine some coordinates of the parameters."""
+
+    def __init__(self, rule: object, reason: str, coordinates: Iterable[int]) -> None:
+        super().__init__(rule, reason)
+        self.coordinates = {int(each) for each in coordinates}

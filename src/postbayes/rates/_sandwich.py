@@ -10,10 +10,12 @@ from postbayes._engines.target import log_densities
 from postbayes._errors import ModelError
 from postbayes._gibbs.objective import Warp
 from postbayes._gibbs.task import Task
-from postbayes.rates._base import Calibration, Rate, RefusedError
+from postbayes.losses._density import PowerLoss
+from postbayes.rates._base import Calibration, Rate
 from postbayes.rates._curvature import minimiser
 from postbayes.rates._kinks import kinked_spread
 from postbayes.rates._noise_bias import NoiseBias
+from postbayes.rates._refusal import RefusedError, UndeterminedError
 from postbayes.rates._rounded import matched, rounded
 from postbayes.rates._small_samples import student_factor, widened
 from postbayes.rates._spread import Axes, Spread, smooth_spread
@@ -24,7 +26,11 @@ _MOST_DISTORTION = 0.9
 _MOST_LONE_SHARE = 0.25
 """A parameter has no interval if more of its information than this comes from units that are fitted exactly."""
 
+_MOST_LOG_ERROR = 2.0
+"""With so large a standard error in the log of a family's size or shape, the loss is nearly flat to infinity."""
+
 _MOST_NOISE_PARAMETERS = 30
+_FEW_ROWS_A_PARAMETER = 6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +59,14 @@ class Sandwich(Rate):
             raise ModelError(f'Sandwich: correction must be "HC3" or "HC0", not {self.correction!r}.')
 
     def _calibrate(self, task: Task) -> Calibration:
-        return self._adjusted(task, measure(task, self, corrected=self.correction == "HC3"))
+        spread = measure(task, self, corrected=self.correction == "HC3")
+        if task.problem.noise_blocks:
+            errors = np.sqrt(np.diag(spread.mode.root @ spread.covariance @ spread.mode.root.T))
+            noise = spread.axes.coordinates[~spread.axes.moves]
+            loose = noise[errors[noise] > _MOST_LOG_ERROR]
+            if loose.size:
+                raise UndeterminedError(self, f"the rows hardly determine {task.names(loose)}", loose)
+        return self._adjusted(task, spread)
 
     def _adjusted(self, task: Task, spread: Spread, *, is_quadratic: bool = False) -> Calibration:
         """The calibration, from the minimiser and its sampling covariance."""
@@ -61,8 +74,7 @@ class Sandwich(Rate):
         if not np.trace(spread.covariance) > 0:
             raise RefusedError(self, "the loss fits every row exactly")
         rate = float(spread.rate or mode.theta.size / np.trace(spread.covariance))
-        has_gain = task.loss.smooth and not (task.loss.bounded or is_quadratic)
-        gain = _gain(task, mode, rate) if has_gain else 1.0
+        gain = _gain(task, mode, rate) if _needs_gain(task) and not is_quadratic else 1.0
 
         covariance = self._covariance(task, spread, rate)
         matrix, shift = warp_matrix(spread, covariance, gain * rate), np.zeros(mode.theta.size)
@@ -159,6 +171,16 @@ def noise_bias(task: Task, spread: Spread, covariance: np.ndarray) -> NoiseBias 
         covariance=filling.unbiased[np.ix_(moves, moves)],
         noise=directions[:, ~moves],
         error=np.sqrt(np.diag(covariance)[~moves]),
+    )
+
+
+def _needs_gain(task: Task) -> bool:
+    """A bounded loss keeps its own shape, which shows its rival modes, unless the rows are too few to hold it in."""
+    if not task.loss.bounded:
+        return task.loss.smooth
+    return (
+        isinstance(task.loss, PowerLoss)
+        and task.problem.count < _FEW_ROWS_A_PARAMETER * task.problem.model.size
     )
 
 
