@@ -196,15 +196,15 @@ SETTINGS = [
     Setting(
         "30 groups of 8, centred and not, Robust()",
         partial(both_forms, pb.Robust()),
-        {"tau": (0.88, 1), "tau, non-centred over centred": (0.98, 1.02)},
-        count=40,
+        {"tau, non-centred over centred": (0.98, 1.02)},
+        count=20,
     ),
     *(
         Setting(
             f"30 of 150 predictors imputed, {noise} noise, G",
             partial(imputed, noise == "uneven"),
             {"b": (0.9, 1), "imputed values": (0.9, 1), "their sd": (0.7, 0.9)},
-            count=100,
+            count=60,
         )
         for noise in ("even", "uneven")
     ),

@@ -119,7 +119,8 @@ def test_the_median_of_tied_scores_reaches_the_values_that_the_sign_test_allows(
     summary = pb.fit("y ~ x", table, pb.Gibbs(losses.Quantile(0.5)), seed=0).summary()
 
     assert stats.binomtest(47, 100).pvalue > 0.05  # So the second arm's median may be 3 or 4.
-    assert -0.6 < summary.loc["x", "lower"] < 0 and 1 < summary.loc["x", "upper"] < 1.7
+    assert -0.6 < summary.loc["x", "lower"] < 0
+    assert 1 < summary.loc["x", "upper"] < 1.7
     assert 2.5 < summary.loc["Intercept", "lower"] < 3 < summary.loc["Intercept", "upper"] < 3.5
 
 

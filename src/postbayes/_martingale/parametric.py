@@ -20,8 +20,7 @@ from postbayes._runtime.compiling import TRACING, compiled
 from postbayes._runtime.parallel import block_size
 from postbayes.rates._curvature import minimiser
 from postbayes.rates._refusal import RefusedError
-from postbayes.rates._sandwich import noise_bias
-from postbayes.rates._spread import measure
+from postbayes.rates._sandwich import measure, noise_bias
 
 _MOST_STEPS = 100
 _ROW_STEPS = 10_000

@@ -60,12 +60,9 @@ class Sandwich(Rate):
 
     def _calibrate(self, task: Task) -> Calibration:
         spread = measure(task, self, corrected=self.correction == "HC3")
-        if task.problem.noise_blocks:
-            errors = np.sqrt(np.diag(spread.mode.root @ spread.covariance @ spread.mode.root.T))
-            noise = spread.axes.coordinates[~spread.axes.moves]
-            loose = noise[errors[noise] > _MOST_LOG_ERROR]
-            if loose.size:
-                raise UndeterminedError(self, f"the rows hardly determine {task.names(loose)}", loose)
+        loose = _loose_noise(task, spread)
+        if loose.size:
+            raise UndeterminedError(self, f"the rows hardly determine {task.names(loose)}", loose)
         return self._adjusted(task, spread)
 
     def _adjusted(self, task: Task, spread: Spread, *, is_quadratic: bool = False) -> Calibration:
@@ -131,6 +128,17 @@ def warp_matrix(spread: Spread, covariance: np.ndarray, rate: float) -> np.ndarr
     root, basis = spread.mode.root, spread.axes.basis
     variances, vectors = np.linalg.eigh(basis @ covariance @ basis.T)
     return root @ (vectors / np.sqrt(rate * variances)) @ vectors.T @ np.linalg.inv(root)
+
+
+def _loose_noise(task: Task, spread: Spread) -> np.ndarray:
+    """The coordinates of a family's noise along which the loss is nearly flat, as far as infinity."""
+    root, noise = spread.mode.root, spread.axes.coordinates[~spread.axes.moves]
+    if not task.problem.noise_blocks:  # Only a formula's are known to be logs.
+        return noise[:0]
+    # Far out the gradients vanish along with the curvature, so the others' variance is a floor.
+    floor = np.median(np.linalg.eigvalsh(spread.covariance)) * np.sum(root[noise] ** 2, axis=1)
+    variances = np.maximum(np.diag(root @ spread.covariance @ root.T)[noise], floor)
+    return noise[variances > _MOST_LOG_ERROR**2]
 
 
 def _withhold_lone(task: Task, spread: Spread) -> None:
