@@ -90,11 +90,11 @@ def noise_as_x(rng: np.random.Generator, rows: int) -> Data:
     return Data(x, 1 + x[:, 0] + rng.normal(0, x[:, 0]), (1, 1), x[:, 0])
 
 
-def counts(rng: np.random.Generator, size: float = 2, family: str = "poisson") -> Data:
+def counts(rng: np.random.Generator, size: float = 2) -> Data:
     x = rng.normal(size=(200, 1))
     mean = np.exp(1 + x[:, 0] / 2)
     y = rng.negative_binomial(size, size / (size + mean)) * 1.0
-    return Data(x, y, (1, 0.5), np.sqrt(mean + mean**2 / size), family)
+    return Data(x, y, (1, 0.5), np.sqrt(mean + mean**2 / size), "poisson")
 
 
 def costs(rng: np.random.Generator) -> Data:
@@ -112,7 +112,7 @@ def with_errors(simulate: Simulator, rng: np.random.Generator) -> Data:
     data = simulate(rng)
     wrong = rng.choice(data.y.size, round(0.05 * data.y.size), replace=False)
     shift = 10 * np.broadcast_to(data.sd, data.y.shape)[wrong]
-    data.y[wrong] += np.ceil(shift) if data.family in ("poisson", "negative_binomial") else shift
+    data.y[wrong] += np.ceil(shift) if data.family == "poisson" else shift
     return data
 
 
@@ -173,6 +173,7 @@ CLEAN = {
     "lognormal x, noise sd x": partial(noise_as_x, rows=200),
     "Poisson model, negative-binomial counts of size 2": counts,
     "costs, half of them 0": costs,
+    "gamma model, shape 0.3": partial(gamma_noise, shape=0.3, family="gamma"),
 }
 SETTINGS = [
     setting("Normal noise, 100 rows", normal, is_right=True),
@@ -183,7 +184,6 @@ SETTINGS = [
     ),
     setting("10% good leverage points at x = 8", good_leverage, is_right=True),
     setting("logistic model", binary, is_right=True),
-    setting("negative-binomial model", partial(counts, family="negative_binomial"), is_right=True),
     setting("10% of responses raised by 8 sds", partial(raised, by=8)),
     *(
         setting(f"{count}% bad leverage points at x = {at}", partial(bad_leverage, count=count, at=at))
@@ -201,6 +201,5 @@ SETTINGS = [
         setting(f"{name}, with gross errors", partial(with_errors, simulate))
         for name, simulate in CLEAN.items()
     ),
-    setting("gamma model, shape 0.3", partial(gamma_noise, shape=0.3, family="gamma")),
     setting("lognormal x, noise sd x, 25 rows", partial(noise_as_x, rows=25)),
 ]

@@ -218,6 +218,28 @@ def test_a_model_that_is_only_a_prior_says_so():
     assert table.query("assumption == 'A2'")["verdict"].tolist() == ["pass"]
 
 
+def test_a_model_that_gives_only_a_density_is_no_pass():
+    def model(y):
+        numpyro.factor("y", dist.Normal(numpyro.sample("mu", dist.Normal(0, 100)), 1).log_prob(y))
+
+    y = np.random.default_rng(0).normal(size=200)
+
+    result = pb.check(quiet_fit(model, {"y": y}, factors={"y": "data"}))
+
+    assert not result.ok
+    assert result.table.query("verdict == 'warn'")["check"].tolist() == ["model unchecked"]
+    assert "could not be checked, and that is no pass" in repr(result)
+
+
+def test_a_fit_that_warned_is_no_pass():
+    posterior = quiet_fit("y ~ x", line(), cluster=np.arange(200))
+
+    result = pb.check(posterior)
+
+    assert (result.ok, result.advice) == (False, None)
+    assert result.table.query("verdict == 'warn'")["advice"].tolist() == posterior.info["warnings"]
+
+
 def test_it_is_repeatable_worst_first_and_escaped():
     posterior = quiet_fit(
         "y ~ `<script>`", contaminated().rename(columns={"x": "<script>"}, index="<b{}>".format)

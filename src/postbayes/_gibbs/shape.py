@@ -51,7 +51,8 @@ def skewness(scores: np.ndarray, frequency: np.ndarray) -> tuple[float, float]:
     z, frequency = scores[known], frequency[known]
     # An odd function that is blind to small shifts of the centre, and to gross outliers.
     skew = np.average(z * (z**2 - 2) * np.exp(-(z**2) / 4), weights=frequency) if z.size else 0.0
-    return float(skew), 0.787 / np.sqrt(max(frequency.sum(), 1))
+    independent = frequency.sum() ** 2 / np.sum(frequency**2) if z.size else 1.0  # A bundle has one score.
+    return float(skew), 0.787 / np.sqrt(independent)
 
 
 def scores_by_copy(

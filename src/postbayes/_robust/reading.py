@@ -116,7 +116,12 @@ def _shape_of_the_rest(
         rows, band = _grown(problem, rows, coefficients)
         believed = problem.frequency * ~band.excludes(rows)
 
-    cause = _spike(task, rows) or _wrong_shape(rows, believed) or _uneven_noise(problem, rows, believed)
+    if propriety.is_spiked(task, rows.theta):
+        cause = Cause("loss", "the fitted density has a spike, whose few rows would rule the beta loss")
+        rows = _log_fit(problem, believed * (rows.least_scores < _FAR), rows.theta)
+        return cause, rows, _band_of_tails(problem, rows, believed, count)
+
+    cause = _wrong_shape(rows, believed) or _uneven_noise(problem, rows, believed)
     if few_rows is None:
         cause = cause or _missed_mean(rows, believed)
     if cause is None:
@@ -177,12 +182,6 @@ def _noisy_level(problem: Problem, rows: Residuals) -> str | None:
     return shape.gathering(problem, np.abs(rows.least_scores) > _FAR) if all(sides) else None
 
 
-def _spike(task: Task, rows: Residuals) -> Cause | None:
-    if propriety.is_spiked(task, rows.theta):
-        return Cause("loss", "the fitted density has a spike, whose few rows would rule the beta loss")
-    return None
-
-
 def _missed_mean(rows: Residuals, frequency: np.ndarray) -> Cause | None:
     """A mean that the beta loss misses although the bulk looks right, as when the predictors' form is wrong."""
     # One step of Fisher scoring leads to the log loss's fit of the rows that are not far out.
@@ -199,22 +198,27 @@ def _grown(problem: Problem, rows: Residuals, coefficients: int) -> tuple[Residu
 
     The cut is Student's, at 5% for all the rows together.
     """
-    sizes, count, theta = np.abs(rows.least_scores), problem.count, rows.theta
+    sizes, count = np.abs(rows.least_scores), problem.count
     ranked = np.sort(sizes[scales.representatives(problem.frequency, count)])
     kept = sizes <= ranked[min(count - 1, (count + coefficients) // 2)]
-    objective = Objective.of(problem, SiteScorer((Log(),) * len(problem.y))).but(rate=_WEAK_PRIOR)
     while True:
         weights = problem.frequency * kept
-        theta = modes.climb(objective.but(weights=problem.scale * weights), theta, steps=30).theta
-        rows = Residuals.at(problem.model, theta)
+        rows = _log_fit(problem, weights, rows.theta)
         freedom = max(1.0, weights.sum() - coefficients)
         cut = float(-stdtrit(freedom, 0.025 / count) * np.sqrt(weights.sum() / freedom))
-        band = Band(theta, rows.covariance(weights), -cut, cut)
+        band = Band(rows.theta, rows.covariance(weights), -cut, cut)
         agreeing = np.flatnonzero(~kept & ~band.excludes(rows) & (problem.frequency > 0))
         if not agreeing.size:
             return rows, band
-        sizes = np.abs(rows.least_scores / band.predictive_sds(rows))[agreeing]
+        sizes = np.abs(band.studentised(rows))[agreeing]
         kept[agreeing[np.argsort(sizes)[: max(2, count // 8)]]] = True
+
+
+def _log_fit(problem: Problem, frequency: np.ndarray, start: np.ndarray) -> Residuals:
+    """The residuals of all the rows, from the log loss's fit to these copies of them."""
+    objective = Objective.of(problem, SiteScorer((Log(),) * len(problem.y)))
+    weighted = objective.but(rate=_WEAK_PRIOR, weights=problem.scale * frequency)
+    return Residuals.at(problem.model, modes.climb(weighted, start, steps=30).theta)
 
 
 def _band_of_tails(problem: Problem, rows: Residuals, believed: np.ndarray, count: int) -> Band:
@@ -224,7 +228,8 @@ def _band_of_tails(problem: Problem, rows: Residuals, believed: np.ndarray, coun
     judged = ~zeros if keeps_zeros else np.ones_like(zeros)
     cluster = leverage.far_cluster(rows, problem.frequency)
     believed, judged = believed * ~cluster, judged & ~cluster
-    scale = tails.local_scale(rows, believed * judged, by_level=_noisy_level(problem, rows) is not None)
+    by_level = _noisy_level(problem, rows) is not None
+    scale = tails.local_scale(rows, believed * judged, by_level=by_level, is_eager=True)
     band = Band(rows.theta, tails.covariance(rows, believed, scale), -np.inf, np.inf, scale, keeps_zeros)
     band = tails.with_cuts(band, rows, problem.frequency * judged, count)
     return band.without(rows, cluster) if cluster.any() else band

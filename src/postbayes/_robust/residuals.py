@@ -127,7 +127,8 @@ class LocalScale:
 class Band:
     """Where the clean rows lie. It holds no row, so it can be saved, or learnt on a sample and applied to all.
 
-    A row is inside if low ≤ z / √(s² + h) ≤ high, with z its Normal score, s its local scale and h its leverage.
+    A row is inside if low ≤ z / √(s² + h) ≤ high, with h its leverage. Where the noise is the family's, z is its
+    Normal score and s is 1. Otherwise z is its Pearson residual and s its local scale.
 
     Attributes:
         theta: The fit from which the scores are taken.
@@ -155,15 +156,19 @@ class Band:
         scale = 1.0 if self.scale is None else self.scale(rows.features)
         return np.sqrt(scale**2 + rows.leverages(self.covariance))
 
+    def studentised(self, rows: Residuals) -> np.ndarray:
+        """z / √(s² + h) for each row."""
+        return (rows.least_scores if self.scale is None else rows.pearson) / self.predictive_sds(rows)
+
     def excludes(self, rows: Residuals) -> np.ndarray:
         """Whether each row lies outside, given the residuals at `theta`."""
-        studentised = rows.least_scores / self.predictive_sds(rows)
+        studentised = self.studentised(rows)
         outside = (studentised < self.low) | (studentised > self.high)
         return outside & (rows.y != 0) if self.keeps_zeros else outside
 
     def without(self, rows: Residuals, group: np.ndarray) -> "Band":
         """The band, narrowed on one side to leave out a group of rows, unless that would cut into the bulk."""
-        studentised = (rows.least_scores / self.predictive_sds(rows))[group]
+        studentised = self.studentised(rows)[group]
         cut = 0.9 * np.abs(studentised).min()
         if cut < _NARROWEST:
             return self

@@ -14,7 +14,7 @@ from postbayes._robust.residuals import Band, LocalScale, Residuals
 
 MOST_ROWS = 10_000
 
-_NEAR = 5.0
+_NEAR = 4.0
 """Rows within so many local sds inform the local scale."""
 
 _MOST_TERMS = 8
@@ -23,19 +23,22 @@ _LEAST_DISTANCE = 3.0
 """No row within so many robust sds is an error."""
 
 _LOG_ODDS_OF_ERRORS = -1.5
-"""The prior odds of a lump. With these, about one clean table in fifty loses a row."""
+"""The prior odds of a lump. With these, about one clean sample in fifty loses a value."""
 
 _SHAPES = np.arange(-0.35, 0.8, 0.1)[:, None, None]
 """The tail's shape ξ: about −0.2 for Normal noise, 0 for exponential, and 1 where there is no mean."""
 
 
-def local_scale(rows: Residuals, frequency: np.ndarray, *, by_level: bool = False) -> LocalScale:
-    """Regress the size of the scores on those features that it clearly follows, chosen one at a time.
+def local_scale(
+    rows: Residuals, frequency: np.ndarray, *, by_level: bool = False, is_eager: bool = False
+) -> LocalScale:
+    """Regress the size of the Pearson residuals on those features that it clearly follows, chosen one at a time.
 
     With `by_level` it starts from a scale for each level, since all the rows of one may be too far out to be seen.
+    If it `is_eager`, the first term needs only slight evidence: to miss a real one costs more than to add an idle one.
     """
     sample = scales.representatives(frequency, MOST_ROWS)
-    features, sizes = rows.features[sample], np.abs(rows.scores[sample])
+    features, sizes = rows.features[sample], np.abs(rows.pearson[sample])
     middle = np.median(features, axis=0)
     spread = np.array([scales.spread(column) for column in features.T])
     spread[spread <= 1e-9 * np.abs(middle)] = np.inf
@@ -63,7 +66,7 @@ def local_scale(rows: Residuals, frequency: np.ndarray, *, by_level: bool = Fals
         evidence = (
             np.abs(working @ left) / np.where(lengths > 1e-6, lengths, np.inf) / (working.std() + 1e-12)
         )
-        if evidence.max() < needed or len(chosen) > _MOST_TERMS:
+        if evidence.max() < (1.5 if is_eager and len(chosen) == 1 else needed) or len(chosen) > _MOST_TERMS:
             return replace(scale, level=float(coefficients[0]), coefficients=coefficients[1:])
         chosen.append(int(np.argmax(evidence)))
 
@@ -71,13 +74,13 @@ def local_scale(rows: Residuals, frequency: np.ndarray, *, by_level: bool = Fals
 def covariance(rows: Residuals, frequency: np.ndarray, scale: LocalScale) -> np.ndarray:
     """How uncertain the fit is, if the noise has this scale and the far rows tell nothing."""
     local = scale(rows.features)
-    return rows.covariance(frequency * (np.abs(rows.scores) < _NEAR * local) / local**2)
+    return rows.covariance(frequency * (np.abs(rows.pearson) < _NEAR * local) / local**2)
 
 
 def with_cuts(band: Band, rows: Residuals, frequency: np.ndarray, count: int) -> Band:
     """The band, with cuts that follow the tails of these rows. It is to serve a table of `count` rows."""
     sample = scales.representatives(frequency, MOST_ROWS)
-    studentised = (rows.scores[sample] + _rounding(rows, sample)) / band.predictive_sds(rows)[sample]
+    studentised = (rows.pearson[sample] + _rounding(rows, sample)) / band.predictive_sds(rows)[sample]
     return replace(band, low=-upper_cut(-studentised, count), high=upper_cut(studentised, count))
 
 
@@ -139,7 +142,7 @@ def _as_lump(distance: np.ndarray) -> np.ndarray:
 
 
 def _rounding(rows: Residuals, sample: np.ndarray) -> np.ndarray:
-    """Noise that undoes the rounding of continuous responses, whose ties would otherwise look like lumps."""
+    """Noise that undoes the rounding of the responses, whose ties would otherwise look like lumps."""
     step = np.diff(np.unique(rows.y[sample])).min(initial=np.inf)
-    widths = np.where(rows.discrete[sample] | (step == np.inf), 0, np.minimum(step / rows.sd[sample], 3))
+    widths = np.minimum(step / rows.sd[sample], 3)
     return widths * np.random.default_rng(0).uniform(-0.5, 0.5, sample.size)
