@@ -39,7 +39,7 @@ def _how_to_read(comparison: "Comparison") -> str:
         "its intervals to the scatter that is really there.",
         f"- The interval of {widened} widens most: it is {widening.max():.1f} times as wide as Bayes claims.",
     ]
-    if shifts.max() > 0.5:
+    if shifts.to_numpy().max() > 0.5:
         before, after = bayes.at[moved, "mean"], robust.at[moved, "mean"]
         lines.append(
             f"- A few rows drive the ordinary answer. The coefficient of {moved} moves most: from {before:.3g} "

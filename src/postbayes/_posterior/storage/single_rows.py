@@ -33,7 +33,7 @@ def refuse_if_made_of_rows(posterior: "Posterior") -> None:
     if reason := _why_made_of_rows(posterior):
         raise DataError(
             f"This fit cannot be saved without its data: {reason}. "
-            "Use save(path, data=True), and keep the file as private as the rows."
+            "Save it with data=True, and keep the file as private as the rows."
         )
 
 
