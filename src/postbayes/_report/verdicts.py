@@ -12,7 +12,7 @@ from postbayes._report.markup import Html, folded, joined, muted, tag
 
 def verdicts(posteriors: Mapping[str, Posterior]) -> list[Html]:
     """A card for each posterior."""
-    cards = [tag("div.card", *_findings(name, each), *_remarks(each)) for name, each in posteriors.items()]
+    cards = [tag("div.card", *_findings(name, each), *_notes(each)) for name, each in posteriors.items()]
     return [
         muted(
             "Bayes' rule assumes that the model is right, that the prior is right, and that the posterior "
@@ -26,9 +26,12 @@ def _findings(name: str, posterior: Posterior) -> list[Html]:
     try:
         result = check(posterior)
     except Error as error:
-        return [tag("h3", _badge("not checked"), name), tag("p", f"The checks could not be made. {error}")]
-    # The fit's own warnings are shown further down the card.
-    rows = result.table.query("assumption != 'fit'").to_dict("records")
+        return [
+            tag("h3", _badge("not checked"), name),
+            tag("p", f"The checks could not be made. {error}"),
+            *(tag("p.warning", tag("b", "Warning. "), each) for each in posterior._info["warnings"]),
+        ]
+    rows = result.table.to_dict("records")
     found, passed, skipped = (
         [row for row in rows if row["verdict"] in verdicts]
         for verdicts in [("fail", "warn", "note"), ("pass",), ("not applicable",)]
@@ -44,12 +47,9 @@ def _findings(name: str, posterior: Posterior) -> list[Html]:
     return parts
 
 
-def _remarks(posterior: Posterior) -> list[Html]:
-    info = posterior._info
-    return [
-        *(tag("p.warning", tag("b", "Warning. "), each) for each in info["warnings"]),
-        *(muted(f"Note. {each}") for each in info["notes"]),
-    ]
+def _notes(posterior: Posterior) -> list[Html]:
+    """The fit's notes. Its warnings are among the findings."""
+    return [muted(f"Note. {each}") for each in posterior._info["notes"]]
 
 
 def _list(rows: list[dict[Any, Any]]) -> Html:
