@@ -22,6 +22,8 @@ from postbayes.losses._sites import filled, first_row, fitted_scale, one_sample
 from postbayes.losses._units import checked_unit
 
 _MOST_COORDINATES = 2
+_MOST_ROWS_DELETED = 500
+"""With more rows, so few are alone in the tails that the slopes will do, at under half of the work."""
 
 
 class EstimatedDivergence(Loss):
@@ -164,9 +166,13 @@ class DivergenceScorer(PooledScorer):
     def under(self, state: State, weights: Array) -> Array:
         log_p, g = self._log_p(state), self.cells.masses(weights)
         terms, slopes = jax.jvp(lambda shares: self._terms(log_p, shares), (g,), (jnp.ones_like(g),))
+        losses = terms.sum() - g @ slopes + self.cells.to_rows(slopes)
+        if len(weights) > _MOST_ROWS_DELETED:
+            return losses
         excess = self.loss._excess(log_p, g, self.cells, weights)
-        centred = excess - weights @ excess / weights.sum()  # So the rows still add up to the total.
-        return terms.sum() - g @ slopes + self.cells.to_rows(slopes) + centred
+        return (
+            losses + excess - weights @ excess / weights.sum()
+        )  # Centred, so the rows still add up to the total.
 
     def weights(self, state: State) -> Array:
         g = self.cells.masses(self.counts)
