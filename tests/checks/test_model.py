@@ -125,6 +125,22 @@ def test_gross_outliers_are_listed_and_lead_to_the_robust_update():
     assert pb.check(quiet_fit("y ~ x", table, CALIBRATED)).advice == pb.Robust()
 
 
+def test_a_small_table_with_many_masked_outliers_is_no_pass():
+    result = pb.check(quiet_fit("calls ~ year", pb.datasets.load("phones")))
+
+    assert (result.ok, result.advice) == (False, pb.Robust())
+    assert set(range(14, 21)) <= set(result.outliers)
+
+
+def test_noise_that_grows_with_a_skewed_predictor_seldom_leads_to_the_robust_update():
+    advised = 0
+    for seed in range(30):
+        rng = np.random.default_rng(seed)
+        x = rng.lognormal(size=25)
+        advised += pb.check(quiet_fit("y ~ x", {"x": x, "y": 1 + x + rng.normal(0, x)})).advice == pb.Robust()
+    assert advised <= 3
+
+
 def test_outliers_that_mask_each_other_are_found():
     table = line()
     table.loc[:39, "x"], table.loc[:39, "y"] = 4 + table["x"][:40] / 10, table["y"][:40] / 3 - 1

@@ -11,11 +11,16 @@ import numpy as np
 
 from postbayes._checks.ordinary import Ordinary
 from postbayes._errors import Error
+from postbayes._gibbs.objective import has_useful_mode
 from postbayes._gibbs.values import tail_areas
 from postbayes._models.problem import Problem
+from postbayes._robust import leverage
+from postbayes._robust.residuals import Residuals
 from postbayes._robust.samples import gross_errors
 from postbayes._robust.task import read
 from postbayes._runtime.record import Record
+
+_FEW_ROWS = 60
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,17 @@ def cutoff(problem: Problem, chance: float = 0.01) -> float:
     return chance / problem.count / 2
 
 
+def _may_be_noise(problem: Problem, theta: np.ndarray, far: np.ndarray) -> bool:
+    """Whether noise that grows with the predictors could explain these rows, in a table too small to rule it out."""
+    if problem.count >= _FEW_ROWS or not has_useful_mode(problem):
+        return False
+    rows = Residuals.at(problem.model, theta)
+    if leverage.far_cluster(rows, problem.frequency).any():
+        return False
+    distance = leverage.outlyingness(rows.design, problem.frequency)[far]
+    return bool(distance.max() > 2 and np.all(np.abs(rows.scores[far]) < 12 * np.maximum(distance, 1)))
+
+
 def diagnose(ordinary: Ordinary, *, has_outlying: bool) -> Cause:
     """Find the cause. Unless the ordinary fit has outlying rows too, only rows very far out are outliers."""
     problem = ordinary.task.problem
@@ -57,6 +73,12 @@ def diagnose(ordinary: Ordinary, *, has_outlying: bool) -> Cause:
         errors = gross_errors(problem, reading.band)
         far = errors | far if fault is None else errors
 
+    if far.any() and _may_be_noise(problem, reading.start, far):
+        text = (
+            "The rows that lie far from the fit are far out in the predictors too, and too few to show whether they "
+            "are errors or only noisier. Look at them: if they are errors, fit Robust()."
+        )
+        return Cause("spread", text, "transform the response or the predictors")
     if fault is not None and fault.kind != "loss":
         text, misses_mean = f"{fault.text[0].upper()}{fault.text[1:]}", fault.kind == "shape"
         if far.any():
@@ -64,7 +86,9 @@ def diagnose(ordinary: Ordinary, *, has_outlying: bool) -> Cause:
                 "outliers", f"{text}, but that does not explain those rows.", fault.remedy, far, misses_mean
             )
         return Cause(fault.kind, f"{text}.", fault.remedy, misses_mean=misses_mean)
-    is_sure = problem.count >= 10 * reading.start.size and (smaller < cutoff(problem, 1e-6)).any()
+    # With few rows a parameter, a robust fit understates the noise, so its tail areas have to be far smaller.
+    chance = 1e-6 if problem.count >= 10 * reading.start.size else 1e-20
+    is_sure = (smaller < cutoff(problem, chance)).any()
     if far.any() and (has_outlying or is_sure or (reading.rival is not None and far.sum() > 2)):
         return Cause("outliers", "The other rows look as the model says.", rows=far)
     return Cause("other")

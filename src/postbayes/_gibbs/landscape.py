@@ -63,7 +63,7 @@ def basin(task: Task, objective: Objective, start: np.ndarray) -> tuple[Objectiv
         ridge = whiten @ (path[np.argmin(log_densities(objective, path))] - mode.theta)
         reaches[index] = np.linalg.norm(ridge)
         normals[index] = ridge / reaches[index]
-    if close := [rival.theta for rival in rivals if rival.height > mode.height - _NEGLIGIBLE]:
+    if close := [rival.theta for rival in rivals if rival.height > mode.height - _NEGLIGIBLE * warp.gain]:
         report_rivals(task, objective, mode.theta, close)
     fence = Fence(mode.theta, whiten, float(np.sqrt(size) + 6), normals, reaches)
     return objective.but(fence=fence), Landscape([mode])

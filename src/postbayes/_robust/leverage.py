@@ -5,8 +5,6 @@ Instead the inner rows are fitted alone, and the outer ones join if that fit pre
 Hadi and Simonoff 1993).
 """
 
-import itertools
-
 import numpy as np
 
 from postbayes._engines import modes
@@ -44,24 +42,23 @@ def screened(problem: Problem, objective: Objective, rows: Residuals) -> tuple[R
 
     # If the outer rows held the fit away from the inner ones, Newton's first step without them would be long.
     theta = modes.climb(without(waiting), rows.theta, steps=1).theta
-    if not _is_apart(
-        rows.theta, theta, rows.covariance(problem.frequency * (np.abs(rows.least_scores) < _CUT))
-    ):
+    believed = np.abs(rows.least_scores) < _CUT
+    if not _is_apart(rows.theta, theta, rows.covariance(problem.frequency * believed)):
         return None
 
     # The nearer half of the outer rows go first, so that the furthest are judged by the surest fit.
-    due = distance <= np.median(distance[waiting])
-    for round_ in itertools.count(1):
+    due, rounds = distance <= np.median(distance[waiting]), 0
+    while True:
         mode = modes.climb(without(waiting), theta, steps=30)
         if not mode.is_peak:
             return None
         theta, inner = mode.theta, Residuals.at(problem.model, mode.theta)
         believed = ~waiting & (np.abs(inner.least_scores) < _CUT)
         band = Band(theta, inner.covariance(problem.frequency * believed), -_CUT, _CUT)
-        agreeing = waiting & ~band.excludes(inner)
+        agreeing, rounds = waiting & ~band.excludes(inner), rounds + 1
         if np.array_equal(agreeing, waiting):
             return None
-        if not agreeing.any() or round_ == _ROUNDS:
+        if not agreeing.any() or rounds == _ROUNDS:
             return (inner, band) if _is_apart(rows.theta, theta, band.covariance) else None
         waiting = waiting & ~(agreeing & due)
         due = np.ones_like(due)

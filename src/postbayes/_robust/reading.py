@@ -17,12 +17,11 @@ from postbayes._gibbs.objective import Objective, has_useful_mode
 from postbayes._gibbs.task import Task
 from postbayes._models import scales
 from postbayes._models.problem import Problem
-from postbayes._robust import leverage, tails
-from postbayes._robust.residuals import Band, Residuals
+from postbayes._robust import leverage, local_scales, tails
+from postbayes._robust.residuals import FAR, MOST_ROWS, Band, Residuals
 from postbayes.losses._base import SiteScorer
 from postbayes.losses._density import Log
 
-_FAR = 3.5
 _ROWS_A_COEFFICIENT = 8
 """With fewer, the beta loss can shrink the noise around part of the rows."""
 
@@ -71,7 +70,7 @@ def many_zeros(problem: Problem, count: int) -> Reading | None:
     if share < 0.1 or problem.y[0].min() < 0:
         return None
     rows = Residuals.at(problem.model, problem.pilot.start, with_gradients=has_useful_mode(problem))
-    if share < 0.4 and scales.median(np.abs(rows.scores[zeros]), problem.frequency[zeros]) > _FAR:
+    if share < 0.4 and scales.median(np.abs(rows.scores[zeros]), problem.frequency[zeros]) > FAR:
         return None  # They lie apart from the rest, as codes for missing values do.
     cause = Cause(
         "shape", f"{share:.0%} of the responses are exactly 0", "model the zeros apart from the amounts"
@@ -98,7 +97,7 @@ def read(task: Task, count: int) -> Reading:
     if band is None:
         return Reading(rows.theta)
     followed = (
-        suspects & band.excludes(rows) & (np.abs(plain_rows.least_scores) < _FAR) & (problem.frequency > 0)
+        suspects & band.excludes(rows) & (np.abs(plain_rows.least_scores) < FAR) & (problem.frequency > 0)
     )
     return Reading(rows.theta, cause, band, plain if followed.any() and plain.is_peak else None)
 
@@ -118,7 +117,6 @@ def _shape_of_the_rest(
 
     if propriety.is_spiked(task, rows.theta):
         cause = Cause("loss", "the fitted density has a spike, whose few rows would rule the beta loss")
-        rows = _log_fit(problem, believed * (rows.least_scores < _FAR), rows.theta)
         return cause, rows, _band_of_tails(problem, rows, believed, count)
 
     cause = _wrong_shape(rows, believed) or _uneven_noise(problem, rows, believed)
@@ -166,26 +164,24 @@ def _uneven_noise(problem: Problem, rows: Residuals, frequency: np.ndarray) -> C
         return Cause(
             "spread", f"one level is noisier than the rest: {level}", "let the noise differ by level"
         )
-    scale = tails.local_scale(rows, frequency)
-    if not scale.coefficients.any():
-        return None
-    local = scale(rows.features)[scales.representatives(frequency, tails.MOST_ROWS)]
-    if np.quantile(local, 0.97) < 1.5:
-        return None
-    text = "the noise is larger in some parts of the data than in others (heteroskedasticity)"
-    return Cause("spread", text, "transform the response or model the noise")
+    scale, sample = local_scales.fit(rows, frequency), scales.representatives(frequency, MOST_ROWS)
+    is_uneven = scale.coefficients.any() and np.quantile(scale(rows.features)[sample], 0.97) > 1.5
+    if is_uneven or local_scales.trend(rows, problem.frequency):
+        text = "the noise is larger in some parts of the data than in others (heteroskedasticity)"
+        return Cause("spread", text, "transform the response or model the noise")
+    return None
 
 
 def _noisy_level(problem: Problem, rows: Residuals) -> str | None:
     """A level that holds more than its share of the far rows on both sides, which errors seldom do."""
-    sides = [shape.gathering(problem, sign * rows.least_scores > _FAR) for sign in (1, -1)]
-    return shape.gathering(problem, np.abs(rows.least_scores) > _FAR) if all(sides) else None
+    sides = [shape.gathering(problem, sign * rows.least_scores > FAR) for sign in (1, -1)]
+    return shape.gathering(problem, np.abs(rows.least_scores) > FAR) if all(sides) else None
 
 
 def _missed_mean(rows: Residuals, frequency: np.ndarray) -> Cause | None:
     """A mean that the beta loss misses although the bulk looks right, as when the predictors' form is wrong."""
     # One step of Fisher scoring leads to the log loss's fit of the rows that are not far out.
-    weights = frequency * (np.abs(rows.least_scores) < _FAR)
+    weights = frequency * (np.abs(rows.least_scores) < FAR)
     covariance = rows.covariance(weights)
     step = covariance @ (rows.gradients.T @ (weights * rows.pearson))
     if np.max(np.abs(step) / np.sqrt(np.diag(covariance))) > 1.2:
@@ -228,9 +224,15 @@ def _band_of_tails(problem: Problem, rows: Residuals, believed: np.ndarray, coun
     judged = ~zeros if keeps_zeros else np.ones_like(zeros)
     cluster = leverage.far_cluster(rows, problem.frequency)
     believed, judged = believed * ~cluster, judged & ~cluster
-    by_level = _noisy_level(problem, rows) is not None
-    scale = tails.local_scale(rows, believed * judged, by_level=by_level, is_eager=True)
-    band = Band(rows.theta, tails.covariance(rows, believed, scale), -np.inf, np.inf, scale, keeps_zeros)
+    first_terms = local_scales.trend(rows, problem.frequency * judged)
+    if first_terms:
+        believed = problem.frequency * ~cluster
+    if _noisy_level(problem, rows):
+        first_terms = sorted({*first_terms, *local_scales.levels(rows)})
+    scale = local_scales.fit(rows, believed * judged, first_terms, is_eager=True)
+    band = Band(
+        rows.theta, local_scales.covariance(rows, believed, scale), -np.inf, np.inf, scale, keeps_zeros
+    )
     band = tails.with_cuts(band, rows, problem.frequency * judged, count)
     return band.without(rows, cluster) if cluster.any() else band
 

@@ -18,6 +18,12 @@ from postbayes._models.problem import Model, Site
 from postbayes._runtime.compiling import compiled
 from postbayes.losses._base import by_row
 
+FAR = 3.5
+"""A row whose Normal score is larger is far from the fit."""
+
+MOST_ROWS = 10_000
+"""Scales and tails are learnt from a sample of so many rows."""
+
 _NARROWEST = 2.0
 _LARGEST_SCORE = 36
 """Tail areas underflow just beyond this Normal score."""

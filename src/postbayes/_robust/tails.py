@@ -10,14 +10,8 @@ import numpy as np
 from scipy.special import betaln, gammaln, logsumexp, ndtri
 
 from postbayes._models import scales
-from postbayes._robust.residuals import Band, LocalScale, Residuals
+from postbayes._robust.residuals import MOST_ROWS, Band, Residuals
 
-MOST_ROWS = 10_000
-
-_NEAR = 4.0
-"""Rows within so many local sds inform the local scale."""
-
-_MOST_TERMS = 8
 _FEWEST_IN_TAIL = 5
 _LEAST_DISTANCE = 3.0
 """No row within so many robust sds is an error."""
@@ -27,54 +21,6 @@ _LOG_ODDS_OF_ERRORS = -1.5
 
 _SHAPES = np.arange(-0.35, 0.8, 0.1)[:, None, None]
 """The tail's shape ξ: about −0.2 for Normal noise, 0 for exponential, and 1 where there is no mean."""
-
-
-def local_scale(
-    rows: Residuals, frequency: np.ndarray, *, by_level: bool = False, is_eager: bool = False
-) -> LocalScale:
-    """Regress the size of the Pearson residuals on those features that it clearly follows, chosen one at a time.
-
-    With `by_level` it starts from a scale for each level, since all the rows of one may be too far out to be seen.
-    If it `is_eager`, the first term needs only slight evidence: to miss a real one costs more than to add an idle one.
-    """
-    sample = scales.representatives(frequency, MOST_ROWS)
-    features, sizes = rows.features[sample], np.abs(rows.pearson[sample])
-    middle = np.median(features, axis=0)
-    spread = np.array([scales.spread(column) for column in features.T])
-    spread[spread <= 1e-9 * np.abs(middle)] = np.inf
-    ends = np.arcsinh((np.quantile(features, [0.005, 0.995], axis=0) - middle) / spread)
-    reach = np.array([np.floor(4 * ends[0]), np.ceil(4 * ends[1])]) / 4
-    scale = LocalScale(middle, spread, reach, 0.0, np.zeros(2 * middle.size))
-    terms = np.column_stack([np.ones(sample.size), scale.terms(features)])
-    needed = -ndtri(0.01 / max(1, np.count_nonzero(np.ptp(terms, axis=0))))
-
-    chosen, coefficients = [0], np.zeros(terms.shape[1])
-    if by_level:
-        chosen += [1 + at for at, column in enumerate(features.T) if np.unique(column).size == 2]
-        coefficients[chosen] = np.linalg.lstsq(terms[:, chosen], np.log(sizes + 0.1))[0]
-    coefficients[0] += np.log(np.median(sizes / np.exp(terms @ coefficients)) / 0.6745 + 1e-12)
-    while True:
-        for _ in range(6):  # Fisher scoring for E|z| = √(2/π) exp(terms @ coefficients).
-            ratios = sizes / np.exp(terms @ coefficients)
-            near = ratios < _NEAR
-            working = np.minimum(ratios[near], 3) / np.sqrt(2 / np.pi) - 1
-            coefficients[chosen] += np.linalg.lstsq(terms[near][:, chosen], working)[0]
-        # Each other term's score statistic, once the chosen ones are partialled out.
-        basis = np.linalg.qr(terms[near][:, chosen])[0]
-        left = terms[near] - basis @ (basis.T @ terms[near])
-        lengths = np.linalg.norm(left, axis=0)
-        evidence = (
-            np.abs(working @ left) / np.where(lengths > 1e-6, lengths, np.inf) / (working.std() + 1e-12)
-        )
-        if evidence.max() < (1.5 if is_eager and len(chosen) == 1 else needed) or len(chosen) > _MOST_TERMS:
-            return replace(scale, level=float(coefficients[0]), coefficients=coefficients[1:])
-        chosen.append(int(np.argmax(evidence)))
-
-
-def covariance(rows: Residuals, frequency: np.ndarray, scale: LocalScale) -> np.ndarray:
-    """How uncertain the fit is, if the noise has this scale and the far rows tell nothing."""
-    local = scale(rows.features)
-    return rows.covariance(frequency * (np.abs(rows.pearson) < _NEAR * local) / local**2)
 
 
 def with_cuts(band: Band, rows: Residuals, frequency: np.ndarray, count: int) -> Band:
