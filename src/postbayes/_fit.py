@@ -111,7 +111,8 @@ def fit_quietly(
 ) -> Posterior:
     """`fit`, with its warnings left in the result's `info` for the caller to pass on.
 
-    The default priors, the unit and the formula's state are those of the `earlier` fit, if there is one.
+    The default priors, the unit and the formula's state are those of the `earlier` fit, if there is one. The
+    priors are widened if the new rows need that.
     """
     check_update(update)
     if isinstance(draws, bool) or not isinstance(draws, int | np.integer) or draws < 1:

@@ -130,6 +130,7 @@ def test_a_small_table_with_many_masked_outliers_is_no_pass():
 
     assert (result.ok, result.advice) == (False, pb.Robust())
     assert set(range(14, 21)) <= set(result.outliers)
+    assert pb.check(quiet_fit("calls ~ year", pb.datasets.load("phones"), result.advice)).ok
 
 
 def test_noise_that_grows_with_a_skewed_predictor_seldom_leads_to_the_robust_update():

@@ -56,7 +56,7 @@ def _may_be_noise(problem: Problem, theta: np.ndarray, far: np.ndarray) -> bool:
     if leverage.far_cluster(rows, problem.frequency).any():
         return False
     distance = leverage.outlyingness(rows.design, problem.frequency)[far]
-    return bool(distance.max() > 2 and np.all(np.abs(rows.scores[far]) < 12 * np.maximum(distance, 1)))
+    return bool(distance.max() > 2 and np.all(np.abs(rows.scores[far]) < 8 * np.maximum(distance, 1)))
 
 
 def diagnose(ordinary: Ordinary, *, has_outlying: bool) -> Cause:

@@ -56,6 +56,10 @@ def _explained(fitted: Fitted, worst: float, names: list[str], by_data: np.ndarr
             "or give it heavier tails."
         )
         return Finding(_NAME, worst, "warn", text)
+    problem = fitted.task.problem
+    if problem.noise_is_floored and set(names) <= set(problem.noise_blocks or ()):
+        text = f"The data say little about {listing(names, 4)}, so its default prior counts. No coefficient's does."
+        return Finding(_NAME, worst, "note", text)
     if decided := [name for name, each in zip(names, by_data, strict=True) if each < _SENSITIVE]:
         text = f"The prior decides {listing(decided, 4)} more than the data do. Be sure that you believe it."
         return Finding(_NAME, worst, "warn", text)
