@@ -16,7 +16,9 @@ import numpyro.distributions as dist
 import pandas as pd
 from numpyro.infer import MCMC, NUTS, init_to_value
 
-POWER = 0.25
+RATE = 100.0
+"""The loss is read nearer to its minimiser and weighted this much more, which keeps it quadratic."""
+
 CHAINS, DRAWS, WARM_UP = 4, 1000, 400
 
 Sampler = Callable[[int], np.ndarray]
@@ -38,48 +40,31 @@ def diamonds_matrix(stones: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
     ).to_numpy()
 
 
-class BetaRegression:
-    """A Gaussian regression under the beta loss, on standardised predictors as a careful user would write it.
+class CalibratedRegression:
+    """A Gaussian regression under a calibrated log loss, on standardised predictors as a careful user would write it.
 
     The vector holds the intercept at the predictors' means, the standardised slopes and log sigma. The
     priors are N(0, 100²) on the coefficients in their own units and InverseGamma(1, 0.01) on sigma.
+    The peers are given the calibration for free: the loss is warped to the mean and covariance of our `draws`.
     """
 
-    def __init__(self, x: np.ndarray, y: np.ndarray, unit: float, rate: float) -> None:
+    def __init__(self, x: np.ndarray, y: np.ndarray, draws: np.ndarray) -> None:
         self.centre, self.scale = x.mean(axis=0), x.std(axis=0)
-        self.x = np.column_stack([np.ones(len(y)), (x - self.centre) / self.scale])
-        self.y, self.unit, self.rate = y, unit, rate
+        self.x, self.y = np.column_stack([np.ones(len(y)), (x - self.centre) / self.scale]), y
         fit = np.linalg.lstsq(self.x, y)[0]
-        self.start = np.append(fit, np.log(np.std(y - self.x @ fit)))
-        self.anchor, self.warp = self.start, np.eye(self.start.size)
+        self.anchor = np.append(fit, np.log(np.std(y - self.x @ fit)))
+
+        slopes = draws[:, 1:-1]
+        theta = np.column_stack([draws[:, 0] + slopes @ self.centre, slopes * self.scale, np.log(draws[:, -1])])
+        hessian = np.asarray(jax.hessian(lambda at: self.losses(at).sum())(self.anchor))
+        root = np.linalg.cholesky(np.linalg.inv(hessian))
+        self.warp = root @ np.linalg.inv(np.linalg.cholesky(np.cov(theta.T))) / np.sqrt(RATE)
+        self.start = theta.mean(axis=0)
 
     def losses(self, theta: Any) -> Any:
-        """Each row's beta loss, less a constant."""
-        log_peak = jnp.log(self.unit) - theta[-1] - np.log(2 * np.pi) / 2
+        """Each row's log loss, less a constant."""
         z = (self.y - self.x @ theta[:-1]) * jnp.exp(-theta[-1])
-        return jnp.exp(POWER * log_peak) * ((1 + POWER) ** -1.5 - jnp.exp(-POWER / 2 * z**2) / POWER)
-
-    def calibrate(self) -> None:
-        """Apply the HC3 curvature adjustment at this rate. The peers are given it for free."""
-        total = jax.jit(lambda theta: self.losses(theta).sum())
-        gradient, hessian, theta = jax.jit(jax.grad(total)), jax.jit(jax.hessian(total)), self.start
-        for _ in range(30):
-            values, vectors = np.linalg.eigh(hessian(theta))
-            theta = theta - 0.7 * vectors @ (vectors.T @ gradient(theta) / np.abs(values))
-        root = np.linalg.inv(np.linalg.cholesky(hessian(theta))).T  # Only its last column moves sigma.
-
-        @jax.jit
-        def along(direction: Any) -> Any:
-            return jax.jvp(lambda at: jax.jvp(self.losses, (at,), (direction,))[1], (theta,), (direction,))
-
-        slopes, bends = map(np.array, zip(*map(along, root.T), strict=True))
-        slopes[:-1] /= 1 - np.clip(bends[:-1].sum(axis=0), 0, 0.75)
-        slopes[-1] /= np.sqrt(1 - np.clip(bends[-1], 0, 0.75))
-        spread = slopes @ slopes.T
-        spread[-1, :-1] = spread[:-1, -1] = 0
-        variances, axes = np.linalg.eigh(spread)
-        self.warp = root @ (axes / np.sqrt(self.rate * variances)) @ axes.T @ np.linalg.inv(root)
-        self.anchor = self.start = np.asarray(theta)
+        return theta[-1] + z**2 / 2
 
     def parameters(self, theta: Any) -> Any:
         """The intercept, the slopes and sigma, in the data's units."""
@@ -91,7 +76,7 @@ class BetaRegression:
         """The log posterior of the vector."""
         values = self.parameters(theta)
         log_prior = -jnp.sum((values[:-1] / 100) ** 2) / 2 - theta[-1] - 0.01 / values[-1]
-        return log_prior - self.rate * self.losses(self.anchor + self.warp @ (theta - self.anchor)).sum()
+        return log_prior - RATE * self.losses(self.anchor + self.warp @ (theta - self.start)).sum()
 
     def numpyro_model(self) -> None:
         """The same, as a NumPyro model."""

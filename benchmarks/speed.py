@@ -104,8 +104,12 @@ def robust_regression(title: str, formula: str, table: Any, matrix: Any, target:
     first = pb.fit(formula, table, pb.Robust(), seed=0)
     priors = dict.fromkeys(first.draws, dist.Normal(0.0, 100.0)) | {"sigma": dist.InverseGamma(1.0, 0.01)}
     model = pb.Regression(formula, priors=priors)
-    theirs = peers.BetaRegression(*matrix(table), first.info["unit"], first.rate)
-    theirs.calibrate()
+    long = pb.fit(model, table, pb.Robust(), draws=40_000, seed=0)
+    if long.info["reading"] != "mean":
+        raise SystemExit("The peers fit the log loss, and Robust() did not.")
+    kept = long.weights.to_numpy() > 0
+    x, y = matrix(table)
+    theirs = peers.CalibratedRegression(x[kept], y[kept], np.column_stack(list(long.draws.values())))
     nuts = peers.numpyro_sampler(theirs.numpyro_model, {"theta": theirs.start}, dense_mass=True)
     samplers = {
         "postbayes": lambda seed: pb.fit(model, table, pb.Robust(), seed=seed),
