@@ -55,7 +55,9 @@ class CalibratedRegression:
         self.anchor = np.append(fit, np.log(np.std(y - self.x @ fit)))
 
         slopes = draws[:, 1:-1]
-        theta = np.column_stack([draws[:, 0] + slopes @ self.centre, slopes * self.scale, np.log(draws[:, -1])])
+        theta = np.column_stack(
+            [draws[:, 0] + slopes @ self.centre, slopes * self.scale, np.log(draws[:, -1])]
+        )
         hessian = np.asarray(jax.hessian(lambda at: self.losses(at).sum())(self.anchor))
         root = np.linalg.cholesky(np.linalg.inv(hessian))
         self.warp = root @ np.linalg.inv(np.linalg.cholesky(np.cov(theta.T))) / np.sqrt(RATE)
@@ -111,7 +113,7 @@ def numpyro_run(model: Callable[[], None], **settings: Any) -> Callable[[int], d
     return sample
 
 
-def nutpie_sampler(posterior: BetaRegression) -> Sampler:
+def nutpie_sampler(posterior: CalibratedRegression) -> Sampler:
     """nutpie with its low-rank mass matrix, on the model compiled from PyMC by Numba."""
     import nutpie
     import pymc as pm
@@ -121,12 +123,11 @@ def nutpie_sampler(posterior: BetaRegression) -> Sampler:
     with pm.Model() as model:
         theta = pm.Flat("theta", shape=p.start.size)
         slopes = theta[1:-1] / p.scale
-        at = p.anchor + pt.dot(p.warp, theta - p.anchor)
+        at = p.anchor + pt.dot(p.warp, theta - p.start)
         z = (p.y - pt.dot(p.x, at[:-1])) * pt.exp(-at[-1])
-        peak = pt.exp(POWER * (np.log(p.unit) - at[-1] - np.log(2 * np.pi) / 2))
-        loss = peak * (len(p.y) * (1 + POWER) ** -1.5 - pt.exp(-POWER / 2 * z**2).sum() / POWER)
+        loss = len(p.y) * at[-1] + (z**2).sum() / 2
         squares = (slopes**2).sum() + (theta[0] - pt.dot(slopes, p.centre)) ** 2
-        pm.Potential("posterior", -squares / 2e4 - theta[-1] - 0.01 * pt.exp(-theta[-1]) - p.rate * loss)
+        pm.Potential("posterior", -squares / 2e4 - theta[-1] - 0.01 * pt.exp(-theta[-1]) - RATE * loss)
     built = nutpie.compile_pymc_model(model, initial_points={"theta": p.start}, jitter_rvs=set())
     settings = {
         "chains": CHAINS,
