@@ -264,6 +264,20 @@ def test_a_thin_reference_level_gets_students_interval_and_does_not_widen_the_ot
     assert (draws["Intercept"] + draws["d[T.True]"]).std() == pytest.approx(rest.sem(), rel=0.1)
 
 
+@pytest.mark.parametrize("correction", ["HC3", "HC0"])
+def test_two_events_that_lie_together_get_the_models_own_error_unless_uncorrected(correction):
+    table = pd.DataFrame({"x": np.random.default_rng(10).normal(size=100), "y": (np.arange(100) < 2) * 1})
+    errors = {
+        name: smf.logit("y ~ x", table).fit(cov_type=kind, disp=0).bse["x"]
+        for name, kind in [("HC3", "nonrobust"), ("HC0", "HC0")]
+    }
+    model = pb.Regression("y ~ x", family="bernoulli", priors="flat")
+    posterior = pb.fit(model, table, pb.Gibbs(losses.Log(), rates.Sandwich(correction=correction)), seed=0)
+
+    assert errors["HC0"] < 0.5 * errors["HC3"]
+    assert posterior.draws["x"].std() == pytest.approx(errors[correction], rel=0.15)
+
+
 def test_the_noise_is_unbiased_with_fifteen_predictors_for_fifty_rows():
     rng, columns = np.random.default_rng(0), [f"x{index}" for index in range(15)]
     formula = f"y ~ {' + '.join(columns)}"

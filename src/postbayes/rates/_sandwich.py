@@ -15,6 +15,7 @@ from postbayes.rates._base import Calibration, Rate
 from postbayes.rates._curvature import minimiser
 from postbayes.rates._kinks import kinked_spread
 from postbayes.rates._noise_bias import NoiseBias
+from postbayes.rates._rare_events import for_rare_events
 from postbayes.rates._refusal import RefusedError, UndeterminedError
 from postbayes.rates._rounded import matched, rounded
 from postbayes.rates._small_samples import student_factor, widened
@@ -48,8 +49,8 @@ class Sandwich(Rate):
 
     Attributes:
         correction: `HC3` allows for small samples: for each row's or cluster's leverage, for parameters that
-            few of them inform, and for the noise that the fitted coefficients absorb. `HC0` does none of this,
-            and its intervals are too narrow there.
+            few of them inform, for rare events, and for the noise that the fitted coefficients absorb. `HC0` does
+            none of this, and its intervals are too narrow there.
     """
 
     correction: Literal["HC0", "HC3"] = "HC3"
@@ -104,7 +105,9 @@ class Sandwich(Rate):
         variances[variances < 1e-10 * variances[-1]] = 1 / rate
         covariance = vectors * variances @ vectors.T
         _withhold_lone(task, spread)
-        return _for_small_samples(spread, covariance, rate) if self.correction == "HC3" else covariance
+        if self.correction == "HC0":
+            return covariance
+        return for_rare_events(task, spread, _for_small_samples(spread, covariance, rate))
 
 
 def measure(task: Task, rule: object, *, corrected: bool) -> Spread:

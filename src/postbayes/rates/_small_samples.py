@@ -19,6 +19,12 @@ LONE_LEVERAGE = 0.99
 _LEAST_TAIL_DF = 12
 """Heavy tails alone widen an interval by at most Student's t on so many degrees of freedom, which is 11%."""
 
+_FEW_EVENTS = (8, 20)
+"""Up to the first, the model's own variance is a floor. From the second on, the sandwich stands alone."""
+
+_RARE_EVENTS = (0.25, 0.4)
+"""The same for the squared mean size of a standardised residual, which is 2/π if the noise is Normal."""
+
 
 class Support(NamedTuple):
     """Sums over the independent units, with an element for each parameter. Those of partitions add up.
@@ -32,6 +38,8 @@ class Support(NamedTuple):
         inflated: Σ q d.
         overlap: Σ q h / (1 − q).
         own_overlap: Σ q h / (1 − q) × q d.
+        absolute: Σ |a|, over rows even if they are clustered.
+        roots: Σ √q, likewise.
     """
 
     variance: Any
@@ -42,6 +50,8 @@ class Support(NamedTuple):
     inflated: Any
     overlap: Any
     own_overlap: Any
+    absolute: Any
+    roots: Any
 
     @classmethod
     def of_rows(cls, gradients: Any, curvatures: Any, leverage: Any, copies: Any) -> "Support":
@@ -70,7 +80,18 @@ class Support(NamedTuple):
     @classmethod
     def _of(cls, a_squared: Any, q: Any, d: Any, lone: Any, copies: Any) -> "Support":
         overlap = q * (1 - q / (d + 1e-300)) / (1 - q.clip(0, LONE_LEVERAGE))
-        terms = (a_squared, a_squared**2, lone, q, q**2, q * d, overlap, overlap * q * d)
+        terms = (
+            a_squared,
+            a_squared**2,
+            lone,
+            q,
+            q**2,
+            q * d,
+            overlap,
+            overlap * q * d,
+            a_squared**0.5,
+            q**0.5,
+        )
         return cls(*(term @ copies for term in terms))
 
     @property
@@ -87,6 +108,18 @@ class Support(NamedTuple):
     def tail_df(self) -> np.ndarray:
         """The degrees of freedom that the errors' own kurtosis gives, 3 (Σ a²)² / Σ a⁴."""
         return np.maximum(3 * self.variance**2 / (self.fourth + 1e-300), _LEAST_TAIL_DF)
+
+    def scarcity(self, rate: float) -> np.ndarray:
+        """How far each variance rests on a few rare events: 1 if wholly, and 0 if they are many or common.
+
+        The kurtosis cannot tell, since events that happen to lie together leave no large a. But the rows without
+        an event balance those with one, so m events give λ (Σ |a|)² ≈ 4 (2/π) m, at the sandwich's rate λ.
+        Over (Σ √q)², that is 4 p (1 − p) for events of probability p, which tells rare events from few rows.
+        """
+        size = rate * self.absolute**2
+        are_few = np.interp(size * np.pi / 8, _FEW_EVENTS, [1, 0])
+        are_rare = np.interp(size / (self.roots**2 + 1e-300), _RARE_EVENTS, [1, 0])
+        return are_few * are_rare
 
 
 def student_factor(df: Any) -> Any:

@@ -113,12 +113,10 @@ def smooth_spread(task: Task, mode: Mode, corrected: bool) -> Spread:
     gradients, curvatures = (
         each.T * problem.scale for each in row_derivatives(task.objective, mode.theta, directions)
     )
-    if problem.cluster is not None:
-        return Spread.of(
-            mode, axes, _by_cluster(task, mode, axes, cluster_totals(task, gradients.T), corrected)
-        )
     along = row_derivatives(task.objective, mode.theta, directions @ axes.contrasts)[1].T * problem.scale
     filling = Filling.of_rows(gradients, curvatures, along, problem.frequency, axes, float(corrected))
+    if problem.cluster is not None:
+        filling = _by_cluster(task, mode, axes, cluster_totals(task, gradients.T), filling.support, corrected)
     return Spread.of(mode, axes, filling)
 
 
@@ -131,12 +129,16 @@ def _inflation(leverage: Any, is_location: bool) -> Any:
     return (1 - leverage.clip(0, _MOST_LEVERAGE)) ** (-1 if is_location else -0.5)
 
 
-def _by_cluster(task: Task, mode: Mode, axes: Axes, totals: np.ndarray, corrected: bool) -> Filling:
-    """CR3: the shift from deleting each cluster, widened by Student's t."""
+def _by_cluster(
+    task: Task, mode: Mode, axes: Axes, totals: np.ndarray, rows: Support, corrected: bool
+) -> Filling:
+    """CR3: the shift from deleting each cluster, widened by Student's t. Events are still counted in `rows`."""
     count, size = totals.shape
     arguments = (task.objective, mode.theta, mode.root @ axes.basis)
-    rows = [cluster_curvatures(*arguments, np.int64(row), task.problem.cluster, count) for row in range(size)]
-    curvatures = np.stack(rows, axis=1)
+    lines = [
+        cluster_curvatures(*arguments, np.int64(row), task.problem.cluster, count) for row in range(size)
+    ]
+    curvatures = np.stack(lines, axis=1)
     deleted, halfway, supports = np.zeros_like(totals), np.zeros_like(totals), []
     for part, is_location in [(axes.moves, True), (~axes.moves, False)]:
         leverages, vectors = np.linalg.eigh(curvatures[:, part][:, :, part])
@@ -146,7 +148,8 @@ def _by_cluster(task: Task, mode: Mode, axes: Axes, totals: np.ndarray, correcte
         contrasts = vectors.swapaxes(1, 2) @ axes.contrasts[part][:, part]
         supports.append(Support.of_clusters(gradients, leverages * is_location, contrasts))
     products = deleted.T @ deleted * student_factor(count - 1) if corrected else totals.T @ totals
-    return Filling(count, products, halfway.T @ halfway, Support(*np.hstack(supports)))
+    support = Support(*np.hstack(supports))._replace(absolute=rows.absolute, roots=rows.roots)
+    return Filling(count, products, halfway.T @ halfway, support)
 
 
 def cluster_totals(task: Task, slopes: np.ndarray) -> np.ndarray:
