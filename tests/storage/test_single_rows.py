@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -11,7 +12,8 @@ from leaks import leaks
 from oracles import quiet_fit, warnings_ignored
 
 import postbayes as pb
-from postbayes._posterior.storage import container
+from postbayes._errors import listing
+from postbayes._posterior.storage import container, single_rows
 
 OLD = Path(__file__).with_name("format-1")
 
@@ -61,7 +63,7 @@ def test_rows_that_were_set_aside_are_found_again(staff, path):
 
 def test_notes_warnings_and_lines_of_a_file_name_no_row(staff, path):
     rows = pd.concat([staff, pd.DataFrame({"y": [1.0]}, ["Absent"])])
-    rows.loc["Person03", "x"] = 400.123456789
+    rows.loc["Person03", "x"] = 40.123456789
     csv = path.with_name("staff.csv")
     csv.write_text(f"Notes: ask Person11\n\n{rows.to_csv()}", "utf-8")
     posterior = quiet_fit("y ~ x", csv, pb.Gibbs(pb.losses.Log()), draws=400, dropna=True)
@@ -72,6 +74,33 @@ def test_notes_warnings_and_lines_of_a_file_name_no_row(staff, path):
 
     assert leaks(path, rows.index, staff["y"], rows["x"].dropna()) == []
     assert "Dropped 1 row with missing values." in pb.load(path).info["notes"]
+
+
+AWKWARD = ['Zed "Bob" 3', 'Zed" and "Bob', 'Zed", "Bob', "Zed\nBob.", "Zed 6' 2\"", '"Zed', "Zed (Bob), \\1"]
+
+
+def test_dropped_rows_lose_their_labels_whatever_the_text(staff, path):
+    rows = pd.concat([staff, pd.DataFrame({"y": 1.0}, AWKWARD)])
+    quiet_fit("y ~ x", rows, draws=400, dropna=True).save(path)
+
+    assert leaks(path, ["Zed", "Bob"], staff["y"]) == []
+    assert "Dropped 7 rows with missing values." in pb.load(path).info["notes"]
+
+
+@pytest.mark.parametrize("label", AWKWARD)
+def test_fitted_rows_lose_their_labels_whatever_the_text(label):
+    labels = [label, "Ann", *AWKWARD]
+    notes = [
+        f'Far out are 9 rows: {listing(labels)}. See "x".',
+        f'{listing(labels, 2)} moved "x".',
+        f'{listing([f"mu[{label}]"])} and its like follow "x".',
+    ]
+    found = single_rows.anonymous_info({"notes": notes}, pd.Index(labels), {"mu": (tuple(labels),)})
+    assert found["notes"] == [
+        'Far out are 9 rows. See "x".',
+        '(not saved) moved "x".',
+        '(not saved) and its like follow "x".',
+    ]
 
 
 def test_a_column_of_names_that_the_formula_only_compares_is_left_out(staff, path):
@@ -94,6 +123,49 @@ def test_a_fit_that_is_made_of_its_rows_needs_data(staff, path, formula, update,
     with pytest.raises(pb.DataError, match=f"{reason}.*data=True"):
         posterior.save(path)
     assert not path.exists()
+
+
+def test_a_level_whose_other_row_was_set_aside_needs_data(staff, path):
+    rows = staff.assign(g=np.where(np.isin(np.arange(60), [7, 8]), "pair", "rest"))
+    rows["y"] = rows["x"] + np.random.default_rng(0).exponential(size=60) + 60 * (np.arange(60) == 7)
+    posterior = quiet_fit("y ~ x + g", rows, pb.Robust(), draws=400)
+
+    assert sorted(posterior.weights.iloc[7:9] < 0.01) == [False, True]
+    with pytest.raises(pb.DataError, match=r'one row where "g" is "pair".*set aside.*data=True'):
+        posterior.save(path)
+
+
+def test_a_row_that_the_line_passes_through_needs_data(staff, path):
+    others = staff["x"].iloc[1:]
+
+    def with_leverage(h):
+        # 1 / (1 − h) = 1 + 1/m + (x − mean)² / Σ (xᵢ − mean)², over the m other rows.
+        x = others.mean() + np.sqrt((h / (1 - h) - 1 / 59) * 58 * others.var())
+        return quiet_fit("y ~ x", staff.assign(x=[x, *others]), draws=400)
+
+    with_leverage(0.985).save(path)
+    with pytest.raises(pb.DataError, match=r'row "Person00" a coefficient to itself.*data=True'):
+        with_leverage(0.995).save(path)
+
+
+def lagged(y):
+    b = numpyro.sample("b", dist.Normal(0.0, 3.0).expand([2]))
+    numpyro.deterministic("residuals", y[1:] - b[0] - b[1] * y[:-1])
+    numpyro.deterministic("first", y[:2] - b[0])
+    numpyro.deterministic("ahead", b * y[-1])
+    numpyro.deterministic("plain", 2 * jnp.exp(b) - b[0])
+    numpyro.sample("y", dist.Normal(b[0], jnp.exp(b[1])), obs=y)
+
+
+def test_a_site_that_reads_the_rows_is_left_out_whatever_its_length(staff, path):
+    data = {"y": staff["y"].to_numpy()}
+    posterior = quiet_fit(lagged, data, draws=400)
+    posterior.save(path)
+
+    assert list(pb.load(path).draws) == ["b", "plain"]
+    restored = pb.load(path, model=lagged, data=data).draws
+    for name, values in posterior.draws.items():
+        np.testing.assert_allclose(restored[name], values)
 
 
 def grouped(g, x, y=None):

@@ -17,7 +17,7 @@ from postbayes._models.specification import Specification
 from postbayes._models.standalone import Standalone
 from postbayes._posterior import export
 from postbayes._posterior.source import Source
-from postbayes._posterior.storage import container, files, fingerprints, plain, settings, single_rows
+from postbayes._posterior.storage import container, derived, files, fingerprints, plain, settings, single_rows
 from postbayes._runtime.compiling import float64
 
 if TYPE_CHECKING:
@@ -65,11 +65,8 @@ def _with_rows(posterior: "Posterior", source: Source) -> dict[str, Any]:
 def _without_rows(posterior: "Posterior", record: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The draws and the record, less all that is about single rows."""
     single_rows.refuse_if_made_of_rows(posterior)
-    weights, discounted, by_row = (
-        posterior.weights,
-        posterior._discounted,
-        single_rows.derived_by_row(posterior),
-    )
+    weights, discounted, by_row = posterior.weights, posterior._discounted, derived.by_row(posterior)
+    left_out = {name: record["labels"].get(name) for name in by_row}
     draws = {name: values for name, values in posterior.draws.items() if name not in by_row}
     diagnostics = record["diagnostics"]
     if by_row and len(diagnostics):
@@ -82,7 +79,7 @@ def _without_rows(posterior: "Posterior", record: dict[str, Any]) -> tuple[dict[
         "derived_by_row": by_row,
         "labels": {name: labels for name, labels in record["labels"].items() if name not in by_row},
         "diagnostics": diagnostics,
-        "info": single_rows.anonymous_info(record["info"], weights.index, by_row),
+        "info": single_rows.anonymous_info(record["info"], weights.index, left_out),
         "fit": record["fit"] and record["fit"] | {"sums": fingerprints.blurred(record["fit"]["sums"])},
         "model": _without_extremes(posterior, record["model"]),
     }

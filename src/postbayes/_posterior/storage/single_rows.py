@@ -1,7 +1,7 @@
 """Keep what is about single rows out of a file: refuse a fit that is made of them, and strip the rest."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -12,7 +12,7 @@ from jax import Array
 
 from postbayes._errors import DataError, listing, plural
 from postbayes._gibbs.objective import Objective
-from postbayes._models.problem import Problem
+from postbayes._models.problem import Problem, element_names
 from postbayes._models.regression.predictor import RegressionPredictor
 from postbayes._noise.spread import FEWEST_ROWS
 from postbayes._posterior.source import table_of
@@ -22,8 +22,11 @@ from postbayes._updates.base import Fitted
 if TYPE_CHECKING:
     from postbayes._posterior.posterior import Posterior
 
-_LISTING = r'"[^"]*"(?:(?:, | and )"[^"]*")*(?: and [\d,]+ more)?'
-_LISTED_ROWS = re.compile(rf"(\brows?(?: with missing values)?)(?:(?::|, first) {_LISTING}| \({_LISTING}\))")
+_MOST_LEVERAGE = 0.99
+_LEAST_WEIGHT = 0.01
+"""A row with less weight than this hides no other row."""
+_DROPPED = re.compile(r"(\brows? with missing values)(?::|, first) .*", re.DOTALL)
+"""The labels of dropped rows are not known, and may be any text. They run to the end of their note."""
 _QUOTED_LINES = ("above_header", "below_table")
 """The keys of `info["file"]` that quote the file."""
 
@@ -50,7 +53,13 @@ def _why_made_of_rows(posterior: "Posterior") -> str | None:
         fitted = posterior._fitted("save")
         problem = fitted.task.problem
         is_formula = isinstance(problem.predictor, RegressionPredictor)
-        own_parameter = _lone_level(problem) if is_formula else _lone_latent(fitted)
+        weights = np.zeros(len(problem.index))
+        weights[problem.frequency > 0] = posterior.weights.to_numpy()
+        weights[weights < _LEAST_WEIGHT * weights.max()] = 0
+        if is_formula:
+            own_parameter = _lone_level(problem, weights) or _lone_row(problem, weights)
+        else:
+            own_parameter = _lone_latent(fitted, problem.frequency > 0) or _lone_latent(fitted, weights > 0)
         if not (fitted.is_gibbs or fitted.task.loss.smooth) and fitted.is_calibrated:
             return f"each draw of {info['update']} passes exactly through some of the rows"
         return _too_few(problem.count) or own_parameter
@@ -75,26 +84,39 @@ def _drawn_values(draws: Mapping[str, np.ndarray], table: pd.DataFrame | None) -
     return None
 
 
-def _lone_level(problem: Problem) -> str | None:
-    """A level, or a cell of an interaction, that has one row, which its coefficient or effect then describes."""
-    for name, grouping in problem.levels.items():
-        is_lone = np.bincount(grouping.codes, problem.frequency, len(grouping.categories)) == 1
-        if is_lone.any():
-            return f'there is only one row where "{name}" is {listing(grouping.categories[is_lone], 3)}'
-    assert isinstance(problem.predictor, RegressionPredictor)
-    x = problem.predictor.design.build(table_of(problem), response=False).x
-    is_dummy = np.all((x == 0) | (x == 1), axis=0)
-    dummies = np.column_stack([np.ones(len(x)), x[:, is_dummy]])
-    # A row has a coefficient to itself if its leverage, h = dᵀ (Dᵀ W D)⁺ d, is 1.
-    inverse = np.linalg.pinv(dummies.T * problem.frequency @ dummies, rcond=1e-11, hermitian=True)
-    is_alone = np.sum(dummies @ inverse * dummies, axis=1) > 0.999
-    if is_alone.any():
-        return f"the formula's factors give row {listing(problem.index[is_alone], 3)} a coefficient to itself"
+def _lone_level(problem: Problem, weights: np.ndarray) -> str | None:
+    """A level that has one row, or one that was not set aside, which its coefficient or effect then describes."""
+    for copies, proviso in [
+        (problem.frequency, ""),
+        (problem.frequency * (weights > 0), ", apart from rows that were set aside"),
+    ]:
+        for name, grouping in problem.levels.items():
+            is_lone = np.bincount(grouping.codes, copies, len(grouping.categories)) == 1
+            if is_lone.any():
+                levels = listing(grouping.categories[is_lone], 3)
+                return f'there is only one row where "{name}" is {levels}{proviso}'
     return None
 
 
-def _lone_latent(fitted: Fitted) -> str | None:
-    """A latent value that only one row reads, such as an imputed predictor or the effect of a group of one.
+def _lone_row(problem: Problem, weights: np.ndarray) -> str | None:
+    """A row that the fit passes through: alone in its cell of an interaction, or far out in a predictor."""
+    assert isinstance(problem.predictor, RegressionPredictor)
+    counts = weights > 0
+    x = problem.predictor.design.build(table_of(problem), response=False).x[counts]
+    x = np.column_stack([np.ones(len(x)), x - x.mean(axis=0)])
+    lengths = np.linalg.norm(x, axis=0)
+    x /= np.where(lengths > 0, lengths, 1)
+    # The share of a row's fitted value that is its own response is its leverage, h = w xᵀ (Xᵀ W X)⁺ x.
+    inverse = np.linalg.pinv(x.T * (weights * problem.frequency)[counts] @ x, rcond=1e-11, hermitian=True)
+    is_alone = weights[counts] * np.sum(x @ inverse * x, axis=1) > _MOST_LEVERAGE
+    if not is_alone.any():
+        return None
+    rows = listing(problem.index[counts][is_alone], 3)
+    return f"the formula gives row {rows} a coefficient to itself (a leverage above {_MOST_LEVERAGE})"
+
+
+def _lone_latent(fitted: Fitted, counts: np.ndarray) -> str | None:
+    """A latent value that only one of the rows that count reads, such as an imputed predictor or a lone effect.
 
     With gᵢ the gradient of row i's loss and any distinct uᵢ, (Σ gᵢ)(Σ uᵢ² gᵢ) = (Σ uᵢ gᵢ)² if only one gᵢ is not 0.
     """
@@ -102,7 +124,7 @@ def _lone_latent(fitted: Fitted) -> str | None:
     if all(shape == () for _, shape in problem.model.layout):
         return None
     u = np.random.default_rng(0).uniform(1, 2, len(problem.index))
-    weights = np.sign(problem.frequency) * u ** np.arange(3)[:, None]
+    weights = counts * u ** np.arange(3)[:, None]
     m0, m1, m2 = _weighted_gradients(fitted.task.objective, fitted.theta[0], weights)
     is_lone = (m0 != 0) & (np.abs(m0 * m2 - m1**2) <= 1e-13 * m1**2)
     if not is_lone.any():
@@ -130,36 +152,30 @@ def _judged_without_rows(posterior: "Posterior") -> str | None:
     return None
 
 
-def derived_by_row(posterior: "Posterior") -> list[str]:
-    """The deterministic sites of a user's own model that have a value for each row."""
-    if posterior._alone or posterior._design or posterior._is_apart:
-        return []
-    if posterior._has_rows:
-        problem = posterior._fitted("save").task.problem
-        counts = {
-            len(problem.index),
-            *(y.size for y in problem.y),
-            *(len(y) for y in problem.y if y.ndim == 1),
-        }
-        latent = {name for name, _ in problem.model.layout}
-    else:
-        assert posterior._saved is not None
-        counts, latent = {posterior._saved.row_count}, set()
-    return [
-        name
-        for name, values in posterior.draws.items()
-        if values.ndim > 1 and name not in latent and counts & {values[0].size, *values.shape[1:]}
-    ]
+def anonymous_info(info: Mapping[str, Any], labels: pd.Index, arrays: Mapping[str, Any]) -> dict[str, Any]:
+    """The record of a fit without these rows' labels, the elements of these arrays, or any line of their file.
 
-
-def anonymous_info(info: Mapping[str, Any], labels: pd.Index, arrays: Collection[str]) -> dict[str, Any]:
-    """The record of a fit without these rows' labels, the elements of these arrays, or any line of their file."""
+    `arrays` gives the labels along each array's axes, or None if it has none.
+    """
     elements = tuple(f"{name}[" for name in arrays)
+    rows = set(map(str, labels))
+    with_quotes = [label for label in rows if '"' in label]
+    for array, axes in arrays.items():
+        if axes and any('"' in label for axis in axes for label in axis):
+            with_quotes += element_names(array, tuple(map(len, axes)), axes)
 
-    def without_names(listed: re.Match[str]) -> str:
-        names = re.findall(r'"([^"]*)"', listed[0])
-        are_rows = not known.intersection(names) and set(names) <= set(map(str, labels))
-        return "(not saved)" if are_rows or any(name.startswith(elements) for name in names) else listed[0]
+    def without_labels(text: str) -> str:
+        quoted = _quoted_name(name for name in with_quotes if name in text)
+        listed = rf"{quoted}(?:(?:, | and ){quoted})*(?: and [\d,]+ more)?"
+
+        def without_names(found: re.Match[str]) -> str:
+            names = [name[1:-1] for name in re.findall(quoted, found[0])]
+            are_rows = not known.intersection(names) and rows.issuperset(names)
+            return "(not saved)" if are_rows or any(name.startswith(elements) for name in names) else found[0]
+
+        text = _DROPPED.sub(r"\1.", text)
+        text = re.sub(rf"(\brows?)(?:(?::|, first) {listed}| \({listed}\))", r"\1", text)
+        return re.sub(listed, without_names, text)
 
     def stripped(value: Any) -> Any:
         if isinstance(value, Mapping):
@@ -167,7 +183,7 @@ def anonymous_info(info: Mapping[str, Any], labels: pd.Index, arrays: Collection
         if isinstance(value, list):
             return [stripped(each) for each in value]
         if isinstance(value, str):
-            return re.sub(_LISTING, without_names, _LISTED_ROWS.sub(r"\1", value))
+            return without_labels(value)
         return value
 
     known = set(info.get("priors", ()))
@@ -175,3 +191,9 @@ def anonymous_info(info: Mapping[str, Any], labels: pd.Index, arrays: Collection
     if "file" in kept:
         kept["file"] = {key: value for key, value in kept["file"].items() if key not in _QUOTED_LINES}
     return {key: value if key in ("model", "update") else stripped(value) for key, value in kept.items()}
+
+
+def _quoted_name(with_quotes: Iterable[str]) -> str:
+    """A pattern for one name of a listing. Names that hold quotes themselves are spelt out, the longest first."""
+    spelt = [rf'"{re.escape(name)}"(?![\w"])' for name in sorted(with_quotes, key=len, reverse=True)]
+    return "(?:" + "|".join([*spelt, '"[^"]*"']) + ")"
