@@ -144,10 +144,11 @@ def trial(simulate: Simulator, is_right: bool, seed: int) -> dict[str, float | b
         found["sigma"] = covers(robust, {"sigma": 1.0})["sigma"]
         for label, fit in [("squared error", robust), ("that of Bayes", bayes)]:
             found[label] = np.mean([(fit.draws[name].mean() - truth[name]) ** 2 for name in truth])
-    for label, update in updates.items():
+    for position, (label, update) in enumerate(updates.items()):
         own = np.mean(covered[repr(update)])
-        if not is_right and (label == "Robust" or all(np.mean(each) == own for each in covered.values())):
-            advice = None  # No advice could change the coverage, or there is no other fit to advise.
+        could_be_advised = list(covered.values())[position + 1 :]
+        if not is_right and all(np.mean(each) == own for each in could_be_advised):
+            advice = None  # No advice could change the coverage, so the check is spared.
         else:
             result = pb.check(fits[repr(update)])
             advice, found[f"alarms of {label}"] = result.advice, not result.ok if is_right else None

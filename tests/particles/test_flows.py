@@ -106,8 +106,10 @@ def test_anchored_members_have_the_posterior_mean_and_too_small_a_spread():
     y = np.array([2.1, 3.4, 1.8, 2.9])
     precision = 1 / 9 + 0.5 * y.size
     posterior = pb.fit(normal_mean, {"y": y}, pb.Ensemble(anchored=True, rate=0.5, members=50), seed=0)
-    expected = {"t": (0.5 * y.sum() / precision, 1 / (3 * precision))}
-    assert_moments(posterior, expected, mean_in_sds=0.05, sd_share=0.05)
+    members, sd = posterior.draws["t"], 1 / (3 * precision)
+    assert members.mean() == pytest.approx(0.5 * y.sum() / precision, abs=0.05 * sd)
+    assert members.std(ddof=1) == pytest.approx(sd, rel=0.05)
+    assert "t" in posterior.info["no_interval"]
 
 
 def test_a_flow_needs_no_tuning_on_unscaled_counts():

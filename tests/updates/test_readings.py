@@ -157,6 +157,47 @@ def test_amounts_that_are_mostly_zero_give_their_mean():
     assert_least_squares(posterior, "y ~ x", table.iloc[1:], sd_share=0.15)
 
 
+@pytest.mark.parametrize("errors", [0, 10])
+@pytest.mark.parametrize("kind", ["scores", "capped", "yes or no"])
+def test_a_response_with_many_ties_gives_its_mean(kind, errors):
+    rng, table = np.random.default_rng(0), line()
+    table["y"] = {
+        "scores": rng.choice([1.0, 2, 3, 4, 5], 200, p=[0.03, 0.04, 0.08, 0.2, 0.65]),
+        "capped": np.minimum(rng.uniform(4, 15, 200), 10),
+        "yes or no": 1.0 + (rng.random(200) < 0.8),
+    }[kind]
+    table.loc[: errors - 1, "y"] = 99
+
+    posterior = pb.fit("y ~ x", table, pb.Robust(), seed=0)
+
+    assert discounted(posterior) == list(range(errors))
+    assert_least_squares(posterior, "y ~ x", table.iloc[errors:], sd_share=0.15)
+    assert (pb.check(quiet_fit("y ~ x", table)).advice == pb.Robust()) == bool(errors)
+
+
+@pytest.mark.parametrize("kind", ["y often 0", "x often 0", "x of three values", "the cluster at 0"])
+def test_a_cluster_is_found_among_tied_values(kind):
+    rng = np.random.default_rng(0)
+    x = {
+        "x often 0": rng.exponential(size=200) * (rng.random(200) < 0.35),
+        "x of three values": rng.integers(0, 3, 200),
+    }
+    table = pd.DataFrame({"x": x.get(kind, rng.normal(size=200)) * 1.0})
+    table["y"] = 1 + table["x"] + rng.normal(size=200)
+    table["y"] = {"y often 0": table["y"].clip(0), "the cluster at 0": table["y"] + 3}.get(kind, table["y"])
+    table.iloc[:30] = rng.normal([9, 0.5], 0.1, (30, 2)) * [1, kind != "the cluster at 0"]
+
+    posterior = quiet_fit("y ~ x", table, pb.Robust())
+
+    assert discounted(posterior) == list(range(30))
+    assert_least_squares(posterior, "y ~ x", table.iloc[30:], mean_in_sds=0.75, sd_share=0.25)
+
+
+def test_a_lump_of_errors_five_sds_out_is_seldom_taken_for_skew():
+    tables = [line(seed=seed).assign(y=lambda rows: rows["y"] + 5 * (rows.index < 24)) for seed in range(20)]
+    assert sum(quiet_fit("y ~ x", each, pb.Robust()).info["reading"] == "mean" for each in tables) <= 5
+
+
 def test_zeros_that_stand_for_missing_values_are_discounted():
     table = line().assign(y=lambda rows: (rows["y"] + 100) * (rows.index >= 30))
     assert discounted(quiet_fit("y ~ x", table, pb.Robust())) == list(range(30))

@@ -103,7 +103,7 @@ def test_outliers_in_a_hierarchical_numpyro_model():
     assert abs(posterior.draws["s"].mean() - 1) < 0.2
     # H/J for a Normal location is 1.654 (s/u)^(1/4).
     assert posterior.rate == pytest.approx(1.654 * posterior.info["unit"] ** -0.25, rel=0.1)
-    assert warned(posterior, "sandwich does not apply")
+    assert "sandwich does not apply" in " ".join(posterior.info["notes"])
 
 
 def test_a_small_level_far_from_the_rest_is_fitted_and_not_discounted():
@@ -244,9 +244,11 @@ def test_improper_regressions_are_named(priors, is_improper):
     assert abs(posterior.draws["x"].mean() - 2) < 0.3
 
 
-def test_mostly_tied_responses_ask_for_a_unit():
+def test_mostly_tied_responses_give_their_mean_but_leave_the_beta_loss_without_a_unit():
+    data = {"y": [3.0] * 20 + [1, 2, 5, 8]}
+    assert robust("y ~ 1", data).draws["Intercept"].mean() == pytest.approx(np.mean(data["y"]), abs=0.03)
     with pytest.raises(pb.DataError, match="Give a unit"):
-        pb.fit("y ~ 1", {"y": [3.0] * 20 + [1, 2, 5, 8]}, pb.Robust())
+        pb.fit("y ~ 1", data, pb.Gibbs(losses.Beta()))
 
 
 @pytest.mark.parametrize("rare", ["a label", "a baseline", "a number"])

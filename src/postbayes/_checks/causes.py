@@ -56,7 +56,9 @@ def _may_be_noise(problem: Problem, theta: np.ndarray, far: np.ndarray) -> bool:
     if leverage.far_cluster(rows, problem.frequency).any():
         return False
     distance = leverage.outlyingness(rows.design, problem.frequency)[far]
-    return bool(distance.max() > 2 and np.all(np.abs(rows.scores[far]) < 8 * np.maximum(distance, 1)))
+    return bool(
+        distance.max() > leverage.OUTER and np.all(np.abs(rows.scores[far]) < 8 * np.maximum(distance, 1))
+    )
 
 
 def diagnose(ordinary: Ordinary, *, has_outlying: bool) -> Cause:
@@ -72,6 +74,8 @@ def diagnose(ordinary: Ordinary, *, has_outlying: bool) -> Cause:
     if reading.band is not None:
         errors = gross_errors(problem, reading.band)
         far = errors | far if fault is None else errors
+    elif fault is not None:
+        far = np.zeros_like(far)
 
     if far.any() and _may_be_noise(problem, reading.start, far):
         text = (

@@ -27,7 +27,7 @@ def with_all_digits(scorer: Scorer, loss: Loss, problem: Problem) -> Scorer:
     """The scorer on exact residuals, if the problem needs them and the loss depends on nothing else."""
     is_rounded = getattr(problem.model.function, "is_rounded", False)
     if is_rounded and type(loss) in _OF_RESIDUALS and type(scorer) is SiteScorer:
-        return ResidualScorer(scorer.losses, scorer.effort, scorer.doubt)
+        return ResidualScorer(scorer.losses, scorer.effort)
     return scorer
 
 

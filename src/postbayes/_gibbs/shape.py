@@ -12,10 +12,28 @@ _JOINED = 1.6
 """Far rows that begin within this many times the largest other score continue the bulk's tail."""
 
 
+def has_near_lump(scores: np.ndarray, frequency: np.ndarray) -> bool:
+    """Whether many rows gather a few sds from the core, with fewer between. A long tail thins out instead."""
+    sizes = np.abs(_by_core(scores, frequency))
+    within = [np.average(sizes < each, weights=frequency) for each in (2.2, 3.5, 8)]
+    between, lump = np.diff(within)
+    return bool(lump >= max(0.05, 1.2 * between))
+
+
+def _by_core(scores: np.ndarray, frequency: np.ndarray) -> np.ndarray:
+    """The scores less the mean of those within 2.5, and over their sd."""
+    weights = frequency * (np.abs(scores) < 2.5)
+    if not weights.any():
+        return scores
+    centred = np.nan_to_num(scores) - np.average(np.nan_to_num(scores), weights=weights)
+    return centred / np.sqrt(np.average(centred**2, weights=weights) + 1e-12)
+
+
 def skewed_side(scores: np.ndarray, frequency: np.ndarray) -> str | None:
     """The side to which the bulk of the Normal scores leans, if it does.
 
-    A slighter lean counts if the far rows continue its tail on that side.
+    A slighter lean counts if the far rows continue its tail on that side. But a lump of errors a few sds out would
+    pass for a lean by itself, so then the core has to lean too.
     """
     skew, error = skewness(scores, frequency)
     sizes = np.abs(scores)
@@ -23,9 +41,15 @@ def skewed_side(scores: np.ndarray, frequency: np.ndarray) -> str | None:
     along, against = (frequency @ (far & (sign * skew * scores > 0)) for sign in (1, -1))
     is_joined = sizes[far].min(initial=np.inf) < _JOINED * sizes[~far].max(initial=0)
     needed = 1.8 if is_joined and along > 3 * against else 2.4
-    if abs(skew) > needed * error:
-        return "right" if skew > 0 else "left"
-    return None
+    if abs(skew) <= needed * error:
+        return None
+    if has_near_lump(scores, frequency):
+        # The same kind of odd function as in `skewness`, but blind beyond 3. Its sd is 0.42 to that one's 0.787.
+        z = _by_core(scores, frequency)
+        lean = np.average(z * (z**2 - 1.5) * np.exp(-(z**2) / 2), weights=frequency)
+        if np.sign(skew) * lean < 1.6 * error * 0.42 / 0.787:
+            return None
+    return "right" if skew > 0 else "left"
 
 
 def overdispersion(scores: np.ndarray, discrete: np.ndarray, frequency: np.ndarray) -> float | None:

@@ -78,6 +78,8 @@ def _plausible_values(posterior: Posterior) -> np.ndarray:
     row = table.iloc[position]
     typical_residual = (table["observed"] - table["fitted"]).abs().median()
     reach = 2 * (row["upper"] - row["lower"]) if "upper" in row else 12 * typical_residual
+    if posterior._info.get("reading") == "mean":
+        reach *= 3  # Its cuts lie beyond the data's own tails.
     low, high = row["fitted"] - reach, row["fitted"] + reach
     if response == "count":
         return np.unique(np.linspace(max(low, 0), max(high, 5), _VALUES).round())

@@ -13,13 +13,15 @@ from postbayes._models import scales
 from postbayes._models.problem import Problem
 from postbayes._robust.residuals import Band, Residuals
 
-_OUTER = 2.0
+OUTER = 2.0
+"""A row is outer if its outlyingness is larger."""
+
 _MOST_OUTER = 0.35
 _CUT = 3.2
 """An outer row joins if it lies within so many predictive sds."""
 
 _DIRECTIONS = 64
-_ROUNDS = 8
+_ROUNDS = 30
 
 
 def screened(problem: Problem, objective: Objective, rows: Residuals) -> tuple[Residuals, Band] | None:
@@ -32,7 +34,7 @@ def screened(problem: Problem, objective: Objective, rows: Residuals) -> tuple[R
     fewest_inner = max(int((1 - _MOST_OUTER) * sampled.size), 2 * rows.theta.size)
     if fewest_inner >= sampled.size:
         return None
-    reach = max(_OUTER, sampled[fewest_inner])
+    reach = max(OUTER, sampled[fewest_inner])
     waiting = (distance > reach) & (problem.frequency > 0) & np.isfinite(rows.scores)
     if not waiting.any():
         return None
@@ -46,22 +48,22 @@ def screened(problem: Problem, objective: Objective, rows: Residuals) -> tuple[R
     if not _is_apart(rows.theta, theta, rows.covariance(problem.frequency * believed)):
         return None
 
-    # The nearer half of the outer rows go first, so that the furthest are judged by the surest fit.
-    due, rounds = distance <= np.median(distance[waiting]), 0
-    while True:
+    for _ in range(_ROUNDS):
         mode = modes.climb(without(waiting), theta, steps=30)
         if not mode.is_peak:
             return None
         theta, inner = mode.theta, Residuals.at(problem.model, mode.theta)
         believed = ~waiting & (np.abs(inner.least_scores) < _CUT)
         band = Band(theta, inner.covariance(problem.frequency * believed), -_CUT, _CUT)
-        agreeing, rounds = waiting & ~band.excludes(inner), rounds + 1
-        if np.array_equal(agreeing, waiting):
-            return None
-        if not agreeing.any() or rounds == _ROUNDS:
+        agreeing = waiting & ~band.excludes(inner)
+        if not agreeing.any():
             return (inner, band) if _is_apart(rows.theta, theta, band.covariance) else None
-        waiting = waiting & ~(agreeing & due)
-        due = np.ones_like(due)
+        # Rows that the fit is sure of join first, so that the furthest are judged by the best fit.
+        leverages = inner.leverages(band.covariance)
+        waiting = waiting & ~(agreeing & (leverages <= max(0.3, 2 * leverages[agreeing].min())))
+        if not waiting.any():
+            return None
+    return None
 
 
 def _is_apart(first: np.ndarray, second: np.ndarray, covariance: np.ndarray) -> bool:
@@ -79,7 +81,7 @@ def far_cluster(rows: Residuals, frequency: np.ndarray) -> np.ndarray:
     agreeing = scales.representatives(frequency * ~is_far, 10_000) if (frequency * ~is_far).any() else []
     if not len(agreeing):
         return none
-    edge = max(_OUTER, np.quantile(distance[agreeing], 0.98))
+    edge = max(OUTER, np.quantile(distance[agreeing], 0.98))
     beyond = (distance > edge) & (frequency > 0)
     side = np.sign(frequency[beyond] @ (np.sign(rows.least_scores) * is_far)[beyond])
     group = beyond & (side * rows.least_scores > _CUT)
@@ -92,17 +94,16 @@ def far_cluster(rows: Residuals, frequency: np.ndarray) -> np.ndarray:
 def outlyingness(design: np.ndarray, frequency: np.ndarray) -> np.ndarray:
     """The most robust sds by which each row stands out in any direction (Stahel 1981; Donoho 1982).
 
-    Only continuous columns count. The directions are the columns themselves, and those that lead to far rows. A
+    Columns of two values do not count. The directions are the columns themselves, and those that lead to far rows. A
     direction counts for more if 8% of the rows are far out along it, so that a cluster outranks single rows.
     """
     sample = scales.representatives(frequency, 1000)
     centred = design - np.median(design[sample], axis=0)
-    spread = np.median(np.abs(centred[sample]), axis=0)
-    values = np.count_nonzero(np.diff(np.sort(design[sample], axis=0), axis=0) > 1e-9 * spread, axis=0) + 1
-    is_continuous = (spread > 1e-9 * np.abs(design[sample]).max(axis=0)) & (values > 4)
+    steps = np.diff(np.sort(design[sample], axis=0), axis=0)
+    is_continuous = np.count_nonzero(steps > 1e-9 * np.abs(design[sample]).max(axis=0), axis=0) >= 2
     if not is_continuous.any():
         return np.zeros(len(design))
-    x = centred[:, is_continuous] / spread[is_continuous]
+    x = centred[:, is_continuous] / _spreads(centred[sample][:, is_continuous])
 
     # The Mahalanobis direction of a row is the one along which it stands out most.
     precision = np.linalg.pinv(np.atleast_2d(np.cov(x[sample].T)), hermitian=True)
@@ -110,8 +111,16 @@ def outlyingness(design: np.ndarray, frequency: np.ndarray) -> np.ndarray:
     leads = x[far[np.linspace(0, far.size - 1, _DIRECTIONS // 2).astype(int)]]
     projected = x @ np.vstack([np.eye(x.shape[1]), leads, leads @ precision]).T
     projected -= np.median(projected[sample], axis=0)
-    mads = 1.4826 * np.median(np.abs(projected[sample]), axis=0)
+    mads = _spreads(projected[sample])
     standard = projected[:, mads > 0] / mads[mads > 0]
     standard = np.hstack([standard, -standard])
     crowding = np.maximum(np.quantile(standard[sample], 0.92, axis=0) / 1.6, 1)
     return np.max(standard * crowding, axis=1, initial=0)
+
+
+def _spreads(centred: np.ndarray) -> np.ndarray:
+    """`scales.spread` of each column, given that its median is 0."""
+    spreads = 1.4826 * np.median(np.abs(centred), axis=0)
+    for column in np.flatnonzero(spreads <= 1e-12 * np.abs(centred).max(axis=0)):
+        spreads[column] = scales.spread(centred[:, column])
+    return spreads

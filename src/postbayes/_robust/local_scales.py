@@ -8,7 +8,8 @@ import pandas as pd
 from scipy.special import ndtri
 
 from postbayes._models import scales
-from postbayes._robust.residuals import FAR, MOST_ROWS, LocalScale, Residuals
+from postbayes._models.regression.sketch import MOST_ROWS
+from postbayes._robust.residuals import FAR, LocalScale, Residuals
 
 _NEAR = 4.0
 """Rows within so many local sds inform the scale."""

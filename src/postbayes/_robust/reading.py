@@ -4,7 +4,7 @@ The beta loss describes the bulk of the rows. That is the model's mean only if t
 it has not, gross errors are judged against the data's own tails, and the log loss is fitted to the other rows.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -17,8 +17,9 @@ from postbayes._gibbs.objective import Objective, has_useful_mode
 from postbayes._gibbs.task import Task
 from postbayes._models import scales
 from postbayes._models.problem import Problem
+from postbayes._models.regression.sketch import MOST_ROWS
 from postbayes._robust import leverage, local_scales, tails
-from postbayes._robust.residuals import FAR, MOST_ROWS, Band, Residuals
+from postbayes._robust.residuals import FAR, Band, Residuals
 from postbayes.losses._base import SiteScorer
 from postbayes.losses._density import Log
 
@@ -61,21 +62,55 @@ class Reading:
     rival: Mode | None = None
 
 
-def many_zeros(problem: Problem, count: int) -> Reading | None:
-    """The reading of a regression on amounts that are often exactly 0, onto which the beta loss would collapse."""
+def many_ties(problem: Problem, count: int) -> Reading | None:
+    """The reading of a regression whose response often takes one value, onto which the beta loss would collapse."""
     if problem.pilot is None or problem.may_separate:
         return None
-    zeros = problem.y[0] == 0
-    share = np.average(zeros, weights=problem.frequency)
-    if share < 0.1 or problem.y[0].min() < 0:
+    y, frequency = problem.y[0], problem.frequency
+    if _common_value(y, frequency) is None:
         return None
     rows = Residuals.at(problem.model, problem.pilot.start, with_gradients=has_useful_mode(problem))
-    if share < 0.4 and scales.median(np.abs(rows.scores[zeros]), problem.frequency[zeros]) > FAR:
-        return None  # They lie apart from the rest, as codes for missing values do.
-    cause = Cause(
-        "shape", f"{share:.0%} of the responses are exactly 0", "model the zeros apart from the amounts"
-    )
-    return Reading(rows.theta, cause, _band_of_tails(problem, rows, problem.frequency, count))
+    value = _common_value_of_inner_rows(rows, frequency)
+    if value is None:
+        return None
+    text = f"{np.average(y == value, weights=frequency):.0%} of the responses are exactly {value:g}"
+    cause = Cause("shape", text, "model that value apart from the others")
+    believed = frequency
+
+    if has_useful_mode(problem):
+        # The robust start may pass through the tied rows alone. The log loss, without wild responses, does not.
+        others = y[scales.representatives(frequency * (y != value), MOST_ROWS)]
+        is_tame = (y >= -tails.upper_cut(-others, count)) & (y <= tails.upper_cut(others, count))
+        tame = replace(problem, frequency=frequency * (is_tame | (y == value)))
+        rows = _log_fit(tame, tame.frequency, rows.theta)
+        rows, band = leverage.screened(tame, _log_objective(tame), rows) or (rows, None)
+        believed = tame.frequency if band is None else tame.frequency * ~band.excludes(rows)
+    return Reading(rows.theta, cause, _band_of_tails(problem, rows, believed, count))
+
+
+def _common_value(y: np.ndarray, frequency: np.ndarray) -> float | None:
+    """A value that a quarter of the rows take, or a 0 that a tenth do, unless it looks like a code for a gap."""
+    sample = y[scales.representatives(frequency, MOST_ROWS)]
+    values, counts = np.unique(sample, return_counts=True)
+    value, share = values[np.argmax(counts)], counts.max() / sample.size
+    if share < 0.25 or counts.max() < 4:
+        value, share = 0.0, np.mean(sample == 0)
+        if share < 0.1 or share * sample.size < 3 or np.mean(sample < 0) > 0.05:
+            return None
+    others = sample[sample != value]
+    if not others.size:
+        return None
+    is_apart = np.quantile(np.abs(others - value), 0.1) > 1.5 * scales.spread(others) > 0
+    return None if is_apart and share < 0.4 and np.unique(others).size > 10 else float(value)
+
+
+def _common_value_of_inner_rows(rows: Residuals, frequency: np.ndarray) -> float | None:
+    """The common value, unless it is common only far out in the predictors, as in a cluster of bad leverage points."""
+    value = _common_value(rows.y, frequency)
+    if value is None:
+        return None
+    inner = frequency * (leverage.outlyingness(rows.design, frequency) <= 2 * leverage.OUTER)
+    return value if inner @ (rows.y == value) >= 0.05 * inner.sum() else None
 
 
 def read(task: Task, count: int) -> Reading:
@@ -95,7 +130,7 @@ def read(task: Task, count: int) -> Reading:
     if not _is_binary(rows):
         cause, rows, band = _shape_of_the_rest(task, rows, band, count)
     if band is None:
-        return Reading(rows.theta)
+        return Reading(rows.theta, cause)
     followed = (
         suspects & band.excludes(rows) & (np.abs(plain_rows.least_scores) < FAR) & (problem.frequency > 0)
     )
@@ -180,6 +215,8 @@ def _noisy_level(problem: Problem, rows: Residuals) -> str | None:
 
 def _missed_mean(rows: Residuals, frequency: np.ndarray) -> Cause | None:
     """A mean that the beta loss misses although the bulk looks right, as when the predictors' form is wrong."""
+    if shape.has_near_lump(rows.least_scores, frequency):
+        return None  # Those rows would explain the gap, and the beta loss is right to discount them.
     # One step of Fisher scoring leads to the log loss's fit of the rows that are not far out.
     weights = frequency * (np.abs(rows.least_scores) < FAR)
     covariance = rows.covariance(weights)
@@ -212,27 +249,29 @@ def _grown(problem: Problem, rows: Residuals, coefficients: int) -> tuple[Residu
 
 def _log_fit(problem: Problem, frequency: np.ndarray, start: np.ndarray) -> Residuals:
     """The residuals of all the rows, from the log loss's fit to these copies of them."""
-    objective = Objective.of(problem, SiteScorer((Log(),) * len(problem.y)))
-    weighted = objective.but(rate=_WEAK_PRIOR, weights=problem.scale * frequency)
-    return Residuals.at(problem.model, modes.climb(weighted, start, steps=30).theta)
+    objective = _log_objective(problem).but(weights=problem.scale * frequency)
+    return Residuals.at(problem.model, modes.climb(objective, start, steps=30).theta)
 
 
-def _band_of_tails(problem: Problem, rows: Residuals, believed: np.ndarray, count: int) -> Band:
-    """The band of the data's own tails. Zeros are no part of those, and no errors, if they are common."""
-    zeros = rows.y == 0
-    keeps_zeros = bool(0.1 <= np.average(zeros, weights=problem.frequency) < 1)
-    judged = ~zeros if keeps_zeros else np.ones_like(zeros)
+def _log_objective(problem: Problem) -> Objective:
+    return Objective.of(problem, SiteScorer((Log(),) * len(problem.y))).but(rate=_WEAK_PRIOR)
+
+
+def _band_of_tails(problem: Problem, rows: Residuals, believed: np.ndarray, count: int) -> Band | None:
+    """The band of the data's own tails. A common value is no part of those, and no error."""
+    common = _common_value_of_inner_rows(rows, problem.frequency)
+    judged = rows.y != common
     cluster = leverage.far_cluster(rows, problem.frequency)
     believed, judged = believed * ~cluster, judged & ~cluster
+    if np.unique(rows.y[judged & (problem.frequency > 0)]).size < 2:
+        return None  # A response of two values has no tail.
     first_terms = local_scales.trend(rows, problem.frequency * judged)
-    if first_terms:
+    if first_terms or believed @ judged < 5:
         believed = problem.frequency * ~cluster
     if _noisy_level(problem, rows):
         first_terms = sorted({*first_terms, *local_scales.levels(rows)})
     scale = local_scales.fit(rows, believed * judged, first_terms, is_eager=True)
-    band = Band(
-        rows.theta, local_scales.covariance(rows, believed, scale), -np.inf, np.inf, scale, keeps_zeros
-    )
+    band = Band(rows.theta, local_scales.covariance(rows, believed, scale), -np.inf, np.inf, scale, common)
     band = tails.with_cuts(band, rows, problem.frequency * judged, count)
     return band.without(rows, cluster) if cluster.any() else band
 

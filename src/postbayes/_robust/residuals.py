@@ -21,9 +21,6 @@ from postbayes.losses._base import by_row
 FAR = 3.5
 """A row whose Normal score is larger is far from the fit."""
 
-MOST_ROWS = 10_000
-"""Scales and tails are learnt from a sample of so many rows."""
-
 _NARROWEST = 2.0
 _LARGEST_SCORE = 36
 """Tail areas underflow just beyond this Normal score."""
@@ -142,7 +139,7 @@ class Band:
         low: The lower cut.
         high: The upper cut.
         scale: None if the noise is the family's own.
-        keeps_zeros: Whether responses of 0 are too common to be errors.
+        common_value: A response, such as 0 or a cap, that is too common to be an error.
     """
 
     theta: np.ndarray
@@ -150,7 +147,7 @@ class Band:
     low: float
     high: float
     scale: LocalScale | None = None
-    keeps_zeros: bool = False
+    common_value: float | None = None
 
     @classmethod
     def restored(cls, stored: dict[str, Any]) -> "Band":
@@ -170,7 +167,7 @@ class Band:
         """Whether each row lies outside, given the residuals at `theta`."""
         studentised = self.studentised(rows)
         outside = (studentised < self.low) | (studentised > self.high)
-        return outside & (rows.y != 0) if self.keeps_zeros else outside
+        return outside & (rows.y != self.common_value)
 
     def without(self, rows: Residuals, group: np.ndarray) -> "Band":
         """The band, narrowed on one side to leave out a group of rows, unless that would cut into the bulk."""

@@ -10,7 +10,8 @@ import numpy as np
 from scipy.special import betaln, gammaln, logsumexp, ndtri
 
 from postbayes._models import scales
-from postbayes._robust.residuals import MOST_ROWS, Band, Residuals
+from postbayes._models.regression.sketch import MOST_ROWS
+from postbayes._robust.residuals import Band, Residuals
 
 _FEWEST_IN_TAIL = 5
 _LEAST_DISTANCE = 3.0

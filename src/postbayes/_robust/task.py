@@ -47,7 +47,7 @@ def robust_task(problem: Problem, run: Run, count: int | None = None) -> tuple[T
 
 def read(problem: Problem, run: Run, count: int) -> tuple[Reading, Task | None]:
     """The reading, and the beta loss's task on all the rows if it was needed."""
-    if found := reading.many_zeros(sample_of(problem), count):
+    if found := reading.many_ties(sample_of(problem), count):
         return found, None
     task = prepare(problem, Beta(0.25), run)
     sample = sample_of(task.problem)
