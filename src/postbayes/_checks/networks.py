@@ -16,7 +16,7 @@ from postbayes._runtime.record import Record
 from postbayes._updates.base import Fitted, Update
 from postbayes._updates.variational import Variational
 from postbayes.losses._density import Beta
-from postbayes.rates._default import rate_at_model
+from postbayes.rates._model_rate import rate_at_model
 
 _UNIDENTIFIED = "a network's weights are not identified"
 _LENIENT = "A network bends towards its own rows, so this test is lenient."

@@ -184,7 +184,7 @@ class _Posterior(Target):
 
     def __call__(self, theta: Array) -> Array:
         densities = row_log_densities(self.model(theta))
-        return self.model.log_prior(theta) + self.weights @ jnp.where(self.weights != 0, densities, 0)
+        return self.model.log_prior(theta) + jnp.dot(self.weights, jnp.where(self.weights != 0, densities, 0))
 
     @property
     def cost(self) -> int:

@@ -5,20 +5,20 @@ it has not, gross errors are judged against the data's own tails, and the log lo
 """
 
 from dataclasses import dataclass, replace
-from typing import Literal
 
 import numpy as np
 from scipy.special import stdtrit
 
 from postbayes._engines import modes
 from postbayes._engines.modes import Mode
-from postbayes._gibbs import pilots, propriety, shape
+from postbayes._gibbs import pilots, propriety
 from postbayes._gibbs.objective import Objective, has_useful_mode
 from postbayes._gibbs.task import Task
 from postbayes._models import scales
 from postbayes._models.problem import Problem
 from postbayes._models.regression.sketch import MOST_ROWS
-from postbayes._robust import leverage, local_scales, tails
+from postbayes._robust import leverage, local_scales, misfit, tails
+from postbayes._robust.misfit import Cause
 from postbayes._robust.residuals import FAR, Band, Residuals
 from postbayes.losses._base import SiteScorer
 from postbayes.losses._density import Log
@@ -28,21 +28,6 @@ _ROWS_A_COEFFICIENT = 8
 
 _WEAK_PRIOR = 100.0
 """The rate of the fits made here. The prior then only holds what no row does, and is not blamed on the data."""
-
-
-@dataclass(frozen=True)
-class Cause:
-    """Why the beta loss would not describe the mean.
-
-    Attributes:
-        kind: `shape` or `spread` if the noise is not the family's, and `loss` if the fault is the loss's own.
-        text: A clause that says what was found.
-        remedy: A change to the model that would remove it.
-    """
-
-    kind: Literal["shape", "spread", "loss"]
-    text: str
-    remedy: str = "try another family or more terms"
 
 
 @dataclass(frozen=True)
@@ -80,6 +65,7 @@ def many_ties(problem: Problem, count: int) -> Reading | None:
     if has_useful_mode(problem):
         # The robust start may pass through the tied rows alone. The log loss, without wild responses, does not.
         others = y[scales.representatives(frequency * (y != value), MOST_ROWS)]
+        others = others + tails.rounding(y[frequency > 0], others.size)
         is_tame = (y >= -tails.upper_cut(-others, count)) & (y <= tails.upper_cut(others, count))
         tame = replace(problem, frequency=frequency * (is_tame | (y == value)))
         rows = _log_fit(tame, tame.frequency, rows.theta)
@@ -141,7 +127,7 @@ def _shape_of_the_rest(
     task: Task, rows: Residuals, band: Band | None, count: int
 ) -> tuple[Cause | None, Residuals, Band | None]:
     """The cause, if there is one, with the fit and the band that go with it."""
-    problem, coefficients = task.problem, np.count_nonzero(rows.design.any(axis=0))
+    problem, coefficients = task.problem, int(rows.design.any(axis=0).sum())
     suspects = leverage.far_cluster(rows, problem.frequency) if band is None else band.excludes(rows)
     believed = problem.frequency * ~suspects
     few_rows = None
@@ -154,9 +140,9 @@ def _shape_of_the_rest(
         cause = Cause("loss", "the fitted density has a spike, whose few rows would rule the beta loss")
         return cause, rows, _band_of_tails(problem, rows, believed, count)
 
-    cause = _wrong_shape(rows, believed) or _uneven_noise(problem, rows, believed)
+    cause = misfit.wrong_shape(rows, believed) or misfit.uneven_noise(problem, rows, believed)
     if few_rows is None:
-        cause = cause or _missed_mean(rows, believed)
+        cause = cause or misfit.missed_mean(rows, believed)
     if cause is None:
         return few_rows, rows, band
     return cause, rows, _band_of_tails(problem, rows, believed, count)
@@ -169,61 +155,10 @@ def _without_mode(task: Task, count: int) -> Reading:
         theta = pilots.glimpse(task.objective.but(rate=1.5), theta).mean(axis=0)
     rows = Residuals.at(problem.model, theta, with_gradients=False)
     has_shape = _has_scores(problem, rows) and not _is_binary(rows)
-    cause = _wrong_shape(rows, problem.frequency) if has_shape else None
+    cause = misfit.wrong_shape(rows, problem.frequency) if has_shape else None
     if cause is None:
         return Reading(theta)
     return Reading(theta, cause, _band_of_tails(problem, rows, problem.frequency, count))
-
-
-def _wrong_shape(rows: Residuals, frequency: np.ndarray) -> Cause | None:
-    """Overdispersion or skew in the bulk of the rows."""
-    copies, scores, weights = shape.scores_by_copy(rows.below, rows.above, rows.discrete, frequency)
-    if variance := shape.overdispersion(scores, rows.discrete[copies], weights):
-        text = f"the counts are overdispersed: even their bulk has {variance:.1f} times the variance allowed"
-        return Cause("shape", text, "use a negative or beta binomial")
-    continuous, is_noise_fixed = ~rows.discrete[copies], rows.design.size and rows.design.any(axis=0).all()
-    if is_noise_fixed and (sd := shape.excess_noise(scores[continuous], weights[continuous])):
-        text = f"even the bulk of the rows has at least {sd:.1f} times the noise that the model allows"
-        return Cause("spread", text, "let the model estimate its noise")
-    if side := shape.skewed_side(scores, weights):
-        remedy = 'transform the response, as in log(y), or use a family such as "lognormal" or "gamma"'
-        if rows.discrete.any():
-            remedy = "look for a missing predictor, or for more zeros than the family allows"
-        return Cause("shape", f"the residuals are skewed to the {side}, even in their bulk", remedy)
-    return None
-
-
-def _uneven_noise(problem: Problem, rows: Residuals, frequency: np.ndarray) -> Cause | None:
-    """Noise that is somewhere so much larger than the fit allows that clean rows would be discounted."""
-    if level := _noisy_level(problem, rows):
-        return Cause(
-            "spread", f"one level is noisier than the rest: {level}", "let the noise differ by level"
-        )
-    scale, sample = local_scales.fit(rows, frequency), scales.representatives(frequency, MOST_ROWS)
-    is_uneven = scale.coefficients.any() and np.quantile(scale(rows.features)[sample], 0.97) > 1.5
-    if is_uneven or local_scales.trend(rows, problem.frequency):
-        text = "the noise is larger in some parts of the data than in others (heteroskedasticity)"
-        return Cause("spread", text, "transform the response or model the noise")
-    return None
-
-
-def _noisy_level(problem: Problem, rows: Residuals) -> str | None:
-    """A level that holds more than its share of the far rows on both sides, which errors seldom do."""
-    sides = [shape.gathering(problem, sign * rows.least_scores > FAR) for sign in (1, -1)]
-    return shape.gathering(problem, np.abs(rows.least_scores) > FAR) if all(sides) else None
-
-
-def _missed_mean(rows: Residuals, frequency: np.ndarray) -> Cause | None:
-    """A mean that the beta loss misses although the bulk looks right, as when the predictors' form is wrong."""
-    if shape.has_near_lump(rows.least_scores, frequency):
-        return None  # Those rows would explain the gap, and the beta loss is right to discount them.
-    # One step of Fisher scoring leads to the log loss's fit of the rows that are not far out.
-    weights = frequency * (np.abs(rows.least_scores) < FAR)
-    covariance = rows.covariance(weights)
-    step = covariance @ (rows.gradients.T @ (weights * rows.pearson))
-    if np.max(np.abs(step) / np.sqrt(np.diag(covariance))) > 1.2:
-        return Cause("loss", "the beta loss weighs the clean rows so unevenly that it misses their mean")
-    return None
 
 
 def _grown(problem: Problem, rows: Residuals, coefficients: int) -> tuple[Residuals, Band]:
@@ -268,7 +203,7 @@ def _band_of_tails(problem: Problem, rows: Residuals, believed: np.ndarray, coun
     first_terms = local_scales.trend(rows, problem.frequency * judged)
     if first_terms or believed @ judged < 5:
         believed = problem.frequency * ~cluster
-    if _noisy_level(problem, rows):
+    if misfit.noisy_level(problem, rows):
         first_terms = sorted({*first_terms, *local_scales.levels(rows)})
     scale = local_scales.fit(rows, believed * judged, first_terms, is_eager=True)
     band = Band(rows.theta, local_scales.covariance(rows, believed, scale), -np.inf, np.inf, scale, common)

@@ -152,7 +152,7 @@ class Band:
     @classmethod
     def restored(cls, stored: dict[str, Any]) -> "Band":
         """The band that `dataclasses.asdict` took apart."""
-        return cls(**stored | {"scale": stored["scale"] and LocalScale(**stored["scale"])})
+        return replace(cls(**stored), scale=stored["scale"] and LocalScale(**stored["scale"]))
 
     def predictive_sds(self, rows: Residuals) -> np.ndarray:
         """√(s² + h) for each row."""

@@ -27,7 +27,8 @@ _SHAPES = np.arange(-0.35, 0.8, 0.1)[:, None, None]
 def with_cuts(band: Band, rows: Residuals, frequency: np.ndarray, count: int) -> Band:
     """The band, with cuts that follow the tails of these rows. It is to serve a table of `count` rows."""
     sample = scales.representatives(frequency, MOST_ROWS)
-    studentised = (rows.pearson[sample] + _rounding(rows, sample)) / band.predictive_sds(rows)[sample]
+    jitter = np.clip(rounding(rows.y[sample], sample.size) / rows.sd[sample], -1.5, 1.5)
+    studentised = (rows.pearson[sample] + jitter) / band.predictive_sds(rows)[sample]
     return replace(band, low=-upper_cut(-studentised, count), high=upper_cut(studentised, count))
 
 
@@ -88,8 +89,7 @@ def _as_lump(distance: np.ndarray) -> np.ndarray:
     return variance_part + centre_part - np.cumsum(logs)
 
 
-def _rounding(rows: Residuals, sample: np.ndarray) -> np.ndarray:
-    """Noise that undoes the rounding of the responses, whose ties would otherwise look like lumps."""
-    step = np.diff(np.unique(rows.y[sample])).min(initial=np.inf)
-    widths = np.minimum(step / rows.sd[sample], 3)
-    return widths * np.random.default_rng(0).uniform(-0.5, 0.5, sample.size)
+def rounding(y: np.ndarray, count: int) -> np.ndarray:
+    """So many values of noise that undoes the rounding of these responses, whose ties would look like lumps."""
+    step = np.diff(np.unique(y)).min(initial=np.ptp(y))
+    return step * np.random.default_rng(0).uniform(-0.5, 0.5, count)

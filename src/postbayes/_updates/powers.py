@@ -20,7 +20,7 @@ from postbayes._runtime.compiling import compiled
 from postbayes._runtime.parallel import block_size
 from postbayes._runtime.record import Record
 from postbayes.losses._density import PowerLoss
-from postbayes.rates._default import model_moments
+from postbayes.rates._model_rate import model_moments
 
 _EFFICIENCY = 0.95
 _EFFICIENCY_GRID = (0.02, 0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5, 0.7, 1.0)

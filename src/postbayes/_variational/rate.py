@@ -5,8 +5,9 @@ from postbayes._gibbs.task import Task
 from postbayes.losses._base import Loss, SiteScorer, check_loss, number
 from postbayes.losses._density import Log, PowerLoss
 from postbayes.rates._base import Rate
-from postbayes.rates._default import rate_at_model, warn_of_shrunk_groups
+from postbayes.rates._default import warn_of_shrunk_groups
 from postbayes.rates._information import Information
+from postbayes.rates._model_rate import rate_at_model
 from postbayes.rates._refusal import RefusedError
 from postbayes.rates._sandwich import Sandwich
 

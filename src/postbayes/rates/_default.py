@@ -10,11 +10,9 @@ from postbayes._gibbs.task import Task
 from postbayes.losses._density import Log, PowerLoss
 from postbayes.rates._base import Calibration, Rate
 from postbayes.rates._latent_values import calibrated_beside, has_enough_complete_rows, noise_blocks_of
-from postbayes.rates._model_rate import has_model_rate, model_moments, rate_at_model
+from postbayes.rates._model_rate import has_model_rate, rate_at_model
 from postbayes.rates._refusal import RefusedError, UndeterminedError
 from postbayes.rates._sandwich import Sandwich
-
-__all__ = ["Default", "at_model", "model_moments", "rate_at_model", "warn_of_shrunk_groups"]
 
 
 @dataclass(frozen=True)
