@@ -164,16 +164,18 @@ def _without_mode(task: Task, count: int) -> Reading:
 def _grown(problem: Problem, rows: Residuals, coefficients: int) -> tuple[Residuals, Band]:
     """Fit the log loss to the half of the rows that fit best, and let in those that it predicts until no more agree.
 
-    The cut is Student's, at 5% for all the rows together.
+    The cut is Student's, at 5% for all the rows together. With under five rows a coefficient it is at 1.5%, since to
+    lose one clean row then shrinks the noise by much.
     """
     sizes, count = np.abs(rows.least_scores), problem.count
     ranked = np.sort(sizes[scales.representatives(problem.frequency, count)])
     kept = sizes <= ranked[min(count - 1, (count + coefficients) // 2)]
+    level = 0.05 if count >= 5 * coefficients else 0.015
     while True:
         weights = problem.frequency * kept
         rows = _log_fit(problem, weights, rows.theta)
         freedom = max(1.0, weights.sum() - coefficients)
-        cut = float(-stdtrit(freedom, 0.025 / count) * np.sqrt(weights.sum() / freedom))
+        cut = float(-stdtrit(freedom, level / 2 / count) * np.sqrt(weights.sum() / freedom))
         band = Band(rows.theta, rows.covariance(weights), -cut, cut)
         agreeing = np.flatnonzero(~kept & ~band.excludes(rows) & (problem.frequency > 0))
         if not agreeing.size:
