@@ -60,7 +60,9 @@ def examine(fitted: Fitted) -> Judgement:
     others = [ratio, predictive.replicate(fit), dispersion.examine(fit)]
 
     cause = Cause("other")
-    if not np.isnan(smaller).all() and (outlying.any() or any(f.is_alarm for f in others) or _may_mask(fit)):
+    has_alarm = outlying.any() or any(each.is_alarm for each in others)
+    # Outliers can hide each other from every check. Where there is a mode, they are cheap to look for anyway.
+    if not np.isnan(smaller).all() and (has_alarm or has_useful_mode(problem)):
         cause = causes.diagnose(fit, has_outlying=bool(outlying.any()))
     rows = cause.rows if cause.kind == "outliers" else outlying
     influential = replace(_influential(problem, left_out, fit), sees_rows=False)
@@ -79,11 +81,6 @@ def skipped(reason: str) -> Judgement:
     return Judgement(
         [inapplicable(name, reason) for name, each in ASSUMPTIONS.items() if each == "A1"], [], None
     )
-
-
-def _may_mask(fit: Ordinary) -> bool:
-    """Whether outliers that hide each other, by their leverage or by inflating the noise, are cheap to look for."""
-    return has_useful_mode(fit.task.problem)
 
 
 def _ratio(ratios: Ratios, fitted: Fitted) -> Finding:
