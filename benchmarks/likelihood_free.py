@@ -24,10 +24,10 @@ from scipy import special
 
 import postbayes as pb
 from postbayes import losses
-from postbayes._bootstrap.solvers import solver_for
-from postbayes._bootstrap.weighting import Weighting
-from postbayes._gibbs.values import named_values
-from postbayes._runtime.compiling import float64
+from postbayes._engines.runtime.compiling import float64
+from postbayes._objective.values import named_values
+from postbayes._updates.bootstrap.solvers import solver_for
+from postbayes._updates.bootstrap.weighting import Weighting
 
 G_AND_K = {"a": 3.0, "b": 1.0, "g": 1.0, "k": 0.5}
 BANDWIDTH = 0.15

@@ -21,11 +21,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from postbayes._data.tables import read_table
+from postbayes._engines.runtime.compiling import float64
+from postbayes._engines.runtime.record import Record
 from postbayes._models.binding import bind
 from postbayes._models.problem import RowOptions
-from postbayes._runtime.compiling import float64
-from postbayes._runtime.record import Record
-from postbayes._tables import read_table
 
 FORMULA = "x1 ~ . - x0"
 PLAIN: dict[str, Any] = {}

@@ -25,11 +25,11 @@ from numpyro.infer import SVI, Trace_ELBO, init_to_median
 from numpyro.infer.autoguide import AutoNormal
 
 import postbayes as pb
+from postbayes._engines.runtime.compiling import float64
+from postbayes._engines.runtime.record import Record
 from postbayes._models.binding import bind
 from postbayes._models.problem import RowOptions
-from postbayes._runtime.compiling import float64
-from postbayes._runtime.record import Record
-from postbayes._variational import stochastic
+from postbayes._updates.variational import criterion, stochastic
 
 STEP_SIZES = (0.3, 0.1, 0.03)
 
@@ -165,7 +165,7 @@ def steps() -> None:
             host = tracemalloc.get_traced_memory()[1]
             tracemalloc.stop()
             noise = np.zeros((stepper.length, stepper.pairs, stepper.frame.start.width))
-            chance = stochastic.Chance(noise, None, stepper.batches.draw(stepper.length, rng))
+            chance = criterion.Chance(noise, None, stepper.batches.draw(stepper.length, rng))
             with float64():
                 lowered = eqx.filter_jit(stochastic._chunk.__wrapped__).lower(
                     stepper.criterion, stepper.frame, state, size, chance

@@ -4,11 +4,24 @@ import gc
 import os
 
 import jax
+import numpy as np
 import pytest
 
-from postbayes._runtime.compiling import _ByOutline
+from postbayes._engines.runtime.compiling import _ByOutline, compiled, float64
+from postbayes._engines.runtime.record import Record
+from postbayes._models.binding import bind
+from postbayes._models.problem import RowOptions
+from postbayes._objective.objective import Objective
 
-OPTIMISED = ("contract/", "particles/", "pymc/", "scale/", "streams/", "test_conformal", "test_network")
+OPTIMISED = (
+    "contract/",
+    "particles/",
+    "pymc_model/",
+    "large_tables/",
+    "streams/",
+    "test_conformal",
+    "test_network",
+)
 """These tests run optimised code, as users do. In the rest, optimising takes longer than it saves."""
 
 # Without this code generator, JAX 0.12 compiles a quarter faster. `XLA_FLAGS= make test` keeps it, as users do.
@@ -70,3 +83,16 @@ def compilations():
     jax.monitoring.register_event_duration_secs_listener(listen)
     yield seen
     jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture
+def totals():
+    """Gives the total loss at unconstrained values of a model's one parameter, for far less compiling than a fit."""
+
+    def at(loss, model, data, points):
+        with float64():
+            problem = bind(model, data, RowOptions(), Record())
+            objective, total = Objective.of(problem, loss._bind(problem, tuple)), compiled(Objective.total)
+            return np.array([total(objective, np.array([each])) for each in points])
+
+    return at

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from postbayes._posterior.storage import container
+from postbayes._results.storage import container
 
 
 def leaks(path, labels, *columns) -> list[str]:

@@ -9,23 +9,23 @@ if TYPE_CHECKING:
     from postbayes import bounds, datasets, divergences, losses, predictives, rates, streams
     from postbayes._certify import Certificate, certify
     from postbayes._checks import Check, check
-    from postbayes._compare import Comparison, compare
+    from postbayes._checks.compare import Comparison, compare
+    from postbayes._checks.influence import influence
+    from postbayes._data.tables import read_table
     from postbayes._fit import fit
-    from postbayes._influence import influence
-    from postbayes._load import load
     from postbayes._models.network.specification import Network
-    from postbayes._models.process import GaussianProcess
+    from postbayes._models.process.specification import GaussianProcess
     from postbayes._models.regression.specification import NormalInverseGamma, Regression
     from postbayes._models.simulator.specification import Simulator
     from postbayes._models.unnormalised import Unnormalised
-    from postbayes._posterior.posterior import Posterior
-    from postbayes._tables import read_table
-    from postbayes._updates.bagged import Bagged
-    from postbayes._updates.bootstrap import Bootstrap
+    from postbayes._results.posterior import Posterior
+    from postbayes._results.storage.loading import load
+    from postbayes._updates.bootstrap.bagged import Bagged
+    from postbayes._updates.bootstrap.update import Bootstrap
     from postbayes._updates.gibbs import Bayes, Gibbs, Power, Robust
-    from postbayes._updates.martingale import Martingale
-    from postbayes._updates.particles import Ensemble, Flow
-    from postbayes._updates.variational import Variational
+    from postbayes._updates.martingale.update import Martingale
+    from postbayes._updates.particles.update import Ensemble, Flow
+    from postbayes._updates.variational.update import Variational
 
 __all__ = [
     "Bagged",

@@ -9,19 +9,19 @@ from typing import Any, Literal
 
 import numpy as np
 
-from postbayes import _partitions
+from postbayes._engines.runtime import executors
+from postbayes._engines.runtime.compiling import float64
+from postbayes._engines.runtime.progress import Progress
+from postbayes._engines.runtime.record import Record
 from postbayes._errors import FitWarning, ModelError, suggestion
-from postbayes._gibbs.sampling import ENGINES
-from postbayes._gibbs.task import Run, Task
 from postbayes._models.binding import bind, bind_after, private_copies
 from postbayes._models.problem import Problem, RowOptions
 from postbayes._models.specification import Specification
-from postbayes._posterior.posterior import Posterior, checked_seed
-from postbayes._posterior.source import Source
-from postbayes._runtime import executors
-from postbayes._runtime.compiling import float64
-from postbayes._runtime.progress import Progress
-from postbayes._runtime.record import Record
+from postbayes._objective.sampling import ENGINES
+from postbayes._objective.task import Run, Task
+from postbayes._results.posterior import Posterior, checked_seed
+from postbayes._results.source import Source
+from postbayes._updates import partitions
 from postbayes._updates.base import Outcome, Update
 from postbayes._updates.gibbs import Bayes
 from postbayes._updates.stand_ins import run_cheaply
@@ -136,8 +136,8 @@ def _outcome(
 ) -> tuple[Source, Problem | None, Outcome]:
     """Fit by whichever way suits the model and the size of the data, and record the number of rows."""
     record = run.record
-    data = _partitions.fit_apart(model, data, update, options, run)
-    if isinstance(data, _partitions.Apart):
+    data = partitions.fit_apart(model, data, update, options, run)
+    if isinstance(data, partitions.Apart):
         return Source(data.model, None, update, options, run.engine), data.problem, data.outcome
     model, data, options = private_copies(model, data, options)
     source = Source(model, data, update, options, run.engine)
@@ -151,7 +151,7 @@ def _outcome(
         problem = bind_after(earlier.problem, model, data, options, record)
         problem = replace(problem, held_scales=earlier.pilot.scales)
         record.choose(updated_from_rows=earlier.problem.count)
-    outcome = _partitions.shortcut(update, problem, run) or run_cheaply(update, problem, run)
+    outcome = partitions.shortcut(update, problem, run) or run_cheaply(update, problem, run)
     record.choose(rows=outcome.fitted.task.problem.count if outcome.fitted else problem.count)
     return source, problem, outcome
 

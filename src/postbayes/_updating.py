@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from postbayes._data.tables import as_table
+from postbayes._engines.runtime.compiling import float64
 from postbayes._errors import DataError, ModelError
 from postbayes._fit import fit_quietly
-from postbayes._gibbs.values import log_priors
 from postbayes._models.joining import joined_arrays, joined_tables
 from postbayes._models.problem import Problem
 from postbayes._models.rows import per_row
 from postbayes._models.specification import Specification
-from postbayes._posterior.posterior import Posterior
-from postbayes._runtime.compiling import float64
-from postbayes._tables import as_table
+from postbayes._objective.values import log_priors
+from postbayes._results.posterior import Posterior
 
 
 def updated(posterior: Posterior, more: Any, beside: Mapping[str, Any], seed: int) -> Posterior:

@@ -8,8 +8,8 @@ from scipy import stats
 
 import postbayes as pb
 from postbayes._engines import pareto
-from postbayes._gibbs.leave_out import leave_one_out
-from postbayes._runtime.compiling import float64
+from postbayes._engines.runtime.compiling import float64
+from postbayes._objective.leave_out import leave_one_out
 
 CONJUGATE = pb.NormalInverseGamma(0.0, 1.0, 2.0, 1.0)
 LINE = pb.Regression("y ~ x", priors=CONJUGATE)

@@ -11,8 +11,8 @@ from scipy import stats
 
 import postbayes as pb
 from postbayes._checks import causes, information, ordinary
-from postbayes._gibbs.leave_out import leave_one_out
-from postbayes._runtime.compiling import float64
+from postbayes._engines.runtime.compiling import float64
+from postbayes._objective.leave_out import leave_one_out
 
 CALIBRATED = pb.Gibbs(pb.losses.Log())
 BREAKS = pb.Regression("breaks ~ wool + tension", family="poisson")

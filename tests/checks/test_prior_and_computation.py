@@ -11,13 +11,13 @@ from scipy import stats
 import postbayes as pb
 from postbayes._checks import computation, prior
 from postbayes._checks.prior import sensitivity
-from postbayes._gibbs.task import Run, prepare
-from postbayes._gibbs.values import named_values
+from postbayes._engines.runtime.compiling import float64
+from postbayes._engines.runtime.progress import Progress
+from postbayes._engines.runtime.record import Record
 from postbayes._models.binding import bind
 from postbayes._models.problem import RowOptions
-from postbayes._runtime.compiling import float64
-from postbayes._runtime.progress import Progress
-from postbayes._runtime.record import Record
+from postbayes._objective.task import Run, prepare
+from postbayes._objective.values import named_values
 from postbayes._updates.base import Fitted
 
 GROUPS = np.arange(60) // 5

@@ -9,7 +9,7 @@ from oracles import warnings_ignored
 
 import postbayes as pb
 
-FOLDER = Path(__file__).parents[1] / "storage" / "format-1"
+FOLDER = Path(__file__).parents[1] / "results" / "storage" / "format-1"
 EXPECTED = json.loads((FOLDER / "expected.json").read_text("utf-8"))
 FOLDER_2 = FOLDER.with_name("format-2")
 EXPECTED_2 = json.loads((FOLDER_2 / "expected.json").read_text("utf-8"))

@@ -8,8 +8,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import postbayes as pb
+from postbayes._engines.runtime.compiling import compiled
 from postbayes._engines.whitening import Whitening
-from postbayes._runtime.compiling import compiled
 
 SIZE = 43
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from postbayes import ModelError, losses
-from postbayes._runtime.compiling import compiled
+from postbayes._engines.runtime.compiling import compiled
 
 evaluate = compiled(lambda loss, family, parameters, y: loss(family(*parameters), y))
 weigh = compiled(lambda loss, family, parameters, y: loss.weights(family(*parameters), y))

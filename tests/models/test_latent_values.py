@@ -10,10 +10,10 @@ import statsmodels.api as sm
 from numpyro.infer.reparam import LocScaleReparam
 
 import postbayes as pb
+from postbayes._engines.runtime.compiling import float64
+from postbayes._engines.runtime.record import Record
 from postbayes._models.binding import bind
 from postbayes._models.problem import RowOptions
-from postbayes._runtime.compiling import float64
-from postbayes._runtime.record import Record
 
 RNG = np.random.default_rng(0)
 GROUPS = np.arange(240) // 8

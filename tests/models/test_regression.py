@@ -15,12 +15,12 @@ from statsmodels.miscmodels.tmodel import TLinearModel
 
 import postbayes as pb
 from postbayes._engines import modes
+from postbayes._engines.runtime.compiling import float64
+from postbayes._engines.runtime.record import Record
 from postbayes._engines.target import Target
 from postbayes._models.binding import bind
 from postbayes._models.problem import RowOptions
 from postbayes._models.regression.widening import widened
-from postbayes._runtime.compiling import float64
-from postbayes._runtime.record import Record
 
 N = 2000
 X = np.random.default_rng(0).uniform(-1, 1, N)

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 from scipy import integrate, signal, special, stats
 
 import postbayes as pb
-from postbayes._runtime.compiling import float64
+from postbayes._engines.runtime.compiling import float64
 from postbayes.streams import changepoints
 from postbayes.streams._search import Search, backtrack
 from postbayes.streams._segments import MatchedMean, MatchedNormal, squared_gamma_ratio

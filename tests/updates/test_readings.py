@@ -12,7 +12,7 @@ import statsmodels.formula.api as smf
 from oracles import assert_moments, line, quiet_fit
 
 import postbayes as pb
-from postbayes._robust.tails import upper_cut
+from postbayes._objective.robust.tails import upper_cut
 
 NOISES = {
     "normal": lambda rng, x: rng.normal(size=x.size),

@@ -15,13 +15,13 @@ from jax import Array
 from scipy.special import ndtr
 
 from postbayes._certify.scores import Score
+from postbayes._engines.runtime.compiling import compiled
+from postbayes._engines.runtime.parallel import block_size, in_blocks
+from postbayes._engines.runtime.progress import Tick
 from postbayes._errors import ModelError
-from postbayes._gibbs.values import named_values
 from postbayes._models.problem import Forecast, Problem
 from postbayes._models.regression.families import LINKS
-from postbayes._runtime.compiling import compiled
-from postbayes._runtime.parallel import block_size, in_blocks
-from postbayes._runtime.progress import Tick
+from postbayes._objective.values import named_values
 
 _ROWS_A_DRAW = 16
 

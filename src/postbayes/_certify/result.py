@@ -12,11 +12,11 @@ import numpy as np
 import pandas as pd
 
 from postbayes._certify.predictors import Randomised
+from postbayes._engines.runtime.compiling import float64
 from postbayes._errors import DataError
 from postbayes._models.regression.predictor import RegressionPredictor
-from postbayes._posterior import display
-from postbayes._posterior.posterior import checked_seed
-from postbayes._runtime.compiling import float64
+from postbayes._results import display
+from postbayes._results.posterior import checked_seed
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -11,10 +11,10 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 
-from postbayes._distributions import log_density
+from postbayes._engines.runtime.freezing import Frozen, freeze
 from postbayes._errors import ModelError, suggestion
+from postbayes._models.distributions import log_density
 from postbayes._models.problem import Site
-from postbayes._runtime.freezing import Frozen, freeze
 from postbayes.losses._base import number
 from postbayes.losses._residual import fitted
 

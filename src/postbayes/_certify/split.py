@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from postbayes._bootstrap.units import held_out, units
+from postbayes._engines.runtime.record import Record
 from postbayes._errors import DataError, plural
 from postbayes._models.binding import bind
 from postbayes._models.problem import Problem, RowOptions
 from postbayes._models.regression.predictor import RegressionPredictor
-from postbayes._runtime.record import Record
+from postbayes._updates.bootstrap.units import held_out, units
 
 _LEAST_UNITS = 10
 _MOST_SEARCHES = 2000

@@ -15,13 +15,13 @@ import numpy as np
 from jax import Array
 
 from postbayes import bounds
-from postbayes._bootstrap.units import held_out, units
 from postbayes._certify.scores import Error, Score
+from postbayes._engines.runtime.compiling import compiled
+from postbayes._engines.runtime.progress import Progress, Tick
 from postbayes._models.minibatches import Minibatches, cut
 from postbayes._models.problem import Model, Problem, Site
-from postbayes._particles.descent import STRETCH, Feed, descend, fading
-from postbayes._runtime.compiling import compiled
-from postbayes._runtime.progress import Progress, Tick
+from postbayes._updates.bootstrap.units import held_out, units
+from postbayes._updates.particles.descent import STRETCH, Feed, descend, fading
 
 BLURS = np.array([0.1, 0.3, 1.0])
 """The candidate priors: how far each blurs the outputs, in logits or in residual sds. Each costs a share of delta."""

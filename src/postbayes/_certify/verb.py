@@ -14,10 +14,12 @@ from postbayes._certify.predictors import Randomised
 from postbayes._certify.result import Certificate
 from postbayes._certify.scores import Capped, Error, Score, capped
 from postbayes._certify.split import Rows
+from postbayes._data.formulas import Design, Formula, without_trials
+from postbayes._engines.runtime.compiling import float64
+from postbayes._engines.runtime.progress import Progress
+from postbayes._engines.runtime.record import Record
 from postbayes._errors import DataError, FitWarning, ModelError, listing, plural
 from postbayes._fit import new_seed
-from postbayes._formulas import Design, Formula, without_trials
-from postbayes._gibbs.values import named_values
 from postbayes._models.binding import private_copies
 from postbayes._models.network.specification import Network
 from postbayes._models.problem import Problem, RowOptions
@@ -25,10 +27,8 @@ from postbayes._models.regression import responses
 from postbayes._models.regression.predictor import RegressionPredictor
 from postbayes._models.regression.specification import Regression
 from postbayes._models.rows import usable_rows
-from postbayes._posterior.posterior import checked_seed
-from postbayes._runtime.compiling import float64
-from postbayes._runtime.progress import Progress
-from postbayes._runtime.record import Record
+from postbayes._objective.values import named_values
+from postbayes._results.posterior import checked_seed
 from postbayes.losses._base import number
 
 _CLASSIFIERS = ("bernoulli", "categorical")

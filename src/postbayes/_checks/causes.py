@@ -10,15 +10,15 @@ from typing import Literal
 import numpy as np
 
 from postbayes._checks.ordinary import Ordinary
+from postbayes._engines.runtime.record import Record
 from postbayes._errors import Error
-from postbayes._gibbs.objective import has_useful_mode
-from postbayes._gibbs.values import tail_areas
 from postbayes._models.problem import Problem
-from postbayes._robust import leverage
-from postbayes._robust.residuals import Residuals
-from postbayes._robust.samples import gross_errors
-from postbayes._robust.task import read
-from postbayes._runtime.record import Record
+from postbayes._objective.objective import has_useful_mode
+from postbayes._objective.robust import leverage
+from postbayes._objective.robust.residuals import Residuals
+from postbayes._objective.robust.samples import gross_errors
+from postbayes._objective.robust.task import read
+from postbayes._objective.values import tail_areas
 
 _FEW_ROWS = 60
 

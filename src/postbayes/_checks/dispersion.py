@@ -9,9 +9,9 @@ from jax import Array
 
 from postbayes._checks.findings import Finding, inapplicable
 from postbayes._checks.ordinary import Ordinary
-from postbayes._gibbs.leave_out import thinned
+from postbayes._engines.runtime.compiling import compiled
 from postbayes._models.problem import Model, Site
-from postbayes._runtime.compiling import compiled
+from postbayes._objective.leave_out import thinned
 from postbayes.losses._base import by_row
 
 

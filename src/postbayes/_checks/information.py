@@ -11,11 +11,11 @@ from scipy.special import stdtr
 
 from postbayes._checks import simulation
 from postbayes._checks.parameters import gradients
-from postbayes._distributions import log_density
 from postbayes._engines.modes import Mode
+from postbayes._engines.runtime.compiling import compiled, on_device
+from postbayes._engines.runtime.parallel import block_size, in_blocks
+from postbayes._models.distributions import log_density
 from postbayes._models.problem import Model, Problem
-from postbayes._runtime.compiling import compiled, on_device
-from postbayes._runtime.parallel import block_size, in_blocks
 from postbayes.losses._base import by_row
 
 TOLERANCE = 1.15

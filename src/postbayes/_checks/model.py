@@ -13,15 +13,15 @@ from postbayes._checks.information import TOLERANCE, Ratios
 from postbayes._checks.ordinary import Ordinary
 from postbayes._engines.pareto import k_limit
 from postbayes._errors import FitError, plural
-from postbayes._gibbs.leave_out import LeftOut, leave_one_out, thinned
-from postbayes._gibbs.objective import has_useful_mode
-from postbayes._gibbs.values import row_weights
 from postbayes._models.problem import Problem
+from postbayes._objective.leave_out import LeftOut, leave_one_out, thinned
+from postbayes._objective.objective import has_useful_mode
+from postbayes._objective.rates.latent_values import has_enough_complete_rows
+from postbayes._objective.values import row_weights
 from postbayes._updates.base import Fitted, Update
 from postbayes._updates.gibbs import Gibbs, Robust
 from postbayes.losses._density import Log
 from postbayes.losses._residual import Squared
-from postbayes.rates._latent_values import has_enough_complete_rows
 
 
 @dataclass(frozen=True)

@@ -8,15 +8,15 @@ from postbayes._checks import causes, dispersion, predictive
 from postbayes._checks.findings import Finding, inapplicable, with_next_step
 from postbayes._checks.model import Judgement, row_labels, skipped
 from postbayes._checks.ordinary import Ordinary
+from postbayes._engines.runtime.record import Record
 from postbayes._errors import Error, plural
-from postbayes._gibbs.leave_out import thinned
-from postbayes._gibbs.task import prepare
-from postbayes._gibbs.values import tail_areas
-from postbayes._runtime.record import Record
+from postbayes._objective.leave_out import thinned
+from postbayes._objective.rates.model_rate import rate_at_model
+from postbayes._objective.task import prepare
+from postbayes._objective.values import tail_areas
 from postbayes._updates.base import Fitted, Update
-from postbayes._updates.variational import Variational
+from postbayes._updates.variational.update import Variational
 from postbayes.losses._density import Beta
-from postbayes.rates._model_rate import rate_at_model
 
 _UNIDENTIFIED = "a network's weights are not identified"
 _LENIENT = "A network bends towards its own rows, so this test is lenient."

@@ -6,20 +6,20 @@ import numpy as np
 
 from postbayes._engines import independence
 from postbayes._engines.modes import Mode
+from postbayes._engines.runtime.progress import Progress
+from postbayes._engines.runtime.record import Record
 from postbayes._engines.target import CHAINS
 from postbayes._errors import FitError
-from postbayes._gibbs import sampling
-from postbayes._gibbs.landscape import Landscape
-from postbayes._gibbs.objective import Objective, has_useful_mode
-from postbayes._gibbs.task import Run, Task
 from postbayes._models.problem import Model, Pilot, Problem, element_names
-from postbayes._runtime.progress import Progress
-from postbayes._runtime.record import Record
+from postbayes._objective import sampling
+from postbayes._objective.landscape import Landscape
+from postbayes._objective.objective import Objective, has_useful_mode
+from postbayes._objective.rates.curvature import minimiser
+from postbayes._objective.rates.refusal import RefusedError
+from postbayes._objective.task import Run, Task
 from postbayes._updates.base import Fitted
 from postbayes.losses._base import SiteScorer
 from postbayes.losses._density import Log
-from postbayes.rates._curvature import minimiser
-from postbayes.rates._refusal import RefusedError
 
 _DRAWS = 1000
 

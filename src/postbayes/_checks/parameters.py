@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from postbayes._gibbs.values import flattened, named_values
 from postbayes._models.problem import Problem
+from postbayes._objective.values import flattened, named_values
 
 
 def parameters(problem: Problem, values: Mapping[str, np.ndarray]) -> tuple[list[str], np.ndarray]:

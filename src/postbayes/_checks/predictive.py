@@ -11,11 +11,11 @@ from jax import Array
 from postbayes._checks import simulation
 from postbayes._checks.findings import Finding, inapplicable
 from postbayes._checks.ordinary import Ordinary
-from postbayes._distributions import centre, is_discrete
-from postbayes._distributions.structure import bounds, innermost
+from postbayes._engines.runtime.compiling import compiled, on_device
+from postbayes._engines.runtime.parallel import block_size
+from postbayes._models.distributions import centre, is_discrete
+from postbayes._models.distributions.structure import bounds, innermost
 from postbayes._models.problem import Model, Site
-from postbayes._runtime.compiling import compiled, on_device
-from postbayes._runtime.parallel import block_size
 from postbayes.losses._base import by_row
 
 _DRAWS = 1000

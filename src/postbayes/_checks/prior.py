@@ -11,8 +11,8 @@ from postbayes._checks.parameters import gradients, parameters
 from postbayes._engines import modes
 from postbayes._engines.target import log_densities
 from postbayes._errors import listing
-from postbayes._gibbs.objective import has_useful_mode
-from postbayes._posterior.terms import log_priors
+from postbayes._objective.objective import has_useful_mode
+from postbayes._results.terms import log_priors
 from postbayes._updates.base import Fitted
 from postbayes.losses._density import Log
 

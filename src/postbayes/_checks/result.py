@@ -8,7 +8,7 @@ import pandas as pd
 
 from postbayes._checks.findings import SUBJECTS, UNCHECKED, WARNED, WORST_FIRST, Finding
 from postbayes._errors import plural
-from postbayes._posterior import display
+from postbayes._results import display
 from postbayes._updates.base import Update
 
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from postbayes._engines.runtime.compiling import float64
 from postbayes._errors import ModelError, plural
-from postbayes._gibbs.leave_out import LeftOut
 from postbayes._models.problem import Problem
-from postbayes._posterior.left_out import left_out
-from postbayes._posterior.posterior import Posterior
-from postbayes._runtime.compiling import float64
+from postbayes._objective.leave_out import LeftOut
+from postbayes._results.left_out import left_out
+from postbayes._results.posterior import Posterior
 
 _COLUMNS = ["log_score", "se", "difference", "difference_se"]
 

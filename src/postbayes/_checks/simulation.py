@@ -6,9 +6,9 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 
-from postbayes._distributions.structure import innermost
+from postbayes._engines.runtime.compiling import compiled
+from postbayes._models.distributions.structure import innermost
 from postbayes._models.problem import Model, Problem, Site
-from postbayes._runtime.compiling import compiled
 
 
 def copies(problem: Problem) -> np.ndarray:

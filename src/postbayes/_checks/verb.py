@@ -7,11 +7,11 @@ from postbayes._checks import computation, model, networks, prior
 from postbayes._checks.findings import ASSUMPTIONS, UNCHECKED, WARNED, Finding, inapplicable
 from postbayes._checks.model import Judgement
 from postbayes._checks.result import Check
+from postbayes._engines.runtime.compiling import float64
 from postbayes._errors import ModelError, plural
-from postbayes._gibbs.shape import DISCOUNTED
-from postbayes._posterior import display
-from postbayes._posterior.posterior import Posterior
-from postbayes._runtime.compiling import float64
+from postbayes._objective.shape import DISCOUNTED
+from postbayes._results import display
+from postbayes._results.posterior import Posterior
 from postbayes._updates.base import Fitted
 from postbayes._updates.gibbs import Robust
 

@@ -52,7 +52,7 @@ def certify(
         predict: Print the certified predictions for this table as CSV, and the certificate on standard error.
         json: Print one JSON object instead of text.
     """
-    from postbayes._tables import as_table
+    from postbayes._data.tables import as_table
 
     model = formula if family is None else pb.Regression(formula, family=family)
     if hidden:

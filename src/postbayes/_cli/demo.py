@@ -28,7 +28,7 @@ def demo(*, report: Path = Path("postbayes-demo.html"), seed: int = 1) -> None:
 
 
 def _how_to_read(comparison: "Comparison") -> str:
-    from postbayes._posterior.display import wrapped
+    from postbayes._results.display import wrapped
 
     bayes, robust = (each.summary().drop(["Intercept", "sigma"]) for each in comparison.posteriors.values())
     shifts, widening = (robust["mean"] - bayes["mean"]).abs() / bayes["sd"], robust["sd"] / bayes["sd"]

@@ -11,11 +11,11 @@ import pandas as pd
 
 from postbayes._cli.console import tell
 from postbayes._cli.flags import Reading
+from postbayes._data.tables import spelling
+from postbayes._data.tables.cells import Context, convert
+from postbayes._data.tables.delimited import read_delimited
+from postbayes._data.tables.options import Options, Wanted, excerpt
 from postbayes._errors import DataError, plural
-from postbayes._tables import spelling
-from postbayes._tables.cells import Context, convert
-from postbayes._tables.delimited import read_delimited
-from postbayes._tables.options import Options, Wanted, excerpt
 from postbayes.streams import _times
 from postbayes.streams._input import Rows, count
 

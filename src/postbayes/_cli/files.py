@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from postbayes import Posterior
-    from postbayes._tables.batches import Batches
-    from postbayes._tables.options import Wanted
+    from postbayes._data.tables.batches import Batches
+    from postbayes._data.tables.options import Wanted
 
 
 def read(path: str, reading: Reading, columns: "Wanted") -> "pd.DataFrame":
@@ -27,15 +27,15 @@ def read(path: str, reading: Reading, columns: "Wanted") -> "pd.DataFrame":
 
 def unread(path: str, reading: Reading, columns: "Wanted" = None) -> "Batches":
     """A file with its options, for the library to read as a formula needs it."""
-    from postbayes._tables.batches import Batches
-    from postbayes._tables.options import Options
+    from postbayes._data.tables.batches import Batches
+    from postbayes._data.tables.options import Options
 
     return Batches(path, Options.checked(columns=columns, **given(reading)))
 
 
 def read_for(formula: str, path: str, reading: Reading, fitting: Fitting) -> "pd.DataFrame | Batches":
     """Read the columns that a fit of this formula uses. A large file is left to be read in batches."""
-    from postbayes._formulas import Formula
+    from postbayes._data.formulas import Formula
 
     reserved = [name for name in (fitting.frequency, fitting.cluster) if name is not None]
     wanted = partial(Formula(formula).to_keep, exclude=reserved)

@@ -42,7 +42,7 @@ class Request:
         """Write the report if one is wanted, with the command that repeats the result."""
         if path is None:
             return
-        from postbayes._tables.batches import ROWS
+        from postbayes._data.tables.batches import ROWS
 
         is_one = isinstance(result, pb.Posterior)
         first = result if is_one else next(iter(result.posteriors.values()))
@@ -59,7 +59,7 @@ class Request:
         reports.write_report(result, path, data=data, command=command)
 
     def _call(self, verb: Any, update: Any) -> Any:
-        from postbayes._runtime.executors import connected
+        from postbayes._engines.runtime.executors import connected
 
         model = self._model()
         rows = files.read_for(self.formula, self.table, self.reading, self.fitting)

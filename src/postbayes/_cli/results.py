@@ -22,7 +22,7 @@ _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 
 def posterior_text(posterior: "Posterior") -> list[str]:
     """What a posterior prints, with every parameter but not the warnings, which were told already."""
-    from postbayes._posterior import display
+    from postbayes._results import display
 
     info = posterior.info | {"warnings": []}
     return [
@@ -35,8 +35,8 @@ def posterior_text(posterior: "Posterior") -> list[str]:
 
 def comparison_text(comparison: "Comparison") -> list[str]:
     """The same for several posteriors."""
-    from postbayes._compare import SCORES
-    from postbayes._posterior import display
+    from postbayes._checks.compare import SCORES
+    from postbayes._results import display
 
     posteriors = comparison.posteriors
     remarks = [

@@ -11,7 +11,7 @@ import numpy as np
 from scipy import fft
 from scipy.special import ndtri
 
-from postbayes._runtime.parallel import in_threads
+from postbayes._engines.runtime.parallel import in_threads
 
 _FEW_LAGS = 20
 

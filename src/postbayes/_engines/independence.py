@@ -14,8 +14,8 @@ import numpy as np
 
 from postbayes._engines.modes import Mode
 from postbayes._engines.proposals import Student, efficiency, normalised
+from postbayes._engines.runtime.progress import Progress
 from postbayes._engines.target import CHAINS, Sample, Target, log_densities
-from postbayes._runtime.progress import Progress
 
 _BURN_IN = 16
 _CHEAP = 5000

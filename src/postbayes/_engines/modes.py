@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array
 from scipy.linalg import lapack
 
+from postbayes._engines.runtime.compiling import compiled
 from postbayes._engines.target import Target
-from postbayes._runtime.compiling import compiled
 
 MOST_COORDINATES = 600
 """Beyond this, Hessians cost more than they save, and no mode is sought."""

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from postbayes._engines.runtime.compiling import WITHOUT_YNN, compiled
+from postbayes._engines.runtime.executors import has_executor, on_workers
+from postbayes._engines.runtime.parallel import block_size
+from postbayes._engines.runtime.progress import Progress, Tick
 from postbayes._engines.target import CHAINS, Sample, Target
 from postbayes._engines.whitening import Whitening
 from postbayes._errors import FitError
-from postbayes._runtime.compiling import WITHOUT_YNN, compiled
-from postbayes._runtime.executors import has_executor, on_workers
-from postbayes._runtime.parallel import block_size
-from postbayes._runtime.progress import Progress, Tick
 
 _DEPTH = 10
 _ACCEPTANCE = 0.8

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from postbayes._engines.runtime.compiling import compiled
+from postbayes._engines.runtime.executors import on_workers
+from postbayes._engines.runtime.parallel import block_size
+from postbayes._engines.runtime.progress import Tick
 from postbayes._engines.target import Target
-from postbayes._runtime.compiling import compiled
-from postbayes._runtime.executors import on_workers
-from postbayes._runtime.parallel import block_size
-from postbayes._runtime.progress import Tick
 
 Weights = Callable[[int], np.ndarray]
 """Gives the rows' weights in the replicate of this number, so that they are never all held at once."""

@@ -11,9 +11,9 @@ import numpy as np
 from scipy.special import logsumexp
 
 from postbayes._engines.proposals import Student, efficiency, normalised
+from postbayes._engines.runtime.progress import Progress
 from postbayes._engines.target import CHAINS, Sample, Target, log_densities
 from postbayes._errors import FitError
-from postbayes._runtime.progress import Progress
 
 _PARTICLES_PER_DRAW = 3
 _MOST_STAGES = 200

@@ -10,9 +10,9 @@ import jax
 import numpy as np
 from jax import Array
 
-from postbayes._runtime.compiling import compiled
-from postbayes._runtime.parallel import block_size, in_blocks
-from postbayes._runtime.progress import Tick
+from postbayes._engines.runtime.compiling import compiled
+from postbayes._engines.runtime.parallel import block_size, in_blocks
+from postbayes._engines.runtime.progress import Tick
 
 CHAINS = 4
 

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from postbayes._data.tables import as_table
+from postbayes._engines.runtime.record import Record
 from postbayes._errors import DataError, plural
 from postbayes._models.problem import RowOptions
 from postbayes._models.rows import describe, require_reserved, usable_rows
-from postbayes._runtime.record import Record
-from postbayes._tables import as_table
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import Any
 
 import pandas as pd
 
+from postbayes._engines.runtime.record import Record
 from postbayes._errors import DataError, ModelError
 from postbayes._models import numpyro_model
 from postbayes._models.bare import bare_table
@@ -17,7 +18,6 @@ from postbayes._models.regression.binding import bind_regression
 from postbayes._models.regression.specification import Regression
 from postbayes._models.regression.table import used_columns
 from postbayes._models.specification import Specification
-from postbayes._runtime.record import Record
 
 
 def kind_of(model: Any) -> str:

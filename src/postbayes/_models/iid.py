@@ -13,12 +13,12 @@ import pandas as pd
 from jax import Array
 from numpyro.distributions.transforms import biject_to
 
+from postbayes._engines.runtime.compiling import compiled, on_device
+from postbayes._engines.runtime.freezing import Frozen, freeze
+from postbayes._engines.runtime.record import Record
 from postbayes._errors import DataError, ModelError
 from postbayes._models.bare import BareRows, bare_rows, bare_table
 from postbayes._models.problem import EXISTS, Blocks, Model, Problem, RowOptions, Site, State, element_names
-from postbayes._runtime.compiling import compiled, on_device
-from postbayes._runtime.freezing import Frozen, freeze
-from postbayes._runtime.record import Record
 
 _PRIOR_DRAWS = 256
 

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from postbayes._data.formulas import Formula
+from postbayes._data.tables import as_table
+from postbayes._engines.runtime.record import Record
 from postbayes._errors import DataError, listing, suggestion
-from postbayes._formulas import Formula
 from postbayes._models.binding import bind
 from postbayes._models.numpyro_model import arrays
 from postbayes._models.problem import Problem, RowOptions
 from postbayes._models.rows import usable_rows
-from postbayes._runtime.record import Record
-from postbayes._tables import as_table
 
 
 def with_rows(problem: Problem, more: Any) -> Problem:

@@ -16,12 +16,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from postbayes._distributions import log_density
 from postbayes._engines import modes
+from postbayes._engines.runtime.compiling import compiled, traced_once
+from postbayes._engines.runtime.freezing import inputs_read
 from postbayes._engines.target import Target
+from postbayes._models.distributions import log_density
 from postbayes._models.problem import Blocks, Model, Problem, State
-from postbayes._runtime.compiling import compiled, traced_once
-from postbayes._runtime.freezing import inputs_read
 
 _LEAST_PRIOR_SHARE = 0.05
 _FEWEST_EFFECTS = 8

@@ -15,14 +15,14 @@ from numpyro import handlers
 from numpyro.distributions.transforms import biject_to
 from numpyro.infer import init_to_feasible
 
-from postbayes._distributions import unwrap
+from postbayes._engines.runtime.compiling import compiled
+from postbayes._engines.runtime.freezing import Frozen, check_indexes, freeze
+from postbayes._engines.runtime.record import Record
 from postbayes._errors import DataError, Error, ModelError, listing
 from postbayes._models import programs
+from postbayes._models.distributions import unwrap
 from postbayes._models.problem import Blocks, Forecast, Predictor, Problem, RowOptions, Site, State
 from postbayes._models.programs import Counted, Program
-from postbayes._runtime.compiling import compiled
-from postbayes._runtime.freezing import Frozen, check_indexes, freeze
-from postbayes._runtime.record import Record
 
 Message = dict[str, Any]
 

@@ -11,9 +11,11 @@ import numpy as np
 import pandas as pd
 from jax import Array
 
-from postbayes._distributions import integral_effort
+from postbayes._engines.runtime.compiling import compiled, traced_once
+from postbayes._engines.runtime.freezing import Frozen, check_indexes, freeze, inputs_read
 from postbayes._errors import DataError, ModelError, listing, plural, suggestion
 from postbayes._models import rows as row_checks
+from postbayes._models.distributions import integral_effort
 from postbayes._models.latents import row_log_densities, with_latents
 from postbayes._models.problem import (
     Blocks,
@@ -26,8 +28,6 @@ from postbayes._models.problem import (
     State,
     element_names,
 )
-from postbayes._runtime.compiling import compiled, traced_once
-from postbayes._runtime.freezing import Frozen, check_indexes, freeze, inputs_read
 
 
 class Counted(NamedTuple):

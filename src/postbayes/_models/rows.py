@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from postbayes._engines.runtime.record import Record
 from postbayes._errors import DataError, listing, plural, suggestion
 from postbayes._models.problem import RowOptions
-from postbayes._runtime.record import Record
 
 
 def require_reserved(options: RowOptions, available: list[Any]) -> None:

@@ -4,8 +4,8 @@ import abc
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
+from postbayes._engines.runtime.record import Record
 from postbayes._models.problem import Predictor, Problem, RowOptions
-from postbayes._runtime.record import Record
 
 
 class Specification(abc.ABC):

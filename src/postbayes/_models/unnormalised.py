@@ -12,15 +12,15 @@ import numpyro.distributions as dist
 from jax import Array
 from numpyro.distributions import constraints
 
-from postbayes._distributions.partial import Range, Unscaled
+from postbayes._engines.runtime.compiling import compiled
+from postbayes._engines.runtime.freezing import Frozen, freeze
+from postbayes._engines.runtime.record import Record
 from postbayes._errors import DataError, ModelError, listing, plural
 from postbayes._models import iid, scales
 from postbayes._models.bare import BareRows
+from postbayes._models.distributions.partial import Range, Unscaled
 from postbayes._models.problem import Blocks, Forecast, Predictor, Problem, RowOptions
 from postbayes._models.specification import Specification
-from postbayes._runtime.compiling import compiled
-from postbayes._runtime.freezing import Frozen, freeze
-from postbayes._runtime.record import Record
 
 _MOST_AXES = 16
 

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from postbayes import _influence
+from postbayes._checks.influence import influence as influence_of
 from postbayes._errors import ModelError
 from postbayes._models.regression.families import FAMILIES
 from postbayes._models.regression.predictor import RegressionPredictor
-from postbayes._posterior.posterior import Posterior
 from postbayes._report import parameters, rows
 from postbayes._report.panels import ALERT, COLOURS, GREY, Panel, Plot, literal
+from postbayes._results.posterior import Posterior
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -43,11 +43,11 @@ def influence(
     """How each mean moves with the response of one row: the one that is typical for the first posterior."""
     first, *others = posteriors.values()
     chosen, rest = parameters.choose(list(parameters.scalars(first)), names)
-    tables = [_influence.influence(first, _plausible_values(first) if values is None else values)]
+    tables = [influence_of(first, _plausible_values(first) if values is None else values)]
     if tables[0].index.nlevels > 1:
         raise ModelError("A row of this model holds several numbers, so it has no curve. Use pb.influence.")
     row = tables[0].attrs["row"]
-    tables += [_influence.influence(each, tables[0].index, row=row) for each in others]
+    tables += [influence_of(each, tables[0].index, row=row) for each in others]
     by_name = {name: table.sort_index() for name, table in zip(posteriors, tables, strict=True)}
     panels = [Panel(name, partial(_shifts, by_name, name)) for name in chosen]
     caption = (
@@ -68,7 +68,7 @@ def _plausible_values(posterior: Posterior) -> np.ndarray:
     if response in ("binary", "category"):
         return np.arange(len(regression.levels))
     table = rows.expected(posterior)[1]
-    label = _influence.influence(
+    label = influence_of(
         posterior, [0 if response == "successes" else table["observed"].to_numpy()[0]]
     ).attrs["row"]
     position = posterior.weights.index.tolist().index(label)

@@ -7,18 +7,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from postbayes._data.formulas import Design
+from postbayes._data.tables import plain_column
+from postbayes._engines.runtime.compiling import float64
 from postbayes._errors import DataError, suggestion
-from postbayes._formulas import Design
-from postbayes._gibbs.shape import DISCOUNTED
 from postbayes._models.regression import naming
 from postbayes._models.regression.families import FAMILIES
 from postbayes._models.regression.predictor import RegressionPredictor
-from postbayes._posterior import prediction
-from postbayes._posterior.posterior import Posterior
+from postbayes._objective.shape import DISCOUNTED
 from postbayes._report import points, rows
 from postbayes._report.panels import COLOURS, Panel, Plot, literal
-from postbayes._runtime.compiling import float64
-from postbayes._tables import plain_column
+from postbayes._results import prediction
+from postbayes._results.posterior import Posterior
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -9,9 +9,9 @@ import pandas as pd
 
 from postbayes._errors import DataError, ModelError, suggestion
 from postbayes._models.regression.predictor import RegressionPredictor
-from postbayes._posterior.posterior import Posterior
 from postbayes._report import effects, points, rows
 from postbayes._report.panels import COLOURS, Panel, Plot, literal
+from postbayes._results.posterior import Posterior
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 
 from postbayes._errors import Error
 from postbayes._models.regression.predictor import RegressionPredictor
-from postbayes._posterior.posterior import Posterior
 from postbayes._report import curves, fits, parameters, wording
 from postbayes._report.markup import Html, folded, joined, muted, tag
 from postbayes._report.panels import INSTALL, Plot, has_matplotlib
+from postbayes._results.posterior import Posterior
 
 _MOST_CURVES = 3
 _MOST_ROWS_FOR_CURVES = 2000

@@ -4,12 +4,12 @@ import os
 from dataclasses import dataclass
 from importlib import metadata, resources
 
-from postbayes._compare import Comparison
+from postbayes._checks.compare import Comparison
 from postbayes._errors import plural
-from postbayes._posterior.posterior import Posterior
-from postbayes._posterior.storage import files
 from postbayes._report import gallery, repeat, tables, verdicts, wording
 from postbayes._report.markup import Html, joined, muted, tag
+from postbayes._results.posterior import Posterior
+from postbayes._results.storage import files
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _META = Html(

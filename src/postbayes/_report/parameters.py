@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from postbayes._errors import ModelError, suggestion
-from postbayes._gibbs.values import flattened
-from postbayes._posterior.posterior import Posterior
+from postbayes._objective.values import flattened
 from postbayes._report.panels import COLOURS, GREY, Panel, Plot, literal
+from postbayes._results.posterior import Posterior
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

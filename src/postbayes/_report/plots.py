@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from postbayes._errors import ModelError, listing, suggestion
-from postbayes._posterior.posterior import Posterior
 from postbayes._report import curves, fits, parameters
 from postbayes._report.panels import INSTALL, Plot, has_matplotlib
+from postbayes._results.posterior import Posterior
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from postbayes._gibbs.shape import DISCOUNTED
+from postbayes._objective.shape import DISCOUNTED
 from postbayes._report.panels import ALERT, literal
 
 if TYPE_CHECKING:

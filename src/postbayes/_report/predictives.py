@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from postbayes._engines.runtime.compiling import float64
 from postbayes._errors import DataError, Error, ModelError, suggestion
-from postbayes._martingale.answers import Answers
-from postbayes._martingale.copula.joint import CopulaJoint
-from postbayes._martingale.quantiles.fitting import QuantileFit
-from postbayes._posterior.posterior import Posterior
 from postbayes._report import effects, points
 from postbayes._report.panels import COLOURS, GREY, Panel, Plot, literal
-from postbayes._runtime.compiling import float64
+from postbayes._results.posterior import Posterior
+from postbayes._updates.martingale.answers import Answers
+from postbayes._updates.martingale.copula.joint import CopulaJoint
+from postbayes._updates.martingale.quantiles.fitting import QuantileFit
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 
 from postbayes._errors import DataError
-from postbayes._posterior.posterior import Posterior
-from postbayes._processes import FittedProcess
+from postbayes._models.process.result import FittedProcess
 from postbayes._report import effects, points
 from postbayes._report.panels import Panel, Plot, literal
+from postbayes._results.posterior import Posterior
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -12,8 +12,8 @@ import numpy as np
 import postbayes as pb
 from postbayes._errors import plural
 from postbayes._models.binding import kind_of
-from postbayes._posterior.posterior import Posterior
-from postbayes._posterior.storage import settings
+from postbayes._results.posterior import Posterior
+from postbayes._results.storage import settings
 
 _WIDTH = 88
 

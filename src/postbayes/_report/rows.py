@@ -4,12 +4,12 @@ import equinox as eqx
 import numpy as np
 import pandas as pd
 
+from postbayes._engines.runtime.compiling import float64
 from postbayes._errors import ModelError
 from postbayes._models.problem import Forecast
-from postbayes._posterior import noise, prediction
-from postbayes._posterior.posterior import Posterior
-from postbayes._posterior.source import table_of
-from postbayes._runtime.compiling import float64
+from postbayes._results import noise, prediction
+from postbayes._results.posterior import Posterior
+from postbayes._results.source import table_of
 
 DRAWS = 400
 """The most draws that a plot averages over."""

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from postbayes._compare import Comparison
+from postbayes._checks.compare import Comparison
 from postbayes._errors import plural
-from postbayes._gibbs.shape import DISCOUNTED
-from postbayes._posterior.display import figure, missing_intervals
-from postbayes._posterior.posterior import Posterior
+from postbayes._objective.shape import DISCOUNTED
 from postbayes._report import parameters, rows, wording
 from postbayes._report.curves import SEARCHES
 from postbayes._report.markup import Html, folded, joined, muted, table, tag
+from postbayes._results.display import figure, missing_intervals
+from postbayes._results.posterior import Posterior
 
 _IN_VIEW = 30
 _MOST_PARAMETERS = 2000

@@ -6,8 +6,8 @@ from typing import Any
 from postbayes._checks import check
 from postbayes._checks.findings import SUBJECTS
 from postbayes._errors import Error, plural
-from postbayes._posterior.posterior import Posterior
 from postbayes._report.markup import Html, folded, joined, muted, tag
+from postbayes._results.posterior import Posterior
 
 
 def verdicts(posteriors: Mapping[str, Posterior]) -> list[Html]:

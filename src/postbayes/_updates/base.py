@@ -7,11 +7,11 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
-from postbayes._gibbs.objective import Objective
-from postbayes._gibbs.task import Run, Task
 from postbayes._models.problem import Problem, RowOptions
 from postbayes._models.standalone import Standalone
-from postbayes._robust.residuals import Band
+from postbayes._objective.objective import Objective
+from postbayes._objective.robust.residuals import Band
+from postbayes._objective.task import Run, Task
 
 Predicts = Literal["response", "centre", "decision"]
 """What a fit can predict: a new response with its distribution, or only the number that its loss fitted."""

@@ -5,16 +5,19 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
+from postbayes._engines.runtime.compiling import on_device
 from postbayes._errors import ModelError
-from postbayes._gibbs import landscape, propriety, sampling
-from postbayes._gibbs.objective import Objective, has_useful_mode
-from postbayes._gibbs.quadratic import Quadratic
-from postbayes._gibbs.task import Run, Task, prepare, refuse_unassigned
-from postbayes._gibbs.values import row_weights
 from postbayes._models.problem import Problem
-from postbayes._robust.residuals import Band
-from postbayes._robust.task import robust_task
-from postbayes._runtime.compiling import on_device
+from postbayes._objective import landscape, propriety, sampling
+from postbayes._objective.objective import Objective, has_useful_mode
+from postbayes._objective.quadratic import Quadratic
+from postbayes._objective.rates.base import Calibration, Rate
+from postbayes._objective.rates.default import Default, warn_of_shrunk_groups
+from postbayes._objective.rates.sandwich import Sandwich
+from postbayes._objective.robust.residuals import Band
+from postbayes._objective.robust.task import robust_task
+from postbayes._objective.task import Run, Task, prepare, refuse_unassigned
+from postbayes._objective.values import row_weights
 from postbayes._updates.base import Fitted, Outcome, Predicts, Update
 from postbayes._updates.powers import choose_power
 from postbayes.losses._base import Loss, check_loss, number, without_likelihood
@@ -25,9 +28,6 @@ from postbayes.losses._residual import Hinge
 from postbayes.losses._score_matching import ScoreMatching
 from postbayes.losses._scores import ScoreLoss
 from postbayes.losses._stein import Stein
-from postbayes.rates._base import Calibration, Rate
-from postbayes.rates._default import Default, warn_of_shrunk_groups
-from postbayes.rates._sandwich import Sandwich
 
 _MOST_STEIN_ROWS = 5000
 

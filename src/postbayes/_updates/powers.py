@@ -8,19 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from postbayes._engines.runtime.compiling import compiled
+from postbayes._engines.runtime.parallel import block_size
+from postbayes._engines.runtime.record import Record
 from postbayes._errors import FitError, ModelError
-from postbayes._gibbs import landscape, propriety, sampling
-from postbayes._gibbs.leave_out import thinned
-from postbayes._gibbs.objective import Objective, has_useful_mode
-from postbayes._gibbs.pilots import residuals
-from postbayes._gibbs.task import Run, Task, prepare
-from postbayes._gibbs.values import locating
 from postbayes._models.problem import Problem, Site
-from postbayes._runtime.compiling import compiled
-from postbayes._runtime.parallel import block_size
-from postbayes._runtime.record import Record
+from postbayes._objective import landscape, propriety, sampling
+from postbayes._objective.leave_out import thinned
+from postbayes._objective.objective import Objective, has_useful_mode
+from postbayes._objective.pilots import residuals
+from postbayes._objective.rates.model_rate import model_moments
+from postbayes._objective.task import Run, Task, prepare
+from postbayes._objective.values import locating
 from postbayes.losses._density import PowerLoss
-from postbayes.rates._model_rate import model_moments
 
 _EFFICIENCY = 0.95
 _EFFICIENCY_GRID = (0.02, 0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5, 0.7, 1.0)

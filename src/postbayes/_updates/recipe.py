@@ -2,14 +2,14 @@
 
 from typing import NamedTuple
 
+from postbayes._objective.rates.base import Rate
+from postbayes._objective.rates.default import Default
+from postbayes._objective.rates.sandwich import Sandwich
 from postbayes._updates.base import Update
 from postbayes._updates.gibbs import Bayes, Gibbs, Power, Robust
 from postbayes.losses._base import Loss
 from postbayes.losses._density import Beta, Gamma, Log
 from postbayes.losses._residual import Hinge, Huber, Quantile, Squared
-from postbayes.rates._base import Rate
-from postbayes.rates._default import Default
-from postbayes.rates._sandwich import Sandwich
 
 ROW_BY_ROW = (Log, Beta, Gamma, Squared, Huber, Quantile, Hinge)
 """The losses that are known to read each row by itself, so that masked rows cannot reach them."""

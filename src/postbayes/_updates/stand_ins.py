@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from postbayes._gibbs.task import Run
+from postbayes._engines.runtime.compiling import on_device
 from postbayes._models.problem import Problem
 from postbayes._models.regression import stand_ins
-from postbayes._runtime.compiling import on_device
+from postbayes._objective.task import Run
 from postbayes._updates.base import Outcome, Update
 from postbayes._updates.recipe import ROW_BY_ROW, Recipe
 from postbayes.losses._density import Log

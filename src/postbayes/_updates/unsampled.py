@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from postbayes._engines.runtime.record import Record
 from postbayes._errors import ModelError
-from postbayes._gibbs import propriety
-from postbayes._gibbs.task import Run
-from postbayes._gibbs.values import named_values, row_weights
-from postbayes._runtime.record import Record
+from postbayes._objective import propriety
+from postbayes._objective.task import Run
+from postbayes._objective.values import named_values, row_weights
 from postbayes._updates.base import Fitted, Outcome
 from postbayes._updates.gibbs import predicts
 from postbayes.losses._density import Log

@@ -9,10 +9,10 @@ import numpy as np
 from jax import Array
 from numpyro.distributions import Distribution
 
+from postbayes._engines.runtime.compiling import TRACING
+from postbayes._engines.runtime.freezing import Frozen, freeze
 from postbayes._errors import ModelError
 from postbayes._models.problem import Blocks, Problem, State
-from postbayes._runtime.compiling import TRACING
-from postbayes._runtime.freezing import Frozen, freeze
 from postbayes.losses._base import Loss, Scales, Scorer, flag
 
 

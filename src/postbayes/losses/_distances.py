@@ -14,9 +14,9 @@ from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import erf
 from numpy.typing import ArrayLike
 
-from postbayes._distributions import unwrap
-from postbayes._distributions.structure import innermost
 from postbayes._errors import ModelError
+from postbayes._models.distributions import unwrap
+from postbayes._models.distributions.structure import innermost
 from postbayes._models.problem import Problem
 from postbayes.losses._base import Loss, Scales, Scorer, SiteScorer, call_text, flag
 from postbayes.losses._simulated import Distance, SimulatedScore, fresh_keys

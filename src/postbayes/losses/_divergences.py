@@ -11,9 +11,9 @@ from jax import Array
 from numpy.typing import ArrayLike
 from numpyro.distributions import Distribution
 
+from postbayes._engines.runtime.compiling import compiled
 from postbayes._errors import ModelError
 from postbayes._models.problem import Model, Problem, State
-from postbayes._runtime.compiling import compiled
 from postbayes.losses._base import Loss, Scales, Scorer, number, settings_of
 from postbayes.losses._lattice import Cells
 from postbayes.losses._pooled import PooledScorer

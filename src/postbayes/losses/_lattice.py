@@ -17,7 +17,7 @@ from jax import Array
 from jax.scipy.special import logsumexp
 from numpyro.distributions import Distribution
 
-from postbayes._distributions import log_density
+from postbayes._models.distributions import log_density
 from postbayes.losses._real_line import RealLine
 
 _REACH = 4

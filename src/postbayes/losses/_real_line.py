@@ -10,8 +10,8 @@ from jax import Array
 from jax.nn import log_sigmoid, sigmoid, softplus
 from numpyro.distributions import Distribution, constraints
 
+from postbayes._engines.runtime.compiling import compiled
 from postbayes._errors import DataError, ModelError, plural
-from postbayes._runtime.compiling import compiled
 from postbayes.losses._sites import Observed, fixed_bounds, log_shape
 
 

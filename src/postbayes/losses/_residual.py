@@ -9,8 +9,8 @@ import numpyro.distributions as dist
 from jax import Array
 from numpy.typing import ArrayLike
 
-from postbayes._distributions import centre, unwrap
 from postbayes._errors import DataError, ModelError, listing
+from postbayes._models.distributions import centre, unwrap
 from postbayes.losses._base import Loss, number
 from postbayes.losses._units import LossWithUnit, checked_unit
 

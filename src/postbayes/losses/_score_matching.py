@@ -11,8 +11,8 @@ from jax import Array
 from numpy.typing import ArrayLike
 from numpyro.distributions import Distribution
 
-from postbayes._distributions.structure import bounds, innermost
 from postbayes._errors import ModelError
+from postbayes._models.distributions.structure import bounds, innermost
 from postbayes._models.problem import Model, Problem
 from postbayes.losses._base import Loss, Scales, Scorer, SiteScorer
 from postbayes.losses._scores import ScoreLoss

@@ -11,9 +11,9 @@ from jax import Array
 from numpy.typing import ArrayLike
 from numpyro.distributions import Distribution
 
+from postbayes._engines.runtime.compiling import compiled
 from postbayes._errors import ModelError
 from postbayes._models.problem import Model
-from postbayes._runtime.compiling import compiled
 from postbayes.losses._base import Loss, call_text, flag
 from postbayes.losses._real_line import RealLine
 from postbayes.losses._sites import Observed, filled, first_row, fitted_scale, per_coordinate

@@ -11,9 +11,9 @@ from jax import Array
 from numpy.typing import ArrayLike
 from numpyro.distributions import Distribution
 
+from postbayes._engines.runtime.parallel import block_size
 from postbayes._errors import ModelError
 from postbayes._models.problem import Model, Problem, State
-from postbayes._runtime.parallel import block_size
 from postbayes.losses._base import Scales, Scorer, number, settings_of
 from postbayes.losses._pooled import PooledScorer
 from postbayes.losses._scores import ScoreLoss

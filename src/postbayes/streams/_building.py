@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from postbayes._engines.runtime.compiling import float64
+from postbayes._engines.runtime.freezing import freeze
 from postbayes._errors import ModelError, suggestion
-from postbayes._runtime.compiling import float64
-from postbayes._runtime.freezing import freeze
 from postbayes.streams._input import count, numbers, setting
 from postbayes.streams._recursions import EnsembleFilter, Filter, initial
 from postbayes.streams._systems import System, observable_part

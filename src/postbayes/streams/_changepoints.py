@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from postbayes._data.tables.dates import Order
 from postbayes._errors import DataError, plural
-from postbayes._tables.dates import Order
 from postbayes.streams._detector import ChangeDetector, run_lengths
 from postbayes.streams._input import Rows, as_rows
 from postbayes.streams._recipes import Method, Recipe, checked

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from postbayes._data.tables import as_table, plain_column
+from postbayes._data.tables.options import require
 from postbayes._errors import DataError, ModelError, listing, plural
-from postbayes._tables import as_table, plain_column
-from postbayes._tables.options import require
 from postbayes.streams import _times
 from postbayes.streams._clock import Clock
 

@@ -10,9 +10,9 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.flatten_util import ravel_pytree
 from jaxlib.version import __version__ as jaxlib_version
 
-from postbayes._runtime.compiling import WITHOUT_YNN, compiled, on_device
-from postbayes._runtime.parallel import block_size
-from postbayes._runtime.progress import Progress
+from postbayes._engines.runtime.compiling import WITHOUT_YNN, compiled, on_device
+from postbayes._engines.runtime.parallel import block_size
+from postbayes._engines.runtime.progress import Progress
 
 Step = Callable[[Any, Any], tuple[Any, dict[str, Any]]]
 """A pytree that takes a state and a row, and gives the next state and what was found."""

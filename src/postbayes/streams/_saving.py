@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from postbayes._errors import DataError, Error
-from postbayes._posterior.storage.files import checked_path, replace, writable
+from postbayes._results.storage.files import checked_path, replace, writable
 
 FORMAT = 1
 

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from postbayes._data.tables.columns import label_of
+from postbayes._data.tables.dates import is_date, is_time_of_day, read_dates
+from postbayes._data.tables.options import option, require
+from postbayes._data.tables.spelling import is_number
 from postbayes._errors import DataError, listing, plural
-from postbayes._tables.columns import label_of
-from postbayes._tables.dates import is_date, is_time_of_day, read_dates
-from postbayes._tables.options import option, require
-from postbayes._tables.spelling import is_number
 
 TIME_NAME = re.compile(
     r"(t|ds|ts|time|date|datum|date[ _]?time|time[ _]?stamp|year|month|day|week|period|step|index)([ _]?\(.*\))?",

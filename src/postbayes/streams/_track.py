@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 from scipy.special import ndtri
 
+from postbayes._data.tables.dates import Order
+from postbayes._data.tables.options import option
+from postbayes._engines.runtime.progress import Progress
 from postbayes._errors import DataError, FitWarning, listing
-from postbayes._runtime.progress import Progress
-from postbayes._tables.dates import Order
-from postbayes._tables.options import option
 from postbayes.streams._input import Rows, as_rows, count, setting
 from postbayes.streams._kalman import KalmanFilter
 from postbayes.streams._passes import Found, both_ways, forwards

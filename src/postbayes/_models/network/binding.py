@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from postbayes._data.formulas import Design, Matrices
+from postbayes._engines.runtime.compiling import on_device
+from postbayes._engines.runtime.record import Record
 from postbayes._errors import ModelError, plural
-from postbayes._formulas import Design, Matrices
 from postbayes._models.network.function import Net, Positive
 from postbayes._models.network.layers import Architecture
 from postbayes._models.problem import Blocks, Model, Pilot, Problem, RowOptions, element_names
 from postbayes._models.regression.families import FAMILIES
 from postbayes._models.regression.sketch import sketch, standardise
 from postbayes._models.regression.table import CodedTable
-from postbayes._runtime.compiling import on_device
-from postbayes._runtime.record import Record
 
 if TYPE_CHECKING:
     from postbayes._models.network.specification import Network

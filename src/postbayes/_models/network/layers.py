@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from postbayes._engines.runtime.freezing import freeze
 from postbayes._errors import ModelError, plural
 from postbayes._models.problem import Blocks
-from postbayes._runtime.freezing import freeze
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": jax.nn.relu,

@@ -8,13 +8,13 @@ import equinox as eqx
 import numpy as np
 from jax import Array
 
+from postbayes._engines.runtime.compiling import compiled
 from postbayes._models.network.function import Head
 from postbayes._models.network.layers import Layers
 from postbayes._models.problem import Blocks, Forecast, Site
 from postbayes._models.regression import naming
 from postbayes._models.regression.families import FAMILIES
 from postbayes._models.regression.predictor import RegressionPredictor
-from postbayes._runtime.compiling import compiled
 
 
 class _Row(eqx.Module):

@@ -10,8 +10,9 @@ import equinox as eqx
 import numpy as np
 import pandas as pd
 
+from postbayes._data.formulas import Design
+from postbayes._engines.runtime.record import Record
 from postbayes._errors import ModelError, suggestion
-from postbayes._formulas import Design
 from postbayes._models.network.binding import bind_network
 from postbayes._models.network.function import Head
 from postbayes._models.network.layers import ACTIVATIONS, Architecture
@@ -21,7 +22,6 @@ from postbayes._models.regression.families import FAMILIES
 from postbayes._models.regression.specification import Regression
 from postbayes._models.regression.table import used_columns
 from postbayes._models.specification import Specification
-from postbayes._runtime.record import Record
 
 _UNITS = ("centre", "scale", "level", "reach")
 

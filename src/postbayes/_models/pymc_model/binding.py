@@ -9,13 +9,13 @@ import numpy as np
 import pandas as pd
 from pymc.distributions.continuous import FlatRV, HalfFlatRV
 
+from postbayes._engines.runtime.record import Record
 from postbayes._errors import ModelError
 from postbayes._models import programs
 from postbayes._models.problem import Blocks, Problem, RowOptions, State
 from postbayes._models.programs import Counted, Program
 from postbayes._models.pymc_model import graphs, sites
 from postbayes._models.pymc_model.prediction import PyMCPredictor
-from postbayes._runtime.record import Record
 
 
 def bind(model: Any, data: Any, options: RowOptions, record: Record) -> Problem:

@@ -23,8 +23,8 @@ from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.replace import clone_replace
 from pytensor.graph.traversal import ancestors
 
+from postbayes._engines.runtime.compiling import TRACING, float64
 from postbayes._errors import DataError, Error, ModelError, listing, suggestion
-from postbayes._runtime.compiling import TRACING, float64
 
 _DISPATCH = "pytensor.link.jax.dispatch"
 

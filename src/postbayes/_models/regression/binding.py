@@ -7,8 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from postbayes._data.formulas import Design, Matrices
+from postbayes._engines.runtime.compiling import on_device
+from postbayes._engines.runtime.record import Record
 from postbayes._errors import ModelError, listing
-from postbayes._formulas import Design, Matrices
 from postbayes._models.problem import ConjugateForm, Model, Pilot, Problem, RowOptions, element_names
 from postbayes._models.regression import anchors, naming
 from postbayes._models.regression.families import FAMILIES
@@ -18,8 +20,6 @@ from postbayes._models.regression.priors import Priors
 from postbayes._models.regression.sketch import Sketch, sketch, standardise
 from postbayes._models.regression.specification import Regression
 from postbayes._models.regression.table import CodedTable
-from postbayes._runtime.compiling import on_device
-from postbayes._runtime.record import Record
 
 
 def bind_regression(

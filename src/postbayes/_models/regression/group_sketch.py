@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from postbayes._formulas import Matrices
+from postbayes._data.formulas import Matrices
 from postbayes._models import scales
 from postbayes._models.regression.families import FAMILIES, LINKS, PROBABILITIES
 

@@ -2,7 +2,7 @@
 
 from itertools import combinations
 
-from postbayes._formulas import Design, GroupTerm
+from postbayes._data.formulas import Design, GroupTerm
 from postbayes._models.problem import Blocks
 from postbayes._models.regression.families import FAMILIES
 

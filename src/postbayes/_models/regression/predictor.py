@@ -9,8 +9,8 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 
+from postbayes._data.formulas import Design, GroupTerm
 from postbayes._errors import DataError, listing
-from postbayes._formulas import Design, GroupTerm
 from postbayes._models.problem import Forecast, Predictor, Site
 from postbayes._models.regression import families, naming, responses
 

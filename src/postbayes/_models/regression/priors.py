@@ -13,8 +13,8 @@ import numpyro.distributions as dist
 from numpyro.distributions import constraints
 from scipy.special import logit
 
+from postbayes._data.formulas import Design, GroupRows, GroupTerm
 from postbayes._errors import ModelError, listing, suggestion
-from postbayes._formulas import Design, GroupRows, GroupTerm
 from postbayes._models.regression import naming
 from postbayes._models.regression.conditioning import Roles
 from postbayes._models.regression.families import FAMILIES

@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from postbayes._formulas import Matrices
+from postbayes._data.formulas import Matrices
+from postbayes._engines.runtime.compiling import shareable
+from postbayes._engines.runtime.parallel import in_threads
 from postbayes._models import scales
 from postbayes._models.regression import conditioning, trimming
 from postbayes._models.regression.families import FAMILIES, LINKS
 from postbayes._models.regression.group_sketch import GroupSketch, sketch_groups
 from postbayes._models.regression.responses import linearised
-from postbayes._runtime.compiling import shareable
-from postbayes._runtime.parallel import in_threads
 
 MOST_ROWS = 10_000
 PLACING_ROWS = 4000

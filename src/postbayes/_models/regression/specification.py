@@ -8,8 +8,8 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
+from postbayes._data.formulas import Formula
 from postbayes._errors import ModelError, listing, suggestion
-from postbayes._formulas import Formula
 from postbayes._models.regression.families import FAMILIES
 
 

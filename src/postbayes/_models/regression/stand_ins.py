@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from postbayes._engines.runtime.compiling import on_device
 from postbayes._models.problem import Problem
 from postbayes._models.regression.linear import Linear
 from postbayes._models.regression.widening import widened
-from postbayes._runtime.compiling import on_device
 
 _MOST_PADDED = 2**16
 """Beyond so many rows, a second copy of the table costs more than compiling does."""

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from postbayes._distributions import SUMMED_EFFORT
+from postbayes._data.formulas import Design, Formula, Matrices, without_trials
+from postbayes._data.tables import as_table
+from postbayes._engines.runtime.record import Record
 from postbayes._errors import DataError, ModelError
-from postbayes._formulas import Design, Formula, Matrices, without_trials
+from postbayes._models.distributions import SUMMED_EFFORT
 from postbayes._models.problem import Problem, RowOptions
 from postbayes._models.regression import responses
 from postbayes._models.regression.families import FAMILIES
 from postbayes._models.rows import require_reserved, usable_rows
-from postbayes._runtime.record import Record
-from postbayes._tables import as_table
 
 
 def used_columns(formula: str, data: Any, options: RowOptions) -> pd.DataFrame:

@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from postbayes._engines.runtime.compiling import on_device
 from postbayes._models import scales
 from postbayes._models.problem import Problem
 from postbayes._models.regression import estimates, priors
@@ -20,7 +21,6 @@ from postbayes._models.regression.families import FAMILIES
 from postbayes._models.regression.linear import DEFAULT_DF, Linear
 from postbayes._models.regression.predictor import RegressionPredictor
 from postbayes._models.regression.sketch import MOST_ROWS
-from postbayes._runtime.compiling import on_device
 
 Estimand = Literal["mean", "bulk"] | float
 """What a loss estimates: the mean, the centre of the rows that are no outliers, or the quantile of this level."""

@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 from jax import Array
 
-from postbayes._distributions.partial import Simulated
 from postbayes._errors import DataError, ModelError
+from postbayes._models.distributions.partial import Simulated
 from postbayes._models.problem import Blocks, Forecast, Predictor, Site
 from postbayes._models.simulator.running import Family, Runner
 

@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from postbayes._distributions.partial import Simulated
+from postbayes._engines.runtime.compiling import compiled
+from postbayes._engines.runtime.freezing import Frozen, freeze
 from postbayes._errors import ModelError
+from postbayes._models.distributions.partial import Simulated
 from postbayes._models.iid import Prior, function_name, shown
 from postbayes._models.problem import Blocks
-from postbayes._runtime.compiling import compiled
-from postbayes._runtime.freezing import Frozen, freeze
 
 _TRIAL_PARAMETERS = 16
 _TRIAL_KEYS = 32

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpyro.distributions as dist
 
+from postbayes._engines.runtime.record import Record
 from postbayes._errors import ModelError
 from postbayes._models import iid
 from postbayes._models.problem import Predictor, Problem, RowOptions
 from postbayes._models.simulator.prediction import SimulatorPredictor
 from postbayes._models.simulator.running import Runner
 from postbayes._models.specification import Specification
-from postbayes._runtime.record import Record
 
 
 @dataclass(frozen=True, eq=False, repr=False)

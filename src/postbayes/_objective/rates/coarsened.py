@@ -1,0 +1,91 @@
+"""The coarsened posterior, which conditions only on the data being near the model."""
+
+import numbers
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from postbayes._objective.rates import search
+from postbayes._objective.rates.base import Calibration, Rate
+from postbayes._objective.task import Task
+from postbayes.losses._base import Loss, number
+
+
+@dataclass(frozen=True, repr=False)
+class Coarsened(Rate):
+    r"""The rate $\alpha / (\alpha + n)$, so that the data never count as more than $\alpha$ rows.
+
+    It keeps small flaws of the model from being taken for structure, such as further lags or components.
+    It neither calibrates intervals nor bounds an outlier's pull.
+
+    Attributes:
+        alpha: To tolerate a shift $\epsilon$ in a probability near a half, use $1 / (2\epsilon^2)$. Given
+            several values or none, the rule traces the fit against alpha and takes the curve's elbow.
+
+    Examples:
+        >>> Coarsened(1250)
+        Coarsened(1250.0)
+
+    References:
+        Miller and Dunson (2019).
+    """
+
+    alpha: float | Sequence[float] | np.ndarray | None = None
+
+    def __post_init__(self) -> None:
+        if np.iterable(self.alpha) and not isinstance(self.alpha, str):
+            object.__setattr__(self, "alpha", search.checked_grid("Coarsened", "alpha", self.alpha, 3))
+        elif self.alpha is not None:
+            object.__setattr__(self, "alpha", number("Coarsened", "alpha", self.alpha, 0))
+
+    def __repr__(self) -> str:
+        return f"Coarsened({'' if self.alpha is None else repr(self.alpha)})"
+
+    def _check_loss(self, loss: Loss) -> None:
+        search.require_likelihood(self, loss)
+
+    def _calibrate(self, task: Task) -> Calibration:
+        rows, record = task.problem.count, task.run.record
+        if isinstance(self.alpha, numbers.Real):
+            alpha = float(self.alpha)
+            grid = alpha * np.logspace(-2, 2, 17)
+            search.keep_curve(task, self, "alpha", grid, "rate", grid / (grid + rows), alpha)
+        else:
+            alpha = self._elbow(task)
+        if task.problem.cluster is not None:
+            record.warn(
+                "cluster has no effect on Coarsened, so these intervals treat the rows as independent. "
+                "Gibbs(losses.Log()) calibrates them by cluster."
+            )
+        rate = alpha / (alpha + rows)
+        search.report_shrinking(task, rate)
+        record.choose(
+            calibration=f"coarsened at alpha {alpha:.4g}; intervals are not calibrated", alpha=alpha
+        )
+        return Calibration(rate, task.pilot.start)
+
+    def _elbow(self, task: Task) -> float:
+        """The alpha at which the fit stands farthest above the line between the ends of its curve."""
+        rows, least = task.problem.count, max(10, 2 * task.problem.model.size)
+        grid = np.geomspace(least, 10 * max(rows, least), 12) if self.alpha is None else np.array(self.alpha)
+        tick, fit = task.run.progress.stage("Tracing the fit against alpha"), np.zeros(len(grid))
+        for index, alpha in enumerate(grid):
+            objective, theta = search.trial(task, Calibration(alpha / (alpha + rows), task.pilot.start), 1000)
+            fit[index] = -search.prior_and_loss(objective, theta)[1].mean() / rows
+            tick((index + 1) / len(grid))
+        along = np.log(grid / grid[0]) / np.log(grid[-1] / grid[0])
+        height = (fit - fit[0] - along * (fit[-1] - fit[0]))[1:-1]
+        alpha = float(grid[1 + np.argmax(height)])
+        search.keep_curve(task, self, "alpha", grid, "mean log-likelihood of a row", fit, alpha)
+        if height.max() > 0.1 * abs(fit[-1] - fit[0]):
+            task.run.record.note(
+                f"alpha is {alpha:.4g}, the elbow of the fit between {grid[0]:.4g} and {grid[-1]:.4g}. "
+                "An elbow moves with that range, so look at the curve."
+            )
+        else:
+            task.run.record.warn(
+                f"The fit has no clear elbow between {grid[0]:.4g} and {grid[-1]:.4g}, so alpha = "
+                f"{alpha:.4g} is arbitrary. Give a wider range, or one number."
+            )
+        return alpha

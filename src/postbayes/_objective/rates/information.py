@@ -1,0 +1,118 @@
+"""Scalar rates that match the posterior's spread to that of the loss's minimiser over data sets."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from postbayes._engines import modes
+from postbayes._engines.modes import Mode
+from postbayes._engines.runtime.parallel import in_threads
+from postbayes._errors import ModelError
+from postbayes._objective.rates import search
+from postbayes._objective.rates.base import Calibration, Rate
+from postbayes._objective.rates.coordinates import to_users
+from postbayes._objective.rates.refusal import RefusedError
+from postbayes._objective.rates.resamples import Resamples
+from postbayes._objective.rates.sandwich import measure
+from postbayes._objective.rates.units import Units
+from postbayes._objective.task import Task
+from postbayes.losses._base import Loss, whole_number
+
+_NAMES = {"trace": "trace rate", "lyddon": "Lyddon-Holmes-Walker rate", "bootstrap": "bootstrap rate"}
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Information(Rate):
+    r"""One rate that calibrates the intervals on average. `Sandwich` calibrates each of them.
+
+    $H$ is the loss's Hessian and $K$ the sum of its rows' squared gradients, at its minimiser.
+
+    Attributes:
+        method: `trace` is $D / tr(H^{-1}K)$, with $D$ parameters. `lyddon` is $tr(HK^{-1}H) / tr(H)$.
+            `bootstrap` matches the posterior to the minimisers on resamples by score matching, and under a
+            flat prior tends to $tr(H) / tr(K)$. The last two change with the units of the predictors.
+        correction: As for `Sandwich`. `HC0` gives the published formulas. Not for `bootstrap`.
+        resamples: Only for `bootstrap`.
+
+    References:
+        Lyddon, Holmes and Walker (2019); Matsubara, Knoblauch, Briol and Oates (2024).
+    """
+
+    method: Literal["trace", "lyddon", "bootstrap"] = "trace"
+    correction: Literal["HC0", "HC3"] = "HC3"
+    resamples: int = 200
+
+    def __post_init__(self) -> None:
+        search.checked_choice("Information", "method", self.method, tuple(_NAMES))
+        search.checked_choice("Information", "correction", self.correction, ("HC3", "HC0"))
+        object.__setattr__(self, "resamples", whole_number("Information", "resamples", self.resamples, 20))
+        unused = "correction" if self.method == "bootstrap" else "resamples"
+        if getattr(self, unused) != getattr(Information, unused):
+            raise ModelError(
+                f'Information: {unused} has no effect on the method "{self.method}". Leave it out.'
+            )
+
+    def _check_loss(self, loss: Loss) -> None:
+        if self.method == "bootstrap" and not loss.smooth:
+            raise ModelError(
+                f"The bootstrap rate needs second derivatives, and {loss!r} has kinks. "
+                "Use rates.Information()."
+            )
+
+    def _calibrate(self, task: Task) -> Calibration:
+        corrected = self.correction == "HC3" and self.method != "bootstrap"
+        mode, spread, rate = trace_rate(task, self, corrected=corrected)
+        if self.method == "lyddon":
+            rate = self._lyddon(task, mode, spread)
+        elif self.method == "bootstrap":
+            rate = self._bootstrap(task, mode, rate)
+        units = Units.of(task.problem)
+        search.report_few_units(task, units)
+        search.keep_ratio(task, self, rate, "information in the posterior over that in the data")
+        how = f" ({self.correction})" * (self.method != "bootstrap") + ", by cluster" * (units.noun != "row")
+        task.run.record.choose(calibration=_NAMES[self.method] + how)
+        return Calibration(rate, mode.theta, is_local=True)
+
+    def _lyddon(self, task: Task, mode: Mode, spread: np.ndarray) -> float:
+        variances = np.linalg.eigvalsh(spread)
+        if variances[0] < 1e-10 * variances[-1]:
+            raise RefusedError(
+                self,
+                "the rows show nothing of the noise in some combination of the parameters",
+                "Use rates.Information()",
+            )
+        whiten = np.linalg.inv(to_users(task.problem, mode.theta) @ mode.root)
+        return float(np.sum(whiten * np.linalg.solve(spread, whiten)) / np.sum(whiten**2))
+
+    def _bootstrap(self, task: Task, mode: Mode, rough: float) -> float:
+        fits = Resamples.of(task, self.resamples, mode).minimisers(rough)
+        back = np.linalg.inv(to_users(task.problem, mode.theta))
+
+        def terms(theta: np.ndarray) -> tuple[float, float]:
+            _, descent, hessian = modes.derivatives(task.objective.but(with_prior=0.0), theta)
+            prior = modes.derivatives(task.objective.but(rate=0.0), theta)[1] @ back
+            slope = -descent @ back
+            return float(slope @ prior + np.sum(back * (hessian @ back))), float(slope @ slope)
+
+        if (failed := int(np.sum(~fits.is_peak))) > self.resamples / 2:
+            reason = f"the loss has no minimum on {failed} of the {self.resamples} resamples"
+            raise RefusedError(self, reason, "Use rates.Information()")
+        search.report_failures(task, self, failed, self.resamples)
+        above, below = np.sum(list(in_threads(terms, fits.theta[fits.is_peak])), axis=0)
+        if not above > 0:
+            raise RefusedError(
+                self,
+                "the rate comes out negative, as it does when the prior conflicts with the data",
+                "Widen the prior, or use rates.Information()",
+            )
+        return float(above / below)
+
+
+def trace_rate(task: Task, rule: object, *, corrected: bool) -> tuple[Mode, np.ndarray, float]:
+    """The minimiser, its sampling covariance whitened by the curvature, and the trace rate."""
+    measured = measure(task, rule, corrected=corrected)
+    mode, spread = measured.mode, measured.covariance
+    if not np.trace(spread) > 0:
+        raise RefusedError(rule, "the loss fits every row exactly")
+    return mode, spread, float(len(spread) / np.trace(spread))

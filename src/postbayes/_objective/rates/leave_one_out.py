@@ -1,0 +1,106 @@
+"""The rate under which each row is best predicted from all the others."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from postbayes._errors import ModelError, plural
+from postbayes._objective.leave_out import leave_one_out
+from postbayes._objective.rates import search
+from postbayes._objective.rates.base import Calibration, Rate
+from postbayes._objective.rates.refusal import RefusedError
+from postbayes._objective.rates.units import Units
+from postbayes._objective.shape import DISCOUNTED
+from postbayes._objective.task import Task
+from postbayes._objective.values import row_weights
+from postbayes.losses._base import Loss
+
+_DRAWS = 4000
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class LeaveOneOut(Rate):
+    """Maximise the leave-one-out log score. It aims at prediction, and does not calibrate intervals.
+
+    The usual rate is kept unless the best one beats it by two paired standard errors. That is 1 for the log
+    loss, and for any other the rate that `Gibbs` finds by default.
+
+    Attributes:
+        grid: The rates to try beside the usual one. By default, that times each power of 2 from 1/64 to 4.
+    """
+
+    grid: Sequence[float] | np.ndarray | None = None
+
+    def __post_init__(self) -> None:
+        if self.grid is not None:
+            object.__setattr__(self, "grid", search.checked_grid("LeaveOneOut", "grid", self.grid))
+
+    def _check_loss(self, loss: Loss) -> None:
+        search.require_sum(self, loss)
+        if not loss.predictive:
+            raise ModelError(
+                f"LeaveOneOut scores a predictive density, and {loss!r} fits none. rates.SafeBayes() scores "
+                "the loss itself."
+            )
+
+    def _calibrate(self, task: Task) -> Calibration:
+        units, record = Units.of(task.problem), task.run.record
+        if not task.problem.has_density:
+            raise RefusedError(self, "it scores a predictive density, and the model has none")
+        if task.problem.model.fixed:
+            raise RefusedError(
+                self, f"{task.loss!r} leaves part of the distribution out", "Use rates.SafeBayes()"
+            )
+        if units.count < 3:
+            raise RefusedError(self, f"{plural(units.count, units.noun)} cannot show a standard error")
+        usual = search.usual(task)
+        grid = np.union1d(
+            usual.rate * 2.0 ** np.arange(-6, 3) if self.grid is None else self.grid, usual.rate
+        )
+        tick, scores, unreliable = task.run.progress.stage("Leaving rows out"), [], []
+        believed = _believed(task, usual.start)
+        for rate in grid:
+            posterior = search.trial(task, replace(usual, rate=rate), _DRAWS)
+            left = leave_one_out(task, *posterior, tails=False, centre=False)
+            scores.append(units.totals(np.where(believed, left.log_score, 0)))
+            unreliable.append(int(np.sum(left.unreliable & believed)))
+            tick(len(scores) / len(grid))
+        with np.errstate(invalid="ignore"):
+            totals = np.array(scores) @ units.copies
+        if not np.isfinite(totals[kept := int(np.searchsorted(grid, usual.rate))]):
+            raise RefusedError(self, "the other rows give some row no probability at all")
+
+        best = int(np.nanargmax(totals))
+        gain, gains = totals[best] - totals[kept], scores[best] - scores[kept]
+        error = np.sqrt(units.copies @ (gains - gain / units.count) ** 2 * units.count / (units.count - 1))
+        chosen = best if gain > 2 * error else kept
+        if best != kept:
+            at_edge = chosen == kept and best in (0, len(grid) - 1)
+            record.note(
+                f"The rate {grid[best]:.3g}{', at the edge of the grid,' * at_edge} gains "
+                f"{gain:.3g} ± {error:.2g} in log score over {usual.rate:.3g}"
+                + ("." if chosen == best else ", which is kept since that is within two standard errors.")
+            )
+        if chosen != kept:
+            search.report_edge(task, self, grid, best)
+        if doubtful := max(unreliable[best], unreliable[kept]):
+            record.warn(
+                f"The leave-one-out scores of {plural(doubtful, 'row')} could not be estimated well, so the "
+                "choice of rate is in doubt. rates.SafeBayes() does not need them."
+            )
+        search.report_shrinking(task, grid[chosen], usual.rate)
+        search.keep_curve(task, self, "rate", grid, "leave-one-out log score", totals, grid[chosen])
+        record.choose(calibration=f"leave-one-out rate, {search.FOR_PREDICTION}")
+        return replace(usual, rate=float(grid[chosen]))
+
+
+def _believed(task: Task, theta: np.ndarray) -> np.ndarray:
+    """The rows to score. A robust fit predicts clean rows, and outliers would pull its rate to 0."""
+    present = task.problem.frequency > 0
+    if not task.loss.bounded:
+        return present
+    believed = present & (row_weights(task.objective, theta[None]) >= DISCOUNTED)
+    if discounted := int(task.problem.frequency @ ~believed):
+        task.run.record.note(f"LeaveOneOut did not score {plural(discounted, 'discounted row')}.")
+    return believed

@@ -1,7 +1,0 @@
-"""Read and check the user's data: files, frames and dicts in, plain pandas columns out."""
-
-from postbayes._tables.columns import plain_column
-from postbayes._tables.files import read_table
-from postbayes._tables.frames import as_table
-
-__all__ = ["as_table", "plain_column", "read_table"]

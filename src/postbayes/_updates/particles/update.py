@@ -1,0 +1,200 @@
+"""Posteriors held as particles: Wasserstein gradient flows, and deep ensembles."""
+
+from dataclasses import KW_ONLY, dataclass, field
+
+import numpy as np
+
+from postbayes._errors import ModelError, listing
+from postbayes._models.problem import Problem
+from postbayes._objective import propriety
+from postbayes._objective.objective import Objective
+from postbayes._objective.rates.base import Rate
+from postbayes._objective.task import Run, Task, prepare, refuse_unassigned
+from postbayes._updates.base import Fitted, Outcome, Update
+from postbayes._updates.particles.ensemble import ensemble
+from postbayes._updates.particles.flow import Coupling, flow
+from postbayes._updates.particles.mixtures import mixture_for
+from postbayes._updates.unsampled import describe_mixture, outcome_of, refuse_engine, update_text
+from postbayes._updates.variational.quality import shown_names
+from postbayes._updates.variational.rate import checked_rate, resolved_rate
+from postbayes.losses._base import Loss, flag, number, whole_number
+from postbayes.losses._density import Log
+from postbayes.losses._distances import MMD
+
+
+@dataclass(frozen=True, repr=False)
+class Flow(Update):
+    r"""The $q$ that minimises $\lambda\,\mathcal{L}(q) + w\,MMD^2(q, \pi) + KL(q, \pi)$, found by moving particles.
+
+    No shape is assumed for $q$, and there is no step size to set. With the defaults the particles are
+    independent Langevin chains, and $q$ is the Gibbs posterior.
+
+    Attributes:
+        loss: One of `losses`, or a subclass of `losses.Loss`. $\mathcal{L}(q)$ is the mean of its sum over $q$.
+        rate: $\lambda$: a number, or a rule from `rates` that gives one. By default it is 1 for the log loss
+            and the trace rate for others.
+        repulsion: $w$. It pushes the particles apart, and towards the prior.
+        bandwidth: That of the repulsion's Gaussian kernel, on the unconstrained parameters. By default it is
+            the median distance between draws from the prior.
+        particles: How many move together. By default from 16 to 64, or 8 for a network.
+        predictive: Let $\mathcal{L}(q)$ score the mixture of the particles' distributions, by `Log` or `MMD`.
+            The spread then stays wide where the model cannot fit the rows, and is no credible interval.
+
+    Examples:
+        >>> Flow(repulsion=1)
+        Flow(repulsion=1.0)
+
+    References:
+        Wild, Ghalebikesabi, Sejdinovic and Knoblauch (2023); Shen, Knoblauch, Power and Oates (2025).
+    """
+
+    loss: Loss = field(default_factory=Log)
+    _: KW_ONLY
+    rate: float | Rate | None = None
+    repulsion: float = 0.0
+    bandwidth: float | None = None
+    particles: int | None = None
+    predictive: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "rate", checked_rate("Flow", self.loss, self.rate))
+        object.__setattr__(self, "repulsion", number("Flow", "repulsion", self.repulsion, 0, closed=True))
+        object.__setattr__(self, "predictive", flag("Flow", "predictive", self.predictive))
+        if self.particles is not None:
+            object.__setattr__(self, "particles", whole_number("Flow", "particles", self.particles, 2))
+        if self.bandwidth is not None:
+            object.__setattr__(self, "bandwidth", number("Flow", "bandwidth", self.bandwidth, 0))
+            if not self.repulsion:
+                raise ModelError(
+                    "Flow: bandwidth is that of the repulsion, which is 0. Give a repulsion too or, for the "
+                    "kernel score, use losses.MMD(bandwidth)."
+                )
+        if self.predictive and not isinstance(self.loss, Log | MMD):
+            raise ModelError(
+                f"predictive=True scores a mixture, which {self.loss!r} cannot. Use losses.Log(), or losses.MMD() "
+                "to resist outliers."
+            )
+
+    def __repr__(self) -> str:
+        return update_text(self)
+
+    def _run(self, problem: Problem, run: Run) -> Outcome:
+        is_plain = isinstance(self.loss, Log) and self.rate in (None, 1)
+        is_gibbs = not (self.repulsion or self.predictive)
+        if problem.improper and not is_gibbs:
+            reason = "repulsion draws the particles towards the prior"
+            reason = (
+                "only the prior holds a particle that the mixture can spare" if self.predictive else reason
+            )
+            raise ModelError(f"{listing(problem.improper)} needs a proper prior here, since {reason}.")
+        if not (is_plain and is_gibbs):
+            refuse_unassigned(problem)
+        task = _prepared(self, problem, run)
+        if self.loss.bounded and not problem.opaque:
+            propriety.is_proper(task, task.pilot.start)
+        elif is_gibbs:
+            propriety.check_separation(task, task.pilot.start)
+        objective = task.objective.but(rate=resolved_rate(task, self.rate))
+
+        coupling = Coupling(mixture_for(task) if self.predictive else None, self.repulsion, self.bandwidth)
+        theta = flow(task, objective.but(warp=None, fence=None), coupling, self.particles)
+        if self.predictive:
+            describe_mixture(run.record)
+        elif problem.opaque:
+            run.record.choose(kind="Langevin ensemble")
+            run.record.note(
+                "Each particle explores one of the network's many modes, and all count equally. So the draws "
+                "only approximate the posterior, and their intervals are not credible intervals."
+            )
+            run.record.withhold(
+                shown_names(task.problem, theta[0]), "the particles are no sample of the posterior"
+            )
+        return _outcome(task, objective, theta, is_gibbs=is_gibbs and not problem.opaque)
+
+
+@dataclass(frozen=True, repr=False)
+class Ensemble(Update):
+    """A deep ensemble: the minimisers of the loss from different starts. It is not a Bayesian posterior.
+
+    A minimum's share of the members is the share of the starts that lie in its basin, however deep it is.
+    Starts are draws from the prior or, for a network, the usual random weights.
+
+    Attributes:
+        loss: One of `losses`, or a subclass of `losses.Loss`.
+        members: By default from 10 to 200, or 8 for a network.
+        anchored: Pull each member towards its own draw from the prior. Otherwise there is no prior term.
+        rate: For anchored members, the weight of the loss against that pull; by default as for `Flow`.
+
+    Examples:
+        >>> Ensemble(members=5, anchored=True)
+        Ensemble(members=5, anchored=True)
+
+    References:
+        Lakshminarayanan, Pritzel and Blundell (2017); Pearce, Leibfried and Brintrup (2020).
+    """
+
+    loss: Loss = field(default_factory=Log)
+    _: KW_ONLY
+    members: int | None = None
+    anchored: bool = False
+    rate: float | Rate | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "anchored", flag("Ensemble", "anchored", self.anchored))
+        if self.members is not None:
+            object.__setattr__(self, "members", whole_number("Ensemble", "members", self.members, 1))
+        if self.anchored:
+            object.__setattr__(self, "rate", checked_rate("Ensemble", self.loss, self.rate))
+            return
+        checked_rate("Ensemble", self.loss, 1.0)
+        if self.rate is not None:
+            raise ModelError("Ensemble: a rate does not move the loss's minima. It is for anchored=True.")
+
+    def __repr__(self) -> str:
+        return update_text(self)
+
+    def _run(self, problem: Problem, run: Run) -> Outcome:
+        self._check_problem(problem, run)
+        task = _prepared(self, problem, run)
+        if problem.cluster is not None and not problem.opaque and not self.anchored:
+            run.record.warn("cluster has no effect on the minima of a loss. Bootstrap() resamples clusters.")
+        objective = task.objective.but(rate=resolved_rate(task, self.rate) if self.anchored else 1.0)
+        members = ensemble(task, objective.but(warp=None, fence=None), self.members, self.anchored)
+        run.record.choose(kind="anchored ensemble" if self.anchored else "deep ensemble")
+        cause = "the prior's draws that anchor them" if self.anchored else "where they started"
+        run.record.note(
+            f"The draws repeat {len(members)} members, whose spread comes from {cause}. Its intervals are not "
+            "credible intervals."
+        )
+        run.record.withhold(shown_names(task.problem, members[0]), "the members are no sample of a posterior")
+        return _outcome(task, objective, members[np.arange(run.draws) % len(members)], is_gibbs=False)
+
+    def _check_problem(self, problem: Problem, run: Run) -> None:
+        refuse_unassigned(problem)
+        if self.members is not None and self.members > run.draws:
+            raise ModelError(f"{run.draws:,} draws cannot hold {self.members:,} members. Ask for more draws.")
+        if self.anchored and problem.improper:
+            raise ModelError(
+                f"Anchors are draws from the prior, so {listing(problem.improper)} needs a proper one."
+            )
+        if problem.has_group_effects:
+            raise ModelError(
+                "Group effects are pinned down by their prior, which an ensemble does not read. Use Flow(), or "
+                "make the group a predictor."
+            )
+        if problem.opaque and not getattr(self.loss, "per_row", True):
+            raise ModelError("Networks stop by rows that they hold out, so the loss needs one value a row.")
+
+
+def _prepared(update: Flow | Ensemble, problem: Problem, run: Run) -> Task:
+    refuse_engine(type(update).__name__, run)
+    run.progress.stage("Finding a start")
+    task = prepare(problem, update.loss, run, rate=update.rate if isinstance(update.rate, float) else None)
+    propriety.check_start(task, task.pilot.start)
+    propriety.check_integrals(task, task.pilot.start[None])
+    return task
+
+
+def _outcome(task: Task, objective: Objective, theta: np.ndarray, *, is_gibbs: bool) -> Outcome:
+    propriety.check_integrals(task, theta[:3])
+    return outcome_of(Fitted(task, objective, theta, None, is_gibbs=is_gibbs), theta[:64])

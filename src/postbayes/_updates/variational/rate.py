@@ -1,0 +1,66 @@
+"""The one learning rate of an update that optimises over distributions."""
+
+from postbayes._errors import FitError, ModelError
+from postbayes._objective.rates.base import Rate
+from postbayes._objective.rates.default import warn_of_shrunk_groups
+from postbayes._objective.rates.information import Information
+from postbayes._objective.rates.model_rate import rate_at_model
+from postbayes._objective.rates.refusal import RefusedError
+from postbayes._objective.rates.sandwich import Sandwich
+from postbayes._objective.task import Task
+from postbayes.losses._base import Loss, SiteScorer, check_loss, number
+from postbayes.losses._density import Log, PowerLoss
+
+
+def checked_rate(owner: str, loss: Loss, rate: object) -> float | Rate | None:
+    """The `rate` argument of such an update, refused if no data could make sense of it."""
+    check_loss(owner, loss)
+    if isinstance(loss, PowerLoss) and isinstance(loss.power, str):
+        raise ModelError(f"{owner} needs a number as the loss's power. Gibbs({loss!r}) can choose one.")
+    if rate is not None and not isinstance(rate, Rate):
+        return number(owner, "rate", rate, 0)
+    if not getattr(loss, "per_row", True):
+        raise ModelError("A loss that is one total cannot be calibrated. Give a number as the rate.")
+    if isinstance(rate, Sandwich):
+        raise ModelError(
+            f"{owner} takes one number as its rate, and Sandwich() gives a matrix. Use rates.Information(), or Gibbs."
+        )
+    if rate is not None:
+        rate._check_loss(loss)
+    return rate
+
+
+def resolved_rate(task: Task, rate: float | Rate | None) -> float:
+    """The number itself, or a rule's choice; for None, 1 for the log loss and the trace rate for others."""
+    if rate is None and isinstance(task.loss, Log):
+        rate = 1.0
+    if isinstance(rate, int | float):
+        if task.problem.cluster is not None:
+            task.run.record.warn(
+                "cluster has no effect at a fixed rate, so this fit treats the rows as independent."
+                + " rate=rates.Information() chooses the rate by cluster." * (not task.problem.opaque)
+            )
+        warn_of_shrunk_groups(task, rate)
+        return float(rate)
+    rule = Information() if rate is None else rate
+    try:
+        if task.problem.opaque:
+            raise RefusedError(rule, "a network's weights are not identified", "Give a number as the rate")
+        return float(rule._calibrate(task).rate)
+    except RefusedError as refusal:
+        if rate is not None:
+            raise
+        raise ModelError(
+            f"{task.loss!r} has no natural rate, and the trace rate does not apply, since {refusal.reason}. "
+            f"Give a number as the rate{_suggestion(task)}."
+        ) from None
+
+
+def _suggestion(task: Task) -> str:
+    if not (isinstance(task.loss, PowerLoss) and isinstance(task.objective.scorer, SiteScorer)):
+        return ""
+    try:
+        rate = rate_at_model(task, task.pilot.start[None])
+    except FitError:
+        return ""
+    return f": about {rate:.2g} lets the rows count as they do under Bayes' rule"

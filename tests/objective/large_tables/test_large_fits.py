@@ -1,0 +1,132 @@
+"""Fits by passes, against statsmodels and closed forms."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.formula.api as smf
+from oracles import assert_moments
+from scipy import special
+
+import postbayes as pb
+from postbayes._data.tables import batches
+from postbayes._engines.modes import Mode
+from postbayes._engines.target import Target
+from postbayes._updates.partitions import fitting
+from postbayes._updates.partitions.gaussian import ENGINE, Gaussian
+
+POISSON = pb.Regression("visits ~ x + town + offset(log(years))", family="poisson")
+CALIBRATED = pb.Gibbs(pb.losses.Log())
+
+
+@pytest.fixture(scope="module")
+def visits():
+    """Overdispersed counts, sorted by town, on which the model's own intervals are far too narrow."""
+    rng, rows = np.random.default_rng(0), 50_000
+    frame = pd.DataFrame({"x": rng.normal(size=rows), "town": np.sort(rng.choice(list("abc"), rows))})
+    frame["years"], frame["w"] = rng.uniform(1, 3, rows), rng.integers(1, 4, rows)
+    mean = frame.years * np.exp(0.5 + 0.3 * frame.x + 0.4 * (frame.town == "c"))
+    return frame.assign(visits=rng.negative_binomial(2, 2 / (2 + mean)))
+
+
+@pytest.fixture(scope="module")
+def sandwich(visits):
+    expanded = visits.loc[visits.index.repeat(visits.w)]
+    found = smf.poisson("visits ~ x + town", expanded, exposure=expanded.years).fit(cov_type="HC0", disp=0)
+    return {name: (found.params[name], found.bse[name]) for name in found.params.index}
+
+
+@pytest.fixture(scope="module")
+def in_memory(visits):
+    return pb.fit(POISSON, visits, CALIBRATED, frequency="w", seed=0)
+
+
+@pytest.fixture(scope="module")
+def from_file(visits, tmp_path_factory):
+    visits.to_parquet(path := tmp_path_factory.mktemp("large") / "visits.parquet")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(batches, "LARGE_PARQUET_CELLS", 1000)
+        return pb.fit(POISSON, path, CALIBRATED, frequency="w", seed=0)
+
+
+def test_a_large_table_gets_the_sandwich_from_a_checked_approximation(in_memory, sandwich):
+    assert_moments(in_memory, sandwich, mean_in_sds=0.07, sd_share=0.05)
+    assert in_memory.info["engine"] == ENGINE
+    assert "Gaussian approximation" in in_memory.info["notes"][-1]
+    assert in_memory.info["quality"]["Gaussian approximation"]["verdict"] == "pass"
+
+
+def test_a_large_file_is_read_in_batches_and_gives_the_same_draws(from_file, in_memory):
+    assert "partitions" in from_file.info
+    assert from_file.info["rows"] == in_memory.info["rows"]
+    for name, draws in in_memory.draws.items():
+        assert from_file.draws[name] == pytest.approx(draws, abs=1e-3 * draws.std())
+
+
+def test_a_table_in_memory_keeps_its_rows_through_saving(in_memory, visits, tmp_path):
+    in_memory.save(tmp_path / "fit.nc")
+    loaded = pb.load(tmp_path / "fit.nc", data=visits)
+    assert loaded.weights.index.equals(visits.index)
+    assert loaded._fitted("a test").objective.rate == pytest.approx(in_memory.rate)
+
+
+def test_a_fit_to_a_file_predicts_after_saving_and_refuses_what_needs_rows(from_file, visits, tmp_path):
+    from_file.save(tmp_path / "fit.nc")
+    loaded, new = pb.load(tmp_path / "fit.nc"), visits.tail(2)
+    assert loaded.predict(new, mean=True)["mean"].to_numpy() == pytest.approx(
+        new.years * np.exp(0.9 + 0.3 * new.x), rel=0.03
+    )
+    assert loaded.predict(new).equals(from_file.predict(new))
+    with pytest.raises(pb.DataError, match="no weights of single rows"):
+        loaded.weights  # noqa: B018
+    assert list(loaded.to_arviz().children) == ["posterior"]
+    for call in (lambda: from_file.update(new), lambda: from_file.save(tmp_path / "rows.nc", data=True)):
+        with pytest.raises(pb.ModelError, match="in partitions"):
+            call()
+
+
+def test_a_skewed_posterior_fails_the_check_and_is_sampled_exactly(tmp_path, monkeypatch):
+    """Five events under a flat prior on the log rate: the rate is Gamma(5, rows)."""
+    rows = 21_000
+    frame = pd.DataFrame({"y": (np.arange(rows) >= rows - 5) * 1})
+    frame.to_csv(tmp_path / "events.csv", index=False)
+    model = pb.Regression("y ~ 1", family="poisson", priors="flat")
+    expected = {"Intercept": (special.digamma(5) - np.log(rows), special.polygamma(1, 5) ** 0.5)}
+
+    apart = pb.fit(model, pb.read_table(tmp_path / "events.csv", batch_rows=8000), seed=0)
+
+    assert apart.info["engine"] == "independence"
+    assert "failed its check" in apart.info["notes"][-1]
+    assert_moments(apart, expected, sd_share=0.06)
+
+    monkeypatch.setattr(fitting, "LEAST_ROWS", 2)
+    tried = pb.fit(model, {"y": [0, 1], "w": [rows - 5, 5]}, frequency="w", seed=0)
+    assert tried.info["engine"] == "independence"
+    assert tried.info["notes"] == []
+    assert_moments(tried, expected, sd_share=0.06)
+
+
+class LogGamma(Target):
+    shape: float
+    cost = 1
+
+    def __call__(self, theta):
+        return (self.shape * theta - np.e**theta).sum()
+
+
+@pytest.mark.parametrize(("shape", "holds"), [(2000.0, True), (30.0, False)])
+def test_the_check_measures_the_distortion_and_corrects_the_mean(shape, holds):
+    """In z, the log density has the term −z³/(6√shape), of which −He₃(z)/(6√shape) is no shift."""
+    target, theta = LogGamma(shape), np.full(8, np.log(shape))
+
+    found = Gaussian.at(target, Mode(theta, float(target(theta)), shape * np.eye(8)))
+
+    assert found.distortion == pytest.approx(np.sqrt(8 / (6 * shape)), rel=0.3)
+    assert found.holds_within(None) == holds
+    assert np.mean(found.centre - theta) == pytest.approx(special.digamma(shape) - np.log(shape), rel=0.25)
+
+
+def test_what_cannot_go_by_partitions_reads_a_file_whole_and_says_so(tmp_path):
+    pd.DataFrame({"y": np.arange(30.0)}).to_csv(tmp_path / "few.csv", index=False)
+    posterior = pb.fit(None, pb.read_table(tmp_path / "few.csv", batch_rows=1000), pb.Bootstrap(), seed=0)
+    assert "read whole" in posterior.info["notes"][0]
+    assert posterior.summary()["mean"].iloc[0] == pytest.approx(14.5, abs=0.15)

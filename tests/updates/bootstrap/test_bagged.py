@@ -1,0 +1,152 @@
+"""BayesBag, against its closed form for a Normal mean."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from oracles import assert_moments, line, quiet_fit
+
+import postbayes as pb
+from postbayes import losses
+from postbayes._engines.runtime.compiling import float64
+from postbayes._engines.runtime.record import Record
+from postbayes._models.binding import bind
+from postbayes._models.problem import RowOptions
+from postbayes._updates.bootstrap import bags, groups
+
+Y = 1 + 2 * np.random.default_rng(0).normal(size=30)
+
+
+def normal_mean(y):
+    numpyro.sample("y", dist.Normal(numpyro.sample("mu", dist.Normal(-1, 0.5)), 1), obs=y)
+
+
+def closed_form(units, size, rows_each=1):
+    """The bagged mean and sd, from the means of the independent units."""
+    variance = 1 / (4 + size * rows_each)
+    share = size * rows_each * variance
+    return {"mu": (share * units.mean() - (1 - share), np.sqrt(variance + share**2 * units.var() / size))}
+
+
+def bagged(update, **options):
+    return pb.fit(normal_mean, {"y": Y}, update, seed=0, **options)
+
+
+@pytest.mark.parametrize("size", [None, 12])
+def test_normal_mean_matches_the_closed_form(size):
+    posterior = bagged(pb.Bagged(bags=60, size=size))
+    assert_moments(posterior, closed_form(Y, size or 30), mean_in_sds=0.06, sd_share=0.2)
+    assert posterior.draws["mu"].shape == (4000,)
+    assert list(posterior.summary()) == ["mean", "sd", "lower", "upper"]
+    if size is None:
+        between = (30 / 34) ** 2 * Y.var() / 30
+        assert abs(posterior.info["mismatch"]["mu"] - (1 - 2 / 34 / (1 / 34 + between))) < 0.15
+        assert pb.check(posterior).table.set_index("check").loc["R-hat within bags", "verdict"] == "pass"
+
+
+def test_clusters_are_drawn_whole_and_nothing_is_compiled_again(compilations):
+    order = np.argsort(np.argsort(Y))
+    bagged(pb.Bayes(), draws=1000, engine="independence")
+    compilations.clear()
+    posterior = bagged(pb.Bagged(bags=60), cluster=order // 3)
+    assert not compilations
+    assert_moments(posterior, closed_form(np.sort(Y).reshape(10, 3).mean(axis=1), 10, 3), sd_share=0.2)
+
+
+@pytest.mark.parametrize("size", [None, 7, 100])
+def test_bags_are_balanced_multinomials_of_the_expanded_table(size):
+    frequency = np.array([3.0, 0, 1, 5, 1])
+    dealt = np.array(list(bags.frequencies(frequency, None, 3000, size, np.random.default_rng(0))))
+    size, share = size or 10, frequency / 10
+    assert (dealt.sum(axis=1) == size).all()
+    np.testing.assert_allclose(dealt.mean(axis=0), size * share)
+    np.testing.assert_allclose(dealt.var(axis=0), size * share * (1 - share), rtol=0.12)
+
+
+def test_halves_repeat_no_row_and_vary_as_resamples_do():
+    dealt = np.array(list(bags.halves(np.ones(30), None, 4001, np.random.default_rng(0))))
+    assert dealt.shape == (4001, 30)
+    assert dealt.max() == 1
+    assert np.var(dealt @ Y / 15) == pytest.approx(Y.var(ddof=1) / 30, rel=0.12)
+
+
+def test_it_wraps_an_update_with_no_model():
+    posterior = pb.fit(None, Y, pb.Bagged(pb.Bootstrap(losses.Squared()), bags=200), seed=0)
+    variance = Y.var() * 29 / 30 / 31 + Y.var() / 30
+    assert_moments(posterior, {"mean": (Y.mean(), variance**0.5)}, mean_in_sds=0.05, sd_share=0.08)
+
+
+def test_a_parameter_that_some_bags_leave_to_the_prior_is_named():
+    table = line(60)
+    table = table.assign(x=1.0 * (table.index == 0), y=table["y"] - 2 * table["x"])
+    with pytest.warns(pb.FitWarning, match='few rows that determine "x", as'):
+        pb.fit("y ~ x", table, pb.Bagged(bags=20), draws=400, seed=0)
+
+
+def test_a_group_that_is_drawn_twice_is_two_groups():
+    table = line(12).assign(g=list("aabbbccddddd"), site=list("uuuuuvvvvvvv"), day=list("xy") * 6)
+    with float64():
+        problem = bind("y ~ x + (1|site) + (1|g) + (1|day)", table, RowOptions(), Record())
+        resamples = [np.repeat([2.0, 0.0], [5, 7]), np.repeat([0.0, 2.0], [5, 7])]
+        cluster = groups.outermost(problem)
+        bag = groups.GroupBags.of(problem, cluster, resamples).bag(resamples[0])
+
+    assert cluster.tolist() == [0] * 5 + [1] * 7
+    assert bag.frequency.tolist() == [1] * 10 + [0] * 4
+    sizes = [sorted(np.bincount(np.asarray(term.codes)[:10])) for term in groups.terms(bag)]
+    assert sorted(sizes) == [[2, 2, 3, 3], [4, 6], [5, 5]]
+
+
+def test_small_groups_keep_their_sd_and_their_effects():
+    """Against the analysis of variance. Resampling rows would add about half of σ² to the groups' variance."""
+    rng, g = np.random.default_rng(0), np.repeat(np.arange(60), 2)
+    y = rng.normal(size=60)[g] + rng.normal(size=120)
+    means, within = y.reshape(60, 2).mean(axis=1), y.reshape(60, 2).var(axis=1, ddof=1).mean()
+    between = means.var(ddof=1) - within / 2
+
+    posterior = quiet_fit("y ~ 1 + (1|g)", {"y": y, "g": g}, pb.Bagged(pb.Variational(), bags=6), draws=600)
+
+    assert posterior.draws["sd(Intercept|g)"].mean() == pytest.approx(between**0.5, rel=0.1)
+    assert posterior.draws["sigma"].mean() == pytest.approx(within**0.5, rel=0.06)
+    effects = between / means.var(ddof=1) * (means - y.mean())
+    np.testing.assert_allclose(posterior.draws["Intercept|g"].mean(axis=0), effects, atol=0.2)
+
+
+def test_failures_and_warnings_of_the_bags_are_counted():
+    @dataclass(frozen=True)
+    class Fussy(pb.Bayes):
+        def _run(self, problem, run):
+            if problem.frequency[0] > 1:
+                raise pb.FitError("The first row is repeated.")
+            if not problem.frequency[1]:
+                run.record.warn(f"The second row is absent from {np.count_nonzero(problem.frequency)} rows.")
+            return super()._run(problem, run)
+
+    with pytest.warns(pb.FitWarning) as caught:
+        posterior = bagged(pb.Bagged(Fussy(), bags=30), draws=999)
+    failure, absence = (str(each.message) for each in caught)
+    assert failure.startswith(f"{30 - posterior.info['bags']} of 30 bags could not be fitted")
+    assert "bags: The second row is absent" in absence
+    assert posterior.draws["mu"].shape == (999,)
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda: pb.Bagged(pb.Robust), "brackets"),
+        (lambda: pb.Bagged(pb.Bagged()), "another update"),
+        (lambda: pb.Bagged(bags=1), "2 or more"),
+        (lambda: pb.Bagged(size=0.5), "whole number"),
+        (lambda: pb.Bagged(pb.Gibbs(losses.Custom(sum, per_row=False), 1)), "one total"),
+        (
+            lambda: pb.fit("y ~ x", {"x": Y**2, "y": Y}, pb.Bagged(pb.Martingale(pb.predictives.Copula()))),
+            "typical row",
+        ),
+        (lambda: bagged(pb.Bagged(), draws=50), "fewer bags"),
+    ],
+)
+def test_refusals(call, words):
+    with pytest.raises(pb.ModelError, match=words):
+        call()
