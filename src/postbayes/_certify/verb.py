@@ -14,7 +14,7 @@ from postbayes._certify.predictors import Randomised
 from postbayes._certify.result import Certificate
 from postbayes._certify.scores import Capped, Error, Score, capped
 from postbayes._certify.split import Rows
-from postbayes._data.formulas import Design, Formula, without_trials
+from postbayes._data.formulas import FittedFormula, Formula, without_trials
 from postbayes._engines.runtime.compiling import float64
 from postbayes._engines.runtime.progress import Progress
 from postbayes._engines.runtime.record import Record
@@ -96,7 +96,7 @@ def certify(
         used = formula.columns(list(whole), exclude=reserved)
         rows = Rows(*usable_rows(whole, used, options, record, without_trials(formula, whole)))
         # This reading of all the rows only finds faults in them. Nothing that it learns is kept.
-        design, built = Design.learn(formula, rows.table, exclude=reserved, must_vary=False)
+        design, built = FittedFormula.learn(formula, rows.table, exclude=reserved, must_vary=False)
         assert built.y is not None
         if design.groups:
             raise ModelError(
@@ -106,7 +106,7 @@ def certify(
         first, second = split.split(rows, prior_share, rng)
         family = stated.family
         if isinstance(model, str) and loss is None and cap is None:
-            seen = Design.learn(formula, first.table, exclude=reserved, must_vary=False)[1]
+            seen = FittedFormula.learn(formula, first.table, exclude=reserved, must_vary=False)[1]
             stated = replace(stated, family=_family_of(seen.y))
             # A third label that only the bound's rows hold is no fault: it counts as an error.
             family = "categorical" if _family_of(built.y) == "categorical" else stated.family
@@ -144,7 +144,7 @@ def _family_of(y: pd.Series | None) -> str:
     return "bernoulli" if np.isin(y, [0, 1]).all() else "gaussian"
 
 
-def _without_constants(rows: Rows, design: Design, record: Record) -> str:
+def _without_constants(rows: Rows, design: FittedFormula, record: Record) -> str:
     """The end of a formula that removes each column from which the prior can learn nothing."""
     names = [name for name in design.columns if np.all(rows.table[name].nunique() == 1)]
     if names:

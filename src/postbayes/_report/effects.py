@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from postbayes._data.formulas import Design
+from postbayes._data.formulas import FittedFormula
 from postbayes._data.tables import plain_column
 from postbayes._engines.runtime.compiling import float64
 from postbayes._errors import DataError, suggestion
@@ -36,7 +36,7 @@ def chosen(regression: RegressionPredictor, x: str | None) -> str | None:
     return x
 
 
-def require_predictor(design: Design, x: str) -> None:
+def require_predictor(design: FittedFormula, x: str) -> None:
     """Refuse a name that is not on the formula's right side."""
     if x not in design.columns:
         raise DataError(
@@ -189,7 +189,7 @@ def typical_row(column: pd.Series, is_label: bool) -> int:
     return int(np.argsort(plain_column(column).to_numpy(float))[len(column) // 2])
 
 
-def holds_labels(design: Design, name: str) -> bool:
+def holds_labels(design: FittedFormula, name: str) -> bool:
     """Whether the formula treats this column as labels."""
     return design._memory.kinds[name] != "number" or name in design._expansion.label_names
 

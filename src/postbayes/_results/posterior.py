@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 import pandas as pd
 
-from postbayes._data.formulas import Design
+from postbayes._data.formulas import FittedFormula
 from postbayes._engines.runtime.compiling import float64
 from postbayes._errors import DataError, FitWarning, ModelError, listing, suggestion
 from postbayes._models.noise.learning import Noise, lacking
@@ -405,10 +405,10 @@ class Posterior:
         return None if has_problem or self._is_apart else self._outcome.standalone or Standalone()
 
     @property
-    def _design(self) -> Design | None:
+    def _design(self) -> FittedFormula | None:
         """The fitted formula, if there is one."""
         found = getattr(self._predictor or self._outcome.standalone, "design", None)
-        return found if isinstance(found, Design) else None
+        return found if isinstance(found, FittedFormula) else None
 
     @property
     def _is_apart(self) -> bool:

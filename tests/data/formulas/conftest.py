@@ -2,12 +2,12 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from postbayes._data.formulas import Design, Formula
+from postbayes._data.formulas import FittedFormula, Formula
 
 
 @pytest.fixture(scope="session")
 def learn():
-    return lambda text, table, **options: Design.learn(Formula(text), pd.DataFrame(table), **options)
+    return lambda text, table, **options: FittedFormula.learn(Formula(text), pd.DataFrame(table), **options)
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from postbayes import DataError, ModelError
-from postbayes._data.formulas import Design
+from postbayes._data.formulas import FittedFormula
 
 RICH = (
     'scale(y) ~ poly(x, 2)*b + ns(z, 3) + bs(log(x), df=4) + C(a, ref="r") + I(z - mean(z)):factor(k) + wet'
@@ -35,7 +35,7 @@ STORED = {
 @pytest.mark.parametrize("rows", [[5], [], [40, 3, 3, 71]])
 def test_rows_alone_equal_rows_among_others(learn, plots, rows, stored):
     fitted, whole = learn(RICH, plots)
-    design = Design.from_json(json.loads(json.dumps(fitted.to_json()))) if stored else fitted
+    design = FittedFormula.from_json(json.loads(json.dumps(fitted.to_json()))) if stored else fitted
 
     part = design.build(plots.iloc[rows, ::-1], response=True)
 
@@ -49,7 +49,7 @@ def test_rows_alone_equal_rows_among_others(learn, plots, rows, stored):
 
 
 def test_the_first_layout_stays_readable():
-    design = Design.from_json(STORED)
+    design = FittedFormula.from_json(STORED)
 
     matrices = design.build(pd.DataFrame({"x": [10], "g": ["b"], "site": [8], "extra": [1]}), response=False)
 
@@ -75,7 +75,7 @@ def test_the_first_layout_stays_readable():
 )
 def test_a_damaged_layout_is_refused(change, message):
     with pytest.raises(ModelError, match=message):
-        Design.from_json(STORED | change)
+        FittedFormula.from_json(STORED | change)
 
 
 def test_only_the_columns_in_use_are_needed(learn, plots):

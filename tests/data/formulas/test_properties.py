@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 from postbayes import Error, ModelError
-from postbayes._data.formulas import Design, functions
+from postbayes._data.formulas import FittedFormula, functions
 
 pytestmark = pytest.mark.filterwarnings("ignore::postbayes.FitWarning")
 seeded = settings(max_examples=150, derandomize=True, deadline=None, database=None)
@@ -52,7 +52,7 @@ def test_any_text_is_refused_or_gives_a_design_that_repeats_itself(learn, plots,
         design, whole = learn(text, plots)
     except Error:
         return
-    restored = Design.from_json(json.loads(json.dumps(design.to_json(), allow_nan=False)))
+    restored = FittedFormula.from_json(json.loads(json.dumps(design.to_json(), allow_nan=False)))
     alone = restored.build(plots.iloc[[7]], response=True)
 
     assert np.isfinite(whole.x).all()
@@ -136,7 +136,7 @@ def test_any_damage_to_a_stored_design_is_refused_or_harmless(stored, plots, pat
     holder[key] = value
 
     try:
-        design = Design.from_json(damaged["design"])
+        design = FittedFormula.from_json(damaged["design"])
     except ModelError:
         return
     with contextlib.suppress(Error):

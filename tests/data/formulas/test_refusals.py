@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 from postbayes import DataError, ModelError
-from postbayes._data.formulas import Design, Formula
+from postbayes._data.formulas import FittedFormula, Formula
 
 
 def total(count):
@@ -199,7 +199,7 @@ def test_an_empty_cell_costs_no_span_and_is_refused_in_new_rows(learn, plots, ce
     assert ranks == [ours.shape[1]] * 3
     words = f'a = "{cell[0]}" and b = "{cell[1]}"'
     assert words in design.notes()[0]
-    for each in (design, Design.from_json(design.to_json())):
+    for each in (design, FittedFormula.from_json(design.to_json())):
         np.testing.assert_array_equal(columns(each.build(plots[~is_empty], response=False)), ours)
         np.testing.assert_array_equal(each.in_empty_cells(plots), is_empty)
         with pytest.raises(DataError, match=words):
@@ -243,7 +243,7 @@ def test_no_rows_and_twin_columns(learn, plots):
 
 def test_a_plain_formula_imports_neither_formulaic_nor_splines():
     script = (
-        "import sys; from postbayes._data.formulas import Design, Formula; Formula('y ~ log(x) + g + (1|h)');"
+        "import sys; from postbayes._data.formulas import FittedFormula, Formula; Formula('y ~ log(x) + g + (1|h)');"
         "assert not {'formulaic', 'scipy.interpolate'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -44,7 +44,7 @@ class Matrices:
     factors: dict[str, pd.Categorical]
 
 
-class Design:
+class FittedFormula:
     """A formula with its levels, centres and knots. Make one with `learn` or `from_json`.
 
     Attributes:
@@ -68,7 +68,7 @@ class Design:
         self.groups = groups
 
     def __repr__(self) -> str:
-        return f"Design({self.formula!r})"
+        return f"FittedFormula({self.formula!r})"
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -101,7 +101,7 @@ class Design:
         frequency: np.ndarray | None = None,
         states: Mapping[str, State] | None = None,
         must_vary: bool = True,
-    ) -> tuple["Design", Matrices]:
+    ) -> tuple["FittedFormula", Matrices]:
         """Learn levels, centres and knots from a table, and build its matrices.
 
         Args:
@@ -191,7 +191,7 @@ class Design:
         columns.read(needed, labels=categories | self._expansion.label_names, learning=False)
         return Evaluator(columns, self._memory, learning=False)
 
-    def extended(self, table: pd.DataFrame) -> tuple["Design", Matrices]:
+    def extended(self, table: pd.DataFrame) -> tuple["FittedFormula", Matrices]:
         """The matrices of more rows to fit, and this design with their new group levels after the known ones."""
         built, design = self.build(table, response=True), copy.copy(self)
         pairs = zip(self.groups, built.groups, strict=True)
@@ -203,7 +203,7 @@ class Design:
         return storage.write(self.formula, self._expansion.others, self._memory, self.names, self.groups)
 
     @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "Design":
+    def from_json(cls, stored: dict[str, Any]) -> "FittedFormula":
         """Restore a design. Its formula is parsed and checked as a typed one is.
 
         Raises:

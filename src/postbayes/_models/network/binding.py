@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from postbayes._data.formulas import Design, Matrices
+from postbayes._data.formulas import FittedFormula, Matrices
 from postbayes._engines.runtime.compiling import on_device
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import ModelError, plural
@@ -65,7 +65,7 @@ def bind_network(
     )
 
 
-def _check_design(design: Design, built: Matrices, family: str) -> None:
+def _check_design(design: FittedFormula, built: Matrices, family: str) -> None:
     if design.groups:
         raise ModelError("A Network takes no group terms. Use the group as a predictor, or use a Regression.")
     if not design.names:

@@ -10,7 +10,7 @@ import equinox as eqx
 import numpy as np
 import pandas as pd
 
-from postbayes._data.formulas import Design
+from postbayes._data.formulas import FittedFormula
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import ModelError, suggestion
 from postbayes._models.network.binding import bind_network
@@ -99,7 +99,9 @@ class Network(Specification):
     ) -> Problem:
         return bind_network(self, data, options, record, anchors)
 
-    def _assembled(self, design: Design, anchors: Mapping[str, Any]) -> tuple[NetworkPredictor, Architecture]:
+    def _assembled(
+        self, design: FittedFormula, anchors: Mapping[str, Any]
+    ) -> tuple[NetworkPredictor, Architecture]:
         """The network for this design, between the units in `anchors`."""
         levels = tuple(anchors["levels"])
         inputs, outputs = len(design.names), len(levels) if self.family == "categorical" else 1
@@ -128,7 +130,7 @@ class Network(Specification):
             return None
         if repr(model).replace(" ", "") != stored["text"].replace(" ", ""):
             raise ModelError(f"This is a fit of {stored['text']}, not of {model!r}.")
-        predictor, _ = model._assembled(Design.from_json(stored["design"]), stored)
+        predictor, _ = model._assembled(FittedFormula.from_json(stored["design"]), stored)
         if predictor.shapes != stored["shapes"] or not (
             stored["probe"] is None or np.allclose(predictor.probe(), stored["probe"], equal_nan=True)
         ):

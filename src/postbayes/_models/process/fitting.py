@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from postbayes._data.formulas import Design, Formula
+from postbayes._data.formulas import FittedFormula, Formula
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import DataError, FitError, ModelError, listing, plural
 from postbayes._models import scales
@@ -45,7 +45,7 @@ def fit(
         [options.frequency] if isinstance(options.frequency, str) else [],
     )
     table, frequency, _ = usable_rows(table, formula.columns(list(table), exclude=reserved), options, record)
-    design, built = Design.learn(
+    design, built = FittedFormula.learn(
         formula, table, exclude=reserved, frequency=None if options.frequency is None else frequency
     )
     predictors = inputs.learn(design, built, frequency, model.period)
@@ -118,7 +118,7 @@ def _check_options(options: RowOptions, engine: str) -> None:
         raise ModelError(f'A Gaussian process is fitted in closed form, not by "{engine}". Leave engine out.')
 
 
-def _scale(rows: Observations, design: Design, is_robust: bool) -> tuple[float, float]:
+def _scale(rows: Observations, design: FittedFormula, is_robust: bool) -> tuple[float, float]:
     """The prior mean of the response, and its spread about that."""
     if rows.y.min() == rows.y.max():
         raise DataError(f'"{design.response}" is the same in every row, so there is no variation to fit.')

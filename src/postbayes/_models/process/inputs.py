@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from postbayes._data.formulas import Design, Matrices
+from postbayes._data.formulas import FittedFormula, Matrices
 from postbayes._errors import DataError, ModelError, listing, suggestion
 from postbayes._models import scales
 
@@ -41,7 +41,9 @@ class Predictor:
         return np.column_stack([np.cos(angle), np.sin(angle)]) * self.period / (2 * np.pi)
 
 
-def learn(design: Design, built: Matrices, frequency: np.ndarray, period: Any) -> tuple[Predictor, ...]:
+def learn(
+    design: FittedFormula, built: Matrices, frequency: np.ndarray, period: Any
+) -> tuple[Predictor, ...]:
     """The numeric predictors, and then the labels."""
     dummies = tuple(f"{name}[" for name in built.factors)
     numeric = {name.strip("`"): at for at, name in enumerate(design.names) if not name.startswith(dummies)}

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from postbayes._data.formulas import Design, Matrices
+from postbayes._data.formulas import FittedFormula, Matrices
 from postbayes._errors import DataError
 from postbayes._models.noise.learning import Expected, Noise, Rows, learn_noise
 from postbayes._models.noise.predictors import of_design
@@ -38,7 +38,7 @@ class FittedProcess(Standalone):
         noise: What a robust fit's residuals show of the noise, if that is not the Normal one.
     """
 
-    design: Design
+    design: FittedFormula
     predictors: tuple[Predictor, ...]
     function: Curve
     origin: float
@@ -61,7 +61,7 @@ class FittedProcess(Standalone):
     @classmethod
     def restored(cls, stored: Mapping[str, Any]) -> Self:
         parts = {
-            "design": Design.from_json(stored["design"]),
+            "design": FittedFormula.from_json(stored["design"]),
             "predictors": tuple(Predictor(**each) for each in stored["predictors"]),
             "function": Curve(**stored["function"] | {"kernel": Kernel(**stored["function"]["kernel"])}),
             "noise": stored.get("noise") and Noise.restored(stored["noise"]),

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from postbayes._data.formulas import Design, Matrices
+from postbayes._data.formulas import FittedFormula, Matrices
 from postbayes._engines.runtime.compiling import on_device
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import ModelError, listing
@@ -81,7 +81,7 @@ def bind_regression(
     )
 
 
-def _conjugate_form(linear: Linear, design: Design, built: Matrices) -> ConjugateForm | None:
+def _conjugate_form(linear: Linear, design: FittedFormula, built: Matrices) -> ConjugateForm | None:
     if linear.conjugate is None or linear.groups or linear.link != "identity" or not linear.x.size:
         return None
     x = np.column_stack([np.ones(len(built.x)), built.x]) if design.intercept else built.x
@@ -105,7 +105,9 @@ def _check_collinearity(names: list[str], priors: Priors, record: Record) -> Non
     record.warn(f"{message}, so the prior decides how they share them. Leave one of them out.")
 
 
-def _layout(design: Design, family: str, outcomes: tuple[tuple[str, ...], ...]) -> tuple[Any, list[str]]:
+def _layout(
+    design: FittedFormula, family: str, outcomes: tuple[tuple[str, ...], ...]
+) -> tuple[Any, list[str]]:
     """The blocks of the flat vector, and a name for each coordinate."""
     names, shape = naming.coefficients(design), tuple(map(len, outcomes))
     layout = [("coefficients", (len(names), *shape)), *((name, ()) for name in FAMILIES[family].extras)]

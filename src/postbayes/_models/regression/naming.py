@@ -2,12 +2,12 @@
 
 from itertools import combinations
 
-from postbayes._data.formulas import Design, GroupTerm
+from postbayes._data.formulas import FittedFormula, GroupTerm
 from postbayes._models.problem import Blocks
 from postbayes._models.regression.families import FAMILIES
 
 
-def coefficients(design: Design) -> list[str]:
+def coefficients(design: FittedFormula) -> list[str]:
     """`Intercept`, `log(dis)`, `soil[T.sand]`."""
     return ["Intercept"] * design.intercept + list(design.names)
 
@@ -28,7 +28,7 @@ def correlations(term: GroupTerm) -> dict[str, tuple[int, int]]:
     return {f"cor({term.names[i]},{term.names[j]}|{term.factor})": (i, j) for i, j in pairs}
 
 
-def by_name(design: Design, family: str, values: Blocks) -> Blocks:
+def by_name(design: FittedFormula, family: str, values: Blocks) -> Blocks:
     """Give the model's values, which may have leading axes, the user's names. Hidden values are left out."""
     named = {}
     if "coefficients" in values:

@@ -9,7 +9,7 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 
-from postbayes._data.formulas import Design, GroupTerm
+from postbayes._data.formulas import FittedFormula, GroupTerm
 from postbayes._errors import DataError, listing
 from postbayes._models.problem import Forecast, Predictor, Site
 from postbayes._models.regression import families, naming, responses
@@ -32,7 +32,7 @@ class _Row(eqx.Module):
 class RegressionPredictor(Predictor):
     """A formula with the state that it learnt, its family and link, and the response's categories."""
 
-    design: Design
+    design: FittedFormula
     family: str
     link: str
     levels: tuple[str, ...]

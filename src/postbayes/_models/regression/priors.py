@@ -13,7 +13,7 @@ import numpyro.distributions as dist
 from numpyro.distributions import constraints
 from scipy.special import logit
 
-from postbayes._data.formulas import Design, GroupRows, GroupTerm
+from postbayes._data.formulas import FittedFormula, GroupRows, GroupTerm
 from postbayes._errors import ModelError, listing, suggestion
 from postbayes._models.regression import naming
 from postbayes._models.regression.conditioning import Roles
@@ -36,7 +36,7 @@ class Priors:
         scales: The scale of each default prior that has one, by name. A coefficient's is for its standardised column.
     """
 
-    def __init__(self, wanted: Any, design: Design, family: str, held: Mapping[str, float]) -> None:
+    def __init__(self, wanted: Any, design: FittedFormula, family: str, held: Mapping[str, float]) -> None:
         """`held` has scales to use in place of the robust ones."""
         coefficients, others = naming.coefficients(design), list(FAMILIES[family].extras)
         others += [name for term in design.groups for name in [*naming.sds(term), *naming.correlations(term)]]
@@ -186,7 +186,7 @@ class Priors:
         return jax.tree.map(lambda leaf: np.array(leaf, dtype=float), prior)
 
 
-def scaled_names(design: Design, family: str) -> list[str]:
+def scaled_names(design: FittedFormula, family: str) -> list[str]:
     """The parameters whose default priors have a scale: the coefficients, sigma, and then the group sds."""
     sigma = [name for name in FAMILIES[family].extras if name == "sigma"]
     return [
@@ -196,7 +196,7 @@ def scaled_names(design: Design, family: str) -> list[str]:
     ]
 
 
-def rescaled(linear: Linear, design: Design, scales: Mapping[str, float]) -> Linear:
+def rescaled(linear: Linear, design: FittedFormula, scales: Mapping[str, float]) -> Linear:
     """The regression with its default priors at these `Priors.scales`. Its coordinates stay as they are."""
     width = np.array(linear.coefficients.width)
     for row, name in enumerate(naming.coefficients(design)):
@@ -215,7 +215,7 @@ def rescaled(linear: Linear, design: Design, scales: Mapping[str, float]) -> Lin
     return replace(linear, coefficients=coefficients, extras=extras, groups=tuple(groups))
 
 
-def described_defaults(linear: Linear, design: Design, scales: Mapping[str, float]) -> dict[str, str]:
+def described_defaults(linear: Linear, design: FittedFormula, scales: Mapping[str, float]) -> dict[str, str]:
     """In words, the default priors at these `Priors.scales`."""
     location, column_scale = (
         np.ravel(np.asarray(linear.coefficients.location)),
@@ -232,7 +232,7 @@ def described_defaults(linear: Linear, design: Design, scales: Mapping[str, floa
     return words | {name: describe(dist.HalfNormal(scales[name])) for name in sds}
 
 
-def _student(design: Design, row: int, location: float, scale: float) -> str:
+def _student(design: FittedFormula, row: int, location: float, scale: float) -> str:
     where = " at the predictors' medians" if design.intercept and row == 0 and design.names else ""
     return f"StudentT({DEFAULT_DF}, {location:.4g}, {scale:.4g}){where}"
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from postbayes._data.formulas import Design, Formula, Matrices, without_trials
+from postbayes._data.formulas import FittedFormula, Formula, Matrices, without_trials
 from postbayes._data.tables import as_table
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import DataError, ModelError
@@ -42,7 +42,7 @@ class CodedTable:
     table: pd.DataFrame
     frequency: np.ndarray
     cluster: np.ndarray | None
-    design: Design
+    design: FittedFormula
     built: Matrices
     levels: tuple[str, ...]
     y: np.ndarray
@@ -65,10 +65,10 @@ class CodedTable:
         used = parsed.columns(list(whole), exclude=options.reserved)
         table, frequency, cluster = usable_rows(whole, used, options, record, is_empty)
         if "design" in held:
-            design, built = Design.from_json(held["design"]).extended(table)
+            design, built = FittedFormula.from_json(held["design"]).extended(table)
         else:
             copies = None if options.frequency is None else frequency
-            design, built = Design.learn(parsed, table, exclude=options.reserved, frequency=copies)
+            design, built = FittedFormula.learn(parsed, table, exclude=options.reserved, frequency=copies)
         for note in design.notes():
             record.note(note)
         assert built.y is not None
@@ -118,7 +118,7 @@ class CodedTable:
         )
 
 
-def _groupings(design: Design, built: Matrices) -> dict[str, pd.Categorical]:
+def _groupings(design: FittedFormula, built: Matrices) -> dict[str, pd.Categorical]:
     """The categorical predictors and group terms, and numeric predictors that take only two values."""
     found = dict(built.factors)
     for term, rows in zip(design.groups, built.groups, strict=True):

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from postbayes._data.formulas import Design, Formula
+from postbayes._data.formulas import FittedFormula, Formula
 from postbayes._data.tables import as_table
 from postbayes._engines.runtime.compiling import float64
 from postbayes._errors import DataError, Error, FitWarning, ModelError
@@ -183,7 +183,7 @@ def _copied(stored: dict[str, Any], model: Any, data: Any, options: dict[str, An
         return bare_table(data)
     if stored["kind"] == "regression" or getattr(model, "_has_formula", False):
         design = stored.get("design") or stored.get("state", {}).get("design")
-        labels = Design.from_json(design).labels(response=True) if design else None
+        labels = FittedFormula.from_json(design).labels(response=True) if design else None
         return as_table(data, columns=wanted, labels=labels).copy()
     if model is None:
         raise ModelError(f"The rows are of no use without {_called(stored['kind'])}. Pass it as model= too.")
@@ -203,7 +203,7 @@ def _copied(stored: dict[str, Any], model: Any, data: Any, options: dict[str, An
 def _predictor(saved: Saved) -> Predictor | None:
     stored, source = saved.record["model"], saved.source
     if stored["kind"] == "regression":
-        design = Design.from_json(stored["design"])
+        design = FittedFormula.from_json(stored["design"])
         return RegressionPredictor(design, stored["family"], stored["link"], stored["levels"])
     if "state" in stored:
         found = settings.class_named("model", stored["kind"])._predictor(stored["state"], source.model)

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import pandas as pd
 
-from postbayes._data.formulas import Design
+from postbayes._data.formulas import FittedFormula
 from postbayes._engines.runtime.progress import Progress, Tick
 from postbayes._errors import FitError, FitWarning, ModelError, plural
 from postbayes._models.standalone import Standalone
@@ -54,9 +54,9 @@ class Answers(Standalone):
     has_density: ClassVar[bool] = False
 
     @property
-    def design(self) -> Design | None:
+    def design(self) -> FittedFormula | None:
         """The fitted formula, if there is one."""
-        return None if self.columns.design is None else Design.from_json(self.columns.design)
+        return None if self.columns.design is None else FittedFormula.from_json(self.columns.design)
 
     def read(self, x: np.ndarray, what: Read, tick: Tick | None = None) -> Any:
         """Apply `what` to the drawn distributions, batch by batch, and join the results."""

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from postbayes._data.formulas import Design, Formula
+from postbayes._data.formulas import FittedFormula, Formula
 from postbayes._data.tables import as_table
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import DataError, ModelError, listing, plural
@@ -45,7 +45,7 @@ class Columns:
             table = bare_table(new)
             y = bare_columns(table, self.names) if response else np.zeros((len(table), 0))
             return y, np.zeros((len(table), 0)), table.index
-        design = Design.from_json(self.design)
+        design = FittedFormula.from_json(self.design)
         table = design.read(new, response=response)
         built = design.build(table, response=response)
         y = np.zeros((len(table), 0)) if built.y is None else _coded(built.y, self.names[0], self.levels)
@@ -105,7 +105,7 @@ def read_rows(
         table, frequency, _ = usable_rows(
             table, formula.columns(list(table), exclude=reserved), options, record
         )
-        design, built = Design.learn(formula, table, exclude=reserved, frequency=frequency)
+        design, built = FittedFormula.learn(formula, table, exclude=reserved, frequency=frequency)
         if design.groups or built.offset is not None or built.trials is not None or not design.intercept:
             raise ModelError(
                 f"{rule!r} takes a response and plain predictors: no group terms, offsets or trials, and no "
@@ -164,7 +164,7 @@ def _plain_formula(rule: object, model: Any) -> Formula:
 
 
 def _columns(
-    design: Design, y: pd.Series, family: str, table: pd.DataFrame, frequency: np.ndarray
+    design: FittedFormula, y: pd.Series, family: str, table: pd.DataFrame, frequency: np.ndarray
 ) -> Columns:
     is_binary = family == "bernoulli" or y.dtype.kind != "f" or set(y.unique()) == {0, 1}
     if is_binary and y.nunique() > 2:

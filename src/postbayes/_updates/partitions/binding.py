@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from postbayes._data.formulas import Design, Matrices
+from postbayes._data.formulas import FittedFormula, Matrices
 from postbayes._data.formulas.evaluation import Memory
 from postbayes._engines.runtime.record import Record
 from postbayes._models import scales
@@ -36,12 +36,12 @@ _ROWS_BUILT_AT_ONCE = 16
 class _Coder:
     """Turns any partition's rows into numbers, as all the others do."""
 
-    design: Design
+    design: FittedFormula
     family: str
     levels: tuple[str, ...]
 
     @classmethod
-    def of(cls, design: Design, built: Matrices, family: str) -> "_Coder":
+    def of(cls, design: FittedFormula, built: Matrices, family: str) -> "_Coder":
         assert built.y is not None
         return cls(design, family, responses.learn_levels(built.y, family, design.response))
 
@@ -63,7 +63,9 @@ def bind_apart(model: Regression, rows: Rows, record: Record) -> tuple[Problem, 
     copies, placing = (np.bincount(np.searchsorted(positions, each), minlength=len(table)) for each in draws)
 
     reading, at_least_once = rows.reading, np.maximum(copies, 1) * 1.0
-    design, built = Design.learn(reading.formula, table, exclude=reading.reserved, states=memory.states)
+    design, built = FittedFormula.learn(
+        reading.formula, table, exclude=reading.reserved, states=memory.states
+    )
     coder, kind = _Coder.of(design, built, model.family), FAMILIES[model.family]
     centre, scale = sketch.placement(
         built.x.repeat(placing, axis=0), built.x, design.intercept, at_least_once
@@ -118,7 +120,7 @@ def _sample(
     kept = np.union1d(np.searchsorted(positions, drawn), shown(Piece(table, None, table.index[:0])))
     table, positions = table.iloc[kept], positions[kept]
 
-    learnt = Design.learn(
+    learnt = FittedFormula.learn(
         reading.formula, table, exclude=reading.reserved, states=memory.states, must_vary=False
     )
     coder = _Coder.of(*learnt, model.family)
