@@ -22,6 +22,7 @@ LAYERS = [
     {"datasets"},
     {"_data"},
     {"_engines", "bounds"},
+    {"_validation"},
     {"_errors", "_names"},
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}

@@ -29,19 +29,23 @@ def listing(names: Iterable[object], most: int = 8) -> str:
     quoted = [f'"{name}"' for name in names]
     if len(quoted) > most:
         quoted[most:] = [f"{len(quoted) - most} more"]
-    return " and ".join(filter(None, [", ".join(quoted[:-1]), *quoted[-1:]]))
+    if len(quoted) < 2:
+        return "".join(quoted)
+    return f"{', '.join(quoted[:-1])} and {quoted[-1]}"
 
 
 def suggestion(name: object, known: Iterable[object]) -> str:
-    """A sentence that offers the nearest known name, or else lists them."""
-    names = [str(each) for each in known]
-    by_folded = {each.casefold(): each for each in names}
-    nearest = difflib.get_close_matches(str(name).casefold(), by_folded, n=1)
+    """A sentence that offers the nearest known name, or else lists them all."""
+    names = [str(candidate) for candidate in known]
+    if not names:
+        return "There are none."
+    by_lower_case = {candidate.casefold(): candidate for candidate in names}
+    nearest = difflib.get_close_matches(str(name).casefold(), by_lower_case, n=1)
     if nearest:
-        return f'Did you mean "{by_folded[nearest[0]]}"?'
-    return f"The choices are {listing(names, 20)}." if names else "There are none."
+        return f'Did you mean "{by_lower_case[nearest[0]]}"?'
+    return f"The choices are {listing(names, 20)}."
 
 
 def plural(count: int, noun: str) -> str:
-    """`1 row`, `2 rows`."""
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+    """A count with its noun: `1 row`, `2 rows`."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

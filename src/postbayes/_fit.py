@@ -1,7 +1,6 @@
 """The one verb: fit a model to data by an update."""
 
 import importlib
-import secrets
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
@@ -19,12 +18,13 @@ from postbayes._models.problem import Problem, RowOptions
 from postbayes._models.specification import Specification
 from postbayes._objective.sampling import ENGINES
 from postbayes._objective.task import Run, Task
-from postbayes._results.posterior import Posterior, checked_seed
+from postbayes._results.posterior import Posterior
 from postbayes._results.source import Source
 from postbayes._updates import partitions
 from postbayes._updates.base import Outcome, Update
 from postbayes._updates.gibbs import Bayes
 from postbayes._updates.stand_ins import run_cheaply
+from postbayes._validation import seed_or_new
 
 _BAYES = Bayes()
 
@@ -119,7 +119,7 @@ def fit_quietly(
         raise ModelError(f"draws must be a whole number of 1 or more, not {draws!r}.")
     if engine not in ENGINES:
         raise ModelError(f'There is no engine "{engine}". {suggestion(engine, ENGINES)}')
-    seed = new_seed() if seed is None else checked_seed(seed)
+    seed = seed_or_new(seed)
 
     record = Record({"update": repr(update), "seed": seed, "draws": int(draws)})
     with float64(), Progress(progress) as shown, executors.using(executor, record):
@@ -172,8 +172,3 @@ def check_update(update: Any) -> None:
         raise ModelError(f"update needs its brackets: {update.__name__}().")
     if not isinstance(update, Update):
         raise ModelError(f"update must be one such as Bayes(), Robust() or Gibbs(loss), not {update!r}.")
-
-
-def new_seed() -> int:
-    """A fresh seed that is short enough to type."""
-    return secrets.randbelow(2**31)

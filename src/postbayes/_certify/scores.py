@@ -15,7 +15,7 @@ from postbayes._engines.runtime.freezing import Frozen, freeze
 from postbayes._errors import ModelError, suggestion
 from postbayes._models.distributions import log_density
 from postbayes._models.problem import Site
-from postbayes.losses._base import number
+from postbayes._validation import number
 from postbayes.losses._residual import fitted
 
 _NAMED = {

@@ -16,6 +16,7 @@ from jax import Array
 
 from postbayes import bounds
 from postbayes._certify.scores import Error, Score
+from postbayes._data.scales import NORMAL_MAD
 from postbayes._engines.runtime.compiling import compiled
 from postbayes._engines.runtime.progress import Progress, Tick
 from postbayes._models.minibatches import Minibatches, cut
@@ -176,7 +177,7 @@ def _minimised(loss: Any, start: np.ndarray, sizes: np.ndarray, feed: Feed, tick
 def _size(values: np.ndarray) -> float:
     """A robust sd about 0 of the values that are not 0."""
     sizes = np.abs(values[np.isfinite(values) & (values != 0)])
-    return 1.4826 * float(np.median(sizes)) if sizes.size else 1.0
+    return NORMAL_MAD * float(np.median(sizes)) if sizes.size else 1.0
 
 
 @compiled

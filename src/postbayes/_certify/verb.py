@@ -19,7 +19,6 @@ from postbayes._engines.runtime.compiling import float64
 from postbayes._engines.runtime.progress import Progress
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import DataError, FitWarning, ModelError, listing, plural
-from postbayes._fit import new_seed
 from postbayes._models.binding import private_copies
 from postbayes._models.network.specification import Network
 from postbayes._models.problem import Problem, RowOptions
@@ -28,8 +27,7 @@ from postbayes._models.regression.predictor import RegressionPredictor
 from postbayes._models.regression.specification import Regression
 from postbayes._models.rows import usable_rows
 from postbayes._objective.values import named_values
-from postbayes._results.posterior import checked_seed
-from postbayes.losses._base import number
+from postbayes._validation import number, seed_or_new
 
 _CLASSIFIERS = ("bernoulli", "categorical")
 _SAMPLING_SHARE = 0.2
@@ -83,7 +81,7 @@ def certify(
     """
     delta = number("certify", "delta", delta, 0, 1)
     prior_share = number("certify", "prior_share", prior_share, 0, 1)
-    seed = new_seed() if seed is None else checked_seed(seed)
+    seed = seed_or_new(seed)
     _check_model(model)
     record, rng = (
         Record({"seed": seed, "model": getattr(model, "formula", model)}),

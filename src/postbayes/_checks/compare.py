@@ -13,12 +13,13 @@ import pandas as pd
 from postbayes import losses
 from postbayes._checks.scores import Scores, scores
 from postbayes._errors import FitWarning, ModelError, plural, suggestion
-from postbayes._fit import check_update, fit, fit_quietly, new_seed
+from postbayes._fit import check_update, fit, fit_quietly
 from postbayes._models.binding import kind_of
 from postbayes._results import display
 from postbayes._results.posterior import Posterior
 from postbayes._updates.base import Update
 from postbayes._updates.gibbs import Bayes, Gibbs, Robust
+from postbayes._validation import seed_or_new
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -144,8 +145,7 @@ def compare(
     ]
     for name in set(fit_options).difference(known):
         raise ModelError(f'compare has no option "{name}". {suggestion(name, ["updates", *known])}')
-    if fit_options.get("seed") is None:
-        fit_options["seed"] = new_seed()
+    fit_options["seed"] = seed_or_new(fit_options.get("seed"))
 
     posteriors = {name: fit_quietly(model, data, update, **fit_options) for name, update in updates.items()}
     for name, posterior in posteriors.items():

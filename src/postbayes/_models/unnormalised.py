@@ -12,11 +12,12 @@ import numpyro.distributions as dist
 from jax import Array
 from numpyro.distributions import constraints
 
+from postbayes._data import scales
 from postbayes._engines.runtime.compiling import compiled
 from postbayes._engines.runtime.freezing import Frozen, freeze
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import DataError, ModelError, listing, plural
-from postbayes._models import iid, scales
+from postbayes._models import iid
 from postbayes._models.bare import BareRows
 from postbayes._models.distributions.partial import Range, Unscaled
 from postbayes._models.problem import Blocks, Forecast, Predictor, Problem, RowOptions

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from postbayes._data import scales
 from postbayes._engines import modes, nuts
 from postbayes._engines.modes import Mode
 from postbayes._engines.runtime.compiling import compiled
 from postbayes._engines.runtime.parallel import in_blocks
 from postbayes._engines.runtime.progress import Progress
 from postbayes._engines.target import CHAINS, log_densities
-from postbayes._models import scales
 from postbayes._models.distributions import centre, is_discrete
 from postbayes._models.problem import Model, Pilot, Problem
 from postbayes._objective.objective import Objective, has_useful_mode

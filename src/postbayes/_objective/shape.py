@@ -3,6 +3,7 @@
 import numpy as np
 from scipy.special import bdtrc, ndtri
 
+from postbayes._data.scales import NORMAL_QUARTILE
 from postbayes._models.problem import Problem
 
 DISCOUNTED = 0.1
@@ -65,7 +66,10 @@ def excess_noise(scores: np.ndarray, frequency: np.ndarray) -> float | None:
     bulk = np.abs(scores) < 4.5
     if not bulk.any():
         return None
-    sd = np.quantile(np.abs(scores[bulk]), 0.5, weights=frequency[bulk], method="inverted_cdf") / 0.6745
+    sd = (
+        np.quantile(np.abs(scores[bulk]), 0.5, weights=frequency[bulk], method="inverted_cdf")
+        / NORMAL_QUARTILE
+    )
     return float(sd) if sd > max(1.2, 1 + 3.5 / np.sqrt(frequency[bulk].sum())) else None
 
 

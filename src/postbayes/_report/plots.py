@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from postbayes._errors import ModelError, listing, suggestion
+from postbayes._errors import ModelError, listing
 from postbayes._report import curves, fits, parameters
 from postbayes._report.panels import INSTALL, Plot, has_matplotlib
 from postbayes._results.posterior import Posterior
+from postbayes._validation import choice
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -23,8 +24,7 @@ _KINDS = {
 def of_posterior(posterior: Posterior, kind: str, **options: Any) -> "Figure":
     """One kind of plot. Options that are None were not given."""
     _require_matplotlib()
-    if not isinstance(kind, str) or kind not in _KINDS:
-        raise ModelError(f'There is no plot "{kind}". {suggestion(kind, _KINDS)}')
+    choice("plot", kind, _KINDS)
     make, takes = _KINDS[kind]
     given = {name: value for name, value in options.items() if value is not None}
     for name in given.keys() - takes:

@@ -13,7 +13,7 @@ import pandas as pd
 
 from postbayes._data.formulas import FittedFormula
 from postbayes._engines.runtime.compiling import float64
-from postbayes._errors import DataError, FitWarning, ModelError, listing, suggestion
+from postbayes._errors import DataError, FitWarning, ModelError, listing
 from postbayes._models.noise.learning import Noise, lacking
 from postbayes._models.noise.spread import Variables
 from postbayes._models.problem import Forecast, Predictor
@@ -25,7 +25,8 @@ from postbayes._results.conformal import Residuals
 from postbayes._results.discounting import Discounted
 from postbayes._results.source import Source
 from postbayes._updates.base import Fitted, Outcome
-from postbayes.losses._base import Loss, number
+from postbayes._validation import checked_seed, choice, number
+from postbayes.losses._base import Loss
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -216,8 +217,7 @@ class Posterior:
         Returns:
             A row for each draw and a column for each point.
         """
-        if not isinstance(kind, str) or kind not in _CURVES:
-            raise ModelError(f'There is no curve "{kind}". {suggestion(kind, _CURVES)}')
+        choice("curve", kind, _CURVES)
         with float64():
             return self._distribution("curve").curve(kind, at, given)
 
@@ -469,10 +469,3 @@ class Posterior:
                 f"{method} needs a distribution for the response, and {self._info['loss']} fits none. "
                 "predict gives the quantity that it fitted."
             )
-
-
-def checked_seed(seed: Any) -> int:
-    """A seed as a plain whole number."""
-    if isinstance(seed, bool) or not isinstance(seed, int | np.integer) or not 0 <= seed < 2**63:
-        raise ModelError(f"seed must be a whole number of 0 or more, not {seed!r}.")
-    return int(seed)

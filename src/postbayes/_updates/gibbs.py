@@ -20,7 +20,8 @@ from postbayes._objective.task import Run, Task, prepare, refuse_unassigned
 from postbayes._objective.values import row_weights
 from postbayes._updates.base import Fitted, Outcome, Predicts, Update
 from postbayes._updates.powers import choose_power
-from postbayes.losses._base import Loss, check_loss, number, without_likelihood
+from postbayes._validation import number
+from postbayes.losses._base import Loss, check_loss, without_likelihood
 from postbayes.losses._custom import Custom
 from postbayes.losses._density import Log, PowerLoss
 from postbayes.losses._distances import MMD

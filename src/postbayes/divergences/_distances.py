@@ -8,11 +8,11 @@ import numpy as np
 from jax import Array
 
 from postbayes._errors import ModelError
+from postbayes._validation import flag, number
 from postbayes.divergences._base import Divergence
 from postbayes.divergences._density import Prior
 from postbayes.divergences._gaussian import Gaussian, factorised
 from postbayes.divergences._kl import KL, require_variance
-from postbayes.losses._base import flag, number
 
 
 class MMD(Divergence):

@@ -7,11 +7,11 @@ import equinox as eqx
 import jax.numpy as jnp
 from jax import Array
 
+from postbayes._validation import number
 from postbayes.divergences._base import Divergence
 from postbayes.divergences._density import Prior
 from postbayes.divergences._gaussian import Gaussian
 from postbayes.divergences._kl import KL
-from postbayes.losses._base import number
 
 
 class PowerDivergence(Divergence):

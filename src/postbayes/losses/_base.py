@@ -3,8 +3,6 @@
 import abc
 import dataclasses
 import itertools
-import math
-import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -176,32 +174,6 @@ def by_row(sites: tuple[Site, ...], values: list[Array]) -> Array:
             )
         rows.append(jnp.broadcast_to(each, site.shape).ravel())
     return jnp.concatenate(rows)
-
-
-def number(
-    owner: str, name: str, value: Any, low: float, high: float = math.inf, *, closed: bool = False
-) -> float:
-    """A setting as a float strictly between two bounds, or equal to the lower one if that is `closed`."""
-    is_scalar = issubclass(type(value), numbers.Real) or getattr(value, "shape", None) == ()
-    if is_scalar and not isinstance(value, bool) and (low < value < high or (closed and value == low)):
-        return float(value)
-    wanted = f"of {low:g} or more" if closed else f"above {low:g}"
-    wanted += f" and below {high:g}" if high < math.inf else ""
-    raise ModelError(f"{owner}: {name} must be a number {wanted}, not {value!r}.")
-
-
-def whole_number(owner: str, name: str, value: Any, least: int) -> int:
-    """A setting that counts something."""
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
-        raise ModelError(f"{owner}: {name} must be a whole number of {least} or more, not {value!r}.")
-    return int(value)
-
-
-def flag(owner: str, name: str, value: Any) -> bool:
-    """A setting that is on or off. Anything else is refused, since "no" would count as on."""
-    if not isinstance(value, bool | np.bool_):
-        raise ModelError(f"{owner}: {name} must be True or False, not {value!r}.")
-    return bool(value)
 
 
 def check_loss(owner: str, loss: Any, advice: str = "Wrap a function in losses.Custom.") -> None:

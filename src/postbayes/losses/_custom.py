@@ -13,7 +13,8 @@ from postbayes._engines.runtime.compiling import TRACING
 from postbayes._engines.runtime.freezing import Frozen, freeze
 from postbayes._errors import ModelError
 from postbayes._models.problem import Blocks, Problem, State
-from postbayes.losses._base import Loss, Scales, Scorer, flag
+from postbayes._validation import flag
+from postbayes.losses._base import Loss, Scales, Scorer
 
 
 class Custom(Loss):

@@ -18,7 +18,8 @@ from postbayes._errors import ModelError
 from postbayes._models.distributions import unwrap
 from postbayes._models.distributions.structure import innermost
 from postbayes._models.problem import Problem
-from postbayes.losses._base import Loss, Scales, Scorer, SiteScorer, call_text, flag
+from postbayes._validation import flag
+from postbayes.losses._base import Loss, Scales, Scorer, SiteScorer, call_text
 from postbayes.losses._simulated import Distance, SimulatedScore, fresh_keys
 from postbayes.losses._sites import Observed, filled, fitted_scale, observed
 from postbayes.losses._units import checked_unit

@@ -14,7 +14,8 @@ from numpyro.distributions import Distribution
 from postbayes._engines.runtime.compiling import compiled
 from postbayes._errors import ModelError
 from postbayes._models.problem import Model, Problem, State
-from postbayes.losses._base import Loss, Scales, Scorer, number, settings_of
+from postbayes._validation import number
+from postbayes.losses._base import Loss, Scales, Scorer, settings_of
 from postbayes.losses._lattice import Cells
 from postbayes.losses._pooled import PooledScorer
 from postbayes.losses._real_line import RealLine, straightened

@@ -11,7 +11,8 @@ from numpy.typing import ArrayLike
 
 from postbayes._errors import DataError, ModelError, listing
 from postbayes._models.distributions import centre, unwrap
-from postbayes.losses._base import Loss, number
+from postbayes._validation import number
+from postbayes.losses._base import Loss
 from postbayes.losses._units import LossWithUnit, checked_unit
 
 

@@ -14,7 +14,8 @@ from numpyro.distributions import Distribution
 from postbayes._engines.runtime.compiling import compiled
 from postbayes._errors import ModelError
 from postbayes._models.problem import Model
-from postbayes.losses._base import Loss, call_text, flag
+from postbayes._validation import flag
+from postbayes.losses._base import Loss, call_text
 from postbayes.losses._real_line import RealLine
 from postbayes.losses._sites import Observed, filled, first_row, fitted_scale, per_coordinate
 from postbayes.losses._units import checked_unit

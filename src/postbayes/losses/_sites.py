@@ -11,9 +11,9 @@ import numpy as np
 from jax import Array
 from numpyro.distributions import Distribution, ExpandedDistribution, Unit
 
+from postbayes._data import scales
 from postbayes._engines.runtime.compiling import compiled
 from postbayes._errors import DataError, ModelError
-from postbayes._models import scales
 from postbayes._models.distributions import is_discrete, log_density, unwrap
 from postbayes._models.distributions.partial import Unscaled
 from postbayes._models.distributions.structure import innermost

@@ -14,7 +14,8 @@ from numpyro.distributions import Distribution
 from postbayes._engines.runtime.parallel import block_size
 from postbayes._errors import ModelError
 from postbayes._models.problem import Model, Problem, State
-from postbayes.losses._base import Scales, Scorer, number, settings_of
+from postbayes._validation import number
+from postbayes.losses._base import Scales, Scorer, settings_of
 from postbayes.losses._pooled import PooledScorer
 from postbayes.losses._scores import ScoreLoss
 from postbayes.losses._sites import filled, first_row, one_sample

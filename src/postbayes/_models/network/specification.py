@@ -1,7 +1,5 @@
 """What a user says about a neural network, before it meets any data."""
 
-import math
-import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any, ClassVar, Literal
@@ -12,7 +10,7 @@ import pandas as pd
 
 from postbayes._data.formulas import FittedFormula
 from postbayes._engines.runtime.record import Record
-from postbayes._errors import ModelError, suggestion
+from postbayes._errors import ModelError
 from postbayes._models.network.binding import bind_network
 from postbayes._models.network.function import Head
 from postbayes._models.network.layers import ACTIVATIONS, Architecture
@@ -22,6 +20,7 @@ from postbayes._models.regression.families import FAMILIES
 from postbayes._models.regression.specification import Regression
 from postbayes._models.regression.table import used_columns
 from postbayes._models.specification import Specification
+from postbayes._validation import choice, is_whole_number, number
 
 _UNITS = ("centre", "scale", "level", "reach")
 
@@ -61,18 +60,11 @@ class Network(Specification):
         widths: tuple[Any, ...] = (
             tuple(self.hidden) if isinstance(self.hidden, tuple | list) else (self.hidden,)
         )
-        if any(
-            isinstance(each, bool) or not isinstance(each, int | np.integer) or each < 1 for each in widths
-        ):
+        if not all(is_whole_number(width, 1) for width in widths):
             raise ModelError(f"Network: hidden must be the layers' widths, as in (50,), not {self.hidden!r}.")
         object.__setattr__(self, "hidden", tuple(map(int, widths)))
-        if not isinstance(self.activation, str) or self.activation not in ACTIVATIONS:
-            raise ModelError(
-                f'There is no activation "{self.activation}". {suggestion(self.activation, ACTIVATIONS)}'
-            )
-        if not isinstance(self.prior_scale, numbers.Real) or not 0 < self.prior_scale < math.inf:
-            raise ModelError(f"Network: prior_scale must be a number above 0, not {self.prior_scale!r}.")
-        object.__setattr__(self, "prior_scale", float(self.prior_scale))
+        choice("activation", self.activation, ACTIVATIONS)
+        object.__setattr__(self, "prior_scale", number("Network", "prior_scale", self.prior_scale, 0))
         if self.module is None:
             return
         if not (isinstance(self.module, eqx.Module) and callable(self.module)):

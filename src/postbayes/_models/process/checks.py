@@ -5,13 +5,13 @@ import pandas as pd
 from scipy import stats
 from scipy.spatial import KDTree
 
+from postbayes._data.scales import NORMAL_QUARTILE, median
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import listing, plural
 from postbayes._models.process.forms import Form, Sparse
 from postbayes._models.process.kernel import SIGMA
 from postbayes._models.process.recentring import Weighed
 from postbayes._models.process.tuning import Tuning
-from postbayes._models.scales import median
 
 _ALARM = 1e-3
 """The chance of each false alarm, at most."""
@@ -75,7 +75,7 @@ def _judge(
 
 def _outlying(residuals: np.ndarray, count: np.ndarray) -> np.ndarray:
     """Rows beyond what the largest of so many Normal ones would be, in a scale that outliers do not inflate."""
-    total, scale = count.sum(), median(np.abs(residuals), count) / 0.6745
+    total, scale = count.sum(), median(np.abs(residuals), count) / NORMAL_QUARTILE
     # The median absolute residual is as precise as an sd from 37% of the rows.
     return np.abs(residuals) > max(scale, 1e-3) * stats.t.isf(0.005 / total, 0.37 * total)
 

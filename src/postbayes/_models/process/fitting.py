@@ -7,10 +7,10 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
+from postbayes._data import scales
 from postbayes._data.formulas import FittedFormula, Formula
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import DataError, FitError, ModelError, listing, plural
-from postbayes._models import scales
 from postbayes._models.problem import RowOptions
 from postbayes._models.process import checks, inputs, recentring
 from postbayes._models.process.forms import Exact, Form, Sparse, inducing_points

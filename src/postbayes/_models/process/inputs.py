@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from postbayes._data import scales
 from postbayes._data.formulas import FittedFormula, Matrices
 from postbayes._errors import DataError, ModelError, listing, suggestion
-from postbayes._models import scales
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,5 @@
 """What a user says about a Gaussian process, before it meets any data."""
 
-import math
-import numbers
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, fields
 from types import MappingProxyType
@@ -10,10 +8,11 @@ from typing import Any, ClassVar, Literal, NoReturn
 import pandas as pd
 
 from postbayes._data.formulas import Formula
-from postbayes._errors import ModelError, suggestion
+from postbayes._errors import ModelError
 from postbayes._models.problem import RowOptions
 from postbayes._models.regression.table import used_columns
 from postbayes._models.specification import Specification
+from postbayes._validation import choice, is_whole_number, number
 
 KERNELS = ("matern12", "matern32", "matern52", "rbf")
 
@@ -61,8 +60,7 @@ class GaussianProcess(Specification):
         _check_terms(Formula(self.formula))
         if self.kernel == "periodic":
             raise ModelError('Any kernel is made periodic by period=, as in kernel="rbf", period=12.')
-        if not isinstance(self.kernel, str) or self.kernel not in KERNELS:
-            raise ModelError(f'There is no kernel "{self.kernel}". {suggestion(self.kernel, KERNELS)}')
+        choice("kernel", self.kernel, KERNELS)
         for name in ("lengthscale", "amplitude", "sigma", "period"):
             given = getattr(self, name)
             if isinstance(given, Mapping) and name in ("lengthscale", "period"):
@@ -70,8 +68,8 @@ class GaussianProcess(Specification):
                 object.__setattr__(self, name, MappingProxyType(checked))
             elif given is not None:
                 object.__setattr__(self, name, _positive(name, given))
-        count = self.inducing
-        if isinstance(count, numbers.Integral) and not isinstance(count, bool) and int(count) > 0:
+        count: Any = self.inducing
+        if is_whole_number(count, 1):
             object.__setattr__(self, "inducing", int(count))
         elif not (count is None or (isinstance(count, str) and count == "all")):
             raise ModelError(
@@ -112,7 +110,4 @@ def _check_terms(formula: Formula) -> None:
 
 
 def _positive(name: str, value: Any) -> float:
-    is_scalar = isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
-    if not is_scalar or isinstance(value, bool) or not 0 < float(value) < math.inf:
-        raise ModelError(f"GaussianProcess: {name} must be a number above 0, not {value!r}.")
-    return float(value)
+    return number("GaussianProcess", name, value, 0)

@@ -12,13 +12,13 @@ import numpy as np
 from scipy import optimize
 from scipy.spatial import KDTree
 
+from postbayes._data.scales import NORMAL_QUARTILE, median
 from postbayes._engines.runtime.progress import Tick
 from postbayes._models.process import recentring
 from postbayes._models.process.candidates import Candidate, choose
 from postbayes._models.process.forms import Exact, Form
 from postbayes._models.process.kernel import SIGMA, Kernel
 from postbayes._models.process.observations import Observations
-from postbayes._models.scales import median
 
 MakeForm = Callable[[Kernel, Observations], Form]
 
@@ -158,7 +158,7 @@ class Tuning:
                 recentring.swept(Exact(kernel, each), last, sweeps=2)
                 for each, last in zip(blocks, fits, strict=True)
             ]
-            size = median(np.abs(np.concatenate([each.residuals for each in fits])), count) / 0.6745
+            size = median(np.abs(np.concatenate([each.residuals for each in fits])), count) / NORMAL_QUARTILE
             kernel = self._with_sigma(kernel, kernel.values[SIGMA] * np.clip(size, 0.1, 10))
         return Candidate(kernel, blocks, fits)
 

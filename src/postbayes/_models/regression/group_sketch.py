@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from postbayes._data import scales
 from postbayes._data.formulas import Matrices
-from postbayes._models import scales
 from postbayes._models.regression.families import FAMILIES, LINKS, PROBABILITIES
 
 _SWEEPS = 16

@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from postbayes._data import scales
 from postbayes._data.formulas import Matrices
+from postbayes._data.scales import NORMAL_MAD
 from postbayes._engines.runtime.compiling import shareable
 from postbayes._engines.runtime.parallel import in_threads
-from postbayes._models import scales
 from postbayes._models.regression import conditioning, trimming
 from postbayes._models.regression.families import FAMILIES, LINKS
 from postbayes._models.regression.group_sketch import GroupSketch, sketch_groups
@@ -96,7 +97,7 @@ def placement(
     middle = [(sample.shape[1] - 1) // 2, sample.shape[1] // 2]
     centre = sample[:, middle].mean(axis=1)
     distance = np.sort(np.abs(sample - centre[:, None]), axis=1)
-    scale = 1.4826 * distance[:, middle].mean(axis=1)
+    scale = NORMAL_MAD * distance[:, middle].mean(axis=1)
     for column in np.flatnonzero(scale <= 1e-12 * distance[:, -1]):
         apart = distance[column][distance[column] > 1e-12 * distance[column, -1]]
         scale[column] = scales.median(apart) if apart.size else scales.spread(raw[:, column], frequency)

@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from postbayes._data.formulas import Formula
-from postbayes._errors import ModelError, listing, suggestion
+from postbayes._errors import ModelError, listing
 from postbayes._models.regression.families import FAMILIES
+from postbayes._validation import choice
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,8 +67,7 @@ class Regression:
 
     def __post_init__(self) -> None:
         Formula(self.formula)
-        if not isinstance(self.family, str) or self.family not in FAMILIES:
-            raise ModelError(f'There is no family "{self.family}". {suggestion(self.family, FAMILIES)}')
+        choice("family", self.family, FAMILIES)
         links = FAMILIES[self.family].links
         if self.link is not None and self.link not in links:
             raise ModelError(f'Family "{self.family}" has no link "{self.link}". It has {listing(links)}.')

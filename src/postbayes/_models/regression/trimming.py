@@ -6,7 +6,7 @@ does not depend on the seed of the fit. Columns arrive centred and scaled.
 
 import numpy as np
 
-from postbayes._models.scales import median, representatives
+from postbayes._data.scales import NORMAL_MAD, median, representatives
 
 _SEARCH_ROWS = 1000
 _SUBSETS = 300
@@ -53,7 +53,7 @@ def polished(x: np.ndarray, y: np.ndarray, frequency: np.ndarray, fit: np.ndarra
     fit = _levels_restored(x, y, frequency, fit)
     inflation = 1 + 2.5 * x.shape[1] / max(frequency.sum() - x.shape[1], 1)
     residuals = y - x @ fit
-    scale = 1.4826 * inflation * median(np.abs(residuals), frequency)
+    scale = NORMAL_MAD * inflation * median(np.abs(residuals), frequency)
     if scale < 1e-9:
         return fit
     for _ in range(8 if y.size <= _SEARCH_ROWS else 4):

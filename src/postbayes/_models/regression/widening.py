@@ -12,8 +12,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+from postbayes._data import scales
 from postbayes._engines.runtime.compiling import on_device
-from postbayes._models import scales
 from postbayes._models.problem import Problem
 from postbayes._models.regression import estimates, priors
 from postbayes._models.regression.estimates import Estimate, Penalty, Sample

@@ -14,6 +14,7 @@ from postbayes._errors import DataError, ModelError
 from postbayes._models.distributions.partial import Simulated
 from postbayes._models.problem import Blocks, Forecast, Predictor, Site
 from postbayes._models.simulator.running import Family, Runner
+from postbayes._validation import is_whole_number
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,6 @@ def _labels(new: Any) -> pd.Index:
     if isinstance(new, pd.DataFrame | pd.Series) and len(new):
         return new.index
     count = len(new) if isinstance(new, list | tuple) or np.ndim(new) else new
-    if isinstance(count, bool) or not isinstance(count, int | np.integer) or count < 1:
+    if not is_whole_number(count, 1):
         raise DataError(f"A Simulator predicts for a number of new rows, as in predict(1), not for {new!r}.")
     return pd.RangeIndex(int(count))

@@ -13,7 +13,8 @@ from postbayes._objective.rates.kinks import kinked_spread
 from postbayes._objective.rates.refusal import RefusedError
 from postbayes._objective.rates.units import Units
 from postbayes._objective.task import Task
-from postbayes.losses._base import Loss, number
+from postbayes._validation import number
+from postbayes.losses._base import Loss
 
 _MOST_GRADIENTS = 2**27
 

@@ -9,7 +9,8 @@ import numpy as np
 from postbayes._objective.rates import search
 from postbayes._objective.rates.base import Calibration, Rate
 from postbayes._objective.task import Task
-from postbayes.losses._base import Loss, number
+from postbayes._validation import number
+from postbayes.losses._base import Loss
 
 
 @dataclass(frozen=True, repr=False)

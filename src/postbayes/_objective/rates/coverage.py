@@ -14,7 +14,7 @@ from postbayes._objective.rates.refusal import RefusedError
 from postbayes._objective.rates.resamples import Resamples
 from postbayes._objective.rates.units import Units
 from postbayes._objective.task import Task
-from postbayes.losses._base import number, whole_number
+from postbayes._validation import number, whole_number
 
 _FARTHEST = 200.0
 

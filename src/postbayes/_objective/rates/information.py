@@ -17,7 +17,8 @@ from postbayes._objective.rates.resamples import Resamples
 from postbayes._objective.rates.sandwich import measure
 from postbayes._objective.rates.units import Units
 from postbayes._objective.task import Task
-from postbayes.losses._base import Loss, whole_number
+from postbayes._validation import whole_number
+from postbayes.losses._base import Loss
 
 _NAMES = {"trace": "trace rate", "lyddon": "Lyddon-Holmes-Walker rate", "bootstrap": "bootstrap rate"}
 

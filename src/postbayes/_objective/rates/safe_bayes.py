@@ -15,7 +15,8 @@ from postbayes._objective.rates.refusal import RefusedError
 from postbayes._objective.rates.sequential import Course, Pass
 from postbayes._objective.rates.units import Units
 from postbayes._objective.task import Task
-from postbayes.losses._base import Loss, SiteScorer, whole_number
+from postbayes._validation import whole_number
+from postbayes.losses._base import Loss, SiteScorer
 from postbayes.losses._custom import Custom
 from postbayes.losses._density import Log
 from postbayes.losses._residual import Squared

@@ -21,7 +21,8 @@ from postbayes._objective.rates.default import Default
 from postbayes._objective.rates.refusal import RefusedError
 from postbayes._objective.rates.units import Units
 from postbayes._objective.task import Task
-from postbayes.losses._base import Loss, number
+from postbayes._validation import number
+from postbayes.losses._base import Loss
 from postbayes.losses._density import Log
 
 FOR_PREDICTION = "chosen for prediction; intervals are not calibrated"

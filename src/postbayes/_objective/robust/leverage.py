@@ -7,8 +7,9 @@ Hadi and Simonoff 1993).
 
 import numpy as np
 
+from postbayes._data import scales
+from postbayes._data.scales import NORMAL_MAD
 from postbayes._engines import modes
-from postbayes._models import scales
 from postbayes._models.problem import Problem
 from postbayes._objective.objective import Objective
 from postbayes._objective.robust.residuals import Band, Residuals
@@ -120,7 +121,7 @@ def outlyingness(design: np.ndarray, frequency: np.ndarray) -> np.ndarray:
 
 def _spreads(centred: np.ndarray) -> np.ndarray:
     """`scales.spread` of each column, given that its median is 0."""
-    spreads = 1.4826 * np.median(np.abs(centred), axis=0)
+    spreads = NORMAL_MAD * np.median(np.abs(centred), axis=0)
     for column in np.flatnonzero(spreads <= 1e-12 * np.abs(centred).max(axis=0)):
         spreads[column] = scales.spread(centred[:, column])
     return spreads

@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 from scipy.special import ndtri
 
-from postbayes._models import scales
+from postbayes._data import scales
+from postbayes._data.scales import NORMAL_QUARTILE
 from postbayes._models.regression.sketch import MOST_ROWS
 from postbayes._objective.robust.residuals import FAR, LocalScale, Residuals
 
@@ -37,7 +38,7 @@ def fit(
 
     chosen, coefficients = [0, *(1 + each for each in first_terms)], np.zeros(terms.shape[1])
     coefficients[chosen] = np.linalg.lstsq(terms[:, chosen], np.log(sizes + 0.1))[0]
-    coefficients[0] += np.log(np.median(sizes / np.exp(terms @ coefficients)) / 0.6745 + 1e-12)
+    coefficients[0] += np.log(np.median(sizes / np.exp(terms @ coefficients)) / NORMAL_QUARTILE + 1e-12)
     while True:
         for _ in range(6):  # Fisher scoring for E|r| = √(2/π) exp(terms @ coefficients).
             near, working = _working_residuals(sizes / np.exp(terms @ coefficients))

@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from postbayes._models import scales
+from postbayes._data import scales
 from postbayes._models.problem import Problem
 from postbayes._models.regression.sketch import MOST_ROWS
 from postbayes._objective import shape

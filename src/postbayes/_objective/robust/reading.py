@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.special import stdtrit
 
+from postbayes._data import scales
 from postbayes._engines import modes
 from postbayes._engines.modes import Mode
-from postbayes._models import scales
 from postbayes._models.problem import Problem
 from postbayes._models.regression.sketch import MOST_ROWS
 from postbayes._objective import pilots, propriety

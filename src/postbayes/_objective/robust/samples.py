@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from postbayes._data import scales
 from postbayes._engines.runtime.compiling import on_device
-from postbayes._models import scales
 from postbayes._models.problem import Model, Problem
 from postbayes._models.regression.linear import Linear
 from postbayes._models.regression.sketch import MOST_ROWS, ROWS_A_LEVEL

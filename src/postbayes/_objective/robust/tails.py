@@ -9,7 +9,8 @@ from dataclasses import replace
 import numpy as np
 from scipy.special import betaln, gammaln, logsumexp, ndtri
 
-from postbayes._models import scales
+from postbayes._data import scales
+from postbayes._data.scales import NORMAL_QUARTILE
 from postbayes._models.regression.sketch import MOST_ROWS
 from postbayes._objective.robust.residuals import Band, Residuals
 
@@ -57,7 +58,7 @@ def upper_cut(values: np.ndarray, count: int) -> float:
     k = np.arange(1, tail.size - _FEWEST_IN_TAIL + 1)
     shares = betaln(k + 1, tail.size - k + 1) - betaln(1, tail.size + 1)
     log_odds = as_tail[k] + _as_lump(distance[k - 1]) + shares + _LOG_ODDS_OF_ERRORS - as_tail[0]
-    log_odds[distance[k - 1] * unit < _LEAST_DISTANCE * (quartile - median) / 0.6745] = -np.inf
+    log_odds[distance[k - 1] * unit < _LEAST_DISTANCE * (quartile - median) / NORMAL_QUARTILE] = -np.inf
     errors = int(k[np.argmax(log_odds)]) if np.asarray(logsumexp(log_odds)) > 0 else 0
 
     # Rows outside the sample meet the point beyond which the fitted tail expects a thousandth of a row.

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from postbayes._data import scales
 from postbayes._engines import evolution, modes
 from postbayes._engines.runtime.parallel import in_blocks
 from postbayes._errors import FitError
-from postbayes._models import scales
 from postbayes._models.problem import Pilot
 from postbayes._objective.objective import Objective
 from postbayes._objective.simulation.runs import Simulations

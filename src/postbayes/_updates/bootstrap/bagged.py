@@ -21,7 +21,7 @@ from postbayes._updates.bootstrap.bags import Bag
 from postbayes._updates.bootstrap.doubts import count_units
 from postbayes._updates.bootstrap.tables import Resampled, usable
 from postbayes._updates.gibbs import Bayes
-from postbayes.losses._base import whole_number
+from postbayes._validation import whole_number
 from postbayes.losses._custom import Custom
 
 _LEAST_DRAWS = 1000

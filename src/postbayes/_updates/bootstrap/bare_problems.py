@@ -11,6 +11,7 @@ import numpyro.distributions as dist
 import pandas as pd
 from jax import Array
 
+from postbayes._data.scales import NORMAL_MAD
 from postbayes._engines.runtime.compiling import TRACING, on_device
 from postbayes._errors import DataError, ModelError
 from postbayes._models.problem import Blocks, Model, Pilot, Problem, Site, State
@@ -24,7 +25,7 @@ def normal(y: np.ndarray, name: str, weights: np.ndarray) -> Problem:
         return np.quantile(values, levels, weights=weights, method="inverted_cdf")
 
     middle = float(quantiles(y, 0.5))
-    mad = 1.4826 * float(quantiles(np.abs(y - middle), 0.5))
+    mad = NORMAL_MAD * float(quantiles(np.abs(y - middle), 0.5))
     scale = mad or float(np.average(np.abs(y - middle), weights=weights))
     if not scale:
         raise DataError(f'"{name}" is {middle:.15g} in every row, so there is no variation to fit.')

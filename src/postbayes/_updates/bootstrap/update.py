@@ -18,7 +18,8 @@ from postbayes._updates.bootstrap import models, tables
 from postbayes._updates.bootstrap.sampling import Scheme
 from postbayes._updates.powers import choose_power
 from postbayes._updates.unsampled import outcome_of, refuse_engine
-from postbayes.losses._base import Loss, check_loss, flag, number, whole_number
+from postbayes._validation import flag, number, whole_number
+from postbayes.losses._base import Loss, check_loss
 from postbayes.losses._custom import Custom
 from postbayes.losses._density import Log, PowerLoss
 

@@ -18,7 +18,8 @@ from postbayes._updates.martingale.predictive import After, Fit, Predictive
 from postbayes._updates.martingale.quantiles import fitting as quantiles
 from postbayes._updates.martingale.rows import Columns, read_rows
 from postbayes._updates.martingale.urn import UrnFit
-from postbayes.losses._base import number, refuse_overrides, whole_number
+from postbayes._validation import number, whole_number
+from postbayes.losses._base import refuse_overrides
 
 
 class BuiltIn(Predictive):

@@ -24,8 +24,8 @@ from postbayes._updates.martingale.quantiles.fitting import QuantileFit
 from postbayes._updates.martingale.quantiles.recursion import SHOWN
 from postbayes._updates.martingale.rules import BuiltIn, Copula, Parametric, Urn
 from postbayes._updates.unsampled import outcome_of, refuse_engine
+from postbayes._validation import flag, whole_number
 from postbayes.losses import Custom, Log, Loss
-from postbayes.losses._base import flag, whole_number
 
 
 @dataclass(frozen=True)

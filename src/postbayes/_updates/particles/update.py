@@ -17,7 +17,8 @@ from postbayes._updates.particles.mixtures import mixture_for
 from postbayes._updates.unsampled import describe_mixture, outcome_of, refuse_engine, update_text
 from postbayes._updates.variational.quality import shown_names
 from postbayes._updates.variational.rate import checked_rate, resolved_rate
-from postbayes.losses._base import Loss, flag, number, whole_number
+from postbayes._validation import flag, number, whole_number
+from postbayes.losses._base import Loss
 from postbayes.losses._density import Log
 from postbayes.losses._distances import MMD
 

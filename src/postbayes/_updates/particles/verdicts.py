@@ -4,7 +4,7 @@ from typing import Literal
 
 import numpy as np
 
-from postbayes._models import scales
+from postbayes._data import scales
 from postbayes._objective.objective import Objective
 from postbayes._objective.task import Task
 from postbayes._updates.particles.discrepancy import discrepancy

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from postbayes._data import scales
 from postbayes._data.formulas import FittedFormula, Matrices
 from postbayes._data.formulas.evaluation import Memory
 from postbayes._engines.runtime.record import Record
-from postbayes._models import scales
 from postbayes._models.binding import bind
 from postbayes._models.problem import Problem, RowOptions
 from postbayes._models.regression import anchors, conditioning, responses, sketch, widening

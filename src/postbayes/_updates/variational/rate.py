@@ -8,7 +8,8 @@ from postbayes._objective.rates.model_rate import rate_at_model
 from postbayes._objective.rates.refusal import RefusedError
 from postbayes._objective.rates.sandwich import Sandwich
 from postbayes._objective.task import Task
-from postbayes.losses._base import Loss, SiteScorer, check_loss, number
+from postbayes._validation import number
+from postbayes.losses._base import Loss, SiteScorer, check_loss
 from postbayes.losses._density import Log, PowerLoss
 
 

@@ -3,7 +3,7 @@
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal
 
-from postbayes._errors import ModelError, suggestion
+from postbayes._errors import ModelError
 from postbayes._models.problem import Problem
 from postbayes._objective import propriety
 from postbayes._objective.rates.base import Rate
@@ -14,9 +14,10 @@ from postbayes._updates.variational import quality
 from postbayes._updates.variational.guides import GUIDES
 from postbayes._updates.variational.rate import checked_rate, resolved_rate
 from postbayes._updates.variational.search import Found, Settings, check_suits, completed, search
+from postbayes._validation import choice, flag, whole_number
 from postbayes.divergences._base import Divergence
 from postbayes.divergences._kl import KL
-from postbayes.losses._base import Loss, flag, whole_number
+from postbayes.losses._base import Loss
 from postbayes.losses._density import Log
 
 
@@ -72,8 +73,8 @@ class Variational(Update):
             raise ModelError(
                 f"Variational needs a divergence such as divergences.Renyi(0.5), not {self.divergence!r}.{hint}"
             )
-        if self.guide is not None and not (isinstance(self.guide, str) and self.guide in GUIDES):
-            raise ModelError(f'There is no guide "{self.guide}". {suggestion(self.guide, GUIDES)}')
+        if self.guide is not None:
+            choice("guide", self.guide, GUIDES)
         for name in ("rank", "batch", "steps"):
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, whole_number("Variational", name, value, 1))
