@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 
-from postbayes._engines.runtime.compiling import _ByOutline, compiled, float64
+from postbayes._engines.runtime.compiling import TraceCache, compiled, float64
 from postbayes._engines.runtime.record import Record
 from postbayes._models.binding import bind
 from postbayes._models.problem import RowOptions
@@ -61,13 +61,13 @@ def shared_programs(tmp_path_factory, worker_id):
 @pytest.fixture(scope="session", autouse=True)
 def programs_by_level():
     """Each level of optimisation keeps its own programs, so that no last digit depends on which tests ran before."""
-    get = _ByOutline.get
+    get = TraceCache.get
 
     def get_at_level(self, structure, *rest):
         return get(self, (os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"], structure), *rest)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_ByOutline, "get", get_at_level)
+        patch.setattr(TraceCache, "get", get_at_level)
         yield
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from postbayes._engines.runtime import executors
+from postbayes._engines.runtime import parallel
 from postbayes._engines.runtime.compiling import float64
 from postbayes._engines.runtime.progress import Progress
 from postbayes._engines.runtime.record import Record
@@ -122,7 +122,7 @@ def fit_quietly(
     seed = seed_or_new(seed)
 
     record = Record({"update": repr(update), "seed": seed, "draws": int(draws)})
-    with float64(), Progress(progress) as shown, executors.using(executor, record):
+    with float64(), Progress(progress) as shown, parallel.use_executor(executor, record):
         run = Run(int(draws), engine, np.random.default_rng(seed), shown, record)
         source, problem, outcome = _outcome(model, data, update, RowOptions(**row_options), run, earlier)
     record.choose(rate=outcome.rate)

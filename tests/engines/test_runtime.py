@@ -18,8 +18,17 @@ from threadpoolctl import threadpool_info
 import postbayes as pb
 from postbayes import losses
 from postbayes._engines.runtime.compiling import compiled
+from postbayes._engines.runtime.freezing import freeze
+
+call = compiled(lambda frozen, x: frozen(x))
 
 
+def beyond_float32():
+    """Three numbers that single precision rounds to the same one."""
+    return 1e8 + np.array([1.0, 2.0, 3.0])
+
+
+@pytest.mark.quick
 def test_the_counter_of_compilations_counts(compilations):
     compiled(lambda x: x + 1)(np.zeros(3))
     assert len(compilations) == 1
@@ -29,43 +38,94 @@ def test_a_refit_with_new_values_names_or_rates_compiles_nothing(compilations):
     def model(x, y):
         numpyro.sample("y", dist.Normal(numpyro.sample("b", dist.Normal()) * x, 1), obs=y)
 
-    def fits(seed, rate, name):
+    def fit_all(seed, rate, name):
         table = line(seed=seed).rename(columns={"x": name})
         quiet_fit(f"y ~ {name}", table, pb.Power(rate))
         quiet_fit(f"y ~ {name}", table, pb.Robust())
         quiet_fit(f"y ~ {name}", table, pb.Gibbs(losses.Beta(rate / 2), rate))
         quiet_fit(model, line(seed=seed), pb.Power(rate))
 
-    fits(0, 0.5, "x")
+    fit_all(0, 0.5, "x")
     compilations.clear()
-    fits(1, 0.8, "dose")
+    fit_all(1, 0.8, "dose")
     assert not compilations
 
 
-@pytest.mark.parametrize("jitted_helper", [False, True])
+def in_a_loop(function):
+    """The same function as the body of a scan, whose trace JAX keeps as long as the body lives."""
+
+    def body(_, x):
+        return None, function(x)
+
+    return lambda x: jax.lax.scan(body, None, jnp.stack([x]))[1][0]
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    "wrap", [lambda function: function, jax.jit, in_a_loop], ids=["plain", "jit", "scan"]
+)
 @pytest.mark.parametrize("user_goes_first", [False, True])
-def test_float32_code_on_the_same_arrays_works_before_and_after(user_goes_first, jitted_helper):
-    offsets, y = np.array([1e8 + 1, 1e8 + 2, 1e8 + 3]), np.array([1e8 + 1.5, 1e8 + 2.5, 1e8 + 3.5])
+def test_float32_code_on_the_same_arrays_works_before_and_after(user_goes_first, wrap):
+    offsets, index = beyond_float32(), np.array([2, 1, 0])
+    helper = wrap(lambda x: x + jnp.asarray(offsets) * 0.5 + x * 0 * offsets + 0.5 * offsets + index * x)
+    users = jax.jit(lambda x: helper(x) - offsets)
+    before = users(1.0) if user_goes_first else None
 
-    def shift(mu):
-        return mu + jnp.asarray(offsets) * 0.5 + mu * 0 * offsets + 0.5 * offsets
+    frozen = freeze(helper, np.float64(0))
 
-    helper = jax.jit(shift) if jitted_helper else shift
+    assert call(frozen, 0.25).tolist() == (offsets + 0.25 + 0.25 * index).tolist()
+    for after in (users(1.0), jax.jit(lambda x: helper(x) * 2 - offsets)(1.0)):
+        assert after.dtype == np.float32
+    if user_goes_first:
+        np.testing.assert_array_equal(users(1.0), before)
+
+
+def test_a_derivative_rule_that_is_traced_later_sees_the_array_in_float64():
+    offsets = beyond_float32()
+
+    @jax.custom_jvp
+    def scale(x):
+        return x * offsets
+
+    scale.defjvps(lambda tangent, _, x: tangent * offsets)
+    users = jax.jit(scale)
+    users(1.0)
+    derivative = compiled(lambda frozen, x: jax.jacfwd(frozen)(x))
+    assert derivative(freeze(scale, np.float64(0)), 1.0).tolist() == offsets.tolist()
+
+
+def test_a_fit_is_exact_on_shared_arrays_and_the_users_code_is_not_compiled_again(compilations):
+    offsets = beyond_float32()
+    y = offsets + 0.5
+    helper = jax.jit(lambda mu: mu + offsets)
 
     def model(y):
         numpyro.sample("y", dist.Normal(helper(numpyro.sample("mu", dist.Normal())), 0.01), obs=y)
 
-    users = jax.jit(lambda mu, y: helper(mu) - y)
-    before = users(1.0, y) if user_goes_first else None
+    users = [helper, jax.jit(lambda mu: helper(mu) - y), jax.jit(lambda mu: mu * 2)]
+    before = [function(1.0) for function in users]
 
     posterior = pb.fit(model, {"y": y}, seed=0)
 
     assert posterior.draws["mu"].mean() == pytest.approx(0.5, abs=0.001)
     assert not jax.config.jax_enable_x64
-    for after in (users(1.0, y), jax.jit(lambda mu: helper(mu) * 2 - y)(1.0)):
-        assert after.dtype == np.float32
-    if user_goes_first:
-        np.testing.assert_array_equal(users(1.0, y), before)
+    compilations.clear()
+    np.testing.assert_equal([function(1.0).tolist() for function in users], [old.tolist() for old in before])
+    assert not compilations
+    assert jax.jit(lambda mu: helper(mu) * 2 - y)(1.0).dtype == np.float32
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, jax.jit], ids=["plain", "jit"])
+def test_an_array_that_is_edited_or_replaced_changes_the_next_trace_and_not_the_last(wrap):
+    offsets = np.zeros(3)
+    helper = wrap(lambda x: x + offsets)
+    first = freeze(helper, np.float64(0))
+    offsets += 1
+    second = freeze(helper, np.float64(0))
+    offsets = np.full(3, 2.0)
+    third = freeze(helper, np.float64(0))
+    assert [call(frozen, 0.0)[0] for frozen in (first, second, third)] == [0, 1, 2]
+    assert freeze(helper, np.float64(0)).trace == third.trace
 
 
 def test_a_fit_restores_the_blas_threads_and_leaves_the_table_alone():
@@ -99,9 +159,8 @@ def test_the_same_seed_gives_the_same_draws_even_in_threads(engine):
 
 def test_a_drawn_seed_is_recorded():
     posterior = pb.fit("y ~ x", line())
-    np.testing.assert_array_equal(
-        pb.fit("y ~ x", line(), seed=posterior.info["seed"]).draws["x"], posterior.draws["x"]
-    )
+    again = pb.fit("y ~ x", line(), seed=posterior.info["seed"])
+    np.testing.assert_array_equal(again.draws["x"], posterior.draws["x"])
 
 
 def test_progress_goes_to_standard_error_only_when_wanted(capsys):
@@ -117,7 +176,7 @@ def test_progress_goes_to_standard_error_only_when_wanted(capsys):
 def test_ctrl_c_stops_a_fit_that_would_take_hours():
     pb.fit("y ~ x", line(), seed=0, engine="nuts")
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    threading.Timer(0.5, signal.pthread_kill, [threading.main_thread().ident, signal.SIGINT]).start()
+    threading.Timer(0.25, signal.pthread_kill, [threading.main_thread().ident, signal.SIGINT]).start()
     try:
         with pytest.raises(KeyboardInterrupt):
             pb.fit("y ~ x", line(), seed=0, engine="nuts", draws=10**9)

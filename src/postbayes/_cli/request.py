@@ -59,13 +59,16 @@ class Request:
         reports.write_report(result, path, data=data, command=command)
 
     def _call(self, verb: Any, update: Any) -> Any:
-        from postbayes._engines.runtime.executors import connected
+        from postbayes._engines.runtime.parallel import connect_to_scheduler
 
         model = self._model()
         rows = files.read_for(self.formula, self.table, self.reading, self.fitting)
         options = given(self.fitting)
         address = options.pop("scheduler", None)
-        with files.explaining_rows(rows), connected(address) if address else nullcontext() as client:
+        with (
+            files.explaining_rows(rows),
+            connect_to_scheduler(address) if address else nullcontext() as client,
+        ):
             return verb(model, rows, update, executor=client, **options)
 
     def _model(self) -> Any:

@@ -11,8 +11,7 @@ import numpy as np
 from jax import Array
 
 from postbayes._engines.runtime.compiling import WITHOUT_YNN, compiled
-from postbayes._engines.runtime.executors import has_executor, on_workers
-from postbayes._engines.runtime.parallel import block_size
+from postbayes._engines.runtime.parallel import block_size, has_executor, on_workers
 from postbayes._engines.runtime.progress import Progress, Tick
 from postbayes._engines.target import CHAINS, Sample, Target
 from postbayes._engines.whitening import Whitening

@@ -10,8 +10,7 @@ import numpy as np
 from jax import Array
 
 from postbayes._engines.runtime.compiling import compiled
-from postbayes._engines.runtime.executors import on_workers
-from postbayes._engines.runtime.parallel import block_size
+from postbayes._engines.runtime.parallel import block_size, on_workers
 from postbayes._engines.runtime.progress import Tick
 from postbayes._engines.target import Target
 

@@ -19,7 +19,7 @@ from oracles import line, quiet_fit
 
 import postbayes as pb
 from postbayes._cli import main
-from postbayes._engines.runtime import executors, shipping
+from postbayes._engines.runtime import parallel
 from postbayes._engines.runtime.compiling import float64
 from postbayes._engines.runtime.freezing import freeze
 from postbayes._engines.runtime.record import Record
@@ -123,13 +123,13 @@ def test_a_traced_function_may_come_back_in_another_order_but_not_with_other_val
         scaled = {name: x * parts[name] for name in order}
         return scaled["a"] - scaled["b"]
 
-    with ThreadPoolExecutor(1) as pool, float64(), executors.using(pool, Record()):
+    with ThreadPoolExecutor(1) as pool, float64(), parallel.use_executor(pool, Record()):
         frozen = freeze(function, np.zeros(2))
         order.reverse()
-        assert shipping.unpacked(shipping.packed(frozen))(np.ones(2)).tolist() == [-4, -5]
+        assert parallel.unpack(parallel.pack(frozen))(np.ones(2)).tolist() == [-4, -5]
         parts["b"] = np.array([5.0, 8.0])
         with pytest.raises(pb.ModelError, match="computes something other"):
-            shipping.unpacked(shipping.packed(frozen))
+            parallel.unpack(parallel.pack(frozen))
 
 
 def test_bootstrap_draws_do_not_depend_on_the_number_of_processes(client):

@@ -1,1 +1,1 @@
-"""How work runs: in scoped float64, compiled once, on every core, with progress and Ctrl-C."""
+"""How work runs: in scoped float64, compiled once, on every core, with progress and a record of the choices made."""

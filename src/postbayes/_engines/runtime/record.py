@@ -1,4 +1,4 @@
-"""The account of one fit: each choice made for the user, and each doubt."""
+"""The account of one fit: the choices made for the user, the notes and the warnings."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 @dataclass
 class Record:
-    """Collects what becomes `Posterior.info`. Values are plain data that JSON can hold."""
+    """A collector of what becomes `Posterior.info`. Its values are plain data that JSON can hold."""
 
     choices: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
@@ -23,14 +23,16 @@ class Record:
             self.notes.append(message)
 
     def warn(self, message: str) -> None:
-        """Keep a doubt, which is raised as a `FitWarning` when the fit returns."""
+        """Keep a warning, which is raised as a `FitWarning` when the fit returns."""
         if message not in self.warnings:
             self.warnings.append(message)
 
     def withhold(self, names: Iterable[str], reason: str) -> None:
         """Give no interval for these rows of the summary, since none would be right. The reason is a clause."""
-        if withheld := dict.fromkeys(map(str, names), reason):
-            self.choices["no_interval"] = withheld | self.choices.get("no_interval", {})
+        withheld = dict.fromkeys(map(str, names), reason)
+        if withheld:
+            earlier = self.choices.get("no_interval", {})
+            self.choices["no_interval"] = withheld | earlier  # A row keeps the first reason given.
 
     def assess(
         self,
@@ -41,9 +43,9 @@ class Record:
         *,
         assumption: Literal["A1", "A2", "A3"] = "A3",
     ) -> None:
-        """Keep a measure of the fit's quality, for `check` to show. It raises no warning by itself."""
-        found = {"assumption": assumption, "value": float(value), "verdict": verdict, "text": text}
-        self.choices["quality"] = {**self.choices.get("quality", {}), check: found}
+        """Keep a measure of the fit's quality, for `check` to show. This raises no warning by itself."""
+        measure = {"assumption": assumption, "value": float(value), "verdict": verdict, "text": text}
+        self.choices["quality"] = {**self.choices.get("quality", {}), check: measure}
 
     def as_info(self) -> dict[str, Any]:
         """Everything kept so far, as one dict."""

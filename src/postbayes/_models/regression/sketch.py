@@ -8,7 +8,7 @@ import numpy as np
 from postbayes._data import scales
 from postbayes._data.formulas import Matrices
 from postbayes._data.scales import NORMAL_MAD
-from postbayes._engines.runtime.compiling import shareable
+from postbayes._engines.runtime.compiling import aligned_empty
 from postbayes._engines.runtime.parallel import in_threads
 from postbayes._models.regression import conditioning, trimming
 from postbayes._models.regression.families import FAMILIES, LINKS
@@ -110,7 +110,7 @@ def standardised(
     raw: np.ndarray, centre: np.ndarray, scale: np.ndarray, basis: np.ndarray | None
 ) -> np.ndarray:
     """`Columns.x`, which has an intercept if `centre` is longer than a raw row."""
-    x, first = shareable((centre.size, len(raw))).T, centre.size - raw.shape[1]
+    x, first = aligned_empty((centre.size, len(raw))).T, centre.size - raw.shape[1]
     x[:, :first] = 1
 
     def fill(rows: slice) -> None:

@@ -8,7 +8,7 @@ from scipy.special import chdtri, softmax
 
 from postbayes._engines.proposals import Student, efficiency, normalised
 from postbayes._engines.replicates import Climbs
-from postbayes._engines.runtime.executors import on_workers
+from postbayes._engines.runtime.parallel import on_workers
 from postbayes._engines.target import log_densities
 from postbayes._errors import ModelError, suggestion
 from postbayes._objective.objective import Objective

@@ -61,7 +61,7 @@ def _constants_read(frozen: freezing.Frozen, names: Collection[str]) -> list[np.
     wanted = jax.tree.leaves([positions.get(name) for name in names])
     steps, used = dce_jaxpr(frozen.trace.jaxpr, [at in wanted for at in range(structure.num_leaves)])
     outer = [constant for constant, is_used in zip(frozen.constants, used, strict=False) if is_used]
-    return [np.asarray(constant) for constant in [*outer, *freezing._embedded(steps)]]
+    return [np.asarray(constant) for constant in [*outer, *freezing.embedded_values(steps)]]
 
 
 def _fractions(data: Any) -> np.ndarray:

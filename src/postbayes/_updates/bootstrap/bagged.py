@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from postbayes._engines.runtime.executors import on_workers
+from postbayes._engines.runtime.parallel import on_workers
 from postbayes._engines.runtime.progress import Progress
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import DataError, FitError, ModelError

@@ -6,8 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from postbayes._engines.runtime.executors import on_workers
-from postbayes._engines.runtime.parallel import block_size, in_threads
+from postbayes._engines.runtime.parallel import block_size, in_threads, on_workers
 from postbayes._engines.runtime.progress import Tick
 from postbayes._errors import FitError
 from postbayes._updates.bootstrap.weighting import Weighting

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from postbayes._engines.runtime.compiling import shareable
+from postbayes._engines.runtime.compiling import aligned_empty
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Weighting:
 
     def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
         """The rows' weights in so many draws, shaped (draws, rows)."""
-        weights = shareable((count, self.shapes.size))
+        weights = aligned_empty((count, self.shapes.size))
         if (self.shapes == 1).all():
             rng.standard_exponential(out=weights)
         else:

@@ -12,8 +12,7 @@ import numpy as np
 from jax import Array
 
 from postbayes._engines.modes import Mode
-from postbayes._engines.runtime.executors import has_executor, on_workers
-from postbayes._engines.runtime.parallel import block_size, in_threads
+from postbayes._engines.runtime.parallel import block_size, has_executor, in_threads, on_workers
 from postbayes._engines.target import Target, log_densities
 from postbayes._errors import FitError, plural
 from postbayes._objective.objective import Objective

@@ -11,8 +11,7 @@ import numpy as np
 from jax import Array
 
 from postbayes._engines.runtime.compiling import compiled
-from postbayes._engines.runtime.executors import has_executor, on_workers
-from postbayes._engines.runtime.parallel import in_threads
+from postbayes._engines.runtime.parallel import has_executor, in_threads, on_workers
 from postbayes._errors import DataError, FitError
 from postbayes._models.minibatches import Minibatches, cut
 from postbayes._models.problem import Problem

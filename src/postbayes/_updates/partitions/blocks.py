@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from postbayes._engines.runtime.compiling import compiled, shareable
+from postbayes._engines.runtime.compiling import aligned_empty, compiled
 from postbayes._engines.runtime.parallel import block_size
 from postbayes._models.regression import families
 from postbayes.losses._base import Loss
@@ -118,6 +118,6 @@ def _along(function: Callable[[Array], Any], at: Array, axes: Array) -> tuple[An
 
 def _filled(values: np.ndarray, start: int, size: int) -> np.ndarray:
     piece = values[..., start : start + size]
-    out = shareable((*values.shape[:-1], size)).view(np.int64 if values.dtype.kind == "i" else float)
+    out = aligned_empty((*values.shape[:-1], size)).view(np.int64 if values.dtype.kind == "i" else float)
     out[..., : piece.shape[-1]], out[..., piece.shape[-1] :] = piece, piece[..., -1:]
     return out

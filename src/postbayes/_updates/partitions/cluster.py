@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
-from postbayes._engines.runtime.executors import losses_reported
+from postbayes._engines.runtime.parallel import report_lost_workers
 from postbayes._errors import FitError
 from postbayes._updates.partitions.parts import Job, Parts, attempt
 
@@ -32,7 +32,7 @@ class OnCluster(Parts):
 
     def _answers(self, jobs: Sequence[Job]) -> list[Any]:
         for _ in range(_ATTEMPTS):
-            with losses_reported():
+            with report_lost_workers():
                 if (answers := self._tried(jobs)) is not None:
                     return answers
         raise FitError(

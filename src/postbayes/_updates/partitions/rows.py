@@ -15,7 +15,7 @@ from postbayes._data.formulas import Formula, without_trials
 from postbayes._data.formulas.columns import KINDS, Columns
 from postbayes._data.tables.batches import Batches
 from postbayes._data.tables.options import Wanted, choose, option
-from postbayes._engines.runtime.executors import dask_client
+from postbayes._engines.runtime.parallel import dask_client
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import DataError, listing, plural
 from postbayes._models.problem import RowOptions
