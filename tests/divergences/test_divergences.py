@@ -12,8 +12,7 @@ import postbayes as pb
 from postbayes._engines.runtime.compiling import compiled
 from postbayes._updates.variational.noise import balanced
 from postbayes.divergences import KL, MMD, Alpha, Beta, Gamma, Renyi, ReverseKL, Wasserstein
-from postbayes.divergences._density import Density
-from postbayes.divergences._gaussian import Gaussian
+from postbayes.divergences._densities import Density, Gaussian
 
 # Each figure agrees to 1e-9 with two-dimensional quadrature; Wasserstein's, with a search over couplings.
 KNOWN = [
@@ -37,20 +36,22 @@ PRIOR = Gaussian(np.array([0.0, 0.25]), None, np.linalg.cholesky([[1.0, -0.3], [
 
 @compiled
 def values(divergences, q, prior):
-    return jnp.array([each(q, prior) for each in divergences])
+    return jnp.array([divergence(q, prior) for divergence in divergences])
 
 
 def dense(gaussian):
-    covariance = np.diag(gaussian.scale**2) + (
-        0 if gaussian.factor is None else gaussian.factor @ gaussian.factor.T
-    )
+    covariance = np.diag(gaussian.scale**2)
+    if gaussian.factor is not None:
+        covariance += gaussian.factor @ gaussian.factor.T
     return Gaussian(gaussian.mean, None, np.linalg.cholesky(covariance))
 
 
+@pytest.mark.quick
 def test_closed_forms_equal_quadrature():
     np.testing.assert_allclose(values(ALL, Q, PRIOR), [value for _, value in KNOWN], rtol=1e-8)
 
 
+@pytest.mark.quick
 def test_each_is_zero_at_the_prior_and_positive_elsewhere():
     np.testing.assert_allclose(values(ALL, PRIOR, PRIOR), 0, atol=1e-12)
     rng = np.random.default_rng(0)
@@ -69,18 +70,18 @@ def test_diagonal_and_low_rank_shortcuts_equal_the_dense_formulas(rank):
 
 def test_orders_near_one_give_kl_and_renyi_near_zero_its_reverse():
     near = [family(order) for family in (Renyi, Alpha, Beta, Gamma) for order in (1 - 1e-5, 1 + 1e-5)]
-    found = values([*near, Alpha(1), Renyi(1e-7)], Q, PRIOR)
+    computed = values([*near, Alpha(1), Renyi(1e-7)], Q, PRIOR)
 
-    np.testing.assert_allclose(found[:-1], 1.240670753, rtol=1e-4)
-    assert found[-1] == pytest.approx(9.055765468, rel=1e-4)
+    np.testing.assert_allclose(computed[:-1], 1.240670753, rtol=1e-4)
+    assert computed[-1] == pytest.approx(9.055765468, rel=1e-4)
 
 
 def test_an_infinite_divergence_is_never_given_a_finite_value():
     too_wide = replace(PRIOR, factor=2.5 * PRIOR.factor)
 
-    found = dict(zip(map(repr, ALL), values(ALL, too_wide, PRIOR), strict=True))
+    computed = dict(zip(map(repr, ALL), values(ALL, too_wide, PRIOR), strict=True))
 
-    undefined = {name for name, value in found.items() if not np.isfinite(value)}
+    undefined = {name for name, value in computed.items() if not np.isfinite(value)}
     assert undefined == {"Renyi(2.0)", "Alpha(2.0)", "Beta(0.75)", "Gamma(0.75)"}
 
 

@@ -14,7 +14,7 @@ from postbayes._checks.ordinary import Ordinary
 from postbayes._engines.runtime.compiling import compiled, on_device
 from postbayes._engines.runtime.parallel import block_size
 from postbayes._models.distributions import centre, is_discrete
-from postbayes._models.distributions.structure import bounds, innermost
+from postbayes._models.distributions.properties import bounds, innermost
 from postbayes._models.problem import Model, Site
 from postbayes.losses._base import by_row
 

@@ -7,7 +7,7 @@ import numpyro.distributions as dist
 from jax import Array
 
 from postbayes._engines.runtime.compiling import compiled
-from postbayes._models.distributions.structure import innermost
+from postbayes._models.distributions.properties import innermost
 from postbayes._models.problem import Model, Problem, Site
 
 

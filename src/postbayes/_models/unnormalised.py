@@ -19,7 +19,7 @@ from postbayes._engines.runtime.record import Record
 from postbayes._errors import DataError, ModelError, listing, plural
 from postbayes._models import iid
 from postbayes._models.bare import BareRows
-from postbayes._models.distributions.partial import Range, Unscaled
+from postbayes._models.distributions.implicit import Range, Unscaled
 from postbayes._models.problem import Blocks, Forecast, Predictor, Problem, RowOptions
 from postbayes._models.specification import Specification
 

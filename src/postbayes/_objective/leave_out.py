@@ -24,7 +24,8 @@ from postbayes._engines.runtime.compiling import compiled, on_device
 from postbayes._engines.runtime.parallel import block_size, in_blocks
 from postbayes._engines.target import log_densities
 from postbayes._models import distributions
-from postbayes._models.distributions.structure import NEGATIVE_BINOMIALS, innermost
+from postbayes._models.distributions.discrete import NEGATIVE_BINOMIALS
+from postbayes._models.distributions.properties import innermost
 from postbayes._models.problem import Site
 from postbayes._objective.objective import Objective, has_useful_mode
 from postbayes._objective.task import Task

@@ -1,8 +1,6 @@
 """Divergences from a posterior to its prior, for `Variational`."""
 
 from postbayes.divergences._base import Divergence
-from postbayes.divergences._distances import MMD, Wasserstein
-from postbayes.divergences._kl import KL, ReverseKL
-from postbayes.divergences._powers import Alpha, Beta, Gamma, Renyi
+from postbayes.divergences._builtin import KL, MMD, Alpha, Beta, Gamma, Renyi, ReverseKL, Wasserstein
 
 __all__ = ["KL", "MMD", "Alpha", "Beta", "Divergence", "Gamma", "Renyi", "ReverseKL", "Wasserstein"]

@@ -1,13 +1,12 @@
 """The base class of divergences."""
 
 import abc
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import equinox as eqx
 from jax import Array
 
-from postbayes.divergences._density import Prior
-from postbayes.divergences._gaussian import Gaussian
+from postbayes.divergences._densities import Gaussian, Prior
 from postbayes.losses._base import call_text, refuse_overrides
 
 
@@ -33,10 +32,10 @@ class Divergence(eqx.Module):
 
     whole_prior: ClassVar[bool] = True
     _is_sealed: ClassVar[bool] = False
-    """True if a fit may put another object in its place, or rely on what it is known to compute."""
+    """Whether a fit may replace the divergence or rely on its formula, so that `__call__` must not be redefined."""
 
     @abc.abstractmethod
-    def __call__(self, q: Any, prior: Any) -> Array:
+    def __call__(self, q: Gaussian, prior: Prior) -> Array:
         """The divergence, one number."""
 
     def __check_init__(self) -> None:
@@ -51,13 +50,13 @@ class Divergence(eqx.Module):
         return self
 
     def _bind(self, prior: Prior, q: Gaussian) -> "Divergence":
-        """Refuse a prior or a guide that does not suit, and freeze what is taken from the prior."""
+        """The divergence with its defaults filled in from the prior. A prior or guide that does not suit is refused."""
         return self
 
     def _takes_correlations(self, prior: Prior) -> bool:
-        """Whether it can be computed from this prior for a guide that is not mean-field."""
+        """Whether the divergence can be computed from this prior for a guide that is not mean-field."""
         return True
 
     def _needs_many_draws(self, prior: Prior) -> bool:
-        """Whether it reads `q.draws` otherwise than by one mean, so that a few of them would bias it."""
+        """Whether few draws would bias the divergence, because it is not simply a mean over `q.draws`."""
         return True

@@ -11,7 +11,7 @@ from numpyro.distributions import Distribution, Unit
 
 from postbayes._errors import ModelError
 from postbayes._models.distributions import log_density, log_peak, log_power_integral
-from postbayes._models.distributions.beta_score import SLIGHT_POWER, beta_score, soft_log
+from postbayes._models.distributions.integrals import SLIGHT_POWER, beta_score, soft_log
 from postbayes._models.problem import Problem
 from postbayes._validation import number
 from postbayes.losses._base import Loss, Scales, Scorer

@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike
 
 from postbayes._errors import ModelError
 from postbayes._models.distributions import unwrap
-from postbayes._models.distributions.structure import innermost
+from postbayes._models.distributions.properties import innermost
 from postbayes._models.problem import Problem
 from postbayes._validation import flag
 from postbayes.losses._base import Loss, Scales, Scorer, SiteScorer, call_text

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from numpyro.distributions import Distribution
 
 from postbayes._errors import ModelError
-from postbayes._models.distributions.structure import bounds, innermost
+from postbayes._models.distributions.properties import bounds, innermost
 from postbayes._models.problem import Model, Problem
 from postbayes.losses._base import Loss, Scales, Scorer, SiteScorer
 from postbayes.losses._scores import ScoreLoss

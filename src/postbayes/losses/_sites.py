@@ -15,8 +15,8 @@ from postbayes._data import scales
 from postbayes._engines.runtime.compiling import compiled
 from postbayes._errors import DataError, ModelError
 from postbayes._models.distributions import is_discrete, log_density, unwrap
-from postbayes._models.distributions.partial import Unscaled
-from postbayes._models.distributions.structure import innermost
+from postbayes._models.distributions.implicit import Unscaled
+from postbayes._models.distributions.properties import innermost
 from postbayes._models.problem import Model, Problem, Site
 
 T = TypeVar("T")

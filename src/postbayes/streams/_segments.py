@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import log_ndtr, logsumexp, ndtri
 
-from postbayes._models.distributions.beta_score import SLIGHT_POWER, beta_score
+from postbayes._models.distributions.integrals import SLIGHT_POWER, beta_score
 
 Parameters = dict[str, Any]
 Reading = tuple[Array, Callable[[Array], Parameters]]

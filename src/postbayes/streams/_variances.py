@@ -7,7 +7,7 @@ import numpy as np
 from scipy.optimize import minimize, nnls
 
 from postbayes._errors import DataError
-from postbayes._models.distributions.beta_score import beta_score
+from postbayes._models.distributions.integrals import beta_score
 from postbayes.streams._passes import forwards
 from postbayes.streams._recursions import FORCED, Filter, initial
 from postbayes.streams._scales import spread, usable

@@ -6,6 +6,7 @@ import numpyro.distributions as dist
 import pytest
 from scipy import integrate, optimize, special, stats
 
+from postbayes._engines.runtime.compiling import compiled
 from postbayes._models.distributions import has_closed_form, log_density, log_peak, log_power_integral
 
 POWERS = np.array([1e-9, 0.05, 0.25, 1.0])
@@ -28,6 +29,7 @@ CONTINUOUS = [
     (dist.Logistic, (1.0, 2.0), stats.logistic(1, 2)),
     (dist.Uniform, (1.0, 4.0), stats.uniform(1, 3)),
     (dist.Beta, (2.0, 5.0), stats.beta(2, 5)),
+    (dist.Beta, (30.0, 12.0), stats.beta(30, 12)),
     (dist.BetaProportion, (0.25, 8.0), stats.beta(2, 6)),
 ]
 
@@ -45,23 +47,26 @@ DISCRETE = [
 ]
 
 
-def integrals_and_peak(distribution):
+@compiled
+def integrals_and_peak(family, *parameters):
+    """The log integral at each of the powers, and the log peak. Building inside saves many small programs."""
+    distribution = family(*parameters)
     assert has_closed_form(distribution)
-    over_powers = jax.vmap(log_power_integral, (None, 0))
-    return jax.jit(lambda d: (over_powers(d, POWERS), log_peak(d)))(distribution)
+    return jax.vmap(log_power_integral, (None, 0))(distribution, POWERS), log_peak(distribution)
 
 
 def name(value):
     return getattr(value, "__name__", "")
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(("family", "parameters", "oracle"), CONTINUOUS, ids=name)
 def test_continuous(family, parameters, oracle):
-    integrals, peak = integrals_and_peak(family(*parameters))
+    integrals, peak = integrals_and_peak(family, *parameters)
 
     edges = oracle.ppf([0, 0.01, 0.2, 0.5, 0.99, 1])
     pieces = integrate.tanhsinh(
-        lambda y, b: oracle.pdf(y) ** (1 + b), edges[:-1], edges[1:], args=(POWERS[:, None],)
+        lambda y, b: np.exp((1 + b) * oracle.logpdf(y)), edges[:-1], edges[1:], args=(POWERS[:, None],)
     )
     mode = optimize.minimize_scalar(
         lambda y: -oracle.logpdf(y), bounds=oracle.ppf([1e-9, 0.9]), options={"xatol": 1e-10}
@@ -72,7 +77,7 @@ def test_continuous(family, parameters, oracle):
 
 @pytest.mark.parametrize(("family", "parameters", "masses"), DISCRETE, ids=name)
 def test_discrete(family, parameters, masses):
-    integrals, peak = integrals_and_peak(family(*parameters))
+    integrals, peak = integrals_and_peak(family, *parameters)
 
     np.testing.assert_allclose(integrals, np.log(np.power(masses, 1 + POWERS[:, None]).sum(1)), atol=1e-12)
     np.testing.assert_allclose(peak, np.log(max(masses)), atol=1e-12)
@@ -95,7 +100,7 @@ _NORMAL = stats.multivariate_normal([0, 0], _COVARIANCE)
     ],
 )
 def test_multivariate(make, oracle):
-    integrals, peak = integrals_and_peak(jax.jit(make)())
+    integrals, peak = integrals_and_peak(make)
 
     u, step = np.linspace(-7, 7, 281, retstep=True)
     density = oracle.pdf(np.stack(np.meshgrid(np.sinh(u), np.sinh(u)), -1))
@@ -108,7 +113,7 @@ def test_multivariate(make, oracle):
 
 def test_dirichlet():
     shapes = np.array([2.0, 3.0, 4.0])
-    integrals, peak = integrals_and_peak(dist.Dirichlet(shapes))
+    integrals, peak = integrals_and_peak(dist.Dirichlet, shapes)
 
     expected, _ = integrate.dblquad(
         lambda y, x: (3360 * x * y**2 * (1 - x - y) ** 3) ** 2, 0, 1, 0, lambda x: 1 - x
@@ -121,12 +126,43 @@ def test_dirichlet():
     ("family", "oracle"), [(dist.Gamma, stats.gamma(0.4)), (dist.Beta, stats.beta(0.4, 1))]
 )
 def test_a_pole_diverges_at_high_powers_and_has_a_finite_peak(family, oracle):
-    integrals, peak = integrals_and_peak(family(0.4, 1.0))
+    integrals, peak = integrals_and_peak(family, 0.4, 1.0)
 
     edges = oracle.ppf([0, 0.5, 1])
     expected = integrate.tanhsinh(lambda y: oracle.pdf(y) ** 1.25, edges[:-1], edges[1:]).integral.sum()
     np.testing.assert_allclose(integrals[2:], [np.log(expected), np.inf], atol=1e-8)
     np.testing.assert_allclose(peak, -oracle.entropy())
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("shapes", [(0.3, 0.7), (5.0, 0.21), (0.5, 0.5), (1.0, 0.9)])
+def test_a_beta_with_poles_has_an_integral_until_a_shape_reaches_its_limit(shapes):
+    integrals, peak = integrals_and_peak(dist.Beta, *shapes)
+
+    for b, log_integral in zip(POWERS, integrals, strict=True):
+        exponents = (1 + b) * (np.array(shapes) - 1)
+        if min(shapes) <= b / (1 + b):
+            assert log_integral == np.inf
+        else:
+            area, _ = integrate.quad(lambda y: 1.0, 0, 1, weight="alg", wvar=exponents)
+            assert log_integral == pytest.approx(np.log(area) - (1 + b) * special.betaln(*shapes), abs=1e-8)
+    assert peak == pytest.approx(-stats.beta(*shapes).entropy())
+
+
+@pytest.mark.parametrize("shape", [1e12, np.exp(40)])
+def test_peaks_reach_their_normal_limits_at_huge_shapes(shape):
+    """The search for a collapsing scale looks as far as exp(40)."""
+    _, gamma_peak = integrals_and_peak(dist.Gamma, float(shape), 1.0)
+    _, beta_peak = integrals_and_peak(dist.Beta, float(shape), 3 * float(shape))
+
+    assert gamma_peak == pytest.approx(-np.log(2 * np.pi * shape) / 2, abs=1e-8)
+    assert beta_peak == pytest.approx(-np.log(2 * np.pi * (3 / 16) / (4 * shape)) / 2, abs=1e-8)
+
+
+@compiled
+def integral_and_loss(family, parameters, y):
+    distribution = family(*parameters)
+    return log_power_integral(distribution, 0.25), -log_density(distribution, y)
 
 
 # By adaptive quadrature or direct summation of SciPy's densities, at b = 0.25.
@@ -147,6 +183,6 @@ def test_a_pole_diverges_at_high_powers_and_has_a_finite_peak(family, oracle):
     ids=name,
 )
 def test_reference_values(family, parameters, y, log_integral, log_loss):
-    found = jax.jit(lambda: (log_power_integral(d := family(*parameters), 0.25), -log_density(d, y)))()
+    values = integral_and_loss(family, parameters, y)
 
-    np.testing.assert_allclose(found, (log_integral, log_loss), atol=1e-8, rtol=0)
+    np.testing.assert_allclose(values, (log_integral, log_loss), atol=1e-8, rtol=0)

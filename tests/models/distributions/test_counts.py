@@ -1,21 +1,23 @@
 """The rules for counts against direct summation."""
 
-import jax
 import numpy as np
 import numpyro.distributions as dist
 import pytest
 from scipy import special, stats
 
+from postbayes._engines.runtime.compiling import compiled
 from postbayes._errors import ModelError
 from postbayes._models.distributions import (
     check_power_integral,
     has_closed_form,
+    integral_effort,
     log_peak,
     log_power_integral,
 )
 
 POWERS = np.array([1e-9, 0.05, 0.25, 1.0])
-integral = jax.jit(log_power_integral)
+integral = compiled(log_power_integral)
+peak = compiled(log_peak)
 
 
 def grid(*axes):
@@ -24,11 +26,11 @@ def grid(*axes):
 
 def assert_matches_sums(distribution, log_masses, tolerance=1e-7, peak_tolerance=1e-7):
     for b in POWERS:
-        expected = [special.logsumexp((1 + b) * each) for each in log_masses]
+        expected = [special.logsumexp((1 + b) * row) for row in log_masses]
         atol = 1e-7 if b == 1e-9 else tolerance
         np.testing.assert_allclose(integral(distribution, b), expected, atol=atol, rtol=0)
-    peaks = [each.max() for each in log_masses]
-    np.testing.assert_allclose(jax.jit(log_peak)(distribution), peaks, atol=peak_tolerance, rtol=0)
+    peaks = [row.max() for row in log_masses]
+    np.testing.assert_allclose(peak(distribution), peaks, atol=peak_tolerance, rtol=0)
 
 
 def log_masses(family, *parameters):
@@ -39,6 +41,7 @@ def log_masses(family, *parameters):
     ]
 
 
+@pytest.mark.quick
 def test_poisson():
     means = np.r_[np.geomspace(1e-3, 1e6, 60), 15.999, 16]
 
@@ -65,7 +68,7 @@ def test_negative_binomial():
 def test_other_negative_binomials(make):
     expected = np.log((stats.nbinom(3, 0.2).pmf(np.arange(500)) ** 1.25).sum())
 
-    np.testing.assert_allclose(integral(make(), 0.25), expected, atol=1e-8)
+    np.testing.assert_allclose(compiled(lambda: log_power_integral(make(), 0.25))(), expected, atol=1e-8)
 
 
 def test_negative_binomial_reaches_its_poisson_and_gamma_limits():
@@ -99,6 +102,15 @@ def test_zero_inflated():
 
     assert has_closed_form(distribution)
     assert_matches_sums(distribution, np.log(masses + 1e-300))
+
+
+def test_zero_inflation_takes_the_effort_and_the_checks_of_its_base():
+    summed, unknown = dist.GammaPoisson(3.0, 0.25), dist.BetaBinomial(2.0, 3.0, 9)
+
+    for base in (summed, unknown):
+        inflated = dist.ZeroInflatedDistribution(base, gate=0.3)
+        assert integral_effort(inflated) == integral_effort(base) > 1
+        assert has_closed_form(inflated) == (base is summed)
 
 
 def test_general_sum_of_beta_binomials():

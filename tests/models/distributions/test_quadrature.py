@@ -1,6 +1,5 @@
 """Distributions with no closed form, and the check that guards them."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
@@ -8,6 +7,7 @@ import pytest
 from numpyro.distributions.transforms import AffineTransform
 from scipy import integrate, stats
 
+from postbayes._engines.runtime.compiling import compiled
 from postbayes._errors import ModelError
 from postbayes._models.distributions import (
     check_power_integral,
@@ -48,7 +48,13 @@ def integrate_power(pdf, edges, b):
 
 
 def evaluate(make):
-    return jax.jit(lambda b: (log_power_integral(d := make(), b), log_peak(d)))
+    """A compiled function of the power, which gives the log integral and the log peak."""
+
+    def integral_and_peak(b):
+        distribution = make()
+        return log_power_integral(distribution, b), log_peak(distribution)
+
+    return compiled(integral_and_peak)
 
 
 A = np.array
@@ -85,16 +91,18 @@ CASES = {
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # SciPy's densities overflow far out
 def test_matches_adaptive_quadrature(case):
     make, oracles = CASES[case]
-    compiled = evaluate(make)
+    integral_and_peak = evaluate(make)
     edges = [oracle.ppf([0, 0.01, 0.5, 0.99, 1]) for oracle in oracles]
 
     for b in (0.25, 1.0):
-        expected = [integrate_power(oracle.pdf, each, b) for oracle, each in zip(oracles, edges, strict=True)]
-        np.testing.assert_allclose(compiled(b)[0], expected, atol=1e-6, rtol=0)
-    near_zero, peak = compiled(1e-9)
+        expected = [integrate_power(oracle.pdf, row, b) for oracle, row in zip(oracles, edges, strict=True)]
+        np.testing.assert_allclose(integral_and_peak(b)[0], expected, atol=1e-6, rtol=0)
+    near_zero, peak = integral_and_peak(1e-9)
     np.testing.assert_allclose(near_zero, 0, atol=1e-7)
     levels = np.linspace(1e-9, 1 - 1e-9, 2001)
-    np.testing.assert_allclose(peak, [each.logpdf(each.ppf(levels)).max() for each in oracles], atol=0.01)
+    np.testing.assert_allclose(
+        peak, [oracle.logpdf(oracle.ppf(levels)).max() for oracle in oracles], atol=0.01
+    )
 
 
 @pytest.mark.parametrize("case", ["weibull", "log-Laplace", "user's"])
@@ -119,8 +127,8 @@ def test_mixtures_with_modes_apart_or_of_unlike_widths():
         )
         for loc, scale in zip(locs, scales, strict=True)
     ]
-    found, peak = evaluate(lambda: mixture)(0.25)
-    np.testing.assert_allclose(found, expected, atol=2e-6, rtol=0)
+    log_integral, peak = evaluate(lambda: mixture)(0.25)
+    np.testing.assert_allclose(log_integral, expected, atol=2e-6, rtol=0)
     at_modes = stats.norm.pdf(locs[..., None], locs[:, None], scales[:, None]) @ weights
     np.testing.assert_allclose(peak, np.log(at_modes.max(1)), atol=0.01)
     check_power_integral(mixture, 0.25)
@@ -129,8 +137,8 @@ def test_mixtures_with_modes_apart_or_of_unlike_widths():
 def test_a_pole_is_integrated_until_it_diverges():
     oracle, distribution = stats.weibull_min(0.4), dist.Weibull(np.ones(3), np.full(3, 0.4))
 
-    found, peak = evaluate(lambda: distribution)(0.25)
-    np.testing.assert_allclose(found, integrate_power(oracle.pdf, A([0, 1, np.inf]), 0.25), atol=1e-6)
+    log_integral, peak = evaluate(lambda: distribution)(0.25)
+    np.testing.assert_allclose(log_integral, integrate_power(oracle.pdf, A([0, 1, np.inf]), 0.25), atol=1e-6)
     np.testing.assert_allclose(peak, -oracle.entropy(), atol=1e-4)
     check_power_integral(distribution, 0.25)
     with pytest.raises(ModelError, match="Weibull"):

@@ -1,9 +1,13 @@
 """What losses and checks need to know about a NumPyro distribution.
 
+`properties` and `integrals` answer for any distribution. They use the formulas that are registered for its
+class, and otherwise NumPyro's own methods or the numerical rules of `quadrature`. The formulas for NumPyro's
+classes are in `continuous` and `discrete`, and any other module may `register` more.
+
 Call everything here inside `jax.enable_x64(True)`. All but `check_power_integral` can be traced.
 """
 
-from postbayes._models.distributions.densities import log_density
+from postbayes._models.distributions import continuous, discrete  # noqa: F401 (they register their formulas)
 from postbayes._models.distributions.integrals import (
     SUMMED_EFFORT,
     check_power_integral,
@@ -12,11 +16,19 @@ from postbayes._models.distributions.integrals import (
     log_peak,
     log_power_integral,
 )
-from postbayes._models.distributions.structure import centre, is_discrete, unwrap
-from postbayes._models.distributions.tail_areas import tails
+from postbayes._models.distributions.properties import (
+    ClosedForms,
+    centre,
+    is_discrete,
+    log_density,
+    register,
+    tails,
+    unwrap,
+)
 
 __all__ = [
     "SUMMED_EFFORT",
+    "ClosedForms",
     "centre",
     "check_power_integral",
     "has_closed_form",
@@ -25,6 +37,7 @@ __all__ = [
     "log_density",
     "log_peak",
     "log_power_integral",
+    "register",
     "tails",
     "unwrap",
 ]

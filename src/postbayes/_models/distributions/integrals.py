@@ -1,8 +1,10 @@
-"""The integral of a power of a density, its peak, and the check of the rules that approximate them."""
+"""The integral of a power of a density, and the density's peak: what the beta and gamma losses need.
+
+Throughout, p is the density or mass function, and the power is 1 + b.
+"""
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
@@ -10,25 +12,20 @@ from jax import Array
 from jax.typing import ArrayLike
 from numpyro.distributions import Distribution
 
+from postbayes._engines.runtime.compiling import compiled
 from postbayes._errors import ModelError
-from postbayes._models.distributions.closed_forms import FORMS
-from postbayes._models.distributions.densities import log_density
-from postbayes._models.distributions.quadrature import Rule, quadrature_rule
-from postbayes._models.distributions.structure import (
-    NEGATIVE_BINOMIALS,
-    WRAPPERS,
-    ZERO_INFLATED,
-    as_float,
-    innermost,
-    is_discrete,
-    safe_log,
-)
-from postbayes._models.distributions.sums import sum_rule
-
-_TOLERANCE = 1e-5
+from postbayes._models.distributions.properties import closed_forms, innermost, is_discrete, mask_of
+from postbayes._models.distributions.quadrature import Rule, quadrature_rule, sum_rule
+from postbayes._models.distributions.special import ArrayT, as_float
 
 SUMMED_EFFORT = 128
-_SUMMED = (dist.BinomialLogits, dist.BinomialProbs, *NEGATIVE_BINOMIALS)
+"""The `integral_effort` of the binomial and negative binomial families, whose formulas add some 75 terms."""
+
+SLIGHT_POWER = 0.01
+"""`expm1` is twice as slow as `exp`, so it is kept for powers below this, at which `exp` would cancel."""
+
+_NUMERICAL_EFFORT = 2048
+_TOLERANCE = 1e-5
 
 
 def log_power_integral(distribution: Distribution, b: ArrayLike) -> Array:
@@ -46,19 +43,12 @@ def log_power_integral(distribution: Distribution, b: ArrayLike) -> Array:
     Raises:
         ModelError: For any other multivariate distribution.
     """
-    d: Any = distribution
     b = as_float(b)
-    if type(d) in WRAPPERS:
-        return _through_wrapper(d, log_power_integral(d.base_dist, b))
-    if type(d) in FORMS:
-        return FORMS[type(d)].log_integral(d, b)
-    if type(d) in ZERO_INFLATED:
-        log_kept, zero = safe_log(1 - as_float(d.gate)), jnp.zeros((), int)
-        log_base = (1 + b) * log_kept + log_power_integral(d.base_dist, b)
-        log_zero = log_kept + log_density(innermost(d.base_dist), zero)
-        added = jnp.exp((1 + b) * safe_log(d.gate + jnp.exp(log_zero))) - jnp.exp((1 + b) * log_zero)
-        return jnp.log(jnp.exp(log_base) + added)
-    return _normalised(_rule(d, b), b)
+    inner = innermost(distribution)
+    formula = closed_forms(inner).log_power_integral
+    if formula is None:
+        return _through_wrappers(distribution, _numerical_rule(inner, b).log_normalised_integral(1 + b))
+    return _through_wrappers(distribution, formula(inner, b))
 
 
 def log_peak(distribution: Distribution) -> Array:
@@ -68,33 +58,21 @@ def log_peak(distribution: Distribution) -> Array:
     hundredths. A density with no largest value, such as a gamma with shape below 1, gives its mean log
     density instead, so that a typical observation still counts as fully believed.
     """
-    d: Any = distribution
-    if type(d) in WRAPPERS:
-        return _through_wrapper(d, log_peak(d.base_dist))
-    if type(d) in FORMS:
-        return FORMS[type(d)].log_peak(d)
-    if type(d) in ZERO_INFLATED:
-        return jnp.maximum(log_density(d, 0), jnp.log1p(-d.gate) + log_peak(d.base_dist))
-    rule = _rule(d, as_float(1.0))
-    peak = rule.log_p.max(0)
-    if is_discrete(d):
-        return peak
-    margin = len(rule.log_p) // 10
-    unbounded = peak > rule.log_p[margin:-margin].max(0) + 0.01
-    unbounded &= jnp.maximum(rule.log_p[0], rule.log_p[-1]) > peak - 0.01
-    return jnp.where(unbounded, rule.mean_log_p(), peak)
+    inner = innermost(distribution)
+    formula = closed_forms(inner).log_peak or _numerical_log_peak
+    return _through_wrappers(distribution, formula(inner))
+
+
+def has_closed_form(distribution: Distribution) -> bool:
+    """Whether `log_power_integral` is accurate for all parameters, so that it needs no check."""
+    return closed_forms(_integrand(distribution)).log_power_integral is not None
 
 
 def integral_effort(distribution: Distribution) -> int:
     """Roughly how many times a Normal row's time and memory the integral of one row takes."""
     if not has_closed_form(distribution):
-        return 2048
-    return SUMMED_EFFORT if type(innermost(distribution)) in _SUMMED else 1
-
-
-def has_closed_form(distribution: Distribution) -> bool:
-    """Whether `log_power_integral` is accurate for all parameters, so that it needs no check."""
-    return type(_integrated(distribution)) in FORMS
+        return _NUMERICAL_EFFORT
+    return closed_forms(_integrand(distribution)).integral_effort
 
 
 def check_power_integral(distribution: Distribution, b: ArrayLike) -> None:
@@ -105,44 +83,53 @@ def check_power_integral(distribution: Distribution, b: ArrayLike) -> None:
     """
     if has_closed_form(distribution):
         return
-    inner = _integrated(distribution)
+    integrand = _integrand(distribution)
     try:
-        errors = _compiled_errors(inner, as_float(b))
-    except (AttributeError, TypeError):  # a user's class that does not declare its fields to JAX
-        errors = _errors(inner, as_float(b))
-    log_mass, change = (np.asarray(each).ravel() for each in errors)
-    if not np.all(np.abs(log_mass) <= _TOLERANCE):
-        found = f"its total probability comes out as {np.exp(log_mass[np.abs(log_mass).argmax()]):.6g}, not 1"
+        errors = _compiled_rule_errors(integrand, as_float(b))
+    except (AttributeError, TypeError):
+        # A user's class need not declare its fields to JAX, and must then be a constant of the program.
+        errors = compiled(lambda b: _rule_errors(integrand, b))(as_float(b))
+    log_total, change = (np.asarray(error).ravel() for error in errors)
+
+    if not np.all(np.abs(log_total) <= _TOLERANCE):
+        worst_total = np.exp(log_total[np.abs(log_total).argmax()])
+        fault = f"its total probability comes out as {worst_total:.6g}, not 1"
     elif not np.all(np.abs(change) <= _TOLERANCE):
-        found = f"a finer rule changes the log of the integral by {np.abs(change).max():.2g}"
+        fault = f"a finer rule changes the log of the integral by {np.abs(change).max():.2g}"
     else:
         return
     raise ModelError(
-        f"The beta and gamma losses need the integral of the {type(inner).__name__} density raised to "
-        f"{1 + float(np.asarray(b)):g}, and it cannot be computed accurately: {found}. This happens when a "
+        f"The beta and gamma losses need the integral of the {type(integrand).__name__} density raised to "
+        f"{1 + float(np.asarray(b)):g}, and it cannot be computed accurately: {fault}. This happens when a "
         "density is not normalised, is censored, or has a jump, a kink, a pole or narrow modes far apart. "
         "Use a standard family for these observations, or the log loss."
     )
 
 
-def _integrated(distribution: Distribution) -> Distribution:
-    """The distribution that the integral comes down to."""
+def _integrand(distribution: Distribution) -> Distribution:
+    """The distribution that the integral comes down to, inside any wrappers and zero inflation."""
     inner = innermost(distribution)
-    return _integrated(inner.base_dist) if type(inner) in ZERO_INFLATED else inner
+    integrates = closed_forms(inner).integrates
+    return inner if integrates is None else _integrand(integrates(inner))
 
 
-def _through_wrapper(wrapper: Any, value: Array) -> Array:
-    """Carry a log quantity that adds over independent coordinates from the base to its wrapper."""
-    if type(wrapper) is dist.MaskedDistribution:
-        return jnp.where(wrapper._mask, value, 0.0)
-    if type(wrapper) is dist.Independent:
-        count = wrapper.reinterpreted_batch_ndims
-        shape = jnp.broadcast_shapes(value.shape, wrapper.event_shape[:count])
-        return jnp.broadcast_to(value, shape).sum(tuple(range(-count, 0)))
-    return value
+def _through_wrappers(distribution: Distribution, log_value: Array) -> Array:
+    """Carry a log quantity that adds over independent coordinates from the innermost distribution outwards."""
+    if type(distribution) is dist.ExpandedDistribution:
+        return _through_wrappers(distribution.base_dist, log_value)
+    if type(distribution) is dist.MaskedDistribution:
+        log_value = _through_wrappers(distribution.base_dist, log_value)
+        return jnp.where(mask_of(distribution), log_value, 0.0)
+    if type(distribution) is dist.Independent:
+        log_value = _through_wrappers(distribution.base_dist, log_value)
+        axes = distribution.reinterpreted_batch_ndims
+        shape = jnp.broadcast_shapes(log_value.shape, distribution.event_shape[:axes])
+        return jnp.broadcast_to(log_value, shape).sum(tuple(range(-axes, 0)))
+    return log_value
 
 
-def _rule(distribution: Distribution, b: Array, *, fine: bool = False) -> Rule:
+def _numerical_rule(distribution: Distribution, b: Array, *, fine: bool = False) -> Rule:
+    """The rule that sums or integrates over a distribution with no closed form."""
     if distribution.event_shape:
         raise ModelError(
             "The beta and gamma losses need the integral of a power of the density, which is not known for "
@@ -155,14 +142,55 @@ def _rule(distribution: Distribution, b: Array, *, fine: bool = False) -> Rule:
     return quadrature_rule(distribution, b, fine=fine)
 
 
-def _normalised(rule: Rule, b: Array) -> Array:
-    """Dividing by the rule's own total probability makes its error vanish with b."""
-    return rule.log_integral(1 + b) - (1 + b) * rule.log_integral(1.0)
+def _numerical_log_peak(distribution: Distribution) -> Array:
+    """The largest log density at the nodes of a rule, or the mean log density if it has a pole."""
+    rule = _numerical_rule(distribution, as_float(1.0))
+    peak = rule.log_p.max(0)
+    if is_discrete(distribution):
+        return peak
+
+    # At a pole the density is highest at an outermost node, and still grows over the outer tenth of the nodes.
+    margin = len(rule.log_p) // 10
+    grows_outwards = peak > rule.log_p[margin:-margin].max(0) + 0.01
+    is_highest_at_an_end = jnp.maximum(rule.log_p[0], rule.log_p[-1]) > peak - 0.01
+    return jnp.where(grows_outwards & is_highest_at_an_end, rule.mean_log_p(), peak)
 
 
-def _errors(distribution: Distribution, b: Array) -> tuple[Array, Array]:
-    rule, finer = _rule(distribution, b), _rule(distribution, b, fine=True)
-    return rule.log_integral(1.0), _normalised(rule, b) - finer.log_integral(1 + b)
+def _rule_errors(distribution: Distribution, b: Array) -> tuple[Array, Array]:
+    """The log of the total probability that the rule finds, and its difference from a finer rule."""
+    rule = _numerical_rule(distribution, b)
+    finer = _numerical_rule(distribution, b, fine=True)
+    return rule.log_integral(1.0), rule.log_normalised_integral(1 + b) - finer.log_integral(1 + b)
 
 
-_compiled_errors = jax.jit(_errors)
+_compiled_rule_errors = compiled(_rule_errors)
+
+
+# The beta score, which the beta loss negates, and which the methods for series use in place of a log density
+
+
+def soft_log(b: ArrayLike, log_p: ArrayT, *, slight: bool) -> ArrayT:
+    """The Box-Cox transform (p^b − 1)/b of a density, which tends to log p as b tends to 0.
+
+    Args:
+        b: The power.
+        log_p: The log density, as a NumPy or a JAX array.
+        slight: Whether b is below `SLIGHT_POWER`. It is an argument because b may be traced.
+    """
+    xp: Any = log_p.__array_namespace__()
+    if slight:
+        return xp.expm1(b * log_p) * (1 / b)
+    return (xp.exp(b * log_p) - 1) * (1 / b)
+
+
+def beta_score(b: ArrayLike, log_p: ArrayT, integral: ArrayLike, *, slight: bool) -> ArrayT:
+    """The score (p^b − 1)/b − (∫p^(1+b) − 1)/(1 + b) of Basu, Harris, Hjort and Jones (1998).
+
+    Larger is better, and it tends to log p as b tends to 0. The other arguments are those of `soft_log`.
+    """
+    xp: Any = log_p.__array_namespace__()
+    penalty: Any = (integral - 1) / (1 + b)
+    if slight:
+        return soft_log(b, log_p, slight=True) - penalty
+    # This is the same sum, in fewer passes over the rows.
+    return xp.exp(b * log_p) * (1 / b) - (1 / b + penalty)

@@ -11,7 +11,7 @@ import pandas as pd
 from jax import Array
 
 from postbayes._errors import DataError, ModelError
-from postbayes._models.distributions.partial import Simulated
+from postbayes._models.distributions.implicit import Simulated
 from postbayes._models.problem import Blocks, Forecast, Predictor, Site
 from postbayes._models.simulator.running import Family, Runner
 from postbayes._validation import is_whole_number

@@ -14,7 +14,7 @@ from jax import Array
 from postbayes._engines.runtime.compiling import compiled
 from postbayes._engines.runtime.freezing import Frozen, freeze
 from postbayes._errors import ModelError
-from postbayes._models.distributions.partial import Simulated
+from postbayes._models.distributions.implicit import Simulated
 from postbayes._models.iid import Prior, function_name, shown
 from postbayes._models.problem import Blocks
 

@@ -12,7 +12,7 @@ from jax import Array
 
 from postbayes._engines.runtime.compiling import compiled
 from postbayes._models.distributions import centre, log_density
-from postbayes._models.distributions.structure import innermost
+from postbayes._models.distributions.properties import innermost
 from postbayes._models.problem import Model, Site
 from postbayes._objective.shape import normal_scores
 from postbayes._objective.values import tail_areas

@@ -17,7 +17,8 @@ from jax.scipy.special import polygamma
 
 from postbayes._errors import ModelError, listing
 from postbayes._models.distributions import unwrap
-from postbayes._models.distributions.structure import innermost, leading
+from postbayes._models.distributions.properties import innermost
+from postbayes._models.distributions.special import on_first_axis
 from postbayes._models.problem import Site
 
 _LOG_TIMES = np.arange(-14, 3.8, 0.5)
@@ -118,7 +119,7 @@ def _negative_binomial(d: Any) -> list[Array]:
     """The size's information is E[ψ′(r) − ψ′(r + y)] − μ/(r(μ + r)), an integral of the generating function."""
     mean, size = d.concentration / d.rate, d.concentration
     mu, r = stop_gradient(mean), stop_gradient(size)
-    scaled = leading(np.exp(_LOG_TIMES), jnp.ndim(mu))
+    scaled = on_first_axis(np.exp(_LOG_TIMES), jnp.ndim(mu))
     t = scaled / r
     lost = -jnp.expm1(-t)
     terms = -t * jnp.expm1(-r * jnp.log1p(mu * lost / r)) / lost + jnp.expm1(-mu * t)

@@ -15,7 +15,7 @@ from jax.scipy.special import logsumexp
 from postbayes._engines.runtime.compiling import compiled
 from postbayes._errors import ModelError
 from postbayes._models.distributions import unwrap
-from postbayes._models.distributions.structure import innermost
+from postbayes._models.distributions.properties import innermost
 from postbayes._models.problem import Site
 from postbayes._objective.objective import Objective
 from postbayes._objective.task import Task

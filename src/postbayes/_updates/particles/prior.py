@@ -18,7 +18,7 @@ from postbayes._updates.particles.swarm import Energy, Swarm
 from postbayes._updates.variational.noise import stratified
 from postbayes._updates.variational.priors import prior_for
 from postbayes.divergences import MMD
-from postbayes.divergences._gaussian import Gaussian
+from postbayes.divergences._densities import Gaussian
 
 _WALKERS = 64
 

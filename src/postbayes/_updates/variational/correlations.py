@@ -11,7 +11,7 @@ from jax import Array
 from postbayes._engines.runtime.compiling import compiled
 from postbayes._engines.runtime.parallel import block_size, in_blocks
 from postbayes._objective.objective import Objective
-from postbayes.divergences._gaussian import Gaussian
+from postbayes.divergences._densities import Gaussian
 
 MOST_COORDINATES = 2000
 

@@ -18,8 +18,7 @@ from postbayes._models import minibatches
 from postbayes._objective.objective import Objective
 from postbayes._updates.variational.noise import balanced
 from postbayes.divergences._base import Divergence
-from postbayes.divergences._density import Prior
-from postbayes.divergences._gaussian import Gaussian
+from postbayes.divergences._densities import Gaussian, Prior
 
 _DIVERGENCE_DRAWS = 512
 

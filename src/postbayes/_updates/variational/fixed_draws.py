@@ -18,7 +18,7 @@ from postbayes._updates.variational import guides
 from postbayes._updates.variational.criterion import Chance, Criterion, Solution
 from postbayes._updates.variational.guides import Frame
 from postbayes._updates.variational.noise import balanced
-from postbayes.divergences._gaussian import Gaussian
+from postbayes.divergences._densities import Gaussian
 
 MOST_COORDINATES = 200
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from postbayes._engines.modes import Mode
-from postbayes.divergences._gaussian import Gaussian
+from postbayes.divergences._densities import Gaussian
 
 GUIDES = ("mean-field", "low-rank", "full-rank")
 

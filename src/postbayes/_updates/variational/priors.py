@@ -20,8 +20,7 @@ from postbayes._objective.task import Task
 from postbayes._updates.variational.marginals import Marginals
 from postbayes._updates.variational.noise import stratified
 from postbayes.divergences._base import Divergence
-from postbayes.divergences._density import Density, Prior
-from postbayes.divergences._gaussian import LOG_2PI, Gaussian
+from postbayes.divergences._densities import LOG_2PI, Density, Gaussian, Prior
 
 _MOST_COUPLED = 2000
 _BLOCK = 64

@@ -14,8 +14,8 @@ from postbayes._objective.task import Task
 from postbayes._objective.values import flattened, named_values, scalars_at
 from postbayes._updates.variational.noise import balanced
 from postbayes._updates.variational.search import Found, peak_near
-from postbayes.divergences._gaussian import Gaussian
-from postbayes.divergences._kl import KL
+from postbayes.divergences._builtin import KL
+from postbayes.divergences._densities import Gaussian
 
 _HALVING = np.log(2) - 3 / 8
 """How much a Gaussian's KL divergence from its target rises, for each coordinate, when its sd is halved."""

@@ -14,7 +14,7 @@ from postbayes._updates.variational import correlations, fixed_draws, guides, pr
 from postbayes._updates.variational.criterion import Criterion, Solution
 from postbayes._updates.variational.guides import Frame
 from postbayes.divergences._base import Divergence
-from postbayes.divergences._kl import KL
+from postbayes.divergences._builtin import KL
 from postbayes.losses._base import SiteScorer
 
 _MOST_FULL_RANK = 2000

@@ -20,7 +20,7 @@ from postbayes._objective.task import Run
 from postbayes._updates.variational import guides
 from postbayes._updates.variational.criterion import Chance, Criterion, Solution
 from postbayes._updates.variational.guides import Frame
-from postbayes.divergences._gaussian import Gaussian
+from postbayes.divergences._densities import Gaussian
 
 STEP_SIZES = (0.03, 0.01, 0.003)
 

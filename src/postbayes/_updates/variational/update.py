@@ -16,7 +16,7 @@ from postbayes._updates.variational.rate import checked_rate, resolved_rate
 from postbayes._updates.variational.search import Found, Settings, check_suits, completed, search
 from postbayes._validation import choice, flag, whole_number
 from postbayes.divergences._base import Divergence
-from postbayes.divergences._kl import KL
+from postbayes.divergences._builtin import KL
 from postbayes.losses._base import Loss
 from postbayes.losses._density import Log
 

@@ -5,6 +5,7 @@ import numpy as np
 import numpyro.distributions as dist
 import pytest
 
+from postbayes._engines.runtime.compiling import compiled
 from postbayes._models.distributions import (
     centre,
     check_power_integral,
@@ -32,10 +33,11 @@ def test_one_scale_costs_one_value():
 @pytest.mark.parametrize("axes", [1, 2])
 def test_independent_coordinates_add(scale, axes):
     distribution = dist.Normal(0.0, scale).expand((4, 2, 3)).to_event(axes)
+    integral, peak = compiled(lambda: (log_power_integral(distribution, 1.0), log_peak(distribution)))()
     scale, summed = np.broadcast_to(scale, (4, 2, 3)), tuple(range(-axes, 0))
 
-    integral = np.broadcast_to(log_power_integral(distribution, 1.0), distribution.batch_shape)
-    peak = np.broadcast_to(log_peak(distribution), distribution.batch_shape)
+    integral = np.broadcast_to(integral, distribution.batch_shape)
+    peak = np.broadcast_to(peak, distribution.batch_shape)
 
     np.testing.assert_allclose(integral, normal_integral(scale).sum(summed))
     np.testing.assert_allclose(peak, -np.log(scale * np.sqrt(2 * np.pi)).sum(summed))
