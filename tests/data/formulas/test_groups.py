@@ -25,6 +25,7 @@ CELLS = ("p:u", "p:v", "q:u", "q:v", "r:u", "r:v")
         ("(log(x)|k)", [("k", ("Intercept", "log(x)"), ("4", "6", "10"), True)]),
     ],
 )
+@pytest.mark.quick
 def test_group_terms(learn, plots, right, expected):
     design, _ = learn(f"y ~ z + {right}", plots)
 

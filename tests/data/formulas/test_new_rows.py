@@ -33,6 +33,7 @@ STORED = {
 
 @pytest.mark.parametrize("stored", [False, True])
 @pytest.mark.parametrize("rows", [[5], [], [40, 3, 3, 71]])
+@pytest.mark.quick
 def test_rows_alone_equal_rows_among_others(learn, plots, rows, stored):
     fitted, whole = learn(RICH, plots)
     design = FittedFormula.from_json(json.loads(json.dumps(fitted.to_json()))) if stored else fitted
@@ -48,6 +49,7 @@ def test_rows_alone_equal_rows_among_others(learn, plots, rows, stored):
         assert_allclose(ours.z, theirs.z[rows])
 
 
+@pytest.mark.quick
 def test_the_first_layout_stays_readable():
     design = FittedFormula.from_json(STORED)
 

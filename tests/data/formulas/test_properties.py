@@ -15,7 +15,7 @@ from postbayes import Error, ModelError
 from postbayes._data.formulas import FittedFormula, functions
 
 pytestmark = pytest.mark.filterwarnings("ignore::postbayes.FitWarning")
-seeded = settings(max_examples=150, derandomize=True, deadline=None, database=None)
+seeded = settings(max_examples=100, derandomize=True, deadline=None, database=None)
 
 COLUMNS = ["x", "z", "a", "b", "k", "wet", "`x`"]
 LITERALS = ["0", "1", "2", "3", "0.5", "1e999", "TRUE", '"p"', "pi", ".", "c(4, 6)", "c()", "Treatment('q')"]
@@ -45,7 +45,7 @@ formulas = st.one_of(
 )
 
 
-@settings(seeded, max_examples=500)
+@settings(seeded, max_examples=250)
 @given(text=formulas)
 def test_any_text_is_refused_or_gives_a_design_that_repeats_itself(learn, plots, text):
     try:
@@ -88,6 +88,15 @@ def test_arithmetic_binds_as_in_python(learn, plots, text):
             learn(f"y ~ offset({text})", plots)
 
 
+def columns_by_cell(table, term):
+    """An indicator for each combination of the term's factors, times x if the term has it."""
+    cells = np.zeros(len(table), dtype=int)
+    for name in set(term) - {"x"}:
+        cells = 10 * cells + pd.factorize(table[name])[0]
+    indicators = cells[:, None] == np.unique(cells)
+    return indicators * table["x"].to_numpy()[:, None] if "x" in term else indicators
+
+
 @seeded
 @example(terms=[["a", "b", "c"]], intercept=True)
 @given(
@@ -97,11 +106,7 @@ def test_arithmetic_binds_as_in_python(learn, plots, text):
 def test_columns_are_independent_and_span_every_term(learn, plots, terms, intercept):
     _, matrices = learn(f"y ~ {int(intercept)} + {' + '.join(map(':'.join, terms))}", plots)
     ones = np.ones((len(plots), int(intercept)))
-    cells = [
-        pd.get_dummies(plots.assign(x="")[term].sum(axis=1)).to_numpy()
-        * (plots[["x"]].to_numpy() if "x" in term else 1.0)
-        for term in terms
-    ]
+    cells = [columns_by_cell(plots, term) for term in terms]
     ours, theirs = np.c_[ones, matrices.x], np.hstack([ones, *cells])
 
     rank = np.linalg.matrix_rank

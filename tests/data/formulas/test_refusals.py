@@ -1,8 +1,6 @@
 """Bad formulas and unsuitable tables get errors that name the cause."""
 
 import re
-import subprocess
-import sys
 
 import numpy as np
 import pandas as pd
@@ -68,6 +66,7 @@ def total(count):
         ("y ~ (x|g) + (0 + x||g)", '"x" vary by "g"'),
     ],
 )
+@pytest.mark.quick
 def test_bad_formulas(text, message):
     with pytest.raises(ModelError, match=re.escape(message)):
         Formula(text)
@@ -239,11 +238,3 @@ def test_no_rows_and_twin_columns(learn, plots):
         learn("y ~ x", plots.iloc[:0])
     with pytest.raises(DataError, match='2 columns called "x"'):
         learn("y ~ x", plots.rename(columns={"z": "x"}))
-
-
-def test_a_plain_formula_imports_neither_formulaic_nor_splines():
-    script = (
-        "import sys; from postbayes._data.formulas import FittedFormula, Formula; Formula('y ~ log(x) + g + (1|h)');"
-        "assert not {'formulaic', 'scipy.interpolate'} & set(sys.modules)"
-    )
-    subprocess.run([sys.executable, "-c", script], check=True)

@@ -62,8 +62,13 @@ def test_columns_are_formulaics(learn, plots, right, intercept):
         ("1", ""),
     ],
 )
+@pytest.mark.quick
 def test_terms_come_in_the_order_of_r(learn, plots, right, names):
     assert learn(f"y ~ {right}", plots)[0].names == tuple(names.split())
+
+
+def test_a_variable_in_a_product_keeps_its_first_spelling(learn, plots):
+    assert learn("y ~ log( x ):z*log(x)", plots)[0].names == ("log( x )", "log( x ):z")
 
 
 @pytest.mark.parametrize("right", ["0 + x", "x + 0", "x - 1", "-1 + x", "x + -1", "(x - 1)", "1 + x - 1"])
@@ -108,6 +113,7 @@ def test_ways_to_drop_the_intercept(learn, plots, right):
         ("I((x - median(x)) / var(x) + max(x) - min(x))", (X - 2.5) / X.var(ddof=1) + 4),
     ],
 )
+@pytest.mark.quick
 def test_expressions_follow_r(learn, term, expected):
     design, matrices = learn(f"y ~ {term}", {"y": Y, "x": X.astype(int), "g": list("abca")})
 
@@ -192,6 +198,7 @@ def test_natural_splines_span_patsys_inside_and_beyond_the_range(learn, plots, f
     assert_allclose(ours @ change, patsy.build_design_matrices([theirs.design_info], new)[0], atol=1e-9)
 
 
+@pytest.mark.quick
 def test_ns_has_the_columns_of_r(learn):
     x = learn("y ~ ns(height, df=5)", {"y": 0.0, "height": np.arange(58, 73)})[1].x
 

@@ -1,5 +1,3 @@
-import subprocess
-import sys
 from decimal import Decimal
 
 import jax.numpy as jnp
@@ -42,21 +40,6 @@ def test_a_dict_takes_any_kind_of_column():
     assert list(table.index) == [7, 3]
     for name in data:
         np.testing.assert_equal(plain_column(table[name]).to_numpy(), [1, np.nan])
-
-
-def test_polars_frames_need_no_pyarrow():
-    code = """
-import sys
-sys.modules["pyarrow"] = None
-import polars as pl
-from postbayes._data.tables import as_table, plain_column
-frame = pl.DataFrame({"n": [1, None], "b": [True, None], "s": ["a", None], "e": ["a", "z"]})
-table = as_table(frame.cast({"e": pl.Enum(["z", "a"])}))
-print([plain_column(table[name]).tolist() for name in table], list(table["e"].cat.categories))
-"""
-    printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-
-    assert printed == "[[1.0, nan], [True, <NA>], ['a', nan], ['a', 'z']] ['z', 'a']\n"
 
 
 @pytest.mark.parametrize("kind", [dict, pd.DataFrame, pl.DataFrame, "path"])

@@ -46,6 +46,7 @@ def ods_cell(shown, value=None, copies=1, note=""):
     return f"{start} {kind}>{note}<text:p>{shown}</text:p></table:table-cell>" if shown else f"{start}/>"
 
 
+@pytest.mark.quick
 def test_a_sheet_as_people_lay_it_out(read):
     rows = [
         ["Harvest"],
@@ -127,6 +128,7 @@ def test_an_error_that_an_ods_file_stores_as_zero_is_missing(read):
     np.testing.assert_equal(read(content).to_dict("list"), expected)
 
 
+@pytest.mark.quick
 def test_parquet_keeps_types_and_index(read):
     frame = pd.DataFrame(
         {"g": pd.Categorical(["b", "a"], ["b", "a"]), "id": [7, 8], "y": [1.5, np.nan]}, index=["p", "q"]

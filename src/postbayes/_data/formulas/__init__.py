@@ -1,12 +1,20 @@
-"""Formulas as R users write them, turned into matrices.
+"""Formulas as R users write them, turned into matrices. No part of a formula is ever run as Python.
 
-Text becomes a tree (`syntax`), which is checked against the listed functions (`functions`) and expanded
-into terms (`terms`, `formula`). A `FittedFormula` evaluates the terms on a table (`evaluation`), codes them as
-columns (`matrix`) and keeps what it learnt. No part of a formula is ever run as Python.
+Without data:
+    syntax      parses the text into a tree
+    functions   lists what a formula may call, and checks the arguments
+    formula     multiplies out the terms, giving a `Formula`
+With a table:
+    factors     categorical values and their levels
+    transforms  the calls that learn from the fitted rows: `scale`, `poly` and splines
+    evaluation  computes each variable
+    contrasts   codes the terms as columns
+    fitted      a `FittedFormula` keeps all that was learnt, and builds `Matrices` for any rows
+
+The constants named `MAX_...` are checked before the work is done, so that no formula can exhaust time or memory.
 """
 
-from postbayes._data.formulas.design import FittedFormula, Matrices, without_trials
+from postbayes._data.formulas.fitted import FittedFormula, GroupRows, GroupTerm, Matrices, without_trials
 from postbayes._data.formulas.formula import Formula
-from postbayes._data.formulas.groups import GroupRows, GroupTerm
 
 __all__ = ["FittedFormula", "Formula", "GroupRows", "GroupTerm", "Matrices", "without_trials"]

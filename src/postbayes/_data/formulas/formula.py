@@ -1,19 +1,31 @@
-"""A formula that has been parsed and checked, but has met no data."""
+"""A formula before it meets data: its response, and its right side multiplied out into terms.
+
+The operators are those of R and lme4: `a * b` expands to `a`, `b` and `a:b`.
+"""
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
-from postbayes._data.formulas import functions, groups, syntax, terms
-from postbayes._data.formulas.syntax import Node, shorten
+from postbayes._data.formulas.functions import CONSTANTS, FACTORS, MAX_ORDER, literal_value, names_read
+from postbayes._data.formulas.syntax import BACKTICKS, Node, column_node, parse, shorten
 from postbayes._errors import DataError, ModelError, listing, suggestion
+
+MAX_TERMS = 10_000
+MAX_GROUP_TERMS = 100
+MAX_PRODUCTS = 50_000
+"""The most pairs of terms that are multiplied while one formula is expanded."""
+
+Term = tuple[Node, ...]
+"""The variables that are multiplied together, in the order written."""
 
 
 @dataclass(frozen=True)
 class Response:
-    """The left side. A binomial one has `failures` or `trials`."""
+    """The left side of a formula. A binomial response has `failures` or `trials`."""
 
     name: str
     value: Node
@@ -21,24 +33,75 @@ class Response:
     trials: Node | None = None
 
     @property
+    def is_binomial(self) -> bool:
+        return self.failures is not None or self.trials is not None
+
+    @property
     def parts(self) -> list[Node]:
-        """The expressions that it reads."""
+        """The expressions that the response is computed from."""
         return [part for part in (self.value, self.failures, self.trials) if part is not None]
 
 
 @dataclass(frozen=True)
+class Terms:
+    """A sum of terms in R's order: main effects first, then pairs, and so on."""
+
+    intercept: bool
+    terms: tuple[Term, ...]
+
+    @property
+    def variables(self) -> list[Node]:
+        """The variables of all the terms, each once."""
+        return list(_variables_of(self.terms))
+
+
+@dataclass(frozen=True)
+class Group:
+    """The group term `(effects | factor)`, or `(effects || factor)` if it is not correlated."""
+
+    effects: Terms
+    factor: Term
+    correlated: bool
+
+    @property
+    def factor_name(self) -> str:
+        """The name in output of the right of the bar."""
+        return _term_name(self.factor)
+
+
+@dataclass(frozen=True)
+class RightSide:
+    """Everything to the right of the tilde."""
+
+    fixed: Terms
+    offsets: tuple[Node, ...]
+    groups: tuple[Group, ...]
+
+    @property
+    def sums(self) -> list[Terms]:
+        """The sums of terms that each make a matrix: the fixed terms, then the effects of each group term."""
+        return [self.fixed, *(group.effects for group in self.groups)]
+
+    @property
+    def grouping_variables(self) -> list[Node]:
+        """The variables to the right of the bars."""
+        return [variable for group in self.groups for variable in group.factor]
+
+
+@dataclass(frozen=True)
 class Expansion:
-    """A formula with its "." filled in by `others`, and the names that it reads.
+    """A formula multiplied out, with the names that it reads.
 
     Attributes:
-        removed_names: Those that the right side mentions only to take them away.
-        label_names: Those used only as labels: to the right of a bar, or in `factor()` and the like.
+        others: The columns that "." stands for.
+        removed_names: The names that the right side mentions only to take them away.
+        label_names: The names used only as labels: to the right of a bar, or in `factor()` and the like.
     """
 
     text: str
     others: tuple[str, ...]
     left: Response
-    right: terms.RightSide
+    right: RightSide
     left_names: tuple[str, ...]
     right_names: tuple[str, ...]
     removed_names: tuple[str, ...]
@@ -57,19 +120,19 @@ class Formula:
         if not isinstance(text, str):
             raise ModelError(f'A formula is text such as "y ~ x", not {type(text).__name__}.')
         self.text = text
-        self._without_dot = expand(text, ())
+        self._without_dot = expand_formula(text, ())
 
     def __repr__(self) -> str:
         return f"Formula({self.text!r})"
 
     @property
     def left(self) -> Response:
-        """Its left side."""
+        """The formula's left side."""
         return self._without_dot.left
 
     @property
     def has_groups(self) -> bool:
-        """Whether it has a group term."""
+        """Whether the formula has a group term."""
         return bool(self._without_dot.right.groups)
 
     def columns(self, available: Sequence[str], *, exclude: Collection[str] = ()) -> list[str]:
@@ -92,104 +155,366 @@ class Formula:
         return list(dict.fromkeys([*self.columns(available, exclude=exclude), *removed, *exclude]))
 
     def expand(self, available: Sequence[str], *, exclude: Collection[str] = ()) -> Expansion:
-        """Fill in "." from a table's columns, having checked that those named are among them."""
-        plain = self._without_dot
-        names = list(dict.fromkeys(map(str, available)))
-        named = plain.left_names + plain.right_names + plain.removed_names
-        require([name for name in named if name not in functions.CONSTANTS], names)
-        if not plain.has_dot:
-            return plain
-        grouping = _names(variable for group in plain.right.groups for variable in group.factor)
-        taken = {*plain.left_names, *grouping, *exclude}
-        others = tuple(name for name in names if name not in taken)
+        """Check that a table has the columns that the formula names, and fill in "." from the others."""
+        written = self._without_dot
+        columns = list(dict.fromkeys(map(str, available)))
+        named = written.left_names + written.right_names + written.removed_names
+        require_variables([name for name in named if name not in CONSTANTS], columns)
+        if not written.has_dot:
+            return written
+        taken = {*written.left_names, *_distinct_names(written.right.grouping_variables), *exclude}
+        others = tuple(name for name in columns if name not in taken)
         if not others:
             raise DataError('The "." in the formula stands for the other columns, but the table has none.')
-        return expand(self.text, others)
+        return expand_formula(self.text, others)
 
 
-def require(needed: Iterable[str], available: Sequence[str]) -> None:
-    """Refuse a table that lacks a column."""
+def require_variables(needed: Iterable[str], available: Sequence[str]) -> None:
+    """Refuse a table that lacks a column which a formula names."""
     known = set(available)
     absent = [name for name in dict.fromkeys(needed) if name not in known]
     if not absent:
         return
-    name = absent[0]
-    rest = f" It also lacks {listing(absent[1:])}." if absent[1:] else ""
-    for each in available:
+    name, *others = absent
+    also = f" It also lacks {listing(others)}." if others else ""
+    for column in available:
         # The parser has read a name such as dose-mg as several.
-        if name in re.split(r"[^\w.]+", each):
-            raise DataError(f'The table has no column "{name}". For "{each}", use backticks: `{each}`.{rest}')
-    raise DataError(f'The table has no column "{shorten(name)}". {suggestion(name[:200], available)}{rest}')
+        if name in re.split(r"[^\w.]+", column):
+            raise DataError(
+                f'The table has no column "{name}". For "{column}", use backticks: `{column}`.{also}'
+            )
+    raise DataError(f'The table has no column "{shorten(name)}". {suggestion(name[:200], available)}{also}')
 
 
 @lru_cache(maxsize=32)
-def expand(text: str, others: tuple[str, ...]) -> Expansion:
+def expand_formula(text: str, others: tuple[str, ...]) -> Expansion:
     """Parse, expand and check a formula in which "." stands for the columns `others`."""
-    left_tree, right_tree = syntax.parse(text)
-    left, right = _response(left_tree), terms.expand(right_tree, others)
-    groups.check_distinct(right.groups)
+    left_tree, right_tree = parse(text)
+    left = _read_response(left_tree)
+    right = _expand_right_side(right_tree, others)
+    _check_distinct_groups(right.groups)
+
     predictors = [*right.fixed.variables, *(offset.parts[0] for offset in right.offsets)]
     predictors += [variable for group in right.groups for variable in group.effects.variables]
-    grouping = [variable for group in right.groups for variable in group.factor]
-    right_names = _names(predictors + grouping)
-    outcome = set(_names([left.value]))
-    if not outcome:
-        raise ModelError(f'The response "{shorten(left.name)}" names no column. {syntax.BACKTICKS}')
-    if outcome <= set(right_names):
-        raise ModelError(
-            f"The response {listing(sorted(outcome))} is also on the right side of the formula, where it "
-            "would explain itself. Remove it there."
-        )
+    right_names = _distinct_names(predictors + right.grouping_variables)
+    _check_response(left, right_names)
+    left_names = _distinct_names(left.parts)
+    removed_names = set(_distinct_names(_written_variables(right_tree))) - set(right_names)
     return Expansion(
         text,
         others,
         left,
         right,
-        left_names=_names(left.parts),
+        left_names=left_names,
         right_names=right_names,
-        removed_names=tuple(sorted(set(_names(_mentioned(right_tree))) - set(right_names))),
-        label_names=_label_names(left.parts + predictors, grouping),
-        has_dot=terms.has_dot(right_tree),
+        removed_names=tuple(sorted(removed_names)),
+        label_names=_label_names(left.parts + predictors, right.grouping_variables),
+        has_dot=_has_dot(right_tree),
     )
 
 
-def _label_names(expressions: list[Node], grouping: list[Node]) -> frozenset[str]:
-    roots = [*dict.fromkeys(expressions), *dict.fromkeys(grouping)]
-    nodes = [node for root in roots for node in root.walk()]
-    labels = list(dict.fromkeys(grouping))
-    for node in nodes:
-        if node.calls("interaction", *functions.FACTORS):
-            labels += node.parts
-    uses, as_labels = (
-        Counter(each.value for each in found if each.kind == "name") for found in (nodes, labels)
-    )
-    return frozenset(name for name, count in as_labels.items() if count == uses[name])
-
-
-def _names(expressions: Iterable[Node]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(name for each in dict.fromkeys(expressions) for name in functions.check(each)))
-
-
-def _mentioned(node: Node) -> list[Node]:
-    """The variables written on a right side, even those that it removes again."""
-    if node.kind in ("name", "call") and not node.calls("offset"):
-        return [node]
-    return [variable for part in node.parts for variable in _mentioned(part)] if node.kind != "call" else []
-
-
-def _response(left: Node) -> Response:
+def _read_response(left: Node) -> Response:
+    text = shorten(left.text)
     if left.calls("cbind"):
         if len(left.parts) != 2:
-            raise ModelError(f'In "{shorten(left.text)}": write cbind(successes, failures).')
+            raise ModelError(f'In "{text}": write cbind(successes, failures).')
         return Response(left.text, left.parts[0], failures=left.parts[1])
     if left.joins("|", "||"):
-        successes, *rest = left.parts
-        if left.labels != ("|",) or not rest[0].calls("trials") or rest[0].labels != ("",):
+        successes, trials = left.parts[:2]
+        if left.labels != ("|",) or not trials.calls("trials") or trials.labels != ("",):
             raise ModelError(
-                f'In "{shorten(left.text)}": a bar on the left side is for successes | trials(n). '
-                'For "or", write I(a | b).'
+                f'In "{text}": a bar on the left side is for successes | trials(n). For "or", write I(a | b).'
             )
-        return Response(left.text, successes, trials=rest[0].parts[0])
+        return Response(left.text, successes, trials=trials.parts[0])
     if left.joins("+") and all(part.kind == "name" for part in left.parts):
-        raise ModelError(f"A formula has one response. For the sum, write I({shorten(left.text)}).")
+        raise ModelError(f"A formula has one response. For the sum, write I({text}).")
     return Response(left.name, left)
+
+
+def _check_response(left: Response, right_names: tuple[str, ...]) -> None:
+    """Refuse a response that reads no column, or only columns that the right side reads too."""
+    names = set(names_read(left.value))
+    if not names:
+        raise ModelError(f'The response "{shorten(left.name)}" names no column. {BACKTICKS}')
+    if names <= set(right_names):
+        raise ModelError(
+            f"The response {listing(sorted(names))} is also on the right side of the formula, where it "
+            "would explain itself. Remove it there."
+        )
+
+
+def _check_distinct_groups(groups: Sequence[Group]) -> None:
+    """Refuse group terms that let the same term vary over the same factor twice."""
+    seen = set()
+    for group in groups:
+        intercept: list[Term] = [()] if group.effects.intercept else []
+        for term in [*intercept, *group.effects.terms]:
+            # A column called "a:b" and the interaction a:b differ, but their parameters would not.
+            keys = {(frozenset(term), frozenset(group.factor)), (frozenset(term), group.factor_name)}
+            if keys & seen:
+                raise ModelError(
+                    f'Two group terms let "{_term_name(term) or "Intercept"}" vary by "{group.factor_name}". '
+                    "Keep one: (x|g) already has an intercept, and (0 + x|g) leaves it out."
+                )
+            seen |= keys
+
+
+def _distinct_names(expressions: Iterable[Node]) -> tuple[str, ...]:
+    """The names that these expressions read, each once."""
+    names = [name for expression in dict.fromkeys(expressions) for name in names_read(expression)]
+    return tuple(dict.fromkeys(names))
+
+
+def _label_names(expressions: list[Node], grouping_variables: list[Node]) -> frozenset[str]:
+    """The names whose every use is as a grouping variable, or as an argument of `factor()` and the like."""
+    label_uses = list(dict.fromkeys(grouping_variables))
+    all_uses = [node for root in [*dict.fromkeys(expressions), *label_uses] for node in root.walk()]
+    for node in all_uses:
+        if node.calls("interaction", *FACTORS):
+            label_uses += node.parts
+    all_counts = Counter(node.value for node in all_uses if node.kind == "name")
+    label_counts = Counter(node.value for node in label_uses if node.kind == "name")
+    return frozenset(name for name, count in label_counts.items() if count == all_counts[name])
+
+
+def _written_variables(node: Node) -> list[Node]:
+    """The variables written on a right side, even those that it removes again."""
+    if node.calls("offset"):
+        return []
+    if node.kind in ("name", "call"):
+        return [node]
+    return [variable for part in node.parts for variable in _written_variables(part)]
+
+
+class _Summand(NamedTuple):
+    """A part of a sum, which is added or taken away."""
+
+    is_added: bool
+    node: Node
+
+
+def _expand_right_side(right: Node, others: tuple[str, ...]) -> RightSide:
+    """Lift the offsets and group terms out of a right side, and multiply out the rest."""
+    algebra = _TermAlgebra(others, has_dot=_has_dot(right))
+    fixed, offsets, groups = [], [], []
+    for is_added, node in _summands(right):
+        if node.calls("offset"):
+            if node.labels != ("",) or not is_added:
+                raise ModelError(f'In "{shorten(node.text)}": offset() takes one argument, and is added.')
+            if node in offsets:
+                raise ModelError(f'The formula has "{shorten(node.text)}" twice. Remove one.')
+            offsets.append(node)
+        elif is_added and _is_group_term(node):
+            groups += algebra.expand_group_term(node.bare())
+            if len(groups) > MAX_GROUP_TERMS:
+                raise ModelError(f"The formula has over {MAX_GROUP_TERMS} group terms. Use fewer.")
+            if sum(len(group.effects.terms) for group in groups) > MAX_TERMS:
+                raise _too_many_terms()
+        else:
+            fixed.append(_Summand(is_added, node))
+    return RightSide(algebra.expand_sum(fixed), tuple(offsets), tuple(groups))
+
+
+def _summands(node: Node, is_added: bool = True) -> Iterator[_Summand]:
+    """Flatten a sum, through signs and through brackets that make no difference."""
+    if node.joins("+", "-"):
+        for sign, part in _signed_parts(node):
+            yield from _summands(part, is_added == (sign == "+"))
+    elif node.kind == "unary" and node.value != "!":
+        yield from _summands(node.parts[0], is_added == (node.value == "+"))
+    elif (
+        is_added and node.kind == "brackets" and not _is_group_term(node) and not _removes_terms(node.bare())
+    ):
+        yield from _summands(node.bare())
+    else:
+        yield _Summand(is_added, node)
+
+
+def _signed_parts(node: Node) -> list[tuple[str, Node]]:
+    """The parts of a sum, each with the "+" or "-" before it."""
+    if not node.joins("+", "-"):
+        return [("+", node)]
+    return list(zip(("+", *node.labels), node.parts, strict=True))
+
+
+def _removes_terms(node: Node) -> bool:
+    """Whether a sum may remove terms, so that the brackets round it matter."""
+    negated = [part for sign, part in _signed_parts(node) if sign == "-" or part.kind == "unary"]
+    return any(literal_value(part) is None for part in negated)
+
+
+def _is_group_term(node: Node) -> bool:
+    return node.kind == "brackets" and node.bare().joins("|", "||")
+
+
+def _has_dot(node: Node) -> bool:
+    return any(part.kind == "dot" for part in node.walk())
+
+
+class _TermAlgebra:
+    """The operators on lists of terms. It counts the products that it forms, and stops at the limit."""
+
+    def __init__(self, others: tuple[str, ...], *, has_dot: bool) -> None:
+        self._dot_terms: list[Term] = [(column_node(name),) for name in others]
+        self._has_dot = has_dot
+        self._products = 0
+
+    def expand_sum(self, summands: Iterable[_Summand]) -> Terms:
+        """Expand a whole sum, in which 0 and 1 decide the intercept."""
+        intercept, others = True, []
+        for summand in summands:
+            node = summand.node.bare()
+            if node.kind == "number" and float(node.value) in (0, 1):
+                intercept = summand.is_added == (float(node.value) == 1)
+            else:
+                others.append(summand)
+        return Terms(intercept, tuple(sorted(self._add(others), key=len)))
+
+    def expand_group_term(self, bar: Node) -> list[Group]:
+        """Expand `effects | factors` into one group term for each grouping factor."""
+        where = f'In "({shorten(bar.text)})"'
+        if len(bar.labels) > 1 or _has_dot(bar):
+            raise ModelError(f'{where}: a group term has one bar and no ".", as in (1 + x | g).')
+        effects = self.expand_sum(_summands(bar.parts[0]))
+        factors = self._expand(bar.parts[1])
+        if not factors or not (effects.intercept or effects.terms):
+            raise ModelError(f"{where}: the group term is empty. Write (1|g) for an intercept by group.")
+        return [Group(effects, factor, correlated=bar.labels == ("|",)) for factor in factors]
+
+    def _expand(self, node: Node) -> list[Term]:
+        node = node.bare()
+        if node.kind in ("name", "call"):
+            return [(node,)]
+        if node.kind == "dot":
+            self._count_products(len(self._dot_terms))
+            return self._dot_terms
+        if node.joins("+", "-"):
+            return self._add(_summands(node))
+        if node.joins("^"):
+            return self._expand_power(node)
+        if node.joins("*", "/", ":", "%in%"):
+            return self._expand_product(node)
+        raise _not_a_term(node)
+
+    def _add(self, summands: Iterable[_Summand]) -> list[Term]:
+        total: dict[frozenset[Node], Term] = {}
+        for is_added, node in summands:
+            terms = _by_variables(self._expand(node))
+            if is_added:
+                total |= {key: term for key, term in terms.items() if key not in total}
+            else:
+                removed = [total.pop(key) for key in terms if key in total]
+                if not removed and not self._may_be_absent(node):
+                    raise ModelError(
+                        f'The formula removes "{shorten(node.text)}", which is not among the terms before it. '
+                        f"To subtract numbers, write I(a - b). {BACKTICKS}"
+                    )
+            if len(total) > MAX_TERMS:
+                raise _too_many_terms()
+        return list(total.values())
+
+    def _may_be_absent(self, removed: Node) -> bool:
+        """Whether a removed term could be a column that "." has left out, or "." is not filled in yet."""
+        if not self._has_dot:
+            return False
+        return not self._dot_terms or all(part.kind != "call" for part in removed.walk())
+
+    def _expand_product(self, node: Node) -> list[Term]:
+        terms = self._expand(node.parts[0])
+        if len(terms) == 1 and node.parts[0] == node.parts[1] and not _has_dot(node):
+            raise ModelError(
+                f'"{shorten(node.text)}" crosses a term with itself. For a square, write I(x^2).'
+            )
+        for operator, part in zip(node.labels, node.parts[1:], strict=True):
+            terms = self._multiply(operator, terms, self._expand(part))
+        return terms
+
+    def _expand_power(self, node: Node) -> list[Term]:
+        """Expand `(a + b + c)^k` into the interactions of up to k of its terms."""
+        base, exponent = self._expand(node.parts[0]), node.parts[1].bare()
+        order = float(exponent.value) if exponent.kind == "number" else 0.0
+        is_single_term = len(base) == 1 and not _has_dot(node)
+        if order < 1 or not order.is_integer() or is_single_term:
+            raise ModelError(
+                f'In a formula, "{shorten(node.text)}" is not a power: (a + b)^2 means a, b and their '
+                f"interaction. For the power, write I({shorten(node.text)})."
+            )
+        total, newest = _by_variables(base), base
+        for _ in range(min(int(order), len(base)) - 1):
+            products = _by_variables(self._multiply(":", newest, base))
+            newest = [term for key, term in products.items() if key not in total]
+            total |= _by_variables(newest)
+        return list(total.values())
+
+    def _multiply(self, operator: str, left: list[Term], right: list[Term]) -> list[Term]:
+        """Apply ":", "*", "/" or "%in%" to two lists of terms."""
+        if not (left and right):
+            return [*left, *right] if operator in ("*", "/") else []
+        if operator in ("/", "%in%"):
+            return self._nest(operator, left, right)
+        self._count_products(len(left) * len(right))
+        terms = [_interaction([first, second]) for first in left for second in right]
+        if operator == "*":
+            terms = [*left, *right, *terms]
+        # A variable that is written in two ways, as log(x) and log( x ), takes the first.
+        spelling = {variable: variable for variable in _variables_of([*left, *right])}
+        return [tuple(spelling[variable] for variable in term) for term in _by_variables(terms).values()]
+
+    def _nest(self, operator: str, left: list[Term], right: list[Term]) -> list[Term]:
+        """Nest one side in the other: a product with the term that holds every variable of the outer side."""
+        self._count_products(len(left) + len(right))
+        if operator == "%in%":
+            return self._multiply(":", left, [_interaction(right)])
+        nested = self._multiply(":", [_interaction(left)], right)
+        return list(_by_variables([*left, *nested]).values())
+
+    def _count_products(self, count: int) -> None:
+        self._products += count
+        if self._products > MAX_PRODUCTS:
+            raise _too_many_terms()
+
+
+def _variables_of(terms: Iterable[Term]) -> tuple[Node, ...]:
+    return tuple(dict.fromkeys(variable for term in terms for variable in term))
+
+
+def _interaction(terms: Iterable[Term]) -> Term:
+    """The term that holds every variable of these terms."""
+    variables = _variables_of(terms)
+    if len(variables) > MAX_ORDER:
+        raise ModelError(f"An interaction has over {MAX_ORDER} variables. Use fewer.")
+    return variables
+
+
+def _by_variables(terms: Iterable[Term]) -> dict[frozenset[Node], Term]:
+    """The distinct terms, keyed by their sets of variables. Of `a:b` and `b:a`, the first is kept."""
+    distinct: dict[frozenset[Node], Term] = {}
+    for term in terms:
+        distinct.setdefault(frozenset(term), term)
+    return distinct
+
+
+def _term_name(term: Term) -> str:
+    return ":".join(variable.name for variable in term)
+
+
+def _not_a_term(node: Node) -> ModelError:
+    text = shorten(node.text)
+    if node.joins("|", "||"):
+        advice = "A group term is added on its own, in brackets, as in y ~ x + (1|g)."
+    elif node.kind == "string":
+        advice = f"To name a column, use backticks: `{shorten(node.value)}`."
+    elif node.kind in ("number", "boolean"):
+        advice = (
+            f"A 0 or 1 on its own sets the intercept; arithmetic goes in I(), as in I(2 * x). {BACKTICKS}"
+        )
+    else:
+        advice = f"To compute it, write I({text})."
+    return ModelError(f'"{text}" is not a term. {advice}')
+
+
+def _too_many_terms() -> ModelError:
+    return ModelError(
+        f"The formula expands to too many terms: the limits are {MAX_TERMS:,} terms, and "
+        f"{MAX_PRODUCTS:,} products on the way. Lower the power, or write only the terms that you need."
+    )

@@ -1,28 +1,33 @@
-"""The functions that a formula may call, and the check that it calls nothing else."""
+"""The functions that a formula may call, their arguments, and the check that it calls nothing else."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from postbayes._data.formulas import limits
 from postbayes._data.formulas.syntax import BACKTICKS, COMPARISONS, Node, shorten
 from postbayes._errors import ModelError, listing, plural, suggestion
 
+MAX_DEGREE = 20
+MAX_SPLINE_COLUMNS = 100
+MAX_ORDER = 20
+"""The most variables in one interaction."""
+
+Scalar = float | bool | str
+LiteralValue = Scalar | tuple[Scalar, ...]
+
 CONSTANTS = {"pi": math.pi, "np.pi": math.pi}
 
-ELEMENTWISE: dict[str, Callable[..., Any]] = {
+_TRIGONOMETRIC = ("sin", "cos", "tan", "sinh", "cosh", "tanh")
+ELEMENTWISE: dict[str, Callable[..., np.ndarray]] = {
     **{name: getattr(np, name) for name in ("log2", "log10", "log1p", "exp", "expm1", "sqrt", "cbrt")},
     **{name: getattr(np, name) for name in ("abs", "sign", "floor", "ceil", "trunc", "square")},
-    **{name: getattr(np, name) for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
-    **{
-        prefix + name: getattr(np, f"arc{name}")
-        for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")
-        for prefix in ("a", "arc")
-    },
-    "log": lambda x, base: np.log(x) if base is None else np.log(x) / np.log(base),
-    "round": lambda x, digits: np.round(x, digits),
+    **{name: getattr(np, name) for name in _TRIGONOMETRIC},
+    **{prefix + name: getattr(np, f"arc{name}") for name in _TRIGONOMETRIC for prefix in ("a", "arc")},
+    "log": np.log,
+    "round": np.round,
     "ceiling": np.ceil,
     "as.numeric": np.positive,
     "as.integer": np.trunc,
@@ -38,77 +43,108 @@ FACTORS = ("C", "factor", "as.factor", "relevel")
 _TREATMENTS = ("Treatment", "contr.treatment")
 
 
-class _Option(NamedTuple):
-    """An argument that is written out in the formula, and not computed from columns."""
+@dataclass(frozen=True)
+class CallOptions:
+    """The arguments of a call that are written out in the formula, and not computed from columns.
 
-    default: Any
-    wanted: str
-    accepts: Callable[[Any], bool]
-    convert: Callable[[Any], Any] = lambda value: value
+    They have R's names. The defaults here are for functions that lack the option: `center(x)` does not scale,
+    and `ns` has one column more than it has knots, like a spline of degree 1.
+    """
+
+    base: float | None = None
+    digits: int = 0
+    center: bool | float = True
+    scale: bool | float = False
+    degree: int = 1
+    raw: bool = False
+    df: int | None = None
+    knots: list[float] | None = None
+    boundary_knots: list[float] | None = None
+    ref: Scalar | None = None
+    levels: tuple[Scalar, ...] | None = None
+
+
+class _Option(NamedTuple):
+    """The rule for one field of `CallOptions`. `requirement` puts `accepts` into words."""
+
+    default: Scalar | None
+    requirement: str
+    accepts: Callable[[object], bool]
+    convert: Callable[[Any], object] = lambda value: value
 
 
 class _Signature(NamedTuple):
-    data: tuple[str, ...]
+    """A function's parameters: first those computed from columns, then the options."""
+
+    operands: tuple[str, ...]
     options: dict[str, _Option]
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: object) -> bool:
     return isinstance(value, float) and math.isfinite(value)
 
 
-def _as_tuple(value: Any) -> tuple[Any, ...]:
-    return value if isinstance(value, tuple) else (value,)
+def _is_scalar(value: object) -> bool:
+    return isinstance(value, str | bool) or _is_number(value)
 
 
-def _whole(default: int | None, least: int, most: int) -> _Option:
-    return _Option(
-        default,
-        f"a whole number from {least} to {most}",
-        lambda value: _is_number(value) and value.is_integer() and least <= value <= most,
-        int,
-    )
+def _is_base(value: object) -> bool:
+    return isinstance(value, float) and 0 < value < math.inf and value != 1
 
 
-def _numbers(wanted: str, least: int, most: int) -> _Option:
-    def accepts(value: Any) -> bool:
-        values = _as_tuple(value)
-        return all(map(_is_number, values)) and least <= len(set(values)) == len(values) <= most
+def _whole_number(default: int | None, least: int, most: int) -> _Option:
+    def accepts(value: object) -> bool:
+        return isinstance(value, float) and value.is_integer() and least <= value <= most
 
-    return _Option(None, wanted, accepts, lambda value: sorted(_as_tuple(value)))
+    return _Option(default, f"a whole number from {least} to {most}", accepts, int)
+
+
+def _distinct_numbers(requirement: str, least: int, most: int) -> _Option:
+    def as_tuple(value: object) -> tuple[Any, ...]:
+        return value if isinstance(value, tuple) else (value,)
+
+    def accepts(value: object) -> bool:
+        values = as_tuple(value)
+        are_distinct = len(set(values)) == len(values)
+        return all(map(_is_number, values)) and are_distinct and least <= len(values) <= most
+
+    return _Option(None, requirement, accepts, lambda value: sorted(as_tuple(value)))
 
 
 _FLAG = _Option(False, "TRUE or FALSE", lambda value: isinstance(value, bool))
-_SHIFT = _Option(True, "TRUE, FALSE or a number", lambda value: isinstance(value, bool) or _is_number(value))
-_BASE = _Option(None, "a positive number other than 1", lambda base: _is_number(base) and 0 < base != 1)
-_REFERENCE = _Option(
-    None,
-    'a level in quotes, such as "b" (treatment coding is the only one)',
-    lambda value: value is None or isinstance(value, str | bool) or _is_number(value),
+_FLAG_OR_NUMBER = _Option(
+    True, "TRUE, FALSE or a number", lambda value: isinstance(value, bool) or _is_number(value)
 )
+_REFERENCE = _Option(None, 'a level in quotes, such as "b" (treatment coding is the only one)', _is_scalar)
 _LEVELS = _Option(None, 'a list such as c("a", "b")', lambda value: isinstance(value, tuple))
-_DF = _whole(None, 1, limits.SPLINE_COLUMNS)
-_KNOTS = _numbers(f"up to {limits.SPLINE_COLUMNS} distinct numbers, as in c(2, 5)", 0, limits.SPLINE_COLUMNS)
-_BOUNDARY = _numbers("two distinct numbers, as in c(0, 10)", 2, 2)
+_DF = _whole_number(None, 1, MAX_SPLINE_COLUMNS)
+_KNOTS = _distinct_numbers(
+    f"up to {MAX_SPLINE_COLUMNS} distinct numbers, as in c(2, 5)", 0, MAX_SPLINE_COLUMNS
+)
+_BOUNDARY = _distinct_numbers("two distinct numbers, as in c(0, 10)", 2, 2)
 _X = ("x",)
 
 SIGNATURES = {
     **dict.fromkeys([*ELEMENTWISE, *SUMMARIES, "I", "center", "as.factor"], _Signature(_X, {})),
     **dict.fromkeys(("pmin", "pmax", "minimum", "maximum", "power"), _Signature(("x", "y"), {})),
     **dict.fromkeys(("ifelse", "where"), _Signature(("test", "yes", "no"), {})),
-    "log": _Signature(_X, {"base": _BASE}),
-    "round": _Signature(_X, {"digits": _whole(0, -15, 15)}),
-    "scale": _Signature(_X, {"center": _SHIFT, "scale": _SHIFT}),
-    "poly": _Signature(_X, {"degree": _whole(1, 1, limits.DEGREE), "raw": _FLAG}),
+    "log": _Signature(_X, {"base": _Option(None, "a positive number other than 1", _is_base)}),
+    "round": _Signature(_X, {"digits": _whole_number(0, -15, 15)}),
+    "scale": _Signature(_X, {"center": _FLAG_OR_NUMBER, "scale": _FLAG_OR_NUMBER}),
+    "poly": _Signature(_X, {"degree": _whole_number(1, 1, MAX_DEGREE), "raw": _FLAG}),
     "bs": _Signature(
-        _X, {"df": _DF, "knots": _KNOTS, "degree": _whole(3, 1, limits.DEGREE), "Boundary.knots": _BOUNDARY}
+        _X,
+        {"df": _DF, "knots": _KNOTS, "degree": _whole_number(3, 1, MAX_DEGREE), "Boundary.knots": _BOUNDARY},
     ),
     **dict.fromkeys(("ns", "cr"), _Signature(_X, {"df": _DF, "knots": _KNOTS, "Boundary.knots": _BOUNDARY})),
     **dict.fromkeys(("C", "relevel"), _Signature(_X, {"ref": _REFERENCE, "levels": _LEVELS})),
     "factor": _Signature(_X, {"levels": _LEVELS, "ref": _REFERENCE}),
     "interaction": _Signature((), {}),
 }
-_SYNONYMS = {"reference": "ref", "contr": "ref", "contrasts": "ref"}
-_PLACES = {
+_KEYWORD_SYNONYMS = {"reference": "ref", "contr": "ref", "contrasts": "ref"}
+
+# These are read where they belong, before any call is checked, so a check that meets one finds it misplaced.
+_PROPER_PLACES = {
     "offset": "is added on its own to the right side, as in y ~ x + offset(log(n))",
     "cbind": "is the whole left side, as in cbind(successes, failures) ~ x",
     "trials": "goes on the left side, as in successes | trials(n) ~ x",
@@ -117,118 +153,159 @@ _PLACES = {
 }
 
 
-def check(expression: Node) -> list[str]:
-    """Refuse all but arithmetic and listed functions, and return the names that the expression reads."""
-    operands = expression.parts
+def apply_elementwise(function: str, operands: Sequence[np.ndarray], options: CallOptions) -> np.ndarray:
+    """Compute one of the `ELEMENTWISE` functions."""
+    if function == "round":
+        return np.round(operands[0], options.digits)
+    if function == "log" and options.base is not None:
+        return np.log(operands[0]) / np.log(options.base)
+    return ELEMENTWISE[function](*operands)
+
+
+def names_read(expression: Node) -> list[str]:
+    """The names of the columns and constants that an expression reads.
+
+    Raises:
+        ModelError: If the expression holds anything but arithmetic and calls of the listed functions.
+    """
     match expression.kind:
         case "name":
             return [expression.value]
         case "dot":
             raise ModelError('"." stands for the other columns only as a term on the right, as in "y ~ .".')
         case "call":
-            operands, _ = bind(expression)
+            operands, _ = bind_arguments(expression)
         case "chain":
-            operands = _operands(expression)
-    return [name for operand in operands for name in check(operand)]
+            operands = _chain_operands(expression)
+        case _:
+            operands = expression.parts
+    return [name for operand in operands for name in names_read(operand)]
 
 
-def bind(call: Node) -> tuple[tuple[Node, ...], dict[str, Any]]:
+def bind_arguments(call: Node) -> tuple[tuple[Node, ...], CallOptions]:
     """Split a call's arguments into the expressions that it acts on and the values of its options."""
-    function, where = call.value, f'In "{shorten(call.text)}"'
-    if function in _PLACES:
-        raise ModelError(f"{where}: {function}() {_PLACES[function]}.")
+    function = call.value
+    if function in _PROPER_PLACES:
+        raise _error_in(call, f"{function}() {_PROPER_PLACES[function]}.")
     if function not in SIGNATURES:
-        raise ModelError(
-            f'{where}: a formula cannot call "{shorten(function)}". {suggestion(function[:80], SIGNATURES)} '
-            f"Anything else can be computed as a column of the table. {BACKTICKS}"
+        raise _error_in(
+            call,
+            f'a formula cannot call "{shorten(function)}". {suggestion(function[:80], SIGNATURES)} '
+            f"Anything else can be computed as a column of the table. {BACKTICKS}",
         )
     if function == "interaction":
-        if any(call.labels) or not 1 <= len(call.parts) <= limits.ORDER:
-            raise ModelError(f"{where}: interaction() takes from 1 to {limits.ORDER} factors and no options.")
-        return call.parts, {}
-    data, options = SIGNATURES[function]
-    given = _match(call, [*data, *options], where)
-    if not given.keys() >= set(data):
-        raise ModelError(f"{where}: {function}() needs {listing(data)}.")
-    values = {name: option.default for name, option in options.items()}
-    for name in (name for name in options if name in given):
-        value = _reference(given[name]) if name == "ref" else literal(given[name])
-        if not options[name].accepts(value):
-            raise ModelError(
-                f'{where}: {name} must be {options[name].wanted}, not "{shorten(given[name].text)}".'
-            )
-        values[name] = options[name].convert(value)
-    if values.get("df") is not None:
-        if values["knots"] is not None:
-            raise ModelError(f"{where}: give df or knots, not both.")
-        if values["df"] < values.get("degree", 1):
-            raise ModelError(f"{where}: df must be at least the degree, {values['degree']}.")
-    return tuple(given[name] for name in data), values
+        if any(call.labels) or not 1 <= len(call.parts) <= MAX_ORDER:
+            raise _error_in(call, f"interaction() takes from 1 to {MAX_ORDER} factors and no options.")
+        return call.parts, CallOptions()
+
+    signature = SIGNATURES[function]
+    arguments = _match_arguments(call, [*signature.operands, *signature.options])
+    if any(name not in arguments for name in signature.operands):
+        raise _error_in(call, f"{function}() needs {listing(signature.operands)}.")
+    operands = tuple(arguments[name] for name in signature.operands)
+    return operands, _read_options(call, arguments, signature.options)
 
 
-def literal(node: Node) -> Any:
-    """The value of a number, text, flag or list that is written out; `NotImplemented` for anything else."""
+def literal_value(node: Node) -> LiteralValue | None:
+    """The value of a number, text, flag or list that is written out, and None for anything else."""
     node = node.bare()
-    if node.kind in ("number", "string", "boolean"):
+    if node.kind == "number":
+        return float(node.value)
+    if node.kind == "string":
         return node.value
+    if node.kind == "boolean":
+        return node.value == "True"
     if node.kind == "name" and node.text in ("T", "F"):
         return node.text == "T"
     if node.kind == "unary" and node.value != "!" and node.parts[0].kind == "number":
-        return node.parts[0].value * (-1 if node.value == "-" else 1)
-    if node.calls("c"):
-        values = tuple(map(literal, node.parts))
-        if all(isinstance(value, str | bool) or _is_number(value) for value in values):
-            return values
-    return NotImplemented
+        magnitude = float(node.parts[0].value)
+        return -magnitude if node.value == "-" else magnitude
+    return literal_list(node)
 
 
-def _match(call: Node, parameters: list[str], where: str) -> dict[str, Node]:
-    """Give keywords their arguments, then fill the other parameters in order, as R does."""
-    given: dict[str, Node] = {}
-    unnamed = []
-    for keyword, argument in zip(call.labels, call.parts, strict=True):
-        name = _SYNONYMS.get(keyword, keyword)
-        if not name:
-            unnamed.append(argument)
-        elif name in given:
-            raise ModelError(f"{where}: {name} is given twice.")
-        elif name not in parameters:
-            raise ModelError(
-                f'{where}: {call.value}() has no argument "{keyword}". {suggestion(keyword[:80], parameters)}'
-            )
-        else:
-            given[name] = argument
-    free = [name for name in parameters if name not in given]
-    if len(unnamed) > len(free):
-        hint = f" For row-by-row values use p{call.value}()." if call.calls("min", "max") else ""
-        raise ModelError(
-            f"{where}: {call.value}() takes at most {plural(len(parameters), 'argument')}.{hint}"
-        )
-    return given | dict(zip(free, unnamed, strict=False))
-
-
-def _reference(node: Node) -> Any:
-    """The level in `"b"`, `Treatment("b")` and the like; None for a plain `Treatment`."""
-    if node.value in _TREATMENTS and node.kind != "string" and not node.parts:
+def literal_list(node: Node) -> tuple[Scalar, ...] | None:
+    """The values in a list such as `c("a", "b")`, and None for anything else."""
+    node = node.bare()
+    if not node.calls("c"):
         return None
-    if node.calls(*_TREATMENTS) and node.labels in (("",), ("reference",), ("ref",), ("base",)):
-        level = literal(node.parts[0])
-        # R reads a number here as a count or a position, and formulaic as a level.
-        return NotImplemented if node.calls("contr.treatment") and isinstance(level, float) else level
-    return literal(node)
+    values: tuple[Any, ...] = tuple(map(literal_value, node.parts))
+    return values if all(map(_is_scalar, values)) else None
 
 
-def _operands(chain: Node) -> tuple[Node, ...]:
-    """The parts of a chain that are computed, once its operators are known to be arithmetic."""
-    where = f'In "{shorten(chain.text)}"'
-    if ":" in chain.labels:
-        raise ModelError(f'{where}: ":" joins terms on the right side only. To multiply, write I(a * b).')
-    if "||" in chain.labels:
-        raise ModelError(f'{where}: "||" belongs in a group term, such as (x||g). For "or", write "|".')
-    if chain.labels[0] in COMPARISONS and len(chain.labels) > 1:
-        raise ModelError(f'{where}: comparisons cannot be chained. Join them by "&", as in a < x & x < b.')
-    if "%in%" in chain.labels:
-        if len(chain.labels) > 1 or not isinstance(literal(chain.parts[1]), tuple):
-            raise ModelError(f'{where}: %in% needs a list on its right, as in I(g %in% c("a", "b")).')
+def _match_arguments(call: Node, parameters: list[str]) -> dict[str, Node]:
+    """Give keywords their arguments, then fill the other parameters in order, as R does."""
+    by_keyword: dict[str, Node] = {}
+    positional = []
+    for keyword, argument in zip(call.labels, call.parts, strict=True):
+        name = _KEYWORD_SYNONYMS.get(keyword, keyword)
+        if not name:
+            positional.append(argument)
+        elif name in by_keyword:
+            raise _error_in(call, f"{name} is given twice.")
+        elif name not in parameters:
+            nearest = suggestion(keyword[:80], parameters)
+            raise _error_in(call, f'{call.value}() has no argument "{keyword}". {nearest}')
+        else:
+            by_keyword[name] = argument
+    unfilled = [name for name in parameters if name not in by_keyword]
+    if len(positional) > len(unfilled):
+        hint = f" For row-by-row values use p{call.value}()." if call.calls("min", "max") else ""
+        raise _error_in(call, f"{call.value}() takes at most {plural(len(parameters), 'argument')}.{hint}")
+    return by_keyword | dict(zip(unfilled, positional, strict=False))
+
+
+def _read_options(call: Node, arguments: dict[str, Node], rules: dict[str, _Option]) -> CallOptions:
+    """Check the options that a call gives, and fill in the defaults of the rest."""
+    values: dict[str, Any] = {}
+    for name, rule in rules.items():
+        field = name.lower().replace(".", "_")
+        argument = arguments.get(name)
+        if argument is None or (name == "ref" and _is_plain_treatment(argument)):
+            values[field] = rule.default
+            continue
+        value = _reference_level(argument) if name == "ref" else literal_value(argument)
+        if not rule.accepts(value):
+            raise _error_in(call, f'{name} must be {rule.requirement}, not "{shorten(argument.text)}".')
+        values[field] = rule.convert(value)
+
+    options = CallOptions(**values)
+    if options.df is not None and options.knots is not None:
+        raise _error_in(call, "give df or knots, not both.")
+    if options.df is not None and options.df < options.degree:
+        raise _error_in(call, f"df must be at least the degree, {options.degree}.")
+    return options
+
+
+def _is_plain_treatment(node: Node) -> bool:
+    """Whether an argument is `Treatment` or `Treatment()`, which ask for the default coding."""
+    return node.kind in ("name", "call") and node.value in _TREATMENTS and not node.parts
+
+
+def _reference_level(node: Node) -> LiteralValue | None:
+    """The level in `"b"`, `Treatment("b")` and the like, or None if the argument names none."""
+    if not (node.calls(*_TREATMENTS) and node.labels in (("",), ("reference",), ("ref",), ("base",))):
+        return literal_value(node)
+    level = literal_value(node.parts[0])
+    if node.calls("contr.treatment") and isinstance(level, float):
+        return None  # R reads a number here as a count or a position, and formulaic as a level.
+    return level
+
+
+def _chain_operands(chain: Node) -> tuple[Node, ...]:
+    """Check that a chain's operators are arithmetic, and return the parts that are computed."""
+    operators = chain.labels
+    if ":" in operators:
+        raise _error_in(chain, '":" joins terms on the right side only. To multiply, write I(a * b).')
+    if "||" in operators:
+        raise _error_in(chain, '"||" belongs in a group term, such as (x||g). For "or", write "|".')
+    if operators[0] in COMPARISONS and len(operators) > 1:
+        raise _error_in(chain, 'comparisons cannot be chained. Join them by "&", as in a < x & x < b.')
+    if "%in%" in operators:
+        if len(operators) > 1 or literal_list(chain.parts[1]) is None:
+            raise _error_in(chain, '%in% needs a list on its right, as in I(g %in% c("a", "b")).')
         return chain.parts[:1]
     return chain.parts
+
+
+def _error_in(node: Node, problem: str) -> ModelError:
+    return ModelError(f'In "{shorten(node.text)}": {problem}')

@@ -1,14 +1,17 @@
-"""Read the text of a formula into a tree, by R's grammar."""
+"""Parse the text of a formula into a tree, by R's grammar."""
 
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
-from postbayes._data.formulas import limits
 from postbayes._errors import ModelError
 
+MAX_CHARACTERS = 100_000
+MAX_NESTING = 100
+
 BACKTICKS = "A column name with spaces or signs in it goes in backticks, as in `leaf area`."
+COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
 
 _TOKEN = re.compile(
     r"""\s*(?:
@@ -16,17 +19,17 @@ _TOKEN = re.compile(
     | (?P<word>[\w.]+)
     | (?P<quoted>`[^`]*`)
     | (?P<string>"[^"]*"|'[^']*')
-    | (?P<sign>%in%|%%|%/%|\*\*|\|\||[<>=!]=|[-+*/^:~|&<>!=,()\[\]])
+    | (?P<symbol>%in%|%%|%/%|\*\*|\|\||[<>=!]=|[-+*/^:~|&<>!=,()\[\]])
     | (?P<other>\S)
     )""",
     re.VERBOSE,
 )
-_BOOLEANS = {"TRUE": True, "True": True, "FALSE": False, "False": False}
-COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
 
-# How tightly each operator binds. Negation sits above & and unary minus above the colon.
-_NOT, _MINUS, _POWER = 3, 9, 10
-_BINDING = {
+# An operator with a higher precedence binds more tightly.
+_NOT_PRECEDENCE = 3
+_SIGN_PRECEDENCE = 9
+_POWER_PRECEDENCE = 10
+_PRECEDENCE = {
     **dict.fromkeys(("|", "||"), 1),
     "&": 2,
     **dict.fromkeys(COMPARISONS, 4),
@@ -34,10 +37,10 @@ _BINDING = {
     **dict.fromkeys(("*", "/"), 6),
     **dict.fromkeys(("%in%", "%%", "%/%"), 7),
     ":": 8,
-    "^": _POWER,
+    "^": _POWER_PRECEDENCE,
 }
 
-Kind = Literal["name", "dot", "number", "string", "boolean", "call", "unary", "chain", "brackets"]
+NodeKind = Literal["name", "dot", "number", "string", "boolean", "call", "unary", "chain", "brackets"]
 
 
 @dataclass(eq=False)
@@ -45,26 +48,26 @@ class Node:
     """A part of a formula. Two nodes are equal when they differ only in spacing, quoting or brackets.
 
     Attributes:
-        kind: A chain is a run of operators that bind alike, as in `a + b - c`. It is kept flat, so that a
-            long formula is not a deep one.
+        kind: A chain is a run of operators of one precedence, as in `a + b - c`. It is kept flat, so that
+            a long formula is not a deep one.
         text: What the user wrote.
-        value: A column's name, a literal's value, a function's name or a unary operator.
+        value: A column's name, a function's name, a unary operator, or a literal as `str` would spell it.
         parts: The operands or arguments.
         labels: The operators between a chain's parts, or each argument's keyword ("" for none).
     """
 
-    kind: Kind
+    kind: NodeKind
     text: str
-    value: Any = None
+    value: str = ""
     parts: tuple["Node", ...] = ()
     labels: tuple[str, ...] = ()
     _key: str = field(init=False, repr=False)
-    _height: int = field(init=False, repr=False)
+    _depth: int = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        self._height = 1 + max((part._height for part in self.parts), default=0)
-        if self._height > limits.NESTING:
-            raise _too_deep()
+        self._depth = 1 + max((part._depth for part in self.parts), default=0)
+        if self._depth > MAX_NESTING:
+            raise _nesting_error()
         inner = ",".join(part._key for part in self.parts)
         self._key = inner if self.kind == "brackets" else f"{self.kind}{self.value!r}{self.labels}({inner})"
 
@@ -76,7 +79,7 @@ class Node:
 
     @property
     def name(self) -> str:
-        """What output calls it: the user's text, without backticks for a bare column."""
+        """The node's name in output: the user's text, without backticks for a bare column."""
         return self.value if self.kind == "name" else self.text
 
     def bare(self) -> "Node":
@@ -84,79 +87,180 @@ class Node:
         return self.parts[0].bare() if self.kind == "brackets" else self
 
     def calls(self, *functions: str) -> bool:
-        """Whether it is a call of one of these functions."""
+        """Whether the node is a call of one of these functions."""
         return self.kind == "call" and self.value in functions
 
     def joins(self, *operators: str) -> bool:
-        """Whether it is a chain of these operators alone."""
+        """Whether the node is a chain of these operators alone."""
         return self.kind == "chain" and all(label in operators for label in self.labels)
 
     def walk(self) -> Iterator["Node"]:
-        """The node and all below it, in reading order."""
-        waiting: list[Node] = [self]
-        while waiting:
-            node = waiting.pop()
+        """The node and all its descendants, in reading order."""
+        stack: list[Node] = [self]
+        while stack:
+            node = stack.pop()
             yield node
-            waiting.extend(reversed(node.parts))
+            stack.extend(reversed(node.parts))
 
 
-def column(name: str) -> Node:
+def column_node(name: str) -> Node:
     """The node that reads a column."""
     return Node("name", f"`{name}`", name)
 
 
 def shorten(text: str) -> str:
-    """Text cut to a length that suits a message."""
+    """Cut a piece of a formula to a length that suits a message."""
     return text if len(text) <= 80 else f"{text[:77]}..."
 
 
 def parse(text: str) -> tuple[Node, Node]:
-    """The left and right sides of a formula."""
-    if len(text) > limits.CHARACTERS:
+    """Parse a formula into its left and right sides."""
+    if len(text) > MAX_CHARACTERS:
         raise ModelError(
-            f"The formula has {len(text):,} characters, and the limit is {limits.CHARACTERS:,}. "
+            f"The formula has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}. "
             'Write "y ~ ." for all the other columns.'
         )
     parser = _Parser(text.strip())
-    signs = [token.sign for token in parser.tokens]
-    if signs.count("~") != 1 or "~" in (signs[0], signs[-2]):
+    kinds = [token.kind for token in parser.tokens[:-1]]
+    if kinds.count("~") != 1 or "~" in (kinds[0], kinds[-1]):
         raise ModelError(
             f'A formula has a response, one "~" and predictors, as in "y ~ x" or "y ~ 1"; got '
             f'"{shorten(text)}".'
         )
-    left = parser.expression()
+    left = parser.read_expression()
     parser.expect("~")
-    right = parser.expression()
+    right = parser.read_expression()
     parser.expect("end")
     return left, right
 
 
-def _too_deep() -> ModelError:
+def _nesting_error() -> ModelError:
     return ModelError(
-        f"The formula nests brackets, calls and operators more than {limits.NESTING} deep. "
+        f"The formula nests brackets, calls and operators more than {MAX_NESTING} deep. "
         "Compute the inner part as a column of the table."
     )
 
 
 class _Token(NamedTuple):
-    sign: str  # the operator or bracket itself, or else the kind of token
+    """A piece of the text. Its kind is a group of `_TOKEN`, "end", or for a symbol the symbol itself."""
+
+    kind: str
     text: str
     start: int
 
 
 class _Parser:
-    """Precedence climbing over the tokens of one text."""
+    """A parser of one formula, by the method of precedence climbing."""
 
     def __init__(self, text: str) -> None:
         self.text = text
-        self.tokens = [*map(self._token, _TOKEN.finditer(text)), _Token("end", "", len(text))]
+        self.tokens = [self._make_token(match) for match in _TOKEN.finditer(text)]
+        self.tokens.append(_Token("end", "", len(text)))
         self.position = 0
         self.depth = 0
 
-    def _token(self, match: re.Match[str]) -> _Token:
-        kind = str(match.lastgroup)
-        text = match[kind]
-        token = _Token(text.replace("**", "^") if kind == "sign" else kind, text, match.start(kind))
+    def expect(self, kind: str) -> None:
+        """Step over a token of this kind, or raise."""
+        if self._next.kind != kind:
+            is_unclosed = kind in (")", "]") and self._next.kind in ("end", "~")
+            raise self._error(self._next, f'a "{kind}" is missing' if is_unclosed else "")
+        self._take()
+
+    def read_expression(self, above: int = 0) -> Node:
+        """Read operands and operators for as long as the operators' precedence exceeds `above`."""
+        self.depth += 1
+        if self.depth > MAX_NESTING:
+            raise _nesting_error()
+        first = self._next
+        node = self._read_operand()
+        while self._next_precedence > above:
+            precedence = self._next_precedence
+            # A power groups to the right: 2^3^2 is 2^9.
+            operand_above = _SIGN_PRECEDENCE if precedence == _POWER_PRECEDENCE else precedence
+            operands, operators = [node], []
+            while self._next_precedence == precedence:
+                operators.append(self._take().kind)
+                operands.append(self.read_expression(operand_above))
+            node = Node("chain", self._text_since(first), parts=tuple(operands), labels=tuple(operators))
+        self.depth -= 1
+        return node
+
+    def _read_operand(self) -> Node:
+        token = self._take()
+        match token.kind:
+            case "-" | "+" | "!":
+                operand = self.read_expression(_NOT_PRECEDENCE if token.kind == "!" else _SIGN_PRECEDENCE)
+                return Node("unary", self._text_since(token), token.kind, (operand,))
+            case "(":
+                inner = self.read_expression()
+                self.expect(")")
+                return Node("brackets", self._text_since(token), parts=(inner,))
+            case "[":
+                return self._read_call(token, "c", closer="]")
+            case "number":
+                return Node("number", token.text, str(float(token.text.removesuffix("L"))))
+            case "string":
+                return Node("string", token.text, token.text[1:-1])
+            case "quoted":
+                return column_node(token.text[1:-1])
+            case "word" if self._next.kind == "(":
+                self._take()
+                return self._read_call(token, re.sub(r"^(np|numpy)\.", "", token.text), closer=")")
+            case "word" if token.text in ("TRUE", "True", "FALSE", "False"):
+                return Node("boolean", token.text, token.text.title())
+            case "word":
+                return Node("dot" if token.text == "." else "name", token.text, token.text)
+        raise self._error(token)
+
+    def _read_call(self, first: _Token, function: str, closer: str) -> Node:
+        """Read a call's arguments, after its opening bracket."""
+        arguments: list[Node] = []
+        keywords: list[str] = []
+        while self._next.kind != closer:
+            if arguments:
+                if self._next.kind != ",":
+                    break
+                self._take()
+            keywords.append(self._read_keyword())
+            arguments.append(self.read_expression())
+        self.expect(closer)
+        if function == "Q" and [argument.kind for argument in arguments] == ["string"]:
+            return column_node(arguments[0].value)
+        return Node("call", self._text_since(first), function, tuple(arguments), tuple(keywords))
+
+    def _read_keyword(self) -> str:
+        """Read the `name =` before an argument. The result is "" if there is none."""
+        if self._next.kind != "word" or self.tokens[self.position + 1].kind != "=":
+            return ""
+        keyword = self._take().text
+        self._take()
+        return keyword
+
+    @property
+    def _next(self) -> _Token:
+        return self.tokens[self.position]
+
+    @property
+    def _next_precedence(self) -> int:
+        """The precedence of the next token, which is 0 unless it is a binary operator."""
+        return _PRECEDENCE.get(self._next.kind, 0)
+
+    def _take(self) -> _Token:
+        token = self._next
+        self.position += 1
+        return token
+
+    def _text_since(self, first: _Token) -> str:
+        """The text from this token to the last one taken, on one line."""
+        last = self.tokens[self.position - 1]
+        text = self.text[first.start : last.start + len(last.text)]
+        return " ".join(line.strip() for line in text.splitlines())
+
+    def _make_token(self, match: re.Match[str]) -> _Token:
+        group = str(match.lastgroup)
+        text = match[group]
+        kind = text.replace("**", "^") if group == "symbol" else group
+        token = _Token(kind, text, match.start(group))
         if kind == "other" and text in "`'\"":
             raise self._error(token, f"the quote {text} is never closed")
         if kind == "other" or (kind == "word" and text[0].isdigit()):
@@ -164,88 +268,12 @@ class _Parser:
         return token
 
     def _error(self, token: _Token, problem: str = "") -> ModelError:
-        found = "it ends too soon" if token.sign == "end" else f'"{shorten(token.text)}" is not expected'
+        if not problem:
+            problem = (
+                "it ends too soon" if token.kind == "end" else f'"{shorten(token.text)}" is not expected'
+            )
         nearby = self.text[max(token.start - 30, 0) : token.start + 30]
         return ModelError(
             f'The formula cannot be read at character {token.start + 1}, near "{nearby}": '
-            f"{problem or found}. {BACKTICKS}"
+            f"{problem}. {BACKTICKS}"
         )
-
-    @property
-    def _next(self) -> _Token:
-        return self.tokens[self.position]
-
-    def _take(self) -> _Token:
-        self.position += 1
-        return self.tokens[self.position - 1]
-
-    def _since(self, first: _Token) -> str:
-        last = self.tokens[self.position - 1]
-        text = self.text[first.start : last.start + len(last.text)]
-        return " ".join(line.strip() for line in text.splitlines())
-
-    def expect(self, sign: str) -> None:
-        if self._next.sign != sign:
-            unclosed = self._next.sign in ("end", "~") and sign in (")", "]")
-            raise self._error(self._next, f'a "{sign}" is missing' if unclosed else "")
-        self._take()
-
-    def expression(self, above: int = 0) -> Node:
-        """Read on while operators bind more tightly than `above`."""
-        self.depth += 1
-        if self.depth > limits.NESTING:
-            raise _too_deep()
-        first = self._next
-        node = self._operand()
-        while (binding := _BINDING.get(self._next.sign, 0)) > above:
-            parts, operators = [node], []
-            while _BINDING.get(self._next.sign) == binding:
-                operators.append(self._take().sign)
-                # A power groups to the right: 2^3^2 is 2^9.
-                parts.append(self.expression(_MINUS if binding == _POWER else binding))
-            node = Node("chain", self._since(first), None, tuple(parts), tuple(operators))
-        self.depth -= 1
-        return node
-
-    def _operand(self) -> Node:
-        token = self._take()
-        match token.sign:
-            case "-" | "+" | "!":
-                operand = self.expression(_NOT if token.sign == "!" else _MINUS)
-                return Node("unary", self._since(token), token.sign, (operand,))
-            case "(":
-                inner = self.expression()
-                self.expect(")")
-                return Node("brackets", self._since(token), None, (inner,))
-            case "[":
-                return self._call(token, "c", "]")
-            case "number":
-                return Node("number", token.text, float(token.text.removesuffix("L")))
-            case "string":
-                return Node("string", token.text, token.text[1:-1])
-            case "quoted":
-                return column(token.text[1:-1])
-            case "word" if self._next.sign == "(":
-                self._take()
-                return self._call(token, re.sub(r"^(np|numpy)\.", "", token.text), ")")
-            case "word" if token.text in _BOOLEANS:
-                return Node("boolean", token.text, _BOOLEANS[token.text])
-            case "word":
-                return Node("dot" if token.text == "." else "name", token.text, token.text)
-        raise self._error(token)
-
-    def _call(self, first: _Token, function: str, closer: str) -> Node:
-        arguments: list[Node] = []
-        keywords = []
-        while self._next.sign != closer:
-            if arguments and self._next.sign != ",":
-                break
-            self.position += bool(arguments)
-            named = self._next.sign == "word" and self.tokens[self.position + 1].sign == "="
-            keywords.append(self._next.text if named else "")
-            self.position += 2 * named
-            arguments.append(self.expression())
-        self.expect(closer)
-        if function == "Q" and [argument.kind for argument in arguments] == ["string"]:
-            return column(arguments[0].value)
-        return Node("call", self._since(first), function, tuple(arguments), tuple(keywords))

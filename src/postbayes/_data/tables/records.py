@@ -1,16 +1,31 @@
-"""Find the separator of a text table, and where its rows begin and end, without parsing its cells."""
+"""Cut UTF-8 text into records, and parse their columns in bulk.
 
+Records are found by searching the bytes with NumPy, at several times the speed of the methods of `bytes`. So the
+number of cells in every row is known before pandas' C parser, which would pad a short row silently, sees any.
+"""
+
+import io
 import re
-from collections import Counter
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
+from functools import reduce
+from typing import NamedTuple, cast
 
 import numpy as np
+import pandas as pd
+from pandas.api.types import union_categoricals
 
-from postbayes._data.tables.scanning import count_before, offsets
-from postbayes._data.tables.spelling import NUMBER_MISSING, is_number
+from postbayes._data.threads import map_in_threads
 from postbayes._errors import DataError
 
-_QUOTED = rb'"(?:[^"]++|"")*+"'
+QUOTED_CELL = rb'"(?:[^"]++|"")*+"'
+
+RawColumn = np.ndarray | pd.Categorical
+"""A column before it is typed: numbers, or text as objects or categories. A sheet may have floats among its text."""
+
+_SCAN_BYTES = 1 << 20  # searched at a time: few enough to stay in the processor's cache
+_THREAD_BYTES = 8 * _SCAN_BYTES  # searched by one thread at a time
+_PARSE_BYTES = 4 << 20  # parsed by one thread at a time
 
 
 @dataclass(frozen=True)
@@ -35,110 +50,88 @@ class Records:
 
     def cells(self, record: int) -> list[str]:
         """The cells of one record, without their quotes."""
-        text, sep = self.data[self.starts[record] : self.ends[record] + 1], re.escape(self.sep)
-        cells = re.findall(b"(" + _QUOTED + b"|[^" + sep + b"\n]*+)[" + sep + b"\n]", text)
-        return [(cell[1:-1].replace(b'""', b'"') if cell[:1] == b'"' else cell).decode() for cell in cells]
+        text = self.data[self.starts[record] : self.ends[record] + 1]
+        edge = re.escape(self.sep) + b"\n"
+        cells = re.findall(b"(" + QUOTED_CELL + b"|[^" + edge + b"]*+)[" + edge + b"]", text)
+        return [_unquote(cell).decode() for cell in cells]
 
-    def first(self, count: int) -> "Records":
-        """So many records from the top."""
-        arrays = (each[:count].copy() for each in (self.starts, self.ends, self.lines, self.widths))
+    def head(self, count: int) -> "Records":
+        """The first `count` records, as a copy that lets the rest be freed."""
+        arrays = (array[:count].copy() for array in (self.starts, self.ends, self.lines, self.widths))
         return Records(self.data[: self.ends[count - 1] + 1], self.sep, *arrays)
 
-    def followed_by(self, more: "Records") -> "Records":
-        """These records and then others, each with the line that it has."""
+    def followed_by(self, later: "Records") -> "Records":
+        """These records and then some later ones, which keep their line numbers."""
         shift = len(self.data)
         return Records(
-            self.data + more.data,
+            self.data + later.data,
             self.sep,
-            np.append(self.starts, more.starts + shift),
-            np.append(self.ends, more.ends + shift),
-            np.append(self.lines, more.lines),
-            np.append(self.widths, more.widths),
+            np.append(self.starts, later.starts + shift),
+            np.append(self.ends, later.ends + shift),
+            np.append(self.lines, later.lines),
+            np.append(self.widths, later.widths),
         )
 
-    def blank(self) -> np.ndarray:
-        """Which records hold nothing but separators, quotes and spaces."""
+    def are_blank(self) -> np.ndarray:
+        """Whether each record holds nothing but separators, quotes and spaces."""
         filler = b' \t"\n' + self.sep
-        text, is_filler = np.frombuffer(self.data, np.uint8), np.isin(np.arange(256), list(filler))
-        blank = is_filler[text[self.starts]]  # two bytes rule out nearly every record, quoted or not
-        blank[blank] = is_filler[text[np.minimum(self.starts[blank] + 1, self.ends[blank])]]
-        for record in np.flatnonzero(blank):
-            blank[record] = not self.data[self.starts[record] : self.ends[record]].strip(filler)
-        return blank
+        is_filler = np.isin(np.arange(256), list(filler))
+        text = np.frombuffer(self.data, np.uint8)
+        # The first two bytes rule out nearly every record, quoted or not.
+        is_blank = is_filler[text[self.starts]]
+        second_bytes = text[np.minimum(self.starts[is_blank] + 1, self.ends[is_blank])]
+        is_blank[is_blank] = is_filler[second_bytes]
+        for record in np.flatnonzero(is_blank):
+            is_blank[record] = not self.data[self.starts[record] : self.ends[record]].strip(filler)
+        return is_blank
 
 
-def guess_separator(data: bytes) -> str | None:
-    """The separator that gives most of the first lines one number of cells, or None for a single column."""
-    sample = re.sub(rb"(?<![^\n,;\t| ])" + _QUOTED, b"q", data[: data.find(b"\n", 1 << 18) + 1 or None])
-    lines = [line for line in sample.decode().split("\n", 300)[:300] if line.strip()]
-    if _is_one_column_of_numbers(lines):
-        return None
-    best, best_count = None, 0
-    for sep in "\t;|, ":  # on a tie the rarer mark wins, as commas and spaces also occur inside cells
-        rows = [line.split(None if sep == " " else sep) for line in lines]
-        if sep == " " and not _spaces_separate(rows):
-            continue
-        width, count = max(Counter(map(len, rows)).items(), key=lambda item: item[::-1], default=(1, 0))
-        if width > 1 and count > best_count:
-            best, best_count = sep, count
-    if best is None:  # a short table under a long title, or over notes
-        for sep in "\t;|,":
-            widths = Counter(line.count(sep) for line in lines if any(map(is_number, line.split(sep))))
-            if (
-                widths
-                and 0 not in widths
-                and sum(line.count(sep) in widths for line in lines) > widths.total()
-            ):
-                return sep
-    return best
-
-
-def _is_one_column_of_numbers(lines: list[str]) -> bool:
-    """Whether one name stands above numbers such as "1,5" or "1 500", whose marks are not separators."""
-    if len(lines) < 2 or set(lines[0]) & set(",;\t|"):
-        return False
-    spaced = all(len(line.split()) == len(lines[0].split()) > 1 for line in lines)
-    return not spaced and all(is_number(cell) or cell in NUMBER_MISSING for cell in map(str.strip, lines[1:]))
-
-
-def _spaces_separate(rows: list[list[str]]) -> bool:
-    beside_other_mark = any(cell[-1] in ",;|" or cell[0] in ";|" for row in rows[-20:] for cell in row)
-    return not beside_other_mark and 2 * sum(any(map(is_number, row)) for row in rows) >= len(rows)
+def _unquote(cell: bytes) -> bytes:
+    return cell[1:-1].replace(b'""', b'"') if cell.startswith(b'"') else cell
 
 
 def split_records(data: bytes, sep: str | None, first_line: int = 1) -> Records:
     """Cut UTF-8 text into records. A space as separator stands for any run of spaces and tabs."""
     if sep == " ":
-        data = re.sub(rb"(?m)^[ \t]++|(?<![ \t])[ \t]++$", b"", data)
-        data = re.sub(rb"((?<![^ \t\n])" + _QUOTED + rb")|[ \t]+", lambda match: match[1] or b" ", data)
-    mark = (sep or "\x1f").encode()  # a single column still needs a separator, so take one that text lacks
-    places, is_quote = _quotes_and_breaks(data)
-    if not _are_regular(places[is_quote], data, mark):
-        data = _mend_quotes(data, mark, first_line)
-        places, is_quote = _quotes_and_breaks(data)
+        data = _collapse_spaces(data)
+    separator = (sep or "\x1f").encode()  # A single column still needs a separator: take one that text lacks.
+    offsets, is_quote = _find_quotes_and_breaks(data)
+    if not _are_regular_quotes(offsets[is_quote], data, separator):
+        data = _mend_quotes(data, separator, first_line)
+        offsets, is_quote = _find_quotes_and_breaks(data)
 
-    is_open = np.logical_xor.accumulate(is_quote)  # whether a quoted cell goes on after each place
-    last_lines = np.flatnonzero(~is_open[~is_quote])
-    is_end = ~(is_open | is_quote)
-    ends = places[is_end]
-    separators = np.diff(count_before(data, mark, places), prepend=0)
-    separators[1:] *= ~is_open[:-1]
-    widths = np.diff(np.cumsum(separators, out=separators)[is_end], prepend=0) + 1
-    lines = np.append(0, last_lines[:-1] + 1) + first_line
-    records = Records(data, mark, np.append(0, ends[:-1] + 1), ends, lines, widths)
-    for record in np.flatnonzero(last_lines + first_line > lines):
+    is_in_quotes = np.logical_xor.accumulate(is_quote)  # whether a quoted cell goes on after each offset
+    is_record_end = ~(is_in_quotes | is_quote)
+    ends = offsets[is_record_end]
+    starts = np.append(0, ends[:-1] + 1)
+    last_lines = np.flatnonzero(is_record_end[~is_quote]) + first_line
+    lines = np.append(first_line, last_lines[:-1] + 1)
+
+    # Count the separators from each offset to the next, other than in quotes, and add them up by record.
+    separators = np.diff(_count_before(data, separator, offsets), prepend=0)
+    separators[1:] *= ~is_in_quotes[:-1]
+    widths = np.diff(np.cumsum(separators, out=separators)[is_record_end], prepend=0) + 1
+
+    records = Records(data, separator, starts, ends, lines, widths)
+    for record in np.flatnonzero(last_lines > lines):
         _check_no_swallowed_rows(records, int(record))
     return records
 
 
-def _quotes_and_breaks(data: bytes) -> tuple[np.ndarray, np.ndarray]:
-    """The offsets of the quotes and the line feeds, and which of them are quotes."""
-    places = offsets(data, b'"\n')
-    return places, np.frombuffer(data, np.uint8)[places] == ord('"')
+def _collapse_spaces(data: bytes) -> bytes:
+    """Strip each line, and turn every run of spaces and tabs outside quotes into one space."""
+    data = re.sub(rb"(?m)^[ \t]++|(?<![ \t])[ \t]++$", b"", data)
+    return re.sub(rb"((?<![^ \t\n])" + QUOTED_CELL + rb")|[ \t]+", lambda match: match[1] or b" ", data)
 
 
-def _are_regular(quotes: np.ndarray, data: bytes, sep: bytes) -> bool:
-    """Whether these quotes only enclose whole cells, or are doubled inside them."""
+def _find_quotes_and_breaks(data: bytes) -> tuple[np.ndarray, np.ndarray]:
+    """Find the offsets of the quotes and the line feeds, and which of them are quotes."""
+    offsets = find_bytes(data, b'"\n')
+    return offsets, np.frombuffer(data, np.uint8)[offsets] == ord('"')
+
+
+def _are_regular_quotes(quotes: np.ndarray, data: bytes, sep: bytes) -> bool:
+    """Whether the quotes at these offsets only enclose whole cells, or are doubled inside them."""
     # Before the first byte, the index -1 finds the closing line feed, which is an edge as it should be.
     neighbours = np.frombuffer(data, np.uint8)[np.append(quotes[::2] - 1, quotes[1::2] + 1)]
     return len(quotes) % 2 == 0 and not neighbours.tobytes().strip(b'"\n' + sep)
@@ -146,30 +139,214 @@ def _are_regular(quotes: np.ndarray, data: bytes, sep: bytes) -> bool:
 
 def _mend_quotes(data: bytes, sep: bytes, first_line: int) -> bytes:
     """Remove the padding around quoted cells, and quote the cells that hold a bare quote, as in `5" pipe`."""
-    edge, pad = re.escape(sep) + b"\n", b"[" + b" \t".replace(sep, b"") + b"]*+"
-    quoted = pad + b"(" + _QUOTED + b")" + pad + b"(?=[" + edge + b"])"
-    bare = b'[^"' + edge + b']*+"[^' + edge + b"]*+"
+    edge = re.escape(sep) + b"\n"
+    padding = b"[" + b" \t".replace(sep, b"") + b"]*+"
+    padded_quoted_cell = padding + b"(" + QUOTED_CELL + b")" + padding + b"(?=[" + edge + b"])"
+    cell_with_bare_quote = b'[^"' + edge + b']*+"[^' + edge + b"]*+"
 
     def mend(match: re.Match[bytes]) -> bytes:
-        if match[1]:
-            return match[1]
-        if match[0].lstrip().startswith(b'"') and match[0].count(b'"') % 2:
-            raise _open_quote(data.count(b"\n", 0, match.start()) + first_line)
-        return b'"' + match[0].replace(b'"', b'""') + b'"'
+        cell, quoted = match[0], match[1]
+        if quoted:
+            return quoted
+        if cell.lstrip().startswith(b'"') and cell.count(b'"') % 2:
+            raise _open_quote_error(data.count(b"\n", 0, match.start()) + first_line)
+        return b'"' + cell.replace(b'"', b'""') + b'"'
 
-    return re.sub(b"(?<![^" + edge + b"])(?:" + quoted + b"|" + bare + b")", mend, data)
+    cell_start = b"(?<![^" + edge + b"])"
+    return re.sub(cell_start + b"(?:" + padded_quoted_cell + b"|" + cell_with_bare_quote + b")", mend, data)
 
 
 def _check_no_swallowed_rows(records: Records, record: int) -> None:
-    """Two lone quotes, such as ditto marks, would otherwise turn the rows between them into one cell."""
+    """Refuse two lone quotes, such as ditto marks, that would turn the rows between them into one cell."""
     lines = records.data[records.starts[record] : records.ends[record]].split(b"\n")
     rows = [line.split(records.sep) for line in lines]
-    if all(len(row) == records.widths[record] for row in rows) and b'"' in rows[0] and b'"' in rows[-1]:
-        raise _open_quote(int(records.lines[record]))
+    are_whole_rows = all(len(row) == records.widths[record] for row in rows)
+    if are_whole_rows and b'"' in rows[0] and b'"' in rows[-1]:
+        raise _open_quote_error(int(records.lines[record]))
 
 
-def _open_quote(line: int) -> DataError:
+def _open_quote_error(line: int) -> DataError:
     return DataError(
         f'A cell on line {line} opens with a quote (") that is not closed at its end. Close the quote or '
         'remove it. Inside a quoted cell, a quote is written twice ("").'
     )
+
+
+def find_bytes(data: bytes, wanted: bytes) -> np.ndarray:
+    """Find the offsets at which any of the wanted bytes occurs."""
+    present = bytes(byte for byte in wanted if byte in data)
+    if not present:
+        return np.zeros(0, np.intp)
+
+    def find_in_span(span_start: int) -> np.ndarray:
+        blocks = _scan(data, present, span_start)
+        return np.concatenate([np.flatnonzero(is_match) + start for start, is_match in blocks])
+
+    return np.concatenate(map_in_threads(find_in_span, range(0, len(data), _THREAD_BYTES)))
+
+
+def _count_before(data: bytes, byte: bytes, offsets: np.ndarray) -> np.ndarray:
+    """Count how often a byte occurs before each of these offsets, which must be in order."""
+
+    def count_in_span(span_start: int) -> tuple[np.ndarray, int]:
+        counts, total = [], 0
+        for start, is_match in _scan(data, byte, span_start):
+            # With one bit for each byte, an instruction counts 64 of them.
+            packed = np.packbits(is_match, bitorder="little")
+            words = np.append(packed, np.zeros(-len(packed) % 8, np.uint8)).view("<u8")
+            up_to_word_end = total + np.cumsum(np.bitwise_count(words), dtype=np.int64)
+            low, high = np.searchsorted(offsets, [start, start + _SCAN_BYTES])
+            word, bit = np.divmod(offsets[low:high] - start, 64)
+            in_rest_of_word = np.bitwise_count(words[word] >> bit.astype(np.uint64))
+            counts.append(up_to_word_end[word] - in_rest_of_word)
+            total = up_to_word_end[-1]
+        return np.concatenate(counts), total
+
+    span_counts, span_totals = zip(
+        *map_in_threads(count_in_span, range(0, len(data), _THREAD_BYTES)), strict=True
+    )
+    before_spans = np.cumsum([0, *span_totals[:-1]])
+    return np.concatenate([counts + before for counts, before in zip(span_counts, before_spans, strict=True)])
+
+
+def _scan(data: bytes, wanted: bytes, span_start: int) -> Iterator[tuple[int, np.ndarray]]:
+    """Go through one thread's span, giving each block's offset and whether each of its bytes is wanted."""
+    text = np.frombuffer(data, np.uint8)
+    for start in range(span_start, min(span_start + _THREAD_BYTES, len(data)), _SCAN_BYTES):
+        block = text[start : start + _SCAN_BYTES]
+        yield start, reduce(np.logical_or, (block == byte for byte in wanted))
+
+
+class ParseSettings(NamedTuple):
+    """How pandas is to parse the columns. Those that are not `numeric` come as text.
+
+    Attributes:
+        numeric: The positions of the columns to read as numbers.
+        repetitive: The positions of columns of text with few different values, which come as categoricals.
+        decimal: The decimal mark, or None to accept whole numbers only.
+        missing_marks: The cells that are missing among numbers.
+        likely_marks: The marks to try first, since pandas is slow to take in a long list.
+    """
+
+    numeric: set[int]
+    repetitive: set[int]
+    decimal: str | None
+    missing_marks: list[str]
+    likely_marks: list[str]
+
+
+def parse_columns(
+    records: Records, body: np.ndarray, width: int, positions: list[int], settings: ParseSettings
+) -> dict[int, RawColumn]:
+    """Parse some columns of some records with pandas' C parser, in pieces and on several threads.
+
+    Args:
+        records: The file.
+        body: The records to read, in order.
+        width: The number of cells in the longest of these records.
+        positions: The columns to read.
+        settings: How to read them.
+
+    Returns:
+        The columns by position, without any numeric ones that pandas could not read beyond doubt.
+    """
+    numeric, repetitive = settings.numeric, settings.repetitive
+    # Pieces go straight into the whole columns: fresh memory costs as much as parsing does.
+    arrays = {
+        position: np.empty(len(body), dtype=float if position in numeric else object)
+        for position in positions
+        if position not in repetitive
+    }
+    doubtful, not_integer = set(), set()
+
+    def parse_into_arrays(rows: slice) -> dict[int, RawColumn]:
+        piece = _parse_piece(records, body[rows], width, positions, settings)
+        for position, array in arrays.items():
+            cells = np.asarray(piece.pop(position))
+            if position in numeric and not _are_exact_numbers(cells, settings.decimal):
+                doubtful.add(position)
+            else:
+                array[rows] = cells
+            if cells.dtype != np.int64:
+                not_integer.add(position)
+        return piece  # Only the categoricals are left.
+
+    body_bytes = records.ends[body[-1]] - records.starts[body[0]]
+    piece_count = min(len(body), 1 + body_bytes // _PARSE_BYTES)
+    edges = np.linspace(0, len(body), piece_count + 1).astype(int).tolist()
+    categoricals = map_in_threads(parse_into_arrays, list(map(slice, edges, edges[1:])))
+
+    columns: dict[int, RawColumn] = {}
+    for position in positions:
+        if position in repetitive:
+            pieces = [cast(pd.Categorical, piece[position]) for piece in categoricals]
+            columns[position] = union_categoricals(pieces)
+        elif position not in doubtful:
+            array = arrays.pop(position)
+            columns[position] = array if position in not_integer else array.astype(np.int64)
+    return columns
+
+
+def _parse_piece(
+    records: Records, piece: np.ndarray, width: int, positions: list[int], settings: ParseSettings
+) -> dict[int, RawColumn]:
+    """Parse a few records in one call of pandas, or in two if the likely marks leave words among the numbers."""
+    numeric = [position for position in positions if position in settings.numeric]
+    dtypes: dict[Hashable, str] = {
+        position: "object" for position in positions if position not in settings.numeric
+    }
+    dtypes |= {position: "category" for position in positions if position in settings.repetitive}
+    # pandas 3.1 makes numbers or booleans of categories that all look like them, so each piece starts with a word.
+    dummy_row = records.sep.join(
+        b"x" if position in settings.repetitive else b"0" for position in range(width)
+    )
+    text = _join_records(records, piece, width, dummy_row)
+
+    def parse(missing_marks: list[str]) -> pd.DataFrame:
+        return pd.read_csv(
+            io.BytesIO(text),
+            sep=records.sep.decode(),
+            header=None,
+            names=list(range(width)),
+            usecols=positions if len(positions) < width else None,
+            dtype=dtypes,
+            na_values=dict.fromkeys(numeric, missing_marks),
+            keep_default_na=False,
+            skip_blank_lines=False,
+            decimal=settings.decimal or ".",
+            low_memory=False,
+        )
+
+    table = parse(settings.likely_marks)
+    if any(table[position].dtype.kind not in "if" for position in numeric):
+        table = parse(settings.missing_marks)
+    if len(table) != 1 + len(piece):
+        raise DataError(f"The rows from line {records.lines[piece[0]]} on cannot be told apart.")
+    columns = {}
+    for position in positions:
+        cells = table[position].array if position in settings.repetitive else table[position].to_numpy()
+        columns[position] = cells[1:]
+    return columns
+
+
+def _join_records(records: Records, piece: np.ndarray, width: int, first_row: bytes) -> bytes:
+    """Join `first_row` and exactly these records into one text, with each filled up to `width` cells."""
+    missing_cells = width - records.widths[piece]
+    # Consecutive records are copied as one run, which ends at a gap or at a short record.
+    is_before_gap = np.append(np.diff(piece) > 1, True)
+    run_ends = np.flatnonzero(is_before_gap | (missing_cells > 0))
+    run_starts = np.append(0, run_ends[:-1] + 1)
+    view = memoryview(records.data)
+    parts: list[bytes | memoryview] = [first_row + b"\n"]
+    for first, last in zip(run_starts, run_ends, strict=True):
+        parts.append(view[records.starts[piece[first]] : records.ends[piece[last]]])
+        parts.append(records.sep * int(missing_cells[last]) + b"\n")
+    return b"".join(parts)
+
+
+def _are_exact_numbers(cells: np.ndarray, decimal: str | None) -> bool:
+    """Whether the cells are numbers for which no decimal mark was guessed and no long integer can be rounded."""
+    is_trusted_float = cells.dtype == np.float64 and decimal is not None
+    if not (cells.dtype == np.int64 or is_trusted_float):
+        return False
+    return not ((cells >= 2**53) | (cells <= -(2**53))).any()

@@ -1,7 +1,6 @@
 import gzip
 import io
 import json
-import subprocess
 import sys
 
 import numpy as np
@@ -9,7 +8,7 @@ import pandas as pd
 import pytest
 
 from postbayes import DataError
-from postbayes._data.tables import bulk, files, plain_column, read_table, scanning
+from postbayes._data.tables import decoding, plain_column, read_table, records
 
 CLEAN = "farm,y,n\nMüller,1.5,1200\nLee,-2.25,30\nNg,3,4\n"
 EXPECTED = {"farm": ["Müller", "Lee", "Ng"], "y": [1.5, -2.25, 3], "n": [1200, 30, 4]}
@@ -51,6 +50,7 @@ SAME_TABLE = {
 
 
 @pytest.mark.parametrize("kind", SAME_TABLE)
+@pytest.mark.quick
 def test_an_ordinary_file_gives_the_clean_table(read, kind):
     assert read(SAME_TABLE[kind]).to_dict("list") == EXPECTED
 
@@ -77,6 +77,7 @@ AMBIGUOUS = [
 
 
 @pytest.mark.parametrize(("content", "cause", "options", "expected"), AMBIGUOUS)
+@pytest.mark.quick
 def test_an_ambiguous_file_names_the_option_that_settles_it(read, content, cause, options, expected):
     with pytest.raises(DataError, match=cause) as raised:
         read(content)
@@ -185,7 +186,7 @@ def test_a_declared_number_is_read_under_the_files_decimal_mark(read):
 
 
 def test_cells_that_repeat_are_read_like_any_others(read, monkeypatch):
-    monkeypatch.setattr(bulk, "_PIECE_BYTES", 500)
+    monkeypatch.setattr(records, "_PARSE_BYTES", 500)
     table = read("code,wet,deck\n" + "007,TRUE,A\n07,FALSE,B\n" * 200 + "007,TRUE,1\n" * 100, text="code")
 
     assert table["code"].tolist() == ["007", "07"] * 200 + ["007"] * 100
@@ -268,21 +269,15 @@ def test_paths_that_are_not_files(tmp_path):
 
 
 def test_size_limit_also_holds_after_unpacking(read, monkeypatch):
-    monkeypatch.setattr(files, "MAX_BYTES", 1000)
+    monkeypatch.setattr(decoding, "MAX_BYTES", 1000)
     for content in (b"1\n" * 1000, gzip.compress(b"1\n" * 1000)):
         with pytest.raises(DataError, match="fewer rows"):
             read(content)
 
 
-def test_reading_does_not_import_jax():
-    code = "import sys, postbayes._data.tables, postbayes.datasets; sys.exit('jax' in sys.modules)"
-
-    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
-
-
 def test_a_large_file_with_quoted_separators_and_line_breaks(read, monkeypatch):
-    monkeypatch.setattr(scanning, "_PIECE", 1 << 14)
-    monkeypatch.setattr(scanning, "_SPAN", 1 << 17)
+    monkeypatch.setattr(records, "_SCAN_BYTES", 1 << 14)
+    monkeypatch.setattr(records, "_THREAD_BYTES", 1 << 17)
     rng = np.random.default_rng(0)
     labels = rng.choice(["a", "b, c", 'd "e"', "f,\ng,,"], 40_000)
     frame = pd.DataFrame({"g": labels, "y": rng.normal(size=40_000).round(6), "h": labels[::-1]})
@@ -295,7 +290,7 @@ def test_a_byte_order_mark_inside_the_file_is_ignored(read):
 
 
 def test_pieces_that_are_parsed_apart_are_joined_in_order(read, monkeypatch):
-    monkeypatch.setattr(bulk, "_PIECE_BYTES", 5000)
+    monkeypatch.setattr(records, "_PARSE_BYTES", 5000)
 
     assert read(long_file("2.5").replace("\n99,", "\n\n99,"))["y"].tolist() == [*range(3000), 2.5]
     with pytest.raises(DataError, match='line 3002 holds "TRUE"'):

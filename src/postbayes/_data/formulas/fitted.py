@@ -1,0 +1,481 @@
+"""A formula with all that it has learnt from the fitted rows. It builds matrices for any rows, and can be saved.
+
+Files keep the saved layout for ever, so a change to one of these entries needs a new version:
+
+    version       1
+    formula       the text, which is parsed and checked again on reading
+    dot           the columns that "." stands for
+    columns       {name: "number", "boolean" or "category"}, for each column that is read
+    levels        {variable: [level, ...]}, the reference first; a bare column is written in backticks
+    group_levels  the same, for each variable to the right of a bar
+    states        {call: {name: number, or nested lists of them}}, as in {"scale(x)": {"center": 3, ...}}
+    empty_cells   only if there are any: {"a:b": [position among all the cells, with b changing fastest, ...]}
+    coefficients  the names of the matrix's columns, which reading must arrive at again
+    groups        [{"factor": text, "names": [...], "levels": [...], "correlated": true or false}, ...]
+"""
+
+import copy
+import math
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+import pandas as pd
+
+from postbayes._data.formulas.contrasts import Coding, Values, check_size, describe_empty_cells
+from postbayes._data.formulas.evaluation import Columns, Evaluator, FormulaState
+from postbayes._data.formulas.factors import Factor, cross
+from postbayes._data.formulas.formula import Expansion, Formula, RightSide, expand_formula, require_variables
+from postbayes._data.formulas.functions import BASES, CONSTANTS, FACTORS, bind_arguments, names_read
+from postbayes._data.formulas.syntax import Node
+from postbayes._data.formulas.transforms import State, basis_width
+from postbayes._data.tables import as_table
+from postbayes._errors import DataError, Error, ModelError, listing
+
+_VERSION = 1
+_DTYPES = {"number": float, "boolean": bool, "category": "category"}
+
+Expected = TypeVar("Expected")
+
+
+@dataclass(frozen=True)
+class GroupTerm:
+    """Coefficients that vary between the levels of one factor.
+
+    Attributes:
+        factor: The factor's name, such as `Subject` or `a:b`.
+        names: The coefficients that vary, such as `("Intercept", "Days")`.
+        levels: The fitted groups; those of `a:b` read `north:1`.
+        correlated: False for `(x || g)`.
+    """
+
+    factor: str
+    names: tuple[str, ...]
+    levels: tuple[str, ...]
+    correlated: bool
+
+
+@dataclass(frozen=True)
+class GroupRows:
+    """One group term on some rows.
+
+    Attributes:
+        codes: Each row's position in the term's levels followed by `new`.
+        z: The multiplier of each coefficient, with one column for each of the term's names.
+        new: The groups that were not fitted.
+    """
+
+    codes: np.ndarray
+    z: np.ndarray
+    new: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Matrices:
+    """A formula's arrays for n rows.
+
+    Attributes:
+        x: The predictors, (n, p) with contiguous columns, without a column for the intercept.
+        y: The response, with the table's index: floats, booleans, or a Categorical with the fitted levels.
+        trials: A binomial response's number of trials.
+        offset: The sum of the `offset()` terms.
+        groups: One for each of the formula's group terms.
+        factors: Each categorical or boolean predictor outside the group terms, by name.
+    """
+
+    x: np.ndarray
+    y: pd.Series | None
+    trials: np.ndarray | None
+    offset: np.ndarray | None
+    groups: tuple[GroupRows, ...]
+    factors: dict[str, pd.Categorical]
+
+
+class FittedFormula:
+    """A formula with its levels, centres and knots. Make one with `learn` or `from_json`.
+
+    Attributes:
+        formula: The formula's text.
+        response: The name of its left side.
+        intercept: Whether the model has an intercept.
+        columns: The table's columns that the right side reads.
+        groups: The group terms.
+    """
+
+    def __init__(self, expansion: Expansion, state: FormulaState, groups: tuple[GroupTerm, ...] = ()) -> None:
+        self._expansion = expansion
+        self._memory = state
+        self._codings: list[Coding] = []  # One for each of `RightSide.sums`, made when rows are first built.
+        self.formula = expansion.text
+        self.response = expansion.left.name
+        self.intercept = expansion.right.fixed.intercept
+        self.columns = self._without_constants(expansion.right_names)
+        self.groups = groups
+
+    def __repr__(self) -> str:
+        return f"FittedFormula({self.formula!r})"
+
+    @classmethod
+    def learn(
+        cls,
+        formula: Formula,
+        table: pd.DataFrame,
+        *,
+        exclude: Collection[str] = (),
+        frequency: np.ndarray | None = None,
+        states: Mapping[str, State] | None = None,
+        must_vary: bool = True,
+    ) -> tuple["FittedFormula", Matrices]:
+        """Learn levels, centres and knots from a table, and build its matrices.
+
+        Args:
+            formula: The model's formula.
+            table: The rows to fit.
+            exclude: Columns that "." leaves out.
+            frequency: How many times each row counts: whole numbers, at least 1.
+            states: What calls such as `scale(x)` have learnt already, from a table of which this is a part.
+            must_vary: Whether to refuse a column that is constant in these rows.
+
+        Raises:
+            DataError: If the table does not suit the formula.
+        """
+        columns = Columns(table)
+        expansion = formula.expand(columns.names, exclude=exclude)
+        if not columns.rows:
+            raise DataError("The table has no rows.")
+        check_size(columns.rows, _least_width(expansion.right))
+        used = formula.columns(columns.names, exclude=exclude)
+        columns.read(used, labels=expansion.label_names, learning=True)
+
+        state = FormulaState({name: columns.kind(name) for name in used}, states=dict(states or {}))
+        frequency = None if frequency is None else np.asarray(frequency, dtype=float)
+        evaluator = Evaluator(columns, state, learning=True, frequency=frequency)
+        fitted = cls(expansion, state)
+        matrices = fitted._build(evaluator, table.index, response=True, trials=True, must_vary=must_vary)
+        return fitted, matrices
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The name of each column of `Matrices.x`."""
+        return self._codings[0].names
+
+    def notes(self) -> list[str]:
+        """Sentences that tell the user of empty cells, and of the coefficients that are left out for them."""
+        notes = []
+        for coding in self._codings:
+            if coding.empty_cells:
+                cells = describe_empty_cells(coding.empty_cells.values())
+                left_out = f" It leaves out {listing(coding.left_out, 4)}." if coding.left_out else ""
+                notes.append(f"No row has {cells}, so the fit makes no prediction there.{left_out}")
+        return notes
+
+    def read(self, data: Any, *, response: bool) -> pd.DataFrame:
+        """Read other rows, in any form, as a table for `build`. Faults in unused columns do not matter."""
+        wanted = partial(self._columns_to_read, response=response)
+        return as_table(data, columns=wanted, labels=self.labels(response=response))
+
+    def labels(self, *, response: bool) -> dict[str, set[str]]:
+        """The known labels of each column of text, which show that a cell such as 1.10 is no number."""
+        right = self._expansion.right
+        variables = right.fixed.variables
+        if response:
+            variables.append(self._expansion.left.value.bare())
+        for group in right.groups:
+            variables += [*group.effects.variables, *group.factor]
+
+        categorical = self._memory.categorical_columns
+        labels: dict[str, set[str]] = {}
+        for variable in variables:
+            for name in names_read(variable):
+                if name in categorical:
+                    labels.setdefault(name, set()).update(self._labels_shown_by(variable))
+        return labels
+
+    def build(self, table: pd.DataFrame, *, response: bool) -> Matrices:
+        """Build the matrices of other rows, coded as the fitted ones were.
+
+        Args:
+            table: The rows.
+            response: Whether to build `y` too. If not, trials are still built when their columns are there.
+
+        Raises:
+            DataError: If a column is absent, has gaps, has changed kind or has a level or cell that was not fitted.
+        """
+        columns = Columns(table)
+        check_size(columns.rows, self._width())
+        left_columns = self._left_columns(response=response)
+        is_binomial = self._expansion.left.is_binomial
+        reads_left = response or (is_binomial and all(map(columns.is_filled, left_columns)))
+        evaluator = self._evaluator(columns, (*left_columns, *self.columns) if reads_left else self.columns)
+        return self._build(evaluator, table.index, response=response, trials=reads_left, must_vary=False)
+
+    def extended(self, table: pd.DataFrame) -> tuple["FittedFormula", Matrices]:
+        """Build more rows to fit. The formula that is returned has their new groups after the known ones."""
+        matrices = self.build(table, response=True)
+        extended = copy.copy(self)
+        extended.groups = tuple(
+            replace(term, levels=term.levels + rows.new)
+            for term, rows in zip(self.groups, matrices.groups, strict=True)
+        )
+        return extended, matrices
+
+    def in_empty_cells(self, table: pd.DataFrame) -> np.ndarray:
+        """Whether each row has a combination of crossed factors that no fitted row had, and so cannot be built."""
+        evaluator = self._evaluator(Columns(table), self.columns)
+        crossings = [crossing for coding in self._codings for crossing in coding.empty_cells]
+        variables = dict.fromkeys(variable for crossing in crossings for variable in crossing)
+        values = {variable: evaluator.predictor(variable) for variable in variables}
+        return np.any([coding.in_empty_cells(values, len(table)) for coding in self._codings], axis=0)
+
+    def to_json(self) -> dict[str, Any]:
+        """The fitted formula as plain lists, dicts, text and numbers, in the layout that this module describes."""
+        state = self._memory
+        stored = {
+            "version": _VERSION,
+            "formula": self.formula,
+            "dot": list(self._expansion.others),
+            "columns": dict(state.kinds),
+            "levels": {variable: list(levels) for variable, levels in state.levels.items()},
+            "group_levels": {variable: list(levels) for variable, levels in state.group_levels.items()},
+            "states": copy.deepcopy(state.states),
+            "empty_cells": {crossing: list(positions) for crossing, positions in state.empty_cells.items()},
+            "coefficients": list(self.names),
+            "groups": [_group_to_json(group) for group in self.groups],
+        }
+        if not state.empty_cells:
+            del stored["empty_cells"]
+        return stored
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "FittedFormula":
+        """Restore a fitted formula. Its text is parsed and checked as a typed one is.
+
+        Raises:
+            ModelError: If the layout is damaged or newer, or the formula is refused.
+        """
+        try:
+            _check_version(stored)
+            state = _state_from_json(stored)
+            groups = tuple(_group_from_json(group) for group in _expect(stored["groups"], list))
+            text, others = _expect(stored["formula"], str), _expect_names(stored["dot"])
+            names = _expect_names(stored["coefficients"])
+            fitted = cls(expand_formula(text, others), state, groups)
+            # Building no rows uses every stored level and number, and so shows up any that are amiss.
+            no_rows = {name: pd.Series([], dtype=_DTYPES[kind]) for name, kind in state.kinds.items()}
+            fitted.build(pd.DataFrame(no_rows), response=True)
+            if fitted.names != names or len(groups) != len(fitted._expansion.right.groups):
+                raise ValueError("its coefficients do not match its formula")
+        except (ValueError, TypeError, LookupError, ArithmeticError) as error:
+            reason = str(error) if isinstance(error, Error) else f"it is damaged ({error!r:.200})."
+            raise ModelError(f"The stored formula cannot be used: {reason}") from error
+        return fitted
+
+    def _without_constants(self, names: Iterable[str]) -> tuple[str, ...]:
+        """Leave out names such as `pi` that turned out to be constants, and not columns."""
+        return tuple(name for name in names if name in self._memory.kinds or name not in CONSTANTS)
+
+    def _left_columns(self, *, response: bool) -> tuple[str, ...]:
+        """The columns that the whole left side reads, or without `response` those that give the trials."""
+        left = self._expansion.left
+        if response or left.failures is not None:
+            return self._without_constants(self._expansion.left_names)
+        if left.trials is not None:
+            return self._without_constants(names_read(left.trials))
+        return ()
+
+    def _columns_to_read(self, available: list[str], *, response: bool) -> list[str]:
+        """Pick from a table's columns those that `build` reads."""
+        left_columns = self._left_columns(response=response)
+        require_variables((*left_columns, *self.columns) if response else self.columns, available)
+        return [name for name in available if name in self.columns or name in left_columns]
+
+    def _labels_shown_by(self, variable: Node) -> list[str]:
+        """The labels that a variable shows its columns to have: its levels, and any text it compares them with."""
+        levels = self._memory.labels(variable)
+        if variable.calls("interaction"):
+            return [label for level in levels for label in level.split(":")]
+        if variable.calls(*FACTORS):
+            return list(levels)
+        return [*levels, *(node.value for node in variable.walk() if node.kind == "string")]
+
+    def _width(self) -> int:
+        """The number of columns in all the matrices."""
+        return sum(len(coding.names) for coding in self._codings)
+
+    def _evaluator(self, columns: Columns, needed: tuple[str, ...]) -> Evaluator:
+        """Read these columns of other rows as the fitted ones were read, and give an evaluator on them."""
+        require_variables(needed, columns.names)
+        labels = self._memory.categorical_columns | self._expansion.label_names
+        columns.read(needed, labels=labels, learning=False)
+        return Evaluator(columns, self._memory, learning=False)
+
+    @np.errstate(all="ignore")  # Values that are not finite are found and named afterwards.
+    def _build(
+        self, evaluator: Evaluator, index: pd.Index, *, response: bool, trials: bool, must_vary: bool
+    ) -> Matrices:
+        right = self._expansion.right
+        y = self._build_response(evaluator, index) if response else None
+        trial_counts = self._build_trials(evaluator) if trials else None
+        offset = None
+        for term in right.offsets:
+            offset = evaluator.numbers(term.parts[0]) + (0 if offset is None else offset)
+
+        variables = dict.fromkeys(variable for terms in right.sums for variable in terms.variables)
+        values = {variable: evaluator.predictor(variable) for variable in variables}
+        if not self._codings:
+            for terms in right.sums:
+                self._codings.append(
+                    Coding(terms, values, self._memory.empty_cells, learning=evaluator.learning)
+                )
+                check_size(len(index), self._width())
+        x = self._codings[0].matrix(values, evaluator.columns, must_vary=must_vary)
+        groups = tuple(
+            self._build_group(position, values, evaluator) for position in range(len(right.groups))
+        )
+
+        factors = {}
+        for variable in right.fixed.variables:
+            value = values[variable]
+            if isinstance(value, Factor):
+                factors[variable.name] = value.to_categorical()
+        return Matrices(x, y, trial_counts, offset, groups, factors)
+
+    def _build_response(self, evaluator: Evaluator, index: pd.Index) -> pd.Series:
+        left = self._expansion.left
+        values = evaluator.numbers(left.value) if left.is_binomial else evaluator.response(left.value)
+        return pd.Series(values, index=index, name=self.response, copy=True)
+
+    def _build_trials(self, evaluator: Evaluator) -> np.ndarray | None:
+        left = self._expansion.left
+        if left.trials is not None:
+            return evaluator.numbers(left.trials).copy()
+        if left.failures is not None:
+            return evaluator.numbers(left.value) + evaluator.numbers(left.failures)
+        return None
+
+    def _build_group(self, position: int, values: Values, evaluator: Evaluator) -> GroupRows:
+        """Build one group term's rows. When learning, the term is also added to `groups`."""
+        group, coding = self._expansion.right.groups[position], self._codings[1 + position]
+        has_intercept = group.effects.intercept
+        names = ("Intercept", *coding.names) if has_intercept else coding.names
+        factor = cross([evaluator.grouping(variable) for variable in group.factor], group.factor_name)
+        if evaluator.learning:
+            self._add_group(GroupTerm(group.factor_name, names, factor.levels, group.correlated))
+            known, new = factor.levels, ()
+        else:
+            known = self.groups[position].levels
+            if self.groups[position] != GroupTerm(group.factor_name, names, known, group.correlated):
+                raise ValueError("its group terms do not match its formula")
+            new = factor.unseen(known)
+        z = coding.matrix(
+            values, evaluator.columns, must_vary=evaluator.learning, with_intercept=has_intercept
+        )
+        return GroupRows(factor.with_levels(known + new).codes.astype(np.int64), z, new)
+
+    def _add_group(self, term: GroupTerm) -> None:
+        taken = {name for other in self.groups if other.factor == term.factor for name in other.names}
+        for name in term.names:
+            if name in taken:
+                raise ModelError(f'Two group terms let "{name}" vary by "{term.factor}". Keep one.')
+        self.groups += (term,)
+
+
+def without_trials(formula: Formula, table: pd.DataFrame) -> np.ndarray:
+    """Whether each row is a binomial response with no successes in no trials, and so holds no information."""
+    has_no_trials = np.zeros(len(table), dtype=bool)
+    left = formula.left
+    if not left.is_binomial:
+        return has_no_trials
+    names = {name for part in left.parts for name in names_read(part)}
+    counts = table.loc[:, [str(label) in names for label in table.columns]]
+    is_complete = counts.notna().all(axis=1).to_numpy()
+    if is_complete.any():
+        columns = Columns(counts.loc[is_complete])
+        columns.read(columns.names, labels=(), learning=True)
+        state = FormulaState({name: columns.kind(name) for name in columns.names})
+        evaluator = Evaluator(columns, state, learning=True)
+        with np.errstate(all="ignore"):
+            has_no_trials[is_complete] = np.all([evaluator.numbers(part) == 0 for part in left.parts], axis=0)
+    return has_no_trials
+
+
+def _least_width(right: RightSide) -> int:
+    """The fewest columns that a right side can make, whatever the levels of its factors turn out to be."""
+
+    def width(variable: Node) -> int:
+        if not variable.calls(*BASES):
+            return 1
+        _, options = bind_arguments(variable)
+        return basis_width(options)
+
+    group_intercepts = sum(group.effects.intercept for group in right.groups)
+    return group_intercepts + sum(math.prod(map(width, term)) for terms in right.sums for term in terms.terms)
+
+
+def _check_version(stored: object) -> None:
+    version = _expect(_expect(stored, dict)["version"], int)
+    if version != _VERSION:
+        raise ModelError(f"its layout is version {version}, and this reads {_VERSION}. Upgrade postbayes.")
+
+
+def _state_from_json(stored: dict[str, Any]) -> FormulaState:
+    def entries(key: str) -> Iterable[tuple[str, object]]:
+        return _expect(stored[key], dict).items()
+
+    return FormulaState(
+        kinds={name: _expect(kind, str) for name, kind in entries("columns")},
+        levels={variable: _expect_levels(levels) for variable, levels in entries("levels")},
+        group_levels={variable: _expect_levels(levels) for variable, levels in entries("group_levels")},
+        states={call: _expect_numbers(state) for call, state in entries("states")},
+        empty_cells={
+            crossing: tuple(_expect(position, int) for position in _expect(positions, list))
+            for crossing, positions in _expect(stored.get("empty_cells", {}), dict).items()
+        },
+    )
+
+
+def _group_to_json(group: GroupTerm) -> dict[str, object]:
+    return {
+        "factor": group.factor,
+        "names": list(group.names),
+        "levels": list(group.levels),
+        "correlated": group.correlated,
+    }
+
+
+def _group_from_json(stored: dict[str, object]) -> GroupTerm:
+    return GroupTerm(
+        factor=_expect(stored["factor"], str),
+        names=_expect_names(stored["names"]),
+        levels=_expect_levels(stored["levels"]),
+        correlated=_expect(stored["correlated"], bool),
+    )
+
+
+def _expect(value: object, expected: type[Expected]) -> Expected:
+    """Check the type of a stored value."""
+    if not isinstance(value, expected):
+        raise TypeError(f"expected {expected.__name__}, found {type(value).__name__}")
+    return value
+
+
+def _expect_names(value: object) -> tuple[str, ...]:
+    names = tuple(_expect(name, str) for name in _expect(value, list))
+    if len(set(names)) < len(names):
+        raise ValueError("a name is listed twice")
+    return names
+
+
+def _expect_levels(value: object) -> tuple[str, ...]:
+    if not value:
+        raise ValueError("a factor has no levels")
+    return _expect_names(value)
+
+
+def _expect_numbers(value: object) -> State:
+    arrays = {name: np.array(numbers) for name, numbers in _expect(value, dict).items()}
+    if not all(array.dtype.kind in "if" and np.isfinite(array).all() for array in arrays.values()):
+        raise ValueError("a learnt value is not a finite number")
+    return {name: array.astype(float).tolist() for name, array in arrays.items()}
