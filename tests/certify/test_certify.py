@@ -201,7 +201,7 @@ def test_the_command_gives_the_librarys_certificate(certificate, tmp_path, capsy
         (certificate.bound, certificate.holdout_bound)
     )
 
-    monkeypatch.setattr("postbayes._data.tables.batches.LARGE_TEXT_BYTES", 0)
+    monkeypatch.setattr("postbayes._data.tables.sources.LARGE_TEXT_BYTES", 0)
     assert main(["certify", path, "y ~ a + b", "--seed", "0", "--predict", path]) == 0
     out, err = capsys.readouterr()
     assert "With 95% confidence" in err

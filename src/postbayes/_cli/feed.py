@@ -12,9 +12,9 @@ import pandas as pd
 from postbayes._cli.console import tell
 from postbayes._cli.flags import Reading
 from postbayes._data.tables import spelling
-from postbayes._data.tables.cells import Context, convert
+from postbayes._data.tables.columns import FileContext, convert_cells
 from postbayes._data.tables.delimited import read_delimited
-from postbayes._data.tables.options import Options, Wanted, excerpt
+from postbayes._data.tables.options import Options, WantedColumns, excerpt
 from postbayes._errors import DataError, plural
 from postbayes.streams import _times
 from postbayes.streams._input import Rows, count
@@ -25,7 +25,7 @@ WARMUP = 100
 class Feed:
     """A table of `history`, and then one row at a time."""
 
-    def __init__(self, reading: Reading, wanted: Wanted, warmup: int | None) -> None:
+    def __init__(self, reading: Reading, wanted: WantedColumns, warmup: int | None) -> None:
         warmup = count("--warmup", WARMUP if warmup is None else warmup, 10)
         self._lines = enumerate(_standard_input(reading.encoding), 1)
         self._options = Options.checked(**vars(reading) | {"encoding": "utf-8", "columns": wanted})
@@ -40,7 +40,7 @@ class Feed:
         self._width = len(self._header or self._cells(next(filter(str.strip, head))))
         # With only whole numbers so far, the decimal mark is still open.
         cells = [cell for line in head for cell in self._cells(line)]
-        self._decimal = notes["decimal"] if notes["decimal"] in spelling.marks_proved(cells) else None
+        self._decimal = notes["decimal"] if notes["decimal"] in spelling.proved_decimal_marks(cells) else None
 
     def later(self, rows: Rows, dates: str | None) -> Iterator[tuple[Any, np.ndarray, float]]:
         """The label, values and gap of each later row. One that cannot be read is told of, and the rest go on."""
@@ -88,9 +88,9 @@ class Feed:
             return np.nan
         if not spelling.is_number(cell):
             raise DataError(f'Column "{name}" holds "{excerpt(cell)}", which is not a number.')
-        context = Context(self._options, self._sep, self._decimal, frozenset(), "line", np.array([line]))
+        context = FileContext(self._options, self._sep, self._decimal, frozenset(), "line", np.array([line]))
         context.notes["decimal"] = self._decimal
-        return float(convert(name, np.array([cell], dtype=object), context)[0])
+        return float(convert_cells(name, np.array([cell], dtype=object), context)[0])
 
     def _time(self, rows: Rows, cells: dict[str, str], dates: str | None, last: Any, line: int) -> pd.Index:
         def place(_: int) -> str:

@@ -16,19 +16,19 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from postbayes import Posterior
-    from postbayes._data.tables.batches import Batches
-    from postbayes._data.tables.options import Wanted
+    from postbayes._data.tables.options import WantedColumns
+    from postbayes._data.tables.sources import Batches
 
 
-def read(path: str, reading: Reading, columns: "Wanted") -> "pd.DataFrame":
+def read(path: str, reading: Reading, columns: "WantedColumns") -> "pd.DataFrame":
     """Read only these columns, so that faults in the others do not matter."""
     return pb.read_table(path, columns=columns, **given(reading))
 
 
-def unread(path: str, reading: Reading, columns: "Wanted" = None) -> "Batches":
+def unread(path: str, reading: Reading, columns: "WantedColumns" = None) -> "Batches":
     """A file with its options, for the library to read as a formula needs it."""
-    from postbayes._data.tables.batches import Batches
     from postbayes._data.tables.options import Options
+    from postbayes._data.tables.sources import Batches
 
     return Batches(path, Options.checked(columns=columns, **given(reading)))
 

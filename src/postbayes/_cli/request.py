@@ -42,7 +42,7 @@ class Request:
         """Write the report if one is wanted, with the command that repeats the result."""
         if path is None:
             return
-        from postbayes._data.tables.batches import ROWS
+        from postbayes._data.tables.sources import BATCH_ROWS
 
         is_one = isinstance(result, pb.Posterior)
         first = result if is_one else next(iter(result.posteriors.values()))
@@ -55,7 +55,7 @@ class Request:
         columns = first.info["columns"] if first._is_apart else list(first._source.data)
         data = reports.reading_call(self.table, self.reading, columns)
         if data and first._is_apart and given(self.reading):
-            data = f"{data.removesuffix(')')}, batch_rows={ROWS})"
+            data = f"{data.removesuffix(')')}, batch_rows={BATCH_ROWS})"
         reports.write_report(result, path, data=data, command=command)
 
     def _call(self, verb: Any, update: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from postbayes._data.tables.dates import Order
+from postbayes._data.tables.spelling import DateOrder
 from postbayes._errors import DataError, plural
 from postbayes.streams._detector import ChangeDetector, run_lengths
 from postbayes.streams._input import Rows, as_rows
@@ -37,7 +37,7 @@ def changepoints(
     scale: Any = None,
     columns: str | Sequence[str] | None = None,
     time: str | None = None,
-    dates: Order | None = None,
+    dates: DateOrder | None = None,
 ) -> "Segmentation":
     """Find where the level, the slope or the noise of a series changes, by Bayesian online detection.
 

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from postbayes._data.tables import as_table, plain_column
-from postbayes._data.tables.options import require
+from postbayes._data.tables.options import require_columns
 from postbayes._errors import DataError, ModelError, listing, plural
 from postbayes.streams import _times
 from postbayes.streams._clock import Clock
@@ -113,7 +113,7 @@ def as_rows(
         data = data.to_frame("value" if data.name is None else str(data.name))
     table = as_table(data)
     wanted = [] if columns is None else [str(each) for each in np.atleast_1d(np.array(columns, dtype=object))]
-    require(wanted, list(table))
+    require_columns(wanted, list(table))
     timing = _times.time_columns(table, None if time is None else str(time), wanted)
     others = [name for name in table if name not in timing]
     names = wanted or [name for name in others if _is_numeric(table.loc[:, name])]

@@ -10,9 +10,8 @@ import numpy as np
 import pandas as pd
 
 from postbayes._data.tables.columns import label_of
-from postbayes._data.tables.dates import is_date, is_time_of_day, read_dates
-from postbayes._data.tables.options import option, require
-from postbayes._data.tables.spelling import is_number
+from postbayes._data.tables.options import option, require_columns
+from postbayes._data.tables.spelling import is_date, is_number, is_time_of_day, read_dates
 from postbayes._errors import DataError, listing, plural
 
 TIME_NAME = re.compile(
@@ -25,7 +24,7 @@ Place = Callable[[int], str]
 def time_columns(table: pd.DataFrame, time: str | None, taken: list[str]) -> list[str]:
     """The columns that tell the time: one, a date and a time of day, a year and a month, or none."""
     if time is not None:
-        require([time], list(table))
+        require_columns([time], list(table))
         return [time]
     free = [name for name in table if name not in taken]
     dated = [name for name in free if holds_dates(table.loc[:, name])]

@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 from scipy.special import ndtri
 
-from postbayes._data.tables.dates import Order
 from postbayes._data.tables.options import option
+from postbayes._data.tables.spelling import DateOrder
 from postbayes._engines.runtime.progress import Progress
 from postbayes._errors import DataError, FitWarning, listing
 from postbayes.streams._input import Rows, as_rows, count, setting
@@ -32,7 +32,7 @@ def track(
     prob: float = 0.95,
     column: str | None = None,
     time: str | None = None,
-    dates: Order | None = None,
+    dates: DateOrder | None = None,
 ) -> "Track":
     """The level and the trend of a series, with bands, outliers and jumps. The variances are estimated.
 

@@ -8,7 +8,7 @@ from oracles import assert_moments
 from scipy import special
 
 import postbayes as pb
-from postbayes._data.tables import batches
+from postbayes._data.tables import sources as batches
 from postbayes._engines.modes import Mode
 from postbayes._engines.target import Target
 from postbayes._updates.partitions import fitting

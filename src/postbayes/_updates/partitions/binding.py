@@ -14,7 +14,7 @@ import pandas as pd
 
 from postbayes._data import scales
 from postbayes._data.formulas import FittedFormula, Matrices
-from postbayes._data.formulas.evaluation import Memory
+from postbayes._data.formulas.evaluation import FormulaState
 from postbayes._engines.runtime.record import Record
 from postbayes._models.binding import bind
 from postbayes._models.problem import Problem, RowOptions
@@ -108,7 +108,7 @@ def _sampled(rows: Rows, most: int) -> np.ndarray:
 
 
 def _sample(
-    model: Regression, rows: Rows, memory: Memory, draws: list[np.ndarray]
+    model: Regression, rows: Rows, memory: FormulaState, draws: list[np.ndarray]
 ) -> tuple[pd.DataFrame, np.ndarray]:
     """The drawn rows, those that show each level, and those that show each nearly constant column vary."""
     reading, drawn = rows.reading, np.unique(np.concatenate(draws))

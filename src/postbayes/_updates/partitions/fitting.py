@@ -11,7 +11,7 @@ import pandas as pd
 
 from postbayes._data.formulas import Formula
 from postbayes._data.tables import as_table
-from postbayes._data.tables.batches import Batches
+from postbayes._data.tables.sources import Batches
 from postbayes._engines.modes import MOST_COORDINATES
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import FitError, ModelError, plural

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from postbayes._data.formulas import bases, factors, functions, limits
-from postbayes._data.formulas.evaluation import Evaluator, Memory
+from postbayes._data.formulas import factors, functions, transforms
+from postbayes._data.formulas.evaluation import Evaluator, FormulaState
 from postbayes._data.formulas.factors import Factor
 from postbayes._data.formulas.formula import Expansion
-from postbayes._data.formulas.samples import Question, Sample
 from postbayes._data.formulas.syntax import Node
+from postbayes._data.formulas.transforms import Sample, Statistic
 from postbayes._errors import DataError
 from postbayes._models.regression.sketch import ROWS_A_LEVEL
 from postbayes._objective.robust.samples import first_rows
@@ -27,7 +27,7 @@ class PooledSample(Sample):
     def __init__(self, name: str, parts: Parts) -> None:
         self.name, self._parts = name, parts
 
-    def ask(self, question: Question) -> list[Any]:
+    def ask(self, question: Statistic) -> list[Any]:
         return [each for each in self._parts.map(partial(_answer, question)) if each is not None]
 
     def ranked(self, ranks: np.ndarray) -> np.ndarray:
@@ -43,20 +43,22 @@ class PooledSample(Sample):
         return self._parts.converted(_in_order, keep=True)
 
 
-def learn_states(rows: Rows) -> Memory:
+def learn_states(rows: Rows) -> FormulaState:
     """What each call such as `scale(x)` or `bs(x, 5)` takes from the whole table, the inner calls first."""
-    memory = Memory(rows.kinds)
+    memory = FormulaState(rows.kinds)
     for root in _expressions(_expansion(rows.reading)):
         for node in reversed(list(root.walk())):
-            if node.calls(*bases.TRANSFORMS) and node.text not in memory.states:
-                (argument,), options = functions.bind(node)
-                known = Memory(rows.kinds, states=dict(memory.states))
+            if node.calls(*transforms.TRANSFORMS) and node.text not in memory.states:
+                (argument,), options = functions.bind_arguments(node)
+                known = FormulaState(rows.kinds, states=dict(memory.states))
                 parts = rows.parts.converted(partial(_values, rows.reading, known, argument), keep=True)
-                memory.states[node.text] = bases.learnt(node.value, PooledSample(node.text, parts), options)
+                memory.states[node.text] = transforms.learn_state(
+                    node.value, PooledSample(node.text, parts), options
+                )
     return memory
 
 
-def witnesses(reading: Reading, memory: Memory, is_categorical: bool, piece: Piece) -> np.ndarray:
+def witnesses(reading: Reading, memory: FormulaState, is_categorical: bool, piece: Piece) -> np.ndarray:
     """The first rows of every level and of every cell of crossed factors.
 
     A formula that learns from such rows of all partitions finds the levels and the faults of the whole table.
@@ -67,9 +69,9 @@ def witnesses(reading: Reading, memory: Memory, is_categorical: bool, piece: Pie
         levels = {each: evaluator.own_levels(each) for each in expansion.right.fixed.variables}
         found = [evaluator.own_levels(expansion.left.value, of_numbers=is_categorical)]
     for node, factor in [*levels.items(), (expansion.left.value, found[0])]:
-        if factor is not None and len(factor.present()) > limits.LEVELS:
+        if factor is not None and len(factor.present()) > factors.MAX_LEVELS:
             raise DataError(
-                f'"{node.name}" has over {limits.LEVELS:,} levels, which is the limit. Merge them or leave it out.'
+                f'"{node.name}" has over {factors.MAX_LEVELS:,} levels, which is the limit. Merge them or leave it out.'
             )
     for term in expansion.right.fixed.terms:
         crossed = [factor for each in term if (factor := levels[each]) is not None]
@@ -94,18 +96,18 @@ def _expressions(expansion: Expansion) -> Iterator[Node]:
     yield from expansion.right.fixed.variables
 
 
-def _evaluator(reading: Reading, memory: Memory, piece: Piece) -> Evaluator:
+def _evaluator(reading: Reading, memory: FormulaState, piece: Piece) -> Evaluator:
     return Evaluator(reading.columns(piece.table), memory, learning=False)
 
 
-def _values(reading: Reading, memory: Memory, node: Node, piece: Piece) -> tuple[np.ndarray, Any]:
+def _values(reading: Reading, memory: FormulaState, node: Node, piece: Piece) -> tuple[np.ndarray, Any]:
     if not len(piece.table):
         return np.zeros(0), None
     with np.errstate(all="ignore"):
         return np.array(_evaluator(reading, memory, piece).numbers(node)), piece.frequency
 
 
-def _answer(question: Question, part: tuple[np.ndarray, Any]) -> Any:
+def _answer(question: Statistic, part: tuple[np.ndarray, Any]) -> Any:
     with np.errstate(all="ignore"):
         return question(*part) if len(part[0]) else None
 

@@ -4,9 +4,8 @@ import os
 from typing import Any
 
 from postbayes._data.formulas import Formula
-from postbayes._data.tables.batches import Batches
-from postbayes._data.tables.frames import is_dask
 from postbayes._data.tables.options import Options
+from postbayes._data.tables.sources import Batches, is_dask
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import ModelError
 from postbayes._models.problem import RowOptions

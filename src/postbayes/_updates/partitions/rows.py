@@ -12,9 +12,9 @@ import pandas as pd
 from pandas.api import types
 
 from postbayes._data.formulas import Formula, without_trials
-from postbayes._data.formulas.columns import KINDS, Columns
-from postbayes._data.tables.batches import Batches
-from postbayes._data.tables.options import Wanted, choose, option
+from postbayes._data.formulas.evaluation import KINDS, Columns
+from postbayes._data.tables.options import WantedColumns, choose, option
+from postbayes._data.tables.sources import Batches
 from postbayes._engines.runtime.parallel import dask_client
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import DataError, listing, plural
@@ -136,7 +136,7 @@ def whole(data: Any, formula: Formula, options: RowOptions) -> Any:
     return _narrowed(data, wanted_columns(formula, options)).compute(scheduler=dask_client())
 
 
-def _narrowed(frame: Any, wanted: Wanted) -> Any:
+def _narrowed(frame: Any, wanted: WantedColumns) -> Any:
     return frame[[frame.columns[each] for each in choose([str(name) for name in frame.columns], wanted)]]
 
 
@@ -147,7 +147,7 @@ def _dask_parts(frame: Any, cleanup: ExitStack) -> Parts:
     return Held((each.compute() for each in frame.to_delayed()), Shelf(cleanup))
 
 
-def wanted_columns(formula: Formula, options: RowOptions) -> Wanted:
+def wanted_columns(formula: Formula, options: RowOptions) -> WantedColumns:
     """Picks from a table's names those that the fit reads."""
     return lambda names: formula.to_keep(names, exclude=_reserved(options))
 
