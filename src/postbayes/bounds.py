@@ -38,11 +38,12 @@ __all__ = [
 
 def kl_inverse(risk: float, budget: float) -> float:
     """The largest probability whose Bernoulli KL divergence from `risk` is within `budget`, rounded up."""
-    low, high, budget = _risk(risk), 1.0, _between("budget", budget, 0, math.inf, "[]")
-    risk = low
+    risk = _checked_risk(risk)
+    budget = _in_interval("budget", budget, 0, math.inf, "[]")
     if budget == 0:
         return risk
-    for _ in range(64):
+    low, high = risk, 1.0
+    for _ in range(64):  # Bisection, since the divergence rises from 0 at `risk`.
         middle = (low + high) / 2
         if rel_entr(risk, middle) + rel_entr(1 - risk, 1 - middle) > budget:
             high = middle
@@ -65,36 +66,43 @@ def seeger(risk: float, kl: float, n: int, delta: float) -> float:
 
 
 def mcallester(risk: float, kl: float, n: int, delta: float) -> float:
-    r"""$r + \sqrt{e/2}$."""
-    return min(1.0, _risk(risk) + math.sqrt(_complexity(kl, n, delta) / 2))
+    r"""McAllester's bound, $r + \sqrt{e/2}$."""
+    return min(1.0, _checked_risk(risk) + math.sqrt(_complexity(kl, n, delta) / 2))
 
 
 def quadratic(risk: float, kl: float, n: int, delta: float) -> float:
-    r"""$(\sqrt{r + e/2} + \sqrt{e/2})^2$, which is close to `seeger` at small risks and easy to train on."""
+    r"""The quadratic bound, $(\sqrt{r + e/2} + \sqrt{e/2})^2$.
+
+    It is close to `seeger` at small risks, and easy to train on.
+    """
     half = _complexity(kl, n, delta) / 2
-    return min(1.0, (math.sqrt(_risk(risk) + half) + math.sqrt(half)) ** 2)
+    return min(1.0, (math.sqrt(_checked_risk(risk) + half) + math.sqrt(half)) ** 2)
 
 
 def thiemann(risk: float, kl: float, n: int, delta: float, *, rate: float | None = None) -> float:
-    r"""$(r + e/\lambda)/(1 - \lambda/2)$, for a `rate` $\lambda$ in (0, 2) that may be tuned on the data.
+    r"""Thiemann's PAC-Bayes-λ bound, $(r + e/\lambda)/(1 - \lambda/2)$.
 
-    By default it is the best one, $2/(1 + \sqrt{1 + 2r/e})$, at which this equals `quadratic`.
+    The `rate` $\lambda$ lies in (0, 2), and may be tuned on the data. By default it is the best one,
+    $2/(1 + \sqrt{1 + 2r/e})$, at which this bound equals `quadratic`.
     """
-    risk, complexity = _risk(risk), _complexity(kl, n, delta)
+    risk, complexity = _checked_risk(risk), _complexity(kl, n, delta)
     if rate is None:
         rate = 2 / (1 + math.sqrt(1 + 2 * risk / complexity))
-    rate = _between("rate", rate, 0, 2, "()")
+    rate = _in_interval("rate", rate, 0, 2, "()")
     return min(1.0, (risk + complexity / rate) / (1 - rate / 2))
 
 
 def catoni(risk: float, kl: float, n: int, delta: float, *, rate: float) -> float:
-    r"""$(1 - \exp(-Cr - (K + \log(1/\delta))/n))/(1 - e^{-C})$, for a `rate` $C$ fixed before the data are seen."""
+    r"""Catoni's bound, $(1 - \exp(-Cr - (K + \log(1/\delta))/n))/(1 - e^{-C})$.
+
+    The `rate` $C$ must be fixed before the data are seen.
+    """
     rate = _positive("rate", rate)
-    return min(1.0, math.expm1(-rate * _risk(risk) - _penalty(kl, n, delta)) / math.expm1(-rate))
+    return min(1.0, math.expm1(-rate * _checked_risk(risk) - _penalty(kl, n, delta)) / math.expm1(-rate))
 
 
 def catoni_gibbs(log_evidence: float, n: int, delta: float, *, rate: float) -> float:
-    """`catoni` for the Gibbs posterior at that rate, which minimises it, from its normalising constant alone.
+    """Catoni's bound for the Gibbs posterior at this rate, which minimises it, from the normalising constant alone.
 
     Args:
         log_evidence: The log of the prior's mean of exp(−rate × summed loss), or a lower bound on it.
@@ -102,15 +110,17 @@ def catoni_gibbs(log_evidence: float, n: int, delta: float, *, rate: float) -> f
         delta: The probability of failure.
         rate: Fixed before the data are seen.
     """
-    return catoni(0.0, -_between("log_evidence", log_evidence, -math.inf, 0, "[]"), n, delta, rate=rate)
+    log_evidence = _in_interval("log_evidence", log_evidence, -math.inf, 0, "[]")
+    # The bound depends on n × rate × risk + kl alone, which for the Gibbs posterior is −log_evidence.
+    return catoni(0.0, -log_evidence, n, delta, rate=rate)
 
 
 def unexpected_bernstein(
     risk: float, kl: float, n: int, delta: float, *, mean_square: float, rate: float, upper: float = 1.0
 ) -> float:
-    r"""$r + v(-\eta b - \log(1 - \eta b))/(\eta b^2) + (K + \log(1/\delta))/(\eta n)$, for a loss of at most $b$.
+    r"""The unexpected Bernstein bound, for a loss of at most $b$ that may be negative, as an excess loss is.
 
-    The loss may be negative, as an excess loss is.
+    It is $r + v(-\eta b - \log(1 - \eta b))/(\eta b^2) + (K + \log(1/\delta))/(\eta n)$.
 
     Args:
         risk: $r$.
@@ -122,19 +132,21 @@ def unexpected_bernstein(
         upper: $b$.
     """
     upper = _positive("upper", upper)
-    risk, rate = _between("risk", risk, -math.inf, upper, "(]"), _between("rate", rate, 0, 1 / upper, "()")
-    mean_square = _between("mean_square", mean_square, risk**2 * (1 - 1e-9), math.inf, "[)")
-    spread = (-rate * upper - math.log1p(-rate * upper)) / (rate * upper**2)
-    return min(upper, risk + mean_square * spread + _penalty(kl, n, delta) / rate)
+    risk = _in_interval("risk", risk, -math.inf, upper, "(]")
+    rate = _in_interval("rate", rate, 0, 1 / upper, "()")
+    mean_square = _in_interval("mean_square", mean_square, risk**2 * (1 - 1e-9), math.inf, "[)")
+    coefficient = (-rate * upper - math.log1p(-rate * upper)) / (rate * upper**2)
+    return min(upper, risk + mean_square * coefficient + _penalty(kl, n, delta) / rate)
 
 
 def sub_gaussian(risk: float, kl: float, n: int, delta: float, *, rate: float, scale: float) -> float:
-    r"""$r + (K + \log(1/\delta))/(\lambda n) + \lambda s^2/2$, for a loss that need not be bounded.
+    r"""The bound for a sub-Gaussian loss: $r + (K + \log(1/\delta))/(\lambda n) + \lambda s^2/2$.
 
-    It holds only if $E \exp(t(E\ell - \ell)) \le \exp(t^2 s^2/2)$ for all $t > 0$ and all parameters. Both the
-    `rate` $\lambda$ and the `scale` $s$ must be fixed before the data are seen.
+    The loss need not be bounded, but $E \exp(t(E\ell - \ell)) \le \exp(t^2 s^2/2)$ must hold for all $t > 0$ and
+    all parameters. Both the `rate` $\lambda$ and the `scale` $s$ must be fixed before the data are seen.
     """
-    risk, rate = _between("risk", risk, -math.inf, math.inf, "()"), _positive("rate", rate)
+    risk = _finite("risk", risk)
+    rate = _positive("rate", rate)
     return risk + _penalty(kl, n, delta) / rate + rate * _positive("scale", scale) ** 2 / 2
 
 
@@ -151,8 +163,8 @@ def split_kl(shares: Sequence[float], kl: float, n: int, delta: float, *, levels
     References:
         Wu, Zhang, Chérief-Abdellatif and Seldin (2024).
     """
-    levels = [_between("levels", each, -math.inf, math.inf, "()") for each in _several("levels", levels)]
-    shares = [_between("shares", each, 0, 1, "[]") for each in _several("shares", shares)]
+    levels = [_finite("levels", level) for level in _as_list("levels", levels)]
+    shares = [_in_interval("shares", share, 0, 1, "[]") for share in _as_list("shares", shares)]
     steps = [high - low for low, high in pairwise(levels)]
     if not steps or min(steps) <= 0:
         raise ModelError(f"levels must hold two or more values in rising order, not {levels}.")
@@ -161,14 +173,14 @@ def split_kl(shares: Sequence[float], kl: float, n: int, delta: float, *, levels
             f"shares must give, for each of the {len(levels)} levels, the share of losses at or above it. "
             f"So it starts at 1 and never rises, unlike {shares}."
         )
-    each = _delta(delta) / len(steps)
-    return levels[0] + sum(
-        step * seeger(share, kl, n, each) for step, share in zip(steps, shares[1:], strict=True)
-    )
+    # The loss is levels[0] + Σ step × 1[loss ≥ level]. Each indicator is bounded with an equal part of delta.
+    delta_per_step = _checked_delta(delta) / len(steps)
+    share_bounds = [seeger(share, kl, n, delta_per_step) for share in shares[1:]]
+    return levels[0] + sum(step * bound for step, bound in zip(steps, share_bounds, strict=True))
 
 
 def majority_vote(risk: float, kl: float, n: int, delta: float) -> float:
-    """Twice `seeger`: a bound on the error rate of the posterior's weighted vote, from that of its voters."""
+    """A bound on the error rate of the posterior's weighted vote, from that of its voters: twice `seeger`."""
     return min(1.0, 2 * seeger(risk, kl, n, delta))
 
 
@@ -180,13 +192,14 @@ def tandem(risk: float, kl: float, n: int, delta: float) -> float:
     References:
         Masegosa, Lorenzen, Igel and Seldin (2020).
     """
-    return min(1.0, 4 * seeger(risk, 2 * _kl(kl), n, delta))
+    return min(1.0, 4 * seeger(risk, 2 * _checked_kl(kl), n, delta))
 
 
 def holdout(errors: int, n: int, delta: float) -> float:
     """The exact binomial (Clopper–Pearson) bound for one classifier that made so many errors on unseen rows."""
-    n, delta = _whole("n", n, 1), _delta(delta)
-    if (errors := _whole("errors", errors, 0)) > n:
+    n, delta = _whole("n", n, 1), _checked_delta(delta)
+    errors = _whole("errors", errors, 0)
+    if errors > n:
         raise ModelError(f"There cannot be {errors} errors in {n} rows.")
     return 1.0 if errors == n else float(betainccinv(errors + 1, n - errors, delta))
 
@@ -196,52 +209,64 @@ def monte_carlo(risk: float, draws: int, delta: float) -> float:
 
     Pass the result to another bound as its `risk`, and add the two deltas. Draws from a Markov chain do not count.
     """
-    return kl_inverse(risk, -math.log(_delta(delta)) / _whole("draws", draws, 1))
+    return kl_inverse(risk, -math.log(_checked_delta(delta)) / _whole("draws", draws, 1))
 
 
 def _penalty(kl: float, n: int, delta: float) -> float:
-    return (_kl(kl) - math.log(_delta(delta))) / _whole("n", n, 1)
+    """The term (K + log(1/δ)) / n, of the bounds whose rate is fixed."""
+    return (_checked_kl(kl) - math.log(_checked_delta(delta))) / _whole("n", n, 1)
 
 
 def _complexity(kl: float, n: int, delta: float) -> float:
+    """The term e = (K + log(2√n / δ)) / n, of `seeger` and its relaxations."""
     return _penalty(kl, n, delta) + math.log(2 * math.sqrt(n)) / n
 
 
-def _risk(risk: Any) -> float:
-    return _between("risk", risk, 0, 1, "[]", " It is the mean, not the sum, of a loss scaled to that range.")
+def _checked_risk(risk: Any) -> float:
+    return _in_interval(
+        "risk", risk, 0, 1, "[]", " It is the mean, not the sum, of a loss scaled to that range."
+    )
 
 
-def _kl(kl: Any) -> float:
-    return _between("kl", kl, 0, math.inf, "[]")
+def _checked_kl(kl: Any) -> float:
+    return _in_interval("kl", kl, 0, math.inf, "[]")
 
 
-def _delta(delta: Any) -> float:
-    return _between("delta", delta, 0, 1, "()", " For 95% confidence it is 0.05.")
+def _checked_delta(delta: Any) -> float:
+    return _in_interval("delta", delta, 0, 1, "()", " For 95% confidence it is 0.05.")
+
+
+def _finite(name: str, value: Any) -> float:
+    return _in_interval(name, value, -math.inf, math.inf, "()")
 
 
 def _positive(name: str, value: Any) -> float:
-    return _between(name, value, 0, math.inf, "()")
+    return _in_interval(name, value, 0, math.inf, "()")
 
 
 def _whole(name: str, value: Any, least: int) -> int:
-    if not (number := _between(name, value, least, math.inf, "[)")).is_integer():
+    """A count, which may be given as a float such as 1e6."""
+    number = _in_interval(name, value, least, math.inf, "[)")
+    if not number.is_integer():
         raise ModelError(f"{name} must be a whole number, not {value!r}.")
     return int(number)
 
 
-def _several(name: str, values: Any) -> list[Any]:
+def _as_list(name: str, values: Any) -> list[Any]:
     try:
         return list(values)
     except TypeError:
         raise ModelError(f"{name} must be a list of numbers, not {values!r}.") from None
 
 
-def _between(name: str, value: Any, low: float, high: float, ends: str, advice: str = "") -> float:
-    """A number in an interval, whose `ends` are written as brackets."""
+def _in_interval(name: str, value: Any, low: float, high: float, ends: str, advice: str = "") -> float:
+    """Check that a value is a number in an interval. `ends` are its brackets: "[)" includes `low` and not `high`."""
     is_number = isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
     if is_number and not isinstance(value, bool):
         number = float(value)
-        if low < number < high or (number == low and ends[0] == "[") or (number == high and ends[1] == "]"):
+        is_above_low = number >= low if ends[0] == "[" else number > low
+        is_below_high = number <= high if ends[1] == "]" else number < high
+        if is_above_low and is_below_high:
             return number
     raise ModelError(
         f"{name} must be a number in {ends[0]}{low:g}, {high:g}{ends[1]}, not {value!r}.{advice}"

@@ -45,12 +45,14 @@ def random_cases(count=60):
         ),
     ],
 )
+@pytest.mark.quick
 def test_reference_values(case, rate, expected):
-    found = [each(*case) for each in FAMILY[:3]]
-    found += [bounds.thiemann(*case, rate=1), bounds.catoni(*case, rate=rate)]
-    assert found == pytest.approx(expected, abs=1e-8)
+    values = [bound(*case) for bound in FAMILY[:3]]
+    values += [bounds.thiemann(*case, rate=1), bounds.catoni(*case, rate=rate)]
+    assert values == pytest.approx(expected, abs=1e-8)
 
 
+@pytest.mark.quick
 def test_reference_values_of_the_other_bounds():
     risk = bounds.monte_carlo(0.05, 10000, 0.01)
     pairs = [
@@ -64,7 +66,7 @@ def test_reference_values_of_the_other_bounds():
         (bounds.majority_vote(0.1, 5, 1000, 0.05), 2 * 0.1531096282),
         (bounds.holdout(10, 200, 0.05), 0.08333515107),
     ]
-    assert [found for found, _ in pairs] == pytest.approx([value for _, value in pairs], abs=1e-8)
+    assert [value for value, _ in pairs] == pytest.approx([expected for _, expected in pairs], abs=1e-8)
 
 
 def test_kl_inverse_at_its_edges():
@@ -109,7 +111,7 @@ def test_picking_the_best_of_many_coins_is_paid_for_by_the_kl():
     least = -np.diff(stats.binom.sf(np.arange(-1, 101), 100, 0.5) ** 5000)
 
     def failure(kl):
-        return least[[bounds.seeger(each / 100, kl, 100, 0.05) < 0.5 for each in errors]].sum()
+        return least[[bounds.seeger(count / 100, kl, 100, 0.05) < 0.5 for count in errors]].sum()
 
     assert failure(math.log(5000)) == pytest.approx(0.000138, rel=0.01)
     assert failure(0) == pytest.approx(0.64, abs=0.005)

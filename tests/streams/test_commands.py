@@ -37,18 +37,22 @@ def piped(lines):
 def test_track_prints_a_summary_json_csv_and_a_plot(run, tmp_path):
     assert "1 jump: 2024-05-30" in run("track", "load.csv", "--plot", "load.png")[1]
     assert (tmp_path / "load.png").read_bytes().startswith(b"\x89PNG")
-    found = json.loads(run("track", "load.csv", "--json", "--forecast", "2")[1])
-    assert "2024-04-30" in found["outliers"]
-    assert found["columns"]["level"] == pytest.approx(track(LOAD).level.tolist())
-    assert found["forecast"]["rows"] == ["2024-07-19", "2024-07-20"]
+    result = json.loads(run("track", "load.csv", "--json", "--forecast", "2")[1])
+    assert "2024-04-30" in result["outliers"]
+    assert result["columns"]["level"] == pytest.approx(track(LOAD).level.tolist())
+    assert result["forecast"]["rows"] == ["2024-07-19", "2024-07-20"]
     table = pd.read_csv(io.StringIO(run("track", "-", "--csv", stdin=piped(LINES))[1]))
     assert (table["row"][0], table["value"].tolist()) == ("2024-01-01", LOAD.tolist())
 
 
 def test_changepoints_prints_text_and_json(run):
     assert "1 change: 2024-05-30" in run("changepoints", "load.csv", "--column", "Last")[1]
-    found = json.loads(run("changepoints", "load.csv", "--json")[1])
-    assert (found["changes"], found["positions"], found["segments"][1]["rows"]) == (["2024-05-30"], [150], 50)
+    result = json.loads(run("changepoints", "load.csv", "--json")[1])
+    assert (result["changes"], result["positions"], result["segments"][1]["rows"]) == (
+        ["2024-05-30"],
+        [150],
+        50,
+    )
 
 
 def test_an_empty_column_and_labels_in_two_spellings_are_left_out(run, tmp_path):
@@ -90,7 +94,7 @@ def test_following_answers_each_row_before_it_reads_the_next(run, capsys):
             return len(line)
 
     assert run("track", "-", "--follow", "--warmup", "60", stdin=io.BufferedReader(Slow()))[0] == 0
-    assert [each.count("\n") for each in answered] == [0] * 61 + [61] + [1] * 140
+    assert [text.count("\n") for text in answered] == [0] * 61 + [61] + [1] * 140
     table = pd.read_csv(io.StringIO("".join(answered)))
     live = track(LOAD[:60], smooth=False).resume()
     assert table["level"][60:].tolist() == pytest.approx([live.step(y).mean[0] for y in LOAD[60:]])

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import postbayes as pb
-from postbayes.streams._input import as_rows
+from postbayes.streams._series import as_series
 
 DAYS = pd.date_range("2024-01-05", periods=40)
 HOURS = pd.date_range("2024-01-12 09:30", periods=40, freq="5h")
@@ -13,21 +13,21 @@ MONTHS = pd.date_range("2020-01-01", periods=40, freq="MS")
 
 
 def rows(times, **options):
-    return as_rows(pd.DataFrame({"when": times, "y": np.arange(len(times))}), **options)
+    return as_series(pd.DataFrame({"when": times, "y": np.arange(len(times))}), **options)
 
 
 @pytest.mark.parametrize(
     ("times", "spelling"),
     [
-        *((DAYS, each) for each in ["%Y-%m-%d", "%Y/%m/%d", "%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%m/%d/%y"]),
-        *((DAYS, each) for each in ["%d-%b-%Y", "%b %d, %Y", "%A, %d %B %Y", "%Y年%m月%d日", " %d. %m. %Y "]),
-        *((DAYS, each) for each in ["%d-%b-%y", "%d/%m/%y", "%y-%m-%d"]),
-        *((HOURS, each) for each in ["%Y-%m-%dT%H:%M:%S", "%m/%d/%Y %I:%M %p", "%d.%m.%Y %H:%M:%S,000"]),
-        *((MONTHS, each) for each in ["%Y-%m", "%m/%Y", "%B %Y", "%b-%y", "%YM%m"]),
+        *((DAYS, form) for form in ["%Y-%m-%d", "%Y/%m/%d", "%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%m/%d/%y"]),
+        *((DAYS, form) for form in ["%d-%b-%Y", "%b %d, %Y", "%A, %d %B %Y", "%Y年%m月%d日", " %d. %m. %Y "]),
+        *((DAYS, form) for form in ["%d-%b-%y", "%d/%m/%y", "%y-%m-%d"]),
+        *((HOURS, form) for form in ["%Y-%m-%dT%H:%M:%S", "%m/%d/%Y %I:%M %p", "%d.%m.%Y %H:%M:%S,000"]),
+        *((MONTHS, form) for form in ["%Y-%m", "%m/%Y", "%B %Y", "%b-%y", "%YM%m"]),
     ],
 )
 def test_spellings(times, spelling):
-    assert rows([each.strftime(spelling) for each in times]).index.tolist() == times.tolist()
+    assert rows([time.strftime(spelling) for time in times]).index.tolist() == times.tolist()
 
 
 @pytest.mark.parametrize(
@@ -42,12 +42,12 @@ def test_spellings(times, spelling):
     ],
 )
 def test_other_spellings(cells, last, step):
-    found = rows(cells)
-    assert (found.index[-1], found.info["step"]) == (pd.Timestamp(last), step)
+    series = rows(cells)
+    assert (series.index[-1], series.info["step"]) == (pd.Timestamp(last), step)
 
 
 def test_an_ambiguous_day_and_month_is_an_error_until_the_order_is_given():
-    cells = [each.strftime("%d/%m/%Y") for each in MONTHS]
+    cells = [time.strftime("%d/%m/%Y") for time in MONTHS]
     with pytest.raises(
         pb.DataError, match=r'"01/02/2020" in row 1.*01 February 2020 or 02 January 2020.*--dates'
     ):
@@ -68,6 +68,7 @@ def test_an_ambiguous_day_and_month_is_an_error_until_the_order_is_given():
         (["2024-01-01 10:00", "2024-01-01 11:00Z"], "all or none a zone"),
     ],
 )
+@pytest.mark.quick
 def test_faults_name_the_row(cells, words):
     with pytest.raises(pb.DataError, match=words):
         rows(cells)
@@ -83,26 +84,27 @@ def test_faults_name_the_row(cells, words):
         ({"when": DAYS.date}, DAYS),
     ],
 )
+@pytest.mark.quick
 def test_the_time_is_found(columns, times):
-    found = as_rows({**columns, "y": np.ones(40)})
-    assert (found.index.tolist(), found.names) == (times.tolist(), ["y"])
+    series = as_series({**columns, "y": np.ones(40)})
+    assert (series.index.tolist(), series.names) == (times.tolist(), ["y"])
 
 
 def test_newest_first_is_reversed_and_an_index_of_text_is_kept():
-    found = as_rows(pd.Series([3, 2, 1], ["Jan 9, 2024", "Jan 6, 2024", "Jan 5, 2024"]))
-    assert (found.index[0], found.values.ravel().tolist(), found.gaps.tolist()) == (
+    series = as_series(pd.Series([3, 2, 1], ["Jan 9, 2024", "Jan 6, 2024", "Jan 5, 2024"]))
+    assert (series.index[0], series.values.ravel().tolist(), series.gaps.tolist()) == (
         "Jan 5, 2024",
         [1, 2, 3],
         [1, 1, 3],
     )
-    assert "newest first" in found.info["notes"][0]
+    assert "newest first" in series.info["notes"][0]
 
 
 def test_an_index_of_falling_numbers_is_reversed_only_if_its_name_says_time():
     y = pd.Series([3, 2, 1], [2024, 2021, 2020])
-    assert as_rows(y).values.ravel().tolist() == [3, 2, 1]
-    found = as_rows(y.rename_axis("Year"))
-    assert (found.values.ravel().tolist(), found.gaps.tolist()) == ([1, 2, 3], [1, 1, 3])
+    assert as_series(y).values.ravel().tolist() == [3, 2, 1]
+    series = as_series(y.rename_axis("Year"))
+    assert (series.values.ravel().tolist(), series.gaps.tolist()) == ([1, 2, 3], [1, 1, 3])
 
 
 def test_business_days_continue_as_such():
@@ -123,13 +125,13 @@ def test_days_continue_through_an_hour_that_the_clocks_skip_or_repeat(day, label
 
 
 def test_times_never_wrap_round():
-    found = as_rows(pd.DataFrame({0: np.int8([-100, 0, 100]), 1: [1, 2, 3]}), time=0)
-    assert (found.gaps.tolist(), found.future(1)[0].tolist()) == ([1, 1, 1], [200])
+    series = as_series(pd.DataFrame({0: np.int8([-100, 0, 100]), 1: [1, 2, 3]}), time=0)
+    assert (series.gaps.tolist(), series.future(1)[0].tolist()) == ([1, 1, 1], [200])
     with pytest.raises(pb.ModelError, match="Forecast fewer"):
         rows(MONTHS.as_unit("ns")).future(3000)
 
 
 def test_counts_of_days_stay_numbers_with_a_note():
-    found = as_rows({"Date": [45292, 45293], "y": [1, 2]})
-    assert found.index.tolist() == [45292, 45293]
-    assert "spreadsheet" in found.info["notes"][0]
+    series = as_series({"Date": [45292, 45293], "y": [1, 2]})
+    assert series.index.tolist() == [45292, 45293]
+    assert "spreadsheet" in series.info["notes"][0]

@@ -75,68 +75,74 @@ def statsmodels(model, y, weights=None):
         ),
     ],
 )
+@pytest.mark.usefixtures("unoptimised")
 def test_matches_the_authors_code(options, mean, variances):
     """The figures are from gerdm/rebayes-mini at e45f08d, as are those of the next test."""
-    found = KalmanFilter(**MODEL, **options).filter(FIVE)
-    assert_allclose(found.mean[-1], mean, atol=1e-9)
-    assert_allclose(np.diagonal(found.cov[-1])[1:3], variances, atol=1e-9)
+    estimates = KalmanFilter(**MODEL, **options).filter(FIVE)
+    assert_allclose(estimates.mean[-1], mean, atol=1e-9)
+    assert_allclose(np.diagonal(estimates.cov[-1])[1:3], variances, atol=1e-9)
 
 
+@pytest.mark.usefixtures("unoptimised")
 def test_extended_form_matches_the_authors_code_and_is_saved_without_its_functions(tmp_path):
     def swing(x):
         return jnp.array([x[0] + 0.1 * x[1], x[1] - 0.981 * jnp.sin(x[0])])
 
     functions = {"F": swing, "H": lambda x: jnp.sin(x[0])}
-    found = KalmanFilter(**functions, Q=0.01, R=0.1, m0=[1, 0], P0=0.2, weight="imq", c=0.5).filter(
+    estimates = KalmanFilter(**functions, Q=0.01, R=0.1, m0=[1, 0], P0=0.2, weight="imq", c=0.5).filter(
         [0.85, 0.7, -4, 0.45, 0.1]
     )
-    assert_allclose(found.mean[-1], [0.135518132212, -3.3766995393], atol=1e-9)
-    assert_allclose(found.cov[-1, 1], [-0.0247995414318, 0.747282713554], atol=1e-9)
+    assert_allclose(estimates.mean[-1], [0.135518132212, -3.3766995393], atol=1e-9)
+    assert_allclose(estimates.cov[-1, 1], [-0.0247995414318, 0.747282713554], atol=1e-9)
 
-    found.resume().save(tmp_path / "state.json")
+    estimates.resume().save(tmp_path / "state.json")
     assert_array_equal(
-        KalmanFilter.load(tmp_path / "state.json", **functions).forecast(3).mean, found.forecast(3).mean
+        KalmanFilter.load(tmp_path / "state.json", **functions).forecast(3).mean, estimates.forecast(3).mean
     )
     with pytest.raises(pb.ModelError, match="F was a function"):
         KalmanFilter.load(tmp_path / "state.json")
 
 
 @pytest.mark.parametrize("options", [{"weight": None}, {"c": np.inf}, {}])
-def test_smoother_equals_statsmodels_given_the_weights(options):
+def test_smoother_equals_statsmodels_given_the_weights(options, request):
+    if options:
+        request.getfixturevalue("unoptimised")
     y = dirty()
-    found = KalmanFilter(**CORRELATED, **options).smooth(y)
-    peer = statsmodels(CORRELATED, y, None if options else found.weights)
-    assert_allclose(found.mean, peer.smoothed_state.T, atol=1e-9)
-    assert_allclose(found.cov, peer.smoothed_state_cov.T, atol=1e-9)
-    assert_allclose(found.predicted, peer.predicted_state.T[:-1, :2], atol=1e-9)
+    estimates = KalmanFilter(**CORRELATED, **options).smooth(y)
+    peer = statsmodels(CORRELATED, y, None if options else estimates.weights)
+    assert_allclose(estimates.mean, peer.smoothed_state.T, atol=1e-9)
+    assert_allclose(estimates.cov, peer.smoothed_state_cov.T, atol=1e-9)
+    assert_allclose(estimates.predicted, peer.predicted_state.T[:-1, :2], atol=1e-9)
 
 
 @pytest.mark.parametrize(
     "options", [{}, {"weight": "md"}, {"weight": "imq", "c": 4}, {"weight": "tmd", "c": 3}]
 )
-def test_filter_equals_statsmodels_and_weights_follow_their_formulas(options):
+def test_filter_equals_statsmodels_and_weights_follow_their_formulas(options, request):
+    if options:
+        request.getfixturevalue("unoptimised")
     y, R = dirty(), CORRELATED["R"]
-    found = KalmanFilter(**CORRELATED, **options).filter(y)
-    peer = statsmodels(CORRELATED, y, found.weights)
-    assert_allclose(found.mean, peer.filtered_state.T, atol=1e-9)
-    assert_allclose(found.cov, peer.filtered_state_cov.T, atol=1e-9)
+    estimates = KalmanFilter(**CORRELATED, **options).filter(y)
+    peer = statsmodels(CORRELATED, y, estimates.weights)
+    assert_allclose(estimates.mean, peer.filtered_state.T, atol=1e-9)
+    assert_allclose(estimates.cov, peer.filtered_state_cov.T, atol=1e-9)
 
     kind = options.get("weight", "pred")
     for t in set(range(60)) - {20}:
         seen = np.isfinite(y[t])
         error = (y[t] - peer.predicted_state[:2, t])[seen]
-        metric = {"pred": peer.predicted_state_cov[:2, :2, t] + R, "imq": np.eye(2)}.get(kind, R)[seen][
-            :, seen
-        ]
-        total = (peer.predicted_state_cov[:2, :2, t] + R)[seen][:, seen]
-        assert found.outliers[t] == (chi2.sf(error @ np.linalg.solve(total, error), seen.sum()) < 0.001)
+        block = np.ix_(seen, seen)
+        total = (peer.predicted_state_cov[:2, :2, t] + R)[block]
+        metric = {"pred": total, "imq": np.eye(2)[block]}.get(kind, R[block])
+        assert estimates.outliers[t] == (chi2.sf(error @ np.linalg.solve(total, error), seen.sum()) < 0.001)
         distance = error @ np.linalg.solve(metric, error)
-        assert found.weights[t] == pytest.approx(
+        assert estimates.weights[t] == pytest.approx(
             float(distance <= 9) if kind == "tmd" else 1 / (1 + distance / 16)
         )
-    assert np.isnan(found.weights[20])
+    assert np.isnan(estimates.weights[20])
 
 
+@pytest.mark.usefixtures("unoptimised")
 def test_many_sensors_weighed_one_by_one_and_a_singular_state():
     rng = np.random.default_rng(0)
     spread = np.diag([1.0] * 7 + [0])  # The last state is a known constant.
@@ -151,44 +157,51 @@ def test_many_sensors_weighed_one_by_one_and_a_singular_state():
     y = model["H"].sum(axis=1) + rng.normal(size=(40, 9))
     y[10:, 3] = 1000
     y[5, :4] = np.nan
-    found = KalmanFilter(**model, per_sensor=True).smooth(y)
-    assert_allclose(found.mean, statsmodels(model, y, found.weights).smoothed_state.T, atol=1e-7)
-    assert found.weights[10:, 3].max() < 1e-3 < 0.9 < np.median(found.weights[10:, 4:])
-    assert not found.restarts.any()
+    estimates = KalmanFilter(**model, per_sensor=True).smooth(y)
+    assert_allclose(estimates.mean, statsmodels(model, y, estimates.weights).smoothed_state.T, atol=1e-7)
+    assert estimates.weights[10:, 3].max() < 1e-3 < 0.9 < np.median(estimates.weights[10:, 4:])
+    assert not estimates.restarts.any()
 
 
-def test_on_a_linear_model_the_extended_form_is_exact_and_the_ensemble_converges():
+@pytest.fixture(scope="module")
+def exact():
+    return KalmanFilter(**CORRELATED).smooth(dirty())
+
+
+@pytest.mark.usefixtures("unoptimised")
+def test_on_a_linear_model_the_extended_form_is_exact_and_the_ensemble_converges(exact):
     y = dirty()
-    exact = KalmanFilter(**CORRELATED).smooth(y)
     functions = CORRELATED | {"F": lambda x: F @ x, "H": lambda x: x[:2]}
     assert_allclose(KalmanFilter(**functions).smooth(y).mean, exact.mean, atol=1e-10)
 
     ensemble = KalmanFilter(**functions, members=5000, seed=0)
-    found, sd = ensemble.smooth(y), np.sqrt(np.diagonal(exact.cov, axis1=1, axis2=2))
-    assert np.abs((found.mean - exact.mean) / sd).max() < 12 / 5000**0.5
-    assert_allclose(np.sqrt(np.diagonal(found.cov, axis1=1, axis2=2)), sd, rtol=0.08)
-    assert_array_equal(ensemble.smooth(y).mean, found.mean)
+    estimates, sd = ensemble.smooth(y), np.sqrt(np.diagonal(exact.cov, axis1=1, axis2=2))
+    assert np.abs((estimates.mean - exact.mean) / sd).max() < 12 / 5000**0.5
+    assert_allclose(np.sqrt(np.diagonal(estimates.cov, axis1=1, axis2=2)), sd, rtol=0.08)
+
     y[30:] += 300
-    assert np.flatnonzero(ensemble.smooth(y).restarts)[0] in (34, 35)
-    assert np.abs(ensemble.smooth(y).mean[45:, :2] - y[45:]).max() < 15
+    jumped = ensemble.smooth(y)
+    assert_array_equal(jumped.predicted[:31], estimates.predicted[:31])  # The same seed gives the same noise.
+    assert np.flatnonzero(jumped.restarts)[0] in (34, 35)
+    assert np.abs(jumped.mean[45:, :2] - y[45:]).max() < 15
 
 
 @pytest.mark.parametrize("wild", [1e9, 1e99, 1e200, -1.7e308, np.inf, -np.inf])
 def test_a_wild_value_counts_as_missing(wild):
     y, gapped = dirty(), dirty()
     y[[0, 40, 41]], gapped[[0, 40, 41]] = wild, np.nan
-    found, expected = KalmanFilter(**MODEL).smooth(y), KalmanFilter(**MODEL).smooth(gapped)
-    assert_allclose(found.mean, expected.mean, atol=1e-6)
-    assert_allclose(found.cov, expected.cov, atol=1e-6)
+    estimates, expected = KalmanFilter(**MODEL).smooth(y), KalmanFilter(**MODEL).smooth(gapped)
+    assert_allclose(estimates.mean, expected.mean, atol=1e-6)
+    assert_allclose(estimates.cov, expected.cov, atol=1e-6)
 
 
 @pytest.mark.parametrize("stuck", [1e6, 1e30, 1e99, 1e200])
 def test_the_filter_returns_after_a_sensor_was_stuck(stuck):
-    truth, y = (each[0] for each in simulate(400))
+    truth, y = (runs[0] for runs in simulate(400))
     y[100:120] = stuck
-    found = KalmanFilter(**MODEL).filter(y)
-    assert np.abs(found.mean[-50:, :2] - truth[-50:]).max() < 6
-    assert np.linalg.eigvalsh(found.cov[-50:]).min() > 0
+    estimates = KalmanFilter(**MODEL).filter(y)
+    assert np.abs(estimates.mean[-50:, :2] - truth[-50:]).max() < 6
+    assert np.linalg.eigvalsh(estimates.cov[-50:]).min() > 0
 
 
 def test_covariance_stays_positive_definite_over_a_million_dirty_steps():
@@ -196,10 +209,10 @@ def test_covariance_stays_positive_definite_over_a_million_dirty_steps():
     y = rng.normal(0, 10**0.5, (1_000_000, 2)) + np.repeat(rng.normal(0, 500, (1000, 2)), 1000, axis=0)
     spoilt = rng.random(y.shape) < 0.03
     y[spoilt] = rng.choice([np.nan, np.inf, 1e200, -1e9], spoilt.sum())
-    found = KalmanFilter(**MODEL).filter(y)
-    np.linalg.cholesky(found.cov)
-    assert_array_equal(found.cov, found.cov.swapaxes(1, 2))
-    assert np.nanmedian(np.abs(found.mean[:, :2] - y)) < 3
+    estimates = KalmanFilter(**MODEL).filter(y)
+    np.linalg.cholesky(estimates.cov)
+    assert_array_equal(estimates.cov, estimates.cov.swapaxes(1, 2))
+    assert np.nanmedian(np.abs(estimates.mean[:, :2] - y)) < 3
 
 
 def test_the_largest_move_of_the_mean_is_bounded():
@@ -213,13 +226,15 @@ def test_tracking_experiment():
     mixture = y + truth * (np.random.default_rng(1).random((40, 1000, 1)) < 0.05)
 
     def rmse(y, **options):
-        found = KalmanFilter(**MODEL, **options).filter(y).mean[..., :2]
-        return np.median(np.sqrt(((found - truth) ** 2).mean(axis=(1, 2))))
+        positions = KalmanFilter(**MODEL, **options).filter(y).mean[..., :2]
+        return np.median(np.sqrt(((positions - truth) ** 2).mean(axis=(1, 2))))
 
-    assert rmse(y) < 1.05 * rmse(y, weight=None)
-    assert rmse(mixture) < 0.1 * rmse(mixture, weight=None)
+    ordinary = {"c": 1e100, "patience": None}  # Every weight is exactly 1, and no other program is compiled.
+    assert rmse(y) < 1.05 * rmse(y, **ordinary)
+    assert rmse(mixture) < 0.1 * rmse(mixture, **ordinary)
 
 
+@pytest.mark.quick
 def test_a_true_jump_is_believed_at_its_fifth_step():
     y = np.random.default_rng(0).normal(size=400)
     assert not KalmanFilter(**LEVEL).filter(y).restarts.any()
@@ -232,6 +247,7 @@ def test_a_true_jump_is_believed_at_its_fifth_step():
     assert np.flatnonzero(KalmanFilter(**LEVEL).filter(y).restarts).tolist() == [205]
 
 
+@pytest.mark.usefixtures("unoptimised")
 def test_jumps_do_not_widen_what_no_sensor_can_see():
     """Only the sum of two equal walks is seen. It is a level, and their difference learns nothing."""
     rng = np.random.default_rng(0)
@@ -256,16 +272,16 @@ def test_many_series_equal_each_alone_across_the_pieces_of_the_loop():
 
 def test_pandas_index_is_kept_and_continued_by_forecasts():
     y = pd.DataFrame(dirty(), pd.date_range("2024-01-31", periods=60, freq="ME"), ["east", "north"])
-    found = KalmanFilter(**MODEL).filter(y)
-    assert found.mean.index.equals(y.index)
-    assert found.weights.idxmin() == y.index[7]
+    estimates = KalmanFilter(**MODEL).filter(y)
+    assert estimates.mean.index.equals(y.index)
+    assert estimates.weights.idxmin() == y.index[7]
 
-    ahead = found.forecast(2)
+    ahead = estimates.forecast(2)
     assert ahead.predicted.index.tolist() == [pd.Timestamp("2029-01-31"), pd.Timestamp("2029-02-28")]
-    cov = F @ (F @ found.cov[-1] @ F.T + MODEL["Q"]) @ F.T + MODEL["Q"]
-    assert_allclose(ahead.mean.iloc[1], F @ F @ found.mean.iloc[-1].to_numpy())
+    cov = F @ (F @ estimates.cov[-1] @ F.T + MODEL["Q"]) @ F.T + MODEL["Q"]
+    assert_allclose(ahead.mean.iloc[1], F @ F @ estimates.mean.iloc[-1].to_numpy())
     assert_allclose(ahead.predicted_sd["north"].iloc[1], (cov[1, 1] + 10) ** 0.5)
-    assert len(found.plot().axes) == len(ahead.plot().axes) == 6
+    assert len(estimates.plot().axes) == len(ahead.plot().axes) == 6
 
 
 def test_new_lengths_and_numbers_compile_nothing(compilations):
@@ -295,11 +311,12 @@ def test_a_model_that_explodes_is_reported():
         ({"weight": "IMQ"}, 'Did you mean "imq"'),
         ({"weight": "imq"}, "needs c"),
         ({"c": -1}, "above 0"),
-        ({"patience": 1}, "at least 2"),
+        ({"patience": 1}, "2 or more"),
         ({"seed": 1}, "only with members"),
         ({"R": CORRELATED["R"], "per_sensor": True}, "diagonal R"),
     ],
 )
+@pytest.mark.quick
 def test_bad_models_are_refused(change, words):
     with pytest.raises(pb.ModelError, match=words):
         KalmanFilter(**MODEL | change)
@@ -308,6 +325,7 @@ def test_bad_models_are_refused(change, words):
 @pytest.mark.parametrize(
     "y", [[1, 2, 3], np.zeros((2, 5)), np.zeros((0, 2)), [[1, 2], [3]], [["a", "b"]], [[1j, 2]]]
 )
+@pytest.mark.quick
 def test_bad_data_are_refused(y):
     with pytest.raises(pb.DataError):
         KalmanFilter(**MODEL).filter(y)

@@ -22,7 +22,9 @@ def jumping():
 
 
 @pytest.mark.parametrize("options", [{}, {"members": 50, "seed": 4}])
-def test_steps_equal_the_filter_though_saved_in_the_midst_of_a_jump(options, tmp_path):
+def test_steps_equal_the_filter_though_saved_in_the_midst_of_a_jump(options, tmp_path, request):
+    if options:
+        request.getfixturevalue("unoptimised")
     y, live = jumping(), KalmanFilter(**LEVEL, **options)
     whole, steps = live.filter(y), []
     for t, value in enumerate(y):
@@ -31,7 +33,7 @@ def test_steps_equal_the_filter_though_saved_in_the_midst_of_a_jump(options, tmp
             live = KalmanFilter.load(tmp_path / "state.json")
         steps.append(live.step(None if np.isnan(value) else value))
     for name in ("mean", "cov", "weights", "restarts"):
-        assert_allclose([getattr(each, name) for each in steps], getattr(whole, name), atol=1e-10)
+        assert_allclose([getattr(step, name) for step in steps], getattr(whole, name), atol=1e-10)
     assert steps[62].restarts
     assert_allclose(live.forecast(2).cov, whole.forecast(2).cov, atol=1e-10)
 
@@ -48,6 +50,14 @@ def test_files_of_format_1_are_read():
     assert detector.changes == [58]
 
 
+@pytest.mark.quick
+@pytest.mark.parametrize(("kind", "name"), [(KalmanFilter, "filter"), (ChangeDetector, "detector")])
+def test_files_are_still_written_with_the_keys_of_format_1(kind, name, tmp_path):
+    original = HERE / f"{name}-format-1.json"
+    kind.load(original).save(tmp_path / "state.json")
+    assert json.loads((tmp_path / "state.json").read_text()) == json.loads(original.read_text())
+
+
 def test_a_save_that_fails_leaves_the_old_file(tmp_path, monkeypatch):
     path = tmp_path / "state.json"
     path.write_text("old")
@@ -58,7 +68,7 @@ def test_a_save_that_fails_leaves_the_old_file(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(pb.DataError, match="No space left"):
         KalmanFilter(**LEVEL).save(path)
-    assert [each.read_text() for each in tmp_path.iterdir()] == ["old"]
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
 
 
 @pytest.mark.parametrize(
@@ -71,6 +81,7 @@ def test_a_save_that_fails_leaves_the_old_file(tmp_path, monkeypatch):
         (lambda text: text.replace('"mean": [', '"mean": [1, '), "damaged"),
     ],
 )
+@pytest.mark.quick
 def test_damaged_files_are_refused(spoil, words, tmp_path):
     (tmp_path / "state.json").write_text(spoil((HERE / "filter-format-1.json").read_text()))
     with pytest.raises(pb.DataError, match=words):
@@ -88,9 +99,14 @@ def test_a_gap_is_a_number_of_steps(gap):
         ChangeDetector.load(HERE / "detector-format-1.json").step(1, gap=gap)
 
 
-def test_a_detector_equals_the_whole_search_and_announces_each_change_once(tmp_path):
+def six_levels():
     x = np.random.default_rng(1).normal(size=900) + np.repeat([0, 4, 0, -5, 1000, 1004], 150)
     x[400], x[500] = 50, np.nan
+    return x
+
+
+def test_a_detector_announces_each_change_once(tmp_path):
+    x = six_levels()
     options = {"trend": False, "rate": 1, "centre": 0, "scale": 1}
     live, announced, sizes = changepoints(x[:100], **options).resume(), {}, []
     for t in range(100, 900):
@@ -98,12 +114,17 @@ def test_a_detector_equals_the_whole_search_and_announces_each_change_once(tmp_p
             live.save(tmp_path / "state.json")
             live = ChangeDetector.load(tmp_path / "state.json")
             sizes.append((tmp_path / "state.json").stat().st_size)
-        if (step := live.step(x[t])).change:
+        step = live.step(x[t])
+        if step.change:
             announced[step.change] = step.position - step.change
     assert live.changes == list(announced) == [150, 300, 450, 600, 750]
     assert max(announced.values()) < 30  # For a while, a change could still be a burst.
     assert max(sizes) < 1.3 * min(sizes)
 
+
+@pytest.mark.usefixtures("unoptimised")
+def test_a_detector_equals_the_whole_search():
+    x = six_levels()
     beta = {"method": "beta", "centre": 0, "scale": 1}
     live, whole = changepoints(x[:100], **beta).resume(), changepoints(x[:320], **beta)
     for value in x[100:320]:

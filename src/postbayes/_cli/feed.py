@@ -17,7 +17,7 @@ from postbayes._data.tables.delimited import read_delimited
 from postbayes._data.tables.options import Options, WantedColumns, excerpt
 from postbayes._errors import DataError, plural
 from postbayes.streams import _times
-from postbayes.streams._input import Rows, count
+from postbayes.streams._series import TimeSeries, checked_count
 
 WARMUP = 100
 
@@ -26,7 +26,7 @@ class Feed:
     """A table of `history`, and then one row at a time."""
 
     def __init__(self, reading: Reading, wanted: WantedColumns, warmup: int | None) -> None:
-        warmup = count("--warmup", WARMUP if warmup is None else warmup, 10)
+        warmup = checked_count("--warmup", WARMUP if warmup is None else warmup, 10)
         self._lines = enumerate(_standard_input(reading.encoding), 1)
         self._options = Options.checked(**vars(reading) | {"encoding": "utf-8", "columns": wanted})
         head = self._take(warmup + (1 if reading.header is None else reading.header))
@@ -42,7 +42,7 @@ class Feed:
         cells = [cell for line in head for cell in self._cells(line)]
         self._decimal = notes["decimal"] if notes["decimal"] in spelling.proved_decimal_marks(cells) else None
 
-    def later(self, rows: Rows, dates: str | None) -> Iterator[tuple[Any, np.ndarray, float]]:
+    def later(self, rows: TimeSeries, dates: str | None) -> Iterator[tuple[Any, np.ndarray, float]]:
         """The label, values and gap of each later row. One that cannot be read is told of, and the rest go on."""
         names = [name or f"V{j + 1}" for j, name in enumerate(self._header or [""] * self._width)]
         timing, last, position = rows.info["time"], rows.times[-1:], len(rows.index)
@@ -92,12 +92,14 @@ class Feed:
         context.notes["decimal"] = self._decimal
         return float(convert_cells(name, np.array([cell], dtype=object), context)[0])
 
-    def _time(self, rows: Rows, cells: dict[str, str], dates: str | None, last: Any, line: int) -> pd.Index:
+    def _time(
+        self, rows: TimeSeries, cells: dict[str, str], dates: str | None, last: Any, line: int
+    ) -> pd.Index:
         def place(_: int) -> str:
             return f"line {line}"
 
         if last.dtype.kind in "mM":
-            labels = _times.joined(pd.DataFrame([cells], dtype=object), place)
+            labels = _times.join_time_columns(pd.DataFrame([cells], dtype=object), place)
         else:
             labels = pd.Index(
                 [self._number(name, cell, line) for name, cell in cells.items()], name=last.name
@@ -110,7 +112,9 @@ class Feed:
         except TypeError:
             is_later = False
         if not is_later:
-            raise DataError(f"Its time, {_times.shown(time[0])}, does not follow {_times.shown(last[0])}.")
+            raise DataError(
+                f"Its time, {_times.format_label(time[0])}, does not follow {_times.format_label(last[0])}."
+            )
         return time
 
 

@@ -13,10 +13,10 @@ from postbayes import streams
 from postbayes._cli import results
 from postbayes._cli.feed import Feed
 from postbayes._errors import DataError
-from postbayes.streams._input import REVERSED, Rows
 from postbayes.streams._loop import advance
+from postbayes.streams._series import REVERSED, TimeSeries
 from postbayes.streams._times import plain_labels
-from postbayes.streams._track import columns_of
+from postbayes.streams._track import track_columns
 
 
 def track(feed: Feed, options: dict[str, Any], *, json: bool) -> None:
@@ -25,7 +25,9 @@ def track(feed: Feed, options: dict[str, Any], *, json: bool) -> None:
     state, write = found._model.start, _writer(json)
     for label, values, gap in _all_rows(feed, found._rows, options):
         state, step = advance(found._model, state, (values, gap, np.int8(0)))
-        columns = columns_of(values[None], {name: each[None] for name, each in step.items()}, options["prob"])
+        columns = track_columns(
+            values[None], {name: each[None] for name, each in step.items()}, options["prob"]
+        )
         write(label, {name: each.item() for name, each in columns.items()})
 
 
@@ -45,7 +47,9 @@ def changepoints(feed: Feed, options: dict[str, Any], *, json: bool) -> None:
         labels = {position: each for position, each in labels.items() if position in detector._paths}
 
 
-def _all_rows(feed: Feed, rows: Rows, options: dict[str, Any]) -> Iterable[tuple[Any, np.ndarray, float]]:
+def _all_rows(
+    feed: Feed, rows: TimeSeries, options: dict[str, Any]
+) -> Iterable[tuple[Any, np.ndarray, float]]:
     if REVERSED in rows.info["notes"]:
         raise DataError("--follow needs the oldest row first, but these rows come newest first.")
     history = zip(rows.index, rows.values, rows.gaps.tolist(), strict=True)

@@ -1,7 +1,6 @@
 """Robust methods for series, in closed form: a Kalman filter, a tracker and a detector of changes."""
 
-from postbayes.streams._changepoints import Segmentation, changepoints
-from postbayes.streams._detector import ChangeDetector, Detection
+from postbayes.streams._changepoints import ChangeDetector, Detection, Segmentation, changepoints
 from postbayes.streams._kalman import Estimates, KalmanFilter
 from postbayes.streams._track import Track, track
 
