@@ -24,6 +24,7 @@ from scipy import special
 
 import postbayes as pb
 from postbayes import losses
+from postbayes._data.units import Units
 from postbayes._engines.runtime.compiling import float64
 from postbayes._objective.values import named_values
 from postbayes._updates.bootstrap.solvers import solver_for
@@ -244,11 +245,11 @@ def bootstrap() -> None:
     fit(draws=draws)  # Some code is compiled only for a rare draw.
     posterior, fast = timed(fit, draws=draws)
 
-    task, rng = posterior._outcome.fitted.task, np.random.default_rng(0)
+    task, rng = posterior._result.rows.fitted("The benchmark").task, np.random.default_rng(0)
     task = replace(task, objective=task.objective.but(with_prior=0.0))
     weights = rng.dirichlet(np.ones(len(y)), paired)
     with float64():
-        solver = solver_for(task, Weighting.of(np.ones(len(y)), None), 0)
+        solver = solver_for(task, Weighting.of(Units.of(np.ones(len(y)))), 0)
         found = solver(np.vstack([np.ones(len(y)), len(y) * weights]), rng)
         start, *ours = np.column_stack(list(named_values(task.problem, found).values()))
     recipe = adam_recipe(y, start)

@@ -21,11 +21,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from postbayes._data.rows import Rows
 from postbayes._data.tables import read_table
 from postbayes._engines.runtime.compiling import float64
 from postbayes._engines.runtime.record import Record
-from postbayes._models.binding import bind
-from postbayes._models.problem import RowOptions
+from postbayes._models.kinds import bind
 
 FORMULA = "x1 ~ . - x0"
 PLAIN: dict[str, Any] = {}
@@ -58,7 +58,7 @@ def with_postbayes(path: Path, dialect: dict[str, Any]) -> pd.DataFrame:
 
 def with_problem(path: Path, dialect: dict[str, Any]) -> object:
     with float64():
-        return bind(FORMULA, path, RowOptions(), Record())
+        return bind(FORMULA, Rows(path), Record())
 
 
 def measure(reader: Callable[..., object], path: Path, dialect: dict[str, Any]) -> tuple[float, float, float]:

@@ -85,7 +85,7 @@ def sampling_alone(fit: Callable[[], pb.Posterior]) -> Callable[[int], np.ndarra
     fit_once = functools.cache(fit)
 
     def sample(seed: int) -> np.ndarray:
-        fitted = fit_once()._outcome.fitted
+        fitted = fit_once()._result.rows.fitted("The benchmark")
         task = replace(fitted.task, run=replace(fitted.task.run, rng=np.random.default_rng(seed)))
         with float64():
             mode = task.climb(fitted.objective, fitted.objective.warp.centre)

@@ -25,10 +25,10 @@ from numpyro.infer import SVI, Trace_ELBO, init_to_median
 from numpyro.infer.autoguide import AutoNormal
 
 import postbayes as pb
+from postbayes._data.rows import Rows
 from postbayes._engines.runtime.compiling import float64
 from postbayes._engines.runtime.record import Record
-from postbayes._models.binding import bind
-from postbayes._models.problem import RowOptions
+from postbayes._models.kinds import bind
 from postbayes._updates.variational import criterion, stochastic
 
 STEP_SIZES = (0.3, 0.1, 0.03)
@@ -126,14 +126,21 @@ def network() -> None:
         return pb.fit(pb.Network("medv ~ ."), homes, pb.Variational(), seed=0)
 
     with float64():
-        inner = bind(pb.Network("medv ~ ."), homes, RowOptions(), Record()).model
+        inner = bind(pb.Network("medv ~ ."), Rows(homes), Record()).model
 
     def model() -> None:
         theta = numpyro.sample("theta", dist.Normal(0, 1).expand([inner.size]).to_event(1))
         (site,) = inner(theta).sites
         numpyro.sample("y", site.distribution, obs=site.y)
 
-    race("Boston, 50 hidden units", model, {}, fit, lambda each: {"theta": each._outcome.fitted.theta}, 2)
+    race(
+        "Boston, 50 hidden units",
+        model,
+        {},
+        fit,
+        lambda each: {"theta": each._result.rows.fitted("The benchmark").theta},
+        2,
+    )
 
 
 def steps() -> None:

@@ -15,6 +15,8 @@ import numpyro.distributions as dist
 import pandas as pd
 
 import postbayes as pb
+from postbayes._models.kinds import as_model
+from postbayes._updates.base import refusal
 
 PAGE = Path(__file__).parent.parent / "docs" / "combinations.md"
 
@@ -120,19 +122,22 @@ UPDATES = {
 
 
 def is_refused(kind: str, update: str) -> bool:
+    """What the tests expect, which is stated here and owes nothing to the package's declarations."""
     return update in KINDS[kind].refuses.split()
 
 
 def table() -> str:
-    """What combines, as Markdown."""
+    """What combines, as Markdown, from what the models offer and the updates require."""
+    models = {name: as_model(kind.model()) for name, kind in KINDS.items()}
+
+    def cell(name: str, update: str) -> str:
+        return "–" if refusal(models[name], UPDATES[update](KINDS[name])) else "yes"
+
     names = [name if name in ("formula", "NumPyro", "PyMC") else f"`{name}`" for name in KINDS]
     lines = [
         ["Update", *names],
         ["---"] * (len(KINDS) + 1),
-        *(
-            [f"`{update}`", *("–" if is_refused(kind, update) else "yes" for kind in KINDS)]
-            for update in UPDATES
-        ),
+        *([f"`{update}`", *(cell(kind, update) for kind in KINDS)] for update in UPDATES),
     ]
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 

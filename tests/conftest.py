@@ -7,10 +7,10 @@ import jax
 import numpy as np
 import pytest
 
+from postbayes._data.rows import Rows
 from postbayes._engines.runtime.compiling import TraceCache, compiled, float64
 from postbayes._engines.runtime.record import Record
-from postbayes._models.binding import bind
-from postbayes._models.problem import RowOptions
+from postbayes._models.kinds import bind
 from postbayes._objective.objective import Objective
 
 OPTIMISED = (
@@ -91,7 +91,7 @@ def totals():
 
     def at(loss, model, data, points):
         with float64():
-            problem = bind(model, data, RowOptions(), Record())
+            problem = bind(model, Rows(data), Record())
             objective, total = Objective.of(problem, loss._bind(problem, tuple)), compiled(Objective.total)
             return np.array([total(objective, np.array([each])) for each in points])
 

@@ -11,7 +11,7 @@ LAYERS = [
     {"_report"},
     {"__init__"},
     {"_certify", "_checks", "streams"},
-    {"_fit", "_updating"},
+    {"_fit"},
     {"_results"},
     {"predictives"},
     {"_updates"},

@@ -1,6 +1,5 @@
-"""The one verb: fit a model to data by an update."""
+"""`fit`, and the route that every fit takes: model → rows → problem → update → result."""
 
-import importlib
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
@@ -8,23 +7,26 @@ from typing import Any, Literal
 
 import numpy as np
 
+from postbayes._data.rows import Rows
+from postbayes._engines.run import Run
 from postbayes._engines.runtime import parallel
 from postbayes._engines.runtime.compiling import float64
 from postbayes._engines.runtime.progress import Progress
 from postbayes._engines.runtime.record import Record
-from postbayes._errors import FitWarning, ModelError, suggestion
-from postbayes._models.binding import bind, bind_after, private_copies
-from postbayes._models.problem import Problem, RowOptions
-from postbayes._models.specification import Specification
+from postbayes._errors import FitWarning, ModelError
+from postbayes._models.kinds import as_model
+from postbayes._models.model import Model
+from postbayes._models.problem import Problem
 from postbayes._objective.sampling import ENGINES
-from postbayes._objective.task import Run, Task
+from postbayes._objective.task import Task
+from postbayes._objective.values import log_priors
 from postbayes._results.posterior import Posterior
-from postbayes._results.source import Source
+from postbayes._results.result import Result, Source
 from postbayes._updates import partitions
-from postbayes._updates.base import Outcome, Update
+from postbayes._updates.base import Outcome, Update, check_update, refusal
 from postbayes._updates.gibbs import Bayes
 from postbayes._updates.stand_ins import run_cheaply
-from postbayes._validation import seed_or_new
+from postbayes._validation import choice, seed_or_new, whole_number
 
 _BAYES = Bayes()
 
@@ -77,98 +79,106 @@ def fit(
         >>> list(posterior.draws)
         ['Intercept', 'rm', 'log(lstat)', 'sigma']
     """
-    posterior = fit_quietly(
-        model,
-        data,
-        update,
-        draws=draws,
-        seed=seed,
-        progress=progress,
-        engine=engine,
-        frequency=frequency,
-        cluster=cluster,
-        dropna=dropna,
-        factors=factors,
-        executor=executor,
+    rows = Rows.of(data, frequency=frequency, cluster=cluster, dropna=dropna, factors=factors)
+    result = fit_quietly(
+        model, rows, update, draws=draws, seed=seed, progress=progress, engine=engine, executor=executor
     )
-    for message in posterior._info["warnings"]:
+    for message in result.info["warnings"]:
         warnings.warn(message, FitWarning, stacklevel=2)
-    return posterior
+    return Posterior(result)
 
 
 def fit_quietly(
     model: Any,
-    data: Any,
+    rows: Rows,
     update: Update,
     *,
     draws: int = 4000,
     seed: int | None = None,
     progress: bool | None = None,
     engine: str = "auto",
-    earlier: Task | None = None,
     executor: Any = None,
-    **row_options: Any,
-) -> Posterior:
+    earlier: Task | None = None,
+) -> Result:
     """`fit`, with its warnings left in the result's `info` for the caller to pass on.
 
     The default priors, the unit and the formula's state are those of the `earlier` fit, if there is one. The
     priors are widened if the new rows need that.
     """
     check_update(update)
-    if isinstance(draws, bool) or not isinstance(draws, int | np.integer) or draws < 1:
-        raise ModelError(f"draws must be a whole number of 1 or more, not {draws!r}.")
-    if engine not in ENGINES:
-        raise ModelError(f'There is no engine "{engine}". {suggestion(engine, ENGINES)}')
+    draws, engine = whole_number("", "draws", draws, 1), choice("engine", engine, ENGINES)
     seed = seed_or_new(seed)
-
-    record = Record({"update": repr(update), "seed": seed, "draws": int(draws)})
+    record = Record({"update": repr(update), "seed": seed, "draws": draws})
     with float64(), Progress(progress) as shown, parallel.use_executor(executor, record):
-        run = Run(int(draws), engine, np.random.default_rng(seed), shown, record)
-        source, problem, outcome = _outcome(model, data, update, RowOptions(**row_options), run, earlier)
+        run = Run(draws, engine, np.random.default_rng(seed), shown, record)
+        model = as_model(model)
+        rows, problem, outcome = _route(model, rows, update, run, earlier)
     record.choose(rate=outcome.rate)
-    if problem is None:
-        return Posterior(outcome, record.choices.pop("labels", {}), None, record.as_info(), _source=source)
-    return Posterior(outcome, problem.labels, problem.predictor, record.as_info(), _source=source)
+    return Result.of(Source(type(model), model, rows, update, engine), problem, outcome, record.as_info())
 
 
-def _outcome(
-    model: Any, data: Any, update: Update, options: RowOptions, run: Run, earlier: Task | None
-) -> tuple[Source, Problem | None, Outcome]:
-    """Fit by whichever way suits the model and the size of the data, and record the number of rows."""
-    record = run.record
-    data = partitions.fit_apart(model, data, update, options, run)
-    if isinstance(data, partitions.Apart):
-        return Source(data.model, None, update, options, run.engine), data.problem, data.outcome
-    model, data, options = private_copies(model, data, options)
-    source = Source(model, data, update, options, run.engine)
-    if (outcome := _without_problem(source, run)) is not None:
-        count = record.choices.get("rows") or int(source.rows()[1].sum())
-        record.choose(model=record.choices.get("model", "the data"), rows=count)
-        return source, None, outcome
-    if earlier is None:
-        problem = bind(model, data, options, record)
-    else:
-        problem = bind_after(earlier.problem, model, data, options, record)
-        problem = replace(problem, held_scales=earlier.pilot.scales)
-        record.choose(updated_from_rows=earlier.problem.count)
+def _route(
+    model: Model, given: Rows, update: Update, run: Run, earlier: Task | None
+) -> tuple[Rows, Problem, Outcome]:
+    """Take the user's rows through a model and an update."""
+    if reason := refusal(model, update, run.engine):
+        raise ModelError(reason)
+
+    # A table that is too large for memory is read, bound and fitted where its partitions lie.
+    unread = partitions.fit_apart(model, given, update, run)
+    if isinstance(unread, partitions.Apart):
+        return replace(given, data=None), unread.problem, unread.outcome
+
+    rows = model._read(unread)
+    problem = _bind(model, rows, update, run.record, earlier)
     outcome = partitions.shortcut(update, problem, run) or run_cheaply(update, problem, run)
-    record.choose(rows=outcome.fitted.task.problem.count if outcome.fitted else problem.count)
-    return source, problem, outcome
+
+    # A custom loss may have decided what the rows are.
+    scored = outcome.fitted.task.problem if outcome.fitted else problem
+    run.record.choose(rows=scored.count)
+    return rows, problem, outcome
 
 
-def _without_problem(source: Source, run: Run) -> Outcome | None:
-    """The fit, if the model or the update works on the rows directly. It may record `labels` for its arrays."""
-    model, update = source.model, source.update
-    assert update is not None
-    arguments = (model, source.data, source.options, run)
-    if isinstance(model, Specification) and model._fitted_by:
-        return importlib.import_module(f"postbayes.{model._fitted_by}").fit(update, *arguments)
-    return update._run_alone(*arguments) if update._is_standalone(model) else None
+def _bind(model: Model, rows: Rows, update: Update, record: Record, earlier: Task | None) -> Problem:
+    """The problem that the update works on."""
+    if own_model := update._requires().own_model:
+        return model._bind_columns(rows, record, own_model)
+    if earlier is None:
+        return model._bind(rows, record)
+    problem = model._bind(rows, record, model._anchors_for_more_rows(earlier.problem.origin.anchors))
+    record.choose(updated_from_rows=earlier.problem.count)
+    return problem.with_origin(held_scales=earlier.pilot.scales)
 
 
-def check_update(update: Any) -> None:
-    """Refuse anything that is not an update, and say what was probably meant."""
-    if isinstance(update, type) and issubclass(update, Update):
-        raise ModelError(f"update needs its brackets: {update.__name__}().")
-    if not isinstance(update, Update):
-        raise ModelError(f"update must be one such as Bayes(), Robust() or Gibbs(loss), not {update!r}.")
+def fit_with_more_rows(result: Result, more: Rows, seed: int) -> Result:
+    """Fit a result's rows and more together, as `Posterior.update` does."""
+    fitted, source = result.rows.fitted("update"), result.source
+    if source.update is None:
+        raise ModelError(f"update needs {result.info['update']} itself. Use load(path, update=...).")
+    task = fitted.task
+    if not (task.loss._is_sum and task.loss._has_rows):
+        raise ModelError("update needs a loss that is a sum over rows. Fit all the rows at once instead.")
+    assert source.model is not None
+    rows = source.model._join(source.rows, more, task.problem)
+    updated = fit_quietly(
+        source.model,
+        rows,
+        source.update,
+        draws=result.info["draws"],
+        seed=seed,
+        engine=source.engine,
+        earlier=task,
+    )
+    problem = updated.rows.fitted("update").task.problem
+    if rows.is_table or not _prior_changed(task.problem, problem, fitted.theta[:4]):
+        return updated
+    doubt = "The model's prior depends on the data, so it has changed with the new rows and is not frozen."
+    return replace(updated, info={**updated.info, "warnings": [*updated.info["warnings"], doubt]})
+
+
+def _prior_changed(before: Problem, after: Problem, theta: np.ndarray) -> bool:
+    """Whether two bindings of one model give these points different log priors."""
+    if before.model.layout != after.model.layout:
+        return False  # New latent values have come with the rows, so there is nothing to compare.
+    with float64():
+        return not np.allclose(log_priors(before.model, theta), log_priors(after.model, theta), rtol=1e-9)

@@ -1,4 +1,4 @@
-"""The module in which each public name lives.
+"""The module in which each public name is defined.
 
 Names are imported on first use, so that the command line's help does not wait for JAX. Saved fits name their
 updates and models, and find them here too.
@@ -15,10 +15,11 @@ HOMES = {
     "_fit": ("fit",),
     "_checks.influence": ("influence",),
     "_results.storage.loading": ("load",),
-    "_models.network.specification": ("Network",),
-    "_models.process.specification": ("GaussianProcess",),
-    "_models.regression.specification": ("NormalInverseGamma", "Regression"),
-    "_models.simulator.specification": ("Simulator",),
+    "_models.network.model": ("Network",),
+    "_models.process.model": ("GaussianProcess",),
+    "_models.regression.model": ("Regression",),
+    "_models.regression.priors": ("NormalInverseGamma",),
+    "_models.simulator.model": ("Simulator",),
     "_models.unnormalised": ("Unnormalised",),
     "_results.posterior": ("Posterior",),
     "_data.tables": ("read_table",),
@@ -32,7 +33,7 @@ HOMES = {
 
 
 def public(name: str) -> Any:
-    """What `postbayes.<name>` is."""
+    """The object that `postbayes.<name>` stands for, imported if need be."""
     if name in NAMESPACES:
         return importlib.import_module(f"postbayes.{name}")
     for home, names in HOMES.items():

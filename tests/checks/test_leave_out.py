@@ -16,7 +16,7 @@ LINE = pb.Regression("y ~ x", priors=CONJUGATE)
 
 
 def left_out(posterior, **options):
-    fitted = posterior._fitted("test")
+    fitted = posterior._result.rows.fitted("test")
     with float64():
         return leave_one_out(fitted.task, fitted.objective, fitted.theta, **options)
 

@@ -24,7 +24,7 @@ def rows_of(result):
 
 def ratios_of(posterior):
     with float64():
-        fit = ordinary.fit(posterior._fitted("test"))
+        fit = ordinary.fit(posterior._result.rows.fitted("test"))
         found = information.ratios(fit.task.problem, fit.estimate)
     return pd.Series(found.values, found.names)
 
@@ -92,7 +92,7 @@ def test_a_table_of_poisson_frequencies_has_the_right_shape(mean, copies):
     frequency = np.ceil(copies * stats.poisson.pmf(table["breaks"], mean))
 
     with float64():
-        fit = ordinary.fit(quiet_fit(BREAKS, table, frequency=frequency)._fitted("test"))
+        fit = ordinary.fit(quiet_fit(BREAKS, table, frequency=frequency)._result.rows.fitted("test"))
         assert causes.diagnose(fit, has_outlying=False).kind != "shape"
 
 
@@ -104,7 +104,7 @@ def test_tail_areas_are_those_of_the_studentised_residuals():
     )
 
     with float64():
-        fit = ordinary.fit(quiet_fit("y ~ x", table)._fitted("test"))
+        fit = ordinary.fit(quiet_fit("y ~ x", table)._result.rows.fitted("test"))
         found = leave_one_out(fit.task, fit.objective, fit.theta, score=False, centre=False)
 
     np.testing.assert_allclose(

@@ -11,12 +11,13 @@ from scipy import stats
 import postbayes as pb
 from postbayes._checks import computation, prior
 from postbayes._checks.prior import sensitivity
+from postbayes._data.rows import Rows
+from postbayes._engines.run import Run
 from postbayes._engines.runtime.compiling import float64
 from postbayes._engines.runtime.progress import Progress
 from postbayes._engines.runtime.record import Record
-from postbayes._models.binding import bind
-from postbayes._models.problem import RowOptions
-from postbayes._objective.task import Run, prepare
+from postbayes._models.kinds import bind
+from postbayes._objective.task import prepare
 from postbayes._objective.values import named_values
 from postbayes._updates.base import Fitted
 
@@ -107,7 +108,7 @@ def test_only_the_top_of_a_hierarchy_is_scaled(model):
     # Which terms are scaled does not depend on where the draws come from, so no sampler is compiled.
     rng = np.random.default_rng(0)
     with float64():
-        problem = bind(model, {"y": grouped()}, RowOptions(), Record())
+        problem = bind(model, Rows({"y": grouped()}), Record())
         task = prepare(problem, pb.losses.Log(), Run(1, "auto", rng, Progress(False), Record()))
         theta = 0.3 * rng.normal(size=(2000, 13))
         draws = named_values(problem, theta)

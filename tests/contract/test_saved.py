@@ -26,7 +26,7 @@ def test_a_file_of_format_1_opens(name):
             assert posterior.predict(kind.new)["mean"].tolist() == pytest.approx(
                 expected["predicted"], rel=1e-6
             )
-    if posterior._has_rows:
+    if posterior._result.rows.are_available:
         assert "log_prior" in posterior.to_arviz()  # The rows bind again, and give the stored sums.
 
 

@@ -9,10 +9,10 @@ from scipy import stats
 
 import postbayes as pb
 from postbayes import losses
+from postbayes._data.rows import Rows
 from postbayes._engines.runtime.compiling import float64
 from postbayes._engines.runtime.record import Record
-from postbayes._models.binding import bind
-from postbayes._models.problem import RowOptions
+from postbayes._models.kinds import bind
 from postbayes._objective.objective import Objective
 from postbayes._objective.pilots import row_losses
 
@@ -69,7 +69,7 @@ def test_a_rows_loss_is_what_deleting_it_changes():
         return changes[1] - changes[0]
 
     with float64():
-        problem = bind(counts, {"y": y}, RowOptions(), Record())
+        problem = bind(counts, Rows({"y": y}), Record())
         objective = Objective.of(problem, losses.Hellinger()._bind(problem, lambda: (None,)))
         low, high = (row_losses(objective, np.log([mean]))[0] for mean in means)
 

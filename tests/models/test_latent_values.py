@@ -10,10 +10,10 @@ import statsmodels.api as sm
 from numpyro.infer.reparam import LocScaleReparam
 
 import postbayes as pb
+from postbayes._data.rows import Rows
 from postbayes._engines.runtime.compiling import float64
 from postbayes._engines.runtime.record import Record
-from postbayes._models.binding import bind
-from postbayes._models.problem import RowOptions
+from postbayes._models.kinds import bind
 
 RNG = np.random.default_rng(0)
 GROUPS = np.arange(240) // 8
@@ -77,7 +77,7 @@ def network():
 )
 def test_latent_values_are_told_from_parameters(model, effects):
     with float64():
-        assert bind(model, {}, RowOptions(), Record()).effects == effects
+        assert bind(model, Rows({}), Record()).latent.blocks == effects
 
 
 def test_a_non_centred_hierarchy_gives_its_group_sd_under_robust():

@@ -39,7 +39,7 @@ def test_it_learns_a_curve_in_the_users_units(fitted):
 
 
 def test_scores_equal_a_forward_pass_written_out(fitted):
-    draws, head = fitted.draws, fitted._predictor.head
+    draws, head = fitted.draws, fitted._result.forecaster.head
     z = ((NEW["x"] - ROWS["x"].mean()) / ROWS["x"].std(ddof=0)).to_numpy()
     hidden = np.maximum(draws["layer1.weight"] * z + draws["layer1.bias"][..., None], 0)
     mean = head.level + head.reach * ((draws["layer2.weight"] @ hidden)[:, 0] + draws["layer2.bias"])

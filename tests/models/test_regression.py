@@ -1,6 +1,5 @@
 """Families, priors and group effects against other software, and tables that commonly break regressions."""
 
-import dataclasses
 from fractions import Fraction
 
 import numpy as np
@@ -14,12 +13,12 @@ from scipy import special, stats
 from statsmodels.miscmodels.tmodel import TLinearModel
 
 import postbayes as pb
+from postbayes._data.rows import Rows
 from postbayes._engines import modes
 from postbayes._engines.runtime.compiling import float64
 from postbayes._engines.runtime.record import Record
 from postbayes._engines.target import Target
-from postbayes._models.binding import bind
-from postbayes._models.problem import RowOptions
+from postbayes._models.kinds import bind
 from postbayes._models.regression.widening import widened
 
 N = 2000
@@ -355,7 +354,7 @@ def test_default_priors_do_not_hold_back_a_mean_of_skewed_data(update, tmp_path)
     assert float(posterior.info["priors"]["x"].split(", ")[-1][:-1]) > 3 * posterior.draws["x"].std()
 
     posterior.save(tmp_path / "fit.nc")
-    pb.load(tmp_path / "fit.nc", data=costs())._fitted("A test")  # It refuses priors that differ.
+    pb.load(tmp_path / "fit.nc", data=costs())._result.rows.fitted("A test")  # It refuses priors that differ.
 
 
 def test_added_rows_widen_the_priors_that_they_outgrow():
@@ -369,10 +368,10 @@ def test_masked_rows_do_not_widen_the_priors():
     table = line()
     table.loc[:4, "y"] = 1e4
     with float64():
-        problem = bind("y ~ x", table, RowOptions(), Record())
-    masked = dataclasses.replace(problem, frequency=1.0 * (table.index.to_numpy() > 4))
+        problem = bind("y ~ x", Rows(table), Record())
+    masked = problem.with_frequency(1.0 * (table.index.to_numpy() > 4))
     before, whole, without = (
-        each.anchors["priors"]["scales"]["x"]
+        each.origin.anchors["priors"]["scales"]["x"]
         for each in (problem, widened(problem, "mean"), widened(masked, "mean"))
     )
     assert without == before < whole / 20
@@ -424,7 +423,7 @@ def test_a_rounded_copy_and_a_repeated_power_are_collinear_all_the_same(kind):
     ]:
         record = Record()
         with float64():
-            bind(f"y ~ {right}", table, RowOptions(), record)
+            bind(f"y ~ {right}", Rows(table), record)
         assert record.warnings[0].startswith(f"{names} are collinear")
 
 

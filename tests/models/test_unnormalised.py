@@ -80,7 +80,7 @@ def test_robust_takes_stein_and_gives_it_the_variance_of_a_pairwise_loss(robust)
 
 def test_bootstrap_of_stein_has_that_variance_too(robust):
     posterior, estimate, sd = robust
-    source = posterior._source
+    source = posterior._result.source
     found = pb.fit(
         LOCATION,
         source.data,

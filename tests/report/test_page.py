@@ -111,7 +111,7 @@ def test_its_call_repeats_a_fit_with_priors_options_and_a_drawn_seed(read, table
 def test_a_numpyro_fit_has_a_report(read, numpyro_fit, line_data):
     parsed = read(numpyro_fit)
     assert [row[-1] for row in parsed.rows if row[0] == "7"] == ["90.5"]
-    names = {"model": numpyro_fit._source.model, "data": line_data}
+    names = {"model": numpyro_fit._result.source.model, "data": line_data}
     assert "# model: line" in parsed.code[-1]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", pb.FitWarning)

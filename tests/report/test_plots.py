@@ -31,7 +31,7 @@ def labelled(axes, label):
 
 
 def with_draws(posterior, draws):
-    return replace(posterior, _outcome=replace(posterior._outcome, draws=draws))
+    return pb.Posterior(replace(posterior._result, draws=draws))
 
 
 def test_marginals_show_each_parameters_interval(robust):

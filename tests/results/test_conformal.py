@@ -82,9 +82,9 @@ def test_rows_with_no_trials_change_nothing():
 def test_new_rows_are_scaled_as_the_fitted_ones_are():
     table = line(30).assign(y=lambda t: np.exp(2 * t.y - 4 * t.x))
     posterior = quiet_fit(pb.Regression("y ~ x", family="lognormal"), table)
-    residuals = posterior._residuals.values
+    residuals = posterior._result.rows.residuals().values
     with float64():
-        left = left_out(posterior._fitted("test"), score=False, tails=False)
+        left = left_out(posterior._result.rows.fitted("test"), score=False, tails=False)
 
     width = posterior.predict(table, 0.8, conformal=True)["sd"] / np.sqrt(np.mean(residuals**2))
 

@@ -19,7 +19,8 @@ from postbayes._engines.runtime.compiling import compiled
 from postbayes._engines.runtime.parallel import block_size, in_blocks
 from postbayes._engines.runtime.progress import Tick
 from postbayes._errors import ModelError
-from postbayes._models.problem import Forecast, Problem
+from postbayes._models.prediction import Forecast
+from postbayes._models.problem import Problem
 from postbayes._models.regression.families import LINKS
 from postbayes._objective.values import named_values
 
@@ -44,9 +45,9 @@ class Randomised:
 
     def forecast(self, table: Any, theta: np.ndarray | None = None, *, response: bool) -> Forecast:
         """These rows, made ready for these parameters; by default for the mean."""
-        assert self.problem.predictor is not None
+        assert self.problem.regression is not None
         draws = named_values(self.problem, self.mean[None] if theta is None else theta)
-        return self.problem.predictor.forecast(draws, table, response=response, seed=0)
+        return self.problem.regression.forecast(draws, table, response=response, seed=0)
 
     def predictions(self, table: pd.DataFrame, rng: np.random.Generator) -> np.ndarray:
         """One for each row, each from a draw of its own."""

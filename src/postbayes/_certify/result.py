@@ -14,7 +14,7 @@ import pandas as pd
 from postbayes._certify.predictors import Randomised
 from postbayes._engines.runtime.compiling import float64
 from postbayes._errors import DataError
-from postbayes._models.regression.predictor import RegressionPredictor
+from postbayes._models.prediction import RegressionForecaster
 from postbayes._results import display
 from postbayes._results.posterior import checked_seed
 
@@ -87,9 +87,9 @@ class Certificate:
         return pd.Series(values, table.index, name=formula.design.response)
 
     @property
-    def _formula(self) -> RegressionPredictor:
-        assert isinstance(self._covered.problem.predictor, RegressionPredictor)
-        return self._covered.problem.predictor
+    def _formula(self) -> RegressionForecaster:
+        assert self._covered.problem.regression is not None
+        return self._covered.problem.regression
 
     def __repr__(self) -> str:
         return self._text(self._info["warnings"])

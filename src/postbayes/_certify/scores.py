@@ -13,8 +13,8 @@ from jax import Array
 
 from postbayes._engines.runtime.freezing import Frozen, freeze
 from postbayes._errors import ModelError, suggestion
+from postbayes._models.compiled import Site
 from postbayes._models.distributions import log_density
-from postbayes._models.problem import Site
 from postbayes._validation import number
 from postbayes.losses._residual import fitted
 

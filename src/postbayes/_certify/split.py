@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from postbayes._data.rows import Rows, present_rows
+from postbayes._data.units import Units
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import DataError, plural
-from postbayes._models.binding import bind
-from postbayes._models.problem import Problem, RowOptions
-from postbayes._models.regression.predictor import RegressionPredictor
-from postbayes._updates.bootstrap.units import held_out, units
+from postbayes._models.kinds import bind
+from postbayes._models.model import Model
+from postbayes._models.problem import Anchors, Problem
 
 _LEAST_UNITS = 10
 _MOST_SEARCHES = 2000
@@ -19,94 +20,85 @@ _SHARED_BY = 5
 
 
 @dataclass(frozen=True)
-class Rows:
-    """A table, how many copies each row stands for, and each row's cluster if there are any."""
+class Part:
+    """Some rows of the table, and their design."""
 
     table: pd.DataFrame
-    frequency: np.ndarray
-    cluster: np.ndarray | None
+    units: Units
 
-    @property
-    def units(self) -> int:
-        """How many independent things they are."""
-        return units(self.frequency, self.cluster)
-
-    @property
-    def shares(self) -> np.ndarray:
-        """Each row's share of the mean loss, in which every unit counts equally."""
-        sizes = 1 if self.cluster is None else np.bincount(self.cluster, self.frequency)[self.cluster]
-        return self.frequency / sizes / self.units
-
-    def keeping(self, frequency: np.ndarray) -> "Rows":
+    def keeping(self, frequency: np.ndarray) -> "Part":
         """So many copies of each row."""
-        kept = frequency > 0
-        return Rows(
-            self.table.loc[kept], frequency[kept], None if self.cluster is None else self.cluster[kept]
-        )
+        return Part(*present_rows(self.table, self.units.with_frequency(frequency)))
 
-    def bound_to(self, model: Any, options: RowOptions, record: Record, anchors: Any = None) -> Problem:
-        """The model on these rows. The columns that `options` names stay out of a formula's dot."""
-        table, frequency = self.table, self.frequency
-        if isinstance(options.frequency, str):
-            table, frequency = table.assign(**{options.frequency: frequency}), options.frequency
-        cluster = options.cluster if isinstance(options.cluster, str) else self.cluster
-        return bind(model, table, RowOptions(frequency, cluster), record, anchors=anchors)
+    def bound_to(self, model: Model, whole: Rows, record: Record, anchors: Anchors | None = None) -> Problem:
+        """The model on these rows. The side columns that the `whole` table names stay out of a formula's dot."""
+        named = {name: column for name, column in whole.side.items() if isinstance(column, str)}
+        table = self.table
+        if "frequency" in named:
+            table = table.assign(**{named["frequency"]: self.units.frequency})
+        side: dict[str, Any] = {"frequency": self.units.frequency, "cluster": self.units.cluster} | named
+        return bind(model, Rows.of(table, **side), record, anchors)
 
 
-def split(rows: Rows, share: float, rng: np.random.Generator) -> tuple[Rows, Rows]:
+def split(rows: Part, share: float, rng: np.random.Generator) -> tuple[Part, Part]:
     """The prior's rows and the bound's, at random and without a look at their values. Clusters go whole."""
-    count = round(share * rows.units)
-    if min(count, rows.units - count) < _LEAST_UNITS:
-        noun = "row" if rows.cluster is None else "cluster"
+    count = round(share * rows.units.count)
+    if min(count, rows.units.count - count) < _LEAST_UNITS:
+        noun = rows.units.noun
         raise DataError(
             f"The prior and the bound need {_LEAST_UNITS} {noun}s each, but prior_share={share:g} splits "
-            f"{plural(rows.units, noun)} into {count} and {rows.units - count}."
+            f"{plural(rows.units.count, noun)} into {count} and {rows.units.count - count}."
         )
-    chosen = held_out(rows.frequency, rows.cluster, count, rng)
+    chosen = rows.units.hold_out(count, rng)
     first = rows.keeping(chosen)
     # A list of levels may have been read off all the rows, and the prior must not know even that.
     levels = {
         str(name): each.cat.remove_unused_categories() for name, each in _categorical(first.table).items()
     }
-    return replace(first, table=first.table.assign(**levels)), rows.keeping(rows.frequency - chosen)
+    return replace(first, table=first.table.assign(**levels)), rows.keeping(rows.units.frequency - chosen)
 
 
-def for_training(problem: Problem, prior: Rows, rows: Rows, model: Any, options: RowOptions) -> Problem:
+def for_training(problem: Problem, prior: Part, rows: Part, model: Model, whole: Rows) -> Problem:
     """The bound's rows in the coordinates of the prior's problem, scaled so that their loss is a mean.
 
     The prior's rows are there too, with no weight, so that no column is constant.
     """
     table = pd.concat([prior.table, rows.table], ignore_index=True)
-    both = Rows(table, np.ones(len(table)), None).bound_to(model, options, Record(), problem.anchors)
+    both = Part(table, Units.plain(table.index)).bound_to(model, whole, Record(), problem.origin.anchors)
     before = (len(prior.table), 0)
-    return replace(
-        both, frequency=np.pad(rows.frequency, before), scale=np.pad(rows.shares / rows.frequency, before)
+    frequency, scale = (
+        np.pad(rows.units.frequency, before),
+        np.pad(rows.units.shares / rows.units.frequency, before),
     )
+    return replace(both, units=replace(both.units, frequency=frequency, scale=scale))
 
 
-def check_distinct(rows: Rows, used: list[str]) -> None:
+def check_distinct(rows: Part, used: list[str]) -> None:
     """Refuse many repeats of rows that hold measurements, which independent rows would not have.
 
     A row whose every measurement is an atom of its column, as in a row of zeros, can repeat honestly.
     """
-    if rows.cluster is not None:
+    if rows.units.is_clustered:
         return
     table = rows.table.loc[:, used]
     distinct = table.drop_duplicates()
-    if rows.units - len(distinct) <= 0.1 * rows.units or len(distinct) < 2 * _LEAST_UNITS:
+    if rows.units.count - len(distinct) <= 0.1 * rows.units.count or len(distinct) < 2 * _LEAST_UNITS:
         return
     is_particular = np.zeros(len(table), dtype=bool)
     for name, column in distinct.select_dtypes("number").items():
         if column.nunique() > len(distinct) / 2:
             values = table.loc[:, name].to_numpy(float)
-            is_particular |= ~np.isin(values, _atoms(column.to_numpy(float), values, rows.frequency))
-    count, distinct = int(rows.frequency[is_particular].sum()), table.loc[is_particular].drop_duplicates()
+            is_particular |= ~np.isin(values, _atoms(column.to_numpy(float), values, rows.units.frequency))
+    count, distinct = (
+        int(rows.units.frequency[is_particular].sum()),
+        table.loc[is_particular].drop_duplicates(),
+    )
     repeats = count - len(distinct)
     # The chance that two rows would match if their columns were unrelated. Related columns match more often.
     chance = np.prod([np.sum(each.value_counts(normalize=True) ** 2) for _, each in distinct.items()])
-    if repeats > 0.1 * rows.units and repeats > 10 * chance * count**2 / 2:
+    if repeats > 0.1 * rows.units.count and repeats > 10 * chance * count**2 / 2:
         raise DataError(
-            f"{repeats:,} of the {rows.units:,} rows repeat another exactly, which independent rows would hardly "
+            f"{repeats:,} of the {rows.units.count:,} rows repeat another exactly, which independent rows would hardly "
             "do. Copies made by oversampling or by a join would make the certificate false. Drop them, or name "
             "the independent unit with cluster=. If they are separate cases, give each row a cluster of its own."
         )
@@ -123,12 +115,12 @@ def _atoms(distinct: np.ndarray, column: np.ndarray, frequency: np.ndarray) -> n
     return values[(values == 0) | (is_special & (copies >= _SHARED_BY)) | (unlike_rows >= _SHARED_BY)]
 
 
-def readable(problem: Problem, prior: Rows, rows: Rows, draws: dict[str, np.ndarray]) -> np.ndarray:
+def readable(problem: Problem, prior: Part, rows: Part, draws: dict[str, np.ndarray]) -> np.ndarray:
     """Which rows a formula that has seen only the prior's rows can code: those without a new level."""
-    assert isinstance(problem.predictor, RegressionPredictor)
-    forecast, faults = problem.predictor.forecast, []
+    assert problem.regression is not None
+    forecast, faults = problem.regression.forecast, []
     read = rows.table.filter(
-        problem.predictor.design.columns
+        problem.regression.design.columns
     )  # Every cluster's name is new, but none is read.
 
     def search(positions: np.ndarray) -> np.ndarray:
@@ -146,7 +138,7 @@ def readable(problem: Problem, prior: Rows, rows: Rows, draws: dict[str, np.ndar
         return positions
 
     found = np.isin(np.arange(len(rows.table)), search(np.arange(len(rows.table))))
-    if rows.shares[found].sum() < 0.5:
+    if rows.units.shares[found].sum() < 0.5:
         raise DataError(
             f"Most of the bound's rows have a value that the prior's rows lack, as in a column of names. Leave it "
             f"out, or raise prior_share. {faults[0]}"

@@ -5,7 +5,7 @@ divergence must be exact; the rest decides only how tight it is.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import equinox as eqx
@@ -19,9 +19,9 @@ from postbayes._certify.scores import Error, Score
 from postbayes._data.scales import NORMAL_MAD
 from postbayes._engines.runtime.compiling import compiled
 from postbayes._engines.runtime.progress import Progress, Tick
+from postbayes._models.compiled import CompiledModel, Site
 from postbayes._models.minibatches import Minibatches, cut
-from postbayes._models.problem import Model, Problem, Site
-from postbayes._updates.bootstrap.units import held_out, units
+from postbayes._models.problem import Problem
 from postbayes._updates.particles.descent import STRETCH, Feed, descend, fading
 
 BLURS = np.array([0.1, 0.3, 1.0])
@@ -43,7 +43,7 @@ class Priors:
 
 
 class _Rows(eqx.Module):
-    model: Model
+    model: CompiledModel
     score: Score
 
     def site(self, theta: Array, rows: Array) -> Site:
@@ -109,18 +109,16 @@ def learn_priors(problem: Problem, score: Score, rng: np.random.Generator, progr
     loss = _Penalised(
         problem.model, score, max(1e-12, float(_survey(rows, start, sample, directions)[0].mean()))
     )
-    held = held_out(
-        problem.frequency, problem.cluster, round(0.3 * units(problem.frequency, problem.cluster)), rng
-    )
+    held = problem.units.hold_out(round(0.3 * problem.units.count), rng)
 
     def fitted(frequency: np.ndarray, label: str) -> np.ndarray:
-        batches = _batches(replace(problem, frequency=frequency))
+        batches = _batches(problem.with_frequency(frequency))
         centres, steps = np.tile(start, (_PENALTIES.size, 1)), _steps(problem)
         return _minimised(
             loss, centres, fading(0.05, steps), lambda count: batches.draw(count, rng), progress.stage(label)
         )
 
-    judged = tuple(each[0] for each in Minibatches.of(replace(problem, frequency=held), _JUDGED).draw(1, rng))
+    judged = tuple(each[0] for each in Minibatches.of(problem.with_frequency(held), _JUDGED).draw(1, rng))
     validation = _validated(loss, fitted(problem.frequency - held, "Choosing the prior's penalty"), judged)
     centre = fitted(problem.frequency, "Fitting the prior")[np.argmin(np.nan_to_num(validation, nan=np.inf))]
 
@@ -159,7 +157,7 @@ def learn_posterior(
 
 
 def _batches(problem: Problem) -> Minibatches:
-    return Minibatches.of(problem, 48 if problem.opaque else 128)
+    return Minibatches.of(problem, 48 if problem.parameters.opaque else 128)
 
 
 def _steps(problem: Problem) -> int:

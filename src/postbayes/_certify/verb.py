@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 import pandas as pd
@@ -13,19 +13,18 @@ from postbayes._certify import split, training
 from postbayes._certify.predictors import Randomised
 from postbayes._certify.result import Certificate
 from postbayes._certify.scores import Capped, Error, Score, capped
-from postbayes._certify.split import Rows
+from postbayes._certify.split import Part
 from postbayes._data.formulas import FittedFormula, Formula, without_trials
+from postbayes._data.rows import Rows
 from postbayes._engines.runtime.compiling import float64
 from postbayes._engines.runtime.progress import Progress
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import DataError, FitWarning, ModelError, listing, plural
-from postbayes._models.binding import private_copies
-from postbayes._models.network.specification import Network
-from postbayes._models.problem import Problem, RowOptions
+from postbayes._models.kinds import as_model
+from postbayes._models.network.model import Network
+from postbayes._models.problem import Problem
 from postbayes._models.regression import responses
-from postbayes._models.regression.predictor import RegressionPredictor
-from postbayes._models.regression.specification import Regression
-from postbayes._models.rows import usable_rows
+from postbayes._models.regression.model import Regression
 from postbayes._objective.values import named_values
 from postbayes._validation import number, seed_or_new
 
@@ -88,11 +87,10 @@ def certify(
         np.random.default_rng(seed),
     )
     with float64(), Progress(progress) as shown:
-        stated, whole, options = private_copies(model, data, RowOptions(frequency, cluster, dropna))
-        formula = Formula(stated.formula)
-        reserved = [each for each in (frequency, cluster) if isinstance(each, str)]
-        used = formula.columns(list(whole), exclude=reserved)
-        rows = Rows(*usable_rows(whole, used, options, record, without_trials(formula, whole)))
+        stated = cast(Regression | Network, as_model(model))
+        whole = stated._read(Rows.of(data, frequency=frequency, cluster=cluster, dropna=dropna))
+        formula, reserved, used = Formula(stated.formula), whole.reserved, stated._used_columns(whole)
+        rows = Part(*whole.usable(used, record, without_trials(formula, whole.data)))
         # This reading of all the rows only finds faults in them. Nothing that it learns is kept.
         design, built = FittedFormula.learn(formula, rows.table, exclude=reserved, must_vary=False)
         assert built.y is not None
@@ -111,13 +109,13 @@ def certify(
         levels = responses.learn_levels(built.y, family, design.response)
         responses.code(built.y, built.trials, family, design.response, levels)
         score = _score(stated.family, loss, cap, record)
-        if isinstance(stated, Network) and stated.module is not None:
+        if getattr(stated, "module", None) is not None:
             record.note(
                 "The prior was trained from the module's own weights. If they had been fitted to any of these "
                 "rows, both bounds are false."
             )
         stated = replace(stated, formula=stated.formula + _without_constants(first, design, record))
-        found = _certified(stated, score, (first, second), options, delta, rng, shown, record)
+        found = _certified(stated, score, (first, second), whole, delta, rng, shown, record)
     for message in record.warnings:
         warnings.warn(message, FitWarning, stacklevel=2)
     return found
@@ -129,7 +127,7 @@ def _check_model(model: Any) -> None:
             f"certify takes a formula, a Regression or a Network, not {type(model).__name__}. It must fit the "
             "predictor itself, to know which rows the prior has seen. For bounds on your own, use pb.bounds."
         )
-    if isinstance(model, Regression) and model.priors is not None:
+    if getattr(model, "priors", None) is not None:
         raise ModelError(
             "certify fits its own Gaussian prior, whose KL divergence is exact. Leave out priors."
         )
@@ -142,7 +140,7 @@ def _family_of(y: pd.Series | None) -> str:
     return "bernoulli" if np.isin(y, [0, 1]).all() else "gaussian"
 
 
-def _without_constants(rows: Rows, design: FittedFormula, record: Record) -> str:
+def _without_constants(rows: Part, design: FittedFormula, record: Record) -> str:
     """The end of a formula that removes each column from which the prior can learn nothing."""
     names = [name for name in design.columns if np.all(rows.table[name].nunique() == 1)]
     if names:
@@ -164,8 +162,8 @@ def _score(family: str, loss: Any, cap: Any, record: Record) -> Score:
 def _certified(
     model: Regression | Network,
     score: Score,
-    parts: tuple[Rows, Rows],
-    options: RowOptions,
+    parts: tuple[Part, Part],
+    whole: Rows,
     delta: float,
     rng: np.random.Generator,
     progress: Progress,
@@ -173,7 +171,7 @@ def _certified(
 ) -> Certificate:
     (first, second), read = parts, Record()
     try:
-        problem = first.bound_to(model, options, read)
+        problem = first.bound_to(model, whole, read)
     except DataError as fault:
         raise DataError(f"Among the {plural(len(first.table), 'row')} that fit the prior: {fault}") from None
     classes = _classes(problem, first) if isinstance(score, Error) else None
@@ -182,19 +180,22 @@ def _certified(
 
     # A row that the predictor cannot read counts as the largest loss, whatever the parameters.
     is_read = split.readable(problem, first, second, named_values(problem, priors.centre[None]))
-    unread, kept = float(second.shares[~is_read].sum()), second.keeping(second.frequency * is_read)
-    shares = second.shares[is_read] / second.shares[is_read].sum()
+    unread, kept = (
+        float(second.units.shares[~is_read].sum()),
+        second.keeping(second.units.frequency * is_read),
+    )
+    shares = second.units.shares[is_read] / second.units.shares[is_read].sum()
     if unread:
         record.note(
             f"{plural(int((~is_read).sum()), 'row')} of the bound's had a level or value that the prior's rows "
             "lack, and counted as the largest loss. predict refuses such rows."
         )
 
-    is_exact = isinstance(model, Regression) and model.family == "bernoulli"
-    sampling, n = 0.0 if is_exact else _SAMPLING_SHARE * delta, second.units
+    is_exact = not problem.parameters.opaque and model.family == "bernoulli"
+    sampling, n = 0.0 if is_exact else _SAMPLING_SHARE * delta, second.units.count
     each = (delta - sampling) / training.BLURS.size
     budget = {"bound": each, "other candidate priors": delta - sampling - each}
-    trained_on = split.for_training(problem, first, kept, model, options)
+    trained_on = split.for_training(problem, first, kept, model, whole)
     chosen, posterior = training.learn_posterior(trained_on, score, priors, (n, each), rng, progress)
     sd = priors.sds[chosen]
     covered = Randomised(problem, score, priors.centre + sd * posterior[0], sd * np.exp(posterior[1]))
@@ -213,15 +214,15 @@ def _certified(
     if (bound := bounds.seeger(risk, kl, n, each)) >= 0.999:
         record.warn("The bound is the largest possible loss, so it is vacuous: it says nothing.")
 
-    kind = f"{'network' if problem.opaque else 'linear'} {'regression' if classes is None else 'classifier'}"
+    kind = f"{'network' if problem.parameters.opaque else 'linear'} {'regression' if classes is None else 'classifier'}"
     record.choose(
         **{name: read.choices[name] for name in ("family", "network") if name in read.choices},
         covers=f"the {kind} that draws fresh parameters from its posterior for every prediction",
         budget=budget,
-        prior_rows=int(first.frequency.sum()),
+        prior_rows=int(first.units.frequency.sum()),
         prior_sd=float(sd),
         estimated_risk=cap * estimate,
-        holdout_risk=cap * float(second.shares @ losses),
+        holdout_risk=cap * float(second.units.shares @ losses),
     )
     holdout = _holdout(second, losses, delta, is_binary=classes is not None)
     return Certificate(
@@ -229,16 +230,16 @@ def _certified(
     )
 
 
-def _holdout(rows: Rows, losses: np.ndarray, delta: float, *, is_binary: bool) -> float:
-    if is_binary and rows.cluster is None:
-        return bounds.holdout(round(float(rows.frequency @ losses)), rows.units, delta)
-    return bounds.monte_carlo(min(1.0, float(rows.shares @ losses)), rows.units, delta)
+def _holdout(rows: Part, losses: np.ndarray, delta: float, *, is_binary: bool) -> float:
+    if is_binary and not rows.units.is_clustered:
+        return bounds.holdout(round(float(rows.units.frequency @ losses)), rows.units.count, delta)
+    return bounds.monte_carlo(min(1.0, float(rows.units.shares @ losses)), rows.units.count, delta)
 
 
-def _classes(problem: Problem, rows: Rows) -> pd.Index:
+def _classes(problem: Problem, rows: Part) -> pd.Index:
     """The response's own value for each class, in the order of their codes."""
-    assert isinstance(problem.predictor, RegressionPredictor)
-    design = problem.predictor.design
+    assert problem.regression is not None
+    design = problem.regression.design
     y = (
         rows.table[design.response]
         if design.response in rows.table

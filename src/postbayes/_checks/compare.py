@@ -12,9 +12,11 @@ import pandas as pd
 
 from postbayes import losses
 from postbayes._checks.scores import Scores, scores
+from postbayes._data.rows import SIDE_COLUMNS, Rows
 from postbayes._errors import FitWarning, ModelError, plural, suggestion
 from postbayes._fit import check_update, fit, fit_quietly
-from postbayes._models.binding import kind_of
+from postbayes._models.kinds import as_model
+from postbayes._models.model import Capability, Model
 from postbayes._results import display
 from postbayes._results.posterior import Posterior
 from postbayes._updates.base import Update
@@ -95,7 +97,7 @@ class Comparison:
         return self._scores.table.map("{:.1f}".format)
 
     def _heading(self) -> str:
-        info = next(iter(self._posteriors.values()))._info
+        info = next(iter(self._posteriors.values()))._result.info
         return f"{info['model']}\n{plural(info['rows'], 'row')}; 95% intervals; seed {info['seed']}"
 
     def _rounded(self) -> pd.DataFrame:
@@ -106,19 +108,21 @@ class Comparison:
 
     def _remarks(self) -> list[list[str]]:
         found = {
-            name: display.remarks(each._discounted, each._info) for name, each in self._posteriors.items()
+            name: display.remarks(each._result.rows.discounted(), each._result.info)
+            for name, each in self._posteriors.items()
         }
         remarks = [[f"{name}: {line}" for line in lines] for name, lines in found.items()]
         return [lines for lines in [self._scores.remarks, *remarks] if lines]
 
 
-def _usual_updates(model: Any) -> dict[str, Update]:
-    kind = kind_of(model)
-    if kind == "none":
+def _usual_updates(model: Model) -> dict[str, Update]:
+    """The updates to compare if the user names none."""
+    if Capability.BARE_ROWS in model._offers:
         raise ModelError("With no model there is no Bayes() to compare with. Name the updates.")
-    pair = {"Simulator": (losses.MMD, losses.Energy), "Unnormalised": (losses.Stein, losses.ScoreMatching)}
-    if kind in pair:
-        return {loss.__name__: Gibbs(loss()) for loss in pair[kind]}
+    if Capability.SIMULATIONS in model._offers:
+        return {"MMD": Gibbs(losses.MMD()), "Energy": Gibbs(losses.Energy())}
+    if Capability.UNNORMALISED_DENSITY in model._offers:
+        return {"Stein": Gibbs(losses.Stein()), "ScoreMatching": Gibbs(losses.ScoreMatching())}
     return {"Bayes": Bayes(), "Robust": Robust()}
 
 
@@ -135,7 +139,7 @@ def compare(
         **fit_options: Any keyword arguments of `fit`. All the fits share one seed.
     """
     if updates is None:
-        updates = _usual_updates(model)
+        updates = _usual_updates(as_model(model))
     if not isinstance(updates, Mapping) or not updates:
         raise ModelError(f'updates must be a dict such as {{"robust": Robust()}}, not {updates!r}.')
     for update in updates.values():
@@ -147,8 +151,18 @@ def compare(
         raise ModelError(f'compare has no option "{name}". {suggestion(name, ["updates", *known])}')
     fit_options["seed"] = seed_or_new(fit_options.get("seed"))
 
-    posteriors = {name: fit_quietly(model, data, update, **fit_options) for name, update in updates.items()}
+    rows = Rows.of(
+        data,
+        **{
+            name: fit_options.pop(name)
+            for name in (*SIDE_COLUMNS, "dropna", "factors")
+            if name in fit_options
+        },
+    )
+    posteriors = {
+        name: Posterior(fit_quietly(model, rows, update, **fit_options)) for name, update in updates.items()
+    }
     for name, posterior in posteriors.items():
-        for message in posterior._info["warnings"]:
+        for message in posterior._result.info["warnings"]:
             warnings.warn(f"{name}: {message}", FitWarning, stacklevel=2)
     return Comparison(posteriors)

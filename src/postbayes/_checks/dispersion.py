@@ -10,7 +10,7 @@ from jax import Array
 from postbayes._checks.findings import Finding, inapplicable
 from postbayes._checks.ordinary import Ordinary
 from postbayes._engines.runtime.compiling import compiled
-from postbayes._models.problem import Model, Site
+from postbayes._models.compiled import CompiledModel, Site
 from postbayes._objective.leave_out import thinned
 from postbayes.losses._base import by_row
 
@@ -32,7 +32,7 @@ def examine(ordinary: Ordinary) -> Finding:
 
 
 @compiled
-def _sums(model: Model, frequency: Array, theta: Array) -> Array:
+def _sums(model: CompiledModel, frequency: Array, theta: Array) -> Array:
     """Over the counts: their number, Pearson's statistic, the score, and half of the score's variance."""
     sites = model(theta).sites
     y, mean, trials = (by_row(sites, list(each)) for each in zip(*map(_counts, sites), strict=True))

@@ -17,19 +17,17 @@ from postbayes._engines.runtime.compiling import compiled, float64
 from postbayes._engines.runtime.parallel import block_size, in_blocks
 from postbayes._engines.target import log_densities
 from postbayes._errors import DataError, ModelError, listing
-from postbayes._models.problem import Blocks, Model, Problem, State
+from postbayes._models.compiled import Blocks, CompiledModel, State
+from postbayes._models.problem import Problem
 from postbayes._objective.leave_out import centres, thinned
 from postbayes._objective.objective import Objective
-from postbayes._objective.simulation.emulation import Emulator
+from postbayes._objective.simulation.emulation import score_behind
 from postbayes._objective.simulation.runs import Simulations
 from postbayes._objective.values import flattened, named_values
 from postbayes._results.posterior import Posterior
 from postbayes._updates.base import Fitted
-from postbayes._updates.bootstrap.update import Bootstrap
-from postbayes.losses._base import SiteScorer, by_row
-from postbayes.losses._custom import Custom
-from postbayes.losses._pooled import PooledScorer
-from postbayes.losses._simulated import fresh_keys, simulated_score
+from postbayes.losses._base import Scorer, by_row
+from postbayes.losses._simulated import fresh_keys
 from postbayes.losses._sites import log_shape
 
 _VALUES_AT_ONCE = 16
@@ -63,15 +61,15 @@ def influence(posterior: Posterior, values: ArrayLike, *, row: Hashable | None =
     """
     if not isinstance(posterior, Posterior):
         raise ModelError(f"influence takes the Posterior that fit returns, not {type(posterior).__name__}.")
-    fitted = posterior._fitted("influence")
+    fitted = posterior._result.rows.fitted("influence")
     problem = fitted.task.problem
-    if isinstance(fitted.task.loss, Custom):
+    if fitted.task.loss._reads_parameters:
         raise ModelError(
             f"influence cannot change an observation inside {fitted.task.loss!r}, which reads the data "
             "itself. Fit again with the value changed."
         )
     with float64():
-        named = posterior._outcome.draws
+        named = posterior._result.draws
         if not fitted.is_gibbs:
             fitted = _around_minimiser(fitted, posterior)
             named = named_values(problem, fitted.theta)
@@ -87,7 +85,7 @@ def influence(posterior: Posterior, values: ArrayLike, *, row: Hashable | None =
             ]
         tilts = objective.rate * (problem.scale[position] * tilts - _mean_losses(fitted)[:, None])
 
-    names, draws = flattened(named, posterior._labels)
+    names, draws = flattened(named, posterior._result.labels)
     shifts = -_recentred(fitted, tilts - tilts.mean(axis=0)).T @ (draws - draws.mean(axis=0)) / len(draws)
     flat = points.reshape(len(points), -1)
     index = pd.Index(points, name="value") if points.ndim == 1 else pd.MultiIndex.from_arrays(list(flat.T))
@@ -98,15 +96,13 @@ def influence(posterior: Posterior, values: ArrayLike, *, row: Hashable | None =
 
 def _around_minimiser(fitted: Fitted, posterior: Posterior) -> Fitted:
     """For a bootstrap, a narrow Gaussian cloud that reweighting moves exactly as the loss's minimiser moves."""
-    task, update = fitted.task, posterior._source and posterior._source.update
-    is_plain = (
-        isinstance(update, Bootstrap) and not (update.penalty or update.concentration) and task.loss.smooth
-    )
+    task, update = fitted.task, posterior._result.source.update
+    is_plain = update is not None and update._minimises_loss_alone and task.loss.smooth
     objective = task.objective.but(with_prior=0.0)
     if not (is_plain and fitted.mode is not None and (mode := task.climb(objective, fitted.mode)).is_peak):
         raise ModelError(
-            f"influence reweights the draws, and those of {posterior._info['update']} follow no density. It takes "
-            "Bayes, Power, Gibbs, Robust, and the plain Bootstrap of a smooth loss with one minimum."
+            f"influence reweights the draws, and those of {posterior._result.info['update']} follow no density. "
+            "It takes Bayes, Power, Gibbs, Robust, and the plain Bootstrap of a smooth loss with one minimum."
         )
     half = np.linalg.qr(np.random.default_rng(0).standard_normal((2048, mode.theta.size)))[0] * math.sqrt(
         2048
@@ -148,18 +144,18 @@ def _tilts(fitted: Fitted, site: int, position: int, points: np.ndarray) -> np.n
     """The loss of one row of a site at each value, shaped (draws, values)."""
     objective, scorer, at = fitted.objective, fitted.objective.scorer, np.int64(position)
     theta = objective.warped(fitted.theta)
-    if fitted.task.loss.predictive and fitted.task.problem.only != "simulates":
+    if fitted.task.loss.predictive and fitted.task.problem.likelihood.form != "simulations":
         _refuse(
             points,
             ~in_blocks(
                 lambda some: _possible(objective.model, thinned(theta, 16), site, at, some), points, 16
             ),
         )
-    if score := scorer.score if isinstance(scorer, Emulator) else simulated_score(scorer):
+    if score := score_behind(scorer):
         # Each draw has simulations of its own, so their noise averages out of the covariance.
         keys = fresh_keys(np.random.default_rng(0), len(theta), 1, _SIMULATIONS)
         losses = Simulations(fitted.task.problem, score).losses(theta, keys, y=points, position=position)
-    elif isinstance(scorer, PooledScorer):
+    elif scorer.is_pooled:
         joined, size = scorer.joined_by(points), max(32, block_size(objective.cost * len(points), 2**24, 256))
         losses = in_blocks(lambda block: _newcomers(objective.model, joined, block, len(points)), theta, size)
     else:
@@ -186,7 +182,7 @@ class _Observing(eqx.Module):
         )
 
 
-def _observing(model: Model, value: float) -> Model:
+def _observing(model: CompiledModel, value: float) -> CompiledModel:
     return replace(model, function=_Observing(model.function, value))
 
 
@@ -219,7 +215,7 @@ def _recentred(fitted: Fitted, tilts: np.ndarray) -> np.ndarray:
 
 
 @compiled
-def _rows(model: Model, theta: Array) -> tuple[Array, Array, list[Array]]:
+def _rows(model: CompiledModel, theta: Array) -> tuple[Array, Array, list[Array]]:
     """The sd of each row's centre, the site of each row, and for each site an array like one observation."""
     sites = model(theta[0]).sites
     spreads = jax.vmap(lambda point: centres(model(point).sites))(theta).std(axis=0)
@@ -230,12 +226,11 @@ def _rows(model: Model, theta: Array) -> tuple[Array, Array, list[Array]]:
 @compiled
 def _losses(objective: Objective, theta: Array, site: int, position: Array, points: Array) -> Array:
     """One row's loss under each draw at each value."""
-    assert isinstance(objective.scorer, SiteScorer)
-    return _at_values(objective.scorer.losses[site], objective.model, theta, site, position, points)
+    return _at_values(objective.scorer.site_losses[site], objective.model, theta, site, position, points)
 
 
 @compiled
-def _possible(model: Model, theta: Array, site: int, position: Array, points: Array) -> Array:
+def _possible(model: CompiledModel, theta: Array, site: int, position: Array, points: Array) -> Array:
     """Whether one row's distribution can give each value, under any of the draws."""
     is_exact = points.astype(model(theta[0]).sites[site].y.dtype) == points
     densities = _at_values(log_shape, model, theta, site, position, points)
@@ -243,11 +238,13 @@ def _possible(model: Model, theta: Array, site: int, position: Array, points: Ar
 
 
 @compiled
-def _newcomers(model: Model, scorer: PooledScorer, theta: Array, count: int) -> Array:
+def _newcomers(model: CompiledModel, scorer: Scorer, theta: Array, count: int) -> Array:
     return jax.vmap(lambda point: scorer.newcomers(model(point), count))(theta)
 
 
-def _at_values(measure: Any, model: Model, theta: Array, site: int, position: Array, points: Array) -> Array:
+def _at_values(
+    measure: Any, model: CompiledModel, theta: Array, site: int, position: Array, points: Array
+) -> Array:
     def one(point: Array, value: Array) -> Array:
         rows = model(point).sites[site]
         y = jnp.broadcast_to(value.astype(rows.y.dtype), rows.y.shape)

@@ -14,8 +14,9 @@ from postbayes._checks.parameters import gradients
 from postbayes._engines.modes import Mode
 from postbayes._engines.runtime.compiling import compiled, on_device
 from postbayes._engines.runtime.parallel import block_size, in_blocks
+from postbayes._models.compiled import CompiledModel
 from postbayes._models.distributions import log_density
-from postbayes._models.problem import Model, Problem
+from postbayes._models.problem import Problem
 from postbayes.losses._base import by_row
 
 TOLERANCE = 1.15
@@ -43,7 +44,7 @@ class Ratios:
 class _Rows(NamedTuple):
     """A model in coordinates that are white at its estimate, and how its rows count."""
 
-    model: Model
+    model: CompiledModel
     centre: Any
     root: Any
     scale: Any
@@ -54,7 +55,7 @@ class _Rows(NamedTuple):
 def ratios(problem: Problem, estimate: Mode) -> Ratios:
     """Measure the ratios, and compare them with those of data sets that are simulated at the estimate."""
     names, slopes = gradients(problem, estimate.theta, estimate.root)
-    arrays = (estimate.theta, estimate.root, problem.scale, simulation.copies(problem), problem.cluster)
+    arrays = (estimate.theta, estimate.root, problem.scale, simulation.copies(problem), problem.units.cluster)
     rows = _Rows(problem.model, *on_device(arrays))
     size, layers = estimate.theta.size, len(rows.copies)
     block = block_size(rows.copies.size * size, 2**16, 32)

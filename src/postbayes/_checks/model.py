@@ -21,7 +21,6 @@ from postbayes._objective.values import row_weights
 from postbayes._updates.base import Fitted, Update
 from postbayes._updates.gibbs import Gibbs, Robust
 from postbayes.losses._density import Log
-from postbayes.losses._residual import Squared
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,7 @@ def examine(fitted: Fitted) -> Judgement:
     """Run the checks of the model on its ordinary fit, and find the one cause behind their alarms."""
     if not fitted.task.problem.y:
         return skipped("the model is only a prior, so it says nothing about the data")
-    if not getattr(fitted.task.loss, "per_row", True):
+    if not fitted.task.loss._has_rows:
         return skipped("the loss is one total, which has no rows")
     try:
         fit = ordinary.fit(fitted)
@@ -47,7 +46,7 @@ def examine(fitted: Fitted) -> Judgement:
     ratios = None if fit.estimate is None else information.ratios(problem, fit.estimate)
     # Rows are judged one by one: a whole cluster is too much to leave out by reweighting.
     left_out = leave_one_out(
-        replace(fit.task, problem=replace(problem, cluster=None)),
+        replace(fit.task, problem=problem.with_independent_rows()),
         fit.objective,
         fit.theta,
         score=False,
@@ -140,7 +139,7 @@ def _next_step(cause: Cause, fitted: Fitted, ratios: Ratios | None) -> tuple[boo
     misses_mean = loss.bounded and cause.misses_mean
     bulk = f"{loss!r} describes the bulk of the rows, which here is not their mean. " * misses_mean
     if cause.kind == "outliers":
-        if not (loss.bounded or isinstance(loss, Log | Squared)):
+        if not (loss.bounded or loss._fits_mean):
             return (
                 True,
                 None,
@@ -154,7 +153,7 @@ def _next_step(cause: Cause, fitted: Fitted, ratios: Ratios | None) -> tuple[boo
     if not misses_mean and ordinary.is_sandwiched(fitted):
         return True, None, f"This fit's intervals are already calibrated for that. {model}"
     rate = fitted.objective.rate
-    if isinstance(loss, Log) and ratios and rate < 1 and ratios.values.max() * np.sqrt(rate) <= TOLERANCE:
+    if loss._is_log_loss and ratios and rate < 1 and ratios.values.max() * np.sqrt(rate) <= TOLERANCE:
         return True, None, f"The rate of {rate:.3g} already widens the intervals enough. {model}"
     if ratios is None and not has_enough_complete_rows(fitted.task):
         return False, None, f"{bulk}This model's intervals cannot be calibrated, so {cause.remedy}."

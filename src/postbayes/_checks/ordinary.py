@@ -6,17 +6,17 @@ import numpy as np
 
 from postbayes._engines import independence
 from postbayes._engines.modes import Mode
-from postbayes._engines.runtime.progress import Progress
-from postbayes._engines.runtime.record import Record
+from postbayes._engines.run import Run
 from postbayes._engines.target import CHAINS
 from postbayes._errors import FitError
-from postbayes._models.problem import Model, Pilot, Problem, element_names
+from postbayes._models.compiled import CompiledModel, element_names
+from postbayes._models.problem import Pilot, Problem
 from postbayes._objective import sampling
 from postbayes._objective.landscape import Landscape
 from postbayes._objective.objective import Objective, has_useful_mode
 from postbayes._objective.rates.curvature import minimiser
 from postbayes._objective.rates.refusal import RefusedError
-from postbayes._objective.task import Run, Task
+from postbayes._objective.task import Task
 from postbayes._updates.base import Fitted
 from postbayes.losses._base import SiteScorer
 from postbayes.losses._density import Log
@@ -53,7 +53,7 @@ def fit(fitted: Fitted) -> Ordinary:
     start = fitted.theta[0] if fitted.mode is None else fitted.mode
     problem, start = _whole(fitted.task.problem, start)
     objective = Objective.of(problem, SiteScorer((Log(),) * len(problem.y)))
-    run = Run(_DRAWS, "auto", np.random.default_rng(0), Progress(False), Record())
+    run = Run.quiet(_DRAWS)
     task = Task(problem, Log(), objective, Pilot(start, (), lambda most: []), run)
     try:
         estimate, refusal = minimiser(task, "check"), ""
@@ -78,7 +78,7 @@ def fit(fitted: Fitted) -> Ordinary:
 
 def is_bayes(fitted: Fitted) -> bool:
     """Whether the fit is the ordinary posterior."""
-    is_plain = isinstance(fitted.task.loss, Log) and fitted.objective.rate == 1
+    is_plain = fitted.task.loss._is_log_loss and fitted.objective.rate == 1
     return fitted.is_gibbs and is_plain and not is_sandwiched(fitted)
 
 
@@ -97,7 +97,6 @@ def _whole(problem: Problem, start: np.ndarray) -> tuple[Problem, np.ndarray]:
         return problem, start
     layout = (*problem.model.layout, *((name, each.shape) for name, each in held.items()))
     added = [each for name, value in held.items() for each in element_names(name, value.shape)]
-    whole = replace(
-        problem, model=Model(problem.model.function, layout), coordinates=[*problem.coordinates, *added]
-    )
+    parameters = replace(problem.parameters, coordinates=[*problem.parameters.coordinates, *added])
+    whole = replace(problem, model=CompiledModel(problem.model.function, layout), parameters=parameters)
     return whole, np.concatenate([start, *(each.ravel() for each in held.values())])

@@ -10,8 +10,13 @@ from postbayes._objective.values import flattened, named_values
 
 def parameters(problem: Problem, values: Mapping[str, np.ndarray]) -> tuple[list[str], np.ndarray]:
     """The name of each scalar parameter among these values, and a matrix with a column for each."""
-    known = {*problem.coordinates, *(each.rpartition("[")[0] for each in problem.coordinates)}
-    return flattened({name: each for name, each in values.items() if name in known} or values, problem.labels)
+    known = {
+        *problem.parameters.coordinates,
+        *(each.rpartition("[")[0] for each in problem.parameters.coordinates),
+    }
+    return flattened(
+        {name: each for name, each in values.items() if name in known} or values, problem.parameters.labels
+    )
 
 
 def gradients(problem: Problem, theta: np.ndarray, directions: np.ndarray) -> tuple[list[str], np.ndarray]:

@@ -13,9 +13,9 @@ from postbayes._checks.findings import Finding, inapplicable
 from postbayes._checks.ordinary import Ordinary
 from postbayes._engines.runtime.compiling import compiled, on_device
 from postbayes._engines.runtime.parallel import block_size
+from postbayes._models.compiled import CompiledModel, Site
 from postbayes._models.distributions import centre, is_discrete
 from postbayes._models.distributions.properties import bounds, innermost
-from postbayes._models.problem import Model, Site
 from postbayes.losses._base import by_row
 
 _DRAWS = 1000
@@ -69,7 +69,7 @@ def replicate(ordinary: Ordinary) -> Finding:
 
 
 @compiled
-def _gaps(model: Model, copies: Array, theta: Array, seeds: Array) -> Array:
+def _gaps(model: CompiledModel, copies: Array, theta: Array, seeds: Array) -> Array:
     """Each statistic of the real rows less that of simulated ones, for each draw; NaN if there is none."""
 
     def one(point: Array, seed: Array) -> Array:

@@ -14,7 +14,6 @@ from postbayes._errors import listing
 from postbayes._objective.objective import has_useful_mode
 from postbayes._results.terms import log_priors
 from postbayes._updates.base import Fitted
-from postbayes.losses._density import Log
 
 _NAME = "prior sensitivity"
 _SENSITIVE = 0.05
@@ -23,10 +22,10 @@ _SENSITIVE = 0.05
 def examine(fitted: Fitted, draws: Mapping[str, np.ndarray]) -> Finding:
     """Scale the prior up and down, and where that moves a parameter, scale the data term too."""
     problem = fitted.task.problem
-    if problem.unassigned:
-        reason = f'the factor {listing(problem.unassigned)} may be "prior" or "data": say which with factors='
+    if unassigned := problem.likelihood.unassigned:
+        reason = f'the factor {listing(unassigned)} may be "prior" or "data": say which with factors='
         return inapplicable(_NAME, reason)
-    latent = problem.effects  # Their distribution is part of the model, so it is not scaled.
+    latent = problem.latent.blocks  # Their distribution is part of the model, so it is not scaled.
     terms = log_priors(problem, fitted.theta)
     log_prior = sum((each for name, each in terms.items() if name not in latent), np.zeros(len(fitted.theta)))
     if np.ptp(log_prior) < 1e-9:
@@ -34,7 +33,7 @@ def examine(fitted: Fitted, draws: Mapping[str, np.ndarray]) -> Finding:
 
     names, values = parameters(problem, draws)
     positions = problem.model.split(np.arange(problem.model.size))
-    effects = {problem.coordinates[at] for name in latent for at in positions[name].ravel()}
+    effects = {problem.parameters.coordinates[at] for name in latent for at in positions[name].ravel()}
     kept = [at for at, name in enumerate(names) if name not in effects]
     by_prior = sensitivity(values[:, kept], log_prior)
     worst = by_prior.max()
@@ -57,14 +56,14 @@ def _explained(fitted: Fitted, worst: float, names: list[str], by_data: np.ndarr
         )
         return Finding(_NAME, worst, "warn", text)
     problem = fitted.task.problem
-    if problem.noise_is_floored and set(names) <= set(problem.noise_blocks or ()):
+    if problem.likelihood.noise_is_floored and set(names) <= set(problem.likelihood.noise_blocks or ()):
         text = f"The data say little about {listing(names, 4)}, so its default prior counts. No coefficient's does."
         return Finding(_NAME, worst, "note", text)
     if decided := [name for name, each in zip(names, by_data, strict=True) if each < _SENSITIVE]:
         text = f"The prior decides {listing(decided, 4)} more than the data do. Be sure that you believe it."
         return Finding(_NAME, worst, "warn", text)
     text = f"The prior is influential for {listing(names, 4)}"
-    is_widened = isinstance(fitted.task.loss, Log) and is_sandwiched(fitted)
+    is_widened = fitted.task.loss._is_log_loss and is_sandwiched(fitted)
     if is_widened and worst * fitted.objective.rate < _SENSITIVE:
         return Finding(_NAME, worst, "note", f"{text}, since calibration has made the data count for less.")
     text += ". Be sure that you believe it, or try a wider one."

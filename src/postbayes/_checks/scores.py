@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from postbayes._data.units import Units
 from postbayes._engines.runtime.compiling import float64
 from postbayes._errors import ModelError, plural
 from postbayes._models.problem import Problem
@@ -38,31 +39,29 @@ def scores(posteriors: Mapping[str, Posterior]) -> Scores:
     if units is None:
         return Scores(pd.DataFrame(columns=pd.Index(_COLUMNS), dtype=float), remarks)
 
-    order = sorted(rows, key=lambda name: -np.nan_to_num(units[0] @ rows[name], nan=-np.inf))
+    order = sorted(rows, key=lambda name: -np.nan_to_num(units.frequency @ rows[name], nan=-np.inf))
     with np.errstate(invalid="ignore"):
-        table = [
-            [*_total(rows[name], *units), *_total(rows[name] - rows[order[0]], *units)] for name in order
-        ]
+        table = [[*_total(rows[name], units), *_total(rows[name] - rows[order[0]], units)] for name in order]
     return Scores(pd.DataFrame(table, pd.Index(order), pd.Index(_COLUMNS)), remarks)
 
 
 def _row_scores(posterior: Posterior) -> tuple[np.ndarray, list[str]]:
     """The score of each row that is not masked, and doubts. A ModelError says, as a clause, why there is none."""
-    if alone := posterior._alone:
+    if not posterior._result.has_parameters:
         with float64():
-            found = alone.left_out_scores()
+            found = posterior._result.predictor.left_out_scores()
         if found is None:
             raise ModelError("it cannot leave a row out without a new fit")
         return found.to_numpy(), []
-    if posterior._is_apart:
+    if posterior._result.rows.are_partitioned:
         raise ModelError("its rows were never in memory together")
-    if posterior._outcome.predicts != "response":
-        raise ModelError(f"{posterior._info['loss']} fits no distribution")
-    if not posterior._has_densities:
+    if posterior._result.predicts != "response":
+        raise ModelError(f"{posterior._result.info['loss']} fits no distribution")
+    if not posterior._result.has_densities:
         raise ModelError("the model has no likelihood")
-    if "kind" in posterior._info:
+    if "kind" in posterior._result.info:
         raise ModelError("its draws cannot be reweighted to leave a row out")
-    fitted = posterior._fitted("A leave-one-out score")
+    fitted = posterior._result.rows.fitted("A leave-one-out score")
     with float64():
         left = left_out(fitted, tails=False, centre=False)
     problem = fitted.task.problem
@@ -70,30 +69,26 @@ def _row_scores(posterior: Posterior) -> tuple[np.ndarray, list[str]]:
     return left.log_score[problem.frequency > 0], doubts + _doubts(left, problem)
 
 
-def _units(posterior: Posterior) -> tuple[np.ndarray, np.ndarray | None]:
-    """The frequency and the cluster of each row that is not masked."""
-    if posterior._alone:
-        assert posterior._source is not None
-        return posterior._source.rows()[1:]
-    problem = posterior._fitted("A leave-one-out score").task.problem
-    present = problem.frequency > 0
-    return problem.frequency[present], None if problem.cluster is None else problem.cluster[present]
+def _units(posterior: Posterior) -> Units:
+    """The design of the rows that are not masked."""
+    result = posterior._result
+    if not result.has_parameters:
+        return result.source.usable_rows()[1]
+    units = result.rows.fitted("A leave-one-out score").task.problem.units
+    return units.take(units.present)
 
 
-def _total(values: np.ndarray, frequency: np.ndarray, cluster: np.ndarray | None) -> tuple[float, float]:
+def _total(values: np.ndarray, units: Units) -> tuple[float, float]:
     """The sum over all copies of the rows, and its standard error over independent units."""
-    total = frequency @ values
-    deviations = values - total / frequency.sum()
-    if cluster is None:
-        units, squares = frequency.sum(), frequency @ deviations**2
-    else:
-        units = int(cluster.max()) + 1
-        squares = np.sum(np.bincount(cluster, frequency * deviations) ** 2)
-    return float(total), float(np.sqrt(squares * units / (units - 1))) if units > 1 else np.nan
+    total, count = float(units.frequency @ values), units.count
+    if count < 2:
+        return total, np.nan
+    deviations = values - total / units.observations
+    return total, float(np.sqrt(units.score_covariance(deviations[:, None])[0, 0] * count / (count - 1)))
 
 
 def _doubts(left: LeftOut, problem: Problem) -> list[str]:
-    found, unit = [], "it" if problem.cluster is None else "its cluster"
+    found, unit = [], "its cluster" if problem.units.is_clustered else "it"
     if count := int(left.unreliable.sum()):
         found.append(
             f"the score of {plural(count, 'row')} is likely too high, since leaving {unit} out moves the fit "

@@ -7,8 +7,9 @@ import numpyro.distributions as dist
 from jax import Array
 
 from postbayes._engines.runtime.compiling import compiled
+from postbayes._models.compiled import CompiledModel, Site
 from postbayes._models.distributions.properties import innermost
-from postbayes._models.problem import Model, Problem, Site
+from postbayes._models.problem import Problem
 
 
 def copies(problem: Problem) -> np.ndarray:
@@ -36,7 +37,7 @@ def can_simulate(problem: Problem) -> bool:
 
 
 @compiled
-def _can_simulate(model: Model, theta: Array) -> bool:
+def _can_simulate(model: CompiledModel, theta: Array) -> bool:
     sites = model(theta).sites
     if any(isinstance(innermost(site.distribution), dist.Unit) for site in sites):
         return False

@@ -39,10 +39,13 @@ def check(posterior: Posterior) -> Check:
     judgement = _examined(posterior)
     findings = [*judgement.findings, *_unchecked(judgement.findings)]
     told = " ".join(each.text for each in findings if each.is_alarm)
-    warnings = [text for text in posterior._info["warnings"] if text not in told]
+    warnings = [text for text in posterior._result.info["warnings"] if text not in told]
     findings += [Finding(WARNED, math.nan, "warn", text, "A3") for text in warnings]
     return Check(
-        tuple(findings), tuple(judgement.outliers), judgement.advice, display.heading(posterior._info)[0]
+        tuple(findings),
+        tuple(judgement.outliers),
+        judgement.advice,
+        display.heading(posterior._result.info)[0],
     )
 
 
@@ -58,19 +61,29 @@ def _unchecked(findings: list[Finding]) -> list[Finding]:
 
 def _examined(posterior: Posterior) -> Judgement:
     """The findings of every check that suits this kind of fit."""
-    info, fitted = posterior._info, posterior._fitted("check") if posterior._has_rows else None
-    findings = computation.examine(posterior._outcome.diagnostics, info)
+    info, fitted = (
+        posterior._result.info,
+        posterior._result.rows.fitted("check") if posterior._result.rows.are_available else None,
+    )
+    findings = computation.examine(posterior._result.diagnostics, info)
     findings += [
         Finding(name, each["value"], each["verdict"], each["text"], each["assumption"])
         for name, each in info.get("quality", {}).items()
     ]
-    if (sample := posterior._outcome.sample) is not None:
+    if (sample := posterior._result.rows.sample) is not None:
         return _on_sample(sample, findings)
     if fitted is None:
-        reason, made = _NO_PROBLEM if posterior._alone else _NO_ROWS, {each.check for each in findings}
-        reason = _APART if posterior._is_apart else reason
+        reason, made = (
+            _NO_ROWS if posterior._result.has_parameters else _NO_PROBLEM,
+            {each.check for each in findings},
+        )
+        reason = _APART if posterior._result.rows.are_partitioned else reason
         findings += [inapplicable(name, reason) for name in ASSUMPTIONS if name not in made]
-        if (discounted := posterior._discounted) and discounted.rows and not posterior._alone:
+        if (
+            (discounted := posterior._result.rows.discounted())
+            and discounted.rows
+            and posterior._result.has_parameters
+        ):
             text = f"The fit discounted {discounted}."
             findings.append(Finding("discounted rows", discounted.rows, "note", text, "A1", sees_rows=False))
         advice = Robust() if info.get("advice") == repr(Robust()) else None
@@ -82,7 +95,7 @@ def _examined(posterior: Posterior) -> Judgement:
         elif any(each.verdict == "fail" for each in findings):
             findings.append(inapplicable("prior sensitivity", "it reads the draws, which cannot be trusted"))
         else:
-            findings.append(prior.examine(fitted, posterior._outcome.draws))
+            findings.append(prior.examine(fitted, posterior._result.draws))
         if fitted.task.problem.has_density:
             judgement = (networks if "opaque" in info else model).examine(fitted)
         else:

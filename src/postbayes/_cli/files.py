@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import postbayes as pb
 from postbayes._cli.flags import Fitting, Reading, given
@@ -54,8 +54,7 @@ def is_saved_fit(path: str) -> bool:
 def load(path: str) -> "Posterior":
     """A saved fit of a formula."""
     posterior = pb.load(path)
-    assert posterior._saved is not None
-    stored = posterior._saved.record["model"]
+    stored = _stored_model(posterior)
     if "columns" not in stored or ("settings" in stored and stored["settings"] is None):
         raise ModelError(
             f'{path} is a fit of the model "{posterior.info["model"]}", whose code a file cannot hold. '
@@ -71,17 +70,16 @@ def load_with_rows(path: str, table: str | None, reading: Reading) -> "Posterior
         for flag in given(reading):
             raise ModelError(f"--{flag} applies only to a table, and none is given.")
         return posterior
-    assert posterior._saved is not None
-    columns = posterior._saved.record["model"]["columns"]
-    return pb.load(path, data=(unread if posterior._predictor else read)(table, reading, columns))
+    columns = _stored_model(posterior)["columns"]
+    return pb.load(path, data=(unread if posterior._result.forecaster else read)(table, reading, columns))
 
 
 def read_new(posterior: "Posterior", path: str, reading: Reading) -> "pd.DataFrame":
     """Read the columns that a formula's predictions use."""
-    if posterior._design:
-        return posterior._design.read(unread(path, reading), response=False)
-    assert posterior._saved is not None
-    fitted = posterior._saved.record["model"]["columns"]
+    formula = posterior._result.predictor.formula
+    if formula is not None:
+        return formula.read(unread(path, reading), response=False)
+    fitted = _stored_model(posterior)["columns"]
     return read(path, reading, lambda names: [name for name in names if name in fitted] or names)
 
 
@@ -124,6 +122,13 @@ def check_targets(*sources: str | None, **targets: Path | None) -> None:
             taken[path] = f"the file of --{flag}"
             continue
         raise DataError(f"--{flag} {target} cannot be used: {fault}.")
+
+
+def _stored_model(posterior: "Posterior") -> dict[str, Any]:
+    """What the file of a loaded fit says of its model."""
+    record = posterior._result.rows.record
+    assert record is not None
+    return record["model"]
 
 
 def _resolved(path: str | Path | None) -> Path:

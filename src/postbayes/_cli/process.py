@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import importlib
 import io
 import os
 import signal
@@ -54,7 +53,8 @@ class Process:
     def load_library(self) -> None:
         """Set the disk cache and import the library, whose objects the collector then never looks at."""
         self._cache = cache.start()
-        importlib.import_module("postbayes._fit")
+        import postbayes._fit  # noqa: F401
+
         gc.freeze()
         gc.set_threshold(50_000)
         gc.enable()

@@ -46,15 +46,18 @@ class Request:
 
         is_one = isinstance(result, pb.Posterior)
         first = result if is_one else next(iter(result.posteriors.values()))
-        assert first._source is not None
         flags = {"update": list(self.update)}
         for each in (self.tuning, self.model, self.reading, self.fitting):
             flags |= given(each)
         words = ["fit" if is_one else "compare", self.table, self.formula]
         command = reports.command_line(words, flags | {"seed": first.info["seed"]})
-        columns = first.info["columns"] if first._is_apart else list(first._source.data)
+        columns = (
+            first.info["columns"]
+            if first._result.rows.are_partitioned
+            else list(first._result.source.rows.data)
+        )
         data = reports.reading_call(self.table, self.reading, columns)
-        if data and first._is_apart and given(self.reading):
+        if data and first._result.rows.are_partitioned and given(self.reading):
             data = f"{data.removesuffix(')')}, batch_rows={BATCH_ROWS})"
         reports.write_report(result, path, data=data, command=command)
 

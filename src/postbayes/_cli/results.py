@@ -29,7 +29,7 @@ def posterior_text(posterior: "Posterior") -> list[str]:
         "\n".join(display.heading(info)),
         display.rounded(posterior.summary()).to_string(),
         display.priors_text(info).replace('.info["priors"]', "--json"),
-        display.wrapped([*display.remarks(posterior._discounted, info), *row_key(posterior)]),
+        display.wrapped([*display.remarks(posterior._result.rows.discounted(), info), *row_key(posterior)]),
     ]
 
 
@@ -42,7 +42,7 @@ def comparison_text(comparison: "Comparison") -> list[str]:
     remarks = [
         f"{name}: {line}"
         for name, each in posteriors.items()
-        for line in display.remarks(each._discounted, each.info | {"warnings": []})
+        for line in display.remarks(each._result.rows.discounted(), each.info | {"warnings": []})
     ]
     scores = comparison._rounded_scores()
     return [
@@ -60,7 +60,7 @@ def check_text(result: "Check", posterior: "Posterior") -> list[str]:
     flags = updates.flags_of(result.advice)
     return [
         re.sub(r"use\s+load\(path,\s+data=rows\)", "name their table after it", text),
-        "\n".join(row_key(posterior, always=True) if posterior._has_rows else []),
+        "\n".join(row_key(posterior, always=True) if posterior._result.rows.are_available else []),
         f"To follow the advice, fit with: {flags}" if flags else "",
     ]
 
@@ -71,7 +71,7 @@ def check_json(result: "Check", posterior: "Posterior") -> dict[str, Any]:
         "ok": result.ok,
         "checks": result.table.to_dict("records"),
         "outliers": result.outliers,
-        "rows_discounted": posterior._discounted.rows if posterior._discounted else 0,
+        "rows_discounted": _count_discounted(posterior),
         "advice": None if result.advice is None else repr(result.advice),
         "advice_flags": updates.flags_of(result.advice),
         "info": posterior.info,
@@ -119,7 +119,7 @@ def as_text(label: object) -> str:
 
 
 def _discounted(posterior: "Posterior") -> list[dict[str, Any]]:
-    found = posterior._discounted
+    found = posterior._result.rows.discounted()
     return [] if found is None else [{"row": row, "weight": weight} for row, weight in found.weights.items()]
 
 
@@ -134,3 +134,8 @@ def as_json(value: Any) -> Any:
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     return value if value is None or isinstance(value, str | int) else str(value)
+
+
+def _count_discounted(posterior: "Posterior") -> int:
+    discounted = posterior._result.rows.discounted()
+    return 0 if discounted is None else discounted.rows

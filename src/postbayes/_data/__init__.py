@@ -1,1 +1,1 @@
-"""The user's data: tables from files and frames, and the formulas that turn them into matrices."""
+"""The user's data: tables from files and frames, their rows and independent units, and formulas."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -9,18 +10,47 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-import pandas as pd
 from jax import Array
 from numpyro.distributions.transforms import biject_to
 
+from postbayes._data.rows import Rows, TableOrArrays
+from postbayes._data.units import Units
 from postbayes._engines.runtime.compiling import compiled, on_device
 from postbayes._engines.runtime.freezing import Frozen, freeze
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import DataError, ModelError
-from postbayes._models.bare import BareRows, bare_rows, bare_table
-from postbayes._models.problem import EXISTS, Blocks, Model, Problem, RowOptions, Site, State, element_names
+from postbayes._models.bare import bare_table, numeric_matrix, usable_bare_rows
+from postbayes._models.compiled import EXISTS, Blocks, CompiledModel, Site, State, element_names
+from postbayes._models.model import Model
+from postbayes._models.prediction import Forecaster
+from postbayes._models.problem import Data, Likelihood, Parameters, Problem, in_order
 
 _PRIOR_DRAWS = 256
+
+
+class IidModel(Model):
+    """A model of independent rows that all have one distribution, with no predictors."""
+
+    def _copy_data(self, rows: Rows) -> TableOrArrays:
+        """A table for anything that has columns or one number a row, and otherwise `{"y": array}`."""
+        data = rows.data
+        if data is None:
+            raise DataError("There are no data. Pass an array with one observation a row.")
+        is_named = isinstance(data, Mapping) and list(data) == ["y"]
+        array: Any = data["y"] if is_named else data
+        is_array = isinstance(array, list | tuple) or hasattr(array, "__array__")
+        if hasattr(array, "columns") or not is_array:
+            return bare_table(data)
+        try:
+            if np.ndim(array) > 1:
+                return {"y": np.ma.array(array, dtype=float).filled(np.nan).copy()}
+            return bare_table(array)
+        except DataError:
+            raise
+        except (TypeError, ValueError) as error:
+            raise DataError(
+                f"The data must be numbers, with one observation of the same shape a row: {error}"
+            ) from None
 
 
 def checked_prior(owner: str, prior: Any) -> dict[str, dist.Distribution]:
@@ -30,49 +60,31 @@ def checked_prior(owner: str, prior: Any) -> dict[str, dist.Distribution]:
             f'{owner}: prior must map names to NumPyro distributions, as in {{"mu": dist.Normal(0, 10)}}, '
             f"not {prior!r}."
         )
-    for name, each in prior.items():
-        if not (isinstance(name, str) and isinstance(each, dist.Distribution)):
-            raise ModelError(f"{owner}: the prior of {name!r} must be a NumPyro distribution, not {each!r}.")
-        if getattr(each.support, "is_discrete", False):
+    for name, distribution in prior.items():
+        if not (isinstance(name, str) and isinstance(distribution, dist.Distribution)):
+            raise ModelError(
+                f"{owner}: the prior of {name!r} must be a NumPyro distribution, not {distribution!r}."
+            )
+        if getattr(distribution.support, "is_discrete", False):
             raise ModelError(
                 f'{owner}: the prior of "{name}" is discrete, and parameters must be continuous.'
             )
     return dict(prior)
 
 
-def private_rows(data: Any) -> pd.DataFrame | dict[str, np.ndarray]:
-    """A table for anything that has columns or one number a row, and otherwise `{"y": array}`."""
-    if data is None:
-        raise DataError("There are no data. Pass an array with one observation a row.")
-    is_named = isinstance(data, Mapping) and list(data) == ["y"]
-    array: Any = data["y"] if is_named else data
-    if hasattr(array, "columns") or not (isinstance(array, list | tuple) or hasattr(array, "__array__")):
-        return bare_table(data)
-    try:
-        return (
-            {"y": np.ma.array(array, dtype=float).filled(np.nan).copy()}
-            if np.ndim(array) > 1
-            else bare_table(array)
-        )
-    except (TypeError, ValueError) as error:
-        if isinstance(error, DataError):
-            raise
-        raise DataError(
-            f"The data must be numbers, with one observation of the same shape a row: {error}"
-        ) from None
-
-
-def sample_rows(data: Any, options: RowOptions, record: Record) -> BareRows:
-    """The rows that take part, with each observation in its own shape."""
-    options.refuse_factors()
-    data = private_rows(data)
-    if isinstance(data, pd.DataFrame):
-        rows = bare_rows(data, options, record)
-        return replace(rows, values=rows.values[:, 0]) if len(rows.names) == 1 else rows
-    if not (array := data["y"]).size:
+def observations(rows: Rows, record: Record) -> tuple[np.ndarray, Units]:
+    """The observations that take part, each in its own shape along the first axis, and their design."""
+    rows.refuse_factors()
+    if rows.is_table:
+        table, units = usable_bare_rows(rows, record)
+        y = numeric_matrix(table)
+        return (y[:, 0] if y.shape[1] == 1 else y), units
+    array = rows.data["y"]
+    if not array.size:
         raise DataError("The data have no rows.")
-    rows = bare_rows(bare_table(array.reshape(len(array), -1)), options, record)
-    return replace(rows, values=rows.values.reshape(-1, *array.shape[1:]))
+    flat = replace(rows, data=bare_table(array.reshape(len(array), -1)))
+    table, units = usable_bare_rows(flat, record)
+    return numeric_matrix(table).reshape(-1, *array.shape[1:]), units
 
 
 @dataclass(frozen=True)
@@ -96,69 +108,66 @@ class Prior:
     @classmethod
     def of(cls, given: Mapping[str, dist.Distribution]) -> "Prior":
         """Trace the user's distributions."""
-        prior = {name: _in_64_bits(each) for name, each in given.items()}
+        priors = {name: _in_64_bits(prior) for name, prior in given.items()}
         shapes = {
-            name: tuple(biject_to(each.support).inverse_shape(each.shape())) for name, each in prior.items()
+            name: tuple(biject_to(prior.support).inverse_shape(prior.shape()))
+            for name, prior in priors.items()
         }
-        improper = tuple(name for name, each in prior.items() if isinstance(each, dist.ImproperUniform))
+        improper = tuple(name for name, prior in priors.items() if isinstance(prior, dist.ImproperUniform))
 
         def state(blocks: Blocks) -> State:
-            maps = {name: biject_to(each.support) for name, each in prior.items()}
-            values = {name: maps[name](blocks[name]) for name in prior}
-            return State(
-                {name: jnp.sum(each.log_prob(values[name])) for name, each in prior.items()},
-                {
-                    name: jnp.sum(maps[name].log_abs_det_jacobian(blocks[name], values[name]))
-                    for name in prior
-                },
-                values,
-                (),
-            )
+            log_priors, log_jacobians, values = {}, {}, {}
+            for name, prior in priors.items():
+                transform = biject_to(prior.support)
+                values[name] = transform(blocks[name])
+                log_priors[name] = jnp.sum(prior.log_prob(values[name]))
+                log_jacobians[name] = jnp.sum(transform.log_abs_det_jacobian(blocks[name], values[name]))
+            return State(log_priors, log_jacobians, values, ())
+
+        def draw_block(name: str, key: Array) -> Array:
+            if name in improper:
+                return jax.random.normal(key, shapes[name])
+            unconstrained = biject_to(priors[name].support).inv(priors[name].sample(key))
+            return jnp.nan_to_num(unconstrained, posinf=30, neginf=-30)
 
         def draw(seed: Array) -> Blocks:
-            keys = dict(zip(prior, jax.random.split(jax.random.key(seed), len(prior)), strict=True))
-            return {
-                name: jax.random.normal(keys[name], shapes[name])
-                if name in improper
-                else jnp.nan_to_num(
-                    biject_to(each.support).inv(each.sample(keys[name])), posinf=30, neginf=-30
-                )
-                for name, each in prior.items()
-            }
+            keys = jax.random.split(jax.random.key(seed), len(priors))
+            return {name: draw_block(name, key) for name, key in zip(priors, keys, strict=True)}
 
-        frozen = freeze(state, {name: np.zeros(shape) for name, shape in shapes.items()})
-        blocks, values = _drawn(freeze(draw, np.int64(0)), frozen)
+        traced_state = freeze(state, {name: np.zeros(shape) for name, shape in shapes.items()})
+        blocks, values = _draw_prior(freeze(draw, np.int64(0)), traced_state)
         flat = np.column_stack([blocks[name].reshape(_PRIOR_DRAWS, -1) for name in shapes])
-        return cls(frozen, shapes, flat, values, improper)
+        return cls(traced_state, shapes, flat, values, improper)
 
     def example(self, index: int) -> Blocks:
         """One draw on the user's scale. They are in order of their distance from the middle of the prior."""
         ranks = self.draws.argsort(axis=0).argsort(axis=0)
-        at = np.argsort(np.sum((ranks - len(ranks) / 2) ** 2, axis=1), kind="stable")[index]
-        return {name: np.array(self.values[name][at], dtype=float) for name in self.shapes}
+        position = np.argsort(np.sum((ranks - len(ranks) / 2) ** 2, axis=1), kind="stable")[index]
+        return {name: np.array(self.values[name][position], dtype=float) for name in self.shapes}
 
 
-def assemble(
-    prior: Prior, rows: BareRows, distribution: Callable[[Blocks], dist.Distribution], **more: Any
+def iid_problem(
+    prior: Prior,
+    y: np.ndarray,
+    units: Units,
+    distribution: Callable[[Blocks], dist.Distribution],
+    likelihood: Likelihood,
+    forecaster: Forecaster,
 ) -> Problem:
     """The problem in which every row has the `distribution` of the parameters, which is a pytree."""
-    order = tuple(prior.shapes)
+    coordinates = [element for name, shape in prior.shapes.items() for element in element_names(name, shape)]
     return Problem(
-        model=Model(_Sample(prior.state, distribution, on_device(rows.values)), tuple(prior.shapes.items())),
-        index=rows.index,
-        y=(rows.values,),
-        scale=np.ones(len(rows.index)),
-        frequency=rows.frequency,
-        cluster=rows.cluster,
-        coordinates=[each for name, shape in prior.shapes.items() for each in element_names(name, shape)],
-        name=lambda values: {name: values[name] for name in order if name in values},
-        labels={},
-        data=lambda: {"y": rows.values},
-        improper=prior.improper,
-        noise_blocks=(),
-        may_spike=False,
-        prior_draws=prior.draws,
-        **more,
+        model=CompiledModel(_Sample(prior.state, distribution, on_device(y)), tuple(prior.shapes.items())),
+        parameters=Parameters(
+            coordinates,
+            partial(in_order, tuple(prior.shapes)),
+            improper=prior.improper,
+            prior_draws=prior.draws,
+        ),
+        data=Data((y,), {"y": y}),
+        units=units,
+        likelihood=replace(likelihood, noise_blocks=(), may_spike=False),
+        forecaster=forecaster,
     )
 
 
@@ -167,15 +176,17 @@ def function_name(function: Callable[..., Any]) -> str:
     return getattr(function, "__name__", type(function).__name__)
 
 
-def shown(values: Blocks) -> str:
-    """`mu = 0.31, b = [1.2 -0.5]`."""
+def values_text(values: Blocks) -> str:
+    """Parameters for a message: `mu = 0.31, b = [1.2 -0.5]`."""
     return ", ".join(
-        f"{name} = {np.array2string(np.asarray(each), precision=3, threshold=6)}"
-        for name, each in values.items()
+        f"{name} = {np.array2string(np.asarray(value), precision=3, threshold=6)}"
+        for name, value in values.items()
     )
 
 
 class _Sample(eqx.Module):
+    """A prior, and observations that share one distribution."""
+
     prior: Frozen
     distribution: Callable[[Blocks], Any]
     y: Any
@@ -183,7 +194,8 @@ class _Sample(eqx.Module):
     def __call__(self, blocks: Blocks) -> State:
         state = self.prior(blocks)
         rows = self.distribution(state.values)
-        if (exists := rows.exists()) is not None:
+        exists = rows.exists()
+        if exists is not None:
             state.log_priors[EXISTS] = jnp.where(exists, 0.0, -jnp.inf)
         return state._replace(sites=(Site(rows, self.y),))
 
@@ -197,6 +209,6 @@ def _in_64_bits(distribution: dist.Distribution) -> dist.Distribution:
 
 
 @compiled
-def _drawn(draw: Frozen, state: Frozen) -> tuple[Blocks, Blocks]:
+def _draw_prior(draw: Frozen, state: Frozen) -> tuple[Blocks, Blocks]:
     blocks = jax.vmap(draw)(jnp.arange(_PRIOR_DRAWS))
-    return blocks, jax.vmap(lambda each: state(each).values)(blocks)
+    return blocks, jax.vmap(lambda point: state(point).values)(blocks)

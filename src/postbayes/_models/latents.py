@@ -20,8 +20,9 @@ from postbayes._engines import modes
 from postbayes._engines.runtime.compiling import compiled, traced_once
 from postbayes._engines.runtime.freezing import inputs_read
 from postbayes._engines.target import Target
+from postbayes._models.compiled import Blocks, CompiledModel, State
 from postbayes._models.distributions import log_density
-from postbayes._models.problem import Blocks, Model, Problem, State
+from postbayes._models.problem import LatentValues, Problem
 
 _LEAST_PRIOR_SHARE = 0.05
 _FEWEST_EFFECTS = 8
@@ -31,7 +32,7 @@ _POINTS_AT_ONCE = 8
 
 
 def with_latents(problem: Problem) -> Problem:
-    """The problem with its `effects`, `hyperparameters` and `complete_rows` filled in."""
+    """The problem with its `latent` filled in."""
     if not problem.y:
         return problem
     read_by_rows, read_by_prior = _dependencies(problem.model)
@@ -51,11 +52,9 @@ def with_latents(problem: Problem) -> Problem:
     if not effects:
         return problem
     names = tuple(name for name, _ in problem.model.layout if name in effects)
+    complete_rows = None if probe is None else probe.rows_without(names)
     return replace(
-        problem,
-        effects=names,
-        hyperparameters=tuple(sorted(hyperparameters - effects)),
-        complete_rows=None if probe is None else probe.rows_without(names),
+        problem, latent=LatentValues(names, tuple(sorted(hyperparameters - effects)), complete_rows)
     )
 
 
@@ -179,7 +178,7 @@ def _local(probe: _Probe, arrays: list[str], read_by_prior: dict[str, set[str]])
 class _Posterior(Target):
     """The log prior, plus the rows' log densities under some weights."""
 
-    model: Model
+    model: CompiledModel
     weights: np.ndarray
 
     def __call__(self, theta: Array) -> Array:
@@ -193,7 +192,7 @@ class _Posterior(Target):
 
 def _prior_shares(problem: Problem, start: np.ndarray) -> np.ndarray:
     """The prior's share of each coordinate's curvature, at the ordinary posterior's mode."""
-    weights = problem.scale * problem.frequency
+    weights = problem.units.loss_weights
     mode = modes.climb(_Posterior(problem.model, weights), start, steps=40)
     prior = modes.derivatives(_Posterior(problem.model, 0 * weights), mode.theta)[2]
     with np.errstate(all="ignore"):
@@ -206,12 +205,12 @@ def row_log_densities(state: State) -> Array:
 
 
 @compiled
-def _log_densities(model: Model, theta: Array) -> Array:
+def _log_densities(model: CompiledModel, theta: Array) -> Array:
     return jax.vmap(lambda point: row_log_densities(model(point)))(theta)
 
 
 @traced_once
-def _dependencies(model: Model) -> tuple[set[str], dict[str, set[str]]]:
+def _dependencies(model: CompiledModel) -> tuple[set[str], dict[str, set[str]]]:
     """The blocks that the rows read, and for each block the others that its prior reads."""
 
     def parts(blocks: Blocks) -> dict[tuple[str, str], Array]:

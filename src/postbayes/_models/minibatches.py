@@ -5,35 +5,33 @@ that run over rows, so it cannot, and every step reads all its rows.
 """
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Protocol, Self, runtime_checkable
 
-import jax
 import numpy as np
 from jax import Array
 
-from postbayes._models.network.function import Net
-from postbayes._models.problem import Model, Problem
-from postbayes._models.regression.linear import Linear
+from postbayes._models.compiled import Blocks, CompiledModel, State
+from postbayes._models.problem import Problem
 
 
-def can_cut(model: Model) -> bool:
+@runtime_checkable
+class _Cuttable(Protocol):
+    """The function of a compiled model that knows which of its arrays run over the rows."""
+
+    def __call__(self, blocks: Blocks) -> State: ...
+
+    def on_rows(self, rows: Array) -> Self: ...
+
+
+def can_cut(model: CompiledModel) -> bool:
     """Whether `cut` works on this model."""
-    return isinstance(model.function, Net | Linear)
+    return isinstance(model.function, _Cuttable)
 
 
-def cut(model: Model, rows: Array) -> Model:
+def cut(model: CompiledModel, rows: Array) -> CompiledModel:
     """The model with the same parameters and prior, on these rows. It is for use inside compiled code."""
-    whole = model.function
-
-    def taken(tree: Any) -> Any:
-        return jax.tree.map(lambda leaf: leaf[rows], tree)
-
-    if isinstance(whole, Net):
-        return replace(model, function=replace(whole, rows=taken(whole.rows)))
-    assert isinstance(whole, Linear)
-    by_row = taken({"y": whole.y, "offset": whole.offset, "trials": whole.trials})
-    groups = tuple(replace(each, codes=each.codes[rows], z=each.z[:, rows]) for each in whole.groups)
-    return replace(model, function=replace(whole, x=whole.x[:, rows], groups=groups, **by_row))
+    assert isinstance(model.function, _Cuttable)
+    return replace(model, function=model.function.on_rows(rows))
 
 
 @dataclass(frozen=True)

@@ -1,59 +1,90 @@
-"""Bind a NumPyro model function to its keyword arguments."""
+"""NumPyro models: find the sites of a model function, refuse what cannot be fitted, and bind it."""
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-import pandas as pd
 from numpyro import handlers
 from numpyro.distributions.transforms import biject_to
 from numpyro.infer import init_to_feasible
 
+from postbayes._data.rows import Rows, TableOrArrays
 from postbayes._engines.runtime.compiling import compiled
 from postbayes._engines.runtime.freezing import Frozen, check_indexes, freeze
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import DataError, Error, ModelError, listing
 from postbayes._models import programs
+from postbayes._models.compiled import Blocks, Site, State
 from postbayes._models.distributions import unwrap
-from postbayes._models.problem import Blocks, Forecast, Predictor, Problem, RowOptions, Site, State
-from postbayes._models.programs import Counted, Program
+from postbayes._models.prediction import Forecast, Forecaster
+from postbayes._models.problem import Anchors, Problem
+from postbayes._models.programs import Counted, Program, ProgramForecaster, ProgramModel, copy_arrays
 
 Message = dict[str, Any]
 
 
-def bind(model: Callable[..., Any], data: Any, options: RowOptions, record: Record) -> Problem:
-    """Find the model's sites, refuse what cannot be fitted, and make it a problem."""
-    given = arrays(data)
-    arguments = _arguments(model, given, spare=options.reserved)
-    with _faults_named(model):
-        outline = _outline(model, arguments)
-        roles = programs.roles(outline.factors, options)
-        sites = [*outline.observed, *(name for name, role in roles.items() if role == "data")]
+@dataclass(frozen=True, eq=False)
+class NumPyroModel(ProgramModel):
+    """A NumPyro model function, whose data are its keyword arguments."""
 
-        def run(blocks: Blocks) -> tuple[State, tuple[Counted, ...]]:
-            def constrained(site: Message) -> Any:
-                is_latent = site["type"] == "sample" and site["name"] in blocks
-                return biject_to(site["fn"].support)(blocks[site["name"]]) if is_latent else None
+    function: Callable[..., Any]
 
-            return _state(_run(model, arguments, constrained), blocks, sites)
+    _tag: ClassVar[str] = "numpyro"
+    _called: ClassVar[str] = "a NumPyro model function"
 
-        record.choose(model=getattr(model, "__name__", type(model).__name__), observed_sites=sites)
-        predictor = NumPyroPredictor(model, tuple(outline.observed)) if outline.observed else None
-        unassigned = tuple(name for name, role in roles.items() if role is None)
-        program = Program(
-            run, outline.shapes, outline.values, sites, given, predictor, outline.improper, unassigned, {}
-        )
-        return programs.assemble(program, options)
+    def _copy_data(self, rows: Rows) -> TableOrArrays:
+        return copy_arrays(rows.data)
+
+    def _problem(self, rows: Rows, record: Record, anchors: Anchors | None) -> Problem:
+        arguments = _arguments(self.function, rows.data, spare=rows.reserved)
+        with _faults_named(self.function):
+            outline = _outline(self.function, arguments)
+            roles = programs.roles(outline.factors, rows)
+            sites = [*outline.observed, *(name for name, role in roles.items() if role == "data")]
+            record.choose(model=_function_name(self.function), observed_sites=sites)
+            program = Program(
+                run=partial(_state_at, self.function, arguments, sites),
+                shapes=outline.shapes,
+                values=outline.values,
+                sites=sites,
+                forecaster=self._forecaster(tuple(outline.observed), rows) if outline.observed else None,
+                improper=outline.improper,
+                unassigned=tuple(name for name, role in roles.items() if role is None),
+                labels={},
+            )
+            return programs.program_problem(program, rows)
+
+    def _forecaster(self, sites: tuple[str, ...], rows: Rows) -> Forecaster:
+        return NumPyroForecaster(sites, rows.reserved, self.function)
+
+
+def _state_at(
+    model: Callable[..., Any], arguments: dict[str, Any], sites: list[str], blocks: Blocks
+) -> tuple[State, tuple[Counted, ...]]:
+    """Run the model at these unconstrained blocks."""
+
+    def constrained(site: Message) -> Any:
+        is_latent = site["type"] == "sample" and site["name"] in blocks
+        return biject_to(site["fn"].support)(blocks[site["name"]]) if is_latent else None
+
+    return _state(_run(model, arguments, constrained), blocks, sites)
+
+
+def _function_name(model: Callable[..., Any]) -> str:
+    return getattr(model, "__name__", type(model).__name__)
 
 
 @dataclass(frozen=True)
 class _Outline:
+    """The shapes of a model's unconstrained blocks, and the names of its other sites by their part."""
+
     shapes: dict[str, tuple[int, ...]]
     values: list[str]
     observed: list[str]
@@ -63,7 +94,7 @@ class _Outline:
 
 def _outline(model: Callable[..., Any], arguments: dict[str, Any]) -> _Outline:
     """The model's sites, from one abstract run that compiles nothing."""
-    found = []
+    outlines = []
 
     def look() -> tuple[()]:
         shapes, values, observed, factors, improper = {}, [], [], [], []
@@ -77,17 +108,18 @@ def _outline(model: Callable[..., Any], arguments: dict[str, Any]) -> _Outline:
             if not site["is_observed"]:
                 shapes[name] = tuple(biject_to(site["fn"].support).inverse_shape(jnp.shape(site["value"])))
                 values.append(name)
-                improper += [name] * _is_improper(inner, present)
+                if _is_improper(inner, present):
+                    improper.append(name)
             elif isinstance(inner, dist.Unit):
                 factors.append(name)
             else:
                 observed.append(name)
                 _check_rows(name, site)
-        found.append(_Outline(shapes, values, observed, factors, tuple(improper)))
+        outlines.append(_Outline(shapes, values, observed, factors, tuple(improper)))
         return ()
 
     freeze(look)
-    return found[-1]
+    return outlines[-1]
 
 
 def _run(
@@ -110,7 +142,8 @@ def _trace(model: Callable[..., Any], arguments: dict[str, Any], values: Blocks)
     def value_of(site: Message) -> Any:
         if site["type"] != "sample" or site["is_observed"]:
             return None
-        if (name := site["name"]) not in values:
+        name = site["name"]
+        if name not in values:
             return init_to_feasible(site)
         shape = site["fn"].shape(site["kwargs"]["sample_shape"] or ())
         if len(shape) >= jnp.ndim(values[name]):  # Inside a scan, this is one step of the whole value.
@@ -138,9 +171,8 @@ def _state(
             change = biject_to(site["fn"].support).log_abs_det_jacobian(blocks[name], site["value"])
             log_jacobians[name] = jnp.sum(change)
     rows = [_rows(trace[name]) for name in observed]
-    return State(log_priors, log_jacobians, values, tuple(site for site, _ in rows)), tuple(
-        each for _, each in rows
-    )
+    sites = tuple(site for site, _ in rows)
+    return State(log_priors, log_jacobians, values, sites), tuple(counted for _, counted in rows)
 
 
 def _rows(message: Message) -> tuple[Site, Counted]:
@@ -164,8 +196,10 @@ def _rows(message: Message) -> tuple[Site, Counted]:
 def _unmasked(distribution: Any) -> tuple[Any, Any]:
     """The distribution without its broadcasts and masks, and which of its rows are present."""
     present: Any = True
-    while isinstance(distribution := unwrap(distribution), dist.MaskedDistribution):
-        present, distribution = present & distribution._mask, distribution.base_dist
+    distribution = unwrap(distribution)
+    while isinstance(distribution, dist.MaskedDistribution):
+        present = present & distribution._mask
+        distribution = unwrap(distribution.base_dist)
     return distribution, present
 
 
@@ -220,37 +254,11 @@ def _check_rows(name: str, site: Message) -> None:
         programs.check_observed(name, np.asarray(value), inner.support, np.asarray(present))
 
 
-def arrays(data: Any) -> dict[str, Any]:
-    """Copies of the data, with every array in 64 bits."""
-    if isinstance(data, pd.DataFrame):
-        data = dict(data.items())
-    if not isinstance(data, Mapping | None):
-        raise DataError(f"A NumPyro model takes a dict of its keyword arguments, not {type(data).__name__}.")
-    return {name: _array(value) for name, value in (data or {}).items()}
-
-
-def _array(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return arrays(value)
-    if isinstance(value, np.ma.MaskedArray):
-        value = np.ma.filled(value.astype(float), np.nan)
-    if isinstance(value, pd.Series) and pd.api.types.is_numeric_dtype(value) and value.hasnans:
-        value = value.to_numpy(float, na_value=np.nan)
-    is_numbers = isinstance(value, list) and all(
-        isinstance(each, int | float | np.number | list) for each in value
-    )
-    if isinstance(value, pd.DataFrame) or not (is_numbers or hasattr(value, "__array__")):
-        return value
-    array = np.array(value)
-    array = array.astype({"f": np.float64, "i": np.int64, "u": np.int64}.get(array.dtype.kind, array.dtype))
-    return jax.device_put(array) if isinstance(value, jax.Array) else array
-
-
 def _arguments(model: Callable[..., Any], data: dict[str, Any], spare: list[str]) -> dict[str, Any]:
     """The data as the model's keyword arguments. The `spare` entries need not be among them."""
     signature = inspect.signature(model)
     arguments = {
-        name: each for name, each in data.items() if name in signature.parameters or name not in spare
+        name: value for name, value in data.items() if name in signature.parameters or name not in spare
     }
     try:
         signature.bind(**arguments)
@@ -268,27 +276,28 @@ def _faults_named(model: Callable[..., Any]) -> Iterator[None]:
     except Error:
         raise
     except Exception as error:
-        name = getattr(model, "__name__", type(model).__name__)
+        name = _function_name(model)
         raise ModelError(
             f'The model "{name}" failed on these data. {type(error).__name__}: {error}'
         ) from error
 
 
 @dataclass(frozen=True)
-class NumPyroPredictor(Predictor):
-    """The model function, and the names of the sites that were observed."""
+class NumPyroForecaster(ProgramForecaster):
+    """Predicts by running the model function on new arguments."""
 
     model: Callable[..., Any]
-    sites: tuple[str, ...]
+
+    may_compute_response: ClassVar[bool] = True
 
     def forecast(self, draws: Mapping[str, np.ndarray], new: Any, *, response: bool, seed: int) -> Forecast:
         required = [
             name
-            for name, each in inspect.signature(self.model).parameters.items()
-            if each.default is each.empty
+            for name, parameter in inspect.signature(self.model).parameters.items()
+            if parameter.default is parameter.empty
         ]
         absent = dict.fromkeys(set(required) & set(self.sites))
-        arguments = _arguments(self.model, absent | arrays(new), spare=[])
+        arguments = _arguments(self.model, absent | copy_arrays(new), spare=[])
 
         def rows(draw: Blocks) -> tuple[tuple[Site, ...], Any]:
             trace = _trace(self.model, arguments, draw)
@@ -296,13 +305,13 @@ class NumPyroPredictor(Predictor):
                 if not trace[name]["is_observed"]:
                     raise DataError(f'The data must hold the observed values of "{name}".')
                 _check_rows(name, trace[name])
-            found = [_rows(trace[name]) for name in self.sites]
-            present = jnp.concatenate([counted.present.ravel() for _, counted in found])
-            return tuple(site for site, _ in found), present
+            site_rows = [_rows(trace[name]) for name in self.sites]
+            present = jnp.concatenate([counted.present.ravel() for _, counted in site_rows])
+            return tuple(site for site, _ in site_rows), present
 
         with _faults_named(self.model):
             forecast, frozen = programs.forecast(self.sites, rows, draws)
-        first = {name: np.array(each[0]) for name, each in draws.items()}
+        first = {name: np.array(values[0]) for name, values in draws.items()}
         check_indexes(frozen, first)
         return replace(forecast, present=_present(frozen, first)) if response else forecast
 

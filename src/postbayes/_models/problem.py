@@ -1,90 +1,148 @@
-"""The one form that every model takes once it is bound to data."""
+"""The one form that every model takes once it is bound to rows."""
 
 import abc
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
-import equinox as eqx
 import numpy as np
 import pandas as pd
-from jax import Array
-from numpyro.distributions import Distribution
 
-from postbayes._errors import ModelError
+from postbayes._data.formulas import Formula
+from postbayes._data.rows import TableOrArrays
+from postbayes._data.units import Units
+from postbayes._engines.run import Run
+from postbayes._models.compiled import Blocks, CompiledModel, State
+from postbayes._models.prediction import Forecaster, Predictor, RegressionForecaster
 
-Blocks = dict[str, Any]
-"""Arrays by name."""
+Labels = Mapping[str, tuple[tuple[str, ...], ...]]
+"""For each array-valued name, the labels along each of its axes."""
 
-EXISTS = "the density exists"
-"""The key of a log prior that is −∞ where the rows have no distribution, and 0 elsewhere."""
+Anchors = Mapping[str, Any]
+"""What a model's priors and coordinates took from its rows. Binding again with them gives the same ones."""
 
-
-class Site(NamedTuple):
-    """Observed rows, and their distribution, whose parameters broadcast against them."""
-
-    distribution: Distribution
-    y: Array
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """The shape of the rows, without that of one observation."""
-        return self.y.shape[: self.y.ndim - len(self.distribution.event_shape)]
+ResidualScales = tuple[np.ndarray | None, ...]
+"""For each site, the robust scale of each coordinate's residuals; None for discrete rows."""
 
 
-class State(NamedTuple):
-    """A model at one value of its parameters.
+@dataclass(frozen=True)
+class Parameters:
+    """What the flat, unconstrained vector means.
 
     Attributes:
-        log_priors: Each block's log prior, as the user wrote it. Other keys belong to no block.
-        log_jacobians: What the change to unconstrained coordinates adds, for each block.
-        values: The parameters and derived quantities, on the user's scale.
-        sites: The observations.
-        theta: The vector itself, once the state has come through a `Model`.
+        coordinates: A name for each of its elements, for messages.
+        name: Turns `State.values`, with any leading axes, into the user's names.
+        labels: The labels along the axes of those.
+        improper: The parameters whose prior has no finite mass.
+        standardised: The blocks that are not in the user's units. `State.values` has them in those units.
+        opaque: The values whose single elements mean nothing, as a network's weights. Such a posterior has
+            countless modes.
+        prior_draws: Fixed draws of the vector from the prior, where no likelihood can find a start.
     """
 
-    log_priors: Blocks
-    log_jacobians: Blocks
-    values: Blocks
-    sites: tuple[Site, ...]
-    theta: Any = None
+    coordinates: Sequence[str]
+    name: Callable[[Blocks], Blocks]
+    labels: Labels = field(default_factory=dict)
+    improper: tuple[str, ...] = ()
+    standardised: tuple[str, ...] = ()
+    opaque: tuple[str, ...] = ()
+    prior_draws: np.ndarray | None = None
 
 
-class Model(eqx.Module):
-    """The part of a problem that is compiled: a map from a flat unconstrained vector to a `State`.
+def in_order(names: Sequence[str], values: Blocks) -> Blocks:
+    """The values with these names, in this order. It is `Parameters.name` for a model that renames nothing."""
+    return {name: values[name] for name in names if name in values}
+
+
+class PlainFormula(NamedTuple):
+    """A formula that only picks the response and the predictors, for an update that is a model of its own.
 
     Attributes:
-        function: A pytree that maps the unconstrained blocks to a `State`.
-        layout: The name and shape of each block in the vector.
-        fixed: Blocks that are held at a value and have no prior.
+        reserved: The side columns, which a dot must leave out.
+        is_binary: Whether the user said that the response is binary.
     """
 
-    function: Callable[[Blocks], State]
-    layout: tuple[tuple[str, tuple[int, ...]], ...] = eqx.field(static=True)
-    fixed: Blocks = eqx.field(default_factory=dict)
+    formula: Formula
+    reserved: list[str]
+    is_binary: bool
 
-    def __call__(self, theta: Array) -> State:
-        return self.function(self.split(theta) | self.fixed)._replace(theta=theta)
 
-    def log_prior(self, theta: Array) -> Array | float:
-        """The log prior density of the vector, Jacobian included."""
-        state = self(theta)
-        terms = [*state.log_priors.items(), *state.log_jacobians.items()]
-        return sum(term for name, term in terms if name not in self.fixed)
+@dataclass(frozen=True)
+class Data:
+    """What was observed.
+
+    Attributes:
+        y: Each site's observations.
+        columns: The table of the rows that take part, or the named arrays that the model was given.
+        groupings: Known groupings of the rows, by name.
+        formula: What to read from the table, if no model has been bound to it.
+    """
+
+    y: tuple[np.ndarray, ...]
+    columns: TableOrArrays
+    groupings: Mapping[str, pd.Categorical] = field(default_factory=dict)
+    formula: PlainFormula | None = None
 
     @property
-    def size(self) -> int:
-        """The length of the vector."""
-        return sum(math.prod(shape) for _, shape in self.layout)
+    def table(self) -> pd.DataFrame:
+        """The columns of a model that takes a table."""
+        assert isinstance(self.columns, pd.DataFrame)
+        return self.columns
 
-    def split(self, theta: Any) -> Blocks:
-        """Cut a vector into its blocks."""
-        blocks, start = {}, 0
-        for name, shape in self.layout:
-            blocks[name] = theta[start : start + math.prod(shape)].reshape(shape)
-            start += math.prod(shape)
-        return blocks
+    def arrays(self) -> Mapping[str, Any]:
+        """What a custom loss receives: the named arrays, or a table's numeric columns."""
+        if not isinstance(self.columns, pd.DataFrame):
+            return self.columns
+        numeric = self.columns.select_dtypes(["number", "bool"])
+        return {str(name): column.to_numpy(float, copy=True) for name, column in numeric.items()}
+
+    def take(self, rows: np.ndarray) -> Self:
+        """Some rows of a table, by position."""
+        groupings = {name: grouping.take(rows) for name, grouping in self.groupings.items()}
+        return replace(self, y=(self.y[0][rows],), columns=self.table.take(rows), groupings=groupings)
+
+
+@dataclass(frozen=True)
+class Likelihood:
+    """What is known of the rows' distribution without evaluating it. The defaults assume the worst.
+
+    Attributes:
+        form: Whether the rows have a normalised `density`, an `unnormalised` one, or only `simulations`.
+        unassigned: Terms of the log density that the user has called neither prior nor data.
+        noise_blocks: The blocks that set only the noise around the linear predictor; None if that is not known.
+        mean_needs_noise: Whether the rows' mean depends on those blocks all the same.
+        noise_is_floored: Whether the priors are known to keep the noise from vanishing.
+        may_separate: Whether the likelihood's supremum may lie at infinity.
+        may_spike: Whether a row's density may be unbounded.
+        integral_effort: How many Normal rows' work a row takes under a beta or gamma loss.
+        simulate_on_host: For a simulator that cannot be compiled, maps `State.values` and keys, shaped
+            (count, 2), to one observation for each key.
+    """
+
+    form: Literal["density", "unnormalised", "simulations"] = "density"
+    unassigned: tuple[str, ...] = ()
+    noise_blocks: tuple[str, ...] | None = None
+    mean_needs_noise: bool = False
+    noise_is_floored: bool = False
+    may_separate: bool = False
+    may_spike: bool = True
+    integral_effort: int = 1
+    simulate_on_host: Callable[[Blocks, np.ndarray], np.ndarray] | None = None
+
+
+@dataclass(frozen=True)
+class LatentValues:
+    """Values that a few rows and the prior decide: group effects, imputed values and states.
+
+    Attributes:
+        blocks: Their blocks of the vector.
+        hyperparameters: In a NumPyro or PyMC model, the blocks that the rows inform only through those.
+        complete_rows: Which rows read no latent value; None if that is not known.
+    """
+
+    blocks: tuple[str, ...] = ()
+    hyperparameters: tuple[str, ...] = ()
+    complete_rows: np.ndarray | None = None
 
 
 @dataclass(frozen=True)
@@ -99,7 +157,7 @@ class Pilot:
     """
 
     start: np.ndarray
-    scales: tuple[np.ndarray | None, ...]
+    scales: ResidualScales
     others: Callable[[int], list[np.ndarray]]
 
 
@@ -119,186 +177,168 @@ class ConjugateForm:
     unconstrained: Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
-@dataclass(frozen=True)
-class Forecast:
-    """New rows made ready for prediction.
+class ExactPosterior(NamedTuple):
+    """A posterior in closed form: draws of a few of its values, each row's weight, and what predicts from it."""
 
-    Attributes:
-        sites: A pytree that maps one of `draws` and one of `rows` to the sites of that row.
-        draws: A pytree with draws first.
-        rows: A pytree with rows first. A model that cannot be cut into rows has one, which holds them all.
-        index: A label for each observation.
-        outcome_index: A label for each coordinate of each observation.
-        levels: The names of the categories, if the response has any.
-        doubts: What the user should be told.
-        present: Which observations are not masked; None if none is.
-    """
-
-    sites: Callable[[Any, Any], tuple[Site, ...]]
-    draws: Any
-    rows: Any
-    index: pd.Index
-    outcome_index: pd.Index
-    levels: tuple[str, ...] = ()
-    doubts: tuple[str, ...] = ()
-    present: np.ndarray | None = None
+    draws: dict[str, np.ndarray]
+    weights: pd.Series
+    predictor: Predictor
 
 
-class Predictor(abc.ABC):
-    """What is left of a model without its rows: enough to predict from draws on the user's scale."""
+class ExactConditioning(abc.ABC):
+    """The means of a model with no finite vector of parameters, such as a process, to condition on its rows."""
 
     @abc.abstractmethod
-    def forecast(self, draws: Mapping[str, np.ndarray], new: Any, *, response: bool, seed: int) -> Forecast:
-        """Prepare new rows, which must hold the response if `response` is true."""
+    def condition(self, run: Run, *, rate: float = 1.0, robust: bool = False) -> ExactPosterior:
+        """The posterior under the likelihood raised to this power, or else the one that resists outliers."""
 
 
 @dataclass(frozen=True)
-class RowOptions:
-    """The arguments of `fit` that say how to read the rows."""
+class Origin:
+    """What it takes to bind the same model again.
 
-    frequency: Any = None
-    cluster: Any = None
-    dropna: bool = False
-    factors: Mapping[str, Literal["prior", "data"]] | None = None
+    Attributes:
+        anchors: None for a model whose priors take nothing from its rows.
+        held_scales: Residual scales from an earlier fit, to use in place of the pilot's.
+        bind_with_more: Takes the problem and more data, and does the work of `Problem.with_more_rows`.
+        as_written: The same problem with the rows that hold imputed values still among its data, as earlier
+            releases saved it. None if there are no such rows.
+    """
 
-    @property
-    def reserved(self) -> list[str]:
-        """The columns that `frequency` and `cluster` name, which are not the model's to use."""
-        return [each for each in (self.frequency, self.cluster) if isinstance(each, str)]
-
-    def refuse_factors(self) -> None:
-        """For a kind of model that has none."""
-        if self.factors:
-            raise ModelError("factors is for NumPyro and PyMC models, and this model has none.")
+    anchors: Anchors | None = None
+    held_scales: ResidualScales | None = None
+    bind_with_more: "Callable[[Problem, Any], Problem] | None" = None
+    as_written: "Problem | None" = None
 
 
 @dataclass(frozen=True)
 class Problem:
-    """A prior on a flat vector, rows with their weights, and a map from the vector to the rows' distribution.
+    """A model bound to its rows: all that an update works on.
 
     Attributes:
-        model: The compiled part.
-        index: The label of each row, the rows of all sites in turn.
-        y: Each site's observations.
-        scale: The factor that the model itself puts on each row's loss.
-        frequency: How many copies each row stands for; 0 for a masked row.
-        cluster: The code of each row's independent unit, if rows are not independent.
-        coordinates: A name for each coordinate of the vector, for messages.
-        name: Turns `State.values`, with any leading axes, into the user's names.
-        labels: For an array-valued name, the labels along each of its axes.
-        data: Gives what a custom loss receives as its data.
-        predictor: None if nothing is observed.
+        model: The prior on a flat vector, and the map from that vector to the rows' distribution. The vector is
+            empty for a process and for bare data.
+        parameters: What the vector means.
+        data: What was observed.
+        units: The labels and the sampling design of the rows, those of all sites in turn.
+        likelihood: What is known of their distribution.
+        latent: The latent values among the parameters.
+        origin: How to bind the model again.
+        forecaster: What predicts from a draw; None if nothing is observed.
         pilot: A robust start, if the model knows how to find one.
-        improper: The parameters whose prior has no finite mass.
-        unassigned: Terms of the log density that the user has called neither prior nor data.
-        levels: Known groupings of the rows, by name.
-        effects: The blocks of latent values, which a few rows and the prior decide: group effects, imputed values
-            and states.
-        hyperparameters: In a program, the blocks that the rows inform only through those.
-        complete_rows: Which rows read none of those; None if that is not known.
-        as_written: The same problem with the rows that hold imputed values still among its data, as earlier
-            releases saved it. None if there are no such rows.
-        may_separate: Whether the likelihood's supremum may lie at infinity.
-        noise_blocks: The blocks that set only the noise around the linear predictor; None if that is not known.
-        mean_needs_noise: Whether the rows' mean depends on those blocks all the same.
-        may_spike: Whether a row's density may be unbounded.
-        noise_is_floored: Whether the priors are known to keep the noise from vanishing.
-        integral_effort: How many Normal rows' work a row takes under a beta or gamma loss.
-        held_scales: Residual scales from an earlier fit, to use in place of the pilot's.
-        anchors: What the priors and coordinates took from the rows, to give to `bind` again.
-        standardised: The blocks that are not in the user's units. `State.values` has them in those units.
         conjugate: The same model in closed form, if it has one.
-        opaque: The values whose single elements mean nothing, as a network's weights. Such a posterior has
-            countless modes.
-        only: `simulates` or `unnormalised`, if that is all that the rows' distribution offers.
-        prior_draws: Fixed draws of the vector from the prior, where no likelihood can find a start.
-        simulate_on_host: For a simulator that cannot be compiled, maps `State.values` and keys, shaped
-            (count, 2), to one observation for each key.
-        bound_from: The model, data and options that `bind` was given, to bind it to more rows.
+        exact: How to condition without a vector, for a process.
     """
 
-    model: Model
-    index: pd.Index
-    y: tuple[np.ndarray, ...]
-    scale: np.ndarray
-    frequency: np.ndarray
-    cluster: np.ndarray | None
-    coordinates: Sequence[str]
-    name: Callable[[Blocks], Blocks]
-    labels: Mapping[str, tuple[tuple[str, ...], ...]]
-    data: Callable[[], Mapping[str, Any]]
-    predictor: Predictor | None
+    model: CompiledModel
+    parameters: Parameters
+    data: Data
+    units: Units
+    likelihood: Likelihood = Likelihood()
+    latent: LatentValues = LatentValues()
+    origin: Origin = Origin()
+    forecaster: Forecaster | None = None
     pilot: Pilot | None = None
-    improper: tuple[str, ...] = ()
-    unassigned: tuple[str, ...] = ()
-    levels: Mapping[str, pd.Categorical] = field(default_factory=dict)
-    effects: tuple[str, ...] = ()
-    hyperparameters: tuple[str, ...] = ()
-    complete_rows: np.ndarray | None = None
-    as_written: "Problem | None" = None
-    may_separate: bool = False
-    noise_blocks: tuple[str, ...] | None = None
-    mean_needs_noise: bool = False
-    may_spike: bool = True
-    noise_is_floored: bool = False
-    integral_effort: int = 1
-    held_scales: tuple[np.ndarray | None, ...] | None = None
-    anchors: Mapping[str, Any] | None = None
-    standardised: tuple[str, ...] = ()
     conjugate: ConjugateForm | None = None
-    opaque: tuple[str, ...] = ()
-    only: Literal["simulates", "unnormalised"] | None = None
-    prior_draws: np.ndarray | None = None
-    simulate_on_host: Callable[[Blocks, np.ndarray], np.ndarray] | None = None
-    bound_from: tuple[Any, Any, RowOptions] | None = None
+    exact: ExactConditioning | None = None
+
+    @classmethod
+    def without_parameters(cls, data: Data, units: Units, exact: ExactConditioning | None = None) -> Self:
+        """The problem of a process, or of rows that come with no model."""
+        return cls(CompiledModel(_empty_state, ()), Parameters((), dict), data, units, exact=exact)
 
     @property
-    def has_density(self) -> bool:
-        """Whether the rows have a normalised density, and so the model a likelihood."""
-        return self.only is None
+    def y(self) -> tuple[np.ndarray, ...]:
+        """Each site's observations."""
+        return self.data.y
 
     @property
-    def has_group_effects(self) -> bool:
-        """Whether there are group effects or other latent values, which only the prior pins down."""
-        return bool(self.effects)
+    def index(self) -> pd.Index:
+        """The rows' labels."""
+        return self.units.index
+
+    @property
+    def frequency(self) -> np.ndarray:
+        """How many copies each row stands for; 0 for a masked row."""
+        return self.units.frequency
+
+    @property
+    def scale(self) -> np.ndarray:
+        """The factor on each row's loss."""
+        return self.units.scale
 
     @property
     def count(self) -> int:
         """The number of observations, copies included."""
-        return int(self.frequency.sum())
+        return self.units.observations
 
-    def holding(self, blocks: set[str], values: set[str], at: np.ndarray) -> tuple["Problem", np.ndarray]:
-        """Take these blocks out of the vector, fixed as in `at`, and hide these values.
+    @property
+    def has_parameters(self) -> bool:
+        """Whether there is a vector to draw, and so a loss for each row."""
+        return bool(self.model.layout)
+
+    @property
+    def has_density(self) -> bool:
+        """Whether the rows have a normalised density, and so the model a likelihood."""
+        return self.likelihood.form == "density"
+
+    @property
+    def has_latent_values(self) -> bool:
+        """Whether there are group effects or other latent values, which only the prior pins down."""
+        return bool(self.latent.blocks)
+
+    @property
+    def regression(self) -> RegressionForecaster | None:
+        """The formula and the family of a regression or a network."""
+        return None if self.forecaster is None else self.forecaster.regression
+
+    def with_frequency(self, frequency: np.ndarray) -> Self:
+        """The problem with so many copies of each row. Its arrays keep their shapes, so nothing compiles anew."""
+        return replace(self, units=self.units.with_frequency(frequency))
+
+    def with_independent_rows(self) -> Self:
+        """The problem without its clusters."""
+        return replace(self, units=self.units.independent())
+
+    def with_origin(self, **changes: Any) -> Self:
+        """The problem with some fields of its `origin` changed."""
+        return replace(self, origin=replace(self.origin, **changes))
+
+    def with_more_rows(self, more: Any) -> "Problem":
+        """The model bound to its rows and then these, in the same coordinates and with the same priors.
+
+        The result has no frequencies or clusters. Within each site, the added rows come last.
+        """
+        assert self.origin.bind_with_more is not None
+        return self.origin.bind_with_more(self, more)
+
+    def holding(self, blocks: set[str], values: set[str], theta: np.ndarray) -> tuple[Self, np.ndarray]:
+        """The problem with these blocks fixed as in `theta` and out of the vector, and these values hidden.
 
         Also gives the positions in the old vector of the coordinates that remain.
         """
         positions = self.model.split(np.arange(self.model.size))
-        kept = np.concatenate([each.ravel() for name, each in positions.items() if name not in blocks])
-        model = Model(
+        kept = np.concatenate([block.ravel() for name, block in positions.items() if name not in blocks])
+        model = CompiledModel(
             self.model.function,
-            tuple(entry for entry in self.model.layout if entry[0] not in blocks),
-            self.model.fixed | {name: at[positions[name]] for name in blocks},
+            tuple((name, shape) for name, shape in self.model.layout if name not in blocks),
+            self.model.fixed | {name: theta[positions[name]] for name in blocks},
         )
-        smaller = replace(
-            self,
-            model=model,
-            coordinates=[self.coordinates[position] for position in kept],
-            name=lambda found: self.name({key: each for key, each in found.items() if key not in values}),
-            improper=tuple(name for name in self.improper if name not in blocks),
-            effects=tuple(name for name in self.effects if name not in blocks),
-            pilot=None,
-            prior_draws=None if self.prior_draws is None else self.prior_draws[:, kept],
+        whole = self.parameters
+
+        def name_shown(all_values: Blocks) -> Blocks:
+            return whole.name({name: value for name, value in all_values.items() if name not in values})
+
+        parameters = replace(
+            whole,
+            coordinates=[whole.coordinates[position] for position in kept],
+            name=name_shown,
+            improper=tuple(name for name in whole.improper if name not in blocks),
+            prior_draws=None if whole.prior_draws is None else whole.prior_draws[:, kept],
         )
-        return smaller, kept
+        latent = replace(self.latent, blocks=tuple(name for name in self.latent.blocks if name not in blocks))
+        return replace(self, model=model, parameters=parameters, latent=latent, pilot=None), kept
 
 
-def element_names(
-    name: str, shape: tuple[int, ...], labels: Sequence[Sequence[str]] | None = None
-) -> list[str]:
-    """`b[0]`, `b[1]`, … for an array, and the bare name for a scalar."""
-    if not shape:
-        return [name]
-    axes = labels or [[str(position) for position in range(length)] for length in shape]
-    return [
-        f"{name}[{', '.join(axes[axis][int(i)] for axis, i in enumerate(at))}]" for at in np.ndindex(shape)
-    ]
+def _empty_state(blocks: Blocks) -> State:
+    return State({}, {}, {}, ())

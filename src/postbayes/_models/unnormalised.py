@@ -2,32 +2,35 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Any
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+import pandas as pd
 from jax import Array
 from numpyro.distributions import constraints
 
 from postbayes._data import scales
+from postbayes._data.rows import Rows
 from postbayes._engines.runtime.compiling import compiled
 from postbayes._engines.runtime.freezing import Frozen, freeze
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import DataError, ModelError, listing, plural
 from postbayes._models import iid
-from postbayes._models.bare import BareRows
+from postbayes._models.compiled import Blocks
 from postbayes._models.distributions.implicit import Range, Unscaled
-from postbayes._models.problem import Blocks, Forecast, Predictor, Problem, RowOptions
-from postbayes._models.specification import Specification
+from postbayes._models.model import Capability
+from postbayes._models.prediction import Forecast, Forecaster
+from postbayes._models.problem import Anchors, Likelihood, Problem
 
 _MOST_AXES = 16
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Unnormalised(Specification):
+class Unnormalised(iid.IidModel):
     """Independent rows from a density whose normalising constant is unknown.
 
     Fit it with `Robust()`, or with the `Stein`, `ScoreMatching` or `DiscreteFisher` loss. Parameters at which
@@ -51,6 +54,12 @@ class Unnormalised(Specification):
     _: KW_ONLY
     support: Any = field(default_factory=lambda: constraints.real)
 
+    _tag: ClassVar[str] = "Unnormalised"
+    _called: ClassVar[str] = "the Unnormalised"
+    _offers: ClassVar[Capability] = (
+        Capability.PARAMETERS | Capability.IDENTIFIED | Capability.UNNORMALISED_DENSITY
+    )
+
     def __post_init__(self) -> None:
         object.__setattr__(self, "prior", iid.checked_prior("Unnormalised", self.prior))
         if not callable(self.log_density):
@@ -62,28 +71,32 @@ class Unnormalised(Specification):
     def __repr__(self) -> str:
         return f"Unnormalised({iid.function_name(self.log_density)})"
 
-    def _private_data(self, data: Any, options: RowOptions) -> Any:
-        return iid.private_rows(data)
+    @classmethod
+    def _refusal(cls, asker: str) -> str:
+        return (
+            f"{asker} needs the normalising constant, which an Unnormalised model lacks. For continuous data use "
+            "Robust(), Gibbs(losses.Stein()) or Gibbs(losses.ScoreMatching()); for discrete data, "
+            "Gibbs(losses.DiscreteFisher()), which does not resist outliers."
+        )
 
-    def _bind(
-        self, data: Any, options: RowOptions, record: Record, anchors: Mapping[str, Any] | None
-    ) -> Problem:
-        allowed, rows = _range(self.support), iid.sample_rows(data, options, record)
-        _check_within(rows, allowed)
+    def _problem(self, rows: Rows, record: Record, anchors: Anchors | None) -> Problem:
+        allowed = _range(self.support)
+        y, units = iid.observations(rows, record)
+        _check_within(y, units.index, allowed)
         if allowed.step:
-            rows = replace(rows, values=rows.values.astype(np.int64))
+            y = y.astype(np.int64)
         prior = iid.Prior.of(self.prior)
-        function = self._traced(prior.example(0), rows.values[0])
-        family = _Family(function, _probes(rows, allowed), allowed, rows.values.shape[1:])
-        self._check_finite(family, prior, rows)
+        function = self._trace(prior.example(0), y[0])
+        family = _Family(function, _probes(y, units.frequency, allowed), allowed, y.shape[1:])
+        self._check_finite(family, prior, y, units.index)
         record.choose(model=repr(self))
-        return iid.assemble(prior, rows, family, predictor=_NoPrediction(), only="unnormalised")
+        return iid.iid_problem(prior, y, units, family, Likelihood("unnormalised"), _NoForecast())
 
     @classmethod
-    def _predictor(cls, stored: Mapping[str, Any], model: Any) -> Predictor:
-        return _NoPrediction()
+    def _restore_forecaster(cls, stored: Mapping[str, Any], model: Any, rows: Rows) -> Forecaster:
+        return _NoForecast()
 
-    def _traced(self, params: Blocks, y: np.ndarray) -> Frozen:
+    def _trace(self, params: Blocks, y: np.ndarray) -> Frozen:
         def scalar(values: Blocks, one: Array) -> Array:
             result = jnp.asarray(self.log_density(values, one), dtype=float)
             if result.size != 1:
@@ -103,14 +116,14 @@ class Unnormalised(Specification):
                 f"of shape {y.shape}. It must be written in jax.numpy. {type(error).__name__}: {error}"
             ) from error
 
-    def _check_finite(self, family: "_Family", prior: iid.Prior, rows: BareRows) -> None:
+    def _check_finite(self, family: "_Family", prior: iid.Prior, y: np.ndarray, labels: pd.Index) -> None:
         for index in range(0, len(prior.draws), 8):
-            if np.isfinite(_log_densities(family, prior.example(index), rows.values)).all():
+            if np.isfinite(_log_densities(family, prior.example(index), y)).all():
                 return
-        wrong = ~np.isfinite(_log_densities(family, prior.example(0), rows.values))
+        wrong = ~np.isfinite(_log_densities(family, prior.example(0), y))
         raise ModelError(
-            f"The log density of {self!r} is NaN or infinite in rows {listing(rows.index[wrong], 5)}, at "
-            f"{iid.shown(prior.example(0))} and at other draws from the prior. Check the support, and that the "
+            f"The log density of {self!r} is NaN or infinite in rows {listing(labels[wrong], 5)}, at "
+            f"{iid.values_text(prior.example(0))} and at other draws from the prior. Check the support, and that the "
             "prior keeps each parameter in its range."
         )
 
@@ -125,7 +138,7 @@ class _Family(eqx.Module):
         return Unscaled(self.function, params, self.probes, self.allowed, self.event)
 
 
-class _NoPrediction(Predictor):
+class _NoForecast(Forecaster):
     def forecast(self, draws: Mapping[str, np.ndarray], new: Any, *, response: bool, seed: int) -> Forecast:
         raise ModelError(
             "An Unnormalised model can neither simulate nor score new rows, since that takes its constant. "
@@ -140,18 +153,18 @@ def _range(support: Any) -> Range:
         is_whole = states.dtype.kind in "iuf" and states.size > 1 and (states == np.floor(states)).all()
         if is_whole and np.ptp(np.diff(states)) == 0:
             return Range(float(states[0]), float(states[-1]), int(states[1] - states[0]))
-    each: Any = getattr(support, "base_constraint", support)
-    if isinstance(each, type(constraints.boolean)):
+    base: Any = getattr(support, "base_constraint", support)
+    if isinstance(base, type(constraints.boolean)):
         return Range(0.0, 1.0, 1)
-    low, high = getattr(each, "lower_bound", -math.inf), getattr(each, "upper_bound", math.inf)
-    has_bound = hasattr(each, "lower_bound") or hasattr(each, "upper_bound")
+    low, high = getattr(base, "lower_bound", -math.inf), getattr(base, "upper_bound", math.inf)
+    has_bound = hasattr(base, "lower_bound") or hasattr(base, "upper_bound")
     is_plain = (
-        isinstance(each, constraints.Constraint)
-        and each.event_dim == 0
+        isinstance(base, constraints.Constraint)
+        and base.event_dim == 0
         and np.ndim(low) == np.ndim(high) == 0
     )
-    if is_plain and (has_bound or isinstance(each, type(constraints.real))):
-        return Range(float(low), float(high), int(each.is_discrete))
+    if is_plain and (has_bound or isinstance(base, type(constraints.real))):
+        return Range(float(low), float(high), int(base.is_discrete))
     raise ModelError(
         "Unnormalised: support must be a NumPyro constraint with the same bounds for each coordinate, such as "
         "constraints.real, positive, interval(0, 1), nonnegative_integer or boolean, or evenly spaced whole "
@@ -159,8 +172,8 @@ def _range(support: Any) -> Range:
     )
 
 
-def _check_within(rows: BareRows, allowed: Range) -> None:
-    y = rows.values.reshape(len(rows.values), -1)
+def _check_within(values: np.ndarray, labels: pd.Index, allowed: Range) -> None:
+    y = values.reshape(len(values), -1)
     wrong = (y < allowed.low) | (y > allowed.high)
     if allowed.step:
         wrong |= (y - (allowed.low if math.isfinite(allowed.low) else 0)) % allowed.step != 0
@@ -169,23 +182,24 @@ def _check_within(rows: BareRows, allowed: Range) -> None:
         steps = f" in steps of {allowed.step}" if allowed.step else ""
         raise DataError(
             f"The support runs from {allowed.low:g} to {allowed.high:g}{steps}, but the data have "
-            f"{plural(int(wrong.sum()), 'other value')} (first: {y[row, column]:g} in row {rows.index[row]})."
+            f"{plural(int(wrong.sum()), 'other value')} (first: {y[row, column]:g} in row {labels[row]})."
         )
 
 
-def _probes(rows: BareRows, allowed: Range) -> np.ndarray:
+def _probes(y: np.ndarray, frequency: np.ndarray, allowed: Range) -> np.ndarray:
     """Pairs of points on rays from the data's centre, along the axes and some other directions that never end."""
-    columns = rows.values.reshape(len(rows.values), -1).T * 1.0
-    size, signs = len(columns), [1] * (allowed.high == math.inf) + [-1] * (allowed.low == -math.inf)
+    columns = y.reshape(len(y), -1).T * 1.0
+    size = len(columns)
+    signs = [sign for sign, end in [(1, allowed.high), (-1, allowed.low)] if math.isinf(end)]
     if not signs:
-        return np.zeros((0, 2, *rows.values.shape[1:]))
-    others = np.random.default_rng(0).standard_normal((_MOST_AXES * (size > 1), size))
+        return np.zeros((0, 2, *y.shape[1:]))
+    others = np.random.default_rng(0).standard_normal((_MOST_AXES if size > 1 else 0, size))
     rays = np.vstack([np.eye(size)[:_MOST_AXES], others if len(signs) == 2 else np.abs(others)])
     rays = np.vstack([sign * rays for sign in signs])
-    centre = np.array([scales.median(each, rows.frequency) for each in columns])
-    unit = np.array([scales.spread(each, rows.frequency) or 1.0 for each in columns])
+    centre = np.array([scales.median(column, frequency) for column in columns])
+    unit = np.array([scales.spread(column, frequency) or 1.0 for column in columns])
     reach = np.array([1e3, 1e5] if allowed.step else [1e4, 1e8])  # Whole numbers overflow sooner.
-    return (centre + unit * rays[:, None] * reach[:, None]).reshape(-1, 2, *rows.values.shape[1:])
+    return (centre + unit * rays[:, None] * reach[:, None]).reshape(-1, 2, *y.shape[1:])
 
 
 @compiled

@@ -5,13 +5,12 @@ import numpy as np
 from postbayes._engines.target import CHAINS, Sample
 from postbayes._objective.objective import Objective
 from postbayes._objective.task import Task
-from postbayes.losses._density import Log
 
 
 def sample(task: Task, objective: Objective, draws: int) -> Sample | None:
     """Take `draws` draws a chain, or give None unless this is the prior times a power of the likelihood."""
     form, rng = task.problem.conjugate, task.run.rng
-    if form is None or not isinstance(task.loss, Log) or not objective.with_prior or objective.is_warped:
+    if form is None or not task.loss._is_log_loss or not objective.with_prior or objective.is_warped:
         return None
 
     # Least squares on the rows and the prior's pseudo-rows, whose last pivot is the residual's length.

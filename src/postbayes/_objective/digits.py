@@ -7,13 +7,10 @@ A loss that reads only the residuals can have them in full, since y − μ is ex
 import equinox as eqx
 from jax import Array
 
-from postbayes._models.problem import Problem, Site, State
-from postbayes._models.regression.linear import RoundedSite
+from postbayes._models.compiled import Site, State
+from postbayes._models.problem import Problem
+from postbayes._models.regression.linear import Linear, RoundedSite
 from postbayes.losses._base import Loss, Scorer, SiteScorer
-from postbayes.losses._density import Beta, Gamma, Log
-from postbayes.losses._residual import Huber, Quantile, Squared
-
-_OF_RESIDUALS = (Log, Beta, Gamma, Squared, Huber, Quantile)
 
 
 class ResidualScorer(SiteScorer):
@@ -25,9 +22,10 @@ class ResidualScorer(SiteScorer):
 
 def with_all_digits(scorer: Scorer, loss: Loss, problem: Problem) -> Scorer:
     """The scorer on exact residuals, if the problem needs them and the loss depends on nothing else."""
-    is_rounded = getattr(problem.model.function, "is_rounded", False)
-    if is_rounded and type(loss) in _OF_RESIDUALS and type(scorer) is SiteScorer:
-        return ResidualScorer(scorer.losses, scorer.effort)
+    linear = Linear.of(problem.model)
+    reads_residuals = loss._reads_rows_singly and not loss._is_margin_loss
+    if linear is not None and linear.is_rounded and reads_residuals:
+        return ResidualScorer(scorer.site_losses, scorer.effort)
     return scorer
 
 

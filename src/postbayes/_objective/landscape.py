@@ -132,7 +132,7 @@ def report_rivals(task: Task, objective: Objective, theta: np.ndarray, rivals: l
     record.choose(rival_modes=[*record.choices.get("rival_modes", ()), *described])
     curvature = np.abs(np.diag(modes.derivatives(task.objective, points[0])[2]))
     apart = np.abs(points[1] - points[0]) * np.sqrt(curvature)
-    ranked = [task.problem.coordinates[each] for each in map(int, np.argsort(-apart))]
+    ranked = [task.problem.parameters.coordinates[each] for each in map(int, np.argsort(-apart))]
     shown = [names.index(name) for name in ranked if name in names][:3]
     sides = ", ".join(
         f"{names[each]} is {values[1, each]:.3g} and not {values[0, each]:.3g}" for each in shown

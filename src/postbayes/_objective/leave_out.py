@@ -24,9 +24,9 @@ from postbayes._engines.runtime.compiling import compiled, on_device
 from postbayes._engines.runtime.parallel import block_size, in_blocks
 from postbayes._engines.target import log_densities
 from postbayes._models import distributions
+from postbayes._models.compiled import Site
 from postbayes._models.distributions.discrete import NEGATIVE_BINOMIALS
 from postbayes._models.distributions.properties import innermost
-from postbayes._models.problem import Site
 from postbayes._objective.objective import Objective, has_useful_mode
 from postbayes._objective.task import Task
 from postbayes.losses._base import by_row
@@ -102,9 +102,9 @@ def leave_one_out(
     has_density = task.loss.predictive and not problem.model.fixed
     wanted = ("log_score",) * (score and has_density) + ("below", "above") * (tails and has_density)
     wanted += ("centre",) * centre
-    counts = problem.scale * (problem.frequency > 0 if problem.cluster is None else problem.frequency)
+    counts = problem.units.row_weights
     counts = counts * (np.asarray(objective.weights) != 0)  # A row that was set aside is left out already.
-    rows = _Rows(objective, *on_device((counts, problem.cluster)), wanted)
+    rows = _Rows(objective, *on_device((counts, problem.units.cluster)), wanted)
 
     most = max(64, 2**15 // count) if "below" in wanted else max(256, 2**23 // count)
     found = _plainly(rows, thinned(theta, most))
@@ -209,13 +209,9 @@ def _refit(
     if np.mean(full.distance(theta) > 2 * np.sqrt(size) + 6) > 0.01:  # There is mass around another mode.
         return []
     done, rng = [], np.random.default_rng(0)
-    units = doubtful if problem.cluster is None else problem.cluster[doubtful]
+    units = problem.units.codes[doubtful]
     for unit in list(dict.fromkeys(units.tolist()))[:most]:
-        chosen, kept = doubtful[units == unit], np.array(objective.weights)
-        if problem.cluster is None:
-            kept[unit] -= problem.scale[unit]
-        else:
-            kept[problem.cluster == unit] = 0
+        chosen, kept = doubtful[units == unit], problem.units.without_unit(objective.weights, unit)
         without = objective.but(weights=kept)
         if not (mode := task.climb(without, full.theta)).is_peak:
             continue

@@ -11,7 +11,8 @@ from jax import Array
 from postbayes._engines.modes import MOST_COORDINATES
 from postbayes._engines.runtime.compiling import on_device
 from postbayes._engines.target import Target
-from postbayes._models.problem import Model, Problem
+from postbayes._models.compiled import CompiledModel
+from postbayes._models.problem import Problem
 from postbayes.losses._base import Scorer
 
 MOST_WALLS = 4
@@ -92,7 +93,7 @@ class Objective(Target):
         fence: Likewise.
     """
 
-    model: Model
+    model: CompiledModel
     scorer: Scorer
     weights: Any
     rate: float
@@ -109,7 +110,7 @@ class Objective(Target):
             fence = Fence(
                 np.zeros(size), np.zeros((size, size)), 1.0, np.zeros((MOST_WALLS, size)), np.ones(MOST_WALLS)
             )
-        return cls(problem.model, scorer, on_device(problem.scale * problem.frequency), 1.0, 1.0, warp, fence)
+        return cls(problem.model, scorer, on_device(problem.units.loss_weights), 1.0, 1.0, warp, fence)
 
     def __call__(self, theta: Array) -> Array:
         total = self.total(theta)
@@ -151,4 +152,7 @@ class Objective(Target):
 
 def has_useful_mode(problem: Problem) -> bool:
     """Whether to look for a mode: that of a hierarchical model lies far from its mass."""
-    return not (problem.has_group_effects or problem.opaque) and problem.model.size <= MOST_COORDINATES
+    return (
+        not (problem.has_latent_values or problem.parameters.opaque)
+        and problem.model.size <= MOST_COORDINATES
+    )

@@ -14,8 +14,9 @@ from postbayes._engines.runtime.compiling import compiled
 from postbayes._engines.runtime.parallel import in_blocks
 from postbayes._engines.runtime.progress import Progress
 from postbayes._engines.target import CHAINS, log_densities
+from postbayes._models.compiled import CompiledModel
 from postbayes._models.distributions import centre, is_discrete
-from postbayes._models.problem import Model, Pilot, Problem
+from postbayes._models.problem import Pilot, Problem
 from postbayes._objective.objective import Objective, has_useful_mode
 from postbayes.losses._base import SiteScorer
 from postbayes.losses._density import Log
@@ -32,7 +33,7 @@ def plain(problem: Problem) -> Pilot:
 
 def from_prior(problem: Problem) -> Pilot:
     """For a model with no likelihood: draws from its prior as the starts, and the rows' own spread as the scale."""
-    draws, y = problem.prior_draws, problem.y[0]
+    draws, y = problem.parameters.prior_draws, problem.y[0]
     assert draws is not None
     spreads = [scales.spread(column, problem.frequency) for column in y.reshape(len(y), -1).T * 1.0]
     return Pilot(draws[0], (np.reshape(spreads, y.shape[1:]),), lambda most: list(draws[1 : 1 + most]))
@@ -157,7 +158,7 @@ def _residual_scales(problem: Problem, theta: np.ndarray) -> tuple[np.ndarray | 
 
 
 @compiled
-def residuals(model: Model, theta: Array) -> tuple[list[Array | None], list[Array]]:
+def residuals(model: CompiledModel, theta: Array) -> tuple[list[Array | None], list[Array]]:
     """Each site's residuals, or None if it is discrete; and an array with the shape of its rows."""
     found, sites = [], model(theta).sites
     for distribution, y in sites:

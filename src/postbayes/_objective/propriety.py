@@ -9,6 +9,7 @@ from postbayes._engines import modes
 from postbayes._engines.runtime.compiling import compiled
 from postbayes._engines.runtime.parallel import in_blocks
 from postbayes._errors import FitError, listing
+from postbayes._models.compiled import CompiledModel, Site
 from postbayes._models.distributions import (
     check_power_integral,
     has_closed_form,
@@ -16,12 +17,10 @@ from postbayes._models.distributions import (
     log_peak,
     log_power_integral,
 )
-from postbayes._models.problem import Model, Site
 from postbayes._objective.objective import Objective, has_useful_mode
 from postbayes._objective.pilots import row_losses
 from postbayes._objective.simulation.runs import Simulations
 from postbayes._objective.task import Task
-from postbayes.losses._density import Beta, PowerLoss
 from postbayes.losses._simulated import simulated_score
 
 
@@ -41,14 +40,14 @@ def check_start(task: Task, start: np.ndarray) -> None:
 def is_proper(task: Task, start: np.ndarray) -> bool:
     """Whether a bounded loss leaves the posterior a finite mass. If not, the user is warned."""
     faults = []
-    if task.problem.improper:
+    if improper := task.problem.parameters.improper:
         faults.append(
-            f"{task.loss!r} is flat far from the data, so the flat prior on {listing(task.problem.improper)} "
+            f"{task.loss!r} is flat far from the data, so the flat prior on {listing(improper)} "
             "leaves the posterior improper. Use a proper prior, such as the default one."
         )
     if (
-        isinstance(task.loss, PowerLoss)
-        and not task.problem.noise_is_floored
+        task.loss._density_power is not None
+        and not task.problem.likelihood.noise_is_floored
         and (scales := _collapsing(task, start)).size
     ):
         faults.append(
@@ -63,17 +62,19 @@ def is_proper(task: Task, start: np.ndarray) -> bool:
 
 def check_integrals(task: Task, theta: np.ndarray) -> None:
     """Where a power loss relies on quadrature, verify it at these points."""
-    if isinstance(task.loss, PowerLoss) and task.problem.pilot is None:
+    power = task.loss._density_power
+    if power is not None and task.problem.pilot is None:
         for each in theta:
             for site in _unverified_sites(task.problem.model, each):
-                check_power_integral(site.distribution, task.loss.power)
+                check_power_integral(site.distribution, power)
 
 
 def is_spiked(task: Task, theta: np.ndarray) -> bool:
     """Whether the fitted density is so sharply spiked that a power loss's gradient has barely a variance."""
-    if not (isinstance(task.loss, PowerLoss) and task.problem.may_spike and task.loss.power):
+    power = task.loss._density_power
+    if not (power and task.problem.likelihood.may_spike):
         return False
-    return not _has_integral(task.problem.model, theta, 3.0 * task.loss.power)
+    return not _has_integral(task.problem.model, theta, 3.0 * power)
 
 
 def check_spikes(task: Task, theta: np.ndarray) -> None:
@@ -101,13 +102,15 @@ def check_draws(task: Task, objective: Objective, theta: np.ndarray) -> None:
 def check_separation(task: Task, theta: np.ndarray) -> None:
     """Warn if some coefficients could grow for ever and fit better all the way."""
     if (
-        not (task.problem.may_separate and has_useful_mode(task.problem))
+        not (task.problem.likelihood.may_separate and has_useful_mode(task.problem))
         or task.loss.bounded
         or not task.loss.predictive
     ):
         return
     if (loose := separated(task, modes.climb(task.objective.but(with_prior=0.0), theta, steps=25))).size:
-        if set(task.problem.improper) & {task.problem.coordinates[each] for each in loose}:
+        if set(task.problem.parameters.improper) & {
+            task.problem.parameters.coordinates[each] for each in loose
+        }:
             raise FitError(
                 f"The data are separated along {task.names(loose)}, so with flat priors there is no posterior."
             )
@@ -123,20 +126,20 @@ def separated(task: Task, mode: modes.Mode) -> np.ndarray:
         return np.zeros(0, dtype=int)
     running = np.flatnonzero(np.abs(mode.drift) > 0.05 * np.abs(mode.drift).max())
     return np.array(
-        [each for each in running.tolist() if task.problem.coordinates[each] != "size"], dtype=int
+        [each for each in running.tolist() if task.problem.parameters.coordinates[each] != "size"], dtype=int
     )
 
 
 def _collapsing(task: Task, start: np.ndarray) -> np.ndarray:
     """The coordinates along which the density's peak outgrows the prior's penalty."""
-    assert isinstance(task.loss, PowerLoss)
-    power, problem = task.loss.power, task.problem
-    if isinstance(task.loss, Beta):
+    power, problem = task.loss._density_power, task.problem
+    assert power is not None
+    if task.loss._collapses_only_on_ties:
         # The beta loss falls only if enough rows can be fitted exactly: ties, or one row a coefficient.
         rows = [y.reshape(-1, *y.shape[1:2]) if y.ndim == 2 else y.ravel() for y in problem.y]
         tied = max(np.unique(each, axis=0, return_counts=True)[1].max() for each in rows)
         # The effects' prior keeps them from fitting a row each, unless they are about as many as the rows.
-        effects = sum(problem.model.split(start)[name].size for name in problem.effects)
+        effects = sum(problem.model.split(start)[name].size for name in problem.latent.blocks)
         coefficients = start.size - 1 - (effects if 2 * effects <= problem.count else 0)
         if max(tied, problem.frequency.max(), coefficients) <= problem.count * power * (1 + power) ** -1.5:
             return np.zeros(0, dtype=int)
@@ -155,7 +158,7 @@ def _collapsing(task: Task, start: np.ndarray) -> np.ndarray:
 
 
 @compiled
-def _peaks_and_priors(model: Model, theta: Array) -> tuple[Array, Array]:
+def _peaks_and_priors(model: CompiledModel, theta: Array) -> tuple[Array, Array]:
     def at(point: Array) -> tuple[Array, Array]:
         peaks = [
             jnp.max(log_peak(site.distribution))
@@ -168,7 +171,7 @@ def _peaks_and_priors(model: Model, theta: Array) -> tuple[Array, Array]:
 
 
 @compiled
-def _has_integral(model: Model, theta: Array, power: Array) -> Array:
+def _has_integral(model: CompiledModel, theta: Array, power: Array) -> Array:
     known = [site.distribution for site in model(theta).sites if has_closed_form(site.distribution)]
     continuous = [each for each in known if not is_discrete(each)]
     return ~jnp.any(
@@ -177,5 +180,5 @@ def _has_integral(model: Model, theta: Array, power: Array) -> Array:
 
 
 @compiled
-def _unverified_sites(model: Model, theta: Array) -> list[Site]:
+def _unverified_sites(model: CompiledModel, theta: Array) -> list[Site]:
     return [site for site in model(theta).sites if not has_closed_form(site.distribution)]

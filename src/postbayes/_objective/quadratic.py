@@ -17,11 +17,10 @@ from postbayes._engines import polynomials
 from postbayes._engines.runtime.compiling import compiled
 from postbayes._engines.runtime.parallel import block_size, in_blocks
 from postbayes._engines.target import CHAINS, Sample
-from postbayes._models.problem import EXISTS, Model, State
+from postbayes._models.compiled import EXISTS, CompiledModel, State
 from postbayes._objective.objective import Objective
 from postbayes._objective.task import Task
 from postbayes.losses._base import Scorer
-from postbayes.losses._scores import ScoreLoss
 
 _MOST_PARAMETERS = 60
 _MOST_COEFFICIENTS = 2**26
@@ -95,15 +94,15 @@ class Quadratic:
     def of(cls, task: Task) -> "Quadratic | None":
         """The closed form, if the task has one."""
         problem, size = task.problem, task.problem.model.size
-        if not isinstance(task.loss, ScoreLoss) or problem.standardised or size > _MOST_PARAMETERS:
+        if not task.loss._is_score_loss or problem.parameters.standardised or size > _MOST_PARAMETERS:
             return None
         table = polynomials.monomials(size, 2)
         if len(table) * len(problem.index) > _MOST_COEFFICIENTS:
             return None
         count = len(table) + 4 + 2 * size
         theta = np.random.default_rng(0).uniform(-1.5, 1.5, (count, size))
-        if problem.prior_draws is not None:
-            low, middle, high = np.quantile(problem.prior_draws, [0.25, 0.5, 0.75], axis=0)
+        if problem.parameters.prior_draws is not None:
+            low, middle, high = np.quantile(problem.parameters.prior_draws, [0.25, 0.5, 0.75], axis=0)
             theta = middle + theta * (high - low) / 2
         eta, log_prior, _ = _priors(problem.model, np.vstack([theta, np.outer([-_FAR, _FAR], np.ones(size))]))
         if eta.shape[1] != size or not np.isfinite(eta[:count]).all() or not eta[:count].std(axis=0).all():
@@ -208,7 +207,7 @@ def _losses(objective: Objective, theta: Array) -> Array:
 
 
 @compiled
-def _priors(model: Model, theta: Array) -> tuple[Array, Array, Array]:
+def _priors(model: CompiledModel, theta: Array) -> tuple[Array, Array, Array]:
     """η; the log prior density of η; and that of the vector, which is −∞ where the model does not exist."""
     names = tuple(name for name, _ in model.layout)
 

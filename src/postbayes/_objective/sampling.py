@@ -168,7 +168,7 @@ def diagnosed(task: Task, sample: Sample) -> Draws:
     """A sample on the user's scale, with its diagnostics."""
     chains, length, size = sample.theta.shape
     values = named_values(task.problem, sample.theta.reshape(-1, size))
-    names, matrix = flattened(values, task.problem.labels)
+    names, matrix = flattened(values, task.problem.parameters.labels)
     result = convergence.diagnose(matrix.reshape(chains, length, -1))
     return Draws(
         sample,

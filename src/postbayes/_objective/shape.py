@@ -106,7 +106,7 @@ def normal_scores(below: np.ndarray, above: np.ndarray, discrete: np.ndarray) ->
 
 def gathering(problem: Problem, far: np.ndarray) -> str | None:
     """The level that holds far more than its share of the far rows, in words."""
-    frequency, groupings = problem.frequency, problem.levels
+    frequency, groupings = problem.frequency, problem.data.groupings
     total, tested = int(frequency @ far), sum(len(each.categories) for each in groupings.values())
     for name, grouping in groupings.items() if total else ():
         codes = np.asarray(grouping.codes)

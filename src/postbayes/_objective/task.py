@@ -7,42 +7,22 @@ import jax
 import numpy as np
 import pandas as pd
 
+from postbayes._data.units import Units
 from postbayes._engines import modes
 from postbayes._engines.modes import Mode
+from postbayes._engines.run import Run
 from postbayes._engines.runtime.compiling import TRACING, traced_once
 from postbayes._engines.runtime.freezing import inputs_read
-from postbayes._engines.runtime.progress import Progress
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import ModelError, listing
-from postbayes._models.problem import Model, Pilot, Problem
+from postbayes._models.compiled import CompiledModel
+from postbayes._models.problem import Pilot, Problem
 from postbayes._models.regression import widening
 from postbayes._objective import digits, pilots, simulation
 from postbayes._objective.objective import Objective
 from postbayes._objective.simulation.runs import Simulations
-from postbayes.losses._base import Loss, Scorer, SiteScorer
-from postbayes.losses._custom import Custom
-from postbayes.losses._density import Log, PowerLoss
-from postbayes.losses._pooled import PooledScorer
-from postbayes.losses._residual import Hinge, Huber, Quantile, Squared
+from postbayes.losses._base import Loss, Scorer
 from postbayes.losses._simulated import simulated_score
-
-
-@dataclass(frozen=True)
-class Run:
-    """How one fit is to be carried out.
-
-    Attributes:
-        draws: How many draws to return in all.
-        engine: The engine that the user asked for, or `auto`.
-        enough: The effective sample size below which to warn.
-    """
-
-    draws: int
-    engine: str
-    rng: np.random.Generator
-    progress: Progress
-    record: Record
-    enough: int = 400
 
 
 @dataclass(frozen=True)
@@ -67,15 +47,15 @@ class Task:
 
     def names(self, coordinates: np.ndarray) -> str:
         """These coordinates' names, for a message."""
-        return listing(self.problem.coordinates[each] for each in coordinates)
+        return listing(self.problem.parameters.coordinates[each] for each in coordinates)
 
 
 def refuse_unassigned(problem: Problem) -> None:
     """Refuse a model with a factor that the user has called neither prior nor data."""
-    if problem.unassigned:
+    if unassigned := problem.likelihood.unassigned:
         raise ModelError(
-            f"Is the factor {listing(problem.unassigned)} part of the prior, or data that the rate and the loss "
-            f'act on? Say so with fit(..., factors={{"{problem.unassigned[0]}": "prior"}}) or "data".'
+            f"Is the factor {listing(unassigned)} part of the prior, or data that the rate and the loss "
+            f'act on? Say so with fit(..., factors={{"{unassigned[0]}": "prior"}}) or "data".'
         )
 
 
@@ -92,34 +72,36 @@ def prepare(problem: Problem, loss: Loss, run: Run, *, rate: float | None = None
 
     def robust() -> Pilot:
         pilot = problem.pilot or searched()
-        return replace(pilot, scales=problem.held_scales or pilot.scales)
+        return replace(pilot, scales=problem.origin.held_scales or pilot.scales)
 
     scorer = digits.with_all_digits(loss._bind(problem, lambda: robust().scales), loss, problem)
     run.record.choose(loss=repr(loss), **scorer.choices)
     if score := simulated_score(scorer):
         # A saved fit must find the same keys again, so it cannot borrow its start from the file.
-        start = problem.pilot if problem.pilot and problem.standardised else searched()
+        start = problem.pilot if problem.pilot and problem.parameters.standardised else searched()
         start = replace(start, scales=robust().scales)
         found = simulation.settle(Simulations(problem, score), start, rate, run.progress, run.record)
         return Task(problem, loss, Objective.of(problem, found.scorer), found.pilot, run, found.noise)
     if not problem.has_density:
-        problem = _with_rows_of(scorer, problem) if isinstance(loss, Custom) else problem
+        problem = _with_rows_of(scorer, problem) if loss._reads_parameters else problem
         pilot = pilots.best_first(Objective.of(problem, scorer), searched())
-    elif isinstance(scorer, SiteScorer | PooledScorer):
-        pilot = problem.pilot or (pilots.plain(problem) if isinstance(loss, Log) else robust())
+    elif scorer.site_losses or scorer.is_pooled:
+        pilot = problem.pilot or (pilots.plain(problem) if loss._is_log_loss else robust())
     else:
         problem = _with_rows_of(scorer, problem)
         pilot = problem.pilot or pilots.plain(problem)
 
-    if not isinstance(loss, Log | PowerLoss):
+    if not loss._scores_density:
         blocks, values = _unread(problem.model, scorer)
-        if isinstance(loss, Squared | Huber | Quantile | Hinge):
-            if problem.mean_needs_noise:
+        if loss._fits_one_number:
+            if problem.likelihood.mean_needs_noise:
                 raise ModelError(
                     f"{loss!r} fits one number a row, which this family's mean would split between the intercept "
                     'and sigma. Use log(y) as the response, or family="gaussian" with link="log".'
                 )
-            noise = set(problem.noise_blocks or ())  # A mean can read these only for them to cancel.
+            noise = set(
+                problem.likelihood.noise_blocks or ()
+            )  # A mean can read these only for them to cancel.
             blocks, values = blocks | noise, values | noise
         if blocks:
             dropped = sorted(blocks & values)
@@ -140,17 +122,13 @@ def prepare(problem: Problem, loss: Loss, run: Run, *, rate: float | None = None
 
 def _with_weak_priors(problem: Problem, loss: Loss, record: Record) -> Problem:
     """Widen a regression's default priors for what this loss estimates, and record them."""
-    if isinstance(loss, Hinge):  # It has no scale of its own: the prior is the penalty that defines its fit.
+    if loss._is_margin_loss:  # It has no scale of its own: the prior is the penalty that defines its fit.
         return problem
-    is_student = getattr(problem.predictor, "family", None) == "student"
-    if loss.bounded:
-        problem = widening.widened(problem, "bulk")
-    elif isinstance(loss, Quantile):
-        problem = widening.widened(problem, loss.level)
-    elif isinstance(loss, Huber) or (is_student and loss.predictive):
-        problem = widening.widened(problem, 0.5)
-    else:
-        problem = widening.widened(problem, "mean")
+    estimand = loss._estimand
+    is_student = problem.regression is not None and problem.regression.family == "student"
+    if estimand == "mean" and is_student and loss.predictive:
+        estimand = 0.5
+    problem = widening.widened(problem, estimand)
     if described := widening.described(problem):
         record.choose(priors=record.choices.get("priors", {}) | described)
     return problem
@@ -162,13 +140,13 @@ def _with_rows_of(scorer: Scorer, problem: Problem) -> Problem:
         count = jax.eval_shape(lambda theta: scorer(problem.model(theta)), np.zeros(problem.model.size)).size
     if count == len(problem.index):
         return problem
-    if problem.cluster is not None or (problem.frequency != 1).any():
+    if problem.units.is_clustered or (problem.frequency != 1).any():
         raise ModelError("Frequencies, clusters and masks need a loss with one value for each row.")
-    return replace(problem, index=pd.RangeIndex(count), scale=np.ones(count), frequency=np.ones(count))
+    return replace(problem, units=Units.plain(pd.RangeIndex(count)))
 
 
 @traced_once
-def _unread(model: Model, scorer: Scorer) -> tuple[set[str], set[str]]:
+def _unread(model: CompiledModel, scorer: Scorer) -> tuple[set[str], set[str]]:
     """The blocks that neither the loss nor the prior of anything that it reads depends on, and their values."""
 
     def parts(blocks: dict) -> dict:

@@ -9,8 +9,9 @@ from jax import Array
 
 from postbayes._engines.runtime.compiling import compiled
 from postbayes._engines.runtime.parallel import block_size, in_blocks
+from postbayes._models.compiled import Blocks, CompiledModel, element_names
 from postbayes._models.distributions import centre, is_discrete, tails
-from postbayes._models.problem import Blocks, Model, Problem, element_names
+from postbayes._models.problem import Problem
 from postbayes._objective.objective import Objective
 from postbayes.losses._base import by_row
 
@@ -19,7 +20,7 @@ def named_values(problem: Problem, theta: np.ndarray) -> dict[str, np.ndarray]:
     """The parameters at each row of `theta`, under the user's names."""
     size = block_size(len(problem.index) + problem.model.size, 2**23, 4096)
     values = in_blocks(lambda block: _values(problem.model, block), theta, size)
-    return {name: np.ascontiguousarray(each) for name, each in problem.name(values).items()}
+    return {name: np.ascontiguousarray(each) for name, each in problem.parameters.name(values).items()}
 
 
 def flattened(values: Mapping[str, np.ndarray], labels: Mapping) -> tuple[list[str], np.ndarray]:
@@ -34,18 +35,18 @@ def flattened(values: Mapping[str, np.ndarray], labels: Mapping) -> tuple[list[s
 
 def scalars_at(problem: Problem, theta: np.ndarray) -> tuple[list[str], np.ndarray]:
     """Each scalar's name, and its value at each row of `theta`."""
-    return flattened(named_values(problem, theta), problem.labels)
+    return flattened(named_values(problem, theta), problem.parameters.labels)
 
 
 def locating(problem: Problem, theta: np.ndarray) -> np.ndarray:
     """Which coordinates move the rows' location, as opposed to only their noise. All do, if that is unclear."""
-    if problem.noise_blocks is None:
+    if problem.likelihood.noise_blocks is None:
         pull = np.abs(np.nan_to_num(_centre_slopes(problem.model, theta)))
         moves = pull > 1e-9 * pull.max()
     else:
         blocks = problem.model.split(theta).items()
         moves = np.concatenate(
-            [np.full(each.size, name not in problem.noise_blocks) for name, each in blocks]
+            [np.full(each.size, name not in problem.likelihood.noise_blocks) for name, each in blocks]
         )
     return moves | ~moves.any()
 
@@ -56,7 +57,7 @@ def row_weights(objective: Objective, theta: np.ndarray) -> np.ndarray:
 
 
 @compiled
-def tail_areas(model: Model, theta: Array) -> tuple[Array, Array, Array]:
+def tail_areas(model: CompiledModel, theta: Array) -> tuple[Array, Array, Array]:
     """P(Y ≤ y) and P(Y ≥ y) for each row, NaN where there are none, and whether the row is discrete."""
     sites = model(theta).sites
     areas = [tails(*site) or (jnp.nan, jnp.nan) for site in sites]
@@ -65,7 +66,7 @@ def tail_areas(model: Model, theta: Array) -> tuple[Array, Array, Array]:
 
 
 @compiled
-def _values(model: Model, theta: Array) -> Blocks:
+def _values(model: CompiledModel, theta: Array) -> Blocks:
     return jax.vmap(lambda each: model(each).values)(theta)
 
 
@@ -75,13 +76,13 @@ def _weights(objective: Objective, theta: Array) -> Array:
 
 
 @compiled
-def log_priors(model: Model, theta: Array) -> Array:
+def log_priors(model: CompiledModel, theta: Array) -> Array:
     """The log prior at each row of `theta`."""
     return jax.vmap(model.log_prior)(theta)  # pyright: ignore[reportReturnType]
 
 
 @compiled
-def _centre_slopes(model: Model, theta: Array) -> Array:
+def _centre_slopes(model: CompiledModel, theta: Array) -> Array:
     """A gradient that is 0 in just the coordinates that do not move the rows' location."""
 
     def mixed(point: Array) -> Array:

@@ -11,7 +11,6 @@ import pandas as pd
 from postbayes._checks.influence import influence as influence_of
 from postbayes._errors import ModelError
 from postbayes._models.regression.families import FAMILIES
-from postbayes._models.regression.predictor import RegressionPredictor
 from postbayes._report import parameters, rows
 from postbayes._report.panels import ALERT, COLOURS, GREY, Panel, Plot, literal
 from postbayes._results.posterior import Posterior
@@ -25,10 +24,10 @@ _VALUES = 48
 
 def search(posterior: Posterior) -> Plot:
     """The curve of each search that the fit made."""
-    found = [posterior._info[key] for key in SEARCHES if key in posterior._info]
+    found = [posterior._result.info[key] for key in SEARCHES if key in posterior._result.info]
     if not found:
         raise ModelError(
-            f"{posterior._info['update']} searched for no rate or power, so there is no curve to plot. "
+            f"{posterior._result.info['update']} searched for no rate or power, so there is no curve to plot. "
             'A rule such as Power(rates.SafeBayes()) or Gibbs(losses.Beta("efficiency")) leaves one.'
         )
     panels = [Panel(each["rule"], partial(_search, each)) for each in found]
@@ -59,8 +58,8 @@ def influence(
 
 def _plausible_values(posterior: Posterior) -> np.ndarray:
     """Values of a typical row's response that reach well beyond its noise, within the family's range."""
-    regression = posterior._predictor
-    if not isinstance(regression, RegressionPredictor):
+    regression = posterior._result.regression
+    if regression is None:
         raise ModelError(
             'Say which values the row takes, as in plot("influence", values=np.linspace(-9, 9)).'
         )
@@ -78,7 +77,7 @@ def _plausible_values(posterior: Posterior) -> np.ndarray:
     row = table.iloc[position]
     typical_residual = (table["observed"] - table["fitted"]).abs().median()
     reach = 2 * (row["upper"] - row["lower"]) if "upper" in row else 12 * typical_residual
-    if posterior._info.get("reading") == "mean":
+    if posterior._result.info.get("reading") == "mean":
         reach *= 3  # Its cuts lie beyond the data's own tails.
     low, high = row["fitted"] - reach, row["fitted"] + reach
     if response == "count":

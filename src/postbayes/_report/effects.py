@@ -11,9 +11,9 @@ from postbayes._data.formulas import FittedFormula
 from postbayes._data.tables import plain_column
 from postbayes._engines.runtime.compiling import float64
 from postbayes._errors import DataError, suggestion
+from postbayes._models.prediction import RegressionForecaster
 from postbayes._models.regression import naming
 from postbayes._models.regression.families import FAMILIES
-from postbayes._models.regression.predictor import RegressionPredictor
 from postbayes._objective.shape import DISCOUNTED
 from postbayes._report import points, rows
 from postbayes._report.panels import COLOURS, Panel, Plot, literal
@@ -27,7 +27,7 @@ _GRID = 120
 _MOST_LEVELS = 30
 
 
-def chosen(regression: RegressionPredictor, x: str | None) -> str | None:
+def chosen(regression: RegressionForecaster, x: str | None) -> str | None:
     """The predictor that was asked for, or else the only one that is not a grouping."""
     if x is None:
         plain = _ungrouped(regression)
@@ -45,7 +45,7 @@ def require_predictor(design: FittedFormula, x: str) -> None:
 
 
 def effect(
-    posterior: Posterior, regression: RegressionPredictor, x: str, shown: pd.DataFrame, thinning: str
+    posterior: Posterior, regression: RegressionForecaster, x: str, shown: pd.DataFrame, thinning: str
 ) -> Plot:
     """The curve and its bands, and the rows moved to where they would lie with typical other predictors."""
     design, response = regression.design, FAMILIES[regression.family].response
@@ -68,7 +68,7 @@ def effect(
     elif response == "binary":
         y = points.jittered(y, 0.03)
 
-    predicts = posterior._outcome.predicts
+    predicts = posterior._result.predicts
     has_noise = predicts == "response" and response in ("real", "positive", "count")
     fitted = curves.at(axis.values, "centre" if predicts == "response" else predicts)
     noisy = curves.at(axis.values, "response") if has_noise else None
@@ -137,9 +137,9 @@ class _Curves:
     """Predictions for a typical row, as one predictor varies."""
 
     def __init__(
-        self, posterior: Posterior, regression: RegressionPredictor, table: pd.DataFrame, x: str
+        self, posterior: Posterior, regression: RegressionForecaster, table: pd.DataFrame, x: str
     ) -> None:
-        self._regression, self._x, self._seed = regression, x, posterior._info["seed"]
+        self._regression, self._x, self._seed = regression, x, posterior._result.info["seed"]
         self._posterior, design = posterior, regression.design
         self._draws = {
             name: each[rows.evenly(len(each), rows.DRAWS)] for name, each in posterior.draws.items()
@@ -175,7 +175,7 @@ class _Curves:
         if self._regression.family == "categorical":
             return prediction.probability_table(forecast)
         if quantity == "response":
-            table = self._posterior._response_table(forecast, new, 0.95, self._seed)
+            table = self._posterior._result.draws_predictor.response_table(forecast, new, 0.95, self._seed)
         else:
             table = prediction.interval_table(forecast, quantity, 0.95, self._seed)
         return table if forecast.rows["trials"] is None else table.div(forecast.rows["trials"], axis=0)
@@ -194,13 +194,13 @@ def holds_labels(design: FittedFormula, name: str) -> bool:
     return design._memory.kinds[name] != "number" or name in design._expansion.label_names
 
 
-def _ungrouped(regression: RegressionPredictor) -> list[str]:
+def _ungrouped(regression: RegressionForecaster) -> list[str]:
     groups = regression.design._expansion.right.groups
     grouping = {node.value for group in groups for part in group.factor for node in part.walk()}
     return [name for name in regression.design.columns if name not in grouping]
 
 
-def _y_label(regression: RegressionPredictor, predicts: str) -> str:
+def _y_label(regression: RegressionForecaster, predicts: str) -> str:
     response = regression.design.response
     if regression.family == "bernoulli" and predicts != "decision":
         return f"P({literal(response, 20)} = {literal(regression.levels[1], 14)})"

@@ -1,6 +1,5 @@
 """The fit with its band and its discounted rows, for any model."""
 
-import importlib
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -8,8 +7,7 @@ import numpy as np
 import pandas as pd
 
 from postbayes._errors import DataError, ModelError, suggestion
-from postbayes._models.regression.predictor import RegressionPredictor
-from postbayes._report import effects, points, rows
+from postbayes._report import effects, points, predictives, processes, rows
 from postbayes._report.panels import COLOURS, Panel, Plot, literal
 from postbayes._results.posterior import Posterior
 
@@ -22,17 +20,21 @@ _MOST_CATEGORIES = 20
 
 def fit(posterior: Posterior, x: str | None = None) -> Plot:
     """The rows against the predictor `x`; by default the only one, or else the fitted values."""
-    if alone := posterior._alone:
-        if alone.plotted_by is None:
-            raise ModelError("This fit has only the draws of its statistics, so there is no fit to plot.")
-        return importlib.import_module(f"postbayes._report.{alone.plotted_by}").fit(posterior, x)
+    plot = posterior._result.predictor.plot
+    if plot is None:
+        raise ModelError("This fit has only the draws of its statistics, so there is no fit to plot.")
+    if plot == "process":
+        return processes.fit(posterior, x)
+    if plot != "rows":
+        return predictives.fit(posterior, x)
     kind, table = rows.expected(posterior)
-    predictor = posterior._predictor
-    regression = predictor if isinstance(predictor, RegressionPredictor) else None
+    regression = posterior._result.regression
     if regression and (x := effects.chosen(regression, x)) is not None:
         return effects.effect(posterior, regression, x, *_labelled(posterior, table))
 
-    names = [regression.design.response] if regression else posterior._info.get("observed_sites", ["y"])
+    names = (
+        [regression.design.response] if regression else posterior._result.info.get("observed_sites", ["y"])
+    )
     panels, thinning = [], ""
     for site, name in enumerate(list(names)[:_MOST_SITES]):
         whole = table.loc[table["site"] == site]
@@ -44,7 +46,7 @@ def fit(posterior: Posterior, x: str | None = None) -> Plot:
             draw = partial(_categories, shown, regression.levels if regression else (), name)
         elif kind == "binary":
             outcome = f"{name} is {regression.levels[1]}" if regression else name
-            draw = partial(_binary, shown, whole, outcome, posterior._outcome.predicts == "decision")
+            draw = partial(_binary, shown, whole, outcome, posterior._result.predicts == "decision")
         else:
             draw = partial(_against_fitted, shown, name)
         panels.append(Panel(name, draw))

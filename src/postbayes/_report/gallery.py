@@ -4,7 +4,6 @@ import base64
 from collections.abc import Callable, Mapping
 
 from postbayes._errors import Error
-from postbayes._models.regression.predictor import RegressionPredictor
 from postbayes._report import curves, fits, parameters, wording
 from postbayes._report.markup import Html, folded, joined, muted, tag
 from postbayes._report.panels import INSTALL, Plot, has_matplotlib
@@ -20,16 +19,21 @@ def plots(posteriors: Mapping[str, Posterior]) -> list[Html]:
         return [muted(f"The plots are left out, as matplotlib was not installed. {INSTALL}")]
     first, *others = posteriors.values()
     overview = parameters.forest(posteriors) if others else parameters.marginals(first)
-    parts, has_rows = [tag("h3", "Parameters"), _grid({"": overview})], first._has_rows or bool(first._alone)
-    reason = wording.why_no_rows(first._is_apart)
+    parts, has_rows = (
+        [tag("h3", "Parameters"), _grid({"": overview})],
+        first._result.rows.are_available or not first._result.has_parameters,
+    )
+    reason = wording.why_no_rows(first._result.rows.are_partitioned)
     left_out = muted(f"The fit and the influence of a row are left out, as {reason}.")
     parts += [tag("h3", "The fit"), _each(posteriors, fits.fit) if has_rows else left_out]
-    searched = {name: each for name, each in posteriors.items() if each._info.keys() & set(curves.SEARCHES)}
+    searched = {
+        name: each for name, each in posteriors.items() if each._result.info.keys() & set(curves.SEARCHES)
+    }
     if searched:
         parts += [tag("h3", "How the rate or power was chosen"), _each(searched, curves.search)]
-    if has_rows and isinstance(first._predictor, RegressionPredictor):
+    if has_rows and first._result.regression is not None:
         parts += [tag("h3", "The influence of one row"), _influence(posteriors)]
-    if not others and "r_hat" in first._outcome.diagnostics:
+    if not others and "r_hat" in first._result.diagnostics:
         parts.append(folded("Traces of the sampler", _grid({"": parameters.traces(first)})))
     return parts
 

@@ -39,8 +39,8 @@ def write(result: Posterior | Comparison, path: str | os.PathLike[str], origin: 
 
 def _page(result: Posterior | Comparison, origin: Origin) -> str:
     is_comparison = isinstance(result, Comparison)
-    posteriors = result.posteriors if is_comparison else {result._info["update"]: result}
-    info = next(iter(posteriors.values()))._info
+    posteriors = result.posteriors if is_comparison else {result._result.info["update"]: result}
+    info = next(iter(posteriors.values()))._result.info
     code = repeat.code(posteriors, is_comparison=is_comparison, data=origin.data)
     row_key = [muted(wording.row_labels(info["file"]))] if origin.command and "file" in info else []
     sections = {

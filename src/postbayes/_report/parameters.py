@@ -38,7 +38,7 @@ def traces(posterior: Posterior, names: Names = None) -> Plot:
     """Each parameter's draws in the order in which they came, a colour for each chain."""
     draws = scalars(posterior)
     chosen, rest = choose(list(draws), names)
-    chains = posterior._outcome.chains
+    chains = posterior._result.chains
     panels = [Panel(name, partial(_trace, draws[name].reshape(chains, -1))) for name in chosen]
     caption = f"The draws in order, a colour for each chain. They should overlap, with no drift.{rest}"
     return Plot(panels, caption, (3.2, 1.7))
@@ -63,7 +63,7 @@ def forest(posteriors: Mapping[str, Posterior], names: Names = None) -> Plot:
 
 def withheld(posterior: Posterior) -> Mapping[str, str]:
     """The scalars for which the fit gives no interval."""
-    return posterior._info.get("no_interval", {})
+    return posterior._result.info.get("no_interval", {})
 
 
 def _without_intervals(shown: list[str], posteriors: Iterable[Posterior]) -> str:
@@ -73,8 +73,10 @@ def _without_intervals(shown: list[str], posteriors: Iterable[Posterior]) -> str
 
 def scalars(posterior: Posterior) -> dict[str, np.ndarray]:
     """Each scalar's draws. The elements of long arrays, such as group effects, come last."""
-    ordered = dict(sorted(posterior._readable.items(), key=lambda item: item[1][0].size > _BY_DEFAULT // 2))
-    names, values = flattened(ordered, posterior._labels)
+    ordered = dict(
+        sorted(posterior._result.readable_draws.items(), key=lambda item: item[1][0].size > _BY_DEFAULT // 2)
+    )
+    names, values = flattened(ordered, posterior._result.labels)
     return dict(zip(names, values.T, strict=True))
 
 

@@ -1,7 +1,7 @@
 """A martingale posterior's distribution, or its regression curve, with bands."""
 
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import pandas as pd
@@ -13,7 +13,6 @@ from postbayes._report.panels import COLOURS, GREY, Panel, Plot, literal
 from postbayes._results.posterior import Posterior
 from postbayes._updates.martingale.answers import Answers
 from postbayes._updates.martingale.copula.joint import CopulaJoint
-from postbayes._updates.martingale.quantiles.fitting import QuantileFit
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -28,8 +27,7 @@ _BANDS = "The line is the posterior mean, and the bands hold 50% and 95% of the 
 
 def fit(posterior: Posterior, x: str | None = None) -> Plot:
     """The density, the cdf and the quantile function; or for a regression, the response against predictors."""
-    answers = posterior._alone
-    assert isinstance(answers, Answers)
+    answers = cast(Answers, posterior._result.predictor)
     answers, columns = answers.first(_DRAWS), answers.columns
     with float64():
         if columns.spans:
@@ -51,10 +49,10 @@ def fit(posterior: Posterior, x: str | None = None) -> Plot:
 
 def _fitted_rows(posterior: Posterior, answers: Answers) -> tuple[pd.DataFrame, np.ndarray] | None:
     """Some of the rows and their responses, if they are at hand."""
-    source, columns = posterior._source, answers.columns
-    if source is None or source.data is None:
+    data, columns = posterior._result.source.rows.data, answers.columns
+    if data is None:
         return None
-    table = source.data.loc[source.data.index.isin(posterior.weights.index)].dropna()
+    table = data.loc[data.index.isin(posterior.weights.index)].dropna()
     table = table.iloc[:: -(-len(table) // _MOST_ROWS) or 1]
     try:
         return table, columns.read(table, response=True)[0][:, 0]
@@ -64,15 +62,16 @@ def _fitted_rows(posterior: Posterior, answers: Answers) -> tuple[pd.DataFrame, 
 
 def _several(answers: Answers) -> Plot:
     names = answers.columns.names
-    margins = answers.cloud.first(_DRAWS) if isinstance(answers, CopulaJoint) else answers
+    joint = cast(CopulaJoint, answers) if answers.plot == "joint density" else None
+    margins = answers if joint is None else joint.cloud.first(_DRAWS)
     panels = [
         Panel(name, partial(_curve, margins.curve("cdf", {name: None}, None), "cdf", name, None))
         for name in names[:_MOST_PANELS]
     ]
-    if not isinstance(answers, CopulaJoint):
+    if joint is None:
         return Plot(panels, _BANDS, (3.6, 2.8))
-    mesh = answers.mesh(_MESH, leading=True)
-    contours = Panel("mean density", partial(_contours, mesh, np.exp(answers.evaluate(mesh)[1]), names))
+    mesh = joint.mesh(_MESH, leading=True)
+    contours = Panel("mean density", partial(_contours, mesh, np.exp(joint.evaluate(mesh)[1]), names))
     caption = f"The posterior mean of the first two columns' joint density, and their cdfs. {_BANDS}"
     return Plot([contours, *panels[:2]], caption, (3.6, 2.8))
 
@@ -99,7 +98,7 @@ def _regression(answers: Answers, x: str | None, rows: tuple[pd.DataFrame, np.nd
 
 def _lines(answers: Answers, new: pd.DataFrame) -> dict[str, np.ndarray]:
     """For each label, the line and the two ends of its band. Without the line, it is a band of new responses."""
-    if isinstance(answers, QuantileFit):
+    if answers.plot == "quantile regression":
         x = answers.columns.read(new, response=False)[1]
         draws = np.array([answers.read(each, lambda laws, _: laws.quantile(_LEVELS)) for each in x])
         lines = np.stack([draws.mean(axis=1), *np.quantile(draws, [0.025, 0.975], axis=1)])

@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 
 from postbayes._errors import DataError
-from postbayes._models.process.result import FittedProcess
 from postbayes._report import effects, points
 from postbayes._report.panels import Panel, Plot, literal
 from postbayes._results.posterior import Posterior
@@ -21,9 +20,8 @@ _MOST_PANELS = 6
 
 def fit(posterior: Posterior, x: str | None = None) -> Plot:
     """The curve along the predictor `x`; by default along each of the first few."""
-    process, table = posterior._alone, _fitted_rows(posterior)
-    assert isinstance(process, FittedProcess)
-    design = process.design
+    design, table = posterior._result.predictor.formula, _fitted_rows(posterior)
+    assert design is not None
     if x is not None:
         effects.require_predictor(design, x)
     rows = {
@@ -66,13 +64,13 @@ def fit(posterior: Posterior, x: str | None = None) -> Plot:
 
 
 def _fitted_rows(posterior: Posterior) -> pd.DataFrame:
-    source = posterior._source
-    if source is None or source.data is None:
+    source = posterior._result.source
+    if source.rows.data is None:
         raise DataError(
             "A plot of the fit needs the fitted rows, and this fit was loaded without them. "
             "Use load(path, data=rows), or save it with data=True."
         )
-    table = source.rows()[0]
+    table = source.usable_rows()[0]
     if len(table) != len(posterior.weights):
         raise DataError(
             f"A plot of the fit needs the {len(posterior.weights):,} rows that were fitted, not {len(table):,}."

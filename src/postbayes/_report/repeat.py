@@ -11,9 +11,8 @@ import numpy as np
 
 import postbayes as pb
 from postbayes._errors import plural
-from postbayes._models.binding import kind_of
 from postbayes._results.posterior import Posterior
-from postbayes._results.storage import settings
+from postbayes._results.storage import settings, tags
 
 _WIDTH = 88
 
@@ -27,10 +26,9 @@ def code(posteriors: Mapping[str, Posterior], *, is_comparison: bool, data: str 
         data: An expression for the data, if one is known.
     """
     first = next(iter(posteriors.values()))
-    source, info, script = first._source, first._info, _Script()
-    assert source is not None
+    source, info, script = first._result.source, first._result.info, _Script()
     is_formula = "family" in info
-    kind = kind_of(source.model) if first._saved is None else first._saved.record["model"]["kind"]
+    kind = source.kind._tag
     described = f"{'the Regression of ' * (kind == 'regression')}{info['model']}"
     arguments = ["None" if kind == "none" else script.setting(source.model, "model", described)]
     if data is not None:
@@ -38,7 +36,7 @@ def code(posteriors: Mapping[str, Posterior], *, is_comparison: bool, data: str 
     elif is_formula:
         origin = f", first read from {info['file']['source']}" if "file" in info else ""
         arguments.append(script.given("data", f"the table that was fitted{origin}"))
-    elif kind == "pymc":
+    elif source.kind._holds_data:
         arguments.append("None")
     else:
         arguments.append(script.given("data", "the data that were fitted"))
@@ -46,13 +44,14 @@ def code(posteriors: Mapping[str, Posterior], *, is_comparison: bool, data: str 
     updates = {}
     for number, (name, each) in enumerate(posteriors.items(), 1):
         variable = f"update_{number}" if is_comparison else "update"
-        updates[name] = script.setting(each._source and each._source.update, variable, each._info["update"])
+        updates[name] = script.setting(each._result.source.update, variable, each._result.info["update"])
     named = ", ".join(f"{literal(name)}: {update}" for name, update in updates.items())
     arguments.append(f"{{{named}}}" if is_comparison else next(iter(updates.values())))
 
-    options = {"seed": info["seed"], "draws": info["draws"], "engine": source.engine, **vars(source.options)}
+    options = {"seed": info["seed"], "draws": info["draws"], "engine": source.engine}
+    options |= {**source.rows.side, "dropna": source.rows.dropna, "factors": source.rows.factors}
     for name, value in _without_defaults(pb.fit, options).items():
-        is_array = name in ("frequency", "cluster") and not isinstance(value, str)
+        is_array = name in source.rows.side_arrays
         arguments.append(
             f"{name}={script.given(name, 'the array that was given') if is_array else literal(value)}"
         )
@@ -121,7 +120,7 @@ class _Script:
         kind, name = stored["kind"], stored["name"]
         if kind == "distribution":
             self._imports.add("import numpyro.distributions as dist")
-        arguments = _without_defaults(settings.class_named(kind, name).__init__, stored["arguments"])
+        arguments = _without_defaults(tags.setting_class(kind, name).__init__, stored["arguments"])
         if kind == "regression" and list(arguments) == ["formula"]:
             return literal(arguments["formula"])
         shown = [

@@ -6,10 +6,9 @@ import pandas as pd
 
 from postbayes._engines.runtime.compiling import float64
 from postbayes._errors import ModelError
-from postbayes._models.problem import Forecast
+from postbayes._models.prediction import Forecast
 from postbayes._results import noise, prediction
 from postbayes._results.posterior import Posterior
-from postbayes._results.source import table_of
 
 DRAWS = 400
 """The most draws that a plot averages over."""
@@ -27,7 +26,7 @@ def expected(posterior: Posterior) -> tuple[str, pd.DataFrame]:
     category is the probability of the one observed. `lower` and `upper` hold 95% prediction intervals, where
     there are any.
     """
-    fitted = posterior._fitted("A plot of the fit")
+    fitted = posterior._result.rows.fitted("A plot of the fit")
     problem = fitted.task.problem
     observed = np.concatenate([np.zeros(0), *(np.ravel(each) for each in problem.y)])
     if not problem.has_density:
@@ -44,13 +43,13 @@ def expected(posterior: Posterior) -> tuple[str, pd.DataFrame]:
     if sum(counts) != len(problem.index):
         raise ModelError("The loss does not score the model's own rows, so there is no fit to plot.")
 
-    kind, quantity = prediction.response_kind(forecast), posterior._outcome.predicts
+    kind, quantity = prediction.response_kind(forecast), posterior._result.predicts
     if kind == "category":
         chances = prediction.probability_table(forecast).to_numpy()
         table = pd.DataFrame({"fitted": chances[np.arange(len(observed)), observed.astype(int)]})
     else:
         quantity = "centre" if kind == "binary" and quantity == "response" else quantity
-        seed, learnt = posterior._info["seed"], posterior._noise
+        seed, learnt = posterior._result.info["seed"], posterior._result.rows.learnt_noise()
         if learnt is None:
             table = prediction.interval_table(forecast, quantity, 0.95, seed)
         else:
@@ -68,12 +67,12 @@ def expected(posterior: Posterior) -> tuple[str, pd.DataFrame]:
 
 def values(posterior: Posterior) -> pd.DataFrame:
     """The data that the model read, a line for each entry of `.weights`."""
-    problem, source = posterior._fitted("Showing the rows").task.problem, posterior._source
-    if source is not None and hasattr(source.model, "formula"):
-        return table_of(problem)
+    problem = posterior._result.rows.fitted("Showing the rows").task.problem
+    if problem.regression is not None:
+        return problem.data.table.set_axis(problem.index)
     columns = {
         str(name): np.asarray(each)
-        for name, each in problem.data().items()
+        for name, each in problem.data.arrays().items()
         if getattr(each, "shape", None) == (len(problem.index),)
     }
     return pd.DataFrame(columns, problem.index).loc[problem.frequency > 0]

@@ -26,7 +26,7 @@ def estimates(posteriors: Mapping[str, Posterior]) -> list[Html]:
     """A row for each parameter and a column for each posterior."""
     summaries = [each.summary().to_dict("index") for each in posteriors.values()]
     names = list(dict.fromkeys(name for each in posteriors.values() for name in _in_order(each)))
-    withheld = [each._info.get("no_interval", {}) for each in posteriors.values()]
+    withheld = [each._result.info.get("no_interval", {}) for each in posteriors.values()]
     lines = [
         [
             name,
@@ -37,7 +37,7 @@ def estimates(posteriors: Mapping[str, Posterior]) -> list[Html]:
     reasons = [
         muted(f"{name}: " * (len(posteriors) > 1) + sentence)
         for name, posterior in posteriors.items()
-        for sentence in missing_intervals(posterior._info)
+        for sentence in missing_intervals(posterior._result.info)
     ]
     return [
         muted("Each cell gives the mean ± the standard deviation, and below them the central 95% interval."),
@@ -65,7 +65,7 @@ def discounted(posteriors: Mapping[str, Posterior]) -> list[Html]:
     """For each posterior that weighs its rows, the ones that it all but ignored, least believed first."""
     parts = []
     for name, posterior in posteriors.items():
-        count = posterior._discounted
+        count = posterior._result.rows.discounted()
         if count is None or not count.rows:
             verdict = "believes every row in full" if count is None else "discounted no row"
             parts.append(tag("p", f"{name} {verdict}."))
@@ -78,11 +78,15 @@ def discounted(posteriors: Mapping[str, Posterior]) -> list[Html]:
         weights = posterior.weights
         out = np.flatnonzero(weights < DISCOUNTED)
         shown = out[np.argsort(weights.to_numpy()[out], kind="stable")[:_MOST_ROWS]]
-        if posterior._alone:
+        if not posterior._result.has_parameters:
             values = _labelled_rows(posterior, weights.index[shown])
-        elif not posterior._has_rows:
+        elif not posterior._result.rows.are_available:
             values = pd.DataFrame(index=weights.index[shown])
-            parts.append(muted(f"Their values are left out, as {wording.why_no_rows(posterior._is_apart)}."))
+            parts.append(
+                muted(
+                    f"Their values are left out, as {wording.why_no_rows(posterior._result.rows.are_partitioned)}."
+                )
+            )
         else:
             values = rows.values(posterior).iloc[shown]
         if len(values.columns) > _MOST_COLUMNS:
@@ -110,12 +114,12 @@ def choices(posteriors: Mapping[str, Posterior]) -> list[Html]:
 
 
 def _in_order(posterior: Posterior) -> list[str]:
-    return [*(posterior._alone.point_estimates() if posterior._alone else ()), *parameters.scalars(posterior)]
+    return [*posterior._result.predictor.point_estimates(), *parameters.scalars(posterior)]
 
 
 def _labelled_rows(posterior: Posterior, labels: pd.Index) -> pd.DataFrame:
     """The data of these rows, if they are at hand and their labels tell them apart."""
-    data = posterior._source.data if posterior._source else None
+    data = posterior._result.source.rows.data
     is_known = data is not None and data.index.is_unique and labels.isin(data.index).all()
     return data.loc[labels] if data is not None and is_known else pd.DataFrame(index=labels)
 

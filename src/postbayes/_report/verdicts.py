@@ -29,7 +29,7 @@ def _findings(name: str, posterior: Posterior) -> list[Html]:
         return [
             tag("h3", _badge("not checked"), name),
             tag("p", f"The checks could not be made. {error}"),
-            *(tag("p.warning", tag("b", "Warning. "), each) for each in posterior._info["warnings"]),
+            *(tag("p.warning", tag("b", "Warning. "), each) for each in posterior._result.info["warnings"]),
         ]
     rows = result.table.to_dict("records")
     found, passed, skipped = (
@@ -49,7 +49,7 @@ def _findings(name: str, posterior: Posterior) -> list[Html]:
 
 def _notes(posterior: Posterior) -> list[Html]:
     """The fit's notes. Its warnings are among the findings."""
-    return [muted(f"Note. {each}") for each in posterior._info["notes"]]
+    return [muted(f"Note. {each}") for each in posterior._result.info["notes"]]
 
 
 def _list(rows: list[dict[Any, Any]]) -> Html:

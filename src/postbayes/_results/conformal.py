@@ -9,7 +9,7 @@ import pandas as pd
 from postbayes._errors import DataError, ModelError, plural
 from postbayes._models.noise.learning import varies
 from postbayes._models.noise.spread import Spread, Variables, fit_spread
-from postbayes._models.problem import Forecast
+from postbayes._models.prediction import Forecast
 from postbayes._results import noise, prediction
 from postbayes._results.left_out import left_out
 from postbayes._updates.base import Fitted

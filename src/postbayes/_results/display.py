@@ -10,7 +10,7 @@ import pandas as pd
 
 from postbayes._errors import listing, plural
 from postbayes._objective.shape import DISCOUNTED
-from postbayes._results.discounting import Discounted
+from postbayes._results.fitted_rows import Discounted
 
 _MOST_ROWS = 40
 _WIDTH = 100

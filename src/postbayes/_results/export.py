@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,12 +17,8 @@ from postbayes._errors import FitWarning
 from postbayes._models.problem import Problem
 from postbayes._objective.objective import Objective
 from postbayes._results import terms
+from postbayes._results.result import Result
 from postbayes._updates.base import Fitted
-from postbayes.losses._base import SiteScorer
-from postbayes.losses._density import Log
-
-if TYPE_CHECKING:
-    from postbayes._results.posterior import Posterior
 
 _MOST_BYTES = 500e6
 _SAMPLES = ("chain", "draw")
@@ -54,30 +50,30 @@ class Names:
         return {name: given[name] for name in wanted}
 
 
-def tree(posterior: "Posterior", matrices: bool | None) -> xr.DataTree:
+def tree(result: Result, matrices: bool | None) -> xr.DataTree:
     """All the groups that this posterior can give."""
-    chains, attrs = posterior._outcome.chains, attributes(posterior)
-    groups = {"posterior": by_draw(posterior.draws, chains, posterior._labels)}
-    if posterior._alone or (posterior._is_apart and not matrices):
+    chains, attrs = result.chains, attributes(result)
+    groups = {"posterior": by_draw(result.draws, chains, result.labels)}
+    if not result.has_parameters or (result.rows.are_partitioned and not matrices):
         return _assembled(groups, attrs)
-    if not matrices and posterior._saved is not None and not posterior._saved.has_rows:
+    if not matrices and result.source.rows.data is None:
         attrs["left_out"] = "Only the draws are here. The other groups need load(path, data=rows)."
         return _assembled(groups, attrs)
 
-    fitted = posterior._fitted("to_arviz")
+    fitted = result.rows.fitted("to_arviz")
     problem, objective = fitted.task.problem, fitted.objective
-    sites = observed_sites(posterior, problem)
+    sites = observed_sites(result, problem)
     groups |= {
         "observed_data": observed_data(sites),
         "log_prior": by_draw(terms.top_log_priors(problem, fitted.theta), chains, {}),
-        "constant_data": _constants(posterior, problem),
+        "constant_data": _constants(result, problem),
     }
     is_plain = _is_log_loss(objective) and not objective.is_warped
     is_counted_once = objective.rate == 1 and np.isin(np.asarray(objective.weights), (0, 1)).all()
     if not (fitted.is_gibbs and is_plain and is_counted_once):
         attrs["caveat"] = _CAVEAT
 
-    wanted = {"log_likelihood": (terms.log_densities, problem.model)} if posterior._has_densities else {}
+    wanted = {"log_likelihood": (terms.log_densities, problem.model)} if result.has_densities else {}
     wanted |= {} if is_plain else {"loss": (terms.losses, objective)}
     size = 8 * len(wanted) * len(fitted.theta) * np.count_nonzero(problem.frequency)
     if matrices is None and size > _MOST_BYTES:
@@ -93,11 +89,11 @@ def tree(posterior: "Posterior", matrices: bool | None) -> xr.DataTree:
     return _assembled(groups, attrs)
 
 
-def attributes(posterior: "Posterior") -> dict[str, Any]:
+def attributes(result: Result) -> dict[str, Any]:
     """What was fitted, in the few types that netCDF attributes can have."""
-    info = posterior._info
+    info = result.info
     described = {name: str(info[name]) for name in ("model", "update", "loss", "calibration") if name in info}
-    return {"inference_library": "postbayes", **described, "rate": posterior.rate}
+    return {"inference_library": "postbayes", **described, "rate": result.rate}
 
 
 def by_draw(values: Mapping[str, np.ndarray], chains: int, labels: Mapping[str, Any]) -> xr.Dataset:
@@ -135,7 +131,7 @@ class Observed:
     y: np.ndarray | None
 
 
-def observed_sites(posterior: "Posterior", problem: Problem) -> list[Observed]:
+def observed_sites(result: Result, problem: Problem) -> list[Observed]:
     """The problem's rows, site by site."""
     with TRACING, float64():
         shapes = jax.eval_shape(
@@ -147,9 +143,9 @@ def observed_sites(posterior: "Posterior", problem: Problem) -> list[Observed]:
             Observed("loss", "loss", ("row",), _coordinates("row", problem.index), len(problem.index), None)
         ]
 
-    predictor, names, found, start = problem.predictor, Names(), [], 0
-    design = getattr(predictor, "design", None)
-    variables = names.all([design.response] if design else posterior._info.get("observed_sites", ["y"]))
+    names, found, start = Names(), [], 0
+    design = problem.regression.design if problem.regression else None
+    variables = names.all([design.response] if design else result.info.get("observed_sites", ["y"]))
     for (name, variable), rows, y in zip(variables.items(), shapes, problem.y, strict=True):
         present = np.flatnonzero(problem.frequency[start : start + rows.size])
         labels = problem.index[present] if len(shapes) == 1 else pd.Index(present)
@@ -199,15 +195,15 @@ def _by_draw_and_row(matrix: np.ndarray, chains: int, sites: list[Observed]) -> 
     )
 
 
-def _constants(posterior: "Posterior", problem: Problem) -> xr.Dataset:
+def _constants(result: Result, problem: Problem) -> xr.Dataset:
     present = problem.frequency > 0
     columns = {
-        "weight": posterior.weights.to_numpy(copy=True),
+        "weight": result.rows.weights().to_numpy(copy=True),
         "scale": problem.scale[present],
         "frequency": problem.frequency[present],
     }
     variables = {name: ("row", each) for name, each in columns.items()}
-    return xr.Dataset({**variables, "rate": posterior.rate}, _coordinates("row", problem.index[present]))
+    return xr.Dataset({**variables, "rate": result.rate}, _coordinates("row", problem.index[present]))
 
 
 def _coordinates(dim: str, index: Any) -> dict[str, Any]:
@@ -220,8 +216,8 @@ def _coordinates(dim: str, index: Any) -> dict[str, Any]:
 
 
 def _is_log_loss(objective: Objective) -> bool:
-    scorer = objective.scorer
-    return isinstance(scorer, SiteScorer) and all(type(loss) is Log for loss in scorer.losses)
+    losses = objective.scorer.site_losses
+    return bool(losses) and all(loss._is_log_loss for loss in losses)
 
 
 def _assembled(groups: dict[str, xr.Dataset], attrs: dict[str, Any]) -> xr.DataTree:

@@ -9,20 +9,17 @@ import pandas as pd
 from jax import Array
 
 from postbayes._engines.runtime.compiling import compiled
+from postbayes._models.compiled import CompiledModel, Site
 from postbayes._models.distributions import centre
-from postbayes._models.noise import predictors
 from postbayes._models.noise.learning import Expected, Noise, Rows, learn_noise
 from postbayes._models.noise.spread import Variables
-from postbayes._models.numpyro_model import NumPyroPredictor, arrays
-from postbayes._models.problem import Forecast, Model, Predictor, Problem, Site
-from postbayes._models.regression.predictor import RegressionPredictor
+from postbayes._models.prediction import Forecast
+from postbayes._models.problem import Problem
 from postbayes._objective.leave_out import thinned
 from postbayes._objective.shape import DISCOUNTED, normal_scores
 from postbayes._objective.values import row_weights, tail_areas
 from postbayes._results import prediction
-from postbayes._results.source import table_of
 from postbayes._updates.base import Fitted
-from postbayes.losses._density import Log
 
 _DRAWS = 64
 """Fitted and new rows take their sd from the same few draws, since a mean of variances can be far from settled."""
@@ -37,7 +34,7 @@ def trusts_family(fitted: Fitted, info: Mapping[str, Any]) -> bool:
     predict has its own spread, and a network's residuals understate its errors.
     """
     is_calibrated = fitted.is_calibrated or "calibration" in info
-    is_plain = isinstance(fitted.task.loss, Log) and not is_calibrated
+    is_plain = fitted.task.loss._is_log_loss and not is_calibrated
     is_mixture = info.get("kind") == "prediction-centric distribution"
     return is_plain or is_mixture or "opaque" in info or not has_one_number_a_row(fitted.task.problem)
 
@@ -50,7 +47,7 @@ def has_one_number_a_row(problem: Problem) -> bool:
 def learnt(fitted: Fitted) -> Noise | None:
     """The noise that the believed rows show, or None if the family's own will do."""
     problem = fitted.task.problem
-    if not problem.has_density or problem.predictor is None:
+    if not problem.has_density or problem.forecaster is None:
         return None
     every_row = Forecast(
         prediction.AllRows(problem.model), fitted.theta, np.zeros(1), problem.index, problem.index
@@ -70,7 +67,7 @@ def learnt(fitted: Fitted) -> Noise | None:
     typical = fitted.theta.mean(axis=0)
     below, above, is_discrete = tail_areas(problem.model, typical)
     is_discounted = np.zeros(len(problem.index), dtype=bool)
-    if not isinstance(fitted.task.loss, Log):
+    if not fitted.task.loss._is_log_loss:
         is_discounted = row_weights(fitted.task.objective, typical[None]) < DISCOUNTED
     return learn_noise(
         Rows(
@@ -139,35 +136,13 @@ def samples(noise: Noise, variables: Variables, forecast: Forecast, seed: int) -
     return values.T
 
 
-def new_predictors(predictor: Predictor | None, forecast: Forecast, new: Any) -> Variables:
-    """What the spread may depend on, for the rows of a forecast."""
-    if isinstance(predictor, RegressionPredictor):
-        design, x = predictor.design, forecast.rows["x"]
-        groups = {
-            term.factor: codes
-            for term, (codes, _) in zip(design.groups, forecast.rows["groups"], strict=True)
-        }
-        return predictors.of_design(design.names, x[:, x.shape[1] - len(design.names) :], groups)
-    unchanged = getattr(predictor, "data", {})  # A PyMC model keeps the fitted values of what is not given.
-    return predictors.of_arrays({**unchanged, **arrays(new)}, len(forecast.outcome_index))
-
-
 def fitted_predictors(problem: Problem) -> Variables:
     """What the spread may depend on, for the fitted rows."""
-    assert problem.bound_from is not None
-    options = problem.bound_from[2]
-    if isinstance(problem.predictor, RegressionPredictor):
-        design = problem.predictor.design
-        built = design.build(table_of(problem), response=False)
-        groups = {term.factor: rows.codes for term, rows in zip(design.groups, built.groups, strict=True)}
-        return predictors.of_design(design.names, built.x, groups)
-    given = {name: values for name, values in problem.data().items() if name not in options.reserved}
-    variables, present = predictors.of_arrays(given, len(problem.index)), problem.frequency > 0
-    observed = {name: values[present] for name, values in variables.items()}
-    responses = predictors.responses_among(observed, problem.y[0].ravel()[present])
-    if isinstance(problem.predictor, NumPyroPredictor) and not responses:
-        return {}  # The response is computed from the arguments, so any of them may give it away.
-    return {name: values for name, values in variables.items() if name not in responses}
+    if problem.forecaster is None:
+        return {}
+    return problem.forecaster.fitted_spread_variables(
+        problem.data.columns, problem.y[0], problem.units.present
+    )
 
 
 def _expected(moments: tuple[np.ndarray, ...], positions: np.ndarray, variables: Variables) -> Expected:
@@ -192,5 +167,5 @@ def _moments(sites: tuple[Site, ...], noise: None = None, position: Any = None) 
 
 
 @compiled
-def _fitted_moments(model: Model, theta: Array) -> tuple[Array, ...]:
+def _fitted_moments(model: CompiledModel, theta: Array) -> tuple[Array, ...]:
     return _moments(model(theta).sites)

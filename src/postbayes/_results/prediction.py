@@ -15,8 +15,9 @@ from jax.scipy.special import logsumexp, ndtri
 from postbayes._engines.runtime.compiling import compiled, on_device
 from postbayes._engines.runtime.parallel import block_size, in_blocks
 from postbayes._errors import DataError, ModelError, listing
+from postbayes._models.compiled import CompiledModel, Site
 from postbayes._models.distributions import centre, log_density, unwrap
-from postbayes._models.problem import Forecast, Model, Site
+from postbayes._models.prediction import Forecast
 from postbayes.losses._base import by_row
 from postbayes.losses._residual import decision, fitted
 
@@ -26,7 +27,7 @@ Sites = tuple[Site, ...]
 class AllRows(eqx.Module):
     """The sites of a forecast of the fitted rows, whose draws are unconstrained vectors."""
 
-    model: Model
+    model: CompiledModel
 
     def __call__(self, theta: Any, _: Any) -> Sites:
         return self.model(theta).sites

@@ -9,8 +9,8 @@ from jax import Array
 
 from postbayes._engines.runtime.compiling import compiled
 from postbayes._engines.runtime.parallel import block_size, in_blocks
-from postbayes._models.problem import Blocks, Model, Problem
-from postbayes._models.regression.predictor import RegressionPredictor
+from postbayes._models.compiled import Blocks, CompiledModel
+from postbayes._models.problem import Problem
 from postbayes._objective.objective import Objective
 from postbayes.losses._base import SiteScorer
 from postbayes.losses._density import Log
@@ -24,13 +24,13 @@ def log_priors(problem: Problem, theta: np.ndarray) -> dict[str, np.ndarray]:
 
 def top_log_priors(problem: Problem, theta: np.ndarray) -> dict[str, np.ndarray]:
     """The same without a formula's group effects: power-scaling them would change the model, not its prior."""
-    is_formula = isinstance(problem.predictor, RegressionPredictor)
+    is_formula = problem.regression is not None
     terms = log_priors(problem, theta)
     return {name: each for name, each in terms.items() if not (is_formula and name.endswith(".effects"))}
 
 
 @compiled
-def log_densities(model: Model, theta: Any) -> Array:
+def log_densities(model: CompiledModel, theta: Any) -> Array:
     """The plain log density of each row."""
 
     def at(each: Array) -> Array:
@@ -47,6 +47,6 @@ def losses(objective: Objective, theta: Any) -> Array:
 
 
 @compiled
-def _log_priors(model: Model, theta: Array) -> Blocks:
+def _log_priors(model: CompiledModel, theta: Array) -> Blocks:
     found = jax.vmap(lambda each: model(each).log_priors)(theta)
     return {name: jnp.asarray(each, float) for name, each in found.items() if name not in model.fixed}

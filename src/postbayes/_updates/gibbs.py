@@ -1,13 +1,16 @@
 """Posteriors of the form prior × exp(−rate × loss): Bayes, power, Gibbs and the robust preset."""
 
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import numpy as np
 import pandas as pd
 
+from postbayes._engines.run import Run
 from postbayes._engines.runtime.compiling import on_device
 from postbayes._errors import ModelError
-from postbayes._models.problem import Problem
+from postbayes._models.model import Capability
+from postbayes._models.problem import ExactPosterior, Problem
 from postbayes._objective import landscape, propriety, sampling
 from postbayes._objective.objective import Objective, has_useful_mode
 from postbayes._objective.quadratic import Quadratic
@@ -16,21 +19,25 @@ from postbayes._objective.rates.default import Default, warn_of_shrunk_groups
 from postbayes._objective.rates.sandwich import Sandwich
 from postbayes._objective.robust.residuals import Band
 from postbayes._objective.robust.task import robust_task
-from postbayes._objective.task import Run, Task, prepare, refuse_unassigned
-from postbayes._objective.values import row_weights
-from postbayes._updates.base import Fitted, Outcome, Predicts, Update
+from postbayes._objective.task import Task, prepare, refuse_unassigned
+from postbayes._updates.base import Fitted, Need, Outcome, Requirements, Update, believed_weights, predicts
 from postbayes._updates.powers import choose_power
 from postbayes._validation import number
-from postbayes.losses._base import Loss, check_loss, without_likelihood
-from postbayes.losses._custom import Custom
-from postbayes.losses._density import Log, PowerLoss
+from postbayes.losses._base import Loss, check_loss
+from postbayes.losses._density import Log
 from postbayes.losses._distances import MMD
-from postbayes.losses._residual import Hinge
 from postbayes.losses._score_matching import ScoreMatching
-from postbayes.losses._scores import ScoreLoss
 from postbayes.losses._stein import Stein
 
 _MOST_STEIN_ROWS = 5000
+
+_SAMPLED_OR_EXACT = Capability.PARAMETERS | Capability.EXACT_CONDITIONING
+_FEW_MODES = Need(
+    Capability.IDENTIFIED,
+    refusal="A network's posterior has countless modes, and no sampler here converges on it. Use Variational(), "
+    "Flow() or Ensemble(); to resist outliers, Variational(losses.Beta(), rate=1). For a linear model, "
+    "use the formula alone.",
+)
 
 _Drawn = tuple[Calibration, Objective, landscape.Landscape, sampling.Draws]
 
@@ -39,10 +46,15 @@ _Drawn = tuple[Calibration, Objective, landscape.Landscape, sampling.Draws]
 class Bayes(Update):
     r"""The ordinary posterior, $\propto p(y \mid \theta)\, \pi(\theta)$."""
 
+    _is_bayes: ClassVar[bool] = True
+
+    def _requires(self) -> Requirements:
+        return Requirements(
+            (Need(_SAMPLED_OR_EXACT, "Bayes()"), Need(Capability.LIKELIHOOD, "Bayes()"), _FEW_MODES)
+        )
+
     def _run(self, problem: Problem, run: Run) -> Outcome:
-        if not problem.has_density:
-            raise without_likelihood("Bayes()", problem)
-        return _gibbs(problem, Log(), 1.0, run)
+        return _tempered(problem, 1.0, run)
 
 
 @dataclass(frozen=True)
@@ -59,10 +71,13 @@ class Power(Update):
     def __post_init__(self) -> None:
         object.__setattr__(self, "rate", _checked_rate("Power", self.rate))
 
+    def _requires(self) -> Requirements:
+        # A rule for the rate needs the derivatives of the loss.
+        fitted_by = Capability.PARAMETERS if isinstance(self.rate, Rate) else _SAMPLED_OR_EXACT
+        return Requirements((Need(fitted_by, repr(self)), Need(Capability.LIKELIHOOD, "Power"), _FEW_MODES))
+
     def _run(self, problem: Problem, run: Run) -> Outcome:
-        if not problem.has_density:
-            raise without_likelihood("Power", problem)
-        return _gibbs(problem, Log(), self.rate, run)
+        return _tempered(problem, self.rate, run)
 
 
 @dataclass(frozen=True)
@@ -87,13 +102,20 @@ class Gibbs(Update):
         check_loss("Gibbs", self.loss)
         if self.rate is not None:
             object.__setattr__(self, "rate", _checked_rate("Gibbs", self.rate))
-        if isinstance(self.loss, Custom) and not self.loss.per_row and not isinstance(self.rate, float):
+        if not self.loss._has_rows and not isinstance(self.rate, float):
             raise ModelError("A loss that is one total cannot be calibrated. Give a number as the rate.")
         if isinstance(self.rate, Rate):
             self.rate._check_loss(self.loss)
 
     def __repr__(self) -> str:
         return f"Gibbs({self.loss!r}{'' if self.rate is None else f', rate={self.rate!r}'})"
+
+    @property
+    def _rate_for_simulations(self) -> float | None:
+        return self.rate if isinstance(self.rate, float) else None
+
+    def _requires(self) -> Requirements:
+        return Requirements((Need(Capability.PARAMETERS, repr(self)), _FEW_MODES, Need.of_loss(self.loss)))
 
     def _run(self, problem: Problem, run: Run) -> Outcome:
         return _gibbs(problem, self.loss, Default() if self.rate is None else self.rate, run)
@@ -112,12 +134,16 @@ class Robust(Update):
     `Unnormalised` model `losses.Stein()`, or beyond 5,000 rows `losses.ScoreMatching()`.
     """
 
+    def _requires(self) -> Requirements:
+        return Requirements((Need(_SAMPLED_OR_EXACT, "Robust()"), _FEW_MODES))
+
     def _run(self, problem: Problem, run: Run) -> Outcome:
+        if problem.exact is not None:
+            return _exact_outcome(problem.exact.condition(run, robust=True), 1.0)
         if not problem.has_density:
             loss = _robust_without_likelihood(problem)
             run.record.note(f"The model has no likelihood, so Robust() uses the loss {loss!r}.")
             return _gibbs(problem, loss, Default(), run)
-        _refuse_networks(problem)
         refuse_unassigned(problem)
         run.progress.stage("Finding a start")
         task, band = robust_task(problem, run)
@@ -134,7 +160,7 @@ def with_gross_errors(outcome: Outcome, frequency: np.ndarray, band: Band | None
     weights[task.problem.frequency > 0] = outcome.weights
     task = replace(
         task,
-        problem=replace(task.problem, frequency=frequency),
+        problem=task.problem.with_frequency(frequency),
         objective=task.objective.but(weights=on_device(task.problem.scale * frequency)),
     )
     return replace(
@@ -145,7 +171,7 @@ def with_gross_errors(outcome: Outcome, frequency: np.ndarray, band: Band | None
 
 
 def _robust_without_likelihood(problem: Problem) -> Loss:
-    if problem.only == "simulates":
+    if problem.likelihood.form == "simulations":
         return MMD(normalised=True)
     if problem.y[0].dtype.kind == "i":
         raise ModelError(
@@ -160,22 +186,25 @@ def _checked_rate(owner: str, rate: object) -> float | Rate:
     return rate if isinstance(rate, Rate) else number(owner, "rate", rate, 0)
 
 
-def _refuse_networks(problem: Problem) -> None:
-    if problem.opaque:
-        raise ModelError(
-            "A network's posterior has countless modes, and no sampler here converges on it. Use Variational(), "
-            "Flow() or Ensemble(); to resist outliers, Variational(losses.Beta(), rate=1). For a linear model, "
-            "use the formula alone."
-        )
+def _tempered(problem: Problem, rate: float | Rate, run: Run) -> Outcome:
+    """The posterior under a power of the likelihood."""
+    if problem.exact is None:
+        return _gibbs(problem, Log(), rate, run)
+    assert isinstance(rate, float)
+    return _exact_outcome(problem.exact.condition(run, rate=rate), rate)
+
+
+def _exact_outcome(exact: ExactPosterior, rate: float) -> Outcome:
+    diagnostics = pd.DataFrame(index=pd.Index(list(exact.draws)))
+    return Outcome(exact.draws, exact.weights, rate, diagnostics=diagnostics, predictor=exact.predictor)
 
 
 def _gibbs(problem: Problem, loss: Loss, rate: float | Rate, run: Run) -> Outcome:
     """Bind the loss, and draw from its posterior."""
-    _refuse_networks(problem)
-    if not (isinstance(loss, Log) and rate == 1):
+    if not (loss._is_log_loss and rate == 1):
         refuse_unassigned(problem)
     run.progress.stage("Finding a start")
-    if isinstance(loss, PowerLoss) and isinstance(loss.power, str):
+    if loss._power_rule:
         task = choose_power(problem, loss, rate if isinstance(rate, float) else 1.0, run)
     else:
         task = prepare(problem, loss, run, rate=rate if isinstance(rate, float) else None)
@@ -194,26 +223,27 @@ def _posterior(task: Task, rate: float | Rate) -> Outcome:
     # Rows are judged at the mode if there is one, where chance in the draws cannot tip a row over.
     peak = found.peaks[0].theta if len(found.peaks) == 1 else None
     typical = objective.warped(draws.theta[:: max(1, len(draws.theta) // 64)] if peak is None else peak[None])
-    typical = typical[:1] if isinstance(loss, ScoreLoss) else typical  # Its weights depend on the rows alone.
-    weights = np.ones(len(task.problem.index)) if isinstance(loss, Log) else row_weights(objective, typical)
+    weights = believed_weights(task, objective, typical)
     propriety.check_spikes(task, typical[0])
-    if isinstance(loss, MMD) and not loss.normalised and task.problem.only == "simulates":
+    if loss._stretches_tails and task.problem.likelihood.form == "simulations":
         _note_stretched_tails(task, weights)
 
-    count, present = task.run.draws, task.problem.frequency > 0
+    count = task.run.draws
     return Outcome(
         draws={name: each[:count] for name, each in draws.values.items()},
         chains=len(draws.sample.theta) if len(draws.theta) == count else 1,
         diagnostics=draws.diagnostics,
-        weights=pd.Series(weights[present], task.problem.index[present], name="weight"),
+        weights=weights,
         rate=float(calibration.rate),
         predicts=predicts(task),
         fitted=Fitted(task, objective, draws.theta[:count], peak),
     )
 
 
-def _note_stretched_tails(task: Task, weights: np.ndarray) -> None:
-    if (share := np.average(weights < 0.1, weights=task.problem.frequency)) > 0.04:
+def _note_stretched_tails(task: Task, weights: pd.Series) -> None:
+    units = task.problem.units
+    share = np.average(weights.to_numpy() < 0.1, weights=units.frequency[units.present])
+    if share > 0.04:
         task.run.record.note(
             f"{share:.0%} of the rows are discounted, and the plain MMD makes up for them by stretching the model's "
             "tails, which biases scale and tail parameters. Robust() and losses.MMD(normalised=True) do not."
@@ -268,17 +298,10 @@ def _calibrated(task: Task, rate: float | Rate) -> Calibration:
 
 def fixed(task: Task, rate: float) -> Calibration:
     """A rate that the user chose, with a warning where it will not do what they may expect."""
-    if task.problem.cluster is not None:
+    if task.problem.units.is_clustered:
         task.run.record.warn(
             "cluster has no effect at a fixed rate, so these intervals treat the rows as independent. "
             "Gibbs(losses.Log()) and Robust() calibrate them by cluster."
         )
     warn_of_shrunk_groups(task, rate)
     return Calibration(rate, task.pilot.start)
-
-
-def predicts(task: Task) -> Predicts:
-    """What a fit of this task can predict."""
-    if task.loss.predictive and not task.problem.model.fixed:
-        return "response"
-    return "decision" if isinstance(task.loss, Hinge) else "centre"

@@ -8,30 +8,32 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from postbayes._engines.run import Run
 from postbayes._engines.runtime.compiling import compiled
 from postbayes._engines.runtime.parallel import block_size
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import FitError, ModelError
-from postbayes._models.problem import Problem, Site
+from postbayes._models.compiled import Site
+from postbayes._models.problem import Problem
 from postbayes._objective import landscape, propriety, sampling
 from postbayes._objective.leave_out import thinned
 from postbayes._objective.objective import Objective, has_useful_mode
 from postbayes._objective.pilots import residuals
 from postbayes._objective.rates.model_rate import model_moments
-from postbayes._objective.task import Run, Task, prepare
+from postbayes._objective.task import Task, prepare
 from postbayes._objective.values import locating
-from postbayes.losses._density import PowerLoss
+from postbayes.losses._base import Loss
 
 _EFFICIENCY = 0.95
 _EFFICIENCY_GRID = (0.02, 0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5, 0.7, 1.0)
 _HYVARINEN_GRID = (0.02, 0.05, 0.1, 0.15, 0.2, 0.25, 0.35, 0.5)
 
 
-def choose_power(problem: Problem, loss: PowerLoss, rate: float, run: Run) -> Task:
+def choose_power(problem: Problem, loss: Loss, rate: float, run: Run) -> Task:
     """The task at the power that the loss's rule picks. The Hyvärinen score is taken at `rate`."""
-    task = prepare(problem, type(loss)(unit=loss.unit), run)
+    task = prepare(problem, loss._at_default_power(), run)
     propriety.check_start(task, task.pilot.start)
-    if loss.power == "efficiency":
+    if loss._power_rule == "efficiency":
         grid, label = _EFFICIENCY_GRID, "efficiency of the location at the model"
         curve = _efficiencies(task)
         power = round(float(np.interp(-_EFFICIENCY, -np.minimum.accumulate(curve), grid)), 3)
@@ -45,7 +47,7 @@ def choose_power(problem: Problem, loss: PowerLoss, rate: float, run: Run) -> Ta
         )
     task = _at_power(task, power)
     search = {
-        "rule": loss.power,
+        "rule": loss._power_rule,
         "x_label": "power",
         "y_label": label,
         "x": list(grid),

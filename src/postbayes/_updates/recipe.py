@@ -8,11 +8,7 @@ from postbayes._objective.rates.sandwich import Sandwich
 from postbayes._updates.base import Update
 from postbayes._updates.gibbs import Bayes, Gibbs, Power, Robust
 from postbayes.losses._base import Loss
-from postbayes.losses._density import Beta, Gamma, Log
-from postbayes.losses._residual import Hinge, Huber, Quantile, Squared
-
-ROW_BY_ROW = (Log, Beta, Gamma, Squared, Huber, Quantile, Hinge)
-"""The losses that are known to read each row by itself, so that masked rows cannot reach them."""
+from postbayes.losses._density import Beta, Log
 
 
 class Recipe(NamedTuple):
@@ -28,7 +24,6 @@ class Recipe(NamedTuple):
             return None
         loss = getattr(update, "loss", Beta(0.25) if isinstance(update, Robust) else Log())
         rate = 1.0 if isinstance(update, Bayes) else getattr(update, "rate", None) or Default()
-        is_users = type(loss)._bind is Loss._bind and not type(loss).__module__.startswith("postbayes.")
-        if not (type(loss) in ROW_BY_ROW or is_users) or isinstance(getattr(loss, "power", 0), str):
+        if not loss._sums_over_blocks or loss._power_rule:
             return None
         return cls(loss, rate) if type(rate) in (float, Default, Sandwich) else None

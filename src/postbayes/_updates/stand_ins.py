@@ -5,15 +5,12 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
+from postbayes._engines.run import Run
 from postbayes._engines.runtime.compiling import on_device
 from postbayes._models.problem import Problem
 from postbayes._models.regression import stand_ins
-from postbayes._objective.task import Run
 from postbayes._updates.base import Outcome, Update
-from postbayes._updates.recipe import ROW_BY_ROW, Recipe
-from postbayes.losses._density import Log
-
-_BY_ROW = ("index", "y", "scale", "frequency", "cluster", "levels")
+from postbayes._updates.recipe import Recipe
 
 
 def run_cheaply(update: Update, problem: Problem, run: Run) -> Outcome:
@@ -26,10 +23,10 @@ def run_cheaply(update: Update, problem: Problem, run: Run) -> Outcome:
     task = outcome.fitted.task
     linear = stand_ins.on_own_rows(task.problem.model.function, problem.model.function)
     model = replace(task.problem.model, function=linear)
-    own = {"model": model, "weights": on_device(problem.scale * problem.frequency)}
+    own = {"model": model, "weights": on_device(problem.units.loss_weights)}
     task = replace(
         task,
-        problem=replace(task.problem, model=model, **{name: getattr(problem, name) for name in _BY_ROW}),
+        problem=replace(task.problem, model=model, data=problem.data, units=problem.units),
         objective=task.objective.but(**own),
     )
     weights = (
@@ -49,7 +46,7 @@ def run_cheaply(update: Update, problem: Problem, run: Run) -> Outcome:
 
 def _stand_in(update: Update, problem: Problem) -> Problem | None:
     recipe = Recipe.of(update)
-    if recipe is None or type(recipe.loss) not in ROW_BY_ROW:
+    if recipe is None or not recipe.loss._reads_rows_singly:
         return None
-    is_tempered = isinstance(recipe.loss, Log) and isinstance(recipe.rate, float)
+    is_tempered = recipe.loss._is_log_loss and isinstance(recipe.rate, float)
     return (stand_ins.condensed(problem) if is_tempered else None) or stand_ins.padded(problem)

@@ -1,25 +1,14 @@
-"""What the updates that run no sampler share: their refusal of an engine, their text and their outcome."""
+"""What the updates that run no sampler share: their text and their outcome."""
 
 from dataclasses import fields
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from postbayes._engines.runtime.record import Record
-from postbayes._errors import ModelError
 from postbayes._objective import propriety
-from postbayes._objective.task import Run
-from postbayes._objective.values import named_values, row_weights
-from postbayes._updates.base import Fitted, Outcome
-from postbayes._updates.gibbs import predicts
-from postbayes.losses._density import Log
-
-
-def refuse_engine(owner: str, run: Run) -> None:
-    """Refuse the user's choice of a sampler."""
-    if run.engine != "auto":
-        raise ModelError(f'engine="{run.engine}" chooses a sampler, and {owner} takes none. Leave it out.')
+from postbayes._objective.values import named_values
+from postbayes._updates.base import Fitted, Outcome, believed_weights, predicts
 
 
 def update_text(update: Any) -> str:
@@ -36,13 +25,10 @@ def outcome_of(fitted: Fitted, typical: np.ndarray) -> Outcome:
     """The outcome of draws that are no Markov chains. The rows are judged at the `typical` points."""
     task, problem = fitted.task, fitted.task.problem
     propriety.check_draws(task, fitted.objective, fitted.theta)
-    present = problem.frequency > 0
-    weights = np.ones(present.size) if isinstance(task.loss, Log) else row_weights(fitted.objective, typical)
+
     return Outcome(
         draws=named_values(problem, fitted.theta),
-        chains=1,
-        diagnostics=pd.DataFrame(),
-        weights=pd.Series(weights[present], problem.index[present], name="weight"),
+        weights=believed_weights(task, fitted.objective, typical),
         rate=float(fitted.objective.rate),
         predicts=predicts(task),
         fitted=fitted,

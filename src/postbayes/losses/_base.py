@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -13,7 +13,9 @@ from jax import Array
 from numpyro.distributions import Distribution
 
 from postbayes._errors import ModelError, listing
-from postbayes._models.problem import Model, Problem, Site, State
+from postbayes._models.compiled import CompiledModel, Site, State
+from postbayes._models.model import Capability
+from postbayes._models.problem import Problem
 
 Scales = Callable[[], tuple[np.ndarray | None, ...]]
 """Gives each site's robust residual scale, which may take a pilot fit to find."""
@@ -43,6 +45,42 @@ class Loss(eqx.Module):
     smooth: ClassVar[bool] = True
     bounded: ClassVar[bool] = False
     predictive: ClassVar[bool] = True
+    # What the rest of the package may ask of a loss. The defaults suit a subclass of the user's.
+
+    _takes: ClassVar[Capability] = Capability.LIKELIHOOD
+    """It applies to a model that offers any of these."""
+
+    _is_log_loss: ClassVar[bool] = False
+    """Whether it is minus the log likelihood, so that the rate 1 is Bayes' rule and every row is believed."""
+
+    _scores_density: ClassVar[bool] = False
+    """Whether it is the log loss or a power of the density, and so reads every parameter of the distribution."""
+
+    _fits_one_number: ClassVar[bool] = False
+    """Whether it reads only each row's location, and so no parameter of the noise."""
+
+    _fits_mean: ClassVar[bool] = False
+    """Whether its minimiser is the ordinary estimate, on which every row pulls in proportion to its residual."""
+
+    _is_margin_loss: ClassVar[bool] = False
+    """Whether it scores a classifier's margin. Such a loss has no scale, and the prior defines its fit."""
+
+    _is_score_loss: ClassVar[bool] = False
+    """Whether it reads the density's gradient in y. Then it is quadratic for an exponential family, and its
+    weights do not depend on the parameters."""
+
+    _scores_mixtures: ClassVar[bool] = False
+    """Whether it can score a mixture of the model's distributions."""
+
+    _reads_parameters: ClassVar[bool] = False
+    """Whether it is a function of the parameters and the data, and so decides for itself what the rows are."""
+
+    _collapses_only_on_ties: ClassVar[bool] = False
+    """For a power of the density, whether it falls without limit only if many rows can be fitted exactly."""
+
+    _minimiser: ClassVar[Literal["moments", "mean", "quantile"] | None] = None
+    """What minimises it on bare values. Ask `_closed_form`, which allows for a subclass."""
+
     _is_sum: ClassVar[bool] = True
     """False if a row's loss depends on the other rows."""
     _is_sealed: ClassVar[bool] = False
@@ -63,6 +101,61 @@ class Loss(eqx.Module):
     def __repr__(self) -> str:
         return call_text(self)
 
+    @property
+    def _has_rows(self) -> bool:
+        """False for a loss that gives only one total."""
+        return True
+
+    @property
+    def _quantile_level(self) -> float | None:
+        """The level of the quantile that it fits, if it is the check loss."""
+        return None
+
+    @property
+    def _estimand(self) -> Literal["mean", "bulk"] | float:
+        """What it estimates: the mean, the centre of the rows that are no outliers, or a quantile's level."""
+        return "bulk" if self.bounded else "mean"
+
+    @property
+    def _density_power(self) -> float | None:
+        """The power to which it raises the density, if it does so and the power has been chosen."""
+        return None
+
+    @property
+    def _power_rule(self) -> str | None:
+        """The rule by which a fit is still to choose that power."""
+        return None
+
+    def _at_default_power(self) -> "Loss":
+        """The same loss without that rule."""
+        return self
+
+    @property
+    def _stretches_tails(self) -> bool:
+        """Whether a simulator makes up for discounted rows by stretching its tails under this loss."""
+        return False
+
+    @property
+    def _is_built_in(self) -> bool:
+        """False for a subclass of the user's, whose `__call__` no shortcut may bypass."""
+        return type(self).__module__.startswith("postbayes.")
+
+    @property
+    def _closed_form(self) -> Literal["moments", "mean", "quantile"] | None:
+        """The statistic of bare values that may stand in for minimising it."""
+        return self._minimiser if self._is_built_in else None
+
+    @property
+    def _reads_rows_singly(self) -> bool:
+        """Whether it is known to read each row by itself, so that masked rows cannot reach it."""
+        return self._is_built_in and (self._scores_density or self._fits_one_number)
+
+    @property
+    def _sums_over_blocks(self) -> bool:
+        """Whether its total may be added up over separate blocks of rows."""
+        is_users_row_loss = not self._is_built_in and type(self)._bind is Loss._bind
+        return self._reads_rows_singly or is_users_row_loss
+
     def _bind(self, problem: Problem, scales: Scales) -> "Scorer":
         """Check that the loss suits the problem, and freeze what it takes from the data."""
         self._check_model(problem)
@@ -73,33 +166,20 @@ class Loss(eqx.Module):
     def _for_site(self, y: np.ndarray, scale: Callable[[], np.ndarray | None]) -> "Loss":
         return self
 
-    def _check_model(self, problem: Problem, also: str | None = None) -> None:
-        """Refuse a model with no rows, or with no likelihood unless it is of the kind that the loss `also` takes."""
+    def _check_model(self, problem: Problem) -> None:
+        """Refuse a model with no rows."""
         if not problem.y:
             raise ModelError(
                 f"The model has no observed site, so {self!r} has nothing to score. Pass the observed values "
                 "in the data, or use the model as a prior with Gibbs(losses.Custom(...))."
             )
-        if problem.only not in (None, also):
-            raise without_likelihood(repr(self), problem)
-
-
-def without_likelihood(asker: str, problem: Problem) -> ModelError:
-    """The refusal of something that a simulator or an unnormalised model cannot serve, with what it can."""
-    if problem.only == "simulates":
-        return ModelError(
-            f"{asker} needs a density, and a Simulator has none. Use Robust(), Gibbs(losses.MMD()) or "
-            "Gibbs(losses.Energy())."
-        )
-    return ModelError(
-        f"{asker} needs the normalising constant, which an Unnormalised model lacks. For continuous data use "
-        "Robust(), Gibbs(losses.Stein()) or Gibbs(losses.ScoreMatching()); for discrete data, "
-        "Gibbs(losses.DiscreteFisher()), which does not resist outliers."
-    )
 
 
 class Scorer(eqx.Module):
     """A bound loss: the compiled map from a model's state to the losses of all its rows."""
+
+    is_pooled: ClassVar[bool] = False
+    """Whether it compares the model with the sample as a whole, and so has `joined_by` and `newcomers`."""
 
     @abc.abstractmethod
     def __call__(self, state: State) -> Array:
@@ -112,7 +192,24 @@ class Scorer(eqx.Module):
         """
         return self(state)
 
-    def doubts(self, model: Model, theta: np.ndarray) -> list[str]:
+    @property
+    def site_losses(self) -> tuple[Loss, ...]:
+        """The bound loss of each observed site. It is empty unless each row is scored by its own distribution."""
+        return ()
+
+    def joined_by(self, points: np.ndarray) -> "Scorer":
+        """A pooled loss with further rows, of weight 0."""
+        raise NotImplementedError
+
+    def newcomers(self, state: State, count: int) -> Array:
+        """The loss that one observation would have at each of the last rows of a pooled loss."""
+        return self(state)[-count:]
+
+    def with_rounded_kinks(self) -> "Scorer | None":
+        """For a divergence on cells, the same with each kink rounded off over its cell's standard error."""
+        return None
+
+    def doubts(self, model: CompiledModel, theta: np.ndarray) -> list[str]:
         """What the user should be told of the loss at these fitted parameters."""
         return []
 
@@ -140,6 +237,10 @@ class SiteScorer(Scorer):
     @property
     def effort(self) -> int:
         return self._effort
+
+    @property
+    def site_losses(self) -> tuple[Loss, ...]:
+        return self.losses
 
     def __call__(self, state: State) -> Array:
         return by_row(state.sites, [loss(*site) for loss, site in zip(self.losses, state.sites, strict=True)])

@@ -12,7 +12,9 @@ from numpyro.distributions import Distribution
 from postbayes._engines.runtime.compiling import TRACING
 from postbayes._engines.runtime.freezing import Frozen, freeze
 from postbayes._errors import ModelError
-from postbayes._models.problem import Blocks, Problem, State
+from postbayes._models.compiled import Blocks, State
+from postbayes._models.model import Capability
+from postbayes._models.problem import Problem
 from postbayes._validation import flag
 from postbayes.losses._base import Loss, Scales, Scorer
 
@@ -36,6 +38,8 @@ class Custom(Loss):
     smooth: bool  # pyright: ignore[reportIncompatibleVariableOverride]
     predictive: ClassVar[bool] = False
     _is_sealed: ClassVar[bool] = True
+    _reads_parameters: ClassVar[bool] = True
+    _takes: ClassVar[Capability] = Capability.PARAMETERS
 
     def __init__(
         self,
@@ -56,11 +60,15 @@ class Custom(Loss):
         options = ", per_row=False" * (not self.per_row) + ", smooth=False" * (not self.smooth)
         return f"Custom({getattr(self.fn, '__name__', 'fn')}{options})"
 
+    @property
+    def _has_rows(self) -> bool:
+        return self.per_row
+
     def _bind(self, problem: Problem, scales: Scales) -> Scorer:
-        data = problem.data()
+        data = problem.data.arrays()
 
         def losses(values: Blocks) -> Array:
-            result = jnp.asarray(self.fn(problem.name(values), data), dtype=float)
+            result = jnp.asarray(self.fn(problem.parameters.name(values), data), dtype=float)
             self._check_shape(result.shape, len(problem.index))
             return result.ravel()
 
@@ -72,8 +80,8 @@ class Custom(Loss):
             raise
         except Exception as error:
             raise ModelError(
-                f"{self!r} failed, given the parameters {list(problem.coordinates)[:8]} and the data {list(data)}. "
-                f"It must be written in jax.numpy. {type(error).__name__}: {error}"
+                f"{self!r} failed, given the parameters {list(problem.parameters.coordinates)[:8]} "
+                f"and the data {list(data)}. It must be written in jax.numpy. {type(error).__name__}: {error}"
             ) from error
 
     def _check_shape(self, shape: tuple[int, ...], rows: int) -> None:

@@ -22,6 +22,11 @@ class Log(Loss):
     r"""The negative log density, $\ell = -\log p(y)$. At rate 1 it gives ordinary Bayes."""
 
     _is_sealed: ClassVar[bool] = True
+    _is_log_loss: ClassVar[bool] = True
+    _scores_density: ClassVar[bool] = True
+    _fits_mean: ClassVar[bool] = True
+    _scores_mixtures: ClassVar[bool] = True
+    _minimiser: ClassVar[Literal["moments", "mean", "quantile"] | None] = "moments"
 
     def __call__(self, distribution: Distribution, y: Array) -> Array:
         return -log_density(distribution, y)
@@ -33,6 +38,7 @@ class PowerLoss(LossWithUnit):
     power: Any = 0.25
     _is_slight: bool = eqx.field(static=True, init=False)
     bounded: ClassVar[bool] = True
+    _scores_density: ClassVar[bool] = True
 
     def __init__(
         self, power: float | Literal["efficiency", "hyvarinen"] = 0.25, *, unit: ArrayLike | None = None
@@ -49,6 +55,17 @@ class PowerLoss(LossWithUnit):
 
     def weights(self, distribution: Distribution, y: Array) -> Array:
         return jnp.minimum(1, jnp.exp(self.power * (log_density(distribution, y) - log_peak(distribution))))
+
+    @property
+    def _density_power(self) -> float | None:
+        return None if isinstance(self.power, str) else self.power
+
+    @property
+    def _power_rule(self) -> str | None:
+        return self.power if isinstance(self.power, str) else None
+
+    def _at_default_power(self) -> Loss:
+        return type(self)(unit=self.unit)
 
     def _in_unit(self, distribution: Distribution, y: Array) -> tuple[Array, Array, Array]:
         """The power, the log density and the log of the integral of its power, measured in the unit."""
@@ -69,7 +86,7 @@ class PowerLoss(LossWithUnit):
     def _bind(self, problem: Problem, scales: Scales) -> Scorer:
         if self.power == 0:
             return Log()._bind(problem, scales)
-        return replace(super()._bind(problem, scales), _effort=problem.integral_effort)
+        return replace(super()._bind(problem, scales), _effort=problem.likelihood.integral_effort)
 
 
 class Beta(PowerLoss):
@@ -88,6 +105,8 @@ class Beta(PowerLoss):
     References:
         Basu, Harris, Hjort and Jones (1998); Ghosh and Basu (2016).
     """
+
+    _collapses_only_on_ties: ClassVar[bool] = True
 
     def __call__(self, distribution: Distribution, y: Array) -> Array:
         power, log_p, log_integral = self._in_unit(distribution, y)

@@ -17,6 +17,7 @@ from numpy.typing import ArrayLike
 from postbayes._errors import ModelError
 from postbayes._models.distributions import unwrap
 from postbayes._models.distributions.properties import innermost
+from postbayes._models.model import Capability
 from postbayes._models.problem import Problem
 from postbayes._validation import flag
 from postbayes.losses._base import Loss, Scales, Scorer, SiteScorer, call_text
@@ -33,6 +34,7 @@ class DistanceScore(Loss):
 
     _setting: ClassVar[str]
     _is_sealed: ClassVar[bool] = True
+    _takes: ClassVar[Capability] = Capability.LIKELIHOOD | Capability.SIMULATIONS
 
     def __call__(self, distribution: dist.Distribution, y: Array) -> Array:
         inner: Any = unwrap(distribution)
@@ -65,7 +67,7 @@ class DistanceScore(Loss):
         return 1.0
 
     def _bind(self, problem: Problem, scales: Scales) -> Scorer:
-        self._check_model(problem, also="simulates")
+        self._check_model(problem)
         sites = observed(problem, self)
         bound = [self._scaled(site, lambda at=at: scales()[at]) for at, site in enumerate(sites)]
         if all(self._is_closed(site.examples[0]) for site in sites):
@@ -117,6 +119,7 @@ class MMD(DistanceScore):
     normalised: bool = eqx.field(static=True)
     bounded: ClassVar[bool] = True
     _setting: ClassVar[str] = "bandwidth"
+    _scores_mixtures: ClassVar[bool] = True
 
     def __init__(self, bandwidth: ArrayLike | None = None, *, normalised: bool = False) -> None:
         self.bandwidth = checked_unit("MMD", bandwidth, "bandwidth")
@@ -124,6 +127,10 @@ class MMD(DistanceScore):
 
     def __repr__(self) -> str:
         return call_text(self, normalised=False)
+
+    @property
+    def _stretches_tails(self) -> bool:
+        return not self.normalised
 
     def weights(self, distribution: dist.Distribution, y: Array) -> Array:
         if type(unwrap(distribution)) in BINARY + CATEGORICAL:

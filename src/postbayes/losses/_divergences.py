@@ -2,7 +2,7 @@
 
 import abc
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,8 @@ from numpyro.distributions import Distribution
 
 from postbayes._engines.runtime.compiling import compiled
 from postbayes._errors import ModelError
-from postbayes._models.problem import Model, Problem, State
+from postbayes._models.compiled import CompiledModel, State
+from postbayes._models.problem import Problem
 from postbayes._validation import number
 from postbayes.losses._base import Loss, Scales, Scorer, settings_of
 from postbayes.losses._lattice import Cells
@@ -57,7 +58,7 @@ class EstimatedDivergence(Loss):
     def _bind(self, problem: Problem, scales: Scales) -> Scorer:
         self._check_model(problem)
         site = one_sample(problem, self, "losses.Beta() or losses.MMD()")
-        size, counts = site.y[0].size, problem.scale * problem.frequency
+        size, counts = site.y[0].size, problem.units.loss_weights
         if size > _MOST_COORDINATES:
             raise ModelError(
                 f"{self!r} needs an estimate of the data's density, which is poor for rows of {size} numbers. "
@@ -164,6 +165,9 @@ class DivergenceScorer(PooledScorer):
     origin: Any
     rounding: float = 0.0
 
+    def with_rounded_kinks(self) -> Self:
+        return replace(self, rounding=1.0)
+
     def under(self, state: State, weights: Array) -> Array:
         log_p, g = self._log_p(state), self.cells.masses(weights)
         terms, slopes = jax.jvp(lambda shares: self._terms(log_p, shares), (g,), (jnp.ones_like(g),))
@@ -199,7 +203,7 @@ class DivergenceScorer(PooledScorer):
         after = jax.vmap(divergence)(self.counts * (1 - 1 / total) + ones)
         return total * after - (total - 1) * divergence(self.counts)
 
-    def doubts(self, model: Model, theta: np.ndarray) -> list[str]:
+    def doubts(self, model: CompiledModel, theta: np.ndarray) -> list[str]:
         if self.origin is None or _quadrature_error(self.cells, model, theta.mean(axis=0)) < 0.02:
             return []
         return [
@@ -229,7 +233,7 @@ class DivergenceScorer(PooledScorer):
 
 
 @compiled
-def _quadrature_error(cells: Cells, model: Model, theta: Array) -> Array:
+def _quadrature_error(cells: Cells, model: CompiledModel, theta: Array) -> Array:
     """How much of the model's mass moves when only every other point is used."""
     distribution = first_row(model(theta).sites[0].distribution)
     fine, coarse = (jnp.exp(cells.log_probabilities(distribution, thinning)) for thinning in (1, 2))

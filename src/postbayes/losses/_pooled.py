@@ -1,12 +1,12 @@
 """Losses that are no sum over rows, since they compare the model with the sample as a whole."""
 
 import abc
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from jax import Array
 
-from postbayes._models.problem import State
+from postbayes._models.compiled import State
 from postbayes.losses._base import Scorer
 
 
@@ -21,6 +21,7 @@ class PooledScorer(Scorer):
     """
 
     counts: Any
+    is_pooled: ClassVar[bool] = True
 
     def __call__(self, state: State) -> Array:
         return self.under(state, self.counts)
@@ -31,7 +32,3 @@ class PooledScorer(Scorer):
     @abc.abstractmethod
     def joined_by(self, points: np.ndarray) -> "PooledScorer":
         """The same loss with further rows, of weight 0."""
-
-    def newcomers(self, state: State, count: int) -> Array:
-        """The loss that one observation would have at each of the last rows."""
-        return self(state)[-count:]

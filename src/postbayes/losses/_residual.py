@@ -1,7 +1,7 @@
 """Losses that fit one number a row and assume no distribution around it."""
 
 from collections.abc import Callable
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import jax.numpy as jnp
 import numpy as np
@@ -20,6 +20,9 @@ class Squared(Loss):
     r"""Half the squared residual, $\ell = (y - \mu)^2 / 2$. It fits the mean, in the units of the data."""
 
     predictive: ClassVar[bool] = False
+    _fits_one_number: ClassVar[bool] = True
+    _fits_mean: ClassVar[bool] = True
+    _minimiser: ClassVar[Literal["moments", "mean", "quantile"] | None] = "mean"
 
     def __call__(self, distribution: dist.Distribution, y: Array) -> Array:
         return _over_coordinates(distribution, (y - fitted(distribution)) ** 2 / 2)
@@ -37,6 +40,7 @@ class Huber(LossWithUnit):
 
     threshold: float
     predictive: ClassVar[bool] = False
+    _fits_one_number: ClassVar[bool] = True
 
     def __init__(self, threshold: float = 1.345, *, unit: ArrayLike | None = None) -> None:
         self.threshold = number("Huber", "threshold", threshold, 0)
@@ -52,6 +56,10 @@ class Huber(LossWithUnit):
         each = self.threshold / jnp.maximum(jnp.abs(self._standardised(distribution, y)), self.threshold)
         return each.min(axis=tuple(range(-len(distribution.event_shape), 0)))
 
+    @property
+    def _estimand(self) -> float:
+        return 0.5
+
     def _standardised(self, distribution: dist.Distribution, y: Array) -> Array:
         return (y - fitted(distribution)) / (1.0 if self.unit is None else self.unit)
 
@@ -66,6 +74,8 @@ class Quantile(Loss):
     level: float
     smooth: ClassVar[bool] = False
     predictive: ClassVar[bool] = False
+    _fits_one_number: ClassVar[bool] = True
+    _minimiser: ClassVar[Literal["moments", "mean", "quantile"] | None] = "quantile"
 
     def __init__(self, level: float) -> None:
         self.level = number("Quantile", "level (0.9 for 90%)", level, 0, 1)
@@ -74,12 +84,22 @@ class Quantile(Loss):
         residual = y - fitted(distribution)
         return _over_coordinates(distribution, residual * (self.level - (residual < 0)))
 
+    @property
+    def _quantile_level(self) -> float:
+        return self.level
+
+    @property
+    def _estimand(self) -> float:
+        return self.level
+
 
 class Hinge(Loss):
     r"""The support vector machine's loss, $\ell = \max(0, 1 - y f)$, with $y = \pm 1$ and $f$ the linear predictor."""
 
     smooth: ClassVar[bool] = False
     predictive: ClassVar[bool] = False
+    _fits_one_number: ClassVar[bool] = True
+    _is_margin_loss: ClassVar[bool] = True
 
     def __call__(self, distribution: dist.Distribution, y: Array) -> Array:
         return jnp.maximum(0, 1 - jnp.where(y > 0, 1, -1) * decision(distribution))

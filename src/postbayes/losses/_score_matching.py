@@ -1,7 +1,7 @@
 """Match the slope of the log density, or for discrete data its ratios, which no constant affects."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -12,8 +12,10 @@ from numpy.typing import ArrayLike
 from numpyro.distributions import Distribution
 
 from postbayes._errors import ModelError
+from postbayes._models.compiled import CompiledModel
 from postbayes._models.distributions.properties import bounds, innermost
-from postbayes._models.problem import Model, Problem
+from postbayes._models.model import Capability
+from postbayes._models.problem import Problem
 from postbayes.losses._base import Loss, Scales, Scorer, SiteScorer
 from postbayes.losses._scores import ScoreLoss
 from postbayes.losses._sites import filled, log_shape, observed
@@ -54,7 +56,7 @@ class ScoreMatching(ScoreLoss):
         return squared * (jnp.sum(score**2, axis=-1) + 2 * bends.sum(axis=0)) + from_weight
 
     def _bind(self, problem: Problem, scales: Scales) -> Scorer:
-        self._check_model(problem, also="unnormalised")
+        self._check_model(problem)
         sites = observed(problem, self)
         bound = tuple(self._fitted_to(site) for site in sites)
         if any(loss._has_kink(site) for loss, site in zip(bound, sites, strict=True)):
@@ -66,7 +68,7 @@ class ScoreMatching(ScoreLoss):
 
 
 class _Matched(SiteScorer):
-    def doubts(self, model: Model, theta: np.ndarray) -> list[str]:
+    def doubts(self, model: CompiledModel, theta: np.ndarray) -> list[str]:
         first: Any = self.losses[0]
         return first._tail_doubts(model, theta.mean(axis=0))
 
@@ -82,6 +84,7 @@ class DiscreteFisher(Loss):
     """
 
     _is_binary: bool = eqx.field(static=True, default=False, init=False)
+    _takes: ClassVar[Capability] = Capability.LIKELIHOOD | Capability.UNNORMALISED_DENSITY
 
     def __call__(self, distribution: Distribution, y: Array) -> Array:
         inner, event = innermost(distribution), distribution.event_shape
@@ -107,7 +110,7 @@ class DiscreteFisher(Loss):
         return jax.lax.scan(add, jnp.zeros_like(here), jnp.arange(math.prod(event)))[0]
 
     def _bind(self, problem: Problem, scales: Scales) -> Scorer:
-        self._check_model(problem, also="unnormalised")
+        self._check_model(problem)
         losses, sites = [], observed(problem, self)
         for site in sites:
             inner = innermost(site.examples[0])

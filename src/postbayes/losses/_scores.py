@@ -1,7 +1,7 @@
 """The slope of the log density in the observation, which no normalising constant affects."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -13,7 +13,8 @@ from numpyro.distributions import Distribution
 
 from postbayes._engines.runtime.compiling import compiled
 from postbayes._errors import ModelError
-from postbayes._models.problem import Model
+from postbayes._models.compiled import CompiledModel
+from postbayes._models.model import Capability
 from postbayes._validation import flag
 from postbayes.losses._base import Loss, call_text
 from postbayes.losses._real_line import RealLine
@@ -28,6 +29,8 @@ class ScoreLoss(Loss):
     unit: Any
     robust: bool = eqx.field(static=True)
     _line: RealLine
+    _is_score_loss: ClassVar[bool] = True
+    _takes: ClassVar[Capability] = Capability.LIKELIHOOD | Capability.UNNORMALISED_DENSITY
 
     def __init__(
         self, *, centre: ArrayLike | None = None, unit: ArrayLike | None = None, robust: bool = True
@@ -67,7 +70,7 @@ class ScoreLoss(Loss):
         weight = self._weight(z)[..., None]
         return weight * self._score(distribution, z) - (weight**3 * z if self.robust else 0)
 
-    def _tail_doubts(self, model: Model, theta: np.ndarray) -> list[str]:
+    def _tail_doubts(self, model: CompiledModel, theta: np.ndarray) -> list[str]:
         """A warning if the fitted density falls so fast that the weight cannot hold an outlier down."""
         if not self.robust or not _outgrows_weight(self, model, theta):
             return []
@@ -145,7 +148,7 @@ def _jumps(loss: ScoreLoss, distribution: Distribution) -> Array:
 
 
 @compiled
-def _outgrows_weight(loss: ScoreLoss, model: Model, theta: Array) -> Array:
+def _outgrows_weight(loss: ScoreLoss, model: CompiledModel, theta: Array) -> Array:
     distribution = first_row(model(theta).sites[0].distribution)
     axes = jnp.eye(math.prod(distribution.event_shape))[:64]
     z = jnp.array([20.0, 200.0])[:, None, None] * jnp.vstack([axes, -axes])

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from numpyro.distributions import Distribution
 
-from postbayes.losses._base import Loss, SiteScorer
+from postbayes.losses._base import Loss, Scorer, SiteScorer
 from postbayes.losses._bumps import kernel_sums
 from postbayes.losses._sites import first_row
 
@@ -158,7 +158,7 @@ def fresh_keys(rng: np.random.Generator, *shape: int) -> np.ndarray:
     return rng.integers(2**32, size=(*shape, 2), dtype=np.uint32)
 
 
-def simulated_score(scorer: object) -> SimulatedScore | None:
+def simulated_score(scorer: Scorer) -> SimulatedScore | None:
     """The simulated loss inside a scorer, if that is what it holds."""
-    loss = scorer.losses[0] if isinstance(scorer, SiteScorer) else None
+    loss = scorer.site_losses[0] if scorer.site_losses else None
     return loss if isinstance(loss, SimulatedScore) else None

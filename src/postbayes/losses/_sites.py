@@ -14,10 +14,11 @@ from numpyro.distributions import Distribution, ExpandedDistribution, Unit
 from postbayes._data import scales
 from postbayes._engines.runtime.compiling import compiled
 from postbayes._errors import DataError, ModelError
+from postbayes._models.compiled import CompiledModel, Site
 from postbayes._models.distributions import is_discrete, log_density, unwrap
 from postbayes._models.distributions.implicit import Unscaled
 from postbayes._models.distributions.properties import innermost
-from postbayes._models.problem import Model, Problem, Site
+from postbayes._models.problem import Problem
 
 T = TypeVar("T")
 
@@ -182,7 +183,7 @@ def _is_distribution(value: Any) -> bool:
 
 
 @compiled
-def _first_rows(model: Model, theta: Array, has_density: bool) -> list[tuple[Distribution, Array]]:
+def _first_rows(model: CompiledModel, theta: Array, has_density: bool) -> list[tuple[Distribution, Array]]:
     def agrees(site: Site) -> Array:
         if not has_density or math.prod(unwrap(site.distribution).batch_shape) == 1:
             return jnp.array(True)

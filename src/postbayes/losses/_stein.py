@@ -13,7 +13,8 @@ from numpyro.distributions import Distribution
 
 from postbayes._engines.runtime.parallel import block_size
 from postbayes._errors import ModelError
-from postbayes._models.problem import Model, Problem, State
+from postbayes._models.compiled import CompiledModel, State
+from postbayes._models.problem import Problem
 from postbayes._validation import number
 from postbayes.losses._base import Scales, Scorer, settings_of
 from postbayes.losses._pooled import PooledScorer
@@ -69,7 +70,7 @@ class Stein(ScoreLoss):
         return 2 * means - weights @ means / weights.sum()
 
     def _bind(self, problem: Problem, scales: Scales) -> Scorer:
-        self._check_model(problem, also="unnormalised")
+        self._check_model(problem)
         site = one_sample(problem, self, "losses.ScoreMatching()")
         bound = filled(self._fitted_to(site), bandwidth=self.bandwidth or math.sqrt(site.y[0].size))
         if bound._has_kink(site):
@@ -77,7 +78,7 @@ class Stein(ScoreLoss):
                 f"{self!r} needs a smooth log density, and this one has a kink. Round it off: for abs(r), "
                 "use sqrt(r**2 + small)."
             )
-        return _SteinScorer(problem.scale * problem.frequency, bound, site.y)
+        return _SteinScorer(problem.units.loss_weights, bound, site.y)
 
 
 class _SteinScorer(PooledScorer):
@@ -93,7 +94,7 @@ class _SteinScorer(PooledScorer):
     def joined_by(self, points: np.ndarray) -> PooledScorer:
         return replace(self, counts=np.pad(self.counts, (0, len(points))), y=np.concatenate([self.y, points]))
 
-    def doubts(self, model: Model, theta: np.ndarray) -> list[str]:
+    def doubts(self, model: CompiledModel, theta: np.ndarray) -> list[str]:
         return self.loss._tail_doubts(model, theta.mean(axis=0))
 
     @property

@@ -6,11 +6,11 @@ import pymc as pm
 import pytensor
 import pytest
 
+from postbayes._data.rows import Rows
 from postbayes._engines.runtime.compiling import compiled
 from postbayes._engines.runtime.record import Record
-from postbayes._models.binding import bind
 from postbayes._models.distributions import log_density
-from postbayes._models.problem import RowOptions
+from postbayes._models.kinds import bind
 
 REAL, POSITIVE, COUNTS, BINARY = [-1.2, 0.3, 2.5], [0.2, 1.1, 3.5], [0, 2, 5], [0, 1, 1]
 ROWS, COV = [[0.1, -0.4], [1.5, 2.0], [0.0, 0.7]], np.array([[2.0, 0.6], [0.6, 1.0]])
@@ -55,7 +55,7 @@ def densities(model, theta):
 
 
 def ours(model, theta):
-    return densities(bind(model, None, RowOptions(), Record()).model, np.array(theta))
+    return densities(bind(model, Rows(None), Record()).model, np.array(theta))
 
 
 def theirs(model, variable, value):

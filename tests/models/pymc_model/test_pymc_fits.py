@@ -79,7 +79,7 @@ def test_a_flat_prior_a_potential_and_an_unknown_distribution(role, precision):
     posterior = pb.fit(model, None, pb.Power(0.5), seed=0, factors={"penalty": role})
 
     assert_moments(posterior, {"mu": (Y.sum() / 2 / precision, precision**-0.5)})
-    assert posterior._fitted("test").task.problem.improper == ("mu",)
+    assert posterior._result.rows.fitted("test").task.problem.parameters.improper == ("mu",)
     with pytest.raises(pb.ModelError, match='"penalty"'):
         pb.fit(model, None, pb.Power(0.5))
     with pytest.raises(pb.ModelError, match="only a log density"):

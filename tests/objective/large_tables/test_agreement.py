@@ -9,10 +9,10 @@ import pytest
 
 import postbayes as pb
 from postbayes._data.formulas import Formula
+from postbayes._data.rows import Rows
 from postbayes._engines.runtime.compiling import float64
 from postbayes._engines.runtime.record import Record
-from postbayes._models.binding import bind
-from postbayes._models.problem import RowOptions
+from postbayes._models.kinds import bind
 from postbayes._models.regression.widening import widened
 from postbayes._updates.partitions import parts
 from postbayes._updates.partitions.binding import bind_apart
@@ -38,7 +38,7 @@ def table():
 def bound_apart(model, data, **options):
     record = Record()
     with float64(), ExitStack() as cleanup:
-        rows = scatter(data, Formula(model.formula), RowOptions(**options), record, cleanup)
+        rows = scatter(data, Formula(model.formula), Rows.of(data, **options), record, cleanup)
         return bind_apart(model, rows, record)[0], record
 
 
@@ -70,19 +70,19 @@ def test_formula_priors_and_unit_are_those_of_the_whole_table(tmp_path, model, k
     apart, told = bound_apart(model, data, dropna=True, **options)
     with float64():
         whole = bind(
-            model, pb.read_table(data.path, **reading), RowOptions(dropna=True, **options), said := Record()
+            model, Rows.of(pb.read_table(data.path, **reading), dropna=True, **options), said := Record()
         )
 
-    ours, theirs = apart.anchors["design"], whole.anchors["design"]
+    ours, theirs = apart.origin.anchors["design"], whole.origin.anchors["design"]
     assert {**ours, "states": None} == {**theirs, "states": None}
     for call, state in theirs["states"].items():
         assert leaves(ours["states"][call]) == pytest.approx(leaves(state), rel=1e-9, abs=1e-12)
     for name in ("priors", "rows_dropped"):
         assert told.choices[name] == said.choices[name]
-    assert apart.anchors["levels"] == whole.anchors["levels"]
-    for name, value in whole.anchors["sketch"].items():
+    assert apart.origin.anchors["levels"] == whole.origin.anchors["levels"]
+    for name, value in whole.origin.anchors["sketch"].items():
         close = None if value is None else pytest.approx(value, rel=1e-6, abs=1e-9)
-        assert apart.anchors["sketch"][name] == close, name
+        assert apart.origin.anchors["sketch"][name] == close, name
     assert told.warnings == said.warnings
 
 
@@ -110,7 +110,8 @@ def test_the_priors_for_a_mean_allow_for_a_response_that_the_sample_missed(tmp_p
 
     with float64():
         bulk, mean = (
-            widened(problem, each).anchors["priors"]["scales"]["Intercept"] for each in ("bulk", "mean")
+            widened(problem, each).origin.anchors["priors"]["scales"]["Intercept"]
+            for each in ("bulk", "mean")
         )
 
     assert bulk < 100 < 5 * frame.y.sem() < mean

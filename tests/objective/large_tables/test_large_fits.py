@@ -66,7 +66,7 @@ def test_a_table_in_memory_keeps_its_rows_through_saving(in_memory, visits, tmp_
     in_memory.save(tmp_path / "fit.nc")
     loaded = pb.load(tmp_path / "fit.nc", data=visits)
     assert loaded.weights.index.equals(visits.index)
-    assert loaded._fitted("a test").objective.rate == pytest.approx(in_memory.rate)
+    assert loaded._result.rows.fitted("a test").objective.rate == pytest.approx(in_memory.rate)
 
 
 def test_a_fit_to_a_file_predicts_after_saving_and_refuses_what_needs_rows(from_file, visits, tmp_path):

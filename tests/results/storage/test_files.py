@@ -45,7 +45,7 @@ def test_permissions_and_links_are_kept(robust, path):
     robust.save(link, data=True)
     assert link.is_symlink()
     assert stat.S_IMODE(path.stat().st_mode) == 0o640
-    assert pb.load(path)._source.data is not None
+    assert pb.load(path)._result.source.rows.data is not None
 
 
 def test_bad_paths_are_named(robust, tmp_path):

@@ -18,7 +18,7 @@ from oracles import line, quiet_fit, warnings_ignored
 
 import postbayes as pb
 from postbayes._engines.target import log_densities
-from postbayes._models.regression import binding
+from postbayes._models.regression import model as binding
 from postbayes._results.storage import settings
 
 NEW = pd.DataFrame({"x": [-1.0, 0.5]})
@@ -28,12 +28,12 @@ def assert_same_fit(loaded, posterior):
     assert list(loaded.draws) == list(posterior.draws)
     pd.testing.assert_frame_equal(loaded.summary(), posterior.summary(), check_exact=True)
     assert loaded.info | {"notes": []} == posterior.info | {"notes": []}
-    if loaded._has_rows:
+    if loaded._result.rows.are_available:
         pd.testing.assert_series_equal(loaded.weights, posterior.weights, rtol=1e-9)
 
 
 def assert_same_density(loaded, posterior):
-    first, second = loaded._fitted("test"), posterior._fitted("test")
+    first, second = loaded._result.rows.fitted("test"), posterior._result.rows.fitted("test")
     points = np.vstack([second.theta[:6], 30 * second.theta[:2]])
     np.testing.assert_allclose(
         log_densities(first.objective, points), log_densities(second.objective, points)
@@ -42,7 +42,7 @@ def assert_same_density(loaded, posterior):
 
 def test_a_new_process_predicts_the_same_without_the_table(robust, path):
     settings_like = {"none": None, "yes": True, "nested": {"pair": (1, float("inf")), 3: [{}]}}
-    posterior = dataclasses.replace(robust, _info={**robust.info, **settings_like})
+    posterior = pb.Posterior(dataclasses.replace(robust._result, info={**robust.info, **settings_like}))
     posterior.save(path)
     script = (
         "import pickle, sys, postbayes as pb; pickle.load = pickle.loads = None; "
@@ -164,7 +164,7 @@ def test_row_labels_of_any_kind_come_back(table, path, index):
     loaded = pb.load(path)
 
     pd.testing.assert_series_equal(loaded.weights, posterior.weights, check_index_type=True)
-    pd.testing.assert_frame_equal(loaded._source.data, posterior._source.data)
+    pd.testing.assert_frame_equal(loaded._result.source.rows.data, posterior._result.source.rows.data)
 
 
 @pytest.mark.parametrize(

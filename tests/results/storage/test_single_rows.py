@@ -67,7 +67,7 @@ def test_notes_warnings_and_lines_of_a_file_name_no_row(staff, path):
     csv = path.with_name("staff.csv")
     csv.write_text(f"Notes: ask Person11\n\n{rows.to_csv()}", "utf-8")
     posterior = quiet_fit("y ~ x", csv, pb.Gibbs(pb.losses.Log()), draws=400, dropna=True)
-    posterior._info["notes"].append('A remark on "Person05" and "Person06".')
+    posterior._result.info["notes"].append('A remark on "Person05" and "Person06".')
     assert all(name in str(posterior.info) for name in ("Absent", "Person11"))
 
     posterior.save(path)
@@ -202,7 +202,7 @@ def test_the_sums_that_verify_rows_hardly_depend_on_their_order(staff, path):
 
 def test_a_file_of_format_1_keeps_its_weights_until_it_is_saved_without_data(path):
     old = pb.load(OLD.with_suffix(".nc"))
-    rows = old._source.data
+    rows = old._result.source.rows.data
     old.save(path)
 
     assert len(old.weights) == 24

@@ -10,11 +10,12 @@ from oracles import assert_moments, line, quiet_fit
 
 import postbayes as pb
 from postbayes import losses
+from postbayes._data.rows import Rows
+from postbayes._data.units import Units
 from postbayes._engines.runtime.compiling import float64
 from postbayes._engines.runtime.record import Record
-from postbayes._models.binding import bind
-from postbayes._models.problem import RowOptions
-from postbayes._updates.bootstrap import bags, groups
+from postbayes._models.kinds import bind
+from postbayes._updates.bootstrap import groups
 
 Y = 1 + 2 * np.random.default_rng(0).normal(size=30)
 
@@ -58,7 +59,7 @@ def test_clusters_are_drawn_whole_and_nothing_is_compiled_again(compilations):
 @pytest.mark.parametrize("size", [None, 7, 100])
 def test_bags_are_balanced_multinomials_of_the_expanded_table(size):
     frequency = np.array([3.0, 0, 1, 5, 1])
-    dealt = np.array(list(bags.frequencies(frequency, None, 3000, size, np.random.default_rng(0))))
+    dealt = np.array(list(Units.of(frequency).balanced_resamples(3000, size, np.random.default_rng(0))))
     size, share = size or 10, frequency / 10
     assert (dealt.sum(axis=1) == size).all()
     np.testing.assert_allclose(dealt.mean(axis=0), size * share)
@@ -66,7 +67,7 @@ def test_bags_are_balanced_multinomials_of_the_expanded_table(size):
 
 
 def test_halves_repeat_no_row_and_vary_as_resamples_do():
-    dealt = np.array(list(bags.halves(np.ones(30), None, 4001, np.random.default_rng(0))))
+    dealt = np.array(list(Units.of(np.ones(30)).halves(4001, np.random.default_rng(0))))
     assert dealt.shape == (4001, 30)
     assert dealt.max() == 1
     assert np.var(dealt @ Y / 15) == pytest.approx(Y.var(ddof=1) / 30, rel=0.12)
@@ -88,7 +89,7 @@ def test_a_parameter_that_some_bags_leave_to_the_prior_is_named():
 def test_a_group_that_is_drawn_twice_is_two_groups():
     table = line(12).assign(g=list("aabbbccddddd"), site=list("uuuuuvvvvvvv"), day=list("xy") * 6)
     with float64():
-        problem = bind("y ~ x + (1|site) + (1|g) + (1|day)", table, RowOptions(), Record())
+        problem = bind("y ~ x + (1|site) + (1|g) + (1|day)", Rows(table), Record())
         resamples = [np.repeat([2.0, 0.0], [5, 7]), np.repeat([0.0, 2.0], [5, 7])]
         cluster = groups.outermost(problem)
         bag = groups.GroupBags.of(problem, cluster, resamples).bag(resamples[0])

@@ -87,7 +87,10 @@ def test_equal_steps_have_the_sums_of_the_true_ones(count, horizon):
 def test_cars_joint_density(cars, fixed_orders):
     fixed_orders([19], cars["speed"], cars["dist"])
     posterior = pb.fit(None, cars, pb.Martingale(Copula(0.8)), draws=2, seed=0)
-    area, state = cars.std(ddof=0).prod(), posterior._alone.evaluate(in_units(cars).to_numpy())[0]
+    area, state = (
+        cars.std(ddof=0).prod(),
+        posterior._result.own_predictor.evaluate(in_units(cars).to_numpy())[0],
+    )
 
     assert posterior.info["prequential_score"] + np.log(area) == pytest.approx(-2.630112, rel=1e-5)
     density = area * np.exp(posterior.log_score(in_units(cars)))
@@ -99,7 +102,10 @@ def test_cars_joint_density(cars, fixed_orders):
 def test_cars_regression(cars, fixed_orders):
     fixed_orders([19], cars["speed"], cars["dist"])
     posterior = pb.fit("dist ~ speed", cars, pb.Martingale(Copula(0.8, rho_x=0.8)), draws=2, seed=0)
-    sd, (state,) = cars["dist"].std(ddof=0), posterior._alone.evaluate(in_units(cars).to_numpy())[0]
+    sd, (state,) = (
+        cars["dist"].std(ddof=0),
+        posterior._result.own_predictor.evaluate(in_units(cars).to_numpy())[0],
+    )
 
     assert posterior.info["prequential_score"] + np.log(sd) == pytest.approx(-1.078484, rel=1e-5)
     np.testing.assert_allclose(
@@ -123,7 +129,7 @@ def test_averaged_orders_keep_the_conditional_cdf_of_their_mixture(cars):
     line = pd.DataFrame({"speed": 9.0, "dist": np.linspace(-150, 250, 4001)})
     mass = np.exp(posterior.log_score(line)).to_numpy()
 
-    state = posterior._alone.evaluate(line.to_numpy()[::100])[0]
+    state = posterior._result.own_predictor.evaluate(line.to_numpy()[::100])[0]
     np.testing.assert_allclose(state[1].below, ((mass.cumsum() - mass / 2) / mass.sum())[::100], atol=1e-4)
 
 

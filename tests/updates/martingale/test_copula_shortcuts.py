@@ -69,7 +69,7 @@ def test_regression_at_a_row_that_lies_apart(mtcars, with_draws):
 def test_classification(mtcars):
     fits = both_ways("am ~ wt + hp", mtcars, Copula(0.8, rho_x=0.8), 600, 3000)
     new = pd.DataFrame({"wt": [3.2, 2.8, 3.5], "hp": [146, 110, 260]})
-    fast, plain = (each._alone.probabilities(new.to_numpy()) for each in fits)
+    fast, plain = (each._result.own_predictor.probabilities(new.to_numpy()) for each in fits)
 
     assert_alike(fast, plain)
     assert (abs(fast.mean(axis=0) - fits[0].predict(new)["mean"]) < 4 * fast.std(axis=0) / 3000**0.5).all()

@@ -158,7 +158,7 @@ def test_a_loaded_fit_gives_the_same_answers_and_plots(model, data, rule, asked,
     pd.testing.assert_frame_equal(loaded.curve("quantile", **asked), posterior.curve("quantile", **asked))
     np.testing.assert_array_equal(loaded.sample_predictive(data[:2]), posterior.sample_predictive(data[:2]))
     np.testing.assert_equal(loaded.minimiser(losses.Squared()), posterior.minimiser(losses.Squared()))
-    assert loaded._source.update == pb.Martingale(rule)
+    assert loaded._result.source.update == pb.Martingale(rule)
     assert all(axes.collections for axes in loaded.plot("fit").axes)
 
 

@@ -12,7 +12,7 @@ from scipy.special import polygamma
 
 import postbayes as pb
 from postbayes._engines.runtime.compiling import compiled
-from postbayes._models.problem import Site
+from postbayes._models.compiled import Site
 from postbayes._updates.martingale import information
 from postbayes.predictives import Parametric
 

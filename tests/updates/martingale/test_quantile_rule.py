@@ -25,7 +25,10 @@ def test_galaxies_against_an_independent_implementation(galaxies, fixed_orders):
     posterior = quiet_fit(
         None, galaxies, pb.Martingale(Quantile(smoothing=0.5, initial="uniform")), draws=10000
     )
-    unsorted, sds = posterior._alone.beta[:, 0, [19, 99, 179]], np.array([0.4597, 0.7836, 0.4597])
+    unsorted, sds = (
+        posterior._result.own_predictor.beta[:, 0, [19, 99, 179]],
+        np.array([0.4597, 0.7836, 0.4597]),
+    )
 
     assert posterior.info["step"] == pytest.approx(15.71263, rel=1e-6)
     assert posterior.info["prequential_score"] == pytest.approx(-3.005979, abs=1e-3)

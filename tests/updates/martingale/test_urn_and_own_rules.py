@@ -101,7 +101,7 @@ def test_doobs_theorem(posterior):
     assert abs(posterior.curve("quantile", stats.norm.cdf(1)).iloc[:, 0] - mu - 1).mean() < 0.06
     assert abs(posterior.curve("cdf", 0).iloc[:, 0] - stats.norm.cdf(-mu)).mean() < 0.02
     np.testing.assert_allclose(posterior.minimiser(losses.Squared())["mean"], posterior.draws["mean"])
-    atoms = posterior._alone.read(np.zeros(0), lambda laws, _: laws.atoms().moments())
+    atoms = posterior._result.own_predictor.read(np.zeros(0), lambda laws, _: laws.atoms().moments())
     np.testing.assert_allclose(atoms["mean"], posterior.draws["mean"], atol=1e-9)
     np.testing.assert_allclose(atoms["sd"], posterior.draws["sd"], rtol=0.01)
 

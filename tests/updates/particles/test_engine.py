@@ -9,14 +9,15 @@ import pytest
 from scipy import stats
 
 import postbayes as pb
+from postbayes._data.rows import Rows
+from postbayes._data.units import Units
+from postbayes._engines.run import Run
 from postbayes._engines.runtime.compiling import compiled, float64
 from postbayes._engines.runtime.progress import Progress
 from postbayes._engines.runtime.record import Record
-from postbayes._models.binding import bind
-from postbayes._models.problem import RowOptions
+from postbayes._models.kinds import bind
 from postbayes._objective.objective import Objective
-from postbayes._objective.task import Run, prepare
-from postbayes._updates.bootstrap.units import held_out
+from postbayes._objective.task import prepare
 from postbayes._updates.particles import prior
 from postbayes._updates.particles.descent import descend, fading
 from postbayes._updates.particles.discrepancy import discrepancy, stein_kernel
@@ -30,7 +31,7 @@ from postbayes.losses._base import SiteScorer
 def task_of(model, data, loss):
     run = Run(1, "auto", np.random.default_rng(0), Progress(False), Record())
     with float64():
-        return prepare(bind(model, data, RowOptions(), run.record), loss, run)
+        return prepare(bind(model, Rows(data), run.record), loss, run)
 
 
 @compiled
@@ -130,7 +131,7 @@ def test_the_kernel_score_of_a_mixture_matches_simulation(family, y, count):
     rng = np.random.default_rng(0)
     theta = rng.normal(size=(count, 2))
     with float64():
-        problem = bind(model, {"y": y}, RowOptions(), Record())
+        problem = bind(model, Rows({"y": y}), Record())
     found = call(KernelMixture(), Objective.of(problem, SiteScorer((pb.losses.MMD(0.8),))), theta)
 
     def simulated(a, b):
@@ -164,10 +165,10 @@ def test_descent_is_free_of_units():
 
 def test_rows_are_held_out_as_those_of_the_expanded_table_are():
     frequency = np.array([3.0, 1, 5, 2])
-    whole = held_out(np.ones(11), None, 6, np.random.default_rng(0))
+    whole = Units.of(np.ones(11)).hold_out(6, np.random.default_rng(0))
     assert (
-        held_out(frequency, None, 6, np.random.default_rng(0)).tolist()
+        Units.of(frequency).hold_out(6, np.random.default_rng(0)).tolist()
         == np.add.reduceat(whole, [0, 3, 4, 9]).tolist()
     )
-    by_cluster = held_out(frequency, np.array([0, 1, 0, 1]), 1, np.random.default_rng(0))
+    by_cluster = Units.of(frequency, np.array([0, 1, 0, 1])).hold_out(1, np.random.default_rng(0))
     assert by_cluster.tolist() in ([3, 0, 5, 0], [0, 1, 0, 2])

@@ -9,13 +9,14 @@ from scipy import optimize, special, stats
 
 import postbayes as pb
 from postbayes import losses
+from postbayes._data.rows import Rows
+from postbayes._engines.run import Run
 from postbayes._engines.runtime.compiling import compiled, float64
 from postbayes._engines.runtime.progress import Progress
 from postbayes._engines.runtime.record import Record
 from postbayes._models import minibatches
-from postbayes._models.binding import bind
-from postbayes._models.problem import RowOptions
-from postbayes._objective.task import Run, prepare
+from postbayes._models.kinds import bind
+from postbayes._objective.task import prepare
 from postbayes._objective.values import log_priors, named_values
 from postbayes._updates.variational import priors
 from postbayes.divergences import Alpha, Renyi, ReverseKL, Wasserstein
@@ -27,7 +28,7 @@ COUNTED = line().assign(copies=[1, 3] * 100)
 def task_of(model, rows):
     run = Run(1, "auto", np.random.default_rng(0), Progress(False), Record())
     with float64():
-        return prepare(bind(model, rows, RowOptions(), run.record), losses.Log(), run)
+        return prepare(bind(model, Rows(rows), run.record), losses.Log(), run)
 
 
 def least_squares(x, y, names):
@@ -79,7 +80,7 @@ def test_frequencies_equal_the_expanded_table():
     counted = pb.fit("y ~ x", COUNTED, FULL, frequency="copies", seed=0)
 
     assert_moments(counted, least_squares(expanded["x"], expanded["y"], ["x"]), sd_share=0.05)
-    batches = minibatches.Minibatches.of(counted._outcome.fitted.task.problem, 16)
+    batches = minibatches.Minibatches.of(counted._result.rows.fitted("test").task.problem, 16)
     plain = minibatches.Minibatches(16, 400, np.ones(400), None)
     (some, weights), (same, plain_weights) = (
         each.draw(5, np.random.default_rng(0)) for each in (batches, plain)
@@ -167,7 +168,7 @@ def test_a_saved_fit_keeps_its_update_and_its_checks(tmp_path):
     loaded = pb.load(tmp_path / "fit.nc")
 
     assert loaded.info["update"] == "Variational(divergence=Renyi(1.0), rate=0.7, guide='full-rank')"
-    assert loaded._source.update == update
+    assert loaded._result.source.update == update
     assert loaded.info["quality"]["optimisation"]["verdict"] == "pass"
 
 

@@ -4,15 +4,16 @@ Every coordinate is measured from its prior's mean in its prior's sds, so the pr
 """
 
 import math
-from typing import Any
+from dataclasses import replace
+from typing import Any, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from postbayes._models.compiled import Blocks, Site, State
 from postbayes._models.network.layers import Layers
-from postbayes._models.problem import Blocks, Site, State
 from postbayes._models.regression import families
 
 
@@ -73,6 +74,10 @@ class Net(eqx.Module):
     priors: dict[str, tuple[float, float]]
     extras: dict[str, Positive]
     rows: dict[str, Any]
+
+    def on_rows(self, rows: Array) -> Self:
+        """The same network on some of its rows."""
+        return replace(self, rows=jax.tree.map(lambda leaf: leaf[rows], self.rows))
 
     def __call__(self, blocks: Blocks) -> State:
         weights = {name: mean + sd * blocks[name] for name, (mean, sd) in self.priors.items()}

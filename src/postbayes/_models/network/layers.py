@@ -14,7 +14,7 @@ from jax import Array
 
 from postbayes._engines.runtime.freezing import freeze
 from postbayes._errors import ModelError, plural
-from postbayes._models.problem import Blocks
+from postbayes._models.compiled import Blocks
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": jax.nn.relu,

@@ -9,12 +9,16 @@ import numpy as np
 from jax import Array
 
 from postbayes._engines.runtime.compiling import compiled
+from postbayes._models.compiled import Blocks, Site
 from postbayes._models.network.function import Head
 from postbayes._models.network.layers import Layers
-from postbayes._models.problem import Blocks, Forecast, Site
+from postbayes._models.prediction import Forecast
 from postbayes._models.regression import naming
 from postbayes._models.regression.families import FAMILIES
-from postbayes._models.regression.predictor import RegressionPredictor
+from postbayes._models.regression.predictor import LinearForecaster
+
+HEAD_UNITS = ("centre", "scale", "level", "reach")
+"""The fields of `Head` that come from the rows, under the names that anchors and files give them."""
 
 
 class _Row(eqx.Module):
@@ -28,11 +32,28 @@ class _Row(eqx.Module):
 
 
 @dataclass(frozen=True)
-class NetworkPredictor(RegressionPredictor):
-    """A formula that builds rows as a regression's does, and the network that reads them."""
+class NetworkForecaster(LinearForecaster):
+    """A formula that builds rows as a regression's does, and the network that reads them.
+
+    Attributes:
+        text: The call that made the network, by which `load` knows it again.
+        has_module: Whether its layers are the user's own code.
+    """
 
     head: Head
     shapes: dict[str, tuple[int, ...]]
+    text: str
+    has_module: bool
+
+    def stored(self) -> dict[str, Any]:
+        return {
+            "design": self.design.to_json(),
+            "levels": self.levels,
+            **{name: getattr(self.head, name) for name in HEAD_UNITS},
+            "text": self.text,
+            "shapes": self.shapes,
+            "probe": self.probe() if self.has_module else None,
+        }
 
     def forecast(self, draws: Mapping[str, np.ndarray], new: Any, *, response: bool, seed: int) -> Forecast:
         no_coefficients = dict.fromkeys(naming.coefficients(self.design), np.zeros(1))

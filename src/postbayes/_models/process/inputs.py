@@ -13,7 +13,7 @@ from postbayes._errors import DataError, ModelError, listing, suggestion
 
 
 @dataclass(frozen=True)
-class Predictor:
+class Input:
     """One term with a lengthscale of its own.
 
     Attributes:
@@ -41,9 +41,7 @@ class Predictor:
         return np.column_stack([np.cos(angle), np.sin(angle)]) * self.period / (2 * np.pi)
 
 
-def learn(
-    design: FittedFormula, built: Matrices, frequency: np.ndarray, period: Any
-) -> tuple[Predictor, ...]:
+def learn(design: FittedFormula, built: Matrices, frequency: np.ndarray, period: Any) -> tuple[Input, ...]:
     """The numeric predictors, and then the labels."""
     dummies = tuple(f"{name}[" for name in built.factors)
     numeric = {name.strip("`"): at for at, name in enumerate(design.names) if not name.startswith(dummies)}
@@ -58,11 +56,11 @@ def learn(
         if values.min() == values.max():
             raise DataError(f'"{name}" is {values[0]:g} in every row. Leave it out of the formula.')
         spread = min(scales.spread(values, frequency), periods.get(name, np.inf) / 4)
-        found.append(Predictor(name, column, scales.median(values, frequency), spread, periods.get(name)))
-    return (*found, *(Predictor(name, None) for name in built.factors))
+        found.append(Input(name, column, scales.median(values, frequency), spread, periods.get(name)))
+    return (*found, *(Input(name, None) for name in built.factors))
 
 
-def coordinates(predictors: tuple[Predictor, ...], built: Matrices) -> tuple[np.ndarray, np.ndarray]:
+def coordinates(predictors: tuple[Input, ...], built: Matrices) -> tuple[np.ndarray, np.ndarray]:
     """The rows' coordinates, and for each coordinate the position of its predictor."""
     parts = [each.coordinates(built) for each in predictors]
     return np.hstack(parts), np.repeat(np.arange(len(parts)), [each.shape[1] for each in parts])

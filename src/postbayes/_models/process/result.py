@@ -12,18 +12,18 @@ from postbayes._data.formulas import FittedFormula, Matrices
 from postbayes._errors import DataError
 from postbayes._models.noise.learning import Expected, Noise, Rows, learn_noise
 from postbayes._models.noise.predictors import of_design
+from postbayes._models.prediction import PlotKind, Predictor
 from postbayes._models.process import inputs
 from postbayes._models.process.curve import Curve
-from postbayes._models.process.inputs import Predictor
+from postbayes._models.process.inputs import Input
 from postbayes._models.process.kernel import Kernel
-from postbayes._models.standalone import Standalone
 
 _MOST_JOINT = 5000
 _LEVELS, _BLOCK = 2000, 500
 
 
 @dataclass(frozen=True, eq=False)
-class FittedProcess(Standalone):
+class FittedProcess(Predictor):
     """What predicts from a Gaussian process: response = offset + origin + unit × (function + noise).
 
     Attributes:
@@ -39,7 +39,7 @@ class FittedProcess(Standalone):
     """
 
     design: FittedFormula
-    predictors: tuple[Predictor, ...]
+    predictors: tuple[Input, ...]
     function: Curve
     origin: float
     unit: float
@@ -48,7 +48,12 @@ class FittedProcess(Standalone):
     draws: int
     noise: Noise | None = None
 
-    plotted_by: ClassVar[str | None] = "processes"
+    tag: ClassVar[str | None] = "FittedProcess"
+    plot: ClassVar[PlotKind | None] = "process"
+
+    @property
+    def formula(self) -> FittedFormula:
+        return self.design
 
     def stored(self) -> dict[str, Any]:
         parts = {"predictors": [asdict(each) for each in self.predictors], "function": asdict(self.function)}
@@ -62,7 +67,7 @@ class FittedProcess(Standalone):
     def restored(cls, stored: Mapping[str, Any]) -> Self:
         parts = {
             "design": FittedFormula.from_json(stored["design"]),
-            "predictors": tuple(Predictor(**each) for each in stored["predictors"]),
+            "predictors": tuple(Input(**each) for each in stored["predictors"]),
             "function": Curve(**stored["function"] | {"kernel": Kernel(**stored["function"]["kernel"])}),
             "noise": stored.get("noise") and Noise.restored(stored["noise"]),
         }

@@ -9,27 +9,35 @@ import numpy as np
 import pandas as pd
 from pymc.distributions.continuous import FlatRV, HalfFlatRV
 
+from postbayes._data.rows import Rows
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import ModelError
 from postbayes._models import programs
-from postbayes._models.problem import Blocks, Problem, RowOptions, State
+from postbayes._models.compiled import Blocks, State
+from postbayes._models.problem import Problem
 from postbayes._models.programs import Counted, Program
 from postbayes._models.pymc_model import graphs, sites
-from postbayes._models.pymc_model.prediction import PyMCPredictor
+from postbayes._models.pymc_model.prediction import PyMCForecaster
 
 
-def bind(model: Any, data: Any, options: RowOptions, record: Record) -> Problem:
-    """Refuse what cannot be fitted, and make the model a problem. `data` overrides its `pm.Data`."""
-    _refuse_unfittable(model)
-    spare = {}
+def copy_data(model: Any, rows: Rows) -> dict[str, np.ndarray]:
+    """A copy of each `pm.Data`'s value, as the user's data override it, and of any side columns among those data."""
+    data, side = rows.data, {}
     if isinstance(data, Mapping):
-        spare = {
-            name: data[name] for name in options.reserved if name in data and name not in model.named_vars
+        side = {
+            name: np.array(data[name])
+            for name in rows.reserved
+            if name in data and name not in model.named_vars
         }
-        data = {name: each for name, each in data.items() if name not in spare}
-    held = graphs.data_values(model, data)
-    values = graphs.shared_values(model, held)
-    roles = programs.roles([each.name for each in model.potentials], options)
+        data = {name: value for name, value in data.items() if name not in side}
+    return graphs.data_values(model, data) | side
+
+
+def bind(model: Any, rows: Rows, record: Record) -> Problem:
+    """Refuse what cannot be fitted, and make the model a problem."""
+    _refuse_unfittable(model)
+    values = graphs.shared_values(model, _data_values(model, rows))
+    roles = programs.roles([each.name for each in model.potentials], rows)
     observed = [each.name for each in model.observed_RVs]
     factors = [name for name, role in roles.items() if role == "data"]
     record.choose(model=model.name or "a PyMC model", observed_sites=observed + factors)
@@ -49,24 +57,29 @@ def bind(model: Any, data: Any, options: RowOptions, record: Record) -> Problem:
             shapes,
             [each.name for each in named],
             observed + factors,
-            held | spare,
-            predictor(model, held, tuple(observed)) if observed else None,
+            forecaster(model, rows, tuple(observed)) if observed else None,
             tuple(each.name for each in model.free_RVs if isinstance(each.owner.op, (FlatRV, HalfFlatRV))),
             tuple(name for name, role in roles.items() if role is None),
             _labels(model, named, values),
         )
-        problem = programs.assemble(program, options)
+        problem = programs.program_problem(program, rows)
     if len(program.sites) == 1 and len(dims := model.named_vars_to_dims.get(program.sites[0], ())) == 1:
         labels = model.coords.get(dims[0])
         if labels is not None and len(labels) == len(problem.index):
-            return replace(problem, index=pd.Index(list(labels), name=dims[0], tupleize_cols=False))
+            index = pd.Index(list(labels), name=dims[0], tupleize_cols=False)
+            return replace(problem, units=replace(problem.units, index=index))
     return problem
 
 
-def predictor(model: Any, data: Mapping[str, np.ndarray], observed: tuple[str, ...]) -> PyMCPredictor:
-    """What predicts the observed variables, given the values that the `pm.Data` had in the fit."""
-    held = {each.name for each in model.data_vars}
-    return PyMCPredictor(model, {name: each for name, each in data.items() if name in held}, observed)
+def forecaster(model: Any, rows: Rows, observed: tuple[str, ...]) -> PyMCForecaster:
+    """What predicts the observed variables, after a fit to these rows."""
+    return PyMCForecaster(observed, rows.reserved, model, _data_values(model, rows))
+
+
+def _data_values(model: Any, rows: Rows) -> dict[str, np.ndarray]:
+    """The values of the `pm.Data` among the rows."""
+    names = {variable.name for variable in model.data_vars}
+    return {name: value for name, value in rows.data.items() if name in names}
 
 
 def _parts(model: Any) -> dict[str, Any]:

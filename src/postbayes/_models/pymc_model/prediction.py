@@ -13,18 +13,23 @@ import pytensor.tensor as pt
 
 from postbayes._errors import DataError, ModelError, listing
 from postbayes._models import programs
-from postbayes._models.problem import Blocks, Forecast, Predictor, Site
+from postbayes._models.compiled import Blocks, Site
+from postbayes._models.prediction import Forecast, SpreadVariables
+from postbayes._models.programs import ProgramForecaster, copy_arrays
 from postbayes._models.pymc_model import distributions, graphs, sites
 from postbayes._models.pymc_model.sites import Substitution
 
 
 @dataclass(frozen=True)
-class PyMCPredictor(Predictor):
-    """The model, the values that its `pm.Data` had in the fit, and the names of its observed variables."""
+class PyMCForecaster(ProgramForecaster):
+    """The model, and the values that its `pm.Data` had in the fit."""
 
     model: Any
     data: Mapping[str, np.ndarray]
-    sites: tuple[str, ...]
+
+    def spread_variables(self, forecast: Forecast, new: Any) -> SpreadVariables:
+        """A `pm.Data` that is not given keeps its fitted value."""
+        return super().spread_variables(forecast, {**self.data, **copy_arrays(new)})
 
     def forecast(self, draws: Mapping[str, np.ndarray], new: Any, *, response: bool, seed: int) -> Forecast:
         given = graphs.checked_data(self.data, new)

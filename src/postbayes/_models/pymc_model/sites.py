@@ -14,7 +14,7 @@ from pytensor.scalar import Cast
 
 from postbayes._errors import DataError
 from postbayes._models import programs
-from postbayes._models.problem import Site
+from postbayes._models.compiled import Site
 from postbayes._models.pymc_model import distributions
 
 

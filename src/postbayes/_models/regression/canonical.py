@@ -23,8 +23,8 @@ class Canonical:
     @classmethod
     def of(cls, problem: Problem) -> "Canonical | None":
         """None if the problem is of any other kind."""
-        linear = problem.model.function
-        if not isinstance(linear, Linear) or (linear.family, linear.link) not in _CANONICAL:
+        linear = Linear.of(problem.model)
+        if linear is None or (linear.family, linear.link) not in _CANONICAL:
             return None
         if linear.groups or linear.coefficients.bounded:
             return None

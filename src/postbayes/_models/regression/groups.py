@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from postbayes._models.problem import Blocks, State
+from postbayes._models.compiled import Blocks, State
 from postbayes._models.regression.scalars import Scalar
 
 

@@ -5,13 +5,15 @@ see the same problem whatever the units of the columns.
 """
 
 import math
-from typing import Any
+from dataclasses import replace
+from typing import Any, Self
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jax import Array
 
-from postbayes._models.problem import Blocks, Site, State
+from postbayes._models.compiled import Blocks, CompiledModel, Site, State
 from postbayes._models.regression import families
 from postbayes._models.regression.groups import Group
 from postbayes._models.regression.scalars import Scalar
@@ -120,6 +122,19 @@ class Linear(eqx.Module):
     extras: dict[str, Scalar]
     groups: tuple[Group, ...]
     is_rounded: bool = eqx.field(static=True)
+
+    @classmethod
+    def of(cls, model: CompiledModel) -> Self | None:
+        """The arrays of a compiled model, for the shortcuts that work on them. None unless it is a regression."""
+        return model.function if isinstance(model.function, cls) else None
+
+    def on_rows(self, rows: Array) -> Self:
+        """The same regression on some of its rows."""
+        by_row = jax.tree.map(
+            lambda leaf: leaf[rows], {"y": self.y, "offset": self.offset, "trials": self.trials}
+        )
+        groups = tuple(replace(group, codes=group.codes[rows], z=group.z[:, rows]) for group in self.groups)
+        return replace(self, x=self.x[:, rows], groups=groups, **by_row)
 
     def __call__(self, blocks: Blocks) -> State:
         working, users, log_prior, log_jacobian = self.coefficients(blocks["coefficients"])

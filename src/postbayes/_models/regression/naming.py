@@ -3,7 +3,7 @@
 from itertools import combinations
 
 from postbayes._data.formulas import FittedFormula, GroupTerm
-from postbayes._models.problem import Blocks
+from postbayes._models.compiled import Blocks
 from postbayes._models.regression.families import FAMILIES
 
 

@@ -8,10 +8,14 @@ from typing import Any
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 
-from postbayes._data.formulas import FittedFormula, GroupTerm
+from postbayes._data.formulas import GroupTerm
+from postbayes._data.rows import TableOrArrays
 from postbayes._errors import DataError, listing
-from postbayes._models.problem import Forecast, Predictor, Site
+from postbayes._models.compiled import Site
+from postbayes._models.noise import predictors
+from postbayes._models.prediction import Forecast, RegressionForecaster, SpreadVariables
 from postbayes._models.regression import families, naming, responses
 
 
@@ -29,13 +33,31 @@ class _Row(eqx.Module):
 
 
 @dataclass(frozen=True)
-class RegressionPredictor(Predictor):
-    """A formula with the state that it learnt, its family and link, and the response's categories."""
+class LinearForecaster(RegressionForecaster):
+    """The distribution of new rows under a regression's draws."""
 
-    design: FittedFormula
-    family: str
-    link: str
-    levels: tuple[str, ...]
+    def spread_variables(self, forecast: Forecast, new: Any) -> SpreadVariables:
+        names, x = self.design.names, forecast.rows["x"]
+        terms = zip(self.design.groups, forecast.rows["groups"], strict=True)
+        groups = {term.factor: codes for term, (codes, _) in terms}
+        return predictors.of_design(names, x[:, x.shape[1] - len(names) :], groups)
+
+    def fitted_spread_variables(
+        self, columns: TableOrArrays, y: np.ndarray, present: np.ndarray
+    ) -> SpreadVariables:
+        built = self.design.build(pd.DataFrame(columns), response=False)
+        groups = {
+            term.factor: rows.codes for term, rows in zip(self.design.groups, built.groups, strict=True)
+        }
+        return predictors.of_design(self.design.names, built.x, groups)
+
+    def stored(self) -> dict[str, Any]:
+        return {
+            "design": self.design.to_json(),
+            "family": self.family,
+            "link": self.link,
+            "levels": self.levels,
+        }
 
     def forecast(self, draws: Mapping[str, np.ndarray], new: Any, *, response: bool, seed: int) -> Forecast:
         design, kind = self.design, families.FAMILIES[self.family]

@@ -4,12 +4,13 @@
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import numpy as np
 import numpyro.distributions as dist
+from numpy.typing import ArrayLike
 from numpyro.distributions import constraints
 from scipy.special import logit
 
@@ -23,10 +24,38 @@ from postbayes._models.regression.groups import Group
 from postbayes._models.regression.linear import DEFAULT_DF, Coefficients, Conjugate, Linear
 from postbayes._models.regression.scalars import Flat, InverseGammaVariance, Scalar
 from postbayes._models.regression.sketch import Columns, Sketch
-from postbayes._models.regression.specification import NormalInverseGamma
 
 WIDTH = 2.5
 """A default prior's scale, in robust sds of the response for one of the predictor."""
+
+
+@dataclass(frozen=True, eq=False)
+class NormalInverseGamma:
+    """The conjugate prior of a Gaussian regression: β | σ² ~ N(mean, σ² cov), σ² ~ InverseGamma(a, b).
+
+    Attributes:
+        mean: One number, or one for each coefficient, the intercept first.
+        cov: A matrix, its diagonal, or one number for the whole diagonal.
+        a: The shape of the inverse gamma.
+        b: Its scale.
+    """
+
+    mean: ArrayLike
+    cov: ArrayLike
+    a: float
+    b: float
+
+    def __post_init__(self) -> None:
+        for name in ("mean", "cov", "a", "b"):
+            try:
+                value = np.array(getattr(self, name), dtype=float)
+            except (TypeError, ValueError):
+                value = np.array(np.nan)
+            if not np.isfinite(value).all():
+                raise ModelError(f"NormalInverseGamma: {name} must hold finite numbers.")
+            if name in ("a", "b") and (value.ndim or value <= 0):
+                raise ModelError(f"NormalInverseGamma: {name} must be one positive number, not {value}.")
+            object.__setattr__(self, name, value if value.ndim else float(value))
 
 
 class Priors:

@@ -3,9 +3,9 @@
 import numpy as np
 import pandas as pd
 
+from postbayes._data.units import other_values
 from postbayes._errors import DataError, ModelError, listing
 from postbayes._models.regression.families import FAMILIES, LINKS
-from postbayes._models.rows import describe
 
 MOST_CATEGORIES = 100
 
@@ -103,4 +103,6 @@ def _labels(y: pd.Series) -> pd.Categorical:
 
 def _require(fine: np.ndarray, y: pd.Series, family: str, label: str, needs: str, advice: str = "") -> None:
     if not fine.all():
-        raise DataError(f'Family "{family}" needs {needs}, but "{label}" has {describe(y, ~fine)}.{advice}')
+        raise DataError(
+            f'Family "{family}" needs {needs}, but "{label}" has {other_values(y, ~fine)}.{advice}'
+        )

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from postbayes._data.units import Units
 from postbayes._engines.runtime.compiling import on_device
-from postbayes._models.problem import Problem
+from postbayes._models.problem import Data, Problem
 from postbayes._models.regression.linear import Linear
 from postbayes._models.regression.widening import widened
 
@@ -25,13 +26,8 @@ def padded_length(rows: int) -> int:
 
 def padded(problem: Problem) -> Problem | None:
     """The problem with masked repeats of its rows added, so that tables of similar length share compiled code."""
-    linear, count = problem.model.function, len(problem.index)
-    if (
-        not isinstance(linear, Linear)
-        or problem.conjugate
-        or count > _MOST_PADDED
-        or padded_length(count) == count
-    ):
+    linear, count = Linear.of(problem.model), len(problem.index)
+    if linear is None or problem.conjugate or count > _MOST_PADDED or padded_length(count) == count:
         return None
     rows = np.arange(padded_length(count)) % count
 
@@ -40,14 +36,8 @@ def padded(problem: Problem) -> Problem | None:
 
     by_row = {name: repeated(getattr(linear, name)) for name in ("x", "y", "offset", "trials")}
     groups = tuple(replace(each, codes=repeated(each.codes), z=repeated(each.z)) for each in linear.groups)
-    return replace(
-        _with(problem, replace(linear, **by_row, groups=groups)),
-        index=problem.index.take(rows),
-        scale=problem.scale[rows],
-        frequency=np.pad(problem.frequency, (0, rows.size - count)),
-        cluster=repeated(problem.cluster),
-        levels={name: each.take(rows) for name, each in problem.levels.items()},
-    )
+    units = problem.units.take(rows).with_frequency(np.pad(problem.frequency, (0, rows.size - count)))
+    return _with(problem, replace(linear, **by_row, groups=groups), problem.data.take(rows), units)
 
 
 def condensed(problem: Problem) -> Problem | None:
@@ -56,13 +46,13 @@ def condensed(problem: Problem) -> Problem | None:
     The rows become those of R, where QR is the design matrix with the response beside it. They have the same sum
     of squared residuals at any coefficients, and are weighted to count for as many observations.
     """
-    linear = problem.model.function
-    if not isinstance(linear, Linear) or (linear.family, linear.link) != ("gaussian", "identity"):
+    linear = Linear.of(problem.model)
+    if linear is None or (linear.family, linear.link) != ("gaussian", "identity"):
         return None
     if linear.is_rounded:  # QR would lose the digits that tell the responses apart.
         return None
     size = len(linear.x) + 1
-    if linear.groups or problem.conjugate or problem.cluster is not None or len(problem.index) <= size:
+    if linear.groups or problem.conjugate or problem.units.is_clustered or len(problem.index) <= size:
         return None
     problem = widened(problem, "mean")  # That needs the table's own rows.
     linear: Any = problem.model.function
@@ -75,13 +65,9 @@ def condensed(problem: Problem) -> Problem | None:
         root = np.asarray(np.linalg.qr(np.vstack([root, block.T]), mode="r"))
     share = weights.sum() / size
     *columns, response = root.T / np.sqrt(share)
-    return replace(
-        _with(problem, replace(linear, x=np.reshape(columns, (-1, size)), y=response, offset=None)),
-        index=pd.RangeIndex(size),
-        scale=np.full(size, share),
-        frequency=np.ones(size),
-        levels={},
-    )
+    linear = replace(linear, x=np.reshape(columns, (-1, size)), y=response, offset=None)
+    units = Units(pd.RangeIndex(size), np.ones(size), np.full(size, share))
+    return _with(problem, linear, Data((np.array(response),), {}), units)
 
 
 def on_own_rows(fitted: Any, original: Any) -> Linear:
@@ -93,5 +79,5 @@ def on_own_rows(fitted: Any, original: Any) -> Linear:
     )
 
 
-def _with(problem: Problem, linear: Linear) -> Problem:
-    return replace(problem, model=replace(problem.model, function=on_device(linear)), y=(np.array(linear.y),))
+def _with(problem: Problem, linear: Linear, data: Data, units: Units) -> Problem:
+    return replace(problem, model=replace(problem.model, function=on_device(linear)), data=data, units=units)

@@ -1,32 +1,20 @@
 """A table as a formula and a family read it, which is the same for a regression and a network."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from postbayes._data.formulas import FittedFormula, Formula, Matrices, without_trials
-from postbayes._data.tables import as_table
+from postbayes._data.rows import Rows
+from postbayes._data.units import Units
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import DataError, ModelError
 from postbayes._models.distributions import SUMMED_EFFORT
-from postbayes._models.problem import Problem, RowOptions
+from postbayes._models.problem import Anchors, Data, Likelihood
 from postbayes._models.regression import responses
 from postbayes._models.regression.families import FAMILIES
-from postbayes._models.rows import require_reserved, usable_rows
-
-
-def used_columns(formula: str, data: Any, options: RowOptions) -> pd.DataFrame:
-    """The columns that the formula, `frequency` and `cluster` read. They may share memory with the user's."""
-
-    def wanted(available: list[str]) -> list[str]:
-        require_reserved(options, available)
-        return Formula(formula).to_keep(available, exclude=options.reserved)
-
-    return as_table(data, columns=wanted)
 
 
 @dataclass(frozen=True)
@@ -40,41 +28,32 @@ class CodedTable:
 
     family: str
     table: pd.DataFrame
-    frequency: np.ndarray
-    cluster: np.ndarray | None
+    units: Units
     design: FittedFormula
     built: Matrices
     levels: tuple[str, ...]
     y: np.ndarray
 
     @classmethod
-    def of(
-        cls,
-        formula: str,
-        family: str,
-        data: Any,
-        options: RowOptions,
-        record: Record,
-        held: Mapping[str, Any] | None,
-    ) -> "CodedTable":
+    def of(cls, formula: str, family: str, rows: Rows, record: Record, held: Anchors | None) -> "CodedTable":
         """Check and code the rows. The design and the levels are learnt from them, unless `held` has them."""
-        options.refuse_factors()
-        parsed, whole, held = Formula(formula), used_columns(formula, data, options), held or {}
+        rows.refuse_factors()
+        parsed, whole, held = Formula(formula), rows.data, held or {}
         # A saved fit whose anchors lack this entry was made with its empty rows.
         is_empty = without_trials(parsed, whole) if not held or "without_empty_rows" in held else None
-        used = parsed.columns(list(whole), exclude=options.reserved)
-        table, frequency, cluster = usable_rows(whole, used, options, record, is_empty)
+        used = parsed.columns(list(whole), exclude=rows.reserved)
+        table, units = rows.usable(used, record, is_empty)
         if "design" in held:
             design, built = FittedFormula.from_json(held["design"]).extended(table)
         else:
-            copies = None if options.frequency is None else frequency
-            design, built = FittedFormula.learn(parsed, table, exclude=options.reserved, frequency=copies)
+            copies = units.frequency if "frequency" in rows.side else None
+            design, built = FittedFormula.learn(parsed, table, exclude=rows.reserved, frequency=copies)
         for note in design.notes():
             record.note(note)
         assert built.y is not None
         levels = tuple(held.get("levels") or responses.learn_levels(built.y, family, design.response))
         y = responses.code(built.y, built.trials, family, design.response, levels)
-        return cls(family, table, frequency, cluster, design, built, levels, y)
+        return cls(family, table, units, design, built, levels, y)
 
     def check_response(self, record: Record) -> None:
         """Say which level is modelled, and refuse a response that leaves nothing to fit."""
@@ -100,21 +79,17 @@ class CodedTable:
         """What `of` takes as `held`."""
         return {"design": self.design.to_json(), "levels": list(self.levels), "without_empty_rows": True}
 
-    def problem(self, **more: Any) -> Problem:
-        """The problem on these rows, given the fields that depend on the kind of model."""
-        return Problem(
-            index=self.table.index,
-            y=(self.y,),
-            scale=np.ones(len(self.table)),
-            frequency=self.frequency,
-            cluster=self.cluster,
-            data=partial(_numeric_columns, self.table),
-            levels=_groupings(self.design, self.built),
-            integral_effort=SUMMED_EFFORT if self.family in ("binomial", "negative_binomial") else 1,
+    def data(self) -> Data:
+        """What a problem on these rows has observed."""
+        return Data((self.y,), self.table, _groupings(self.design, self.built))
+
+    def likelihood(self) -> Likelihood:
+        """What the family alone says of the rows' distribution."""
+        return Likelihood(
             noise_blocks=FAMILIES[self.family].extras,
             mean_needs_noise=self.family == "lognormal",
             may_spike=self.family == "gamma",
-            **more,
+            integral_effort=SUMMED_EFFORT if self.family in ("binomial", "negative_binomial") else 1,
         )
 
 
@@ -128,10 +103,3 @@ def _groupings(design: FittedFormula, built: Matrices) -> dict[str, pd.Categoric
             levels = [f"{value:.15g}" for value in (column.min(), column.max())]
             found[name] = pd.Categorical.from_codes((column > column.min()).astype(int), pd.Index(levels))
     return found
-
-
-def _numeric_columns(table: pd.DataFrame) -> dict[str, np.ndarray]:
-    return {
-        str(name): column.to_numpy(float, copy=True)
-        for name, column in table.select_dtypes(["number", "bool"]).items()
-    }

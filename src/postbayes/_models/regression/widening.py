@@ -19,7 +19,6 @@ from postbayes._models.regression import estimates, priors
 from postbayes._models.regression.estimates import Estimate, Penalty, Sample
 from postbayes._models.regression.families import FAMILIES
 from postbayes._models.regression.linear import DEFAULT_DF, Linear
-from postbayes._models.regression.predictor import RegressionPredictor
 from postbayes._models.regression.sketch import MOST_ROWS
 
 Estimand = Literal["mean", "bulk"] | float
@@ -37,12 +36,12 @@ def widened(problem: Problem, estimand: Estimand) -> Problem:
 
     The anchors keep the scales, and the estimands that they serve, so that binding with them repeats the priors.
     """
-    linear, anchors, predictor = problem.model.function, problem.anchors or {}, problem.predictor
+    linear, anchors, regression = Linear.of(problem.model), problem.origin.anchors or {}, problem.regression
     held = anchors.get("priors")
-    if not isinstance(linear, Linear) or held is None or estimand in held["estimands"]:
+    if linear is None or held is None or estimand in held["estimands"]:
         return problem
-    assert isinstance(predictor, RegressionPredictor)
-    names = priors.scaled_names(predictor.design, linear.family)
+    assert regression is not None
+    names = priors.scaled_names(regression.design, linear.family)
     current = np.array([held["scales"].get(name, np.nan) for name in names])
 
     if estimand == "mean" and "least_for_mean" in held:
@@ -57,18 +56,18 @@ def widened(problem: Problem, estimand: Estimand) -> Problem:
     found = {name: float(scale) for name, scale in zip(names, needed, strict=True) if name in held["scales"]}
     anchors = {**anchors, "priors": {**held, "scales": found, "estimands": [*held["estimands"], estimand]}}
     if found == held["scales"]:
-        return replace(problem, anchors=anchors)
-    linear = on_device(priors.rescaled(linear, predictor.design, found))
-    return replace(problem, model=replace(problem.model, function=linear), anchors=anchors)
+        return problem.with_origin(anchors=anchors)
+    linear = on_device(priors.rescaled(linear, regression.design, found))
+    return replace(problem, model=replace(problem.model, function=linear)).with_origin(anchors=anchors)
 
 
 def knowing_extremes(
     problem: Problem, x: np.ndarray, y: np.ndarray, offset: np.ndarray | None, trials: np.ndarray | None
 ) -> Problem:
     """A problem on a sample of a table, whose priors for a mean will allow for these `extremes` of the whole."""
-    linear, anchors, predictor = problem.model.function, problem.anchors or {}, problem.predictor
-    assert isinstance(linear, Linear)
-    assert isinstance(predictor, RegressionPredictor)
+    linear, anchors, regression = Linear.of(problem.model), problem.origin.anchors or {}, problem.regression
+    assert linear is not None
+    assert regression is not None
     sample, held = _sample_of(problem, linear), anchors["priors"]
     joined = replace(
         sample,
@@ -78,11 +77,11 @@ def knowing_extremes(
         trials=None if trials is None else np.append(np.asarray(sample.trials), trials),
         weights=np.append(sample.weights, np.ones(y.size)),
     )
-    names = priors.scaled_names(predictor.design, linear.family)
+    names = priors.scaled_names(regression.design, linear.family)
     defaults = _Defaults(linear, anchors, np.array([held["scales"].get(name, np.nan) for name in names]))
     with np.errstate(all="ignore"):
         least = _needed(defaults, joined, "mean")[0][: len(x)]
-    return replace(problem, anchors={**anchors, "priors": {**held, "least_for_mean": least}})
+    return problem.with_origin(anchors={**anchors, "priors": {**held, "least_for_mean": least}})
 
 
 def extremes(y: np.ndarray) -> np.ndarray:
@@ -95,11 +94,11 @@ def extremes(y: np.ndarray) -> np.ndarray:
 
 def described(problem: Problem) -> dict[str, str]:
     """In words, each default prior that `widened` may have changed."""
-    linear, held = problem.model.function, (problem.anchors or {}).get("priors")
-    if not isinstance(linear, Linear) or held is None:
+    linear, held = Linear.of(problem.model), (problem.origin.anchors or {}).get("priors")
+    if linear is None or held is None:
         return {}
-    assert isinstance(problem.predictor, RegressionPredictor)
-    return priors.described_defaults(linear, problem.predictor.design, held["scales"])
+    assert problem.regression is not None
+    return priors.described_defaults(linear, problem.regression.design, held["scales"])
 
 
 @dataclass(frozen=True)
@@ -142,7 +141,7 @@ class _Defaults:
 
 def _sample_of(problem: Problem, linear: Linear) -> Sample:
     """The rows that count."""
-    weights = problem.frequency * problem.scale
+    weights, cluster = problem.units.loss_weights, problem.units.cluster
     groupings = [np.asarray(group.codes) for group in linear.groups]
     whole = Sample(
         linear.family,
@@ -152,7 +151,7 @@ def _sample_of(problem: Problem, linear: Linear) -> Sample:
         np.zeros(weights.size) if linear.offset is None else np.asarray(linear.offset),
         None if linear.trials is None else np.asarray(linear.trials),
         weights,
-        tuple(groupings if problem.cluster is None else [*groupings, problem.cluster]),
+        tuple(groupings if cluster is None else [*groupings, cluster]),
         tuple(np.asarray(group.z) for group in linear.groups),
     )
     return whole if weights.all() else whole.taken(np.flatnonzero(weights))

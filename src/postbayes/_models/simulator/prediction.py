@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -11,18 +11,24 @@ import pandas as pd
 from jax import Array
 
 from postbayes._errors import DataError, ModelError
+from postbayes._models.compiled import Blocks, Site
 from postbayes._models.distributions.implicit import Simulated
-from postbayes._models.problem import Blocks, Forecast, Predictor, Site
+from postbayes._models.prediction import Forecast, Forecaster
 from postbayes._models.simulator.running import Family, Runner
 from postbayes._validation import is_whole_number
 
 
 @dataclass(frozen=True)
-class SimulatorPredictor(Predictor):
+class SimulatorForecaster(Forecaster):
     """The simulator, which is None in a fit that was loaded without it, and the shape of an observation."""
 
     simulate: Callable[[Any, Any], Any] | None
     event: tuple[int, ...]
+
+    only_simulates: ClassVar[bool] = True
+
+    def stored(self) -> dict[str, Any]:
+        return {"event": list(self.event)}
 
     def forecast(self, draws: Mapping[str, np.ndarray], new: Any, *, response: bool, seed: int) -> Forecast:
         if response:
@@ -66,7 +72,7 @@ def _labels(new: Any) -> pd.Index:
     """A simulator has no predictors, so new rows are only counted."""
     if isinstance(new, pd.DataFrame | pd.Series) and len(new):
         return new.index
-    count = len(new) if isinstance(new, list | tuple) or np.ndim(new) else new
+    count: Any = len(new) if isinstance(new, list | tuple) or np.ndim(new) else new
     if not is_whole_number(count, 1):
         raise DataError(f"A Simulator predicts for a number of new rows, as in predict(1), not for {new!r}.")
     return pd.RangeIndex(int(count))

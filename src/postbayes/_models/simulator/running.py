@@ -14,9 +14,9 @@ from jax import Array
 from postbayes._engines.runtime.compiling import compiled
 from postbayes._engines.runtime.freezing import Frozen, freeze
 from postbayes._errors import ModelError
+from postbayes._models.compiled import Blocks
 from postbayes._models.distributions.implicit import Simulated
-from postbayes._models.iid import Prior, function_name, shown
-from postbayes._models.problem import Blocks
+from postbayes._models.iid import Prior, function_name, values_text
 
 _TRIAL_PARAMETERS = 16
 _TRIAL_KEYS = 32
@@ -80,7 +80,7 @@ class Runner:
             raise
         except Exception as error:
             raise ModelError(
-                f"{self} failed at {shown(given)}. It is called as simulate(key, params), and in NumPy takes its "
+                f"{self} failed at {values_text(given)}. It is called as simulate(key, params), and in NumPy takes its "
                 f"randomness from np.random.default_rng(key). {type(error).__name__}: {error}"
             ) from error
         return found
@@ -123,8 +123,8 @@ class Runner:
 def undefined(simulator: str, params: Blocks) -> ModelError:
     """The error for a simulation that is not a finite number."""
     return ModelError(
-        f"{simulator} returned NaN or infinity at {shown(params)}. It must give finite numbers wherever the prior "
-        "has mass: guard the step that fails, or keep the prior to the parameters' range."
+        f"{simulator} returned NaN or infinity at {values_text(params)}. It must give finite numbers wherever "
+        "the prior has mass: guard the step that fails, or keep the prior to the parameters' range."
     )
 
 

@@ -11,7 +11,6 @@ from postbayes._objective.rates.coordinates import to_users
 from postbayes._objective.rates.curvature import minimiser, row_derivatives
 from postbayes._objective.rates.kinks import kinked_spread
 from postbayes._objective.rates.refusal import RefusedError
-from postbayes._objective.rates.units import Units
 from postbayes._objective.task import Task
 from postbayes._validation import number
 from postbayes.losses._base import Loss
@@ -78,7 +77,7 @@ class Rate:
 
     def _calibrate(self, task: Task) -> Calibration:
         """Choose the rate, or raise `RefusedError`."""
-        units = Units.of(task.problem)
+        units = task.problem.units
         if units.count * task.problem.model.size > _MOST_GRADIENTS:
             raise RefusedError(self, f"the gradients of {plural(units.count, units.noun)} would fill memory")
         if not (task.loss.smooth or task.loss._is_sum):

@@ -54,7 +54,7 @@ class Coarsened(Rate):
             search.keep_curve(task, self, "alpha", grid, "rate", grid / (grid + rows), alpha)
         else:
             alpha = self._elbow(task)
-        if task.problem.cluster is not None:
+        if task.problem.units.is_clustered:
             record.warn(
                 "cluster has no effect on Coarsened, so these intervals treat the rows as independent. "
                 "Gibbs(losses.Log()) calibrates them by cluster."

@@ -12,7 +12,6 @@ from postbayes._objective.rates.base import Calibration, Rate
 from postbayes._objective.rates.information import trace_rate
 from postbayes._objective.rates.refusal import RefusedError
 from postbayes._objective.rates.resamples import Resamples
-from postbayes._objective.rates.units import Units
 from postbayes._objective.task import Task
 from postbayes._validation import number, whole_number
 
@@ -67,7 +66,7 @@ class Coverage(Rate):
             rate, curve = self._bisect(regions, rate)
             failed = regions.failed
 
-        units = Units.of(task.problem)
+        units = task.problem.units
         search.report_failures(task, self, failed, self.resamples)
         search.report_few_units(task, units)
         search.keep_curve(

@@ -12,19 +12,18 @@ from postbayes._objective.objective import Objective
 from postbayes._objective.pilots import highest_peak
 from postbayes._objective.propriety import separated
 from postbayes._objective.rates.refusal import RefusedError, UndeterminedError
-from postbayes._objective.rates.units import Units
 from postbayes._objective.task import Task
-from postbayes.losses._residual import Quantile
 
 
 def minimiser(task: Task, rule: object, rate: float = 1.0) -> Mode:
     """The mode of minus the loss alone, reached from the robust start; refused unless it is a proper peak."""
     problem, size = task.problem, task.problem.model.size
-    if problem.has_group_effects:
+    if problem.has_latent_values:
         raise RefusedError(rule, "the prior has a part in the group effects or other latent values")
     if size > MOST_COORDINATES:
         raise RefusedError(rule, f"there are {size} parameters, and it takes at most {MOST_COORDINATES}")
-    if (units := Units.of(problem)).count <= size:
+    units = problem.units
+    if units.count <= size:
         raise RefusedError(
             rule, f"{plural(units.count, units.noun)} cannot show the spread of {plural(size, 'parameter')}"
         )
@@ -33,14 +32,14 @@ def minimiser(task: Task, rule: object, rate: float = 1.0) -> Mode:
         mode = highest_peak(alone, task.pilot)  # The start is arbitrary, so it has no claim to its basin.
     else:
         mode = task.climb(alone, task.pilot.start)
-    if problem.may_separate and (running := separated(task, mode)).size:
+    if problem.likelihood.may_separate and (running := separated(task, mode)).size:
         raise RefusedError(
             rule, f"the data show separation, and the loss keeps falling as {task.names(running)} grows"
         )
     if np.isfinite(mode.height) and (flat := mode.flat_coordinates()).size:
         raise UndeterminedError(rule, f"the loss has no curvature that determines {task.names(flat)}", flat)
     # The check loss always has a minimum, but between tied values it may be flat, which looks like a drift.
-    if mode.drift is not None and not (isinstance(task.loss, Quantile) and np.isfinite(mode.height)):
+    if mode.drift is not None and not (task.loss._quantile_level is not None and np.isfinite(mode.height)):
         farthest = np.argsort(-np.abs(mode.drift))[:1]
         raise UndeterminedError(
             rule, f"the loss has no minimum at finite values of {task.names(farthest)}", farthest

@@ -16,7 +16,6 @@ from postbayes._objective.rates.model_rate import has_model_rate, rate_at_model
 from postbayes._objective.rates.refusal import RefusedError, UndeterminedError
 from postbayes._objective.rates.sandwich import Sandwich
 from postbayes._objective.task import Task
-from postbayes.losses._density import Log, PowerLoss
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,7 @@ class Default(Rate):
 def _by_sandwich(task: Task) -> Calibration:
     """The sandwich, on all of the parameters or else on those that the rows determine."""
     if has_enough_complete_rows(task) and has_model_rate(task):
-        return calibrated_beside(task, set(task.problem.effects), *_model_rate_and_start(task))
+        return calibrated_beside(task, set(task.problem.latent.blocks), *_model_rate_and_start(task))
     try:
         return Sandwich()._calibrate(task)
     except UndeterminedError as refusal:
@@ -54,9 +53,9 @@ def at_model(task: Task, reason: str) -> Calibration:
     message = (
         f"The sandwich does not apply, since {reason}. The rate is {rate:.3g}, which calibrates the intervals "
         "only as far as the model is right"
-        + (", and cluster is not used." if task.problem.cluster is not None else ".")
+        + (", and cluster is not used." if task.problem.units.is_clustered else ".")
     )
-    is_expected = task.problem.has_group_effects and task.problem.cluster is None
+    is_expected = task.problem.has_latent_values and not task.problem.units.is_clustered
     (record.note if is_expected else record.warn)(message)
     return Calibration(rate, start, is_local=True)
 
@@ -73,7 +72,7 @@ def _model_rate_and_start(task: Task) -> tuple[float, np.ndarray]:
 
 def warn_of_shrunk_groups(task: Task, rate: float) -> None:
     """Warn if a rate of the user's is so low that it shrinks the group effects."""
-    if task.problem.has_group_effects and isinstance(task.loss, Log | PowerLoss):
+    if task.problem.has_latent_values and task.loss._scores_density:
         natural = rate_at_model(task, task.pilot.start[None])
         if rate < 0.8 * natural:
             task.run.record.warn(

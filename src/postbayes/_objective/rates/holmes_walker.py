@@ -12,7 +12,7 @@ from numpyro.distributions import Unit
 from postbayes._engines.runtime.compiling import compiled
 from postbayes._engines.runtime.parallel import block_size, in_blocks
 from postbayes._errors import ModelError
-from postbayes._models.problem import Site
+from postbayes._models.compiled import Site
 from postbayes._objective.objective import Objective
 from postbayes._objective.rates import search
 from postbayes._objective.rates.base import Calibration, Rate
@@ -39,7 +39,7 @@ class HolmesWalker(Rate):
         search.require_likelihood(self, loss)
 
     def _calibrate(self, task: Task) -> Calibration:
-        if task.problem.cluster is not None:
+        if task.problem.units.is_clustered:
             raise RefusedError(
                 self, "it takes the rows to be independent", "rates.Information() uses clusters"
             )

@@ -15,7 +15,6 @@ from postbayes._objective.rates.coordinates import to_users
 from postbayes._objective.rates.refusal import RefusedError
 from postbayes._objective.rates.resamples import Resamples
 from postbayes._objective.rates.sandwich import measure
-from postbayes._objective.rates.units import Units
 from postbayes._objective.task import Task
 from postbayes._validation import whole_number
 from postbayes.losses._base import Loss
@@ -68,7 +67,7 @@ class Information(Rate):
             rate = self._lyddon(task, mode, spread)
         elif self.method == "bootstrap":
             rate = self._bootstrap(task, mode, rate)
-        units = Units.of(task.problem)
+        units = task.problem.units
         search.report_few_units(task, units)
         search.keep_ratio(task, self, rate, "information in the posterior over that in the data")
         how = f" ({self.correction})" * (self.method != "bootstrap") + ", by cluster" * (units.noun != "row")

@@ -15,11 +15,11 @@ from postbayes._objective.pilots import row_losses
 from postbayes._objective.rates.curvature import minimiser, row_derivatives
 from postbayes._objective.rates.refusal import RefusedError
 from postbayes._objective.rates.small_samples import LONE_LEVERAGE, Support, student_factor
-from postbayes._objective.rates.spread import Axes, Filling, Spread, cluster_totals
+from postbayes._objective.rates.spread import Axes, Filling, Spread
 from postbayes._objective.rates.ties import Ties, has_ties
 from postbayes._objective.task import Task
 from postbayes.losses._base import Loss, SiteScorer
-from postbayes.losses._residual import Quantile, fitted
+from postbayes.losses._residual import fitted
 
 _PILOT_DRAWS = 8000
 _ROWS_A_PARAMETER = 12
@@ -40,8 +40,8 @@ def kinked_spread(task: Task, rule: object, corrected: bool) -> Spread:
     """The minimiser and how it varies, with the rate of the pilot posterior."""
     problem, loss = task.problem, task.loss
     mode, rate = _minimiser_and_rate(task, rule)
-    if isinstance(loss, Quantile) and sum(y.size for y in problem.y) == len(problem.index):
-        return _quantile_spread(task, rule, mode, rate, loss.level, corrected)
+    if loss._quantile_level is not None and sum(y.size for y in problem.y) == len(problem.index):
+        return _quantile_spread(task, rule, mode, rate, loss._quantile_level, corrected)
     mode = _pilot(task, rule, mode, rate)[0]
     return Spread(mode, _squared_gradients(task, mode, corrected), Axes.at(task, mode), rate=rate)
 
@@ -64,7 +64,7 @@ def _quantile_spread(
     if is_tied:
         pilot = np.linalg.solve(directions, (draws - mode.theta).T).T * np.sqrt(gain * rate)
         ties = Ties(problem, level, gradients / unit, residuals, gain, pilot)
-    if problem.cluster is not None:
+    if problem.units.is_clustered:
         return Spread(mode, _squared_gradients(task, mode, corrected), axes, rate=rate, ties=ties)
     filling = _quantile_filling(gradients.T * problem.scale, problem.frequency, axes)
     return replace(Spread.of(mode, axes, filling), rate=rate, ties=ties)
@@ -83,16 +83,15 @@ def _quantile_filling(gradients: np.ndarray, copies: np.ndarray, axes: Axes) -> 
 def _squared_gradients(task: Task, mode: Mode, corrected: bool) -> np.ndarray:
     problem = task.problem
     gradients = row_derivatives(task.objective, mode.theta, mode.root)[0] * problem.scale[:, None]
-    if problem.cluster is None:
-        return gradients.T * problem.frequency @ gradients
-    totals = cluster_totals(task, gradients)
-    count = len(totals)
-    return totals.T @ totals * (student_factor(count - 1) * count / (count - 1) if corrected else 1)
+    covariance, count = problem.units.score_covariance(gradients), problem.units.count
+    if corrected and problem.units.is_clustered:
+        return covariance * (student_factor(count - 1) * count / (count - 1))
+    return covariance
 
 
 def _minimiser_and_rate(task: Task, rule: object) -> tuple[Mode, float]:
     """The loss's minimiser, and one over the mean loss there, which is about the rate that calibrates it."""
-    weights = task.problem.scale * task.problem.frequency
+    weights = task.problem.units.loss_weights
 
     def mean_loss(theta: np.ndarray, least: float) -> float:
         losses = np.where(weights > 0, row_losses(task.objective, theta)[0], 0)

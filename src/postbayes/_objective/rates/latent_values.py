@@ -30,9 +30,9 @@ def has_enough_complete_rows(task: Task) -> bool:
     """Whether the rows without latent values are enough to speak for all."""
     problem = task.problem
     return bool(
-        problem.complete_rows is not None
-        and problem.frequency @ problem.complete_rows >= _LEAST_COMPLETE_SHARE * problem.count
-        and len(problem.effects) < len(problem.model.layout)
+        problem.latent.complete_rows is not None
+        and problem.frequency @ problem.latent.complete_rows >= _LEAST_COMPLETE_SHARE * problem.count
+        and len(problem.latent.blocks) < len(problem.model.layout)
         and problem.model.size <= _MOST_COORDINATES
         and task.loss.smooth
     )
@@ -63,7 +63,7 @@ def calibrated_beside(task: Task, held: set[str], rate: float, start: np.ndarray
     centre[kept] -= np.linalg.solve(rate * spread.mode.curvature, pull)
     matrix[np.ix_(kept, kept)] = warp_matrix(spread, covariance, rate)
 
-    by_cluster = ", by cluster" if task.problem.cluster is not None else ""
+    by_cluster = ", by cluster" if task.problem.units.is_clustered else ""
     task.run.record.choose(calibration=f"sandwich (HC3{by_cluster})")
     task.run.record.note(
         f"The prior has a large part in {listing(sorted(held))}, so there the intervals are the model's own. "
@@ -84,9 +84,9 @@ def _typical_point(task: Task, rate: float, start: np.ndarray) -> np.ndarray:
 def _holding(task: Task, held: set[str], theta: np.ndarray) -> tuple[Task, np.ndarray]:
     """The task on the complete rows with these blocks fixed, and the positions of the coordinates that remain."""
     problem, kept = task.problem.holding(held, set(), theta)
-    is_complete = True if problem.complete_rows is None else problem.complete_rows
+    is_complete = True if problem.latent.complete_rows is None else problem.latent.complete_rows
     pilot = Pilot(theta[kept], task.pilot.scales, lambda most: [])
-    problem = replace(problem, frequency=problem.frequency * is_complete, pilot=pilot)
+    problem = replace(problem.with_frequency(problem.frequency * is_complete), pilot=pilot)
     weights = np.asarray(task.objective.weights) * is_complete
     objective = Objective.of(problem, task.objective.scorer).but(weights=weights)
     return replace(task, problem=problem, objective=objective, pilot=pilot), kept

@@ -10,7 +10,6 @@ from postbayes._objective.leave_out import leave_one_out
 from postbayes._objective.rates import search
 from postbayes._objective.rates.base import Calibration, Rate
 from postbayes._objective.rates.refusal import RefusedError
-from postbayes._objective.rates.units import Units
 from postbayes._objective.shape import DISCOUNTED
 from postbayes._objective.task import Task
 from postbayes._objective.values import row_weights
@@ -45,7 +44,7 @@ class LeaveOneOut(Rate):
             )
 
     def _calibrate(self, task: Task) -> Calibration:
-        units, record = Units.of(task.problem), task.run.record
+        units, record = task.problem.units, task.run.record
         if not task.problem.has_density:
             raise RefusedError(self, "it scores a predictive density, and the model has none")
         if task.problem.model.fixed:

@@ -8,20 +8,19 @@ from scipy.special import ndtri
 
 from postbayes._engines.runtime.compiling import compiled
 from postbayes._errors import FitError
-from postbayes._models.problem import Site
+from postbayes._models.compiled import Site
 from postbayes._objective import pilots
 from postbayes._objective.objective import Objective
 from postbayes._objective.task import Task
 from postbayes._objective.values import locating
 from postbayes.losses._base import SiteScorer
 from postbayes.losses._density import Log
-from postbayes.losses._residual import Hinge, Quantile
 
 
 def has_model_rate(task: Task) -> bool:
     """Whether `rate_at_model` applies to this model and loss."""
     is_exact = task.problem.has_density and task.noise is None
-    return isinstance(task.objective.scorer, SiteScorer) and is_exact and not isinstance(task.loss, Hinge)
+    return bool(task.objective.scorer.site_losses) and is_exact and not task.loss._is_margin_loss
 
 
 def rate_at_model(task: Task, theta: np.ndarray) -> float:
@@ -30,12 +29,12 @@ def rate_at_model(task: Task, theta: np.ndarray) -> float:
     For a loss whose slope has mean 0 under the model, H is minus the covariance of that slope with the
     score, so no second derivative is needed.
     """
-    if isinstance(task.loss, Log):
+    if task.loss._is_log_loss:
         return 1.0
-    if isinstance(task.loss, Quantile):
-        return _quantile_rate(task, theta[0], task.loss.level)
+    if task.loss._quantile_level is not None:
+        return _quantile_rate(task, theta[0], task.loss._quantile_level)
     # The noise has a rate of its own, whose weight in the mean would depend on how the effects are written.
-    moving = locating(task.problem, theta[0]) if task.problem.has_group_effects else np.ones(theta.shape[1])
+    moving = locating(task.problem, theta[0]) if task.problem.has_latent_values else np.ones(theta.shape[1])
     sums = model_moments(task, theta, moving * 1.0)
     if not (sums > 0).all():
         raise FitError(f"No rate calibrates {task.loss!r} under this model. Give a number as the rate.")

@@ -4,8 +4,8 @@ import jax
 import numpy as np
 
 from postbayes._engines.runtime.compiling import traced_once
+from postbayes._models.compiled import CompiledModel
 from postbayes._models.distributions import is_discrete
-from postbayes._models.problem import Model
 from postbayes._objective.objective import Objective
 from postbayes._objective.rates.model_rate import has_model_rate, rate_at_model
 from postbayes._objective.rates.small_samples import widened
@@ -30,7 +30,7 @@ def for_rare_events(task: Task, spread: Spread, covariance: np.ndarray) -> np.nd
 
 
 @traced_once
-def _has_discrete_rows(model: Model) -> bool:
+def _has_discrete_rows(model: CompiledModel) -> bool:
     found: list[bool] = []
 
     def look(theta: jax.Array) -> None:

@@ -8,10 +8,10 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import digamma
 
+from postbayes._data.units import Units
 from postbayes._engines.runtime.compiling import compiled
 from postbayes._engines.runtime.progress import Tick
 from postbayes._models.problem import ConjugateForm
-from postbayes._objective.rates.units import Units
 
 _BLOCK = 100
 

@@ -10,7 +10,6 @@ from postbayes._engines.modes import Mode
 from postbayes._objective import landscape
 from postbayes._objective.objective import Objective
 from postbayes._objective.rates.search import quietly
-from postbayes._objective.rates.units import Units
 from postbayes._objective.task import Task
 
 
@@ -27,7 +26,7 @@ class Resamples:
     def of(cls, task: Task, count: int, mode: Mode) -> "Resamples":
         """Draw the resamples."""
         seed = int(task.run.rng.integers(2**32))
-        return cls(task, count, partial(Units.of(task.problem).resample, seed), mode)
+        return cls(task, count, partial(task.problem.units.resample, seed), mode)
 
     def posterior(self, rate: float) -> Objective:
         """The original posterior at this rate, fenced into the minimiser's basin if the loss is bounded."""

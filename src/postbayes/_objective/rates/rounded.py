@@ -8,7 +8,7 @@ from postbayes._engines.modes import Mode
 from postbayes._engines.proposals import Student, normalised
 from postbayes._engines.target import log_densities
 from postbayes._objective.task import Task
-from postbayes.losses._divergences import Alpha, DivergenceScorer
+from postbayes.losses._divergences import Alpha
 
 
 def rounded(task: Task) -> Task | None:
@@ -16,10 +16,10 @@ def rounded(task: Task) -> Task | None:
 
     A posterior of the right width averages over about that much, so its mean varies as this minimiser does.
     """
-    scorer = task.objective.scorer
-    if task.loss.smooth or not isinstance(scorer, DivergenceScorer):
+    scorer = None if task.loss.smooth else task.objective.scorer.with_rounded_kinks()
+    if scorer is None:
         return None
-    objective = task.objective.but(scorer=replace(scorer, rounding=1.0))
+    objective = task.objective.but(scorer=scorer)
     return replace(task, loss=Alpha(0.5), objective=objective)  # That loss only lends its flags.
 
 

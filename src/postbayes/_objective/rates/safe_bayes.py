@@ -6,6 +6,7 @@ from typing import Literal
 
 import numpy as np
 
+from postbayes._data.units import Units
 from postbayes._engines.runtime.progress import Tick
 from postbayes._errors import ModelError, plural
 from postbayes._objective.rates import recursion, search
@@ -13,12 +14,9 @@ from postbayes._objective.rates.base import Calibration, Rate
 from postbayes._objective.rates.particles import Particles
 from postbayes._objective.rates.refusal import RefusedError
 from postbayes._objective.rates.sequential import Course, Pass
-from postbayes._objective.rates.units import Units
 from postbayes._objective.task import Task
 from postbayes._validation import whole_number
 from postbayes.losses._base import Loss, SiteScorer
-from postbayes.losses._custom import Custom
-from postbayes.losses._density import Log
 from postbayes.losses._residual import Squared
 
 _MOST_PARAMETERS = 64
@@ -65,7 +63,7 @@ class SafeBayes(Rate):
                 f"SafeBayes learns from the first rows alone, and {loss!r} is flat far from the data, so "
                 "those cannot find the robust fit. rates.LeaveOneOut() aims at prediction, and keeps to it."
             )
-        if isinstance(loss, Custom) and self.score.endswith("square"):
+        if loss._reads_parameters and self.score.endswith("square"):
             raise ModelError(
                 f'{loss!r} fits no mean for the score "{self.score}". '
                 f'"{self.score[0]}-log" scores the loss itself.'
@@ -74,7 +72,7 @@ class SafeBayes(Rate):
     def _calibrate(self, task: Task) -> Calibration:
         if task.noise is not None:
             raise RefusedError(self, "a simulated loss is made accurate only near the fit to all the rows")
-        units, is_log = Units.of(task.problem), isinstance(task.loss, Log)
+        units, is_log = task.problem.units, task.loss._is_log_loss
         if (self.skip or 1) >= units.count:
             raise RefusedError(self, f"{plural(units.count, units.noun)} leave nothing to predict")
         if task.problem.count > _MOST_COPIES:

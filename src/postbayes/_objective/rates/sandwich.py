@@ -19,7 +19,6 @@ from postbayes._objective.rates.rounded import matched, rounded
 from postbayes._objective.rates.small_samples import student_factor, widened
 from postbayes._objective.rates.spread import Axes, Spread, smooth_spread
 from postbayes._objective.task import Task
-from postbayes.losses._density import PowerLoss
 
 _MOST_DISTORTION = 0.9
 """The sd, in nats, by which the tempered loss may depart from its quadratic."""
@@ -93,7 +92,7 @@ class Sandwich(Rate):
                 lean = bias.lean(gain * rate) if task.loss.bounded else 0
                 shift -= np.linalg.solve(matrix, bias.drift(gain * rate) + lean)
 
-        by_cluster = ", by cluster" if task.problem.cluster is not None else ""
+        by_cluster = ", by cluster" if task.problem.units.is_clustered else ""
         task.run.record.choose(calibration=f"sandwich ({self.correction}{by_cluster})")
         return Calibration(rate, mode.theta + shift, Warp(mode.theta, matrix, gain, shift), is_local=True)
 
@@ -136,7 +135,7 @@ def warp_matrix(spread: Spread, covariance: np.ndarray, rate: float) -> np.ndarr
 def _loose_noise(task: Task, spread: Spread) -> np.ndarray:
     """The coordinates of a family's noise along which the loss is nearly flat, as far as infinity."""
     root, noise = spread.mode.root, spread.axes.coordinates[~spread.axes.moves]
-    if not task.problem.noise_blocks:  # Only a formula's are known to be logs.
+    if not task.problem.likelihood.noise_blocks:  # Only a formula's are known to be logs.
         return noise[:0]
     # Far out the gradients vanish along with the curvature, so the others' variance is a floor.
     floor = np.median(np.linalg.eigvalsh(spread.covariance)) * np.sum(root[noise] ** 2, axis=1)
@@ -149,9 +148,9 @@ def _withhold_lone(task: Task, spread: Spread) -> None:
     if spread.filling is None:
         return
     lone = spread.axes.coordinates[spread.filling.support.lone > _MOST_LONE_SHARE]
-    unit = "row" if task.problem.cluster is None else "cluster"
+    unit = "row" if not task.problem.units.is_clustered else "cluster"
     task.run.record.withhold(
-        [task.problem.coordinates[each] for each in map(int, lone)],
+        [task.problem.parameters.coordinates[each] for each in map(int, lone)],
         f"the estimate rests on a single {unit}, which is fitted exactly and so shows nothing of its own noise",
     )
 
@@ -190,7 +189,7 @@ def _needs_gain(task: Task) -> bool:
     if not task.loss.bounded:
         return task.loss.smooth
     return (
-        isinstance(task.loss, PowerLoss)
+        task.loss._density_power is not None
         and task.problem.count < _FEW_ROWS_A_PARAMETER * task.problem.model.size
     )
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from postbayes._data.units import Units
 from postbayes._engines import modes
 from postbayes._engines.runtime.compiling import compiled
 from postbayes._engines.runtime.parallel import block_size, in_blocks
@@ -19,11 +20,9 @@ from postbayes._objective.objective import Objective, has_useful_mode
 from postbayes._objective.rates.base import Calibration
 from postbayes._objective.rates.default import Default
 from postbayes._objective.rates.refusal import RefusedError
-from postbayes._objective.rates.units import Units
 from postbayes._objective.task import Task
 from postbayes._validation import number
 from postbayes.losses._base import Loss
-from postbayes.losses._density import Log
 
 FOR_PREDICTION = "chosen for prediction; intervals are not calibrated"
 
@@ -54,7 +53,7 @@ def require_sum(rule: object, loss: Loss) -> None:
 
 def require_likelihood(rule: object, loss: Loss) -> None:
     """Refuse every loss but the log loss."""
-    if not isinstance(loss, Log):
+    if not loss._is_log_loss:
         raise ModelError(
             f"{rule!r} tempers a likelihood, and has no meaning for {loss!r}. Use Power(rates.{rule!r}), or "
             "keep the loss and use rates.Information()."
@@ -68,7 +67,7 @@ def quietly(task: Task) -> Task:
 
 def usual(task: Task) -> Calibration:
     """Rate 1 for the log loss. For any other it means nothing, and the default's scalar takes its place."""
-    if isinstance(task.loss, Log):
+    if task.loss._is_log_loss:
         return Calibration(1.0, task.pilot.start)
     return replace(Default()._calibrate(quietly(task)), warp=None)
 
@@ -106,7 +105,7 @@ def keep_ratio(task: Task, rule: object, rate: float, y_label: str, power: int =
 
 def report_edge(task: Task, rule: object, grid: np.ndarray, best: int) -> None:
     """Warn if a wider grid might do better. Tempering ends at 1 by its nature, so that is no edge."""
-    if best == 0 or (best == len(grid) - 1 and not (isinstance(task.loss, Log) and grid[best] == 1)):
+    if best == 0 or (best == len(grid) - 1 and not (task.loss._is_log_loss and grid[best] == 1)):
         task.run.record.warn(
             f"The best rate, {grid[best]:.3g}, is the {'largest' if best else 'smallest'} that "
             f"{type(rule).__name__} tried, so one beyond it may be better. Give it a wider grid."
@@ -136,7 +135,7 @@ def report_few_units(task: Task, units: Units) -> None:
 
 def report_shrinking(task: Task, rate: float, usual_rate: float = 1.0) -> None:
     """Warn of what a low rate does to group effects."""
-    if task.problem.has_group_effects and rate < 0.8 * usual_rate:
+    if task.problem.has_latent_values and rate < 0.8 * usual_rate:
         task.run.record.warn(
             f"The rate {rate:.3g} is well below {usual_rate:.3g}, which is right if the model is. "
             "With group effects that does not just widen the intervals: it shrinks the group sds, and the "
@@ -146,10 +145,10 @@ def report_shrinking(task: Task, rate: float, usual_rate: float = 1.0) -> None:
 
 def prior_draws(task: Task, rule: object, count: int) -> np.ndarray:
     """Unconstrained draws from the prior, which is the posterior at rate 0."""
-    if task.problem.improper:
+    if task.problem.parameters.improper:
         raise RefusedError(
             rule,
-            f"it needs prior draws, and the flat prior on {listing(task.problem.improper)} has none",
+            f"it needs prior draws, and the flat prior on {listing(task.problem.parameters.improper)} has none",
             "Use a proper prior, such as the default one",
         )
     task.run.progress.stage("Drawing from the prior")

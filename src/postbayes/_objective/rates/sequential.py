@@ -8,13 +8,13 @@ import numpy as np
 from jax import Array
 from scipy.special import softmax
 
+from postbayes._data.units import Units
 from postbayes._engines.runtime.compiling import compiled
 from postbayes._engines.runtime.parallel import block_size, in_blocks
 from postbayes._engines.runtime.progress import Tick
 from postbayes._objective.objective import Objective
 from postbayes._objective.rates.particles import Particles
 from postbayes._objective.rates.search import prior_and_loss
-from postbayes._objective.rates.units import Units
 
 _CHUNK = 32
 _GROUPS = 8

@@ -115,8 +115,10 @@ def smooth_spread(task: Task, mode: Mode, corrected: bool) -> Spread:
     )
     along = row_derivatives(task.objective, mode.theta, directions @ axes.contrasts)[1].T * problem.scale
     filling = Filling.of_rows(gradients, curvatures, along, problem.frequency, axes, float(corrected))
-    if problem.cluster is not None:
-        filling = _by_cluster(task, mode, axes, cluster_totals(task, gradients.T), filling.support, corrected)
+    if problem.units.is_clustered:
+        filling = _by_cluster(
+            task, mode, axes, task.problem.units.scores_by_unit(gradients.T), filling.support, corrected
+        )
     return Spread.of(mode, axes, filling)
 
 
@@ -136,7 +138,8 @@ def _by_cluster(
     count, size = totals.shape
     arguments = (task.objective, mode.theta, mode.root @ axes.basis)
     lines = [
-        cluster_curvatures(*arguments, np.int64(row), task.problem.cluster, count) for row in range(size)
+        cluster_curvatures(*arguments, np.int64(row), task.problem.units.cluster, count)
+        for row in range(size)
     ]
     curvatures = np.stack(lines, axis=1)
     deleted, halfway, supports = np.zeros_like(totals), np.zeros_like(totals), []
@@ -150,10 +153,3 @@ def _by_cluster(
     products = deleted.T @ deleted * student_factor(count - 1) if corrected else totals.T @ totals
     support = Support(*np.hstack(supports))._replace(absolute=rows.absolute, roots=rows.roots)
     return Filling(count, products, halfway.T @ halfway, support)
-
-
-def cluster_totals(task: Task, slopes: np.ndarray) -> np.ndarray:
-    """The sum of the rows' gradients in each cluster."""
-    cluster, frequency = task.problem.cluster, task.problem.frequency
-    assert cluster is not None
-    return np.column_stack([np.bincount(cluster, frequency * column) for column in slopes.T])

@@ -12,7 +12,6 @@ import scipy.linalg
 from postbayes._engines.simplex import Programme
 from postbayes._models.problem import Problem
 from postbayes._objective.rates.small_samples import widened
-from postbayes._objective.rates.units import Units
 
 _AT_ONCE = 50
 _MARGIN = 1.1
@@ -58,11 +57,11 @@ class Ties:
         """The fit itself, and then the minimiser under each set of Exp(1) weights."""
         problem, present = self.problem, self.problem.frequency > 0
         design, estimates = self.design[present], [np.zeros(self.design.shape[1])]
-        typical = (problem.scale * problem.frequency)[present]
+        typical = (problem.units.loss_weights)[present]
         programme = Programme.of(design, self.residuals[present], self.level, typical)
         if programme is None:
             return np.array(estimates)
-        units, rng = Units.of(problem), np.random.default_rng(0)
+        units, rng = problem.units, np.random.default_rng(0)
         for _ in range(int(np.clip(100_000 // design.size, 3, 12))):
             weights = [units.weights(rng.gamma(units.copies))[present] for _ in range(_AT_ONCE)]
             estimates.extend(each for each in programme.solve(np.array(weights)) if np.isfinite(each).all())

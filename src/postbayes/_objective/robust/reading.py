@@ -4,7 +4,7 @@ The beta loss describes the bulk of the rows. That is the model's mean only if t
 it has not, gross errors are judged against the data's own tails, and the log loss is fitted to the other rows.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from scipy.special import stdtrit
@@ -49,7 +49,7 @@ class Reading:
 
 def many_ties(problem: Problem, count: int) -> Reading | None:
     """The reading of a regression whose response often takes one value, onto which the beta loss would collapse."""
-    if problem.pilot is None or problem.may_separate:
+    if problem.pilot is None or problem.likelihood.may_separate:
         return None
     y, frequency = problem.y[0], problem.frequency
     if _common_value(y, frequency) is None:
@@ -67,7 +67,7 @@ def many_ties(problem: Problem, count: int) -> Reading | None:
         others = y[scales.representatives(frequency * (y != value), MOST_ROWS)]
         others = others + tails.rounding(y[frequency > 0], others.size)
         is_tame = (y >= -tails.upper_cut(-others, count)) & (y <= tails.upper_cut(others, count))
-        tame = replace(problem, frequency=frequency * (is_tame | (y == value)))
+        tame = problem.with_frequency(frequency * (is_tame | (y == value)))
         rows = _log_fit(tame, tame.frequency, rows.theta)
         rows, band = leverage.screened(tame, _log_objective(tame), rows) or (rows, None)
         believed = tame.frequency if band is None else tame.frequency * ~band.excludes(rows)

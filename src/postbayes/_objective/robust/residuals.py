@@ -11,9 +11,9 @@ import numpyro.distributions as dist
 from jax import Array
 
 from postbayes._engines.runtime.compiling import compiled
+from postbayes._models.compiled import CompiledModel, Site
 from postbayes._models.distributions import centre, log_density
 from postbayes._models.distributions.properties import innermost
-from postbayes._models.problem import Model, Site
 from postbayes._objective.shape import normal_scores
 from postbayes._objective.values import tail_areas
 from postbayes.losses._base import by_row
@@ -59,7 +59,7 @@ class Residuals:
     gradients: np.ndarray
 
     @classmethod
-    def at(cls, model: Model, theta: np.ndarray, *, with_gradients: bool = True) -> "Residuals":
+    def at(cls, model: CompiledModel, theta: np.ndarray, *, with_gradients: bool = True) -> "Residuals":
         """Without gradients, as suits a model with many effects, `design` and `gradients` have no columns."""
         directions = np.eye(theta.size, theta.size * with_gradients).T
         areas, rows, design, gradients = _expanded(model, theta, directions)
@@ -179,7 +179,7 @@ class Band:
             return replace(self, high=min(self.high, float(cut)))
         return replace(self, low=max(self.low, -float(cut)))
 
-    def errors(self, model: Model) -> np.ndarray:
+    def errors(self, model: CompiledModel) -> np.ndarray:
         """Whether each of a model's rows lies outside."""
         return self.excludes(Residuals.at(model, self.theta, with_gradients=self.covariance.size > 0))
 
@@ -194,7 +194,7 @@ class _Rows(NamedTuple):
 
 
 @compiled
-def _expanded(model: Model, theta: Array, directions: Array) -> tuple[Any, _Rows, Array, Array]:
+def _expanded(model: CompiledModel, theta: Array, directions: Array) -> tuple[Any, _Rows, Array, Array]:
     def rows_at(point: Array) -> _Rows:
         sites = model(point).sites
         return _Rows(*(by_row(sites, list(each)) for each in zip(*map(_site_rows, sites), strict=True)))

@@ -7,7 +7,8 @@ import numpy as np
 
 from postbayes._data import scales
 from postbayes._engines.runtime.compiling import on_device
-from postbayes._models.problem import Model, Problem
+from postbayes._models.compiled import CompiledModel
+from postbayes._models.problem import Problem
 from postbayes._models.regression.linear import Linear
 from postbayes._models.regression.sketch import MOST_ROWS, ROWS_A_LEVEL
 from postbayes._objective.robust.residuals import Band
@@ -21,12 +22,8 @@ def sample_of(problem: Problem) -> Problem:
     return replace(
         problem,
         model=on_device(_on_rows(problem.model, rows)),
-        index=problem.index[rows],
-        y=(problem.y[0][rows],),
-        scale=problem.scale[rows],
-        frequency=copies * 1.0,
-        cluster=None,
-        levels={name: each[rows] for name, each in problem.levels.items()},
+        data=problem.data.take(rows),
+        units=problem.units.independent().take(rows).with_frequency(copies * 1.0),
     )
 
 
@@ -34,7 +31,8 @@ def sampled_rows(problem: Problem, most: int) -> tuple[np.ndarray, np.ndarray]:
     """A fixed random sample and the first rows of each level, with how many copies of each row to take."""
     drawn, present = scales.representatives(problem.frequency, most), np.flatnonzero(problem.frequency)
     shown = [
-        present[first_rows(np.asarray(each.codes)[present], ROWS_A_LEVEL)] for each in problem.levels.values()
+        present[first_rows(np.asarray(each.codes)[present], ROWS_A_LEVEL)]
+        for each in problem.data.groupings.values()
     ]
     rows = np.unique(np.concatenate([drawn, *shown]))
     return rows, np.maximum(np.bincount(np.searchsorted(rows, drawn), minlength=rows.size), 1)
@@ -55,18 +53,18 @@ def gross_errors(problem: Problem, band: Band) -> np.ndarray:
     return np.concatenate([band.errors(_on_rows(problem.model, rows)) for rows in blocks])[:count] & present
 
 
-def with_rows(model: Model, x: Any, y: Any, offset: Any, trials: Any) -> Model:
+def with_rows(model: CompiledModel, x: Any, y: Any, offset: Any, trials: Any) -> CompiledModel:
     """A regression without group terms, on other rows."""
     linear: Any = model.function
     return replace(model, function=replace(linear, x=x, y=y, offset=offset, trials=trials))
 
 
-def _on_rows(model: Model, rows: np.ndarray) -> Model:
+def _on_rows(model: CompiledModel, rows: np.ndarray) -> CompiledModel:
     linear: Any = model.function
     arrays = (linear.x, linear.y, linear.offset, linear.trials)
     return with_rows(model, *(None if each is None else np.asarray(each)[..., rows] for each in arrays))
 
 
 def _is_large(problem: Problem) -> bool:
-    linear = problem.model.function
-    return isinstance(linear, Linear) and not linear.groups and len(problem.index) > 1.5 * MOST_ROWS
+    linear = Linear.of(problem.model)
+    return linear is not None and not linear.groups and len(problem.index) > 1.5 * MOST_ROWS

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from postbayes._engines.run import Run
 from postbayes._engines.runtime.compiling import on_device
 from postbayes._errors import plural
 from postbayes._models.problem import Problem
@@ -13,7 +14,7 @@ from postbayes._objective.robust import reading
 from postbayes._objective.robust.reading import Reading
 from postbayes._objective.robust.residuals import Band
 from postbayes._objective.robust.samples import gross_errors, sample_of
-from postbayes._objective.task import Run, Task, prepare
+from postbayes._objective.task import Task, prepare
 from postbayes.losses._density import Beta, Log
 
 
@@ -33,11 +34,11 @@ def robust_task(problem: Problem, run: Run, count: int | None = None) -> tuple[T
 
     if found.cause is not None:
         run.record.choices.pop("unit", None)
-        task = prepare(replace(problem, frequency=frequency), Log(), run)
+        task = prepare(problem.with_frequency(frequency), Log(), run)
     elif found.band is not None and task is not None:
         task = replace(
             task,
-            problem=replace(task.problem, frequency=frequency),
+            problem=task.problem.with_frequency(frequency),
             objective=task.objective.but(weights=on_device(problem.scale * frequency)),
             pilot=replace(task.pilot, start=found.start),
         )
@@ -75,7 +76,7 @@ def _tell(found: Reading, problem: Problem, run: Run, errors: int | None) -> Non
     record.note(
         f"Robust() found that {found.cause.text}. So it read the mean, and fitted the log loss to {rest}."
     )
-    if problem.may_separate and not has_useful_mode(problem):
+    if problem.likelihood.may_separate and not has_useful_mode(problem):
         record.warn(
             f"With group effects, the intervals do not allow for this: {found.cause.text}. They may be too narrow, "
             f"so {found.cause.remedy}."

@@ -17,7 +17,8 @@ from postbayes._engines import modes, polynomials
 from postbayes._engines.runtime.progress import Progress
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import FitError, ModelError
-from postbayes._models.problem import Model, Pilot, State
+from postbayes._models.compiled import CompiledModel, State
+from postbayes._models.problem import Pilot
 from postbayes._objective.objective import Objective
 from postbayes._objective.simulation.runs import (
     Settled,
@@ -28,7 +29,7 @@ from postbayes._objective.simulation.runs import (
     power_of_two,
 )
 from postbayes.losses._base import Scorer
-from postbayes.losses._simulated import SimulatedScore, fresh_keys
+from postbayes.losses._simulated import SimulatedScore, fresh_keys, simulated_score
 
 MOST_PARAMETERS = 12
 _ENOUGH = 0.1
@@ -67,7 +68,7 @@ class Emulator(Scorer):
     def weights(self, state: State) -> Array:
         return self.beliefs
 
-    def doubts(self, model: Model, theta: np.ndarray) -> list[str]:
+    def doubts(self, model: CompiledModel, theta: np.ndarray) -> list[str]:
         outside = np.mean(np.linalg.norm((theta - self.centre) @ self.whiten.T, axis=1) > 1.2)
         message = (
             f"{outside:.0%} of the draws lie outside the region where the loss was simulated, and there it is only "
@@ -185,7 +186,7 @@ def emulate(
 ) -> Settled:
     """Find the ellipsoid, and simulate in it until the noise is small or the budget is spent."""
     problem, rng, size = simulations.problem, np.random.default_rng(2), pilot.start.size
-    if size > MOST_PARAMETERS or problem.has_group_effects:
+    if size > MOST_PARAMETERS or problem.has_latent_values:
         raise ModelError(
             f"Without gradients, a simulated loss takes at most {MOST_PARAMETERS} parameters and no group effects. "
             "Write the simulator in JAX, smooth in its parameters; or, if the model has a density, use losses.Beta()."
@@ -194,7 +195,7 @@ def emulate(
     keys = power_of_two(problem.count, 128, 512) if is_shared else power_of_two(2**13 // rows, 8, 64)
     each, work = (keys, keys * (keys + rows)) if is_shared else (keys * rows, 8 * keys * rows)
     table = polynomials.monomials(size, 6 if size <= 2 else 4 if size <= 6 else 3)
-    budget = max(2**19, 256 * problem.count) if problem.simulate_on_host else 2**23
+    budget = max(2**19, 256 * problem.count) if problem.likelihood.simulate_on_host else 2**23
     most = max(8 * len(table), min(budget // each, 2**31 // work))
 
     centre, root, points = _ellipsoid(simulations, pilot.start, root, keys, table, rate, rng)
@@ -320,3 +321,8 @@ def _features(z: Any, table: Any, xp: Any) -> Any:
     held = z * (1 + (xp.sum(z**2, axis=-1, keepdims=True) / 2) ** 6) ** (-1 / 12)
     is_low = xp.sum(table > 0, axis=1) <= 2
     return xp.where(is_low, polynomials.terms(z, table, xp), polynomials.terms(held, table, xp))
+
+
+def score_behind(scorer: Scorer) -> SimulatedScore | None:
+    """The simulated loss that a scorer computes or emulates, if there is one."""
+    return scorer.score if isinstance(scorer, Emulator) else simulated_score(scorer)

@@ -15,8 +15,9 @@ from jax import Array
 from postbayes._engines import modes
 from postbayes._engines.runtime.compiling import compiled
 from postbayes._engines.runtime.parallel import in_blocks
+from postbayes._models.compiled import CompiledModel
 from postbayes._models.distributions import is_discrete
-from postbayes._models.problem import Model, Pilot
+from postbayes._models.problem import Pilot
 from postbayes._objective.objective import Objective
 from postbayes._objective.simulation.runs import (
     Settled,
@@ -61,7 +62,7 @@ class _Pool:
 def attempt(simulations: Simulations, pilot: Pilot, root: np.ndarray, rate: float | None) -> Settled | str:
     """The loss at fixed keys, or else the reason why its derivatives cannot be used."""
     problem, score = simulations.problem, simulations.score
-    if problem.simulate_on_host is not None:
+    if problem.likelihood.simulate_on_host is not None:
         return "the simulator is not written in JAX"
     rows = 1 if score.is_shared else len(problem.index)
     keys = fresh_keys(np.random.default_rng(0), 1, max(2, 4096 // rows))
@@ -114,7 +115,7 @@ def _settled(simulations: Simulations, pilot: Pilot, rate: float | None) -> Sett
     if pooled:  # The pool is itself a sample, whose error is that of so many rows.
         noise = (
             noise
-            + gradient_spread(_row_slopes(chosen, theta), replace(problem, cluster=None))
+            + gradient_spread(_row_slopes(chosen, theta), problem.with_independent_rows())
             * problem.count
             / pooled
         )
@@ -146,7 +147,7 @@ def _pool(simulations: Simulations, theta: np.ndarray, count: int, rng: np.rando
 
 
 @compiled
-def _simulate(model: Model, score: SimulatedScore, theta: Array, keys: Array) -> Array:
+def _simulate(model: CompiledModel, score: SimulatedScore, theta: Array, keys: Array) -> Array:
     distribution, y = model(theta).sites[0]
     return score.distance.in_units(score.simulate(distribution, y, keys), distribution.event_shape)
 
@@ -157,7 +158,7 @@ def _row_slopes(objective: Objective, theta: Array) -> Array:
 
 
 @compiled
-def _jumps(model: Model, score: SimulatedScore, theta: Array, steps: Array, keys: Array) -> Array:
+def _jumps(model: CompiledModel, score: SimulatedScore, theta: Array, steps: Array, keys: Array) -> Array:
     """Whether any simulation changes over a step by more than its derivatives at the two ends account for.
 
     A branch on a parameter, as in a mixture's weight, has a derivative of 0 and would be missed silently.

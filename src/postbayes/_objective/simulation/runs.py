@@ -10,7 +10,8 @@ from jax import Array
 from postbayes._engines.runtime.compiling import compiled
 from postbayes._engines.runtime.parallel import block_size, in_blocks
 from postbayes._errors import ModelError
-from postbayes._models.problem import Model, Pilot, Problem
+from postbayes._models.compiled import CompiledModel
+from postbayes._models.problem import Pilot, Problem
 from postbayes._models.simulator.running import undefined
 from postbayes._objective.values import named_values
 from postbayes.losses._base import Scorer
@@ -49,7 +50,7 @@ class Simulations:
     @property
     def counts(self) -> np.ndarray:
         """Each row's weight."""
-        return self.problem.scale * self.problem.frequency
+        return self.problem.units.loss_weights
 
     def losses(
         self,
@@ -68,7 +69,7 @@ class Simulations:
         rows = len(problem.index) if y is None else len(y)
         cost = count * (rows + count if self.score.is_shared or y is not None else 8 * rows)
         made = None
-        if (simulate := problem.simulate_on_host) is not None:
+        if (simulate := problem.likelihood.simulate_on_host) is not None:
             values = named_values(problem, theta)
             made = np.array([
                 simulate({name: each[at] for name, each in values.items()}, mine.reshape(-1, 2))
@@ -116,10 +117,7 @@ def gradient_spread(slopes: np.ndarray, problem: Problem) -> np.ndarray:
     """The covariance of the total gradient over data sets, from the rows' gradients."""
     slopes = np.where(problem.frequency[:, None] > 0, slopes, 0) * problem.scale[:, None]
     slopes = slopes - np.average(slopes, axis=0, weights=problem.frequency)
-    if problem.cluster is None:
-        return slopes.T * problem.frequency @ slopes
-    totals = np.array([np.bincount(problem.cluster, problem.frequency * each) for each in slopes.T])
-    return totals @ totals.T
+    return problem.units.score_covariance(slopes)
 
 
 def power_of_two(value: float, low: int, high: int) -> int:
@@ -129,7 +127,7 @@ def power_of_two(value: float, low: int, high: int) -> int:
 
 @compiled
 def _losses(
-    model: Model,
+    model: CompiledModel,
     score: SimulatedScore,
     theta: Array,
     keys: Array,

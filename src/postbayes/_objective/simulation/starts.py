@@ -24,7 +24,7 @@ _OTHER_STARTS = 12
 def located(simulations: Simulations, pilot: Pilot) -> tuple[Pilot, np.ndarray]:
     """A start, and a matrix whose columns are steps of about a posterior sd or a few."""
     problem = simulations.problem
-    if problem.prior_draws is None:
+    if problem.parameters.prior_draws is None:
         likelihood = Objective.of(problem, SiteScorer((Log(),)))
         bends = np.abs(np.diag(modes.derivatives(likelihood, pilot.start)[2]))
         return pilot, np.diag(np.nan_to_num(bends, nan=100, posinf=100).clip(1e-12) ** -0.5)
@@ -45,8 +45,8 @@ def located(simulations: Simulations, pilot: Pilot) -> tuple[Pilot, np.ndarray]:
         )
         return seen[-1]
 
-    start, root = evolution.search(heights, problem.prior_draws, rng)
+    start, root = evolution.search(heights, problem.parameters.prior_draws, rng)
     if not seen[-1].max() > -1e300:
         raise FitError("The simulations were not finite at any parameters that were tried. Narrow the prior.")
-    others = list(problem.prior_draws[np.argsort(-seen[0])[:_OTHER_STARTS]])
+    others = list(problem.parameters.prior_draws[np.argsort(-seen[0])[:_OTHER_STARTS]])
     return Pilot(start, pilot.scales, lambda most: others[:most]), root

@@ -1,7 +1,7 @@
 """Find the deterministic sites of a user's own model that could tell of single rows."""
 
 from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
@@ -9,28 +9,28 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from postbayes._engines.runtime import freezing
 from postbayes._models.problem import Problem
+from postbayes._results.result import Result
+from postbayes._results.storage.rebuilding import saved_row_count
 
-if TYPE_CHECKING:
-    from postbayes._results.posterior import Posterior
 
-
-def by_row(posterior: "Posterior") -> list[str]:
+def by_row(result: Result) -> list[str]:
     """The derived arrays that read data, or that are longer than both the parameters and half the rows.
 
     A fit that was loaded without its model or its rows is judged by the lengths alone.
     """
-    if posterior._alone or posterior._design or posterior._is_apart:
+    if not result.has_parameters or result.regression or result.rows.are_partitioned:
         return []
-    sizes = {name: values[0].size for name, values in posterior.draws.items() if values.ndim > 1}
-    if posterior._has_rows:
-        problem = posterior._fitted("save").task.problem
+    sizes = {name: values[0].size for name, values in result.draws.items() if values.ndim > 1}
+    if result.rows.are_available:
+        problem = result.rows.fitted("save").task.problem
         latent = dict(problem.model.layout)
         sizes = {name: size for name, size in sizes.items() if name not in latent}
         longest = max(problem.model.size, len(problem.index) / 2)
-        readers = _reading_data(problem, sizes) if sizes and not problem.opaque else set()
+        readers = _reading_data(problem, sizes) if sizes and not problem.parameters.opaque else set()
     else:
-        assert posterior._saved is not None
-        longest = max(posterior._saved.record["fit"]["theta"].shape[1], posterior._saved.row_count / 2)
+        record = result.rows.record
+        assert record is not None
+        longest = max(record["fit"]["theta"].shape[1], saved_row_count(record) / 2)
         readers = set()
     return [name for name, size in sizes.items() if size > longest or name in readers]
 
@@ -44,7 +44,7 @@ def _reading_data(problem: Problem, names: Collection[str]) -> set[str]:
     frozen = freezing.freeze(lambda theta: problem.model(theta).values, np.zeros(problem.model.size))
     latent = dict(problem.model.layout)
     constraints = set(map(freezing.fingerprint, _constants_read(frozen, latent)))
-    fractions = _fractions([problem.y, problem.data()])
+    fractions = _fractions([problem.y, problem.data.arrays()])
 
     def is_data(constant: np.ndarray) -> bool:
         if freezing.fingerprint(constant) in constraints:

@@ -10,7 +10,7 @@ from jax import Array
 from postbayes._engines.runtime.compiling import compiled
 from postbayes._errors import Error
 from postbayes._models.distributions import log_density
-from postbayes._models.problem import Predictor
+from postbayes._models.prediction import Forecaster
 from postbayes._results import terms
 from postbayes._updates.base import Fitted
 from postbayes.losses._base import by_row
@@ -23,7 +23,7 @@ def of_fit(fitted: Fitted, *, densities: bool) -> dict[str, np.ndarray]:
     """Sums that change with the rows, their frequencies and clusters, the loss or the priors."""
     problem, theta = fitted.task.problem, _few(fitted.theta)
     present = problem.frequency > 0
-    cluster = np.zeros(present.size) if problem.cluster is None else problem.cluster + 1.0
+    cluster = problem.units.codes + 1.0 if problem.units.is_clustered else np.zeros(present.size)
     priors = sum(terms.top_log_priors(problem, theta).values(), np.zeros(len(theta)))
     found = {
         "counts": _sums(np.stack([problem.frequency, problem.scale, cluster])),
@@ -65,30 +65,30 @@ def agree(first: np.ndarray, second: np.ndarray, tolerance: float = 1e-9) -> boo
     return first.shape == second.shape and bool(np.all(np.abs(first - second) <= margin))
 
 
-def of_program(predictor: Predictor, draws: Mapping[str, np.ndarray], data: Any) -> dict[str, Any] | None:
+def of_program(forecaster: Forecaster, draws: Mapping[str, np.ndarray], data: Any) -> dict[str, Any] | None:
     """A model's log densities on made-up data shaped like the user's. None if it cannot run on those."""
     for response in (True, False):
         try:
             probe = {"outline": _outline(data), "response": response}
-            return probe | {"sums": _on_made_up_data(predictor, draws, probe)}
+            return probe | {"sums": _on_made_up_data(forecaster, draws, probe)}
         except Exception:  # Made-up data can break a model in any way, and that must not stop a save.
             continue
     return None
 
 
-def is_program(predictor: Predictor, draws: Mapping[str, np.ndarray], probe: dict[str, Any]) -> bool:
+def is_program(forecaster: Forecaster, draws: Mapping[str, np.ndarray], probe: dict[str, Any]) -> bool:
     """Whether this model gives what `of_program` found."""
     try:
-        return agree(probe["sums"], _on_made_up_data(predictor, draws, probe), 1e-7)
+        return agree(probe["sums"], _on_made_up_data(forecaster, draws, probe), 1e-7)
     except (Error, TypeError):
         return False
 
 
 def _on_made_up_data(
-    predictor: Predictor, draws: Mapping[str, np.ndarray], probe: dict[str, Any]
+    forecaster: Forecaster, draws: Mapping[str, np.ndarray], probe: dict[str, Any]
 ) -> np.ndarray:
     few = {name: _few(each) for name, each in draws.items()}
-    forecast = predictor.forecast(few, _made_up(probe["outline"], 1), response=probe["response"], seed=0)
+    forecast = forecaster.forecast(few, _made_up(probe["outline"], 1), response=probe["response"], seed=0)
     values = _log_densities(forecast.sites, forecast.draws)
     if not np.isfinite(values).any():
         raise TypeError("the model is undefined on the made-up data")

@@ -1,160 +1,103 @@
-"""Gather what a file holds of a fit."""
+"""Gather what a file holds of a fit. The keys of the record are the file format, and never change."""
 
 import dataclasses
 import importlib.metadata
 import warnings
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from postbayes._data.rows import SIDE_COLUMNS, Rows
 from postbayes._engines.runtime.compiling import float64
 from postbayes._errors import DataError, FitWarning, ModelError, listing
-from postbayes._models.binding import kind_of
-from postbayes._models.regression.predictor import RegressionPredictor
-from postbayes._models.specification import Specification
-from postbayes._models.standalone import Standalone
+from postbayes._models.prediction import Predictor
+from postbayes._objective.objective import Fence, Warp
 from postbayes._objective.values import flattened
 from postbayes._results import export
-from postbayes._results.source import Source
+from postbayes._results.result import Result
 from postbayes._results.storage import container, derived, files, fingerprints, plain, settings, single_rows
 
-if TYPE_CHECKING:
-    from postbayes._results.posterior import Posterior
+Contents = dict[str, Any]
+"""A file's record, or a part of it: whatever `plain` can hold."""
 
 
-def save(posterior: "Posterior", path: Any, *, data: bool) -> None:
+def save(result: Result, path: Any, *, data: bool) -> None:
     """Write the file. A fit that was loaded passes its record on, whatever it was loaded without."""
     if not isinstance(data, bool | np.bool_):
         raise ModelError(f"save: data must be True or False, not {type(data).__name__}.")
-    target, saved, source = files.writable(path), posterior._saved, posterior._source
-    assert source is not None
+    target, loaded = files.writable(path), result.rows.record
     with float64():
-        record: dict[str, Any] = _record(posterior, source) if saved is None else dict(saved.record)
-        draws, groups = posterior.draws, {}
+        record = _new_record(result) if loaded is None else dict(loaded)
+        draws = result.draws
         if data:
-            record |= _with_rows(posterior, source)
-        elif saved is None or saved.record["weights"] is not None:
-            draws, record = _without_rows(posterior, record)
-        else:
-            draws, record["rows"] = saved.draws, None
-        if record["rows"] is not None and not posterior._alone and (saved is None or saved.is_rebuilt):
-            problem = posterior._fitted("save").task.problem
-            groups["observed_data"] = export.observed_data(export.observed_sites(posterior, problem))
-    groups = {"posterior": export.by_draw(draws, posterior._outcome.chains, record["labels"]), **groups}
-    container.write(target, groups, export.attributes(posterior), record)
+            record |= _about_single_rows(result)
+        elif loaded is None or loaded["weights"] is not None:
+            draws, record = _without_single_rows(result, record)
+        else:  # Its file had nothing about single rows either.
+            draws = {
+                name: values for name, values in draws.items() if name not in record.get("derived_by_row", ())
+            }
+            record["rows"] = None
+
+        groups = {"posterior": export.by_draw(draws, result.chains, record["labels"])}
+        if record["rows"] is not None and result.rows.are_bound:
+            problem = result.rows.fitted("save").task.problem
+            groups["observed_data"] = export.observed_data(export.observed_sites(result, problem))
+    container.write(target, groups, export.attributes(result), record)
 
 
-def _with_rows(posterior: "Posterior", source: Source) -> dict[str, Any]:
-    """The parts of the record that are about single rows."""
-    saved = posterior._saved
-    if posterior._is_apart or (saved is not None and saved.has_problem and not saved.rows_are_stored):
-        posterior._fitted("save(data=True)")  # Rows that were passed are stored only once they are verified.
-    if saved is not None and source.data is None and not (saved.record.get("standalone") or {}).get("state"):
-        raise DataError("This fit was loaded without its rows, so save(data=True) has none to store.")
-    weights = posterior.weights
-    return {
-        "rows": None if source.data is None else _rows(source),
-        "weights": weights.set_axis(_storable_index(weights.index)),
-        "labels": dict(posterior._labels),
-        "diagnostics": posterior._outcome.diagnostics,
-    }
-
-
-def _without_rows(posterior: "Posterior", record: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The draws and the record, less all that is about single rows."""
-    single_rows.refuse_if_made_of_rows(posterior)
-    weights, discounted, by_row = posterior.weights, posterior._discounted, derived.by_row(posterior)
-    left_out = {name: record["labels"].get(name) for name in by_row}
-    draws = {name: values for name, values in posterior.draws.items() if name not in by_row}
-    diagnostics = record["diagnostics"]
-    if by_row and len(diagnostics):
-        diagnostics = diagnostics.loc[flattened(draws, record["labels"])[0]]
-    return draws, record | {
-        "rows": None,
-        "weights": None,
-        "row_count": len(weights),
-        "discounted": discounted and {"rows": discounted.rows, "of": discounted.of},
-        "derived_by_row": by_row,
-        "labels": {name: labels for name, labels in record["labels"].items() if name not in by_row},
-        "diagnostics": diagnostics,
-        "info": single_rows.anonymous_info(record["info"], weights.index, left_out),
-        "fit": record["fit"] and record["fit"] | {"sums": fingerprints.blurred(record["fit"]["sums"])},
-        "model": _without_extremes(posterior, record["model"]),
-    }
-
-
-def _without_extremes(posterior: "Posterior", model: dict[str, Any]) -> dict[str, Any]:
-    """A loaded model's record. The probe of a file of format 1 holds the extremes of arrays of whole numbers."""
-    saved, probe = posterior._saved, model.get("probe")
-    if saved is None or probe is None or not fingerprints.has_ranges(probe["outline"]):
-        return model
-    if posterior._predictor is None or not posterior._has_rows:
-        return model | {"probe": None}
-    return model | {
-        "probe": fingerprints.of_program(posterior._predictor, posterior.draws, saved.source.data)
-    }
-
-
-def _record(posterior: "Posterior", source: Source) -> dict[str, Any]:
-    outcome, options = posterior._outcome, source.options
+def _new_record(result: Result) -> Contents:
+    """The record of a fit that has never been saved, before it is known whether its rows go with it."""
+    source, noise = result.source, result.rows.learnt_noise()
     return {
         "written_by": importlib.metadata.version("postbayes"),
-        "info": _storable(posterior._info),
-        "labels": dict(posterior._labels),
-        "chains": outcome.chains,
-        "diagnostics": outcome.diagnostics,
-        "rate": outcome.rate,
-        "predicts": outcome.predicts,
-        "misses": posterior._misses,
-        "noise": posterior._noise and posterior._noise.stored(),
-        "model": _model(posterior, source),
+        "info": _storable(result.info),
+        "labels": dict(result.labels),
+        "chains": result.chains,
+        "diagnostics": result.diagnostics,
+        "rate": result.rate,
+        "predicts": result.predicts,
+        "misses": result.rows.misses(),
+        "noise": None if noise is None else noise.stored(),
+        "model": _model(result),
         "update": settings.written(source.update),
         "engine": source.engine,
         "options": {
-            "frequency": _per_row(options.frequency, "frequency"),
-            "cluster": _per_row(options.cluster, "cluster"),
-            "dropna": bool(options.dropna),
-            "factors": options.factors,
+            **{name: _side_column(source.rows, name) for name in SIDE_COLUMNS},
+            "dropna": bool(source.rows.dropna),
+            "factors": source.rows.factors,
         },
-        "fit": None if posterior._alone or posterior._is_apart else _fit(posterior),
-        "standalone": _standalone(outcome.standalone),
+        "fit": _objective(result) if result.rows.are_available else None,
+        "standalone": _predictor(result.predictor),
     }
 
 
-def _model(posterior: "Posterior", source: Source) -> dict[str, Any]:
-    predictor = posterior._predictor
-    found: dict[str, Any] = {"kind": kind_of(source.model)}
-    if isinstance(source.data, pd.DataFrame):
-        found["columns"] = list(source.data.columns)
-    elif posterior._is_apart:
-        found["columns"] = posterior._info["columns"]
-    if isinstance(source.model, Specification):
-        return found | {"settings": settings.written(source.model), "state": source.model._stored(predictor)}
-    if posterior._alone:
-        return found | {"regression": settings.written(source.model)}
-    if isinstance(predictor, RegressionPredictor):
-        return found | {
-            "design": predictor.design.to_json(),
-            "family": predictor.family,
-            "link": predictor.link,
-            "levels": predictor.levels,
-            "regression": settings.written(source.model),
-        }
-    if predictor is None:
-        return found | {"sites": (), "probe": None}
-    probe = fingerprints.of_program(predictor, posterior.draws, source.data)
-    return found | {"sites": tuple(getattr(predictor, "sites")), "probe": probe}  # noqa: B009
+def _model(result: Result) -> Contents:
+    """The kind of model, what it stores, and its settings or else a probe by which to know its code again."""
+    model, rows, forecaster = result.source.model, result.source.rows, result.forecaster
+    assert model is not None
+    stored: Contents = {"kind": model._tag}
+    if rows.is_table:
+        stored["columns"] = list(rows.data.columns)
+    elif result.rows.are_partitioned:
+        stored["columns"] = result.info["columns"]
+    stored |= model._stored(forecaster)
+    if model._settings_key:
+        stored[model._settings_key] = settings.written(model)
+    else:
+        stored["probe"] = forecaster and fingerprints.of_program(forecaster, result.draws, rows.data)
+    return stored
 
 
-def _fit(posterior: "Posterior") -> dict[str, Any]:
+def _objective(result: Result) -> Contents:
     """What, with the model and the rows, gives the sampled density again without any search."""
-    fitted = posterior._fitted("save")
+    fitted = result.rows.fitted("save")
     task, objective = fitted.task, fitted.objective
     return {
         "loss": settings.written(task.loss),
-        "anchors": task.problem.anchors,
+        "anchors": task.problem.origin.anchors,
         "scales": task.pilot.scales,
         "start": task.pilot.start,
         "theta": fitted.theta,
@@ -162,48 +105,63 @@ def _fit(posterior: "Posterior") -> dict[str, Any]:
         "is_gibbs": fitted.is_gibbs,
         "is_calibrated": fitted.is_calibrated,
         "rate": float(objective.rate),
-        "warp": _fields(objective.warp),
-        "fence": _fields(objective.fence),
+        "warp": _arrays_of(objective.warp),
+        "fence": _arrays_of(objective.fence),
         "band": fitted.band and dataclasses.asdict(fitted.band),
-        "sums": fingerprints.of_fit(fitted, densities=posterior._has_densities),
+        "sums": fingerprints.of_fit(fitted, densities=result.has_densities),
     }
 
 
-def _standalone(found: Standalone | None) -> dict[str, Any] | None:
-    if found is None or type(found) is Standalone:
+def _predictor(predictor: Predictor) -> Contents | None:
+    """The tag and the state of a predictor that has any."""
+    if predictor.tag is None:
         return None
-    if plain.is_storable(state := found.stored()):
-        return {"name": type(found).__name__, "state": state}
+    state = predictor.stored()
+    if plain.is_storable(state):
+        return {"name": predictor.tag, "state": state}
     message = "A file cannot hold your own rule, so the loaded fit will have its draws but no curves or predictions."
     warnings.warn(message, FitWarning, stacklevel=5)
     return None
 
 
-def _per_row(given: Any, argument: str) -> dict[str, Any] | None:
-    """The column in which to find `frequency` or `cluster`. An array is stored only with the rows."""
-    if given is None:
+def _side_column(rows: Rows, argument: str) -> Contents | None:
+    """The column in which `load` is to find a side column. An array itself is stored only with the rows."""
+    if argument not in rows.side:
         return None
+    given = rows.side[argument]
     name = given if isinstance(given, str) else getattr(given, "name", None)
     return {"column": name if isinstance(name, str) else argument, "was_array": not isinstance(given, str)}
 
 
-def _rows(source: Source) -> dict[str, Any] | None:
-    data, beside = source.data, {}
-    for argument in ("frequency", "cluster"):
-        given = getattr(source.options, argument)
-        if given is not None and not isinstance(given, str):
-            beside[argument] = given if isinstance(given, pd.Series) else np.asarray(given)
-    if isinstance(data, pd.DataFrame) and not plain.is_storable(data.index):
+def _about_single_rows(result: Result) -> Contents:
+    """The parts of the record that `data=True` adds."""
+    result.rows.verify("save(data=True)")
+    rows = result.source.rows
+    if rows.data is None and not result.predictor.stored():
+        raise DataError("This fit was loaded without its rows, so save(data=True) has none to store.")
+    weights = result.rows.weights()
+    return {
+        "rows": None if rows.data is None else _rows(rows),
+        "weights": weights.set_axis(_storable_index(weights.index)),
+        "labels": dict(result.labels),
+        "diagnostics": result.diagnostics,
+    }
+
+
+def _rows(rows: Rows) -> Contents | None:
+    """The data and their side arrays. None, with a warning, if a file cannot hold them."""
+    data = rows.data
+    side = {
+        name: given if isinstance(given, pd.Series) else np.asarray(given)
+        for name, given in rows.side_arrays.items()
+    }
+    if rows.is_table and not plain.is_storable(data.index):
+        side = {name: _by_position(values, data.index) for name, values in side.items()}
         data = data.set_axis(_storable_index(data.index))
-        beside = {name: _by_position(each, source.data.index) for name, each in beside.items()}
-    rows = {"data": data, **beside}
-    if plain.is_storable(rows):
-        return rows
-    faulty = [
-        name
-        for name, each in [*getattr(data, "items", list)(), *beside.items()]
-        if not plain.is_storable(each)
-    ]
+    stored = {"data": data, **side}
+    if plain.is_storable(stored):
+        return stored
+    faulty = [name for name, values in [*data.items(), *side.items()] if not plain.is_storable(values)]
     warnings.warn(
         f"The fit is saved without its data, since a file cannot hold {listing(faulty)}. It has the rows' "
         "labels and weights. Pass the rows again with load(path, data=...).",
@@ -213,7 +171,46 @@ def _rows(source: Source) -> dict[str, Any] | None:
     return None
 
 
+def _without_single_rows(result: Result, record: Contents) -> tuple[dict[str, np.ndarray], Contents]:
+    """The draws and the record, less all that is about single rows."""
+    single_rows.refuse_if_made_of_rows(result)
+    weights, discounted, by_row = result.rows.weights(), result.rows.discounted(), derived.by_row(result)
+    left_out = {name: record["labels"].get(name) for name in by_row}
+    draws = {name: values for name, values in result.draws.items() if name not in by_row}
+    diagnostics = record["diagnostics"]
+    if by_row and len(diagnostics):
+        diagnostics = diagnostics.loc[flattened(draws, record["labels"])[0]]
+    objective = record["fit"]
+    if objective is not None:
+        objective = objective | {"sums": fingerprints.blurred(objective["sums"])}
+    return draws, record | {
+        "rows": None,
+        "weights": None,
+        "row_count": len(weights),
+        "discounted": discounted and {"rows": discounted.rows, "of": discounted.of},
+        "derived_by_row": by_row,
+        "labels": {name: labels for name, labels in record["labels"].items() if name not in by_row},
+        "diagnostics": diagnostics,
+        "info": single_rows.anonymous_info(record["info"], weights.index, left_out),
+        "fit": objective,
+        "model": _without_extremes(result, record["model"]),
+    }
+
+
+def _without_extremes(result: Result, model: Contents) -> Contents:
+    """A loaded model's record. The probe of a file of format 1 holds the extremes of arrays of whole numbers."""
+    probe = model.get("probe")
+    if result.rows.record is None or probe is None or not fingerprints.has_ranges(probe["outline"]):
+        return model
+    if result.forecaster is None or not result.rows.are_available:
+        return model | {"probe": None}
+    return model | {
+        "probe": fingerprints.of_program(result.forecaster, result.draws, result.source.rows.data)
+    }
+
+
 def _by_position(values: Any, index: pd.Index) -> np.ndarray:
+    """A side array in the order of the table's rows."""
     is_shuffled = isinstance(values, pd.Series) and not values.index.equals(index)
     return np.asarray(values.reindex(index) if is_shuffled else values)
 
@@ -227,10 +224,13 @@ def _storable_index(index: pd.Index) -> pd.Index:
 
 
 def _storable(value: Any) -> Any:
+    """A value of `info`, with anything that a file cannot hold replaced by its text."""
     if isinstance(value, Mapping):
-        return {key: _storable(each) for key, each in value.items()}
+        return {key: _storable(item) for key, item in value.items()}
     return value if plain.is_storable(value) else repr(value)
 
 
-def _fields(part: Any) -> dict[str, Any] | None:
-    return part and {each.name: np.asarray(getattr(part, each.name)) for each in dataclasses.fields(part)}
+def _arrays_of(part: Warp | Fence | None) -> Contents | None:
+    if part is None:
+        return None
+    return {field.name: np.asarray(getattr(part, field.name)) for field in dataclasses.fields(part)}

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,15 +12,13 @@ from jax import Array
 
 from postbayes._engines.runtime.compiling import compiled
 from postbayes._errors import DataError, listing, plural
+from postbayes._models.compiled import element_names
 from postbayes._models.noise.spread import FEWEST_ROWS
-from postbayes._models.problem import Problem, element_names
-from postbayes._models.regression.predictor import RegressionPredictor
+from postbayes._models.problem import Problem
 from postbayes._objective.objective import Objective
-from postbayes._results.source import table_of
+from postbayes._results.result import Result
+from postbayes._results.storage.rebuilding import saved_row_count
 from postbayes._updates.base import Fitted
-
-if TYPE_CHECKING:
-    from postbayes._results.posterior import Posterior
 
 _MOST_LEVERAGE = 0.99
 _LEAST_WEIGHT = 0.01
@@ -31,39 +29,41 @@ _QUOTED_LINES = ("above_header", "below_table")
 """The keys of `info["file"]` that quote the file."""
 
 
-def refuse_if_made_of_rows(posterior: "Posterior") -> None:
+def refuse_if_made_of_rows(result: Result) -> None:
     """Raise an error if the draws, or what predicts from them, would give single rows away."""
-    if reason := _why_made_of_rows(posterior):
+    if reason := _why_made_of_rows(result):
         raise DataError(
             f"This fit cannot be saved without its data: {reason}. "
             "Save it with data=True, and keep the file as private as the rows."
         )
 
 
-def _why_made_of_rows(posterior: "Posterior") -> str | None:
-    info, source, standalone = posterior._info, posterior._source, posterior._outcome.standalone
-    assert source is not None
-    if standalone is not None and standalone.stored():
+def _why_made_of_rows(result: Result) -> str | None:
+    """How the fit would give rows away, as a clause. None if it would not."""
+    info = result.info
+    if result.predictor.stored():
         return f"{info['update']} on {info['model']} is made of its rows"
-    if posterior._alone:
-        return _too_few(info["rows"]) or _drawn_values(posterior.draws, source.data)
-    if posterior._is_apart:
+    if result.rows.are_partitioned:
         return None
-    if posterior._has_rows:
-        fitted = posterior._fitted("save")
-        problem = fitted.task.problem
-        is_formula = isinstance(problem.predictor, RegressionPredictor)
-        weights = np.zeros(len(problem.index))
-        weights[problem.frequency > 0] = posterior.weights.to_numpy()
-        weights[weights < _LEAST_WEIGHT * weights.max()] = 0
-        if is_formula:
-            own_parameter = _lone_level(problem, weights) or _lone_row(problem, weights)
-        else:
-            own_parameter = _lone_latent(fitted, problem.frequency > 0) or _lone_latent(fitted, weights > 0)
-        if not (fitted.is_gibbs or fitted.task.loss.smooth) and fitted.is_calibrated:
-            return f"each draw of {info['update']} passes exactly through some of the rows"
-        return _too_few(problem.count) or own_parameter
-    return _too_few(info["rows"]) or _judged_without_rows(posterior)
+    if not result.has_parameters:
+        return _too_few(info["rows"]) or _drawn_values(result.draws, result.source.rows.data)
+    if not result.rows.are_available:
+        return _too_few(info["rows"]) or _judged_without_rows(result)
+    fitted = result.rows.fitted("save")
+    if fitted.is_calibrated and not (fitted.is_gibbs or fitted.task.loss.smooth):
+        return f"each draw of {info['update']} passes exactly through some of the rows"
+    return _too_few(fitted.task.problem.count) or _row_with_own_parameter(fitted, result.rows.weights())
+
+
+def _row_with_own_parameter(fitted: Fitted, believed: pd.Series) -> str | None:
+    """Whether some parameter describes just one of the rows, or one of those that are believed."""
+    problem = fitted.task.problem
+    weights = np.zeros(len(problem.index))
+    weights[problem.units.present] = believed.to_numpy()
+    weights[weights < _LEAST_WEIGHT * weights.max()] = 0
+    if problem.regression is not None:
+        return _lone_level(problem, weights) or _lone_row(problem, weights)
+    return _lone_latent(fitted, problem.units.present) or _lone_latent(fitted, weights > 0)
 
 
 def _too_few(count: int) -> str | None:
@@ -90,7 +90,7 @@ def _lone_level(problem: Problem, weights: np.ndarray) -> str | None:
         (problem.frequency, ""),
         (problem.frequency * (weights > 0), ", apart from rows that were set aside"),
     ]:
-        for name, grouping in problem.levels.items():
+        for name, grouping in problem.data.groupings.items():
             is_lone = np.bincount(grouping.codes, copies, len(grouping.categories)) == 1
             if is_lone.any():
                 levels = listing(grouping.categories[is_lone], 3)
@@ -100,9 +100,9 @@ def _lone_level(problem: Problem, weights: np.ndarray) -> str | None:
 
 def _lone_row(problem: Problem, weights: np.ndarray) -> str | None:
     """A row that the fit passes through: alone in its cell of an interaction, or far out in a predictor."""
-    assert isinstance(problem.predictor, RegressionPredictor)
+    assert problem.regression is not None
     counts = weights > 0
-    x = problem.predictor.design.build(table_of(problem), response=False).x[counts]
+    x = problem.regression.design.build(problem.data.table, response=False).x[counts]
     x = np.column_stack([np.ones(len(x)), x - x.mean(axis=0)])
     lengths = np.linalg.norm(x, axis=0)
     x /= np.where(lengths > 0, lengths, 1)
@@ -129,7 +129,7 @@ def _lone_latent(fitted: Fitted, counts: np.ndarray) -> str | None:
     is_lone = (m0 != 0) & (np.abs(m0 * m2 - m1**2) <= 1e-13 * m1**2)
     if not is_lone.any():
         return None
-    names = [problem.coordinates[position] for position in np.flatnonzero(is_lone).tolist()]
+    names = [problem.parameters.coordinates[position] for position in np.flatnonzero(is_lone).tolist()]
     return f"each of {listing(names, 3)} describes a single row"
 
 
@@ -138,17 +138,18 @@ def _weighted_gradients(objective: Objective, theta: Array, weights: Array) -> A
     return jax.jacrev(lambda point: jnp.sum(weights * objective.losses(point), axis=1))(theta)
 
 
-def _judged_without_rows(posterior: "Posterior") -> str | None:
+def _judged_without_rows(result: Result) -> str | None:
     """What the shapes alone show, for a fit that was loaded with its weights and without its rows."""
-    assert posterior._saved is not None
-    count, design = posterior._saved.row_count, posterior._design
+    record = result.rows.record
+    assert record is not None
+    count, design = saved_row_count(record), result.predictor.formula
     for term in design.groups if design else ():
         if 2 * len(term.levels) > count:
             return f'some levels of "{term.factor}" have only one row'
-    if posterior._saved.record["fit"]["theta"].shape[1] >= count and "opaque" not in posterior._info:
+    if record["fit"]["theta"].shape[1] >= count and "opaque" not in result.info:
         return "it has a parameter for each row"
-    if not posterior._saved.record["fit"].get("is_gibbs", True) and "Quantile" in posterior._info["loss"]:
-        return f"each draw of {posterior._info['update']} passes exactly through some of the rows"
+    if not record["fit"].get("is_gibbs", True) and "Quantile" in result.info["loss"]:
+        return f"each draw of {result.info['update']} passes exactly through some of the rows"
     return None
 
 

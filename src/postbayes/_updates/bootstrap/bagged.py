@@ -3,26 +3,27 @@
 from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from postbayes._data.units import Units
+from postbayes._engines.run import Run
 from postbayes._engines.runtime.parallel import on_workers
 from postbayes._engines.runtime.progress import Progress
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import DataError, FitError, ModelError
-from postbayes._models.problem import Problem, RowOptions
-from postbayes._objective.task import Run, refuse_unassigned
+from postbayes._models.model import Capability
+from postbayes._models.prediction import DrawsOnly
+from postbayes._models.problem import Problem
+from postbayes._objective.task import refuse_unassigned
 from postbayes._objective.values import flattened, named_values
-from postbayes._updates.base import Fitted, Outcome, Update
+from postbayes._updates.base import Fitted, Need, Outcome, Requirements, Update
 from postbayes._updates.bootstrap import bags, groups
 from postbayes._updates.bootstrap.bags import Bag
 from postbayes._updates.bootstrap.doubts import count_units
-from postbayes._updates.bootstrap.tables import Resampled, usable
 from postbayes._updates.gibbs import Bayes
 from postbayes._validation import whole_number
-from postbayes.losses._custom import Custom
 
 _LEAST_DRAWS = 1000
 """Each bag takes so many, for its sampler to be checked, although few of them are kept."""
@@ -60,13 +61,13 @@ class Bagged(Update):
     size: int | None = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.update, Update) or isinstance(self.update, Bagged):
+        if not isinstance(self.update, Update) or self.update._on_all_rows is not self.update:
             hint = " Add the brackets." if isinstance(self.update, type) else ""
             raise ModelError(
                 f"Bagged needs another update, such as Bayes() or Robust(), not {self.update!r}.{hint}"
             )
-        loss = getattr(self.update, "loss", None)
-        if isinstance(loss, Custom) and not loss.per_row:
+        loss = self._stated_loss
+        if loss is not None and not loss._has_rows:
             raise ModelError("A loss that is one total has no rows to resample. Give it one value a row.")
         object.__setattr__(self, "bags", whole_number("Bagged", "bags", self.bags, 2))
         if self.size is not None:
@@ -76,73 +77,75 @@ class Bagged(Update):
         options = f", bags={self.bags}" * (self.bags != 100) + f", size={self.size}" * (self.size is not None)
         return f"Bagged({self.update!r}{options})"
 
+    @property
+    def _on_all_rows(self) -> Update:
+        return self.update
+
+    def _requires(self) -> Requirements:
+        inner = self.update._requires()
+        needs = [Need(Capability.PARAMETERS | Capability.BARE_ROWS, repr(self))]
+        if inner.own_model:
+            advice = (
+                f"On a formula, {self.update!r} takes its levels and its typical row from the data, so each "
+                "bag's draws would describe something else. Use it without Bagged, or use Bagged() alone."
+            )
+            needs.append(Need(Capability.BARE_ROWS, refusal=advice))
+        return replace(inner, needs=(*needs, *inner.needs))
+
     def _run(self, problem: Problem, run: Run) -> Outcome:
         refuse_unassigned(problem)
-        # The bags allow for the clusters, so the fit within each is of independent rows.
-        cluster, problem = problem.cluster, replace(problem, cluster=None)
-        resampled = cluster
-        if groups.terms(problem) and cluster is None:
-            resampled = groups.outermost(problem)
+        has_groups, is_clustered = bool(groups.terms(problem)), problem.units.is_clustered
+        units = problem.units
+        if has_groups and not is_clustered:
+            units = replace(units, cluster=groups.outermost(problem))
         if len(problem.index):
-            count_units(problem.frequency, resampled)
-        whole = self.update._run(problem, self._inner(run))
-        assert whole.fitted is not None
-        rows = whole.fitted.task.problem  # A custom loss may have decided what the rows are.
-        problem = replace(problem, index=rows.index, scale=rows.scale, frequency=rows.frequency)
-        resamples = self._resamples(problem.frequency, resampled, run)
-        refit, units = partial(_refit, self.update, problem), count_units(problem.frequency, resampled)
-        are_halves = problem.has_group_effects and not groups.terms(problem) and self.size is None
-        if groups.terms(problem):
-            assert resampled is not None
+            count_units(units)
+
+        # The bags allow for the clusters, so the fit within each is of independent rows.
+        independent = problem.with_independent_rows()
+        whole = self.update._run(independent, self._inner(run))
+        if whole.fitted is None:
+            fits = self._bags(partial(_refit, self.update, independent), self._resamples(units, run), run)
+            return replace(_pooled(whole, fits, run)[0], predictor=DrawsOnly())
+
+        scored = whole.fitted.task.problem  # A custom loss may have decided what the rows are.
+        independent = replace(independent, units=scored.units)
+        units = replace(scored.units, cluster=units.cluster)
+        resamples, count = self._resamples(units, run), count_units(units)
+        refit = partial(_refit, self.update, independent)
+        are_halves = problem.has_latent_values and not has_groups and self.size is None
+        if has_groups:
             resamples = list(resamples)
-            maker = groups.GroupBags.of(problem, resampled, resamples)
+            maker = groups.GroupBags.of(independent, units.codes, resamples)
             refit = partial(_refit_groups, self.update, maker, whole.fitted)
-            noun = "groups" if cluster is None else "clusters"
-            run.record.note(f"The bags hold whole {noun}, drawn from the {units:,} that there are.")
+            noun = "clusters" if is_clustered else "groups"
+            run.record.note(f"The bags hold whole {noun}, drawn from the {count:,} that there are.")
         elif are_halves:
-            resamples = bags.halves(problem.frequency, cluster, self.bags, run.rng.spawn(1)[0])
+            resamples = units.halves(self.bags, run.rng.spawn(1)[0])
             run.record.note(
                 "Repeated rows would inflate the spread of the model's effects, so each bag is a random half of the "
                 "data. If the model is right, the variance is then three times that of Bayes."
             )
-        elif problem.has_group_effects:
+        elif problem.has_latent_values:
             bags.doubt_groups(run.record)
+        fits = self._bags(refit, resamples, run)
+        outcome, theta = _pooled(whole, fits, run)
 
-        found = self._bags(refit, resamples, run)
-        outcome, theta = _pooled(whole, found, run)
-        names, values = flattened(whole.draws, problem.labels)
-        if not (problem.has_group_effects or problem.opaque):
-            expected = values.var(axis=0) * max(1, units / (self.size or units))
-            bags.doubt_absences(names, expected, found, run.record)
-        if isinstance(self.update, Bayes):
-            bags.report_mismatch(names, found, units, run.record, are_halves=are_halves)
+        names, values = flattened(whole.draws, problem.parameters.labels)
+        if not (problem.has_latent_values or problem.parameters.opaque):
+            expected = values.var(axis=0) * max(1, count / (self.size or count))
+            bags.doubt_absences(names, expected, fits, run.record)
+        if self.update._is_bayes:
+            bags.report_mismatch(names, fits, count, run.record, are_halves=are_halves)
+        clustered = replace(scored, units=units if is_clustered else scored.units)
         fitted = replace(
             whole.fitted,
-            task=replace(whole.fitted.task, problem=replace(rows, cluster=cluster), run=run),
+            task=replace(whole.fitted.task, problem=clustered, run=run),
             theta=theta,
             is_gibbs=False,
-            is_calibrated=(self.size or units) <= units,
+            is_calibrated=(self.size or count) <= count,
         )
         return replace(outcome, fitted=fitted)
-
-    def _is_standalone(self, model: Any) -> bool:
-        return self.update._is_standalone(model)
-
-    def _run_alone(self, model: Any, table: pd.DataFrame, options: RowOptions, run: Run) -> Outcome:
-        if model is not None:
-            raise ModelError(
-                f"On a formula, {self.update!r} takes its levels and its typical row from the data, so each "
-                "bag's draws would describe something else. Use it without Bagged, or use Bagged() alone."
-            )
-        rows, frequency, cluster = usable(table, options, run.record, numeric=False)
-        count_units(frequency, cluster)
-        refit = partial(_refit_alone, self.update, rows)
-        dropped = run.record.choices["rows_dropped"]
-        whole = refit(frequency, self._inner(run))
-        run.record.choose(rows_dropped=dropped)
-        found = self._bags(refit, self._resamples(frequency, cluster, run), run)
-        outcome = _pooled(whole, found, run)[0]
-        return replace(outcome, standalone=Resampled())
 
     def _inner(self, run: Run) -> Run:
         """The run of one fit. Its draws are thinned, so they need not be worth as many as a whole fit's."""
@@ -152,8 +155,8 @@ class Bagged(Update):
             )
         return replace(run, draws=max(_LEAST_DRAWS, 2 * -(-run.draws // self.bags)), enough=100)
 
-    def _resamples(self, frequency: np.ndarray, cluster: np.ndarray | None, run: Run) -> Iterable[np.ndarray]:
-        return bags.frequencies(frequency, cluster, self.bags, self.size, run.rng.spawn(1)[0])
+    def _resamples(self, units: Units, run: Run) -> Iterable[np.ndarray]:
+        return units.balanced_resamples(self.bags, self.size, run.rng.spawn(1)[0])
 
     def _bags(self, refit: _Refit, resamples: Iterable[np.ndarray], run: Run) -> list[Bag]:
         """The fits of the bags, without those that failed."""
@@ -203,7 +206,7 @@ def _fit_bag(refit: _Refit, frequency: np.ndarray, run: Run, most: int) -> Bag |
 
 def _refit(update: Update, problem: Problem, frequency: np.ndarray, run: Run) -> Outcome:
     """The rows keep their shape, so nothing is compiled anew."""
-    return update._run(replace(problem, frequency=frequency), run)
+    return update._run(problem.with_frequency(frequency), run)
 
 
 def _refit_groups(
@@ -216,10 +219,6 @@ def _refit_groups(
     shuffled = run.rng.permutation(whole.theta)
     theta = maker.with_fitted_groups(fitted.task.problem.model, fitted.theta, problem.model, shuffled)
     return replace(outcome, draws=named_values(problem, theta), fitted=replace(whole, theta=theta))
-
-
-def _refit_alone(update: Update, rows: pd.DataFrame, frequency: np.ndarray, run: Run) -> Outcome:
-    return update._run_alone(None, rows, RowOptions(frequency=frequency), run)
 
 
 def _pooled(whole: Outcome, found: list[Bag], run: Run) -> tuple[Outcome, np.ndarray | None]:
@@ -236,4 +235,4 @@ def _pooled(whole: Outcome, found: list[Bag], run: Run) -> tuple[Outcome, np.nda
         record.choices.pop(name, None)
     engine = f"{record.choices.get('engine', 'refitting')} in {len(found)} bags"
     record.choose(engine=engine, draws=len(next(iter(draws.values()))))
-    return replace(whole, draws=draws, chains=1, diagnostics=pd.DataFrame(), standalone=None), theta
+    return replace(whole, draws=draws, chains=1, diagnostics=pd.DataFrame()), theta

@@ -1,8 +1,8 @@
-"""The resampled data sets of a bagged posterior, and what their fits say when taken together."""
+"""What the fits of a bagged posterior's resamples say when taken together."""
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,43 +10,8 @@ import numpy as np
 
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import listing
-from postbayes._updates.bootstrap.units import held_out, units
 
-_LARGEST_URN = 10**9 - 1
 _FIGURES = re.compile(r'[-+\d.,%]+|"[^"]*"|\band\b|\s')
-
-
-def frequencies(
-    frequency: np.ndarray, cluster: np.ndarray | None, bags: int, size: int | None, rng: np.random.Generator
-) -> Iterator[np.ndarray]:
-    """The rows' frequencies in each bag of `size` units: copies of rows, or else whole clusters.
-
-    The bags are dealt from one shuffled pack that holds every unit equally often. That is the balanced
-    bootstrap (Davison, Hinkley and Schechtman 1986), which takes nearly all chance out of the pooled mean.
-    """
-    copies = (frequency if cluster is None else np.bincount(cluster, frequency) > 0).astype(np.int64)
-    count = int(copies.sum())
-    size = size or count
-    pack = copies * -(-bags * size // count)
-    for _ in range(bags):
-        if pack.sum() > _LARGEST_URN:
-            dealt = rng.multinomial(size, copies / count)
-        else:
-            dealt = rng.multivariate_hypergeometric(pack, size)
-            pack = pack - dealt
-        yield 1.0 * dealt if cluster is None else frequency * dealt[cluster]
-
-
-def halves(
-    frequency: np.ndarray, cluster: np.ndarray | None, bags: int, rng: np.random.Generator
-) -> Iterator[np.ndarray]:
-    """The rows' frequencies in random halves of the units, each followed by the other half.
-
-    An estimate varies over these as over bootstrap resamples, and no unit is repeated.
-    """
-    for bag in range(0, bags, 2):
-        half = held_out(frequency, cluster, units(frequency, cluster) // 2, rng)
-        yield from (half, frequency - half)[: bags - bag]
 
 
 @dataclass(frozen=True)

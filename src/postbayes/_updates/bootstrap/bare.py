@@ -14,17 +14,16 @@ Except under `Custom`, each column is fitted by itself, and several give each pa
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import ClassVar
+from typing import ClassVar, cast
 
 import numpy as np
 
+from postbayes._engines.run import Run
 from postbayes._engines.runtime.compiling import float64
-from postbayes._engines.runtime.progress import Progress
-from postbayes._engines.runtime.record import Record
 from postbayes._errors import ModelError
 from postbayes._models.problem import Problem
 from postbayes._objective import propriety
-from postbayes._objective.task import Run, Task, prepare
+from postbayes._objective.task import Task, prepare
 from postbayes._objective.values import named_values, row_weights
 from postbayes._updates.bootstrap import bare_problems
 from postbayes._updates.bootstrap.batches import Solver
@@ -32,8 +31,6 @@ from postbayes._updates.bootstrap.solvers import solver_for
 from postbayes._updates.bootstrap.weighting import Weighting
 from postbayes.losses._base import Loss
 from postbayes.losses._custom import Custom
-from postbayes.losses._density import Log, PowerLoss
-from postbayes.losses._residual import Hinge, Quantile, Squared
 
 
 @dataclass(frozen=True)
@@ -73,19 +70,22 @@ def estimator(
     loss: Loss, values: np.ndarray, names: Sequence[str], weighting: Weighting, restarts: int | None = None
 ) -> Estimator:
     """Get ready to minimise the loss on these values, shaped (rows, columns), under weights of this kind."""
-    if isinstance(loss, Hinge) or (isinstance(loss, PowerLoss) and isinstance(loss.power, str)):
+    if loss._is_margin_loss or loss._power_rule:
         raise ModelError(f'{loss!r} needs a model. Give a formula such as "y ~ 1" or "y ~ x".')
-    if isinstance(loss, Custom):
-        task = _task(bare_problems.free(loss, values, names), loss)
+    if loss._reads_parameters:
+        task = _task(bare_problems.free(cast(Custom, loss), values, names), loss)
         fits = _Fits((task,), (solver_for(task, weighting, restarts),))
-        return Estimator(fits, partial(_by_name, tuple(task.problem.coordinates), 1))
+        return Estimator(fits, partial(_by_name, tuple(task.problem.parameters.coordinates), 1))
     believed = None
-    if type(loss) is Log:
+    if loss._closed_form == "moments":
         solver, parameters = _Moments(values, with_sd=True), ("mean", "sd")
-    elif type(loss) is Squared:
+    elif loss._closed_form == "mean":
         solver, parameters = _Moments(values, with_sd=False), ("mean",)
-    elif type(loss) is Quantile:
-        solver, parameters = _Quantiles(values, np.argsort(values, axis=0), loss.level), ("quantile",)
+    elif loss._closed_form == "quantile" and loss._quantile_level is not None:
+        solver, parameters = (
+            _Quantiles(values, np.argsort(values, axis=0), loss._quantile_level),
+            ("quantile",),
+        )
     else:
         columns = zip(values.T, names, strict=True)
         tasks = tuple(_task(bare_problems.normal(*each, weighting.mean), loss) for each in columns)
@@ -157,7 +157,7 @@ class _Fits(Solver):
 
 
 def _task(problem: Problem, loss: Loss) -> Task:
-    task = prepare(problem, loss, Run(1, "auto", np.random.default_rng(0), Progress(False), Record()))
+    task = prepare(problem, loss, Run.quiet(1))
     task = replace(task, objective=task.objective.but(with_prior=0.0))
     propriety.check_start(task, task.pilot.start)
     return task

@@ -1,6 +1,7 @@
 """The least that a loss needs by way of a model, when the user gave none. These problems have no prior."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -12,9 +13,11 @@ import pandas as pd
 from jax import Array
 
 from postbayes._data.scales import NORMAL_MAD
+from postbayes._data.units import Units
 from postbayes._engines.runtime.compiling import TRACING, on_device
 from postbayes._errors import DataError, ModelError
-from postbayes._models.problem import Blocks, Model, Pilot, Problem, Site, State
+from postbayes._models.compiled import Blocks, CompiledModel, Site, State
+from postbayes._models.problem import Data, Likelihood, Parameters, Pilot, Problem, in_order
 from postbayes.losses._custom import Custom
 
 
@@ -86,17 +89,10 @@ def _problem(
 ) -> Problem:
     rows = len(next(iter(data.values())))
     return Problem(
-        model=Model(function, tuple((name, ()) for name in names)),
-        index=pd.RangeIndex(rows),
-        y=y,
-        scale=np.ones(rows),
-        frequency=np.ones(rows),
-        cluster=None,
-        coordinates=names,
-        name=lambda values: {name: values[name] for name in names if name in values},
-        labels={},
-        data=lambda: data,
-        predictor=None,
+        model=CompiledModel(function, tuple((name, ()) for name in names)),
+        parameters=Parameters(names, partial(in_order, names)),
+        data=Data(y, data),
+        units=Units.plain(pd.RangeIndex(rows)),
+        likelihood=Likelihood(noise_blocks=("sd",) if y else None),
         pilot=pilot,
-        noise_blocks=("sd",) if y else None,
     )

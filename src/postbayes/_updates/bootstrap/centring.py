@@ -50,7 +50,7 @@ def surface_from(task: Task, weighting: Weighting, starts: Iterable[np.ndarray])
 
 def _may_be_kinked(task: Task) -> bool:
     """A loss that is called smooth has kinks all the same if a program's density or a prior has."""
-    is_unknown = task.problem.anchors is None or bool(task.objective.with_prior)
+    is_unknown = task.problem.origin.anchors is None or bool(task.objective.with_prior)
     return not task.loss.smooth or (is_unknown and not task.loss.bounded)
 
 
@@ -107,7 +107,7 @@ def _why_not(task: Task, end: Mode) -> str:
         if task.objective.with_prior
         else "Let the prior decide with Bootstrap(penalty=1), or use Bagged()."
     )
-    if task.problem.may_separate and (running := separated(task, end)).size:
+    if task.problem.likelihood.may_separate and (running := separated(task, end)).size:
         return f"The data show separation: {task.loss!r} keeps falling as {task.names(running)} grows. {cure}"
     if end.drift is not None:
         farthest = task.names(np.argsort(-np.abs(end.drift))[:1])

@@ -13,7 +13,6 @@ from postbayes._updates.bootstrap import centring
 from postbayes._updates.bootstrap.batches import Solver
 from postbayes._updates.bootstrap.surface import Surface
 from postbayes._updates.bootstrap.weighting import Weighting
-from postbayes.losses._base import SiteScorer
 from postbayes.losses._simulated import simulated_score
 
 _MOST_PEAKS = 8
@@ -49,8 +48,8 @@ class Climber(Solver):
         if restarts == 0:
             return cls(surface, origin, origin[:0], 0, first)
         is_nearly_convex = (
-            task.problem.anchors is not None
-            and isinstance(task.objective.scorer, SiteScorer)
+            task.problem.origin.anchors is not None
+            and bool(task.objective.scorer.site_losses)
             and not task.loss.bounded
         )
         wanted = max(64, 4 * restarts) if restarts else 3 if is_nearly_convex else 32

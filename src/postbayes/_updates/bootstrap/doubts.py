@@ -4,15 +4,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from postbayes._data.units import Units
 from postbayes._engines import modes
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import DataError
 from postbayes._objective.propriety import separated
 from postbayes._objective.task import Task
 from postbayes._updates.bootstrap.climbing import Climber
-from postbayes._updates.bootstrap.units import units
 from postbayes._updates.bootstrap.widening import half_width
-from postbayes.losses._residual import Quantile
+from postbayes.losses._base import Loss
 
 _FEWEST_BEYOND = 3
 """Where fewer rows are expected beyond a quantile, there are none over 5% of the time."""
@@ -21,12 +21,11 @@ _MOST_PRIOR_SHARE = 0.3
 """An interval that lacks this share of its variance covers 90%."""
 
 
-def count_units(frequency: np.ndarray, cluster: np.ndarray | None) -> int:
+def count_units(units: Units) -> int:
     """The number of clusters, or else of rows with their copies. One alone is refused."""
-    if (count := units(frequency, cluster)) < 2:
-        noun = "row" if cluster is None else "cluster"
-        raise DataError(f"A bootstrap weighs the {noun}s against each other, but there is only one.")
-    return count
+    if units.count < 2:
+        raise DataError(f"A bootstrap weighs the {units.noun}s against each other, but there is only one.")
+    return units.count
 
 
 def beyond_the_rows(levels: np.ndarray, rows: float, parameters: int = 1) -> str | None:
@@ -41,9 +40,13 @@ def beyond_the_rows(levels: np.ndarray, rows: float, parameters: int = 1) -> str
     )
 
 
-def check_level(loss: object, rows: float, parameters: int, names: Sequence[str], record: Record) -> None:
+def check_level(
+    loss: Loss | None, rows: float, parameters: int, names: Sequence[str], record: Record
+) -> None:
     """If the loss is such a quantile's, warn and give no interval for the named estimates."""
-    doubt = beyond_the_rows(np.array([loss.level]), rows, parameters) if isinstance(loss, Quantile) else None
+    if loss is None or loss._quantile_level is None:
+        return
+    doubt = beyond_the_rows(np.array([loss._quantile_level]), rows, parameters)
     if doubt:
         record.warn(doubt)
         record.withhold(names, "the quantile may lie beyond all the rows")
@@ -67,7 +70,7 @@ def check_variation(task: Task, theta: np.ndarray, root: np.ndarray) -> None:
     widths = half_width(theta) / np.linalg.norm(root, axis=1)
     is_pinned = (widths < 1e-3 * widths.max()) | (half_width(theta) < 1e-10)
     task.run.record.withhold(
-        np.array(task.problem.coordinates)[is_pinned], "it is the same in nearly every draw"
+        np.array(task.problem.parameters.coordinates)[is_pinned], "it is the same in nearly every draw"
     )
 
 
@@ -77,10 +80,13 @@ def check_prior(task: Task, climber: Climber) -> None:
     prior = surface.target.gain * modes.derivatives(task.objective.but(rate=0.0), surface.centre)[2]
     covariance = surface.root @ surface.root.T
     shares = np.einsum("ij,ji->i", covariance @ prior, covariance) / np.diag(covariance)
-    if task.problem.may_separate and task.loss.smooth and not task.loss.bounded:
+    if task.problem.likelihood.may_separate and task.loss.smooth and not task.loss.bounded:
         shares[separated(task, modes.climb(task.objective.but(with_prior=0.0), surface.centre, steps=25))] = 1
     task.run.record.withhold(
-        [task.problem.coordinates[each] for each in np.flatnonzero(shares > _MOST_PRIOR_SHARE).tolist()],
+        [
+            task.problem.parameters.coordinates[each]
+            for each in np.flatnonzero(shares > _MOST_PRIOR_SHARE).tolist()
+        ],
         "the prior decides much of it, and a bootstrap varies only the rows",
     )
     held = np.flatnonzero(shares > 0.5)

@@ -12,15 +12,16 @@ import numpy as np
 
 from postbayes._engines.runtime.compiling import on_device
 from postbayes._models import minibatches
-from postbayes._models.problem import Model, Problem
+from postbayes._models.compiled import CompiledModel
+from postbayes._models.problem import Problem
 from postbayes._models.regression.groups import Group
 from postbayes._models.regression.linear import Linear
 
 
 def terms(problem: Problem) -> tuple[Group, ...]:
     """A formula's group terms. Any other model has none."""
-    function = problem.model.function
-    return function.groups if isinstance(function, Linear) else ()
+    linear = Linear.of(problem.model)
+    return () if linear is None else linear.groups
 
 
 def outermost(problem: Problem) -> np.ndarray:
@@ -78,29 +79,27 @@ class GroupBags:
         def moved(start: np.ndarray) -> np.ndarray:
             return self._carried(problem.model, start[None], model, np.zeros((1, model.size)))[0]
 
-        names = problem.model.split(np.array(problem.coordinates))
+        names = problem.model.split(np.array(problem.parameters.coordinates))
         coordinates = [
             names[name].ravel() if name not in self._resampled else ["a group's effect"] * np.prod(shape)
             for name, shape in model.layout
         ]
+        frequency = problem.frequency[rows] * (np.arange(self.rows) < drawn.size)
         return replace(
             problem,
             model=replace(model, function=on_device(model.function)),
-            index=problem.index.take(rows),
-            y=(problem.y[0][rows],),
-            scale=problem.scale[rows],
-            frequency=problem.frequency[rows] * (np.arange(self.rows) < drawn.size),
-            coordinates=np.concatenate(coordinates).tolist(),
-            labels={},
-            data=lambda: {name: column[rows] for name, column in problem.data().items()},
-            levels={name: grouping.take(rows) for name, grouping in problem.levels.items()},
+            parameters=replace(
+                problem.parameters, coordinates=np.concatenate(coordinates).tolist(), labels={}
+            ),
+            data=problem.data.take(rows),
+            units=problem.units.take(rows).with_frequency(frequency),
             pilot=replace(
                 pilot, start=moved(pilot.start), others=lambda most: list(map(moved, pilot.others(most)))
             ),
         )
 
     def with_fitted_groups(
-        self, bag: Model, theta: np.ndarray, whole: Model, whole_theta: np.ndarray
+        self, bag: CompiledModel, theta: np.ndarray, whole: CompiledModel, whole_theta: np.ndarray
     ) -> np.ndarray:
         """A bag's draws in the coordinates of the fit to all the rows, with effects for the table's own groups.
 
@@ -114,7 +113,9 @@ class GroupBags:
         """The blocks of effects that differ between the bags, with their numbers of levels."""
         return {f"group{position}.effects": count for position, count in self.levels.items()}
 
-    def _carried(self, source: Model, theta: np.ndarray, target: Model, onto: np.ndarray) -> np.ndarray:
+    def _carried(
+        self, source: CompiledModel, theta: np.ndarray, target: CompiledModel, onto: np.ndarray
+    ) -> np.ndarray:
         """The target's points `onto`, with all but the resampled effects taken from the source's `theta`."""
         before, after = (model.split(np.arange(model.size)) for model in (source, target))
         points = onto.copy()
@@ -122,10 +123,10 @@ class GroupBags:
             points[:, after[name].ravel()] = theta[:, before[name].ravel()]
         return points
 
-    def _relabelled(self, model: Model, copy: np.ndarray) -> Model:
+    def _relabelled(self, model: CompiledModel, copy: np.ndarray) -> CompiledModel:
         """The model in which each copy of a group is a level. The levels that pad it have no rows."""
-        linear = model.function
-        assert isinstance(linear, Linear)
+        linear = Linear.of(model)
+        assert linear is not None
         groups = list(linear.groups)
         for position, count in self.levels.items():
             term = groups[position]
@@ -140,7 +141,7 @@ class GroupBags:
             (name, (self._resampled[name], *shape[1:]) if name in self._resampled else shape)
             for name, shape in model.layout
         )
-        return Model(replace(linear, groups=tuple(groups)), layout, model.fixed)
+        return CompiledModel(replace(linear, groups=tuple(groups)), layout, model.fixed)
 
 
 def _is_nested(inner: np.ndarray, outer: np.ndarray) -> bool:
@@ -153,6 +154,6 @@ def _repeats(problem: Problem, frequency: np.ndarray) -> np.ndarray:
     return np.round(frequency / np.maximum(problem.frequency, 1)).astype(int)
 
 
-def _on_host(model: Model) -> Model:
+def _on_host(model: CompiledModel) -> CompiledModel:
     """The model with NumPy's arrays, which can be indexed without compiling anything."""
     return jax.tree.map(lambda leaf: np.asarray(leaf) if isinstance(leaf, jax.Array) else leaf, model)

@@ -13,8 +13,6 @@ from postbayes._updates.bootstrap.bare import Estimator
 from postbayes._updates.bootstrap.weighting import Weighting
 from postbayes._updates.bootstrap.widening import Errors
 from postbayes.losses._base import Loss
-from postbayes.losses._custom import Custom
-from postbayes.losses._residual import Quantile
 
 _MOST_UNITS = 500
 _FEWEST_UNITS = 6
@@ -28,7 +26,7 @@ _PROBES = 256
 
 
 def widened(
-    target: object,
+    loss: Loss | None,
     estimator: Estimator,
     weighting: Weighting,
     draws: np.ndarray,
@@ -37,14 +35,15 @@ def widened(
     *,
     widen: bool,
 ) -> np.ndarray:
-    """The draws of a loss's or a statistic's scalars, each widened if it needs it.
+    """The draws of a loss's scalars or, with no loss, a statistic's, each widened if it needs it.
 
     A quantile's are not, since they are order statistics, whose intervals hold at any size.
     """
     is_large = np.count_nonzero(weighting.shapes) > _MOST_UNITS
-    if isinstance(target, Quantile) or is_large or len(draws) < widening.FEWEST_DRAWS:
+    is_quantile = loss is not None and loss._quantile_level is not None
+    if is_quantile or is_large or len(draws) < widening.FEWEST_DRAWS:
         return draws
-    is_users = isinstance(target, Custom) or not isinstance(target, Loss)
+    is_users = loss is None or loss._reads_parameters
     is_sd = np.array([not is_users and name.partition("[")[0] == "sd" for name in names])
     is_bounded_by_rows = (is_users | is_sd) & (weighting.shapes.sum() < _FEWEST_UNITS)
     record.withhold(

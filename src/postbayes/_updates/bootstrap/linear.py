@@ -11,11 +11,11 @@ from jax import Array
 from postbayes._engines.runtime.compiling import compiled
 from postbayes._engines.simplex import Programme
 from postbayes._errors import FitError
-from postbayes._models.problem import Model
+from postbayes._models.compiled import CompiledModel
 from postbayes._objective.task import Task
 from postbayes._updates.bootstrap.batches import Solver
 from postbayes.losses._base import by_row
-from postbayes.losses._residual import Hinge, Quantile, decision, fitted
+from postbayes.losses._residual import decision, fitted
 
 
 @dataclass(frozen=True)
@@ -31,16 +31,17 @@ class Simplex(Solver):
         """None unless the loss is such a programme and has one solution."""
         loss, problem, start = task.loss, task.problem, task.pilot.start
         has_scalar_rows = sum(y.size for y in problem.y) == len(problem.index)
-        if type(loss) not in (Quantile, Hinge) or task.objective.with_prior or not has_scalar_rows:
+        is_hinge, level = loss._is_margin_loss, loss._quantile_level
+        is_piecewise_linear = loss._is_built_in and (is_hinge or level is not None)
+        if not is_piecewise_linear or task.objective.with_prior or not has_scalar_rows:
             return None
-        is_hinge = isinstance(loss, Hinge)
         y, x = _residuals(problem.model, start, is_hinge)
         for move in np.random.default_rng(0).normal(size=(3, start.size)) * [[1], [-5], [30]]:
             with np.errstate(all="ignore"):
                 gap = np.abs(_residuals(problem.model, start + move, is_hinge)[1] - x)
             if not (gap <= 1e-9 * np.abs(x).max(axis=0)).all():
                 return None
-        programme = Programme.of(x, y, loss.level if isinstance(loss, Quantile) else 1.0, typical)
+        programme = Programme.of(x, y, level or 1.0, typical)
         if programme is None:
             return None
         if is_hinge and (y - x @ programme.solve(typical[None])[0])[typical > 0].max() < 1e-7:
@@ -55,7 +56,7 @@ class Simplex(Solver):
 
 
 @compiled
-def _residuals(model: Model, theta: Array, is_hinge: bool) -> tuple[Array, Array]:
+def _residuals(model: CompiledModel, theta: Array, is_hinge: bool) -> tuple[Array, Array]:
     """What the check loss is taken of in each row, and minus its derivatives."""
 
     def residuals(point: Array) -> Array:

@@ -11,7 +11,6 @@ from postbayes._objective.rates.spread import smooth_spread
 from postbayes._objective.task import Task
 from postbayes._updates.bootstrap import widening
 from postbayes._updates.bootstrap.surface import Surface
-from postbayes._updates.bootstrap.units import units
 from postbayes._updates.bootstrap.widening import Errors
 
 _FEWEST_UNITS = 1.5
@@ -30,7 +29,9 @@ def widened(
         errors = _kinked_errors(task, centre, contrasts, draws)
     else:
         errors = _smooth_errors(task, surface, contrasts)
-    is_short = widening.short(errors, draws, task.problem.coordinates, task.run.record, widen=widen)
+    is_short = widening.short(
+        errors, draws, task.problem.parameters.coordinates, task.run.record, widen=widen
+    )
 
     theta, is_seen = theta.copy(), ~errors.is_lone & (widening.half_width(draws) > 0)
     for block in (errors.is_noise, ~errors.is_noise):
@@ -53,7 +54,7 @@ def _smooth_errors(task: Task, surface: Surface, contrasts: np.ndarray) -> Error
 
     hc2 = support.variance
     hc3 = np.sum(axes.contrasts * (spread.filling.products @ axes.contrasts), axis=0)
-    if task.problem.cluster is not None:
+    if task.problem.units.is_clustered:
         hc3 = hc3 / student_factor(count - 1)  # The sandwich has that factor already.
     effective = support.share**2 / (support.squares + 1e-300)
     # A variance's estimate has kurtosis 15 where a Normal mean's has 3, so far fewer units count for the noise.
@@ -87,11 +88,11 @@ def _kinked_errors(task: Task, centre: np.ndarray, contrasts: np.ndarray, draws:
         (gradients @ np.linalg.pinv(information, hermitian=True) @ contrasts.T) ** 2,
         problem.frequency,
     )
-    if problem.cluster is not None:
-        shares = np.column_stack([np.bincount(problem.cluster, copies * column) for column in shares.T])
+    if problem.units.is_clustered:
+        shares = problem.units.scores_by_unit(shares)
         copies = np.ones(len(shares))
     effective = (copies @ shares) ** 2 / (copies @ shares**2 + 1e-300)
-    df, count = np.maximum(effective - 1, 1), units(problem.frequency, problem.cluster)
+    df, count = np.maximum(effective - 1, 1), problem.units.count
     return Errors(
         unbiased=contrasts @ centre,
         variance=draws.var(axis=0) * student_factor(df),

@@ -8,7 +8,6 @@ import pandas as pd
 
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import DataError
-from postbayes._models.joining import with_rows
 from postbayes._objective import pilots, propriety
 from postbayes._objective.task import Task, prepare
 from postbayes._updates.bootstrap import doubts, model_errors
@@ -23,11 +22,13 @@ from postbayes._updates.bootstrap.weighting import Weighting
 def minimisers(task: Task, scheme: Scheme) -> tuple[np.ndarray, np.ndarray | None]:
     """The unconstrained draws, and the one minimum around which they lie, if there is one."""
     problem, record = task.problem, task.run.record
-    rows = Weighting.of(problem.frequency, problem.cluster, problem.scale)
+    rows = Weighting.of(problem.units)
     rows = replace(rows, is_penalty_random=scheme.penalty == "random")
     if not scheme.concentration:
-        doubts.count_units(problem.frequency, problem.cluster)
-        doubts.check_level(task.loss, problem.count, problem.model.size, problem.coordinates, record)
+        doubts.count_units(problem.units)
+        doubts.check_level(
+            task.loss, problem.count, problem.model.size, problem.parameters.coordinates, record
+        )
     task = _penalised(task, scheme)
 
     def plan(pseudo_rows: Any) -> tuple[Solver, Weighting]:
@@ -35,7 +36,7 @@ def minimisers(task: Task, scheme: Scheme) -> tuple[np.ndarray, np.ndarray | Non
         if pseudo_rows is not None:
             own = _penalised(_with_pseudo_rows(task, pseudo_rows), scheme)
             is_pseudo = _are_added(problem.index, own.problem.index)
-            factors = (own.problem.scale * own.problem.frequency)[is_pseudo]
+            factors = (own.problem.units.loss_weights)[is_pseudo]
             weighting = rows.with_pseudo_rows(is_pseudo, factors, scheme.concentration)
         propriety.check_start(own, own.pilot.start)
         return solver_for(own, weighting, scheme.restarts), weighting
@@ -72,7 +73,7 @@ def _penalised(task: Task, scheme: Scheme) -> Task:
 def _with_pseudo_rows(task: Task, pseudo_rows: Any) -> Task:
     """The task on the longer table, with the unit and the starts that the real rows gave."""
     try:
-        problem = with_rows(task.problem, pseudo_rows)
+        problem = task.problem.with_more_rows(pseudo_rows)
     except DataError as error:
         raise DataError(f"The pseudo-rows of base cannot be joined to the data. {error}") from error
     pilot = problem.pilot or replace(pilots.plain(problem), scales=task.pilot.scales)

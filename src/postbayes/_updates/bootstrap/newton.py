@@ -10,7 +10,6 @@ from postbayes._models.regression.canonical import Canonical
 from postbayes._objective.task import Task
 from postbayes._updates.bootstrap.climbing import Climber
 from postbayes._updates.bootstrap.weighting import Weighting
-from postbayes.losses._density import Log
 
 _STEPS = 8
 _MOST_PRODUCTS = 2**24
@@ -36,7 +35,7 @@ class Newton(Climber):
     def if_canonical(cls, task: Task, weighting: Weighting) -> Climber | None:
         """None unless the loss is that of such a regression. It is convex, so it needs no restarts."""
         if (
-            type(task.loss) is not Log
+            not task.loss._is_log_loss
             or task.objective.with_prior
             or not (rows := Canonical.of(task.problem))
         ):

@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 import numpy as np
 
+from postbayes._engines.run import Run
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import DataError, ModelError
-from postbayes._objective.task import Run
 from postbayes._updates.bootstrap import batches
 from postbayes._updates.bootstrap.batches import Solver
 from postbayes._updates.bootstrap.weighting import Weighting

@@ -1,105 +1,86 @@
 """The bootstrap of data that come with no model: of a plain loss, or of the user's statistic."""
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
 
+from postbayes._data.rows import Rows, present_rows
+from postbayes._engines.run import Run
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import DataError, listing
-from postbayes._models.bare import bare_rows, bare_table
-from postbayes._models.problem import RowOptions
-from postbayes._models.standalone import Standalone
-from postbayes._objective.task import Run
+from postbayes._models.bare import bare_table, numeric_matrix, usable_bare_rows
+from postbayes._models.prediction import DrawsOnly
+from postbayes._models.problem import Problem
 from postbayes._objective.values import flattened
+from postbayes._updates.base import Outcome
 from postbayes._updates.bootstrap import bare, doubts, jackknife, statistics
 from postbayes._updates.bootstrap.batches import Solver
 from postbayes._updates.bootstrap.sampling import Scheme, sample
 from postbayes._updates.bootstrap.weighting import Weighting
 from postbayes.losses._base import Loss
-from postbayes.losses._custom import Custom
 
 
-@dataclass(frozen=True, eq=False)
-class Resampled(Standalone):
-    """A fit that consists of its draws, and predicts nothing."""
-
-
-def estimates(
-    target: Loss | statistics.Function, table: pd.DataFrame, options: RowOptions, scheme: Scheme, run: Run
-) -> tuple[dict[str, np.ndarray], pd.Series]:
-    """The draws by name, and how far each row was believed."""
-    rows, frequency, cluster = usable(table, options, run.record, numeric=isinstance(target, Loss))
+def bootstrap(target: Loss | statistics.Function, problem: Problem, scheme: Scheme, run: Run) -> Outcome:
+    """Draws of a loss's minimiser or of a statistic, on a problem with no parameters."""
+    loss = target if isinstance(target, Loss) else None
+    rows, units = present_rows(problem.data.table, problem.units)
+    if loss is not None:
+        rows = _as_floats(rows)
+        run.record.choose(loss=repr(loss))
     if not scheme.concentration:
-        doubts.count_units(frequency, cluster)
-    made: list[bare.Estimator] = []
+        doubts.count_units(units)
+    estimators: list[bare.Estimator] = []
 
     def plan(pseudo_rows: Any) -> tuple[Solver, Weighting]:
-        own, weighting = rows, Weighting.of(frequency, cluster)
+        table, weighting = rows, Weighting.of(units)
         if pseudo_rows is not None:
-            own = pd.concat(
-                [rows, _pseudo_table(pseudo_rows, rows, isinstance(target, Loss))], ignore_index=True
-            )
-            is_pseudo = np.arange(len(own)) >= len(rows)
+            table = pd.concat([rows, _pseudo_table(pseudo_rows, rows, loss is not None)], ignore_index=True)
+            is_pseudo = np.arange(len(table)) >= len(rows)
             weighting = weighting.with_pseudo_rows(is_pseudo, np.ones(is_pseudo.sum()), scheme.concentration)
-        if isinstance(target, Loss):
-            made[:] = [bare.estimator(target, own.to_numpy(float), list(own), weighting, scheme.restarts)]
+        if loss is None:
+            estimators[:] = [statistics.estimator(cast(statistics.Function, target), table, weighting.mean)]
         else:
-            made[:] = [statistics.estimator(target, own, weighting.mean)]
-        return made[0].solver, weighting
+            estimators[:] = [
+                bare.estimator(loss, table.to_numpy(float), list(table), weighting, scheme.restarts)
+            ]
+        return estimators[0].solver, weighting
 
-    advice = "Under their weights " + (
-        f"{target!r} has no minimum at finite parameters."
-        if isinstance(target, Loss)
-        else "the statistic is not finite."
+    failure = (
+        "the statistic is not finite" if loss is None else f"{loss!r} has no minimum at finite parameters"
     )
-    found = sample(plan, scheme, run, advice)[0]
-    draws = made[0].name(found)
-    is_by_column = isinstance(target, Loss) and not isinstance(target, Custom) and rows.shape[1] > 1
+    values = sample(plan, scheme, run, f"Under their weights {failure}.")[0]
+    estimator = estimators[0]
+
+    draws = estimator.name(values)
+    is_by_column = loss is not None and not loss._reads_parameters and rows.shape[1] > 1
     labels = dict.fromkeys(draws, (tuple(map(str, rows)),)) if is_by_column else {}
-    run.record.choose(rows=int(frequency.sum()), labels=labels)
     names = flattened(draws, labels)[0]
-    check_variation(names, found, run.record)
+    check_variation(names, values, run.record)
     if not scheme.concentration:
-        doubts.check_level(target, frequency.sum(), 1, names, run.record)
-        weighting = Weighting.of(frequency, cluster)
-        found = jackknife.widened(target, made[0], weighting, found, names, run.record, widen=scheme.widen)
-        draws = made[0].name(found)
-    believed = np.ones(len(rows)) if made[0].believed is None else made[0].believed[: len(rows)]
-    return draws, pd.Series(believed, rows.index, name="weight")
+        doubts.check_level(loss, units.observations, 1, names, run.record)
+        values = jackknife.widened(
+            loss, estimator, Weighting.of(units), values, names, run.record, widen=scheme.widen
+        )
+    believed = np.ones(len(rows)) if estimator.believed is None else estimator.believed[: len(rows)]
+    weights = pd.Series(believed, rows.index, name="weight")
+    return Outcome(estimator.name(values), weights, predicts="centre", labels=labels, predictor=DrawsOnly())
 
 
-def usable(
-    table: pd.DataFrame, options: RowOptions, record: Record, *, numeric: bool
-) -> tuple[pd.DataFrame, np.ndarray, np.ndarray | None]:
-    """The rows that take part, with their frequencies and clusters. Unless `numeric`, columns may hold labels."""
-    reserved = options.reserved
-    text = [
-        name
-        for name, column in table.items()
-        if not (numeric or name in reserved or pd.api.types.is_numeric_dtype(column))
-    ]
-    coded = table.copy()
-    kinds = {name: pd.factorize(table[name]) for name in text}
-    for name, (codes, _) in kinds.items():
-        coded[name] = np.where(codes < 0, np.nan, codes)
-    checked = bare_rows(coded, options, record)
-    rows = pd.DataFrame(checked.values, checked.index, pd.Index(checked.names))
-    for name in rows if not numeric else ():
-        column: Any = kinds[name][1].take(rows[name].to_numpy(int)) if name in kinds else rows[name]
-        rows[name] = column.astype(table[name].dtype)
-    return rows, checked.frequency, checked.cluster
+def _as_floats(table: pd.DataFrame) -> pd.DataFrame:
+    return pd.DataFrame(numeric_matrix(table), table.index, table.columns)
 
 
-def _pseudo_table(pseudo_rows: Any, rows: pd.DataFrame, numeric: bool) -> pd.DataFrame:
+def _pseudo_table(pseudo_rows: Any, rows: pd.DataFrame, is_numeric: bool) -> pd.DataFrame:
+    """The pseudo-rows, checked and with the columns of the rows."""
     try:
         table = bare_table(pseudo_rows)
         if table.shape[1] == rows.shape[1] == 1:
             table = table.set_axis(rows.columns, axis=1)
         if absent := [name for name in rows if name not in table]:
             raise DataError(f"They lack {listing(absent)}.")
-        return usable(table.loc[:, list(rows)], RowOptions(), Record(), numeric=numeric)[0]
+        table = usable_bare_rows(Rows(table.loc[:, list(rows)]), Record())[0]
+        return _as_floats(table) if is_numeric else table
     except DataError as error:
         raise DataError(f"The pseudo-rows of base cannot be joined to the data. {error}") from error
 

@@ -6,22 +6,22 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
 import numpy as np
-import pandas as pd
 
 from postbayes._engines.modes import MOST_COORDINATES
+from postbayes._engines.run import Run
 from postbayes._errors import ModelError
-from postbayes._models.problem import Problem, RowOptions
+from postbayes._models.model import Capability
+from postbayes._models.problem import Problem
 from postbayes._objective import propriety
-from postbayes._objective.task import Run, prepare, refuse_unassigned
-from postbayes._updates.base import Fitted, Outcome, Update
+from postbayes._objective.task import prepare, refuse_unassigned
+from postbayes._updates.base import Fitted, Need, Outcome, Requirements, Update
 from postbayes._updates.bootstrap import models, tables
 from postbayes._updates.bootstrap.sampling import Scheme
 from postbayes._updates.powers import choose_power
-from postbayes._updates.unsampled import outcome_of, refuse_engine
+from postbayes._updates.unsampled import outcome_of
 from postbayes._validation import flag, number, whole_number
 from postbayes.losses._base import Loss, check_loss
-from postbayes.losses._custom import Custom
-from postbayes.losses._density import Log, PowerLoss
+from postbayes.losses._density import Log
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class Bootstrap(Update):
         object.__setattr__(self, "widen", flag("Bootstrap", "widen", self.widen))
 
     def __repr__(self) -> str:
-        shown = [] if type(self.loss) is Log else [repr(self.loss)]
+        shown = [] if self.loss._is_log_loss else [repr(self.loss)]
         shown += ["statistic=..."] * (self.statistic is not None)
         shown += [f"penalty={self.penalty!r}"] * bool(self.penalty)
         shown += [f"concentration={self.concentration!r}, base=..."] * bool(self.concentration)
@@ -97,7 +97,7 @@ class Bootstrap(Update):
 
     def _check_target(self) -> None:
         check_loss("Bootstrap", self.loss, "Pass a weighted statistic as statistic=.")
-        if isinstance(self.loss, Custom) and not self.loss.per_row:
+        if not self.loss._has_rows:
             raise ModelError("A loss that is one total has no rows to reweight. Use Gibbs(loss, rate).")
         if self.statistic is None:
             return
@@ -105,23 +105,43 @@ class Bootstrap(Update):
             raise ModelError(
                 f"statistic must be a function statistic(data, weights), not {self.statistic!r}."
             )
-        if type(self.loss) is not Log or self.restarts is not None:
+        if not self.loss._is_log_loss or self.restarts is not None:
             raise ModelError(
                 "A statistic takes the place of the loss, so it goes with no loss and no restarts."
             )
 
-    def _scheme(self, run: Run) -> Scheme:
-        refuse_engine("Bootstrap", run)
+    @property
+    def _minimises_loss_alone(self) -> bool:
+        return not (self.penalty or self.concentration)
+
+    def _requires(self) -> Requirements:
+        needs = [Need(Capability.PARAMETERS | Capability.BARE_ROWS, repr(self))]
+        if self.statistic is not None:
+            advice = "A statistic needs no model. Use fit(None, data, Bootstrap(statistic=...))."
+            needs.append(Need(Capability.BARE_ROWS, refusal=advice))
+        if self.penalty:
+            advice = (
+                'With no model there is no prior to use as a penalty. Give a formula such as "y ~ 1", or put the '
+                "prior on the rows with concentration and base."
+            )
+            needs.append(Need(Capability.PARAMETERS, refusal=advice))
+        advice = (
+            "A network's loss has countless minima, and Bootstrap would train it once for each draw. Use "
+            "Ensemble(anchored=True), or Bagged(Ensemble())."
+        )
+        needs += [Need(Capability.IDENTIFIED, refusal=advice), Need.of_loss(self.loss)]
+        return Requirements(tuple(needs), without_sampler="Bootstrap")
+
+    def _scheme(self) -> Scheme:
         return Scheme(self.penalty, self.concentration, self.base, self.restarts, self.widen)
 
     def _run(self, problem: Problem, run: Run) -> Outcome:
-        scheme, loss = self._scheme(run), self.loss
+        scheme, loss = self._scheme(), self.loss
+        if not problem.has_parameters:
+            return tables.bootstrap(loss if self.statistic is None else self.statistic, problem, scheme, run)
         self._check_model(problem)
         run.progress.stage("Finding a start")
-        if isinstance(loss, PowerLoss) and isinstance(loss.power, str):
-            task = choose_power(problem, loss, 1.0, run)
-        else:
-            task = prepare(problem, loss, run)
+        task = choose_power(problem, loss, 1.0, run) if loss._power_rule else prepare(problem, loss, run)
         propriety.check_start(task, task.pilot.start)
         propriety.check_integrals(task, task.pilot.start[None])
         if not self.penalty:
@@ -136,35 +156,13 @@ class Bootstrap(Update):
 
     def _check_model(self, problem: Problem) -> None:
         refuse_unassigned(problem)
-        if self.statistic is not None:
-            raise ModelError("A statistic needs no model. Use fit(None, data, Bootstrap(statistic=...)).")
-        if problem.has_group_effects:
+        if problem.has_latent_values:
             raise ModelError(
                 "Bootstrap minimises, and the joint minimum over group effects and their sds lies far from the "
                 "posterior. Use Bagged(), or leave the group term out and pass the group as cluster=."
-            )
-        if problem.opaque:
-            raise ModelError(
-                "A network's loss has countless minima, and Bootstrap would train it once for each draw. Use "
-                "Ensemble(anchored=True), or Bagged(Ensemble())."
             )
         if problem.model.size > MOST_COORDINATES:
             raise ModelError(
                 f"Bootstrap takes at most {MOST_COORDINATES} parameters, and the model has "
                 f"{problem.model.size:,}. Use Bagged()."
             )
-
-    def _is_standalone(self, model: Any) -> bool:
-        return model is None
-
-    def _run_alone(self, model: Any, table: pd.DataFrame, options: RowOptions, run: Run) -> Outcome:
-        if self.penalty:
-            raise ModelError(
-                'With no model there is no prior to use as a penalty. Give a formula such as "y ~ 1", or put the '
-                "prior on the rows with concentration and base."
-            )
-        if self.statistic is None:
-            run.record.choose(loss=repr(self.loss))
-        target = self.loss if self.statistic is None else self.statistic
-        draws, weights = tables.estimates(target, table, options, self._scheme(run), run)
-        return Outcome(draws, 1, pd.DataFrame(), weights, 1.0, "centre", None, tables.Resampled())

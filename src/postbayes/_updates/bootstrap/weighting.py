@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from postbayes._data.units import Units
 from postbayes._engines.runtime.compiling import aligned_empty
 
 
@@ -24,13 +25,9 @@ class Weighting:
     is_penalty_random: bool = False
 
     @classmethod
-    def of(
-        cls, frequency: np.ndarray, cluster: np.ndarray | None, scale: np.ndarray | float = 1.0
-    ) -> "Weighting":
-        """One Exp(1) weight for each copy of a row, or else for each cluster."""
-        if cluster is None:
-            return cls(frequency, None, scale * np.ones(frequency.size))
-        return cls(1.0 * (np.bincount(cluster, frequency) > 0), cluster, scale * frequency)
+    def of(cls, units: Units) -> "Weighting":
+        """One Exp(1) weight for each independent unit."""
+        return cls(1.0 * units.copies, units.cluster, units.row_weights)
 
     @property
     def mean(self) -> np.ndarray:

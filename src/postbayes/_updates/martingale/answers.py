@@ -10,13 +10,15 @@ import pandas as pd
 
 from postbayes._data.formulas import FittedFormula
 from postbayes._engines.runtime.progress import Progress, Tick
+from postbayes._engines.runtime.record import Record
 from postbayes._errors import FitError, FitWarning, ModelError, plural
-from postbayes._models.standalone import Standalone
+from postbayes._models.prediction import PlotKind, Predictor
+from postbayes._models.problem import Labels
 from postbayes._updates.bootstrap import bare
 from postbayes._updates.martingale.future import Future
 from postbayes._updates.martingale.laws import Laws
 from postbayes._updates.martingale.rows import Columns
-from postbayes.losses import Custom, Log, Loss, Quantile, Squared
+from postbayes.losses import Loss
 from postbayes.losses._base import check_loss
 
 LEVELS = np.arange(1, 100) / 100
@@ -35,7 +37,7 @@ Read = Callable[[Laws, np.ndarray], Any]
 
 
 @dataclass(frozen=True, eq=False)
-class Answers(Standalone):
+class Answers(Predictor):
     """Draws of the distribution of one column, perhaps given predictors `x`. A rule provides `read`.
 
     Attributes:
@@ -50,12 +52,11 @@ class Answers(Standalone):
     seed: int
     draws: int
 
-    plotted_by: ClassVar[str | None] = "predictives"
+    plot: ClassVar[PlotKind | None] = "distribution"
     has_density: ClassVar[bool] = False
 
     @property
-    def design(self) -> FittedFormula | None:
-        """The fitted formula, if there is one."""
+    def formula(self) -> FittedFormula | None:
         return None if self.columns.design is None else FittedFormula.from_json(self.columns.design)
 
     def read(self, x: np.ndarray, what: Read, tick: Tick | None = None) -> Any:
@@ -87,6 +88,31 @@ class Answers(Standalone):
     def statistics(self, tick: Tick) -> dict[str, np.ndarray]:
         """The draws that the fit holds, if no loss is given."""
         return self.read(self.columns.predictors(None), lambda laws, _: laws.moments(), tick)
+
+    def describe(self, draws: Mapping[str, np.ndarray], loss: Loss | None, record: Record) -> Labels:
+        """Say what the fit's draws are of, and give the labels of their axes."""
+        columns, labels = self.columns, {}
+        response = columns.names[-1]
+        if columns.typical is not None:
+            row = ", ".join(f"{name} = {column.iloc[0]}" for name, column in columns.typical.items())
+            record.note(f'The draws describe "{response}" at {row}. predict and curve take other rows.')
+            if self.is_remote(columns.predictors(None)[None])[0]:
+                record.warn(f"The draws are for the predictors' middle values, which lie {REMOTE}")
+        elif len(columns.names) > 1 and (loss is None or not loss._reads_parameters):
+            by_column = {"mean", "sd", "quantile", "location"}
+            labels = {
+                name: (columns.names,)
+                for name, values in draws.items()
+                if name in by_column and values.shape[1:] == (len(columns.names),)
+            }
+        if columns.levels:
+            record.note(f'The probability is that "{response}" is {columns.levels[1]}.')
+        return labels
+
+    def withhold_intervals(
+        self, loss: Loss | None, names: list[str], draws: np.ndarray, record: Record
+    ) -> None:
+        """Give no interval for any of the named columns of `draws` that the rows are too few to support."""
 
     def curve(self, kind: str, at: Any, given: Any) -> pd.DataFrame:
         if given is None and self.columns.spans:
@@ -134,12 +160,12 @@ class Answers(Standalone):
     def minimisers(self, loss: Loss, tick: Tick | None) -> dict[str, np.ndarray]:
         """Each draw's minimiser at the typical predictors, with NaN where none was found."""
         x = self.columns.predictors(None)
-        if type(loss) is Quantile:
-            level = self.checked_levels(np.array([loss.level]))
+        if loss._closed_form == "quantile":
+            level = self.checked_levels(np.array([loss._quantile_level]))
             return self.read(x, lambda laws, _: {"quantile": laws.quantile(level)[:, 0]}, tick)
-        if type(loss) in (Log, Squared):
+        if loss._closed_form is not None:
             moments = self.read(x, lambda laws, _: laws.moments(), tick)
-            return moments if type(loss) is Log else {"mean": moments["mean"]}
+            return moments if loss._closed_form == "moments" else {"mean": moments["mean"]}
 
         def atoms(laws: Laws, _: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             found = laws.atoms()
@@ -192,7 +218,7 @@ class Answers(Standalone):
 def checked_loss(owner: str, loss: Any) -> Loss:
     """Refuse anything but a loss with a value for each row."""
     check_loss(owner, loss)
-    if isinstance(loss, Custom) and not loss.per_row:
+    if not loss._has_rows:
         raise ModelError(
             "A loss that is one total cannot be averaged over a distribution. Use Gibbs(loss, rate)."
         )

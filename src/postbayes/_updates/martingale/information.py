@@ -16,10 +16,10 @@ from jax.lax import stop_gradient
 from jax.scipy.special import polygamma
 
 from postbayes._errors import ModelError, listing
+from postbayes._models.compiled import Site
 from postbayes._models.distributions import unwrap
 from postbayes._models.distributions.properties import innermost
 from postbayes._models.distributions.special import on_first_axis
-from postbayes._models.problem import Site
 
 _LOG_TIMES = np.arange(-14, 3.8, 0.5)
 

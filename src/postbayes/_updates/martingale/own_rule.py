@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,16 +10,16 @@ import numpy as np
 from jax import Array
 from scipy.special import stdtrit
 
+from postbayes._engines.run import Run
 from postbayes._engines.runtime.compiling import TRACING, compiled
 from postbayes._engines.runtime.freezing import Frozen, freeze
 from postbayes._engines.runtime.progress import Tick
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import Error, FitError, ModelError
-from postbayes._objective.task import Run
 from postbayes._updates.martingale.answers import Answers, Read
 from postbayes._updates.martingale.future import Future, batch_size, new_seed, over_draws
 from postbayes._updates.martingale.laws import Sorted
-from postbayes._updates.martingale.rows import Rows
+from postbayes._updates.martingale.rows import ExpandedRows
 
 MOST_ROWS = 1_000_000
 _KEPT = 512
@@ -40,6 +40,8 @@ class CompletedData(Answers):
     reported: dict[str, np.ndarray]
     values: np.ndarray | None
 
+    tag: ClassVar[str | None] = "CompletedData"
+
     def read(self, x: np.ndarray, what: Read, tick: Tick | None = None) -> Any:
         if self.values is None:
             raise ModelError("Of several columns, only the mean, the sd and what the rule reports are kept.")
@@ -52,7 +54,7 @@ class CompletedData(Answers):
         return replace(super().first(draws), values=None if self.values is None else self.values[:draws])
 
 
-def fit(rule: Any, rows: Rows, future: Future, run: Run) -> CompletedData:
+def fit(rule: Any, rows: ExpandedRows, future: Future, run: Run) -> CompletedData:
     """Complete the data in each draw by the user's `rule`."""
     assert future.horizon is not None
     y = rows.y[run.rng.permutation(len(rows.y))]

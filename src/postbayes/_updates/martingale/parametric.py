@@ -9,15 +9,16 @@ import numpy as np
 from jax import Array
 from scipy.special import polygamma
 
+from postbayes._engines.run import Run
 from postbayes._engines.runtime.compiling import TRACING, compiled
 from postbayes._engines.runtime.parallel import block_size
 from postbayes._errors import FitError, ModelError
+from postbayes._models.compiled import CompiledModel
 from postbayes._models.distributions import log_density
-from postbayes._models.problem import Model
 from postbayes._objective.rates.curvature import minimiser
 from postbayes._objective.rates.refusal import RefusedError
 from postbayes._objective.rates.sandwich import measure, noise_bias
-from postbayes._objective.task import Run, Task
+from postbayes._objective.task import Task
 from postbayes._objective.values import locating
 from postbayes._updates.martingale import information
 from postbayes._updates.martingale.future import Future, new_seed, over_draws
@@ -125,7 +126,7 @@ def _enough(simulate: Any, size: int, run: Run) -> np.ndarray:
     return np.concatenate(kept)
 
 
-def fisher(model: Model, shares: Array, theta: Array) -> Array:
+def fisher(model: CompiledModel, shares: Array, theta: Array) -> Array:
     """The information in one row, averaged over the observed rows by their shares."""
     total, first = jnp.zeros((model.size, model.size)), 0
     for site in jax.jacfwd(lambda at: [information.features(each) for each in model(at).sites])(theta):
@@ -138,7 +139,9 @@ def fisher(model: Model, shares: Array, theta: Array) -> Array:
 
 
 @compiled
-def _steps(model: Model, shares: Array, theta: Array, gains: Array, rows: Array, keys: Array) -> Array:
+def _steps(
+    model: CompiledModel, shares: Array, theta: Array, gains: Array, rows: Array, keys: Array
+) -> Array:
     def one(theta: Array, new: tuple[Array, Array, Array]) -> tuple[Array, None]:
         gain, row, key = new
         safe = jnp.nan_to_num(theta)  # A sampler that rejects may never return from NaN.
@@ -152,7 +155,7 @@ def _steps(model: Model, shares: Array, theta: Array, gains: Array, rows: Array,
     )
 
 
-def _log_density_of_new(theta: Array, model: Model, row: Array, key: Array) -> Array:
+def _log_density_of_new(theta: Array, model: CompiledModel, row: Array, key: Array) -> Array:
     """The log density of a response that is simulated for this row, and then held."""
     total, first = jnp.zeros(()), 0
     for site in model(theta).sites:
@@ -165,17 +168,17 @@ def _log_density_of_new(theta: Array, model: Model, row: Array, key: Array) -> A
 
 
 @compiled
-def _roots(model: Model, shares: Array, theta: Array) -> Array:
+def _roots(model: CompiledModel, shares: Array, theta: Array) -> Array:
     """A root of the inverse information at each row of `theta`."""
     return jax.vmap(lambda at: jnp.linalg.inv(jnp.linalg.cholesky(fisher(model, shares, at))).T)(theta)
 
 
 @compiled
-def _moves(model: Model, theta: Array, moves: Array) -> Array:
+def _moves(model: CompiledModel, theta: Array, moves: Array) -> Array:
     return jax.vmap(lambda at, move: _moved(model, at, move))(theta, moves)
 
 
-def _moved(model: Model, theta: Array, move: Array) -> Array:
+def _moved(model: CompiledModel, theta: Array, move: Array) -> Array:
     """Take a step along a straight line in the user's own parameters. NaN if it ends outside their range.
 
     So it is those that are martingales, not their logarithms. One with fewer free coordinates than values,

@@ -2,15 +2,16 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
-import pandas as pd
 from jax import Array
 
+from postbayes._engines.run import Run
 from postbayes._errors import ModelError
-from postbayes._models.problem import RowOptions
-from postbayes._objective.task import Run
+from postbayes._models.model import Capability
+from postbayes._models.problem import Problem
+from postbayes._updates.base import Need
 from postbayes._updates.martingale import own_rule
 from postbayes._updates.martingale.answers import Answers
 from postbayes._updates.martingale.future import Future
@@ -18,9 +19,6 @@ from postbayes._updates.martingale.rows import read_rows
 
 After = Callable[[int], Future]
 """Gives the future that follows so many observed rows."""
-
-Fit = tuple[Answers, pd.Index]
-"""A rule's answers, and the labels of the rows that took part."""
 
 
 class Predictive:
@@ -45,6 +43,9 @@ class Predictive:
         ...         mean, count = state
         ...         return mean + (y - mean) / (count + 1), count + 1
     """
+
+    _uses_model: ClassVar[bool] = False
+    """Whether it works on the user's model. Otherwise it is a model of its own."""
 
     def start(self, y: np.ndarray) -> Any:
         """The state after the observed rows: arrays, or tuples and dicts of them. This may be plain Python.
@@ -75,9 +76,12 @@ class Predictive:
     def _lacks(self, method: str) -> ModelError:
         return ModelError(f"{type(self).__name__} does not define {method}.")
 
-    def _fit(self, model: Any, table: pd.DataFrame, options: RowOptions, run: Run, after: After) -> Fit:
-        """The fit with no bound model."""
-        if model is not None:
-            raise ModelError(f"{self!r} is a model of its own, and takes bare values: fit(None, data, ...).")
-        rows = read_rows(self, None, table, options, run.record, own_rule.MOST_ROWS)
-        return own_rule.fit(self, rows, after(len(rows.y)), run), rows.index
+    def _needs(self) -> tuple[Need, ...]:
+        """What the rule needs of the model."""
+        advice = f"{self!r} is a model of its own, and takes bare values: fit(None, data, ...)."
+        return (Need(Capability.BARE_ROWS, refusal=advice),)
+
+    def _fit(self, problem: Problem, run: Run, after: After) -> Answers:
+        """The fit to a problem with no parameters."""
+        rows = read_rows(self, problem, own_rule.MOST_ROWS)
+        return own_rule.fit(self, rows, after(len(rows.y)), run)

@@ -7,15 +7,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from postbayes._data.formulas import FittedFormula, Formula
+from postbayes._data.formulas import FittedFormula
+from postbayes._data.rows import Rows, present_rows
 from postbayes._data.tables import as_table
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import DataError, ModelError, listing, plural
-from postbayes._models.bare import bare_rows, bare_table
-from postbayes._models.problem import RowOptions
+from postbayes._models.bare import bare_table, numeric_matrix, usable_bare_rows
+from postbayes._models.problem import Problem
 from postbayes._models.regression import responses
-from postbayes._models.regression.specification import Regression
-from postbayes._models.rows import usable_rows
 
 FEWEST_ROWS = 5
 _SHOWN_VALUES = 17
@@ -61,14 +60,13 @@ class Columns:
 
 
 @dataclass(frozen=True)
-class Rows:
+class ExpandedRows:
     """The modelled columns `y` and the `x` of the `predictors`, with frequencies written out as copies."""
 
     columns: Columns
     y: np.ndarray
     x: np.ndarray
     predictors: tuple[str, ...]
-    index: pd.Index
 
     def require_variation(self, rule: object) -> None:
         """Refuse too few rows, and a column that cannot be standardised."""
@@ -87,39 +85,31 @@ class Rows:
         return rng.permuted(np.tile(np.arange(len(self.y)), (count, 1)), axis=1)
 
 
-def read_rows(
-    rule: object, model: Any, table: pd.DataFrame, options: RowOptions, record: Record, most: int
-) -> Rows:
+def read_rows(rule: object, problem: Problem, most: int) -> ExpandedRows:
     """Check a bare table, or a formula's. Over `most` rows, copies included, are refused before they are made."""
-    if options.cluster is not None:
+    if problem.units.is_clustered:
         raise ModelError(
             f"{rule!r} takes the rows as exchangeable, so it cannot honour cluster. Use predictives.Urn()."
         )
-    if model is None:
-        bare = bare_rows(table, options, record)
-        columns, y, x = Columns(bare.names), bare.values, np.zeros((len(bare.values), 0))
-        frequency, predictors, index = bare.frequency, (), bare.index
+    table, units = present_rows(problem.data.table, problem.units)
+    frequency, plain = units.frequency, problem.data.formula
+    if plain is None:
+        columns, predictors = Columns(tuple(table)), ()
+        y, x = numeric_matrix(table), np.zeros((len(table), 0))
     else:
-        reserved = [options.frequency] if isinstance(options.frequency, str) else []
-        formula = _plain_formula(rule, model)
-        table, frequency, _ = usable_rows(
-            table, formula.columns(list(table), exclude=reserved), options, record
-        )
-        design, built = FittedFormula.learn(formula, table, exclude=reserved, frequency=frequency)
+        design, built = FittedFormula.learn(plain.formula, table, exclude=plain.reserved, frequency=frequency)
         if design.groups or built.offset is not None or built.trials is not None or not design.intercept:
             raise ModelError(
                 f"{rule!r} takes a response and plain predictors: no group terms, offsets or trials, and no "
                 "leaving out of the intercept. Use a group as a predictor."
             )
         assert built.y is not None
-        columns = _columns(design, built.y, model.family, table, frequency)
+        columns, predictors = _columns(design, built.y, plain.is_binary, table, frequency), design.names
         y, x = _coded(built.y, design.response, columns.levels), built.x
-        predictors, index = design.names, table.index
-        record.choose(model=formula.text)
     check_size(rule, int(frequency.sum()), most)
     order = np.lexsort([*x.T, *y.T])
     copies = np.repeat(order, frequency[order].astype(int))
-    return Rows(columns, y[copies], x[copies], predictors, index)
+    return ExpandedRows(columns, y[copies], x[copies], predictors)
 
 
 def check_size(rule: object, count: int, most: int, purpose: str = "") -> None:
@@ -137,7 +127,7 @@ def bare_columns(table: pd.DataFrame, names: Sequence[str]) -> np.ndarray:
         if not set(names) <= set(table):
             raise DataError(f"The columns {listing(names)} are needed, but there are {listing(table)}.")
         table = table.loc[:, list(names)]
-    return bare_rows(table, RowOptions(), Record()).values
+    return numeric_matrix(usable_bare_rows(Rows(table), Record())[0])
 
 
 def one_row(given: Any) -> pd.DataFrame:
@@ -149,24 +139,10 @@ def one_row(given: Any) -> pd.DataFrame:
     return table
 
 
-def _plain_formula(rule: object, model: Any) -> Formula:
-    if not isinstance(model, Regression):
-        raise ModelError(
-            f"{rule!r} is a model of its own. Fit it to a formula, or to bare values with fit(None, data, ...); "
-            "or use predictives.Parametric() or predictives.Urn() on this model."
-        )
-    if model.family not in ("gaussian", "bernoulli") or model.link is not None or model.priors is not None:
-        raise ModelError(
-            f"{rule!r} has no family, link or priors, and reads only the formula. Give that alone, with a "
-            "continuous or binary response; or use predictives.Parametric() on this model."
-        )
-    return Formula(model.formula)
-
-
 def _columns(
-    design: FittedFormula, y: pd.Series, family: str, table: pd.DataFrame, frequency: np.ndarray
+    design: FittedFormula, y: pd.Series, is_binary: bool, table: pd.DataFrame, frequency: np.ndarray
 ) -> Columns:
-    is_binary = family == "bernoulli" or y.dtype.kind != "f" or set(y.unique()) == {0, 1}
+    is_binary = is_binary or y.dtype.kind != "f" or set(y.unique()) == {0, 1}
     if is_binary and y.nunique() > 2:
         raise DataError(
             f'"{design.response}" has {y.nunique()} labels, and this rule classifies only two. Use '

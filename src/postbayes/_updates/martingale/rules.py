@@ -2,19 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
-import pandas as pd
 
+from postbayes._data.rows import present_rows
+from postbayes._engines.run import Run
 from postbayes._errors import ModelError
-from postbayes._models.bare import bare_rows
-from postbayes._models.problem import RowOptions
-from postbayes._objective.task import Run
+from postbayes._models.bare import numeric_matrix
+from postbayes._models.model import Capability
+from postbayes._models.problem import Problem
+from postbayes._updates.base import Need
 from postbayes._updates.bootstrap import doubts
+from postbayes._updates.martingale.answers import Answers
 from postbayes._updates.martingale.copula import fitting as copula
 from postbayes._updates.martingale.future import new_seed
-from postbayes._updates.martingale.predictive import After, Fit, Predictive
+from postbayes._updates.martingale.predictive import After, Predictive
 from postbayes._updates.martingale.quantiles import fitting as quantiles
 from postbayes._updates.martingale.rows import Columns, read_rows
 from postbayes._updates.martingale.urn import UrnFit
@@ -28,6 +31,13 @@ class BuiltIn(Predictive):
     def __init_subclass__(cls) -> None:
         refuse_overrides(cls, ("start", "sample", "update", "report"), "predictives.Predictive")
 
+    def _needs(self) -> tuple[Need, ...]:
+        advice = (
+            f"{self!r} is a model of its own. Fit it to a formula, or to bare values with fit(None, data, ...); "
+            "or use predictives.Parametric() or predictives.Urn() on this model."
+        )
+        return (Need(Capability.BARE_ROWS | Capability.PLAIN_FORMULA, refusal=advice),)
+
 
 @dataclass(frozen=True, repr=False)
 class Urn(BuiltIn):
@@ -37,12 +47,18 @@ class Urn(BuiltIn):
     copied, and a horizon counts clusters.
     """
 
-    def _fit(self, model: Any, table: pd.DataFrame, options: RowOptions, run: Run, after: After) -> Fit:
-        rows = bare_rows(table, options, run.record)
-        future = after(doubts.count_units(rows.frequency, rows.cluster))
+    _uses_model: ClassVar[bool] = True
+
+    def _needs(self) -> tuple[Need, ...]:
+        return ()
+
+    def _fit(self, problem: Problem, run: Run, after: After) -> Answers:
+        table, units = present_rows(problem.data.table, problem.units)
+        values = numeric_matrix(table)
+        future = after(doubts.count_units(units))
         future.report(run.record, "Dirichlet weights")
-        common = (Columns(rows.names), future, new_seed(run.rng), run.draws)
-        return UrnFit(*common, rows.values, rows.frequency, rows.cluster), rows.index
+        common = (Columns(tuple(table)), future, new_seed(run.rng), run.draws)
+        return UrnFit(*common, values, units.frequency, units.cluster)
 
 
 @dataclass(frozen=True, repr=False)
@@ -64,14 +80,15 @@ class Parametric(BuiltIn):
     _: KW_ONLY
     steps: int | None = None
 
+    _uses_model: ClassVar[bool] = True
+
     def __post_init__(self) -> None:
         if self.steps is not None:
             object.__setattr__(self, "steps", whole_number("Parametric", "steps", self.steps, 0))
 
-    def _fit(self, model: Any, table: pd.DataFrame, options: RowOptions, run: Run, after: After) -> Fit:
-        raise ModelError(
-            'Parametric() needs a model. Give a formula such as "y ~ 1", or use predictives.Copula().'
-        )
+    def _needs(self) -> tuple[Need, ...]:
+        advice = 'Parametric() needs a model. Give a formula such as "y ~ 1", or use predictives.Copula().'
+        return (Need(Capability.PARAMETERS, refusal=advice),)
 
 
 @dataclass(frozen=True, repr=False)
@@ -107,9 +124,9 @@ class Copula(BuiltIn):
                 object.__setattr__(self, name, _bandwidth(name, given))
         object.__setattr__(self, "orders", whole_number("Copula", "orders", self.orders, 1))
 
-    def _fit(self, model: Any, table: pd.DataFrame, options: RowOptions, run: Run, after: After) -> Fit:
-        rows = read_rows(self, model, table, options, run.record, copula.MOST_ROWS)
-        return copula.fit(self, rows, after(len(rows.y)), run), rows.index
+    def _fit(self, problem: Problem, run: Run, after: After) -> Answers:
+        rows = read_rows(self, problem, copula.MOST_ROWS)
+        return copula.fit(self, rows, after(len(rows.y)), run)
 
 
 @dataclass(frozen=True, repr=False)
@@ -148,9 +165,9 @@ class Quantile(BuiltIn):
                 object.__setattr__(self, name, number("Quantile", name, given, 0, high))
         object.__setattr__(self, "orders", whole_number("Quantile", "orders", self.orders, 1))
 
-    def _fit(self, model: Any, table: pd.DataFrame, options: RowOptions, run: Run, after: After) -> Fit:
-        rows = read_rows(self, model, table, options, run.record, quantiles.MOST_ROWS)
-        return quantiles.fit(self, rows, after(len(rows.y)), run), rows.index
+    def _fit(self, problem: Problem, run: Run, after: After) -> Answers:
+        rows = read_rows(self, problem, quantiles.MOST_ROWS)
+        return quantiles.fit(self, rows, after(len(rows.y)), run)
 
 
 def _bandwidth(name: str, given: Any) -> float:

@@ -2,30 +2,27 @@
 
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
-from typing import Any
 
-import numpy as np
 import pandas as pd
 
-from postbayes._engines.runtime.record import Record
+from postbayes._engines.run import Run
 from postbayes._errors import ModelError
-from postbayes._models.problem import Problem, RowOptions
-from postbayes._objective.task import Run, prepare, refuse_unassigned
+from postbayes._models.model import Capability
+from postbayes._models.problem import Problem
+from postbayes._objective.task import prepare, refuse_unassigned
 from postbayes._objective.values import flattened
-from postbayes._updates.base import Fitted, Outcome, Update
+from postbayes._updates.base import Fitted, Need, Outcome, Requirements, Update
 from postbayes._updates.bootstrap import doubts, tables
 from postbayes._updates.bootstrap.sampling import Scheme
 from postbayes._updates.bootstrap.update import Bootstrap
 from postbayes._updates.martingale import parametric, urn
-from postbayes._updates.martingale.answers import REMOTE, Answers, checked_loss, without_failures
+from postbayes._updates.martingale.answers import checked_loss, without_failures
 from postbayes._updates.martingale.future import Future
 from postbayes._updates.martingale.predictive import Predictive
-from postbayes._updates.martingale.quantiles.fitting import QuantileFit
-from postbayes._updates.martingale.quantiles.recursion import SHOWN
 from postbayes._updates.martingale.rules import BuiltIn, Copula, Parametric, Urn
-from postbayes._updates.unsampled import outcome_of, refuse_engine
+from postbayes._updates.unsampled import outcome_of
 from postbayes._validation import flag, whole_number
-from postbayes.losses import Custom, Log, Loss
+from postbayes.losses import Log, Loss
 
 
 @dataclass(frozen=True)
@@ -86,20 +83,48 @@ class Martingale(Update):
 
     @property
     def _is_log(self) -> bool:
-        return self.loss is None or type(self.loss) is Log
+        return self.loss is None or self.loss._is_log_loss
 
     def _future(self, count: int) -> Future:
         """The rows to simulate after so many observed ones. The user's own rule has no shortcut."""
         is_own = not isinstance(self.predictive, BuiltIn | None)
         return Future.of(count, self.horizon, forward=self.forward or is_own)
 
-    def _is_standalone(self, model: Any) -> bool:
-        return model is None or not isinstance(self.predictive, Urn | Parametric | None)
+    def _requires(self) -> Requirements:
+        rule = self.predictive
+        needs = [Need(Capability.PARAMETERS | Capability.BARE_ROWS, repr(self))]
+        if rule is not None:
+            needs += rule._needs()
+        if rule is not None and not rule._uses_model:
+            return Requirements(tuple(needs), without_sampler="Martingale", own_model=repr(rule))
+        advice = (
+            "A network's weights are not identified, so no predictive rule settles on them. Use Ensemble() "
+            "or Variational(); for a flexible regression, Martingale(predictives.Copula()) on the formula."
+        )
+        needs += [Need(Capability.IDENTIFIED, refusal=advice), Need.of_loss(self.loss or Log())]
+        return Requirements(tuple(needs), without_sampler="Martingale")
 
-    def _run_alone(self, model: Any, table: pd.DataFrame, options: RowOptions, run: Run) -> Outcome:
-        rule = self._begin(self.predictive or Copula(), run)
-        answers, index = rule._fit(model, table, options, run, self._future)
-        tick, record = run.progress.stage("Simulating"), run.record
+    def _run(self, problem: Problem, run: Run) -> Outcome:
+        rule = self.predictive or self._default_rule(problem)
+        run.record.choose(predictive=repr(rule))
+        if not problem.has_parameters:
+            return self._on_bare_rows(rule, problem, run)
+        if isinstance(rule, Parametric):
+            return self._parametric(rule, problem, run)
+        future = self._future(doubts.count_units(problem.units))
+        outcome = _UrnOnModel(self.loss or Log(), widen=False, future=future)._run(problem, run)
+        future.report(run.record, run.record.choices["engine"])
+        return outcome
+
+    def _default_rule(self, problem: Problem) -> Predictive:
+        if not problem.has_parameters:
+            return Copula()
+        return Parametric() if self._is_log else Urn()
+
+    def _on_bare_rows(self, rule: Predictive, problem: Problem, run: Run) -> Outcome:
+        """The posterior of a rule that reads the columns themselves."""
+        answers, record = rule._fit(problem, run, self._future), run.record
+        tick = run.progress.stage("Simulating")
         if self.loss is None:
             draws = answers.statistics(tick)
         else:
@@ -107,39 +132,16 @@ class Martingale(Update):
             draws, doubt = without_failures(answers.minimisers(self.loss, tick), self.loss)
             if doubt:
                 record.warn(doubt)
-        labels = self._describe(answers, draws, record)
+        labels = answers.describe(draws, self.loss, record)
         names, values = flattened(draws, labels)
         tables.check_variation(names, values, record)
-        if isinstance(answers, urn.UrnFit):
-            answers.withhold_narrow(self.loss or Log(), names, values, record)
-        if isinstance(answers, QuantileFit):
-            doubts.check_level(self.loss, answers.future.count, 1, names, record)
-            answers.withhold_unreached(self.loss, record)
-        weights = pd.Series(1.0, index, name="weight")
-        return Outcome(draws, 1, pd.DataFrame(), weights, 1.0, "response", None, answers)
-
-    def _run(self, problem: Problem, run: Run) -> Outcome:
-        if problem.opaque:
-            raise ModelError(
-                "A network's weights are not identified, so no predictive rule settles on them. Use Ensemble() "
-                "or Variational(); for a flexible regression, Martingale(predictives.Copula()) on the formula."
-            )
-        rule = self._begin(self.predictive or (Parametric() if self._is_log else Urn()), run)
-        if isinstance(rule, Parametric):
-            return self._parametric(rule, problem, run)
-        future = self._future(doubts.count_units(problem.frequency, problem.cluster))
-        outcome = _UrnOnModel(self.loss or Log(), widen=False, future=future)._run(problem, run)
-        future.report(run.record, run.record.choices["engine"])
-        return outcome
-
-    def _begin(self, rule: Predictive, run: Run) -> Predictive:
-        refuse_engine("Martingale", run)
-        run.record.choose(predictive=repr(rule))
-        return rule
+        answers.withhold_intervals(self.loss, names, values, record)
+        weights = pd.Series(1.0, problem.index[problem.units.present], name="weight")
+        return Outcome(draws, weights, labels=labels, predictor=answers)
 
     def _parametric(self, rule: Parametric, problem: Problem, run: Run) -> Outcome:
         refuse_unassigned(problem)
-        if problem.cluster is not None or (problem.scale != 1).any():
+        if problem.units.is_clustered or (problem.scale != 1).any():
             raise ModelError(
                 "Parametric() simulates independent rows from the model as it stands, so it cannot honour clusters "
                 "or a scaled likelihood. Use predictives.Urn()."
@@ -154,29 +156,6 @@ class Martingale(Update):
         )
         return outcome_of(Fitted(task, task.objective, theta, mode, is_gibbs=False), mode[None])
 
-    def _describe(self, answers: Answers, draws: dict[str, np.ndarray], record: Record) -> dict[str, Any]:
-        """Say what the draws are of, and give the labels of their axes."""
-        columns, labels, response = answers.columns, {}, answers.columns.names[-1]
-        if isinstance(answers, QuantileFit):
-            if columns.spans and self.loss is None:
-                labels = dict.fromkeys(draws, (tuple(f"{level:g}" for level in SHOWN),))
-        elif columns.typical is not None:
-            row = ", ".join(f"{name} = {column.iloc[0]}" for name, column in columns.typical.items())
-            record.note(f'The draws describe "{response}" at {row}. predict and curve take other rows.')
-            if answers.is_remote(columns.predictors(None)[None])[0]:
-                record.warn(f"The draws are for the predictors' middle values, which lie {REMOTE}")
-        elif len(columns.names) > 1 and not isinstance(self.loss, Custom):
-            by_column = {"mean", "sd", "quantile", "location"}
-            labels = {
-                name: (columns.names,)
-                for name, each in draws.items()
-                if name in by_column and each.shape[1:] == (len(columns.names),)
-            }
-        if columns.levels:
-            record.note(f'The probability is that "{response}" is {columns.levels[1]}.')
-        record.choose(labels=labels)
-        return labels
-
 
 @dataclass(frozen=True, kw_only=True)
 class _UrnOnModel(Bootstrap):
@@ -184,5 +163,5 @@ class _UrnOnModel(Bootstrap):
 
     future: Future
 
-    def _scheme(self, run: Run) -> Scheme:
-        return replace(super()._scheme(run), reweigh=partial(urn.up_to, self.future))
+    def _scheme(self) -> Scheme:
+        return replace(super()._scheme(), reweigh=partial(urn.up_to, self.future))

@@ -2,18 +2,21 @@
 
 import warnings
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
+from postbayes._data.units import Units
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import FitWarning
 from postbayes._updates.bootstrap import bare, jackknife
 from postbayes._updates.bootstrap.doubts import beyond_the_rows, check_level
 from postbayes._updates.bootstrap.weighting import Weighting
+from postbayes._updates.martingale.answers import checked_loss
 from postbayes._updates.martingale.future import Future, batch_size
 from postbayes._updates.martingale.weighted import Weighted
-from postbayes.losses import Loss, Quantile
+from postbayes.losses import Loss
+from postbayes.losses._density import Log
 
 
 @dataclass(frozen=True)
@@ -58,25 +61,31 @@ class UrnFit(Weighted):
     frequency: np.ndarray
     cluster: np.ndarray | None
 
+    tag: ClassVar[str | None] = "UrnFit"
+
     def checked_levels(self, levels: np.ndarray) -> np.ndarray:
         if doubt := beyond_the_rows(super().checked_levels(levels), self.frequency.sum()):
             warnings.warn(doubt, FitWarning, stacklevel=2)
         return levels
 
     def minimiser(self, loss: Any) -> dict[str, np.ndarray]:
-        if isinstance(loss, Quantile):
-            self.checked_levels(np.array([loss.level]))
+        level = checked_loss("minimiser", loss)._quantile_level
+        if level is not None:
+            self.checked_levels(np.array([level]))
         return super().minimiser(loss)
 
-    def withhold_narrow(self, loss: Loss, names: list[str], draws: np.ndarray, record: Record) -> None:
+    def withhold_intervals(
+        self, loss: Loss | None, names: list[str], draws: np.ndarray, record: Record
+    ) -> None:
         """Give no interval where the rows are too few. The draws are not widened, since curves must match them."""
+        loss = loss or Log()
         check_level(loss, self.frequency.sum(), 1, names, record)
-        limit = Weighting.of(self.frequency, self.cluster)
+        limit = Weighting.of(Units.of(self.frequency, self.cluster))
         estimator = bare.estimator(loss, self.values, self.columns.names, limit)
         jackknife.widened(loss, estimator, limit, draws, names, record, widen=False)
 
     def weighting(self) -> Weighting:
-        return up_to(self.future, Weighting.of(self.frequency, self.cluster))
+        return up_to(self.future, Weighting.of(Units.of(self.frequency, self.cluster)))
 
     def weights(self, rng: np.random.Generator, size: int) -> np.ndarray:
         weights = self.weighting().draw(rng, size)

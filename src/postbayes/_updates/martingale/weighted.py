@@ -29,7 +29,9 @@ class Weighted(Answers):
 
     def weighting(self) -> Weighting:
         """Weights of about the same mean and spread, from which a minimiser takes its start and its scale."""
-        return Weighting.of(np.full(len(self.values), self.future.count / len(self.values)), None)
+        return Weighting(
+            np.full(len(self.values), self.future.count / len(self.values)), None, np.ones(len(self.values))
+        )
 
     def batch(self) -> int:
         """How many draws share a stream."""

@@ -65,11 +65,11 @@ class _Batch(eqx.Module):
 def ensemble(task: Task, objective: Objective, members: int | None, anchored: bool) -> np.ndarray:
     """The members, unconstrained."""
     problem, record = task.problem, task.run.record
-    if problem.opaque:
+    if problem.parameters.opaque:
         return networks.ensemble(task, objective, members or 8, anchored)
     work = objective.cost * problem.model.size**2
     count = members or (200 if work <= 200_000 else 40 if work <= 20_000_000 else 10)
-    if problem.improper:
+    if problem.parameters.improper:
         record.note("A flat prior has no draws, so the members start scattered about a rough fit.")
         scattered = starts.around_pilots(task, count)
         origin = Prior(scattered, task.pilot.start, np.ones(problem.model.size), None, False)

@@ -37,7 +37,7 @@ class Coupling:
 def flow(task: Task, objective: Objective, coupling: Coupling, particles: int | None) -> np.ndarray:
     """The unconstrained draws. Interacting particles are run twice over, so that the runs can be compared."""
     problem, run = task.problem, task.run
-    size, is_network = problem.model.size, bool(problem.opaque)
+    size, is_network = problem.model.size, bool(problem.parameters.opaque)
     is_small = objective.cost * size <= 200_000
     particles = particles or (8 if is_network else 32 if coupling else 64 if is_small else 16)
     runs = 2 if coupling and not is_network else 1
@@ -91,7 +91,7 @@ def flow(task: Task, objective: Objective, coupling: Coupling, particles: int | 
 
 def _scattered(task: Task, count: int) -> np.ndarray:
     """Draws from the prior, unless the model has a robust start or the prior cannot be drawn from."""
-    if task.problem.pilot or task.problem.improper:
+    if task.problem.pilot or task.problem.parameters.improper:
         return starts.around_pilots(task, count)
     return prior.drawn(task, count, rough=True).draws
 

@@ -14,13 +14,12 @@ from jax.scipy.special import logsumexp
 
 from postbayes._engines.runtime.compiling import compiled
 from postbayes._errors import ModelError
+from postbayes._models.compiled import Site
 from postbayes._models.distributions import unwrap
 from postbayes._models.distributions.properties import innermost
-from postbayes._models.problem import Site
 from postbayes._objective.objective import Objective
 from postbayes._objective.task import Task
-from postbayes.losses._base import SiteScorer, by_row
-from postbayes.losses._density import Log
+from postbayes.losses._base import by_row
 from postbayes.losses._distances import BINARY, CATEGORICAL
 from postbayes.losses._simulated import SimulatedScore, simulated_score
 
@@ -52,20 +51,19 @@ class KernelMixture(MixtureScore):
     """The kernel score: the particles' mean score, less half the mean squared MMD between two of them."""
 
     def __call__(self, objective: Objective, theta: Array) -> Array:
-        assert isinstance(objective.scorer, SiteScorer)
         sites = objective.model(theta[0]).sites
         credits = [
             _diversity(loss, lambda point, at=at: objective.model(point).sites[at], theta)
-            for at, loss in enumerate(objective.scorer.losses)
+            for at, loss in enumerate(objective.scorer.site_losses)
         ]
         return jax.vmap(objective.losses)(theta).mean(axis=0) - by_row(sites, credits)
 
 
 def mixture_for(task: Task) -> MixtureScore:
     """The score of a mixture that goes with the log loss or the kernel loss."""
-    if isinstance(task.loss, Log):
+    if task.loss._is_log_loss:
         return LogMixture()
-    if not isinstance(task.objective.scorer, SiteScorer):
+    if not task.objective.scorer.site_losses:
         raise ModelError(
             "The kernel score of a mixture needs simulations that are smooth in the parameters, and this model's "
             "are not. Use predictive=False or, if the model has a density, the log loss."

@@ -17,10 +17,8 @@ from postbayes._models.minibatches import Minibatches, cut
 from postbayes._models.problem import Problem
 from postbayes._objective.objective import Objective
 from postbayes._objective.task import Task
-from postbayes._updates.bootstrap.units import held_out, units
 from postbayes._updates.particles import starts, verdicts
 from postbayes._updates.particles.descent import STRETCH, descend
-from postbayes.losses._base import SiteScorer
 
 _HELD_SHARE = 0.15
 _MOST_HELD = 2048
@@ -54,7 +52,8 @@ class _Best:
 def ensemble(task: Task, objective: Objective, count: int, anchored: bool) -> np.ndarray:
     """The members, unconstrained."""
     problem, rng = task.problem, task.run.rng
-    if (independent := units(problem.frequency, problem.cluster)) < 10:
+    independent = problem.units.count
+    if independent < 10:
         raise DataError(
             f"Each network of an ensemble holds out some rows to know when to stop, which takes 10 or more "
             f"independent rows or clusters, and there are {independent}. Use Flow() or Variational()."
@@ -95,12 +94,12 @@ def ensemble(task: Task, objective: Objective, count: int, anchored: bool) -> np
 def _train(task: Task, training: _Training, start: np.ndarray, rng: np.random.Generator) -> Iterator[_Best]:
     """One member's best state after each stretch, until it stops gaining."""
     problem = task.problem
-    count = min(_MOST_HELD, round(_HELD_SHARE * units(problem.frequency, problem.cluster)))
-    held = held_out(problem.frequency, problem.cluster, count, rng)
+    count = min(_MOST_HELD, round(_HELD_SHARE * problem.units.count))
+    held = problem.units.hold_out(count, rng)
     kept = problem.frequency - held
-    if isinstance(training.objective.scorer, SiteScorer) and task.loss._is_sum:
-        batches = Minibatches.of(replace(problem, frequency=kept), _BATCH)
-        judged = Minibatches.of(replace(problem, frequency=held), _judged_rows(problem, held)).draw(1, rng)
+    if bool(training.objective.scorer.site_losses) and task.loss._is_sum:
+        batches = Minibatches.of(problem.with_frequency(kept), _BATCH)
+        judged = Minibatches.of(problem.with_frequency(held), _judged_rows(problem, held)).draw(1, rng)
         judged = (judged[0][0], judged[1][0])
 
         def feed(steps: int) -> Any:
@@ -124,7 +123,7 @@ def _train(task: Task, training: _Training, start: np.ndarray, rng: np.random.Ge
 
 def _judged_rows(problem: Problem, held: np.ndarray) -> int:
     """The same for all members, so that they share compiled code."""
-    return int(held.sum()) if problem.cluster is None else min(_MOST_HELD, problem.count)
+    return int(held.sum()) if not problem.units.is_clustered else min(_MOST_HELD, problem.count)
 
 
 @compiled

@@ -10,7 +10,7 @@ from jax import Array
 from scipy.special import ndtri
 
 from postbayes._errors import ModelError
-from postbayes._models.problem import Model
+from postbayes._models.compiled import CompiledModel
 from postbayes._objective.task import Task
 from postbayes._updates.particles import engine
 from postbayes._updates.particles.metric import Metric
@@ -24,7 +24,7 @@ _WALKERS = 64
 
 
 class _PriorEnergy(Energy):
-    model: Model
+    model: CompiledModel
 
     def __call__(self, theta: Array) -> Array:
         return -jnp.sum(jax.vmap(self.model.log_prior)(theta))

@@ -4,23 +4,24 @@ from dataclasses import KW_ONLY, dataclass, field
 
 import numpy as np
 
+from postbayes._engines.run import Run
 from postbayes._errors import ModelError, listing
+from postbayes._models.model import Capability
 from postbayes._models.problem import Problem
 from postbayes._objective import propriety
 from postbayes._objective.objective import Objective
 from postbayes._objective.rates.base import Rate
-from postbayes._objective.task import Run, Task, prepare, refuse_unassigned
-from postbayes._updates.base import Fitted, Outcome, Update
+from postbayes._objective.task import Task, prepare, refuse_unassigned
+from postbayes._updates.base import Fitted, Need, Outcome, Requirements, Update
 from postbayes._updates.particles.ensemble import ensemble
 from postbayes._updates.particles.flow import Coupling, flow
 from postbayes._updates.particles.mixtures import mixture_for
-from postbayes._updates.unsampled import describe_mixture, outcome_of, refuse_engine, update_text
+from postbayes._updates.unsampled import describe_mixture, outcome_of, update_text
 from postbayes._updates.variational.quality import shown_names
 from postbayes._updates.variational.rate import checked_rate, resolved_rate
 from postbayes._validation import flag, number, whole_number
 from postbayes.losses._base import Loss
 from postbayes.losses._density import Log
-from postbayes.losses._distances import MMD
 
 
 @dataclass(frozen=True, repr=False)
@@ -70,7 +71,7 @@ class Flow(Update):
                     "Flow: bandwidth is that of the repulsion, which is 0. Give a repulsion too or, for the "
                     "kernel score, use losses.MMD(bandwidth)."
                 )
-        if self.predictive and not isinstance(self.loss, Log | MMD):
+        if self.predictive and not self.loss._scores_mixtures:
             raise ModelError(
                 f"predictive=True scores a mixture, which {self.loss!r} cannot. Use losses.Log(), or losses.MMD() "
                 "to resist outliers."
@@ -79,19 +80,25 @@ class Flow(Update):
     def __repr__(self) -> str:
         return update_text(self)
 
+    def _requires(self) -> Requirements:
+        needs = (Need(Capability.PARAMETERS, repr(self)), Need.of_loss(self.loss))
+        return Requirements(needs, without_sampler="Flow")
+
     def _run(self, problem: Problem, run: Run) -> Outcome:
-        is_plain = isinstance(self.loss, Log) and self.rate in (None, 1)
+        is_plain = self.loss._is_log_loss and self.rate in (None, 1)
         is_gibbs = not (self.repulsion or self.predictive)
-        if problem.improper and not is_gibbs:
+        if problem.parameters.improper and not is_gibbs:
             reason = "repulsion draws the particles towards the prior"
             reason = (
                 "only the prior holds a particle that the mixture can spare" if self.predictive else reason
             )
-            raise ModelError(f"{listing(problem.improper)} needs a proper prior here, since {reason}.")
+            raise ModelError(
+                f"{listing(problem.parameters.improper)} needs a proper prior here, since {reason}."
+            )
         if not (is_plain and is_gibbs):
             refuse_unassigned(problem)
         task = _prepared(self, problem, run)
-        if self.loss.bounded and not problem.opaque:
+        if self.loss.bounded and not problem.parameters.opaque:
             propriety.is_proper(task, task.pilot.start)
         elif is_gibbs:
             propriety.check_separation(task, task.pilot.start)
@@ -101,7 +108,7 @@ class Flow(Update):
         theta = flow(task, objective.but(warp=None, fence=None), coupling, self.particles)
         if self.predictive:
             describe_mixture(run.record)
-        elif problem.opaque:
+        elif problem.parameters.opaque:
             run.record.choose(kind="Langevin ensemble")
             run.record.note(
                 "Each particle explores one of the network's many modes, and all count equally. So the draws "
@@ -110,7 +117,7 @@ class Flow(Update):
             run.record.withhold(
                 shown_names(task.problem, theta[0]), "the particles are no sample of the posterior"
             )
-        return _outcome(task, objective, theta, is_gibbs=is_gibbs and not problem.opaque)
+        return _outcome(task, objective, theta, is_gibbs=is_gibbs and not problem.parameters.opaque)
 
 
 @dataclass(frozen=True, repr=False)
@@ -154,10 +161,14 @@ class Ensemble(Update):
     def __repr__(self) -> str:
         return update_text(self)
 
+    def _requires(self) -> Requirements:
+        needs = (Need(Capability.PARAMETERS, repr(self)), Need.of_loss(self.loss))
+        return Requirements(needs, without_sampler="Ensemble")
+
     def _run(self, problem: Problem, run: Run) -> Outcome:
         self._check_problem(problem, run)
         task = _prepared(self, problem, run)
-        if problem.cluster is not None and not problem.opaque and not self.anchored:
+        if problem.units.is_clustered and not problem.parameters.opaque and not self.anchored:
             run.record.warn("cluster has no effect on the minima of a loss. Bootstrap() resamples clusters.")
         objective = task.objective.but(rate=resolved_rate(task, self.rate) if self.anchored else 1.0)
         members = ensemble(task, objective.but(warp=None, fence=None), self.members, self.anchored)
@@ -174,21 +185,20 @@ class Ensemble(Update):
         refuse_unassigned(problem)
         if self.members is not None and self.members > run.draws:
             raise ModelError(f"{run.draws:,} draws cannot hold {self.members:,} members. Ask for more draws.")
-        if self.anchored and problem.improper:
+        if self.anchored and problem.parameters.improper:
             raise ModelError(
-                f"Anchors are draws from the prior, so {listing(problem.improper)} needs a proper one."
+                f"Anchors are draws from the prior, so {listing(problem.parameters.improper)} needs a proper one."
             )
-        if problem.has_group_effects:
+        if problem.has_latent_values:
             raise ModelError(
                 "Group effects are pinned down by their prior, which an ensemble does not read. Use Flow(), or "
                 "make the group a predictor."
             )
-        if problem.opaque and not getattr(self.loss, "per_row", True):
+        if problem.parameters.opaque and not self.loss._has_rows:
             raise ModelError("Networks stop by rows that they hold out, so the loss needs one value a row.")
 
 
 def _prepared(update: Flow | Ensemble, problem: Problem, run: Run) -> Task:
-    refuse_engine(type(update).__name__, run)
     run.progress.stage("Finding a start")
     task = prepare(problem, update.loss, run, rate=update.rate if isinstance(update.rate, float) else None)
     propriety.check_start(task, task.pilot.start)

@@ -46,7 +46,7 @@ def moves(task: Task, path: Path) -> None:
         report(
             task, check, 1.0, "fail", "The flow failed: some particles never moved. Do not use these draws."
         )
-    elif path.divergent > 0.02 and not task.problem.opaque:
+    elif path.divergent > 0.02 and not task.problem.parameters.opaque:
         text = (
             f"{path.divergent:.0%} of the flow's moves diverged, so part of the posterior may be missed. Use "
             "tighter priors, or a non-centred form of the model."

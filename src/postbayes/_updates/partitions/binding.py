@@ -15,18 +15,19 @@ import pandas as pd
 from postbayes._data import scales
 from postbayes._data.formulas import FittedFormula, Matrices
 from postbayes._data.formulas.evaluation import FormulaState
+from postbayes._data.rows import Rows
 from postbayes._engines.runtime.record import Record
-from postbayes._models.binding import bind
-from postbayes._models.problem import Problem, RowOptions
+from postbayes._models.kinds import bind
+from postbayes._models.problem import Problem
 from postbayes._models.regression import anchors, conditioning, responses, sketch, widening
 from postbayes._models.regression.families import FAMILIES
+from postbayes._models.regression.model import Regression
 from postbayes._models.regression.priors import Priors
-from postbayes._models.regression.specification import Regression
 from postbayes._updates.partitions import learning
 from postbayes._updates.partitions.blocks import Block, rows_at_once
 from postbayes._updates.partitions.objective import Partition
 from postbayes._updates.partitions.parts import Parts
-from postbayes._updates.partitions.rows import Piece, Rows
+from postbayes._updates.partitions.rows import PartitionedRows, Piece
 
 _ROWS_BUILT_AT_ONCE = 16
 """In blocks. It bounds the memory that a large partition takes on top of its result."""
@@ -55,7 +56,7 @@ class _Coder:
         return np.column_stack([built.x, y])
 
 
-def bind_apart(model: Regression, rows: Rows, record: Record) -> tuple[Problem, Parts]:
+def bind_apart(model: Regression, rows: PartitionedRows, record: Record) -> tuple[Problem, Parts]:
     """The problem on a sample of the rows, with the priors of them all; and all of them as `Partition`s."""
     memory = learning.learn_states(rows)
     draws = [_sampled(rows, most) for most in (sketch.MOST_ROWS, sketch.PLACING_ROWS)]
@@ -89,14 +90,14 @@ def bind_apart(model: Regression, rows: Rows, record: Record) -> tuple[Problem, 
     held = anchors.taken_from(columns, rough) | anchors.UNWIDENED
     held |= {"design": design.to_json(), "levels": list(coder.levels), "collinear": columns.collinear}
     dropped = record.choices["rows_dropped"]
-    problem = bind(model, table, RowOptions(frequency=at_least_once), record, anchors=held)
+    problem = bind(model, Rows.of(table, frequency=at_least_once), record, anchors=held)
     record.choose(rows_dropped=dropped)
     far = _extremes([block for blocks in extremes for block in blocks])
     problem = widening.knowing_extremes(problem, far.x, far.y, far.offset, far.trials)
     return replace(problem, conjugate=None), parts
 
 
-def _sampled(rows: Rows, most: int) -> np.ndarray:
+def _sampled(rows: PartitionedRows, most: int) -> np.ndarray:
     """The positions of `scales.representatives` in the whole table."""
     copies = scales.sampled_copies(int(rows.counts.sum()), most)
     if np.array_equal(rows.counts, rows.sizes):
@@ -108,7 +109,7 @@ def _sampled(rows: Rows, most: int) -> np.ndarray:
 
 
 def _sample(
-    model: Regression, rows: Rows, memory: FormulaState, draws: list[np.ndarray]
+    model: Regression, rows: PartitionedRows, memory: FormulaState, draws: list[np.ndarray]
 ) -> tuple[pd.DataFrame, np.ndarray]:
     """The drawn rows, those that show each level, and those that show each nearly constant column vary."""
     reading, drawn = rows.reading, np.unique(np.concatenate(draws))

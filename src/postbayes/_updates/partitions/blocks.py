@@ -23,7 +23,7 @@ POINTS_AT_ONCE = 32
 
 
 class Block(NamedTuple):
-    """Rows along the last axis. Those that only fill the block up have frequency 0."""
+    """PartitionedRows along the last axis. Those that only fill the block up have frequency 0."""
 
     x: Any
     y: Any

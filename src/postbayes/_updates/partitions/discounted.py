@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from postbayes._errors import plural
-from postbayes._models.problem import Model
+from postbayes._models.compiled import CompiledModel
 from postbayes._objective.robust.residuals import Band
 from postbayes._objective.robust.samples import with_rows
 from postbayes._objective.shape import DISCOUNTED
@@ -19,7 +19,7 @@ from postbayes.losses._base import Loss
 MOST_LISTED = 100_000
 
 
-def without_errors(model: Model, band: Band, partition: Partition) -> Partition:
+def without_errors(model: CompiledModel, band: Band, partition: Partition) -> Partition:
     """The partition, with frequency 0 for the rows outside the band."""
     screened = []
     for block in partition.blocks:

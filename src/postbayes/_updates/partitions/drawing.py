@@ -51,7 +51,8 @@ def approximated(task: SummedTask, rate: float | Rate) -> Drawn:
     if not gaussian.holds_within(drawn.objective.fence):
         return replace(drawn, distortion=gaussian.distortion)
 
-    rowless = replace(task, problem=replace(task.problem, index=task.problem.index[:0]))  # for larger blocks
+    no_rows = replace(task.problem.units, index=task.problem.index[:0])
+    rowless = replace(task, problem=replace(task.problem, units=no_rows))  # for larger blocks
     draws = sampling.diagnosed(rowless, gaussian.sample(sampling.chain_length(run.draws), run.rng))
     sampling.report(task, draws)
     found = (
@@ -101,7 +102,7 @@ def _surveyed(task: SummedTask, rate: float | Rate, *, is_quadratic: bool) -> Dr
 
 
 def _calibrated(task: SummedTask, rate: Rate, is_quadratic: bool) -> Calibration:
-    if task.problem.cluster is not None:  # Only a table in memory has clusters.
+    if task.problem.units.is_clustered:  # Only a table in memory has clusters.
         return rate._calibrate(task.plain())
     rule = rate if isinstance(rate, Sandwich) else Sandwich()
     try:

@@ -4,28 +4,25 @@ import copy
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
-
-import numpy as np
-import pandas as pd
+from typing import NamedTuple, cast
 
 from postbayes._data.formulas import Formula
-from postbayes._data.tables import as_table
-from postbayes._data.tables.sources import Batches
+from postbayes._data.rows import Rows
 from postbayes._engines.modes import MOST_COORDINATES
+from postbayes._engines.run import Run
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import FitError, ModelError, plural
-from postbayes._models.problem import Problem, RowOptions
+from postbayes._models.model import Model
+from postbayes._models.problem import Problem
 from postbayes._models.regression.linear import Linear
-from postbayes._models.regression.specification import Regression
+from postbayes._models.regression.model import Regression
 from postbayes._objective import propriety
 from postbayes._objective.objective import has_useful_mode
 from postbayes._objective.robust.residuals import Band
 from postbayes._objective.robust.task import robust_task
-from postbayes._objective.task import Run, Task, prepare
-from postbayes._objective.values import row_weights
-from postbayes._updates.base import Fitted, Outcome, Update
-from postbayes._updates.gibbs import Robust, predicts, with_gross_errors
+from postbayes._objective.task import Task, prepare
+from postbayes._updates.base import Fitted, Outcome, Update, believed_weights, predicts
+from postbayes._updates.gibbs import Robust, with_gross_errors
 from postbayes._updates.partitions import discounted, starts
 from postbayes._updates.partitions.binding import bind_apart
 from postbayes._updates.partitions.drawing import Drawn, approximated, exact
@@ -33,7 +30,6 @@ from postbayes._updates.partitions.objective import SummedTask, held_rows
 from postbayes._updates.partitions.routes import routed
 from postbayes._updates.partitions.rows import scatter, whole
 from postbayes._updates.recipe import Recipe
-from postbayes.losses._density import Log
 
 LEAST_ROWS = 50_000
 """From so many rows in memory, the check costs a small part of what sampling would."""
@@ -42,17 +38,16 @@ LEAST_ROWS = 50_000
 class Apart(NamedTuple):
     """A fit that never held its rows together. Its problem has only a sample of them."""
 
-    model: Regression
-    outcome: Outcome
     problem: Problem
+    outcome: Outcome
 
 
 def shortcut(update: Update, problem: Problem, run: Run) -> Outcome | None:
     """A large table's fit by the Gaussian approximation. None, with the run as it was, if that does not hold."""
-    recipe, linear = Recipe.of(update), problem.model.function
-    if recipe is None or not isinstance(linear, Linear) or len(problem.index) < LEAST_ROWS:
+    recipe, linear = Recipe.of(update), Linear.of(problem.model)
+    if recipe is None or linear is None or len(problem.index) < LEAST_ROWS:
         return None
-    is_plain = type(recipe.loss) is Log and isinstance(recipe.rate, float)
+    is_plain = recipe.loss._is_log_loss and isinstance(recipe.rate, float)
     is_exact = problem.conjugate or (is_plain and (linear.family, linear.link) == ("gaussian", "identity"))
     if (
         is_exact
@@ -76,18 +71,18 @@ def shortcut(update: Update, problem: Problem, run: Run) -> Outcome | None:
     return with_gross_errors(_outcome(task, drawn), problem.frequency, band)
 
 
-def fit_apart(model: Any, data: Any, update: Update, options: RowOptions, run: Run) -> Apart | Any:
-    """Fit a large file or a Dask DataFrame. Any other data, and those if small, come back to be fitted as usual."""
-    if (found := routed(model, data, update, options, run.engine, run.record)) is None:
-        return as_table(data) if model is None and isinstance(data, Batches) else data
-    data = found
-    model, recipe = Regression(model) if isinstance(model, str) else model, Recipe.of(update)
+def fit_apart(stated: Model, given: Rows, update: Update, run: Run) -> Apart | Rows:
+    """Fit a large file or a Dask DataFrame. Any other rows, and these if they are few, are returned unfitted."""
+    data = routed(stated, given, update, run.engine, run.record)
+    if data is None:
+        return given
+    model, recipe = cast(Regression, stated), Recipe.of(update)
     assert recipe is not None
     with ExitStack() as cleanup:
         run.progress.stage("Reading")
-        rows = scatter(data, Formula(model.formula), options, run.record, cleanup)
+        rows = scatter(data, Formula(model.formula), given, run.record, cleanup)
         if rows is None:
-            return whole(data, Formula(model.formula), options)
+            return replace(given, data=whole(data, Formula(model.formula), given))
         size, count = int(rows.sizes.sum()), int(rows.counts.sum())
         run.progress.stage("Agreeing on levels and scales")
         problem, parts = bind_apart(model, rows, run.record)
@@ -109,7 +104,7 @@ def fit_apart(model: Any, data: Any, update: Update, options: RowOptions, run: R
             run.record.warn(f"Judged on a sample of {plural(problem.count, 'row')}: {doubt}")
         weights = discounted.rows(summed, drawn, is_screened=band is not None)
     run.record.choose(rows=count, columns=rows.reading.names, passes=summed.passes.count)
-    return Apart(model, replace(sampled, weights=weights, fitted=None, sample=sampled.fitted), problem)
+    return Apart(problem, replace(sampled, weights=weights, fitted=None, sample=sampled.fitted))
 
 
 def _prepared(
@@ -127,14 +122,13 @@ def _outcome(task: Task, drawn: Drawn) -> Outcome:
     """The result on the rows that the task itself holds."""
     draws, count, objective = drawn.draws, task.run.draws, drawn.objective.plain()
     assert draws is not None
-    typical, present = drawn.typical[None], task.problem.frequency > 0
-    weights = np.ones(present.size) if isinstance(task.loss, Log) else row_weights(objective, typical)
+    typical = drawn.typical[None]
     propriety.check_spikes(task, typical[0])
     return Outcome(
         draws={name: each[:count] for name, each in draws.values.items()},
         chains=len(draws.sample.theta) if len(draws.theta) == count else 1,
         diagnostics=draws.diagnostics,
-        weights=pd.Series(weights[present], task.problem.index[present], name="weight"),
+        weights=believed_weights(task, objective, typical),
         rate=float(drawn.rate),
         predicts=predicts(task),
         fitted=Fitted(task, objective, draws.theta[:count], drawn.landscape.peaks[0].theta),

@@ -16,7 +16,7 @@ from postbayes._errors import DataError
 from postbayes._models.regression.sketch import ROWS_A_LEVEL
 from postbayes._objective.robust.samples import first_rows
 from postbayes._updates.partitions.parts import Parts
-from postbayes._updates.partitions.rows import Piece, Reading, Rows
+from postbayes._updates.partitions.rows import PartitionedRows, Piece, Reading
 
 _SIGN = np.uint64(1 << 63)
 
@@ -43,7 +43,7 @@ class PooledSample(Sample):
         return self._parts.converted(_in_order, keep=True)
 
 
-def learn_states(rows: Rows) -> FormulaState:
+def learn_states(rows: PartitionedRows) -> FormulaState:
     """What each call such as `scale(x)` or `bs(x, 5)` takes from the whole table, the inner calls first."""
     memory = FormulaState(rows.kinds)
     for root in _expressions(_expansion(rows.reading)):

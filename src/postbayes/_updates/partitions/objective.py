@@ -18,7 +18,8 @@ from postbayes._engines.runtime.compiling import compiled
 from postbayes._engines.runtime.parallel import in_blocks
 from postbayes._engines.runtime.progress import Tick
 from postbayes._engines.target import log_densities
-from postbayes._models.problem import Model, Problem
+from postbayes._models.compiled import CompiledModel
+from postbayes._models.problem import Problem
 from postbayes._models.regression.families import FAMILIES
 from postbayes._objective.objective import Objective
 from postbayes._objective.task import Task
@@ -74,7 +75,9 @@ class Summed(Objective):
     passes: Passes
 
     def losses(self, theta: Array) -> NoReturn:
-        raise TypeError("Rows in partitions are reached only through `derivatives` and `log_densities`.")
+        raise TypeError(
+            "PartitionedRows in partitions are reached only through `derivatives` and `log_densities`."
+        )
 
     def total(self, theta: Array) -> NoReturn:
         self.losses(theta)
@@ -161,7 +164,7 @@ def added(parts: list[Any]) -> Any:
         return tuple(sum(terms) for terms in zip(*parts, strict=True))
 
 
-def point_of(model: Model, theta: Array) -> Array:
+def point_of(model: CompiledModel, theta: Array) -> Array:
     """The standardised coefficients, then the logs of the family's other parameters."""
     linear: Any = model.function
     standard, values = linear.coefficients(model.split(theta)["coefficients"])[0], model(theta).values

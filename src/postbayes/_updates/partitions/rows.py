@@ -13,13 +13,13 @@ from pandas.api import types
 
 from postbayes._data.formulas import Formula, without_trials
 from postbayes._data.formulas.evaluation import KINDS, Columns
+from postbayes._data.rows import Rows, note_empty_rows
 from postbayes._data.tables.options import WantedColumns, choose, option
 from postbayes._data.tables.sources import Batches
+from postbayes._data.units import checked_frequencies
 from postbayes._engines.runtime.parallel import dask_client
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import DataError, listing, plural
-from postbayes._models.problem import RowOptions
-from postbayes._models.rows import frequencies, note_empty_rows
 from postbayes._updates.partitions.cluster import OnCluster
 from postbayes._updates.partitions.parts import Held, Parts, Shelf
 
@@ -63,7 +63,7 @@ class Reading:
 
 
 @dataclass(frozen=True)
-class Rows:
+class PartitionedRows:
     """A table in partitions.
 
     Attributes:
@@ -100,11 +100,11 @@ class Rows:
 
 
 def scatter(
-    data: Any, formula: Formula, options: RowOptions, record: Record, cleanup: ExitStack
-) -> Rows | None:
+    data: Any, formula: Formula, rows: Rows, record: Record, cleanup: ExitStack
+) -> PartitionedRows | None:
     """Read a file or a Dask DataFrame once, keeping the columns and rows that take part. None if it is small."""
-    reserved, wanted = _reserved(options), wanted_columns(formula, options)
-    clean, notes, resorted = partial(_cleaned, formula, options), {}, {}
+    reserved, wanted = rows.reserved, wanted_columns(formula, rows)
+    clean, notes, resorted = partial(_cleaned, formula, rows), {}, {}
     if isinstance(data, Batches):
         parts = Held(data.keeping(wanted).read(notes), Shelf(cleanup))
         resorted = {name: data.level_order(name) for name in data.options.text}
@@ -126,14 +126,16 @@ def scatter(
     if sum(empty):
         note_empty_rows(sum(empty), record)
     reading = Reading(formula, names[0], reserved)
-    return Rows(parts, reading, np.array(sizes), np.array(counts), _agreed(kinds, parts.noun), resorted)
+    return PartitionedRows(
+        parts, reading, np.array(sizes), np.array(counts), _agreed(kinds, parts.noun), resorted
+    )
 
 
-def whole(data: Any, formula: Formula, options: RowOptions) -> Any:
+def whole(data: Any, formula: Formula, rows: Rows) -> Any:
     """The same data in a form that any fit takes."""
     if isinstance(data, Batches):
         return data
-    return _narrowed(data, wanted_columns(formula, options)).compute(scheduler=dask_client())
+    return _narrowed(data, wanted_columns(formula, rows)).compute(scheduler=dask_client())
 
 
 def _narrowed(frame: Any, wanted: WantedColumns) -> Any:
@@ -147,19 +149,15 @@ def _dask_parts(frame: Any, cleanup: ExitStack) -> Parts:
     return Held((each.compute() for each in frame.to_delayed()), Shelf(cleanup))
 
 
-def wanted_columns(formula: Formula, options: RowOptions) -> WantedColumns:
+def wanted_columns(formula: Formula, rows: Rows) -> WantedColumns:
     """Picks from a table's names those that the fit reads."""
-    return lambda names: formula.to_keep(names, exclude=_reserved(options))
+    return lambda names: formula.to_keep(names, exclude=rows.reserved)
 
 
-def _reserved(options: RowOptions) -> list[str]:
-    return [options.frequency] * isinstance(options.frequency, str)
-
-
-def _cleaned(formula: Formula, options: RowOptions, table: pd.DataFrame) -> Piece:
-    table, reserved = table.rename(columns=str), _reserved(options)
+def _cleaned(formula: Formula, rows: Rows, table: pd.DataFrame) -> Piece:
+    table, reserved = table.rename(columns=str), rows.reserved
     dropped, frequency = table.index[:0], None
-    if options.dropna:
+    if rows.dropna:
         gaps = np.asarray(table[[*formula.columns(list(table), exclude=reserved), *reserved]].isna()).any(
             axis=1
         )
@@ -168,8 +166,8 @@ def _cleaned(formula: Formula, options: RowOptions, table: pd.DataFrame) -> Piec
     if is_empty.any():
         table = table.loc[~is_empty]
     if reserved:
-        table = table.loc[(table[options.frequency] != 0).to_numpy(bool, na_value=True)]
-        frequency = frequencies(table.loc[:, options.frequency]) if len(table) else np.zeros(0)
+        table = table.loc[(table[rows.side["frequency"]] != 0).to_numpy(bool, na_value=True)]
+        frequency = checked_frequencies(table.loc[:, rows.side["frequency"]]) if len(table) else np.zeros(0)
         table, frequency = table.loc[frequency > 0], frequency[frequency > 0]
     return Piece(table, frequency, dropped, int(is_empty.sum()))
 

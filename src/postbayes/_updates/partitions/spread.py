@@ -10,7 +10,7 @@ from jax import Array
 
 from postbayes._engines.modes import Mode
 from postbayes._engines.runtime.compiling import compiled
-from postbayes._models.problem import Model
+from postbayes._models.compiled import CompiledModel
 from postbayes._objective.rates.curvature import minimiser
 from postbayes._objective.rates.kinks import QuantileScore
 from postbayes._objective.rates.refusal import RefusedError
@@ -18,7 +18,6 @@ from postbayes._objective.rates.sandwich import Sandwich
 from postbayes._objective.rates.spread import Axes, Filling, Spread
 from postbayes._updates.partitions.blocks import Block, RowLoss
 from postbayes._updates.partitions.objective import Partition, SummedTask, point_of
-from postbayes.losses._residual import Quantile
 
 
 def measure(task: SummedTask, rule: Sandwich) -> Spread:
@@ -42,8 +41,8 @@ def spread_at(task: SummedTask, mode: Mode, *, corrected: bool) -> Spread:
 
 
 def _partition_filling(loss: RowLoss, arguments: tuple[Any, ...], partition: Partition) -> Filling | None:
-    if isinstance(loss.loss, Quantile):
-        loss = replace(loss, loss=QuantileScore(loss.loss.level), bandwidth=None)
+    if loss.loss._quantile_level is not None:
+        loss = replace(loss, loss=QuantileScore(loss.loss._quantile_level), bandwidth=None)
     fillings = [_block_filling(loss, block, *arguments) for block in partition.blocks]
     return _total(fillings) if fillings else None
 
@@ -72,5 +71,5 @@ def _block_filling(
 
 
 @compiled
-def _linearised(model: Model, theta: Array) -> tuple[Array, Array]:
+def _linearised(model: CompiledModel, theta: Array) -> tuple[Array, Array]:
     return point_of(model, theta), jax.jacfwd(lambda at: point_of(model, at))(theta)

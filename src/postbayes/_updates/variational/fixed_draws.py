@@ -11,9 +11,9 @@ import jax
 import numpy as np
 from jax import Array
 
+from postbayes._engines.run import Run
 from postbayes._engines.runtime.compiling import compiled
 from postbayes._errors import FitError
-from postbayes._objective.task import Run
 from postbayes._updates.variational import guides
 from postbayes._updates.variational.criterion import Chance, Criterion, Solution
 from postbayes._updates.variational.guides import Frame

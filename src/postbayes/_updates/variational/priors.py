@@ -15,7 +15,7 @@ from scipy.special import ndtri
 from postbayes._engines.runtime.compiling import compiled
 from postbayes._engines.runtime.parallel import in_blocks
 from postbayes._errors import ModelError
-from postbayes._models.problem import Model
+from postbayes._models.compiled import CompiledModel
 from postbayes._objective.task import Task
 from postbayes._updates.variational.marginals import Marginals
 from postbayes._updates.variational.noise import stratified
@@ -28,7 +28,7 @@ _INSTEAD = "KL(), Renyi(order) and Gamma(order) work with any prior"
 
 
 class _LogPrior(eqx.Module):
-    model: Model
+    model: CompiledModel
 
     def __call__(self, theta: Array) -> Array:
         return self.model.log_prior(theta) + 0.0 * theta[0]

@@ -34,7 +34,7 @@ def judge(task: Task, found: Found) -> None:
         _convergence(task, found)
     if found.criterion.divergence._needs_many_draws(found.criterion.prior):
         _estimator(task, found)
-    if task.problem.opaque:
+    if task.problem.parameters.opaque:
         text = "One Gaussian describes one of a network's many modes. Judge the fit by log_score on held-out rows."
         task.run.record.assess("approximation", np.nan, "note", text)
         _withhold(task, found, "one Gaussian describes only one of a network's many modes")
@@ -59,17 +59,17 @@ def _withhold(task: Task, found: Found, reason: str, names: list[str] | None = N
 def shown_names(problem: Problem, point: np.ndarray) -> list[str]:
     """The rows of the summary, which a network's single weights are not among."""
     values = named_values(problem, point[None])
-    shown = {name: each for name, each in values.items() if name not in problem.opaque}
-    return flattened(shown, problem.labels)[0]
+    shown = {name: each for name, each in values.items() if name not in problem.parameters.opaque}
+    return flattened(shown, problem.parameters.labels)[0]
 
 
 def _hierarchy(task: Task, found: Found) -> None:
     """A program's effects and their scale form a curved ridge, of which a Gaussian covers only a part."""
     problem = task.problem
-    if problem.hyperparameters:
+    if problem.latent.hyperparameters:
         values = named_values(problem, found.solution.q.mean[None])
-        tops = {name: each for name, each in values.items() if name in problem.hyperparameters}
-        names = flattened(tops, problem.labels)[0] if tops else []
+        tops = {name: each for name, each in values.items() if name in problem.latent.hyperparameters}
+        names = flattened(tops, problem.parameters.labels)[0] if tops else []
         _withhold(task, found, "a Gaussian guide understates the spread at the top of a hierarchy", names)
 
 
@@ -77,8 +77,8 @@ def _convergence(task: Task, found: Found) -> None:
     solution, record = found.solution, task.run.record
     steps = f"{solution.details['steps']:,} steps"
     # A network's weights drift along directions that change nothing, so only its objective is judged.
-    error = np.nan if task.problem.opaque else solution.error
-    if not solution.has_settled and task.problem.opaque and found.settings.steps:
+    error = np.nan if task.problem.parameters.opaque else solution.error
+    if not solution.has_settled and task.problem.parameters.opaque and found.settings.steps:
         verdict, text = "note", f"The search was stopped after {steps}, as asked, and had not settled."
         record.note(text)
     elif not solution.has_settled:
@@ -86,7 +86,7 @@ def _convergence(task: Task, found: Found) -> None:
             f"The search had not settled after {steps}. Allow more with steps=, and look for parameters "
             "that neither the data nor the prior pin down."
         )
-        verdict = "warn" if task.problem.opaque else "fail"
+        verdict = "warn" if task.problem.parameters.opaque else "fail"
     elif error > 0.2:
         cure = "Use a larger batch" if "batch" in solution.details else "Compare with Gibbs"
         verdict, text = "warn", f"Chance in the search leaves errors of up to {error:.2f} sds. {cure}."

@@ -9,18 +9,17 @@ from postbayes._objective.rates.refusal import RefusedError
 from postbayes._objective.rates.sandwich import Sandwich
 from postbayes._objective.task import Task
 from postbayes._validation import number
-from postbayes.losses._base import Loss, SiteScorer, check_loss
-from postbayes.losses._density import Log, PowerLoss
+from postbayes.losses._base import Loss, check_loss
 
 
 def checked_rate(owner: str, loss: Loss, rate: object) -> float | Rate | None:
     """The `rate` argument of such an update, refused if no data could make sense of it."""
     check_loss(owner, loss)
-    if isinstance(loss, PowerLoss) and isinstance(loss.power, str):
+    if loss._power_rule:
         raise ModelError(f"{owner} needs a number as the loss's power. Gibbs({loss!r}) can choose one.")
     if rate is not None and not isinstance(rate, Rate):
         return number(owner, "rate", rate, 0)
-    if not getattr(loss, "per_row", True):
+    if not loss._has_rows:
         raise ModelError("A loss that is one total cannot be calibrated. Give a number as the rate.")
     if isinstance(rate, Sandwich):
         raise ModelError(
@@ -33,19 +32,20 @@ def checked_rate(owner: str, loss: Loss, rate: object) -> float | Rate | None:
 
 def resolved_rate(task: Task, rate: float | Rate | None) -> float:
     """The number itself, or a rule's choice; for None, 1 for the log loss and the trace rate for others."""
-    if rate is None and isinstance(task.loss, Log):
+    if rate is None and task.loss._is_log_loss:
         rate = 1.0
     if isinstance(rate, int | float):
-        if task.problem.cluster is not None:
+        if task.problem.units.is_clustered:
             task.run.record.warn(
                 "cluster has no effect at a fixed rate, so this fit treats the rows as independent."
-                + " rate=rates.Information() chooses the rate by cluster." * (not task.problem.opaque)
+                + " rate=rates.Information() chooses the rate by cluster."
+                * (not task.problem.parameters.opaque)
             )
         warn_of_shrunk_groups(task, rate)
         return float(rate)
     rule = Information() if rate is None else rate
     try:
-        if task.problem.opaque:
+        if task.problem.parameters.opaque:
             raise RefusedError(rule, "a network's weights are not identified", "Give a number as the rate")
         return float(rule._calibrate(task).rate)
     except RefusedError as refusal:
@@ -58,7 +58,7 @@ def resolved_rate(task: Task, rate: float | Rate | None) -> float:
 
 
 def _suggestion(task: Task) -> str:
-    if not (isinstance(task.loss, PowerLoss) and isinstance(task.objective.scorer, SiteScorer)):
+    if not (task.loss._density_power is not None and bool(task.objective.scorer.site_losses)):
         return ""
     try:
         rate = rate_at_model(task, task.pilot.start[None])

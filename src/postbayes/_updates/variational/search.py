@@ -15,7 +15,6 @@ from postbayes._updates.variational.criterion import Criterion, Solution
 from postbayes._updates.variational.guides import Frame
 from postbayes.divergences._base import Divergence
 from postbayes.divergences._builtin import KL
-from postbayes.losses._base import SiteScorer
 
 _MOST_FULL_RANK = 2000
 _NETWORK_BATCH = 128
@@ -64,7 +63,7 @@ def search(task: Task, divergence: Divergence, rate: float, settings: Settings) 
     """Minimise rate × loss(q) + divergence(q, prior)."""
     problem, run = task.problem, task.run
     size, objective = problem.model.size, task.objective.but(rate=rate)
-    is_modest = size <= fixed_draws.MOST_COORDINATES and not problem.opaque
+    is_modest = size <= fixed_draws.MOST_COORDINATES and not problem.parameters.opaque
     batch = _batch(task, settings, is_modest)
     is_fixed = is_modest and batch is None
     # Over balanced draws the mean of a Gaussian log prior is exact already, so KL need not look for one.
@@ -87,10 +86,10 @@ def search(task: Task, divergence: Divergence, rate: float, settings: Settings) 
     else:
         if batch is not None and peak is not None:
             criterion = criterion.anchored(peak.theta)
-        pairs = 16 if settings.predictive else 1 if problem.opaque else 4
+        pairs = 16 if settings.predictive else 1 if problem.parameters.opaque else 4
         batches = None if batch is None else minibatches.Minibatches.of(problem, batch)
         stepper = stochastic.Stepper(criterion, _calmed(frame), pairs, batches, settings.steps or 50_000)
-        tolerance = max(size / 500, 1) if problem.opaque else size / 1000
+        tolerance = max(size / 500, 1) if problem.parameters.opaque else size / 1000
         solution = stochastic.minimise(stepper, run, tolerance)
     run.record.choose(divergence=repr(divergence), guide=guide)
     if guide == "low-rank":
@@ -102,7 +101,12 @@ def completed(task: Task, found: Found) -> Found:
     """The fit with the curvature's correlations, if it is mean-field only because full rank cost too much."""
     criterion = found.criterion
     aims_at_gibbs = isinstance(criterion.divergence, KL) and not criterion.predictive
-    if found.settings.guide or found.guide != "mean-field" or task.problem.opaque or not aims_at_gibbs:
+    if (
+        found.settings.guide
+        or found.guide != "mean-field"
+        or task.problem.parameters.opaque
+        or not aims_at_gibbs
+    ):
         return found
     q = correlations.with_correlations(found.solution.q, criterion.objective)
     if q is None:
@@ -117,7 +121,12 @@ def completed(task: Task, found: Found) -> Found:
 def peak_near(task: Task, found: Found) -> Mode | None:
     """The Gibbs posterior's peak or, failing that, its curvature at the guide's mean, if that is a peak's."""
     problem, mean = task.problem, found.solution.q.mean
-    if found.peak is not None or problem.opaque or not task.loss.smooth or mean.size > modes.MOST_COORDINATES:
+    if (
+        found.peak is not None
+        or problem.parameters.opaque
+        or not task.loss.smooth
+        or mean.size > modes.MOST_COORDINATES
+    ):
         return found.peak
     height, _, curvature = modes.derivatives(task.objective.but(rate=found.criterion.objective.rate), mean)
     return there if np.isfinite(height) and (there := Mode(mean, height, curvature)).is_peak else None
@@ -126,7 +135,7 @@ def peak_near(task: Task, found: Found) -> Mode | None:
 def _without_peak(task: Task, guide: str, rank: int) -> Frame:
     """A narrow start. A network's is sized by its first weights, and the seed has a say in where it lies."""
     start, rng = task.pilot.start, task.run.rng
-    if not task.problem.opaque:
+    if not task.problem.parameters.opaque:
         return guides.at_point(guide, rank, start, 0.1, 1.0, rng)
     size = float(np.clip(np.sqrt(np.mean(start**2)), 0.01, 0.4))
     frame = guides.at_point(
@@ -137,17 +146,17 @@ def _without_peak(task: Task, guide: str, rank: int) -> Frame:
 
 
 def _can_batch(task: Task) -> bool:
-    return minibatches.can_cut(task.problem.model) and isinstance(task.objective.scorer, SiteScorer)
+    return minibatches.can_cut(task.problem.model) and bool(task.objective.scorer.site_losses)
 
 
 def _batch(task: Task, settings: Settings, is_modest: bool) -> int | None:
     """The user's size, or else one for a network or for a large table that L-BFGS cannot take."""
     problem, batch = task.problem, settings.batch
     if batch is None and _can_batch(task):
-        if problem.opaque:
+        if problem.parameters.opaque:
             batch = _NETWORK_BATCH
         elif problem.count > _MOST_MIXTURE_ROWS and (settings.predictive or not is_modest):
-            batch = None if problem.has_group_effects and not settings.predictive else _LARGE_BATCH
+            batch = None if problem.has_latent_values and not settings.predictive else _LARGE_BATCH
     return batch if batch is not None and batch < problem.count else None
 
 

@@ -12,11 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from postbayes._engines.run import Run
 from postbayes._engines.runtime.compiling import compiled
 from postbayes._engines.runtime.parallel import block_size
 from postbayes._errors import FitError
 from postbayes._models.minibatches import Minibatches
-from postbayes._objective.task import Run
 from postbayes._updates.variational import guides
 from postbayes._updates.variational.criterion import Chance, Criterion, Solution
 from postbayes._updates.variational.guides import Frame

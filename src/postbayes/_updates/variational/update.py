@@ -3,13 +3,15 @@
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal
 
+from postbayes._engines.run import Run
 from postbayes._errors import ModelError
+from postbayes._models.model import Capability
 from postbayes._models.problem import Problem
 from postbayes._objective import propriety
 from postbayes._objective.rates.base import Rate
-from postbayes._objective.task import Run, Task, prepare, refuse_unassigned
-from postbayes._updates.base import Fitted, Outcome, Update
-from postbayes._updates.unsampled import describe_mixture, outcome_of, refuse_engine, update_text
+from postbayes._objective.task import Task, prepare, refuse_unassigned
+from postbayes._updates.base import Fitted, Need, Outcome, Requirements, Update
+from postbayes._updates.unsampled import describe_mixture, outcome_of, update_text
 from postbayes._updates.variational import quality
 from postbayes._updates.variational.guides import GUIDES
 from postbayes._updates.variational.rate import checked_rate, resolved_rate
@@ -81,7 +83,7 @@ class Variational(Update):
         if self.rank is not None and self.guide != "low-rank":
             raise ModelError('rank is for guide="low-rank".')
         object.__setattr__(self, "predictive", flag("Variational", "predictive", self.predictive))
-        if self.predictive and not isinstance(self.loss, Log):
+        if self.predictive and not self.loss._is_log_loss:
             raise ModelError(
                 f"predictive=True scores the mixture's log density, so it cannot take {self.loss!r}. "
                 "Use the log loss, or Flow(losses.MMD(), predictive=True) to resist outliers."
@@ -94,14 +96,18 @@ class Variational(Update):
     def __repr__(self) -> str:
         return update_text(self)
 
+    def _requires(self) -> Requirements:
+        needs = (Need(Capability.PARAMETERS, repr(self)), Need.of_loss(self.loss))
+        return Requirements(needs, without_sampler="Variational")
+
     def _run(self, problem: Problem, run: Run) -> Outcome:
         divergence = self.divergence._simplest()
-        self._check_problem(problem, divergence, run)
+        self._check_problem(problem, divergence)
         run.progress.stage("Finding a start")
         task = prepare(problem, self.loss, run, rate=self.rate if isinstance(self.rate, float) else None)
         settings = Settings(self.guide, self.rank, self.predictive, self.batch, self.steps)
         check_suits(task, settings)
-        if not problem.opaque:
+        if not problem.parameters.opaque:
             propriety.check_start(task, task.pilot.start)
             propriety.check_integrals(task, task.pilot.start[None])
             propriety.check_separation(task, task.pilot.start)
@@ -113,7 +119,7 @@ class Variational(Update):
         theta = q.at(run.rng.standard_normal((run.draws, q.width)))
         self._describe(task, found, rate)
         quality.judge(task, found)
-        if not problem.opaque:
+        if not problem.parameters.opaque:
             propriety.check_integrals(task, q.mean[None])
             propriety.check_spikes(task, q.mean)
 
@@ -121,9 +127,9 @@ class Variational(Update):
         fitted = Fitted(task, task.objective.but(rate=rate), theta, mode, is_gibbs=False)
         return outcome_of(fitted, theta[:64] if mode is None else mode[None])
 
-    def _check_problem(self, problem: Problem, divergence: Divergence, run: Run) -> None:
-        refuse_engine("Variational", run)
-        is_plain = isinstance(self.loss, Log) and isinstance(divergence, KL) and not self.predictive
+    def _check_problem(self, problem: Problem, divergence: Divergence) -> None:
+
+        is_plain = self.loss._is_log_loss and isinstance(divergence, KL) and not self.predictive
         if not (is_plain and self.rate in (None, 1)):
             refuse_unassigned(problem)
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from scipy import optimize, special
 
+from postbayes._engines.run import Run
 from postbayes._errors import ModelError, listing, plural
-from postbayes._objective.task import Run
 
 LOWEST = 0.8
 """On Normal data the score is best at 0, but the sd's own sd is under 2ρ² times its standard error."""

@@ -1,7 +1,7 @@
 """The copula rule for a binary response, which carries the probability of the second label."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -52,6 +52,8 @@ class CopulaClassifier(CopulaFit):
 
     y: np.ndarray
     chances: np.ndarray
+
+    tag: ClassVar[str | None] = "CopulaClassifier"
 
     def read(self, x: np.ndarray, what: Read, tick: Tick | None = None) -> Any:
         q = self.probabilities(x[None], tick)

@@ -81,6 +81,8 @@ class CopulaDensity(CopulaFit):
 
     has_density: ClassVar[bool] = True
 
+    tag: ClassVar[str | None] = "CopulaDensity"
+
     def read(self, x: np.ndarray, what: Read, tick: Tick | None = None) -> Any:
         edges, start = self._cells(x)
         edges = self._in_units(edges)

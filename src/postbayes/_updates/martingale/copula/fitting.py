@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
+from postbayes._engines.run import Run
 from postbayes._errors import DataError, ModelError, listing
-from postbayes._objective.task import Run
 from postbayes._updates.martingale.copula import bandwidths, classifier, recursion, sampling
 from postbayes._updates.martingale.copula.classifier import CopulaClassifier
 from postbayes._updates.martingale.copula.densities import CopulaDensity, CopulaFit
 from postbayes._updates.martingale.copula.joint import CopulaCloud, CopulaJoint
 from postbayes._updates.martingale.future import Future, new_seed
-from postbayes._updates.martingale.rows import Rows, check_size
+from postbayes._updates.martingale.rows import ExpandedRows, check_size
 
 MOST_ROWS = 10_000
 _MOST_CLASSIFIED = 1000
@@ -21,7 +21,7 @@ _FEWEST_VALUES = 10
 _LEAST_POINTS = 4096
 
 
-def fit(rule: Any, rows: Rows, future: Future, run: Run) -> CopulaFit:
+def fit(rule: Any, rows: ExpandedRows, future: Future, run: Run) -> CopulaFit:
     """The predictive of `rule`, a `predictives.Copula`, after the rows."""
     is_binary, (count, width) = bool(rows.columns.levels), rows.y.shape
     _check(rule, rows, future, run)
@@ -74,7 +74,7 @@ def fit(rule: Any, rows: Rows, future: Future, run: Run) -> CopulaFit:
     return CopulaJoint(*kept, scores, reach, CopulaCloud(*common, points, z, nodes, rho))
 
 
-def _check(rule: Any, rows: Rows, future: Future, run: Run) -> None:
+def _check(rule: Any, rows: ExpandedRows, future: Future, run: Run) -> None:
     count, width = rows.y.shape
     if rows.columns.levels:
         check_size(rule, count, _MOST_CLASSIFIED, " to classify")
@@ -88,7 +88,7 @@ def _check(rule: Any, rows: Rows, future: Future, run: Run) -> None:
     run.record.choose(orders=rule.orders)
 
 
-def _check_reach(rule: Any, rows: Rows, y: np.ndarray) -> None:
+def _check_reach(rule: Any, rows: ExpandedRows, y: np.ndarray) -> None:
     row, column = np.unravel_index(np.abs(y).argmax(), y.shape)
     if abs(y[row, column]) > _FARTHEST:
         raise DataError(
@@ -98,7 +98,7 @@ def _check_reach(rule: Any, rows: Rows, y: np.ndarray) -> None:
         )
 
 
-def _report_ties(rows: Rows, chosen: np.ndarray | None, run: Run) -> None:
+def _report_ties(rows: ExpandedRows, chosen: np.ndarray | None, run: Run) -> None:
     """A density suits rounded values, but not a few separate ones or a point mass."""
     record, count, doubts, rounded = run.record, len(rows.y), [], []
     for name, column in zip(rows.columns.names, rows.y.T, strict=True):

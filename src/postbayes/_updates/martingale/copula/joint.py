@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 import pandas as pd
@@ -12,6 +12,7 @@ from scipy import sparse, special
 from postbayes._engines.runtime.progress import Tick
 from postbayes._errors import ModelError, listing
 from postbayes._models.bare import bare_table
+from postbayes._models.prediction import PlotKind
 from postbayes._updates.martingale.answers import frame
 from postbayes._updates.martingale.copula import forward, recursion, steps
 from postbayes._updates.martingale.copula.densities import CopulaDensity
@@ -95,6 +96,9 @@ class CopulaJoint(CopulaDensity):
     """Draws of the joint density, and of the last column given the others. `cloud` answers for the margins."""
 
     cloud: CopulaCloud
+
+    tag: ClassVar[str | None] = "CopulaJoint"
+    plot: ClassVar[PlotKind | None] = "joint density"
 
     def statistics(self, tick: Tick) -> dict[str, np.ndarray]:
         return self.cloud.moments(tick)

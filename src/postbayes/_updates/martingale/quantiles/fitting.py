@@ -1,24 +1,27 @@
 """Fit the quantile rule and draw from it, with calibrated steps or with the paper's."""
 
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
 
+from postbayes._engines.run import Run
 from postbayes._engines.runtime.progress import Tick
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import DataError, FitWarning, ModelError, listing
-from postbayes._objective.task import Run
-from postbayes._updates.bootstrap.doubts import beyond_the_rows
+from postbayes._models.prediction import PlotKind
+from postbayes._models.problem import Labels
+from postbayes._updates.bootstrap.doubts import beyond_the_rows, check_level
 from postbayes._updates.martingale.answers import Answers, Read
 from postbayes._updates.martingale.future import Future, batch_size, new_seed, over_draws
 from postbayes._updates.martingale.laws import Laws, Sorted
 from postbayes._updates.martingale.quantiles import calibration, checks, recursion
 from postbayes._updates.martingale.quantiles.recursion import GRID, SHOWN
-from postbayes._updates.martingale.rows import Rows
-from postbayes.losses import Loss, Quantile, Squared
+from postbayes._updates.martingale.rows import ExpandedRows
+from postbayes.losses import Loss
 
 MOST_ROWS = 100_000
 _TRIED = np.arange(1, 20) * 0.05
@@ -57,6 +60,9 @@ class QuantileFit(Answers):
     missing_mean: np.ndarray | float = 0.0
     missing_variance: float = 0.0
 
+    tag: ClassVar[str | None] = "QuantileFit"
+    plot: ClassVar[PlotKind | None] = "quantile regression"
+
     def read(self, x: np.ndarray, what: Read, tick: Tick | None = None) -> Any:
         row = np.r_[1, x]
         missing_mean = float(np.sum(row * self.missing_mean))
@@ -71,16 +77,24 @@ class QuantileFit(Answers):
 
     def minimiser(self, loss: Any) -> dict[str, np.ndarray]:
         found = super().minimiser(loss)
-        if isinstance(loss, Quantile):
-            self._warn_beyond_the_rows(np.array([loss.level]))
+        if loss._quantile_level is not None:
+            self._warn_beyond_the_rows(np.array([loss._quantile_level]))
         return found
 
-    def withhold_unreached(self, loss: Loss | None, record: Record) -> None:
+    def describe(self, draws: Mapping[str, np.ndarray], loss: Loss | None, record: Record) -> Labels:
+        if not self.columns.spans or loss is not None:
+            return {}
+        return dict.fromkeys(draws, (tuple(f"{level:g}" for level in SHOWN),))
+
+    def withhold_intervals(
+        self, loss: Loss | None, names: list[str], draws: np.ndarray, record: Record
+    ) -> None:
         """Give no interval for a coefficient at a level beyond which next to none of its rows are expected."""
-        if isinstance(loss, Quantile):
-            suffixes = {loss.level: ""}
-        elif loss is None:
+        check_level(loss, self.future.count, 1, names, record)
+        if loss is None:
             suffixes = {level: f"[{level:g}]" for level in SHOWN}
+        elif loss._quantile_level is not None:
+            suffixes = {loss._quantile_level: ""}
         else:
             return
         for level, suffix in suffixes.items():
@@ -113,9 +127,9 @@ class QuantileFit(Answers):
     def minimisers(self, loss: Loss, tick: Tick | None) -> dict[str, np.ndarray]:
         if len(self.terms) == 1:
             return super().minimisers(loss, tick)
-        if type(loss) is Quantile:
-            return self._named(_at(self.beta, self.checked_levels(np.array([loss.level])))[..., 0])
-        if type(loss) is Squared:
+        if loss._closed_form == "quantile":
+            return self._named(_at(self.beta, self.checked_levels(np.array([loss._quantile_level])))[..., 0])
+        if loss._closed_form == "mean":
             return self._named(self.beta.mean(axis=-1) + self.missing_mean)
         raise ModelError(
             f"A quantile regression has coefficients for losses.Quantile and losses.Squared, not for {loss!r}. "
@@ -126,7 +140,7 @@ class QuantileFit(Answers):
         return {name: coefficients[:, at].copy() for at, name in enumerate(self.terms)}
 
 
-def fit(rule: Any, rows: Rows, future: Future, run: Run) -> QuantileFit:
+def fit(rule: Any, rows: ExpandedRows, future: Future, run: Run) -> QuantileFit:
     """The draws of `rule`, a `predictives.Quantile`."""
     _check(rule, rows, run.draws)
     x, back = _whitened(rows)
@@ -207,7 +221,7 @@ def _start(kind: str, y: np.ndarray, width: int) -> np.ndarray:
     return low + 2 * (GRID - 0.25) * (high - low)
 
 
-def _check(rule: Any, rows: Rows, draws: int) -> None:
+def _check(rule: Any, rows: ExpandedRows, draws: int) -> None:
     if rows.y.shape[1] > 1 or rows.columns.levels:
         raise ModelError(
             f"{rule!r} takes one continuous response, not {'a binary one' if rows.columns.levels else 'several'}. "
@@ -220,7 +234,7 @@ def _check(rule: Any, rows: Rows, draws: int) -> None:
         )
 
 
-def _whitened(rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+def _whitened(rows: ExpandedRows) -> tuple[np.ndarray, np.ndarray]:
     """The design with X'X/n = I and ones first, and the map from its coefficients to the user's."""
     centre, scale = rows.x.mean(axis=0), rows.x.std(axis=0)
     z = (rows.x - centre) / scale

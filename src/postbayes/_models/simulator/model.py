@@ -2,21 +2,23 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpyro.distributions as dist
 
+from postbayes._data.rows import Rows
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import ModelError
 from postbayes._models import iid
-from postbayes._models.problem import Predictor, Problem, RowOptions
-from postbayes._models.simulator.prediction import SimulatorPredictor
+from postbayes._models.model import Capability
+from postbayes._models.prediction import Forecaster
+from postbayes._models.problem import Anchors, Likelihood, Problem
+from postbayes._models.simulator.prediction import SimulatorForecaster
 from postbayes._models.simulator.running import Runner
-from postbayes._models.specification import Specification
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Simulator(Specification):
+class Simulator(iid.IidModel):
     """Independent rows from a distribution that can be simulated, but has no density to write down.
 
     Fit it with `Robust()`, or with the `MMD` or `Energy` loss.
@@ -35,6 +37,10 @@ class Simulator(Specification):
     prior: Mapping[str, dist.Distribution]
     simulate: Callable[[Any, Mapping[str, Any]], Any]
 
+    _tag: ClassVar[str] = "Simulator"
+    _called: ClassVar[str] = "the Simulator"
+    _offers: ClassVar[Capability] = Capability.PARAMETERS | Capability.IDENTIFIED | Capability.SIMULATIONS
+
     def __post_init__(self) -> None:
         object.__setattr__(self, "prior", iid.checked_prior("Simulator", self.prior))
         if not callable(self.simulate):
@@ -43,30 +49,26 @@ class Simulator(Specification):
     def __repr__(self) -> str:
         return f"Simulator({iid.function_name(self.simulate)})"
 
-    def _private_data(self, data: Any, options: RowOptions) -> Any:
-        return iid.private_rows(data)
+    @classmethod
+    def _refusal(cls, asker: str) -> str:
+        return (
+            f"{asker} needs a density, and a Simulator has none. Use Robust(), Gibbs(losses.MMD()) or "
+            "Gibbs(losses.Energy())."
+        )
 
-    def _bind(
-        self, data: Any, options: RowOptions, record: Record, anchors: Mapping[str, Any] | None
-    ) -> Problem:
-        rows, prior = iid.sample_rows(data, options, record), iid.Prior.of(self.prior)
-        runner = Runner(self.simulate, rows.values.shape[1:])
+    def _problem(self, rows: Rows, record: Record, anchors: Anchors | None) -> Problem:
+        y, units = iid.observations(rows, record)
+        prior, runner = iid.Prior.of(self.prior), Runner(self.simulate, y.shape[1:])
         family = runner.family(prior.example(0))
         runner.check(family, prior)
         record.choose(model=repr(self))
-        return iid.assemble(
-            prior,
-            rows,
-            family,
-            predictor=SimulatorPredictor(self.simulate, runner.event),
-            only="simulates",
-            simulate_on_host=runner.on_host if family.function is None else None,
+        on_host = runner.on_host if family.function is None else None
+        likelihood = Likelihood("simulations", simulate_on_host=on_host)
+        return iid.iid_problem(
+            prior, y, units, family, likelihood, SimulatorForecaster(self.simulate, runner.event)
         )
 
-    def _stored(self, predictor: Predictor | None) -> dict[str, Any]:
-        assert isinstance(predictor, SimulatorPredictor)
-        return {"event": list(predictor.event)}
-
     @classmethod
-    def _predictor(cls, stored: Mapping[str, Any], model: Any) -> Predictor:
-        return SimulatorPredictor(model and model.simulate, tuple(stored["event"]))
+    def _restore_forecaster(cls, stored: Mapping[str, Any], model: Any, rows: Rows) -> Forecaster:
+        simulate = None if model is None else model.simulate
+        return SimulatorForecaster(simulate, tuple(stored["state"]["event"]))

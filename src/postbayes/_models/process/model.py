@@ -1,29 +1,32 @@
-"""From a table to the posterior of a Gaussian process."""
+"""The `GaussianProcess` model, and the way from a table to its posterior."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from functools import partial
+from types import MappingProxyType
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import pandas as pd
 
 from postbayes._data import scales
-from postbayes._data.formulas import FittedFormula, Formula
+from postbayes._data.formulas import FittedFormula, Formula, Matrices
+from postbayes._data.rows import Rows
+from postbayes._engines.run import Run
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import DataError, FitError, ModelError, listing, plural
-from postbayes._models.problem import RowOptions
+from postbayes._models.model import Capability, FormulaModel
+from postbayes._models.problem import Anchors, Data, ExactConditioning, ExactPosterior, Problem
 from postbayes._models.process import checks, inputs, recentring
 from postbayes._models.process.forms import Exact, Form, Sparse, inducing_points
-from postbayes._models.process.inputs import Predictor
+from postbayes._models.process.inputs import Input
 from postbayes._models.process.kernel import LEAST_NOISE, SIGMA, Kernel
 from postbayes._models.process.observations import Observations
 from postbayes._models.process.result import FittedProcess
-from postbayes._models.process.specification import GaussianProcess
 from postbayes._models.process.tuning import Tuning, blocks_of
-from postbayes._models.rows import usable_rows
-from postbayes._objective.task import Run
-from postbayes._updates.base import Outcome, Update
-from postbayes._updates.gibbs import Bayes, Power, Robust
+from postbayes._validation import choice, is_whole_number, number
+
+KERNELS = ("matern12", "matern32", "matern52", "rbf")
 
 EXACT_UP_TO = 2000
 _EXACT_AT_MOST = 10_000
@@ -34,20 +37,141 @@ _FEWEST_ROWS = 4
 _SHOWN = 9
 
 
-def fit(
-    update: Update, model: GaussianProcess, table: pd.DataFrame, options: RowOptions, run: Run
-) -> Outcome:
-    """Read the rows, fit the hyperparameters that were not given, condition on the rows, and check the result."""
-    rate, is_robust, record = _rate(update), isinstance(update, Robust), run.record
-    _check_options(options, run.engine)
-    formula, reserved = (
-        Formula(model.formula),
-        [options.frequency] if isinstance(options.frequency, str) else [],
+@dataclass(frozen=True, eq=False, repr=False)
+class GaussianProcess(FormulaModel):
+    """A smooth curve or surface of unknown shape, observed with Normal noise.
+
+    `Bayes()` gives the ordinary process, `Robust()` the robust conjugate one, and `Power(number)` a tempered
+    one. Whichever of `lengthscale`, `amplitude` and `sigma` are not given are fitted, as point estimates.
+
+    Attributes:
+        formula: Such as `"accel ~ times"`. The predictors may be numbers or labels, and all of them interact.
+            The curve varies about an unknown constant, or with `0 +` about zero; an `offset()` is added.
+        kernel: From the roughest to the smoothest: `matern12`, `matern32`, `matern52` or `rbf`.
+        lengthscale: How far a predictor must move to change the curve much, in its own unit: one number for
+            all predictors, or a dict for some of them. Different labels are at a distance of 1.
+        amplitude: The prior sd of the curve about its constant, in the response's unit.
+        sigma: The sd of the noise.
+        period: The distance after which the curve repeats: a number, or a dict for some of the predictors.
+        inducing: How many inducing points the sparse form has, or `"all"` for the exact form. By default
+            the sparse form is used beyond 2,000 distinct rows of predictors, with as many as it needs.
+
+    Examples:
+        >>> GaussianProcess("sales ~ day + price", kernel="rbf", period={"day": 7})
+        GaussianProcess('sales ~ day + price', kernel='rbf', period={'day': 7.0})
+
+    References:
+        Altamirano, Briol and Knoblauch (2024), Robust and conjugate Gaussian process regression.
+    """
+
+    formula: str
+    _: KW_ONLY
+    kernel: str = "matern52"
+    lengthscale: float | Mapping[str, float] | None = None
+    amplitude: float | None = None
+    sigma: float | None = None
+    period: float | Mapping[str, float] | None = None
+    inducing: int | Literal["all"] | None = None
+
+    _tag: ClassVar[str] = "GaussianProcess"
+    _called: ClassVar[str] = "the GaussianProcess"
+    _offers: ClassVar[Capability] = (
+        Capability.EXACT_CONDITIONING | Capability.IDENTIFIED | Capability.LIKELIHOOD
     )
-    table, frequency, _ = usable_rows(table, formula.columns(list(table), exclude=reserved), options, record)
-    design, built = FittedFormula.learn(
-        formula, table, exclude=reserved, frequency=None if options.frequency is None else frequency
-    )
+
+    def __post_init__(self) -> None:
+        _check_terms(Formula(self.formula))
+        if self.kernel == "periodic":
+            raise ModelError('Any kernel is made periodic by period=, as in kernel="rbf", period=12.')
+        choice("kernel", self.kernel, KERNELS)
+        for name in ("lengthscale", "amplitude", "sigma", "period"):
+            given = getattr(self, name)
+            if isinstance(given, Mapping) and name in ("lengthscale", "period"):
+                checked = {key: _positive(f'{name} of "{key}"', each) for key, each in given.items()}
+                object.__setattr__(self, name, MappingProxyType(checked))
+            elif given is not None:
+                object.__setattr__(self, name, _positive(name, given))
+        count: Any = self.inducing
+        if is_whole_number(count, 1):
+            object.__setattr__(self, "inducing", int(count))
+        elif not (count is None or (isinstance(count, str) and count == "all")):
+            raise ModelError(
+                f'GaussianProcess: inducing must be a count of 1 or more, or "all", not {count!r}.'
+            )
+
+    def __repr__(self) -> str:
+        settings = [
+            (each.name, value)
+            for each in fields(self)[1:]
+            if (value := getattr(self, each.name)) != each.default
+        ]
+        shown = [
+            f"{name}={dict(value) if isinstance(value, Mapping) else value!r}" for name, value in settings
+        ]
+        return f"GaussianProcess({', '.join([repr(self.formula), *shown])})"
+
+    @classmethod
+    def _refusal(cls, asker: str) -> str:
+        return (
+            f"A Gaussian process is fitted in closed form, which {asker} does not have. Use Bayes(), Robust() "
+            'against outliers, or Power with a number. A spline, as in "y ~ bs(x, df=8)", takes every update.'
+        )
+
+    def _problem(self, rows: Rows, record: Record, anchors: Anchors | None) -> Problem:
+        if "cluster" in rows.side:
+            raise ModelError(
+                "A Gaussian process cannot be calibrated by cluster. Add the cluster to the formula as a "
+                "predictor, as in y ~ x + factor(g), so that its rows may share a departure from the curve."
+            )
+        rows.refuse_factors()
+        table, units = rows.usable(self._used_columns(rows), record)
+        frequency = units.frequency if "frequency" in rows.side else None
+        design, built = FittedFormula.learn(
+            Formula(self.formula), table, exclude=rows.reserved, frequency=frequency
+        )
+        record.choose(model=repr(self), kernel=self.kernel)
+        conditioning = _Conditioning(self, table, units.frequency, design, built)
+        return Problem.without_parameters(Data((), table), units, conditioning)
+
+
+def _check_terms(formula: Formula) -> None:
+    plain = formula._without_dot
+    if plain.left.parts[1:]:
+        raise ModelError(f'A Gaussian process needs one numeric response, not "{plain.left.name}".')
+    if plain.right.groups:
+        raise ModelError("A Gaussian process takes no group terms. Use the group as a predictor: y ~ x + g.")
+    if any(len(term) > 1 for term in plain.right.fixed.terms):
+        raise ModelError('In a Gaussian process all predictors interact already. Join them with "+".')
+    if not (plain.right.fixed.terms or plain.has_dot):
+        raise ModelError(f'A Gaussian process needs a predictor, and "{formula.text}" has none.')
+
+
+def _positive(name: str, value: Any) -> float:
+    return number("GaussianProcess", name, value, 0)
+
+
+@dataclass(frozen=True)
+class _Conditioning(ExactConditioning):
+    """A process with the rows that take part, their frequencies, and the formula's matrices for them."""
+
+    model: GaussianProcess
+    table: pd.DataFrame
+    frequency: np.ndarray
+    design: FittedFormula
+    built: Matrices
+
+    def condition(self, run: Run, *, rate: float = 1.0, robust: bool = False) -> ExactPosterior:
+        if run.engine != "auto":
+            raise ModelError(
+                f'A Gaussian process is fitted in closed form, not by "{run.engine}". Leave engine out.'
+            )
+        return _posterior(self, rate, robust, run)
+
+
+def _posterior(bound: _Conditioning, rate: float, is_robust: bool, run: Run) -> ExactPosterior:
+    """Fit the hyperparameters that were not given, condition on the rows, and check the result."""
+    model, table, frequency, record = bound.model, bound.table, bound.frequency, run.record
+    design, built = bound.design, bound.built
     predictors = inputs.learn(design, built, frequency, model.period)
     x, owner = inputs.coordinates(predictors, built)
     rows, position = Observations.merged(x, inputs.response(built), frequency)
@@ -77,45 +201,13 @@ def fit(
     process = FittedProcess(design, predictors, weighed.curve, origin, unit, estimates, left_out, run.draws)
     if is_robust:
         process = process.with_learnt_noise(built, frequency, weighed.weights[position] == 0)
-    record.choose(model=repr(model), rows=int(frequency.sum()), kernel=model.kernel, hyperparameters=values)
-    record.choose(prior_mean=origin, prior_mean_sd=unit * design.intercept)
+    record.choose(hyperparameters=values, prior_mean=origin, prior_mean_sd=unit * design.intercept)
     _describe(form, list(estimates), rate, record)
     checks.examine(form, weighed, tuning, table.index, position, record)
     if rival:
         checks.report_rival(dict(zip(names, (rival.values * units).tolist(), strict=True)), record)
     draws = _draws(process, table, rows.site[position], run.rng)
-    return Outcome(
-        draws=draws,
-        chains=1,
-        diagnostics=pd.DataFrame(index=pd.Index(list(draws))),
-        weights=pd.Series(weighed.weights[position], table.index, name="weight"),
-        rate=rate,
-        predicts="response",
-        fitted=None,
-        standalone=process,
-    )
-
-
-def _rate(update: Update) -> float:
-    if isinstance(update, Bayes | Robust):
-        return 1.0
-    if isinstance(update, Power) and isinstance(update.rate, float):
-        return update.rate
-    raise ModelError(
-        f"A Gaussian process is fitted in closed form, which {update!r} does not have. Use Bayes(), Robust() "
-        'against outliers, or Power with a number. A spline, as in "y ~ bs(x, df=8)", takes every update.'
-    )
-
-
-def _check_options(options: RowOptions, engine: str) -> None:
-    if options.cluster is not None:
-        raise ModelError(
-            "A Gaussian process cannot be calibrated by cluster. Add the cluster to the formula as a "
-            "predictor, as in y ~ x + factor(g), so that its rows may share a departure from the curve."
-        )
-    options.refuse_factors()
-    if engine != "auto":
-        raise ModelError(f'A Gaussian process is fitted in closed form, not by "{engine}". Leave engine out.')
+    return ExactPosterior(draws, pd.Series(weighed.weights[position], table.index, name="weight"), process)
 
 
 def _scale(rows: Observations, design: FittedFormula, is_robust: bool) -> tuple[float, float]:
@@ -135,7 +227,7 @@ def _scale(rows: Observations, design: FittedFormula, is_robust: bool) -> tuple[
     )
 
 
-def _given(model: GaussianProcess, predictors: tuple[Predictor, ...]) -> np.ndarray:
+def _given(model: GaussianProcess, predictors: tuple[Input, ...]) -> np.ndarray:
     """The hyperparameters in the kernel's order, with NaN for those to be fitted."""
     names = [each.name for each in predictors]
     lengths = inputs.by_name("lengthscale", model.lengthscale, names)
@@ -184,12 +276,12 @@ def _refined_sparsely(
     tuning: Tuning, kernel: Kernel, rows: Observations, choose: Callable[[Kernel], np.ndarray]
 ) -> Kernel:
     """By the variational bound where it is tight. A loose one would call noise whatever the points miss."""
-    for choice in range(_MOST_CHOICES):
+    for attempt in range(_MOST_CHOICES):
         points = choose(kernel)
         sample = rows.sample(_REFINE_CELLS // len(points))
         if Sparse(kernel, sample, points).unresolved() > _TIGHT:
             blocks = blocks_of(rows, kernel, _REFINE_SITES)
-            return kernel if choice else tuning.refine(kernel, blocks, Exact, rounds=1)
+            return kernel if attempt else tuning.refine(kernel, blocks, Exact, rounds=1)
         kernel = tuning.refine(kernel, [sample], partial(Sparse, points=points), rounds=1)
         if Sparse(kernel, sample, points).unresolved() < _TIGHT / 10:  # Else the points held the search back.
             break

@@ -1,0 +1,192 @@
+"""The two interfaces of prediction.
+
+Every result predicts through a `Predictor`. A process and a martingale posterior implement it themselves. A model
+with parameters gives less, a `Forecaster` of the rows' distribution under one draw, and `_results` makes that a
+`Predictor` by averaging over the draws.
+"""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, NoReturn, Self
+
+import numpy as np
+import pandas as pd
+
+from postbayes._data.formulas import FittedFormula
+from postbayes._data.rows import TableOrArrays
+from postbayes._errors import ModelError
+from postbayes._models.compiled import Site
+
+SpreadVariables = Mapping[str, np.ndarray]
+"""The predictors on which the spread of the noise may depend, by name, with a value for each row."""
+
+PlotKind = Literal["rows", "process", "distribution", "joint density", "quantile regression"]
+
+
+@dataclass(frozen=True, eq=False)
+class Predictor:
+    """What a result can say about new rows. A subclass overrides what it can do, and the rest is refused.
+
+    The arguments are those of `Posterior`'s methods, already checked.
+    """
+
+    tag: ClassVar[str | None] = None
+    """Its name in a saved file, which must never change. None if a file needs no state of it."""
+
+    plot: ClassVar[PlotKind | None] = None
+    """How `plot("fit")` draws it, if there is anything to draw."""
+
+    has_conformal_intervals: ClassVar[bool] = False
+
+    @property
+    def formula(self) -> FittedFormula | None:
+        """The fitted formula, if there is one."""
+        return None
+
+    def predict(self, new: Any, prob: float, *, mean: bool, seed: int) -> pd.DataFrame:
+        """`mean`, `sd`, `lower` and `upper` for each new row."""
+        self.refuse("predict")
+
+    def conformal_intervals(self, new: Any, prob: float, *, mean: bool, seed: int) -> pd.DataFrame:
+        """The same from leave-one-out residuals, if it `has_conformal_intervals`."""
+        raise NotImplementedError
+
+    def with_family_noise(self) -> Self:
+        """The same predictor without any noise that it learnt from its residuals."""
+        return self
+
+    def sample_predictive(self, new: Any, *, seed: int) -> np.ndarray:
+        """New responses, shaped (draws, rows)."""
+        self.refuse("sample_predictive")
+
+    def log_score(self, data: Any) -> pd.Series:
+        """The log predictive density of each row."""
+        self.refuse("log_score")
+
+    def curve(self, kind: str, at: Any, given: Any) -> pd.DataFrame:
+        """Draws of the `density`, `cdf` or `quantile` function, a column for each point."""
+        self.refuse("curve")
+
+    def minimiser(self, loss: Any) -> dict[str, np.ndarray]:
+        """Draws of the parameters that minimise a loss under the unknown distribution."""
+        self.refuse("minimiser")
+
+    def point_estimates(self) -> dict[str, float]:
+        """Numbers that were estimated with no measure of their uncertainty. `summary` lists them first."""
+        return {}
+
+    def left_out_scores(self) -> pd.Series | None:
+        """Each fitted row's leave-one-out log predictive density, if that is known in closed form."""
+        return None
+
+    def stored(self) -> dict[str, Any]:
+        """What a file should hold: arrays, numbers, text, frames, and containers of those.
+
+        Anything here is taken to give the rows away, so a fit that stores something needs `data=True`.
+        """
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    @classmethod
+    def restored(cls, stored: Mapping[str, Any]) -> Self:
+        """The predictor that `stored` described."""
+        return cls(**stored)
+
+    def refuse(self, method: str) -> NoReturn:
+        """Say that this kind of fit cannot answer a call."""
+        raise ModelError(f"{method} does not apply to this kind of fit. Its results are in .draws.")
+
+
+@dataclass(frozen=True, eq=False)
+class DrawsOnly(Predictor):
+    """The predictor of a fit that predicts nothing, as a bootstrap of bare data does."""
+
+    tag: ClassVar[str | None] = "Resampled"
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """New rows made ready for prediction.
+
+    Attributes:
+        sites: A pytree that maps one of `draws` and one of `rows` to the sites of that row.
+        draws: A pytree with draws first.
+        rows: A pytree with rows first. A model that cannot be cut into rows has one, which holds them all.
+        index: A label for each observation.
+        outcome_index: A label for each coordinate of each observation.
+        levels: The names of the categories, if the response has any.
+        doubts: What the user should be told.
+        present: Which observations are not masked; None if none is.
+    """
+
+    sites: Callable[[Any, Any], tuple[Site, ...]]
+    draws: Any
+    rows: Any
+    index: pd.Index
+    outcome_index: pd.Index
+    levels: tuple[str, ...] = ()
+    doubts: tuple[str, ...] = ()
+    present: np.ndarray | None = None
+
+
+class Forecaster(abc.ABC):
+    """What is left of a model without its rows: the distribution of new rows, given a draw on the user's scale."""
+
+    only_simulates: ClassVar[bool] = False
+    """Whether it gives new rows, but neither their mean nor their density."""
+
+    @abc.abstractmethod
+    def forecast(self, draws: Mapping[str, np.ndarray], new: Any, *, response: bool, seed: int) -> Forecast:
+        """Prepare new rows, which must hold the response if `response` is true."""
+
+    @property
+    def regression(self) -> "RegressionForecaster | None":
+        """The formula and the family, if the model has them."""
+        return None
+
+    def spread_variables(self, forecast: Forecast, new: Any) -> SpreadVariables:
+        """What the spread of the noise may depend on, in the rows of a forecast."""
+        return {}
+
+    def fitted_spread_variables(
+        self, columns: TableOrArrays, y: np.ndarray, present: np.ndarray
+    ) -> SpreadVariables:
+        """The same for the fitted rows, from their data, their responses and which of them are not masked."""
+        return {}
+
+    def stored(self) -> dict[str, Any]:
+        """The plain data from which the model makes this forecaster again. They tell nothing of single rows."""
+        return {}
+
+
+@dataclass(frozen=True)
+class RegressionForecaster(Forecaster):
+    """What the forecasters of a regression and of a network both know.
+
+    Attributes:
+        design: The formula, with the state that it learnt.
+        levels: The response's categories, if it has any.
+    """
+
+    design: FittedFormula
+    family: str
+    link: str
+    levels: tuple[str, ...]
+
+    @property
+    def regression(self) -> Self:
+        return self
+
+
+@dataclass(frozen=True)
+class MissingForecaster(Forecaster):
+    """Stands in for a model that a file cannot hold, and that `load` was not given."""
+
+    model_name: str
+
+    def forecast(self, draws: Mapping[str, np.ndarray], new: Any, *, response: bool, seed: int) -> Forecast:
+        raise ModelError(
+            f"This is a fit of {self.model_name}, which a file cannot hold. To predict, pass it again: "
+            "load(path, model=...)."
+        )

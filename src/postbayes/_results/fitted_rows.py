@@ -1,0 +1,179 @@
+"""What a result knows of the rows that it was fitted to, whether they are in memory or come with a file."""
+
+import abc
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import pandas as pd
+
+from postbayes._engines.runtime.compiling import float64
+from postbayes._errors import ModelError, plural
+from postbayes._models.noise.learning import Noise
+from postbayes._objective.shape import DISCOUNTED
+from postbayes._results import coverage, noise
+from postbayes._results.conformal import Residuals
+from postbayes._updates.base import Fitted, Outcome
+
+Info = Mapping[str, Any]
+"""Every choice that was made for the user, and every note and warning: what becomes `Posterior.info`."""
+
+
+@dataclass(frozen=True)
+class Discounted:
+    """The rows that a fit all but ignored.
+
+    Attributes:
+        rows: How many they are.
+        of: How many rows were weighed.
+        weights: Their weights by label; empty if the fit was loaded without its rows.
+    """
+
+    rows: int
+    of: int
+    weights: pd.Series
+
+    @classmethod
+    def among(cls, weights: pd.Series, info: Info) -> Self | None:
+        """None if every row is believed in full. A fit by partitions has weights for only some of its rows."""
+        if "discounted" not in info and (weights == 1).all():
+            return None
+        low = weights.loc[weights.to_numpy() < DISCOUNTED]
+        counts = info.get("discounted", {"rows": len(low), "of": len(weights)})
+        return cls(counts["rows"], counts["of"], low)
+
+    def __str__(self) -> str:
+        return f"{self.rows:,} of {plural(self.of, 'row')}"
+
+
+class FittedRows(abc.ABC):
+    """The one way in which a result reaches its rows. What takes work is found on first use, and kept.
+
+    Attributes:
+        info: That of the fit.
+        record: All that the fit's file holds but the draws and the rows. None unless it was loaded.
+        sample: For a fit by partitions that is still in memory, the fit on a random sample of its rows.
+    """
+
+    record: Mapping[str, Any] | None = None
+    sample: Fitted | None = None
+
+    def __init__(self, info: Info) -> None:
+        self.info = info
+
+    @property
+    def are_partitioned(self) -> bool:
+        """Whether they were read in partitions, and so were never held together."""
+        return "partitions" in self.info
+
+    @property
+    @abc.abstractmethod
+    def are_available(self) -> bool:
+        """Whether `fitted` has all that it needs."""
+
+    @property
+    def are_bound(self) -> bool:
+        """Whether `fitted` has its answer already, so that asking costs nothing."""
+        return self.are_available
+
+    def fitted(self, purpose: str) -> Fitted:
+        """The rows and the log density behind the fit, or an error that says what `purpose` lacks."""
+        if self.are_partitioned:
+            raise ModelError(
+                f"{purpose} needs all the rows in memory, and this fit read them in partitions. "
+                "Fit a table in memory, or a sample of this one."
+            )
+        fitted = self._fitted(purpose)
+        if fitted is None:
+            raise ModelError(
+                f"{purpose} needs a model with parameters and a loss for each row, which "
+                f"{self.info['update']} on {self.info['model']} does not have."
+            )
+        return fitted
+
+    @abc.abstractmethod
+    def _fitted(self, purpose: str) -> Fitted | None:
+        """The same for rows in one piece. None if the model has no parameters."""
+
+    def verify(self, purpose: str) -> None:
+        """Raise an error unless the rows at hand are known to be the fitted ones."""
+        if self.are_partitioned:
+            self.fitted(purpose)
+
+    @abc.abstractmethod
+    def weights(self) -> pd.Series:
+        """How far each row was believed."""
+
+    def discounted(self) -> Discounted | None:
+        """The rows that were all but ignored, as far as they are known. None if all are believed in full."""
+        return Discounted.among(self.weights(), self.info)
+
+    @abc.abstractmethod
+    def misses(self) -> dict[str, list[float]] | None:
+        """How many of them the family's intervals miss, if the fit takes those on trust."""
+
+    @abc.abstractmethod
+    def learnt_noise(self) -> Noise | None:
+        """The noise that their residuals show, if new rows get that and not the family's."""
+
+    @abc.abstractmethod
+    def residuals(self) -> Residuals:
+        """Their leave-one-out residuals, for conformal intervals."""
+
+
+class RowsInMemory(FittedRows):
+    """The rows of a fit that was made in this process."""
+
+    def __init__(self, outcome: Outcome, info: Info) -> None:
+        super().__init__(info)
+        self.sample, self._outcome = outcome.sample, outcome
+
+    @property
+    def are_available(self) -> bool:
+        return self._outcome.fitted is not None
+
+    def _fitted(self, purpose: str) -> Fitted | None:
+        return self._outcome.fitted
+
+    def weights(self) -> pd.Series:
+        return self._outcome.weights
+
+    def misses(self) -> dict[str, list[float]] | None:
+        return self._misses
+
+    def learnt_noise(self) -> Noise | None:
+        return self._noise
+
+    def residuals(self) -> Residuals:
+        return self._residuals
+
+    @property
+    def _with_distribution(self) -> Fitted | None:
+        """The fit to all the rows or to a sample of them, if it gives the response a distribution."""
+        return (self._outcome.fitted or self.sample) if self._outcome.predicts == "response" else None
+
+    @cached_property
+    def _misses(self) -> dict[str, list[float]] | None:
+        fitted = self._with_distribution
+        if (
+            fitted is None
+            or not fitted.task.problem.has_density
+            or not noise.trusts_family(fitted, self.info)
+        ):
+            return None
+        with float64():
+            return coverage.misses(fitted)
+
+    @cached_property
+    def _noise(self) -> Noise | None:
+        fitted = self._with_distribution
+        if fitted is None or noise.trusts_family(fitted, self.info):
+            return None
+        with float64():
+            return noise.learnt(fitted)
+
+    @cached_property
+    def _residuals(self) -> Residuals:
+        with float64():
+            return Residuals.of(self.fitted("A conformal interval"), self._outcome.predicts == "response")
