@@ -12,6 +12,7 @@ from scipy.special import expit
 import postbayes as pb
 from postbayes._certify import split
 from postbayes._cli import main
+from postbayes._data.units import Units
 
 
 def two_classes(rows=200, seed=0):
@@ -24,7 +25,7 @@ def two_classes(rows=200, seed=0):
 
 def bound_rows(table, seed):
     """Which rows a certificate with this seed keeps from its prior."""
-    rows = split.Rows(table, np.ones(len(table)), None)
+    rows = split.Part(table, Units.plain(table.index))
     return split.split(rows, 0.5, np.random.default_rng(seed))[1].table.index
 
 
@@ -133,7 +134,7 @@ def test_a_class_that_the_prior_never_saw_counts_as_an_error(certificate):
 
 def test_the_names_of_clusters_are_not_taken_for_new_levels():
     table = two_classes().assign(site=["north", "south"] * 100, person=pd.Categorical(range(200)))
-    rows = split.Rows(table, np.ones(200), np.arange(200))
+    rows = split.Part(table, Units.of(np.ones(200), np.arange(200)))
     table.loc[split.split(rows, 0.5, np.random.default_rng(0))[1].table.index[:10], "site"] = "island"
     found = pb.certify("y ~ a + site", table, cluster="person", seed=0)
     assert found.info["notes"][0].startswith("10 rows of the bound's")

@@ -66,10 +66,8 @@ def for_training(problem: Problem, prior: Part, rows: Part, model: Model, whole:
     table = pd.concat([prior.table, rows.table], ignore_index=True)
     both = Part(table, Units.plain(table.index)).bound_to(model, whole, Record(), problem.origin.anchors)
     before = (len(prior.table), 0)
-    frequency, scale = (
-        np.pad(rows.units.frequency, before),
-        np.pad(rows.units.shares / rows.units.frequency, before),
-    )
+    frequency = np.pad(rows.units.frequency, before)
+    scale = np.pad(rows.units.shares / rows.units.frequency, before)
     return replace(both, units=replace(both.units, frequency=frequency, scale=scale))
 
 
@@ -89,10 +87,8 @@ def check_distinct(rows: Part, used: list[str]) -> None:
         if column.nunique() > len(distinct) / 2:
             values = table.loc[:, name].to_numpy(float)
             is_particular |= ~np.isin(values, _atoms(column.to_numpy(float), values, rows.units.frequency))
-    count, distinct = (
-        int(rows.units.frequency[is_particular].sum()),
-        table.loc[is_particular].drop_duplicates(),
-    )
+    count = int(rows.units.frequency[is_particular].sum())
+    distinct = table.loc[is_particular].drop_duplicates()
     repeats = count - len(distinct)
     # The chance that two rows would match if their columns were unrelated. Related columns match more often.
     chance = np.prod([np.sum(each.value_counts(normalize=True) ** 2) for _, each in distinct.items()])

@@ -21,6 +21,7 @@ from postbayes._engines.runtime.progress import Progress
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import DataError, FitWarning, ModelError, listing, plural
 from postbayes._models.kinds import as_model
+from postbayes._models.model import Capability, Model
 from postbayes._models.network.model import Network
 from postbayes._models.problem import Problem
 from postbayes._models.regression import responses
@@ -122,7 +123,8 @@ def certify(
 
 
 def _check_model(model: Any) -> None:
-    if not isinstance(model, str | Regression | Network):
+    is_stated = isinstance(model, Model) and model._has_formula and Capability.PARAMETERS in model._offers
+    if not (is_stated or isinstance(model, str)):
         raise ModelError(
             f"certify takes a formula, a Regression or a Network, not {type(model).__name__}. It must fit the "
             "predictor itself, to know which rows the prior has seen. For bounds on your own, use pb.bounds."
@@ -180,10 +182,8 @@ def _certified(
 
     # A row that the predictor cannot read counts as the largest loss, whatever the parameters.
     is_read = split.readable(problem, first, second, named_values(problem, priors.centre[None]))
-    unread, kept = (
-        float(second.units.shares[~is_read].sum()),
-        second.keeping(second.units.frequency * is_read),
-    )
+    unread = float(second.units.shares[~is_read].sum())
+    kept = second.keeping(second.units.frequency * is_read)
     shares = second.units.shares[is_read] / second.units.shares[is_read].sum()
     if unread:
         record.note(

@@ -16,9 +16,9 @@ from postbayes._updates.base import Fitted
 from postbayes._updates.gibbs import Robust
 
 _NO_ROWS = "it needs the fitted rows, and this fit was loaded without them: use load(path, data=rows)"
-_APART = "it needs all the rows in memory, and this fit read them in partitions"
+_PARTITIONED = "it needs all the rows in memory, and this fit read them in partitions"
 _NOT_GIBBS = "it reweights draws of prior × exp(−rate × loss), which these are not"
-_NO_PROBLEM = "it is for models with a prior and a likelihood on a few parameters"
+_NO_PARAMETERS = "it is for models with a prior and a likelihood on a few parameters"
 
 
 def check(posterior: Posterior) -> Check:
@@ -61,10 +61,8 @@ def _unchecked(findings: list[Finding]) -> list[Finding]:
 
 def _examined(posterior: Posterior) -> Judgement:
     """The findings of every check that suits this kind of fit."""
-    info, fitted = (
-        posterior._result.info,
-        posterior._result.rows.fitted("check") if posterior._result.rows.are_available else None,
-    )
+    info, rows = posterior._result.info, posterior._result.rows
+    fitted = rows.fitted("check") if rows.are_available else None
     findings = computation.examine(posterior._result.diagnostics, info)
     findings += [
         Finding(name, each["value"], each["verdict"], each["text"], each["assumption"])
@@ -74,10 +72,10 @@ def _examined(posterior: Posterior) -> Judgement:
         return _on_sample(sample, findings)
     if fitted is None:
         reason, made = (
-            _NO_ROWS if posterior._result.has_parameters else _NO_PROBLEM,
+            _NO_ROWS if posterior._result.has_parameters else _NO_PARAMETERS,
             {each.check for each in findings},
         )
-        reason = _APART if posterior._result.rows.are_partitioned else reason
+        reason = _PARTITIONED if posterior._result.rows.are_partitioned else reason
         findings += [inapplicable(name, reason) for name in ASSUMPTIONS if name not in made]
         if (
             (discounted := posterior._result.rows.discounted())
@@ -114,6 +112,6 @@ def _on_sample(sample: Fitted, findings: list[Finding]) -> Judgement:
     text = f"The model was judged on a sample of {plural(count, 'row')}, and outliers are listed only from those."
     rest = [
         Finding("rows checked", count, "note", text, "A1", sees_rows=False),
-        inapplicable("prior sensitivity", _APART),
+        inapplicable("prior sensitivity", _PARTITIONED),
     ]
     return replace(judgement, findings=[*findings, *judgement.findings, *rest])

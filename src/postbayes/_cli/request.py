@@ -51,13 +51,10 @@ class Request:
             flags |= given(each)
         words = ["fit" if is_one else "compare", self.table, self.formula]
         command = reports.command_line(words, flags | {"seed": first.info["seed"]})
-        columns = (
-            first.info["columns"]
-            if first._result.rows.are_partitioned
-            else list(first._result.source.rows.data)
-        )
+        is_partitioned = first._result.rows.are_partitioned
+        columns = first.info["columns"] if is_partitioned else list(first._result.source.rows.data)
         data = reports.reading_call(self.table, self.reading, columns)
-        if data and first._result.rows.are_partitioned and given(self.reading):
+        if data and is_partitioned and given(self.reading):
             data = f"{data.removesuffix(')')}, batch_rows={BATCH_ROWS})"
         reports.write_report(result, path, data=data, command=command)
 

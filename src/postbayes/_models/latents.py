@@ -81,24 +81,27 @@ class _Probe:
     @cached_property
     def positions(self) -> Blocks:
         """Each block's positions in the vector."""
-        return {name: at.ravel() for name, at in self.problem.model.split(np.arange(self.point.size)).items()}
+        return {
+            name: block.ravel()
+            for name, block in self.problem.model.split(np.arange(self.point.size)).items()
+        }
 
     def densities(self, points: list[np.ndarray] | np.ndarray) -> np.ndarray:
         """The log density of each row that is present, at each point."""
         # Binding may hold the lock on tracing, so no other thread can do this work.
         batches = np.resize(points, (-(-len(points) // _POINTS_AT_ONCE), _POINTS_AT_ONCE, self.point.size))
-        found = np.vstack([_log_densities(self.problem.model, batch) for batch in batches])
-        return found[: len(points), self.problem.frequency > 0]
+        values = np.vstack([_log_densities(self.problem.model, batch) for batch in batches])
+        return values[: len(points), self.problem.frequency > 0]
 
-    def moved(self, point: np.ndarray, at: np.ndarray, share: float = 0.5) -> np.ndarray:
+    def moved(self, point: np.ndarray, coordinates: np.ndarray, share: float = 0.5) -> np.ndarray:
         """A copy of the point, with these coordinates moved by a share of the probe's own."""
         point = point.copy()
-        point[at] += share * self.point[at]
+        point[coordinates] += share * self.point[coordinates]
         return point
 
     def readers(self, point: np.ndarray, moves: list[np.ndarray]) -> np.ndarray:
         """For each set of coordinates, which of the present rows change when those move from this point."""
-        densities = self.densities([point, *(self.moved(point, at) for at in moves)])
+        densities = self.densities([point, *(self.moved(point, coordinates) for coordinates in moves)])
         return ~np.isclose(densities[1:], densities[0], rtol=1e-13, atol=0, equal_nan=True)
 
     def rows_without(self, names: tuple[str, ...]) -> np.ndarray:
@@ -121,7 +124,8 @@ class _Probe:
             return True  # So many are effects in any case.
         moves = [self.positions[name], *others[:, None]]
         above, below = (
-            self.densities([self.moved(self.point, at, step) for at in moves]) for step in (3e-3, -3e-3)
+            self.densities([self.moved(self.point, coordinates, step) for coordinates in moves])
+            for step in (3e-3, -3e-3)
         )
         slopes = np.nan_to_num(above - below).T
         slopes /= np.linalg.norm(slopes, axis=1, keepdims=True) + 1e-300
@@ -132,7 +136,7 @@ class _Probe:
 
 def _scaled(probe: _Probe, arrays: list[str], read_by_prior: dict[str, set[str]]) -> dict[str, list[str]]:
     """For each block that the rows cannot tell from larger arrays, which it scales or whose prior reads it: those."""
-    sizes, effects = {name: at.size for name, at in probe.positions.items()}, {}
+    sizes, effects = {name: block.size for name, block in probe.positions.items()}, {}
     for scale in sizes:
         larger = [name for name in arrays if sizes[name] > sizes[scale]]
         scaled = [name for name in larger if scale in read_by_prior[name]]
@@ -158,14 +162,14 @@ def _local(probe: _Probe, arrays: list[str], read_by_prior: dict[str, set[str]])
     problem, effects, undecided = probe.problem, set(), []
     copies = problem.frequency[problem.frequency > 0]
     for name in arrays:
-        at = probe.positions[name]
-        sample = at[np.unique(np.linspace(0, at.size - 1, 7).astype(int))]
+        positions = probe.positions[name]
+        sample = positions[np.unique(np.linspace(0, positions.size - 1, 7).astype(int))]
         rows = np.median(probe.readers(probe.point, list(sample[:, None])) @ copies)
         if not 0 < rows <= _MOST_ROW_SHARE * problem.count:
             continue
         if rows <= 1 or read_by_prior[name]:
             effects.add(name)
-        elif at.size >= _FEWEST_EFFECTS:
+        elif positions.size >= _FEWEST_EFFECTS:
             undecided.append(name)
     if undecided and problem.model.size <= modes.MOST_COORDINATES:
         shares = _prior_shares(problem, probe.point)

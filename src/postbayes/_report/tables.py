@@ -73,7 +73,7 @@ def discounted(posteriors: Mapping[str, Posterior]) -> list[Html]:
         meaning = f"A weight of 1 is believed in full, and one below {DISCOUNTED} is all but ignored."
         parts.append(tag("p", f"{name} discounted {count}. {meaning}"))
         if count.weights.empty:
-            parts.append(muted(f"They are not listed, as {wording.why_no_rows(is_apart=False)}."))
+            parts.append(muted(f"They are not listed, as {wording.why_no_rows(is_partitioned=False)}."))
             continue
         weights = posterior.weights
         out = np.flatnonzero(weights < DISCOUNTED)

@@ -20,6 +20,6 @@ def row_labels(file: Mapping[str, Any]) -> str:
     return f"Rows are counted from 0: row 0 is {line} {header + 1} of {source}."
 
 
-def why_no_rows(is_apart: bool) -> str:
+def why_no_rows(is_partitioned: bool) -> str:
     """Why a fit cannot show its rows, as a clause."""
-    return "the fit read its rows in partitions" if is_apart else "the fit was loaded without its rows"
+    return "the fit read its rows in partitions" if is_partitioned else "the fit was loaded without its rows"

@@ -23,16 +23,16 @@ def write(
 ) -> None:
     """Store the groups, among them `posterior`, and a record of anything else that `plain` can hold."""
     writer, posterior = plain.Writer(), groups["posterior"]
-    variables = {each.attrs["name"]: name for name, each in posterior.data_vars.items()}
+    variables = {array.attrs["name"]: name for name, array in posterior.data_vars.items()}
     text = json.dumps(writer(record | {"variables": variables}), allow_nan=False)
     checksum = _checksum(text, [*writer.arrays, *(posterior[name].to_numpy() for name in variables.values())])
-    own = xr.Dataset(
-        {f"array{at}": (f"length{at}", each) for at, each in enumerate(writer.arrays)},
+    ours = xr.Dataset(
+        {f"array{position}": (f"length{position}", array) for position, array in enumerate(writer.arrays)},
         attrs={"record": text, "sha256": checksum},
     )
     root = xr.Dataset(attrs={**attrs, "postbayes_format": FORMAT})
     buffer = io.BytesIO()
-    xr.DataTree.from_dict({"/": root, **groups, "postbayes": own}).to_netcdf(buffer, engine="h5netcdf")  # pyright: ignore
+    xr.DataTree.from_dict({"/": root, **groups, "postbayes": ours}).to_netcdf(buffer, engine="h5netcdf")  # pyright: ignore
     content = buffer.getbuffer()
     files.replace(target, [content, _SEAL, hashlib.sha256(content).digest()])
 
@@ -45,11 +45,11 @@ def read(path: Any) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     try:
         with h5netcdf.File(io.BytesIO(content), "r") as file:
             version = file.attrs.get("postbayes_format")
-            found = _contents(file) if version in range(1, FORMAT + 1) else None
+            contents = _contents(file) if version in range(1, FORMAT + 1) else None
     except Exception as error:  # HDF5 and JSON report damage under many types.
         raise damaged(path) from error
-    if found is not None:
-        return found
+    if contents is not None:
+        return contents
     if version is None:
         raise DataError(
             f'"{path}" is a netCDF or HDF5 file, but not a fit that Posterior.save wrote. '
@@ -88,16 +88,16 @@ def _sealed_content(path: Any) -> bytes:
 
 
 def _contents(file: Any) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-    own, posterior = file["postbayes"], file["posterior"]
-    text = own.attrs["record"]
-    arrays = [own[f"array{at}"][...] for at in range(len(own.variables))]
+    ours, posterior = file["postbayes"], file["posterior"]
+    text = ours.attrs["record"]
+    arrays = [ours[f"array{position}"][...] for position in range(len(ours.variables))]
     record = plain.read(json.loads(text), arrays)
     draws = {}
     for name, variable in record.pop("variables").items():
         array = posterior[variable][...]
         array = array.astype(bool) if posterior[variable].attrs.get("dtype") == "bool" else array
         draws[name] = array.reshape(array.shape[0] * array.shape[1], *array.shape[2:])
-    if _checksum(text, [*arrays, *draws.values()]) != own.attrs["sha256"]:
+    if _checksum(text, [*arrays, *draws.values()]) != ours.attrs["sha256"]:
         raise ValueError("the checksum does not match")
     return draws, record
 

@@ -59,7 +59,9 @@ def _constants_read(frozen: freezing.Frozen, names: Collection[str]) -> list[np.
     structure = frozen.trace.structure
     positions = structure.unflatten(range(structure.num_leaves))
     wanted = jax.tree.leaves([positions.get(name) for name in names])
-    steps, used = dce_jaxpr(frozen.trace.jaxpr, [at in wanted for at in range(structure.num_leaves)])
+    steps, used = dce_jaxpr(
+        frozen.trace.jaxpr, [position in wanted for position in range(structure.num_leaves)]
+    )
     outer = [constant for constant, is_used in zip(frozen.constants, used, strict=False) if is_used]
     return [np.asarray(constant) for constant in [*outer, *freezing.embedded_values(steps)]]
 

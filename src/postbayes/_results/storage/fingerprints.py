@@ -25,14 +25,14 @@ def of_fit(fitted: Fitted, *, densities: bool) -> dict[str, np.ndarray]:
     present = problem.frequency > 0
     cluster = problem.units.codes + 1.0 if problem.units.is_clustered else np.zeros(present.size)
     priors = sum(terms.top_log_priors(problem, theta).values(), np.zeros(len(theta)))
-    found = {
+    sums = {
         "counts": _sums(np.stack([problem.frequency, problem.scale, cluster])),
         "losses": _sums(terms.losses(fitted.objective, theta)[:, present]),
         "priors": priors - priors[0],
     }
     if densities:
-        found["densities"] = _sums(terms.log_densities(problem.model, theta)[:, present])
-    return found
+        sums["densities"] = _sums(terms.log_densities(problem.model, theta)[:, present])
+    return sums
 
 
 def blurred(sums: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -40,23 +40,23 @@ def blurred(sums: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
 
     A sum that is weighted by position could be solved for rows that take few values. Two digits cannot.
     """
-    found = {}
+    kept = {}
     for part, values in sums.items():
         if np.ndim(values) == 2 and len(values) == 3:
-            found[part], found[part + _ORDER] = values[:2], np.array(round(10 * values[2].sum() % 1, 2))
+            kept[part], kept[part + _ORDER] = values[:2], np.array(round(10 * values[2].sum() % 1, 2))
         else:
-            found[part] = values
-    return found
+            kept[part] = values
+    return kept
 
 
-def agree_in(part: str, stored: Mapping[str, np.ndarray], found: Mapping[str, np.ndarray]) -> bool:
+def agree_in(part: str, stored: Mapping[str, np.ndarray], recomputed: Mapping[str, np.ndarray]) -> bool:
     """Whether one part of `of_fit` is as it was stored, whole or blurred."""
     if part + _ORDER not in stored:
         # A prior may have been built in single precision.
-        return agree(stored[part], found[part], 1e-5 if part == "priors" else 1e-9)
-    found = blurred(found)
-    gap = abs((found[part + _ORDER] - stored[part + _ORDER] + 0.5) % 1 - 0.5)
-    return agree(stored[part], found[part]) and bool(gap < 0.015 + 1e-9 * np.abs(stored[part]).max())
+        return agree(stored[part], recomputed[part], 1e-5 if part == "priors" else 1e-9)
+    recomputed = blurred(recomputed)
+    gap = abs((recomputed[part + _ORDER] - stored[part + _ORDER] + 0.5) % 1 - 0.5)
+    return agree(stored[part], recomputed[part]) and bool(gap < 0.015 + 1e-9 * np.abs(stored[part]).max())
 
 
 def agree(first: np.ndarray, second: np.ndarray, tolerance: float = 1e-9) -> bool:
@@ -87,7 +87,7 @@ def is_program(forecaster: Forecaster, draws: Mapping[str, np.ndarray], probe: d
 def _on_made_up_data(
     forecaster: Forecaster, draws: Mapping[str, np.ndarray], probe: dict[str, Any]
 ) -> np.ndarray:
-    few = {name: _few(each) for name, each in draws.items()}
+    few = {name: _few(array) for name, array in draws.items()}
     forecast = forecaster.forecast(few, _made_up(probe["outline"], 1), response=probe["response"], seed=0)
     values = _log_densities(forecast.sites, forecast.draws)
     if not np.isfinite(values).any():
@@ -100,7 +100,7 @@ def _outline(value: Any) -> Any:
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, Mapping) and all(isinstance(name, str) for name in value):
-        return {name: _outline(each) for name, each in value.items()}
+        return {name: _outline(item) for name, item in value.items()}
     if not isinstance(value, np.ndarray | jax.Array) or value.dtype.kind not in "biuf":
         raise TypeError(f"no stand-in for {type(value).__name__}")
     array = np.array(value)
@@ -129,7 +129,9 @@ def has_ranges(outline: Any) -> bool:
 
 def _made_up(outline: Any, salt: int) -> Any:
     if isinstance(outline, dict):
-        return {name: _made_up(each, salt + 7 * at) for at, (name, each) in enumerate(outline.items())}
+        return {
+            name: _made_up(item, salt + 7 * position) for position, (name, item) in enumerate(outline.items())
+        }
     if not isinstance(outline, tuple):
         return outline
     shape, dtype, ends, is_jax = outline
@@ -140,11 +142,11 @@ def _made_up(outline: Any, salt: int) -> Any:
 
 @compiled
 def _log_densities(sites: Any, draws: Any) -> Array:
-    def at(draw: Any) -> Array:
-        found = sites(draw, None)
-        return by_row(found, [log_density(*site) for site in found])
+    def of_draw(draw: Any) -> Array:
+        observed = sites(draw, None)
+        return by_row(observed, [log_density(*site) for site in observed])
 
-    return jax.vmap(at)(draws)
+    return jax.vmap(of_draw)(draws)
 
 
 def _few(draws: np.ndarray) -> np.ndarray:

@@ -34,13 +34,13 @@ class Writer:
         ):
             return value
         if isinstance(value, list):
-            return [self(each) for each in value]
+            return [self(item) for item in value]
         tag, content = self._container(value) or _scalar(value)
         return {tag: content}
 
     def _container(self, value: Any) -> tuple[str, Any] | None:
         if isinstance(value, Mapping):
-            return "dict", [[self(key), self(each)] for key, each in value.items()]
+            return "dict", [[self(key), self(item)] for key, item in value.items()]
         if isinstance(value, tuple):
             return "tuple", self(list(value))
         if isinstance(value, jax.Array):
@@ -48,7 +48,7 @@ class Writer:
         if isinstance(value, np.ndarray):
             return self._array(value)
         if isinstance(value, pd.DataFrame):
-            return "frame", self([value.index, value.columns, [_values(each) for _, each in value.items()]])
+            return "frame", self([value.index, value.columns, [_values(item) for _, item in value.items()]])
         if isinstance(value, pd.Series):
             return "series", self([_values(value), value.index, value.name])
         if isinstance(value, pd.RangeIndex):
@@ -84,7 +84,7 @@ class Writer:
 def read(stored: Any, arrays: list[np.ndarray]) -> Any:
     """The value that a `Writer` was given."""
     if isinstance(stored, list):
-        return [read(each, arrays) for each in stored]
+        return [read(item, arrays) for item in stored]
     if not isinstance(stored, dict):
         return stored
     ((tag, content),) = stored.items()
@@ -156,7 +156,7 @@ def _index(values: Any, name: Any, freq: str | None) -> pd.Index:
 
 
 def _frame(index: pd.Index, names: pd.Index, columns: list[Any]) -> pd.DataFrame:
-    series = {at: pd.Series(each, dtype=each.dtype) for at, each in enumerate(columns)}
+    series = {position: pd.Series(column, dtype=column.dtype) for position, column in enumerate(columns)}
     return pd.DataFrame(series, pd.RangeIndex(len(index))).set_axis(index).set_axis(names, axis=1)
 
 

@@ -108,10 +108,10 @@ def _lone_row(problem: Problem, weights: np.ndarray) -> str | None:
     x /= np.where(lengths > 0, lengths, 1)
     # The share of a row's fitted value that is its own response is its leverage, h = w xᵀ (Xᵀ W X)⁺ x.
     inverse = np.linalg.pinv(x.T * (weights * problem.frequency)[counts] @ x, rcond=1e-11, hermitian=True)
-    is_alone = weights[counts] * np.sum(x @ inverse * x, axis=1) > _MOST_LEVERAGE
-    if not is_alone.any():
+    has_own_coefficient = weights[counts] * np.sum(x @ inverse * x, axis=1) > _MOST_LEVERAGE
+    if not has_own_coefficient.any():
         return None
-    rows = listing(problem.index[counts][is_alone], 3)
+    rows = listing(problem.index[counts][has_own_coefficient], 3)
     return f"the formula gives row {rows} a coefficient to itself (a leverage above {_MOST_LEVERAGE})"
 
 
@@ -169,10 +169,10 @@ def anonymous_info(info: Mapping[str, Any], labels: pd.Index, arrays: Mapping[st
         quoted = _quoted_name(name for name in with_quotes if name in text)
         listed = rf"{quoted}(?:(?:, | and ){quoted})*(?: and [\d,]+ more)?"
 
-        def without_names(found: re.Match[str]) -> str:
-            names = [name[1:-1] for name in re.findall(quoted, found[0])]
+        def without_names(match: re.Match[str]) -> str:
+            names = [name[1:-1] for name in re.findall(quoted, match[0])]
             are_rows = not known.intersection(names) and rows.issuperset(names)
-            return "(not saved)" if are_rows or any(name.startswith(elements) for name in names) else found[0]
+            return "(not saved)" if are_rows or any(name.startswith(elements) for name in names) else match[0]
 
         text = _DROPPED.sub(r"\1.", text)
         text = re.sub(rf"(\brows?)(?:(?::|, first) {listed}| \({listed}\))", r"\1", text)
@@ -180,9 +180,9 @@ def anonymous_info(info: Mapping[str, Any], labels: pd.Index, arrays: Mapping[st
 
     def stripped(value: Any) -> Any:
         if isinstance(value, Mapping):
-            return {key: stripped(each) for key, each in value.items() if not str(key).startswith(elements)}
+            return {key: stripped(item) for key, item in value.items() if not str(key).startswith(elements)}
         if isinstance(value, list):
-            return [stripped(each) for each in value]
+            return [stripped(item) for item in value]
         if isinstance(value, str):
             return without_labels(value)
         return value

@@ -97,7 +97,7 @@ def _train(task: Task, training: _Training, start: np.ndarray, rng: np.random.Ge
     count = min(_MOST_HELD, round(_HELD_SHARE * problem.units.count))
     held = problem.units.hold_out(count, rng)
     kept = problem.frequency - held
-    if bool(training.objective.scorer.site_losses) and task.loss._is_sum:
+    if training.objective.scorer.site_losses and task.loss._is_sum:
         batches = Minibatches.of(problem.with_frequency(kept), _BATCH)
         judged = Minibatches.of(problem.with_frequency(held), _judged_rows(problem, held)).draw(1, rng)
         judged = (judged[0][0], judged[1][0])
