@@ -83,9 +83,9 @@ def test_bootstrap_of_stein_has_that_variance_too(robust):
     source = posterior._result.source
     found = pb.fit(
         LOCATION,
-        source.data,
+        source.rows.data,
         pb.Bootstrap(losses.Stein()),
-        frequency=source.options.frequency,
+        frequency=source.rows.side["frequency"],
         draws=1000,
         seed=0,
     )
