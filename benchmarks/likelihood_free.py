@@ -246,7 +246,7 @@ def bootstrap() -> None:
     posterior, fast = timed(fit, draws=draws)
 
     task, rng = posterior._result.rows.fitted("The benchmark").task, np.random.default_rng(0)
-    task = replace(task, objective=task.objective.but(with_prior=0.0))
+    task = replace(task, objective=task.objective.replace(with_prior=0.0))
     weights = rng.dirichlet(np.ones(len(y)), paired)
     with float64():
         solver = solver_for(task, Weighting.of(Units.of(np.ones(len(y)))), 0)

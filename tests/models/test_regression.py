@@ -447,8 +447,8 @@ def test_noise_far_below_the_spread_of_the_response_is_not_taken_for_an_exact_fi
 
 def test_a_climb_that_rounding_stalls_has_converged():
     y = 1e12 + np.random.default_rng(0).normal(0, 0.1, 50)
-    mode = modes.climb(Staircase(y), np.array([0.3]))
-    assert mode.is_peak
+    mode = modes.find_mode(Staircase(y), np.array([0.3]))
+    assert mode.is_maximum
     assert mode.theta[0] / 10 == pytest.approx(np.mean(y - 1e12), abs=2e-4)
 
 

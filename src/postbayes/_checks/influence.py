@@ -98,8 +98,10 @@ def _around_minimiser(fitted: Fitted, posterior: Posterior) -> Fitted:
     """For a bootstrap, a narrow Gaussian cloud that reweighting moves exactly as the loss's minimiser moves."""
     task, update = fitted.task, posterior._result.source.update
     is_plain = update is not None and update._minimises_loss_alone and task.loss.smooth
-    objective = task.objective.but(with_prior=0.0)
-    if not (is_plain and fitted.mode is not None and (mode := task.climb(objective, fitted.mode)).is_peak):
+    objective = task.objective.replace(with_prior=0.0)
+    if not (
+        is_plain and fitted.mode is not None and (mode := task.find_mode(objective, fitted.mode)).is_maximum
+    ):
         raise ModelError(
             f"influence reweights the draws, and those of {posterior._result.info['update']} follow no density. "
             "It takes Bayes, Power, Gibbs, Robust, and the plain Bootstrap of a smooth loss with one minimum."
@@ -109,7 +111,7 @@ def _around_minimiser(fitted: Fitted, posterior: Posterior) -> Fitted:
     )
     rate = 4 * mode.theta.size / np.mean(mode.distance(fitted.theta) ** 2)
     theta = mode.theta + np.vstack([half, -half]) @ mode.root.T / math.sqrt(rate)
-    return replace(fitted, objective=objective.but(rate=float(rate)), theta=theta)
+    return replace(fitted, objective=objective.replace(rate=float(rate)), theta=theta)
 
 
 def _typical(problem: Problem, spreads: np.ndarray) -> int:
@@ -197,7 +199,7 @@ def _refuse(points: np.ndarray, wrong: np.ndarray) -> None:
 def _mean_losses(fitted: Fitted) -> np.ndarray:
     """The mean loss of the rows under each draw."""
     totals = -log_densities(
-        fitted.objective.but(with_prior=0.0, rate=1.0, fence=fitted.task.objective.fence), fitted.theta
+        fitted.objective.replace(with_prior=0.0, rate=1.0, fence=fitted.task.objective.fence), fitted.theta
     )
     return totals / fitted.task.problem.count
 

@@ -59,17 +59,19 @@ def fit(fitted: Fitted) -> Ordinary:
         estimate, refusal = minimiser(task, "check"), ""
     except RefusedError as error:
         estimate, refusal = None, error.reason
-    if estimate is not None and not estimate.is_peak:
+    if estimate is not None and not estimate.is_maximum:
         estimate, refusal = None, "the likelihood has no clear maximum"
 
     if estimate is not None and problem.count >= 5 * start.size:
-        alone = objective.but(with_prior=0.0)
+        alone = objective.replace(with_prior=0.0)
         sample = independence.sample(alone, estimate, _DRAWS // CHAINS, run.rng, run.progress, insist=False)
         if sample is not None:
             return Ordinary(task, alone, sample.theta.reshape(-1, start.size), estimate, refusal)
     if is_bayes(fitted):
         return Ordinary(task, objective, fitted.theta, estimate, refusal)
-    peaks = [mode] if has_useful_mode(problem) and (mode := task.climb(objective, start)).is_peak else []
+    peaks = (
+        [mode] if has_useful_mode(problem) and (mode := task.find_mode(objective, start)).is_maximum else []
+    )
     draws = sampling.draw(task, objective, Landscape(peaks), start, _DRAWS)
     if draws.worst_r_hat > 1.1:
         raise FitError("its sampler did not converge.")

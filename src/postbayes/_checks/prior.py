@@ -41,7 +41,9 @@ def examine(fitted: Fitted, draws: Mapping[str, np.ndarray]) -> Finding:
         return Finding(_NAME, worst, "pass", "A stronger or weaker prior would hardly move any parameter.")
 
     moved = np.array(kept)[np.argsort(-by_prior)[: np.sum(by_prior >= _SENSITIVE)]]
-    by_data = sensitivity(values[:, moved], log_densities(fitted.objective.but(with_prior=0.0), fitted.theta))
+    by_data = sensitivity(
+        values[:, moved], log_densities(fitted.objective.replace(with_prior=0.0), fitted.theta)
+    )
     names = [names[at] for at in moved]
     return _explained(fitted, worst, names, by_data)
 
@@ -99,14 +101,14 @@ def _conflicts(fitted: Fitted) -> dict[str, float]:
     task = fitted.task
     if not has_useful_mode(task.problem) or fitted.mode is None:
         return {}
-    objective = fitted.objective.but(fence=task.objective.fence)
-    data = task.climb(objective.but(with_prior=0.0), fitted.mode)
-    prior = modes.climb(objective.but(rate=0.0), fitted.mode)
-    if not prior.is_peak:  # A few rows' worth of data pins down whatever has a flat prior.
-        prior = modes.climb(
-            objective.but(rate=objective.rate * min(0.1, 4 / task.problem.count)), fitted.mode
+    objective = fitted.objective.replace(fence=task.objective.fence)
+    data = task.find_mode(objective.replace(with_prior=0.0), fitted.mode)
+    prior = modes.find_mode(objective.replace(rate=0.0), fitted.mode)
+    if not prior.is_maximum:  # A few rows' worth of data pins down whatever has a flat prior.
+        prior = modes.find_mode(
+            objective.replace(rate=objective.rate * min(0.1, 4 / task.problem.count)), fitted.mode
         )
-    if not (data.is_peak and prior.is_peak):
+    if not (data.is_maximum and prior.is_maximum):
         return {}
     names, slopes = gradients(task.problem, data.theta, data.root)
     slopes = slopes @ np.linalg.inv(data.root)

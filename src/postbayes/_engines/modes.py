@@ -28,14 +28,14 @@ class Mode:
 
     Attributes:
         theta: The point.
-        height: The log density there.
+        log_density: The log density there.
         curvature: Minus the Hessian there.
         drift: The step still asked for, or None if the climb converged. It points to infinity when the
             supremum is not attained.
     """
 
     theta: np.ndarray
-    height: float
+    log_density: float
     curvature: np.ndarray
     drift: np.ndarray | None = None
 
@@ -44,7 +44,7 @@ class Mode:
         return _equilibrated(self.curvature)
 
     @property
-    def is_peak(self) -> bool:
+    def is_maximum(self) -> bool:
         """Whether the climb converged, and the density falls away in every direction."""
         return self.drift is None and not self.flat_coordinates().size
 
@@ -63,7 +63,7 @@ class Mode:
     @property
     def log_mass(self) -> float:
         """Laplace's estimate of the log mass under a peak."""
-        return self.height + np.linalg.slogdet(self.root)[1] + self.theta.size * np.log(2 * np.pi) / 2
+        return self.log_density + np.linalg.slogdet(self.root)[1] + self.theta.size * np.log(2 * np.pi) / 2
 
     def distance(self, theta: np.ndarray) -> np.ndarray:
         """How many standard deviations away points lie."""
@@ -80,7 +80,7 @@ def derivatives(target: Target, theta: np.ndarray) -> tuple[float, np.ndarray, n
     return float(height) if finite else -np.inf, slope, curvature
 
 
-def climb(target: Target, start: np.ndarray, *, steps: int = 100, known: Iterable[Mode] = ()) -> Mode:
+def find_mode(target: Target, start: np.ndarray, *, steps: int = 100, known: Iterable[Mode] = ()) -> Mode:
     """Newton's method with a line search, kept to cautious steps where the density is not concave.
 
     It stops early on entering the top of a `known` peak, and returns that peak.
@@ -115,7 +115,7 @@ def climb(target: Target, start: np.ndarray, *, steps: int = 100, known: Iterabl
     return Mode(theta, height, curvature, None if has_converged else step)
 
 
-def climb_kinked(target: Target, start: np.ndarray) -> Mode:
+def find_kinked_mode(target: Target, start: np.ndarray) -> Mode:
     """Climb a piecewise-smooth density, whose Hessian says nothing.
 
     BFGS copes with kinks. The curvature is then that of secants about one standard deviation long.
@@ -139,8 +139,8 @@ def peaks(target: Target, starts: Iterable[np.ndarray], *, known: Iterable[Mode]
     """The `known` peaks, followed by the other distinct ones reached from these starts."""
     found = list(known)
     for start in starts:
-        mode = climb(target, start, known=found)
-        if mode.is_peak and all(peak.distance(mode.theta) >= _SAME_PEAK for peak in found):
+        mode = find_mode(target, start, known=found)
+        if mode.is_maximum and all(peak.distance(mode.theta) >= _SAME_PEAK for peak in found):
             found.append(mode)
     return found
 

@@ -29,12 +29,12 @@ class Climbs:
     Attributes:
         theta: The points.
         curvature: Minus the Hessian at each, in the coordinates that the given root whitens.
-        is_peak: Whether the climb converged, and the density falls away in every direction.
+        is_maximum: Whether the climb converged, and the density falls away in every direction.
     """
 
     theta: np.ndarray
     curvature: np.ndarray
-    is_peak: np.ndarray
+    is_maximum: np.ndarray
 
 
 def climb(
@@ -79,8 +79,8 @@ def climb(
         blocks.append(each)
         if tick:
             tick(min(1.0, len(blocks) * size / count))
-    z, curvature, is_peak = (np.concatenate(parts)[:count] for parts in zip(*blocks, strict=True))
-    return Climbs(start + z @ root.T, curvature, is_peak)
+    z, curvature, is_maximum = (np.concatenate(parts)[:count] for parts in zip(*blocks, strict=True))
+    return Climbs(start + z @ root.T, curvature, is_maximum)
 
 
 def _climb_block(
@@ -89,7 +89,7 @@ def _climb_block(
     count, size = z.shape
     step, slope = np.zeros((2, count, size))
     height, length, curvature = np.full(count, -np.inf), np.ones(count), np.tile(np.eye(size), (count, 1, 1))
-    active, is_peak = np.ones(count, dtype=bool), np.zeros(count, dtype=bool)
+    active, is_maximum = np.ones(count, dtype=bool), np.zeros(count, dtype=bool)
     for _ in range(steps):
         move = length[:, None] * step
         new_height, new_slope, new_curvature = derivatives(z + move)
@@ -100,17 +100,17 @@ def _climb_block(
         z[taken], height[taken], slope[taken] = (z + move)[taken], new_height[taken], new_slope[taken]
         if smooth:
             curvature[taken] = new_curvature[taken]
-        step[taken], is_peak[taken] = _newton_steps(slope[taken], curvature[taken])
+        step[taken], is_maximum[taken] = _newton_steps(slope[taken], curvature[taken])
         distance = np.linalg.norm(step, axis=1)
         length = np.where(taken, _LONGEST_STEP / np.maximum(distance, _LONGEST_STEP), 0.4 * length)
 
         # At a kink the slope does not vanish, and a climb ends where no step along it is worth taking.
         arrived = distance < _CONVERGED if smooth else length * distance < 0.03
-        is_peak &= arrived | (length > 1e-8)
+        is_maximum &= arrived | (length > 1e-8)
         active &= ~arrived & (length > 1e-8)
         if not active.any():
             break
-    return z, curvature, is_peak & ~active
+    return z, curvature, is_maximum & ~active
 
 
 def _newton_steps(slope: np.ndarray, curvature: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

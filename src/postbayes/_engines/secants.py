@@ -19,7 +19,7 @@ class Ascents:
     """Where each climb ended, its height there, and whether it ended for having converged."""
 
     z: np.ndarray
-    height: np.ndarray
+    log_density: np.ndarray
     has_converged: np.ndarray
 
 
@@ -66,7 +66,7 @@ class _Climbs:
 
     number: np.ndarray
     z: np.ndarray
-    height: np.ndarray
+    log_density: np.ndarray
     slope: np.ndarray
     inverse: np.ndarray
     step: np.ndarray
@@ -88,12 +88,12 @@ class _Climbs:
         """Write these climbs down, after the last short step if there is one to trust."""
         last = self.step[which] * (take_step & (self.trials[which] == 0))[:, None]
         ends.z[self.number[which]] = self.z[which] + last
-        ends.height[self.number[which]] = self.height[which] + _dot(self.slope[which], last) / 2
+        ends.log_density[self.number[which]] = self.log_density[which] + _dot(self.slope[which], last) / 2
 
     def advance(self, move: np.ndarray, height: np.ndarray, slope: np.ndarray) -> None:
         """Take each move that meets the weak Wolfe conditions, and narrow the search of the rest."""
         promised = _dot(self.slope, move)
-        is_higher = height - self.height >= 1e-4 * promised - 1e-14 * np.abs(self.height)
+        is_higher = height - self.log_density >= 1e-4 * promised - 1e-14 * np.abs(self.log_density)
         is_higher &= np.isfinite(height + slope.sum(axis=1))
         taken = is_higher & (_dot(slope, move) <= 0.9 * promised)
 
@@ -105,7 +105,7 @@ class _Climbs:
         self.inverse += change + change.mT
 
         self.z = np.where(taken[:, None], self.z + move, self.z)
-        self.height = np.where(taken, height, self.height)
+        self.log_density = np.where(taken, height, self.log_density)
         self.slope = np.where(taken[:, None], slope, self.slope)
         self.step = np.einsum("bij,bj->bi", self.inverse, self.slope)
         self.low = np.where(taken, 0, np.where(is_higher, self.length, self.low))

@@ -197,7 +197,7 @@ class _Posterior(Target):
 def _prior_shares(problem: Problem, start: np.ndarray) -> np.ndarray:
     """The prior's share of each coordinate's curvature, at the ordinary posterior's mode."""
     weights = problem.units.loss_weights
-    mode = modes.climb(_Posterior(problem.model, weights), start, steps=40)
+    mode = modes.find_mode(_Posterior(problem.model, weights), start, steps=40)
     prior = modes.derivatives(_Posterior(problem.model, 0 * weights), mode.theta)[2]
     with np.errstate(all="ignore"):
         return np.nan_to_num(np.diag(prior) / np.diag(mode.curvature))

@@ -32,9 +32,9 @@ class Landscape:
 
 def whole(task: Task, objective: Objective, start: np.ndarray) -> Landscape:
     """Look for every mode that holds mass."""
-    objective = objective.lean()
-    first = task.climb(objective, start)
-    found = [first] if first.is_peak else []
+    objective = objective.without_idle_parts()
+    first = task.find_mode(objective, start)
+    found = [first] if first.is_maximum else []
     if task.loss.smooth:
         found = modes.peaks(objective, task.pilot.others(_starts(task, objective, bool(found))), known=found)
     found.sort(key=lambda peak: -peak.log_mass)
@@ -44,8 +44,8 @@ def whole(task: Task, objective: Objective, start: np.ndarray) -> Landscape:
 
 def basin(task: Task, objective: Objective, start: np.ndarray) -> tuple[Objective, Landscape]:
     """Fence in the mode reached from the start, and report any rival to it."""
-    mode = task.climb(objective, start)
-    if not mode.is_peak:
+    mode = task.find_mode(objective, start)
+    if not mode.is_maximum:
         return objective, Landscape([])
     size, warp = mode.theta.size, objective.warp
     assert warp is not None
@@ -53,7 +53,7 @@ def basin(task: Task, objective: Objective, start: np.ndarray) -> tuple[Objectiv
     # Rivals are modes of the loss as it is, so their starts go backwards through the warp.
     starts = [warp.inverse(each) for each in task.pilot.others(3)]
     rivals = modes.peaks(objective, starts, known=[mode])[1:] if task.loss.smooth else []
-    rivals = sorted(rivals, key=lambda rival: -rival.height)[:MOST_WALLS]
+    rivals = sorted(rivals, key=lambda rival: -rival.log_density)[:MOST_WALLS]
     whiten = np.linalg.inv(mode.root)
     normals, reaches = np.zeros((MOST_WALLS, size)), np.ones(MOST_WALLS)
     for index, rival in enumerate(rivals):
@@ -63,10 +63,12 @@ def basin(task: Task, objective: Objective, start: np.ndarray) -> tuple[Objectiv
         ridge = whiten @ (path[np.argmin(log_densities(objective, path))] - mode.theta)
         reaches[index] = np.linalg.norm(ridge)
         normals[index] = ridge / reaches[index]
-    if close := [rival.theta for rival in rivals if rival.height > mode.height - _NEGLIGIBLE * warp.gain]:
+    if close := [
+        rival.theta for rival in rivals if rival.log_density > mode.log_density - _NEGLIGIBLE * warp.gain
+    ]:
         report_rivals(task, objective, mode.theta, close)
     fence = Fence(mode.theta, whiten, float(np.sqrt(size) + 6), normals, reaches)
-    return objective.but(fence=fence), Landscape([mode])
+    return objective.replace(fence=fence), Landscape([mode])
 
 
 def check_fence(task: Task, objective: Objective, theta: np.ndarray) -> None:
@@ -92,8 +94,8 @@ def _starts(task: Task, objective: Objective, has_peak: bool) -> int:
 
 def _plateau(task: Task, objective: Objective, peaks: list[Mode]) -> Student | None:
     """Weigh the region where a bounded loss is flat and only the prior speaks, by importance sampling."""
-    prior = modes.climb(objective.but(rate=0.0), task.pilot.start)
-    if not prior.is_peak:
+    prior = modes.find_mode(objective.replace(rate=0.0), task.pilot.start)
+    if not prior.is_maximum:
         return None
     wide = Student(prior.theta, 1.3 * prior.root, 3.0)
     if not peaks:
@@ -106,7 +108,7 @@ def _plateau(task: Task, objective: Objective, peaks: list[Mode]) -> Student | N
     log_mass = logsumexp((heights - log_proposal)[far]) - np.log(len(points))
     share = float(np.exp(log_mass - logsumexp([log_mass, *(peak.log_mass for peak in peaks)])))  # pyright: ignore
     ends = np.vstack([points[far], peaks[0].theta])
-    gaps = log_densities(objective.but(with_prior=0.0), ends)
+    gaps = log_densities(objective.replace(with_prior=0.0), ends)
     task.run.record.choose(plateau={"share": share, "loss_gap": float(gaps[-1] - np.median(gaps[:-1]))})
     if share > 0.02:
         task.run.record.warn(

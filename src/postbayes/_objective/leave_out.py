@@ -203,8 +203,8 @@ def _refit(
     """
     problem, objective, size = task.problem, rows.objective, theta.shape[1]
     most = min(_MOST_REFITS, 200_000 // objective.cost) if has_useful_mode(problem) and size <= 50 else 0
-    full = task.climb(objective, theta.mean(axis=0)) if most else None
-    if full is None or not full.is_peak or np.median(full.distance(theta)) > np.sqrt(size) + 1:
+    full = task.find_mode(objective, theta.mean(axis=0)) if most else None
+    if full is None or not full.is_maximum or np.median(full.distance(theta)) > np.sqrt(size) + 1:
         return []
     if np.mean(full.distance(theta) > 2 * np.sqrt(size) + 6) > 0.01:  # There is mass around another mode.
         return []
@@ -212,8 +212,8 @@ def _refit(
     units = problem.units.codes[doubtful]
     for unit in list(dict.fromkeys(units.tolist()))[:most]:
         chosen, kept = doubtful[units == unit], problem.units.without_unit(objective.weights, unit)
-        without = objective.but(weights=kept)
-        if not (mode := task.climb(without, full.theta)).is_peak:
+        without = objective.replace(weights=kept)
+        if not (mode := task.find_mode(without, full.theta)).is_maximum:
             continue
         proposals = [Student(each.theta, 1.1 * each.root, max(5.0, size)) for each in (mode, full)]
         points = np.vstack([each.draw(rng, 2048)[0] for each in proposals])

@@ -138,16 +138,18 @@ class Objective(Target):
     def cost(self) -> int:
         return self.weights.size * self.scorer.effort + self.model.size
 
-    def but(self, **changes: Any) -> "Objective":
+    def replace(self, **changes: Any) -> "Objective":
         """A copy with some parts changed."""
         return replace(self, **changes)
 
-    def lean(self) -> "Objective":
+    def without_idle_parts(self) -> "Objective":
         """The same density without an idle warp or fence, where their matrices cost more than shared code saves."""
         if self.model.size <= _FEW_COORDINATES:
             return self
         parts = {"warp": self.warp, "fence": self.fence}
-        return self.but(**{name: None for name, part in parts.items() if part is not None and part.is_idle})
+        return self.replace(
+            **{name: None for name, part in parts.items() if part is not None and part.is_idle}
+        )
 
 
 def has_useful_mode(problem: Problem) -> bool:

@@ -49,10 +49,10 @@ def best_first(objective: Objective, pilot: Pilot) -> Pilot:
 
 def highest_peak(objective: Objective, pilot: Pilot) -> Mode:
     """The highest peak reached from a few starts or, if there is none, where the first climb ended."""
-    first = modes.climb(objective, pilot.start)
+    first = modes.find_mode(objective, pilot.start)
     count = int(np.clip(3e7 // (objective.cost * pilot.start.size**2), 1, 6))
-    found = modes.peaks(objective, pilot.others(count), known=[first] * first.is_peak)
-    return max(found, key=lambda peak: peak.height, default=first)
+    found = modes.peaks(objective, pilot.others(count), known=[first] * first.is_maximum)
+    return max(found, key=lambda peak: peak.log_density, default=first)
 
 
 def robust(problem: Problem) -> Pilot:
@@ -67,7 +67,11 @@ def robust(problem: Problem) -> Pilot:
     found = [start]
     if np.isfinite(row_losses(objective, start)[1]):
         mode = highest_peak(objective, replace(scattered, start=start)) if has_useful_mode(problem) else None
-        if mode and mode.is_peak and modes.climb(objective.but(with_prior=0.0), mode.theta, steps=30).is_peak:
+        if (
+            mode
+            and mode.is_maximum
+            and modes.find_mode(objective.replace(with_prior=0.0), mode.theta, steps=30).is_maximum
+        ):
             trimmed = _trimmed_fits(problem, objective, mode) if problem.count > 2 * start.size else []
             found = [*trimmed[:1], mode.theta, *trimmed[1:]]
         else:
@@ -123,12 +127,12 @@ def _trimmed_fits(problem: Problem, objective: Objective, mode: Mode) -> list[np
             for mine in (rows[sites[rows] == site] for site in range(len(problem.y))):
                 kept.append(mine[np.argsort(losses[mine])[: int(share * mine.size + size / 2 + 1)]])
             refit = fit_to(np.concatenate(kept), theta)
-            height, theta = refit.height, refit.theta
+            height, theta = refit.log_density, refit.theta
         return height, theta
 
     def fit_to(chosen: np.ndarray, theta: np.ndarray) -> Mode:
         weights = problem.scale * np.bincount(chosen, minlength=problem.scale.size)
-        return modes.climb(objective.but(weights=weights), theta, steps=15)
+        return modes.find_mode(objective.replace(weights=weights), theta, steps=15)
 
     count = int(np.clip(3e7 // (objective.cost * size**2), 3, _SUBSETS))
     subsets = [fit_to(rng.choice(rows, size + 1, replace=False), mode.theta).theta for _ in range(count)]

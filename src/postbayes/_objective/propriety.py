@@ -107,7 +107,9 @@ def check_separation(task: Task, theta: np.ndarray) -> None:
         or not task.loss.predictive
     ):
         return
-    if (loose := separated(task, modes.climb(task.objective.but(with_prior=0.0), theta, steps=25))).size:
+    if (
+        loose := separated(task, modes.find_mode(task.objective.replace(with_prior=0.0), theta, steps=25))
+    ).size:
         if set(task.problem.parameters.improper) & {
             task.problem.parameters.coordinates[each] for each in loose
         }:

@@ -126,7 +126,7 @@ class Quadratic:
         pilot = replace(self.task.pilot, start=np.where(np.isfinite(lowest), lowest, self.task.pilot.start))
         problem, objective = (
             replace(self.task.problem, pilot=pilot),
-            self.task.objective.but(scorer=self.rows),
+            self.task.objective.replace(scorer=self.rows),
         )
         return replace(self.task, problem=problem, objective=objective, pilot=pilot)
 

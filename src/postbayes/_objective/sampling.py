@@ -71,7 +71,7 @@ def draw(task: Task, objective: Objective, landscape: Landscape, start: np.ndarr
 
     if is_auto and (sample := conjugate.sample(task, objective, each)):
         return diagnosed(task, sample)
-    objective = objective.lean()
+    objective = objective.without_idle_parts()
     if run.engine == "smc" or (is_auto and has_several and start.size <= _MOST_SMC_COORDINATES):
         if len(peaks) > 1:
             run.record.note(f"The posterior has {len(peaks)} modes or more, and the draws weigh them all.")

@@ -39,11 +39,11 @@ class Task:
     run: Run
     noise: np.ndarray | None = None
 
-    def climb(self, objective: Objective, start: np.ndarray, *, steps: int = 100) -> Mode:
+    def find_mode(self, objective: Objective, start: np.ndarray, *, steps: int = 100) -> Mode:
         """The mode reached from a start, by a method that suits the loss."""
         if self.loss.smooth:
-            return modes.climb(objective, start, steps=steps)
-        return modes.climb_kinked(objective, start)
+            return modes.find_mode(objective, start, steps=steps)
+        return modes.find_kinked_mode(objective, start)
 
     def names(self, coordinates: np.ndarray) -> str:
         """These coordinates' names, for a message."""

@@ -27,7 +27,7 @@ def left_out(fitted: Fitted, **wanted: Any) -> LeftOut:
         raise ModelError(f"{task.loss!r} has no exact term for each row to leave out")
     if fitted.is_gibbs:
         return leave_one_out(task, fitted.objective, theta, **wanted)
-    objective, centre = task.objective.but(rate=fitted.objective.rate), theta.mean(axis=0)
+    objective, centre = task.objective.replace(rate=fitted.objective.rate), theta.mean(axis=0)
     spread = np.atleast_2d(np.cov(theta.T)) if len(theta) > 1 and has_useful_mode(task.problem) else None
     is_regular = (
         spread is not None
@@ -37,13 +37,13 @@ def left_out(fitted: Fitted, **wanted: Any) -> LeftOut:
     )
     if (
         not is_regular
-        or not (mode := task.climb(objective, centre)).is_peak
+        or not (mode := task.find_mode(objective, centre)).is_maximum
         or mode.distance(centre) > _reach(centre)
     ):
         raise ModelError("its draws cannot be reweighted to leave a row out")
     assert spread is not None
     warp = Warp(centre, np.linalg.solve(spread, mode.root @ mode.root.T).T)
-    return leave_one_out(task, objective.but(warp=warp), theta, refit=False, **wanted)
+    return leave_one_out(task, objective.replace(warp=warp), theta, refit=False, **wanted)
 
 
 def _reach(centre: np.ndarray) -> float:

@@ -161,7 +161,7 @@ def with_gross_errors(outcome: Outcome, frequency: np.ndarray, band: Band | None
     task = replace(
         task,
         problem=task.problem.with_frequency(frequency),
-        objective=task.objective.but(weights=on_device(task.problem.scale * frequency)),
+        objective=task.objective.replace(weights=on_device(task.problem.scale * frequency)),
     )
     return replace(
         outcome,
@@ -274,7 +274,7 @@ def surveyed(task: Task, calibration: Calibration, is_proper: bool) -> tuple[Obj
     elif task.loss.bounded and (calibration.is_local or not is_proper):
         objective, found = landscape.basin(task, objective, start)
     elif calibration.warp is not None:
-        found = landscape.Landscape([mode] if (mode := task.climb(objective, start)).is_peak else [])
+        found = landscape.Landscape([mode] if (mode := task.find_mode(objective, start)).is_maximum else [])
     else:
         propriety.check_separation(task, start)
         found = landscape.whole(task, objective, start)

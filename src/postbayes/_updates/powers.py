@@ -63,7 +63,7 @@ def _at_power(task: Task, power: float) -> Task:
     scorer = eqx.tree_at(
         lambda each: [one.power for one in each.losses], task.objective.scorer, replace_fn=lambda _: power
     )
-    return replace(task, loss=loss, objective=task.objective.but(scorer=scorer))
+    return replace(task, loss=loss, objective=task.objective.replace(scorer=scorer))
 
 
 def _efficiencies(task: Task) -> list[float]:
@@ -86,7 +86,7 @@ def _hyvarinen_scores(task: Task, rate: float) -> list[float]:
         trial = replace(
             _at_power(task, power), run=replace(task.run, rng=np.random.default_rng(0), record=Record())
         )
-        objective, found = trial.objective.but(rate=rate), landscape.Landscape([])
+        objective, found = trial.objective.replace(rate=rate), landscape.Landscape([])
         if has_useful_mode(problem):
             objective, found = landscape.basin(trial, objective, task.pilot.start)
         draws = sampling.draw(trial, objective, found, task.pilot.start, 4000)

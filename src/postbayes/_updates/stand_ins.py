@@ -27,7 +27,7 @@ def run_cheaply(update: Update, problem: Problem, run: Run) -> Outcome:
     task = replace(
         task,
         problem=replace(task.problem, model=model, data=problem.data, units=problem.units),
-        objective=task.objective.but(**own),
+        objective=task.objective.replace(**own),
     )
     weights = (
         outcome.weights.to_numpy()
@@ -40,7 +40,7 @@ def run_cheaply(update: Update, problem: Problem, run: Run) -> Outcome:
     return replace(
         outcome,
         weights=pd.Series(weights, problem.index, name="weight"),
-        fitted=replace(outcome.fitted, task=task, objective=sampled.but(**own)),
+        fitted=replace(outcome.fitted, task=task, objective=sampled.replace(**own)),
     )
 
 

@@ -29,8 +29,8 @@ def test_each_replicate_reaches_its_own_mode_or_says_that_it_has_none():
     root = np.array([[0.3, 0], [0.1, 0.5]])
     found = replicates.climb(Logistic(np.ones(60)), weights.__getitem__, 40, np.array([3.0, -4.0]), root)
 
-    assert np.flatnonzero(~found.is_peak).tolist() == [7]
-    for index in np.flatnonzero(found.is_peak):
+    assert np.flatnonzero(~found.is_maximum).tolist() == [7]
+    for index in np.flatnonzero(found.is_maximum):
         fit = sm.GLM(Y, X, sm.families.Binomial(), freq_weights=weights[index]).fit()
         np.testing.assert_allclose(found.theta[index], fit.params, atol=1e-3)
         np.testing.assert_allclose(

@@ -96,9 +96,9 @@ def test_a_batch_is_cut_from_offsets_trials_and_group_terms_alike():
 
     @compiled
     def both(objective, theta):
-        return objective.losses(theta), objective.but(model=minibatches.cut(objective.model, chosen)).losses(
-            theta
-        )
+        return objective.losses(theta), objective.replace(
+            model=minibatches.cut(objective.model, chosen)
+        ).losses(theta)
 
     every, some = both(whole, np.linspace(-1, 1, whole.model.size))
 

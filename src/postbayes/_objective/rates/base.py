@@ -37,7 +37,7 @@ class Calibration:
     def applied_to(self, objective: Objective) -> Objective:
         """The posterior under this calibration."""
         gain = self.warp.gain if self.warp else 1.0
-        return objective.but(rate=float(self.rate * gain), warp=self.warp or objective.warp)
+        return objective.replace(rate=float(self.rate * gain), warp=self.warp or objective.warp)
 
 
 class Rate:

@@ -54,11 +54,11 @@ class Coverage(Rate):
             rate = float(1 / (along @ spread @ along))
         resamples, curve, failed = Resamples.of(task, self.resamples, mode), {}, 0
 
-        if task.loss.smooth and (fits := resamples.minimisers(rate)).is_peak.mean() > 0.5:
+        if task.loss.smooth and (fits := resamples.minimisers(rate)).is_maximum.mean() > 0.5:
             limits = _regions.laplace_limits(resamples, fits, rate, parameter, self.prob)
             rate = float(np.quantile(limits, 1 - self.prob, method="weibull"))
             # Resamples with no minimiser are the extreme ones, and with the prior they do have a posterior.
-            if fits.is_peak.all() and _regions.laplace_holds(resamples, rate, parameter):
+            if fits.is_maximum.all() and _regions.laplace_holds(resamples, rate, parameter):
                 curve = {each: np.mean(limits >= each) for each in rate * 2 ** np.linspace(-2, 2, 33)}
         engine = "Laplace" if curve else "importance sampling"
         if not curve:

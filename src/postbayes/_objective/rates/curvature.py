@@ -27,19 +27,21 @@ def minimiser(task: Task, rule: object, rate: float = 1.0) -> Mode:
         raise RefusedError(
             rule, f"{plural(units.count, units.noun)} cannot show the spread of {plural(size, 'parameter')}"
         )
-    alone = task.objective.but(with_prior=0.0, rate=rate)
+    alone = task.objective.replace(with_prior=0.0, rate=rate)
     if problem.pilot is None and task.loss.smooth and not task.loss.bounded:
         mode = highest_peak(alone, task.pilot)  # The start is arbitrary, so it has no claim to its basin.
     else:
-        mode = task.climb(alone, task.pilot.start)
+        mode = task.find_mode(alone, task.pilot.start)
     if problem.likelihood.may_separate and (running := separated(task, mode)).size:
         raise RefusedError(
             rule, f"the data show separation, and the loss keeps falling as {task.names(running)} grows"
         )
-    if np.isfinite(mode.height) and (flat := mode.flat_coordinates()).size:
+    if np.isfinite(mode.log_density) and (flat := mode.flat_coordinates()).size:
         raise UndeterminedError(rule, f"the loss has no curvature that determines {task.names(flat)}", flat)
     # The check loss always has a minimum, but between tied values it may be flat, which looks like a drift.
-    if mode.drift is not None and not (task.loss._quantile_level is not None and np.isfinite(mode.height)):
+    if mode.drift is not None and not (
+        task.loss._quantile_level is not None and np.isfinite(mode.log_density)
+    ):
         farthest = np.argsort(-np.abs(mode.drift))[:1]
         raise UndeterminedError(
             rule, f"the loss has no minimum at finite values of {task.names(farthest)}", farthest

@@ -65,7 +65,7 @@ def _model_rate_and_start(task: Task) -> tuple[float, np.ndarray]:
     rate = rate_at_model(task, start[None])
     if task.problem.pilot is None and task.loss.bounded:
         # This start may not be robust, and outliers would have inflated its noise.
-        theta = pilots.glimpse(task.objective.but(rate=rate), start)
+        theta = pilots.glimpse(task.objective.replace(rate=rate), start)
         start, rate = theta.mean(axis=0), rate_at_model(task, theta)
     return rate, start
 

@@ -48,7 +48,7 @@ class HolmesWalker(Rate):
         theta = search.prior_draws(task, self, int(np.clip(2**28 // work, 1000, 4000)))
         weights = task.problem.frequency * task.problem.scale**2
         simulated, real = in_blocks(
-            lambda block: _squared_slopes(objective.but(weights=weights), fit, back, *block),
+            lambda block: _squared_slopes(objective.replace(weights=weights), fit, back, *block),
             (theta, task.run.rng.integers(2**32, size=len(theta))),
             block_size(work, 2**20, 256),
             task.run.progress.stage("Simulating rows"),

@@ -90,16 +90,16 @@ class Information(Rate):
         back = np.linalg.inv(to_users(task.problem, mode.theta))
 
         def terms(theta: np.ndarray) -> tuple[float, float]:
-            _, descent, hessian = modes.derivatives(task.objective.but(with_prior=0.0), theta)
-            prior = modes.derivatives(task.objective.but(rate=0.0), theta)[1] @ back
+            _, descent, hessian = modes.derivatives(task.objective.replace(with_prior=0.0), theta)
+            prior = modes.derivatives(task.objective.replace(rate=0.0), theta)[1] @ back
             slope = -descent @ back
             return float(slope @ prior + np.sum(back * (hessian @ back))), float(slope @ slope)
 
-        if (failed := int(np.sum(~fits.is_peak))) > self.resamples / 2:
+        if (failed := int(np.sum(~fits.is_maximum))) > self.resamples / 2:
             reason = f"the loss has no minimum on {failed} of the {self.resamples} resamples"
             raise RefusedError(self, reason, "Use rates.Information()")
         search.report_failures(task, self, failed, self.resamples)
-        above, below = np.sum(list(in_threads(terms, fits.theta[fits.is_peak])), axis=0)
+        above, below = np.sum(list(in_threads(terms, fits.theta[fits.is_maximum])), axis=0)
         if not above > 0:
             raise RefusedError(
                 self,

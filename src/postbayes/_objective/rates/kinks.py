@@ -50,7 +50,7 @@ def _quantile_spread(
     task: Task, rule: object, mode: Mode, rate: float, level: float, corrected: bool
 ) -> Spread:
     problem, unit = task.problem, np.sqrt(level * (1 - level))
-    score = task.objective.but(scorer=SiteScorer((QuantileScore(level),) * len(problem.y)))
+    score = task.objective.replace(scorer=SiteScorer((QuantileScore(level),) * len(problem.y)))
     y = np.concatenate([each.ravel() for each in problem.y])
     residuals = y - row_losses(score, mode.theta)[0] / unit
     is_tied = has_ties(y, residuals, problem.frequency, level, mode.theta.size)
@@ -107,11 +107,11 @@ def _minimiser_and_rate(task: Task, rule: object) -> tuple[Mode, float]:
 
 def _pilot(task: Task, rule: object, mode: Mode, rate: float) -> tuple[Mode, np.ndarray]:
     """The minimiser with the curvature that draws at this rate show, and those draws."""
-    pilot = task.objective.but(rate=rate, with_prior=0.0)
+    pilot = task.objective.replace(rate=rate, with_prior=0.0)
     seeded = replace(task, run=replace(task.run, engine="auto", rng=np.random.default_rng(0)))
-    peak = modes.climb_kinked(pilot, mode.theta)
+    peak = modes.find_kinked_mode(pilot, mode.theta)
     draws = sampling.draw(seeded, pilot, Landscape([peak]), mode.theta, _PILOT_DRAWS)
     if draws.least_ess < 400:
         raise RefusedError(rule, "the pilot run that measures the loss's curvature did not converge")
     curvature = np.linalg.inv(np.atleast_2d(np.cov(draws.theta.T))) / rate
-    return Mode(mode.theta, mode.height, curvature), draws.theta
+    return Mode(mode.theta, mode.log_density, curvature), draws.theta

@@ -58,7 +58,7 @@ def calibrated_beside(task: Task, held: set[str], rate: float, start: np.ndarray
     covariance = Sandwich()._covariance(complete, spread, rate)
 
     # The warp turns about the loss's own centre, which is one Newton step back from where the prior pulled it.
-    pull = modes.derivatives(complete.objective.but(rate=0.0), typical[kept])[1]
+    pull = modes.derivatives(complete.objective.replace(rate=0.0), typical[kept])[1]
     centre, matrix = typical.copy(), np.eye(typical.size)
     centre[kept] -= np.linalg.solve(rate * spread.mode.curvature, pull)
     matrix[np.ix_(kept, kept)] = warp_matrix(spread, covariance, rate)
@@ -74,9 +74,9 @@ def calibrated_beside(task: Task, held: set[str], rate: float, start: np.ndarray
 
 def _typical_point(task: Task, rate: float, start: np.ndarray) -> np.ndarray:
     """The uncalibrated posterior's mode, or with latent values its mean."""
-    objective = task.objective.but(rate=rate)
+    objective = task.objective.replace(rate=rate)
     if has_useful_mode(task.problem):
-        return task.climb(objective, start).theta
+        return task.find_mode(objective, start).theta
     seeded = replace(task, run=replace(task.run, engine="auto", rng=np.random.default_rng(0)))
     return sampling.draw(seeded, objective, Landscape([]), start, _PILOT_DRAWS).theta.mean(axis=0)
 
@@ -88,5 +88,5 @@ def _holding(task: Task, held: set[str], theta: np.ndarray) -> tuple[Task, np.nd
     pilot = Pilot(theta[kept], task.pilot.scales, lambda most: [])
     problem = replace(problem.with_frequency(problem.frequency * is_complete), pilot=pilot)
     weights = np.asarray(task.objective.weights) * is_complete
-    objective = Objective.of(problem, task.objective.scorer).but(weights=weights)
+    objective = Objective.of(problem, task.objective.scorer).replace(weights=weights)
     return replace(task, problem=problem, objective=objective, pilot=pilot), kept

@@ -52,7 +52,10 @@ def laplace_limits(
 ) -> np.ndarray:
     """For minimisers found at `rate`, the highest rate at which each one's Normal region still covers."""
     theta, root = resamples.mode.theta, resamples.root(rate)
-    z, curvature = np.linalg.solve(root, (fits.theta[fits.is_peak] - theta).T).T, fits.curvature[fits.is_peak]
+    z, curvature = (
+        np.linalg.solve(root, (fits.theta[fits.is_maximum] - theta).T).T,
+        fits.curvature[fits.is_maximum],
+    )
     if parameter is None:
         distances, freedom = np.einsum("bi,bij,bj->b", z, curvature, z), theta.size
     else:
@@ -130,7 +133,7 @@ class SampledRegions:
             values, vectors = np.linalg.eigh(fits.curvature[index])
             root = resamples.root(rate) @ (vectors / np.sqrt(np.maximum(np.abs(values), 1e-9)))
             proposal = Student(fits.theta[index], root, max(5.0, values.size))
-            own = objective.but(weights=resamples.weights(index))
+            own = objective.replace(weights=resamples.weights(index))
             return self._adapted(own, proposal, np.random.default_rng([seed, index]))
 
         tick, samples = task.run.progress.stage("Sampling resamples"), []

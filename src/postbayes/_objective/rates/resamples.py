@@ -30,7 +30,7 @@ class Resamples:
 
     def posterior(self, rate: float) -> Objective:
         """The original posterior at this rate, fenced into the minimiser's basin if the loss is bounded."""
-        objective = self.task.objective.but(rate=float(rate))
+        objective = self.task.objective.replace(rate=float(rate))
         if not self.task.loss.bounded:
             return objective
         return landscape.basin(quietly(self.task), objective, self.mode.theta)[0]
@@ -53,10 +53,10 @@ class Resamples:
 
     def minimisers(self, rate: float) -> replicates.Climbs:
         """The modes of the loss alone. `rate` is roughly the calibrating one, which sizes the basin."""
-        objective = self.posterior(rate).but(with_prior=0.0)
+        objective = self.posterior(rate).replace(with_prior=0.0)
         found = self.modes(objective)
         if objective.fence is None:
             return found
         # Where the fence is all that stopped a climb, the loss has no minimum in the basin.
         fenced = objective.fence.overshoot(found.theta, np).any(axis=1)
-        return replace(found, is_peak=found.is_peak & ~fenced)
+        return replace(found, is_maximum=found.is_maximum & ~fenced)

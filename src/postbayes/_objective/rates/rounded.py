@@ -19,7 +19,7 @@ def rounded(task: Task) -> Task | None:
     scorer = None if task.loss.smooth else task.objective.scorer.with_rounded_kinks()
     if scorer is None:
         return None
-    objective = task.objective.but(scorer=scorer)
+    objective = task.objective.replace(scorer=scorer)
     return replace(task, loss=Alpha(0.5), objective=objective)  # That loss only lends its flags.
 
 
@@ -32,7 +32,7 @@ def matched(task: Task, mode: Mode, spread: np.ndarray) -> tuple[Mode, np.ndarra
     proposal = Student(mode.theta, 1.3 * np.linalg.cholesky(covariance), 4.0)
     points, log_proposal = proposal.draw(np.random.default_rng(0), 4096)
     white = 1.3 * proposal.whiten(points)
-    heights = log_densities(task.objective.but(with_prior=0.0), points)
+    heights = log_densities(task.objective.replace(with_prior=0.0), points)
     heights[np.linalg.norm(white, axis=1) > np.sqrt(size) + 6] = -np.inf  # The draws will be fenced in there.
 
     def moments(rate: float, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -45,6 +45,6 @@ def matched(task: Task, mode: Mode, spread: np.ndarray) -> tuple[Mode, np.ndarra
         rate = float(np.sqrt(low * high))
         low, high = (rate, high) if np.trace(moments(rate, white)[1]) > size else (low, rate)
     mean, posterior = moments(high, points)
-    found = Mode(mean, mode.height, np.linalg.inv(posterior) / high)
+    found = Mode(mean, mode.log_density, np.linalg.inv(posterior) / high)
     whiten = np.linalg.inv(found.root)
     return found, whiten @ covariance @ whiten.T, high

@@ -122,7 +122,7 @@ class SafeBayes(Rate):
             )
         judge, factor = task.objective, 1
         if self.score.endswith("square"):
-            judge, factor = judge.but(scorer=SiteScorer((Squared(),) * len(problem.y))), 2
+            judge, factor = judge.replace(scorer=SiteScorer((Squared(),) * len(problem.y))), 2
         course = Course(task.objective, judge, self.score.startswith("I"), units)
         prior, stage = search.prior_draws(task, self, 4096), task.run.progress.stage
 

@@ -175,7 +175,7 @@ def noise_bias(task: Task, spread: Spread, covariance: np.ndarray) -> NoiseBias 
         return None
     directions = mode.root @ spread.axes.basis
     return NoiseBias(
-        loss=task.objective.but(with_prior=0.0, rate=1.0),
+        loss=task.objective.replace(with_prior=0.0, rate=1.0),
         theta=mode.theta,
         location=directions[:, moves],
         covariance=filling.unbiased[np.ix_(moves, moves)],
@@ -202,7 +202,7 @@ def _gain(task: Task, mode: Mode, rate: float) -> float:
     """
     white, gain = np.random.default_rng(0).standard_normal((128, mode.theta.size)), 1.0
     while gain < 1e9:
-        alone = task.objective.but(with_prior=0.0, rate=float(gain * rate))
+        alone = task.objective.replace(with_prior=0.0, rate=float(gain * rate))
         heights = log_densities(alone, mode.theta + white @ mode.root.T / np.sqrt(alone.rate))
         gaps = (heights + np.sum(white**2, axis=1) / 2)[np.isfinite(heights)]
         if (

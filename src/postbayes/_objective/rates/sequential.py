@@ -127,7 +127,7 @@ class Course:
 
     def _learn(self, particles: Particles, rate: float, known: np.ndarray, new: np.ndarray) -> None:
         copies = [np.bincount(each, minlength=self.units.copies.size) for each in (known, new)]
-        both = self.objective.but(weights=np.array([self.units.weights(each) for each in copies]))
+        both = self.objective.replace(weights=np.array([self.units.weights(each) for each in copies]))
 
         def path(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             prior, losses = prior_and_loss(both, points)

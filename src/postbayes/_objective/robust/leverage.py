@@ -41,17 +41,17 @@ def screened(problem: Problem, objective: Objective, rows: Residuals) -> tuple[R
         return None
 
     def without(left_out: np.ndarray) -> Objective:
-        return objective.but(weights=problem.scale * problem.frequency * ~left_out)
+        return objective.replace(weights=problem.scale * problem.frequency * ~left_out)
 
     # If the outer rows held the fit away from the inner ones, Newton's first step without them would be long.
-    theta = modes.climb(without(waiting), rows.theta, steps=1).theta
+    theta = modes.find_mode(without(waiting), rows.theta, steps=1).theta
     believed = np.abs(rows.least_scores) < _CUT
     if not _is_apart(rows.theta, theta, rows.covariance(problem.frequency * believed)):
         return None
 
     for _ in range(_ROUNDS):
-        mode = modes.climb(without(waiting), theta, steps=30)
-        if not mode.is_peak:
+        mode = modes.find_mode(without(waiting), theta, steps=30)
+        if not mode.is_maximum:
             return None
         theta, inner = mode.theta, Residuals.at(problem.model, mode.theta)
         believed = ~waiting & (np.abs(inner.least_scores) < _CUT)

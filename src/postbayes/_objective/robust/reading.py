@@ -101,11 +101,11 @@ def _common_value_of_inner_rows(rows: Residuals, frequency: np.ndarray) -> float
 
 def read(task: Task, count: int) -> Reading:
     """Read the rows of a task under the beta loss. They may be a sample of a table of `count` rows."""
-    problem, objective = task.problem, task.objective.but(rate=_WEAK_PRIOR)
+    problem, objective = task.problem, task.objective.replace(rate=_WEAK_PRIOR)
     if not has_useful_mode(problem):
         return _without_mode(task, count)
-    plain = modes.climb(objective, task.pilot.start, steps=40)
-    plain_rows = Residuals.at(problem.model, plain.theta if plain.is_peak else task.pilot.start)
+    plain = modes.find_mode(objective, task.pilot.start, steps=40)
+    plain_rows = Residuals.at(problem.model, plain.theta if plain.is_maximum else task.pilot.start)
     if not _has_scores(problem, plain_rows):
         return Reading(task.pilot.start)
 
@@ -120,7 +120,7 @@ def read(task: Task, count: int) -> Reading:
     followed = (
         suspects & band.excludes(rows) & (np.abs(plain_rows.least_scores) < FAR) & (problem.frequency > 0)
     )
-    return Reading(rows.theta, cause, band, plain if followed.any() and plain.is_peak else None)
+    return Reading(rows.theta, cause, band, plain if followed.any() and plain.is_maximum else None)
 
 
 def _shape_of_the_rest(
@@ -152,7 +152,7 @@ def _without_mode(task: Task, count: int) -> Reading:
     """A model with effects is read at its robust start or, if it is a program, at a rough posterior mean."""
     problem, theta = task.problem, task.pilot.start
     if problem.pilot is None:
-        theta = pilots.glimpse(task.objective.but(rate=1.5), theta).mean(axis=0)
+        theta = pilots.glimpse(task.objective.replace(rate=1.5), theta).mean(axis=0)
     rows = Residuals.at(problem.model, theta, with_gradients=False)
     has_shape = _has_scores(problem, rows) and not _is_binary(rows)
     cause = misfit.wrong_shape(rows, problem.frequency) if has_shape else None
@@ -186,12 +186,12 @@ def _grown(problem: Problem, rows: Residuals, coefficients: int) -> tuple[Residu
 
 def _log_fit(problem: Problem, frequency: np.ndarray, start: np.ndarray) -> Residuals:
     """The residuals of all the rows, from the log loss's fit to these copies of them."""
-    objective = _log_objective(problem).but(weights=problem.scale * frequency)
-    return Residuals.at(problem.model, modes.climb(objective, start, steps=30).theta)
+    objective = _log_objective(problem).replace(weights=problem.scale * frequency)
+    return Residuals.at(problem.model, modes.find_mode(objective, start, steps=30).theta)
 
 
 def _log_objective(problem: Problem) -> Objective:
-    return Objective.of(problem, SiteScorer((Log(),) * len(problem.y))).but(rate=_WEAK_PRIOR)
+    return Objective.of(problem, SiteScorer((Log(),) * len(problem.y))).replace(rate=_WEAK_PRIOR)
 
 
 def _band_of_tails(problem: Problem, rows: Residuals, believed: np.ndarray, count: int) -> Band | None:

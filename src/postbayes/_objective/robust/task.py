@@ -39,7 +39,7 @@ def robust_task(problem: Problem, run: Run, count: int | None = None) -> tuple[T
         task = replace(
             task,
             problem=task.problem.with_frequency(frequency),
-            objective=task.objective.but(weights=on_device(problem.scale * frequency)),
+            objective=task.objective.replace(weights=on_device(problem.scale * frequency)),
             pilot=replace(task.pilot, start=found.start),
         )
     assert task is not None
@@ -52,7 +52,7 @@ def read(problem: Problem, run: Run, count: int) -> tuple[Reading, Task | None]:
         return found, None
     task = prepare(problem, Beta(0.25), run)
     sample = sample_of(task.problem)
-    on_sample = task.objective.but(model=sample.model, weights=on_device(sample.scale * sample.frequency))
+    on_sample = task.objective.replace(model=sample.model, weights=on_device(sample.scale * sample.frequency))
     return reading.read(replace(task, problem=sample, objective=on_sample), count), task
 
 

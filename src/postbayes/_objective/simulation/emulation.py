@@ -245,11 +245,11 @@ def _refined(
         degree, top_terms = regression.degree()
         coefficients, covariance, _ = regression.fit(degree)
         emulator = regression.emulator(coefficients, table)
-        objective = Objective.of(problem, emulator).but(rate=rate or 1.0)
+        objective = Objective.of(problem, emulator).replace(rate=rate or 1.0)
         noise = emulator.whiten.T @ covariance[1 : 1 + size, 1 : 1 + size] @ emulator.whiten
         spread = gradient_spread(coefficients[1 : 1 + size].T @ emulator.whiten, problem)
         precision, prior = (
-            modes.derivatives(each, centre)[2] for each in (objective, objective.but(rate=0.0))
+            modes.derivatives(each, centre)[2] for each in (objective, objective.replace(rate=0.0))
         )
         share = (
             noise_share(noise, precision, prior, spread, rate)
@@ -257,8 +257,8 @@ def _refined(
             else 9.0
         )
         own_rate = float(rate or abs(size / np.trace(np.linalg.solve(precision, spread))))
-        tempered = objective.but(rate=own_rate)
-        mode = modes.climb(tempered, centre).theta if degree > 2 else centre
+        tempered = objective.replace(rate=own_rate)
+        mode = modes.find_mode(tempered, centre).theta if degree > 2 else centre
         step = emulator.whiten @ (mode - centre)
         bend = np.diag(regression.root.T @ modes.derivatives(tempered, mode)[2] @ regression.root)
         doubt = float(np.max(own_rate * regression.bend_error(degree, step) / np.abs(bend)))
@@ -297,7 +297,7 @@ def _ellipsoid(
         spread = gradient_spread(coefficients[1 : 1 + size].T, simulations.problem)
         sandwich = np.linalg.solve(bend, np.linalg.solve(bend, spread).T)
         own_rate = rate or size / (np.trace(bend @ sandwich) + 1e-300)
-        prior = Objective.of(simulations.problem, regression.emulator(coefficients, table)).but(rate=0.0)
+        prior = Objective.of(simulations.problem, regression.emulator(coefficients, table)).replace(rate=0.0)
         _, pull, hold = modes.derivatives(prior, centre)
         pull, hold = root.T @ pull, positive_part(root.T @ hold @ root)
         step = np.linalg.solve(own_rate * bend + hold, pull - own_rate * slope)

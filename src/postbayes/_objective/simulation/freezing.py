@@ -92,13 +92,13 @@ def _settled(simulations: Simulations, pilot: Pilot, rate: float | None) -> Sett
         keys, shares = (
             (fresh_keys(rng, 1, count), None) if pool is None else pool.two_from_each(count // 2, rng)
         )
-        return Objective.of(problem, score.scorer(keys, rows, shares)).but(rate=rate or 1.0)
+        return Objective.of(problem, score.scorer(keys, rows, shares)).replace(rate=rate or 1.0)
 
-    theta = modes.climb(objective(_pool(simulations, theta, 4096, rng) if pooled else None), theta).theta
+    theta = modes.find_mode(objective(_pool(simulations, theta, 4096, rng) if pooled else None), theta).theta
     pool = _pool(simulations, theta, pooled, rng) if pooled else None
     while True:
         chosen = objective(pool)
-        if not (mode := modes.climb(chosen, theta)).is_peak:
+        if not (mode := modes.find_mode(chosen, theta)).is_maximum:
             return "Newton's method finds no smooth minimum of the loss"
         theta, counts = mode.theta, simulations.counts
         spread = gradient_spread(_row_slopes(chosen, theta), problem)
@@ -107,7 +107,7 @@ def _settled(simulations: Simulations, pilot: Pilot, rate: float | None) -> Sett
         )
         if not np.isfinite(noise).all():
             raise simulations.failure(theta)
-        scales = (mode.curvature, modes.derivatives(chosen.but(rate=0.0), theta)[2], spread, rate)
+        scales = (mode.curvature, modes.derivatives(chosen.replace(rate=0.0), theta)[2], spread, rate)
         if (share := noise_share(noise, *scales)) <= _ENOUGH or count >= most:
             break
         count = min(most, count * (4 if share > 2 * _ENOUGH else 2))

@@ -176,7 +176,7 @@ class SavedRows(FittedRows):
     def _rebuild(self) -> Fitted:
         """The sampled density, from the task and the stored calibration."""
         stored, task = self.contents["fit"], self._rebuild_task()
-        objective = task.objective.but(
+        objective = task.objective.replace(
             rate=stored["rate"],
             warp=stored["warp"] and Warp(**stored["warp"]),
             fence=stored["fence"] and Fence(**stored["fence"]),
@@ -184,7 +184,7 @@ class SavedRows(FittedRows):
         band = Band.restored(stored["band"]) if stored.get("band") else None
         if band is not None:
             kept = task.problem.frequency * ~gross_errors(task.problem, band)
-            objective = objective.but(weights=on_device(task.problem.scale * kept))
+            objective = objective.replace(weights=on_device(task.problem.scale * kept))
         flags = {name: stored[name] for name in ("is_gibbs", "is_calibrated") if name in stored}
         return Fitted(task, objective, stored["theta"], stored["mode"], band=band, **flags)
 

@@ -158,7 +158,7 @@ class _Fits(Solver):
 
 def _task(problem: Problem, loss: Loss) -> Task:
     task = prepare(problem, loss, Run.quiet(1))
-    task = replace(task, objective=task.objective.but(with_prior=0.0))
+    task = replace(task, objective=task.objective.replace(with_prior=0.0))
     propriety.check_start(task, task.pilot.start)
     return task
 

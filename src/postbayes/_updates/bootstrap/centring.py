@@ -33,8 +33,8 @@ def surface_from(task: Task, weighting: Weighting, starts: Iterable[np.ndarray])
         if not task.loss.smooth:
             ends.append(Mode(start, np.nan, np.zeros((start.size, start.size))))
         else:
-            ends.append(mode := modes.climb(target, start))
-            if mode.is_peak:
+            ends.append(mode := modes.find_mode(target, start))
+            if mode.is_maximum:
                 # A prior may have kinks, as the lasso's has, that only some draws meet.
                 surface = Surface(target, mode.theta, mode.root, smooth=not is_penalised)
                 for _ in range(3 if simulated_score(task.objective.scorer) else 0):
@@ -60,8 +60,8 @@ def _kinked(task: Task, target: Scaled, weighting: Weighting, start: np.ndarray)
     gain = np.sqrt(task.problem.count) / _spread(surface, weighting)
     for _ in range(6):
         target = replace(target, gain=float(gain))
-        mode = modes.climb_kinked(target, surface.centre)
-        if not np.isfinite(mode.height + mode.curvature.sum()) or mode.flat_coordinates().size:
+        mode = modes.find_kinked_mode(target, surface.centre)
+        if not np.isfinite(mode.log_density + mode.curvature.sum()) or mode.flat_coordinates().size:
             return None
         surface = Surface(target, mode.theta, mode.root, smooth=False)
         spread = _spread(surface, weighting)

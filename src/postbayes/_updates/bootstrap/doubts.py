@@ -77,11 +77,13 @@ def check_variation(task: Task, theta: np.ndarray, root: np.ndarray) -> None:
 def check_prior(task: Task, climber: Climber) -> None:
     """Give no interval where the penalty, which hardly varies between draws, holds much of a parameter."""
     surface = climber.surface
-    prior = surface.target.gain * modes.derivatives(task.objective.but(rate=0.0), surface.centre)[2]
+    prior = surface.target.gain * modes.derivatives(task.objective.replace(rate=0.0), surface.centre)[2]
     covariance = surface.root @ surface.root.T
     shares = np.einsum("ij,ji->i", covariance @ prior, covariance) / np.diag(covariance)
     if task.problem.likelihood.may_separate and task.loss.smooth and not task.loss.bounded:
-        shares[separated(task, modes.climb(task.objective.but(with_prior=0.0), surface.centre, steps=25))] = 1
+        shares[
+            separated(task, modes.find_mode(task.objective.replace(with_prior=0.0), surface.centre, steps=25))
+        ] = 1
     task.run.record.withhold(
         [
             task.problem.parameters.coordinates[each]

@@ -66,7 +66,7 @@ def minimisers(task: Task, scheme: Scheme) -> tuple[np.ndarray, np.ndarray | Non
 
 def _penalised(task: Task, scheme: Scheme) -> Task:
     return replace(
-        task, objective=task.objective.but(with_prior=1.0 * bool(scheme.penalty), rate=scheme.rate)
+        task, objective=task.objective.replace(with_prior=1.0 * bool(scheme.penalty), rate=scheme.rate)
     )
 
 

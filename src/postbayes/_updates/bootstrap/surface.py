@@ -22,7 +22,7 @@ class Scaled(Target):
     gain: float
 
     def __call__(self, theta: Array) -> Array:
-        return self.gain * self.objective.but(weights=self.weights)(theta)
+        return self.gain * self.objective.replace(weights=self.weights)(theta)
 
     @property
     def cost(self) -> int:
@@ -95,15 +95,15 @@ class Surface:
         if not self.smooth:  # A start that is a minimum lies on kinks, where the slope may point downhill.
             starts = starts + 0.1 * np.random.default_rng(0).standard_normal(starts.shape[1])
         ends = secants.ascend(evaluate, starts, smooth=self.smooth)
-        z, height = ends.z, np.where(ends.has_converged, ends.height, -np.inf)
+        z, height = ends.z, np.where(ends.has_converged, ends.log_density, -np.inf)
         is_doubtful = ~ends.has_converged | (np.abs(z).max(axis=1) >= self.trusted)
-        if self.smooth and (doubtful := np.flatnonzero(is_doubtful & (ends.height > -np.inf))).size:
+        if self.smooth and (doubtful := np.flatnonzero(is_doubtful & (ends.log_density > -np.inf))).size:
             own = weights[doubtful].__getitem__
             found = replicates.climb(
                 self.target, own, doubtful.size, self.centre, self.root, offsets=z[doubtful]
             )
             z[doubtful] = self.whitened(found.theta)
-            height[doubtful] = np.where(found.is_peak, evaluate(doubtful, z[doubtful])[0], -np.inf)
+            height[doubtful] = np.where(found.is_maximum, evaluate(doubtful, z[doubtful])[0], -np.inf)
         return z, height
 
     def with_trust(self) -> "Surface":

@@ -151,7 +151,7 @@ class Bootstrap(Update):
 
         typical = theta[:64] if mode is None else mode[None]
         propriety.check_spikes(task, typical[0])
-        objective = task.objective.but(rate=scheme.rate)
+        objective = task.objective.replace(rate=scheme.rate)
         return outcome_of(Fitted(task, objective, theta, mode, is_gibbs=False, is_calibrated=True), typical)
 
     def _check_model(self, problem: Problem) -> None:

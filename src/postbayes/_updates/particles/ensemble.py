@@ -91,7 +91,7 @@ def ensemble(task: Task, objective: Objective, members: int | None, anchored: bo
     else:
         text = f"There are too many parameters to verify minima, so the members took {_LONG_DESCENT_STEPS} steps."
         record.assess("members at a minimum", np.nan, "note", text)
-    if not np.isfinite(log_densities(objective.but(with_prior=0.0), theta)).all():
+    if not np.isfinite(log_densities(objective.replace(with_prior=0.0), theta)).all():
         raise FitError(
             "Some members ran to where the loss is not finite. It may have no minimum: use Flow()."
         )
@@ -134,9 +134,9 @@ def _polished(task: Task, common: Member, theta: np.ndarray) -> np.ndarray:
 
     def polish(index: int) -> tuple[Mode, bool]:
         member: Any = _of(common, index)
-        first = task.climb(member, theta[index])
+        first = task.find_mode(member, theta[index])
         for share in () if _has_settled(task, first) else _RESTARTS:
-            if _has_settled(task, mode := task.climb(member, home + share * (theta[index] - home))):
+            if _has_settled(task, mode := task.find_mode(member, home + share * (theta[index] - home))):
                 return mode, True
         return first, False
 
@@ -166,7 +166,7 @@ def _polished(task: Task, common: Member, theta: np.ndarray) -> np.ndarray:
 
 def _has_settled(task: Task, mode: Mode) -> bool:
     """A bounded loss is flat far from the data, where a member stops without being at any minimum."""
-    return mode.is_peak if task.loss.bounded else mode.drift is None
+    return mode.is_maximum if task.loss.bounded else mode.drift is None
 
 
 def _of(common: Member, chosen: Any) -> Member:

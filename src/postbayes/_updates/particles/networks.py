@@ -38,7 +38,7 @@ class _Training(eqx.Module):
     def __call__(self, theta: Array, inputs: tuple[Array | None, Array]) -> Array:
         rows, weights = inputs
         model = self.objective.model if rows is None else cut(self.objective.model, rows)
-        loss = self.objective.rate * self.objective.but(model=model, weights=weights).total(theta)
+        loss = self.objective.rate * self.objective.replace(model=model, weights=weights).total(theta)
         return loss if self.anchor is None else loss + jnp.sum((theta - self.anchor) ** 2) / 2
 
 

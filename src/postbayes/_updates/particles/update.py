@@ -102,10 +102,10 @@ class Flow(Update):
             propriety.is_proper(task, task.pilot.start)
         elif is_gibbs:
             propriety.check_separation(task, task.pilot.start)
-        objective = task.objective.but(rate=resolved_rate(task, self.rate))
+        objective = task.objective.replace(rate=resolved_rate(task, self.rate))
 
         coupling = Coupling(mixture_for(task) if self.predictive else None, self.repulsion, self.bandwidth)
-        theta = flow(task, objective.but(warp=None, fence=None), coupling, self.particles)
+        theta = flow(task, objective.replace(warp=None, fence=None), coupling, self.particles)
         if self.predictive:
             describe_mixture(run.record)
         elif problem.parameters.opaque:
@@ -170,8 +170,8 @@ class Ensemble(Update):
         task = _prepared(self, problem, run)
         if problem.units.is_clustered and not problem.parameters.opaque and not self.anchored:
             run.record.warn("cluster has no effect on the minima of a loss. Bootstrap() resamples clusters.")
-        objective = task.objective.but(rate=resolved_rate(task, self.rate) if self.anchored else 1.0)
-        members = ensemble(task, objective.but(warp=None, fence=None), self.members, self.anchored)
+        objective = task.objective.replace(rate=resolved_rate(task, self.rate) if self.anchored else 1.0)
+        members = ensemble(task, objective.replace(warp=None, fence=None), self.members, self.anchored)
         run.record.choose(kind="anchored ensemble" if self.anchored else "deep ensemble")
         cause = "the prior's draws that anchor them" if self.anchored else "where they started"
         run.record.note(

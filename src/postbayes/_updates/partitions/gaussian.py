@@ -46,7 +46,7 @@ class Gaussian:
         heights = log_densities(objective, mode.theta + np.vstack([white, -white]) @ mode.root.T)
         if not np.isfinite(heights).all():
             return cls(mode.theta, mode.root, np.inf, 2 * pairs)
-        ahead, behind = heights.reshape(2, pairs) - mode.height + np.sum(white**2, axis=1) / 2
+        ahead, behind = heights.reshape(2, pairs) - mode.log_density + np.sum(white**2, axis=1) / 2
         even, odd = (ahead + behind) / 2, (ahead - behind) / 2
 
         # Adding a linear term to a Gaussian's log density only moves it, so that part is no error.

@@ -121,10 +121,10 @@ class SummedTask(Task):
         """The task on the problem's own rows."""
         return Task(self.problem, self.loss, Objective(**_settings(self.objective)), self.pilot, self.run)
 
-    def climb(self, objective: Objective, start: np.ndarray, *, steps: int = 100) -> Mode:
+    def find_mode(self, objective: Objective, start: np.ndarray, *, steps: int = 100) -> Mode:
         """Among kinks the gradient never vanishes, so a climb ends within a tenth of a standard error."""
         if self.loss.smooth:
-            return modes.climb(objective, start, steps=steps)
+            return modes.find_mode(objective, start, steps=steps)
         assert isinstance(objective, Summed)
         theta, (height, slope, curvature) = start, modes.derivatives(objective, start)
         step = np.full_like(start, np.inf)

@@ -25,10 +25,10 @@ def measure(task: SummedTask, rule: Sandwich) -> Spread:
     mode = minimiser(task, rule)
     if task.loss.smooth:
         return spread_at(task, mode, corrected=rule.correction == "HC3")
-    if not mode.height < 0:
+    if not mode.log_density < 0:
         raise RefusedError(rule, "the loss is 0 or less at its minimum, as on separable data")
     spread = spread_at(task, mode, corrected=False)
-    return replace(spread, filling=None, rate=-task.passes.copies / mode.height)
+    return replace(spread, filling=None, rate=-task.passes.copies / mode.log_density)
 
 
 def spread_at(task: SummedTask, mode: Mode, *, corrected: bool) -> Spread:

@@ -22,14 +22,14 @@ def improved(task: SummedTask) -> SummedTask:
         return task
     rows, copies = sampled_rows(problem, _SAMPLE)
     rough = SummedTask.of(task.plain(), held_rows(problem, rows, copies), rows.size, int(copies.sum()))
-    first = rough.climb(rough.objective, pilot.start)
-    if not first.is_peak:
+    first = rough.find_mode(rough.objective, pilot.start)
+    if not first.is_maximum:
         return task
 
     @functools.cache
     def others(most: int) -> list[np.ndarray]:
         starts = pilot.others(most)
-        ends = [modes.climb(rough.objective, start, known=[first]) for start in starts]
+        ends = [modes.find_mode(rough.objective, start, known=[first]) for start in starts]
         return [start for start, end in zip(starts, ends, strict=True) if end is not first]
 
     # In its own units a residual loss may be too weak for the prior, which would then have set the start.

@@ -62,7 +62,7 @@ def check_suits(task: Task, settings: Settings) -> None:
 def search(task: Task, divergence: Divergence, rate: float, settings: Settings) -> Found:
     """Minimise rate × loss(q) + divergence(q, prior)."""
     problem, run = task.problem, task.run
-    size, objective = problem.model.size, task.objective.but(rate=rate)
+    size, objective = problem.model.size, task.objective.replace(rate=rate)
     is_modest = size <= fixed_draws.MOST_COORDINATES and not problem.parameters.opaque
     batch = _batch(task, settings, is_modest)
     is_fixed = is_modest and batch is None
@@ -72,15 +72,15 @@ def search(task: Task, divergence: Divergence, rate: float, settings: Settings) 
         if is_fixed and isinstance(divergence, KL)
         else priors.prior_for(task, divergence)
     )
-    peak = task.climb(objective, task.pilot.start) if has_useful_mode(problem) else None
-    peak = peak if peak is not None and peak.is_peak else None
+    peak = task.find_mode(objective, task.pilot.start) if has_useful_mode(problem) else None
+    peak = peak if peak is not None and peak.is_maximum else None
     rank = settings.rank or min(5, size)
     is_full_rank_affordable = is_modest and divergence._takes_correlations(prior)
     guide = settings.guide or ("full-rank" if is_full_rank_affordable else "mean-field")
     frame = _without_peak(task, guide, rank) if peak is None else guides.at_peak(guide, rank, peak)
 
     divergence = divergence._bind(prior, frame.start)
-    criterion = Criterion(objective.but(warp=None, fence=None), divergence, prior, settings.predictive)
+    criterion = Criterion(objective.replace(warp=None, fence=None), divergence, prior, settings.predictive)
     if is_fixed:
         solution = fixed_draws.minimise(criterion, frame, run, problem.count, settings.steps or 10_000)
     else:
@@ -128,8 +128,10 @@ def peak_near(task: Task, found: Found) -> Mode | None:
         or mean.size > modes.MOST_COORDINATES
     ):
         return found.peak
-    height, _, curvature = modes.derivatives(task.objective.but(rate=found.criterion.objective.rate), mean)
-    return there if np.isfinite(height) and (there := Mode(mean, height, curvature)).is_peak else None
+    height, _, curvature = modes.derivatives(
+        task.objective.replace(rate=found.criterion.objective.rate), mean
+    )
+    return there if np.isfinite(height) and (there := Mode(mean, height, curvature)).is_maximum else None
 
 
 def _without_peak(task: Task, guide: str, rank: int) -> Frame:

@@ -124,7 +124,7 @@ class Variational(Update):
             propriety.check_spikes(task, q.mean)
 
         mode = found.peak and found.peak.theta
-        fitted = Fitted(task, task.objective.but(rate=rate), theta, mode, is_gibbs=False)
+        fitted = Fitted(task, task.objective.replace(rate=rate), theta, mode, is_gibbs=False)
         return outcome_of(fitted, theta[:64] if mode is None else mode[None])
 
     def _check_problem(self, problem: Problem, divergence: Divergence) -> None:
