@@ -1,6 +1,6 @@
-"""Climb to the modes of a log density, and measure their curvature."""
+"""Find the modes of a log density, and measure their curvature."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, singledispatch
 
@@ -8,29 +8,27 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from scipy.linalg import lapack
 
+from postbayes._engines import bfgs, newton
 from postbayes._engines.runtime.compiling import compiled
 from postbayes._engines.target import Target
 
 MOST_COORDINATES = 600
 """Beyond this, Hessians cost more than they save, and no mode is sought."""
 
-_FEW_COORDINATES = 32
-_SINGULAR = 1e-11
-_SAME_PEAK = 1.5
-"""Within so many standard deviations of a peak, nothing is worth calling another."""
+_SAME_MODE = 1.5
+"""Within so many standard deviations of a mode, no point is worth calling another."""
 
 
 @dataclass(frozen=True)
 class Mode:
-    """Where a climb ended.
+    """Where a search for a mode ended.
 
     Attributes:
         theta: The point.
         log_density: The log density there.
         curvature: Minus the Hessian there.
-        drift: The step still asked for, or None if the climb converged. It points to infinity when the
+        drift: The step still asked for, or None if the search converged. It points to infinity when the
             supremum is not attained.
     """
 
@@ -41,32 +39,32 @@ class Mode:
 
     @cached_property
     def _spectrum(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        return _equilibrated(self.curvature)
+        return newton.equilibrate(self.curvature)
 
     @property
     def is_maximum(self) -> bool:
-        """Whether the climb converged, and the density falls away in every direction."""
+        """Whether the search converged, and the density falls away in every direction."""
         return self.drift is None and not self.flat_coordinates().size
 
     def flat_coordinates(self) -> np.ndarray:
         """The coordinates that take part in a direction along which the density does not fall."""
-        _, values, vectors = self._spectrum
-        return np.flatnonzero((vectors[:, values < _SINGULAR] ** 2).sum(axis=1) > 1e-3)
+        _, eigenvalues, eigenvectors = self._spectrum
+        return np.flatnonzero((eigenvectors[:, eigenvalues < newton.SINGULAR] ** 2).sum(axis=1) > 1e-3)
 
     @cached_property
     def root(self) -> np.ndarray:
-        """A matrix R with R Rᵀ the inverse curvature: `theta + R z` whitens a peak."""
-        scale, values, vectors = self._spectrum
+        """A matrix R with R Rᵀ the inverse curvature, so that `theta + R z` whitens the density about the mode."""
+        scale, eigenvalues, eigenvectors = self._spectrum
         # The symmetric root is unique, so rounding cannot turn it and change seeded draws.
-        return scale[:, None] * (vectors / np.sqrt(values)) @ vectors.T
+        return scale[:, None] * (eigenvectors / np.sqrt(eigenvalues)) @ eigenvectors.T
 
     @property
     def log_mass(self) -> float:
-        """Laplace's estimate of the log mass under a peak."""
+        """Laplace's estimate of the log mass about the mode."""
         return self.log_density + np.linalg.slogdet(self.root)[1] + self.theta.size * np.log(2 * np.pi) / 2
 
     def distance(self, theta: np.ndarray) -> np.ndarray:
-        """How many standard deviations away points lie."""
+        """How many standard deviations from the mode these points lie."""
         offset = theta - self.theta
         return np.sqrt(np.abs(np.sum(offset @ self.curvature * offset, axis=-1)))
 
@@ -74,148 +72,128 @@ class Mode:
 @singledispatch
 def derivatives(target: Target, theta: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
     """The log density, its gradient and minus its Hessian; the first is -inf if any is not finite."""
-    height, slope, curvature = _derivatives(target, theta)
+    log_density, gradient, curvature = _derivatives(target, theta)
     with np.errstate(all="ignore"):
-        finite = np.isfinite(height + slope.sum() + curvature.sum())
-    return float(height) if finite else -np.inf, slope, curvature
+        is_finite = np.isfinite(log_density + gradient.sum() + curvature.sum())
+    return float(log_density) if is_finite else -np.inf, gradient, curvature
 
 
-def find_mode(target: Target, start: np.ndarray, *, steps: int = 100, known: Iterable[Mode] = ()) -> Mode:
-    """Newton's method with a line search, kept to cautious steps where the density is not concave.
+def differentiate_twice(function: Callable[[Array], Array], point: Array) -> tuple[Array, Array, Array]:
+    """A function's value, its gradient and minus its Hessian, for use in compiled code. It is traced only once."""
 
-    It stops early on entering the top of a `known` peak, and returns that peak.
-    """
-    theta, step = start, np.full_like(start, np.inf)
-    height, slope, curvature = derivatives(target, theta)
-    if height == -np.inf:
-        return Mode(theta, height, np.eye(theta.size), step)
-    for _ in range(steps):
-        for peak in known:
-            if peak.distance(theta) < _SAME_PEAK:
-                return peak
-        step = _newton_step(slope, curvature)
-        if _is_small(step, theta, 1e-7):
-            break
-        gain = slope @ step
-        rounding = 1e-13 * abs(height)
-        length = min(1.0, (10 + np.abs(theta).max()) * 10 / np.abs(step).max())
-        for _ in range(40):
-            trial = derivatives(target, theta + length * step)
-            if trial[0] - height >= 0.1 * length * gain - rounding:
-                break
-            length *= 0.4
-        else:
-            break
-        theta = theta + length * step
-        has_stalled = length < 1 and trial[0] - height <= rounding
-        height, slope, curvature = trial
-        if has_stalled or length * gain <= rounding:
-            break
-    has_converged = _is_small(step, theta, 1e-4) or _is_lost_in_rounding(target, theta, step, curvature)
-    return Mode(theta, height, curvature, None if has_converged else step)
+    def along(direction: Array) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+        return jax.jvp(jax.value_and_grad(function), (point,), (direction,))
 
-
-def find_kinked_mode(target: Target, start: np.ndarray) -> Mode:
-    """Climb a piecewise-smooth density, whose Hessian says nothing.
-
-    BFGS copes with kinks. The curvature is then that of secants about one standard deviation long.
-    """
-
-    def descent(theta: np.ndarray) -> tuple[float, np.ndarray]:
-        height, slope, _ = derivatives(target, theta)
-        return -height, -slope
-
-    theta, root = _bfgs(descent, start), 0.1 * np.eye(start.size)
-    for _ in range(8):
-        secants = np.array([descent(theta + arm)[1] - descent(theta - arm)[1] for arm in root.T]) @ root / 2
-        values, vectors = np.linalg.eigh(np.nan_to_num(secants + secants.T) / 2)
-        root = root @ (vectors / np.sqrt(np.clip(values, 1 / 25, 1e4))) @ vectors.T
-    inverse = np.linalg.inv(root)
-    unbounded = values.min() < 1e-3  # pyright: ignore[reportPossiblyUnboundVariable]
-    return Mode(theta, -descent(theta)[0], inverse.T @ inverse, root[:, 0] if unbounded else None)
-
-
-def peaks(target: Target, starts: Iterable[np.ndarray], *, known: Iterable[Mode] = ()) -> list[Mode]:
-    """The `known` peaks, followed by the other distinct ones reached from these starts."""
-    found = list(known)
-    for start in starts:
-        mode = find_mode(target, start, known=found)
-        if mode.is_maximum and all(peak.distance(mode.theta) >= _SAME_PEAK for peak in found):
-            found.append(mode)
-    return found
+    (value, gradient), (_, hessian) = jax.vmap(along, out_axes=(None, 0))(jnp.eye(point.size))
+    return value, gradient, -hessian
 
 
 @compiled
 def _derivatives(target: Target, theta: Array) -> tuple[Array, Array, Array]:
-    def along(direction: Array) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
-        return jax.jvp(jax.value_and_grad(target), (theta,), (direction,))
-
-    (height, slope), (_, hessian) = jax.vmap(along, out_axes=(None, 0))(jnp.eye(theta.size))
-    return height, slope, -hessian
+    return differentiate_twice(target, theta)
 
 
-def _bfgs(descent: Callable[[np.ndarray], tuple[float, np.ndarray]], theta: np.ndarray) -> np.ndarray:
-    """Minimise with weak Wolfe steps, which go on where SciPy's strong ones stall (Lewis and Overton 2013)."""
-    value, slope = descent(theta)
-    inverse = np.eye(theta.size) / (np.linalg.norm(slope) + 1e-300)
-    for _ in range(100 + 20 * theta.size):
-        step, low, high, length = -inverse @ slope, 0.0, np.inf, 1.0
-        if not -(slope @ step) > 1e-11 * abs(value):
-            break
-        for _ in range(30):
-            trial, trial_slope = descent(theta + length * step)
-            if not trial < value + 1e-4 * length * (slope @ step):
-                high = length
-            elif trial_slope @ step < 0.9 * (slope @ step):
-                low = length
-            else:
-                break
-            length = 2 * length if high == np.inf else (low + high) / 2
-        else:
-            break
-        moved, turned = length * step, trial_slope - slope
-        left = np.eye(theta.size) - np.outer(moved, turned) / (moved @ turned)
-        inverse = left @ inverse @ left.T + np.outer(moved, moved) / (moved @ turned)
-        theta, value, slope = theta + moved, trial, trial_slope
-    return theta
+def find_mode(
+    target: Target, start: np.ndarray, *, steps: int = 100, known: Sequence[Mode] = (), min_gain: float = 0.0
+) -> Mode:
+    """Search for a mode by Newton's method.
+
+    Args:
+        target: The log density. It is reached only through `derivatives`.
+        start: Where the search begins.
+        steps: The most moves that it may make.
+        known: Modes found before. A search that comes near one of them returns that mode.
+        min_gain: If positive, the search has converged once a move promises to add less to the log density.
+            That suits a sum of many kinked terms, whose gradient never vanishes.
+    """
+
+    def evaluate(_: np.ndarray, points: np.ndarray) -> newton.Derivatives:
+        log_density, gradient, curvature = derivatives(target, points[0])
+        return np.array([log_density]), gradient[None], curvature[None]
+
+    def should_stop(points: np.ndarray, moves: np.ndarray, gradients: np.ndarray) -> np.ndarray:
+        point, move = points[0], moves[0]
+        is_negligible = gradients[0] @ move < min_gain if min_gain else _is_small(move, point, 1e-7)
+        return np.array([is_negligible or _mode_near(point, known) is not None])
+
+    end = newton.maximise(evaluate, start[None], should_stop, max_steps=steps)
+    theta, log_density, curvature, step = end.point[0], float(end.value[0]), end.curvature[0], end.step[0]
+    if log_density == -np.inf:
+        return Mode(theta, log_density, np.eye(theta.size), step)
+    known_mode = _mode_near(theta, known)
+    if known_mode is not None:
+        return known_mode
+    if min_gain:
+        has_converged = end.has_converged[0]
+    else:
+        has_converged = _is_small(step, theta, 1e-4) or _is_lost_in_rounding(target, theta, step, curvature)
+    return Mode(theta, log_density, curvature, None if has_converged else step)
 
 
-def _equilibrated(curvature: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The scaling to a unit diagonal, and the eigenvalues and vectors after it, which have no units."""
-    diagonal = np.abs(np.diag(curvature))
-    scale = 1 / np.sqrt(np.maximum(diagonal, 1e-30 * diagonal.max() + 1e-290))
-    values, vectors = np.linalg.eigh(scale[:, None] * curvature * scale)
-    return scale, values, vectors
+def find_modes(target: Target, starts: Iterable[np.ndarray], *, known: Iterable[Mode] = ()) -> list[Mode]:
+    """The `known` modes, followed by the other distinct maxima that are reached from these starts."""
+    modes = list(known)
+    for start in starts:
+        mode = find_mode(target, start, known=modes)
+        if mode.is_maximum and _mode_near(mode.theta, modes) is None:
+            modes.append(mode)
+    return modes
 
 
-def _newton_step(slope: np.ndarray, curvature: np.ndarray) -> np.ndarray:
-    if slope.size > _FEW_COORDINATES and (step := _firm_step(slope, curvature)) is not None:
-        return step
-    scale, values, vectors = _equilibrated(curvature)
-    floor = _SINGULAR if values[0] > -_SINGULAR else min(0.1, -values[0])
-    with np.errstate(over="ignore"):
-        step = scale * (vectors @ (vectors.T @ (scale * slope) / np.maximum(np.abs(values), floor)))
-    return np.clip(step, -1e100, 1e100)
+def find_kinked_mode(target: Target, start: np.ndarray) -> Mode:
+    """Search by BFGS for the mode of a piecewise-smooth density, whose Hessian says nothing.
+
+    The curvature is that of secants about one standard deviation long, whose length takes a few rounds to learn.
+    """
+
+    def gradient_at(theta: np.ndarray) -> np.ndarray:
+        return derivatives(target, theta)[1]
+
+    def evaluate(_: np.ndarray, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        log_density, gradient, _curvature = derivatives(target, points[0])
+        return np.array([log_density / unit]), gradient[None] / unit
+
+    unit = np.linalg.norm(gradient_at(start)) or 1.0  # In this unit, the first step has length 1.
+    theta = bfgs.maximise(evaluate, start[None], smooth=False, atol=0.0, rtol=1e-11).point[0]
+
+    root, least_eigenvalue = 0.1 * np.eye(start.size), 0.0
+    for _ in range(8):
+        secants = (
+            np.array([gradient_at(theta - axis) - gradient_at(theta + axis) for axis in root.T]) @ root / 2
+        )
+        root, least_eigenvalue = whiten_by_secants(root, secants, 1 / 25, 1e4)
+    whiten = np.linalg.inv(root)
+    drift = root[:, 0] if least_eigenvalue < 1e-3 else None
+    return Mode(theta, derivatives(target, theta)[0], whiten.T @ whiten, drift)
 
 
-def _firm_step(slope: np.ndarray, curvature: np.ndarray) -> np.ndarray | None:
-    """Newton's step by Cholesky's method, at a tenth of the cost of eigenvalues; None unless clearly concave."""
-    factor, step, fault = lapack.dposv(curvature, slope)  # pyright: ignore[reportAttributeAccessIssue]
-    is_firm = not fault and (np.diag(factor) ** 2 > 1e-6 * np.diag(curvature)).all()
-    return step if is_firm and np.abs(step).max() < 1e100 else None
+def whiten_by_secants(
+    root: np.ndarray, secants: np.ndarray, low: float, high: float
+) -> tuple[np.ndarray, float]:
+    """Correct a root by the curvature that secants along its columns show, with eigenvalues kept within limits.
+
+    Returns:
+        The new root, and the least eigenvalue before it was limited.
+    """
+    eigenvalues, eigenvectors = np.linalg.eigh(np.nan_to_num(secants + secants.T) / 2)
+    return root @ (eigenvectors / np.sqrt(eigenvalues.clip(low, high))) @ eigenvectors.T, eigenvalues[0]
+
+
+def _mode_near(theta: np.ndarray, modes: Sequence[Mode]) -> Mode | None:
+    return next((mode for mode in modes if mode.distance(theta) < _SAME_MODE), None)
 
 
 def _is_lost_in_rounding(target: Target, theta: np.ndarray, step: np.ndarray, curvature: np.ndarray) -> bool:
-    """Whether a climb stalled at a peak, because the density cannot resolve the short step that is left.
+    """Whether a search stalled at a mode, because the density cannot resolve the short step that is left.
 
-    Beyond a peak the gradient turns back as the curvature says. On the way to infinity it never does.
+    Beyond a mode the gradient turns back as the curvature says. On the way to infinity it never does.
     """
     if not _is_small(step, theta, 0.03):
         return False
     probe = step * 0.3 / np.abs(step / (1 + np.abs(theta))).max()
-    height, gradient, _ = derivatives(target, theta + probe)
-    return bool(height > -np.inf and -(gradient @ probe) > probe @ curvature @ probe / 4 > 0)
+    log_density, gradient, _ = derivatives(target, theta + probe)
+    return bool(log_density > -np.inf and -(gradient @ probe) > probe @ curvature @ probe / 4 > 0)
 
 
 def _is_small(step: np.ndarray, theta: np.ndarray, tolerance: float) -> bool:
-    return bool(np.all(np.abs(step) <= tolerance * (1 + np.abs(theta))))
+    return bool((np.abs(step) <= tolerance * (1 + np.abs(theta))).all())

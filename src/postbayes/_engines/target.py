@@ -1,4 +1,4 @@
-"""What an engine is given, and what it gives back."""
+"""The log density that an engine is given, and the sample that it gives back."""
 
 import abc
 from dataclasses import dataclass, field
@@ -32,7 +32,7 @@ class Target(eqx.Module):
 
 @dataclass(frozen=True)
 class Sample:
-    """An engine's draws, shaped (chain, draw, coordinate), with what it saw and what it doubts."""
+    """An engine's draws, shaped (chain, draw, coordinate), with its name, its diagnostics and its warnings."""
 
     theta: np.ndarray
     engine: str
@@ -43,12 +43,12 @@ class Sample:
 @singledispatch
 def log_densities(target: Target, points: np.ndarray, tick: Tick | None = None) -> np.ndarray:
     """The log density at many points, in blocks that fit the cache; -inf where it is undefined."""
-    inner = max(block_size(target.cost, 2**16, 256), block_size(target.cost, 2**22, 32))
-    outer = max(inner, block_size(target.cost, 2**23, 2048))
-    values = in_blocks(lambda block: _log_densities(target, block, inner), points, outer, tick)
+    at_once = max(block_size(target.cost, 2**16, 256), block_size(target.cost, 2**22, 32))
+    per_call = max(at_once, block_size(target.cost, 2**23, 2048))
+    values = in_blocks(lambda block: _log_densities(target, block, at_once), points, per_call, tick)
     return np.where(np.isnan(values), -np.inf, values)
 
 
 @compiled
-def _log_densities(target: Target, points: Array, batch: int) -> Array:
-    return jax.lax.map(jax.vmap(target), points.reshape(-1, batch, points.shape[1])).ravel()
+def _log_densities(target: Target, points: Array, at_once: int) -> Array:
+    return jax.lax.map(jax.vmap(target), points.reshape(-1, at_once, points.shape[1])).ravel()

@@ -36,7 +36,9 @@ def whole(task: Task, objective: Objective, start: np.ndarray) -> Landscape:
     first = task.find_mode(objective, start)
     found = [first] if first.is_maximum else []
     if task.loss.smooth:
-        found = modes.peaks(objective, task.pilot.others(_starts(task, objective, bool(found))), known=found)
+        found = modes.find_modes(
+            objective, task.pilot.others(_starts(task, objective, bool(found))), known=found
+        )
     found.sort(key=lambda peak: -peak.log_mass)
     found = [peak for peak in found if peak.log_mass > found[0].log_mass - _NEGLIGIBLE]
     return Landscape(found, _plateau(task, objective, found) if task.loss.bounded else None)
@@ -52,7 +54,7 @@ def basin(task: Task, objective: Objective, start: np.ndarray) -> tuple[Objectiv
 
     # Rivals are modes of the loss as it is, so their starts go backwards through the warp.
     starts = [warp.inverse(each) for each in task.pilot.others(3)]
-    rivals = modes.peaks(objective, starts, known=[mode])[1:] if task.loss.smooth else []
+    rivals = modes.find_modes(objective, starts, known=[mode])[1:] if task.loss.smooth else []
     rivals = sorted(rivals, key=lambda rival: -rival.log_density)[:MOST_WALLS]
     whiten = np.linalg.inv(mode.root)
     normals, reaches = np.zeros((MOST_WALLS, size)), np.ones(MOST_WALLS)

@@ -51,7 +51,7 @@ def highest_peak(objective: Objective, pilot: Pilot) -> Mode:
     """The highest peak reached from a few starts or, if there is none, where the first climb ended."""
     first = modes.find_mode(objective, pilot.start)
     count = int(np.clip(3e7 // (objective.cost * pilot.start.size**2), 1, 6))
-    found = modes.peaks(objective, pilot.others(count), known=[first] * first.is_maximum)
+    found = modes.find_modes(objective, pilot.others(count), known=[first] * first.is_maximum)
     return max(found, key=lambda peak: peak.log_density, default=first)
 
 

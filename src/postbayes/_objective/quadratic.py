@@ -121,7 +121,7 @@ class Quadratic:
 
     def condensed(self) -> Task:
         """The same task at a cost in proportion to the rows, for a rule that does not reweight them."""
-        slope, bend = polynomials.slope_and_bend(self._total, self.rows.centre.size)
+        slope, bend = polynomials.gradient_and_hessian(self._total, self.rows.centre.size)
         lowest = self.box.theta(self.rows.centre - self.rows.scale * np.linalg.lstsq(bend, slope)[0])
         pilot = replace(self.task.pilot, start=np.where(np.isfinite(lowest), lowest, self.task.pilot.start))
         problem, objective = (
@@ -157,8 +157,8 @@ class Quadratic:
     def _gaussian(self, objective: Objective) -> tuple[np.ndarray, np.ndarray] | None:
         """The mean of z and a root of its covariance, before truncation. A warp is made to act on η."""
         rows, size, warp = self.rows, self.rows.centre.size, objective.warp
-        slope, bend = polynomials.slope_and_bend(self._total, size)
-        pull, hold = polynomials.slope_and_bend(self.prior, size)
+        slope, bend = polynomials.gradient_and_hessian(self._total, size)
+        pull, hold = polynomials.gradient_and_hessian(self.prior, size)
         if warp is not None and not warp.is_idle:
             eta, stretch = self.box.eta(warp.centre)
             pivot, stretch = (eta - rows.centre) / rows.scale, stretch / rows.scale

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import chdtri, softmax
 
 from postbayes._engines.proposals import Student, efficiency, normalised
-from postbayes._engines.replicates import Climbs
+from postbayes._engines.replicates import ReplicateModes
 from postbayes._engines.runtime.parallel import on_workers
 from postbayes._engines.target import log_densities
 from postbayes._errors import ModelError, suggestion
@@ -48,7 +48,7 @@ class Parameter:
 
 
 def laplace_limits(
-    resamples: Resamples, fits: Climbs, rate: float, parameter: Parameter | None, prob: float
+    resamples: Resamples, fits: ReplicateModes, rate: float, parameter: Parameter | None, prob: float
 ) -> np.ndarray:
     """For minimisers found at `rate`, the highest rate at which each one's Normal region still covers."""
     theta, root = resamples.mode.theta, resamples.root(rate)

@@ -39,9 +39,9 @@ class Resamples:
         """Whitens the original loss at this rate."""
         return self.mode.root / np.sqrt(rate)
 
-    def modes(self, objective: Objective) -> replicates.Climbs:
+    def modes(self, objective: Objective) -> replicates.ReplicateModes:
         """Each resample's mode, with its curvature whitened by `root(objective.rate)`."""
-        return replicates.climb(
+        return replicates.find_replicate_modes(
             objective,
             self.weights,
             self.count,
@@ -51,7 +51,7 @@ class Resamples:
             tick=self.task.run.progress.stage("Fitting resamples"),
         )
 
-    def minimisers(self, rate: float) -> replicates.Climbs:
+    def minimisers(self, rate: float) -> replicates.ReplicateModes:
         """The modes of the loss alone. `rate` is roughly the calibrating one, which sizes the basin."""
         objective = self.posterior(rate).replace(with_prior=0.0)
         found = self.modes(objective)

@@ -153,7 +153,7 @@ def prior_draws(task: Task, rule: object, count: int) -> np.ndarray:
         )
     task.run.progress.stage("Drawing from the prior")
     objective, start = task.objective.replace(rate=0.0), task.pilot.start
-    peaks = modes.peaks(objective, [start]) if has_useful_mode(task.problem) else []
+    peaks = modes.find_modes(objective, [start]) if has_useful_mode(task.problem) else []
     draws = sampling.draw(quietly(task), objective, landscape.Landscape(peaks), start, count)
     if draws.least_ess < 50 or draws.worst_r_hat > 1.1:
         task.run.record.warn(

@@ -289,7 +289,7 @@ def _ellipsoid(
         regression.add(max(64, 10 * len(quadratic)), rng)
         points += len(regression.x)
         coefficients, covariance, _ = regression.fit(2)
-        slope, bend = polynomials.slope_and_bend(coefficients @ counts, size)
+        slope, bend = polynomials.gradient_and_hessian(coefficients @ counts, size)
         error = 2 * math.sqrt(np.diag(covariance)[1 + size :].max()) + 1e-12
         values, vectors = np.linalg.eigh(bend)
         bend = vectors * np.maximum(values, error) @ vectors.T

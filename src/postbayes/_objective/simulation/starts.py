@@ -45,7 +45,7 @@ def located(simulations: Simulations, pilot: Pilot) -> tuple[Pilot, np.ndarray]:
         )
         return seen[-1]
 
-    start, root = evolution.search(heights, problem.parameters.prior_draws, rng)
+    start, root = evolution.maximise(heights, problem.parameters.prior_draws, rng)
     if not seen[-1].max() > -1e300:
         raise FitError("The simulations were not finite at any parameters that were tried. Narrow the prior.")
     others = list(problem.parameters.prior_draws[np.argsort(-seen[0])[:_OTHER_STARTS]])

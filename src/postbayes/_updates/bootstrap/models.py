@@ -48,7 +48,7 @@ def minimisers(task: Task, scheme: Scheme) -> tuple[np.ndarray, np.ndarray | Non
     theta, solver = sample(plan, scheme, task.run, advice)
     if isinstance(solver, Simplex):
         centre, surface, mode = np.median(theta, axis=0), None, None
-        doubts.check_variation(task, theta, solver.programme.back)
+        doubts.check_variation(task, theta, solver.programme.root)
     else:
         assert isinstance(solver, Climber)
         if scheme.penalty:

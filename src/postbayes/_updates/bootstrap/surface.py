@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from postbayes._engines import replicates, secants
+from postbayes._engines import bfgs, replicates
 from postbayes._engines.runtime.compiling import compiled
 from postbayes._engines.runtime.parallel import block_size
 from postbayes._engines.target import Target
@@ -94,12 +94,12 @@ class Surface:
 
         if not self.smooth:  # A start that is a minimum lies on kinks, where the slope may point downhill.
             starts = starts + 0.1 * np.random.default_rng(0).standard_normal(starts.shape[1])
-        ends = secants.ascend(evaluate, starts, smooth=self.smooth)
-        z, height = ends.z, np.where(ends.has_converged, ends.log_density, -np.inf)
+        ends = bfgs.maximise(evaluate, starts, smooth=self.smooth)
+        z, height = ends.point, np.where(ends.has_converged, ends.value, -np.inf)
         is_doubtful = ~ends.has_converged | (np.abs(z).max(axis=1) >= self.trusted)
-        if self.smooth and (doubtful := np.flatnonzero(is_doubtful & (ends.log_density > -np.inf))).size:
+        if self.smooth and (doubtful := np.flatnonzero(is_doubtful & (ends.value > -np.inf))).size:
             own = weights[doubtful].__getitem__
-            found = replicates.climb(
+            found = replicates.find_replicate_modes(
                 self.target, own, doubtful.size, self.centre, self.root, offsets=z[doubtful]
             )
             z[doubtful] = self.whitened(found.theta)

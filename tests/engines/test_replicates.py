@@ -1,4 +1,4 @@
-"""The batched climb, against statsmodels' weighted fits."""
+"""The modes of reweighted replicates, against statsmodels' weighted fits."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -27,12 +27,14 @@ def test_each_replicate_reaches_its_own_mode_or_says_that_it_has_none():
     weights = RNG.exponential(size=(40, 60))
     weights[7] = (X[:, 1] > 0) == Y  # These rows are separated.
     root = np.array([[0.3, 0], [0.1, 0.5]])
-    found = replicates.climb(Logistic(np.ones(60)), weights.__getitem__, 40, np.array([3.0, -4.0]), root)
+    ends = replicates.find_replicate_modes(
+        Logistic(np.ones(60)), weights.__getitem__, 40, np.array([3.0, -4.0]), root
+    )
 
-    assert np.flatnonzero(~found.is_maximum).tolist() == [7]
-    for index in np.flatnonzero(found.is_maximum):
+    assert np.flatnonzero(~ends.is_maximum).tolist() == [7]
+    for index in np.flatnonzero(ends.is_maximum):
         fit = sm.GLM(Y, X, sm.families.Binomial(), freq_weights=weights[index]).fit()
-        np.testing.assert_allclose(found.theta[index], fit.params, atol=1e-3)
+        np.testing.assert_allclose(ends.theta[index], fit.params, atol=1e-3)
         np.testing.assert_allclose(
-            root @ np.linalg.inv(found.curvature[index]) @ root.T, fit.cov_params(), atol=2e-3
+            root @ np.linalg.inv(ends.curvature[index]) @ root.T, fit.cov_params(), atol=2e-3
         )
