@@ -13,12 +13,12 @@ if TYPE_CHECKING:
     from postbayes._checks.influence import influence
     from postbayes._data.tables import read_table
     from postbayes._fit import fit
+    from postbayes._models.intractable.simulator import Simulator
+    from postbayes._models.intractable.unnormalised import Unnormalised
     from postbayes._models.network.model import Network
     from postbayes._models.process.model import GaussianProcess
     from postbayes._models.regression.model import Regression
     from postbayes._models.regression.priors import NormalInverseGamma
-    from postbayes._models.simulator.model import Simulator
-    from postbayes._models.unnormalised import Unnormalised
     from postbayes._results.posterior import Posterior
     from postbayes._results.storage.loading import load
     from postbayes._updates.bootstrap.bagged import Bagged

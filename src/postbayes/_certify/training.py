@@ -20,7 +20,7 @@ from postbayes._data.scales import NORMAL_MAD
 from postbayes._engines.runtime.compiling import compiled
 from postbayes._engines.runtime.progress import Progress, Tick
 from postbayes._models.compiled import CompiledModel, Site
-from postbayes._models.minibatches import Minibatches, cut
+from postbayes._models.minibatches import Minibatches, take_rows
 from postbayes._models.problem import Problem
 from postbayes._updates.particles.descent import STRETCH, Feed, descend, fading
 
@@ -47,7 +47,7 @@ class _Rows(eqx.Module):
     score: Score
 
     def site(self, theta: Array, rows: Array) -> Site:
-        return cut(self.model, rows)(theta).sites[0]
+        return take_rows(self.model, rows)(theta).sites[0]
 
 
 class _Penalised(_Rows):

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from numpyro.distributions import Distribution
+from numpyro.distributions import Distribution, Unit
 
 Blocks = dict[str, Any]
 """Arrays by name."""
@@ -21,6 +22,12 @@ class Site(NamedTuple):
 
     distribution: Distribution
     y: Array
+
+    @classmethod
+    def of_log_density(cls, log_density: Array) -> Self:
+        """The site of rows of which only the log density is known."""
+        log_density = jnp.asarray(log_density, dtype=float)
+        return cls(Unit(log_density), jnp.zeros((*log_density.shape, 0)))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -77,8 +84,9 @@ class CompiledModel(eqx.Module):
         """Cut a vector into its blocks."""
         blocks, start = {}, 0
         for name, shape in self.layout:
-            blocks[name] = theta[start : start + math.prod(shape)].reshape(shape)
-            start += math.prod(shape)
+            end = start + math.prod(shape)
+            blocks[name] = theta[start:end].reshape(shape)
+            start = end
         return blocks
 
 

@@ -9,10 +9,10 @@ from postbayes._engines.runtime.record import Record
 from postbayes._errors import ModelError
 from postbayes._models.bare import NoModel
 from postbayes._models.model import Model
-from postbayes._models.numpyro_model import NumPyroModel
 from postbayes._models.prediction import Forecaster
 from postbayes._models.problem import Anchors, Problem
-from postbayes._models.programs import ProgramModel
+from postbayes._models.programs.numpyro_model import NumPyroModel
+from postbayes._models.programs.program import ProgramModel
 from postbayes._models.regression.model import Regression
 
 
@@ -43,7 +43,7 @@ def bind(model: Any, rows: Rows, record: Record, anchors: Anchors | None = None)
 
 @dataclass(frozen=True, eq=False)
 class PyMCModel(ProgramModel):
-    """A PyMC model. Its work is done in `pymc_model`, which imports PyMC and so is imported only when needed."""
+    """A PyMC model. Its work is done in `programs.pymc_model`, which is slow to import and needs PyMC."""
 
     model: Any
 
@@ -52,16 +52,16 @@ class PyMCModel(ProgramModel):
     _holds_data: ClassVar[bool] = True
 
     def _copy_data(self, rows: Rows) -> TableOrArrays:
-        from postbayes._models.pymc_model import binding
+        from postbayes._models.programs import pymc_model
 
-        return binding.copy_data(self.model, rows)
+        return pymc_model.copy_data(self.model, rows)
 
     def _problem(self, rows: Rows, record: Record, anchors: Anchors | None) -> Problem:
-        from postbayes._models.pymc_model import binding
+        from postbayes._models.programs import pymc_model
 
-        return binding.bind(self.model, rows, record)
+        return pymc_model.bind(self.model, rows, record)
 
     def _forecaster(self, sites: tuple[str, ...], rows: Rows) -> Forecaster:
-        from postbayes._models.pymc_model import binding
+        from postbayes._models.programs import pymc_model
 
-        return binding.forecaster(self.model, rows, sites)
+        return pymc_model.make_forecaster(self.model, rows, sites)

@@ -97,7 +97,7 @@ def test_a_batch_is_cut_from_offsets_trials_and_group_terms_alike():
     @compiled
     def both(objective, theta):
         return objective.losses(theta), objective.replace(
-            model=minibatches.cut(objective.model, chosen)
+            model=minibatches.take_rows(objective.model, chosen)
         ).losses(theta)
 
     every, some = both(whole, np.linspace(-1, 1, whole.model.size))

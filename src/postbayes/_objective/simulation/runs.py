@@ -11,8 +11,8 @@ from postbayes._engines.runtime.compiling import compiled
 from postbayes._engines.runtime.parallel import block_size, in_blocks
 from postbayes._errors import ModelError
 from postbayes._models.compiled import CompiledModel
+from postbayes._models.intractable.simulator import non_finite_error
 from postbayes._models.problem import Pilot, Problem
-from postbayes._models.simulator.running import undefined
 from postbayes._objective.values import named_values
 from postbayes.losses._base import Scorer
 from postbayes.losses._simulated import SimulatedScore
@@ -85,7 +85,7 @@ class Simulations:
     def failure(self, theta: np.ndarray) -> ModelError:
         """The error for a simulation at this point that was not finite."""
         values = named_values(self.problem, theta[None])
-        return undefined("The simulator", {name: each[0] for name, each in values.items()})
+        return non_finite_error("The simulator", {name: each[0] for name, each in values.items()})
 
 
 def noise_share(

@@ -11,9 +11,9 @@ import numpyro.distributions as dist
 from postbayes._models.bare import NoModel
 from postbayes._models.kinds import PyMCModel
 from postbayes._models.model import Model
-from postbayes._models.numpyro_model import NumPyroModel
 from postbayes._models.prediction import DrawsOnly, Predictor
 from postbayes._models.process.result import FittedProcess
+from postbayes._models.programs.numpyro_model import NumPyroModel
 from postbayes._models.regression.model import Regression
 from postbayes._names import public
 from postbayes._updates.martingale.copula.classifier import CopulaClassifier

@@ -72,7 +72,7 @@ class GroupBags:
         copy = np.arange(drawn.size) - np.searchsorted(drawn, drawn)
         rows, copy = np.resize(drawn, self.rows), np.resize(copy, self.rows)
 
-        model = self._relabelled(minibatches.cut(_on_host(problem.model), rows), copy)  # pyright: ignore
+        model = self._relabelled(minibatches.take_rows(_on_host(problem.model), rows), copy)  # pyright: ignore
         pilot = problem.pilot
         assert pilot is not None
 

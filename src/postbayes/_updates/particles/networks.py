@@ -13,7 +13,7 @@ from jax import Array
 from postbayes._engines.runtime.compiling import compiled
 from postbayes._engines.runtime.parallel import has_executor, in_threads, on_workers
 from postbayes._errors import DataError, FitError
-from postbayes._models.minibatches import Minibatches, cut
+from postbayes._models.minibatches import Minibatches, take_rows
 from postbayes._models.problem import Problem
 from postbayes._objective.objective import Objective
 from postbayes._objective.task import Task
@@ -37,7 +37,7 @@ class _Training(eqx.Module):
 
     def __call__(self, theta: Array, inputs: tuple[Array | None, Array]) -> Array:
         rows, weights = inputs
-        model = self.objective.model if rows is None else cut(self.objective.model, rows)
+        model = self.objective.model if rows is None else take_rows(self.objective.model, rows)
         loss = self.objective.rate * self.objective.replace(model=model, weights=weights).total(theta)
         return loss if self.anchor is None else loss + jnp.sum((theta - self.anchor) ** 2) / 2
 

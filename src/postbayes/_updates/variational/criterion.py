@@ -64,7 +64,7 @@ class Criterion(eqx.Module):
         objective, correction = self.objective, 0.0
         if chance.batch is not None:
             rows, weights = chance.batch
-            objective = objective.replace(model=minibatches.cut(objective.model, rows), weights=weights)
+            objective = objective.replace(model=minibatches.take_rows(objective.model, rows), weights=weights)
             if self.anchor is not None:
                 total, slope = jax.value_and_grad(objective.total)(self.anchor.theta)
                 correction = (

@@ -148,7 +148,7 @@ def _without_peak(task: Task, guide: str, rank: int) -> Frame:
 
 
 def _can_batch(task: Task) -> bool:
-    return minibatches.can_cut(task.problem.model) and bool(task.objective.scorer.site_losses)
+    return minibatches.can_take_rows(task.problem.model) and bool(task.objective.scorer.site_losses)
 
 
 def _batch(task: Task, settings: Settings, is_modest: bool) -> int | None:

@@ -48,7 +48,8 @@ def test_the_closed_form_is_cut_to_where_the_density_exists(precision):
 @pytest.mark.parametrize("unit", [1e-6, 1e6])
 def test_the_closed_form_does_not_depend_on_the_units(unit):
     def fit(scale):
-        prior = {"shift": dist.Normal(0, 1 / scale), "precision": dist.HalfNormal(scale**-2)}
+        array = np.array([scale])  # An array is data, so every scale shares the compiled programs.
+        prior = {"shift": dist.Normal(0, 1 / array), "precision": dist.HalfNormal(array**-2)}
         update = pb.Gibbs(losses.ScoreMatching(), 0.5)
         return pb.fit(pb.Unnormalised(prior, natural), scale * TINY, update, seed=0)
 
@@ -68,7 +69,7 @@ def robust():
     w, gaps = (1 + z**2) ** -0.5, z[:, None] - z
     k = (1 + gaps**2) ** -0.5
     a, b = unit * w[:, None] * k * w, w[:, None] * (k * (unit * y * w + w**3 * z) - gaps * k**3 * w)
-    left = [each.sum() - each.sum(0) - each.sum(1) + np.diag(each) for each in (a, b)]
+    left = [terms.sum() - terms.sum(0) - terms.sum(1) + np.diag(terms) for terms in (a, b)]
     return posterior, b.sum() / a.sum(), np.std(left[1] / left[0]) * (len(y) - 1) ** 0.5
 
 
@@ -81,7 +82,7 @@ def test_robust_takes_stein_and_gives_it_the_variance_of_a_pairwise_loss(robust)
 def test_bootstrap_of_stein_has_that_variance_too(robust):
     posterior, estimate, sd = robust
     source = posterior._result.source
-    found = pb.fit(
+    bootstrap = pb.fit(
         LOCATION,
         source.rows.data,
         pb.Bootstrap(losses.Stein()),
@@ -89,8 +90,8 @@ def test_bootstrap_of_stein_has_that_variance_too(robust):
         draws=1000,
         seed=0,
     )
-    assert_moments(found, {"mu": (estimate, sd)}, mean_in_sds=0.2)
-    curves = [pb.influence(each, [-2.0, 1.0, 1e3, 1e6])["mu"].to_numpy() for each in (found, posterior)]
+    assert_moments(bootstrap, {"mu": (estimate, sd)}, mean_in_sds=0.2)
+    curves = [pb.influence(fit, [-2.0, 1.0, 1e3, 1e6])["mu"].to_numpy() for fit in (bootstrap, posterior)]
     np.testing.assert_allclose(*curves, atol=0.1 * np.abs(curves[0]).max())
     assert abs(curves[1][3] - curves[1][2]) < 0.05 * np.abs(curves[1]).max()
 
@@ -102,8 +103,8 @@ def test_a_positive_support_does_not_lose_the_data(totals):
     )
     y = -np.log((np.arange(200) + 0.5) / 200) / 3
     rates = np.linspace(2, 4, 101)
-    found = totals(losses.ScoreMatching(), model, y, np.log(rates))
-    assert rates[found.argmin()] == pytest.approx(3, abs=0.1)
+    total_losses = totals(losses.ScoreMatching(), model, y, np.log(rates))
+    assert rates[total_losses.argmin()] == pytest.approx(3, abs=0.1)
 
 
 def test_discrete_fisher_matches_quadrature():
@@ -115,6 +116,7 @@ def test_discrete_fisher_matches_quadrature():
     assert_moments(pb.fit(POISSON, y, pb.Gibbs(losses.DiscreteFisher(), 1), seed=0), expected, sd_share=0.15)
 
 
+@pytest.mark.quick
 def test_discrete_fisher_of_spins_matches_a_sum_over_flips(totals):
     y = np.random.default_rng(0).choice([-1, 1], (30, 2, 3))
     model = pb.Unnormalised(
@@ -123,8 +125,8 @@ def test_discrete_fisher_of_spins_matches_a_sum_over_flips(totals):
     pulls = np.tile(y[:, 0] * y[:, 1], 2).ravel()
     j = np.array([-0.7, 0.1, 0.4])
     ratios = np.exp(-2 * j[:, None] * pulls)
-    found = totals(losses.DiscreteFisher(), model, y, j)
-    np.testing.assert_allclose(found, np.sum(ratios**2 - 2 / ratios, axis=1))
+    total_losses = totals(losses.DiscreteFisher(), model, y, j)
+    np.testing.assert_allclose(total_losses, np.sum(ratios**2 - 2 / ratios, axis=1))
 
 
 @pytest.mark.parametrize(
@@ -152,6 +154,7 @@ def test_refusals(model, y, update, error, message):
         pb.fit(model, y, update)
 
 
+@pytest.mark.quick
 def test_settings_are_checked_when_they_are_made():
     with pytest.raises(pb.ModelError, match="support must be"):
         pb.Unnormalised(LOCATION.prior, natural, support=constraints.simplex)

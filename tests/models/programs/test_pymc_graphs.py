@@ -1,4 +1,7 @@
-"""Each observed distribution's stand-in, against PyMC's own log density."""
+"""The translation of PyMC for JAX: each distribution against PyMC's own log density, and the global state."""
+
+import subprocess
+import sys
 
 import numpy as np
 import numpyro.distributions as dist
@@ -54,29 +57,29 @@ def densities(model, theta):
     return [(log_density(*site), isinstance(site.distribution, dist.Unit)) for site in model(theta).sites]
 
 
-def ours(model, theta):
+def our_log_densities(model, theta):
     return densities(bind(model, Rows(None), Record()).model, np.array(theta))
 
 
-def theirs(model, variable, value):
-    with pytensor.config.change_flags(cxx=""):
-        return model.logp(variable, sum=False)[0].eval({model.value_vars[0]: value}, mode="FAST_COMPILE")
-
-
 @pytest.fixture(scope="module")
-def everything():
+def log_densities():
+    """For each case: our log density, whether that is all we know of the distribution, and PyMC's log density."""
     with pm.Model() as model:
         a = pm.HalfNormal("a")
         for name, (parameters, y) in CASES.items():
             getattr(pm, name.split()[0])(name, **parameters(a), observed=y)
-    return model, dict(zip(CASES, ours(model, [0.4]), strict=True))
+    with pytensor.config.change_flags(cxx=""):
+        graphs = model.logp(model.observed_RVs, sum=False)
+        pymcs = pytensor.function(model.value_vars, graphs, mode=pytensor.compile.Mode("py", None))(0.4)
+    cases = zip(CASES, our_log_densities(model, [0.4]), pymcs, strict=True)
+    return {name: (*ours, expected) for name, ours, expected in cases}
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_log_density_is_pymcs(everything, name):
-    model, found = everything
-    np.testing.assert_allclose(found[name][0], theirs(model, model[name], 0.4), rtol=1e-7)
-    assert found[name][1] == name.endswith("unknown")
+def test_log_density_is_pymcs(log_densities, name):
+    ours, is_unknown, expected = log_densities[name]
+    np.testing.assert_allclose(ours, expected, rtol=1e-7)
+    assert is_unknown == name.endswith("unknown")
 
 
 def test_parameters_out_of_range_have_no_density_and_large_logits_keep_theirs():
@@ -85,8 +88,35 @@ def test_parameters_out_of_range_have_no_density_and_large_logits_keep_theirs():
         pm.Poisson("known", a, observed=[0])
         pm.Geometric("unknown", a, observed=[1])
         pm.Bernoulli("sure", logit_p=-50 * a, observed=[0])
-    known, unknown, sure = (each[0].item() for each in ours(model, [-1.0]))
+    known, unknown, sure = (log_p.item() for log_p, _ in our_log_densities(model, [-1.0]))
 
     assert not np.isfinite(known)
     assert unknown == -np.inf
     assert sure == pytest.approx(-50)
+
+
+def test_a_fit_changes_no_global_state_and_pymc_still_gets_its_float64():
+    script = """
+import os, sys, jax, numpy as np, postbayes as pb
+pb.fit, pb.load
+assert "pymc" not in sys.modules
+import pymc as pm, pytensor
+state = lambda: (jax.config.jax_enable_x64, os.environ.get("XLA_FLAGS"), pytensor.config.cxx)
+before = state()
+with pm.Model() as model:
+    pm.Normal("y", pm.Normal("mu"), observed=[1e8 + 1, 1e8 + 2])
+posterior = pb.fit(model, seed=0)
+backend = sys.modules["pytensor.link.jax.dispatch"]
+posterior.predict(None)
+assert abs(posterior.draws["mu"].mean() - (2e8 + 3) / 3) < 0.1
+assert state() == before and jax.numpy.ones(1).dtype == "float32" and jax.device_count() == 1
+assert sys.modules["pytensor.link.jax.dispatch"] is backend is pytensor.link.jax.dispatch
+
+from pymc.sampling.jax import get_jaxified_logp
+assert get_jaxified_logp(model)([np.array(1e8)]).dtype == "float64"
+jax.config.update("jax_enable_x64", False)
+get_jaxified_logp(model)
+assert not jax.config.jax_enable_x64, "like the import, the change happens once"
+"""
+    finished = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
+    assert finished.returncode == 0, finished.stderr

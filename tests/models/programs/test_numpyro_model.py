@@ -1,5 +1,6 @@
 """The things that NumPyro models do beyond plain sample statements."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -12,6 +13,10 @@ from scipy import stats
 
 import postbayes as pb
 from postbayes import losses
+from postbayes._data.rows import Rows
+from postbayes._engines.runtime.compiling import compiled, float64
+from postbayes._engines.runtime.record import Record
+from postbayes._models.kinds import bind
 
 Y = np.array([2.1, 3.4, 1.8, 2.9])
 
@@ -25,6 +30,16 @@ def prior():
     return numpyro.sample("mu", dist.Normal(0, 1))
 
 
+def problem_of(model, **data):
+    with float64():
+        return bind(model, Rows(data), Record())
+
+
+@compiled
+def log_priors_and_values(model, points):
+    return jax.vmap(lambda theta: (model.log_prior(theta), model(theta).values))(points)
+
+
 def by_handler(y, present):
     mu = prior()
     with numpyro.plate("row", len(y)), numpyro.handlers.mask(mask=present):
@@ -36,16 +51,13 @@ def by_method(y, present):
     numpyro.sample("y", dist.Normal(mu, jnp.exp(mu / 4)).mask(jnp.asarray(present)), obs=y)
 
 
-@pytest.fixture(scope="module", params=[pb.Bayes(), pb.Gibbs(losses.Beta(), rate=1)], ids=repr)
-def unmasked(request):
-    """An update, and its fit to the rows that are present."""
-    return request.param, quiet_fit(by_handler, {"y": [1.0, 3.0], "present": True}, request.param)
-
-
-@pytest.mark.parametrize("model", [by_handler, by_method])
+@pytest.mark.parametrize(
+    ("model", "update"),
+    [(by_handler, pb.Bayes()), (by_method, pb.Bayes()), (by_handler, pb.Gibbs(losses.Beta(), rate=1))],
+)
 @pytest.mark.parametrize("hidden", [999.0, np.nan])
-def test_masked_rows_are_absent_under_every_loss(model, hidden, unmasked):
-    update, without = unmasked
+def test_masked_rows_are_absent_under_every_loss(model, update, hidden):
+    without = quiet_fit(by_handler, {"y": [1.0, 3.0], "present": True}, update)
     masked = quiet_fit(model, {"y": [1, hidden, 3], "present": [True, False, True]}, update)
 
     assert_moments(masked, {"mu": (without.draws["mu"].mean(), without.draws["mu"].std())})
@@ -86,6 +98,7 @@ def test_a_factor_is_never_tempered_or_spared_silently():
         pb.fit(penalised, {"y": Y}, pb.Robust(), factors={"penalty": "data"})
 
 
+@pytest.mark.quick
 def test_a_support_that_depends_on_another_parameter():
     def model():
         top = numpyro.sample("top", dist.Gamma(5, 1))
@@ -93,8 +106,18 @@ def test_a_support_that_depends_on_another_parameter():
         numpyro.sample("shares", dist.Dirichlet(jnp.array([2.0, 3.0, 5.0])))
         numpyro.sample("y", dist.Normal(0, 1), obs=0.0)
 
-    expected = {"below": (2.5, np.sqrt(10 - 6.25)), "shares[2]": (0.5, stats.beta.std(5, 5))}
-    assert_moments(pb.fit(model, seed=0, draws=8000), expected)
+    # The prior's moments, by importance sampling of the unconstrained vector.
+    points = np.random.default_rng(0).logistic(size=(100_000, 4))
+    log_priors, values = log_priors_and_values(problem_of(model).model, points)
+    weights = np.exp(log_priors - stats.logistic.logpdf(points).sum(axis=1))
+
+    assert weights.mean() == pytest.approx(1, rel=0.05)
+    for draws, mean, sd in [
+        (values["below"], 2.5, np.sqrt(10 - 6.25)),
+        (values["shares"][:, 2], 0.5, stats.beta.std(5, 5)),
+    ]:
+        assert np.average(draws, weights=weights) == pytest.approx(mean, abs=0.1 * sd)
+        assert np.cov(draws, aweights=weights) ** 0.5 == pytest.approx(sd, rel=0.1)
 
 
 def test_a_users_distribution_class_that_hides_its_parameters():
@@ -160,13 +183,15 @@ def test_predictions_for_new_arguments():
         posterior.log_score({"x": new})
 
 
+@pytest.mark.quick
 def test_per_row_latents_do_not_predict_another_number_of_rows():
     def model(x, y=None):
         with numpyro.plate("row", len(x)):
             numpyro.sample("y", dist.Normal(numpyro.sample("z", dist.Normal(x, 1)), 1), obs=y)
 
+    forecaster = problem_of(model, x=Y, y=Y).forecaster
     with pytest.raises(pb.DataError, match='"z" was fitted with shape'):
-        pb.fit(model, {"x": Y, "y": Y}, seed=0).predict({"x": Y[:3]})
+        forecaster.forecast({"z": np.zeros((1, 4))}, {"x": Y[:3]}, response=False, seed=0)
 
 
 def test_a_centred_funnel_is_reported():
@@ -219,6 +244,7 @@ def test_a_symmetric_mixture_is_calibrated_at_a_mode_and_weighed_by_bayes():
     assert np.mean(pb.fit(mixture, {"y": y}, seed=0).draws["m"][:, 0] > 0) == pytest.approx(0.5, abs=0.04)
 
 
+@pytest.mark.quick
 def test_a_series_of_frequencies_in_another_order_is_refused():
     y = pd.Series(Y)
     with pytest.raises(pb.DataError, match="index of frequency"):

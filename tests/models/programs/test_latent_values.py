@@ -66,7 +66,7 @@ def network():
 @pytest.mark.parametrize(
     ("model", "effects"),
     [
-        (centred, ("z",)),
+        pytest.param(centred, ("z",), marks=pytest.mark.quick),
         (numpyro.handlers.reparam(centred, {"z": LocScaleReparam(0.5)}), ("z_decentered",)),
         (correlated, ("z",)),
         (states, ("z",)),
@@ -81,7 +81,7 @@ def test_latent_values_are_told_from_parameters(model, effects):
 
 
 def test_a_non_centred_hierarchy_gives_its_group_sd_under_robust():
-    posterior = pb.fit(non_centred, {}, pb.Robust(), seed=0)
+    posterior = pb.fit(non_centred, {}, pb.Robust(), seed=0, draws=2000)
     by_group = Y.reshape(30, 8)
     by_variances = np.sqrt(by_group.mean(axis=1).var(ddof=1) - by_group.var(axis=1, ddof=1).mean() / 8)
 

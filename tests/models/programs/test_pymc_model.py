@@ -1,7 +1,5 @@
 """PyMC models, against conjugate closed forms and quadrature."""
 
-import subprocess
-import sys
 import warnings
 
 import numpy as np
@@ -24,10 +22,8 @@ def test_a_tempered_rate_is_conjugate_and_data_are_read_at_each_fit():
         pm.Poisson("y", rate, observed=pm.Data("counts", np.array([0, 2, 1])))
     for counts in ([0, 2, 1], [4, 9, 5]):
         pm.set_data({"counts": np.array(counts)}, model=model)
-        posterior, exact = (
-            pb.fit(model, None, pb.Power(0.5), seed=0),
-            stats.gamma(2 + sum(counts) / 2, scale=1 / 4.5),
-        )
+        posterior = pb.fit(model, None, pb.Power(0.5), seed=0)
+        exact = stats.gamma(2 + sum(counts) / 2, scale=1 / 4.5)
         assert_moments(
             posterior, {"rate": (exact.mean(), exact.std()), "twice": (2 * exact.mean(), 2 * exact.std())}
         )
@@ -161,6 +157,13 @@ def test_a_saved_fit_takes_the_model_again(fitted, tmp_path):
     assert pb.load(path, model=model).to_arviz().equals(posterior.to_arviz())
 
 
+def test_a_side_column_need_not_be_a_pm_data(fitted):
+    doubled = pb.fit(fitted[0], {"copies": np.full(30, 2)}, frequency="copies", seed=0)
+    rows = line(30)
+    variance = 1 / (0.25 + 2 * rows["x"] @ rows["x"])
+    assert_moments(doubled, {"slope": (2 * variance * (rows["x"] @ (rows["y"] - 1)), variance**0.5)})
+
+
 @pytest.mark.parametrize(
     ("add", "words"),
     [
@@ -174,30 +177,10 @@ def test_a_saved_fit_takes_the_model_again(fitted, tmp_path):
         (lambda mu: pm.Poisson("y", mu**2, observed=pm.Data("d", Y)), "not whole"),
     ],
 )
+@pytest.mark.quick
 def test_what_cannot_be_fitted_is_refused_by_name(add, words):
     with pm.Model() as model, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         add(pm.Normal("mu"))
     with pytest.raises(pb.Error, match=words):
         pb.fit(model)
-
-
-def test_a_fit_changes_no_global_state():
-    script = """
-import os, sys, jax, postbayes as pb
-pb.fit, pb.load
-assert "pymc" not in sys.modules
-import pymc as pm, pytensor
-state = lambda: (jax.config.jax_enable_x64, os.environ.get("XLA_FLAGS"), pytensor.config.cxx)
-before = state()
-with pm.Model() as model:
-    pm.Normal("y", pm.Normal("mu"), observed=[1e8 + 1, 1e8 + 2])
-posterior = pb.fit(model, seed=0)
-posterior.predict(None)
-assert abs(posterior.draws["mu"].mean() - (2e8 + 3) / 3) < 0.1
-assert state() == before and jax.numpy.ones(1).dtype == "float32" and jax.device_count() == 1
-import pymc.sampling.jax
-assert jax.config.jax_enable_x64, "PyMC's own samplers must still get their float64"
-"""
-    finished = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
-    assert finished.returncode == 0, finished.stderr

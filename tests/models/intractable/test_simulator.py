@@ -6,6 +6,7 @@ import numpy as np
 import numpyro.distributions as dist
 import pytest
 from oracles import assert_moments, grid_moments, quiet_fit
+from scipy.special import ndtri
 
 import postbayes as pb
 from postbayes import losses
@@ -20,7 +21,8 @@ def normal(key, params):
 
 
 def in_numpy(key, params):
-    return np.random.default_rng(key).normal(params["mu"], 5)
+    """Normal(mu, 5) by inversion, since making a generator for each key would take most of the tests' time."""
+    return params["mu"] + 5 * ndtri((int(key[0]) + 0.5) / 2**32)
 
 
 MODEL = pb.Simulator(LOCATION | {"variance": dist.InverseGamma(3, 50)}, normal)
@@ -74,8 +76,8 @@ def test_influence_of_a_simulated_loss_matches_quadrature_and_fades(plain):
 
 def test_a_simulator_predicts_by_simulating(smooth, plain):
     for posterior in (smooth, plain):
-        found = posterior.predict(2)
-        np.testing.assert_allclose(found[["mean", "sd"]], [[27.5, 5.05]] * 2, atol=0.4)
+        predicted = posterior.predict(2)
+        np.testing.assert_allclose(predicted[["mean", "sd"]], [[27.5, 5.05]] * 2, atol=0.4)
     with pytest.raises(pb.ModelError, match="no density"):
         smooth.log_score(NEWCOMB)
 
@@ -143,6 +145,7 @@ def test_a_faulty_simulator_is_told_its_fault(simulate, message):
 @pytest.mark.parametrize(
     "update", [pb.Bayes(), pb.Gibbs(losses.Beta()), pb.Gibbs(losses.Stein()), pb.Bootstrap()]
 )
+@pytest.mark.quick
 def test_what_needs_a_density_is_refused_with_advice(update):
     with pytest.raises(pb.ModelError, match=r"a Simulator has none. Use Robust\(\)"):
         pb.fit(pb.Simulator(LOCATION, in_numpy), NEWCOMB, update)

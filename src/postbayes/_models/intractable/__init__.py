@@ -1,0 +1,1 @@
+"""Models with no likelihood to evaluate: `simulator` and `unnormalised`, whose shared part is `base`."""

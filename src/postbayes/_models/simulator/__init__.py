@@ -1,1 +1,0 @@
-"""A model that can only be simulated."""
