@@ -31,16 +31,16 @@ weigh = compiled(lambda loss, family, parameters, y: loss.weights(family(*parame
     ],
 )
 def test_pointwise_values(family, parameters, y, log, beta, gamma):
-    found = compiled(lambda all_losses, *row: [loss(family(*row[1:]), row[0]) for loss in all_losses])(
+    actual = compiled(lambda all_losses, *row: [loss(family(*row[1:]), row[0]) for loss in all_losses])(
         [losses.Log(), losses.Beta(), losses.Gamma(), losses.Beta(1e-9), losses.Gamma(0)], y, *parameters
     )
-    np.testing.assert_allclose(found, [log, beta, gamma, log, log], atol=2e-7)
+    np.testing.assert_allclose(actual, [log, beta, gamma, log, log], atol=2e-7)
 
 
 def test_the_categorical_beta_loss_at_power_one_is_half_the_brier_score():
     probs = np.array([0.2, 0.5, 0.3])
-    found = evaluate(losses.Beta(1), dist.CategoricalProbs, (probs,), np.arange(3))
-    np.testing.assert_allclose(found, np.sum((probs - np.eye(3)) ** 2, axis=1) / 2)
+    actual = evaluate(losses.Beta(1), dist.CategoricalProbs, (probs,), np.arange(3))
+    np.testing.assert_allclose(actual, np.sum((probs - np.eye(3)) ** 2, axis=1) / 2)
 
 
 @settings(derandomize=True, deadline=None, max_examples=40)
@@ -62,17 +62,18 @@ def test_weights_are_the_density_over_its_peak_to_the_power(power, y):
 
 def test_far_outliers_reach_the_plateau_with_no_gradient():
     loss = losses.Gamma(0.25)
-    value, slope = compiled(jax.value_and_grad(lambda mu, y: loss(dist.Normal(mu, 1.0), y)))(0.0, 1e100)
-    assert (value, slope) == (4, 0)
+    value, gradient = compiled(jax.value_and_grad(lambda mu, y: loss(dist.Normal(mu, 1.0), y)))(0.0, 1e100)
+    assert (value, gradient) == (4, 0)
 
 
+@pytest.mark.quick
 def test_residual_losses():
     y = np.array([-4.0, 0.5, 4.0])
-    found = [
+    actual = [
         evaluate(loss, dist.Normal, (0.0, 7.0), y)
         for loss in (losses.Squared(), losses.Quantile(0.75), losses.Huber(1, unit=2), losses.Hinge())
     ]
-    np.testing.assert_allclose(found, [[8, 0.125, 8], [1, 0.375, 3], [1.5, 1 / 32, 1.5], [1, 1, 1]])
+    np.testing.assert_allclose(actual, [[8, 0.125, 8], [1, 0.375, 3], [1.5, 1 / 32, 1.5], [1, 1, 1]])
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from oracles import line, quiet_fit
 from scipy import stats
 
 import postbayes as pb
-from postbayes._models.noise.shape import Shape
+from postbayes._models.noise.learning import Shape
 
 CALIBRATED = pb.Gibbs(pb.losses.Log())
 NEW = pd.DataFrame({"x": [-1.6, 0.0, 1.6]})
@@ -51,7 +51,7 @@ def test_quiet_and_noisy_rows_are_both_covered(law, update, gross):
 
 def test_the_familys_own_interval_is_kept_where_it_is_right():
     fits = [quiet_fit("y ~ x", line(seed=seed), CALIBRATED, draws=400) for seed in range(12)]
-    assert sum(each.predict(NEW).equals(each.predict(NEW, conformal=False)) for each in fits) >= 10
+    assert sum(fit.predict(NEW).equals(fit.predict(NEW, conformal=False)) for fit in fits) >= 10
 
 
 def test_samples_the_plot_and_a_loaded_fit_have_the_same_noise(tmp_path):
@@ -73,7 +73,7 @@ def test_samples_the_plot_and_a_loaded_fit_have_the_same_noise(tmp_path):
 
 def test_conformal_intervals_follow_the_local_spread():
     fits = [quiet_fit("y ~ x", rows("uneven", seed), draws=1000) for seed in range(12)]
-    covered = [coverage(each.predict(NEW, conformal=True), "uneven") for each in fits]
+    covered = [coverage(fit.predict(NEW, conformal=True), "uneven") for fit in fits]
     np.testing.assert_allclose(np.mean(covered, axis=0), 0.95, atol=0.03)
 
 

@@ -16,7 +16,7 @@ from postbayes._errors import ModelError, suggestion
 from postbayes._models.compiled import Site
 from postbayes._models.distributions import log_density
 from postbayes._validation import number
-from postbayes.losses._residual import fitted
+from postbayes.losses._residual import fitted_value
 
 _NAMED = {
     "absolute": lambda prediction, y: jnp.abs(prediction - y),
@@ -88,7 +88,7 @@ class Capped(Score):
         return self.predicted(site)[..., None]
 
     def predicted(self, site: Site) -> Array:
-        return jnp.broadcast_to(fitted(site.distribution), site.y.shape)
+        return jnp.broadcast_to(fitted_value(site.distribution), site.y.shape)
 
     def raw(self, site: Site) -> Array:
         losses = jax.vmap(self.function)(self.predicted(site).ravel(), site.y.ravel() * 1.0)

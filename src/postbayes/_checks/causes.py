@@ -15,9 +15,8 @@ from postbayes._errors import Error
 from postbayes._models.problem import Problem
 from postbayes._objective.objective import has_useful_mode
 from postbayes._objective.robust import leverage
+from postbayes._objective.robust.reading import gross_errors, read
 from postbayes._objective.robust.residuals import Residuals
-from postbayes._objective.robust.samples import gross_errors
-from postbayes._objective.robust.task import read
 from postbayes._objective.values import tail_areas
 
 _FEW_ROWS = 60

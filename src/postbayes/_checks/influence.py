@@ -28,7 +28,7 @@ from postbayes._results.posterior import Posterior
 from postbayes._updates.base import Fitted
 from postbayes.losses._base import Scorer, by_row
 from postbayes.losses._simulated import fresh_keys
-from postbayes.losses._sites import log_shape
+from postbayes.losses._sites import unnormalised_log_density
 
 _VALUES_AT_ONCE = 16
 _SIMULATIONS = 64
@@ -235,7 +235,7 @@ def _losses(objective: Objective, theta: Array, site: int, position: Array, poin
 def _possible(model: CompiledModel, theta: Array, site: int, position: Array, points: Array) -> Array:
     """Whether one row's distribution can give each value, under any of the draws."""
     is_exact = points.astype(model(theta[0]).sites[site].y.dtype) == points
-    densities = _at_values(log_shape, model, theta, site, position, points)
+    densities = _at_values(unnormalised_log_density, model, theta, site, position, points)
     return (densities > -math.inf).any(axis=0) & is_exact.reshape(len(points), -1).all(axis=1)
 
 

@@ -9,11 +9,11 @@ from postbayes._checks.model import Judgement
 from postbayes._checks.result import Check
 from postbayes._engines.runtime.compiling import float64
 from postbayes._errors import ModelError, plural
-from postbayes._objective.shape import DISCOUNTED
 from postbayes._results import display
 from postbayes._results.posterior import Posterior
 from postbayes._updates.base import Fitted
 from postbayes._updates.gibbs import Robust
+from postbayes.losses._base import DISCOUNTED
 
 _NO_ROWS = "it needs the fitted rows, and this fit was loaded without them: use load(path, data=rows)"
 _PARTITIONED = "it needs all the rows in memory, and this fit read them in partitions"

@@ -14,11 +14,11 @@ from postbayes._errors import DataError, suggestion
 from postbayes._models.prediction import RegressionForecaster
 from postbayes._models.regression import naming
 from postbayes._models.regression.families import FAMILIES
-from postbayes._objective.shape import DISCOUNTED
 from postbayes._report import points, rows
 from postbayes._report.panels import COLOURS, Panel, Plot, literal
 from postbayes._results import prediction
 from postbayes._results.posterior import Posterior
+from postbayes.losses._base import DISCOUNTED
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

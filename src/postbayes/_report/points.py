@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from postbayes._objective.shape import DISCOUNTED
 from postbayes._report.panels import ALERT, literal
+from postbayes.losses._base import DISCOUNTED
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

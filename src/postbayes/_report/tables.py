@@ -8,12 +8,12 @@ import pandas as pd
 
 from postbayes._checks.compare import Comparison
 from postbayes._errors import plural
-from postbayes._objective.shape import DISCOUNTED
 from postbayes._report import parameters, rows, wording
 from postbayes._report.curves import SEARCHES
 from postbayes._report.markup import Html, folded, joined, muted, table, tag
 from postbayes._results.display import figure, missing_intervals
 from postbayes._results.posterior import Posterior
+from postbayes.losses._base import DISCOUNTED
 
 _IN_VIEW = 30
 _MOST_PARAMETERS = 2000

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from postbayes._errors import DataError, ModelError, plural
-from postbayes._models.noise.learning import varies
+from postbayes._models.noise.learning import sds_differ
 from postbayes._models.noise.spread import Spread, Variables, fit_spread
 from postbayes._models.prediction import Forecast
 from postbayes._results import noise, prediction
@@ -53,7 +53,7 @@ class Residuals:
         # A row that can take only one value, as with no trials, says nothing of the noise.
         present &= (expected.sd != 0) | (values != 0)
         values, expected, copies = values[present], expected.only(present), problem.frequency[present]
-        is_scaled = has_noise and varies(expected.sd)
+        is_scaled = has_noise and sds_differ(expected.sd)
         values = values / expected.unit(is_scaled, is_logged=False)
         spread, local = fit_spread(values, copies, expected.variables(), odds=_ODDS_FOR_EVEN_NOISE)
         values = values / (local if spread.terms else np.exp(spread.intercept))

@@ -9,8 +9,8 @@ from typing import Any
 import pandas as pd
 
 from postbayes._errors import listing, plural
-from postbayes._objective.shape import DISCOUNTED
 from postbayes._results.fitted_rows import Discounted
+from postbayes.losses._base import DISCOUNTED
 
 _MOST_ROWS = 40
 _WIDTH = 100

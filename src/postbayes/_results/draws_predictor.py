@@ -10,7 +10,7 @@ import pandas as pd
 
 from postbayes._data.formulas import FittedFormula
 from postbayes._errors import DataError, FitWarning, ModelError, listing
-from postbayes._models.noise.learning import Noise, lacking
+from postbayes._models.noise.learning import Noise, missing_predictors
 from postbayes._models.prediction import Forecast, Forecaster, PlotKind, Predictor, SpreadVariables
 from postbayes._results import coverage, noise, prediction
 from postbayes._results.fitted_rows import FittedRows
@@ -76,7 +76,7 @@ class DrawsPredictor(Predictor):
                 f"Conformal intervals hold only for groups that were fitted. {forecast.doubts[0]}"
             )
         variables, residuals = self._model.spread_variables(forecast, new), self.rows.residuals()
-        if absent := lacking(residuals.spread, variables):
+        if absent := missing_predictors(residuals.spread, variables):
             raise DataError(f"The noise varies with {listing(absent)}, which the new rows lack.")
         table, doubt = residuals.intervals(forecast, variables, prob)
         if doubt:
@@ -133,7 +133,7 @@ class DrawsPredictor(Predictor):
         if learnt is None:
             return None
         variables = self._model.spread_variables(forecast, new)
-        if absent := lacking(learnt.spread, variables):
+        if absent := missing_predictors(learnt.spread, variables):
             doubt = (
                 f"The noise varies with {listing(absent)}, which the new rows lack, so they get the family's."
             )

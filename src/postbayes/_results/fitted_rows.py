@@ -11,10 +11,10 @@ import pandas as pd
 from postbayes._engines.runtime.compiling import float64
 from postbayes._errors import ModelError, plural
 from postbayes._models.noise.learning import Noise
-from postbayes._objective.shape import DISCOUNTED
 from postbayes._results import coverage, noise
 from postbayes._results.conformal import Residuals
 from postbayes._updates.base import Fitted, Outcome
+from postbayes.losses._base import DISCOUNTED
 
 Info = Mapping[str, Any]
 """Every choice that was made for the user, and every note and warning: what becomes `Posterior.info`."""

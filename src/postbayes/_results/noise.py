@@ -11,15 +11,16 @@ from jax import Array
 from postbayes._engines.runtime.compiling import compiled
 from postbayes._models.compiled import CompiledModel, Site
 from postbayes._models.distributions import centre
-from postbayes._models.noise.learning import Expected, Noise, Rows, learn_noise
+from postbayes._models.noise.learning import Expected, Noise, ObservedRows, learn_noise
 from postbayes._models.noise.spread import Variables
 from postbayes._models.prediction import Forecast
 from postbayes._models.problem import Problem
 from postbayes._objective.leave_out import thinned
-from postbayes._objective.shape import DISCOUNTED, normal_scores
+from postbayes._objective.robust.residuals import normal_scores
 from postbayes._objective.values import row_weights, tail_areas
 from postbayes._results import prediction
 from postbayes._updates.base import Fitted
+from postbayes.losses._base import DISCOUNTED
 
 _DRAWS = 64
 """Fitted and new rows take their sd from the same few draws, since a mean of variances can be far from settled."""
@@ -70,7 +71,7 @@ def learnt(fitted: Fitted) -> Noise | None:
     if not fitted.task.loss._is_log_loss:
         is_discounted = row_weights(fitted.task.objective, typical[None]) < DISCOUNTED
     return learn_noise(
-        Rows(
+        ObservedRows(
             y=problem.y[0].ravel()[rows].astype(float),
             expected=expected.only(rows),
             centre_variance=centre_variance[rows],

@@ -19,7 +19,7 @@ from postbayes._models.compiled import CompiledModel, Site
 from postbayes._models.distributions import centre, log_density, unwrap
 from postbayes._models.prediction import Forecast
 from postbayes.losses._base import by_row
-from postbayes.losses._residual import decision, fitted
+from postbayes.losses._residual import decision_value, fitted_value
 
 Sites = tuple[Site, ...]
 
@@ -244,4 +244,8 @@ def _log_densities(sites: Sites, noise: None, position: Array) -> Array:
     return by_row(sites, [log_density(*site) for site in sites])
 
 
-_QUANTITIES = {"response": _response, "centre": _without_noise(fitted), "decision": _without_noise(decision)}
+_QUANTITIES = {
+    "response": _response,
+    "centre": _without_noise(fitted_value),
+    "decision": _without_noise(decision_value),
+}

@@ -17,8 +17,8 @@ from postbayes._objective.quadratic import Quadratic
 from postbayes._objective.rates.base import Calibration, Rate
 from postbayes._objective.rates.default import Default, warn_of_shrunk_groups
 from postbayes._objective.rates.sandwich import Sandwich
+from postbayes._objective.robust.reading import robust_task
 from postbayes._objective.robust.residuals import Band
-from postbayes._objective.robust.task import robust_task
 from postbayes._objective.task import Task, prepare, refuse_unassigned
 from postbayes._updates.base import Fitted, Need, Outcome, Requirements, Update, believed_weights, predicts
 from postbayes._updates.powers import choose_power
@@ -26,8 +26,7 @@ from postbayes._validation import number
 from postbayes.losses._base import Loss, check_loss
 from postbayes.losses._density import Log
 from postbayes.losses._distances import MMD
-from postbayes.losses._score_matching import ScoreMatching
-from postbayes.losses._stein import Stein
+from postbayes.losses._score_based import ScoreMatching, Stein
 
 _MOST_STEIN_ROWS = 5000
 

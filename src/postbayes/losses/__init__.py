@@ -6,8 +6,7 @@ from postbayes.losses._density import Beta, Gamma, Log
 from postbayes.losses._distances import MMD, Energy
 from postbayes.losses._divergences import Alpha, Hellinger, TotalVariation
 from postbayes.losses._residual import Hinge, Huber, Quantile, Squared
-from postbayes.losses._score_matching import DiscreteFisher, ScoreMatching
-from postbayes.losses._stein import Stein
+from postbayes.losses._score_based import DiscreteFisher, ScoreMatching, Stein
 
 __all__ = [
     "MMD",

@@ -1,10 +1,10 @@
-"""The base class of losses, and what a loss becomes once it is bound to a problem."""
+"""The base class of losses, and the scorer that a loss becomes once it is bound to a problem."""
 
 import abc
 import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, TypeAlias
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -15,10 +15,22 @@ from numpyro.distributions import Distribution
 from postbayes._errors import ModelError, listing
 from postbayes._models.compiled import CompiledModel, Site, State
 from postbayes._models.model import Capability
-from postbayes._models.problem import Problem
+from postbayes._models.problem import Problem, ResidualScales
 
-Scales = Callable[[], tuple[np.ndarray | None, ...]]
+DISCOUNTED = 0.1
+"""A row is discounted when its weight is below this."""
+
+
+Scale: TypeAlias = float | np.ndarray
+"""A unit, bandwidth or centre: one number, or one for each coordinate of a row."""
+
+Statistic: TypeAlias = Literal["moments", "mean", "quantile"]
+
+Scales: TypeAlias = Callable[[], ResidualScales]
 """Gives each site's robust residual scale, which may take a pilot fit to find."""
+
+SiteScale: TypeAlias = Callable[[], np.ndarray | None]
+"""Gives that of one site; None for discrete rows."""
 
 
 class Loss(eqx.Module):
@@ -34,6 +46,8 @@ class Loss(eqx.Module):
         predictive: Whether it fits the whole distribution, so that the fit can give predictive intervals.
 
     Examples:
+        >>> import jax.numpy as jnp
+        >>> from postbayes.losses import Loss
         >>> class LogCosh(Loss):
         ...     predictive = False
         ...
@@ -45,41 +59,41 @@ class Loss(eqx.Module):
     smooth: ClassVar[bool] = True
     bounded: ClassVar[bool] = False
     predictive: ClassVar[bool] = True
-    # What the rest of the package may ask of a loss. The defaults suit a subclass of the user's.
 
+    # What the rest of the package may ask of a loss. The defaults suit a subclass of the user's.
     _takes: ClassVar[Capability] = Capability.LIKELIHOOD
-    """It applies to a model that offers any of these."""
+    """The loss applies to a model that offers any of these."""
 
     _is_log_loss: ClassVar[bool] = False
-    """Whether it is minus the log likelihood, so that the rate 1 is Bayes' rule and every row is believed."""
+    """Whether the loss is minus the log likelihood, so that the rate 1 is Bayes' rule and every row is believed."""
 
     _scores_density: ClassVar[bool] = False
-    """Whether it is the log loss or a power of the density, and so reads every parameter of the distribution."""
+    """Whether the loss is a log or a power of the density, and so reads every parameter of the distribution."""
 
     _fits_one_number: ClassVar[bool] = False
-    """Whether it reads only each row's location, and so no parameter of the noise."""
+    """Whether the loss reads only each row's location, and so no parameter of the noise."""
 
     _fits_mean: ClassVar[bool] = False
-    """Whether its minimiser is the ordinary estimate, on which every row pulls in proportion to its residual."""
+    """Whether the loss's minimiser is the ordinary estimate, on which every row pulls in proportion to its residual."""
 
     _is_margin_loss: ClassVar[bool] = False
-    """Whether it scores a classifier's margin. Such a loss has no scale, and the prior defines its fit."""
+    """Whether the loss scores a classifier's margin. Such a loss has no scale, and the prior defines its fit."""
 
     _is_score_loss: ClassVar[bool] = False
-    """Whether it reads the density's gradient in y. Then it is quadratic for an exponential family, and its
+    """Whether the loss reads the density's gradient in y. Then it is quadratic for an exponential family, and its
     weights do not depend on the parameters."""
 
     _scores_mixtures: ClassVar[bool] = False
-    """Whether it can score a mixture of the model's distributions."""
+    """Whether the loss can score a mixture of the model's distributions."""
 
     _reads_parameters: ClassVar[bool] = False
-    """Whether it is a function of the parameters and the data, and so decides for itself what the rows are."""
+    """Whether the loss is a function of the parameters and the data, and so decides for itself what the rows are."""
 
     _collapses_only_on_ties: ClassVar[bool] = False
     """For a power of the density, whether it falls without limit only if many rows can be fitted exactly."""
 
-    _minimiser: ClassVar[Literal["moments", "mean", "quantile"] | None] = None
-    """What minimises it on bare values. Ask `_closed_form`, which allows for a subclass."""
+    _minimiser: ClassVar[Statistic | None] = None
+    """The statistic that minimises the loss on bare values. Ask `_closed_form`, which allows for a subclass."""
 
     _is_sum: ClassVar[bool] = True
     """False if a row's loss depends on the other rows."""
@@ -108,26 +122,26 @@ class Loss(eqx.Module):
 
     @property
     def _quantile_level(self) -> float | None:
-        """The level of the quantile that it fits, if it is the check loss."""
+        """The level of the quantile that a check loss fits."""
         return None
 
     @property
     def _estimand(self) -> Literal["mean", "bulk"] | float:
-        """What it estimates: the mean, the centre of the rows that are no outliers, or a quantile's level."""
+        """What the loss estimates: the mean, the centre of the rows that are no outliers, or a quantile's level."""
         return "bulk" if self.bounded else "mean"
 
     @property
     def _density_power(self) -> float | None:
-        """The power to which it raises the density, if it does so and the power has been chosen."""
+        """The power to which the loss raises the density, if it does so and the power has been chosen."""
         return None
 
     @property
     def _power_rule(self) -> str | None:
-        """The rule by which a fit is still to choose that power."""
+        """The rule by which a fit is still to choose the power of the density."""
         return None
 
     def _at_default_power(self) -> "Loss":
-        """The same loss without that rule."""
+        """The same loss with the default power in place of a rule."""
         return self
 
     @property
@@ -141,29 +155,28 @@ class Loss(eqx.Module):
         return type(self).__module__.startswith("postbayes.")
 
     @property
-    def _closed_form(self) -> Literal["moments", "mean", "quantile"] | None:
-        """The statistic of bare values that may stand in for minimising it."""
+    def _closed_form(self) -> Statistic | None:
+        """The statistic of bare values that may stand in for minimising the loss."""
         return self._minimiser if self._is_built_in else None
 
     @property
     def _reads_rows_singly(self) -> bool:
-        """Whether it is known to read each row by itself, so that masked rows cannot reach it."""
+        """Whether the loss is known to read each row by itself, so that masked rows cannot reach it."""
         return self._is_built_in and (self._scores_density or self._fits_one_number)
 
     @property
     def _sums_over_blocks(self) -> bool:
-        """Whether its total may be added up over separate blocks of rows."""
+        """Whether the loss's total may be added up over separate blocks of rows."""
         is_users_row_loss = not self._is_built_in and type(self)._bind is Loss._bind
         return self._reads_rows_singly or is_users_row_loss
 
     def _bind(self, problem: Problem, scales: Scales) -> "Scorer":
         """Check that the loss suits the problem, and freeze what it takes from the data."""
         self._check_model(problem)
-        return SiteScorer(
-            tuple(self._for_site(y, lambda at=at: scales()[at]) for at, y in enumerate(problem.y))
-        )
+        return SiteScorer(tuple(map(self._for_site, problem.y, scales_by_site(problem, scales))))
 
-    def _for_site(self, y: np.ndarray, scale: Callable[[], np.ndarray | None]) -> "Loss":
+    def _for_site(self, y: np.ndarray, scale: SiteScale) -> "Loss":
+        """The loss, checked against one site's responses and with its unit set for them."""
         return self
 
     def _check_model(self, problem: Problem) -> None:
@@ -179,16 +192,16 @@ class Scorer(eqx.Module):
     """A bound loss: the compiled map from a model's state to the losses of all its rows."""
 
     is_pooled: ClassVar[bool] = False
-    """Whether it compares the model with the sample as a whole, and so has `joined_by` and `newcomers`."""
+    """Whether the loss compares the model with the sample as a whole, as a `PooledScorer` does."""
 
     @abc.abstractmethod
     def __call__(self, state: State) -> Array:
         """The loss of each row."""
 
     def under(self, state: State, weights: Array) -> Array:
-        """The slope of the total loss in each row's weight, which for a sum is the row's own loss.
+        """The derivative of the total loss in each row's weight, which for a sum is the row's own loss.
 
-        Every total doubles when the weights do, so it is the weighted sum of these slopes.
+        Every total doubles when the weights do, so it is the weighted sum of these derivatives.
         """
         return self(state)
 
@@ -210,7 +223,7 @@ class Scorer(eqx.Module):
         return None
 
     def doubts(self, model: CompiledModel, theta: np.ndarray) -> list[str]:
-        """What the user should be told of the loss at these fitted parameters."""
+        """Warnings about the loss at these draws, shaped (draws, parameters)."""
         return []
 
     def weights(self, state: State) -> Array:
@@ -224,7 +237,7 @@ class Scorer(eqx.Module):
 
     @property
     def choices(self) -> dict[str, Any]:
-        """What was taken from the data."""
+        """The settings that were taken from the data."""
         return {}
 
 
@@ -246,35 +259,64 @@ class SiteScorer(Scorer):
         return by_row(state.sites, [loss(*site) for loss, site in zip(self.losses, state.sites, strict=True)])
 
     def weights(self, state: State) -> Array:
-        return by_row(
-            state.sites, [loss.weights(*site) for loss, site in zip(self.losses, state.sites, strict=True)]
-        )
+        weights = [loss.weights(*site) for loss, site in zip(self.losses, state.sites, strict=True)]
+        return by_row(state.sites, weights)
 
     @property
     def choices(self) -> dict[str, Any]:
         return settings_of(self.losses)
 
 
-def settings_of(losses: Sequence[Any]) -> dict[str, Any]:
+class PooledScorer(Scorer):
+    """A loss that is no sum over rows: n times a discrepancy between the model and the weighted sample.
+
+    A row's "loss" is the derivative of that total in its weight. These add up to the total, and their gradients
+    give the sandwich the variance that a pairwise loss needs. A subclass also defines `joined_by`.
+
+    Attributes:
+        counts: The rows' own weights.
+    """
+
+    counts: np.ndarray
+    is_pooled: ClassVar[bool] = True
+
+    def __call__(self, state: State) -> Array:
+        return self.under(state, jnp.asarray(self.counts))
+
+    @abc.abstractmethod
+    def under(self, state: State, weights: Array) -> Array: ...
+
+
+def scales_by_site(problem: Problem, scales: Scales) -> list[SiteScale]:
+    """For each site, a function that finds its residual scale only when it is called."""
+    return [lambda site=site: scales()[site] for site in range(len(problem.y))]
+
+
+def settings_of(losses: Sequence[Loss]) -> dict[str, Any]:
     """The unit, centre and bandwidth of each site's bound loss, as far as it has them."""
-    found = {}
+    settings = {}
     for name in ("unit", "centre", "bandwidth"):
-        given = [getattr(loss, name, None) for loss in losses]
-        if values := [np.asarray(each).tolist() for each in given if each is not None]:
-            found[name] = values[0] if len(values) == 1 else values
-    return found
+        by_site = [getattr(loss, name, None) for loss in losses]
+        values = [np.asarray(value).tolist() for value in by_site if value is not None]
+        if values:
+            settings[name] = values[0] if len(values) == 1 else values
+    return settings
 
 
 def by_row(sites: tuple[Site, ...], values: list[Array]) -> Array:
     """Join one array for each site into one value a row."""
     rows = []
-    for site, each in zip(sites, values, strict=True):
-        if jnp.ndim(each) > len(site.shape):
-            raise ModelError(
-                f"The loss gave an array of shape {jnp.shape(each)} for rows of shape {site.shape}."
-            )
-        rows.append(jnp.broadcast_to(each, site.shape).ravel())
+    for site, value in zip(sites, values, strict=True):
+        shape = jnp.shape(value)
+        if len(shape) > len(site.shape):
+            raise ModelError(f"The loss gave an array of shape {shape} for rows of shape {site.shape}.")
+        rows.append(jnp.broadcast_to(value, site.shape).ravel())
     return jnp.concatenate(rows)
+
+
+def coordinate_axes(distribution: Distribution) -> tuple[int, ...]:
+    """The last axes of an array of rows, along which the coordinates of one observation lie."""
+    return tuple(range(-len(distribution.event_shape), 0))
 
 
 def check_loss(owner: str, loss: Any, advice: str = "Wrap a function in losses.Custom.") -> None:
@@ -286,8 +328,11 @@ def check_loss(owner: str, loss: Any, advice: str = "Wrap a function in losses.C
 
 def refuse_overrides(cls: type, methods: Sequence[str], base: str) -> None:
     """Refuse a user's subclass of a built-in class that redefines methods which a fit would not call."""
-    own = itertools.takewhile(lambda each: not each.__module__.startswith("postbayes."), cls.__mro__)
-    if names := [name for each in own for name in methods if name in vars(each)]:
+    users_classes = itertools.takewhile(
+        lambda owner: not owner.__module__.startswith("postbayes."), cls.__mro__
+    )
+    names = [name for owner in users_classes for name in methods if name in vars(owner)]
+    if names:
         raise ModelError(
             f"{cls.__name__} redefines {listing(names)}, which the built-in class that it extends does not go "
             f"through, so the change would be ignored. Subclass {base} instead."
@@ -296,10 +341,9 @@ def refuse_overrides(cls: type, methods: Sequence[str], base: str) -> None:
 
 def call_text(settings: Any, **usual: bool) -> str:
     """The call that makes an object of settings, such as `Beta(power=0.25)`, without those that are None or `usual`."""
-    values = {each.name: getattr(settings, each.name) for each in dataclasses.fields(settings)}
-    shown = [
-        f"{name}={value.tolist() if isinstance(value, np.ndarray) else value!r}"
-        for name, value in values.items()
-        if value is not None and value is not usual.get(name) and not name.startswith("_")
-    ]
+    shown = []
+    for field in dataclasses.fields(settings):
+        value = getattr(settings, field.name)
+        if value is not None and value is not usual.get(field.name) and not field.name.startswith("_"):
+            shown.append(f"{field.name}={value.tolist() if isinstance(value, np.ndarray) else value!r}")
     return f"{type(settings).__name__}({', '.join(shown)})"

@@ -18,6 +18,8 @@ from postbayes._models.problem import Problem
 from postbayes._validation import flag
 from postbayes.losses._base import Loss, Scales, Scorer
 
+LossFunction = Callable[[Mapping[str, Any], Mapping[str, Any]], Any]
+
 
 class Custom(Loss):
     """Any loss that can be written in JAX.
@@ -30,24 +32,19 @@ class Custom(Loss):
         smooth: False if it has kinks, as an absolute value has.
 
     Examples:
-        >>> loss = Custom(lambda params, data: (data["y"] - params["mu"]) ** 2 / 2)
+        >>> from postbayes import losses
+        >>> loss = losses.Custom(lambda params, data: (data["y"] - params["mu"]) ** 2 / 2)
     """
 
-    fn: Callable[[Mapping[str, Any], Mapping[str, Any]], Any]
+    fn: LossFunction
     per_row: bool
     smooth: bool  # pyright: ignore[reportIncompatibleVariableOverride]
     predictive: ClassVar[bool] = False
-    _is_sealed: ClassVar[bool] = True
-    _reads_parameters: ClassVar[bool] = True
-    _takes: ClassVar[Capability] = Capability.PARAMETERS
+    _is_sealed = True
+    _reads_parameters = True
+    _takes = Capability.PARAMETERS
 
-    def __init__(
-        self,
-        fn: Callable[[Mapping[str, Any], Mapping[str, Any]], Any],
-        *,
-        per_row: bool = True,
-        smooth: bool = True,
-    ) -> None:
+    def __init__(self, fn: LossFunction, *, per_row: bool = True, smooth: bool = True) -> None:
         if not callable(fn):
             raise ModelError(f"Custom needs a function fn(params, data), not {fn!r}.")
         self.fn, self.per_row = fn, flag("Custom", "per_row", per_row)
@@ -57,8 +54,9 @@ class Custom(Loss):
         raise ModelError("A Custom loss reads the parameters, not a distribution. Call its fn instead.")
 
     def __repr__(self) -> str:
-        options = ", per_row=False" * (not self.per_row) + ", smooth=False" * (not self.smooth)
-        return f"Custom({getattr(self.fn, '__name__', 'fn')}{options})"
+        switched_off = [f"{name}=False" for name in ("per_row", "smooth") if not getattr(self, name)]
+        arguments = [getattr(self.fn, "__name__", "fn"), *switched_off]
+        return f"Custom({', '.join(arguments)})"
 
     @property
     def _has_rows(self) -> bool:
@@ -85,12 +83,14 @@ class Custom(Loss):
             ) from error
 
     def _check_shape(self, shape: tuple[int, ...], rows: int) -> None:
+        """Refuse a result of the wrong shape. If the model has no rows, any vector will do."""
+        fits_rows = np.prod(shape) == rows if rows else len(shape) == 1 and shape[0] > 0
         if not self.per_row:
             if np.prod(shape) != 1:
                 raise ModelError(f"{self!r} should give one total, but gave an array of shape {shape}.")
         elif not shape:
             raise ModelError(f"{self!r} gave one number. Return one value a row, or say per_row=False.")
-        elif (np.prod(shape) != rows) if rows else (len(shape) != 1 or not shape[0]):
+        elif not fits_rows:
             expected = f"each of the {rows} rows" if rows else "each row"
             raise ModelError(
                 f"{self!r} should give one value for {expected}, but gave an array of shape {shape}."

@@ -15,30 +15,33 @@ from postbayes._models.distributions.integrals import SLIGHT_POWER, beta_score, 
 from postbayes._models.problem import Problem
 from postbayes._validation import number
 from postbayes.losses._base import Loss, Scales, Scorer
-from postbayes.losses._units import LossWithUnit, checked_unit
+from postbayes.losses._sites import LossWithUnit, checked_scale
 
 
 class Log(Loss):
     r"""The negative log density, $\ell = -\log p(y)$. At rate 1 it gives ordinary Bayes."""
 
-    _is_sealed: ClassVar[bool] = True
-    _is_log_loss: ClassVar[bool] = True
-    _scores_density: ClassVar[bool] = True
-    _fits_mean: ClassVar[bool] = True
-    _scores_mixtures: ClassVar[bool] = True
-    _minimiser: ClassVar[Literal["moments", "mean", "quantile"] | None] = "moments"
+    _is_sealed = True
+    _is_log_loss = True
+    _scores_density = True
+    _fits_mean = True
+    _scores_mixtures = True
+    _minimiser = "moments"
 
     def __call__(self, distribution: Distribution, y: Array) -> Array:
         return -log_density(distribution, y)
 
 
 class PowerLoss(LossWithUnit):
-    """What the beta and gamma losses share: rows count by their density raised to a power."""
+    """The base of the beta and gamma losses, under which a row counts by its density raised to a power.
 
-    power: Any = 0.25
+    A slight power takes formulas that keep their digits as it nears 0.
+    """
+
+    power: Any = 0.25  # The name of a rule, until a fit has chosen a number.
     _is_slight: bool = eqx.field(static=True, init=False)
     bounded: ClassVar[bool] = True
-    _scores_density: ClassVar[bool] = True
+    _scores_density = True
 
     def __init__(
         self, power: float | Literal["efficiency", "hyvarinen"] = 0.25, *, unit: ArrayLike | None = None
@@ -47,11 +50,12 @@ class PowerLoss(LossWithUnit):
         if isinstance(power, str) and power not in ("efficiency", "hyvarinen"):
             raise ModelError(f'{name}: power must be a number, "efficiency" or "hyvarinen", not {power!r}.')
         self.power = power if isinstance(power, str) else number(name, "power", power, 0, 2, closed=True)
-        self.unit = checked_unit(type(self).__name__, unit)
+        self.unit = checked_scale(name, "unit", unit)
         self._is_slight = not isinstance(self.power, str) and self.power < SLIGHT_POWER
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.power!r}{'' if self.unit is None else f', unit={self.unit!r}'})"
+        unit = "" if self.unit is None else f", unit={self.unit!r}"
+        return f"{type(self).__name__}({self.power!r}{unit})"
 
     def weights(self, distribution: Distribution, y: Array) -> Array:
         return jnp.minimum(1, jnp.exp(self.power * (log_density(distribution, y) - log_peak(distribution))))
@@ -68,7 +72,7 @@ class PowerLoss(LossWithUnit):
         return type(self)(unit=self.unit)
 
     def _in_unit(self, distribution: Distribution, y: Array) -> tuple[Array, Array, Array]:
-        """The power, the log density and the log of the integral of its power, measured in the unit."""
+        """The power b, log p(y) and log ∫ p¹⁺ᵇ, with the response measured in the unit."""
         if isinstance(distribution, Unit):
             raise ModelError(
                 f"{type(self).__name__} needs each row's whole distribution, but a factor, or a distribution "
@@ -78,10 +82,8 @@ class PowerLoss(LossWithUnit):
         power = jnp.maximum(self.power, 1e-20)
         unit = 1.0 if self.unit is None else self.unit
         log_unit = jnp.sum(jnp.broadcast_to(jnp.log(unit), distribution.event_shape))
-        log_integral = jnp.where(
-            self.power > 0, log_power_integral(distribution, power) + power * log_unit, 0
-        )
-        return power, log_density(distribution, y) + log_unit, log_integral
+        log_integral = log_power_integral(distribution, power) + power * log_unit
+        return power, log_density(distribution, y) + log_unit, jnp.where(self.power > 0, log_integral, 0)
 
     def _bind(self, problem: Problem, scales: Scales) -> Scorer:
         if self.power == 0:
@@ -106,7 +108,7 @@ class Beta(PowerLoss):
         Basu, Harris, Hjort and Jones (1998); Ghosh and Basu (2016).
     """
 
-    _collapses_only_on_ties: ClassVar[bool] = True
+    _collapses_only_on_ties = True
 
     def __call__(self, distribution: Distribution, y: Array) -> Array:
         power, log_p, log_integral = self._in_unit(distribution, y)

@@ -2,7 +2,6 @@
 
 import abc
 import math
-from collections.abc import Callable
 from typing import Any, ClassVar
 
 import equinox as eqx
@@ -20,80 +19,91 @@ from postbayes._models.distributions.properties import innermost
 from postbayes._models.model import Capability
 from postbayes._models.problem import Problem
 from postbayes._validation import flag
-from postbayes.losses._base import Loss, Scales, Scorer, SiteScorer, call_text
+from postbayes.losses._base import (
+    Loss,
+    Scale,
+    Scales,
+    Scorer,
+    SiteScale,
+    SiteScorer,
+    call_text,
+    coordinate_axes,
+    scales_by_site,
+)
 from postbayes.losses._simulated import Distance, SimulatedScore, fresh_keys
-from postbayes.losses._sites import Observed, filled, fitted_scale, observed
-from postbayes.losses._units import checked_unit
+from postbayes.losses._sites import ObservedSite, checked_scale, fitted_scale, observed_sites, with_fields
 
 BINARY = (dist.BernoulliLogits, dist.BernoulliProbs)
 CATEGORICAL = (dist.CategoricalLogits, dist.CategoricalProbs)
 
 
 class DistanceScore(Loss):
-    r"""What the two scores share: $\ell = 2\,E\,d(X, y) - E\,d(X, X')$, with $X$ and $X'$ drawn from the model."""
+    r"""The base of both scores: $\ell = 2\,E\,d(X, y) - E\,d(X, X')$, with $X$ and $X'$ drawn from the model."""
 
-    _setting: ClassVar[str]
-    _is_sealed: ClassVar[bool] = True
-    _takes: ClassVar[Capability] = Capability.LIKELIHOOD | Capability.SIMULATIONS
+    _scale_name: ClassVar[str]
+    _is_sealed = True
+    _takes = Capability.LIKELIHOOD | Capability.SIMULATIONS
 
     def __call__(self, distribution: dist.Distribution, y: Array) -> Array:
         inner: Any = unwrap(distribution)
-        if not self._is_closed(inner):
+        if not self._has_closed_form(inner):
             raise ModelError(f"{self!r} has no closed form for {type(inner).__name__}; fit simulates it.")
         if type(inner) not in BINARY + CATEGORICAL:
-            return self._gaussian(distribution, y)
-        # Any two categories are one step apart, which makes both scores multiples of Brier's.
+            return self._gaussian_score(distribution, y)
+        # Any two categories are one step mean_distance, which makes both scores multiples of Brier's.
         step = self._distance().of_squared(jnp.asarray(self._scale) ** -2.0)
         probs = jnp.stack([1 - inner.probs, inner.probs], axis=-1) if type(inner) in BINARY else inner.probs
-        own = jnp.sum(probs * (y[..., None] == jnp.arange(probs.shape[-1])), axis=-1)
-        return self._distance().score(step * (1 - own), step * (1 - jnp.sum(probs**2, axis=-1)))
+        observed = jnp.sum(probs * (y[..., None] == jnp.arange(probs.shape[-1])), axis=-1)
+        return self._distance().score(step * (1 - observed), step * (1 - jnp.sum(probs**2, axis=-1)))
 
     @property
-    def _scale(self) -> Any:
-        value = getattr(self, self._setting)
+    def _scale(self) -> Scale:
+        value = getattr(self, self._scale_name)
         return 1.0 if value is None else value
 
     @abc.abstractmethod
     def _distance(self) -> Distance: ...
 
     @abc.abstractmethod
-    def _gaussian(self, distribution: dist.Distribution, y: Array) -> Array: ...
+    def _gaussian_score(self, distribution: dist.Distribution, y: Array) -> Array: ...
 
-    def _is_closed(self, distribution: dist.Distribution) -> bool:
+    def _has_closed_form(self, distribution: dist.Distribution) -> bool:
         return type(unwrap(distribution)) in (dist.Normal, *BINARY, *CATEGORICAL)
 
-    def _widths(self, coordinates: int) -> float:
+    def _default_mads(self, coordinates: int) -> float:
         """The default scale, in MADs."""
         return 1.0
 
     def _bind(self, problem: Problem, scales: Scales) -> Scorer:
         self._check_model(problem)
-        sites = observed(problem, self)
-        bound = [self._scaled(site, lambda at=at: scales()[at]) for at, site in enumerate(sites)]
-        if all(self._is_closed(site.examples[0]) for site in sites):
+        sites = observed_sites(problem, self)
+        bound = list(map(self._with_scale, sites, scales_by_site(problem, scales)))
+        if all(self._has_closed_form(site.examples[0]) for site in sites):
             return SiteScorer(tuple(bound))
         if len(sites) > 1:
             raise ModelError(
                 f"{self!r} has no closed form for these rows, and can simulate only one observed site. Join the "
                 "sites into one, or use losses.Beta()."
             )
-        if bound[0]._distance().is_normalised and not sites[0].is_alike:
+        distance, is_iid = bound[0]._distance(), sites[0].is_iid
+        if distance.is_normalised and not is_iid:
             raise ModelError(
                 f"{self!r} would be biased by the few simulations that each row has to itself. With predictors and "
                 "this family, use losses.MMD() or losses.Gamma()."
             )
         keys = fresh_keys(np.random.default_rng(0), 1, 64)
-        return SimulatedScore(bound[0]._distance(), keys, sites[0].is_alike).scorer(keys, len(problem.index))
+        return SimulatedScore(distance, keys, is_iid).scorer(keys, len(problem.index))
 
-    def _scaled(self, site: Observed, residual_scale: Callable[[], np.ndarray | None]) -> "DistanceScore":
-        def default() -> Any:
+    def _with_scale(self, site: ObservedSite, residual_scale: SiteScale) -> "DistanceScore":
+        def default() -> Scale:
             if type(site.examples[0]) in BINARY + CATEGORICAL:
                 return 1.0
             scale = residual_scale()
-            return self._widths(site.y[0].size) * (site.spreads() if scale is None else scale)
+            return self._default_mads(site.y[0].size) * (site.spreads() if scale is None else scale)
 
-        value = fitted_scale(self, self._setting, getattr(self, self._setting), default, site.y.shape[1:])
-        return filled(self, **{self._setting: value})
+        name = self._scale_name
+        value = fitted_scale(self, name, getattr(self, name), default, site.y.shape[1:])
+        return with_fields(self, **{name: value})
 
 
 class MMD(DistanceScore):
@@ -115,14 +125,14 @@ class MMD(DistanceScore):
         Chérief-Abdellatif and Alquier (2020); Pacchiardi, Khoo and Dutta (2024); Alquier and Gerber (2024).
     """
 
-    bandwidth: Any
+    bandwidth: Scale | None
     normalised: bool = eqx.field(static=True)
     bounded: ClassVar[bool] = True
-    _setting: ClassVar[str] = "bandwidth"
-    _scores_mixtures: ClassVar[bool] = True
+    _scale_name: ClassVar[str] = "bandwidth"
+    _scores_mixtures = True
 
     def __init__(self, bandwidth: ArrayLike | None = None, *, normalised: bool = False) -> None:
-        self.bandwidth = checked_unit("MMD", bandwidth, "bandwidth")
+        self.bandwidth = checked_scale("MMD", "bandwidth", bandwidth)
         self.normalised = flag("MMD", "normalised", normalised)
 
     def __repr__(self) -> str:
@@ -135,43 +145,46 @@ class MMD(DistanceScore):
     def weights(self, distribution: dist.Distribution, y: Array) -> Array:
         if type(unwrap(distribution)) in BINARY + CATEGORICAL:
             return jnp.ones(())
-        return jnp.exp(-self._smoothed(distribution, y, 1)[1] / 2)
+        return jnp.exp(-self._convolve(distribution, y, 1)[1] / 2)
 
     def _distance(self) -> Distance:
         return Distance("kernel", self._scale, is_normalised=self.normalised)
 
-    def _is_closed(self, distribution: dist.Distribution) -> bool:
+    def _has_closed_form(self, distribution: dist.Distribution) -> bool:
         return (
-            super()._is_closed(distribution)
+            super()._has_closed_form(distribution)
             or type(innermost(distribution)) is dist.Normal
             or type(unwrap(distribution)) is dist.MultivariateNormal
         )
 
-    def _widths(self, coordinates: int) -> float:
+    def _default_mads(self, coordinates: int) -> float:
+        # For a Normal mean in d coordinates, the efficiency is (1 − (h² + 2)⁻²)^((d + 2) / 2).
         efficiency = 0.85 if self.normalised else 0.95
         return round(math.sqrt((1 - efficiency ** (2 / (coordinates + 2))) ** -0.5 - 2), 2)
 
-    def _gaussian(self, distribution: dist.Distribution, y: Array) -> Array:
-        log_determinant, squared = self._smoothed(distribution, y, 1)
-        within = jnp.exp(-self._smoothed(distribution, y, 2)[0] / 2)
+    def _gaussian_score(self, distribution: dist.Distribution, y: Array) -> Array:
+        # E k(X, y) = det(I + S)^−½ exp(−½ rᵀ (I + S)⁻¹ r), and E k(X, X') = det(I + 2S)^−½.
+        log_determinant, squared = self._convolve(distribution, y, 1)
+        within = jnp.exp(-self._convolve(distribution, y, 2)[0] / 2)
         across = jnp.exp(-log_determinant / 2) * jnp.exp(-squared / 2)
         return 2 - 2 * across / jnp.sqrt(within) if self.normalised else 1 + within - 2 * across
 
-    def _smoothed(self, distribution: dist.Distribution, y: Array, times: int) -> tuple[Array, Array]:
+    def _convolve(self, distribution: dist.Distribution, y: Array, times: int) -> tuple[Array, Array]:
         """With S the covariance in bandwidths, log det(I + times × S) and the squared residual under that matrix."""
         inner = innermost(distribution)
         residual = (y - inner.loc) / self._scale
         if type(inner) is dist.Normal:
-            event = distribution.event_shape
-            variance = 1 + times * (inner.scale / self._scale) ** 2 * jnp.ones(event)
-            axes = tuple(range(-len(event), 0))
+            variance = 1 + times * (jnp.asarray(inner.scale) / self._scale) ** 2 * jnp.ones(
+                distribution.event_shape
+            )
+            axes = coordinate_axes(distribution)
             return jnp.log(variance).sum(axes), (residual**2 * (1 / variance)).sum(axes)
         size = distribution.event_shape[0]
         root = inner.scale_tril / jnp.broadcast_to(self._scale, (size,))[:, None]
         factor = jnp.linalg.cholesky(jnp.eye(size) + times * root @ jnp.swapaxes(root, -1, -2))
         inverse = solve_triangular(factor, jnp.broadcast_to(jnp.eye(size), factor.shape), lower=True)
-        white = jnp.sum(inverse * residual[..., None, :], axis=-1)
-        return 2 * jnp.log(jnp.diagonal(factor, axis1=-2, axis2=-1)).sum(-1), jnp.sum(white**2, axis=-1)
+        whitened = jnp.sum(inverse * residual[..., None, :], axis=-1)
+        return 2 * jnp.log(jnp.diagonal(factor, axis1=-2, axis2=-1)).sum(-1), jnp.sum(whitened**2, axis=-1)
 
 
 class Energy(DistanceScore):
@@ -188,17 +201,18 @@ class Energy(DistanceScore):
         Gneiting and Raftery (2007); Pacchiardi, Khoo and Dutta (2024).
     """
 
-    unit: Any
-    _setting: ClassVar[str] = "unit"
+    unit: Scale | None
+    _scale_name: ClassVar[str] = "unit"
 
     def __init__(self, *, unit: ArrayLike | None = None) -> None:
-        self.unit = checked_unit("Energy", unit)
+        self.unit = checked_scale("Energy", "unit", unit)
 
     def _distance(self) -> Distance:
         return Distance("energy", self._scale)
 
-    def _gaussian(self, distribution: dist.Distribution, y: Array) -> Array:
+    def _gaussian_score(self, distribution: dist.Distribution, y: Array) -> Array:
         inner = innermost(distribution)
         z = (y - inner.loc) / inner.scale
-        apart = z * erf(z / math.sqrt(2)) + math.sqrt(2 / math.pi) * jnp.exp(-(z**2) / 2)
-        return 2 * inner.scale / self._scale * (apart - 1 / math.sqrt(math.pi))
+        # E|Z − z| for a standard Normal Z, and E|Z − Z'| = 2 / √π.
+        mean_distance = z * erf(z / math.sqrt(2)) + math.sqrt(2 / math.pi) * jnp.exp(-(z**2) / 2)
+        return 2 * inner.scale / self._scale * (mean_distance - 1 / math.sqrt(math.pi))

@@ -1,7 +1,6 @@
 """Losses that fit one number a row and assume no distribution around it."""
 
-from collections.abc import Callable
-from typing import ClassVar, Literal
+from typing import ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,20 +11,20 @@ from numpy.typing import ArrayLike
 from postbayes._errors import DataError, ModelError, listing
 from postbayes._models.distributions import centre, unwrap
 from postbayes._validation import number
-from postbayes.losses._base import Loss
-from postbayes.losses._units import LossWithUnit, checked_unit
+from postbayes.losses._base import Loss, SiteScale, coordinate_axes
+from postbayes.losses._sites import LossWithUnit, checked_scale
 
 
 class Squared(Loss):
     r"""Half the squared residual, $\ell = (y - \mu)^2 / 2$. It fits the mean, in the units of the data."""
 
     predictive: ClassVar[bool] = False
-    _fits_one_number: ClassVar[bool] = True
-    _fits_mean: ClassVar[bool] = True
-    _minimiser: ClassVar[Literal["moments", "mean", "quantile"] | None] = "mean"
+    _fits_one_number = True
+    _fits_mean = True
+    _minimiser = "mean"
 
     def __call__(self, distribution: dist.Distribution, y: Array) -> Array:
-        return _over_coordinates(distribution, (y - fitted(distribution)) ** 2 / 2)
+        return _sum_coordinates(distribution, (y - fitted_value(distribution)) ** 2 / 2)
 
 
 class Huber(LossWithUnit):
@@ -40,28 +39,28 @@ class Huber(LossWithUnit):
 
     threshold: float
     predictive: ClassVar[bool] = False
-    _fits_one_number: ClassVar[bool] = True
+    _fits_one_number = True
 
     def __init__(self, threshold: float = 1.345, *, unit: ArrayLike | None = None) -> None:
         self.threshold = number("Huber", "threshold", threshold, 0)
-        self.unit = checked_unit("Huber", unit)
+        self.unit = checked_scale("Huber", "unit", unit)
 
     def __call__(self, distribution: dist.Distribution, y: Array) -> Array:
-        z = self._standardised(distribution, y)
-        inside = jnp.abs(z) <= self.threshold
-        values = jnp.where(inside, z**2 / 2, self.threshold * (jnp.abs(z) - self.threshold / 2))
-        return _over_coordinates(distribution, values)
+        z = self._standardise(distribution, y)
+        is_near = jnp.abs(z) <= self.threshold
+        values = jnp.where(is_near, z**2 / 2, self.threshold * (jnp.abs(z) - self.threshold / 2))
+        return _sum_coordinates(distribution, values)
 
     def weights(self, distribution: dist.Distribution, y: Array) -> Array:
-        each = self.threshold / jnp.maximum(jnp.abs(self._standardised(distribution, y)), self.threshold)
-        return each.min(axis=tuple(range(-len(distribution.event_shape), 0)))
+        weights = self.threshold / jnp.maximum(jnp.abs(self._standardise(distribution, y)), self.threshold)
+        return weights.min(axis=coordinate_axes(distribution))
 
     @property
     def _estimand(self) -> float:
         return 0.5
 
-    def _standardised(self, distribution: dist.Distribution, y: Array) -> Array:
-        return (y - fitted(distribution)) / (1.0 if self.unit is None else self.unit)
+    def _standardise(self, distribution: dist.Distribution, y: Array) -> Array:
+        return (y - fitted_value(distribution)) / (1.0 if self.unit is None else self.unit)
 
 
 class Quantile(Loss):
@@ -74,15 +73,15 @@ class Quantile(Loss):
     level: float
     smooth: ClassVar[bool] = False
     predictive: ClassVar[bool] = False
-    _fits_one_number: ClassVar[bool] = True
-    _minimiser: ClassVar[Literal["moments", "mean", "quantile"] | None] = "quantile"
+    _fits_one_number = True
+    _minimiser = "quantile"
 
     def __init__(self, level: float) -> None:
         self.level = number("Quantile", "level (0.9 for 90%)", level, 0, 1)
 
     def __call__(self, distribution: dist.Distribution, y: Array) -> Array:
-        residual = y - fitted(distribution)
-        return _over_coordinates(distribution, residual * (self.level - (residual < 0)))
+        residual = y - fitted_value(distribution)
+        return _sum_coordinates(distribution, residual * (self.level - (residual < 0)))
 
     @property
     def _quantile_level(self) -> float:
@@ -98,22 +97,22 @@ class Hinge(Loss):
 
     smooth: ClassVar[bool] = False
     predictive: ClassVar[bool] = False
-    _fits_one_number: ClassVar[bool] = True
-    _is_margin_loss: ClassVar[bool] = True
+    _fits_one_number = True
+    _is_margin_loss = True
 
     def __call__(self, distribution: dist.Distribution, y: Array) -> Array:
-        return jnp.maximum(0, 1 - jnp.where(y > 0, 1, -1) * decision(distribution))
+        return jnp.maximum(0, 1 - jnp.where(y > 0, 1, -1) * decision_value(distribution))
 
-    def _for_site(self, y: np.ndarray, scale: Callable[[], np.ndarray | None]) -> Loss:
-        found = set(np.unique(y).tolist())
-        if not (found <= {0, 1} or found <= {-1, 1}):
+    def _for_site(self, y: np.ndarray, scale: SiteScale) -> Loss:
+        labels = set(np.unique(y).tolist())
+        if not (labels <= {0, 1} or labels <= {-1, 1}):
             raise DataError(
-                f"Hinge needs a response of 0 and 1, or -1 and 1, but it holds {listing(sorted(found))}."
+                f"Hinge needs a response of 0 and 1, or -1 and 1, but it holds {listing(sorted(labels))}."
             )
         return self
 
 
-def fitted(distribution: dist.Distribution) -> Array:
+def fitted_value(distribution: dist.Distribution) -> Array:
     """The number that a residual is measured from."""
     value = centre(distribution)
     if value is None:
@@ -123,15 +122,13 @@ def fitted(distribution: dist.Distribution) -> Array:
     return jnp.asarray(value)
 
 
-def decision(distribution: dist.Distribution) -> Array:
+def decision_value(distribution: dist.Distribution) -> Array:
     """A classifier's score, positive for the class coded 1."""
     inner = unwrap(distribution)
-    return (
-        jnp.asarray(inner.logits)
-        if isinstance(inner, dist.BernoulliLogits | dist.BernoulliProbs)
-        else fitted(inner)
-    )
+    if isinstance(inner, dist.BernoulliLogits | dist.BernoulliProbs):
+        return jnp.asarray(inner.logits)
+    return fitted_value(inner)
 
 
-def _over_coordinates(distribution: dist.Distribution, values: Array) -> Array:
-    return values.sum(axis=tuple(range(-len(distribution.event_shape), 0)))
+def _sum_coordinates(distribution: dist.Distribution, values: Array) -> Array:
+    return values.sum(axis=coordinate_axes(distribution))

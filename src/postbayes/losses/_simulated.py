@@ -1,7 +1,7 @@
 """Kernel and energy scores, estimated without bias from simulations at fixed keys."""
 
 import math
-from typing import Any, Literal
+from typing import Literal
 
 import equinox as eqx
 import jax
@@ -10,12 +10,16 @@ import numpy as np
 from jax import Array
 from numpyro.distributions import Distribution
 
-from postbayes.losses._base import Loss, Scorer, SiteScorer
-from postbayes.losses._bumps import kernel_sums
+from postbayes.losses._base import Loss, Scale, Scorer, SiteScorer
 from postbayes.losses._sites import first_row
 
 _FEW_COORDINATES = 8
 _MANY_SIMULATIONS = 256
+
+# The grid of `kernel_sums`. Each of these three errs by under 1e-13 a pair.
+_STEP = 0.39  # The trapezoid rule's relative error is 2 exp(−π² / 2 step²).
+_CELLS = 29  # A bump is cut off at half as many steps.
+_WIDEST_GAP = 20 * _STEP  # The kernel vanishes over this distance.
 
 
 class Distance(eqx.Module):
@@ -30,7 +34,7 @@ class Distance(eqx.Module):
     """
 
     kind: Literal["kernel", "energy", "log"] = eqx.field(static=True)
-    scale: Any
+    scale: Scale
     softness: float = 0.0
     is_normalised: bool = eqx.field(static=True, default=False)
 
@@ -44,7 +48,7 @@ class Distance(eqx.Module):
         """The distance between points that are in units already, with coordinates along the last axis."""
         if x.shape[-1] > _FEW_COORDINATES:
             return self.of_squared(jnp.sum((x - y) ** 2, axis=-1))
-        return self.of_squared(sum((x[..., at] - y[..., at]) ** 2 for at in range(x.shape[-1])))
+        return self.of_squared(sum((x[..., k] - y[..., k]) ** 2 for k in range(x.shape[-1])))
 
     def summed(self, x: Array, weights: Array, y: Array) -> Array:
         """For each row of y, its weighted distances to all rows of x. Summing a leading axis is many times faster."""
@@ -55,14 +59,14 @@ class Distance(eqx.Module):
         squared = jnp.sum(x**2, axis=1)[:, None] + jnp.sum(y**2, axis=1) - 2 * x @ y.T
         return (weights[:, None] * self.of_squared(jnp.maximum(squared, 0))).sum(axis=0)
 
-    def means(self, x: Array, chances: Array, y: Array) -> tuple[Array, Array]:
-        """The mean distance from rows of x with these chances: to each row of y, and to one another."""
+    def means(self, x: Array, weights: Array, y: Array) -> tuple[Array, Array]:
+        """The mean distance from rows of x, whose weights sum to 1: to each row of y, and to one another."""
         if self.kind != "kernel" or x.shape[-1] > 1 or len(x) < _MANY_SIMULATIONS:
-            return self.summed(x, chances, y), chances @ self.summed(x, chances, x)
-        pairs, across = kernel_sums(x[:, 0], chances, y[:, 0])
+            return self.summed(x, weights, y), weights @ self.summed(x, weights, x)
+        pairs, across = kernel_sums(x[:, 0], weights, y[:, 0])
         return 1 - across, 1 - pairs
 
-    def of_squared(self, squared: Any) -> Array:
+    def of_squared(self, squared: Array | float) -> Array:
         """The distance, from r²."""
         if self.kind == "kernel":
             return 1 - jnp.exp(-0.5 * squared)
@@ -80,16 +84,16 @@ class SimulatedScore(Loss):
 
     Attributes:
         distance: What is averaged.
-        keys: Shaped (strata, keys in each, 2).
+        keys: Shaped (strata, keys in each, 2). None if the caller brings the simulations.
         is_shared: Whether all rows have one distribution, and so share their simulations. If not, each key
             simulates every row.
         shares: Each stratum's share of all possible keys; None if they are equal.
     """
 
     distance: Distance
-    keys: Any
+    keys: np.ndarray | None
     is_shared: bool = eqx.field(static=True)
-    shares: Any = None
+    shares: np.ndarray | None = None
 
     def __call__(self, distribution: Distribution, y: Array) -> Array:
         return self.score(self._simulations(distribution, y), y, distribution.event_shape)
@@ -98,25 +102,26 @@ class SimulatedScore(Loss):
         return self.belief(self._simulations(distribution, y), y, distribution.event_shape)
 
     @property
-    def bandwidth(self) -> Any:
-        """The kernel's, if there is one."""
+    def bandwidth(self) -> Scale | None:
+        """The scale of a kernel score."""
         return self.distance.scale if self.distance.kind == "kernel" else None
 
     @property
-    def unit(self) -> Any:
-        """The energy score's."""
+    def unit(self) -> Scale | None:
+        """The scale of an energy score."""
         return self.distance.scale if self.distance.kind == "energy" else None
 
     def simulate(self, distribution: Distribution, y: Array, keys: Array) -> Array:
         """For each key, one observation if the rows share them, and otherwise one for every row."""
         rows = y.shape[: y.ndim - len(distribution.event_shape)]
         source = first_row(distribution) if self.is_shared else distribution.expand(rows)
-        found = jax.vmap(source.sample)(jax.random.wrap_key_data(keys.reshape(-1, 2), impl="threefry2x32"))
-        return jnp.asarray(found, dtype=float).reshape(*keys.shape[:-1], *jnp.shape(found)[1:])
+        draws = jax.vmap(source.sample)(jax.random.wrap_key_data(keys.reshape(-1, 2), impl="threefry2x32"))
+        return jnp.asarray(draws, dtype=float).reshape(*keys.shape[:-1], *jnp.shape(draws)[1:])
 
     def score(self, simulations: Array, y: Array, event: tuple[int, ...]) -> Array:
         """Each row's loss, given simulations whose first two axes are those of the keys."""
-        return self.distance.score(*self._means(simulations, y, event), 1 / math.prod(simulations.shape[:2]))
+        across, within = self._means(simulations, y, event)
+        return self.distance.score(across, within, least=1 / math.prod(simulations.shape[:2]))
 
     def belief(self, simulations: Array, y: Array, event: tuple[int, ...]) -> Array:
         """A row's kernel with the simulations, as a share of theirs with one another."""
@@ -132,7 +137,7 @@ class SimulatedScore(Loss):
         return SiteScorer((SimulatedScore(self.distance, keys, self.is_shared, shares),), effort)
 
     def _simulations(self, distribution: Distribution, y: Array) -> Array:
-        return self.simulate(distribution, y, self.keys)
+        return self.simulate(distribution, y, jnp.asarray(self.keys))
 
     def _means(self, simulations: Array, y: Array, event: tuple[int, ...]) -> tuple[Array, Array]:
         """The mean distance from the simulations to each row, and between the simulations."""
@@ -140,17 +145,15 @@ class SimulatedScore(Loss):
         x = strata.reshape(-1, *strata.shape[2:])
         if not self.is_shared:
             return self.distance(x, y).mean(axis=0), self.distance(x, jnp.roll(x, 1, axis=0)).mean(axis=0)
-        count, each = strata.shape[:2]
+        count, size = strata.shape[:2]
         shares = jnp.full(count, 1 / count) if self.shares is None else self.shares
-        chances = jnp.broadcast_to(shares[:, None] / each, (count, each))
-        across, pairs = self.distance.means(x, chances.ravel(), y.reshape(-1, y.shape[-1]))
+        weights = jnp.broadcast_to(shares[:, None] / size, (count, size))
+        across, all_pairs = self.distance.means(x, weights.ravel(), y.reshape(-1, y.shape[-1]))
         # A simulation's pair with itself is replaced by its pairs within its stratum.
-        own = (
-            pairs
-            if count == 1
-            else jnp.sum(chances * jax.vmap(self.distance.summed)(strata, chances, strata))
-        )
-        return across.reshape(y.shape[:-1]), pairs + own / (each - 1)
+        stratum_pairs = all_pairs
+        if count > 1:
+            stratum_pairs = jnp.sum(weights * jax.vmap(self.distance.summed)(strata, weights, strata))
+        return across.reshape(y.shape[:-1]), all_pairs + stratum_pairs / (size - 1)
 
 
 def fresh_keys(rng: np.random.Generator, *shape: int) -> np.ndarray:
@@ -162,3 +165,30 @@ def simulated_score(scorer: Scorer) -> SimulatedScore | None:
     """The simulated loss inside a scorer, if that is what it holds."""
     loss = scorer.site_losses[0] if scorer.site_losses else None
     return loss if isinstance(loss, SimulatedScore) else None
+
+
+def kernel_sums(x: Array, weights: Array, y: Array) -> tuple[Array, Array]:
+    """Σᵢⱼ wᵢ wⱼ k(xᵢ, xⱼ), and Σᵢ wᵢ k(xᵢ, y) for each y, in linear time. The points lie on a line, in bandwidths.
+
+    The kernel is a convolution of two bumps: exp(−(x − y)² / 2) = √(2/π) ∫ exp(−(x − t)²) exp(−(y − t)²) dt. On a
+    grid of t, each point touches only a few cells. Wide gaps between the points are first closed up, so a grid of
+    fixed length holds them however far apart they lie.
+    """
+    points = jnp.concatenate([x, y])
+    fixed = jax.lax.stop_gradient(points)
+    order = jnp.argsort(fixed, stable=False)
+    gaps = jnp.minimum(jnp.diff(fixed[order], prepend=fixed[order[:1]]), _WIDEST_GAP)
+    places = jnp.zeros_like(fixed).at[order].set(jnp.cumsum(gaps), unique_indices=True)
+
+    first = jnp.round(places / _STEP)
+    offsets = places - _STEP * first + (points - fixed)  # The last term is 0, and carries the derivatives.
+    bumps = jnp.exp(-((offsets[:, None] - _STEP * (jnp.arange(_CELLS) - _CELLS // 2)) ** 2))
+
+    first, count = first.astype(int), len(x)
+    empty = jnp.zeros(round(_WIDEST_GAP / _STEP) * len(points) + _CELLS)
+    windows = jax.lax.ScatterDimensionNumbers((1,), (), (0,))
+    weighted_bumps = weights[:, None] * bumps[:count]
+    grid = jax.lax.scatter_add(empty, first[:count, None], weighted_bumps, windows, mode="clip")
+    around_y = jax.vmap(lambda start: jax.lax.dynamic_slice_in_dim(grid, start, _CELLS))(first[count:])
+    factor = _STEP * math.sqrt(2 / math.pi)
+    return factor * (grid @ grid), factor * jnp.sum(around_y * bumps[count:], axis=1)

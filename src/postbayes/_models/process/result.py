@@ -10,8 +10,8 @@ from scipy import special
 
 from postbayes._data.formulas import FittedFormula, Matrices
 from postbayes._errors import DataError
-from postbayes._models.noise.learning import Expected, Noise, Rows, learn_noise
-from postbayes._models.noise.predictors import of_design
+from postbayes._models.noise.learning import Expected, Noise, ObservedRows, learn_noise
+from postbayes._models.noise.spread import design_variables
 from postbayes._models.prediction import PlotKind, Predictor
 from postbayes._models.process import inputs
 from postbayes._models.process.curve import Curve
@@ -78,7 +78,9 @@ class FittedProcess(Predictor):
         centre, sd = self._moments(built, has_noise=False)
         y, expected = inputs.response(built) + inputs.offset(built), self._expected(built, centre)
         scores = (y - expected.centre) / expected.sd
-        return replace(self, noise=learn_noise(Rows(y, expected, sd**2, scores, copies, is_discounted)))
+        return replace(
+            self, noise=learn_noise(ObservedRows(y, expected, sd**2, scores, copies, is_discounted))
+        )
 
     def with_family_noise(self) -> Self:
         return replace(self, noise=None)
@@ -143,7 +145,7 @@ class FittedProcess(Predictor):
     def _expected(self, built: Matrices, centre: np.ndarray) -> Expected:
         sigma = np.full(len(centre), self.unit * np.sqrt(self.function.kernel.noise))
         support = (np.full(len(centre), -np.inf), np.full(len(centre), np.inf))
-        variables = of_design(self.design.names, built.x, {})
+        variables = design_variables(self.design.names, built.x, {})
         return Expected(centre + inputs.offset(built), sigma, support, variables)
 
     def _read(self, new: Any, *, response: bool) -> tuple[pd.Index, Matrices]:

@@ -25,7 +25,7 @@ from postbayes._errors import DataError, Error, ModelError, listing, plural, sug
 from postbayes._models.compiled import Blocks, CompiledModel, Site, State, element_names
 from postbayes._models.distributions import integral_effort
 from postbayes._models.model import Capability, Model
-from postbayes._models.noise import predictors
+from postbayes._models.noise import spread
 from postbayes._models.prediction import Forecast, Forecaster, MissingForecaster, SpreadVariables
 from postbayes._models.problem import Data, Labels, Likelihood, Parameters, Problem, in_order
 from postbayes._models.programs.latent_values import find_latent_values, row_log_densities
@@ -369,15 +369,15 @@ class ProgramForecaster(Forecaster):
     """Whether the observed values may be computed from the data, and so be none of the arrays."""
 
     def spread_variables(self, forecast: Forecast, new: Any) -> SpreadVariables:
-        return predictors.of_arrays(copy_arrays(new), len(forecast.outcome_index))
+        return spread.array_variables(copy_arrays(new), len(forecast.outcome_index))
 
     def fitted_spread_variables(
         self, columns: TableOrArrays, y: np.ndarray, present: np.ndarray
     ) -> SpreadVariables:
         arguments = {str(name): values for name, values in columns.items() if name not in self.reserved}
-        variables = predictors.of_arrays(arguments, present.size)
+        variables = spread.array_variables(arguments, present.size)
         unmasked = {name: values[present] for name, values in variables.items()}
-        responses = predictors.responses_among(unmasked, y.ravel()[present])
+        responses = spread.responses_among(unmasked, y.ravel()[present])
         if self.may_compute_response and not responses:
             return {}  # The response is computed from the arguments, so any of them may give it away.
         return {name: values for name, values in variables.items() if name not in responses}

@@ -14,7 +14,7 @@ from postbayes._data.formulas import GroupTerm
 from postbayes._data.rows import TableOrArrays
 from postbayes._errors import DataError, listing
 from postbayes._models.compiled import Site
-from postbayes._models.noise import predictors
+from postbayes._models.noise import spread
 from postbayes._models.prediction import Forecast, RegressionForecaster, SpreadVariables
 from postbayes._models.regression import families, naming, responses
 
@@ -40,7 +40,7 @@ class LinearForecaster(RegressionForecaster):
         names, x = self.design.names, forecast.rows["x"]
         terms = zip(self.design.groups, forecast.rows["groups"], strict=True)
         groups = {term.factor: codes for term, (codes, _) in terms}
-        return predictors.of_design(names, x[:, x.shape[1] - len(names) :], groups)
+        return spread.design_variables(names, x[:, x.shape[1] - len(names) :], groups)
 
     def fitted_spread_variables(
         self, columns: TableOrArrays, y: np.ndarray, present: np.ndarray
@@ -49,7 +49,7 @@ class LinearForecaster(RegressionForecaster):
         groups = {
             term.factor: rows.codes for term, rows in zip(self.design.groups, built.groups, strict=True)
         }
-        return predictors.of_design(self.design.names, built.x, groups)
+        return spread.design_variables(self.design.names, built.x, groups)
 
     def stored(self) -> dict[str, Any]:
         return {

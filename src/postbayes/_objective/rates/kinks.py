@@ -19,7 +19,7 @@ from postbayes._objective.rates.spread import Axes, Filling, Spread
 from postbayes._objective.rates.ties import Ties, has_ties
 from postbayes._objective.task import Task
 from postbayes.losses._base import Loss, SiteScorer
-from postbayes.losses._residual import fitted
+from postbayes.losses._residual import fitted_value
 
 _PILOT_DRAWS = 8000
 _ROWS_A_PARAMETER = 12
@@ -33,7 +33,7 @@ class QuantileScore(Loss):
     predictive: ClassVar[bool] = False
 
     def __call__(self, distribution: Distribution, y: Array) -> Array:
-        return (self.level * (1 - self.level)) ** 0.5 * fitted(distribution)
+        return (self.level * (1 - self.level)) ** 0.5 * fitted_value(distribution)
 
 
 def kinked_spread(task: Task, rule: object, corrected: bool) -> Spread:

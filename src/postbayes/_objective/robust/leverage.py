@@ -17,79 +17,89 @@ from postbayes._objective.robust.residuals import Band, Residuals
 OUTER = 2.0
 """A row is outer if its outlyingness is larger."""
 
-_MOST_OUTER = 0.35
 _CUT = 3.2
 """An outer row joins if it lies within so many predictive sds."""
 
+_LARGEST_OUTER_SHARE = 0.35
 _DIRECTIONS = 64
 _ROUNDS = 30
 
 
-def screened(problem: Problem, objective: Objective, rows: Residuals) -> tuple[Residuals, Band] | None:
+def forward_search(
+    problem: Problem, objective: Objective, rows: Residuals, distance: np.ndarray
+) -> tuple[Residuals, Band | None]:
     """A robust objective's fit without the bad leverage points, and a band that excludes them.
 
-    It is None unless they have moved the fit at which the residuals `rows` were taken.
+    If no such points have moved the fit at which `rows` were taken, those come back with no band. The `distance`
+    is each row's outlyingness.
     """
-    distance = outlyingness(rows.design, problem.frequency)
-    sampled = np.sort(distance[scales.representatives(problem.frequency, 10_000)])
-    fewest_inner = max(int((1 - _MOST_OUTER) * sampled.size), 2 * rows.theta.size)
-    if fewest_inner >= sampled.size:
-        return None
-    reach = max(OUTER, sampled[fewest_inner])
-    waiting = (distance > reach) & (problem.frequency > 0) & np.isfinite(rows.scores)
-    if not waiting.any():
-        return None
+    left_out = _outer_rows(rows, problem.frequency, distance)
+    if not left_out.any():
+        return rows, None
 
-    def without(left_out: np.ndarray) -> Objective:
+    def objective_without(left_out: np.ndarray) -> Objective:
         return objective.replace(weights=problem.scale * problem.frequency * ~left_out)
 
     # If the outer rows held the fit away from the inner ones, Newton's first step without them would be long.
-    theta = modes.find_mode(without(waiting), rows.theta, steps=1).theta
-    believed = np.abs(rows.least_scores) < _CUT
-    if not _is_apart(rows.theta, theta, rows.covariance(problem.frequency * believed)):
-        return None
+    theta = modes.find_mode(objective_without(left_out), rows.theta, steps=1).theta
+    is_believed = np.abs(rows.least_scores) < _CUT
+    if not _fits_differ(rows.theta, theta, rows.covariance(problem.frequency * is_believed)):
+        return rows, None
 
     for _ in range(_ROUNDS):
-        mode = modes.find_mode(without(waiting), theta, steps=30)
+        mode = modes.find_mode(objective_without(left_out), theta, steps=30)
         if not mode.is_maximum:
-            return None
+            break
         theta, inner = mode.theta, Residuals.at(problem.model, mode.theta)
-        believed = ~waiting & (np.abs(inner.least_scores) < _CUT)
-        band = Band(theta, inner.covariance(problem.frequency * believed), -_CUT, _CUT)
-        agreeing = waiting & ~band.excludes(inner)
-        if not agreeing.any():
-            return (inner, band) if _is_apart(rows.theta, theta, band.covariance) else None
+        is_believed = ~left_out & (np.abs(inner.least_scores) < _CUT)
+        band = Band(theta, inner.covariance(problem.frequency * is_believed), -_CUT, _CUT)
+        agrees = left_out & ~band.excludes(inner)
+        if not agrees.any():
+            return (inner, band) if _fits_differ(rows.theta, theta, band.covariance) else (rows, None)
         # Rows that the fit is sure of join first, so that the furthest are judged by the best fit.
         leverages = inner.leverages(band.covariance)
-        waiting = waiting & ~(agreeing & (leverages <= max(0.3, 2 * leverages[agreeing].min())))
-        if not waiting.any():
-            return None
-    return None
+        joins = agrees & (leverages <= max(0.3, 2 * leverages[agrees].min()))
+        left_out = left_out & ~joins
+        if not left_out.any():
+            break
+    return rows, None
 
 
-def _is_apart(first: np.ndarray, second: np.ndarray, covariance: np.ndarray) -> bool:
+def _outer_rows(rows: Residuals, frequency: np.ndarray, distance: np.ndarray) -> np.ndarray:
+    """Whether each row is left out at first. Most rows stay in, and at least two for each parameter."""
+    ranked = np.sort(distance[scales.representatives(frequency, 10_000)])
+    fewest_inner = max(int((1 - _LARGEST_OUTER_SHARE) * ranked.size), 2 * rows.theta.size)
+    edge = max(OUTER, ranked[fewest_inner]) if fewest_inner < ranked.size else np.inf
+    return (distance > edge) & (frequency > 0) & np.isfinite(rows.scores)
+
+
+def _fits_differ(first: np.ndarray, second: np.ndarray, covariance: np.ndarray) -> bool:
     """Whether some coefficient differs between two fits by more than a standard error."""
     return bool(np.max(np.abs(first - second) / np.sqrt(np.diag(covariance))) > 1)
 
 
-def far_cluster(rows: Residuals, frequency: np.ndarray) -> np.ndarray:
+def far_cluster(rows: Residuals, frequency: np.ndarray, distance: np.ndarray | None = None) -> np.ndarray:
     """Whether each row is in a group that lies apart in the predictors, and wholly on one side of a robust fit.
 
-    Uneven or skewed noise does not explain such rows: it would leave some of their neighbours near the fit.
+    Uneven or skewed noise does not explain such rows: it would leave some of their neighbours near the fit. The
+    `distance` is each row's outlyingness, if that is known already.
     """
-    distance, none = outlyingness(rows.design, frequency), np.zeros(frequency.size, dtype=bool)
+    no_rows = np.zeros(frequency.size, dtype=bool)
     is_far = np.abs(rows.least_scores) > _CUT
-    agreeing = scales.representatives(frequency * ~is_far, 10_000) if (frequency * ~is_far).any() else []
-    if not len(agreeing):
-        return none
+    if not (frequency * ~is_far).any():
+        return no_rows
+    if distance is None:
+        distance = outlyingness(rows.design, frequency)
+    agreeing = scales.representatives(frequency * ~is_far, 10_000)
     edge = max(OUTER, np.quantile(distance[agreeing], 0.98))
-    beyond = (distance > edge) & (frequency > 0)
-    side = np.sign(frequency[beyond] @ (np.sign(rows.least_scores) * is_far)[beyond])
-    group = beyond & (side * rows.least_scores > _CUT)
-    if frequency @ group < max(4, 0.6 * frequency @ beyond):
-        return none
-    lower, middle, upper = np.quantile(distance[group], [0.25, 0.5, 0.75])
-    return group & (distance > (edge + middle) / 2) if middle - edge > 2 * (upper - lower) else none
+    is_beyond = (distance > edge) & (frequency > 0)
+    side = np.sign(frequency[is_beyond] @ (np.sign(rows.least_scores) * is_far)[is_beyond])
+    group = is_beyond & (side * rows.least_scores > _CUT)
+    if frequency @ group < max(4, 0.6 * frequency @ is_beyond):
+        return no_rows
+    lower, median, upper = np.quantile(distance[group], [0.25, 0.5, 0.75])
+    is_separate = median - edge > 2 * (upper - lower)
+    return group & (distance > (edge + median) / 2) if is_separate else no_rows
 
 
 def outlyingness(design: np.ndarray, frequency: np.ndarray) -> np.ndarray:
@@ -99,29 +109,34 @@ def outlyingness(design: np.ndarray, frequency: np.ndarray) -> np.ndarray:
     direction counts for more if 8% of the rows are far out along it, so that a cluster outranks single rows.
     """
     sample = scales.representatives(frequency, 1000)
-    centred = design - np.median(design[sample], axis=0)
     steps = np.diff(np.sort(design[sample], axis=0), axis=0)
     is_continuous = np.count_nonzero(steps > 1e-9 * np.abs(design[sample]).max(axis=0), axis=0) >= 2
     if not is_continuous.any():
         return np.zeros(len(design))
-    x = centred[:, is_continuous] / _spreads(centred[sample][:, is_continuous])
+    x = _standardise_columns(design[:, is_continuous], sample)
 
     # The Mahalanobis direction of a row is the one along which it stands out most.
     precision = np.linalg.pinv(np.atleast_2d(np.cov(x[sample].T)), hermitian=True)
-    far = sample[np.argsort(-np.linalg.norm(x[sample], axis=1), kind="stable")[: sample.size // 2 + 1]]
-    leads = x[far[np.linspace(0, far.size - 1, _DIRECTIONS // 2).astype(int)]]
-    projected = x @ np.vstack([np.eye(x.shape[1]), leads, leads @ precision]).T
-    projected -= np.median(projected[sample], axis=0)
-    mads = _spreads(projected[sample])
-    standard = projected[:, mads > 0] / mads[mads > 0]
-    standard = np.hstack([standard, -standard])
-    crowding = np.maximum(np.quantile(standard[sample], 0.92, axis=0) / 1.6, 1)
-    return np.max(standard * crowding, axis=1, initial=0)
+    outer_half = sample[np.argsort(-np.linalg.norm(x[sample], axis=1), kind="stable")[: sample.size // 2 + 1]]
+    far_rows = x[outer_half[np.linspace(0, outer_half.size - 1, _DIRECTIONS // 2).astype(int)]]
+    directions = np.vstack([np.eye(x.shape[1]), far_rows, far_rows @ precision])
+    z = _standardise_columns(x @ directions.T, sample)
+    low, high = np.quantile(np.sort(z[sample], axis=0), [0.08, 0.92], axis=0) / 1.6  # Faster once sorted.
+    return np.max(np.maximum(z * np.maximum(high, 1), z * np.minimum(low, -1)), axis=1, initial=0)
 
 
-def _spreads(centred: np.ndarray) -> np.ndarray:
-    """`scales.spread` of each column, given that its median is 0."""
-    spreads = NORMAL_MAD * np.median(np.abs(centred), axis=0)
-    for column in np.flatnonzero(spreads <= 1e-12 * np.abs(centred).max(axis=0)):
-        spreads[column] = scales.spread(centred[:, column])
-    return spreads
+def _standardise_columns(columns: np.ndarray, sample: np.ndarray) -> np.ndarray:
+    """The columns less their median and over their spread, both taken in the sample. Constant ones are dropped."""
+    medians, spreads = medians_and_spreads(columns[sample])
+    return (columns - medians)[:, spreads > 0] / spreads[spreads > 0]
+
+
+def medians_and_spreads(columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The median and the `scales.spread` of each column. One sort of them all is the fastest way to either."""
+    middle = [(len(columns) - 1) // 2, len(columns) // 2]
+    medians = np.sort(columns, axis=0)[middle].mean(axis=0)
+    distances = np.sort(np.abs(columns - medians), axis=0)
+    spreads = NORMAL_MAD * distances[middle].mean(axis=0)
+    for position in np.flatnonzero((spreads <= 1e-12 * distances[-1]) & (distances[-1] > 0)):
+        spreads[position] = scales.spread(columns[:, position])
+    return medians, spreads

@@ -1,16 +1,23 @@
-"""Ways in which the clean rows can depart from the family, so that the beta loss would miss their mean."""
+"""Tests for the ways in which clean rows can depart from the family, so that the beta loss would miss their mean."""
 
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
+from scipy.special import bdtrc, ndtri
 
 from postbayes._data import scales
+from postbayes._data.scales import NORMAL_QUARTILE
 from postbayes._models.problem import Problem
 from postbayes._models.regression.sketch import MOST_ROWS
-from postbayes._objective import shape
-from postbayes._objective.robust import local_scales
-from postbayes._objective.robust.residuals import FAR, Residuals
+from postbayes._objective.robust import tails
+from postbayes._objective.robust.residuals import FAR, Residuals, normal_scores
+
+_BULK = 4.5
+"""Normal scores within this make up the bulk."""
+
+_JOINED = 1.6
+"""Far rows that begin within this many times the largest other score continue the bulk's tail."""
 
 
 @dataclass(frozen=True)
@@ -29,16 +36,18 @@ class Cause:
 
 
 def wrong_shape(rows: Residuals, frequency: np.ndarray) -> Cause | None:
-    """Overdispersion or skew in the bulk of the rows."""
-    copies, scores, weights = shape.scores_by_copy(rows.below, rows.above, rows.discrete, frequency)
-    if variance := shape.overdispersion(scores, rows.discrete[copies], weights):
+    """Test the bulk of the rows for overdispersion, for more noise than a model fixes, and for skew."""
+    scores, is_discrete, weights = _scores_by_copy(rows, frequency)
+    is_bulk = np.abs(scores) < _BULK
+    counts, continuous = is_bulk & is_discrete, is_bulk & ~is_discrete
+    if variance := _overdispersion(scores[counts], weights[counts]):
         text = f"the counts are overdispersed: even their bulk has {variance:.1f} times the variance allowed"
         return Cause("shape", text, "use a negative or beta binomial")
-    continuous, is_noise_fixed = ~rows.discrete[copies], rows.design.size and rows.design.any(axis=0).all()
-    if is_noise_fixed and (sd := shape.excess_noise(scores[continuous], weights[continuous])):
+    is_noise_fixed = rows.design.size and rows.design.any(axis=0).all()  # Every parameter moves the mean.
+    if is_noise_fixed and (sd := _excess_noise(scores[continuous], weights[continuous])):
         text = f"even the bulk of the rows has at least {sd:.1f} times the noise that the model allows"
         return Cause("spread", text, "let the model estimate its noise")
-    if side := shape.skewed_side(scores, weights):
+    if side := _skewed_side(scores, weights):
         remedy = 'transform the response, as in log(y), or use a family such as "lognormal" or "gamma"'
         if rows.discrete.any():
             remedy = "look for a missing predictor, or for more zeros than the family allows"
@@ -47,28 +56,21 @@ def wrong_shape(rows: Residuals, frequency: np.ndarray) -> Cause | None:
 
 
 def uneven_noise(problem: Problem, rows: Residuals, frequency: np.ndarray) -> Cause | None:
-    """Noise that is somewhere so much larger than the fit allows that clean rows would be discounted."""
+    """Test for noise that is somewhere so much larger than the fit allows that clean rows would be discounted."""
     if level := noisy_level(problem, rows):
-        return Cause(
-            "spread", f"one level is noisier than the rest: {level}", "let the noise differ by level"
-        )
-    scale, sample = local_scales.fit(rows, frequency), scales.representatives(frequency, MOST_ROWS)
+        text = f"one level is noisier than the rest: {level}"
+        return Cause("spread", text, "let the noise differ by level")
+    scale, sample = tails.fit_local_scale(rows, frequency), scales.representatives(frequency, MOST_ROWS)
     is_uneven = scale.coefficients.any() and np.quantile(scale(rows.features)[sample], 0.97) > 1.5
-    if is_uneven or local_scales.trend(rows, problem.frequency):
+    if is_uneven or tails.trending_terms(rows, problem.frequency):
         text = "the noise is larger in some parts of the data than in others (heteroskedasticity)"
         return Cause("spread", text, "transform the response or model the noise")
     return None
 
 
-def noisy_level(problem: Problem, rows: Residuals) -> str | None:
-    """A level that holds more than its share of the far rows on both sides, which errors seldom do."""
-    sides = [shape.gathering(problem, sign * rows.least_scores > FAR) for sign in (1, -1)]
-    return shape.gathering(problem, np.abs(rows.least_scores) > FAR) if all(sides) else None
-
-
 def missed_mean(rows: Residuals, frequency: np.ndarray) -> Cause | None:
-    """A mean that the beta loss misses although the bulk looks right, as when the predictors' form is wrong."""
-    if shape.has_near_lump(rows.least_scores, frequency):
+    """Test whether the beta loss misses the mean of a bulk that looks right, as under predictors of a wrong form."""
+    if _has_near_lump(rows.least_scores, frequency):
         return None  # Those rows would explain the gap, and the beta loss is right to discount them.
     # One step of Fisher scoring leads to the log loss's fit of the rows that are not far out.
     weights = frequency * (np.abs(rows.least_scores) < FAR)
@@ -77,3 +79,105 @@ def missed_mean(rows: Residuals, frequency: np.ndarray) -> Cause | None:
     if np.max(np.abs(step) / np.sqrt(np.diag(covariance))) > 1.2:
         return Cause("loss", "the beta loss weighs the clean rows so unevenly that it misses their mean")
     return None
+
+
+def noisy_level(problem: Problem, rows: Residuals) -> str | None:
+    """Describe a level that holds more than its share of the far rows on both sides, which errors seldom do."""
+    is_high, is_low = rows.least_scores > FAR, rows.least_scores < -FAR
+    if _crowded_level(problem, is_high) and _crowded_level(problem, is_low):
+        return _crowded_level(problem, is_high | is_low)
+    return None
+
+
+def _crowded_level(problem: Problem, is_far: np.ndarray) -> str | None:
+    """Describe the level that holds far more than its share of these rows, by a binomial test of each level."""
+    frequency, groupings = problem.frequency, problem.data.groupings
+    total_far = int(frequency @ is_far)
+    if not total_far:
+        return None
+    tests = sum(len(grouping.categories) for grouping in groupings.values())
+    for name, grouping in groupings.items():
+        codes = np.asarray(grouping.codes)
+        sizes, far = np.bincount(codes, frequency), np.bincount(codes, frequency * is_far).astype(int)
+        shares = sizes / frequency.sum()
+        rate_elsewhere = (total_far - far) / np.maximum(frequency.sum() - sizes, 1)
+        is_crowded = (far > 3 * rate_elsewhere * sizes) & (far > 0.05 * sizes)
+        p_values = np.where(is_crowded, bdtrc(far - 1, total_far, shares), 1)
+        level = np.argmin(p_values)
+        if p_values[level] < 0.01 / tests:
+            return (
+                f'{far[level]} of the {total_far} far rows have "{name}" equal to '
+                f"{grouping.categories[level]}, which holds {shares[level]:.0%} of the rows"
+            )
+    return None
+
+
+def _scores_by_copy(rows: Residuals, frequency: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each copy of each row: a Normal score of its own, whether it is discrete, and its weight.
+
+    A count's score is partly random, so copies that shared one would make its chance look like evidence.
+    Beyond about a million copies, those of a row are taken in equal bundles.
+    """
+    bundles = np.ceil(frequency * min(1.0, 2**20 / frequency.sum())).astype(int)
+    bundles[np.isnan(rows.scores)] = 0
+    row = np.repeat(np.arange(frequency.size), bundles)
+    scores = normal_scores(rows.below[row], rows.above[row], rows.discrete[row])
+    return scores, rows.discrete[row], frequency[row] / bundles[row]
+
+
+def _overdispersion(scores: np.ndarray, weights: np.ndarray) -> float | None:
+    """The variance of the Normal scores, if it is clearly above 1."""
+    if not scores.size:
+        return None
+    variance = float(np.average(scores**2, weights=weights))
+    return variance if variance > max(1.25, 1 + 3 * np.sqrt(2 / max(weights.sum(), 1))) else None
+
+
+def _excess_noise(scores: np.ndarray, weights: np.ndarray) -> float | None:
+    """The robust sd of the Normal scores, if it is clearly above 1."""
+    if not scores.size:
+        return None
+    sd = np.quantile(np.abs(scores), 0.5, weights=weights, method="inverted_cdf") / NORMAL_QUARTILE
+    return float(sd) if sd > max(1.2, 1 + 3.5 / np.sqrt(weights.sum())) else None
+
+
+def _skewed_side(scores: np.ndarray, weights: np.ndarray) -> str | None:
+    """The side to which the bulk of the Normal scores leans, if it does.
+
+    A slighter lean counts if the far rows continue its tail on that side. But a lump of errors a few sds out would
+    pass for a lean by itself, so then the core has to lean too.
+    """
+    # This odd function is blind to small shifts of the centre and to gross outliers. Its sd is 0.787.
+    skew = np.average(scores * (scores**2 - 2) * np.exp(-(scores**2) / 4), weights=weights)
+    effective_size = weights.sum() ** 2 / np.sum(weights**2)  # A bundle has one score.
+    sizes = np.abs(scores)
+    is_far = sizes > -ndtri(0.005 / weights.sum())
+    along, against = weights @ (is_far & (skew * scores > 0)), weights @ (is_far & (skew * scores < 0))
+    is_joined = sizes[is_far].min(initial=np.inf) < _JOINED * sizes[~is_far].max(initial=0)
+    critical_z = 1.8 if is_joined and along > 3 * against else 2.4
+    if abs(skew) <= critical_z * 0.787 / np.sqrt(effective_size):
+        return None
+    if _has_near_lump(scores, weights):
+        z = _standardise_by_core(scores, weights)
+        # This one is blind beyond 3, and its sd is 0.42.
+        core_skew = np.average(z * (z**2 - 1.5) * np.exp(-(z**2) / 2), weights=weights)
+        if np.sign(skew) * core_skew < 1.6 * 0.42 / np.sqrt(effective_size):
+            return None
+    return "right" if skew > 0 else "left"
+
+
+def _has_near_lump(scores: np.ndarray, weights: np.ndarray) -> bool:
+    """Whether many rows gather a few sds from the core, with fewer between. A long tail thins out instead."""
+    sizes = np.abs(_standardise_by_core(scores, weights))
+    between, lump = np.diff([np.average(sizes < edge, weights=weights) for edge in (2.2, 3.5, 8)])
+    return bool(lump >= max(0.05, 1.2 * between))
+
+
+def _standardise_by_core(scores: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The scores less the mean of those within 2.5, and over their sd."""
+    weights = weights * (np.abs(scores) < 2.5)
+    if not weights.any():
+        return scores
+    scores = np.nan_to_num(scores)
+    centred = scores - np.average(scores, weights=weights)
+    return centred / np.sqrt(np.average(centred**2, weights=weights) + 1e-12)

@@ -1,32 +1,40 @@
-"""Decide what a robust fit should describe.
+"""Decide what a robust fit should describe, and set up the task that `Robust()` samples.
 
 The beta loss describes the bulk of the rows. That is the model's mean only if the bulk has the family's shape. If
 it has not, gross errors are judged against the data's own tails, and the log loss is fitted to the other rows.
+A large regression is read on a sample of its rows, and what was learnt is applied a block at a time.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.special import stdtrit
 
 from postbayes._data import scales
 from postbayes._engines import modes
-from postbayes._engines.modes import Mode
+from postbayes._engines.run import Run
+from postbayes._engines.runtime.compiling import on_device
+from postbayes._engines.runtime.record import Record
+from postbayes._errors import plural
+from postbayes._models.compiled import CompiledModel
 from postbayes._models.problem import Problem
-from postbayes._models.regression.sketch import MOST_ROWS
-from postbayes._objective import pilots, propriety
+from postbayes._models.regression.linear import Linear
+from postbayes._models.regression.sketch import MOST_ROWS, ROWS_A_LEVEL
+from postbayes._objective import landscape, pilots, propriety
 from postbayes._objective.objective import Objective, has_useful_mode
-from postbayes._objective.robust import leverage, local_scales, misfit, tails
+from postbayes._objective.robust import leverage, misfit, tails
 from postbayes._objective.robust.misfit import Cause
 from postbayes._objective.robust.residuals import FAR, Band, Residuals
-from postbayes._objective.task import Task
+from postbayes._objective.task import Task, prepare
 from postbayes.losses._base import SiteScorer
-from postbayes.losses._density import Log
+from postbayes.losses._density import Beta, Log
 
-_ROWS_A_COEFFICIENT = 8
+_ROW_ARRAYS = ("x", "y", "offset", "trials")
+_ROWS_PER_COEFFICIENT = 8
 """With fewer, the beta loss can shrink the noise around part of the rows."""
 
-_WEAK_PRIOR = 100.0
+_WEAK_PRIOR_RATE = 100.0
 """The rate of the fits made here. The prior then only holds what no row does, and is not blamed on the data."""
 
 
@@ -44,34 +52,209 @@ class Reading:
     start: np.ndarray
     cause: Cause | None = None
     band: Band | None = None
-    rival: Mode | None = None
+    rival: np.ndarray | None = None
 
 
-def many_ties(problem: Problem, count: int) -> Reading | None:
-    """The reading of a regression whose response often takes one value, onto which the beta loss would collapse."""
-    if problem.pilot is None or problem.likelihood.may_separate:
-        return None
-    y, frequency = problem.y[0], problem.frequency
-    if _common_value(y, frequency) is None:
-        return None
-    rows = Residuals.at(problem.model, problem.pilot.start, with_gradients=has_useful_mode(problem))
-    value = _common_value_of_inner_rows(rows, frequency)
-    if value is None:
-        return None
-    text = f"{np.average(y == value, weights=frequency):.0%} of the responses are exactly {value:g}"
-    cause = Cause("shape", text, "model that value apart from the others")
-    believed = frequency
+def robust_task(problem: Problem, run: Run, count: int | None = None) -> tuple[Task, Band | None]:
+    """The task of `Robust()`, whose gross errors have frequency 0, and the band that found them.
 
-    if has_useful_mode(problem):
+    If the problem holds only a sample of a table, `count` is the size of the whole.
+    """
+    reading, task = read(problem, run, count or problem.count)
+    is_error = np.zeros(len(problem.index), dtype=bool)
+    if reading.band is not None:
+        is_error = gross_errors(problem, reading.band)
+    frequency = problem.frequency * ~is_error
+    if task is not None and reading.rival is not None:
+        landscape.report_rivals(task, task.objective, reading.start, [reading.rival])
+    _report(reading, problem, run.record, int(is_error.sum()) if count is None else None)
+
+    if task is None or reading.cause is not None:
+        run.record.choices.pop("unit", None)
+        task = prepare(problem.with_frequency(frequency), Log(), run)
+    elif reading.band is not None:
+        task = replace(
+            task,
+            problem=task.problem.with_frequency(frequency),
+            objective=task.objective.replace(weights=on_device(problem.scale * frequency)),
+            pilot=replace(task.pilot, start=reading.start),
+        )
+    return task, reading.band
+
+
+def read(problem: Problem, run: Run, count: int) -> tuple[Reading, Task | None]:
+    """The reading of a table of `count` rows, and the beta loss's task on the problem's rows if it was needed."""
+    reading = _Reader(_sample_of(problem), count).read_ties()
+    if reading is not None:
+        return reading, None
+    task = prepare(problem, Beta(0.25), run)
+    sample = _sample_of(task.problem)
+    objective = task.objective.replace(model=sample.model, weights=on_device(sample.scale * sample.frequency))
+    return _Reader(sample, count).read(replace(task, problem=sample, objective=objective)), task
+
+
+def _report(reading: Reading, problem: Problem, record: Record, errors: int | None) -> None:
+    """Tell the user which reading was taken. The number of errors is None if only a sample has been seen."""
+    cause = reading.cause
+    record.choose(reading="bulk" if cause is None else "mean")
+    if cause is None:
+        record.note("Robust() read the bulk of the rows as the model says, and fitted it by the beta loss.")
+        if reading.band is not None:
+            record.note(
+                "It first set aside the rows that are far out in the predictors and disagree with the rest."
+            )
+        return
+    if errors is None:
+        rest = "the rows that are not gross errors"
+    elif errors:
+        rest = f"all but {plural(errors, 'gross error')}"
+    else:
+        rest = "all the rows, none of which is a gross error"
+    record.note(f"Robust() found that {cause.text}. So it read the mean, and fitted the log loss to {rest}.")
+    if problem.likelihood.may_separate and not has_useful_mode(problem):
+        record.warn(
+            f"With group effects, the intervals do not allow for this: {cause.text}. They may be too narrow, "
+            f"so {cause.remedy}."
+        )
+
+
+class _Reader:
+    """The steps of reading a problem, whose rows may be a sample of a table of `count` rows.
+
+    Throughout, `believed` says how many copies of each row are not suspected of being errors.
+    """
+
+    def __init__(self, problem: Problem, count: int) -> None:
+        self.problem, self.frequency, self.count = problem, problem.frequency, count
+        self._design = self._distance = np.zeros(0)
+
+    def read(self, task: Task) -> Reading:
+        """Read the rows at the fit of the beta loss, whose task this is."""
+        problem, start = self.problem, task.pilot.start
+        if not has_useful_mode(problem):
+            return self._read_without_mode(task)
+        objective = on_device(task.objective.replace(rate=_WEAK_PRIOR_RATE))
+        mode = modes.find_mode(objective, start, steps=40)
+        initial = Residuals.at(problem.model, mode.theta if mode.is_maximum else start)
+        if not self._has_scores(initial):
+            return Reading(start)
+
+        rows, band = leverage.forward_search(problem, objective, initial, self._outlyingness(initial))
+        is_bad_leverage = np.zeros(rows.y.size, dtype=bool) if band is None else band.excludes(rows)
+        cause = None
+        if not _is_binary(rows):
+            cause, rows, band = self._check_shape(task, rows, band)
+        if band is None:
+            return Reading(rows.theta, cause)
+        was_followed = (np.abs(initial.least_scores) < FAR) & (self.frequency > 0)
+        is_rival = mode.is_maximum and (was_followed & is_bad_leverage & band.excludes(rows)).any()
+        return Reading(rows.theta, cause, band, mode.theta if is_rival else None)
+
+    def read_ties(self) -> Reading | None:
+        """Read a regression whose response often takes one value, onto which the beta loss would collapse."""
+        problem, frequency = self.problem, self.frequency
+        if problem.pilot is None or problem.likelihood.may_separate:
+            return None
+        y = problem.y[0]
+        if _common_value(y, frequency) is None:
+            return None
+        rows = Residuals.at(problem.model, problem.pilot.start, with_gradients=has_useful_mode(problem))
+        value = self._common_inner_value(rows)
+        if value is None:
+            return None
+        text = f"{np.average(y == value, weights=frequency):.0%} of the responses are exactly {value:g}"
+        cause = Cause("shape", text, "model that value apart from the others")
+        if not has_useful_mode(problem):
+            return Reading(rows.theta, cause, self._band_of_tails(rows, frequency))
+
         # The robust start may pass through the tied rows alone. The log loss, without wild responses, does not.
         others = y[scales.representatives(frequency * (y != value), MOST_ROWS)]
-        others = others + tails.rounding(y[frequency > 0], others.size)
-        is_tame = (y >= -tails.upper_cut(-others, count)) & (y <= tails.upper_cut(others, count))
+        others = others + tails.rounding_noise(y[frequency > 0], others.size)
+        is_tame = (y >= -tails.upper_cut(-others, self.count)) & (y <= tails.upper_cut(others, self.count))
         tame = problem.with_frequency(frequency * (is_tame | (y == value)))
-        rows = _log_fit(tame, tame.frequency, rows.theta)
-        rows, band = leverage.screened(tame, _log_objective(tame), rows) or (rows, None)
+        rows = _fit_log_loss(tame, rows.theta)
+        distance = leverage.outlyingness(rows.design, tame.frequency)
+        rows, band = leverage.forward_search(tame, _log_objective(tame), rows, distance)
         believed = tame.frequency if band is None else tame.frequency * ~band.excludes(rows)
-    return Reading(rows.theta, cause, _band_of_tails(problem, rows, believed, count))
+        return Reading(rows.theta, cause, self._band_of_tails(rows, believed))
+
+    def _read_without_mode(self, task: Task) -> Reading:
+        """Read a model with effects at its robust start or, if it is a program, at a rough posterior mean."""
+        theta = task.pilot.start
+        if self.problem.pilot is None:
+            theta = pilots.glimpse(task.objective.replace(rate=1.5), theta).mean(axis=0)
+        rows = Residuals.at(self.problem.model, theta, with_gradients=False)
+        has_shape = self._has_scores(rows) and not _is_binary(rows)
+        cause = misfit.wrong_shape(rows, self.frequency) if has_shape else None
+        if cause is None:
+            return Reading(theta)
+        return Reading(theta, cause, self._band_of_tails(rows, self.frequency))
+
+    def _check_shape(
+        self, task: Task, rows: Residuals, band: Band | None
+    ) -> tuple[Cause | None, Residuals, Band | None]:
+        """Any cause to fit the log loss, with the fit and the band that go with it. `band` is the forward search's."""
+        coefficients = int(rows.design.any(axis=0).sum())
+        too_few_rows = None
+        if self.count < _ROWS_PER_COEFFICIENT * coefficients and not rows.discrete.all():
+            text = f"there are fewer than {_ROWS_PER_COEFFICIENT} rows for each coefficient"
+            too_few_rows = Cause("loss", text)
+            rows, band = _grow_from_best_half(self.problem, rows, coefficients)
+        is_suspect = self._far_cluster(rows) if band is None else band.excludes(rows)
+        believed = self.frequency * ~is_suspect
+
+        if propriety.is_spiked(task, rows.theta):
+            cause = Cause("loss", "the fitted density has a spike, whose few rows would rule the beta loss")
+        else:
+            cause = misfit.wrong_shape(rows, believed) or misfit.uneven_noise(self.problem, rows, believed)
+        if cause is None and too_few_rows is None:
+            cause = misfit.missed_mean(rows, believed)
+        if cause is None:
+            return too_few_rows, rows, band
+        return cause, rows, self._band_of_tails(rows, believed)
+
+    def _band_of_tails(self, rows: Residuals, believed: np.ndarray) -> Band | None:
+        """The band of the data's own tails. A common value is no part of those, and no error."""
+        common_value, in_cluster = self._common_inner_value(rows), self._far_cluster(rows)
+        is_judged = (rows.y != common_value) & ~in_cluster
+        judged, believed = self.frequency * is_judged, believed * ~in_cluster
+        if np.unique(rows.y[judged > 0]).size < 2:
+            return None  # A response of two values has no tail.
+        first_terms = tails.trending_terms(rows, judged)
+        if first_terms or believed @ is_judged < 5:
+            believed = self.frequency * ~in_cluster
+        if misfit.noisy_level(self.problem, rows):
+            dummies = [term for term, column in enumerate(rows.features.T) if np.unique(column).size == 2]
+            first_terms = sorted({*first_terms, *dummies})
+        scale = tails.fit_local_scale(rows, believed * is_judged, first_terms, is_eager=True)
+        band = replace(tails.fit_band(rows, scale, believed, judged, self.count), common_value=common_value)
+        return band.narrow_to_exclude(rows, in_cluster) if in_cluster.any() else band
+
+    def _common_inner_value(self, rows: Residuals) -> float | None:
+        """The common value, unless it is common only far out in the predictors, as among bad leverage points."""
+        value = _common_value(rows.y, self.frequency)
+        if value is None:
+            return None
+        inner = self.frequency * (self._outlyingness(rows) <= 2 * leverage.OUTER)
+        return value if inner @ (rows.y == value) >= 0.05 * inner.sum() else None
+
+    def _far_cluster(self, rows: Residuals) -> np.ndarray:
+        return leverage.far_cluster(rows, self.frequency, self._outlyingness(rows))
+
+    def _outlyingness(self, rows: Residuals) -> np.ndarray:
+        """Each row's outlyingness, computed again only if the design has changed with the fit."""
+        if not np.array_equal(rows.design, self._design):
+            self._design, self._distance = rows.design, leverage.outlyingness(rows.design, self.frequency)
+        return self._distance
+
+    def _has_scores(self, rows: Residuals) -> bool:
+        is_present = self.frequency > 0
+        return bool(np.isfinite(rows.scores[is_present] + rows.pearson[is_present]).all())
+
+
+def _is_binary(rows: Residuals) -> bool:
+    """Whether each row is at one end of its range, so that the noise has no shape to get wrong."""
+    return bool(np.all(rows.discrete & (np.maximum(rows.below, rows.above) == 1) & (rows.y <= 1)))
 
 
 def _common_value(y: np.ndarray, frequency: np.ndarray) -> float | None:
@@ -86,82 +269,12 @@ def _common_value(y: np.ndarray, frequency: np.ndarray) -> float | None:
     others = sample[sample != value]
     if not others.size:
         return None
-    is_apart = np.quantile(np.abs(others - value), 0.1) > 1.5 * scales.spread(others) > 0
-    return None if is_apart and share < 0.4 and np.unique(others).size > 10 else float(value)
+    is_isolated = np.quantile(np.abs(others - value), 0.1) > 1.5 * scales.spread(others) > 0
+    is_code = is_isolated and share < 0.4 and np.unique(others).size > 10
+    return None if is_code else float(value)
 
 
-def _common_value_of_inner_rows(rows: Residuals, frequency: np.ndarray) -> float | None:
-    """The common value, unless it is common only far out in the predictors, as in a cluster of bad leverage points."""
-    value = _common_value(rows.y, frequency)
-    if value is None:
-        return None
-    inner = frequency * (leverage.outlyingness(rows.design, frequency) <= 2 * leverage.OUTER)
-    return value if inner @ (rows.y == value) >= 0.05 * inner.sum() else None
-
-
-def read(task: Task, count: int) -> Reading:
-    """Read the rows of a task under the beta loss. They may be a sample of a table of `count` rows."""
-    problem, objective = task.problem, task.objective.replace(rate=_WEAK_PRIOR)
-    if not has_useful_mode(problem):
-        return _without_mode(task, count)
-    plain = modes.find_mode(objective, task.pilot.start, steps=40)
-    plain_rows = Residuals.at(problem.model, plain.theta if plain.is_maximum else task.pilot.start)
-    if not _has_scores(problem, plain_rows):
-        return Reading(task.pilot.start)
-
-    rows, band = leverage.screened(problem, objective, plain_rows) or (plain_rows, None)
-    suspects = np.zeros(rows.y.size, dtype=bool) if band is None else band.excludes(rows)
-
-    cause = None
-    if not _is_binary(rows):
-        cause, rows, band = _shape_of_the_rest(task, rows, band, count)
-    if band is None:
-        return Reading(rows.theta, cause)
-    followed = (
-        suspects & band.excludes(rows) & (np.abs(plain_rows.least_scores) < FAR) & (problem.frequency > 0)
-    )
-    return Reading(rows.theta, cause, band, plain if followed.any() and plain.is_maximum else None)
-
-
-def _shape_of_the_rest(
-    task: Task, rows: Residuals, band: Band | None, count: int
-) -> tuple[Cause | None, Residuals, Band | None]:
-    """The cause, if there is one, with the fit and the band that go with it."""
-    problem, coefficients = task.problem, int(rows.design.any(axis=0).sum())
-    suspects = leverage.far_cluster(rows, problem.frequency) if band is None else band.excludes(rows)
-    believed = problem.frequency * ~suspects
-    few_rows = None
-    if count < _ROWS_A_COEFFICIENT * coefficients and not rows.discrete.all():
-        few_rows = Cause("loss", f"there are fewer than {_ROWS_A_COEFFICIENT} rows for each coefficient")
-        rows, band = _grown(problem, rows, coefficients)
-        believed = problem.frequency * ~band.excludes(rows)
-
-    if propriety.is_spiked(task, rows.theta):
-        cause = Cause("loss", "the fitted density has a spike, whose few rows would rule the beta loss")
-        return cause, rows, _band_of_tails(problem, rows, believed, count)
-
-    cause = misfit.wrong_shape(rows, believed) or misfit.uneven_noise(problem, rows, believed)
-    if few_rows is None:
-        cause = cause or misfit.missed_mean(rows, believed)
-    if cause is None:
-        return few_rows, rows, band
-    return cause, rows, _band_of_tails(problem, rows, believed, count)
-
-
-def _without_mode(task: Task, count: int) -> Reading:
-    """A model with effects is read at its robust start or, if it is a program, at a rough posterior mean."""
-    problem, theta = task.problem, task.pilot.start
-    if problem.pilot is None:
-        theta = pilots.glimpse(task.objective.replace(rate=1.5), theta).mean(axis=0)
-    rows = Residuals.at(problem.model, theta, with_gradients=False)
-    has_shape = _has_scores(problem, rows) and not _is_binary(rows)
-    cause = misfit.wrong_shape(rows, problem.frequency) if has_shape else None
-    if cause is None:
-        return Reading(theta)
-    return Reading(theta, cause, _band_of_tails(problem, rows, problem.frequency, count))
-
-
-def _grown(problem: Problem, rows: Residuals, coefficients: int) -> tuple[Residuals, Band]:
+def _grow_from_best_half(problem: Problem, rows: Residuals, coefficients: int) -> tuple[Residuals, Band]:
     """Fit the log loss to the half of the rows that fit best, and let in those that it predicts until no more agree.
 
     The cut is Student's, at 5% for all the rows together. With under five rows a coefficient it is at 1.5%, since to
@@ -169,55 +282,82 @@ def _grown(problem: Problem, rows: Residuals, coefficients: int) -> tuple[Residu
     """
     sizes, count = np.abs(rows.least_scores), problem.count
     ranked = np.sort(sizes[scales.representatives(problem.frequency, count)])
-    kept = sizes <= ranked[min(count - 1, (count + coefficients) // 2)]
+    is_kept = sizes <= ranked[min(count - 1, (count + coefficients) // 2)]
     level = 0.05 if count >= 5 * coefficients else 0.015
     while True:
-        weights = problem.frequency * kept
-        rows = _log_fit(problem, weights, rows.theta)
-        freedom = max(1.0, weights.sum() - coefficients)
-        cut = float(-stdtrit(freedom, level / 2 / count) * np.sqrt(weights.sum() / freedom))
-        band = Band(rows.theta, rows.covariance(weights), -cut, cut)
-        agreeing = np.flatnonzero(~kept & ~band.excludes(rows) & (problem.frequency > 0))
+        kept = problem.frequency * is_kept
+        rows = _fit_log_loss(problem.with_frequency(kept), rows.theta)
+        freedom = max(1.0, kept.sum() - coefficients)
+        cut = float(-stdtrit(freedom, level / 2 / count) * np.sqrt(kept.sum() / freedom))
+        band = Band(rows.theta, rows.covariance(kept), -cut, cut)
+        agreeing = np.flatnonzero(~is_kept & ~band.excludes(rows) & (problem.frequency > 0))
         if not agreeing.size:
             return rows, band
-        sizes = np.abs(band.studentised(rows))[agreeing]
-        kept[agreeing[np.argsort(sizes)[: max(2, count // 8)]]] = True
+        nearest_first = agreeing[np.argsort(np.abs(band.studentise(rows))[agreeing])]
+        is_kept[nearest_first[: max(2, count // 8)]] = True
 
 
-def _log_fit(problem: Problem, frequency: np.ndarray, start: np.ndarray) -> Residuals:
-    """The residuals of all the rows, from the log loss's fit to these copies of them."""
-    objective = _log_objective(problem).replace(weights=problem.scale * frequency)
-    return Residuals.at(problem.model, modes.find_mode(objective, start, steps=30).theta)
+def _fit_log_loss(problem: Problem, start: np.ndarray) -> Residuals:
+    """The residuals of all the rows, masked ones too, at the log loss's mode."""
+    return Residuals.at(problem.model, modes.find_mode(_log_objective(problem), start, steps=30).theta)
 
 
 def _log_objective(problem: Problem) -> Objective:
-    return Objective.of(problem, SiteScorer((Log(),) * len(problem.y))).replace(rate=_WEAK_PRIOR)
+    return Objective.of(problem, SiteScorer((Log(),) * len(problem.y))).replace(rate=_WEAK_PRIOR_RATE)
 
 
-def _band_of_tails(problem: Problem, rows: Residuals, believed: np.ndarray, count: int) -> Band | None:
-    """The band of the data's own tails. A common value is no part of those, and no error."""
-    common = _common_value_of_inner_rows(rows, problem.frequency)
-    judged = rows.y != common
-    cluster = leverage.far_cluster(rows, problem.frequency)
-    believed, judged = believed * ~cluster, judged & ~cluster
-    if np.unique(rows.y[judged & (problem.frequency > 0)]).size < 2:
-        return None  # A response of two values has no tail.
-    first_terms = local_scales.trend(rows, problem.frequency * judged)
-    if first_terms or believed @ judged < 5:
-        believed = problem.frequency * ~cluster
-    if misfit.noisy_level(problem, rows):
-        first_terms = sorted({*first_terms, *local_scales.levels(rows)})
-    scale = local_scales.fit(rows, believed * judged, first_terms, is_eager=True)
-    band = Band(rows.theta, local_scales.covariance(rows, believed, scale), -np.inf, np.inf, scale, common)
-    band = tails.with_cuts(band, rows, problem.frequency * judged, count)
-    return band.without(rows, cluster) if cluster.any() else band
+# Large regressions
 
 
-def _has_scores(problem: Problem, rows: Residuals) -> bool:
-    present = problem.frequency > 0
-    return bool(np.isfinite(rows.scores[present] + rows.pearson[present]).all())
+def gross_errors(problem: Problem, band: Band) -> np.ndarray:
+    """Whether each row is present and lies outside the band."""
+    count, is_present = len(problem.index), problem.frequency > 0
+    if not _is_large(problem):
+        return band.errors(problem.model) & is_present
+    # The last block wraps around, so that all have one length and share compiled code.
+    blocks = (np.arange(start, start + MOST_ROWS) % count for start in range(0, count, MOST_ROWS))
+    is_outside = np.concatenate([band.errors(_take_rows(problem.model, rows)) for rows in blocks])
+    return is_outside[:count] & is_present
 
 
-def _is_binary(rows: Residuals) -> bool:
-    """Whether each row is at one end of its range, so that the noise has no shape to get wrong."""
-    return bool(np.all(rows.discrete & (np.maximum(rows.below, rows.above) == 1) & (rows.y <= 1)))
+def _is_large(problem: Problem) -> bool:
+    linear = Linear.of(problem.model)
+    return linear is not None and not linear.groups and len(problem.index) > 1.5 * MOST_ROWS
+
+
+def _sample_of(problem: Problem) -> Problem:
+    """The problem on a sample of its rows if it is a large regression, and otherwise on all of them."""
+    if not _is_large(problem):
+        return problem
+    rows, copies = sampled_rows(problem, MOST_ROWS)
+    model = on_device(_take_rows(problem.model, rows))
+    units = problem.units.independent().take(rows).with_frequency(copies * 1.0)
+    return replace(problem, model=model, data=problem.data.take(rows), units=units)
+
+
+def sampled_rows(problem: Problem, most: int) -> tuple[np.ndarray, np.ndarray]:
+    """A fixed random sample and the first rows of each level, with how many copies of each row to take."""
+    drawn, present = scales.representatives(problem.frequency, most), np.flatnonzero(problem.frequency)
+    codes = [np.asarray(grouping.codes)[present] for grouping in problem.data.groupings.values()]
+    of_levels = [present[first_rows(levels, ROWS_A_LEVEL)] for levels in codes]
+    rows = np.unique(np.concatenate([drawn, *of_levels]))
+    return rows, np.maximum(np.bincount(np.searchsorted(rows, drawn), minlength=rows.size), 1)
+
+
+def first_rows(codes: np.ndarray, most: int) -> np.ndarray:
+    """The positions of the first so many rows that have each code."""
+    order, counts = np.argsort(codes, kind="stable"), np.bincount(codes)
+    rank_within_code = np.arange(len(codes)) - np.repeat(np.cumsum(counts) - counts, counts)
+    return order[rank_within_code < most]
+
+
+def with_rows(model: CompiledModel, *arrays: ArrayLike | None) -> CompiledModel:
+    """A regression without group terms, on the rows with these arrays: x, y, offset and trials."""
+    linear = Linear.of(model)
+    assert linear is not None
+    return replace(model, function=replace(linear, **dict(zip(_ROW_ARRAYS, arrays, strict=True))))
+
+
+def _take_rows(model: CompiledModel, rows: np.ndarray) -> CompiledModel:
+    arrays = [getattr(model.function, name) for name in _ROW_ARRAYS]
+    return with_rows(model, *(None if array is None else np.asarray(array)[..., rows] for array in arrays))

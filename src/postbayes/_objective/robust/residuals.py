@@ -1,29 +1,47 @@
 """Residuals on a common scale for any family, and the band outside which a row is a gross error."""
 
+import inspect
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
+from scipy.special import ndtri
 
-from postbayes._engines.runtime.compiling import compiled
+from postbayes._engines.runtime.compiling import PyTree, compiled
 from postbayes._models.compiled import CompiledModel, Site
 from postbayes._models.distributions import centre, log_density
 from postbayes._models.distributions.properties import innermost
-from postbayes._objective.shape import normal_scores
+from postbayes._models.regression.linear import Linear
 from postbayes._objective.values import tail_areas
 from postbayes.losses._base import by_row
 
 FAR = 3.5
 """A row whose Normal score is larger is far from the fit."""
 
-_NARROWEST = 2.0
+_NARROWEST_CUT = 2.0
 _LARGEST_SCORE = 36
 """Tail areas underflow just beyond this Normal score."""
+
+_HAS_LOGITS = (dist.BernoulliLogits, dist.BernoulliProbs, dist.BinomialLogits, dist.BinomialProbs)
+
+
+def normal_scores(below: np.ndarray, above: np.ndarray, discrete: np.ndarray) -> np.ndarray:
+    """Quantile residuals, which are standard Normal under the model. A count's is drawn within its own mass."""
+    mass = np.where(discrete, np.maximum(below + above - 1, 0), 0)
+    share = np.random.default_rng(0).random(mass.size)
+    return _normal_quantiles(below - share * mass, above - (1 - share) * mass)
+
+
+def _normal_quantiles(below: np.ndarray, above: np.ndarray) -> np.ndarray:
+    """Φ⁻¹(below), computed from the smaller of the two tail areas, which has more digits."""
+    quantiles = ndtri(np.maximum(np.minimum(below, above), 1e-300))
+    return np.where(below < above, quantiles, -quantiles)
 
 
 @dataclass(frozen=True)
@@ -41,7 +59,7 @@ class Residuals:
         scores: Normal scores, which are standard Normal under the model. A count's is drawn within its own mass.
         least_scores: The same, but a count's is the nearest to 0 that it could be, so that chance has no part.
         predictor: The linear predictor, as far as the distribution shows it: its log odds, log mean or mean.
-        design: The predictor's gradient in the parameters, which in a regression is the design matrix.
+        design: The predictor's gradient, shaped (rows, parameters). In a regression it is the design matrix.
         gradients: The mean's gradient, over the sd. Their sum of squares is the Fisher information.
     """
 
@@ -59,18 +77,15 @@ class Residuals:
     gradients: np.ndarray
 
     @classmethod
-    def at(cls, model: CompiledModel, theta: np.ndarray, *, with_gradients: bool = True) -> "Residuals":
-        """Without gradients, as suits a model with many effects, `design` and `gradients` have no columns."""
-        directions = np.eye(theta.size, theta.size * with_gradients).T
-        areas, rows, design, gradients = _expanded(model, theta, directions)
-        below, above, discrete = areas
-        # Far out, z² / 2 is nearly minus the log density, in units of the sd.
-        remote = np.sign(rows.pearson) * np.sqrt(np.maximum(-2 * rows.log_density, _LARGEST_SCORE**2))
+    def at(cls, model: CompiledModel, theta: np.ndarray, *, with_gradients: bool = True) -> Self:
+        """The residuals at `theta`. Without gradients, as suits many effects, the two matrices have no columns."""
+        directions = np.eye(theta.size if with_gradients else 0, theta.size)
+        (below, above, discrete), rows, design, gradients = _linearise(model, theta, directions)
         scores = normal_scores(below, above, discrete)
-        least = normal_scores(np.minimum(below, 0.5), np.minimum(above, 0.5), np.zeros_like(discrete))
-        is_remote = (np.abs(least) > _LARGEST_SCORE) & np.isfinite(remote)
-        scores, least = (np.where(is_remote, remote, each) for each in (scores, least))
-        design, gradients = (np.nan_to_num(each, posinf=0, neginf=0) for each in (design, gradients))
+        least_scores = _normal_quantiles(np.minimum(below, 0.5), np.minimum(above, 0.5))
+        # Where the tail area underflows, z² / 2 is nearly minus the log density, in units of the sd.
+        remote = np.sign(rows.pearson) * np.sqrt(np.maximum(-2 * rows.log_density, _LARGEST_SCORE**2))
+        is_remote = (np.abs(least_scores) > _LARGEST_SCORE) & np.isfinite(remote)
         return cls(
             theta=theta,
             y=rows.y,
@@ -79,17 +94,17 @@ class Residuals:
             discrete=discrete,
             pearson=rows.pearson,
             sd=rows.sd,
-            scores=scores,
-            least_scores=least,
+            scores=np.where(is_remote, remote, scores),
+            least_scores=np.where(is_remote, remote, least_scores),
             predictor=rows.predictor,
-            design=design,
-            gradients=gradients,
+            design=_finite_or_zero(design),
+            gradients=_finite_or_zero(gradients),
         )
 
-    @property
+    @cached_property
     def features(self) -> np.ndarray:
-        """What the size of the noise might follow: the fitted value, and each predictor."""
-        return np.column_stack([np.nan_to_num(self.predictor, posinf=0, neginf=0), self.design])
+        """The columns that the size of the noise might follow: the fitted value, and each predictor."""
+        return np.column_stack([_finite_or_zero(self.predictor), self.design])
 
     def covariance(self, weights: np.ndarray) -> np.ndarray:
         """The inverse Fisher information of the weighted rows. It is huge in any direction that they miss."""
@@ -100,6 +115,10 @@ class Residuals:
     def leverages(self, covariance: np.ndarray) -> np.ndarray:
         """The variance of each row's fitted mean, in units of the family's variance."""
         return np.maximum(np.sum(self.gradients @ covariance * self.gradients, axis=1), 0)
+
+
+def _finite_or_zero(values: np.ndarray) -> np.ndarray:
+    return np.where(np.isfinite(values), values, 0.0)
 
 
 @dataclass(frozen=True)
@@ -119,8 +138,8 @@ class LocalScale:
 
     def terms(self, features: np.ndarray) -> np.ndarray:
         """A column for each coefficient."""
-        tamed = np.arcsinh((features - self.middle) / self.spread).clip(*self.reach)
-        return np.hstack([tamed, np.abs(tamed)])
+        t = np.arcsinh((features - self.middle) / self.spread).clip(*self.reach)
+        return np.hstack([t, np.abs(t)])
 
     def __call__(self, features: np.ndarray) -> np.ndarray:
         return np.exp(self.level + self.terms(features) @ self.coefficients)
@@ -150,83 +169,95 @@ class Band:
     common_value: float | None = None
 
     @classmethod
-    def restored(cls, stored: dict[str, Any]) -> "Band":
+    def restored(cls, stored: dict[str, Any]) -> Self:
         """The band that `dataclasses.asdict` took apart."""
-        return replace(cls(**stored), scale=stored["scale"] and LocalScale(**stored["scale"]))
+        return replace(cls(**stored), scale=LocalScale(**stored["scale"]) if stored["scale"] else None)
 
     def predictive_sds(self, rows: Residuals) -> np.ndarray:
         """√(s² + h) for each row."""
         scale = 1.0 if self.scale is None else self.scale(rows.features)
         return np.sqrt(scale**2 + rows.leverages(self.covariance))
 
-    def studentised(self, rows: Residuals) -> np.ndarray:
+    def studentise(self, rows: Residuals) -> np.ndarray:
         """z / √(s² + h) for each row."""
-        return (rows.least_scores if self.scale is None else rows.pearson) / self.predictive_sds(rows)
+        z = rows.least_scores if self.scale is None else rows.pearson
+        return z / self.predictive_sds(rows)
 
     def excludes(self, rows: Residuals) -> np.ndarray:
         """Whether each row lies outside, given the residuals at `theta`."""
-        studentised = self.studentised(rows)
-        outside = (studentised < self.low) | (studentised > self.high)
-        return outside & (rows.y != self.common_value)
-
-    def without(self, rows: Residuals, group: np.ndarray) -> "Band":
-        """The band, narrowed on one side to leave out a group of rows, unless that would cut into the bulk."""
-        studentised = self.studentised(rows)[group]
-        cut = 0.9 * np.abs(studentised).min()
-        if cut < _NARROWEST:
-            return self
-        if studentised[0] > 0:
-            return replace(self, high=min(self.high, float(cut)))
-        return replace(self, low=max(self.low, -float(cut)))
+        studentised = self.studentise(rows)
+        is_outside = (studentised < self.low) | (studentised > self.high)
+        return is_outside & (rows.y != self.common_value)
 
     def errors(self, model: CompiledModel) -> np.ndarray:
         """Whether each of a model's rows lies outside."""
         return self.excludes(Residuals.at(model, self.theta, with_gradients=self.covariance.size > 0))
 
+    def narrow_to_exclude(self, rows: Residuals, group: np.ndarray) -> Self:
+        """The band, narrowed on one side to leave out a group of rows, unless that would cut into the bulk."""
+        studentised = self.studentise(rows)[group]
+        cut = float(0.9 * np.abs(studentised).min())
+        if cut < _NARROWEST_CUT:
+            return self
+        if studentised[0] > 0:
+            return replace(self, high=min(self.high, cut))
+        return replace(self, low=max(self.low, -cut))
 
-class _Rows(NamedTuple):
-    y: Any
-    mean: Any
-    sd: Any
-    pearson: Any
-    predictor: Any
-    log_density: Any
+
+class _Moments(NamedTuple):
+    """The rows' location and scale, named as in `Residuals`. The log density is in units of the sd."""
+
+    y: Array
+    mean: Array
+    sd: Array
+    pearson: Array
+    predictor: Array
+    log_density: Array
 
 
 @compiled
-def _expanded(model: CompiledModel, theta: Array, directions: Array) -> tuple[Any, _Rows, Array, Array]:
-    def rows_at(point: Array) -> _Rows:
+def _linearise(model: CompiledModel, theta: Array, directions: Array) -> PyTree:
+    """The tail areas and moments at `theta`, and the derivatives of the predictor and the mean in each direction."""
+    is_regression = Linear.of(model) is not None
+
+    def moments_at(point: Array) -> _Moments:
         sites = model(point).sites
-        return _Rows(*(by_row(sites, list(each)) for each in zip(*map(_site_rows, sites), strict=True)))
+        by_site = [_site_moments(site, is_regression) for site in sites]
+        return _Moments(*(by_row(sites, list(field)) for field in zip(*by_site, strict=True)))
 
-    def along(direction: Array) -> tuple[Array, Array]:
-        change = jax.jvp(rows_at, (theta,), (direction,))[1]
-        return change.predictor, change.mean
+    def derivatives_along(direction: Array) -> tuple[Array, Array]:
+        tangent = jax.jvp(moments_at, (theta,), (direction,))[1]
+        return tangent.predictor, tangent.mean
 
-    rows, (design, mean_gradients) = rows_at(theta), jax.vmap(along)(directions)
-    return tail_areas.__wrapped__(model, theta), rows, design.T, (mean_gradients / rows.sd).T  # pyright: ignore
+    moments = moments_at(theta)
+    design, mean_gradients = jax.vmap(derivatives_along)(directions)
+    return inspect.unwrap(tail_areas)(model, theta), moments, design.T, (mean_gradients / moments.sd).T
 
 
-def _site_rows(site: Site) -> _Rows:
-    family: Any = innermost(site.distribution)
-    if site.distribution.event_shape or centre(family) is None:
-        return _Rows(*[jnp.array(jnp.nan)] * len(_Rows._fields))
+def _site_moments(site: Site, is_regression: bool) -> _Moments:
+    distribution: Any = innermost(site.distribution)
     y = value = site.y * 1.0
-    if type(family) is dist.LogNormal:
-        family, value = dist.Normal(family.loc, family.scale, validate_args=False), jnp.log(y)
-    mean: Any = centre(family)
-    sd = jnp.asarray(getattr(family, "scale", 1.0))
+    if type(distribution) is dist.LogNormal:
+        distribution = dist.Normal(distribution.loc, distribution.scale, validate_args=False)
+        value = jnp.log(y)
+    mean = None if site.distribution.event_shape else centre(distribution)
+    if mean is None:
+        return _Moments(*[jnp.array(jnp.nan)] * len(_Moments._fields))
+    sd = jnp.asarray(getattr(distribution, "scale", 1.0))
     with suppress(NotImplementedError):
-        sd = jnp.where(jnp.isfinite(family.variance), jnp.sqrt(family.variance), sd)
-    return _Rows(
-        y, mean, sd, (value - mean) / sd, _predictor(family, mean), log_density(family, value) + jnp.log(sd)
+        sd = jnp.where(jnp.isfinite(distribution.variance), jnp.sqrt(distribution.variance), sd)
+    predictor = _linear_predictor(distribution, mean, is_regression)
+    return _Moments(
+        y, mean, sd, (value - mean) / sd, predictor, log_density(distribution, value) + jnp.log(sd)
     )
 
 
-def _predictor(family: Any, mean: Array) -> Array:
-    if isinstance(
-        family, dist.BernoulliLogits | dist.BernoulliProbs | dist.BinomialLogits | dist.BinomialProbs
-    ):
-        return jnp.asarray(family.logits)
-    lowest = getattr(family.support, "lower_bound", None)
+def _linear_predictor(distribution: Any, mean: Array, is_regression: bool) -> Array:
+    """The mean under the usual link for the distribution's support."""
+    if isinstance(distribution, _HAS_LOGITS):
+        return jnp.asarray(distribution.logits)
+    # A user's own model of proportions keeps the log mean, since saved bands hold coefficients of it.
+    if is_regression and isinstance(distribution.support, type(dist.constraints.unit_interval)):
+        return jnp.log(mean) - jnp.log1p(-mean)
+    lowest = getattr(distribution.support, "lower_bound", None)
     return jnp.log(mean) if isinstance(lowest, int | float) and lowest == 0 else mean

@@ -15,8 +15,8 @@ from postbayes._models.kinds import bind
 from postbayes._models.noise.learning import Noise
 from postbayes._objective import pilots
 from postbayes._objective.objective import Fence, Warp
+from postbayes._objective.robust.reading import gross_errors
 from postbayes._objective.robust.residuals import Band
-from postbayes._objective.robust.samples import gross_errors
 from postbayes._objective.task import Task, prepare
 from postbayes._objective.values import named_values
 from postbayes._results.conformal import Residuals

@@ -15,7 +15,7 @@ from postbayes._models.compiled import CompiledModel
 from postbayes._objective.task import Task
 from postbayes._updates.bootstrap.batches import Solver
 from postbayes.losses._base import by_row
-from postbayes.losses._residual import decision, fitted
+from postbayes.losses._residual import decision_value, fitted_value
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def _residuals(model: CompiledModel, theta: Array, is_hinge: bool) -> tuple[Arra
     def residuals(point: Array) -> Array:
         sites = model(point).sites
         if is_hinge:
-            return by_row(sites, [1 - jnp.where(y > 0, 1, -1) * decision(each) for each, y in sites])
-        return by_row(sites, [y - fitted(each) for each, y in sites])
+            return by_row(sites, [1 - jnp.where(y > 0, 1, -1) * decision_value(each) for each, y in sites])
+        return by_row(sites, [y - fitted_value(each) for each, y in sites])
 
     return residuals(theta), -jax.jacfwd(residuals)(theta)

@@ -7,14 +7,13 @@ import pandas as pd
 
 from postbayes._errors import plural
 from postbayes._models.compiled import CompiledModel
+from postbayes._objective.robust.reading import with_rows
 from postbayes._objective.robust.residuals import Band
-from postbayes._objective.robust.samples import with_rows
-from postbayes._objective.shape import DISCOUNTED
 from postbayes._updates.partitions import blocks
 from postbayes._updates.partitions.blocks import RowLoss
 from postbayes._updates.partitions.drawing import Drawn
 from postbayes._updates.partitions.objective import Partition, SummedTask
-from postbayes.losses._base import Loss
+from postbayes.losses._base import DISCOUNTED, Loss
 
 MOST_LISTED = 100_000
 

@@ -18,8 +18,8 @@ from postbayes._models.regression.linear import Linear
 from postbayes._models.regression.model import Regression
 from postbayes._objective import propriety
 from postbayes._objective.objective import has_useful_mode
+from postbayes._objective.robust.reading import robust_task
 from postbayes._objective.robust.residuals import Band
-from postbayes._objective.robust.task import robust_task
 from postbayes._objective.task import Task, prepare
 from postbayes._updates.base import Fitted, Outcome, Update, believed_weights, predicts
 from postbayes._updates.gibbs import Robust, with_gross_errors

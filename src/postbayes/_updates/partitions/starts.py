@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from postbayes._engines import modes
-from postbayes._objective.robust.samples import sampled_rows
+from postbayes._objective.robust.reading import sampled_rows
 from postbayes._updates.partitions.objective import SummedTask, held_rows
 
 _SAMPLE = 7500
