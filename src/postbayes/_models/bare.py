@@ -21,7 +21,7 @@ from postbayes._models.problem import Anchors, Data, Problem
 
 @dataclass(frozen=True)
 class NoModel(Model):
-    """What `fit(None, data, update)` fits. Its problem has a table and no parameters."""
+    """The model behind `fit(None, data, update)`. Its problem has a table and no parameters."""
 
     _tag: ClassVar[str] = "none"
     _called: ClassVar[str] = "no model"

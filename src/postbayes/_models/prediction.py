@@ -16,6 +16,7 @@ import pandas as pd
 
 from postbayes._data.formulas import FittedFormula
 from postbayes._data.rows import TableOrArrays
+from postbayes._engines.runtime.compiling import PyTree
 from postbayes._errors import ModelError
 from postbayes._models.compiled import Site
 
@@ -33,10 +34,10 @@ class Predictor:
     """
 
     tag: ClassVar[str | None] = None
-    """Its name in a saved file, which must never change. None if a file needs no state of it."""
+    """The predictor's name in a saved file, which must never change. None if a file needs no state of it."""
 
     plot: ClassVar[PlotKind | None] = None
-    """How `plot("fit")` draws it, if there is anything to draw."""
+    """How `plot("fit")` draws the result, if there is anything to draw."""
 
     has_conformal_intervals: ClassVar[bool] = False
 
@@ -50,7 +51,7 @@ class Predictor:
         self.refuse("predict")
 
     def conformal_intervals(self, new: Any, prob: float, *, mean: bool, seed: int) -> pd.DataFrame:
-        """The same from leave-one-out residuals, if it `has_conformal_intervals`."""
+        """The columns of `predict` from leave-one-out residuals, if the predictor `has_conformal_intervals`."""
         raise NotImplementedError
 
     def with_family_noise(self) -> Self:
@@ -116,13 +117,13 @@ class Forecast:
         index: A label for each observation.
         outcome_index: A label for each coordinate of each observation.
         levels: The names of the categories, if the response has any.
-        doubts: What the user should be told.
+        doubts: Warnings for the user about these rows.
         present: Which observations are not masked; None if none is.
     """
 
-    sites: Callable[[Any, Any], tuple[Site, ...]]
-    draws: Any
-    rows: Any
+    sites: Callable[[PyTree, PyTree], tuple[Site, ...]]
+    draws: PyTree
+    rows: PyTree
     index: pd.Index
     outcome_index: pd.Index
     levels: tuple[str, ...] = ()
@@ -134,7 +135,7 @@ class Forecaster(abc.ABC):
     """What is left of a model without its rows: the distribution of new rows, given a draw on the user's scale."""
 
     only_simulates: ClassVar[bool] = False
-    """Whether it gives new rows, but neither their mean nor their density."""
+    """Whether the model gives new rows, but neither their mean nor their density."""
 
     @abc.abstractmethod
     def forecast(self, draws: Mapping[str, np.ndarray], new: Any, *, response: bool, seed: int) -> Forecast:
@@ -152,7 +153,7 @@ class Forecaster(abc.ABC):
     def fitted_spread_variables(
         self, columns: TableOrArrays, y: np.ndarray, present: np.ndarray
     ) -> SpreadVariables:
-        """The same for the fitted rows, from their data, their responses and which of them are not masked."""
+        """The `spread_variables` of the fitted rows, from their data, their responses and which are unmasked."""
         return {}
 
     def stored(self) -> dict[str, Any]:
@@ -181,7 +182,7 @@ class RegressionForecaster(Forecaster):
 
 @dataclass(frozen=True)
 class MissingForecaster(Forecaster):
-    """Stands in for a model that a file cannot hold, and that `load` was not given."""
+    """The stand-in for a model that a file cannot hold, and that `load` was not given."""
 
     model_name: str
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar, TypeAlias, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import equinox as eqx
 import jax
@@ -28,7 +28,6 @@ from postbayes._models.problem import Anchors, Likelihood, Problem
 from postbayes._models.programs.program import first_draw, function_name
 from postbayes._validation import is_whole_number
 
-_Simulate: TypeAlias = Callable[[Any, Mapping[str, Any]], Any]
 _Observation = TypeVar("_Observation", Array, np.ndarray)
 
 _TRIAL_PARAMETERS = 16
@@ -108,7 +107,7 @@ class _Family(eqx.Module):
 class _Runner:
     """The user's function, and the shape that its observations must have."""
 
-    simulate: _Simulate
+    simulate: Callable[[Any, Blocks], Any]
     event: tuple[int, ...]
 
     def __str__(self) -> str:
@@ -209,7 +208,7 @@ def non_finite_error(simulator: str, params: Blocks) -> ModelError:
 class SimulatorForecaster(Forecaster):
     """A forecaster that simulates rows of shape `event`. `simulate` is None in a fit that was loaded without it."""
 
-    simulate: _Simulate | None
+    simulate: Callable[[Any, Blocks], Any] | None
     event: tuple[int, ...]
 
     only_simulates: ClassVar[bool] = True
