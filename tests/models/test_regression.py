@@ -19,7 +19,7 @@ from postbayes._engines.runtime.compiling import float64
 from postbayes._engines.runtime.record import Record
 from postbayes._engines.target import Target
 from postbayes._models.kinds import bind
-from postbayes._models.regression.widening import widened
+from postbayes._models.regression.widening import widen_priors
 
 N = 2000
 X = np.random.default_rng(0).uniform(-1, 1, N)
@@ -372,7 +372,7 @@ def test_masked_rows_do_not_widen_the_priors():
     masked = problem.with_frequency(1.0 * (table.index.to_numpy() > 4))
     before, whole, without = (
         each.origin.anchors["priors"]["scales"]["x"]
-        for each in (problem, widened(problem, "mean"), widened(masked, "mean"))
+        for each in (problem, widen_priors(problem, "mean"), widen_priors(masked, "mean"))
     )
     assert without == before < whole / 20
 

@@ -21,7 +21,7 @@ from postbayes._engines.runtime.progress import Tick
 from postbayes._errors import ModelError
 from postbayes._models.prediction import Forecast
 from postbayes._models.problem import Problem
-from postbayes._models.regression.families import LINKS
+from postbayes._models.regression.families.base import LINKS
 from postbayes._objective.values import named_values
 
 _ROWS_A_DRAW = 16

@@ -24,12 +24,11 @@ from postbayes._models.kinds import as_model
 from postbayes._models.model import Capability, Model
 from postbayes._models.network.model import Network
 from postbayes._models.problem import Problem
-from postbayes._models.regression import responses
+from postbayes._models.regression.families import FAMILIES
 from postbayes._models.regression.model import Regression
 from postbayes._objective.values import named_values
 from postbayes._validation import number, seed_or_new
 
-_CLASSIFIERS = ("bernoulli", "categorical")
 _SAMPLING_SHARE = 0.2
 
 
@@ -101,14 +100,15 @@ def certify(
             )
         split.check_distinct(rows, used)
         first, second = split.split(rows, prior_share, rng)
-        family = stated.family
+        family = FAMILIES[stated.family]
         if isinstance(model, str) and loss is None and cap is None:
             seen = FittedFormula.learn(formula, first.table, exclude=reserved, must_vary=False)[1]
             stated = replace(stated, family=_family_of(seen.y))
             # A third label that only the bound's rows hold is no fault: it counts as an error.
-            family = "categorical" if _family_of(built.y) == "categorical" else stated.family
-        levels = responses.learn_levels(built.y, family, design.response)
-        responses.code(built.y, built.trials, family, design.response, levels)
+            family = FAMILIES[_family_of(built.y)]
+            if not family.is_multinomial:
+                family = FAMILIES[stated.family]
+        family.code(built.y, built.trials, design.response, family.learn_levels(built.y, design.response))
         score = _score(stated.family, loss, cap, record)
         if getattr(stated, "module", None) is not None:
             record.note(
@@ -151,7 +151,7 @@ def _without_constants(rows: Part, design: FittedFormula, record: Record) -> str
 
 
 def _score(family: str, loss: Any, cap: Any, record: Record) -> Score:
-    if family not in _CLASSIFIERS:
+    if not FAMILIES[family].has_levels:
         score, name = capped(loss, cap)
         record.choose(loss=name, cap=score.cap)
         return score
@@ -191,7 +191,7 @@ def _certified(
             "lack, and counted as the largest loss. predict refuses such rows."
         )
 
-    is_exact = not problem.parameters.opaque and model.family == "bernoulli"
+    is_exact = not problem.parameters.opaque and FAMILIES[model.family].is_binary
     sampling, n = 0.0 if is_exact else _SAMPLING_SHARE * delta, second.units.count
     each = (delta - sampling) / training.BLURS.size
     budget = {"bound": each, "other candidate priors": delta - sampling - each}

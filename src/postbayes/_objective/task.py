@@ -128,8 +128,8 @@ def _with_weak_priors(problem: Problem, loss: Loss, record: Record) -> Problem:
     is_student = problem.regression is not None and problem.regression.family == "student"
     if estimand == "mean" and is_student and loss.predictive:
         estimand = 0.5
-    problem = widening.widened(problem, estimand)
-    if described := widening.described(problem):
+    problem = widening.widen_priors(problem, estimand)
+    if described := widening.describe_priors(problem):
         record.choose(priors=record.choices.get("priors", {}) | described)
     return problem
 

@@ -12,7 +12,7 @@ from postbayes._data.tables import plain_column
 from postbayes._engines.runtime.compiling import float64
 from postbayes._errors import DataError, suggestion
 from postbayes._models.prediction import RegressionForecaster
-from postbayes._models.regression import naming
+from postbayes._models.regression import linear
 from postbayes._models.regression.families import FAMILIES
 from postbayes._report import points, rows
 from postbayes._report.panels import COLOURS, Panel, Plot, literal
@@ -146,7 +146,7 @@ class _Curves:
         }
         self.is_pooled = bool(design.groups) and x in _ungrouped(regression)
         for term in design.groups if self.is_pooled else ():
-            self._draws |= {name: np.zeros_like(self._draws[name]) for name in naming.effects(term)}
+            self._draws |= {name: np.zeros_like(self._draws[name]) for name in linear.effect_names(term)}
         trials = design.build(table, response=True).trials if regression.family == "binomial" else None
         self._row = table.iloc[[0 if trials is None else int(trials.argmax())]].reset_index(drop=True)
         for name in design.columns:

@@ -13,7 +13,7 @@ from postbayes._data.rows import Rows
 from postbayes._engines.runtime.compiling import float64
 from postbayes._engines.runtime.record import Record
 from postbayes._models.kinds import bind
-from postbayes._models.regression.widening import widened
+from postbayes._models.regression.widening import widen_priors
 from postbayes._updates.partitions import parts
 from postbayes._updates.partitions.binding import bind_apart
 from postbayes._updates.partitions.learning import PooledSample
@@ -110,7 +110,7 @@ def test_the_priors_for_a_mean_allow_for_a_response_that_the_sample_missed(tmp_p
 
     with float64():
         bulk, mean = (
-            widened(problem, each).origin.anchors["priors"]["scales"]["Intercept"]
+            widen_priors(problem, each).origin.anchors["priors"]["scales"]["Intercept"]
             for each in ("bulk", "mean")
         )
 

@@ -19,6 +19,7 @@ from oracles import line, quiet_fit, warnings_ignored
 import postbayes as pb
 from postbayes._engines.target import log_densities
 from postbayes._models.regression import model as binding
+from postbayes._models.regression import rough_fit
 from postbayes._results.storage import settings
 
 NEW = pd.DataFrame({"x": [-1.0, 0.5]})
@@ -102,7 +103,7 @@ def test_other_rows_are_refused(robust, table, path, change):
 
 def test_a_changed_rough_fit_does_not_disturb_a_saved_one(robust, path, monkeypatch):
     robust.save(path, data=True)
-    sketch, standardise = binding.sketch, binding.standardise
+    fit_roughly, standardise = rough_fit.fit_roughly, binding.standardise
 
     def other_columns(raw, *rest):
         found = standardise(raw + 1, *rest)
@@ -112,11 +113,11 @@ def test_a_changed_rough_fit_does_not_disturb_a_saved_one(robust, path, monkeypa
 
     monkeypatch.setattr(binding, "standardise", other_columns)
     monkeypatch.setattr(
-        binding, "sketch", lambda *args: dataclasses.replace(sketch(*args), noise=9.0, sigma=7.0)
+        rough_fit, "fit_roughly", lambda *args: dataclasses.replace(fit_roughly(*args), noise=9.0, sigma=7.0)
     )
     assert_same_density(pb.load(path), robust)
 
-    monkeypatch.setattr(binding.anchors, "sketch_at", lambda held, rough: rough)
+    monkeypatch.setattr(rough_fit, "anchored_fit", lambda held, rough: rough)
     pd.testing.assert_frame_equal(pb.load(path).predict(NEW), robust.predict(NEW))
     with pytest.raises(pb.FitError, match="repeat the fit"):
         pb.load(path).to_arviz()

@@ -1,1 +1,19 @@
-"""Generalised linear models with group effects, from a formula."""
+"""Generalised linear models with group effects, from a formula.
+
+`model` binds a formula to a table: it standardises the `design_matrix`, makes a `rough_fit` by `least_squares`,
+chooses `priors`, and builds the compiled model of `linear`. Once the loss is known, `widening` suits the default
+priors to it. `forecaster` predicts. Whatever depends on the response's distribution is in `families`.
+"""
+
+FAMILY_CLASSES = {
+    "gaussian": "normal:Gaussian",
+    "student": "normal:Student",
+    "lognormal": "normal:LogNormal",
+    "gamma": "gamma:Gamma",
+    "bernoulli": "binomial:Bernoulli",
+    "binomial": "binomial:Binomial",
+    "categorical": "categorical:Categorical",
+    "poisson": "counts:Poisson",
+    "negative_binomial": "counts:NegativeBinomial",
+}
+"""Each family's file in `families` and its class. They are text, so that the command line's help needs no JAX."""

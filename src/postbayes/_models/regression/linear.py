@@ -1,25 +1,47 @@
-"""The compiled part of a regression: from unconstrained blocks to priors, values and rows.
+"""The compiled part of a regression, from unconstrained blocks to priors, values and rows; and its parameters' names.
 
-Coordinates are centred on the robust sketch and scaled by it. So 0 is a robust start, and the engines
-see the same problem whatever the units of the columns.
+Coordinates are centred on the rough fit and scaled by it. So 0 is a robust start, and the engines see the same
+problem whatever the units of the columns.
 """
 
 import math
-from dataclasses import replace
-from typing import Any, Self
+from dataclasses import dataclass, replace
+from itertools import combinations
+from typing import Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from numpyro.distributions.transforms import biject_to
 
+from postbayes._data.formulas import FittedFormula, GroupTerm
 from postbayes._models.compiled import Blocks, CompiledModel, Site, State
-from postbayes._models.regression import families
-from postbayes._models.regression.groups import Group
-from postbayes._models.regression.scalars import Scalar
+from postbayes._models.problem import Problem
+from postbayes._models.regression.families import FAMILIES, distribution
+from postbayes._models.regression.families.base import CanonicalLink, Prior
 
 DEFAULT_DF = 4
 """Default priors on coefficients are Student-t, whose tails give way when the data disagree."""
+
+
+class Constrained(eqx.Module):
+    """A parameter that lies in the support of its prior. Its coordinates are shifted so that 0 maps to its start."""
+
+    prior: Prior
+    shift: float | np.ndarray
+
+    def __call__(self, coordinates: Array) -> tuple[Array, Array]:
+        """The value, and the log Jacobian of the map to it."""
+        transform = biject_to(self.prior.support)
+        value = transform(coordinates + self.shift)
+        return value, jnp.sum(transform.log_abs_det_jacobian(coordinates + self.shift, value))
+
+    @property
+    def start(self) -> Array:
+        """The value at 0."""
+        return self(jnp.zeros(()))[0]
 
 
 class Conjugate(eqx.Module):
@@ -30,26 +52,27 @@ class Conjugate(eqx.Module):
 
     def log_prob(self, coefficients: Array, sigma: Array) -> Array:
         white = self.whiten @ (coefficients - self.mean) / sigma
-        return (
-            jnp.log(jnp.diag(self.whiten) / sigma).sum()
-            - (white @ white + white.size * math.log(2 * math.pi)) / 2
-        )
+        log_determinant = jnp.log(jnp.diag(self.whiten) / sigma).sum()
+        return log_determinant - (white @ white + white.size * math.log(2 * math.pi)) / 2
 
 
 class Coefficients(eqx.Module):
     """The coefficients. Arrays have a row for each column, and for a categorical response a further axis.
 
+    They take three forms: *working* ones multiply `Linear.x`, *standard* ones the centred and scaled columns, and
+    *reported* ones the user's columns.
+
     Attributes:
-        origin: The coefficients of `Linear.x` at 0.
+        origin: The working coefficients at 0.
         step: How far a unit of the unconstrained block moves them.
         centre: The columns' centres.
         scale: The columns' scales.
-        basis: Maps coefficients of `Linear.x` to those of the standardised columns; None if they are the same.
-        location: The centre of each default prior, on the standardised columns.
+        basis: Maps working coefficients to standard ones; None if they are the same.
+        location: The centre of each default prior, which is on a standard coefficient.
         width: Its scale.
         is_default: 1 where the default prior applies.
         normal: The mean and precision of each Normal prior of the user's, and zeros elsewhere.
-        given: The user's other priors on the whole real line, by row.
+        unbounded: The user's other priors on the whole real line, by row.
         bounded: The user's priors on part of it, by row.
     """
 
@@ -62,40 +85,156 @@ class Coefficients(eqx.Module):
     width: Array
     is_default: Array
     normal: tuple[Array, Array] | None
-    given: dict[int, Any]
-    bounded: dict[int, Scalar]
+    unbounded: dict[int, Prior]
+    bounded: dict[int, Constrained]
 
-    def __call__(self, free: Array) -> tuple[Array, Array, Array, Array]:
-        """The coefficients of `Linear.x`, the user's, the log prior and the log Jacobian."""
-        working = self.origin + self.step * free
+    def __call__(self, coordinates: Array) -> tuple[Array, Array, Array, Array]:
+        """The working coefficients, the reported ones, the log prior and the log Jacobian."""
+        working = self.origin + self.step * coordinates
         log_jacobian = jnp.zeros(())
         for row in sorted(self.bounded, reverse=True):  # An intercept needs the slopes, so it comes last.
-            value, change = self.bounded[row](free[row])
+            value, row_log_jacobian = self.bounded[row](coordinates[row])
             shift = 0 if row else (self.centre / self.scale * working).sum(axis=0)
             stretch = 1.0 if self.basis is None else self.basis[row, row]
             working = working.at[row].set((value * self.scale[row] + shift) / stretch)
-            log_jacobian += change.sum()
+            log_jacobian += row_log_jacobian
         standard = working if self.basis is None else self.basis @ working
-        users = standard / self.scale
-        users = users - (jnp.arange(len(users)) == 0).reshape(self.centre.shape) * (self.centre * users).sum(
-            axis=0
-        )
-        ratio = (standard - self.location) / self.width
-        log_prior = -(DEFAULT_DF + 1) / 2 * jnp.sum(self.is_default * jnp.log1p(ratio**2 / DEFAULT_DF))
+        unscaled = standard / self.scale
+        is_first = (jnp.arange(len(unscaled)) == 0).reshape(self.centre.shape)
+        reported = unscaled - is_first * (self.centre * unscaled).sum(axis=0)
+        return working, reported, self._log_prior(standard, reported), log_jacobian
+
+    def _log_prior(self, standard: Array, reported: Array) -> Array:
+        t = (standard - self.location) / self.width
+        log_prior = -(DEFAULT_DF + 1) / 2 * jnp.sum(self.is_default * jnp.log1p(t**2 / DEFAULT_DF))
         if self.normal is not None:
             mean, precision = self.normal
             constant = jnp.log(jnp.where(precision > 0, precision / (2 * math.pi), 1))
-            log_prior += jnp.sum(constant - precision * (users - mean) ** 2) / 2
-        for row, prior in [*self.given.items(), *((row, each.prior) for row, each in self.bounded.items())]:
-            log_prior += prior.log_prob(users[row]).sum()
-        return working, users, log_prior, log_jacobian
+            log_prior += jnp.sum(constant - precision * (reported - mean) ** 2) / 2
+        bounded_priors = {row: parameter.prior for row, parameter in self.bounded.items()}
+        for row, prior in (self.unbounded | bounded_priors).items():
+            log_prior += prior.log_prob(reported[row]).sum()
+        return log_prior
 
-    def change(self, free: Array, working: Array) -> Array:
+    def exact_change(self, coordinates: Array, working: Array) -> Array:
         """`working - origin`, with the digits that adding the origin lost."""
-        found = self.step * free
+        change = self.step * coordinates
         for row in self.bounded:
-            found = found.at[row].set(working[row] - self.origin[row])
-        return found
+            change = change.at[row].set(working[row] - self.origin[row])
+        return change
+
+
+class Group(eqx.Module):
+    """One group term: Normal effects by level, with an sd for each column and perhaps correlations.
+
+    Sampled as themselves, effects form a funnel with their sd when the data are weak; sampled in units of the sd,
+    they do when the data are strong. So each level's effects are measured from their conditional mean, in their
+    conditional sds, under a fixed quadratic approximation of the rows (after Tan 2021). This is only a change of
+    variables: a poor approximation costs speed, never correctness. Arrays by level have that axis last.
+
+    Attributes:
+        codes: Each row's level.
+        z: The columns, shaped (columns, rows).
+        sds: One for each column.
+        concentration: That of the LKJ prior, or None for independent columns.
+        information: ZᵀWZ: how firmly each level's rows hold its effects.
+        pull: ZᵀWr: where they pull them, at the rough fit's coefficients.
+        overlap: ZᵀWX: how that pull weakens as the coefficients move.
+    """
+
+    codes: Array
+    z: Array
+    sds: tuple[Constrained, ...]
+    concentration: float | None
+    information: Array
+    pull: Array
+    overlap: Array
+
+    def __call__(self, key: str, blocks: Blocks, state: State, change: Array, noise: Array | float) -> Array:
+        """Add this term's parts to the state, and return its share of the linear predictor.
+
+        `change` is how far the coefficients are from the rough fit's, and `noise` the ratio of sigma to its.
+        """
+        root = self._covariance_root(key, blocks, state)
+
+        # The effects are root @ white, where white is a standard Normal under the prior. With S = root / noise,
+        # its conditional precision is I + Sᵀ ZᵀWZ S, and that times its mean is Sᵀ (ZᵀWr − ZᵀWX change) / noise.
+        scaled = (root / noise).T
+        information = _small_matmul(scaled, _small_matmul(scaled, self.information).swapaxes(0, 1))
+        precision = np.eye(len(root))[..., None] + information
+        pull = (
+            _small_matmul(scaled, self.pull - jnp.sum(change[:, None, None] * self.overlap, axis=0)) / noise
+        )
+        white, log_jacobian = _conditional_normal(precision, pull, blocks[f"{key}.effects"].T)
+        effects = _small_matmul(root, white)
+        state.log_priors[f"{key}.effects"] = -jnp.sum(white**2) / 2
+        state.log_jacobians[f"{key}.effects"] = log_jacobian
+        state.values[f"{key}.effects"] = effects.T
+        return sum(
+            (self.z[column] * effects[column][self.codes] for column in range(len(root))), jnp.zeros(())
+        )
+
+    def _covariance_root(self, key: str, blocks: Blocks, state: State) -> Array:
+        """The Cholesky factor of the effects' covariance. Its sds and correlations are added to the state."""
+        name, size = f"{key}.sd", len(self.sds)
+        sds, log_jacobians = zip(*(sd(blocks[name][i]) for i, sd in enumerate(self.sds)), strict=True)
+        state.log_priors[name] = sum(
+            sd.prior.log_prob(value) for sd, value in zip(self.sds, sds, strict=True)
+        )
+        state.log_jacobians[name] = sum(log_jacobians)
+        state.values[name] = jnp.stack(sds)
+        factor = np.eye(size)
+        if self.concentration is not None:
+            factor, log_prior, log_jacobian = _lkj_factor(blocks[f"{key}.cor"], size, self.concentration)
+            state.log_priors[f"{key}.cor"], state.log_jacobians[f"{key}.cor"] = log_prior, log_jacobian
+            state.values[f"{key}.cor"] = factor @ factor.T
+        return state.values[name][:, None] * factor
+
+
+def _small_matmul(matrix: Array, by_level: Array) -> Array:
+    """A small matrix times an array's first axis, written out so that it fuses with its neighbours."""
+    column_shape = (-1,) + (1,) * (by_level.ndim - 1)
+    return sum(
+        (matrix[:, i].reshape(column_shape) * by_level[i] for i in range(len(by_level))), jnp.zeros(())
+    )
+
+
+def _conditional_normal(
+    precision: Array | np.ndarray, pull: Array, coordinates: Array
+) -> tuple[Array, Array]:
+    """P⁻¹ pull + L⁻ᵀ coordinates for each level, where P = L Lᵀ, and the log Jacobian of that map."""
+    size, columns, forward = len(coordinates), [], []
+    for i in range(size):  # The columns of L, and the solution of L forward = pull.
+        column = precision[:, i] / jnp.sqrt(precision[i, i])
+        forward.append(pull[i] / column[i])
+        precision, pull = precision - column[:, None] * column, pull - column * forward[i]
+        columns.append(column)
+    solution: dict[int, Array] = {}
+    for i in reversed(range(size)):  # Lᵀ solution = forward + coordinates.
+        known = sum(columns[i][j] * value for j, value in solution.items())
+        solution[i] = (forward[i] + coordinates[i] - known) / columns[i][i]
+    diagonal = jnp.stack([column[i] for i, column in enumerate(columns)])
+    return jnp.stack([solution[i] for i in range(size)]), -jnp.log(diagonal).sum()
+
+
+def _lkj_factor(coordinates: Array, size: int, concentration: float) -> tuple[Array, Array, Array]:
+    """A correlation matrix's Cholesky factor, its log prior and its log Jacobian.
+
+    Each coordinate is the arctanh of a partial correlation r, and LKJ makes those independent Betas.
+    """
+    rows, log_prior, log_jacobian, position = [], jnp.zeros(()), jnp.zeros(()), 0
+    for row in range(size):
+        entries, remaining_length = [], jnp.ones(())
+        for column in range(row):
+            coordinate = coordinates[position]
+            log_unexplained = 2 * (math.log(2) - jnp.logaddexp(coordinate, -coordinate))  # log(1 − r²)
+            log_prior += (concentration - 1) * log_unexplained
+            log_jacobian += (size - column) / 2 * log_unexplained
+            entries.append(remaining_length * jnp.tanh(coordinate))
+            remaining_length *= jnp.exp(log_unexplained / 2)
+            position += 1
+        rows.append(jnp.stack([*entries, remaining_length, *[jnp.zeros(())] * (size - row - 1)]))
+    return jnp.stack(rows), log_prior, log_jacobian
 
 
 class RoundedSite(Site):
@@ -108,6 +247,8 @@ class Linear(eqx.Module):
     """A regression on its rows.
 
     Attributes:
+        x: `Columns.x` transposed, so shaped (columns, rows).
+        extras: The family's own parameters.
         is_rounded: Whether the fitted values are so large beside the noise that their rounding matters.
     """
 
@@ -119,7 +260,7 @@ class Linear(eqx.Module):
     trials: Array | None
     coefficients: Coefficients
     conjugate: Conjugate | None
-    extras: dict[str, Scalar]
+    extras: dict[str, Constrained]
     groups: tuple[Group, ...]
     is_rounded: bool = eqx.field(static=True)
 
@@ -128,42 +269,136 @@ class Linear(eqx.Module):
         """The arrays of a compiled model, for the shortcuts that work on them. None unless it is a regression."""
         return model.function if isinstance(model.function, cls) else None
 
+    @property
+    def is_least_squares(self) -> bool:
+        """Whether the response is the linear predictor plus Normal noise."""
+        return FAMILIES[self.family].has_normal_noise and self.link == "identity"
+
     def on_rows(self, rows: Array) -> Self:
         """The same regression on some of its rows."""
-        by_row = jax.tree.map(
-            lambda leaf: leaf[rows], {"y": self.y, "offset": self.offset, "trials": self.trials}
-        )
+        by_row = {"y": self.y, "offset": self.offset, "trials": self.trials}
         groups = tuple(replace(group, codes=group.codes[rows], z=group.z[:, rows]) for group in self.groups)
-        return replace(self, x=self.x[:, rows], groups=groups, **by_row)
+        return replace(
+            self, x=self.x[:, rows], groups=groups, **jax.tree.map(lambda leaf: leaf[rows], by_row)
+        )
 
     def __call__(self, blocks: Blocks) -> State:
-        working, users, log_prior, log_jacobian = self.coefficients(blocks["coefficients"])
+        working, reported, log_prior, log_jacobian = self.coefficients(blocks["coefficients"])
         state = State(
-            {"coefficients": log_prior}, {"coefficients": log_jacobian}, {"coefficients": users}, ()
+            {"coefficients": log_prior}, {"coefficients": log_jacobian}, {"coefficients": reported}, ()
         )
         for name, extra in self.extras.items():
             state.values[name], state.log_jacobians[name] = extra(blocks[name])
-            state.log_priors[name] = extra.prior.log_prob(state.values[name])
+            state.log_priors[name] = jnp.sum(extra.prior.log_prob(state.values[name]))
         if self.conjugate is not None:
-            state.log_priors["coefficients"] += self.conjugate.log_prob(users, state.values["sigma"])
+            state.log_priors["coefficients"] += self.conjugate.log_prob(reported, state.values["sigma"])
 
         # With the coefficients on the left, a batch of them gives a product whose rows are contiguous.
         eta = (working.T @ self.x).T
         if self.offset is not None:
             eta = eta + self.offset
-        moved = working - self.coefficients.origin
-        noise = state.values["sigma"] / self.extras["sigma"].start if "sigma" in self.extras else 1.0
-        effects = [
-            group(f"group{index}", blocks, state, moved, noise) for index, group in enumerate(self.groups)
-        ]
+        effects = self._group_effects(blocks, state, working)
         eta = sum(effects, eta)
-        rows = families.distribution(self.family, self.link, eta, state.values, self.trials)
+        rows = distribution(self.family, self.link, eta, state.values, self.trials)
         if not self.is_rounded:
             return state._replace(sites=(Site(rows, self.y),))
 
         # η = start + change, where the start is a constant and the change is small enough to keep its digits.
         start = self.coefficients.origin @ self.x + (0 if self.offset is None else self.offset)
-        change = self.coefficients.change(blocks["coefficients"], working) @ self.x
+        change = self.coefficients.exact_change(blocks["coefficients"], working) @ self.x
         site = RoundedSite(rows, self.y)
         site.remainder = (start - eta) + sum(effects, change)
         return state._replace(sites=(site,))
+
+    def _group_effects(self, blocks: Blocks, state: State, working: Array) -> list[Array]:
+        """Each group term's share of the linear predictor. The terms' parameters are added to the state."""
+        if not self.groups:
+            return []
+        change = working - self.coefficients.origin
+        noise = state.values["sigma"] / self.extras["sigma"].start if "sigma" in self.extras else 1.0
+        return [
+            group(f"group{index}", blocks, state, change, noise) for index, group in enumerate(self.groups)
+        ]
+
+
+@dataclass(frozen=True)
+class Canonical:
+    """A regression with a canonical link, in NumPy. Its log loss is convex, with derivatives in closed form.
+
+    The linear predictor is `offset + x @ theta`, where `theta` is the unconstrained vector.
+    """
+
+    x: np.ndarray
+    offset: np.ndarray
+    y: np.ndarray
+    trials: np.ndarray | float
+    link: CanonicalLink
+
+    @classmethod
+    def of(cls, problem: Problem) -> Self | None:
+        """The problem's regression; None if it is of any other kind."""
+        linear = Linear.of(problem.model)
+        if linear is None or linear.groups or linear.coefficients.bounded:
+            return None
+        link = FAMILIES[linear.family].canonical_link
+        if link is None or link.name != linear.link:
+            return None
+        x = np.asarray(linear.x).T
+        offset = x @ np.asarray(linear.coefficients.origin)
+        if linear.offset is not None:
+            offset += np.asarray(linear.offset)
+        trials = 1.0 if linear.trials is None else np.asarray(linear.trials)
+        return cls(x * np.asarray(linear.coefficients.step), offset, np.asarray(linear.y), trials, link)
+
+    def mean(self, eta: np.ndarray) -> np.ndarray:
+        """The rows' means, written over `eta`. The log likelihood's derivative in a row's `eta` is y − mean."""
+        return self.link.mean(eta, self.trials)
+
+    def variance(self, mean: np.ndarray) -> np.ndarray:
+        """The rows' variances, which are minus the log likelihood's second derivatives in `eta`."""
+        return self.link.variance(mean, self.trials)
+
+
+# The names that users see.
+
+
+def coefficient_names(design: FittedFormula, family: str) -> list[str]:
+    """Names such as `Intercept` and `soil[T.sand]`. One that the family uses for a parameter gets backticks."""
+    names = [f"`{name}`" if name in FAMILIES[family].extras else name for name in design.names]
+    return ["Intercept", *names] if design.intercept else names
+
+
+def effect_names(term: GroupTerm) -> list[str]:
+    """Names such as `Days|Subject`."""
+    return [f"{name}|{term.factor}" for name in term.names]
+
+
+def sd_names(term: GroupTerm) -> list[str]:
+    """Names such as `sd(Days|Subject)`."""
+    return [f"sd({name})" for name in effect_names(term)]
+
+
+def correlation_names(term: GroupTerm) -> dict[str, tuple[int, int]]:
+    """Names such as `cor(Intercept,Days|Subject)`, each with its place in the matrix."""
+    pairs = combinations(range(len(term.names)), 2) if term.correlated else ()
+    return {f"cor({term.names[i]},{term.names[j]}|{term.factor})": (i, j) for i, j in pairs}
+
+
+def name_values(design: FittedFormula, family: str, values: Blocks) -> Blocks:
+    """Give the model's values, which may have leading axes, the user's names. Hidden values are left out."""
+    named = {}
+    if "coefficients" in values:
+        for row, name in enumerate(coefficient_names(design, family)):
+            position = (..., row, slice(None)) if FAMILIES[family].is_multinomial else (..., row)
+            named[name] = values["coefficients"][position]
+    named |= {name: values[name] for name in FAMILIES[family].extras if name in values}
+    effects = {}
+    for index, term in enumerate(design.groups):
+        key = f"group{index}"
+        if f"{key}.sd" in values:
+            named |= {name: values[f"{key}.sd"][..., i] for i, name in enumerate(sd_names(term))}
+            named |= {
+                name: values[f"{key}.cor"][..., i, j] for name, (i, j) in correlation_names(term).items()
+            }
+            effects |= {name: values[f"{key}.effects"][..., i] for i, name in enumerate(effect_names(term))}
+    return named | effects

@@ -4,17 +4,19 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from types import MappingProxyType
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import jax
 import numpy as np
+import pandas as pd
 
-from postbayes._data.formulas import FittedFormula, Formula, Matrices
+from postbayes._data.formulas import FittedFormula, Formula, Matrices, without_trials
 from postbayes._data.rows import Rows
+from postbayes._data.units import Units
 from postbayes._engines.runtime.compiling import on_device
 from postbayes._engines.runtime.record import Record
-from postbayes._errors import ModelError, listing
-from postbayes._models.compiled import CompiledModel, element_names
+from postbayes._errors import DataError, ModelError, listing
+from postbayes._models.compiled import Blocks, CompiledModel, element_names
 from postbayes._models.model import Capability, FormulaModel
 from postbayes._models.prediction import Forecaster
 from postbayes._models.problem import (
@@ -22,20 +24,29 @@ from postbayes._models.problem import (
     ConjugateForm,
     Data,
     LatentValues,
+    Likelihood,
     Origin,
     Parameters,
     Pilot,
     PlainFormula,
     Problem,
 )
-from postbayes._models.regression import anchors, naming
-from postbayes._models.regression.anchors import for_more_rows
+from postbayes._models.regression import rough_fit
+from postbayes._models.regression.design_matrix import Columns, standardise
 from postbayes._models.regression.families import FAMILIES
-from postbayes._models.regression.linear import Coefficients, Linear
-from postbayes._models.regression.predictor import LinearForecaster
+from postbayes._models.regression.families.base import Family
+from postbayes._models.regression.families.normal import InverseGammaVariance
+from postbayes._models.regression.forecaster import LinearForecaster
+from postbayes._models.regression.linear import (
+    Linear,
+    coefficient_names,
+    correlation_names,
+    effect_names,
+    name_values,
+    sd_names,
+)
 from postbayes._models.regression.priors import NormalInverseGamma, Priors
-from postbayes._models.regression.sketch import Sketch, sketch, standardise
-from postbayes._models.regression.table import CodedTable
+from postbayes._models.regression.rough_fit import RoughFit
 from postbayes._validation import choice
 
 
@@ -45,8 +56,8 @@ class Regression(FormulaModel):
 
     Attributes:
         formula: Such as `"log(price) ~ size + (1|town)"`.
-        family: The distribution of the response: `gaussian`, `student`, `lognormal`, `gamma`, `bernoulli`,
-            `binomial`, `categorical`, `poisson` or `negative_binomial`.
+        family: The distribution of the response, such as `gaussian`, `student`, `gamma`, `bernoulli`, `binomial`,
+            `categorical`, `poisson` or `negative_binomial`. The manual's page on models lists them all.
         link: By default the family's usual one.
         priors: Maps parameter names to NumPyro distributions on the user's scale, or to `"flat"`; the rest
             get defaults that are weak beside the data. `"flat"` alone applies to the coefficients and `sigma`.
@@ -71,13 +82,15 @@ class Regression(FormulaModel):
     def __post_init__(self) -> None:
         Formula(self.formula)
         choice("family", self.family, FAMILIES)
-        links = FAMILIES[self.family].links
-        if self.link is not None and self.link not in links:
-            raise ModelError(f'Family "{self.family}" has no link "{self.link}". It has {listing(links)}.')
+        family = FAMILIES[self.family]
+        if self.link is not None and self.link not in family.links:
+            raise ModelError(
+                f'Family "{self.family}" has no link "{self.link}". It has {listing(family.links)}.'
+            )
         if isinstance(self.priors, Mapping):
             object.__setattr__(self, "priors", MappingProxyType(dict(self.priors)))
         elif isinstance(self.priors, NormalInverseGamma):
-            if self.family != "gaussian":
+            if not family.has_normal_noise:
                 raise ModelError(f'NormalInverseGamma is a prior for family "gaussian", not "{self.family}".')
         elif self.priors is not None and not (isinstance(self.priors, str) and self.priors == "flat"):
             raise ModelError(
@@ -86,21 +99,69 @@ class Regression(FormulaModel):
             )
 
     def _problem(self, rows: Rows, record: Record, anchors: Anchors | None) -> Problem:
-        return _regression_problem(self, rows, record, anchors)
+        """Check the table, build the design, make a rough fit, and choose the priors."""
+        link = self.link or FAMILIES[self.family].links[0]
+        record.choose(model=self.formula, family=self.family, link=link)
+        coded = CodedTable.of(self.formula, self.family, rows, record, anchors)
+        coded.check_response(record)
+        design, built, frequency = coded.design, coded.built, coded.units.frequency
+
+        # A saved fit whose anchors lack this entry keeps the priors of its robust scales, and is never widened.
+        held_priors = (rough_fit.UNWIDENED if anchors is None else anchors).get("priors")
+        priors = Priors(self.priors, design, self.family, held_priors["scales"] if held_priors else {})
+        columns = standardise(built.x, design.intercept, frequency, priors.roles())
+        if anchors is not None:
+            columns = rough_fit.anchored_columns(anchors, columns, built.x, frequency)
+        rough = rough_fit.fit_roughly(columns, coded.y, built, frequency, self.family, link, design.intercept)
+        if anchors is not None:
+            rough = rough_fit.anchored_fit(anchors, rough)
+
+        linear = _build_linear(coded, link, columns, rough, priors)
+        record.choose(priors=priors.described)
+        if design.intercept and design.names:
+            record.choose(medians=dict(zip(design.names, columns.centre[1:].tolist(), strict=True)))
+        names = coefficient_names(design, self.family)
+        _check_collinearity([names[column] for column in columns.collinear], priors, record)
+
+        model, parameters = _lay_out(linear, coded)
+        new_anchors = rough_fit.anchors_of(columns, rough) | coded.anchors()
+        if held_priors is not None:
+            new_anchors["priors"] = {**held_priors, "scales": priors.scales}
+        return Problem(
+            model=model,
+            parameters=replace(parameters, improper=tuple(priors.improper)),
+            data=coded.data(),
+            units=coded.units,
+            likelihood=replace(
+                coded.likelihood(),
+                may_separate=coded.family.is_discrete,
+                noise_is_floored=priors.has_default_extras,
+            ),
+            latent=LatentValues(tuple(name for name, _ in model.layout if name.endswith(".effects"))),
+            origin=Origin(new_anchors),
+            forecaster=LinearForecaster(design, self.family, link, coded.levels),
+            pilot=_pilot(model, rough),
+            conjugate=_conjugate_form(linear, design, built),
+        )
 
     def _bind_columns(self, rows: Rows, record: Record, asker: str) -> Problem:
-        if self.family not in ("gaussian", "bernoulli") or self.link is not None or self.priors is not None:
+        family = FAMILIES[self.family]
+        if (
+            not (family.has_normal_noise or family.is_binary)
+            or self.link is not None
+            or self.priors is not None
+        ):
             raise ModelError(
                 f"{asker} has no family, link or priors, and reads only the formula. Give that alone, with a "
                 "continuous or binary response; or use predictives.Parametric() on this model."
             )
         table, units = rows.usable(self._used_columns(rows), record)
-        plain = PlainFormula(Formula(self.formula), rows.reserved, is_binary=self.family == "bernoulli")
+        plain = PlainFormula(Formula(self.formula), rows.reserved, family.is_binary)
         record.choose(model=plain.formula.text)
         return Problem.without_parameters(Data((), table, formula=plain), units)
 
     def _anchors_for_more_rows(self, anchors: Anchors | None) -> Anchors | None:
-        return for_more_rows(anchors) if anchors else anchors
+        return rough_fit.anchors_for_more_rows(anchors) if anchors else anchors
 
     def _stored(self, forecaster: Forecaster | None) -> dict[str, Any]:
         return {} if forecaster is None else forecaster.stored()
@@ -121,86 +182,105 @@ class Regression(FormulaModel):
             raise ModelError(f'This is a fit of "{formula}" ({family}, {link} link), which model is not.')
 
 
-def _regression_problem(regression: Regression, rows: Rows, record: Record, held: Anchors | None) -> Problem:
-    """Check the table, build the design, choose the priors, and find a robust start."""
-    family, kind = regression.family, FAMILIES[regression.family]
-    link = regression.link or kind.links[0]
-    record.choose(model=regression.formula, family=family, link=link)
-    coded = CodedTable.of(regression.formula, family, rows, record, held)
-    coded.check_response(record)
-    design, built, y, frequency = coded.design, coded.built, coded.y, coded.units.frequency
+@dataclass(frozen=True)
+class CodedTable:
+    """The rows that take part, as a formula and a family read them. A network reads its table in the same way.
 
-    names = naming.coefficients(design)
-    priors = Priors(regression.priors, design, family, anchors.prior_scales(held))
-    columns = standardise(built.x, design.intercept, frequency, priors.roles())
-    columns = anchors.columns_at(held, columns, built.x, frequency)
-    rough = anchors.sketch_at(held, sketch(columns, y, built, frequency, family, link, design.intercept))
-    outcomes = (coded.levels[1:],) if kind.response == "category" else ()
-    linear = Linear(
-        family,
-        link,
-        jax.device_put(np.ascontiguousarray(columns.x.T)),
-        y,  # pyright: ignore[reportArgumentType]
-        built.offset,  # pyright: ignore[reportArgumentType]
-        built.trials,  # pyright: ignore[reportArgumentType]
-        priors.coefficients(columns, rough, tuple(map(len, outcomes))),
-        priors.conjugate(names),
-        {name: priors.extra(name, rough.sigma) for name in kind.extras},
-        tuple(
-            priors.group(*each, rough.reach)
-            for each in zip(design.groups, built.groups, rough.groups, strict=True)
-        ),
-        rough.is_rounded,
+    Attributes:
+        levels: The response's categories, if it has any.
+        y: The response, as the numbers that its distribution scores.
+    """
+
+    family: Family
+    table: pd.DataFrame
+    units: Units
+    design: FittedFormula
+    built: Matrices
+    levels: tuple[str, ...]
+    y: np.ndarray
+
+    @classmethod
+    def of(cls, formula: str, family_name: str, rows: Rows, record: Record, anchors: Anchors | None) -> Self:
+        """Check and code the rows. The design and the levels are learnt from them, unless the anchors hold them."""
+        rows.refuse_factors()
+        parsed, family, anchors = Formula(formula), FAMILIES[family_name], anchors or {}
+        is_empty = None
+        if not anchors or "without_empty_rows" in anchors:  # A saved fit that lacks this kept its empty rows.
+            is_empty = without_trials(parsed, rows.data)
+        table, units = rows.usable(parsed.columns(list(rows.data), exclude=rows.reserved), record, is_empty)
+        if "design" in anchors:
+            design, built = FittedFormula.from_json(anchors["design"]).extended(table)
+        else:
+            copies = units.frequency if "frequency" in rows.side else None
+            design, built = FittedFormula.learn(parsed, table, exclude=rows.reserved, frequency=copies)
+        for note in design.notes():
+            record.note(note)
+        assert built.y is not None
+        levels = tuple(anchors.get("levels") or family.learn_levels(built.y, design.response))
+        y = family.code(built.y, built.trials, design.response, levels)
+        return cls(family, table, units, design, built, levels, y)
+
+    def check_response(self, record: Record) -> None:
+        """Say which level is modelled, and refuse a response that leaves nothing to fit."""
+        family, design, y = self.family, self.design, self.y
+        family.explain_coding(design.response, self.levels, record)
+        if family.is_multinomial and (design.groups or self.built.offset is not None):
+            raise ModelError(
+                f'Family "{family.name}" takes no group terms or offsets. Use the group as a predictor.'
+            )
+        if not (design.intercept or design.names or design.groups or family.extras):
+            raise ModelError(f'The formula "{design.formula}" leaves no parameter to fit.')
+        if y.min() == y.max():
+            value = self.levels[int(y[0])] if self.levels else f"{y[0]:.15g}"
+            fault = f'"{design.response}" is {value} in every row'
+            if not family.is_discrete:
+                raise DataError(f"{fault}, so there is no variation to fit.")
+            record.warn(f"{fault}, so the data say little about the coefficients and the prior decides them.")
+
+    def anchors(self) -> dict[str, Any]:
+        """The anchors that `of` reads."""
+        return {"design": self.design.to_json(), "levels": list(self.levels), "without_empty_rows": True}
+
+    def data(self) -> Data:
+        """What was observed. Factors, group terms and numeric predictors with only two values group the rows."""
+        groupings = dict(self.built.factors)
+        for term, rows in zip(self.design.groups, self.built.groups, strict=True):
+            groupings[term.factor] = pd.Categorical.from_codes(rows.codes, pd.Index(term.levels))
+        for name, column in zip(self.design.names, self.built.x.T, strict=True):
+            # The first rows rule out most columns cheaply.
+            if (
+                name in self.design.columns
+                and np.unique(column[:64]).size <= 2
+                and np.unique(column).size == 2
+            ):
+                levels = pd.Index([f"{column.min():.15g}", f"{column.max():.15g}"])
+                groupings[name] = pd.Categorical.from_codes((column > column.min()).astype(int), levels)
+        return Data((self.y,), self.table, groupings)
+
+    def likelihood(self) -> Likelihood:
+        """What the family alone says of the rows' distribution."""
+        return Likelihood(
+            noise_blocks=self.family.extras,
+            mean_needs_noise=self.family.mean_needs_noise,
+            may_spike=self.family.may_spike,
+            integral_effort=self.family.integral_effort,
+        )
+
+
+def _build_linear(coded: CodedTable, link: str, columns: Columns, rough: RoughFit, priors: Priors) -> Linear:
+    by_row: Blocks = {"y": coded.y, "offset": coded.built.offset, "trials": coded.built.trials}
+    terms = zip(coded.design.groups, coded.built.groups, rough.groups, strict=True)
+    return Linear(
+        family=coded.family.name,
+        link=link,
+        x=jax.device_put(np.ascontiguousarray(columns.x.T)),
+        coefficients=priors.coefficients(columns, rough),
+        conjugate=priors.conjugate(),
+        extras=priors.extras(rough.sigma, coded.levels),
+        groups=tuple(priors.group(*term, rough.reach) for term in terms),
+        is_rounded=rough.is_rounded,
+        **by_row,
     )
-    record.choose(priors=priors.described)
-    if design.intercept and design.names:
-        record.choose(medians=dict(zip(design.names, columns.centre[1:].tolist(), strict=True)))
-    _check_collinearity([names[column] for column in columns.collinear], priors, record)
-
-    layout, coordinates = _layout(design, family, outcomes)
-    model = CompiledModel(on_device(linear), layout)
-    labels = dict.fromkeys(names if outcomes else (), outcomes)
-    labels |= {name: (term.levels,) for term in design.groups for name in naming.effects(term)}
-    new_anchors = (
-        anchors.taken_from(columns, rough) | coded.anchors() | anchors.of_priors(held, priors.scales)
-    )
-    return Problem(
-        model=model,
-        parameters=Parameters(
-            coordinates,
-            partial(naming.by_name, design, family),
-            labels,
-            improper=tuple(priors.improper),
-            standardised=("coefficients",),
-        ),
-        data=coded.data(),
-        units=coded.units,
-        likelihood=replace(
-            coded.likelihood(),
-            may_separate=kind.is_discrete,
-            noise_is_floored=not priors.chosen_by_user(kind.extras),
-        ),
-        latent=LatentValues(tuple(name for name, _ in layout if name.endswith(".effects"))),
-        origin=Origin(new_anchors),
-        forecaster=LinearForecaster(design, family, link, coded.levels),
-        pilot=_pilot(model, rough, kind.extras),
-        conjugate=_conjugate_form(linear, design, built),
-    )
-
-
-def _conjugate_form(linear: Linear, design: FittedFormula, built: Matrices) -> ConjugateForm | None:
-    if linear.conjugate is None or linear.groups or linear.link != "identity" or not linear.x.size:
-        return None
-    x = np.column_stack([np.ones(len(built.x)), built.x]) if design.intercept else built.x
-    y = np.asarray(linear.y) - (0 if built.offset is None else built.offset)
-    noise, root = linear.extras["sigma"].prior, np.linalg.inv(linear.conjugate.whiten)
-    back = partial(_unconstrained, linear.coefficients, linear.extras["sigma"].shift)
-    return ConjugateForm(x, y, np.asarray(linear.conjugate.mean), root, noise.a, noise.b, back)
-
-
-def _unconstrained(block: Coefficients, shift: float, users: np.ndarray, sigma: np.ndarray) -> np.ndarray:
-    centred = np.column_stack([users[:, 0] + users @ block.centre, users[:, 1:]])
-    return np.column_stack([(centred * block.scale - block.origin) / block.step, np.log(sigma) - shift])
 
 
 def _check_collinearity(names: list[str], priors: Priors, record: Record) -> None:
@@ -212,34 +292,63 @@ def _check_collinearity(names: list[str], priors: Priors, record: Record) -> Non
     record.warn(f"{message}, so the prior decides how they share them. Leave one of them out.")
 
 
-def _layout(
-    design: FittedFormula, family: str, outcomes: tuple[tuple[str, ...], ...]
-) -> tuple[Any, list[str]]:
-    """The blocks of the flat vector, and a name for each coordinate."""
-    names, shape = naming.coefficients(design), tuple(map(len, outcomes))
-    layout = [("coefficients", (len(names), *shape)), *((name, ()) for name in FAMILIES[family].extras)]
-    coordinates = [each for name in names for each in element_names(name, shape, outcomes)]
-    coordinates += FAMILIES[family].extras
+def _lay_out(linear: Linear, coded: CodedTable) -> tuple[CompiledModel, Parameters]:
+    """Give each parameter its block of the flat vector, and each coordinate a name."""
+    design, names = coded.design, coefficient_names(coded.design, linear.family)
+    outcomes = (coded.levels[1:],) if coded.family.is_multinomial else ()
+    shape = tuple(map(len, outcomes))
+    layout = {"coefficients": (len(names), *shape)}
+    coordinates = [element for name in names for element in element_names(name, shape, outcomes)]
+    labels = dict.fromkeys(names, outcomes) if outcomes else {}
+    for name, extra in linear.extras.items():
+        layout[name] = np.shape(extra.shift)
+        coordinates += element_names(name, layout[name])
     for index, term in enumerate(design.groups):
-        correlations = list(naming.correlations(term))
-        layout.append((f"group{index}.sd", (len(term.names),)))
-        layout += [(f"group{index}.cor", (len(correlations),))] * bool(correlations)
-        layout.append((f"group{index}.effects", (len(term.levels), len(term.names))))
-        coordinates += naming.sds(term) + correlations
-        coordinates += [f"{name}[{level}]" for level in term.levels for name in naming.effects(term)]
-    return tuple(layout), coordinates
+        correlations = list(correlation_names(term))
+        layout[f"group{index}.sd"] = (len(term.names),)
+        if correlations:
+            layout[f"group{index}.cor"] = (len(correlations),)
+        layout[f"group{index}.effects"] = (len(term.levels), len(term.names))
+        effects = effect_names(term)
+        coordinates += sd_names(term) + correlations
+        coordinates += [f"{name}[{level}]" for level in term.levels for name in effects]
+        labels |= dict.fromkeys(effects, (term.levels,))
+    parameters = Parameters(
+        coordinates, partial(name_values, design, linear.family), labels, standardised=("coefficients",)
+    )
+    return CompiledModel(on_device(linear), tuple(layout.items())), parameters
 
 
-def _pilot(model: CompiledModel, rough: Sketch, extras: tuple[str, ...]) -> Pilot:
-    def others(most: int) -> list[np.ndarray]:
-        starts = []
-        for coefficients, noise in rough.others(most):
+def _pilot(model: CompiledModel, rough: RoughFit) -> Pilot:
+    """The rough fit, which lies at 0, and its rivals in the same coordinates."""
+
+    def other_starts(most: int) -> list[np.ndarray]:
+        positions, starts = model.split(np.arange(model.size)), []
+        for coefficients, relative_noise in rough.others(most):
             start = np.zeros(model.size)
-            start[: coefficients.size] = (coefficients - rough.coefficients) / rough.noise
-            if "sigma" in extras:
-                start[coefficients.size] = np.log(noise)
+            start[positions["coefficients"]] = (coefficients - rough.coefficients) / rough.noise
+            if "sigma" in positions:
+                start[positions["sigma"]] = np.log(relative_noise)
             starts.append(start)
         return starts
 
     scale = None if rough.residual_scale is None else np.array(rough.residual_scale)
-    return Pilot(np.zeros(model.size), (scale,), others)
+    return Pilot(np.zeros(model.size), (scale,), other_starts)
+
+
+def _conjugate_form(linear: Linear, design: FittedFormula, built: Matrices) -> ConjugateForm | None:
+    if linear.conjugate is None or linear.groups or not linear.is_least_squares or not linear.x.size:
+        return None
+    block, noise = linear.coefficients, linear.extras["sigma"]
+    assert isinstance(noise.prior, InverseGammaVariance)
+
+    def to_coordinates(reported: np.ndarray, sigma: np.ndarray) -> np.ndarray:
+        centred = np.column_stack([reported[:, 0] + reported @ block.centre, reported[:, 1:]])
+        return np.column_stack(
+            [(centred * block.scale - block.origin) / block.step, np.log(sigma) - noise.shift]
+        )
+
+    x = np.column_stack([np.ones(len(built.x)), built.x]) if design.intercept else built.x
+    y = np.asarray(linear.y) - (0 if built.offset is None else built.offset)
+    mean, root = np.asarray(linear.conjugate.mean), np.linalg.inv(linear.conjugate.whiten)
+    return ConjugateForm(x, y, mean, root, noise.prior.a, noise.prior.b, to_coordinates)

@@ -1,29 +1,34 @@
-"""Choose each parameter's prior: the user's if there is one, or else a default from robust scales.
-
-`widening` later suits the defaults to the loss.
-"""
+"""Choose each parameter's prior: the user's if there is one, or else a default from robust scales."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import jax
 import numpy as np
 import numpyro.distributions as dist
 from numpy.typing import ArrayLike
-from numpyro.distributions import constraints
+from numpyro.distributions.transforms import biject_to
 from scipy.special import logit
 
 from postbayes._data.formulas import FittedFormula, GroupRows, GroupTerm
 from postbayes._errors import ModelError, listing, suggestion
-from postbayes._models.regression import naming
-from postbayes._models.regression.conditioning import Roles
+from postbayes._models.compiled import Blocks
+from postbayes._models.regression.design_matrix import Columns, Roles
 from postbayes._models.regression.families import FAMILIES
-from postbayes._models.regression.group_sketch import GroupSketch
-from postbayes._models.regression.groups import Group
-from postbayes._models.regression.linear import DEFAULT_DF, Coefficients, Conjugate, Linear
-from postbayes._models.regression.scalars import Flat, InverseGammaVariance, Scalar
-from postbayes._models.regression.sketch import Columns, Sketch
+from postbayes._models.regression.families.base import Prior
+from postbayes._models.regression.families.normal import InverseGammaVariance, sigma_prior
+from postbayes._models.regression.linear import (
+    DEFAULT_DF,
+    Coefficients,
+    Conjugate,
+    Constrained,
+    Group,
+    coefficient_names,
+    correlation_names,
+    sd_names,
+)
+from postbayes._models.regression.rough_fit import RoughFit, RoughGroup
 
 WIDTH = 2.5
 """A default prior's scale, in robust sds of the response for one of the predictor."""
@@ -63,140 +68,174 @@ class Priors:
 
     Attributes:
         scales: The scale of each default prior that has one, by name. A coefficient's is for its standardised column.
+        described: Each parameter's prior in words.
+        improper: The parameters whose priors have no finite mass.
     """
 
-    def __init__(self, wanted: Any, design: FittedFormula, family: str, held: Mapping[str, float]) -> None:
-        """`held` has scales to use in place of the robust ones."""
-        coefficients, others = naming.coefficients(design), list(FAMILIES[family].extras)
-        others += [name for term in design.groups for name in [*naming.sds(term), *naming.correlations(term)]]
-        self._design, self._held = design, held
+    def __init__(
+        self,
+        wanted: Mapping[str, Any] | Literal["flat"] | NormalInverseGamma | None,
+        design: FittedFormula,
+        family: str,
+        held_scales: Mapping[str, float],
+    ) -> None:
+        """Match the user's `wanted` priors to parameters. `held_scales` take the place of the robust scales."""
         self.scales: dict[str, float] = {}
         self.described: dict[str, str] = {}
         self.improper: list[str] = []
+        self._design, self._family, self._held_scales = design, FAMILIES[family], held_scales
+        self._names = coefficient_names(design, family)
         self._conjugate = wanted if isinstance(wanted, NormalInverseGamma) else None
         self._given: Mapping[str, Any] = {}
         if isinstance(wanted, str):
-            self._given = dict.fromkeys([*coefficients, "sigma"], "flat")
+            self._given = dict.fromkeys([*self._names, "sigma"], "flat")
         elif isinstance(wanted, Mapping):
-            self._given = _by_parameter(wanted, [*coefficients, *others])
+            of_groups = [
+                name for term in design.groups for name in [*sd_names(term), *correlation_names(term)]
+            ]
+            self._given = _match_names(wanted, [*self._names, *self._family.extras, *of_groups])
+
+    @property
+    def has_default_extras(self) -> bool:
+        """Whether the user left the priors of the family's own parameters alone."""
+        return not any(name in self._given for name in self._family.extras)
 
     def roles(self) -> Roles | None:
         """The columns' roles. None if the user's prior ties them all, as one on the intercept at 0 does."""
-        names, design = naming.coefficients(self._design), self._design
-        is_free = np.array([isinstance(self._given.get(name, "flat"), str) for name in names], dtype=bool)
-        if self._conjugate is not None or (design.intercept and not is_free[0]):
+        is_free = np.array(
+            [isinstance(self._given.get(name, "flat"), str) for name in self._names], dtype=bool
+        )
+        if self._conjugate is not None or (self._design.intercept and not is_free[0]):
             return None
-        return Roles(is_free, np.isin(names, design.columns))
+        return Roles(is_free, np.isin(self._names, self._design.columns))
 
-    def coefficients(self, columns: Columns, sketch: Sketch, outcomes: tuple[int, ...]) -> Coefficients:
-        """The coefficients, with a trailing axis of shape `outcomes` if the response is categorical."""
-        names, intercept = naming.coefficients(self._design), self._design.intercept
-        width = WIDTH * sketch.reach * columns.inflation
-        location = np.zeros(len(names))
-        location[:intercept] = sketch.level
-        start = sketch.coefficients if columns.basis is None else columns.basis @ sketch.coefficients
+    def coefficients(self, columns: Columns, rough: RoughFit) -> Coefficients:
+        """The coefficients. For a multinomial response their arrays get a last axis, along which they broadcast."""
+        size = len(self._names)
+        location, width = np.zeros(size), WIDTH * rough.reach * columns.inflation
+        start = rough.coefficients if columns.basis is None else columns.basis @ rough.coefficients
         start = start / columns.scale
-        start[:intercept] -= columns.centre @ start
+        if self._design.intercept:
+            location[0] = rough.level
+            start[0] -= columns.centre @ start
 
-        is_default, given, bounded = np.zeros(len(names)), {}, {}
-        normal = np.zeros((2, len(names)))  # The commonest priors are held as arrays, which is faster.
-        for row, name in enumerate(names):
+        is_default, unbounded, bounded = np.zeros(size), {}, {}
+        normal = np.zeros((2, size))  # The commonest priors are held as arrays, which is faster.
+        for row, name in enumerate(self._names):
             if self._conjugate is not None:
                 self.described[name] = "Normal given sigma (NormalInverseGamma)"
-            elif name not in self._given:
+                continue
+            if name not in self._given:
                 is_default[row] = 1
-                width[row] = self._scale(name, width[row])
-                self.described[name] = _student(
-                    self._design, row, location[row], width[row] / columns.scale[row]
-                )
-            elif (prior := self._users(name)) is not None:
-                if type(prior) is dist.Normal:
-                    normal[:, row] = prior.loc, np.asarray(prior.scale) ** -2
-                elif _bounds(prior) == (-np.inf, np.inf):
-                    given[row] = prior
-                else:
-                    bounded[row] = _scalar(prior, start[row], sketch.noise / columns.scale[row])
+                width[row] = self._default_scale(name, width[row])
+                scale = width[row] / columns.scale[row]
+                self.described[name] = describe_default(self._design, row, location[row], scale)
+                continue
+            prior = self._users_prior(name)
+            if prior is None:
+                continue
+            if type(prior) is dist.Normal:
+                normal[:, row] = prior.loc, np.asarray(prior.scale) ** -2
+            elif _bounds(prior) == (-np.inf, np.inf):
+                unbounded[row] = prior
+            else:
+                bounded[row] = _constrain(prior, start[row], rough.noise / columns.scale[row])
 
-        step = np.full(len(names), sketch.noise)
-        arrays = (sketch.coefficients, step, columns.centre, columns.scale, location, width, is_default)
-        shaped = [each.reshape(each.shape + (1,) * len(outcomes)) for each in arrays]
-        normals = tuple(normal.reshape(2, *shaped[0].shape)) if normal.any() else None
-        return Coefficients(*shaped[:4], columns.basis, *shaped[4:], normals, given, bounded)  # pyright: ignore
+        shape = (size, 1) if self._family.is_multinomial else (size,)
+        by_row = {
+            "origin": rough.coefficients,
+            "step": np.full(size, rough.noise),
+            "centre": columns.centre,
+            "scale": columns.scale,
+            "location": location,
+            "width": width,
+            "is_default": is_default,
+        }
+        arrays: Blocks = {name: array.reshape(shape) for name, array in by_row.items()}
+        arrays |= {
+            "basis": columns.basis,
+            "normal": tuple(normal.reshape(2, *shape)) if normal.any() else None,
+        }
+        return Coefficients(**arrays, unbounded=unbounded, bounded=bounded)
 
-    def conjugate(self, names: Sequence[str]) -> Conjugate | None:
+    def conjugate(self) -> Conjugate | None:
         """The joint prior on the coefficients, if the user asked for the conjugate one."""
         if self._conjugate is None:
             return None
-        mean, cov, size = np.asarray(self._conjugate.mean), np.asarray(self._conjugate.cov), len(names)
+        mean, cov, size = np.asarray(self._conjugate.mean), np.asarray(self._conjugate.cov), len(self._names)
         if mean.shape not in [(), (size,)] or cov.shape not in [(), (size,), (size, size)]:
             raise ModelError(
                 f"NormalInverseGamma has a mean of shape {mean.shape} and a cov of shape {cov.shape}, but the "
-                f"formula has {size} coefficients: {listing(names)}."
+                f"formula has {size} coefficients: {listing(self._names)}."
             )
         cov = cov if cov.ndim == 2 else cov * np.eye(size)
         if not np.allclose(cov, cov.T, atol=0) or np.linalg.eigvalsh(cov)[0] <= 0:
             raise ModelError("NormalInverseGamma: cov must be symmetric and positive definite.")
-        return Conjugate(mean * np.ones(size), np.linalg.inv(np.linalg.cholesky(cov)))  # pyright: ignore
+        arrays: Blocks = {"mean": mean * np.ones(size), "whiten": np.linalg.inv(np.linalg.cholesky(cov))}
+        return Conjugate(**arrays)
 
-    def extra(self, name: str, sigma: float) -> Scalar:
-        """One of the family's own parameters, given the sketch's noise scale.
+    def extras(self, sigma: float, levels: tuple[str, ...]) -> dict[str, Constrained]:
+        """The family's own parameters, given the rough fit's noise scale and the response's levels."""
+        extras = {}
+        for name, (prior, start, _) in self._family.defaults(sigma, levels).items():
+            if name == "sigma" and self._conjugate is not None:
+                prior = InverseGammaVariance(self._conjugate.a, self._conjugate.b)
+            elif name == "sigma":
+                prior = sigma_prior(self._default_scale(name, sigma))
+            extras[name] = self._parameter(name, prior, start)
+        return extras
 
-        The priors on `sigma` and `shape` fall off fast enough, as the noise vanishes, to keep every beta
-        and gamma posterior proper.
-        """
-        if name == "sigma":
-            if self._conjugate is not None:
-                return self._positive(name, InverseGammaVariance(self._conjugate.a, self._conjugate.b), sigma)
-            return self._positive(name, _sigma_prior(self._scale(name, sigma)), sigma)
-        default, start = {
-            "nu": (dist.Gamma(2.0, 0.1), 5.0),
-            "shape": (dist.Exponential(sigma**2 / 10), max(1.0, sigma**-2)),
-            "size": (dist.LogNormal(1.5, 1.5), 4.0),
-        }[name]
-        return self._positive(name, default, start)
-
-    def group(self, term: GroupTerm, rows: GroupRows, sketch: GroupSketch, reach: float) -> Group:
+    def group(self, term: GroupTerm, rows: GroupRows, rough: RoughGroup, reach: float) -> Group:
         """One group term."""
         sds = []
-        for name, start, scale in zip(naming.sds(term), sketch.sd, sketch.column_scale, strict=True):
-            default = dist.HalfNormal(self._scale(name, max(WIDTH * reach / scale, 2 * start)))
-            sds.append(self._positive(name, default, start))
-        concentration = None
-        if names := list(naming.correlations(term)):
-            priors = [self._given[name] for name in names if name in self._given]
-            if any(not isinstance(each, dist.LKJ | dist.LKJCholesky) for each in priors) or len(priors) > 1:
-                raise ModelError(f"Give one LKJ prior, under any one name, for all of {listing(names)}.")
-            concentration = (
-                float(np.asarray(getattr(priors[0], "base_dist", priors[0]).concentration)) if priors else 1.0
-            )
-            self.described |= dict.fromkeys(names, f"LKJ({concentration:.4g})")
-        quadratic = (sketch.information, sketch.pull, sketch.overlap)
-        return Group(rows.codes, rows.z.T, tuple(sds), concentration, *quadratic)  # pyright: ignore
+        for name, start, scale in zip(sd_names(term), rough.sd, rough.column_scale, strict=True):
+            default = dist.HalfNormal(self._default_scale(name, max(WIDTH * reach / scale, 2 * start)))
+            sds.append(self._parameter(name, default, start))
+        arrays: Blocks = {name: getattr(rough, name) for name in ("information", "pull", "overlap")}
+        arrays |= {"codes": rows.codes, "z": rows.z.T}
+        return Group(**arrays, sds=tuple(sds), concentration=self._lkj_concentration(term))
 
-    def chosen_by_user(self, names: Sequence[str]) -> bool:
-        """Whether the user replaced the default prior of any of these."""
-        return any(name in self._given for name in names)
+    def _lkj_concentration(self, term: GroupTerm) -> float | None:
+        names = list(correlation_names(term))
+        if not names:
+            return None
+        given = [self._given[name] for name in names if name in self._given]
+        if len(given) > 1 or not all(isinstance(prior, dist.LKJ | dist.LKJCholesky) for prior in given):
+            raise ModelError(f"Give one LKJ prior, under any one name, for all of {listing(names)}.")
+        concentration = 1.0
+        if given:
+            concentration = float(np.asarray(getattr(given[0], "base_dist", given[0]).concentration))
+        self.described |= dict.fromkeys(names, f"LKJ({concentration:.4g})")
+        return concentration
 
-    def _scale(self, name: str, robust: float) -> float:
-        """The scale of this parameter's default prior."""
-        scale = float(self._held.get(name, robust))
+    def _default_scale(self, name: str, robust_scale: float) -> float:
+        """The scale of this parameter's default prior, which is remembered if that prior is used."""
+        scale = float(self._held_scales.get(name, robust_scale))
         if name not in self._given:
             self.scales[name] = scale
         return scale
 
-    def _positive(self, name: str, default: Any, start: float) -> Scalar:
+    def _parameter(self, name: str, default: Prior, start: float | np.ndarray) -> Constrained:
+        """A parameter other than a coefficient. The user's prior must keep within the support of the default."""
         if name not in self._given:
             self.described[name] = describe(default)
-            return _scalar(default, start, start)
-        prior = self._users(name) or Flat()
-        if _bounds(prior)[0] < 0:
+            return _constrain(default, start, start)
+        prior = self._users_prior(name, np.shape(start))
+        if prior is None:
+            prior = dist.ImproperUniform(default.support, (), np.shape(start), validate_args=False)
+        (lowest, highest), (low, high) = _bounds(default), _bounds(prior)
+        if low < lowest == 0:
             raise ModelError(
                 f'"{name}" is positive, but its prior {self.described[name]} allows negative values. '
                 "Use a distribution such as HalfNormal, Gamma or LogNormal."
             )
-        return _scalar(prior, start, start)
+        if low < lowest or high > highest or (np.ndim(start) and prior.support != default.support):
+            raise ModelError(
+                f'The prior for "{name}" must lie within {default.support}, as its default does.'
+            )
+        return _constrain(prior, start, start)
 
-    def _users(self, name: str) -> Any:
+    def _users_prior(self, name: str, shape: tuple[int, ...] = ()) -> dist.Distribution | None:
         """The user's prior for this parameter, checked; None if it is flat."""
         prior = self._given[name]
         if isinstance(prior, str) and prior == "flat":
@@ -207,86 +246,37 @@ class Priors:
             raise ModelError(
                 f'The prior for "{name}" must be a NumPyro distribution or "flat", not {prior!r}.'
             )
-        if prior.shape() != () or prior.is_discrete:
-            raise ModelError(f'The prior for "{name}" must be a continuous distribution of one number.')
+        if prior.shape() != shape or prior.is_discrete:
+            what = f"shape {shape}" if shape else "one number"
+            raise ModelError(f'The prior for "{name}" must be a continuous distribution of {what}.')
         if isinstance(prior, dist.ImproperUniform) and np.isinf(_bounds(prior)).any():
             self.improper.append(name)
         self.described[name] = describe(prior)
         return jax.tree.map(lambda leaf: np.array(leaf, dtype=float), prior)
 
 
-def scaled_names(design: FittedFormula, family: str) -> list[str]:
-    """The parameters whose default priors have a scale: the coefficients, sigma, and then the group sds."""
-    sigma = [name for name in FAMILIES[family].extras if name == "sigma"]
-    return [
-        *naming.coefficients(design),
-        *sigma,
-        *(name for term in design.groups for name in naming.sds(term)),
-    ]
-
-
-def rescaled(linear: Linear, design: FittedFormula, scales: Mapping[str, float]) -> Linear:
-    """The regression with its default priors at these `Priors.scales`. Its coordinates stay as they are."""
-    width = np.array(linear.coefficients.width)
-    for row, name in enumerate(naming.coefficients(design)):
-        width[row] = scales.get(name, width[row])
-    extras = dict(linear.extras)
-    if "sigma" in scales:
-        extras["sigma"] = replace(extras["sigma"], prior=_sigma_prior(scales["sigma"]))
-    groups = []
-    for term, group in zip(design.groups, linear.groups, strict=True):
-        sds = [
-            replace(sd, prior=dist.HalfNormal(scales[name])) if name in scales else sd
-            for name, sd in zip(naming.sds(term), group.sds, strict=True)
-        ]
-        groups.append(replace(group, sds=tuple(sds)))
-    coefficients = replace(linear.coefficients, width=width)
-    return replace(linear, coefficients=coefficients, extras=extras, groups=tuple(groups))
-
-
-def described_defaults(linear: Linear, design: FittedFormula, scales: Mapping[str, float]) -> dict[str, str]:
-    """In words, the default priors at these `Priors.scales`."""
-    location, column_scale = (
-        np.ravel(np.asarray(linear.coefficients.location)),
-        np.asarray(linear.coefficients.scale),
-    )
-    words = {
-        name: _student(design, row, location[row], scales[name] / column_scale.flat[row])
-        for row, name in enumerate(naming.coefficients(design))
-        if name in scales
-    }
-    if "sigma" in scales:
-        words["sigma"] = describe(_sigma_prior(scales["sigma"]))
-    sds = [name for term in design.groups for name in naming.sds(term) if name in scales]
-    return words | {name: describe(dist.HalfNormal(scales[name])) for name in sds}
-
-
-def _student(design: FittedFormula, row: int, location: float, scale: float) -> str:
+def describe_default(design: FittedFormula, row: int, location: float, scale: float) -> str:
+    """In words, the default prior of the coefficient in this row."""
     where = " at the predictors' medians" if design.intercept and row == 0 and design.names else ""
     return f"StudentT({DEFAULT_DF}, {location:.4g}, {scale:.4g}){where}"
 
 
-def _sigma_prior(scale: float) -> InverseGammaVariance:
-    return InverseGammaVariance(0.5, scale**2 / 8)
-
-
-def describe(prior: Any) -> str:
-    """`Normal(loc=0, scale=1)`."""
+def describe(prior: Prior) -> str:
+    """A prior in words, such as `Normal(loc=0, scale=1)`."""
     if isinstance(prior, InverseGammaVariance):
         return f"sigma² ~ InverseGamma({prior.a:.4g}, {prior.b:.4g})"
-    values = {name: vars(prior).get(name) for name in prior.arg_constraints}
-    shown = [
-        f"{name}={float(value):.4g}"
-        for name, value in values.items()
-        if value is not None and not np.ndim(value)
-    ]
-    inner = getattr(prior, "base_dist", None)
-    if "Truncated" in type(prior).__name__ and inner is not None:
-        shown.insert(0, describe(inner))
-    return f"{type(prior).__name__}({', '.join(shown)})"
+    words = []
+    base = getattr(prior, "base_dist", None)
+    if "Truncated" in type(prior).__name__ and base is not None:
+        words.append(describe(base))
+    for name in getattr(prior, "arg_constraints", ()):
+        value = vars(prior).get(name)
+        if value is not None and not np.ndim(value):
+            words.append(f"{name}={float(value):.4g}")
+    return f"{type(prior).__name__}({', '.join(words)})"
 
 
-def _by_parameter(wanted: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
+def _match_names(wanted: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
     """Match the user's keys to parameter names, whatever their spacing."""
     spaceless = {name.replace(" ", ""): name for name in names}
     matched = {}
@@ -300,18 +290,18 @@ def _by_parameter(wanted: Mapping[str, Any], names: Sequence[str]) -> dict[str, 
     return matched
 
 
-def _bounds(prior: Any) -> tuple[float, float]:
+def _bounds(prior: Prior) -> tuple[float, float]:
     support = prior.support
-    if support is constraints.real:
-        return -np.inf, np.inf
     return float(getattr(support, "lower_bound", -np.inf)), float(getattr(support, "upper_bound", np.inf))
 
 
-def _scalar(prior: Any, start: float, size: float) -> Scalar:
-    """A bounded parameter that starts at `start`, or just inside its bounds if that lies outside."""
+def _constrain(prior: Prior, start: float | np.ndarray, typical_size: float | np.ndarray) -> Constrained:
+    """A parameter that starts at `start` or, if that is a number outside its bounds, just inside them."""
     low, high = _bounds(prior)
+    if np.ndim(start) or (low, high) == (-np.inf, np.inf):
+        return Constrained(prior, np.asarray(biject_to(prior.support).inv(start)))
     if np.isfinite(low) and np.isfinite(high):
         share = (start - low) / (high - low)
-        return Scalar(prior, float(logit(share if 0 < share < 1 else np.clip(share, 0.05, 0.95))))
-    inside = start - low if np.isfinite(low) else high - start
-    return Scalar(prior, float(np.log(inside if inside > 0 else 0.1 * size)))
+        return Constrained(prior, float(logit(share if 0 < share < 1 else np.clip(share, 0.05, 0.95))))
+    distance = start - low if np.isfinite(low) else high - start
+    return Constrained(prior, float(np.log(distance if distance > 0 else 0.1 * typical_size)))

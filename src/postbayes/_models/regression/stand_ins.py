@@ -10,7 +10,7 @@ from postbayes._data.units import Units
 from postbayes._engines.runtime.compiling import on_device
 from postbayes._models.problem import Data, Problem
 from postbayes._models.regression.linear import Linear
-from postbayes._models.regression.widening import widened
+from postbayes._models.regression.widening import widen_priors
 
 _MOST_PADDED = 2**16
 """Beyond so many rows, a second copy of the table costs more than compiling does."""
@@ -54,7 +54,7 @@ def condensed(problem: Problem) -> Problem | None:
     size = len(linear.x) + 1
     if linear.groups or problem.conjugate or problem.units.is_clustered or len(problem.index) <= size:
         return None
-    problem = widened(problem, "mean")  # That needs the table's own rows.
+    problem = widen_priors(problem, "mean")  # That needs the table's own rows.
     linear: Any = problem.model.function
     x, weights = np.asarray(linear.x), problem.frequency * problem.scale
     y = np.asarray(linear.y) - (0 if linear.offset is None else np.asarray(linear.offset))

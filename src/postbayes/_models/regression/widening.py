@@ -3,23 +3,29 @@
 They start from robust scales, which suit the bulk of the rows. A mean or a high quantile of skewed data has
 effects and errors on a far larger scale, and so has the coefficient of a rare level. So the priors are checked
 against a rough estimate and its covariance V. A prior whose log density has the gradient g there moves the
-estimate by V g, and that is kept to a tenth of a standard error.
+estimate by V g, and that is kept to a tenth of a standard error. An error that is off by a third does no harm.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
+import numpyro.distributions as dist
 
 from postbayes._data import scales
+from postbayes._data.formulas import FittedFormula, GroupRows
+from postbayes._data.units import Units
+from postbayes._engines.modes import MOST_COORDINATES
 from postbayes._engines.runtime.compiling import on_device
-from postbayes._models.problem import Problem
-from postbayes._models.regression import estimates, priors
-from postbayes._models.regression.estimates import Estimate, Penalty, Sample
+from postbayes._models.problem import Anchors, Problem
 from postbayes._models.regression.families import FAMILIES
-from postbayes._models.regression.linear import DEFAULT_DF, Linear
-from postbayes._models.regression.sketch import MOST_ROWS
+from postbayes._models.regression.families.base import LINKS
+from postbayes._models.regression.families.normal import sigma_prior
+from postbayes._models.regression.least_squares import Penalty, least_squares, reweighted_least_squares
+from postbayes._models.regression.linear import DEFAULT_DF, Linear, coefficient_names, sd_names
+from postbayes._models.regression.priors import WIDTH, describe, describe_default
+from postbayes._models.regression.rough_fit import MOST_ROWS, Sample
 
 Estimand = Literal["mean", "bulk"] | float
 """What a loss estimates: the mean, the centre of the rows that are no outliers, or the quantile of this level."""
@@ -29,62 +35,60 @@ _LEAST_ERRORS = 5.0
 
 _MOST_SHIFT = 0.1
 _EXTREMES = 50
+_MOST_STEPS = 25
+_MOST_LEVERAGE = 0.9
 
 
-def widened(problem: Problem, estimand: Estimand) -> Problem:
+def widen_priors(problem: Problem, estimand: Estimand) -> Problem:
     """The problem with default priors that are weak beside this estimand's errors, given the rows' frequencies.
 
     The anchors keep the scales, and the estimands that they serve, so that binding with them repeats the priors.
     """
-    linear, anchors, regression = Linear.of(problem.model), problem.origin.anchors or {}, problem.regression
-    held = anchors.get("priors")
-    if linear is None or held is None or estimand in held["estimands"]:
+    defaults = _Defaults.of(problem)
+    if defaults is None or estimand in defaults.anchors["priors"]["estimands"]:
         return problem
-    assert regression is not None
-    names = priors.scaled_names(regression.design, linear.family)
-    current = np.array([held["scales"].get(name, np.nan) for name in names])
-
+    held, size = defaults.anchors["priors"], len(defaults.linear.x)
     if estimand == "mean" and "least_for_mean" in held:
-        current[: len(linear.x)] = np.maximum(current[: len(linear.x)], held["least_for_mean"])
+        defaults.scales[:size] = np.maximum(defaults.scales[:size], held["least_for_mean"])
 
-    needed = current
-    if held["scales"] and problem.count > len(linear.x) + 1:
+    needed = defaults.scales
+    if held["scales"] and problem.count > size + 1:
         with np.errstate(all="ignore"):
-            needed = _needed_on_enough_rows(
-                _Defaults(linear, anchors, current), _sample_of(problem, linear), estimand
-            )
-    found = {name: float(scale) for name, scale in zip(names, needed, strict=True) if name in held["scales"]}
-    anchors = {**anchors, "priors": {**held, "scales": found, "estimands": [*held["estimands"], estimand]}}
-    if found == held["scales"]:
-        return problem.with_origin(anchors=anchors)
-    linear = on_device(priors.rescaled(linear, regression.design, found))
-    return replace(problem, model=replace(problem.model, function=linear)).with_origin(anchors=anchors)
+            needed = _scales_for_table(defaults, _sample_of(problem, defaults.linear), estimand)
+    by_name = zip(defaults.names, needed.tolist(), strict=True)
+    widened = {name: scale for name, scale in by_name if name in held["scales"]}
+    if widened != held["scales"]:
+        linear = on_device(defaults.with_scales(widened))
+        problem = replace(problem, model=replace(problem.model, function=linear))
+    priors = {**held, "scales": widened, "estimands": [*held["estimands"], estimand]}
+    return problem.with_origin(anchors={**defaults.anchors, "priors": priors})
 
 
-def knowing_extremes(
+def allow_for_extremes(
     problem: Problem, x: np.ndarray, y: np.ndarray, offset: np.ndarray | None, trials: np.ndarray | None
 ) -> Problem:
-    """A problem on a sample of a table, whose priors for a mean will allow for these `extremes` of the whole."""
-    linear, anchors, regression = Linear.of(problem.model), problem.origin.anchors or {}, problem.regression
-    assert linear is not None
-    assert regression is not None
-    sample, held = _sample_of(problem, linear), anchors["priors"]
+    """A problem on a sample of a table, whose priors for a mean will allow for these `extreme_rows` of the whole.
+
+    `x` is shaped (columns, rows), as `Linear.x` is.
+    """
+    defaults = _Defaults.of(problem)
+    assert defaults is not None
+    sample = _sample_of(problem, defaults.linear)
     joined = replace(
         sample,
-        x=np.hstack([sample.x, x]),
+        x=np.hstack([sample.x.T, x]).T,
         y=np.append(sample.y, y),
         offset=np.append(sample.offset, np.zeros(y.size) if offset is None else offset),
         trials=None if trials is None else np.append(np.asarray(sample.trials), trials),
         weights=np.append(sample.weights, np.ones(y.size)),
     )
-    names = priors.scaled_names(regression.design, linear.family)
-    defaults = _Defaults(linear, anchors, np.array([held["scales"].get(name, np.nan) for name in names]))
     with np.errstate(all="ignore"):
-        least = _needed(defaults, joined, "mean")[0][: len(x)]
-    return problem.with_origin(anchors={**anchors, "priors": {**held, "least_for_mean": least}})
+        least = _scales_for_rows(defaults, joined, "mean")[0][: len(x)]
+    priors = {**defaults.anchors["priors"], "least_for_mean": least}
+    return problem.with_origin(anchors={**defaults.anchors, "priors": priors})
 
 
-def extremes(y: np.ndarray) -> np.ndarray:
+def extreme_rows(y: np.ndarray) -> np.ndarray:
     """The positions of the least and the greatest responses, which can rule the error of a mean."""
     if y.size <= 2 * _EXTREMES:
         return np.arange(y.size)
@@ -92,13 +96,37 @@ def extremes(y: np.ndarray) -> np.ndarray:
     return np.append(order[:_EXTREMES], order[-_EXTREMES:])
 
 
-def described(problem: Problem) -> dict[str, str]:
-    """In words, each default prior that `widened` may have changed."""
-    linear, held = Linear.of(problem.model), (problem.origin.anchors or {}).get("priors")
-    if linear is None or held is None:
+def describe_priors(problem: Problem) -> dict[str, str]:
+    """In words, each default prior that `widen_priors` may have changed."""
+    defaults = _Defaults.of(problem)
+    if defaults is None:
         return {}
-    assert problem.regression is not None
-    return priors.described_defaults(linear, problem.regression.design, held["scales"])
+    column_scale = np.asarray(defaults.linear.coefficients.scale).ravel()
+    words = {}
+    for row, (name, scale) in enumerate(zip(defaults.names, defaults.scales.tolist(), strict=True)):
+        if np.isnan(scale):
+            continue
+        if row < column_scale.size:
+            words[name] = describe_default(
+                defaults.design, row, defaults.location[row], scale / column_scale[row]
+            )
+        else:
+            words[name] = describe(sigma_prior(scale) if name == "sigma" else dist.HalfNormal(scale))
+    return words
+
+
+class _Estimate(NamedTuple):
+    """A rough estimate.
+
+    Attributes:
+        coefficients: The coefficients of `Sample.x`.
+        covariances: Theirs if the model is right, and then any that allow for uneven noise or dependent rows.
+        residuals: The response less its fitted value; None where that sets no prior.
+    """
+
+    coefficients: np.ndarray
+    covariances: list[np.ndarray]
+    residuals: np.ndarray | None = None
 
 
 @dataclass(frozen=True)
@@ -106,20 +134,33 @@ class _Defaults:
     """A regression's priors as they stand.
 
     Attributes:
-        scales: In the order of `priors.scaled_names`; NaN where the prior is the user's.
+        names: The parameters whose default priors have a scale: the coefficients, sigma, and then the group sds.
+        scales: Their scales; NaN where the prior is the user's.
     """
 
     linear: Linear
-    anchors: Mapping[str, Any]
+    design: FittedFormula
+    anchors: Anchors
+    names: list[str]
     scales: np.ndarray
 
-    def standardised(self, estimate: Estimate) -> Estimate:
-        """An estimate for the columns of `Linear.x`, as one for the columns that the priors are for."""
-        if self.linear.coefficients.basis is None:
-            return estimate
-        basis = np.asarray(self.linear.coefficients.basis)
-        covariances = [basis @ each @ basis.T for each in estimate.covariances]
-        return replace(estimate, coefficients=basis @ estimate.coefficients, covariances=covariances)
+    @classmethod
+    def of(cls, problem: Problem) -> Self | None:
+        """The problem's priors; None unless it is a regression whose priors may be widened."""
+        linear, anchors = Linear.of(problem.model), problem.origin.anchors or {}
+        if linear is None or problem.regression is None or anchors.get("priors") is None:
+            return None
+        design = problem.regression.design
+        names = coefficient_names(design, linear.family)
+        names += [name for name in linear.extras if name == "sigma"]
+        names += [name for term in design.groups for name in sd_names(term)]
+        held = anchors["priors"]["scales"]
+        return cls(linear, design, anchors, names, np.array([held.get(name, np.nan) for name in names]))
+
+    @property
+    def location(self) -> np.ndarray:
+        """The centre of each coefficient's prior."""
+        return np.asarray(self.linear.coefficients.location).ravel()
 
     def penalty(self, sd: np.ndarray) -> Penalty:
         """Normal priors of these sds at the defaults' centres, for the columns of `Linear.x`."""
@@ -128,85 +169,95 @@ class _Defaults:
         basis = np.asarray(self.linear.coefficients.basis)
         return Penalty(np.linalg.solve(basis, self.location), basis.T / sd**2 @ basis)
 
-    @property
-    def location(self) -> np.ndarray:
-        """The centre of each coefficient's prior."""
-        return np.asarray(self.linear.coefficients.location).ravel()
+    def standardise(self, estimate: _Estimate) -> _Estimate:
+        """Turn an estimate for the columns of `Linear.x` into one for the columns that the priors are for."""
+        if self.linear.coefficients.basis is None:
+            return estimate
+        basis = np.asarray(self.linear.coefficients.basis)
+        covariances = [basis @ covariance @ basis.T for covariance in estimate.covariances]
+        return _Estimate(basis @ estimate.coefficients, covariances, estimate.residuals)
 
-    @property
-    def has_fixed_unit(self) -> bool:
-        """Whether coefficients are log odds or log rates, which separation can send to infinity."""
-        return FAMILIES[self.linear.family].is_discrete and self.linear.link not in ("identity", "sqrt")
+    def with_scales(self, new_scales: Mapping[str, float]) -> Linear:
+        """The regression with its default priors at these scales. Its coordinates stay as they are."""
+        linear = self.linear
+        width = np.array(linear.coefficients.width)
+        for row in range(len(width)):
+            width[row] = new_scales.get(self.names[row], width[row])
+        extras = dict(linear.extras)
+        if "sigma" in new_scales:
+            extras["sigma"] = replace(extras["sigma"], prior=sigma_prior(new_scales["sigma"]))
+        groups = []
+        for term, group in zip(self.design.groups, linear.groups, strict=True):
+            sds = [
+                replace(sd, prior=dist.HalfNormal(new_scales[name])) if name in new_scales else sd
+                for name, sd in zip(sd_names(term), group.sds, strict=True)
+            ]
+            groups.append(replace(group, sds=tuple(sds)))
+        coefficients = replace(linear.coefficients, width=width)
+        return replace(linear, coefficients=coefficients, extras=extras, groups=tuple(groups))
 
 
 def _sample_of(problem: Problem, linear: Linear) -> Sample:
-    """The rows that count."""
-    weights, cluster = problem.units.loss_weights, problem.units.cluster
-    groupings = [np.asarray(group.codes) for group in linear.groups]
+    """The problem's rows that have any weight."""
+    weights = problem.units.loss_weights
     whole = Sample(
-        linear.family,
-        linear.link,
-        np.asarray(linear.x),
-        np.asarray(linear.y),
-        np.zeros(weights.size) if linear.offset is None else np.asarray(linear.offset),
-        None if linear.trials is None else np.asarray(linear.trials),
-        weights,
-        tuple(groupings if cluster is None else [*groupings, cluster]),
-        tuple(np.asarray(group.z) for group in linear.groups),
+        family=FAMILIES[linear.family],
+        link=linear.link,
+        x=np.asarray(linear.x).T,
+        y=np.asarray(linear.y),
+        offset=np.zeros(weights.size) if linear.offset is None else np.asarray(linear.offset),
+        trials=None if linear.trials is None else np.asarray(linear.trials),
+        weights=weights,
+        groups=tuple(GroupRows(np.asarray(group.codes), np.asarray(group.z).T) for group in linear.groups),
+        cluster=problem.units.cluster,
     )
-    return whole if weights.all() else whole.taken(np.flatnonzero(weights))
+    return whole if weights.all() else whole.take(np.flatnonzero(weights))
 
 
-def _needed_on_enough_rows(defaults: _Defaults, whole: Sample, estimand: Estimand) -> np.ndarray:
-    """A large table's extremes with a sample of the rest have larger errors than the whole, so they go first."""
+# The scales that are needed.
+
+
+def _scales_for_table(defaults: _Defaults, whole: Sample, estimand: Estimand) -> np.ndarray:
+    """The scales that a table calls for.
+
+    A large table's extremes with a sample of the rest have larger errors than the whole, so they are tried first.
+    """
     if whole.y.size > 2 * MOST_ROWS:
-        rows = np.union1d(scales.sampled_copies(whole.y.size, MOST_ROWS), extremes(whole.y))
-        needed, all_identified = _needed(defaults, whole.taken(rows), estimand)
+        rows = np.union1d(scales.sampled_copies(whole.y.size, MOST_ROWS), extreme_rows(whole.y))
+        needed, all_identified = _scales_for_rows(defaults, whole.take(rows), estimand)
         if all_identified and np.array_equal(needed, defaults.scales, equal_nan=True):
             return needed
-    return _needed(defaults, whole, estimand)[0]
+    return _scales_for_rows(defaults, whole, estimand)[0]
 
 
-def _needed(defaults: _Defaults, sample: Sample, estimand: Estimand) -> tuple[np.ndarray, bool]:
+def _scales_for_rows(defaults: _Defaults, sample: Sample, estimand: Estimand) -> tuple[np.ndarray, bool]:
     """The scales that these rows call for, and whether the rows identify every coefficient."""
-    size, sketch = len(sample.x), defaults.anchors["sketch"]
-    reach = sketch["reach"]
-    if estimand != "bulk" and not defaults.has_fixed_unit:
-        squares = (sample.linearised() - sketch["level"]) ** 2
+    size, rough = sample.x.shape[1], defaults.anchors["sketch"]
+    has_fixed_unit = sample.family.has_fixed_unit(sample.link)
+    reach = rough["reach"]
+    if estimand != "bulk" and not has_fixed_unit:
+        squares = (sample.linearised() - rough["level"]) ** 2
         reach = max(reach, np.sqrt(np.average(squares, weights=sample.weights)))
-    plausible = priors.WIDTH * reach * np.asarray(defaults.anchors["columns"]["inflation"])
+    plausible = WIDTH * reach * np.asarray(defaults.anchors["columns"]["inflation"])
+    # Under separation or collinearity only the penalty bounds an error, and the prior has to decide.
+    largest_error = (0.5 if has_fixed_unit else 5.0) * plausible
 
-    found = _estimates(defaults, sample, defaults.penalty(100 * plausible), estimand)
-    widths, others, all_identified = defaults.scales[:size], defaults.scales[size:], True
-    for estimate in map(defaults.standardised, found):
-        if not all(np.isfinite(each).all() for each in [estimate.coefficients, *estimate.covariances]):
+    estimates = _rough_estimates(defaults, sample, defaults.penalty(100 * plausible), estimand)
+    widths, noise_scales, all_identified = defaults.scales[:size], defaults.scales[size:], True
+    for coefficients, covariances, residuals in map(defaults.standardise, estimates):
+        if not (np.isfinite(coefficients).all() and np.isfinite(covariances).all()):
             continue
-        # Under separation or collinearity only the penalty bounds an error, and the prior has to decide.
-        limit = 0.5 if defaults.has_fixed_unit else 5.0
-        is_identified = np.diag(estimate.covariances[0]) < (limit * plausible) ** 2
+        is_identified = np.diag(covariances[0]) < largest_error**2
         widths = np.where(is_identified, widths, np.maximum(widths, plausible))
-        distance = estimate.coefficients - defaults.location
-        widths = _wide_enough(widths, distance, estimate.covariances, is_identified, _MOST_SHIFT / len(found))
+        distance = coefficients - defaults.location
+        widths = _weak_widths(widths, distance, covariances, is_identified, _MOST_SHIFT / len(estimates))
         all_identified &= bool(is_identified.all())
-        if estimate.residuals is not None:
-            others = _other_scales(defaults, sample, estimate.residuals, estimand)
-    return np.concatenate([widths, others]), all_identified
+        if residuals is not None:
+            noise_scales = _noise_scales(defaults, sample, residuals, estimand)
+    return np.concatenate([widths, noise_scales]), all_identified
 
 
-def _estimates(defaults: _Defaults, sample: Sample, penalty: Penalty, estimand: Estimand) -> list[Estimate]:
-    """One rough estimate, or one for each later category of a categorical response."""
-    response, noise = FAMILIES[sample.family].response, defaults.anchors["sketch"]["noise"]
-    start = np.asarray(defaults.linear.coefficients.origin).ravel()
-    if response == "category":
-        return [estimates.of_mean(each, penalty, start) for each in sample.against_baseline() if each.y.size]
-    if estimand == "mean" or response in ("binary", "successes"):  # A share has no gross errors.
-        return [estimates.of_mean(sample, penalty, start)]
-    if estimand == "bulk":
-        return [estimates.of_bulk(sample, penalty, start, noise)]
-    return [estimates.of_quantile(sample, penalty, start, noise, estimand)]
-
-
-def _wide_enough(
+def _weak_widths(
     widths: np.ndarray,
     distance: np.ndarray,
     covariances: list[np.ndarray],
@@ -217,44 +268,188 @@ def _wide_enough(
 
     `distance` is how far each estimate lies from its prior's centre. A width of NaN is the user's, and stays.
     """
-    errors = np.sqrt(np.abs([np.diag(each) for each in covariances]))
+    errors = np.sqrt(np.abs([np.diag(covariance) for covariance in covariances]))
     largest = errors.max(axis=0) * is_identified
     # A shift under any one covariance is judged by the least of the errors, unless that is next to nothing.
     allowed = most_shift * np.maximum(errors.min(axis=0), errors / 4)
     multiple = _LEAST_ERRORS
     while True:
         wider = np.maximum(widths, multiple * largest)
+        # A Student-t log density of scale w has the gradient (ν + 1) d / (ν w² + d²) at a distance d.
         gradient = np.nan_to_num((DEFAULT_DF + 1) * distance / (DEFAULT_DF * wider**2 + distance**2))
         shifts = np.abs(np.array(covariances) @ (gradient * is_identified))
-        # The gradient is at most 1.25 / width, which bounds the multiple that can be needed.
+        # That is at most 1.25 / w, which bounds the multiple that can be needed.
         if (shifts <= allowed)[:, is_identified].all() or multiple > 5 * widths.size / most_shift:
             return wider
         multiple *= 2**0.25
 
 
-def _other_scales(
+def _noise_scales(
     defaults: _Defaults, sample: Sample, residuals: np.ndarray, estimand: Estimand
 ) -> np.ndarray:
     """The scales of the priors on sigma and on the group sds, which are in the units of the residuals."""
-    linear, weights = defaults.linear, sample.weights
-    found = defaults.scales[len(sample.x) :].copy()
-    has_sigma = "sigma" in linear.extras
-    if has_sigma and estimand == "mean" and weights.sum() > len(sample.x) + 10:
+    size, weights = sample.x.shape[1], sample.weights
+    needed = defaults.scales[size:].copy()
+    has_sigma = "sigma" in sample.family.extras
+    if has_sigma and estimand == "mean" and weights.sum() > size + 10:
         # The robust scale is far below the sd under a long tail, and far above it if nearly all responses are equal.
         sd = np.sqrt(np.average(residuals**2, weights=weights))
-        is_exact_fit = sd < 1e-4 * found[0]
-        if not is_exact_fit and abs(np.log2(sd / found[0])) > 1:
-            found[0] = sd
-    if linear.link == "identity":
-        position = int(has_sigma)
-        for codes, columns in zip(sample.groupings, sample.group_columns, strict=False):
-            for z in columns:
-                # The root mean square of the levels' own least-squares effects, weighted by their precision.
-                precision, moment = (
-                    np.bincount(codes, weights * z**2),
-                    np.bincount(codes, weights * z * residuals),
-                )
-                sd = np.sqrt(np.sum(moment**2 / np.maximum(precision, 1e-300)) / precision.sum())
-                found[position] = np.maximum(found[position], priors.WIDTH * np.nan_to_num(sd))
-                position += 1
-    return found
+        is_exact_fit = sd < 1e-4 * needed[0]
+        if not is_exact_fit and abs(np.log2(sd / needed[0])) > 1:
+            needed[0] = sd
+    if sample.link == "identity":
+        columns = [(term.codes, z) for term in sample.groups for z in term.z.T]
+        for position, (codes, z) in enumerate(columns, start=int(has_sigma)):
+            # The root mean square of the levels' own least-squares effects, weighted by their precision.
+            precision = np.bincount(codes, weights * z**2)
+            moment = np.bincount(codes, weights * z * residuals)
+            sd = np.sqrt(np.sum(moment**2 / np.maximum(precision, 1e-300)) / precision.sum())
+            needed[position] = np.maximum(needed[position], WIDTH * np.nan_to_num(sd))
+    return needed
+
+
+# Rough estimates, with their covariances.
+
+
+def _rough_estimates(
+    defaults: _Defaults, sample: Sample, penalty: Penalty, estimand: Estimand
+) -> list[_Estimate]:
+    """One rough estimate, or one for each later level of a multinomial response."""
+    start, noise = (
+        np.asarray(defaults.linear.coefficients.origin).ravel(),
+        defaults.anchors["sketch"]["noise"],
+    )
+    if sample.family.is_multinomial:
+        return [_estimate_mean(pair, penalty, start) for pair in _against_baseline(sample) if pair.y.size]
+    if estimand == "mean" or sample.family.counts_successes:
+        return [_estimate_mean(sample, penalty, start)]
+    if estimand == "bulk":
+        return [_estimate_bulk(sample, penalty, start, noise)]
+    return [_estimate_quantile(sample, penalty, start, noise, estimand)]
+
+
+def _against_baseline(sample: Sample) -> Iterator[Sample]:
+    """A multinomial response as one logistic regression for each later level (Begg and Gray 1984)."""
+    for level in range(1, int(sample.y.max()) + 1):
+        pair = sample.take(np.flatnonzero((sample.y == 0) | (sample.y == level)))
+        yield replace(pair, family=FAMILIES["bernoulli"], link="logit", y=1.0 * (pair.y > 0))
+
+
+def _estimate_bulk(sample: Sample, penalty: Penalty, start: np.ndarray, noise: float) -> _Estimate:
+    """The robust start, with the covariance that the model gives it if residuals have the scale `noise`."""
+    information = np.full(sample.y.size, noise**-2)
+    if sample.family.is_discrete and sample.link == "log":
+        information = np.exp(np.minimum(sample.x @ start + sample.offset, np.log1p(sample.y)))
+    return _Estimate(start, [penalty.covariance(sample.x, sample.weights * information)])
+
+
+def _estimate_quantile(
+    sample: Sample, penalty: Penalty, start: np.ndarray, noise: float, level: float
+) -> _Estimate:
+    """A quantile's fit, with densities from the gap between fits on either side (Hendricks and Koenker 1992)."""
+    x, y, weights = sample.x, sample.linearised(), sample.weights
+    # The check loss's kink is rounded less at each step.
+    roundings = np.geomspace(
+        np.sqrt(np.average((y - x @ start) ** 2, weights=weights)) + noise, 0.05 * noise, 20
+    )
+
+    def fit_quantile(tau: float) -> np.ndarray:
+        def weigh(residuals: np.ndarray, step: int) -> np.ndarray:
+            side_weights = np.where(residuals > 0, tau, 1 - tau)
+            return weights * side_weights / np.maximum(np.abs(residuals), roundings[step]) / noise
+
+        return reweighted_least_squares(x, y, start, weigh, roundings.size, penalty=penalty)
+
+    half_width = min(level, 1 - level) / 2
+    low, high = fit_quantile(level - half_width), fit_quantile(level + half_width)
+    coefficients = (low + high) / 2
+    residuals = y - x @ coefficients
+    sparsity = np.abs(x @ (high - low)) / (2 * half_width)
+    typical = max(float(np.average(sparsity, weights=weights)), 0.1 * noise)
+
+    # V = τ (1 − τ) H⁻¹ (Σ x xᵀ) H⁻¹, with H = Σ f x xᵀ and f one over the sparsity.
+    variance = level * (1 - level)
+    pooled = penalty.covariance(x, weights / (variance * typical**2))
+    inverse = penalty.covariance(x, weights / (variance * typical * np.maximum(sparsity, 0.1 * typical)))
+    uneven = inverse @ (x.T * (weights / (variance * typical**2)) @ x) @ inverse
+    scores = (level - (residuals < 0)) / (variance * typical)
+    clustered = _sandwiches(sample, inverse, scores, np.zeros(y.size))[1:]
+    # Few rows lie beyond an extreme quantile, so the gap there can be far too small.
+    covariances = [covariance / (4 * half_width) for covariance in (pooled, uneven, *clustered)]
+    return _Estimate(coefficients, covariances, None if level == 0.5 else residuals)
+
+
+class _QuasiLikelihood(NamedTuple):
+    """Each row's residual y − μ, score (y − μ) μ′ / φV and Fisher information μ′² / φV in η.
+
+    Here μ′ = dμ/dη, V is the variance function and φ the dispersion.
+    """
+
+    residual: np.ndarray
+    score: np.ndarray
+    information: np.ndarray
+    dispersion: float
+
+    @classmethod
+    def at(cls, sample: Sample, eta: np.ndarray) -> Self:
+        link, weights = LINKS[sample.link], sample.weights
+        mean, derivative = link.mean(eta), link.derivative(eta)
+        residual = sample.modelled_value - mean
+        variance = sample.family.fitted_variance(mean, residual, weights) / sample.trials_or_one
+        dispersion = 1.0
+        if not sample.family.is_discrete:
+            dispersion = weights @ (residual**2 / variance) / (weights.sum() - sample.x.shape[1]) + 1e-100
+        factor = derivative / (dispersion * variance)
+        return cls(residual, residual * factor, derivative * factor, float(dispersion))
+
+
+def _estimate_mean(sample: Sample, penalty: Penalty, start: np.ndarray) -> _Estimate:
+    """The quasi-likelihood fit by Fisher scoring, with its own covariance and the sandwich's."""
+    x, weights = sample.x, sample.weights
+    is_linear = sample.link == "identity" and sample.family.has_constant_variance
+    coefficients = start if is_linear else _scoring_start(sample, penalty, start)
+    rows = _QuasiLikelihood.at(sample, x @ coefficients + sample.offset)
+    inverse = penalty.covariance(x, weights * rows.information)
+    for _ in range(_MOST_STEPS):
+        gradient = x.T @ (weights * rows.score) + penalty.gradient(coefficients)
+        step = inverse @ gradient
+        decrement = float(gradient @ step)
+        if not decrement > 1e-3:
+            break
+        # Halve the step until it no longer overshoots the maximum by much.
+        for length in 0.5 ** np.arange(20):
+            trial = coefficients + length * step
+            trial_rows = _QuasiLikelihood.at(sample, x @ trial + sample.offset)
+            slope = weights * trial_rows.score @ (x @ step) * trial_rows.dispersion / rows.dispersion
+            if slope + penalty.gradient(trial) @ step > -decrement / 2:
+                coefficients, rows = trial, trial_rows
+                break
+        inverse = penalty.covariance(x, weights * rows.information)
+    sandwiches = _sandwiches(sample, inverse, rows.score, rows.information)
+    return _Estimate(coefficients, [inverse, *sandwiches], rows.residual)
+
+
+def _scoring_start(sample: Sample, penalty: Penalty, fallback: np.ndarray) -> np.ndarray:
+    """One step of Fisher scoring from means halfway between each response and the average, if that is valid."""
+    link, y = LINKS[sample.link], np.maximum(sample.modelled_value, 0)
+    eta = link.predictor((y + np.average(y, weights=sample.weights)) / 2)
+    rows = _QuasiLikelihood.at(sample, eta)
+    working = eta - sample.offset + rows.residual / link.derivative(eta)
+    start = least_squares(sample.x, working, sample.weights * rows.information, penalty)
+    is_valid = np.isfinite(_QuasiLikelihood.at(sample, sample.x @ start + sample.offset).score).all()
+    return start if is_valid else fallback
+
+
+def _sandwiches(
+    sample: Sample, inverse: np.ndarray, scores: np.ndarray, information: np.ndarray
+) -> list[np.ndarray]:
+    """HC3, V = H⁻¹ (Σ s sᵀ / (1 − h)²) H⁻¹, and then the same with the scores summed over each grouping."""
+    if not 0 < sample.x.shape[1] <= MOST_COORDINATES:  # No fit of this size is calibrated by a sandwich.
+        return []
+    influence = inverse @ sample.x.T
+    leverage = information * np.einsum("pn,pn->n", influence, sample.x.T)
+    influence *= scores / (1 - leverage.clip(0, _MOST_LEVERAGE))
+    groupings = [None, *(term.codes for term in sample.groups)]
+    if sample.cluster is not None:
+        groupings.append(sample.cluster)
+    return [Units.of(sample.weights, codes).score_covariance(influence.T) for codes in groupings]

@@ -9,7 +9,7 @@ from scipy.special import bdtrc, ndtri
 from postbayes._data import scales
 from postbayes._data.scales import NORMAL_QUARTILE
 from postbayes._models.problem import Problem
-from postbayes._models.regression.sketch import MOST_ROWS
+from postbayes._models.regression.rough_fit import MOST_ROWS
 from postbayes._objective.robust import tails
 from postbayes._objective.robust.residuals import FAR, Residuals, normal_scores
 

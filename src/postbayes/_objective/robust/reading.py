@@ -20,7 +20,7 @@ from postbayes._errors import plural
 from postbayes._models.compiled import CompiledModel
 from postbayes._models.problem import Problem
 from postbayes._models.regression.linear import Linear
-from postbayes._models.regression.sketch import MOST_ROWS, ROWS_A_LEVEL
+from postbayes._models.regression.rough_fit import MOST_ROWS, ROWS_A_LEVEL
 from postbayes._objective import landscape, pilots, propriety
 from postbayes._objective.objective import Objective, has_useful_mode
 from postbayes._objective.robust import leverage, misfit, tails

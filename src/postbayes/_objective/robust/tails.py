@@ -14,7 +14,7 @@ from scipy.special import betaln, gammaln, ndtri
 
 from postbayes._data import scales
 from postbayes._data.scales import NORMAL_QUARTILE
-from postbayes._models.regression.sketch import MOST_ROWS
+from postbayes._models.regression.rough_fit import MOST_ROWS
 from postbayes._objective.robust.leverage import medians_and_spreads
 from postbayes._objective.robust.residuals import FAR, Band, LocalScale, Residuals
 

@@ -14,8 +14,7 @@ from postbayes._engines.runtime.compiling import on_device
 from postbayes._models import minibatches
 from postbayes._models.compiled import CompiledModel
 from postbayes._models.problem import Problem
-from postbayes._models.regression.groups import Group
-from postbayes._models.regression.linear import Linear
+from postbayes._models.regression.linear import Group, Linear
 
 
 def terms(problem: Problem) -> tuple[Group, ...]:

@@ -6,7 +6,7 @@ from typing import ClassVar
 import numpy as np
 
 from postbayes._engines.runtime.parallel import block_size
-from postbayes._models.regression.canonical import Canonical
+from postbayes._models.regression.linear import Canonical
 from postbayes._objective.task import Task
 from postbayes._updates.bootstrap.climbing import Climber
 from postbayes._updates.bootstrap.weighting import Weighting

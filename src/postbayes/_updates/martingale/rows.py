@@ -14,7 +14,7 @@ from postbayes._engines.runtime.record import Record
 from postbayes._errors import DataError, ModelError, listing, plural
 from postbayes._models.bare import bare_table, numeric_matrix, usable_bare_rows
 from postbayes._models.problem import Problem
-from postbayes._models.regression import responses
+from postbayes._models.regression import families
 
 FEWEST_ROWS = 5
 _SHOWN_VALUES = 17
@@ -148,7 +148,7 @@ def _columns(
             f'"{design.response}" has {y.nunique()} labels, and this rule classifies only two. Use '
             'Regression(formula, family="categorical") with predictives.Parametric() or predictives.Urn().'
         )
-    levels = responses.learn_levels(y, "bernoulli", design.response) if is_binary else ()
+    levels = families.learn_levels(y, "bernoulli", design.response) if is_binary else ()
     if not design.names:
         return Columns((design.response,), design.to_json(), levels)
     described = {name: _middle_and_span(table[name], frequency) for name in design.columns}  # pyright: ignore
@@ -170,4 +170,4 @@ def _middle_and_span(column: pd.Series, frequency: np.ndarray) -> tuple[pd.Serie
 
 
 def _coded(y: pd.Series, name: str, levels: tuple[str, ...]) -> np.ndarray:
-    return responses.code(y, None, "bernoulli" if levels else "gaussian", name, levels)[:, None]
+    return families.code(y, None, "bernoulli" if levels else "gaussian", name, levels)[:, None]

@@ -19,7 +19,7 @@ from postbayes._data.rows import Rows
 from postbayes._engines.runtime.record import Record
 from postbayes._models.kinds import bind
 from postbayes._models.problem import Problem
-from postbayes._models.regression import anchors, conditioning, responses, sketch, widening
+from postbayes._models.regression import design_matrix, families, rough_fit, widening
 from postbayes._models.regression.families import FAMILIES
 from postbayes._models.regression.model import Regression
 from postbayes._models.regression.priors import Priors
@@ -44,12 +44,12 @@ class _Coder:
     @classmethod
     def of(cls, design: FittedFormula, built: Matrices, family: str) -> "_Coder":
         assert built.y is not None
-        return cls(design, family, responses.learn_levels(built.y, family, design.response))
+        return cls(design, family, families.learn_levels(built.y, family, design.response))
 
     def __call__(self, table: pd.DataFrame) -> tuple[Matrices, np.ndarray]:
         built = self.design.build(table, response=True)
         assert built.y is not None
-        return built, responses.code(built.y, built.trials, self.family, self.design.response, self.levels)
+        return built, families.code(built.y, built.trials, self.family, self.design.response, self.levels)
 
     def columns(self, table: pd.DataFrame) -> np.ndarray:
         built, y = self(table)
@@ -59,7 +59,7 @@ class _Coder:
 def bind_apart(model: Regression, rows: PartitionedRows, record: Record) -> tuple[Problem, Parts]:
     """The problem on a sample of the rows, with the priors of them all; and all of them as `Partition`s."""
     memory = learning.learn_states(rows)
-    draws = [_sampled(rows, most) for most in (sketch.MOST_ROWS, sketch.PLACING_ROWS)]
+    draws = [_sampled(rows, most) for most in (rough_fit.MOST_ROWS, design_matrix.PLACING_ROWS)]
     table, positions = _sample(model, rows, memory, draws)
     copies, placing = (np.bincount(np.searchsorted(positions, each), minlength=len(table)) for each in draws)
 
@@ -68,13 +68,13 @@ def bind_apart(model: Regression, rows: PartitionedRows, record: Record) -> tupl
         reading.formula, table, exclude=reading.reserved, states=memory.states
     )
     coder, kind = _Coder.of(design, built, model.family), FAMILIES[model.family]
-    centre, scale = sketch.placement(
+    centre, scale = design_matrix.centres_and_scales(
         built.x.repeat(placing, axis=0), built.x, design.intercept, at_least_once
     )
     roles = Priors(model.priors, design, model.family, {}).roles()
-    x = sketch.standardised(built.x, centre, scale, None)
-    basis = conditioning.orthogonalising(
-        x, sketch.gram(x, at_least_once), centre / scale, at_least_once, roles
+    x = design_matrix.standard_matrix(built.x, centre, scale, None)
+    basis = design_matrix.orthogonal_basis(
+        x, design_matrix.gram(x, at_least_once), centre / scale, at_least_once, roles
     )
     predictors = max(1, len(coder.levels) - 1) + len(kind.extras)
     parts = rows.parts.converted(
@@ -83,17 +83,19 @@ def bind_apart(model: Regression, rows: PartitionedRows, record: Record) -> tupl
 
     grams, extremes = zip(*parts.map(_gram_and_extremes), strict=True)
     gram = np.asarray(sum(grams))
-    x = sketch.standardised(built.x, centre, scale, basis)
-    columns = sketch.Columns(x, centre, scale, basis, *conditioning.collinearity(gram, basis))
+    x = design_matrix.standard_matrix(built.x, centre, scale, basis)
+    columns = design_matrix.Columns(x, centre, scale, basis, *design_matrix.collinearity(gram, basis))
     link = model.link or kind.links[0]
-    rough = sketch.sketch(columns, coder(table)[1], built, copies * 1.0, model.family, link, design.intercept)
-    held = anchors.taken_from(columns, rough) | anchors.UNWIDENED
+    rough = rough_fit.fit_roughly(
+        columns, coder(table)[1], built, copies * 1.0, model.family, link, design.intercept
+    )
+    held = rough_fit.anchors_of(columns, rough) | rough_fit.UNWIDENED
     held |= {"design": design.to_json(), "levels": list(coder.levels), "collinear": columns.collinear}
     dropped = record.choices["rows_dropped"]
     problem = bind(model, Rows.of(table, frequency=at_least_once), record, anchors=held)
     record.choose(rows_dropped=dropped)
     far = _extremes([block for blocks in extremes for block in blocks])
-    problem = widening.knowing_extremes(problem, far.x, far.y, far.offset, far.trials)
+    problem = widening.allow_for_extremes(problem, far.x, far.y, far.offset, far.trials)
     return replace(problem, conjugate=None), parts
 
 
@@ -127,7 +129,7 @@ def _sample(
     coder = _Coder.of(*learnt, model.family)
     values = coder.columns(table)[np.searchsorted(positions, np.unique(draws[0]))]
     usual = np.median(values[:101], axis=0)
-    rare = np.flatnonzero(np.count_nonzero(values != usual, axis=0) < sketch.ROWS_A_LEVEL)
+    rare = np.flatnonzero(np.count_nonzero(values != usual, axis=0) < rough_fit.ROWS_A_LEVEL)
     if not rare.size:
         return table, positions
     unusual = partial(_unusual, coder, rare, usual[rare])
@@ -157,7 +159,7 @@ def _unusual(coder: _Coder, columns: np.ndarray, usual: np.ndarray, piece: Piece
     found, step = [np.zeros(0, int)], _ROWS_BUILT_AT_ONCE * rows_at_once(len(coder.design.names), 1)
     for start in range(0, len(piece.table), step):
         departs = coder.columns(piece.table.iloc[start : start + step])[:, columns] != usual
-        found += [start + np.flatnonzero(each)[: sketch.ROWS_A_LEVEL] for each in departs.T]
+        found += [start + np.flatnonzero(each)[: rough_fit.ROWS_A_LEVEL] for each in departs.T]
     return np.unique(np.concatenate(found))
 
 
@@ -169,7 +171,7 @@ def _in_blocks(
     for start in range(0, len(piece.table), _ROWS_BUILT_AT_ONCE * size):
         some = slice(start, start + _ROWS_BUILT_AT_ONCE * size)
         built, y = coder(piece.table.iloc[some])
-        x = sketch.standardised(built.x, *placing).T
+        x = design_matrix.standard_matrix(built.x, *placing).T
         blocks += Block(x, y, built.offset, built.trials, copies[some]).cut(size)
     return Partition(blocks, piece.table.index)
 
@@ -184,7 +186,7 @@ def _extremes(blocks: list[Block]) -> Block:
 
     def chosen(block: Block) -> Block:
         present = np.flatnonzero(block.frequency)
-        rows = present[widening.extremes(block.y[present])]
+        rows = present[widening.extreme_rows(block.y[present])]
         return Block._make(None if each is None else each[..., rows] for each in block)
 
     fields = zip(*map(chosen, blocks), strict=True)

@@ -13,7 +13,7 @@ from postbayes._data.formulas.formula import Expansion
 from postbayes._data.formulas.syntax import Node
 from postbayes._data.formulas.transforms import Sample, Statistic
 from postbayes._errors import DataError
-from postbayes._models.regression.sketch import ROWS_A_LEVEL
+from postbayes._models.regression.rough_fit import ROWS_A_LEVEL
 from postbayes._objective.robust.reading import first_rows
 from postbayes._updates.partitions.parts import Parts
 from postbayes._updates.partitions.rows import PartitionedRows, Piece, Reading

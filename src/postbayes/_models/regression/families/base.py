@@ -1,0 +1,328 @@
+"""The interface of a family, and the links that join one to a linear predictor η."""
+
+import abc
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+from jax import Array
+from jax.scipy.special import log_ndtr
+from numpyro.distributions import Distribution
+from scipy import special
+
+from postbayes._data.units import other_values
+from postbayes._engines.runtime.record import Record
+from postbayes._errors import DataError, ModelError, listing
+
+
+class Link(NamedTuple):
+    """A link function g, for which g(μ) = η.
+
+    Attributes:
+        parameter: From η to what a family's distribution takes, in JAX: the mean or, for a probability, log odds.
+        predictor: g itself. It and the next two are in NumPy.
+        mean: Its inverse.
+        derivative: dμ/dη.
+        has_units: Whether η changes its scale with the units of the response.
+    """
+
+    parameter: Callable[[Array], Array]
+    predictor: Callable[[np.ndarray], np.ndarray]
+    mean: Callable[[np.ndarray], np.ndarray]
+    derivative: Callable[[np.ndarray], np.ndarray]
+    has_units: bool = False
+
+
+LINKS = {
+    "identity": Link(lambda eta: eta, np.asarray, np.asarray, np.ones_like, has_units=True),
+    "log": Link(jnp.exp, np.log, np.exp, np.exp),
+    "inverse": Link(
+        lambda eta: 1 / eta, np.reciprocal, np.reciprocal, lambda eta: -(eta**-2), has_units=True
+    ),
+    "sqrt": Link(
+        parameter=lambda eta: jnp.where(eta > 0, eta**2, jnp.nan),
+        predictor=np.sqrt,
+        mean=lambda eta: np.where(eta > 0, eta**2, np.nan),
+        derivative=lambda eta: 2 * eta,
+        has_units=True,
+    ),
+    "logit": Link(
+        parameter=lambda eta: eta,
+        predictor=special.logit,
+        mean=special.expit,
+        derivative=lambda eta: special.expit(eta) * special.expit(-eta),
+    ),
+    "probit": Link(
+        parameter=lambda eta: log_ndtr(eta) - log_ndtr(-eta),
+        predictor=special.ndtri,
+        mean=special.ndtr,
+        derivative=lambda eta: np.exp(-(eta**2) / 2) / np.sqrt(2 * np.pi),
+    ),
+    "cloglog": Link(
+        parameter=lambda eta: jnp.exp(eta) + jnp.log(-jnp.expm1(-jnp.exp(eta))),
+        predictor=lambda mean: np.log(-np.log1p(-mean)),
+        mean=lambda eta: -np.expm1(-np.exp(eta)),
+        derivative=lambda eta: np.exp(eta - np.exp(eta)),
+    ),
+}
+# Each later level has its log odds against the first, whose own are 0.
+LINKS["softmax"] = LINKS["logit"]._replace(
+    parameter=lambda eta: jnp.concatenate([jnp.zeros_like(eta[..., :1]), eta], axis=-1)
+)
+PROBABILITY_LINKS = ("logit", "probit", "cloglog")
+
+
+class CanonicalLink(NamedTuple):
+    """The link under which a log likelihood has the derivatives y − mean and −variance in η.
+
+    `mean` takes η and the trials, and writes over η for speed. `variance` takes the mean and the trials.
+    """
+
+    name: str
+    mean: Callable[[np.ndarray, np.ndarray | float], np.ndarray]
+    variance: Callable[[np.ndarray, np.ndarray | float], np.ndarray]
+
+
+class Prior(Protocol):
+    """The part of a NumPyro distribution that a prior needs."""
+
+    @property
+    def support(self) -> Any: ...
+
+    def log_prob(self, value: Array, /) -> Any: ...
+
+
+class FlooredLogNormal(eqx.Module):
+    """A log-normal parameter above a floor, as a function of a standard Normal coordinate."""
+
+    median: float
+    log_sd: float
+    floor: float = 0.0
+
+    def __call__(self, coordinate: Array) -> Array:
+        return self.floor + self.median * jnp.exp(self.log_sd * coordinate)
+
+
+class Extra(NamedTuple):
+    """The defaults for one of a family's own parameters.
+
+    Attributes:
+        prior: Its prior in a regression. The parameter has the support of this, which may be any.
+        start: Its initial value. The parameter has the shape of this.
+        network_prior: Its prior in a network; None if a network cannot have it.
+    """
+
+    prior: Prior
+    start: float | np.ndarray
+    network_prior: FlooredLogNormal | None = None
+
+
+class RoughResiduals(NamedTuple):
+    """What a robust fit leaves of a continuous response.
+
+    Attributes:
+        fitted: Each row's fitted centre, on the response's own scale.
+        mad: The MAD of `y - fitted`; 0 if most rows are fitted exactly.
+        noise: The positive scale of the residuals on the scale of η.
+    """
+
+    link: str
+    y: np.ndarray
+    fitted: np.ndarray
+    frequency: np.ndarray
+    mad: float
+    noise: float
+
+
+class Response(NamedTuple):
+    """A formula's left side as a family reads it. `family` and `label` are the names for messages."""
+
+    family: str
+    label: str
+    column: pd.Series
+    trials: np.ndarray | None = None
+    levels: tuple[str, ...] = ()
+
+    def numbers(self) -> np.ndarray:
+        """The values as floats. Labels are refused."""
+        if isinstance(self.column.dtype, pd.CategoricalDtype):
+            better = "bernoulli" if self.column.nunique() == 2 else "categorical"
+            raise DataError(
+                f'Family "{self.family}" needs numbers, but "{self.label}" holds the labels '
+                f'{listing(self.column.cat.categories)}. Use Regression(formula, family="{better}") '
+                f"(--family {better})."
+            )
+        return self.column.to_numpy(dtype=float)
+
+    def level_codes(self) -> np.ndarray:
+        """Each value's position among the levels."""
+        codes = pd.Index(self.levels).get_indexer(np.asarray(as_labels(self.column)))
+        self.require(codes >= 0, f"one of {listing(self.levels)}")
+        return codes.astype(np.int64)
+
+    def require(self, is_valid: np.ndarray, needs: str, advice: str = "") -> None:
+        """Refuse the response unless every row is valid."""
+        if not is_valid.all():
+            invalid = other_values(self.column, ~is_valid)
+            message = f'Family "{self.family}" needs {needs}, but "{self.label}" has {invalid}. {advice}'
+            raise DataError(message.rstrip())
+
+
+@dataclass(frozen=True)
+class Family(abc.ABC):
+    """One kind of response. A subclass gives its `links`, `distribution` and `variance`, and what else differs.
+
+    Code elsewhere asks these questions, and never compares a family's name. If the distribution is of a new class,
+    the family's file also gives its closed forms to `distributions.register`.
+
+    Attributes:
+        links: The names of the links that it allows, the usual one first.
+        extras: The names of its parameters other than the linked one. One called `sigma` is taken for the scale
+            of the noise, which shares the handling of the Gaussian's.
+        support: The bounds of the response.
+        is_discrete: Whether the response takes separate values.
+        has_levels: Whether the response is a label, coded by its position among the levels.
+        is_binary: Whether there are exactly two levels.
+        is_multinomial: Whether each level after the first has a linear predictor of its own.
+        has_trials: Whether the response counts successes, out of the trials that the formula gives.
+        has_normal_noise: Whether the response is its mean plus Normal noise of sd `sigma`.
+        has_constant_variance: Whether `variance` is the same at every mean.
+        has_heavy_tails: Whether its likelihood estimates something nearer to the median than to the mean.
+        canonical_link: Its canonical link, if it then has no parameters but the coefficients.
+        mean_needs_noise: As in `Likelihood`, like `may_spike` and `integral_effort`.
+    """
+
+    name: str
+
+    links: ClassVar[tuple[str, ...]]
+    extras: ClassVar[tuple[str, ...]] = ()
+    support: ClassVar[tuple[float, float]] = (-np.inf, np.inf)
+    is_discrete: ClassVar[bool] = False
+    has_levels: ClassVar[bool] = False
+    is_binary: ClassVar[bool] = False
+    is_multinomial: ClassVar[bool] = False
+    has_trials: ClassVar[bool] = False
+    has_normal_noise: ClassVar[bool] = False
+    has_constant_variance: ClassVar[bool] = False
+    has_heavy_tails: ClassVar[bool] = False
+    canonical_link: ClassVar[CanonicalLink | None] = None
+    mean_needs_noise: ClassVar[bool] = False
+    may_spike: ClassVar[bool] = False
+    integral_effort: ClassVar[int] = 1
+
+    # The model.
+
+    @abc.abstractmethod
+    def distribution(self, parameter: Array, /, *extras: Any, **named_extras: Any) -> Distribution:
+        """The rows' distribution from `Link.parameter`, and from the extras and any `trials`, given by name."""
+
+    def defaults(self, sigma: float, levels: tuple[str, ...]) -> dict[str, Extra]:
+        """The priors and starts of the extras, given the `noise_scale` and the response's levels."""
+        return {}
+
+    # Reading the response.
+
+    def learn_levels(self, y: pd.Series, label: str) -> tuple[str, ...]:
+        """The response's levels, the baseline first."""
+        return ()
+
+    def code(
+        self, y: pd.Series, trials: np.ndarray | None, label: str, levels: tuple[str, ...]
+    ) -> np.ndarray:
+        """Check the response, and turn it into the numbers that the distribution scores."""
+        if (trials is not None) != self.has_trials:
+            raise ModelError(
+                'Family "binomial" goes with a left side such as cbind(successes, failures) or '
+                f'successes | trials(n), but the family is "{self.name}" and the left side is "{label}". '
+                'For a response of 0 and 1 use family="bernoulli".'
+            )
+        if trials is not None:
+            self.check_trials(pd.Series(trials, y.index), label)
+        return self.checked_values(Response(self.name, label, y, trials, levels))
+
+    def checked_values(self, response: Response) -> np.ndarray:
+        """The part of `code` that differs between families."""
+        return response.numbers()
+
+    def check_trials(self, trials: pd.Series, label: str) -> None:
+        """Refuse numbers of trials that are not whole."""
+        Response(self.name, label, trials).require(is_count(trials.to_numpy()), "whole numbers of trials")
+
+    def explain_coding(self, label: str, levels: tuple[str, ...], record: Record) -> None:
+        """Tell the user what the coefficients are about, if the formula does not show it."""
+        return
+
+    # For the rough fits that set starts and default priors. These are in NumPy.
+
+    @abc.abstractmethod
+    def variance(self, mean: np.ndarray) -> np.ndarray:
+        """The variance function V(μ) of one trial, up to a constant. It is NaN where the mean is impossible."""
+
+    def fitted_variance(self, mean: np.ndarray, residuals: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """The variance function, with any parameter of its shape estimated from these residuals."""
+        return self.variance(mean)
+
+    def modelled_value(self, y: np.ndarray, trials: np.ndarray | None) -> np.ndarray:
+        """The quantity whose mean μ the link describes."""
+        return y
+
+    def linearise(self, y: np.ndarray, trials: np.ndarray | None, link: str) -> np.ndarray:
+        """A rough and finite image of the response on the scale of η."""
+        return LINKS[link].predictor(self.modelled_value(y, trials))
+
+    def centre(self, eta: np.ndarray, link: str) -> np.ndarray:
+        """The typical value of a continuous response."""
+        return LINKS[link].mean(eta)
+
+    def noise_scale(self, residuals: RoughResiduals) -> float:
+        """A positive, robust scale of a continuous response's noise, in whatever terms `defaults` wants it."""
+        return residuals.noise
+
+    def has_units(self, link: str) -> bool:
+        """Whether η changes its scale with the units of the response."""
+        return LINKS[link].has_units
+
+    # What follows from the above.
+
+    def has_fixed_unit(self, link: str) -> bool:
+        """Whether coefficients are log odds or log rates, which separation can send to infinity."""
+        return self.is_discrete and not self.has_units(link)
+
+    @property
+    def is_unbounded(self) -> bool:
+        """Whether the response may be any real number."""
+        return self.support == (-np.inf, np.inf)
+
+    @property
+    def counts_successes(self) -> bool:
+        """Whether the response is a share of one or more trials, and so can hold no gross error."""
+        return self.is_binary or self.has_trials
+
+    @property
+    def response(self) -> str:
+        """A word for the values that the response takes."""
+        if self.has_levels:
+            return "binary" if self.is_binary else "category"
+        if self.is_discrete:
+            return "successes" if self.has_trials else "count"
+        return "real" if self.is_unbounded else "positive"
+
+
+def positive_or_nan(mean: Array) -> Array:
+    """The mean, or NaN where a link has proposed one at which the likelihood must be undefined."""
+    return jnp.where(mean > 0, mean, jnp.nan)
+
+
+def is_count(values: np.ndarray) -> np.ndarray:
+    """Which values are whole numbers of 0 or more."""
+    return (values >= 0) & (values == np.floor(values))
+
+
+def as_labels(y: pd.Series) -> pd.Categorical:
+    """The values as text, in which 1 and 1.0 are the same."""
+    labels = pd.Categorical(y)
+    return labels.rename_categories(lambda level: f"{level:.15g}" if isinstance(level, float) else str(level))

@@ -1,0 +1,70 @@
+"""The families for counts that have no upper limit: Poisson and negative binomial."""
+
+import numpy as np
+import numpyro.distributions as dist
+from jax import Array
+
+from postbayes._models.distributions import SUMMED_EFFORT
+from postbayes._models.regression.families.base import (
+    LINKS,
+    CanonicalLink,
+    Extra,
+    Family,
+    FlooredLogNormal,
+    Response,
+    is_count,
+    positive_or_nan,
+)
+
+_TYPICAL_SIZE = 4.0
+
+
+class _Counts(Family):
+    """What the two families share."""
+
+    links = ("log", "identity", "sqrt")
+    support = (0, np.inf)
+    is_discrete = True
+
+    def checked_values(self, response: Response) -> np.ndarray:
+        values = response.numbers()
+        advice = "If these are rates, model the count and add offset(log(exposure))."
+        response.require(is_count(values), "whole counts of 0 or more", advice)
+        return values
+
+    def variance(self, mean: np.ndarray) -> np.ndarray:
+        return np.where(mean > 0, mean, np.nan)
+
+    def linearise(self, y: np.ndarray, trials: np.ndarray | None, link: str) -> np.ndarray:
+        return LINKS[link].predictor(y + 0.5)
+
+
+class Poisson(_Counts):
+    """y ~ Poisson(μ)."""
+
+    canonical_link = CanonicalLink("log", lambda eta, trials: np.exp(eta, out=eta), lambda mean, trials: mean)
+
+    def distribution(self, mean: Array) -> dist.Distribution:
+        return dist.Poisson(positive_or_nan(mean), validate_args=False)
+
+
+class NegativeBinomial(_Counts):
+    """A gamma mixture of Poisson counts, whose variance is μ + μ² / size."""
+
+    extras = ("size",)
+    integral_effort = SUMMED_EFFORT
+
+    def distribution(self, mean: Array, size: Array) -> dist.Distribution:
+        return dist.NegativeBinomial2(positive_or_nan(mean), size, validate_args=False)
+
+    def defaults(self, sigma: float, levels: tuple[str, ...]) -> dict[str, Extra]:
+        return {"size": Extra(dist.LogNormal(1.5, 1.5), _TYPICAL_SIZE, FlooredLogNormal(_TYPICAL_SIZE, 1.5))}
+
+    def variance(self, mean: np.ndarray) -> np.ndarray:
+        return super().variance(mean) + mean**2 / _TYPICAL_SIZE
+
+    def fitted_variance(self, mean: np.ndarray, residuals: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        # A moment estimate of 1 / size, from E[(y − μ)² − μ] = μ² / size with the weights 1 / (1 + μ)².
+        mean = super().variance(mean)
+        excess = weights @ ((residuals**2 - mean) / (1 + mean) ** 2) / (weights @ (mean / (1 + mean)) ** 2)
+        return mean + np.clip(excess, 0, 10) * mean**2

@@ -1,0 +1,419 @@
+"""A rough robust fit of a regression, which sets its default priors, its coordinates and its start.
+
+The few numbers that it takes from the rows are the regression's anchors. Binding again with them gives the same
+priors and coordinates, even if the rough fit would now come out differently. Saved fits hold them under their
+fields' names, so a field with a new meaning needs a new name.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
+from functools import partial
+from typing import Any, NamedTuple, Self, TypeVar
+
+import numpy as np
+
+from postbayes._data import scales
+from postbayes._data.formulas import GroupRows, Matrices
+from postbayes._errors import DataError
+from postbayes._models.problem import Anchors
+from postbayes._models.regression.design_matrix import Columns, collinearity, gram, standard_matrix
+from postbayes._models.regression.families import FAMILIES
+from postbayes._models.regression.families.base import LINKS, Family, RoughResiduals
+from postbayes._models.regression.least_squares import (
+    Penalty,
+    elemental_fits,
+    least_squares,
+    mm_estimate,
+    trimmed_fits,
+)
+
+MOST_ROWS = 10_000
+"""A larger table is sampled, with at least `ROWS_A_LEVEL` rows of whatever is rare."""
+
+ROWS_A_LEVEL = 50
+_EPSILON = np.finfo(float).eps
+_SWEEPS = 16
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A regression's rows in NumPy. `x` is shaped (rows, columns), and `weights` says how much each row counts."""
+
+    family: Family
+    link: str
+    x: np.ndarray
+    y: np.ndarray
+    offset: np.ndarray
+    trials: np.ndarray | None
+    weights: np.ndarray
+    groups: tuple[GroupRows, ...]
+    cluster: np.ndarray | None = None
+
+    def take(self, rows: np.ndarray) -> Self:
+        """Only these rows."""
+        columns = {name: getattr(self, name) for name in ("x", "y", "offset", "trials", "weights", "cluster")}
+        taken = {name: column[rows] for name, column in columns.items() if column is not None}
+        groups = tuple(GroupRows(term.codes[rows], term.z[rows]) for term in self.groups)
+        return replace(self, groups=groups, **taken)
+
+    def linearised(self) -> np.ndarray:
+        """A rough image of the response on the scale of `x @ coefficients`."""
+        return self.family.linearise(self.y, self.trials, self.link) - self.offset
+
+    @property
+    def modelled_value(self) -> np.ndarray:
+        """The quantity whose mean the link describes."""
+        return self.family.modelled_value(self.y, self.trials)
+
+    @property
+    def trials_or_one(self) -> np.ndarray | float:
+        """What divides each row's variance function."""
+        return 1.0 if self.trials is None else np.maximum(self.trials, 1e-9)
+
+
+@dataclass(frozen=True)
+class RoughGroup:
+    """One group term's sds, the typical size of its columns, and the quadratic that `linear.Group` describes."""
+
+    sd: np.ndarray
+    column_scale: np.ndarray
+    information: np.ndarray
+    pull: np.ndarray
+    overlap: np.ndarray
+
+
+@dataclass(frozen=True)
+class RoughFit:
+    """The rough fit.
+
+    Attributes:
+        coefficients: The robust coefficients of `Columns.x`.
+        others: Gives up to so many other fits, each with its noise relative to this one's; least squares is first.
+        level: The typical value of the linear predictor.
+        reach: The scale on which the linear predictor can plausibly vary.
+        noise: The scale of the residuals on the scale of the linear predictor; always positive.
+        residual_scale: The MAD of the response's own residuals, which may be 0; None if it is discrete.
+        sigma: The family's `noise_scale`.
+        groups: One for each group term.
+        is_rounded: Whether the fitted values are so large beside the noise that their rounding matters.
+    """
+
+    coefficients: np.ndarray
+    others: Callable[[int], list[tuple[np.ndarray, float]]]
+    level: float
+    reach: float
+    noise: float
+    residual_scale: float | None
+    sigma: float
+    groups: tuple[RoughGroup, ...]
+    is_rounded: bool = False
+
+
+class _Linearised(NamedTuple):
+    """The linearised response, with a robust centre (0 if there is no intercept) and a spread about that."""
+
+    values: np.ndarray
+    level: float
+    spread: float
+
+    @classmethod
+    def of(cls, sample: Sample, intercept: bool) -> Self:
+        values = sample.linearised()
+        level, spread = scales.median(values, sample.weights), scales.spread(values, sample.weights)
+        if not intercept:
+            level, spread = 0.0, float(np.hypot(level, spread))
+        return cls(values, level, spread or 1.0)
+
+    @property
+    def standardised(self) -> np.ndarray:
+        return (self.values - self.level) / self.spread
+
+    def coefficients(self, standardised_fit: np.ndarray) -> np.ndarray:
+        """The coefficients for `values`, from those for the standardised values."""
+        coefficients = self.spread * standardised_fit
+        coefficients[:1] += self.level
+        return coefficients
+
+
+class _Fit(NamedTuple):
+    """A fit of the linearised response.
+
+    Attributes:
+        unit: Noise that is a ten-millionth of this is taken for an exact fit.
+        effect_variance: The typical variance of the fitted group effects, which the residuals lack.
+    """
+
+    coefficients: np.ndarray
+    residuals: np.ndarray
+    unit: float
+    groups: tuple[RoughGroup, ...] = ()
+    effect_variance: float = 0.0
+
+
+def fit_roughly(
+    columns: Columns,
+    y: np.ndarray,
+    built: Matrices,
+    frequency: np.ndarray,
+    family_name: str,
+    link: str,
+    intercept: bool,
+) -> RoughFit:
+    """Fit the linearised response by least trimmed squares, then the group effects on what is left.
+
+    Rows of frequency 0 stand for a larger table's rows outside its sample, and serve only if they are rare.
+    """
+    family, size = FAMILIES[family_name], columns.x.shape[1]
+    if family.is_multinomial:
+        return RoughFit(np.zeros(size), lambda most: [], 0.0, 1.0, 1.0, None, 1.0, ())
+    offset = np.zeros(len(y)) if built.offset is None else built.offset
+    sample = Sample(family, link, columns.x, y, offset, built.trials, frequency, built.groups)
+    if (len(y) > MOST_ROWS or not frequency.all()) and not built.groups:
+        sample = _stratified_sample(sample, built)
+
+    response = _Linearised.of(sample, intercept)
+    fit, candidates = _fit_coefficients(sample, response, intercept)
+    if sample.groups:
+        fit = _fit_groups(sample, response, fit)
+
+    count = sample.weights.sum()
+    lost_degrees_factor = np.sqrt(max(count - 1, 1) / max(count - size, 1))
+    noise = response.spread
+    if count > size + 1:
+        residual_sd = lost_degrees_factor * scales.spread(fit.residuals, sample.weights)
+        noise = max(float(np.hypot(residual_sd, np.sqrt(fit.effect_variance))), 1e-7 * fit.unit)
+
+    residual_scale, sigma = None, noise
+    if not family.is_discrete:
+        fitted = family.centre(response.values + sample.offset - fit.residuals, link)
+        residual_scale = float(lost_degrees_factor * scales.mad(sample.y - fitted, sample.weights))
+        if residual_scale < 1e-9 * scales.spread(sample.y, sample.weights) * fit.unit / response.spread:
+            residual_scale = 0.0
+        sigma = family.noise_scale(
+            RoughResiduals(link, sample.y, fitted, sample.weights, residual_scale, noise)
+        )
+
+    has_fixed_unit = family.has_fixed_unit(link)
+    reach = response.spread if family.has_units(link) else max(response.spread, 1.0)
+    magnitude = np.abs(fit.coefficients).sum() + np.abs(sample.offset).max()
+    return RoughFit(
+        coefficients=fit.coefficients,
+        others=partial(_other_fits, sample, response, candidates, noise),
+        level=0.0 if family.counts_successes else response.level,
+        reach=1.0 if has_fixed_unit else reach,
+        noise=1.0 if has_fixed_unit else noise,
+        residual_scale=residual_scale,
+        sigma=sigma,
+        groups=fit.groups,
+        is_rounded=family.is_unbounded and link == "identity" and bool(_EPSILON * magnitude > 3e-8 * noise),
+    )
+
+
+def _stratified_sample(whole: Sample, built: Matrices) -> Sample:
+    """A sample of a large table, weighted by the copies drawn of each row. Rare levels and dummies get extra rows."""
+    drawn, copies = np.unique(scales.representatives(whole.weights, MOST_ROWS), return_counts=True)
+    rare = []
+    for factor in built.factors.values():
+        codes = np.asarray(factor.codes)
+        is_rare = np.bincount(codes[drawn], minlength=len(factor.categories)) < ROWS_A_LEVEL
+        rare += [np.flatnonzero(codes == level) for level in np.flatnonzero(is_rare)]
+    for column in whole.x.T:
+        usual = scales.median(column[drawn[:101]])
+        if np.count_nonzero(column[drawn] != usual) < ROWS_A_LEVEL:
+            rare.append(np.flatnonzero(column != usual))
+    extra = np.setdiff1d(np.concatenate([drawn, *(rows[:ROWS_A_LEVEL] for rows in rare)]), drawn)
+    return replace(whole.take(np.append(drawn, extra)), weights=np.append(copies, np.ones(extra.size)))
+
+
+def _fit_coefficients(sample: Sample, response: _Linearised, intercept: bool) -> tuple[_Fit, np.ndarray]:
+    """The robust fit without group effects, and the candidate fits of the standardised response that led to it."""
+    x, family, target, size = sample.x, sample.family, response.standardised, sample.x.shape[1]
+    can_trim = size > 0 and sample.weights.sum() > size + 1
+    if can_trim and not family.counts_successes:
+        candidates = trimmed_fits(x, target, sample.weights)
+        best = mm_estimate(x, target, sample.weights, candidates[0])
+    else:
+        # Trimming half of a binary response would separate it. Only far-out predictors are held back.
+        distance = np.sum(x**2, axis=1) / (size + 3 * np.sqrt(2 * size) + 1)
+        best = least_squares(x, target, sample.weights / np.maximum(distance, 1) ** 2)
+        candidates = best[None]
+
+    needs_positive_predictor = intercept and family.has_units(sample.link) and not family.is_unbounded
+    while needs_positive_predictor and np.abs(best).max() > 1e-6:
+        if (x @ response.coefficients(best) + sample.offset).min() > 0:
+            break
+        best = best / 2
+
+    fit = _Fit(response.coefficients(best), response.spread * (target - x @ best), response.spread)
+    if can_trim and family.is_unbounded:
+        fit = _refit_tiny_residuals(sample, response, fit)
+    return fit, candidates
+
+
+def _refit_tiny_residuals(sample: Sample, response: _Linearised, fit: _Fit) -> _Fit:
+    """Fit the residuals again if they are lost beside the response's spread, as those of 1e12 + noise can be.
+
+    The fit stays as it is if they are only rounding.
+    """
+    x, frequency = sample.x, sample.weights
+    if scales.mad(fit.residuals, frequency) > 1e-6 * response.spread:
+        return fit
+    residuals = response.values - x @ fit.coefficients
+    size = scales.median(np.abs(residuals), frequency)
+    rounding = 16 * _EPSILON * scales.median(np.abs(x) @ np.abs(fit.coefficients), frequency)
+    if size <= rounding:
+        return fit
+    target = residuals / size
+    change = size * mm_estimate(x, target, frequency, trimmed_fits(x, target, frequency)[0])
+    residuals = residuals - x @ change
+    scale = scales.mad(residuals, frequency)
+    if scale <= max(rounding, 1e-6 * size):
+        return fit
+    return _Fit(fit.coefficients + change, residuals, scale)
+
+
+def _other_fits(
+    sample: Sample, response: _Linearised, candidates: np.ndarray, noise: float, most: int
+) -> list[tuple[np.ndarray, float]]:
+    """`RoughFit.others`: least squares, the best and the worst of the candidates, and then elemental fits."""
+    x, target = sample.x, response.standardised
+    ordinary = least_squares(x, target, sample.weights)
+    ordinary_sd = response.spread * np.sqrt(np.average((target - x @ ordinary) ** 2, weights=sample.weights))
+    fits = [(ordinary, max(ordinary_sd / noise, 1e-3))]
+    fits += [(fit, 1.0) for fit in candidates[:: max(1, len(candidates) - 1)]]
+    if most > len(fits):
+        fits += [(fit, 1.0) for fit in elemental_fits(x, target, sample.weights, most - len(fits))]
+    return [(response.coefficients(fit), relative_noise) for fit, relative_noise in fits[:most]]
+
+
+# Group effects.
+
+
+def _fit_groups(sample: Sample, response: _Linearised, fit: _Fit) -> _Fit:
+    """Add independent group effects by EM, under a penalised quasi-likelihood with weights against outliers."""
+    x, terms, coefficients = sample.x, sample.groups, fit.coefficients
+    uses_scoring = sample.family.has_fixed_unit(sample.link)
+    column_scales = [np.sqrt(np.average(term.z**2, axis=0, weights=sample.weights)) for term in terms]
+    sds = [(1.0 if uses_scoring else fit.unit) / scale for scale in column_scales]
+    fitted, variances = np.zeros((len(terms), len(x))), np.zeros(len(terms))
+    groups = []
+
+    def working_rows(sweep: int) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's residual on the scale of the linear predictor, and its weight."""
+        eta = x @ coefficients + fitted.sum(axis=0)
+        if uses_scoring:
+            residuals, precision = _fisher_scoring_rows(sample, eta + sample.offset)
+        else:
+            residuals = response.values - eta
+            variance = scales.spread(residuals, sample.weights) ** 2 + variances.sum()
+            precision = 1 / max(variance, 1e-14 * fit.unit**2)
+        if not sample.family.is_binary:
+            power = (
+                1 if sweep < 10 else 2
+            )  # Huber's weights at first, and Cauchy's once the effects are near.
+            precision = precision / np.maximum(np.abs(residuals) * np.sqrt(precision) / 2, 1) ** power
+        return residuals, precision * sample.weights
+
+    for sweep in range(_SWEEPS):
+        is_last = sweep == _SWEEPS - 1
+        for index, term in enumerate(terms):
+            # E step: each level's effects are Normal, with covariance (ZᵀWZ + D⁻¹)⁻¹ and mean covariance · ZᵀWr.
+            residuals, weights = working_rows(sweep)
+            weighted_z = weights[:, None] * term.z
+            information = _sum_by_level(term.codes, weighted_z[:, :, None] * term.z[:, None, :])
+            pull = _sum_by_level(term.codes, weighted_z * (residuals + fitted[index])[:, None])
+            covariance = np.linalg.inv(information + np.diag(sds[index] ** -2.0))
+            effects = np.einsum("gij,gj->gi", covariance, pull)
+            fitted[index] = np.einsum("ni,ni->n", term.z, effects[term.codes])
+            level_weights = _sum_by_level(term.codes, weights + 1e-300)
+            variances[index] = np.median(np.einsum("gij,gji->g", covariance, information) / level_weights)
+
+            # M step: the diagonal D holds the effects' mean squares.
+            mean_squares = np.mean(effects**2 + np.einsum("gii->gi", covariance), axis=0)
+            floor = 0.05 / np.sqrt(np.mean(weights) + 1e-300) / column_scales[index]
+            sds[index] = np.maximum(np.sqrt(mean_squares), floor)
+            if is_last:
+                # Each term answers for its share of a move in the coefficients.
+                overlap = [_sum_by_level(term.codes, weighted_z * column[:, None]).T for column in x.T]
+                overlap = np.reshape(overlap, (x.shape[1], *pull.T.shape)) / len(terms)
+                groups.append(RoughGroup(sds[index], column_scales[index], information.T, pull.T, overlap))
+        if uses_scoring and not is_last:
+            ridge = Penalty(np.zeros(x.shape[1]), 0.2 * np.eye(x.shape[1]))
+            step = least_squares(x, *working_rows(sweep), ridge)
+            coefficients = coefficients + step / max(1, np.abs(x @ step).max() / 2)
+    residuals = response.values - x @ coefficients - fitted.sum(axis=0)
+    return _Fit(coefficients, residuals, fit.unit, tuple(groups), float(variances.sum()))
+
+
+def _fisher_scoring_rows(sample: Sample, eta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each discrete row's working residual (y − μ) / μ′ and its weight μ′² / V(μ), where μ′ = dμ/dη."""
+    link, is_log, y = LINKS[sample.link], sample.link == "log", sample.modelled_value
+    lowest, highest = (-20, 40) if is_log else link.predictor(np.array([1e-4, 1 - 1e-4]))
+    eta = np.clip(eta, lowest, highest)
+    mean, derivative = link.mean(eta), link.derivative(eta)
+    residuals = (y - mean) / derivative
+    if is_log:  # Where a count is far above its mean the linear step would overshoot, and the log does not.
+        residuals = np.where(y > mean + 3, np.log1p(y) - np.log1p(mean), residuals)
+    return residuals, sample.trials_or_one * derivative**2 / sample.family.variance(mean)
+
+
+def _sum_by_level(codes: np.ndarray, values: np.ndarray) -> np.ndarray:
+    flat = values.reshape(len(values), -1)
+    return np.stack([np.bincount(codes, column) for column in flat.T], axis=1).reshape(-1, *values.shape[1:])
+
+
+# Anchors.
+
+UNWIDENED = {"priors": {"scales": {}, "estimands": []}}
+"""Anchors under which the default priors start from the robust scales, and may be widened."""
+
+_Anchored = TypeVar("_Anchored", Columns, RoughFit, RoughGroup)
+
+
+def anchors_of(columns: Columns, rough: RoughFit) -> dict[str, Any]:
+    """The anchors, as floats and arrays by name."""
+    groups = [_anchored_fields(group) for group in rough.groups]
+    return {"columns": _anchored_fields(columns), "sketch": _anchored_fields(rough), "groups": groups}
+
+
+def anchors_for_more_rows(anchors: Anchors) -> dict[str, Any]:
+    """Only the anchors that set the priors, the unit and the formula's state. Starts are found anew.
+
+    The priors may be widened again, since the new rows may have a longer tail.
+    """
+    return {
+        **anchors,
+        "priors": {"scales": anchors.get("priors", {}).get("scales", {}), "estimands": []},
+        "without_empty_rows": True,
+        "sketch": {name: anchors["sketch"][name] for name in ("level", "reach", "sigma", "residual_scale")},
+        "groups": [{name: group[name] for name in ("sd", "column_scale")} for group in anchors["groups"]],
+    }
+
+
+def anchored_columns(anchors: Anchors, columns: Columns, raw: np.ndarray, frequency: np.ndarray) -> Columns:
+    """The columns, standardised as the anchors say. Those may know from more rows which are collinear."""
+    held = _with_anchors(replace(columns, basis=anchors["columns"].get("basis")), anchors["columns"])
+    x, collinear = standard_matrix(raw, held.centre, held.scale, held.basis), columns.collinear
+    if held.basis is not None or columns.basis is not None:
+        collinear = collinearity(gram(x, frequency), held.basis)[1]
+    return replace(held, x=x, collinear=anchors.get("collinear", collinear))
+
+
+def anchored_fit(anchors: Anchors, rough: RoughFit) -> RoughFit:
+    """The rough fit that the anchors came from."""
+    groups = [_with_anchors(*pair) for pair in zip(rough.groups, anchors["groups"], strict=True)]
+    if "coefficients" in anchors["sketch"]:  # A saved fit that does not say so took no care of rounding.
+        rough = replace(rough, is_rounded=False)
+    return replace(_with_anchors(rough, anchors["sketch"]), groups=tuple(groups))
+
+
+def _anchored_fields(part: Columns | RoughFit | RoughGroup) -> dict[str, Any]:
+    names = [field.name for field in fields(part) if field.name not in ("x", "collinear", "others", "groups")]
+    return {name: getattr(part, name) for name in names}
+
+
+def _with_anchors(part: _Anchored, anchors: Anchors) -> _Anchored:
+    held = {name: anchors[name] for name in _anchored_fields(part) if name in anchors}
+    if any(np.shape(value) != np.shape(getattr(part, name)) for name, value in held.items()):
+        raise DataError("These rows give other coefficients or levels than the fitted ones.")
+    return replace(part, **held)
