@@ -33,12 +33,12 @@ def race(label: str, ours: Callable[[], object], peers: dict[str, Callable[[], o
     """Time a whole call of `fit`, once it has compiled, against each peer."""
     from threadpoolctl import threadpool_limits
 
-    first, own = timed(ours), timed(ours, 5)
-    print(f"{label}: {own[0]:.3f} s wall, {own[1]:.3f} s CPU (first call {first[0]:.1f} s)")
+    first, warm = timed(ours), timed(ours, 5)
+    print(f"{label}: {warm[0]:.3f} s wall, {warm[1]:.3f} s CPU (first call {first[0]:.1f} s)")
     for name, peer in peers.items():
         with threadpool_limits(1):  # More BLAS threads only slow such small fits.
             wall, cpu = timed(peer)
-        print(f"  {name}: {wall:.2f} s wall ({wall / own[0]:.0f}x), {cpu:.2f} s CPU ({cpu / own[1]:.0f}x)")
+        print(f"  {name}: {wall:.2f} s wall ({wall / warm[0]:.0f}x), {cpu:.2f} s CPU ({cpu / warm[1]:.0f}x)")
 
 
 def logistic() -> None:
@@ -94,17 +94,17 @@ def quantile() -> None:
 def bagging() -> None:
     """The cost of 100 bags, in fits of Bayes."""
     table = pb.datasets.load("engel")
-    alone = timed(lambda: pb.fit("foodexp ~ income", table, seed=0), 4)
+    bayes = timed(lambda: pb.fit("foodexp ~ income", table, seed=0), 4)
     bagged = timed(lambda: pb.fit("foodexp ~ income", table, pb.Bagged(), seed=0))
     print(
-        f"100 bags: {bagged[0]:.1f} s wall, {bagged[1]:.1f} s CPU ({bagged[1] / alone[1]:.0f} fits of Bayes)"
+        f"100 bags: {bagged[0]:.1f} s wall, {bagged[1]:.1f} s CPU ({bagged[1] / bayes[1]:.0f} fits of Bayes)"
     )
 
 
 def memory(kind: str) -> None:
     """The peak memory of this whole process."""
     rng = np.random.default_rng(0)
-    table = pd.DataFrame(rng.normal(size=(100_000, 20)), columns=[f"x{at}" for at in range(20)])
+    table = pd.DataFrame(rng.normal(size=(100_000, 20)), columns=[f"x{column}" for column in range(20)])
     formula, y = f"y ~ {' + '.join(table)}", 0.2 * table.sum(axis=1) + rng.logistic(size=len(table))
     table["y"] = y > 0 if kind == "logistic" else y
     model = pb.Regression(formula, family="bernoulli" if kind == "logistic" else "gaussian")

@@ -27,8 +27,8 @@ from postbayes import losses
 from postbayes._data.units import Units
 from postbayes._engines.runtime.compiling import float64
 from postbayes._objective.values import named_values
+from postbayes._updates.bootstrap.dirichlet import Weighting
 from postbayes._updates.bootstrap.solvers import solver_for
-from postbayes._updates.bootstrap.weighting import Weighting
 
 G_AND_K = {"a": 3.0, "b": 1.0, "g": 1.0, "k": 0.5}
 BANDWIDTH = 0.15

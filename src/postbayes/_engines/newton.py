@@ -68,7 +68,7 @@ def maximise(
         should_stop: Sets the tolerance. A search also ends once its gains are lost in rounding.
         max_steps: The most moves that one search may make.
         max_step_size: Takes the points and their steps, and limits the first trial of each line search.
-        damped: False takes every step unchecked, which suits concave functions that start near their maxima.
+        damped: False takes every step whole and unchecked, which suits concave functions that start near their maxima.
             The values then need only be finite, so they need not be computed.
     """
     count = len(starts)
@@ -82,7 +82,7 @@ def maximise(
         while True:
             if moved.size:
                 step[moved] = solve(gradient[moved], curvature[moved])
-                step_size[moved] = np.minimum(1.0, max_step_size(point, step))[moved]
+                step_size[moved] = np.minimum(1.0, max_step_size(point, step))[moved] if damped else 1.0
             move = step_size[:, None] * step
             has_converged = should_stop(point, move, gradient)
             state.has_converged[active] = has_converged[active]

@@ -15,7 +15,7 @@ from postbayes._data.units import Units
 from postbayes._engines.runtime.compiling import float64
 from postbayes._engines.runtime.record import Record
 from postbayes._models.kinds import bind
-from postbayes._updates.bootstrap import groups
+from postbayes._updates.bootstrap.bagged import GroupBags, group_terms, outermost_factor
 
 Y = 1 + 2 * np.random.default_rng(0).normal(size=30)
 
@@ -44,7 +44,7 @@ def test_normal_mean_matches_the_closed_form(size):
     if size is None:
         between = (30 / 34) ** 2 * Y.var() / 30
         assert abs(posterior.info["mismatch"]["mu"] - (1 - 2 / 34 / (1 / 34 + between))) < 0.15
-        assert pb.check(posterior).table.set_index("check").loc["R-hat within bags", "verdict"] == "pass"
+        assert posterior.info["quality"]["R-hat within bags"]["verdict"] == "pass"
 
 
 def test_clusters_are_drawn_whole_and_nothing_is_compiled_again(compilations):
@@ -91,12 +91,12 @@ def test_a_group_that_is_drawn_twice_is_two_groups():
     with float64():
         problem = bind("y ~ x + (1|site) + (1|g) + (1|day)", Rows(table), Record())
         resamples = [np.repeat([2.0, 0.0], [5, 7]), np.repeat([0.0, 2.0], [5, 7])]
-        cluster = groups.outermost(problem)
-        bag = groups.GroupBags.of(problem, cluster, resamples).bag(resamples[0])
+        cluster = outermost_factor(problem)
+        bag = GroupBags.of(problem, cluster, resamples).bag(resamples[0])
 
     assert cluster.tolist() == [0] * 5 + [1] * 7
     assert bag.frequency.tolist() == [1] * 10 + [0] * 4
-    sizes = [sorted(np.bincount(np.asarray(term.codes)[:10])) for term in groups.terms(bag)]
+    sizes = [sorted(np.bincount(np.asarray(term.codes)[:10])) for term in group_terms(bag)]
     assert sorted(sizes) == [[2, 2, 3, 3], [4, 6], [5, 5]]
 
 
@@ -107,7 +107,7 @@ def test_small_groups_keep_their_sd_and_their_effects():
     means, within = y.reshape(60, 2).mean(axis=1), y.reshape(60, 2).var(axis=1, ddof=1).mean()
     between = means.var(ddof=1) - within / 2
 
-    posterior = quiet_fit("y ~ 1 + (1|g)", {"y": y, "g": g}, pb.Bagged(pb.Variational(), bags=6), draws=600)
+    posterior = quiet_fit("y ~ 1 + (1|g)", {"y": y, "g": g}, pb.Bagged(pb.Variational(), bags=4), draws=600)
 
     assert posterior.draws["sd(Intercept|g)"].mean() == pytest.approx(between**0.5, rel=0.1)
     assert posterior.draws["sigma"].mean() == pytest.approx(within**0.5, rel=0.06)
@@ -127,7 +127,7 @@ def test_failures_and_warnings_of_the_bags_are_counted():
 
     with pytest.warns(pb.FitWarning) as caught:
         posterior = bagged(pb.Bagged(Fussy(), bags=30), draws=999)
-    failure, absence = (str(each.message) for each in caught)
+    failure, absence = (str(warning.message) for warning in caught)
     assert failure.startswith(f"{30 - posterior.info['bags']} of 30 bags could not be fitted")
     assert "bags: The second row is absent" in absence
     assert posterior.draws["mu"].shape == (999,)

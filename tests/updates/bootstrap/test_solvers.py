@@ -11,8 +11,8 @@ from scipy import optimize
 import postbayes as pb
 from postbayes import losses
 from postbayes._engines.simplex import Programme
-from postbayes._updates.bootstrap import sampling
-from postbayes._updates.bootstrap.weighting import Weighting
+from postbayes._updates.bootstrap import dirichlet
+from postbayes._updates.bootstrap.dirichlet import Weighting
 
 RNG = np.random.default_rng(0)
 ROWS = 60
@@ -27,7 +27,7 @@ def fit_and_weights(monkeypatch):
     """Gives a fit's coefficients, with the weights that each draw had."""
     seen, draw = [], Weighting.draw
     monkeypatch.setattr(Weighting, "draw", lambda *args: seen.append(draw(*args)) or seen[-1])
-    monkeypatch.setattr(sampling, "_shuffled", lambda draws, rng: draws)
+    monkeypatch.setattr(dirichlet, "_shuffle", lambda draws, rng: draws)
 
     def fit(model, table, update):
         posterior = quiet_fit(model, table, update, draws=20)
@@ -50,31 +50,31 @@ def linear_programme(x, y, weights, level):
 
 @pytest.mark.parametrize("unit", [1e-7, 1, 1e7])
 def test_squared_loss_is_weighted_least_squares_in_any_units(fit_and_weights, unit):
-    found, weights = fit_and_weights("y ~ a + b", TABLE.assign(y=Y * unit), pb.Bootstrap(losses.Squared()))
-    expected = [sm.WLS(Y, X, each).fit().params for each in weights]
-    np.testing.assert_allclose(found / unit, expected, atol=5e-4)
+    draws, weights = fit_and_weights("y ~ a + b", TABLE.assign(y=Y * unit), pb.Bootstrap(losses.Squared()))
+    expected = [sm.WLS(Y, X, row).fit().params for row in weights]
+    np.testing.assert_allclose(draws / unit, expected, atol=5e-4)
 
 
 @pytest.mark.parametrize("penalty", [3, "random"])
 def test_a_normal_prior_as_penalty_is_ridge(fit_and_weights, penalty):
     model = pb.Regression("y ~ a + b", priors=dict.fromkeys(NAMES, dist.Normal(0, 0.5)))
-    found, weights = fit_and_weights(model, TABLE, pb.Bootstrap(losses.Squared(), penalty=penalty))
+    draws, weights = fit_and_weights(model, TABLE, pb.Bootstrap(losses.Squared(), penalty=penalty))
     ridge = 4 * np.eye(3) * (1 if penalty == "random" else penalty)
-    expected = [np.linalg.solve(X.T * each @ X + ridge, X.T * each @ Y) for each in weights]
-    np.testing.assert_allclose(found, expected, atol=1e-4)
+    expected = [np.linalg.solve(X.T * row @ X + ridge, X.T * row @ Y) for row in weights]
+    np.testing.assert_allclose(draws, expected, atol=1e-4)
     assert (np.std(np.log(weights.sum(axis=1))) > 0.5) == (penalty == "random")
 
 
 def test_a_laplace_prior_as_penalty_is_the_lasso(fit_and_weights):
     model = pb.Regression("y ~ a + b", priors=dict.fromkeys(NAMES, dist.Laplace(0, 0.1)))
-    found, weights = fit_and_weights(model, TABLE, pb.Bootstrap(losses.Squared(), penalty=1))
-    expected = np.zeros_like(found)
+    draws, weights = fit_and_weights(model, TABLE, pb.Bootstrap(losses.Squared(), penalty=1))
+    expected = np.zeros_like(draws)
     for column in list(range(3)) * 200:  # Coordinate descent.
         expected[:, column] = 0
         pull = weights * (Y - expected @ X.T) @ X[:, column]
         expected[:, column] = np.sign(pull) * np.maximum(np.abs(pull) - 10, 0) / (weights @ X[:, column] ** 2)
     assert 0 < np.mean(expected[:, 2] == 0) < 1
-    np.testing.assert_allclose(found, expected, atol=2e-4)
+    np.testing.assert_allclose(draws, expected, atol=2e-4)
 
 
 @pytest.mark.parametrize("family", ["binomial", "poisson"])
@@ -87,11 +87,11 @@ def test_generalised_linear_models_match_statsmodels(fit_and_weights, family):
         "poisson": ("y", sm.families.Poisson(), y),
     }[family]
     model = pb.Regression(f"{left} ~ a + b + offset(o)", family=family)
-    found, weights = fit_and_weights(model, table, pb.Bootstrap())
+    draws, weights = fit_and_weights(model, table, pb.Bootstrap())
     expected = [
-        sm.GLM(response, X, kind, offset=table["o"], freq_weights=each).fit().params for each in weights
+        sm.GLM(response, X, kind, offset=table["o"], freq_weights=row).fit().params for row in weights
     ]
-    assert np.abs((found - expected) / found.std(axis=0)).max() < 3e-3
+    assert np.abs((draws - expected) / draws.std(axis=0)).max() < 3e-3
 
 
 def test_newton_is_right_with_many_rows_and_with_a_rare_level(fit_and_weights):
@@ -102,18 +102,19 @@ def test_newton_is_right_with_many_rows_and_with_a_rare_level(fit_and_weights):
         if is_rare:  # Each draw's coefficient is the log ratio of two weights, which is far from Normal.
             x[:, 2], y[:2] = np.arange(4000) < 2, [0, 1]
         table = {"a": x[:, 1], "b": x[:, 2], "y": y}
-        found, weights = fit_and_weights(
+        draws, weights = fit_and_weights(
             pb.Regression("y ~ a + b", family="bernoulli"), table, pb.Bootstrap()
         )
         expected = [
-            sm.GLM(y, x, sm.families.Binomial(), freq_weights=each).fit(tol=1e-11).params for each in weights
+            sm.GLM(y, x, sm.families.Binomial(), freq_weights=row).fit(tol=1e-11).params for row in weights
         ]
-        assert np.abs((found - expected) / found.std(axis=0)).max() < 3e-3
+        assert np.abs((draws - expected) / draws.std(axis=0)).max() < 3e-3
 
 
+@pytest.mark.quick
 def test_quantile_regression_is_exact(fit_and_weights):
-    found, weights = fit_and_weights("y ~ a + b", TABLE, pb.Bootstrap(losses.Quantile(0.8)))
-    np.testing.assert_allclose(found, [linear_programme(X, Y, each, 0.8) for each in weights], atol=1e-10)
+    draws, weights = fit_and_weights("y ~ a + b", TABLE, pb.Bootstrap(losses.Quantile(0.8)))
+    np.testing.assert_allclose(draws, [linear_programme(X, Y, row, 0.8) for row in weights], atol=1e-10)
 
 
 def test_a_quantile_with_few_rows_beyond_it_is_doubted():
@@ -134,17 +135,15 @@ def test_other_kinked_losses_reach_the_same_minimum(fit_and_weights):
         return abs(data["y"] - params["Intercept"] - params["a"] * data["a"] - params["b"] * data["b"])
 
     update = pb.Bootstrap(losses.Custom(absolute, smooth=False))
-    found, weights = fit_and_weights("y ~ a + b", TABLE.assign(y=Y * unit), update)
-    np.testing.assert_allclose(
-        found / unit, [linear_programme(X, Y, each, 0.5) for each in weights], atol=1e-3
-    )
+    draws, weights = fit_and_weights("y ~ a + b", TABLE.assign(y=Y * unit), update)
+    np.testing.assert_allclose(draws / unit, [linear_programme(X, Y, row, 0.5) for row in weights], atol=1e-3)
 
 
 def test_hinge_loss_is_exact_and_refuses_separated_classes(fit_and_weights):
     model, signs = pb.Regression("y ~ a + b", family="bernoulli"), np.where(Y > 1, 1, -1)
-    found, weights = fit_and_weights(model, TABLE.assign(y=Y > 1), pb.Bootstrap(losses.Hinge()))
-    expected = [linear_programme(signs[:, None] * X, np.ones(ROWS), each, 1.0) for each in weights]
-    np.testing.assert_allclose(found, expected, atol=1e-9)
+    draws, weights = fit_and_weights(model, TABLE.assign(y=Y > 1), pb.Bootstrap(losses.Hinge()))
+    expected = [linear_programme(signs[:, None] * X, np.ones(ROWS), row, 1.0) for row in weights]
+    np.testing.assert_allclose(draws, expected, atol=1e-9)
     with pytest.raises(pb.FitError, match="separation"):
         pb.fit(model, TABLE.assign(y=X[:, 1] > 0), pb.Bootstrap(losses.Hinge()))
 
@@ -157,6 +156,6 @@ def test_the_simplex_survives_ties_repeats_and_wild_weights(seed):
     y = x.sum(axis=1) + rng.standard_cauchy(rows)
     x, y = (x.round(), y.round()) if seed % 2 else (x, y)
     weights = rng.gamma([1, 0.02][seed % 3 == 0], size=(5, rows)) + 1e-4
-    for own, found in zip(weights, Programme.of(x, y, level, np.ones(rows)).solve(weights), strict=True):
-        best = check_loss(x, y, own, level, linear_programme(x, y, own, level))
-        assert check_loss(x, y, own, level, found) <= best * (1 + 1e-9) + 1e-12
+    for row, minimiser in zip(weights, Programme.of(x, y, level, np.ones(rows)).solve(weights), strict=True):
+        best = check_loss(x, y, row, level, linear_programme(x, y, row, level))
+        assert check_loss(x, y, row, level, minimiser) <= best * (1 + 1e-9) + 1e-12

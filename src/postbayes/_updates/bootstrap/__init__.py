@@ -1,1 +1,9 @@
-"""Posteriors by reweighting the rows: each draw minimises a loss under random weights, or refits a resample."""
+"""Posteriors by reweighting the rows: each draw minimises a loss under random weights, or refits a resample.
+
+- `update`: `Bootstrap`, and its route for a model (Lyddon, Holmes and Walker 2019).
+- `bare`: its route for data with no model (Rubin 1981).
+- `dirichlet`: the weights, with any pseudo-rows of a prior (Fong, Lyddon and Holmes 2019), and the loop over draws.
+- `solvers`, `weighted_objective`: how a model's loss is minimised under each draw's weights.
+- `widening`, `model_errors`: the corrections for small samples.
+- `bagged`: `Bagged`, or BayesBag (Huggins and Miller 2019).
+"""

@@ -1,35 +1,63 @@
-"""BayesBag: pool the posteriors of bootstrap data sets."""
+"""BayesBag: pool the posteriors of bootstrap data sets, which are called bags (Huggins and Miller 2019)."""
 
-from collections.abc import Callable, Iterable
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
 
+import jax
 import numpy as np
 import pandas as pd
 
-from postbayes._data.units import Units
 from postbayes._engines.run import Run
+from postbayes._engines.runtime.compiling import on_device
 from postbayes._engines.runtime.parallel import on_workers
 from postbayes._engines.runtime.progress import Progress
 from postbayes._engines.runtime.record import Record
-from postbayes._errors import DataError, FitError, ModelError
+from postbayes._errors import DataError, FitError, ModelError, listing
+from postbayes._models import minibatches
+from postbayes._models.compiled import CompiledModel
 from postbayes._models.model import Capability
 from postbayes._models.prediction import DrawsOnly
 from postbayes._models.problem import Problem
+from postbayes._models.regression.linear import Group, Linear
 from postbayes._objective.task import refuse_unassigned
 from postbayes._objective.values import flattened, named_values
 from postbayes._updates.base import Fitted, Need, Outcome, Requirements, Update
-from postbayes._updates.bootstrap import bags, groups
-from postbayes._updates.bootstrap.bags import Bag
-from postbayes._updates.bootstrap.doubts import count_units
+from postbayes._updates.bootstrap.dirichlet import count_units
 from postbayes._updates.gibbs import Bayes
 from postbayes._validation import whole_number
 
 _LEAST_DRAWS = 1000
-"""Each bag takes so many, for its sampler to be checked, although few of them are kept."""
+"""Each bag takes so many draws, for its sampler to be checked, although few of them are kept."""
+
+_NUMBERS_AND_NAMES = re.compile(r'[-+\d.,%]+|"[^"]*"|\band\b|\s')
 
 _Refit = Callable[[np.ndarray, Run], Outcome]
 """Fits the rows with these frequencies."""
+
+
+@dataclass(frozen=True)
+class _Bag:
+    """What is kept of one bag's fit.
+
+    Attributes:
+        draws: Some of its draws, by name.
+        theta: The same draws unconstrained; None if there is no model.
+        mean: Each scalar's mean, over all the draws.
+        variance: Each scalar's variance.
+        r_hat: The largest R-hat; NaN if the draws are no Markov chains.
+        warnings: The fit's warnings.
+    """
+
+    draws: dict[str, np.ndarray]
+    theta: np.ndarray | None
+    mean: np.ndarray
+    variance: np.ndarray
+    r_hat: float
+    warnings: list[str]
 
 
 @dataclass(frozen=True)
@@ -74,8 +102,9 @@ class Bagged(Update):
             object.__setattr__(self, "size", whole_number("Bagged", "size", self.size, 1))
 
     def __repr__(self) -> str:
-        options = f", bags={self.bags}" * (self.bags != 100) + f", size={self.size}" * (self.size is not None)
-        return f"Bagged({self.update!r}{options})"
+        bags = "" if self.bags == 100 else f", bags={self.bags}"
+        size = "" if self.size is None else f", size={self.size}"
+        return f"Bagged({self.update!r}{bags}{size})"
 
     @property
     def _on_all_rows(self) -> Update:
@@ -94,31 +123,38 @@ class Bagged(Update):
 
     def _run(self, problem: Problem, run: Run) -> Outcome:
         refuse_unassigned(problem)
-        has_groups, is_clustered = bool(groups.terms(problem)), problem.units.is_clustered
-        units = problem.units
-        if has_groups and not is_clustered:
-            units = replace(units, cluster=groups.outermost(problem))
+        units, has_groups = problem.units, bool(group_terms(problem))
+        if has_groups and not units.is_clustered:
+            units = replace(units, cluster=outermost_factor(problem))
         if len(problem.index):
             count_units(units)
+        if run.draws < self.bags:
+            raise ModelError(
+                f"{run.draws} draws cannot come from {self.bags} bags. Ask for more, or fewer bags."
+            )
 
-        # The bags allow for the clusters, so the fit within each is of independent rows.
+        # The fit to all the rows gives the rate and the rows' weights. The bags allow for the clusters, so every
+        # fit is of independent rows.
         independent = problem.with_independent_rows()
-        whole = self.update._run(independent, self._inner(run))
+        whole = self.update._run(independent, self._inner_run(run))
         if whole.fitted is None:
-            fits = self._bags(partial(_refit, self.update, independent), self._resamples(units, run), run)
-            return replace(_pooled(whole, fits, run)[0], predictor=DrawsOnly())
+            resamples = units.balanced_resamples(self.bags, self.size, run.rng.spawn(1)[0])
+            bags = self._fit_bags(partial(_refit, self.update, independent), resamples, run)
+            return replace(_pool(whole, bags, run)[0], predictor=DrawsOnly())
 
         scored = whole.fitted.task.problem  # A custom loss may have decided what the rows are.
         independent = replace(independent, units=scored.units)
         units = replace(scored.units, cluster=units.cluster)
-        resamples, count = self._resamples(units, run), count_units(units)
+        count = count_units(units)
+        resamples = units.balanced_resamples(self.bags, self.size, run.rng.spawn(1)[0])
         refit = partial(_refit, self.update, independent)
         are_halves = problem.has_latent_values and not has_groups and self.size is None
         if has_groups:
             resamples = list(resamples)
-            maker = groups.GroupBags.of(independent, units.codes, resamples)
-            refit = partial(_refit_groups, self.update, maker, whole.fitted)
-            noun = "clusters" if is_clustered else "groups"
+            refit = partial(
+                GroupBags.of(independent, units.codes, resamples).refit, self.update, whole.fitted
+            )
+            noun = "clusters" if problem.units.is_clustered else "groups"
             run.record.note(f"The bags hold whole {noun}, drawn from the {count:,} that there are.")
         elif are_halves:
             resamples = units.halves(self.bags, run.rng.spawn(1)[0])
@@ -127,112 +163,333 @@ class Bagged(Update):
                 "data. If the model is right, the variance is then three times that of Bayes."
             )
         elif problem.has_latent_values:
-            bags.doubt_groups(run.record)
-        fits = self._bags(refit, resamples, run)
-        outcome, theta = _pooled(whole, fits, run)
+            run.record.warn(
+                "Repeating rows makes groups differ more than they do, which inflates the group sds where groups "
+                "are small. Leave out size, and no row is repeated."
+            )
+        bags = self._fit_bags(refit, resamples, run)
+        outcome, theta = _pool(whole, bags, run)
 
         names, values = flattened(whole.draws, problem.parameters.labels)
+        size = self.size or count
         if not (problem.has_latent_values or problem.parameters.opaque):
-            expected = values.var(axis=0) * max(1, count / (self.size or count))
-            bags.doubt_absences(names, expected, fits, run.record)
+            _check_absent_rows(names, values.var(axis=0) * max(1, count / size), bags, run.record)
         if self.update._is_bayes:
-            bags.report_mismatch(names, fits, count, run.record, are_halves=are_halves)
-        clustered = replace(scored, units=units if is_clustered else scored.units)
-        fitted = replace(
-            whole.fitted,
-            task=replace(whole.fitted.task, problem=clustered, run=run),
-            theta=theta,
-            is_gibbs=False,
-            is_calibrated=(self.size or count) <= count,
-        )
+            _report_mismatch(names, bags, count, run.record, are_halves=are_halves)
+        if problem.units.is_clustered:
+            scored = replace(scored, units=units)
+        task = replace(whole.fitted.task, problem=scored, run=run)
+        fitted = replace(whole.fitted, task=task, theta=theta, is_gibbs=False, is_calibrated=size <= count)
         return replace(outcome, fitted=fitted)
 
-    def _inner(self, run: Run) -> Run:
+    def _draws_kept(self, run: Run) -> int:
+        """How many draws each bag keeps: enough even if nearly half of the bags fail."""
+        return 2 * math.ceil(run.draws / self.bags)
+
+    def _inner_run(self, run: Run) -> Run:
         """The run of one fit. Its draws are thinned, so they need not be worth as many as a whole fit's."""
-        if run.draws < self.bags:
-            raise ModelError(
-                f"{run.draws} draws cannot come from {self.bags} bags. Ask for more, or fewer bags."
-            )
-        return replace(run, draws=max(_LEAST_DRAWS, 2 * -(-run.draws // self.bags)), enough=100)
+        return replace(run, draws=max(_LEAST_DRAWS, self._draws_kept(run)), enough=100)
 
-    def _resamples(self, units: Units, run: Run) -> Iterable[np.ndarray]:
-        return units.balanced_resamples(self.bags, self.size, run.rng.spawn(1)[0])
-
-    def _bags(self, refit: _Refit, resamples: Iterable[np.ndarray], run: Run) -> list[Bag]:
+    def _fit_bags(self, refit: _Refit, resamples: Iterable[np.ndarray], run: Run) -> list[_Bag]:
         """The fits of the bags, without those that failed."""
-        tick, inner, found, errors = run.progress.stage("Fitting bags"), self._inner(run), [], []
-        most = 2 * -(-run.draws // self.bags)  # Enough even if nearly half of the bags fail.
+        tick, inner, kept = run.progress.stage("Fitting bags"), self._inner_run(run), self._draws_kept(run)
 
-        def fit_bag(job: tuple[np.ndarray, np.random.Generator]) -> Bag | str:
-            own = replace(inner, rng=job[1], progress=Progress(False), record=Record())
-            return _fit_bag(refit, job[0], own, most)
+        def fit_bag(job: tuple[np.ndarray, np.random.Generator]) -> _Bag | str:
+            frequency, rng = job
+            bag_run = replace(inner, rng=rng, progress=Progress(False), record=Record())
+            try:
+                outcome = refit(frequency, bag_run)
+            except (DataError, FitError) as error:
+                return str(error)
+            return _summarise(outcome, kept, bag_run.record.warnings)
 
+        bags, errors = [], []
         jobs = zip(resamples, run.rng.spawn(self.bags), strict=True)
         for result in on_workers(fit_bag, jobs, otherwise=map):
-            if isinstance(result, Bag):
-                found.append(result)
+            if isinstance(result, _Bag):
+                bags.append(result)
             else:
                 errors.append(result)
             if len(errors) >= self.bags / 2:
                 raise FitError(f"At least half of the bags could not be fitted. {errors[0]}")
-            tick((len(found) + len(errors)) / self.bags)
+            tick((len(bags) + len(errors)) / self.bags)
         text = "Every bag was fitted."
         if errors:
             text = f"{len(errors)} of {self.bags} bags could not be fitted, and are left out. {errors[0]}"
             run.record.warn(text)
         run.record.assess("failed bags", len(errors), "warn" if errors else "pass", text)
-        run.record.choose(bags=len(found), failed_bags=len(errors))
+        run.record.choose(bags=len(bags), failed_bags=len(errors))
         # A bag's position and the seed would give its resample, which a saved fit must not.
-        return sorted(found, key=lambda bag: bag.mean[0])
-
-
-def _fit_bag(refit: _Refit, frequency: np.ndarray, run: Run, most: int) -> Bag | str:
-    """Up to so many draws of one bag's fit, or why there is none."""
-    try:
-        outcome = refit(frequency, run)
-    except (DataError, FitError) as error:
-        return str(error)
-    values = flattened(outcome.draws, {})[1]
-    kept = bags.spaced(len(values), most)
-    return Bag(
-        draws={name: each[kept] for name, each in outcome.draws.items()},
-        theta=outcome.fitted.theta[kept] if outcome.fitted else None,
-        mean=values.mean(axis=0),
-        variance=values.var(axis=0),
-        r_hat=float(outcome.diagnostics["r_hat"].max()) if "r_hat" in outcome.diagnostics else np.nan,  # pyright: ignore
-        warnings=run.record.warnings,
-    )
+        return sorted(bags, key=lambda bag: bag.mean[0])
 
 
 def _refit(update: Update, problem: Problem, frequency: np.ndarray, run: Run) -> Outcome:
-    """The rows keep their shape, so nothing is compiled anew."""
+    """Fit a bag by its rows' frequencies. The rows keep their shape, so nothing is compiled anew."""
     return update._run(problem.with_frequency(frequency), run)
 
 
-def _refit_groups(
-    update: Update, maker: groups.GroupBags, whole: Fitted, frequency: np.ndarray, run: Run
-) -> Outcome:
-    """The fit to a bag of whole groups, with effects for the table's groups in place of the bag's."""
-    outcome = update._run(maker.bag(frequency), run)
-    fitted, problem = outcome.fitted, whole.task.problem
-    assert fitted is not None
-    shuffled = run.rng.permutation(whole.theta)
-    theta = maker.with_fitted_groups(fitted.task.problem.model, fitted.theta, problem.model, shuffled)
-    return replace(outcome, draws=named_values(problem, theta), fitted=replace(whole, theta=theta))
+def _summarise(outcome: Outcome, count: int, warnings: list[str]) -> _Bag:
+    values = flattened(outcome.draws, {})[1]
+    kept = _evenly_spaced(len(values), count)
+    diagnostics = outcome.diagnostics
+    return _Bag(
+        draws={name: draws[kept] for name, draws in outcome.draws.items()},
+        theta=outcome.fitted.theta[kept] if outcome.fitted else None,
+        mean=values.mean(axis=0),
+        variance=values.var(axis=0),
+        r_hat=float(np.fmax.reduce(diagnostics["r_hat"].to_numpy(float)))
+        if "r_hat" in diagnostics
+        else np.nan,
+        warnings=warnings,
+    )
 
 
-def _pooled(whole: Outcome, found: list[Bag], run: Run) -> tuple[Outcome, np.ndarray | None]:
-    """The fit to all the rows, which gives the rate and the rows' weights, with the bags' draws for its own."""
+def _evenly_spaced(length: int, count: int) -> np.ndarray:
+    return np.linspace(0, length, min(count, length), endpoint=False).astype(int)
+
+
+# What the bags say when taken together.
+
+
+def _pool(whole: Outcome, bags: list[_Bag], run: Run) -> tuple[Outcome, np.ndarray | None]:
+    """The fit to all the rows with the bags' draws in place of its own, and those draws unconstrained.
+
+    The draws are taken from each bag in turn, so that any run of them is a fair part.
+    """
+    lengths = [len(next(iter(bag.draws.values()))) for bag in bags]
+    per_bag = min(math.ceil(run.draws / len(bags)), *lengths)
+
+    def interleave(arrays: list[np.ndarray]) -> np.ndarray:
+        stacked = np.stack([array[_evenly_spaced(len(array), per_bag)] for array in arrays], axis=1)
+        return stacked.reshape(-1, *stacked.shape[2:])[: run.draws]
+
+    draws = {name: interleave([bag.draws[name] for bag in bags]) for name in bags[0].draws}
+    thetas = [bag.theta for bag in bags if bag.theta is not None]
+
     record = run.record
-    draws, theta = bags.pooled(found, run.draws)
-    bags.pass_on_warnings(found, record)
-    bags.report_mixing(found, record)
-    if len(found) < 20:
+    _pass_on_warnings(bags, record)
+    _report_mixing(bags, record)
+    if len(bags) < 20:
         record.warn(
-            f"With only {len(found)} bags, chance moves each sd by about {0.35 / len(found) ** 0.5:.0%}."
+            f"With only {len(bags)} bags, chance moves each sd by about {0.35 / len(bags) ** 0.5:.0%}."
         )
     for name in ("chains", "sampler"):
         record.choices.pop(name, None)
-    engine = f"{record.choices.get('engine', 'refitting')} in {len(found)} bags"
-    record.choose(engine=engine, draws=len(next(iter(draws.values()))))
-    return replace(whole, draws=draws, chains=1, diagnostics=pd.DataFrame()), theta
+    engine = f"{record.choices.get('engine', 'refitting')} in {len(bags)} bags"
+    record.choose(engine=engine, draws=min(run.draws, per_bag * len(bags)))
+    pooled = replace(whole, draws=draws, chains=1, diagnostics=pd.DataFrame())
+    return pooled, interleave(thetas) if thetas else None
+
+
+def _pass_on_warnings(bags: list[_Bag], record: Record) -> None:
+    """Repeat once each kind of warning that the fit to all the rows did not give. A rare one becomes a note."""
+    kind_of = partial(_NUMBERS_AND_NAMES.sub, "")
+    known = {kind_of(warning) for warning in record.warnings}
+    counts, examples = Counter[str](), {}
+    for bag in bags:
+        by_kind = {kind_of(warning): warning for warning in bag.warnings}
+        counts.update(kind for kind in by_kind if kind not in known)
+        examples = by_kind | examples
+    for kind, count in counts.items():
+        tell = record.warn if count > 0.25 * len(bags) else record.note
+        tell(f"In {count} of {len(bags)} bags: {examples[kind]}")
+
+
+def _report_mixing(bags: list[_Bag], record: Record) -> None:
+    """Judge the largest R-hat within each bag. Across bags it would mean nothing."""
+    r_hats = [bag.r_hat for bag in bags if not np.isnan(bag.r_hat)]
+    if not r_hats:
+        return
+    worst, stuck = max(r_hats), sum(r_hat > 1.1 for r_hat in r_hats)
+    if not stuck:
+        record.assess("R-hat within bags", worst, "pass", "The chains agree within every bag.")
+        return
+    text = f"The chains disagree within {stuck} of {len(r_hats)} bags: R-hat is up to {worst:.3g}."
+    record.assess("R-hat within bags", worst, "fail" if stuck > 0.1 * len(r_hats) else "warn", text)
+    record.warn(text)
+
+
+def _report_mismatch(
+    names: Sequence[str], bags: list[_Bag], count: int, record: Record, *, are_halves: bool
+) -> None:
+    """Compare Bayes' variance W with the variance B of its mean over the bags. If the model is right, W = B.
+
+    The mismatch index is 1 − 2W / (W + B), and the bag size that calibrates the posterior is n (W + B) / B.
+    """
+    within = np.mean([bag.variance for bag in bags], axis=0) / (2 if are_halves else 1)
+    between = np.var([bag.mean for bag in bags], axis=0, ddof=1)
+    varies = (within > 0) & (between > 0)
+    labels, within, between = np.array(names)[varies], within[varies], between[varies]
+    mismatch = 1 - 2 * within / (within + between)
+    sizes = np.round(count * (within + between) / between)
+    record.choose(
+        mismatch=dict(zip(labels.tolist(), mismatch.tolist(), strict=True)),
+        calibrating_size=dict(zip(labels.tolist(), sizes.tolist(), strict=True)),
+    )
+    overconfident = labels[mismatch > 0.25 + 1.5 / np.sqrt(len(bags))]
+    if overconfident.size:
+        record.note(
+            f"Bayes is overconfident about {listing(overconfident, 4)}: the mismatch index is up to "
+            f"{mismatch.max():.2f}, where a right model gives 0."
+        )
+
+
+def _check_absent_rows(names: Sequence[str], expected: np.ndarray, bags: list[_Bag], record: Record) -> None:
+    """Warn where the variance within the bags is far above what is `expected` of a bag of their size."""
+    within = np.mean([bag.variance for bag in bags], axis=0)
+    between = np.var([bag.mean for bag in bags], axis=0)
+    widened = np.array(names)[(within > 3 * expected) & (within > between / 4)]
+    if widened.size:
+        record.warn(
+            f"Some bags lack the few rows that determine {listing(widened, 4)}, as happens with a rare level. There "
+            "the prior decides, so it widens and shifts the pooled draws. Merge rare levels, or use the update "
+            "without Bagged."
+        )
+
+
+# Bags of whole groups.
+
+
+def group_terms(problem: Problem) -> tuple[Group, ...]:
+    """A formula's group terms. Any other model has none."""
+    linear = Linear.of(problem.model)
+    return () if linear is None else linear.groups
+
+
+def outermost_factor(problem: Problem) -> np.ndarray:
+    """Each row's level of the factor to resample, which is nested in no other.
+
+    Of crossed factors it is the one with the most levels. That leaves the others' groups large, so that repeated
+    rows matter least to them.
+    """
+    factors = [np.asarray(term.codes) for term in group_terms(problem)]
+    outer = [
+        codes
+        for codes in factors
+        if not any(_is_nested(codes, other) and not _is_nested(other, codes) for other in factors)
+    ]
+    return max(outer, key=np.max)
+
+
+@dataclass(frozen=True)
+class GroupBags:
+    """Makes and fits the bags of a regression with group terms. All are padded to one shape, and share compiled code.
+
+    Repeating a row makes its noise look like an effect of its group, which inflates the group sds. So whole groups
+    are drawn, and one that is drawn twice becomes two groups, each with effects of its own.
+
+    Attributes:
+        problem: The regression on all its rows.
+        rows: The length of the longest bag.
+        levels: The most levels in any bag, for each term whose groups lie within the clusters, by its position.
+    """
+
+    problem: Problem
+    rows: int
+    levels: dict[int, int]
+
+    @classmethod
+    def of(cls, problem: Problem, cluster: np.ndarray, resamples: Sequence[np.ndarray]) -> "GroupBags":
+        """Get ready for the bags in which the rows have these frequencies."""
+        repeats = [_repeats(problem, frequency) for frequency in resamples]
+        levels = {}
+        for position, term in enumerate(group_terms(problem)):
+            codes = np.asarray(term.codes)
+            if _is_nested(codes, cluster):
+                first_rows = np.unique(codes, return_index=True)[1]
+                levels[position] = max(int(counts[first_rows].sum()) for counts in repeats)
+        return cls(problem, max(int(counts.sum()) for counts in repeats), levels)
+
+    def refit(self, update: Update, whole: Fitted, frequency: np.ndarray, run: Run) -> Outcome:
+        """Fit a bag, and give its draws effects for the table's own groups in place of the bag's.
+
+        An effect's coordinate is its distance from its conditional mean, given its group's rows and the other
+        parameters. So that of the `whole` fit, beside the bag's parameters, is a draw of the effect given those.
+        """
+        outcome = update._run(self.bag(frequency), run)
+        fitted, problem = outcome.fitted, whole.task.problem
+        assert fitted is not None
+        theta = np.resize(run.rng.permutation(whole.theta), (len(fitted.theta), problem.model.size))
+        theta = self._copy_shared(fitted.task.problem.model, fitted.theta, problem.model, theta)
+        return replace(outcome, draws=named_values(problem, theta), fitted=replace(whole, theta=theta))
+
+    def bag(self, frequency: np.ndarray) -> Problem:
+        """The problem of the bag in which the rows have these frequencies."""
+        problem, pilot = self.problem, self.problem.pilot
+        assert pilot is not None
+        drawn = np.repeat(np.arange(frequency.size), _repeats(problem, frequency))
+        copy_number = np.arange(drawn.size) - np.searchsorted(drawn, drawn)
+        rows, copy_number = np.resize(drawn, self.rows), np.resize(copy_number, self.rows)
+        is_padding = np.arange(self.rows) >= drawn.size
+
+        # NumPy's arrays can be indexed without compiling anything.
+        on_host = jax.tree.map(
+            lambda leaf: np.asarray(leaf) if isinstance(leaf, jax.Array) else leaf, problem.model
+        )
+        model = self._with_copies_as_levels(minibatches.take_rows(on_host, rows), copy_number)  # pyright: ignore
+
+        def in_bag(start: np.ndarray) -> np.ndarray:
+            return self._copy_shared(problem.model, start[None], model, np.zeros((1, model.size)))[0]
+
+        names = problem.model.split(np.array(problem.parameters.coordinates))
+        names |= {
+            name: np.full(shape, "a group's effect")
+            for name, shape in model.layout
+            if name in self._resampled
+        }
+        coordinates = [label for name, _ in model.layout for label in names[name].ravel().tolist()]
+        return replace(
+            problem,
+            model=replace(model, function=on_device(model.function)),
+            parameters=replace(problem.parameters, coordinates=coordinates, labels={}),
+            data=problem.data.take(rows),
+            units=problem.units.take(rows).with_frequency(np.where(is_padding, 0, problem.frequency[rows])),
+            pilot=replace(
+                pilot, start=in_bag(pilot.start), others=lambda count: [*map(in_bag, pilot.others(count))]
+            ),
+        )
+
+    @property
+    def _resampled(self) -> dict[str, int]:
+        """The blocks of effects that differ between the bags, with their numbers of levels."""
+        return {f"group{position}.effects": count for position, count in self.levels.items()}
+
+    def _copy_shared(
+        self, source: CompiledModel, source_theta: np.ndarray, target: CompiledModel, target_theta: np.ndarray
+    ) -> np.ndarray:
+        """The target model's points, with all but the resampled effects taken from the source model's."""
+        source_index, target_index = (model.split(np.arange(model.size)) for model in (source, target))
+        theta = target_theta.copy()
+        for name in source_index.keys() - self._resampled.keys():
+            theta[:, target_index[name].ravel()] = source_theta[:, source_index[name].ravel()]
+        return theta
+
+    def _with_copies_as_levels(self, model: CompiledModel, copy_number: np.ndarray) -> CompiledModel:
+        """The model in which each copy of a group is a level. The levels that pad it have no rows."""
+        linear = Linear.of(model)
+        assert linear is not None
+        groups = list(linear.groups)
+        for position, count in self.levels.items():
+            term = groups[position]
+            pairs, codes = np.unique(np.column_stack([term.codes, copy_number]), axis=0, return_inverse=True)
+            originals, is_real = np.resize(pairs[:, 0], count), np.arange(count) < len(pairs)
+            by_level = {
+                name: getattr(term, name)[..., originals] * is_real
+                for name in ("information", "pull", "overlap")
+            }
+            groups[position] = replace(term, codes=codes.ravel().astype(term.codes.dtype), **by_level)
+        layout = tuple(
+            (name, (self._resampled[name], *shape[1:]) if name in self._resampled else shape)
+            for name, shape in model.layout
+        )
+        return CompiledModel(replace(linear, groups=tuple(groups)), layout, model.fixed)
+
+
+def _is_nested(inner: np.ndarray, outer: np.ndarray) -> bool:
+    """Whether each level of the first factor lies within one level of the second."""
+    return len(np.unique(np.column_stack([inner, outer]), axis=0)) == len(np.unique(inner))
+
+
+def _repeats(problem: Problem, frequency: np.ndarray) -> np.ndarray:
+    """How often each row's cluster was drawn, in a bag with these frequencies."""
+    return np.round(frequency / np.maximum(problem.frequency, 1)).astype(int)

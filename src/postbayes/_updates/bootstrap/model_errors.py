@@ -10,7 +10,7 @@ from postbayes._objective.rates.small_samples import student_factor
 from postbayes._objective.rates.spread import smooth_spread
 from postbayes._objective.task import Task
 from postbayes._updates.bootstrap import widening
-from postbayes._updates.bootstrap.surface import Surface
+from postbayes._updates.bootstrap.weighted_objective import WeightedObjective
 from postbayes._updates.bootstrap.widening import Errors
 
 _FEWEST_UNITS = 1.5
@@ -18,7 +18,7 @@ _MOST_LONE_SHARE = 0.25
 
 
 def widened(
-    task: Task, theta: np.ndarray, centre: np.ndarray, surface: Surface | None, *, widen: bool
+    task: Task, theta: np.ndarray, centre: np.ndarray, surface: WeightedObjective | None, *, widen: bool
 ) -> np.ndarray:
     """The draws, widened if need be. `surface` is that around the minimiser `centre`, if the loss is smooth."""
     if len(theta) < widening.FEWEST_DRAWS:
@@ -29,7 +29,7 @@ def widened(
         errors = _kinked_errors(task, centre, contrasts, draws)
     else:
         errors = _smooth_errors(task, surface, contrasts)
-    is_short = widening.short(
+    is_short = widening.choose_what_to_widen(
         errors, draws, task.problem.parameters.coordinates, task.run.record, widen=widen
     )
 
@@ -37,14 +37,14 @@ def widened(
     for block in (errors.is_noise, ~errors.is_noise):
         if is_short[block].any():
             seen = block & is_seen
-            stretched = widening.stretched_together(
+            stretched = widening.stretch_together(
                 theta[:, block], contrasts[np.ix_(seen, block)], errors.variance[seen]
             )
             theta[:, block] = stretched - errors.bias(draws)[block]
     return theta
 
 
-def _smooth_errors(task: Task, surface: Surface, contrasts: np.ndarray) -> Errors:
+def _smooth_errors(task: Task, surface: WeightedObjective, contrasts: np.ndarray) -> Errors:
     """From the sandwich's leverages. Unit i has the share qᵢ of the information, and (Σ q)² / Σ q² units count."""
     whiten = np.linalg.inv(surface.root)
     mode = Mode(surface.centre, 0.0, whiten.T @ whiten / (surface.target.gain * task.objective.rate))

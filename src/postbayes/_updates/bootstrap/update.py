@@ -1,27 +1,35 @@
-"""The Bayesian, weighted and Dirichlet-process bootstraps."""
+"""`Bootstrap`: the Bayesian, weighted and Dirichlet-process bootstraps, and their route for a model's loss."""
 
 import copy
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
+import pandas as pd
 
-from postbayes._engines.modes import MOST_COORDINATES
+from postbayes._engines import modes
 from postbayes._engines.run import Run
-from postbayes._errors import ModelError
+from postbayes._engines.runtime.record import Record
+from postbayes._errors import DataError, ModelError
 from postbayes._models.model import Capability
 from postbayes._models.problem import Problem
-from postbayes._objective import propriety
-from postbayes._objective.task import prepare, refuse_unassigned
+from postbayes._objective import pilots, propriety
+from postbayes._objective.task import Task, prepare, refuse_unassigned
 from postbayes._updates.base import Fitted, Need, Outcome, Requirements, Update
-from postbayes._updates.bootstrap import models, tables
-from postbayes._updates.bootstrap.sampling import Scheme
+from postbayes._updates.bootstrap import bare, model_errors
+from postbayes._updates.bootstrap.dirichlet import Scheme, Solver, Weighting, count_units, sample
+from postbayes._updates.bootstrap.solvers import QuasiNewton, Simplex, solver_for
+from postbayes._updates.bootstrap.weighted_objective import WeightedObjective
+from postbayes._updates.bootstrap.widening import check_level, half_width
 from postbayes._updates.powers import choose_power
 from postbayes._updates.unsampled import outcome_of
 from postbayes._validation import flag, number, whole_number
 from postbayes.losses._base import Loss, check_loss
 from postbayes.losses._density import Log
+
+_MAX_PRIOR_SHARE = 0.3
+"""An interval that lacks this share of its variance covers 90%."""
 
 
 @dataclass(frozen=True)
@@ -70,9 +78,8 @@ class Bootstrap(Update):
         self._check_target()
         if not (isinstance(self.penalty, str) and self.penalty == "random"):
             given = float(self.penalty) if isinstance(self.penalty, bool) else self.penalty
-            object.__setattr__(
-                self, "penalty", number("Bootstrap", 'penalty (or "random")', given, 0, closed=True)
-            )
+            penalty = number("Bootstrap", 'penalty (or "random")', given, 0, closed=True)
+            object.__setattr__(self, "penalty", penalty)
         concentration = number("Bootstrap", "concentration", self.concentration, 0, closed=True)
         object.__setattr__(self, "concentration", concentration)
         if bool(concentration) != (self.base is not None):
@@ -87,13 +94,15 @@ class Bootstrap(Update):
         object.__setattr__(self, "widen", flag("Bootstrap", "widen", self.widen))
 
     def __repr__(self) -> str:
-        shown = [] if self.loss._is_log_loss else [repr(self.loss)]
-        shown += ["statistic=..."] * (self.statistic is not None)
-        shown += [f"penalty={self.penalty!r}"] * bool(self.penalty)
-        shown += [f"concentration={self.concentration!r}, base=..."] * bool(self.concentration)
-        shown += [f"restarts={self.restarts}"] * (self.restarts is not None)
-        shown += ["widen=False"] * (not self.widen)
-        return f"Bootstrap({', '.join(shown)})"
+        settings = {
+            repr(self.loss): not self.loss._is_log_loss,
+            "statistic=...": self.statistic is not None,
+            f"penalty={self.penalty!r}": self.penalty,
+            f"concentration={self.concentration!r}, base=...": self.concentration,
+            f"restarts={self.restarts}": self.restarts is not None,
+            "widen=False": not self.widen,
+        }
+        return f"Bootstrap({', '.join(text for text, is_shown in settings.items() if is_shown)})"
 
     def _check_target(self) -> None:
         check_loss("Bootstrap", self.loss, "Pass a weighted statistic as statistic=.")
@@ -138,8 +147,8 @@ class Bootstrap(Update):
     def _run(self, problem: Problem, run: Run) -> Outcome:
         scheme, loss = self._scheme(), self.loss
         if not problem.has_parameters:
-            return tables.bootstrap(loss if self.statistic is None else self.statistic, problem, scheme, run)
-        self._check_model(problem)
+            return bare.bootstrap(loss if self.statistic is None else self.statistic, problem, scheme, run)
+        _check_model(problem)
         run.progress.stage("Finding a start")
         task = choose_power(problem, loss, 1.0, run) if loss._power_rule else prepare(problem, loss, run)
         propriety.check_start(task, task.pilot.start)
@@ -147,22 +156,168 @@ class Bootstrap(Update):
         if not self.penalty:
             run.record.choose(priors={})
             run.record.note("The prior is not used. Bootstrap(penalty=1) adds it to the loss.")
-        theta, mode = models.minimisers(task, scheme)
+        if not self.concentration:
+            count_units(task.problem.units)
+            names = task.problem.parameters.coordinates
+            check_level(task.loss, task.problem.count, task.problem.model.size, names, run.record)
+        penalised = _with_penalty(task, scheme)
+        theta, mode = _check_and_widen(penalised, scheme, *_draw_minimisers(penalised, scheme))
 
         typical = theta[:64] if mode is None else mode[None]
         propriety.check_spikes(task, typical[0])
         objective = task.objective.replace(rate=scheme.rate)
         return outcome_of(Fitted(task, objective, theta, mode, is_gibbs=False, is_calibrated=True), typical)
 
-    def _check_model(self, problem: Problem) -> None:
-        refuse_unassigned(problem)
-        if problem.has_latent_values:
-            raise ModelError(
-                "Bootstrap minimises, and the joint minimum over group effects and their sds lies far from the "
-                "posterior. Use Bagged(), or leave the group term out and pass the group as cluster=."
-            )
-        if problem.model.size > MOST_COORDINATES:
-            raise ModelError(
-                f"Bootstrap takes at most {MOST_COORDINATES} parameters, and the model has "
-                f"{problem.model.size:,}. Use Bagged()."
-            )
+
+def _check_model(problem: Problem) -> None:
+    refuse_unassigned(problem)
+    if problem.has_latent_values:
+        raise ModelError(
+            "Bootstrap minimises, and the joint minimum over group effects and their sds lies far from the "
+            "posterior. Use Bagged(), or leave the group term out and pass the group as cluster=."
+        )
+    if problem.model.size > modes.MOST_COORDINATES:
+        raise ModelError(
+            f"Bootstrap takes at most {modes.MOST_COORDINATES} parameters, and the model has "
+            f"{problem.model.size:,}. Use Bagged()."
+        )
+
+
+def _with_penalty(task: Task, scheme: Scheme) -> Task:
+    with_prior = 1.0 if scheme.penalty else 0.0
+    return replace(task, objective=task.objective.replace(with_prior=with_prior, rate=scheme.rate))
+
+
+def _draw_minimisers(task: Task, scheme: Scheme) -> tuple[np.ndarray, Solver]:
+    """The unconstrained draws, and the solver that made them."""
+    data_weighting = replace(Weighting.of(task.problem.units), is_penalty_random=scheme.penalty == "random")
+
+    def set_up(pseudo_rows: Any) -> tuple[Solver, Weighting]:
+        longer, weighting = task, data_weighting
+        if pseudo_rows is not None:
+            longer = _with_penalty(_with_pseudo_rows(task, pseudo_rows), scheme)
+            is_pseudo = _is_pseudo_row(task.problem.index, longer.problem.index)
+            factors = longer.problem.units.loss_weights[is_pseudo]
+            weighting = weighting.with_pseudo_rows(is_pseudo, factors, scheme.concentration)
+        propriety.check_start(longer, longer.pilot.start)
+        return solver_for(longer, weighting, scheme.restarts), weighting
+
+    cure = (
+        "Use tighter priors, or Bagged()." if scheme.penalty else "Add the prior with Bootstrap(penalty=1)."
+    )
+    advice = (
+        f"Under their weights no minimum of {task.loss!r} was found: it may lie at infinity or on a bound, "
+        f"or the rows may be fitted exactly. {cure}"
+    )
+    return sample(set_up, scheme, task.run, advice)
+
+
+def _with_pseudo_rows(task: Task, pseudo_rows: Any) -> Task:
+    """The task on the longer table, with the loss's unit and the starts that the real rows gave."""
+    try:
+        problem = task.problem.with_more_rows(pseudo_rows)
+    except DataError as error:
+        raise DataError(f"The pseudo-rows of base cannot be joined to the data. {error}") from error
+    pilot = problem.pilot or replace(pilots.plain(problem), scales=task.pilot.scales)
+    longer = prepare(replace(problem, pilot=pilot), task.loss, replace(task.run, record=Record()))
+    if longer.problem.model.layout != task.problem.model.layout:
+        raise DataError("The pseudo-rows of base give the model parameters that the data do not.")
+    return replace(longer, pilot=task.pilot)
+
+
+def _is_pseudo_row(before: pd.Index, after: pd.Index) -> np.ndarray:
+    """Which rows of the longer table are pseudo-rows. They come last within each site."""
+    has_sites = before.names[0] == "site" and before.nlevels == 2
+    is_pseudo = ~after.isin(before) if has_sites else np.arange(len(after)) >= len(before)
+    if not is_pseudo.any():
+        raise DataError("base has no rows.")
+    return is_pseudo
+
+
+def _check_and_widen(
+    task: Task, scheme: Scheme, theta: np.ndarray, solver: Solver
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """Say where the draws' spread would mislead, and widen it where that helps.
+
+    Returns:
+        The draws, and the one minimum around which they lie, if there is one.
+    """
+    smooth_objective = mode = None
+    if isinstance(solver, Simplex):
+        centre = np.median(theta, axis=0)
+        _check_variation(task, theta, solver.programme.root)
+    else:
+        assert isinstance(solver, QuasiNewton)
+        objective, centre = solver.objective, solver.objective.centre
+        if scheme.penalty:
+            _check_prior_share(task, objective)
+        has_rivals = 0.005 < _check_other_minima(task, solver, theta) < 0.995
+        _check_variation(task, theta, objective.root)
+        if task.loss.smooth and (objective.smooth or scheme.penalty):
+            smooth_objective = objective
+        if not (has_rivals or scheme.concentration):
+            mode = centre
+    if not scheme.concentration:
+        theta = model_errors.widened(task, theta, centre, smooth_objective, widen=scheme.widen)
+    return theta, mode
+
+
+def _check_variation(task: Task, theta: np.ndarray, root: np.ndarray) -> None:
+    """Warn if the draws do not vary in some direction. `root` is the shape that they are expected to have."""
+    if len(theta) < 2 * theta.shape[1] + 20:
+        return
+    z = np.linalg.solve(root, (theta - theta[0]).T)
+    variances, axes = np.linalg.eigh(np.atleast_2d(np.cov(z)))
+    flat_axes = axes[:, (variances < 1e-6 * np.median(variances)) | (theta.std(axis=0).max() < 1e-10)]
+    if flat_axes.size:
+        shares = np.sum(np.linalg.solve(root.T, flat_axes) ** 2, axis=1) * np.sum(root**2, axis=1)
+        involved = np.flatnonzero(shares > 0.01 * shares.max())
+        subject = f"A combination of {task.names(involved)}" if involved.size > 1 else task.names(involved)
+        task.run.record.warn(
+            f"{subject} is the same in every draw, so predictions that depend on it lack its uncertainty. That "
+            "happens when a level has one row, when many values are tied, or when a penalty holds it at 0."
+        )
+    widths = half_width(theta)
+    relative_widths = widths / np.linalg.norm(root, axis=1)
+    is_pinned = (relative_widths < 1e-3 * relative_widths.max()) | (widths < 1e-10)
+    names = np.array(task.problem.parameters.coordinates)
+    task.run.record.withhold(names[is_pinned], "it is the same in nearly every draw")
+
+
+def _check_prior_share(task: Task, objective: WeightedObjective) -> None:
+    """Give no interval where the penalty, which hardly varies between draws, holds much of a parameter.
+
+    With V the inverse of the whole curvature and P the prior's, the prior's share of a variance is (V P V)ᵢᵢ / Vᵢᵢ.
+    """
+    prior = objective.target.gain * modes.derivatives(task.objective.replace(rate=0.0), objective.centre)[2]
+    covariance = objective.root @ objective.root.T
+    shares = np.einsum("ij,ji->i", covariance @ prior, covariance) / np.diag(covariance)
+    if task.problem.likelihood.may_separate and task.loss.smooth and not task.loss.bounded:
+        without_prior = modes.find_mode(task.objective.replace(with_prior=0.0), objective.centre, steps=25)
+        shares[propriety.separated(task, without_prior)] = 1
+    names, record = np.array(task.problem.parameters.coordinates), task.run.record
+    record.withhold(
+        names[shares > _MAX_PRIOR_SHARE].tolist(),
+        "the prior decides much of it, and a bootstrap varies only the rows",
+    )
+    decided = np.flatnonzero(shares > 0.5)
+    if decided.size:
+        record.warn(
+            f"The prior decides most of {task.names(decided)}. Bagged() keeps the prior's own uncertainty."
+        )
+
+
+def _check_other_minima(task: Task, solver: QuasiNewton, theta: np.ndarray) -> float:
+    """Say how many draws lie at other minima than the first, and return that share."""
+    share, record = solver.share_at_other_minima(theta), task.run.record
+    record.choose(starts_per_draw=len(solver.minima) + solver.restarts)
+    if task.loss.bounded and share > 0.005:
+        record.warn(
+            f"In {share:.0%} of the draws the lowest minimum is not the one reached from the robust start. The "
+            "lowest may follow a group of outliers. Bootstrap(loss, restarts=0) stays with the robust one."
+        )
+    elif 0 < share < 1:
+        record.note(
+            "The loss has several minima, and each draw is the lowest that was found under its weights."
+        )
+    return share

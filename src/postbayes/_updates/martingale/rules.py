@@ -13,7 +13,7 @@ from postbayes._models.bare import numeric_matrix
 from postbayes._models.model import Capability
 from postbayes._models.problem import Problem
 from postbayes._updates.base import Need
-from postbayes._updates.bootstrap import doubts
+from postbayes._updates.bootstrap import dirichlet
 from postbayes._updates.martingale.answers import Answers
 from postbayes._updates.martingale.copula import fitting as copula
 from postbayes._updates.martingale.future import new_seed
@@ -55,7 +55,7 @@ class Urn(BuiltIn):
     def _fit(self, problem: Problem, run: Run, after: After) -> Answers:
         table, units = present_rows(problem.data.table, problem.units)
         values = numeric_matrix(table)
-        future = after(doubts.count_units(units))
+        future = after(dirichlet.count_units(units))
         future.report(run.record, "Dirichlet weights")
         common = (Columns(tuple(table)), future, new_seed(run.rng), run.draws)
         return UrnFit(*common, values, units.frequency, units.cluster)

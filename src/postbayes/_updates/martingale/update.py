@@ -12,8 +12,8 @@ from postbayes._models.problem import Problem
 from postbayes._objective.task import prepare, refuse_unassigned
 from postbayes._objective.values import flattened
 from postbayes._updates.base import Fitted, Need, Outcome, Requirements, Update
-from postbayes._updates.bootstrap import doubts, tables
-from postbayes._updates.bootstrap.sampling import Scheme
+from postbayes._updates.bootstrap import bare, dirichlet
+from postbayes._updates.bootstrap.dirichlet import Scheme
 from postbayes._updates.bootstrap.update import Bootstrap
 from postbayes._updates.martingale import parametric, urn
 from postbayes._updates.martingale.answers import checked_loss, without_failures
@@ -111,7 +111,7 @@ class Martingale(Update):
             return self._on_bare_rows(rule, problem, run)
         if isinstance(rule, Parametric):
             return self._parametric(rule, problem, run)
-        future = self._future(doubts.count_units(problem.units))
+        future = self._future(dirichlet.count_units(problem.units))
         outcome = _UrnOnModel(self.loss or Log(), widen=False, future=future)._run(problem, run)
         future.report(run.record, run.record.choices["engine"])
         return outcome
@@ -134,7 +134,7 @@ class Martingale(Update):
                 record.warn(doubt)
         labels = answers.describe(draws, self.loss, record)
         names, values = flattened(draws, labels)
-        tables.check_variation(names, values, record)
+        bare.check_variation(names, values, record)
         answers.withhold_intervals(self.loss, names, values, record)
         weights = pd.Series(1.0, problem.index[problem.units.present], name="weight")
         return Outcome(draws, weights, labels=labels, predictor=answers)

@@ -9,9 +9,9 @@ import numpy as np
 from postbayes._data.units import Units
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import FitWarning
-from postbayes._updates.bootstrap import bare, jackknife
-from postbayes._updates.bootstrap.doubts import beyond_the_rows, check_level
-from postbayes._updates.bootstrap.weighting import Weighting
+from postbayes._updates.bootstrap import bare, widening
+from postbayes._updates.bootstrap.dirichlet import Weighting
+from postbayes._updates.bootstrap.widening import beyond_the_rows, check_level
 from postbayes._updates.martingale.answers import checked_loss
 from postbayes._updates.martingale.future import Future, batch_size
 from postbayes._updates.martingale.weighted import Weighted
@@ -81,8 +81,8 @@ class UrnFit(Weighted):
         loss = loss or Log()
         check_level(loss, self.frequency.sum(), 1, names, record)
         limit = Weighting.of(Units.of(self.frequency, self.cluster))
-        estimator = bare.estimator(loss, self.values, self.columns.names, limit)
-        jackknife.widened(loss, estimator, limit, draws, names, record, widen=False)
+        estimator = bare.loss_estimator(loss, self.values, self.columns.names, limit)
+        widening.widen_by_jackknife(loss, estimator, limit, draws, names, record, widen=False)
 
     def weighting(self) -> Weighting:
         return up_to(self.future, Weighting.of(Units.of(self.frequency, self.cluster)))

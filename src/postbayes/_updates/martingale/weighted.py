@@ -10,7 +10,7 @@ import pandas as pd
 from postbayes._engines.runtime.progress import Tick
 from postbayes._errors import ModelError, listing
 from postbayes._updates.bootstrap import bare
-from postbayes._updates.bootstrap.weighting import Weighting
+from postbayes._updates.bootstrap.dirichlet import Weighting
 from postbayes._updates.martingale.answers import Answers, Read
 from postbayes._updates.martingale.future import batch_size, over_draws
 from postbayes._updates.martingale.laws import Atoms, weighted_moments
@@ -58,7 +58,7 @@ class Weighted(Answers):
 
     def minimisers(self, loss: Loss, tick: Tick | None) -> dict[str, np.ndarray]:
         typical = self.weighting()
-        found = bare.estimator(loss, self.values, self.columns.names, typical)
+        found = bare.loss_estimator(loss, self.values, self.columns.names, typical)
 
         def solve(weights: np.ndarray, batch: np.ndarray) -> np.ndarray:
             return found.solver(weights * typical.mean.sum(), np.random.default_rng(batch[0]))

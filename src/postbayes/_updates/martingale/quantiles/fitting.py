@@ -14,7 +14,7 @@ from postbayes._engines.runtime.record import Record
 from postbayes._errors import DataError, FitWarning, ModelError, listing
 from postbayes._models.prediction import PlotKind
 from postbayes._models.problem import Labels
-from postbayes._updates.bootstrap.doubts import beyond_the_rows, check_level
+from postbayes._updates.bootstrap.widening import beyond_the_rows, check_level
 from postbayes._updates.martingale.answers import Answers, Read
 from postbayes._updates.martingale.future import Future, batch_size, new_seed, over_draws
 from postbayes._updates.martingale.laws import Laws, Sorted

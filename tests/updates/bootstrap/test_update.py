@@ -95,10 +95,10 @@ def test_pseudo_rows_of_a_program_are_found_in_every_site():
     data = {"a": LINE["x"].to_numpy()[:20], "b": LINE["y"].to_numpy()[:20]}
     update = pb.Bootstrap(concentration=10, base=base(np.random.default_rng(0), 30))
     expected = {}
-    for at, name in enumerate("ab"):  # Each site has half of the pseudo-rows, and so of the concentration.
+    for index, name in enumerate("ab"):  # Each site has half of the pseudo-rows, and so of the concentration.
         values, weights = np.r_[data[name], update.base[name]], np.r_[np.ones(20), np.full(30, 5 / 30)]
         mean = np.average(values, weights=weights)
-        expected[f"mu[{at}]"] = mean, np.sqrt(np.average((values - mean) ** 2, weights=weights) / 26)
+        expected[f"mu[{index}]"] = mean, np.sqrt(np.average((values - mean) ** 2, weights=weights) / 26)
     assert_moments(pb.fit(two_means, data, update, seed=0), expected, sd_share=0.05)
 
 

@@ -17,6 +17,7 @@ def width(posterior, name):
     return np.ptp(posterior.summary().loc[name, ["lower", "upper"]].to_numpy(float))
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("is_clustered", [False, True])
 def test_a_mean_has_the_interval_of_students_test(is_clustered):
     table = pd.DataFrame({"y": np.r_[Y - 1, Y + 1], "unit": np.tile(np.arange(8), 2)})

@@ -8,7 +8,7 @@ from scipy import optimize, stats
 
 import postbayes as pb
 from postbayes import losses
-from postbayes._updates.bootstrap import bare, batches
+from postbayes._updates.bootstrap import bare, dirichlet
 
 Y = np.random.default_rng(0).gamma(2.0, size=40)
 WEIGHTS = np.random.default_rng(1).exponential(size=(12, 40))
@@ -23,6 +23,7 @@ def assert_mean(posterior, mean, variance, name="mean"):
     assert_moments(posterior, {name: (mean, variance**0.5)}, mean_in_sds=0.03, sd_share=0.025)
 
 
+@pytest.mark.quick
 def test_galaxies_have_the_closed_form_moments():
     y = pb.datasets.load("galaxies").iloc[:, 0].to_numpy(float)
     y = y * 20.82817 / y.mean()  # In 1000 km/s, whatever the table's unit.
@@ -32,6 +33,7 @@ def test_galaxies_have_the_closed_form_moments():
     assert abs(variance.mean() - y.var() * 82 / 83) < 4 * variance.std() / np.sqrt(variance.size)
 
 
+@pytest.mark.quick
 def test_a_quantile_is_an_order_statistic_with_binomial_probability():
     drawn = fit(Y, pb.Bootstrap(losses.Quantile(0.8))).draws["quantile"]
     assert np.isin(drawn, Y).all()
@@ -61,6 +63,7 @@ def test_clusters_share_one_weight():
     )
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("is_table", [True, False])
 def test_dirichlet_process_has_the_closed_form_moments(is_table):
     base = np.array([3.0, 7.0]) if is_table else lambda rng, count: rng.normal(5, 2, count)
@@ -84,7 +87,8 @@ def test_a_large_offset_does_not_cancel_the_sd():
 
 def test_a_statistic_sees_labels_and_gives_named_parts():
     def gap(data, weights):
-        means = [np.average(data.y, weights=weights * (data.arm == arm)) for arm in "ab"]
+        y, arms = data["y"].to_numpy(), data["arm"].to_numpy()
+        means = [np.average(y, weights=weights * (arms == arm)) for arm in "ab"]
         return {"gap": means[1] - means[0], "means": means}
 
     posterior = fit(pd.DataFrame({"y": Y, "arm": ["a", "b"] * 20}), pb.Bootstrap(statistic=gap), draws=1500)
@@ -107,12 +111,12 @@ def test_failed_draws_are_counted_and_replaced():
 
 
 def test_huber_under_given_weights_matches_scipy():
-    def huber(at, weights):
-        return weights @ np.clip((Y - at) / 0.7, -1.345, 1.345)
+    def huber(location, weights):
+        return weights @ np.clip((Y - location) / 0.7, -1.345, 1.345)
 
-    expected = [optimize.brentq(huber, 0, 9, args=(each,)) for each in WEIGHTS]
-    found = bare.minimise(losses.Huber(unit=0.7), Y, WEIGHTS, ["y"])
-    np.testing.assert_allclose(found["location"], expected, atol=1e-3)
+    expected = [optimize.brentq(huber, 0, 9, args=(weights,)) for weights in WEIGHTS]
+    draws = bare.minimise(losses.Huber(unit=0.7), Y, WEIGHTS, ["y"])
+    np.testing.assert_allclose(draws["location"], expected, atol=1e-3)
 
 
 def test_a_robust_loss_resists_outliers_and_says_which():
@@ -125,7 +129,7 @@ def test_a_robust_loss_resists_outliers_and_says_which():
 def test_draws_do_not_depend_on_the_number_of_workers(monkeypatch):
     together = fit(Y, pb.Bootstrap(), draws=1500).draws["mean"]
     monkeypatch.setattr(
-        batches, "in_threads", lambda work, items, most: [work(each) for each in items[::-1]][::-1]
+        dirichlet, "in_threads", lambda work, items, **_: [work(item) for item in items[::-1]][::-1]
     )
     np.testing.assert_array_equal(fit(Y, pb.Bootstrap(), draws=1500).draws["mean"], together)
 
