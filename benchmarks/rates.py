@@ -9,7 +9,6 @@ rule beside a plain fit of the same model, after compilation: the median of seve
 import argparse
 import time
 import warnings
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -39,7 +38,7 @@ def square_risk(posterior: pb.Posterior) -> float:
     return 1 / 40 + posterior.draws["Intercept"].mean() ** 2 + np.sum((slopes - SLOPES) ** 2) / 2
 
 
-def risk(runs: int) -> None:
+def report_risk(runs: int) -> None:
     """Print each update's mean square risk."""
     print(
         f"\n| n = 100, {runs} data sets | square risk | median rate | target | met |\n|---|---|---|---|---|"
@@ -50,34 +49,36 @@ def risk(runs: int) -> None:
         ("SafeBayes, I-log", pb.Power(pb.rates.SafeBayes(score="I-log"))),
     ]:
         fits = (pb.fit(WRONG_MODEL, wrong_model_rows(100, seed), update, seed=seed) for seed in range(runs))
-        risks, rates = np.array([(square_risk(each), each.rate) for each in fits]).T
+        risks, rates = np.array([(square_risk(fit), fit.rate) for fit in fits]).T
         target, met = ("> 0.08", risks.mean() > 0.08) if name == "Bayes" else ("< 0.06", risks.mean() < 0.06)
-        found = f"{risks.mean():.3f} ± {risks.std(ddof=1) / runs**0.5:.4f}"
-        print(f"| {name} | {found} | {np.median(rates):.2g} | {target} | {'yes' if met else 'no'} |")
+        summary = f"{risks.mean():.3f} ± {risks.std(ddof=1) / runs**0.5:.4f}"
+        print(f"| {name} | {summary} | {np.median(rates):.2g} | {target} | {'yes' if met else 'no'} |")
 
 
-def seconds(model: Any, data: pd.DataFrame, update: Any, seed: int) -> tuple[float, float]:
+def time_fit(
+    model: str | pb.Regression, data: pd.DataFrame, update: pb.Bayes | pb.Power, seed: int
+) -> tuple[float, float]:
     """The wall and CPU time of one fit."""
     wall, cpu = time.perf_counter(), time.process_time()
     pb.fit(model, data, update, seed=seed)
     return time.perf_counter() - wall, time.process_time() - cpu
 
 
-def cost(repeats: int) -> None:
+def report_cost(repeats: int) -> None:
     """Print each rule's cost in plain fits."""
     print("\n| Rule | Data | plain fit, ms | with the rule, ms | ratio | ratio of CPU | target | met |")
     print("|---" * 8 + "|")
-    for rule, label, model, data, most in [
+    for rule, label, model, data, max_ratio in [
         (pb.rates.Coverage(), "Boston, 506 × 13", BOSTON, pb.datasets.load("boston"), 10),
         (pb.rates.SafeBayes(), "wrong model, 400 × 51", WRONG_MODEL, wrong_model_rows(400, 0), 3),
     ]:
         updates = (pb.Bayes(), pb.Power(rule))
-        times = [[seconds(model, data, update, seed) for update in updates] for seed in range(repeats + 1)]
-        plain, ruled = np.median(times[1:], axis=0)
-        wall, cpu = ruled / plain
+        times = [[time_fit(model, data, update, seed) for update in updates] for seed in range(repeats + 1)]
+        plain, with_rule = np.median(times[1:], axis=0)
+        wall, cpu = with_rule / plain
         print(
-            f"| `{rule!r}` | {label} | {1000 * plain[0]:.0f} | {1000 * ruled[0]:.0f} | {wall:.1f} "
-            f"| {cpu:.1f} | ≤ {most} | {'yes' if wall <= most else 'no'} |"
+            f"| `{rule!r}` | {label} | {1000 * plain[0]:.0f} | {1000 * with_rule[0]:.0f} | {wall:.1f} "
+            f"| {cpu:.1f} | ≤ {max_ratio} | {'yes' if wall <= max_ratio else 'no'} |"
         )
 
 
@@ -89,6 +90,6 @@ if __name__ == "__main__":
     options = parser.parse_args()
     warnings.simplefilter("ignore", pb.FitWarning)
     if options.only != "cost":
-        risk(options.runs)
+        report_risk(options.runs)
     if options.only != "risk":
-        cost(options.repeats)
+        report_cost(options.repeats)

@@ -8,7 +8,7 @@ from scipy import integrate, stats
 
 from postbayes import losses
 from postbayes._engines.runtime.compiling import compiled
-from postbayes._objective.simulation.freezing import _Pool
+from postbayes._objective.simulation.smoothing import KeyPool
 from postbayes.losses._simulated import Distance, SimulatedScore, kernel_sums
 
 TINY = np.array([-0.8, 0.3, 0.9, 1.1, 1.6, 2.2, 10])
@@ -77,7 +77,7 @@ def test_simulated_scores_match_the_code_of_pacchiardi_and_dutta(distance, expec
 @pytest.mark.parametrize("power", [0, 4])
 def test_stratified_simulations_are_unbiased_whether_or_not_the_strata_are_equal(power):
     quantiles, rng = stats.norm(1, 2).ppf((np.arange(4096) + 0.5) / 4096), np.random.default_rng(0)
-    pool = _Pool(quantiles, np.abs(quantiles) ** power)
+    pool = KeyPool(quantiles, np.abs(quantiles) ** power)
     x, shares = zip(*(pool.two_from_each(3, rng) for _ in range(5000)), strict=True)
     score = SimulatedScore(Distance("kernel", 1.5), None, True, shares[0])
     actual = _totals(score, np.array(x))
@@ -85,7 +85,7 @@ def test_stratified_simulations_are_unbiased_whether_or_not_the_strata_are_equal
 
 
 def test_no_stratum_is_empty_however_uneven_the_claims():
-    pool = _Pool(np.arange(20), np.array([1e9, *[1.0] * 18, 1e9]))
+    pool = KeyPool(np.arange(20), np.array([1e9, *[1.0] * 18, 1e9]))
     shares = pool.two_from_each(8, np.random.default_rng(0))[1]
     assert shares.min() > 0
     assert shares.sum() == pytest.approx(1)

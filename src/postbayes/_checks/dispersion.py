@@ -11,7 +11,7 @@ from postbayes._checks.findings import Finding, inapplicable
 from postbayes._checks.ordinary import Ordinary
 from postbayes._engines.runtime.compiling import compiled
 from postbayes._models.compiled import CompiledModel, Site
-from postbayes._objective.leave_out import thinned
+from postbayes._objective.leave_out import thin_draws
 from postbayes.losses._base import by_row
 
 
@@ -19,7 +19,7 @@ def examine(ordinary: Ordinary) -> Finding:
     """Pearson's dispersion, with the score tests of Dean (1992) against a negative or a beta binomial."""
     name, problem = "dispersion", ordinary.task.problem
     # Under a posterior draw, unlike at the estimate, the residuals have lost no degrees of freedom.
-    theta = thinned(ordinary.theta, 32) if ordinary.estimate is None else ordinary.estimate.theta[None]
+    theta = thin_draws(ordinary.theta, 32) if ordinary.estimate is None else ordinary.estimate.theta[None]
     sums = [_sums(problem.model, problem.frequency, each) for each in theta]
     count, pearson, score, information = np.mean(sums, axis=0)
     leverage = 0 if ordinary.estimate is None else theta.shape[1] / problem.count

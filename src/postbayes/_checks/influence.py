@@ -19,9 +19,9 @@ from postbayes._engines.target import log_densities
 from postbayes._errors import DataError, ModelError, listing
 from postbayes._models.compiled import Blocks, CompiledModel, State
 from postbayes._models.problem import Problem
-from postbayes._objective.leave_out import centres, thinned
+from postbayes._objective.leave_out import centres, thin_draws
 from postbayes._objective.objective import Objective
-from postbayes._objective.simulation.emulation import score_behind
+from postbayes._objective.simulation.emulator import underlying_score
 from postbayes._objective.simulation.runs import Simulations
 from postbayes._objective.values import flattened, named_values
 from postbayes._results.posterior import Posterior
@@ -74,7 +74,7 @@ def influence(posterior: Posterior, values: ArrayLike, *, row: Hashable | None =
             fitted = _around_minimiser(fitted, posterior)
             named = named_values(problem, fitted.theta)
         objective = fitted.objective
-        spreads, sites, events = _rows(problem.model, thinned(fitted.theta, 64))
+        spreads, sites, events = _rows(problem.model, thin_draws(fitted.theta, 64))
         position = _typical(problem, spreads) if row is None else _position(problem, row)
         site = int(sites[position])
         points = _checked(values, events[site].shape)
@@ -150,10 +150,10 @@ def _tilts(fitted: Fitted, site: int, position: int, points: np.ndarray) -> np.n
         _refuse(
             points,
             ~in_blocks(
-                lambda some: _possible(objective.model, thinned(theta, 16), site, at, some), points, 16
+                lambda some: _possible(objective.model, thin_draws(theta, 16), site, at, some), points, 16
             ),
         )
-    if score := score_behind(scorer):
+    if score := underlying_score(scorer):
         # Each draw has simulations of its own, so their noise averages out of the covariance.
         keys = fresh_keys(np.random.default_rng(0), len(theta), 1, _SIMULATIONS)
         losses = Simulations(fitted.task.problem, score).losses(theta, keys, y=points, position=position)

@@ -11,10 +11,10 @@ from postbayes._checks.causes import Cause
 from postbayes._checks.findings import ASSUMPTIONS, Finding, inapplicable, with_next_step
 from postbayes._checks.information import TOLERANCE, Ratios
 from postbayes._checks.ordinary import Ordinary
-from postbayes._engines.pareto import k_limit
+from postbayes._engines.importance import k_limit
 from postbayes._errors import FitError, plural
 from postbayes._models.problem import Problem
-from postbayes._objective.leave_out import LeftOut, leave_one_out, thinned
+from postbayes._objective.leave_out import LeftOut, leave_one_out, thin_draws
 from postbayes._objective.objective import has_useful_mode
 from postbayes._objective.rates.latent_values import has_enough_complete_rows
 from postbayes._objective.values import row_weights
@@ -165,6 +165,6 @@ def _discounts(fitted: Fitted, rows: np.ndarray) -> bool:
     """Whether the fit believes these rows less than half, on average."""
     weights = np.asarray(fitted.objective.weights) != 0
     if fitted.task.loss.bounded:
-        typical = fitted.objective.warped(thinned(fitted.theta, 16))
+        typical = fitted.objective.warped(thin_draws(fitted.theta, 16))
         weights = weights * row_weights(fitted.objective, typical)
     return bool(weights[rows].mean() < 0.5)

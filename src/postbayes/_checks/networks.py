@@ -10,7 +10,7 @@ from postbayes._checks.model import Judgement, row_labels, skipped
 from postbayes._checks.ordinary import Ordinary
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import Error, plural
-from postbayes._objective.leave_out import thinned
+from postbayes._objective.leave_out import thin_draws
 from postbayes._objective.rates.model_rate import rate_at_model
 from postbayes._objective.task import prepare
 from postbayes._objective.values import tail_areas
@@ -30,7 +30,7 @@ def examine(fitted: Fitted) -> Judgement:
             f"{task.loss!r} fits no distribution, and a network has no ordinary fit to judge it by"
         )
     fit = Ordinary(task, fitted.objective, fitted.theta, None, _UNIDENTIFIED)
-    areas = np.mean([tail_areas(problem.model, each)[:2] for each in thinned(fitted.theta, 64)], axis=0)
+    areas = np.mean([tail_areas(problem.model, each)[:2] for each in thin_draws(fitted.theta, 64)], axis=0)
     smaller = np.minimum(*areas)
     rows = smaller < causes.cutoff(problem)
     if np.isnan(smaller).all():

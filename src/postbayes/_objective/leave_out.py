@@ -8,37 +8,34 @@ three steps, each for fewer rows than the last, and a block of draws at a time:
 3. A fresh posterior without the row, where even smoothed weights cannot be trusted and that is cheap.
 """
 
+import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro.distributions as dist
 from jax import Array
 from scipy.special import logsumexp
 
-from postbayes._engines import pareto
-from postbayes._engines.proposals import Student
+from postbayes._engines.importance import Student, k_limit, pareto_smooth
 from postbayes._engines.runtime.compiling import compiled, on_device
 from postbayes._engines.runtime.parallel import block_size, in_blocks
 from postbayes._engines.target import log_densities
 from postbayes._models import distributions
 from postbayes._models.compiled import Site
-from postbayes._models.distributions.discrete import NEGATIVE_BINOMIALS
-from postbayes._models.distributions.properties import innermost
+from postbayes._models.distributions.properties import closed_forms, innermost
 from postbayes._objective.objective import Objective, has_useful_mode
 from postbayes._objective.task import Task
 from postbayes.losses._base import by_row
 
-_EVEN = 0.85
+Measures = dict[str, np.ndarray]
+"""Arrays under the names of `LeftOut`'s fields, with `log_weight` or `score_ess` as the step needs."""
+
+_EVEN_EFFICIENCY = 0.85
 """Weights need no smoothing if their effective size is this share of the draws."""
 
-_MOST_REFITS = 20
-_SLOW_TAILS = (
-    *(dist.Beta, dist.BinomialLogits, dist.BinomialProbs, dist.Gamma, dist.Poisson, dist.StudentT),
-    *NEGATIVE_BINOMIALS,
-)
+_MAX_REFITS = 20
 
 
 @dataclass(frozen=True)
@@ -68,12 +65,12 @@ class LeftOut:
     remote: np.ndarray
 
 
-class _Rows(NamedTuple):
-    """What the compiled code needs to know: how the rows count, and which measures are wanted."""
+class _Request(NamedTuple):
+    """What the compiled code needs: each row's weight in what is left out, its cluster, and the measures wanted."""
 
     objective: Objective
-    counts: Any
-    cluster: Any
+    row_weights: np.ndarray
+    cluster: np.ndarray | None
     wanted: tuple[str, ...]
 
 
@@ -98,187 +95,191 @@ def leave_one_out(
         centre: Whether `centre` is.
         refit: Whether to refit rows whose weights cannot be trusted, where that is cheap.
     """
-    problem, count = task.problem, len(task.problem.index)
-    has_density = task.loss.predictive and not problem.model.fixed
-    wanted = ("log_score",) * (score and has_density) + ("below", "above") * (tails and has_density)
-    wanted += ("centre",) * centre
-    counts = problem.units.row_weights
-    counts = counts * (np.asarray(objective.weights) != 0)  # A row that was set aside is left out already.
-    rows = _Rows(objective, *on_device((counts, problem.units.cluster)), wanted)
+    units, count = task.problem.units, len(task.problem.index)
+    has_density = task.loss.predictive and not task.problem.model.fixed
+    score, tails = score and has_density, tails and has_density
+    is_wanted = {"log_score": score, "below": tails, "above": tails, "centre": centre}
+    wanted = tuple(name for name in is_wanted if is_wanted[name])
+    # A row that was set aside is left out already.
+    row_weights = units.row_weights * (np.asarray(objective.weights) != 0)
+    request = _Request(objective, on_device(row_weights), on_device(units.cluster), wanted)
 
-    most = max(64, 2**15 // count) if "below" in wanted else max(256, 2**23 // count)
-    found = _plainly(rows, thinned(theta, most))
-    k, present = np.full(count, -np.inf), problem.frequency > 0
-    uneven = np.flatnonzero(present & ~(found["evenness"] > _EVEN))
-    draws = thinned(theta, max(1000, 2**27 // count))
-    width = _width(count)
-    for start in range(0, uneven.size, width):
-        chosen = uneven[start : start + width]
-        measures = _columns(rows, draws, chosen)
-        weights, k[chosen] = pareto.smooth(measures.pop("log_weight"))
-        _store(found, chosen, measures, weights)
+    few_draws = max(64, 2**15 // count) if tails else max(256, 2**23 // count)
+    estimates, is_even = _plain_estimates(request, thin_draws(theta, few_draws))
 
-    doubtful = k > pareto.k_limit(len(draws))
-    refitted = np.zeros(count, dtype=bool)
-    if refit and doubtful.any() and (objective.warp is None or objective.warp.gain == 1):
-        worst = np.flatnonzero(doubtful)[np.argsort(-k[doubtful])]
-        refitted[_refit(task, rows, theta, worst, found)] = True
+    k, uneven = np.full(count, -np.inf), np.flatnonzero(units.present & ~is_even)
+    draws = thin_draws(theta, max(1000, 2**27 // count))
+    for start in range(0, uneven.size, _rows_at_once(count)):
+        rows = uneven[start : start + _rows_at_once(count)]
+        measures = _measure_rows(request, draws, rows)
+        weights, k[rows] = pareto_smooth(measures.pop("log_weight"))
+        _store_averages(estimates, rows, measures, weights)
 
-    def shown(name: str) -> np.ndarray:
-        return np.where(present, found.get(name, np.nan), np.nan)
+    is_doubtful, refitted = k > k_limit(len(draws)), np.zeros(count, dtype=bool)
+    if refit and is_doubtful.any() and (objective.warp is None or objective.warp.gain == 1):
+        worst_first = np.flatnonzero(is_doubtful)[np.argsort(-k[is_doubtful])]
+        refitted[_refit(task, request, theta, worst_first, estimates)] = True
+
+    def where_present(name: str) -> np.ndarray:
+        return np.where(units.present, estimates.get(name, np.nan), np.nan)
 
     return LeftOut(
-        *map(shown, ("log_score", "below", "above", "centre")),
-        pareto_k=np.where(present, k, np.nan),
+        **{name: where_present(name) for name in is_wanted},
+        pareto_k=np.where(units.present, k, np.nan),
         refitted=refitted,
-        unreliable=doubtful & ~refitted,
-        remote=shown("score_draws") < 5,
+        unreliable=is_doubtful & ~refitted,
+        remote=where_present("score_ess") < 5,
     )
 
 
-def thinned(theta: np.ndarray, most: int) -> np.ndarray:
-    """At most so many of the draws, evenly spaced."""
-    return theta if len(theta) <= most else theta[np.linspace(0, len(theta) - 1, most).astype(int)]
+def thin_draws(theta: np.ndarray, limit: int) -> np.ndarray:
+    """At most `limit` of the draws, evenly spaced."""
+    return theta if len(theta) <= limit else theta[np.linspace(0, len(theta) - 1, limit).astype(int)]
 
 
-def _width(count: int) -> int:
-    """How many rows are smoothed at once."""
+def _rows_at_once(count: int) -> int:
     return int(np.clip(count // 16, min(count, 32), 2048))
 
 
-def _plainly(rows: _Rows, theta: np.ndarray) -> dict[str, np.ndarray]:
-    """Every row's measures under raw weights, from running sums over blocks of draws."""
-    size = block_size(rows.counts.size, 2**19, 64)
+@np.errstate(all="ignore")
+def _plain_estimates(request: _Request, theta: np.ndarray) -> tuple[Measures, np.ndarray]:
+    """Every row's measures by plain importance sampling, and whether its weights are even enough for that.
+
+    Running sums over blocks of draws hold Σ w, Σ w², Σ w f for each measure f, and Σ w p and Σ (w p)² for the density.
+    """
+    size = block_size(request.row_weights.size, 2**19, 64)
     shifts, sums = {}, {}
     for start in range(0, len(theta), size):
-        block = theta[np.minimum(np.arange(start, start + size), len(theta) - 1)]
-        measures = {name: each[: len(theta) - start] for name, each in _measures(rows, block, None).items()}
+        padded = theta[np.minimum(np.arange(start, start + size), len(theta) - 1)]
+        measures = _measures(request, padded, None)
+        measures = {name: values[: len(theta) - start] for name, values in measures.items()}
         logs = {"weight": measures.pop("log_weight")}
-        with np.errstate(all="ignore"):
-            if "log_score" in measures:
-                logs["score"] = logs["weight"] + measures.pop("log_score")
-            # A row whose terms overflow beside those of the first block is not even, and is done again.
-            shifts = shifts or {name: each.max(axis=0) for name, each in logs.items()}
-            terms = {name: np.exp(each - shifts[name]) for name, each in logs.items()}
-            terms |= {f"{name}²": each**2 for name, each in terms.items()}
-            terms |= {name: terms["weight"] * each for name, each in measures.items()}
-            sums = {name: sums.get(name, 0) + each.sum(axis=0) for name, each in terms.items()}
-    with np.errstate(all="ignore"):
-        found = {name: sums[name] / sums["weight"] for name in rows.wanted if name != "log_score"}
-        found["evenness"] = sums["weight"] ** 2 / sums["weight²"] / len(theta)
-        if "score" in sums:
-            found["log_score"] = np.log(sums["score"] / sums["weight"]) + shifts["score"] - shifts["weight"]
-            found["score_draws"] = sums["score"] ** 2 / sums["score²"]
-            found["evenness"] *= found["score_draws"] > min(20, len(theta) / 2)
-    return found
+        if "log_score" in measures:
+            logs["score"] = logs["weight"] + measures.pop("log_score")
+        # A row whose terms overflow beside those of the first block is not even, and is done again.
+        shifts = shifts or {name: values.max(axis=0) for name, values in logs.items()}
+        terms = {name: np.exp(values - shifts[name]) for name, values in logs.items()}
+        terms |= {f"{name}²": values**2 for name, values in terms.items()}
+        terms |= {name: terms["weight"] * values for name, values in measures.items()}
+        sums = {name: sums.get(name, 0) + values.sum(axis=0) for name, values in terms.items()}
+    estimates = {name: sums[name] / sums["weight"] for name in request.wanted if name != "log_score"}
+    is_even = sums["weight"] ** 2 / sums["weight²"] / len(theta) > _EVEN_EFFICIENCY
+    if "score" in sums:
+        estimates["log_score"] = np.log(sums["score"] / sums["weight"]) + shifts["score"] - shifts["weight"]
+        estimates["score_ess"] = sums["score"] ** 2 / sums["score²"]
+        is_even &= estimates["score_ess"] > min(20, len(theta) / 2)
+    return estimates, is_even
 
 
-def _columns(rows: _Rows, theta: np.ndarray, chosen: np.ndarray) -> dict[str, np.ndarray]:
+def _measure_rows(request: _Request, theta: np.ndarray, rows: np.ndarray) -> Measures:
     """The measures of a few rows, shaped (rows, draws)."""
-    padded, size = np.resize(chosen, _width(rows.counts.size)), block_size(rows.counts.size, 2**20, 512)
-    found = in_blocks(lambda block: _measures(rows, block, padded), theta, size)
-    return {name: np.ascontiguousarray(each[:, : chosen.size].T) for name, each in found.items()}
+    count = request.row_weights.size
+    padded, size = np.resize(rows, _rows_at_once(count)), block_size(count, 2**20, 512)
+    measures = in_blocks(lambda block: _measures(request, block, padded), theta, size)
+    return {name: np.ascontiguousarray(values[:, : rows.size].T) for name, values in measures.items()}
 
 
-def _store(
-    found: dict[str, np.ndarray], chosen: np.ndarray, measures: dict[str, np.ndarray], weights: np.ndarray
-) -> None:
-    with np.errstate(all="ignore"):
-        for name, values in measures.items():
-            if name == "log_score":
-                terms = values + np.log(weights)
-                found[name][chosen] = total = np.asarray(logsumexp(terms, axis=1))
-                found["score_draws"][chosen] = 1 / np.exp(2 * (terms - total[:, None])).sum(axis=1)
-            else:
-                found[name][chosen] = np.sum(weights * values, axis=1, where=weights != 0)
+@np.errstate(all="ignore")
+def _store_averages(estimates: Measures, rows: np.ndarray, measures: Measures, weights: np.ndarray) -> None:
+    """Replace some rows' estimates by weighted averages over the draws."""
+    for name, values in measures.items():
+        if name == "log_score":
+            terms = values + np.log(weights)
+            estimates[name][rows] = total = np.asarray(logsumexp(terms, axis=1))
+            estimates["score_ess"][rows] = 1 / np.exp(2 * (terms - total[:, None])).sum(axis=1)
+        else:
+            estimates[name][rows] = np.sum(weights * values, axis=1, where=weights != 0)
 
 
 def _refit(
-    task: Task, rows: _Rows, theta: np.ndarray, doubtful: np.ndarray, found: dict[str, np.ndarray]
+    task: Task, request: _Request, theta: np.ndarray, doubtful: np.ndarray, estimates: Measures
 ) -> list[int]:
-    """Replace these rows' measures by those of a posterior without them, and say for which that worked.
+    """Replace the doubtful rows' estimates by those of a posterior without them, and say for which that worked.
 
     That posterior is drawn from by importance sampling around its own mode. Half of the proposals come from
     the full posterior's mode, since that is where the density of an outlying row is decided.
     """
-    problem, objective, size = task.problem, rows.objective, theta.shape[1]
-    most = min(_MOST_REFITS, 200_000 // objective.cost) if has_useful_mode(problem) and size <= 50 else 0
-    full = task.find_mode(objective, theta.mean(axis=0)) if most else None
-    if full is None or not full.is_maximum or np.median(full.distance(theta)) > np.sqrt(size) + 1:
+    units, objective, size = task.problem.units, request.objective, theta.shape[1]
+    max_refits = min(_MAX_REFITS, 200_000 // objective.cost)
+    if not (max_refits and has_useful_mode(task.problem) and size <= 50):
+        return []
+    full = task.find_mode(objective, theta.mean(axis=0))
+    if not full.is_maximum or np.median(full.distance(theta)) > np.sqrt(size) + 1:
         return []
     if np.mean(full.distance(theta) > 2 * np.sqrt(size) + 6) > 0.01:  # There is mass around another mode.
         return []
-    done, rng = [], np.random.default_rng(0)
-    units = problem.units.codes[doubtful]
-    for unit in list(dict.fromkeys(units.tolist()))[:most]:
-        chosen, kept = doubtful[units == unit], problem.units.without_unit(objective.weights, unit)
-        without = objective.replace(weights=kept)
-        if not (mode := task.find_mode(without, full.theta)).is_maximum:
+    refitted, rng, codes = [], np.random.default_rng(0), units.codes[doubtful]
+    for unit in list(dict.fromkeys(codes.tolist()))[:max_refits]:
+        without = objective.replace(weights=units.without_unit(objective.weights, unit))
+        mode = task.find_mode(without, full.theta)
+        if not mode.is_maximum:
             continue
-        proposals = [Student(each.theta, 1.1 * each.root, max(5.0, size)) for each in (mode, full)]
-        points = np.vstack([each.draw(rng, 2048)[0] for each in proposals])
-        densities = [each.log_density(points) for each in proposals]
-        log_weights = log_densities(without, points) - np.logaddexp(*densities)
+        proposals = [Student(peak.theta, 1.1 * peak.root, max(5.0, size)) for peak in (mode, full)]
+        points = np.vstack([proposal.draw(rng, 2048)[0] for proposal in proposals])
+        log_proposal = np.logaddexp(*(proposal.log_density(points) for proposal in proposals))
+        log_weights = log_densities(without, points) - log_proposal
         points, log_weights = points[log_weights > -np.inf], log_weights[log_weights > -np.inf]
-        weights, k = pareto.smooth(log_weights[None])
-        if k[0] > pareto.k_limit(len(points)) or np.sum(weights**2) > 1 / 100:
+        weights, k = pareto_smooth(log_weights[None])
+        if k[0] > k_limit(len(points)) or np.sum(weights**2) > 1 / 100:
             continue
-        for part in np.array_split(chosen, -(-chosen.size // _width(kept.size))):
-            measures = _columns(rows, points, part)
+        rows = doubtful[codes == unit]
+        for part in np.array_split(rows, math.ceil(rows.size / _rows_at_once(units.codes.size))):
+            measures = _measure_rows(request, points, part)
             del measures["log_weight"]
-            _store(found, part, measures, weights)
-        done += chosen.tolist()
-    return done
+            _store_averages(estimates, part, measures, weights)
+        refitted += rows.tolist()
+    return refitted
 
 
 @compiled
-def _measures(rows: _Rows, theta: Array, chosen: Array | None) -> dict[str, Array]:
-    """The log weight and the wanted measures, for each of these draws and each chosen row (None: all)."""
-    objective, count = rows.objective, rows.counts.size
-    picked = slice(None) if chosen is None else chosen
+def _measures(request: _Request, theta: Array, rows: Array | None) -> dict[str, Array]:
+    """The log weight and the wanted measures, for each of these draws and each of these rows (None: all)."""
+    objective, row_weights, cluster, wanted = request
+    index = slice(None) if rows is None else rows
 
-    def at(point: Array) -> dict[str, Array]:
-        terms = objective.rate * rows.counts * jnp.where(rows.counts != 0, objective.losses(point), 0)
+    def at_point(point: Array) -> dict[str, Array]:
+        log_weights = jnp.where(row_weights != 0, objective.losses(point), 0) * (objective.rate * row_weights)
         if objective.warp is not None:
-            terms = terms / jnp.sqrt(objective.warp.gain)
-        if rows.cluster is not None:
-            terms = jax.ops.segment_sum(terms, rows.cluster, count)[rows.cluster]
-        found = {"log_weight": terms[picked]} | dict.fromkeys(rows.wanted, jnp.nan * terms[picked])
+            log_weights = log_weights / jnp.sqrt(objective.warp.gain)
+        if cluster is not None:
+            log_weights = jax.ops.segment_sum(log_weights, cluster, row_weights.size)[cluster]
+        measures = {"log_weight": log_weights[index]} | dict.fromkeys(wanted, jnp.nan * log_weights[index])
         sites = objective.model(point).sites
-        if sum(int(np.prod(site.shape)) for site in sites) != count:  # A custom loss has rows of its own.
-            return found
-        if "log_score" in found:
-            found["log_score"] = by_row(sites, [distributions.log_density(*site) for site in sites])[picked]
-        if "centre" in found:
-            found["centre"] = centres(sites)[picked]
-        if "below" in found and chosen is not None and _has_slow_tails(sites):
-            found["below"], found["above"] = distributions.tails(*_narrowed(sites[0], chosen))  # pyright: ignore
-        elif "below" in found:
-            areas = [distributions.tails(*site) or (jnp.nan, jnp.nan) for site in sites]
-            found["below"], found["above"] = (
-                by_row(sites, list(a))[picked] for a in zip(*areas, strict=True)
-            )
-        return found
+        if sum(math.prod(site.shape) for site in sites) != row_weights.size:
+            return measures  # A custom loss has rows of its own.
+        if "log_score" in wanted:
+            measures["log_score"] = by_row(sites, [distributions.log_density(*site) for site in sites])[index]
+        if "centre" in wanted:
+            measures["centre"] = centres(sites)[index]
+        if "below" in wanted:
+            selected = index
+            if rows is not None and _has_slow_tails(sites):
+                sites, selected = (_select_rows(sites[0], rows),), slice(None)
+            areas = [distributions.tails(*site) or jnp.full(2, jnp.nan) for site in sites]
+            measures["below"] = by_row(sites, [below for below, _ in areas])[selected]
+            measures["above"] = by_row(sites, [above for _, above in areas])[selected]
+        return measures
 
-    return jax.vmap(at)(theta)
+    return jax.vmap(at_point)(theta)
 
 
 def centres(sites: tuple[Site, ...]) -> Array:
     """Each row's centre; NaN for a row that has none, or is not a single number."""
-    found = [None if d.event_shape else distributions.centre(d) for d, _ in sites]
-    return by_row(sites, [jnp.asarray(jnp.nan if each is None else each, float) for each in found])
+    by_site = [None if law.event_shape else distributions.centre(law) for law, _ in sites]
+    return by_row(sites, [jnp.asarray(jnp.nan if centre is None else centre, float) for centre in by_site])
 
 
 def _has_slow_tails(sites: tuple[Site, ...]) -> bool:
     first = sites[0].distribution
-    return len(sites) == 1 and not first.event_shape and type(innermost(first)) in _SLOW_TAILS
+    return len(sites) == 1 and not first.event_shape and bool(closed_forms(innermost(first)).has_slow_tails)
 
 
-def _narrowed(site: Site, chosen: Array) -> Site:
-    """Only these rows of a site whose parameters are numbers for each row."""
-    inner, y = jax.tree.map(
-        lambda leaf: jnp.broadcast_to(leaf, site.shape).ravel()[chosen],
-        (innermost(site.distribution), site.y),
-    )
-    inner._batch_shape = chosen.shape
-    return Site(inner, y)
+def _select_rows(site: Site, rows: Array) -> Site:
+    """Only these rows of a site whose parameters are one number for each row."""
+
+    def select(values: Array) -> Array:
+        return jnp.broadcast_to(values, site.shape).ravel()[rows]
+
+    inner = innermost(site.distribution)
+    parameters = {name: select(getattr(inner, name)) for name in inner.arg_constraints}
+    return Site(type(inner)(**parameters, validate_args=False), select(site.y))

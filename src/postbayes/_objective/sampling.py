@@ -8,8 +8,8 @@ import pandas as pd
 from scipy.special import softmax
 
 from postbayes._engines import convergence, independence, nuts, smc
+from postbayes._engines.importance import Student
 from postbayes._engines.modes import Mode
-from postbayes._engines.proposals import Student
 from postbayes._engines.target import CHAINS, Sample
 from postbayes._errors import FitError, listing
 from postbayes._objective import conjugate

@@ -18,8 +18,9 @@ from postbayes._errors import ModelError, listing
 from postbayes._models.compiled import CompiledModel
 from postbayes._models.problem import Pilot, Problem
 from postbayes._models.regression import widening
-from postbayes._objective import digits, pilots, simulation
+from postbayes._objective import digits, pilots
 from postbayes._objective.objective import Objective
+from postbayes._objective.simulation import smoothing
 from postbayes._objective.simulation.runs import Simulations
 from postbayes.losses._base import Loss, Scorer
 from postbayes.losses._simulated import simulated_score
@@ -80,7 +81,7 @@ def prepare(problem: Problem, loss: Loss, run: Run, *, rate: float | None = None
         # A saved fit must find the same keys again, so it cannot borrow its start from the file.
         start = problem.pilot if problem.pilot and problem.parameters.standardised else searched()
         start = replace(start, scales=robust().scales)
-        found = simulation.settle(Simulations(problem, score), start, rate, run.progress, run.record)
+        found = smoothing.smooth_loss(Simulations(problem, score), start, rate, run.progress, run.record)
         return Task(problem, loss, Objective.of(problem, found.scorer), found.pilot, run, found.noise)
     if not problem.has_density:
         problem = _with_rows_of(scorer, problem) if loss._reads_parameters else problem

@@ -15,7 +15,7 @@ from postbayes._models.noise.learning import Expected, Noise, ObservedRows, lear
 from postbayes._models.noise.spread import Variables
 from postbayes._models.prediction import Forecast
 from postbayes._models.problem import Problem
-from postbayes._objective.leave_out import thinned
+from postbayes._objective.leave_out import thin_draws
 from postbayes._objective.robust.residuals import normal_scores
 from postbayes._objective.values import row_weights, tail_areas
 from postbayes._results import prediction
@@ -85,7 +85,7 @@ def learnt(fitted: Fitted) -> Noise | None:
 
 def of_fitted_rows(fitted: Fitted) -> tuple[Expected, np.ndarray]:
     """What the fit expects of its own rows, and the posterior variance of each one's mean."""
-    problem, draws = fitted.task.problem, thinned(fitted.theta, _DRAWS)
+    problem, draws = fitted.task.problem, thin_draws(fitted.theta, _DRAWS)
     origin, _, low, high = _fitted_moments(problem.model, draws[0])
     sums = np.zeros((3, len(origin)))
     for theta in draws:
@@ -149,7 +149,7 @@ def fitted_predictors(problem: Problem) -> Variables:
 def _expected(moments: tuple[np.ndarray, ...], positions: np.ndarray, variables: Variables) -> Expected:
     """Average the moments of a block of rows, each shaped (rows, draws), over the draws."""
     mean, variance, low, high = moments
-    sd = np.sqrt(thinned(variance.T, _DRAWS).mean(axis=0))
+    sd = np.sqrt(thin_draws(variance.T, _DRAWS).mean(axis=0))
     own = {name: values[positions] for name, values in variables.items()}
     return Expected(mean.mean(axis=1), sd, (low.min(axis=1), high.max(axis=1)), own)
 

@@ -16,7 +16,7 @@ from postbayes._errors import FitError, ModelError
 from postbayes._models.compiled import Site
 from postbayes._models.problem import Problem
 from postbayes._objective import landscape, propriety, sampling
-from postbayes._objective.leave_out import thinned
+from postbayes._objective.leave_out import thin_draws
 from postbayes._objective.objective import Objective, has_useful_mode
 from postbayes._objective.pilots import residuals
 from postbayes._objective.rates.model_rate import model_moments
@@ -100,7 +100,7 @@ def _hyvarinen_scores(task: Task, rate: float) -> list[float]:
 def hyvarinen_score(problem: Problem, objective: Objective, theta: np.ndarray) -> float:
     """Σ 2 E(g² − g′) − (E g)², with g the slope of a row's tempered loss in its own value."""
     size = block_size(objective.cost, 2**20, 256)
-    theta = thinned(theta, max(size, min(len(theta), max(256, 2**26 // objective.cost)) // size * size))
+    theta = thin_draws(theta, max(size, min(len(theta), max(256, 2**26 // objective.cost)) // size * size))
     blocks = [
         _slopes_in_y(objective, block, problem.scale) for block in np.split(theta, max(1, len(theta) // size))
     ]

@@ -7,7 +7,7 @@ import numpy as np
 
 from postbayes._errors import ModelError, plural
 from postbayes._objective.objective import Objective, Warp
-from postbayes._objective.rates.coordinates import to_users
+from postbayes._objective.rates.coordinates import jacobian_to_user
 from postbayes._objective.rates.curvature import minimiser, row_derivatives
 from postbayes._objective.rates.kinks import kinked_spread
 from postbayes._objective.rates.refusal import RefusedError
@@ -83,7 +83,7 @@ class Rate:
         if not (task.loss.smooth or task.loss._is_sum):
             raise RefusedError(self, f"the kinks of {task.loss!r} hide its rows' gradients")
         mode = minimiser(task, self) if task.loss.smooth else kinked_spread(task, self, False).mode
-        back = np.linalg.inv(to_users(task.problem, mode.theta))
+        back = np.linalg.inv(jacobian_to_user(task.problem, mode.theta))
         gradients = units.totals(row_derivatives(task.objective, mode.theta, back)[0].T).T
         rate = self.choose(np.repeat(gradients, units.copies, axis=0), back.T @ mode.curvature @ back)
         task.run.record.choose(calibration=f"scalar rate, by {self!r}")

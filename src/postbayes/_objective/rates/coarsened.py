@@ -1,6 +1,5 @@
 """The coarsened posterior, which conditions only on the data being near the model."""
 
-import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -48,12 +47,12 @@ class Coarsened(Rate):
 
     def _calibrate(self, task: Task) -> Calibration:
         rows, record = task.problem.count, task.run.record
-        if isinstance(self.alpha, numbers.Real):
-            alpha = float(self.alpha)
+        if isinstance(self.alpha, float):
+            alpha = self.alpha
             grid = alpha * np.logspace(-2, 2, 17)
-            search.keep_curve(task, self, "alpha", grid, "rate", grid / (grid + rows), alpha)
+            search.record_curve(task, self, "alpha", grid, "rate", grid / (grid + rows), alpha)
         else:
-            alpha = self._elbow(task)
+            alpha = self._find_elbow(task)
         if task.problem.units.is_clustered:
             record.warn(
                 "cluster has no effect on Coarsened, so these intervals treat the rows as independent. "
@@ -66,20 +65,21 @@ class Coarsened(Rate):
         )
         return Calibration(rate, task.pilot.start)
 
-    def _elbow(self, task: Task) -> float:
-        """The alpha at which the fit stands farthest above the line between the ends of its curve."""
-        rows, least = task.problem.count, max(10, 2 * task.problem.model.size)
-        grid = np.geomspace(least, 10 * max(rows, least), 12) if self.alpha is None else np.array(self.alpha)
+    def _find_elbow(self, task: Task) -> float:
+        """The alpha at which the fit, as a curve in log alpha, stands farthest above the chord between its ends."""
+        rows, lowest = task.problem.count, max(10, 2 * task.problem.model.size)
+        highest = 10 * max(rows, lowest)
+        grid = np.geomspace(lowest, highest, 12) if self.alpha is None else np.array(self.alpha)
         tick, fit = task.run.progress.stage("Tracing the fit against alpha"), np.zeros(len(grid))
-        for index, alpha in enumerate(grid):
-            objective, theta = search.trial(task, Calibration(alpha / (alpha + rows), task.pilot.start), 1000)
+        for index, rate in enumerate(grid / (grid + rows)):
+            objective, theta = search.trial_posterior(task, Calibration(rate, task.pilot.start), 1000)
             fit[index] = -search.prior_and_loss(objective, theta)[1].mean() / rows
             tick((index + 1) / len(grid))
-        along = np.log(grid / grid[0]) / np.log(grid[-1] / grid[0])
-        height = (fit - fit[0] - along * (fit[-1] - fit[0]))[1:-1]
-        alpha = float(grid[1 + np.argmax(height)])
-        search.keep_curve(task, self, "alpha", grid, "mean log-likelihood of a row", fit, alpha)
-        if height.max() > 0.1 * abs(fit[-1] - fit[0]):
+        chord = fit[0] + (fit[-1] - fit[0]) * np.log(grid / grid[0]) / np.log(grid[-1] / grid[0])
+        above_chord = (fit - chord)[1:-1]
+        alpha = float(grid[1 + np.argmax(above_chord)])
+        search.record_curve(task, self, "alpha", grid, "mean log-likelihood of a row", fit, alpha)
+        if above_chord.max() > 0.1 * abs(fit[-1] - fit[0]):
             task.run.record.note(
                 f"alpha is {alpha:.4g}, the elbow of the fit between {grid[0]:.4g} and {grid[-1]:.4g}. "
                 "An elbow moves with that range, so look at the curve."

@@ -10,21 +10,18 @@ from postbayes._models.compiled import CompiledModel
 from postbayes._models.problem import Problem
 
 
-def to_users(problem: Problem, theta: np.ndarray) -> np.ndarray:
+def jacobian_to_user(problem: Problem, theta: np.ndarray) -> np.ndarray:
     """The Jacobian of the map from our vector to the user's parameters, constrained ones on the real line."""
-    return (
-        _jacobian(problem.model, theta, problem.parameters.standardised)
-        if problem.parameters.standardised
-        else np.eye(theta.size)
-    )
+    if not problem.parameters.standardised:
+        return np.eye(theta.size)
+    return _jacobian(problem.model, theta, problem.parameters.standardised)
 
 
 @compiled
 def _jacobian(model: CompiledModel, theta: Array, standardised: tuple[str, ...]) -> Array:
-    def users(point: Array) -> Array:
+    def user_parameters(point: Array) -> Array:
         values, blocks = model(point).values, model.split(point)
-        return jnp.concatenate(
-            [(values if name in standardised else blocks)[name].ravel() for name in blocks]
-        )
+        parts = [values[name] if name in standardised else block for name, block in blocks.items()]
+        return jnp.concatenate([part.ravel() for part in parts])
 
-    return jax.jacfwd(users)(theta)
+    return jax.jacfwd(user_parameters)(theta)

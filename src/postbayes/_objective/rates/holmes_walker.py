@@ -1,7 +1,6 @@
 """The rate that matches the information in a row to that which the model expects."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +15,7 @@ from postbayes._models.compiled import Site
 from postbayes._objective.objective import Objective
 from postbayes._objective.rates import search
 from postbayes._objective.rates.base import Calibration, Rate
-from postbayes._objective.rates.coordinates import to_users
+from postbayes._objective.rates.coordinates import jacobian_to_user
 from postbayes._objective.rates.curvature import minimiser
 from postbayes._objective.rates.refusal import RefusedError
 from postbayes._objective.task import Task
@@ -39,65 +38,63 @@ class HolmesWalker(Rate):
         search.require_likelihood(self, loss)
 
     def _calibrate(self, task: Task) -> Calibration:
-        if task.problem.units.is_clustered:
-            raise RefusedError(
-                self, "it takes the rows to be independent", "rates.Information() uses clusters"
-            )
-        fit, objective = minimiser(task, self).theta, task.objective
-        back, work = np.linalg.inv(to_users(task.problem, fit)), objective.cost * fit.size
-        theta = search.prior_draws(task, self, int(np.clip(2**28 // work, 1000, 4000)))
-        weights = task.problem.frequency * task.problem.scale**2
+        problem = task.problem
+        if problem.units.is_clustered:
+            reason = "it takes the rows to be independent"
+            raise RefusedError(self, reason, "rates.Information() uses clusters")
+        estimate = minimiser(task, self).theta
+        user_axes = np.linalg.inv(jacobian_to_user(problem, estimate))
+        objective = task.objective.replace(weights=problem.frequency * problem.scale**2)
+        cost = objective.cost * estimate.size
+        theta = search.prior_draws(task, self, int(np.clip(2**28 // cost, 1000, 4000)))
         simulated, real = in_blocks(
-            lambda block: _squared_slopes(objective.replace(weights=weights), fit, back, *block),
+            lambda block: _squared_gradients(objective, estimate, user_axes, *block),
             (theta, task.run.rng.integers(2**32, size=len(theta))),
-            block_size(work, 2**20, 256),
+            block_size(cost, 2**20, 256),
             task.run.progress.stage("Simulating rows"),
         )
-        if not (np.isfinite(simulated).all() and np.isfinite(real).all() and real.any()):
-            raise RefusedError(
-                self,
-                "the information in a row overflows under this prior",
-                "Narrow it, or use rates.Information()",
-            )
+        if not (np.isfinite([simulated, real]).all() and real.any()):
+            reason = "the information in a row overflows under this prior"
+            raise RefusedError(self, reason, "Narrow it, or use rates.Information()")
+
         simulated, real = simulated / real.max(), real / real.max()
         ratio = simulated.sum() / real.sum()
-        if real.sum() < 4 or np.linalg.norm(simulated / ratio - real) / real.sum() > 0.2:
+        relative_error = np.linalg.norm(simulated / ratio - real) / real.sum()  # By the delta method.
+        if real.sum() < 4 or relative_error > 0.2:
             task.run.record.warn(
                 f"A few draws from the tails of the prior decide {self!r}, so the rate says little about the "
                 "model. Narrow the prior, or use rates.Information()."
             )
         rate = float(np.sqrt(ratio))
-        search.keep_ratio(task, self, rate, "information in a real row over that in a simulated one", 2)
+        search.record_ratio(task, self, rate, "information in a real row over that in a simulated one", 2)
         task.run.record.choose(calibration="Holmes-Walker rate; intervals are not calibrated")
-        return Calibration(rate, fit)
+        return Calibration(rate, estimate)
 
 
 @compiled
-def _squared_slopes(
-    objective: Objective, fit: Array, directions: Array, theta: Array, seeds: Array
+def _squared_gradients(
+    objective: Objective, estimate: Array, axes: Array, theta: Array, seeds: Array
 ) -> tuple[Array, Array]:
-    """At each point, the total squared gradient of rows simulated at `fit`, and that of the real rows."""
-    fitted = objective.model(fit).sites
+    """At each point, the total squared gradient of rows simulated at the estimate, and that of the real rows."""
+    fitted = objective.model(estimate).sites
     if any(isinstance(site.distribution, Unit) for site in fitted):
         raise ModelError(
             "HolmesWalker simulates rows, but a factor, or a distribution that postbayes cannot take apart, "
             "gives only a log density. Use rates.Information()."
         )
 
-    def total(point: Array, ys: list[Any]) -> Array:
-        def losses(at: Array) -> Array:
-            state = objective.model(at)
-            sites = tuple(Site(site.distribution, y) for site, y in zip(state.sites, ys, strict=True))
+    def total(point: Array, responses: list[Array]) -> Array:
+        def row_losses(parameters: Array) -> Array:
+            state = objective.model(parameters)
+            sites = tuple(Site(site.distribution, y) for site, y in zip(state.sites, responses, strict=True))
             return objective.scorer(state._replace(sites=sites))
 
-        slopes = jax.vmap(lambda direction: jax.jvp(losses, (point,), (direction,))[1])(directions.T)
-        return jnp.sum(objective.weights * jnp.where(objective.weights != 0, slopes, 0) ** 2)
+        gradients = jax.vmap(lambda axis: jax.jvp(row_losses, (point,), (axis,))[1])(axes.T)
+        return jnp.sum(objective.weights * jnp.where(objective.weights != 0, gradients, 0) ** 2)
 
-    def at(point: Array, seed: Array) -> tuple[Array, Array]:
-        keys = jax.random.split(jax.random.key(seed), len(fitted))
-        ys = [
-            site.distribution.expand(site.shape).sample(key) for site, key in zip(fitted, keys, strict=True)
-        ]
-        return total(point, ys), total(point, [site.y for site in fitted])
+    def at_point(point: Array, seed: Array) -> tuple[Array, Array]:
+        keyed = zip(fitted, jax.random.split(jax.random.key(seed), len(fitted)), strict=True)
+        simulated = [jnp.asarray(site.distribution.expand(site.shape).sample(key)) for site, key in keyed]
+        return total(point, simulated), total(point, [site.y for site in fitted])
 
-    return jax.vmap(at)(theta, seeds)
+    return jax.vmap(at_point)(theta, seeds)

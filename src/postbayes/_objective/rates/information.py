@@ -11,10 +11,10 @@ from postbayes._engines.runtime.parallel import in_threads
 from postbayes._errors import ModelError
 from postbayes._objective.rates import search
 from postbayes._objective.rates.base import Calibration, Rate
-from postbayes._objective.rates.coordinates import to_users
+from postbayes._objective.rates.coordinates import jacobian_to_user
 from postbayes._objective.rates.refusal import RefusedError
-from postbayes._objective.rates.resamples import Resamples
 from postbayes._objective.rates.sandwich import measure
+from postbayes._objective.rates.search import Resamples
 from postbayes._objective.task import Task
 from postbayes._validation import whole_number
 from postbayes.losses._base import Loss
@@ -44,8 +44,8 @@ class Information(Rate):
     resamples: int = 200
 
     def __post_init__(self) -> None:
-        search.checked_choice("Information", "method", self.method, tuple(_NAMES))
-        search.checked_choice("Information", "correction", self.correction, ("HC3", "HC0"))
+        search.check_choice("Information", "method", self.method, tuple(_NAMES))
+        search.check_choice("Information", "correction", self.correction, ("HC3", "HC0"))
         object.__setattr__(self, "resamples", whole_number("Information", "resamples", self.resamples, 20))
         unused = "correction" if self.method == "bootstrap" else "resamples"
         if getattr(self, unused) != getattr(Information, unused):
@@ -69,7 +69,7 @@ class Information(Rate):
             rate = self._bootstrap(task, mode, rate)
         units = task.problem.units
         search.report_few_units(task, units)
-        search.keep_ratio(task, self, rate, "information in the posterior over that in the data")
+        search.record_ratio(task, self, rate, "information in the posterior over that in the data")
         how = f" ({self.correction})" * (self.method != "bootstrap") + ", by cluster" * (units.noun != "row")
         task.run.record.choose(calibration=_NAMES[self.method] + how)
         return Calibration(rate, mode.theta, is_local=True)
@@ -82,12 +82,12 @@ class Information(Rate):
                 "the rows show nothing of the noise in some combination of the parameters",
                 "Use rates.Information()",
             )
-        whiten = np.linalg.inv(to_users(task.problem, mode.theta) @ mode.root)
+        whiten = np.linalg.inv(jacobian_to_user(task.problem, mode.theta) @ mode.root)
         return float(np.sum(whiten * np.linalg.solve(spread, whiten)) / np.sum(whiten**2))
 
     def _bootstrap(self, task: Task, mode: Mode, rough: float) -> float:
         fits = Resamples.of(task, self.resamples, mode).minimisers(rough)
-        back = np.linalg.inv(to_users(task.problem, mode.theta))
+        back = np.linalg.inv(jacobian_to_user(task.problem, mode.theta))
 
         def terms(theta: np.ndarray) -> tuple[float, float]:
             _, descent, hessian = modes.derivatives(task.objective.replace(with_prior=0.0), theta)

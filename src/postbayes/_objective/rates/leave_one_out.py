@@ -47,58 +47,61 @@ class LeaveOneOut(Rate):
         if not task.problem.has_density:
             raise RefusedError(self, "it scores a predictive density, and the model has none")
         if task.problem.model.fixed:
-            raise RefusedError(
-                self, f"{task.loss!r} leaves part of the distribution out", "Use rates.SafeBayes()"
-            )
+            reason = f"{task.loss!r} leaves part of the distribution out"
+            raise RefusedError(self, reason, "Use rates.SafeBayes()")
         if units.count < 3:
             raise RefusedError(self, f"{plural(units.count, units.noun)} cannot show a standard error")
-        usual = search.usual(task)
-        grid = np.union1d(
-            usual.rate * 2.0 ** np.arange(-6, 3) if self.grid is None else self.grid, usual.rate
-        )
-        tick, scores, unreliable = task.run.progress.stage("Leaving rows out"), [], []
-        believed = _believed(task, usual.start)
-        for rate in grid:
-            posterior = search.trial(task, replace(usual, rate=rate), _DRAWS)
-            left = leave_one_out(task, *posterior, tails=False, centre=False)
-            scores.append(units.totals(np.where(believed, left.log_score, 0)))
-            unreliable.append(int(np.sum(left.unreliable & believed)))
-            tick(len(scores) / len(grid))
+        usual = search.usual_calibration(task)
+        others = usual.rate * 2.0 ** np.arange(-6, 3) if self.grid is None else self.grid
+        grid = np.union1d(others, usual.rate)
+        default = int(np.searchsorted(grid, usual.rate))
+        scores, unreliable = _score_rates(task, usual, grid)
         with np.errstate(invalid="ignore"):
-            totals = np.array(scores) @ units.copies
-        if not np.isfinite(totals[kept := int(np.searchsorted(grid, usual.rate))]):
+            totals = scores @ units.copies
+        if not np.isfinite(totals[default]):
             raise RefusedError(self, "the other rows give some row no probability at all")
 
         best = int(np.nanargmax(totals))
-        gain, gains = totals[best] - totals[kept], scores[best] - scores[kept]
-        error = np.sqrt(units.copies @ (gains - gain / units.count) ** 2 * units.count / (units.count - 1))
-        chosen = best if gain > 2 * error else kept
-        if best != kept:
-            at_edge = chosen == kept and best in (0, len(grid) - 1)
-            record.note(
-                f"The rate {grid[best]:.3g}{', at the edge of the grid,' * at_edge} gains "
-                f"{gain:.3g} ± {error:.2g} in log score over {usual.rate:.3g}"
-                + ("." if chosen == best else ", which is kept since that is within two standard errors.")
-            )
-        if chosen != kept:
+        gain = totals[best] - totals[default]
+        deviations = scores[best] - scores[default] - gain / units.count
+        error = np.sqrt(units.copies @ deviations**2 * units.count / (units.count - 1))
+        chosen = best if gain > 2 * error else default
+        comparison = f"gains {gain:.3g} ± {error:.2g} in log score over {usual.rate:.3g}"
+        if chosen != default:
+            record.note(f"The rate {grid[best]:.3g} {comparison}.")
             search.report_edge(task, self, grid, best)
-        if doubtful := max(unreliable[best], unreliable[kept]):
+        elif best != default:
+            edge = ", at the edge of the grid," if best in (0, len(grid) - 1) else ""
+            record.note(
+                f"The rate {grid[best]:.3g}{edge} {comparison}, which is kept since that is within two "
+                "standard errors."
+            )
+        unreliable_rows = max(unreliable[best], unreliable[default])
+        if unreliable_rows:
             record.warn(
-                f"The leave-one-out scores of {plural(doubtful, 'row')} could not be estimated well, so the "
+                f"The leave-one-out scores of {plural(unreliable_rows, 'row')} could not be estimated well, so the "
                 "choice of rate is in doubt. rates.SafeBayes() does not need them."
             )
         search.report_shrinking(task, grid[chosen], usual.rate)
-        search.keep_curve(task, self, "rate", grid, "leave-one-out log score", totals, grid[chosen])
+        search.record_curve(task, self, "rate", grid, "leave-one-out log score", totals, grid[chosen])
         record.choose(calibration=f"leave-one-out rate, {search.FOR_PREDICTION}")
         return replace(usual, rate=float(grid[chosen]))
 
 
-def _believed(task: Task, theta: np.ndarray) -> np.ndarray:
-    """The rows to score. A robust fit predicts clean rows, and outliers would pull its rate to 0."""
-    present = task.problem.frequency > 0
-    if not task.loss.bounded:
-        return present
-    believed = present & (row_weights(task.objective, theta[None]) >= DISCOUNTED)
-    if discounted := int(task.problem.frequency @ ~believed):
-        task.run.record.note(f"LeaveOneOut did not score {plural(discounted, 'discounted row')}.")
-    return believed
+def _score_rates(task: Task, usual: Calibration, grid: np.ndarray) -> tuple[np.ndarray, list[int]]:
+    """The log scores, shaped (rates, distinct units), and for each rate the number of unreliable rows."""
+    units, tick = task.problem.units, task.run.progress.stage("Leaving rows out")
+    is_scored = units.present
+    if task.loss.bounded:  # A robust fit predicts clean rows, and outliers would pull its rate to 0.
+        is_scored = is_scored & (row_weights(task.objective, usual.start[None]) >= DISCOUNTED)
+        discounted = int(units.frequency @ ~is_scored)
+        if discounted:
+            task.run.record.note(f"LeaveOneOut did not score {plural(discounted, 'discounted row')}.")
+    scores, unreliable = [], []
+    for rate in grid:
+        objective, theta = search.trial_posterior(task, replace(usual, rate=rate), _DRAWS)
+        left_out = leave_one_out(task, objective, theta, tails=False, centre=False)
+        scores.append(units.totals(np.where(is_scored, left_out.log_score, 0)))
+        unreliable.append(int(np.sum(left_out.unreliable & is_scored)))
+        tick(len(scores) / len(grid))
+    return np.array(scores), unreliable

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from postbayes._engines.importance import Student, normalise_weights
 from postbayes._engines.modes import Mode
-from postbayes._engines.proposals import Student, normalised
 from postbayes._engines.target import log_densities
 from postbayes._objective.task import Task
 from postbayes.losses._divergences import Alpha
@@ -36,7 +36,7 @@ def matched(task: Task, mode: Mode, spread: np.ndarray) -> tuple[Mode, np.ndarra
     heights[np.linalg.norm(white, axis=1) > np.sqrt(size) + 6] = -np.inf  # The draws will be fenced in there.
 
     def moments(rate: float, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        weights = normalised(rate * heights - log_proposal)
+        weights = normalise_weights(rate * heights - log_proposal)
         mean = weights @ values
         return mean, (values - mean).T * weights @ (values - mean)
 

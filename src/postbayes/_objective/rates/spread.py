@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from postbayes._engines.modes import Mode
-from postbayes._objective.rates.coordinates import to_users
+from postbayes._objective.rates.coordinates import jacobian_to_user
 from postbayes._objective.rates.curvature import cluster_curvatures, row_derivatives
 from postbayes._objective.rates.small_samples import Support, student_factor
 from postbayes._objective.rates.ties import Ties
@@ -37,7 +37,7 @@ class Axes(NamedTuple):
         moves = locating(task.problem, mode.theta)
         order = np.argsort(~moves, kind="stable")
         basis, moves = np.linalg.qr(np.linalg.inv(mode.root)[:, order])[0], moves[order]
-        contrasts = (to_users(task.problem, mode.theta)[order] @ mode.root @ basis).T
+        contrasts = (jacobian_to_user(task.problem, mode.theta)[order] @ mode.root @ basis).T
         contrasts = contrasts * (moves[:, None] == moves)
         return cls(basis, moves, contrasts / np.linalg.norm(contrasts, axis=0), order)
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from postbayes._engines.modes import Mode
-from postbayes._objective.rates.coordinates import to_users
+from postbayes._objective.rates.coordinates import jacobian_to_user
 from postbayes._objective.rates.curvature import row_derivatives
 from postbayes._objective.rates.sandwich import noise_bias
 from postbayes._objective.rates.small_samples import student_factor
@@ -23,7 +23,7 @@ def widened(
     """The draws, widened if need be. `surface` is that around the minimiser `centre`, if the loss is smooth."""
     if len(theta) < widening.FEWEST_DRAWS:
         return theta
-    contrasts = to_users(task.problem, centre)
+    contrasts = jacobian_to_user(task.problem, centre)
     draws = theta @ contrasts.T
     if surface is None:
         errors = _kinked_errors(task, centre, contrasts, draws)

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from postbayes._engines.pareto import k_limit, smooth
+from postbayes._engines.importance import k_limit, pareto_smooth
 from postbayes._engines.runtime.compiling import compiled
 from postbayes._engines.runtime.parallel import block_size, in_blocks
 from postbayes._errors import listing
@@ -197,7 +197,7 @@ def _heights(objective: Objective, points: Array) -> Array:
 
 def _importance(task: Task, q: Gaussian, log_ratios: np.ndarray) -> None:
     """Under KL the aim is the Gibbs posterior, whose ratio to the guide should be even (Yao and others 2018)."""
-    weights, (k,) = smooth(log_ratios[None])
+    weights, (k,) = pareto_smooth(log_ratios[None])
     share, limit = 1 / np.sum(weights**2) / weights.size, k_limit(weights.size)
     worth = f"reweighted to it, draws from the guide are worth {share:.0%} of their number"
     if share > 0.8 or (share > 0.3 and k < limit):

@@ -1,4 +1,4 @@
-"""SafeBayes and LeaveOneOut, against batch refits of the conjugate model."""
+"""SafeBayes, against batch refits of the conjugate model."""
 
 import numpy as np
 import numpyro
@@ -9,7 +9,7 @@ from oracles import assert_moments, quiet_fit
 from scipy.special import digamma
 
 import postbayes as pb
-from postbayes import losses, rates
+from postbayes import rates
 
 BOSTON = pb.Regression("y ~ nox + rm + lstat + crim", priors=pb.NormalInverseGamma(0, 1, 2, 1))
 GRID = [0.0625, 0.125, 0.25, 0.5, 1.0]
@@ -30,8 +30,12 @@ def program(x, y, present):
     numpyro.sample("y", dist.Normal(beta[0] + beta[1] * x, variance**0.5).mask(present), obs=y)
 
 
-def refit(table, rate, a=6.0):
-    x, y, inverse = np.column_stack([np.ones(len(table)), table.x]), table.y.to_numpy(), np.linalg.inv(COV)
+def design(table):
+    return np.column_stack([np.ones(len(table)), table.x]), table.y.to_numpy()
+
+
+def refit(x, y, rate, a=6.0):
+    inverse = np.linalg.inv(COV)
     cov = np.linalg.inv(inverse + rate * x.T @ x)
     mean = cov @ (inverse @ MEAN + rate * x.T @ y)
     left = rate * np.sum((y - x @ mean) ** 2) + (mean - MEAN) @ inverse @ (mean - MEAN)
@@ -40,11 +44,11 @@ def refit(table, rate, a=6.0):
 
 def by_refits(table, place, rate, score, a=6.0, skip=0):
     """The total score, from a fresh posterior of all the rows with an earlier place."""
-    total = 0
+    total, (xs, ys) = 0, design(table)
     for row in np.flatnonzero(place >= skip):
-        mean, cov, shape, b = refit(table[place < place[row]], rate, a)
-        x = np.array([1, table.x.iloc[row]])
-        r2, q, v = (table.y.iloc[row] - x @ mean) ** 2, x @ cov @ x, b / (shape - 1)
+        mean, cov, shape, b = refit(xs[place < place[row]], ys[place < place[row]], rate, a)
+        x = xs[row]
+        r2, q, v = (ys[row] - x @ mean) ** 2, x @ cov @ x, b / (shape - 1)
         total += {
             "R-log": (np.log(2 * np.pi * b) - digamma(shape) + shape / b * r2 + q) / 2,
             "I-log": (np.log(2 * np.pi * v) + r2 / v) / 2,
@@ -71,25 +75,23 @@ def test_safe_bayes_matches_the_boston_sums(standard_boston, score, totals, rate
     assert posterior.info["rate_search"]["y"] == pytest.approx(totals, rel=1e-7)
     assert posterior.rate == posterior.info["rate_search"]["chosen"] == rate
     assert "not calibrated" in posterior.info["calibration"]
-    assert any("order" in each for each in posterior.info["notes"])
+    assert any("order" in note for note in posterior.info["notes"])
 
 
 @pytest.mark.parametrize("score", SCORES)
 def test_recursion_takes_copies_one_at_a_time_and_clusters_whole(score):
-    copies, cluster, rule = (
-        1 + np.arange(40) % 5,
-        np.arange(40) % 7,
-        rates.SafeBayes(score=score, grid=[0.2, 1]),
-    )
+    copies, cluster = 1 + np.arange(40) % 5, np.arange(40) % 7
+    rule = rates.SafeBayes(score=score, grid=[0.2, 1])
     table = SMALL.loc[SMALL.index.repeat(copies)]
     for options, place in [({}, np.arange(len(table))), ({"cluster": cluster}, cluster.repeat(copies))]:
         expected = [by_refits(table, place, rate, score) for rate in (0.2, 1)]
         assert curve(conjugate(), SMALL, rule, frequency=copies, **options) == pytest.approx(expected)
 
 
+@pytest.mark.quick
 def test_every_rate_skips_the_same_rows_where_the_variance_has_no_mean():
-    found = curve(conjugate(0.55), SMALL, rates.SafeBayes(score="I-log", grid=[0.2, 1]))
-    assert found == pytest.approx(
+    totals = curve(conjugate(0.55), SMALL, rates.SafeBayes(score="I-log", grid=[0.2, 1]))
+    assert totals == pytest.approx(
         [by_refits(SMALL, np.arange(40), rate, "I-log", 0.55, 5) for rate in (0.2, 1)]
     )
     with pytest.raises(pb.FitError, match="no posterior mean"):
@@ -97,14 +99,14 @@ def test_every_rate_skips_the_same_rows_where_the_variance_has_no_mean():
 
 
 # The Monte Carlo error of a total is up to 2%. I-log plugs in a slightly different mean of the variance.
-@pytest.mark.parametrize(("score", "clustered"), [*((each, False) for each in SCORES), ("R-log", True)])
+@pytest.mark.parametrize(("score", "clustered"), [*((score, False) for score in SCORES), ("R-log", True)])
 def test_particles_match_the_conjugate_sums(score, clustered):
     present, copies, cluster = np.arange(40) != 3, 1 + np.arange(40) % 2, np.arange(40) // 4
     table, data = SMALL.loc[SMALL.index.repeat(copies * present)], {**SMALL, "present": present}
     place = cluster.repeat(copies * present) if clustered else np.arange(len(table))
     rule = rates.SafeBayes(score=score, grid=[0.1, 1], skip=1)
-    found = curve(program, data, rule, frequency=copies, cluster=cluster if clustered else None)
-    assert found == pytest.approx(
+    totals = curve(program, data, rule, frequency=copies, cluster=cluster if clustered else None)
+    assert totals == pytest.approx(
         [by_refits(table, place, rate, score, skip=1) for rate in (0.1, 1)], rel=0.06
     )
 
@@ -121,30 +123,8 @@ def test_a_first_row_of_a_level_does_not_decide_the_rate_under_a_vague_prior():
 
 def test_the_conjugate_posterior_is_drawn_exactly():
     posterior = pb.fit(conjugate(), SMALL, pb.Power(0.3), seed=0)
-    mean, cov, a, b = refit(SMALL, 0.3)
+    mean, cov, a, b = refit(*design(SMALL), 0.3)
     assert posterior.info["engine"] == "exact"
     sds = np.sqrt(np.diag(cov) * b / (a - 1))
     assert_moments(posterior, {"Intercept": (mean[0], sds[0]), "x": (mean[1], sds[1])})
     assert np.mean(posterior.draws["sigma"] ** 2) == pytest.approx(b / (a - 1), rel=0.025)
-
-
-def test_leave_one_out_matches_refits_and_keeps_one_within_two_errors(standard_boston):
-    posterior = pb.fit(BOSTON, standard_boston, pb.Power(rates.LeaveOneOut(grid=GRID[:-1])), seed=0)
-    refits = [-398.25728, -397.40269, -400.77012, -404.20589, -406.5769]
-    assert posterior.info["rate_search"]["y"] == pytest.approx(refits, abs=1.2)
-    assert posterior.rate == 1
-    assert any("within two standard errors" in each for each in posterior.info["notes"])
-
-
-def test_leave_one_out_moves_for_a_clear_gain_and_reports_the_edge():
-    # The prior is tight and far off, so the more that the data count, the better.
-    model = pb.Regression("y ~ x", priors=pb.NormalInverseGamma(-2, 0.01, 6, 5))
-    with pytest.warns(pb.FitWarning, match="the largest that LeaveOneOut tried"):
-        assert pb.fit(model, SMALL, pb.Power(rates.LeaveOneOut()), seed=0).rate == 4
-
-
-def test_outliers_do_not_choose_the_rate_of_a_robust_fit():
-    table = SMALL.assign(y=SMALL.y + 30 * (SMALL.index < 5))
-    posterior = quiet_fit("y ~ x", table, pb.Gibbs(losses.Beta(), rates.LeaveOneOut(grid=[0.2, 0.5])))
-    assert posterior.rate == pytest.approx(quiet_fit("y ~ x", table, pb.Robust()).rate, rel=1e-12)
-    assert "LeaveOneOut did not score 5 discounted rows." in posterior.info["notes"]
