@@ -2,12 +2,15 @@
 
 import warnings
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 
+from postbayes._data.partitions.rows import PartitionedRows
 from postbayes._data.rows import Rows
+from postbayes._data.tables.sources import Batches
 from postbayes._engines.run import Run
 from postbayes._engines.runtime import parallel
 from postbayes._engines.runtime.compiling import float64
@@ -17,15 +20,15 @@ from postbayes._errors import FitWarning, ModelError
 from postbayes._models.kinds import as_model
 from postbayes._models.model import Model
 from postbayes._models.problem import Problem
+from postbayes._models.regression.model import Regression
+from postbayes._models.regression.partitions import bind_partitions
 from postbayes._objective.sampling import ENGINES
 from postbayes._objective.task import Task
 from postbayes._objective.values import log_priors
 from postbayes._results.posterior import Posterior
 from postbayes._results.result import Result, Source
-from postbayes._updates import partitions
-from postbayes._updates.base import Outcome, Update, check_update, refusal
+from postbayes._updates.base import Outcome, Update, check_update, obstacle_to_partitions, refusal
 from postbayes._updates.gibbs import Bayes
-from postbayes._updates.stand_ins import run_cheaply
 from postbayes._validation import choice, seed_or_new, whole_number
 
 _BAYES = Bayes()
@@ -121,32 +124,42 @@ def _route(
     model: Model, given: Rows, update: Update, run: Run, earlier: Task | None
 ) -> tuple[Rows, Problem, Outcome]:
     """Take the user's rows through a model and an update."""
-    if reason := refusal(model, update, run.engine):
+    if reason := refusal(model, update, run.engine, given):
         raise ModelError(reason)
-
-    # A table that is too large for memory is read, bound and fitted where its partitions lie.
-    unread = partitions.fit_apart(model, given, update, run)
-    if isinstance(unread, partitions.Apart):
-        return replace(given, data=None), unread.problem, unread.outcome
-
-    rows = model._read(unread)
-    problem = _bind(model, rows, update, run.record, earlier)
-    outcome = partitions.shortcut(update, problem, run) or run_cheaply(update, problem, run)
+    with ExitStack() as cleanup:  # It removes any partitions that had to wait on disk.
+        rows = _read(model, given, update, run, cleanup)
+        problem = _bind(model, rows, update, run, earlier)
+        outcome = update._run(problem, run)
 
     # A custom loss may have decided what the rows are.
     scored = outcome.fitted.task.problem if outcome.fitted else problem
-    run.record.choose(rows=scored.count)
-    return rows, problem, outcome
+    run.record.choose(rows=(problem.partitions or scored).count)
+    return rows.without_partitions(), problem, outcome
 
 
-def _bind(model: Model, rows: Rows, update: Update, record: Record, earlier: Task | None) -> Problem:
-    """The problem that the update works on."""
+def _read(model: Model, given: Rows, update: Update, run: Run, cleanup: ExitStack) -> Rows:
+    """Read the rows into memory or, if they are many and the fit can be made by passes, into partitions."""
+    if given.are_unread:
+        obstacle = obstacle_to_partitions(model, update, run.engine, given)
+        if obstacle is None:
+            return model._read_in_partitions(given, run, cleanup)
+        if isinstance(given.data, Batches):
+            run.record.note(
+                f"The file was read whole. In batches it would be fitted by partitions, and {obstacle}."
+            )
+    return model._read(given)
+
+
+def _bind(model: Model, rows: Rows, update: Update, run: Run, earlier: Task | None) -> Problem:
+    """Make the problem that the update works on."""
     if own_model := update._requires().own_model:
-        return model._bind_columns(rows, record, own_model)
+        return model._bind_columns(rows, run.record, own_model)
+    if isinstance(rows, PartitionedRows):
+        return bind_partitions(cast(Regression, model), rows, run)
     if earlier is None:
-        return model._bind(rows, record)
-    problem = model._bind(rows, record, model._anchors_for_more_rows(earlier.problem.origin.anchors))
-    record.choose(updated_from_rows=earlier.problem.count)
+        return model._bind(rows, run.record)
+    problem = model._bind(rows, run.record, model._anchors_for_more_rows(earlier.problem.origin.anchors))
+    run.record.choose(updated_from_rows=earlier.problem.count)
     return problem.with_origin(held_scales=earlier.pilot.scales)
 
 
@@ -172,8 +185,8 @@ def fit_with_more_rows(result: Result, more: Rows, seed: int) -> Result:
     problem = updated.rows.fitted("update").task.problem
     if rows.is_table or not _prior_changed(task.problem, problem, fitted.theta[:4]):
         return updated
-    doubt = "The model's prior depends on the data, so it has changed with the new rows and is not frozen."
-    return replace(updated, info={**updated.info, "warnings": [*updated.info["warnings"], doubt]})
+    message = "The model's prior depends on the data, so it has changed with the new rows and is not frozen."
+    return replace(updated, info={**updated.info, "warnings": [*updated.info["warnings"], message]})
 
 
 def _prior_changed(before: Problem, after: Problem, theta: np.ndarray) -> bool:

@@ -6,7 +6,7 @@ import pytest
 from oracles import line, quiet_fit
 
 import postbayes as pb
-from postbayes._updates import stand_ins
+from postbayes._updates import gibbs
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +23,7 @@ def table():
 )
 def test_a_stand_in_gives_the_draws_of_the_table_itself(table, update, options, monkeypatch):
     cheap = quiet_fit("y ~ x + g + offset(o)", table, update, **options)
-    monkeypatch.setattr(stand_ins, "_stand_in", lambda update, problem: None)
+    monkeypatch.setattr(gibbs, "_stand_in", lambda problem, loss, rate: problem)
     plain = quiet_fit("y ~ x + g + offset(o)", table, update, **options)
 
     pd.testing.assert_frame_equal(cheap.summary(), plain.summary(), rtol=1e-5)

@@ -1,7 +1,7 @@
 """The information ratio: by what factor each ordinary interval is too narrow, and whether that is chance."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +11,15 @@ from scipy.special import stdtr
 
 from postbayes._checks import simulation
 from postbayes._checks.parameters import gradients
+from postbayes._data.units import Units
 from postbayes._engines.modes import Mode
-from postbayes._engines.runtime.compiling import compiled, on_device
+from postbayes._engines.runtime.compiling import PyTree, compiled, on_device
 from postbayes._engines.runtime.parallel import block_size, in_blocks
+from postbayes._engines.sandwich import influences
 from postbayes._models.compiled import CompiledModel
 from postbayes._models.distributions import log_density
 from postbayes._models.problem import Problem
+from postbayes._objective.objective import Objective
 from postbayes.losses._base import by_row
 
 TOLERANCE = 1.15
@@ -24,6 +27,7 @@ TOLERANCE = 1.15
 
 _REFITS = 199
 _FEW_REFITS = 24
+_MOST_NEWTON_STEPS = 7
 
 
 @dataclass(frozen=True)
@@ -41,120 +45,124 @@ class Ratios:
     flagged: np.ndarray | None
 
 
-class _Rows(NamedTuple):
-    """A model in coordinates that are white at its estimate, and how its rows count."""
+class _Simulation(NamedTuple):
+    """A model in coordinates that are white at its estimate, and how its simulated rows count.
+
+    `copies` is shaped (layers, rows), as `simulation.copies` gives it.
+    """
 
     model: CompiledModel
-    centre: Any
-    root: Any
-    scale: Any
-    copies: Any
-    cluster: Any
+    centre: Array
+    root: Array
+    scale: Array
+    copies: Array
 
 
 def ratios(problem: Problem, estimate: Mode) -> Ratios:
     """Measure the ratios, and compare them with those of data sets that are simulated at the estimate."""
-    names, slopes = gradients(problem, estimate.theta, estimate.root)
-    arrays = (estimate.theta, estimate.root, problem.scale, simulation.copies(problem), problem.units.cluster)
-    rows = _Rows(problem.model, *on_device(arrays))
-    size, layers = estimate.theta.size, len(rows.copies)
-    block = block_size(rows.copies.size * size, 2**16, 32)
-
-    real = [np.broadcast_to(y, (block, layers, *y.shape)) for y in problem.y]
-    _, _, curvature, spread = _information(rows, np.zeros((block, size)), real, np.int64(0))
-    values = _ratios(slopes, curvature[:1], spread[:1])[0]
-    beyond = np.abs(np.log(values)) > np.log(TOLERANCE)
-    if not beyond.any():
-        return Ratios(names, values, beyond)
+    units, size = problem.units, estimate.theta.size
+    names, jacobian = gradients(problem, estimate.theta, estimate.root)
+    scores = Objective.of(problem).scores(units, estimate.theta, estimate.root)
+    values = _error_ratios(units, jacobian, scores, np.eye(size))
+    is_beyond = np.abs(np.log(values)) > np.log(TOLERANCE)
+    if not is_beyond.any():
+        return Ratios(names, values, is_beyond)
     if not simulation.can_simulate(problem):
         return Ratios(names, values, None)
 
-    count = _REFITS if rows.copies.size * size**2 < 2e6 else _FEW_REFITS
-    null = in_blocks(lambda seeds: _refitted(rows, slopes, seeds), np.arange(count), block)
+    copies = simulation.copies(problem)
+    arrays: PyTree = on_device((estimate.theta, estimate.root, problem.scale, copies))
+    model = _Simulation(problem.model, *arrays)
+    layers = units.take(np.tile(np.arange(len(units.index)), len(copies))).with_frequency(copies.ravel())
+    count = _REFITS if copies.size * size**2 < 2e6 else _FEW_REFITS
+    block = block_size(copies.size * size, 2**16, 32)
+    null = in_blocks(lambda seeds: _simulated_ratios(model, layers, jacobian, seeds), np.arange(count), block)
     null = np.log(null[np.isfinite(null).all(axis=1)])
     if len(null) < count / 2:
         return Ratios(names, values, None)
-    return Ratios(names, values, beyond & (_chances(np.log(values), null) <= 0.01))
+    return Ratios(names, values, is_beyond & (_p_values(np.log(values), null) <= 0.01))
 
 
-def _chances(observed: np.ndarray, null: np.ndarray) -> np.ndarray:
+def _error_ratios(units: Units, jacobian: np.ndarray, scores: np.ndarray, hessian: np.ndarray) -> np.ndarray:
+    """The ratio √(kᵀ V k / kᵀ H⁻¹ k) for each row k of the parameters' Jacobian, with V the sandwich."""
+    sandwich = units.score_covariance(influences(scores, hessian))
+    robust = np.sum(jacobian @ sandwich * jacobian, axis=1)
+    claimed = np.sum(influences(jacobian, hessian) * jacobian, axis=1)
+    return np.sqrt(np.maximum(robust / claimed, 1e-12))
+
+
+def _p_values(observed: np.ndarray, null: np.ndarray) -> np.ndarray:
     """The chance that any parameter's standardised log ratio is as large as each one's."""
     if len(null) < 99:  # Too few to rank. Large tables come here, and their log ratios are close to Normal.
-        scores = (observed - null.mean(axis=0)) / (
-            null.std(axis=0, ddof=1) * np.sqrt(1 + 1 / len(null)) + 1e-9
-        )
-        return 2 * observed.size * stdtr(len(null) - 1, -np.abs(scores))
+        error = null.std(axis=0, ddof=1) * np.sqrt(1 + 1 / len(null)) + 1e-9
+        return 2 * observed.size * stdtr(len(null) - 1, -np.abs(observed - null.mean(axis=0)) / error)
     pooled = np.vstack([observed, null])
-    scores = np.abs(pooled - pooled.mean(axis=0)) / (pooled.std(axis=0) + 1e-9)
-    return np.mean(scores.max(axis=1)[:, None] >= scores[0], axis=0)
+    sizes = np.abs(pooled - pooled.mean(axis=0)) / (pooled.std(axis=0) + 1e-9)
+    return np.mean(sizes.max(axis=1)[:, None] >= sizes[0], axis=0)
 
 
-def _ratios(slopes: np.ndarray, curvature: np.ndarray, spread: np.ndarray) -> np.ndarray:
-    solved = np.linalg.solve(curvature, slopes.T[None])
-    variances = np.sum(solved * (spread @ solved), axis=1) / np.sum(slopes.T * solved, axis=1)
-    return np.sqrt(np.maximum(variances, 1e-12))
-
-
-def _refitted(rows: _Rows, slopes: np.ndarray, seeds: np.ndarray) -> np.ndarray:
+def _simulated_ratios(
+    model: _Simulation, units: Units, jacobian: np.ndarray, seeds: np.ndarray
+) -> np.ndarray:
     """The ratios of a block of simulated data sets, each at its own estimate; NaN where it has none.
 
-    Cheap steps under the real data's curvature bring most of them there, and Newton's method does the rest.
+    Cheap steps under the real data's Hessian bring most of them there, and Newton's method does the rest.
     """
-    ys, size = _simulated(rows, seeds), slopes.shape[1]
-    white, warm_up = np.zeros((len(seeds), size)), np.int64(4)
-    for _ in range(8):
-        white, slope, curvature, spread = _information(rows, white, ys, warm_up)
-        fine = np.isfinite(curvature + spread).all(axis=(1, 2))
-        fine &= np.linalg.eigvalsh(np.where(fine[:, None, None], curvature, 0))[:, 0] > 1e-3
-        curvature = np.where(fine[:, None, None], curvature, np.eye(size))
-        step = -np.linalg.solve(curvature, slope[..., None])[..., 0]
+    ys, size = _simulate(model, seeds), jacobian.shape[1]
+    points, cheap_steps = np.zeros((len(seeds), size)), np.int64(4)
+    steps_left = _MOST_NEWTON_STEPS
+    while True:
+        points, gradient, hessian, scores = _descend_and_expand(model, points, ys, cheap_steps)
+        is_convex = np.isfinite(hessian).all(axis=(1, 2)) & np.isfinite(scores).all(axis=(1, 2))
+        is_convex &= np.linalg.eigvalsh(np.where(is_convex[:, None, None], hessian, 0))[:, 0] > 1e-3
+        hessian = np.where(is_convex[:, None, None], hessian, np.eye(size))
+        step = -np.linalg.solve(hessian, gradient[..., None])[..., 0]
         length = np.linalg.norm(step, axis=1, keepdims=True)
-        settled = fine & (length[:, 0] < 0.2)
-        if (settled | ~fine).all():
+        has_converged = is_convex & (length[:, 0] < 0.2)
+        if (has_converged | ~is_convex).all() or not steps_left:
             break
-        white, warm_up = white + step / np.maximum(1, length / 3), np.int64(0)
-    return np.where(settled[:, None], _ratios(slopes, curvature, spread), np.nan)  # pyright: ignore
+        points, cheap_steps = points + step / np.maximum(1, length / 3), np.int64(0)
+        steps_left -= 1
+
+    values = np.full((len(seeds), len(jacobian)), np.nan)
+    for index in np.flatnonzero(has_converged):
+        values[index] = _error_ratios(units, jacobian, scores[index], hessian[index])
+    return values
 
 
 @compiled
-def _simulated(rows: _Rows, seeds: Array) -> list[Array]:
-    sites = rows.model(rows.centre).sites
-    return jax.vmap(lambda seed: simulation.simulated(sites, jax.random.key(seed), len(rows.copies)))(seeds)
+def _simulate(model: _Simulation, seeds: Array) -> list[Array]:
+    sites = model.model(model.centre).sites
+    return jax.vmap(lambda seed: simulation.simulated(sites, jax.random.key(seed), len(model.copies)))(seeds)
 
 
 @compiled
-def _information(rows: _Rows, white: Array, ys: list[Array], warm_up: Array) -> tuple[Array, ...]:
-    """For each data set: the point after `warm_up` gradient steps, and there the loss's slope, H and K."""
+def _descend_and_expand(
+    model: _Simulation, starts: Array, ys: list[Array], steps: Array
+) -> tuple[Array, ...]:
+    """For each data set, the point after so many gradient steps, and the gradient, Hessian and scores there."""
 
-    def one(start: Array, y: list[Array]) -> tuple[Array, ...]:
+    def for_data_set(start: Array, y: list[Array]) -> tuple[Array, ...]:
         def losses(point: Array) -> Array:
-            sites = rows.model(rows.centre + rows.root @ point).sites
+            sites = model.model(model.centre + model.root @ point).sites
 
             def layer(values: list[Array]) -> Array:
-                return by_row(
-                    sites, [log_density(s.distribution, v) for s, v in zip(sites, values, strict=True)]
-                )
+                pairs = zip(sites, values, strict=True)
+                return by_row(sites, [log_density(site.distribution, value) for site, value in pairs])
 
-            return -rows.scale * jnp.where(rows.copies > 0, jax.vmap(layer)(y), 0)
+            return -model.scale * jnp.where(model.copies > 0, jax.vmap(layer)(y), 0)
 
-        def total(point: Array) -> Array:
-            return jnp.sum(rows.copies * losses(point))
+        total_gradient = jax.grad(lambda point: jnp.sum(model.copies * losses(point)))
 
-        def descend(_: Any, point: Array) -> Array:
-            slope = jax.grad(total)(point)
-            return point - 0.9 * jnp.nan_to_num(slope / jnp.maximum(1, jnp.abs(slope).max() / 3))
+        def descend(_: Array, point: Array) -> Array:
+            gradient = total_gradient(point)
+            return point - 0.9 * jnp.nan_to_num(gradient / jnp.maximum(1, jnp.abs(gradient).max() / 3))
 
-        def along(direction: Array) -> Any:
-            return jax.jvp(lambda at: (jax.grad(total)(at), losses(at)), (point,), (direction,))
+        def along(direction: Array) -> PyTree:
+            return jax.jvp(lambda point: (total_gradient(point), losses(point)), (end,), (direction,))
 
-        point = jax.lax.fori_loop(0, warm_up, descend, start)
-        (slope, _), (curvature, slopes) = jax.vmap(along, out_axes=(None, 0))(jnp.eye(point.size))
-        if rows.cluster is None:
-            units = (slopes * jnp.sqrt(rows.copies)).reshape(point.size, -1)
-        else:
-            units = jax.ops.segment_sum(
-                jnp.sum(slopes * rows.copies, axis=1).T, rows.cluster, rows.scale.size
-            ).T
-        return point, slope, curvature, units @ units.T
+        end = jax.lax.fori_loop(0, steps, descend, start)
+        (gradient, _), (hessian, scores) = jax.vmap(along, out_axes=(None, 0))(jnp.eye(end.size))
+        return end, gradient, hessian, scores.reshape(end.size, -1).T
 
-    return jax.vmap(one)(white, ys)
+    return jax.vmap(for_data_set)(starts, ys)

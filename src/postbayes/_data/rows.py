@@ -1,6 +1,7 @@
 """The user's data, with the arguments of `fit` that say how to read them."""
 
 import copy
+import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
@@ -9,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from postbayes._data.tables import as_table
+from postbayes._data.tables.sources import Batches, is_dask
 from postbayes._data.units import Units
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import DataError, ModelError, listing, plural, suggestion
@@ -29,7 +31,8 @@ class Rows:
 
     Attributes:
         data: At first, whatever the user passed. Once a model has read them, a private `TableOrArrays` that must
-            not be changed, and that still has the rows which `dropna` leaves out. None if a file lacks them.
+            not be changed, and that still has the rows which `dropna` leaves out. None if a file lacks them,
+            or if they lie in partitions: see `PartitionedRows`.
         side: Those of `SIDE_COLUMNS` that were given, each as the name of a column or as an array.
         dropna: Whether to leave out the rows with a missing value.
         factors: The role of each factor of a NumPyro or PyMC model.
@@ -59,6 +62,25 @@ class Rows:
     def is_table(self) -> bool:
         """Whether the data are a table in memory."""
         return isinstance(self.data, pd.DataFrame)
+
+    @property
+    def are_unread(self) -> bool:
+        """Whether the data are still a file or a Dask DataFrame, and so may be too large for memory."""
+        return isinstance(self.data, str | os.PathLike | Batches) or is_dask(self.data)
+
+    def obstacle_to_partitions(self) -> str | None:
+        """Why a fit by partitions cannot take these arguments, as a clause about that fit."""
+        if "cluster" in self.side:
+            return "that takes no cluster, whose rows may lie in several partitions"
+        if self.factors:
+            return "that takes no factors"
+        if self.side_arrays:
+            return "that needs frequency to be a column's name"
+        return None
+
+    def without_partitions(self) -> "Rows":
+        """The rows as a result keeps them. Partitions last only as long as the fit."""
+        return self
 
     def with_private_copy(self, data: TableOrArrays) -> Self:
         """The rows with this copy of their data, and with nothing else that the user can still change."""
@@ -142,6 +164,13 @@ def present_rows(table: pd.DataFrame, units: Units) -> tuple[pd.DataFrame, Units
     if present.all():
         return table, units
     return table.loc[present], units.take(present)
+
+
+def first_rows(codes: np.ndarray, most: int) -> np.ndarray:
+    """The positions of the first so many rows that have each code."""
+    order, counts = np.argsort(codes, kind="stable"), np.bincount(codes)
+    rank_within_code = np.arange(len(codes)) - np.repeat(np.cumsum(counts) - counts, counts)
+    return order[rank_within_code < most]
 
 
 def per_row(argument: str, given: Any, index: pd.Index) -> pd.Series:

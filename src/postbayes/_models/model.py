@@ -6,13 +6,16 @@ Several subclasses are public, so the methods have a leading underscore although
 import abc
 import enum
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
 
 from postbayes._data.formulas import Formula
+from postbayes._data.partitions.rows import PartitionedRows, read_in_partitions
 from postbayes._data.rows import Rows, TableOrArrays
 from postbayes._data.tables import as_table
+from postbayes._engines.run import Run
 from postbayes._engines.runtime.record import Record
 from postbayes._models.prediction import Forecaster
 from postbayes._models.problem import Anchors, Problem
@@ -77,6 +80,14 @@ class Model(abc.ABC):
     def _read(self, rows: Rows) -> Rows:
         """The rows that the model reads, out of reach of later changes to the user's objects and files."""
         return rows.with_private_copy(self._copy_data(rows))
+
+    def _obstacle_to_partitions(self) -> str | None:
+        """Why a fit by partitions cannot take this model, as a clause about that fit."""
+        return "that takes a formula or a Regression"
+
+    def _read_in_partitions(self, rows: Rows, run: Run, cleanup: ExitStack) -> Rows:
+        """Read a file or a Dask DataFrame as `_read` does, but leave a large one in partitions."""
+        return self._read(rows)
 
     @abc.abstractmethod
     def _copy_data(self, rows: Rows) -> TableOrArrays:
@@ -156,6 +167,15 @@ class FormulaModel(Model):
 
     formula: str
     _has_formula: ClassVar[bool] = True
+
+    def _obstacle_to_partitions(self) -> str | None:
+        if Capability.PLAIN_FORMULA not in self._offers:
+            return super()._obstacle_to_partitions()
+        return "that takes no group terms" if Formula(self.formula).has_groups else None
+
+    def _read_in_partitions(self, rows: Rows, run: Run, cleanup: ExitStack) -> Rows:
+        rows = read_in_partitions(rows, Formula(self.formula), run, cleanup)
+        return rows if isinstance(rows, PartitionedRows) else self._read(rows)
 
     def _copy_data(self, rows: Rows) -> TableOrArrays:
         def wanted(available: list[str]) -> list[str]:

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from postbayes._data.formulas import Formula
+from postbayes._data.partitions.parts import Parts
 from postbayes._data.rows import TableOrArrays
 from postbayes._data.units import Units
 from postbayes._engines.run import Run
@@ -194,6 +195,21 @@ class ExactConditioning(abc.ABC):
 
 
 @dataclass(frozen=True)
+class Partitions:
+    """All the rows of a regression, in blocks of numbers over which a loss is summed by passes.
+
+    Attributes:
+        parts: Each is a `regression.partitions.Partition`.
+        size: The number of rows.
+        count: The number of observations, copies included.
+    """
+
+    parts: Parts
+    size: int
+    count: int
+
+
+@dataclass(frozen=True)
 class Origin:
     """What it takes to bind the same model again.
 
@@ -228,6 +244,7 @@ class Problem:
         pilot: A robust start, if the model knows how to find one.
         conjugate: The same model in closed form, if it has one.
         exact: How to condition without a vector, for a process.
+        partitions: All the rows of a table that is not in memory. The other fields then hold a sample of them.
     """
 
     model: CompiledModel
@@ -241,6 +258,7 @@ class Problem:
     pilot: Pilot | None = None
     conjugate: ConjugateForm | None = None
     exact: ExactConditioning | None = None
+    partitions: Partitions | None = None
 
     @classmethod
     def without_parameters(cls, data: Data, units: Units, exact: ExactConditioning | None = None) -> Self:

@@ -1,26 +1,32 @@
-"""The log density of a Gibbs posterior, as the engines see it."""
+"""The log density of a Gibbs posterior, as the engines see it, and the derivatives of its rows' losses."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from postbayes._engines.modes import MOST_COORDINATES
-from postbayes._engines.runtime.compiling import on_device
+from postbayes._data.units import Units
+from postbayes._engines import modes
+from postbayes._engines.modes import MOST_COORDINATES, Mode
+from postbayes._engines.runtime.compiling import compiled, on_device
 from postbayes._engines.target import Target
 from postbayes._models.compiled import CompiledModel
 from postbayes._models.problem import Problem
-from postbayes.losses._base import Scorer
+from postbayes._objective.curvature import Axes, Curvature, Meat
+from postbayes._objective.small_samples import AnyArray
+from postbayes.losses._base import Scorer, SiteScorer
+from postbayes.losses._density import Log
 
 MOST_WALLS = 4
 _FEW_COORDINATES = 32
 
 
-class Warp(eqx.Module):
-    """The curvature adjustment: the loss is read at `centre + matrix @ (theta - centre - shift)`.
+class CurvatureAdjustment(eqx.Module):
+    """The affine map through which a posterior reads its loss: `centre + matrix @ (theta - centre - shift)`.
 
     With a `gain`, the matrix has been divided by its root and the objective's rate multiplied by it.
     That keeps the total's curvature, but overstates each row's own pull by the root. The `shift` moves the
@@ -38,7 +44,7 @@ class Warp(eqx.Module):
         self.centre, self.matrix, self.gain = centre, matrix, gain
         self.shift = np.zeros(len(centre)) if shift is None else shift
 
-    def __call__(self, theta: Any) -> Any:
+    def __call__(self, theta: AnyArray) -> AnyArray:
         return self.centre + (theta - self.centre - self.shift) @ self.matrix.T
 
     def inverse(self, point: np.ndarray) -> np.ndarray:
@@ -47,14 +53,14 @@ class Warp(eqx.Module):
 
     @property
     def is_idle(self) -> bool:
-        """Whether it moves nothing."""
+        """Whether the map is the identity."""
         return np.array_equal(self.matrix, np.eye(len(self.matrix))) and not self.shift.any()
 
 
 class Fence(eqx.Module):
-    """Keeps draws in one basin, by a penalty that is 0 inside it and rises steeply outside.
+    """A penalty that keeps draws in one mode's basin. It is 0 inside, and rises steeply outside.
 
-    Inside means within `radius` of `centre` after `whiten`, and below each wall: `normals @ z < reaches`.
+    With z = whiten @ (theta − centre), inside means |z| < radius, and below each wall: normals @ z < reaches.
     """
 
     centre: np.ndarray
@@ -63,8 +69,8 @@ class Fence(eqx.Module):
     normals: np.ndarray
     reaches: np.ndarray
 
-    def overshoot(self, theta: Any, xp: Any = jnp) -> Any:
-        """How far beyond the outer fence and each wall, in standard deviations."""
+    def overshoot(self, theta: AnyArray, xp: Any = jnp) -> AnyArray:
+        """How far points lie beyond the radius and each wall, in standard deviations. `xp` is the array module."""
         z = (theta - self.centre) @ self.whiten.T
         outer = xp.sqrt(xp.sum(z**2, axis=-1, keepdims=True) + 1e-12) - self.radius
         return xp.maximum(xp.concatenate([outer, z @ self.normals.T - self.reaches], axis=-1), 0)
@@ -74,12 +80,12 @@ class Fence(eqx.Module):
 
     @property
     def is_idle(self) -> bool:
-        """Whether everything is inside it."""
+        """Whether every point is inside."""
         return not self.whiten.any()
 
 
 class Objective(Target):
-    """log prior − rate × Σ weights × losses.
+    """The log density log prior − rate × Σ weights × losses.
 
     Everything that varies between the steps of a fit is data here, so they all share compiled code.
 
@@ -89,28 +95,32 @@ class Objective(Target):
         weights: One for each row. Frequencies, masks, subsets and resamples all act through them.
         rate: The learning rate.
         with_prior: 1, or 0 to look at the loss alone.
-        warp: None where no mode is sought.
-        fence: Likewise.
+        warp: The curvature adjustment; None where no mode is sought.
+        fence: Likewise None there.
     """
 
     model: CompiledModel
     scorer: Scorer
-    weights: Any
+    weights: AnyArray
     rate: float
     with_prior: float
-    warp: Warp | None
+    warp: CurvatureAdjustment | None
     fence: Fence | None
 
+    is_summed: ClassVar[bool] = False
+    """Whether the loss is summed by passes over blocks of rows, so that compiled code cannot call the objective."""
+
     @classmethod
-    def of(cls, problem: Problem, scorer: Scorer) -> "Objective":
-        """The posterior at rate 1, with a warp and a fence that do nothing."""
-        size, warp, fence = problem.model.size, None, None
+    def of(cls, problem: Problem, scorer: Scorer | None = None) -> Self:
+        """The posterior at rate 1, by default of the log loss, with an adjustment and a fence that do nothing."""
+        size, adjustment, fence = problem.model.size, None, None
         if has_useful_mode(problem):
-            warp = Warp(np.zeros(size), np.eye(size))
-            fence = Fence(
-                np.zeros(size), np.zeros((size, size)), 1.0, np.zeros((MOST_WALLS, size)), np.ones(MOST_WALLS)
-            )
-        return cls(problem.model, scorer, on_device(problem.units.loss_weights), 1.0, 1.0, warp, fence)
+            adjustment = CurvatureAdjustment(np.zeros(size), np.eye(size))
+            normals, reaches = np.zeros((MOST_WALLS, size)), np.ones(MOST_WALLS)
+            fence = Fence(np.zeros(size), np.zeros((size, size)), 1.0, normals, reaches)
+        if scorer is None:
+            scorer = SiteScorer((Log(),) * len(problem.y))
+        return cls(problem.model, scorer, on_device(problem.units.loss_weights), 1.0, 1.0, adjustment, fence)
 
     def __call__(self, theta: Array) -> Array:
         total = self.total(theta)
@@ -122,39 +132,118 @@ class Objective(Target):
         return jnp.sum(self.weights * self.losses(theta))
 
     def losses(self, theta: Array) -> Array:
-        """Each row's loss, as this posterior reads it: the slope of the total in that row's weight."""
+        """Each row's loss, as this posterior reads it: the derivative of the total in that row's weight."""
         return self.scorer.under(self.model(self.warped(theta)), self.weights)
 
-    def warped(self, theta: Any) -> Any:
-        """Where the loss is read for these points."""
+    def warped(self, theta: AnyArray) -> AnyArray:
+        """The points at which the loss is read, after the curvature adjustment."""
         return theta if self.warp is None else self.warp(theta)
 
     @property
     def is_warped(self) -> bool:
-        """Whether that differs from the points themselves."""
+        """Whether the curvature adjustment moves any point."""
         return self.warp is not None and not self.warp.is_idle
 
     @property
     def cost(self) -> int:
         return self.weights.size * self.scorer.effort + self.model.size
 
-    def replace(self, **changes: Any) -> "Objective":
-        """A copy with some parts changed."""
+    def replace(self, **changes: object) -> Self:
+        """A copy with some fields changed."""
         return replace(self, **changes)
 
-    def without_idle_parts(self) -> "Objective":
-        """The same density without an idle warp or fence, where their matrices cost more than shared code saves."""
+    def in_memory(self) -> "Objective":
+        """The objective on the model's own rows, which for a table in partitions are a sample."""
+        return self
+
+    def without_idle_parts(self) -> Self:
+        """The same density without an idle adjustment or fence, where those cost more than shared code saves."""
         if self.model.size <= _FEW_COORDINATES:
             return self
         parts = {"warp": self.warp, "fence": self.fence}
-        return self.replace(
-            **{name: None for name, part in parts.items() if part is not None and part.is_idle}
-        )
+        idle = [name for name, part in parts.items() if part is not None and part.is_idle]
+        return self.replace(**dict.fromkeys(idle))
+
+    def find_kinked_mode(self, start: np.ndarray) -> Mode:
+        """The mode reached from a start, if the loss has kinks."""
+        return modes.find_kinked_mode(self, start)
+
+    def scores(self, units: Units, theta: np.ndarray, directions: np.ndarray) -> np.ndarray:
+        """The score of one copy of each row along the columns of `directions`, as `Units` sums them."""
+        return row_derivatives(self, theta, directions)[0] * units.scale[:, None]
+
+    def curvature(self, problem: Problem, minimiser: Mode, *, corrected: bool) -> Curvature:
+        """The sandwich at the loss's minimiser: by HC3 (CR3 for clusters) if `corrected`, and otherwise by HC0."""
+        axes = Axes.at(problem, minimiser)
+        meat = self._meat(problem.units, minimiser.theta, minimiser.root @ axes.basis, axes, corrected)
+        return Curvature.of(minimiser, axes, meat)
+
+    def _meat(
+        self, units: Units, theta: np.ndarray, directions: np.ndarray, axes: Axes, corrected: bool
+    ) -> Meat:
+        """Sum the units' scores along the axes, which are the columns of `directions` in the model's vector."""
+        scores, second = (values.T * units.scale for values in row_derivatives(self, theta, directions))
+        second_by_contrast = row_derivatives(self, theta, directions @ axes.contrasts)[1].T * units.scale
+        by_row = Meat.of_rows(scores, second, second_by_contrast, units.frequency, axes, float(corrected))
+        if not units.is_clustered:
+            return by_row
+        by_cluster = units.scores_by_unit(scores.T)
+        hessian_rows = [
+            _cluster_hessian_row(self, theta, directions, np.int64(row), units.codes, len(by_cluster))
+            for row in range(theta.size)
+        ]
+        return Meat.of_clusters(by_cluster, np.stack(hessian_rows, axis=1), by_row.support, axes, corrected)
 
 
 def has_useful_mode(problem: Problem) -> bool:
-    """Whether to look for a mode: that of a hierarchical model lies far from its mass."""
-    return (
-        not (problem.has_latent_values or problem.parameters.opaque)
-        and problem.model.size <= MOST_COORDINATES
-    )
+    """Whether to look for a mode. That of a hierarchical model lies far from its mass."""
+    if problem.has_latent_values or problem.parameters.opaque:
+        return False
+    return problem.model.size <= MOST_COORDINATES
+
+
+@compiled
+def row_losses(objective: Objective, theta: Array) -> tuple[Array, Array]:
+    """Each row's loss at one point, and the log density there."""
+    return objective.losses(theta), objective(theta)
+
+
+def row_weights(objective: Objective, theta: np.ndarray) -> np.ndarray:
+    """How far the loss believes each row, averaged over the rows of `theta`."""
+    return np.asarray(sum(_weights(objective, point) for point in theta)) / len(theta)
+
+
+@compiled
+def _weights(objective: Objective, theta: Array) -> Array:
+    return objective.scorer.weights(objective.model(theta))
+
+
+@compiled
+def row_derivatives(objective: Objective, theta: Array, directions: Array) -> tuple[Array, Array]:
+    """Each row's first and second derivatives along the columns of `directions`, shaped (rows, columns)."""
+
+    def along(direction: Array) -> tuple[Array, Array]:
+        def first_derivatives(point: Array) -> Array:
+            return jax.jvp(objective.losses, (point,), (direction,))[1]
+
+        return jax.jvp(first_derivatives, (theta,), (direction,))
+
+    first, second = jax.vmap(along)(directions.T)
+    present = objective.weights != 0
+    return jnp.where(present, first, 0).T, jnp.where(present, second, 0).T
+
+
+@compiled
+def _cluster_hessian_row(
+    objective: Objective, theta: Array, directions: Array, row: Array, cluster: Array, count: int
+) -> Array:
+    """One row of every cluster's Hessian, in the coordinates that `directions` span."""
+
+    def totals(point: Array) -> Array:
+        losses = jnp.where(objective.weights != 0, objective.losses(point), 0)
+        return jax.ops.segment_sum(objective.weights * losses, cluster, count)
+
+    def scores(point: Array) -> Array:
+        return jax.jvp(totals, (point,), (directions[:, row],))[1]
+
+    return jax.vmap(lambda direction: jax.jvp(scores, (theta,), (direction,))[1])(directions.T).T

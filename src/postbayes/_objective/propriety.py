@@ -1,4 +1,4 @@
-"""Ways in which a posterior can fail to exist, or rest on the prior alone."""
+"""Check for the ways in which a posterior can fail to exist, or rest on the prior alone."""
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +8,7 @@ from jax import Array
 from postbayes._engines import modes
 from postbayes._engines.runtime.compiling import compiled
 from postbayes._engines.runtime.parallel import in_blocks
-from postbayes._errors import FitError, listing
+from postbayes._errors import FitError, listing, plural
 from postbayes._models.compiled import CompiledModel, Site
 from postbayes._models.distributions import (
     check_power_integral,
@@ -17,8 +17,8 @@ from postbayes._models.distributions import (
     log_peak,
     log_power_integral,
 )
-from postbayes._objective.objective import Objective, has_useful_mode
-from postbayes._objective.pilots import row_losses
+from postbayes._models.problem import Problem
+from postbayes._objective.objective import Objective, has_useful_mode, row_losses
 from postbayes._objective.simulation.runs import Simulations
 from postbayes._objective.task import Task
 from postbayes.losses._simulated import simulated_score
@@ -26,10 +26,10 @@ from postbayes.losses._simulated import simulated_score
 
 def check_start(task: Task, start: np.ndarray) -> None:
     """Refuse a posterior that is undefined at the best start found, and say where."""
-    losses, height = row_losses(task.objective, start)
-    if np.isfinite(height):
+    losses, log_density = row_losses(task.objective.in_memory(), start)
+    if np.isfinite(log_density):
         return
-    rows = task.problem.index[~np.isfinite(losses) & (task.problem.frequency > 0)]
+    rows = task.problem.index[~np.isfinite(losses) & task.problem.units.present]
     where = f"The loss is not finite in rows {listing(rows, 5)}" if len(rows) else "The prior is not finite"
     raise FitError(
         f"{where} at any start that was tried. Check for missing values, for values that the distribution "
@@ -37,36 +37,85 @@ def check_start(task: Task, start: np.ndarray) -> None:
     )
 
 
+def check_draws(task: Task, objective: Objective, theta: np.ndarray) -> None:
+    """Pass on the loss's own warnings at the draws, and refuse a simulator that fails beside them."""
+    typical = objective.warped(theta[:: max(1, len(theta) // 512)])
+    for message in objective.scorer.doubts(objective.model, typical):
+        task.run.record.warn(message)
+    if score := simulated_score(objective.scorer):
+        # A sampler rejects a point where the loss is NaN, which would cut the posterior off silently.
+        for point in 2 * typical[:64] - typical.mean(axis=0):
+            if np.isnan(row_losses(task.objective, point)[1]):
+                raise Simulations(task.problem, score).failure(point)
+
+
 def is_proper(task: Task, start: np.ndarray) -> bool:
     """Whether a bounded loss leaves the posterior a finite mass. If not, the user is warned."""
-    faults = []
-    if improper := task.problem.parameters.improper:
+    problem, power, faults = task.problem, task.loss._density_power, []
+    if improper := problem.parameters.improper:
         faults.append(
             f"{task.loss!r} is flat far from the data, so the flat prior on {listing(improper)} "
             "leaves the posterior improper. Use a proper prior, such as the default one."
         )
-    if (
-        task.loss._density_power is not None
-        and not task.problem.likelihood.noise_is_floored
-        and (scales := _collapsing(task, start)).size
-    ):
-        faults.append(
-            f"{task.loss!r} falls without limit as the noise set by {task.names(scales)} shrinks around a few "
-            "rows, and this prior does not stop it, so the posterior is improper. Use an inverse-gamma prior "
-            "on the variance, or bound the scale away from 0."
-        )
+    if power is not None and not problem.likelihood.noise_is_floored:
+        can_collapse = not task.loss._collapses_only_on_ties or _fits_many_rows_exactly(problem, start, power)
+        if can_collapse and (scales := _collapsing_scales(problem, start, power)):
+            faults.append(
+                f"{task.loss!r} falls without limit as the noise set by {task.names(scales)} shrinks around a few "
+                "rows, and this prior does not stop it, so the posterior is improper. Use an inverse-gamma prior "
+                "on the variance, or bound the scale away from 0."
+            )
     for fault in faults:
         task.run.record.warn(f"{fault} The draws describe only the mode near the data.")
     return not faults
 
 
+def _fits_many_rows_exactly(problem: Problem, start: np.ndarray, power: float) -> bool:
+    """Whether ties, or one row for each coefficient, exceed the share b (1 + b)^(−3/2) that collapses a beta loss."""
+    rows = [y if y.ndim == 2 else y.ravel() for y in problem.y]
+    tied = max(np.unique(values, axis=0, return_counts=True)[1].max() for values in rows)
+    # The effects' prior keeps them from fitting a row each, unless they are about as many as the rows.
+    effects = sum(problem.model.split(start)[name].size for name in problem.latent.blocks)
+    coefficients = start.size - 1 - (effects if 2 * effects <= problem.count else 0)
+    return max(tied, problem.frequency.max(), coefficients) > problem.count * power * (1 + power) ** -1.5
+
+
+def _collapsing_scales(problem: Problem, start: np.ndarray, power: float) -> list[int]:
+    """The coordinates along which the density's peak outgrows the prior's penalty."""
+    if start.size > modes.MOST_COORDINATES:
+        return []
+    steps = np.vstack([np.eye(start.size), -np.eye(start.size)])
+    probes = np.vstack([start + 20 * steps, start + 40 * steps, start])
+    peak, log_prior = in_blocks(lambda block: _log_peaks_and_priors(problem.model, block), probes, 16)
+    near, far = np.split(peak[:-1] - peak[-1], 2)
+    with np.errstate(all="ignore"):
+        log_penalty = np.log(np.maximum(log_prior[-1] - log_prior[len(steps) : -1], 1))
+        collapses = (far > near + 5) & (log_penalty < power * far + 6)
+    return np.unique(np.flatnonzero(collapses) % start.size).tolist()
+
+
+@compiled
+def _log_peaks_and_priors(model: CompiledModel, theta: Array) -> tuple[Array, Array]:
+    def at_point(point: Array) -> tuple[Array, Array]:
+        distributions = [site.distribution for site in model(point).sites]
+        peaks = [jnp.max(log_peak(rows)) for rows in distributions if not is_discrete(rows)]
+        return jnp.max(jnp.array([-jnp.inf, *peaks])), jnp.asarray(model.log_prior(point), dtype=float)
+
+    return jax.vmap(at_point)(theta)
+
+
 def check_integrals(task: Task, theta: np.ndarray) -> None:
-    """Where a power loss relies on quadrature, verify it at these points."""
+    """Verify at these points any quadrature on which a power loss relies."""
     power = task.loss._density_power
     if power is not None and task.problem.pilot is None:
-        for each in theta:
-            for site in _unverified_sites(task.problem.model, each):
+        for point in theta:
+            for site in _sites_without_closed_form(task.problem.model, point):
                 check_power_integral(site.distribution, power)
+
+
+@compiled
+def _sites_without_closed_form(model: CompiledModel, theta: Array) -> list[Site]:
+    return [site for site in model(theta).sites if not has_closed_form(site.distribution)]
 
 
 def is_spiked(task: Task, theta: np.ndarray) -> bool:
@@ -74,113 +123,57 @@ def is_spiked(task: Task, theta: np.ndarray) -> bool:
     power = task.loss._density_power
     if not (power and task.problem.likelihood.may_spike):
         return False
-    return not _has_integral(task.problem.model, theta, 3.0 * power)
+    return bool(_has_infinite_integral(task.problem.model, theta, 3.0 * power))
+
+
+@compiled
+def _has_infinite_integral(model: CompiledModel, theta: Array, power: Array) -> Array:
+    is_infinite = jnp.array(False)
+    for distribution, _ in model(theta).sites:
+        if has_closed_form(distribution) and not is_discrete(distribution):
+            is_infinite |= jnp.any(log_power_integral(distribution, power) == jnp.inf)
+    return is_infinite
 
 
 def check_spikes(task: Task, theta: np.ndarray) -> None:
-    """Warn of such a spike."""
+    """Warn if the fitted density `is_spiked`."""
     if is_spiked(task, theta):
+        problem = task.problem
+        caveat = f"Judged on a sample of {plural(problem.count, 'row')}: " if problem.partitions else ""
         task.run.record.warn(
-            f"The fitted density has so sharp a spike (as a gamma with a small shape has at 0) that {task.loss!r} "
-            "is ruled by the few rows in it. The fit is biased and its intervals are too narrow. Use a smaller "
-            "power, or Robust()."
+            f"{caveat}The fitted density has so sharp a spike (as a gamma with a small shape has at 0) that "
+            f"{task.loss!r} is ruled by the few rows in it. The fit is biased and its intervals are too narrow. "
+            "Use a smaller power, or Robust()."
         )
-
-
-def check_draws(task: Task, objective: Objective, theta: np.ndarray) -> None:
-    """Pass on the loss's own doubts at the draws, and refuse a simulator that fails beside them."""
-    typical = objective.warped(theta[:: max(1, len(theta) // 512)])
-    for doubt in objective.scorer.doubts(objective.model, typical):
-        task.run.record.warn(doubt)
-    if score := simulated_score(objective.scorer):
-        # A sampler rejects a point where the loss is NaN, which would cut the posterior off silently.
-        around = 2 * typical[:64] - typical.mean(axis=0)
-        if failed := [each for each in around if np.isnan(row_losses(task.objective, each)[1])]:
-            raise Simulations(task.problem, score).failure(failed[0])
 
 
 def check_separation(task: Task, theta: np.ndarray) -> None:
     """Warn if some coefficients could grow for ever and fit better all the way."""
+    problem, loss = task.problem, task.loss
     if (
-        not (task.problem.likelihood.may_separate and has_useful_mode(task.problem))
-        or task.loss.bounded
-        or not task.loss.predictive
+        not (problem.likelihood.may_separate and has_useful_mode(problem))
+        or loss.bounded
+        or not loss.predictive
     ):
         return
-    if (
-        loose := separated(task, modes.find_mode(task.objective.replace(with_prior=0.0), theta, steps=25))
-    ).size:
-        if set(task.problem.parameters.improper) & {
-            task.problem.parameters.coordinates[each] for each in loose
-        }:
-            raise FitError(
-                f"The data are separated along {task.names(loose)}, so with flat priors there is no posterior."
-            )
-        task.run.record.warn(
-            f"The data show separation: some rows are predicted perfectly as {task.names(loose)} grows without "
-            "limit, so the prior decides its size."
+    end = modes.find_mode(task.objective.replace(with_prior=0.0), theta, steps=25)
+    separated = separated_coordinates(task, end)
+    if not separated.size:
+        return
+    if any(problem.parameters.coordinates[i] in problem.parameters.improper for i in separated.tolist()):
+        raise FitError(
+            f"The data are separated along {task.names(separated)}, so with flat priors there is no posterior."
         )
+    task.run.record.warn(
+        f"The data show separation: some rows are predicted perfectly as {task.names(separated)} grows without "
+        "limit, so the prior decides its size."
+    )
 
 
-def separated(task: Task, mode: modes.Mode) -> np.ndarray:
-    """The coordinates along which a climb of the loss alone was running away."""
-    if mode.drift is None:
+def separated_coordinates(task: Task, end: modes.Mode) -> np.ndarray:
+    """The coordinates that were running to infinity where a minimisation of the loss alone ended."""
+    if end.drift is None:
         return np.zeros(0, dtype=int)
-    running = np.flatnonzero(np.abs(mode.drift) > 0.05 * np.abs(mode.drift).max())
-    return np.array(
-        [each for each in running.tolist() if task.problem.parameters.coordinates[each] != "size"], dtype=int
-    )
-
-
-def _collapsing(task: Task, start: np.ndarray) -> np.ndarray:
-    """The coordinates along which the density's peak outgrows the prior's penalty."""
-    power, problem = task.loss._density_power, task.problem
-    assert power is not None
-    if task.loss._collapses_only_on_ties:
-        # The beta loss falls only if enough rows can be fitted exactly: ties, or one row a coefficient.
-        rows = [y.reshape(-1, *y.shape[1:2]) if y.ndim == 2 else y.ravel() for y in problem.y]
-        tied = max(np.unique(each, axis=0, return_counts=True)[1].max() for each in rows)
-        # The effects' prior keeps them from fitting a row each, unless they are about as many as the rows.
-        effects = sum(problem.model.split(start)[name].size for name in problem.latent.blocks)
-        coefficients = start.size - 1 - (effects if 2 * effects <= problem.count else 0)
-        if max(tied, problem.frequency.max(), coefficients) <= problem.count * power * (1 + power) ** -1.5:
-            return np.zeros(0, dtype=int)
-    steps = (
-        np.vstack([np.eye(start.size), -np.eye(start.size)])
-        if start.size <= modes.MOST_COORDINATES
-        else np.zeros((0, start.size))
-    )
-    probes = np.vstack([start + 20 * steps, start + 40 * steps, start])
-    peak, log_prior = in_blocks(lambda block: _peaks_and_priors(problem.model, block), probes, 16)
-    near, far = np.split(peak[:-1] - peak[-1], 2)
-    with np.errstate(all="ignore"):
-        penalty = np.log(np.maximum(log_prior[-1] - log_prior[len(steps) : -1], 1))
-        collapses = (far > near + 5) & (penalty < power * far + 6)
-    return np.unique(np.flatnonzero(collapses) % start.size)
-
-
-@compiled
-def _peaks_and_priors(model: CompiledModel, theta: Array) -> tuple[Array, Array]:
-    def at(point: Array) -> tuple[Array, Array]:
-        peaks = [
-            jnp.max(log_peak(site.distribution))
-            for site in model(point).sites
-            if not is_discrete(site.distribution)
-        ]
-        return jnp.max(jnp.array([-jnp.inf, *peaks])), jnp.asarray(model.log_prior(point), dtype=float)
-
-    return jax.vmap(at)(theta)
-
-
-@compiled
-def _has_integral(model: CompiledModel, theta: Array, power: Array) -> Array:
-    known = [site.distribution for site in model(theta).sites if has_closed_form(site.distribution)]
-    continuous = [each for each in known if not is_discrete(each)]
-    return ~jnp.any(
-        jnp.array([False, *(jnp.any(log_power_integral(each, power) == jnp.inf) for each in continuous)])
-    )
-
-
-@compiled
-def _unverified_sites(model: CompiledModel, theta: Array) -> list[Site]:
-    return [site for site in model(theta).sites if not has_closed_form(site.distribution)]
+    is_running = np.abs(end.drift) > 0.05 * np.abs(end.drift).max()
+    # A negative binomial's size runs off whenever the counts look Poisson, which is no separation.
+    return np.flatnonzero(is_running & (np.array(task.problem.parameters.coordinates) != "size"))

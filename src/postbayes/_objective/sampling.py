@@ -2,26 +2,36 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 import pandas as pd
-from scipy.special import softmax
+from scipy.special import ndtri, softmax
 
 from postbayes._engines import convergence, independence, nuts, smc
 from postbayes._engines.importance import Student
 from postbayes._engines.modes import Mode
-from postbayes._engines.target import CHAINS, Sample
+from postbayes._engines.proposals import Student
+from postbayes._engines.runtime.record import Record
+from postbayes._engines.target import CHAINS, Sample, Target, log_densities
 from postbayes._errors import FitError, listing
-from postbayes._objective import conjugate
-from postbayes._objective.landscape import Landscape
-from postbayes._objective.objective import Objective
-from postbayes._objective.pilots import row_losses
+from postbayes._objective.closed_forms import sample_conjugate
+from postbayes._objective.mode_search import PosteriorModes
+from postbayes._objective.objective import Fence, Objective, row_losses
 from postbayes._objective.task import Task
-from postbayes._objective.values import flattened, named_values
+from postbayes._objective.values import flatten_values, named_values
 
 ENGINES = ("auto", "independence", "nuts", "smc")
 
 _MOST_SMC_COORDINATES = 40
+
+_MOST_DISTORTION = 0.05
+"""To first order, no posterior mean under a Gaussian approximation is then off by more than this many sds."""
+
+_MOST_SHIFT = 0.5
+_CLEAR_OF_WALLS = 5.0
+_PROBE_WIDENING = 1.1
+"""A few points miss the tails, where most distortion lies. Spread this much wider, they make up for it."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +41,16 @@ class Draws:
     sample: Sample
     values: dict[str, np.ndarray]
     diagnostics: pd.DataFrame
+
+    @classmethod
+    def of(cls, task: Task, sample: Sample) -> Self:
+        """Name a sample's values, and diagnose them."""
+        chains, length, size = sample.theta.shape
+        values = named_values(task.problem, sample.theta.reshape(-1, size))
+        names, matrix = flatten_values(values, task.problem.parameters.labels)
+        result = convergence.diagnose(matrix.reshape(chains, length, -1))
+        table = pd.DataFrame(np.column_stack(result), index=pd.Index(names), columns=pd.Index(result._fields))
+        return cls(sample, values, table)
 
     @property
     def theta(self) -> np.ndarray:
@@ -60,69 +80,101 @@ class Draws:
         return self.least_ess >= 0.2 * count and self.worst_r_hat <= max(r_hat, 1 + 20 / count)
 
 
-def draw(task: Task, objective: Objective, landscape: Landscape, start: np.ndarray, count: int) -> Draws:
-    """Take the cheapest engine that suits the landscape and mixes well, or else the one that the user chose."""
-    run, peaks, each = task.run, landscape.peaks, chain_length(count)
-    is_auto, has_several = run.engine == "auto", len(peaks) > 1 or landscape.plateau is not None
-    if (run.engine == "independence" and not peaks) or (run.engine == "smc" and not (peaks or has_several)):
-        raise FitError(
-            f'The engine "{run.engine}" needs a mode, and this posterior has no useful one. Use "nuts".'
-        )
-
-    if is_auto and (sample := conjugate.sample(task, objective, each)):
-        return diagnosed(task, sample)
-    objective = objective.without_idle_parts()
-    if run.engine == "smc" or (is_auto and has_several and start.size <= _MOST_SMC_COORDINATES):
-        if len(peaks) > 1:
-            run.record.note(f"The posterior has {len(peaks)} modes or more, and the draws weigh them all.")
-        return diagnosed(task, smc.sample(objective, _mixture(landscape), each, run.rng, run.progress))
-    if has_several:
-        remedy = ", and there are too many parameters for SMC." if is_auto else '. Use "smc".'
-        run.record.warn(f"The posterior has mass in separate regions, which this engine cannot weigh{remedy}")
-
-    if run.engine == "independence" or (is_auto and peaks and not has_several):
-        sample = independence.sample(objective, peaks[0], each, run.rng, run.progress, insist=not is_auto)
-        if sample and ((found := diagnosed(task, sample)).mixes_well(1.01) or not is_auto):
-            return found
-        # The gradients of a simulated loss are so dear that a slow chain is still the cheaper one.
-        if sample and task.noise is not None and not (found := diagnosed(task, sample)).has_failed:
-            return found
-
-    def by_nuts(around: list[Mode]) -> Draws:
-        starts = _chain_starts(task, objective, around, start)
-        covariance = around[0].root @ around[0].root.T if around else None
-        return diagnosed(task, nuts.sample(objective, starts, covariance, each, run.rng, run.progress))
-
-    found = by_nuts(peaks)
-    if len(peaks) == 1 and found.has_failed and not found.mixes_well(1.05):
-        # The mode may be the neck of a funnel, which is the worst place to start.
-        return max(found, by_nuts([]), key=lambda draws: draws.least_ess)
-    return found
-
-
 def chain_length(count: int) -> int:
     """How many draws each chain takes, for so many in all."""
     return max(8, -(-count // CHAINS))
 
 
+def draw(task: Task, objective: Objective, regions: PosteriorModes, start: np.ndarray, count: int) -> Draws:
+    """Take the cheapest engine that suits the modes and mixes well, or else the one that the user chose."""
+    run, modes, length = task.run, regions.modes, chain_length(count)
+    # Independent proposals can all be scored in a few passes, where NUTS would take a pass for every step.
+    engine = "independence" if objective.is_summed else run.engine
+    is_auto = engine == "auto"
+    if not modes and (engine == "independence" or (engine == "smc" and regions.plateau is None)):
+        raise FitError(
+            f'The engine "{engine}" needs a mode, and this posterior has no useful one. Use "nuts".'
+        )
+
+    if is_auto and (sample := sample_conjugate(task, objective, length)):
+        return Draws.of(task, sample)
+    objective = objective.without_idle_parts()
+    if engine == "smc" or (is_auto and regions.are_several and start.size <= _MOST_SMC_COORDINATES):
+        if len(modes) > 1:
+            run.record.note(f"The posterior has {len(modes)} modes or more, and the draws weigh them all.")
+        return Draws.of(task, smc.sample(objective, _mixture(regions), length, run.rng, run.progress))
+    if regions.are_several:
+        remedy = ", and there are too many parameters for SMC." if is_auto else '. Use "smc".'
+        run.record.warn(f"The posterior has mass in separate regions, which this engine cannot weigh{remedy}")
+
+    if engine == "independence" or (is_auto and modes and not regions.are_several):
+        sample = independence.sample(objective, modes[0], length, run.rng, run.progress, insist=not is_auto)
+        if sample is not None:
+            draws = Draws.of(task, sample)
+            # The gradients of a simulated loss are so dear that a slow chain is still the cheaper one.
+            is_cheaper = task.noise is not None and not draws.has_failed
+            if not is_auto or draws.mixes_well(1.01) or is_cheaper:
+                return draws
+
+    draws = _draw_by_nuts(task, objective, modes, start, length)
+    if len(modes) == 1 and draws.has_failed and not draws.mixes_well(1.05):
+        # The mode may be the neck of a funnel, which is the worst place to start.
+        return max(draws, _draw_by_nuts(task, objective, [], start, length), key=lambda run: run.least_ess)
+    return draws
+
+
+def _mixture(regions: PosteriorModes) -> smc.Mixture:
+    """A proposal with a component on each mode, and one on the plateau. Light ones get more than their share."""
+    modes = regions.modes
+    components = [Student(mode.theta, 1.2 * mode.root, 5.0) for mode in modes]
+    shares = softmax([mode.log_mass for mode in modes]) + 0.5 / len(modes) if modes else np.zeros(0)
+    if regions.plateau is not None:
+        components, shares = [*components, regions.plateau], np.append(shares, 0.4)
+    return smc.Mixture(components, shares / shares.sum())
+
+
+def _draw_by_nuts(
+    task: Task, objective: Objective, modes: list[Mode], start: np.ndarray, length: int
+) -> Draws:
+    starts = _chain_starts(task, objective, modes, start)
+    covariance = modes[0].root @ modes[0].root.T if modes else None
+    return Draws.of(task, nuts.sample(objective, starts, covariance, length, task.run.rng, task.run.progress))
+
+
+def _chain_starts(task: Task, objective: Objective, modes: list[Mode], start: np.ndarray) -> np.ndarray:
+    """Dispersed starts, drawn in towards their centres until the posterior is defined at each."""
+    noise = task.run.rng.standard_normal((CHAINS, start.size))
+    if modes:
+        by_chain = [modes[chain % len(modes)] for chain in range(CHAINS)]
+        centres = np.array([mode.theta for mode in by_chain])
+        offsets = np.array([mode.root @ z for mode, z in zip(by_chain, noise, strict=True)])
+    else:
+        centres, offsets = np.tile(start, (CHAINS, 1)), noise * (0.2 if task.loss.bounded else 0.5)
+    for _ in range(20):
+        is_finite = np.isfinite([row_losses(objective, point)[1] for point in centres + offsets])
+        if is_finite.all():
+            return centres + offsets
+        offsets[~is_finite] /= 4
+    raise FitError("The posterior is not finite anywhere near its start.")
+
+
 def report(task: Task, draws: Draws) -> None:
     """Record the engine, and warn if it did not converge."""
-    record, table, enough = task.run.record, draws.diagnostics, task.run.enough
-    fair, good = 1 + 8 / enough, 1 + 4 / enough
+    record, enough = task.run.record, task.run.enough
+    fair_r_hat, good_r_hat = 1 + 8 / enough, 1 + 4 / enough
     record.choose(engine=draws.sample.engine, chains=CHAINS, sampler=draws.sample.statistics)
-    for doubt in draws.sample.doubts:
-        record.warn(doubt)
+    for message in draws.sample.doubts:
+        record.warn(message)
     stuck = np.flatnonzero((np.ptp(draws.sample.theta, axis=1) == 0).any(axis=0))
     if stuck.size:
         record.warn(
             f"The sampler failed: a chain never moved in {task.names(stuck)}. Do not use these draws."
         )
-    elif draws.least_ess < enough or draws.worst_r_hat > fair:
-        slow = table.query(
-            f"r_hat > {fair} or ess_bulk < {enough} or ess_tail < {enough}", engine="python"
-        ).index
+    elif draws.least_ess < enough or draws.worst_r_hat > fair_r_hat:
+        is_slow = f"r_hat > {fair_r_hat} or ess_bulk < {enough} or ess_tail < {enough}"
+        slow = draws.diagnostics.query(is_slow, engine="python").index
         finding, advice = "The sampler mixed slowly", "Ask for more draws."
-        if draws.mixes_well(fair):
+        if draws.mixes_well(fair_r_hat):
             finding = "There are too few draws"
         elif draws.has_failed:
             finding = "The sampler did not converge"
@@ -131,47 +183,81 @@ def report(task: Task, draws: Draws) -> None:
             f"{finding} for {listing(slow, 4)}: the smallest effective sample size is {draws.least_ess:.0f} "
             f"({enough} is needed) and the largest R-hat {draws.worst_r_hat:.3f}. {advice}"
         )
-    elif draws.worst_r_hat > good:
+    elif draws.worst_r_hat > good_r_hat:
         record.note(
-            f"The largest R-hat is {draws.worst_r_hat:.3f}; more draws would bring it below {good:g}."
+            f"The largest R-hat is {draws.worst_r_hat:.3f}; more draws would bring it below {good_r_hat:g}."
         )
 
 
-def _mixture(landscape: Landscape) -> smc.Mixture:
-    """A component on each mode, and one on the plateau. Light ones get more than their share."""
-    peaks = landscape.peaks
-    components = [Student(peak.theta, 1.2 * peak.root, 5.0) for peak in peaks]
-    shares = softmax([peak.log_mass for peak in peaks]) + 0.5 / len(peaks) if peaks else np.zeros(0)
-    if landscape.plateau is not None:
-        components, shares = [*components, landscape.plateau], np.append(shares, 0.4)
-    return smc.Mixture(components, shares / shares.sum())
+@dataclass(frozen=True)
+class GaussianApproximation:
+    """The law of `centre + root @ z`, with z standard Normal, checked against the true posterior.
+
+    Attributes:
+        distortion: An estimate of the sd, over its draws, of the true log density less its own.
+        probe_count: At how many points that was measured.
+    """
+
+    centre: np.ndarray
+    root: np.ndarray
+    distortion: float
+    probe_count: int
+
+    @classmethod
+    def at(cls, target: Target, mode: Mode) -> Self:
+        """Laplace's approximation, moved by the skew that mirrored pairs of points show.
+
+        The points are fixed, so whether it passes does not depend on the seed of the fit.
+        """
+        size = mode.theta.size
+        pairs = max(64, 2 * size + 16)
+        z = _probes(pairs, size)
+        log_density = log_densities(target, mode.theta + np.vstack([z, -z]) @ mode.root.T)
+        if not np.isfinite(log_density).all():
+            return cls(mode.theta, mode.root, np.inf, 2 * pairs)
+
+        # The remainder r(z) = log p(θ̂ + R z) − log p(θ̂) + ½ |z|², split into its even and odd parts.
+        ahead, behind = log_density.reshape(2, pairs) - mode.log_density + np.sum(z**2, axis=1) / 2
+        even, odd = (ahead + behind) / 2, (ahead - behind) / 2
+        # Adding a linear term to a Gaussian's log density only moves it, so that part is no error.
+        shift = np.linalg.lstsq(z, odd)[0]
+        if np.linalg.norm(shift) > _MOST_SHIFT:
+            shift = np.zeros(size)
+        degrees_of_freedom = pairs - size if shift.any() else pairs
+        variance = even.var(ddof=1) + np.sum((odd - z @ shift) ** 2) / degrees_of_freedom
+        centre = mode.theta + mode.root @ shift / _PROBE_WIDENING**2
+        return cls(centre, mode.root, float(np.sqrt(variance)), 2 * pairs)
+
+    def holds_within(self, fence: Fence | None) -> bool:
+        """Whether it may stand for the posterior. The probes are too few to meet a wall in the tail."""
+        if fence is not None:
+            sds_across_walls = np.linalg.norm(fence.normals @ fence.whiten @ self.root, axis=1)
+            if (fence.reaches < _CLEAR_OF_WALLS * sds_across_walls).any():
+                return False
+        return self.distortion <= _MOST_DISTORTION
+
+    def draw(self, task: Task) -> Draws:
+        """Take independent draws, and tell the user where they come from."""
+        run = task.run
+        evidence = (
+            f"its log density is within {self.distortion:.2g} (sd) of the true one on all the rows, at "
+            f"{self.probe_count} points, where {_MOST_DISTORTION} is allowed."
+        )
+        run.record.note(f"The draws come from a Gaussian approximation: {evidence}")
+        run.record.assess("Gaussian approximation", self.distortion, "pass", f"It holds: {evidence}")
+        z = run.rng.standard_normal((CHAINS, chain_length(run.draws), self.centre.size))
+        statistics = {"distortion": self.distortion}
+        return Draws.of(task, Sample(self.centre + z @ self.root.T, "gaussian approximation", statistics))
+
+    def report_failure(self, record: Record) -> None:
+        """Tell the user that the approximation was tried and not used."""
+        text = "A Gaussian approximation failed its check, so the posterior was sampled exactly."
+        record.note(text)
+        record.assess("Gaussian approximation", self.distortion, "note", text)
 
 
-def _chain_starts(task: Task, objective: Objective, peaks: list[Mode], start: np.ndarray) -> np.ndarray:
-    """Dispersed starts, drawn in towards their centres until the posterior is defined at each."""
-    noise = task.run.rng.standard_normal((CHAINS, start.size))
-    if peaks:
-        mine = [peaks[chain % len(peaks)] for chain in range(CHAINS)]
-        centres = np.array([peak.theta for peak in mine])
-        offsets = np.array([peak.root @ each for peak, each in zip(mine, noise, strict=True)])
-    else:
-        centres, offsets = np.tile(start, (CHAINS, 1)), noise * (0.2 if task.loss.bounded else 0.5)
-    for _ in range(20):
-        heights = [row_losses(objective, each)[1] for each in centres + offsets]
-        if (fine := np.isfinite(heights)).all():
-            return centres + offsets
-        offsets[~fine] /= 4
-    raise FitError("The posterior is not finite anywhere near its start.")
-
-
-def diagnosed(task: Task, sample: Sample) -> Draws:
-    """A sample on the user's scale, with its diagnostics."""
-    chains, length, size = sample.theta.shape
-    values = named_values(task.problem, sample.theta.reshape(-1, size))
-    names, matrix = flattened(values, task.problem.parameters.labels)
-    result = convergence.diagnose(matrix.reshape(chains, length, -1))
-    return Draws(
-        sample,
-        values,
-        pd.DataFrame(np.column_stack(result), index=pd.Index(names), columns=pd.Index(result._fields)),
-    )
+def _probes(pairs: int, size: int) -> np.ndarray:
+    """One of each pair of points. Along every axis they lie at even steps of Normal probability."""
+    rng, lengths = np.random.default_rng(0), ndtri(0.5 + (np.arange(pairs) + 0.5) / (2 * pairs))
+    shuffled = rng.permuted(np.tile(lengths, (size, 1)), axis=1).T
+    return _PROBE_WIDENING * shuffled * rng.choice([-1.0, 1.0], shuffled.shape)

@@ -1,4 +1,4 @@
-"""From unconstrained vectors to what users see: named values, and the rows' weights and tail areas."""
+"""From unconstrained vectors to what users see: named values, and the rows' tail areas and residuals."""
 
 from collections.abc import Mapping
 
@@ -11,49 +11,70 @@ from postbayes._engines.runtime.compiling import compiled
 from postbayes._engines.runtime.parallel import block_size, in_blocks
 from postbayes._models.compiled import Blocks, CompiledModel, element_names
 from postbayes._models.distributions import centre, is_discrete, tails
-from postbayes._models.problem import Problem
-from postbayes._objective.objective import Objective
+from postbayes._models.problem import Labels, Problem
+from postbayes._models.regression.linear import Linear
 from postbayes.losses._base import by_row
 
 
 def named_values(problem: Problem, theta: np.ndarray) -> dict[str, np.ndarray]:
     """The parameters at each row of `theta`, under the user's names."""
-    size = block_size(len(problem.index) + problem.model.size, 2**23, 4096)
+    rows_read = 0 if Linear.of(problem.model) else len(problem.index)  # A regression's values read no row.
+    size = block_size(rows_read + problem.model.size, 2**23, 4096)
     values = in_blocks(lambda block: _values(problem.model, block), theta, size)
-    return {name: np.ascontiguousarray(each) for name, each in problem.parameters.name(values).items()}
+    return {name: np.ascontiguousarray(array) for name, array in problem.parameters.name(values).items()}
 
 
-def flattened(values: Mapping[str, np.ndarray], labels: Mapping) -> tuple[list[str], np.ndarray]:
+@compiled
+def _values(model: CompiledModel, theta: Array) -> Blocks:
+    return jax.vmap(lambda point: model(point).values)(theta)
+
+
+def flatten_values(values: Mapping[str, np.ndarray], labels: Labels) -> tuple[list[str], np.ndarray]:
     """A name for each scalar among the values, and a matrix with a column for each."""
-    names = [
-        each
-        for name, array in values.items()
-        for each in element_names(name, array.shape[1:], labels.get(name))
-    ]
+    names = []
+    for name, array in values.items():
+        names += element_names(name, array.shape[1:], labels.get(name))
     return names, np.column_stack([array.reshape(len(array), -1) for array in values.values()]).astype(float)
 
 
 def scalars_at(problem: Problem, theta: np.ndarray) -> tuple[list[str], np.ndarray]:
     """Each scalar's name, and its value at each row of `theta`."""
-    return flattened(named_values(problem, theta), problem.parameters.labels)
+    return flatten_values(named_values(problem, theta), problem.parameters.labels)
 
 
-def locating(problem: Problem, theta: np.ndarray) -> np.ndarray:
+@compiled
+def log_priors(model: CompiledModel, theta: Array) -> Array:
+    """The log prior at each row of `theta`."""
+    return jnp.asarray(jax.vmap(model.log_prior)(theta))
+
+
+def location_coordinates(problem: Problem, theta: np.ndarray) -> np.ndarray:
     """Which coordinates move the rows' location, as opposed to only their noise. All do, if that is unclear."""
-    if problem.likelihood.noise_blocks is None:
-        pull = np.abs(np.nan_to_num(_centre_slopes(problem.model, theta)))
-        moves = pull > 1e-9 * pull.max()
+    noise_blocks = problem.likelihood.noise_blocks
+    if noise_blocks is None:
+        gradient = np.abs(np.nan_to_num(_location_gradient(problem.model, theta)))
+        is_location = gradient > 1e-9 * gradient.max()
     else:
         blocks = problem.model.split(theta).items()
-        moves = np.concatenate(
-            [np.full(each.size, name not in problem.likelihood.noise_blocks) for name, each in blocks]
+        is_location = np.concatenate(
+            [np.full(block.size, name not in noise_blocks) for name, block in blocks]
         )
-    return moves | ~moves.any()
+    return is_location | ~is_location.any()
 
 
-def row_weights(objective: Objective, theta: np.ndarray) -> np.ndarray:
-    """How far the loss believes each row, averaged over the rows of `theta`."""
-    return sum(_weights(objective, each) for each in theta) / len(theta)  # pyright: ignore[reportReturnType]
+@compiled
+def _location_gradient(model: CompiledModel, theta: Array) -> Array:
+    """The gradient of an irregular sum of the rows' locations, which is 0 only in coordinates that move none."""
+
+    def irregular_sum(point: Array) -> Array:
+        total = jnp.zeros(())
+        for site in model(point).sites:
+            location = getattr(site.distribution, "loc", centre(site.distribution))
+            if location is not None:
+                total += jnp.ravel(location) @ jnp.cos(jnp.arange(jnp.size(location)) ** 1.5)
+        return total
+
+    return jax.grad(irregular_sum)(theta)
 
 
 @compiled
@@ -61,33 +82,18 @@ def tail_areas(model: CompiledModel, theta: Array) -> tuple[Array, Array, Array]
     """P(Y ≤ y) and P(Y ≥ y) for each row, NaN where there are none, and whether the row is discrete."""
     sites = model(theta).sites
     areas = [tails(*site) or (jnp.nan, jnp.nan) for site in sites]
-    below, above = (by_row(sites, list(each)) for each in zip(*areas, strict=True))
+    below, above = (by_row(sites, list(side)) for side in zip(*areas, strict=True))
     return below, above, by_row(sites, [jnp.array(is_discrete(site.distribution)) for site in sites])
 
 
 @compiled
-def _values(model: CompiledModel, theta: Array) -> Blocks:
-    return jax.vmap(lambda each: model(each).values)(theta)
-
-
-@compiled
-def _weights(objective: Objective, theta: Array) -> Array:
-    return objective.scorer.weights(objective.model(theta))
-
-
-@compiled
-def log_priors(model: CompiledModel, theta: Array) -> Array:
-    """The log prior at each row of `theta`."""
-    return jax.vmap(model.log_prior)(theta)  # pyright: ignore[reportReturnType]
-
-
-@compiled
-def _centre_slopes(model: CompiledModel, theta: Array) -> Array:
-    """A gradient that is 0 in just the coordinates that do not move the rows' location."""
-
-    def mixed(point: Array) -> Array:
-        found = [getattr(site.distribution, "loc", centre(site.distribution)) for site in model(point).sites]
-        rows = [jnp.ravel(each) for each in found if each is not None]
-        return sum((each @ jnp.cos(jnp.arange(each.size) ** 1.5) for each in rows), jnp.zeros(()))
-
-    return jax.grad(mixed)(theta)
+def site_residuals(model: CompiledModel, theta: Array) -> tuple[list[Array | None], list[Array]]:
+    """Each site's residuals, or None if it is discrete or empty; and an array with the shape of its rows."""
+    residuals, sites = [], model(theta).sites
+    for distribution, y in sites:
+        if y.size == 0 or is_discrete(distribution):
+            residuals.append(None)
+            continue
+        middle = centre(distribution)
+        residuals.append(y if middle is None else y - jnp.where(jnp.isfinite(middle), middle, 0))
+    return residuals, [jnp.zeros(site.shape, bool) for site in sites]

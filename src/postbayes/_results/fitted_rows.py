@@ -127,11 +127,12 @@ class RowsInMemory(FittedRows):
 
     def __init__(self, outcome: Outcome, info: Info) -> None:
         super().__init__(info)
-        self.sample, self._outcome = outcome.sample, outcome
+        self._outcome = outcome
+        self.sample = outcome.fitted if self.are_partitioned else None
 
     @property
     def are_available(self) -> bool:
-        return self._outcome.fitted is not None
+        return self._outcome.fitted is not None and not self.are_partitioned
 
     def _fitted(self, purpose: str) -> Fitted | None:
         return self._outcome.fitted
@@ -151,7 +152,7 @@ class RowsInMemory(FittedRows):
     @property
     def _with_distribution(self) -> Fitted | None:
         """The fit to all the rows or to a sample of them, if it gives the response a distribution."""
-        return (self._outcome.fitted or self.sample) if self._outcome.predicts == "response" else None
+        return self._outcome.fitted if self._outcome.predicts == "response" else None
 
     @cached_property
     def _misses(self) -> dict[str, list[float]] | None:

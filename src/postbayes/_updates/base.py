@@ -4,21 +4,25 @@ The updates are public classes, so their methods have a leading underscore altho
 """
 
 import abc
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from postbayes._data.rows import Rows
+from postbayes._data.tables.sources import is_dask
 from postbayes._engines.run import Run
+from postbayes._engines.runtime.record import Record
 from postbayes._errors import ModelError
 from postbayes._models.model import Capability, Model
 from postbayes._models.prediction import Predictor
 from postbayes._models.problem import Labels, Problem
-from postbayes._objective.objective import Objective
+from postbayes._objective import propriety
+from postbayes._objective.objective import Objective, row_weights
 from postbayes._objective.robust.residuals import Band
 from postbayes._objective.task import Task
-from postbayes._objective.values import row_weights
+from postbayes._objective.values import named_values
 from postbayes.losses._base import Loss
 
 Predicts = Literal["response", "centre", "decision"]
@@ -52,11 +56,13 @@ class Requirements:
         needs: The first that a model does not meet gives the message.
         without_sampler: The update's name, if it runs no sampler and so takes no `engine`.
         own_model: The name of its rule, if that is a model of its own and wants only the columns bound.
+        needs_only_sums: Whether it needs nothing of the rows but sums over them, which partitions can give.
     """
 
     needs: tuple[Need, ...]
     without_sampler: str | None = None
     own_model: str | None = None
+    needs_only_sums: bool = False
 
 
 @dataclass(frozen=True)
@@ -67,7 +73,7 @@ class Fitted:
         task: The problem and the loss.
         objective: The posterior that was sampled, calibration included.
         theta: The unconstrained draws.
-        mode: The one peak around which they lie, if there is one.
+        mode: The one mode around which they lie, if there is one.
         is_gibbs: Whether the draws follow the objective, so that reweighting them means something.
         is_calibrated: Whether draws that do not follow it have a spread that holds when the model is wrong.
         band: Outside it a robust fit sets rows aside, if it does so. Their weight in `objective` is 0.
@@ -84,7 +90,7 @@ class Fitted:
 
 @dataclass(frozen=True)
 class Outcome:
-    """What an update returns. It has `fitted`, `sample` or `predictor`.
+    """What an update returns. It has `fitted` or `predictor`.
 
     Attributes:
         draws: By the user's names, draws first and chain after chain.
@@ -94,8 +100,7 @@ class Outcome:
         chains: How many chains of equal length the draws form.
         diagnostics: Convergence measures by scalar name; it has no columns where they mean nothing.
         labels: The labels of the axes of any draws that are not parameters of the problem.
-        fitted: The rows and the log density, for a model with parameters.
-        sample: For a fit by partitions, the same on a random sample of its rows.
+        fitted: The rows and the log density, for a model with parameters. Of partitions it has a sample.
         predictor: What answers for the fit, if there are no parameters.
     """
 
@@ -107,7 +112,6 @@ class Outcome:
     diagnostics: pd.DataFrame = field(default_factory=pd.DataFrame)
     labels: Labels = field(default_factory=dict)
     fitted: Fitted | None = None
-    sample: Fitted | None = None
     predictor: Predictor | None = None
 
 
@@ -154,15 +158,37 @@ def check_update(update: Any) -> None:
         raise ModelError(f"update must be one such as Bayes(), Robust() or Gibbs(loss), not {update!r}.")
 
 
-def refusal(model: Model, update: Update, engine: str = "auto") -> str | None:
-    """Why this model, update and engine do not combine, with what would work. None if they do."""
+def refusal(model: Model, update: Update, engine: str = "auto", rows: Rows | None = None) -> str | None:
+    """Why this model, update, engine and kind of data do not combine, with what would work. None if they do."""
     requirements = update._requires()
     for need in requirements.needs:
         if not need.any_of & model._offers:
             return need.refusal or model._refusal(need.asker)
     if engine != "auto" and requirements.without_sampler:
         return f'engine="{engine}" chooses a sampler, and {requirements.without_sampler} takes none. Leave it out.'
+    # A file can be read whole instead, but a Dask DataFrame may be far too large for that.
+    if rows is not None and is_dask(rows.data):
+        obstacle = obstacle_to_partitions(model, update, engine, rows)
+        if obstacle is not None:
+            return (
+                f"A Dask DataFrame is fitted where its partitions lie, and {obstacle}. If the columns used fit in "
+                "memory, call .compute() on it first."
+            )
     return None
+
+
+def obstacle_to_partitions(model: Model, update: Update, engine: str, rows: Rows) -> str | None:
+    """Why this fit cannot be made by passes over partitions, as a clause about such a fit. None if it can."""
+    if obstacle := model._obstacle_to_partitions():
+        return obstacle
+    if not update._requires().needs_only_sums:
+        return (
+            f"that cannot do {update!r}. It can do Bayes, Power, Gibbs and Robust, with a loss for each row, "
+            "at a fixed rate or by the sandwich"
+        )
+    if obstacle := rows.obstacle_to_partitions():
+        return obstacle
+    return None if engine in ("auto", "independence") else f'that cannot use the engine "{engine}"'
 
 
 def believed_weights(task: Task, objective: Objective, points: np.ndarray) -> pd.Series:
@@ -180,3 +206,36 @@ def predicts(task: Task) -> Predicts:
     if task.loss.predictive and not task.problem.model.fixed:
         return "response"
     return "decision" if task.loss._is_margin_loss else "centre"
+
+
+def outcome_of(fitted: Fitted, typical: np.ndarray) -> Outcome:
+    """The outcome of draws that are no Markov chains. The rows are judged at the `typical` points."""
+    task = fitted.task
+    propriety.check_draws(task, fitted.objective, fitted.theta)
+    return Outcome(
+        draws=named_values(task.problem, fitted.theta),
+        weights=believed_weights(task, fitted.objective, typical),
+        rate=float(fitted.objective.rate),
+        predicts=predicts(task),
+        fitted=fitted,
+    )
+
+
+def describe_mixture(record: Record) -> None:
+    """Say that the draws are those of a prediction-centric fit."""
+    record.choose(kind="prediction-centric distribution")
+    record.note(
+        "The spread of these draws is that of the mixture which predicts best. It does not shrink to a "
+        "true value, and its intervals are not credible intervals."
+    )
+
+
+def update_text(update: Any) -> str:
+    """The call that makes an update, without its defaults. Arguments go by position for as long as they can."""
+    shown = []
+    for position, setting in enumerate(fields(update)):
+        value = getattr(update, setting.name)
+        if type(value) is not setting.default_factory and value != setting.default:
+            by_position = position == len(shown) and not setting.kw_only
+            shown.append(repr(value) if by_position else f"{setting.name}={value!r}")
+    return f"{type(update).__name__}({', '.join(shown)})"

@@ -1,32 +1,43 @@
-"""Posteriors of the form prior × exp(−rate × loss): Bayes, power, Gibbs and the robust preset."""
+"""Posteriors of the form prior × exp(−rate × loss): Bayes, power, Gibbs and the robust preset.
 
+All four take the steps of `_gibbs`, whether the rows are few, many or in partitions.
+"""
+
+import copy
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from postbayes._engines.run import Run
 from postbayes._engines.runtime.compiling import on_device
-from postbayes._errors import ModelError
+from postbayes._errors import FitError, ModelError
 from postbayes._models.model import Capability
 from postbayes._models.problem import ExactPosterior, Problem
-from postbayes._objective import landscape, propriety, sampling
+from postbayes._models.regression import stand_ins
+from postbayes._models.regression.linear import Linear
+from postbayes._objective import mode_search, passes, propriety, sampling
+from postbayes._objective.closed_forms import Quadratic
+from postbayes._objective.mode_search import PosteriorModes
 from postbayes._objective.objective import Objective, has_useful_mode
-from postbayes._objective.quadratic import Quadratic
 from postbayes._objective.rates.base import Calibration, Rate
 from postbayes._objective.rates.default import Default, warn_of_shrunk_groups
-from postbayes._objective.rates.sandwich import Sandwich
 from postbayes._objective.robust.reading import robust_task
 from postbayes._objective.robust.residuals import Band
+from postbayes._objective.sampling import Draws, GaussianApproximation
 from postbayes._objective.task import Task, prepare, refuse_unassigned
 from postbayes._updates.base import Fitted, Need, Outcome, Requirements, Update, believed_weights, predicts
 from postbayes._updates.powers import choose_power
 from postbayes._validation import number
 from postbayes.losses._base import Loss, check_loss
-from postbayes.losses._density import Log
+from postbayes.losses._density import Beta, Log
 from postbayes.losses._distances import MMD
 from postbayes.losses._score_based import ScoreMatching, Stein
+
+MANY_ROWS = 50_000
+"""From so many rows in memory, checking a Gaussian approximation costs a small part of what sampling would."""
 
 _MOST_STEIN_ROWS = 5000
 
@@ -38,8 +49,6 @@ _FEW_MODES = Need(
     "use the formula alone.",
 )
 
-_Drawn = tuple[Calibration, Objective, landscape.Landscape, sampling.Draws]
-
 
 @dataclass(frozen=True)
 class Bayes(Update):
@@ -48,9 +57,8 @@ class Bayes(Update):
     _is_bayes: ClassVar[bool] = True
 
     def _requires(self) -> Requirements:
-        return Requirements(
-            (Need(_SAMPLED_OR_EXACT, "Bayes()"), Need(Capability.LIKELIHOOD, "Bayes()"), _FEW_MODES)
-        )
+        needs = (Need(_SAMPLED_OR_EXACT, "Bayes()"), Need(Capability.LIKELIHOOD, "Bayes()"), _FEW_MODES)
+        return Requirements(needs, needs_only_sums=True)
 
     def _run(self, problem: Problem, run: Run) -> Outcome:
         return _tempered(problem, 1.0, run)
@@ -73,7 +81,8 @@ class Power(Update):
     def _requires(self) -> Requirements:
         # A rule for the rate needs the derivatives of the loss.
         fitted_by = Capability.PARAMETERS if isinstance(self.rate, Rate) else _SAMPLED_OR_EXACT
-        return Requirements((Need(fitted_by, repr(self)), Need(Capability.LIKELIHOOD, "Power"), _FEW_MODES))
+        needs = (Need(fitted_by, repr(self)), Need(Capability.LIKELIHOOD, "Power"), _FEW_MODES)
+        return Requirements(needs, needs_only_sums=_needs_only_sums(Log(), self.rate))
 
     def _run(self, problem: Problem, run: Run) -> Outcome:
         return _tempered(problem, self.rate, run)
@@ -114,7 +123,8 @@ class Gibbs(Update):
         return self.rate if isinstance(self.rate, float) else None
 
     def _requires(self) -> Requirements:
-        return Requirements((Need(Capability.PARAMETERS, repr(self)), _FEW_MODES, Need.of_loss(self.loss)))
+        needs = (Need(Capability.PARAMETERS, repr(self)), _FEW_MODES, Need.of_loss(self.loss))
+        return Requirements(needs, needs_only_sums=_needs_only_sums(self.loss, self.rate))
 
     def _run(self, problem: Problem, run: Run) -> Outcome:
         return _gibbs(problem, self.loss, Default() if self.rate is None else self.rate, run)
@@ -134,7 +144,7 @@ class Robust(Update):
     """
 
     def _requires(self) -> Requirements:
-        return Requirements((Need(_SAMPLED_OR_EXACT, "Robust()"), _FEW_MODES))
+        return Requirements((Need(_SAMPLED_OR_EXACT, "Robust()"), _FEW_MODES), needs_only_sums=True)
 
     def _run(self, problem: Problem, run: Run) -> Outcome:
         if problem.exact is not None:
@@ -143,30 +153,7 @@ class Robust(Update):
             loss = _robust_without_likelihood(problem)
             run.record.note(f"The model has no likelihood, so Robust() uses the loss {loss!r}.")
             return _gibbs(problem, loss, Default(), run)
-        refuse_unassigned(problem)
-        run.progress.stage("Finding a start")
-        task, band = robust_task(problem, run)
-        return with_gross_errors(_posterior(task, Default()), problem.frequency, band)
-
-
-def with_gross_errors(outcome: Outcome, frequency: np.ndarray, band: Band | None) -> Outcome:
-    """Put back the rows that a robust fit set aside. They are rows of the problem, with no weight in the objective."""
-    if band is None:
-        return outcome
-    assert outcome.fitted is not None
-    task, present = outcome.fitted.task, frequency > 0
-    weights = np.zeros(frequency.size)
-    weights[task.problem.frequency > 0] = outcome.weights
-    task = replace(
-        task,
-        problem=task.problem.with_frequency(frequency),
-        objective=task.objective.replace(weights=on_device(task.problem.scale * frequency)),
-    )
-    return replace(
-        outcome,
-        weights=pd.Series(weights[present], task.problem.index[present], name="weight"),
-        fitted=replace(outcome.fitted, task=task, band=band),
-    )
+        return _gibbs(problem, Beta(), Default(), run, is_robust=True)
 
 
 def _robust_without_likelihood(problem: Problem) -> Loss:
@@ -198,45 +185,200 @@ def _exact_outcome(exact: ExactPosterior, rate: float) -> Outcome:
     return Outcome(exact.draws, exact.weights, rate, diagnostics=diagnostics, predictor=exact.predictor)
 
 
-def _gibbs(problem: Problem, loss: Loss, rate: float | Rate, run: Run) -> Outcome:
-    """Bind the loss, and draw from its posterior."""
+def _needs_only_sums(loss: Loss, rate: float | Rate | None) -> bool:
+    """Whether this posterior needs nothing of the rows but sums over them."""
+    if isinstance(rate, Rate) and not rate._needs_only_sums:
+        return False
+    return loss._sums_over_blocks and not loss._power_rule
+
+
+class _Posterior(NamedTuple):
+    """A calibrated posterior, and where its mass lies."""
+
+    calibration: Calibration
+    objective: Objective
+    regions: PosteriorModes
+
+
+def _gibbs(problem: Problem, loss: Loss, rate: float | Rate, run: Run, *, is_robust: bool = False) -> Outcome:
+    """Prepare the task, calibrate and draw with the cheapest engine that holds, report, and weigh the rows."""
     if not (loss._is_log_loss and rate == 1):
         refuse_unassigned(problem)
-    run.progress.stage("Finding a start")
-    if loss._power_rule:
-        task = choose_power(problem, loss, rate if isinstance(rate, float) else 1.0, run)
-    else:
-        task = prepare(problem, loss, run, rate=rate if isinstance(rate, float) else None)
-    return _posterior(task, rate)
+    has_many_rows = _has_many_rows(problem, loss, rate, run)
+    stand_in = problem if has_many_rows else _stand_in(problem, loss, rate)
+    task, band = _prepare(stand_in, loss, rate, run, is_robust)
 
-
-def _posterior(task: Task, rate: float | Rate) -> Outcome:
-    """Choose the rate, survey the posterior, and draw from it."""
-    loss = task.loss
-    calibration, objective, found, draws = _closed_form(task, rate) or _sampled(task, rate)
-    sampling.report(task, draws)
-    propriety.check_draws(task, objective, draws.theta)
-    landscape.check_fence(task, objective, draws.theta)
-    propriety.check_integrals(task, draws.theta[:: max(1, len(draws.theta) // 3)])
+    drawn = _by_gaussian(task, rate) if has_many_rows else _by_closed_form(task, rate)
+    posterior, draws = drawn or _by_sampler(task, rate)
+    objective, modes, theta = posterior.objective, posterior.regions.modes, draws.theta
 
     # Rows are judged at the mode if there is one, where chance in the draws cannot tip a row over.
-    peak = found.peaks[0].theta if len(found.peaks) == 1 else None
-    typical = objective.warped(draws.theta[:: max(1, len(draws.theta) // 64)] if peak is None else peak[None])
-    weights = believed_weights(task, objective, typical)
+    mode = modes[0].theta if len(modes) == 1 else None
+    typical = objective.warped(theta[:: max(1, len(theta) // 64)] if mode is None else mode[None])
+    sampling.report(task, draws)
+    propriety.check_draws(task, objective, theta)
+    mode_search.check_fence(task, objective, theta)
+    propriety.check_integrals(task, theta[:: max(1, len(theta) // 3)])
     propriety.check_spikes(task, typical[0])
-    if loss._stretches_tails and task.problem.likelihood.form == "simulations":
-        _note_stretched_tails(task, weights)
 
-    count = task.run.draws
+    fitted = Fitted(task, objective, theta[: run.draws], mode, band=band)
     return Outcome(
-        draws={name: each[:count] for name, each in draws.values.items()},
-        chains=len(draws.sample.theta) if len(draws.theta) == count else 1,
+        draws={name: values[: run.draws] for name, values in draws.values.items()},
+        chains=len(draws.sample.theta) if len(theta) == run.draws else 1,
         diagnostics=draws.diagnostics,
-        weights=weights,
-        rate=float(calibration.rate),
+        weights=_weigh_rows(problem, fitted, typical),
+        rate=float(posterior.calibration.rate),
         predicts=predicts(task),
-        fitted=Fitted(task, objective, draws.theta[:count], peak),
+        fitted=_on_rows_of(problem, fitted),
     )
+
+
+# Preparing.
+
+
+def _has_many_rows(problem: Problem, loss: Loss, rate: float | Rate, run: Run) -> bool:
+    """Whether to go by passes over blocks of rows, and so to try a Gaussian approximation first."""
+    if problem.partitions is not None:
+        return True
+    linear = Linear.of(problem.model)
+    if linear is None or len(problem.index) < MANY_ROWS or run.engine != "auto":
+        return False
+    if problem.conjugate or (_is_tempered(loss, rate) and linear.is_least_squares):
+        return False  # Exact draws or sufficient statistics are cheaper still.
+    return _needs_only_sums(loss, rate) and loss.smooth and has_useful_mode(problem) and len(linear.x) > 0
+
+
+def _is_tempered(loss: Loss, rate: float | Rate) -> bool:
+    return loss._is_log_loss and not isinstance(rate, Rate)
+
+
+def _stand_in(problem: Problem, loss: Loss, rate: float | Rate) -> Problem:
+    """The problem on other rows that give the same posterior in less time, if there are any."""
+    if not (_needs_only_sums(loss, rate) and loss._reads_rows_singly):
+        return problem
+    condensed = stand_ins.condense(problem) if _is_tempered(loss, rate) else None
+    return condensed or stand_ins.pad(problem)
+
+
+def _prepare(
+    problem: Problem, loss: Loss, rate: float | Rate, run: Run, is_robust: bool
+) -> tuple[Task, Band | None]:
+    """The task, and the band outside which `Robust()` has set rows aside, if it has."""
+    run.progress.stage("Finding a start")
+    partitions, fixed_rate, band = problem.partitions, None if isinstance(rate, Rate) else rate, None
+    if is_robust:
+        task, band = robust_task(problem, run, None if partitions is None else partitions.count)
+    elif loss._power_rule:
+        task = choose_power(problem, loss, fixed_rate or 1.0, run)
+    else:
+        task = prepare(problem, loss, run, rate=fixed_rate)
+    return (task if partitions is None else passes.sum_by_passes(task, band)), band
+
+
+# Calibrating, finding the modes, and drawing.
+
+
+def _by_closed_form(task: Task, rate: float | Rate) -> tuple[_Posterior, Draws] | None:
+    """Independent draws, if the loss is quadratic and the prior Gaussian."""
+    form = Quadratic.of(task) if task.run.engine == "auto" else None
+    if form is None:
+        return None
+    is_by_sums = isinstance(rate, Rate) and rate._needs_only_sums
+    calibration = _calibrate(form.cheap_task() if is_by_sums else task, rate)
+    objective = calibration.applied_to(task.objective)
+    sample = form.sample(objective, sampling.chain_length(task.run.draws))
+    if sample is None:
+        return None
+    return _Posterior(calibration, objective, PosteriorModes([])), Draws.of(task, sample)
+
+
+def _by_gaussian(task: Task, rate: float | Rate) -> tuple[_Posterior, Draws] | None:
+    """Independent draws from a Gaussian at the one mode, if it passes its check. A failure leaves no trace."""
+    run, gaussian = task.run, None
+    if run.engine != "auto":
+        return None
+    before = copy.deepcopy(vars(run.record))
+    with suppress(FitError):  # The samplers know more remedies, and raise whatever has none.
+        summed = task if task.objective.is_summed else passes.sum_by_passes(task)
+        # However many the rows, a few clusters can leave the loss far from quadratic over the posterior.
+        posterior = _locate(replace(summed, is_gaussian=not task.problem.units.is_clustered), rate)
+        if posterior.regions.modes and not posterior.regions.are_several:
+            run.progress.stage("Checking a Gaussian approximation")
+            gaussian = GaussianApproximation.at(posterior.objective, posterior.regions.modes[0])
+            if gaussian.holds_within(posterior.objective.fence):
+                return posterior, gaussian.draw(task)
+    vars(run.record).update(before)
+    if gaussian is not None and task.objective.is_summed:
+        gaussian.report_failure(run.record)  # It explains why the fit took so many more passes.
+    return None
+
+
+def _by_sampler(task: Task, rate: float | Rate) -> tuple[_Posterior, Draws]:
+    calibration, objective, regions = _locate(task, rate)
+    if objective.is_summed:
+        regions = mode_search.heaviest_mode_only(task, regions)
+    draws = sampling.draw(task, objective, regions, calibration.start, task.run.draws)
+    return _Posterior(calibration, objective, regions), draws
+
+
+def _locate(task: Task, rate: float | Rate) -> _Posterior:
+    """Calibrate the posterior and find its modes. A bounded loss may be fenced in around the first."""
+    propriety.check_start(task, task.pilot.start)
+    propriety.check_integrals(task, task.pilot.start[None])
+    is_proper = not task.loss.bounded or propriety.is_proper(task, task.pilot.start)
+
+    calibration = _calibrate(task, rate)
+    objective, start = calibration.applied_to(task.objective), calibration.start
+    if not has_useful_mode(task.problem):
+        return _Posterior(calibration, objective, PosteriorModes([]))
+    task.run.progress.stage("Finding the mode")
+    if task.loss.bounded and (calibration.is_local or not is_proper):
+        objective, regions = mode_search.restrict_to_basin(task, objective, start)
+    elif calibration.warp is not None:
+        mode = task.find_mode(objective, start)
+        regions = PosteriorModes([mode] if mode.is_maximum else [])
+    else:
+        propriety.check_separation(task, start)
+        regions = mode_search.find_all_modes(task, objective, start)
+    return _Posterior(calibration, objective, regions)
+
+
+def _calibrate(task: Task, rate: float | Rate) -> Calibration:
+    """Apply the rule for the rate, or warn where the user's own number will not do what they may expect."""
+    task.run.progress.stage("Calibrating")
+    if isinstance(rate, Rate):
+        return rate._calibrate(task)
+    if task.problem.units.is_clustered:
+        task.run.record.warn(
+            "cluster has no effect at a fixed rate, so these intervals treat the rows as independent. "
+            "Gibbs(losses.Log()) and Robust() calibrate them by cluster."
+        )
+    warn_of_shrunk_groups(task, rate)
+    return Calibration(rate, task.pilot.start)
+
+
+# Returning to the problem's own rows. A task may have had more, fewer or other rows, but only under a loss that
+# reads them singly.
+
+
+def _kept_frequency(problem: Problem, fitted: Fitted) -> np.ndarray:
+    """The frequency of each of the problem's rows, or 0 if it was set aside as a gross error."""
+    return problem.frequency if fitted.band is None else fitted.task.problem.frequency[: len(problem.index)]
+
+
+def _weigh_rows(problem: Problem, fitted: Fitted, typical: np.ndarray) -> pd.Series:
+    """How far each row was believed at the `typical` points. Of partitions, only discounted rows are listed."""
+    task, loss = fitted.task, fitted.task.loss
+    if problem.partitions is not None:
+        return passes.discounted_rows(task, typical[0], is_screened=fitted.band is not None)
+    believed = believed_weights(task, fitted.objective.in_memory(), typical)
+    if loss._stretches_tails and problem.likelihood.form == "simulations":
+        _note_stretched_tails(task, believed)
+    if not loss._reads_rows_singly:
+        return believed
+    weights, present = np.zeros(len(problem.index)), problem.units.present
+    weights[_kept_frequency(problem, fitted) > 0] = 1 if loss._is_log_loss else believed
+    return pd.Series(weights[present], problem.index[present], name="weight")
 
 
 def _note_stretched_tails(task: Task, weights: pd.Series) -> None:
@@ -249,58 +391,15 @@ def _note_stretched_tails(task: Task, weights: pd.Series) -> None:
         )
 
 
-def _sampled(task: Task, rate: float | Rate) -> _Drawn:
-    loss, start = task.loss, task.pilot.start
-    propriety.check_start(task, start)
-    propriety.check_integrals(task, start[None])
-    is_proper = not loss.bounded or propriety.is_proper(task, start)
-
-    calibration = _calibrated(task, rate)
-    objective, found = surveyed(task, calibration, is_proper)
-    return (
-        calibration,
-        objective,
-        found,
-        sampling.draw(task, objective, found, calibration.start, task.run.draws),
-    )
-
-
-def surveyed(task: Task, calibration: Calibration, is_proper: bool) -> tuple[Objective, landscape.Landscape]:
-    """The posterior under a calibration, fenced in if its loss is bounded, and where its mass lies."""
-    objective, start = calibration.applied_to(task.objective), calibration.start
-    if not has_useful_mode(task.problem):
-        found = landscape.Landscape([])
-    elif task.loss.bounded and (calibration.is_local or not is_proper):
-        objective, found = landscape.basin(task, objective, start)
-    elif calibration.warp is not None:
-        found = landscape.Landscape([mode] if (mode := task.find_mode(objective, start)).is_maximum else [])
-    else:
-        propriety.check_separation(task, start)
-        found = landscape.whole(task, objective, start)
-    return objective, found
-
-
-def _closed_form(task: Task, rate: float | Rate) -> _Drawn | None:
-    """Independent draws, if the loss is quadratic and the prior Gaussian."""
-    if task.run.engine != "auto" or (form := Quadratic.of(task)) is None:
-        return None
-    calibration = _calibrated(form.condensed() if isinstance(rate, Default | Sandwich) else task, rate)
-    objective = calibration.applied_to(task.objective)
-    sample = form.sample(objective, sampling.chain_length(task.run.draws))
-    return sample and (calibration, objective, landscape.Landscape([]), sampling.diagnosed(task, sample))
-
-
-def _calibrated(task: Task, rate: float | Rate) -> Calibration:
-    task.run.progress.stage("Calibrating")
-    return rate._calibrate(task) if isinstance(rate, Rate) else fixed(task, rate)
-
-
-def fixed(task: Task, rate: float) -> Calibration:
-    """A rate that the user chose, with a warning where it will not do what they may expect."""
-    if task.problem.units.is_clustered:
-        task.run.record.warn(
-            "cluster has no effect at a fixed rate, so these intervals treat the rows as independent. "
-            "Gibbs(losses.Log()) and Robust() calibrate them by cluster."
+def _on_rows_of(problem: Problem, fitted: Fitted) -> Fitted:
+    """The fit on the rows that the problem holds in memory. Gross errors lack weight only in the sampled density."""
+    task, sampled = fitted.task, fitted.objective.in_memory()
+    own, unit_rate = replace(task.problem, partitions=None), task.objective.in_memory()
+    if task.loss._reads_rows_singly and own.units is not problem.units:
+        model = stand_ins.with_rows_of(own.model, problem.model)
+        own = replace(own, model=model, data=problem.data, units=problem.units)
+        unit_rate = unit_rate.replace(model=model, weights=on_device(problem.units.loss_weights))
+        sampled = sampled.replace(
+            model=model, weights=on_device(problem.scale * _kept_frequency(problem, fitted))
         )
-    warn_of_shrunk_groups(task, rate)
-    return Calibration(rate, task.pilot.start)
+    return replace(fitted, task=replace(task, problem=own, objective=unit_rate), objective=sampled)

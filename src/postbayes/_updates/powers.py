@@ -15,13 +15,12 @@ from postbayes._engines.runtime.record import Record
 from postbayes._errors import FitError, ModelError
 from postbayes._models.compiled import Site
 from postbayes._models.problem import Problem
-from postbayes._objective import landscape, propriety, sampling
-from postbayes._objective.leave_out import thin_draws
+from postbayes._objective import mode_search, propriety, sampling
+from postbayes._objective.leave_out import thinned
 from postbayes._objective.objective import Objective, has_useful_mode
-from postbayes._objective.pilots import residuals
 from postbayes._objective.rates.model_rate import model_moments
 from postbayes._objective.task import Task, prepare
-from postbayes._objective.values import locating
+from postbayes._objective.values import location_coordinates, site_residuals
 from postbayes.losses._base import Loss
 
 _EFFICIENCY = 0.95
@@ -42,9 +41,8 @@ def choose_power(problem: Problem, loss: Loss, rate: float, run: Run) -> Task:
         curve = _hyvarinen_scores(task, rate)
         power = grid[int(np.argmin(curve))]
     if power in (grid[0], grid[-1]):
-        run.record.note(
-            f"The chosen power, {power:g}, is the {'least' if power == grid[0] else 'greatest'} that was tried."
-        )
+        end = "least" if power == grid[0] else "greatest"
+        run.record.note(f"The chosen power, {power:g}, is the {end} that was tried.")
     task = _at_power(task, power)
     search = {
         "rule": loss._power_rule,
@@ -59,65 +57,66 @@ def choose_power(problem: Problem, loss: Loss, rate: float, run: Run) -> Task:
 
 
 def _at_power(task: Task, power: float) -> Task:
-    loss = eqx.tree_at(lambda each: each.power, task.loss, power)
+    loss = eqx.tree_at(lambda loss: loss.power, task.loss, power)
     scorer = eqx.tree_at(
-        lambda each: [one.power for one in each.losses], task.objective.scorer, replace_fn=lambda _: power
+        lambda scorer: [loss.power for loss in scorer.losses],
+        task.objective.scorer,
+        replace_fn=lambda _: power,
     )
     return replace(task, loss=loss, objective=task.objective.replace(scorer=scorer))
 
 
 def _efficiencies(task: Task) -> list[float]:
-    """The squared correlation of the loss's slope with the score, along the coordinates that move the centre."""
+    """The squared correlation of the loss's gradient with the score along the location, at each power of the grid."""
     start = task.pilot.start
-    moving = locating(task.problem, start)
-    moments = [model_moments(_at_power(task, power), start[None], moving * 1.0) for power in _EFFICIENCY_GRID]
-    return [float(cross**2 / (own * score)) for cross, own, score in moments]
+    is_location = location_coordinates(task.problem, start)
+    moments = [model_moments(_at_power(task, power), start[None], is_location) for power in _EFFICIENCY_GRID]
+    return [float(gs**2 / (gg * ss)) for gs, gg, ss in moments]
 
 
 def _hyvarinen_scores(task: Task, rate: float) -> list[float]:
     problem = task.problem
-    if any(each is None for each in residuals(problem.model, task.pilot.start)[0]) or sum(
-        y.size for y in problem.y
-    ) != len(problem.index):
+    is_continuous = all(site is not None for site in site_residuals(problem.model, task.pilot.start)[0])
+    if not is_continuous or sum(y.size for y in problem.y) != len(problem.index):
         raise ModelError('The Hyvärinen score needs one continuous number a row. Use power="efficiency".')
     tick, scores = task.run.progress.stage("Choosing the power"), []
     for power in _HYVARINEN_GRID:
         # One seed for all, so that chance moves neighbouring scores together.
-        trial = replace(
-            _at_power(task, power), run=replace(task.run, rng=np.random.default_rng(0), record=Record())
-        )
-        objective, found = trial.objective.replace(rate=rate), landscape.Landscape([])
+        run = replace(task.run, rng=np.random.default_rng(0), record=Record())
+        trial = replace(_at_power(task, power), run=run)
+        objective, regions = trial.objective.replace(rate=rate), mode_search.PosteriorModes([])
         if has_useful_mode(problem):
-            objective, found = landscape.basin(trial, objective, task.pilot.start)
-        draws = sampling.draw(trial, objective, found, task.pilot.start, 4000)
+            objective, regions = mode_search.restrict_to_basin(trial, objective, task.pilot.start)
+        draws = sampling.draw(trial, objective, regions, task.pilot.start, 4000)
         if draws.least_ess < 100:
             raise FitError(f"The fit at power {power:g} did not converge, so the powers cannot be compared.")
-        scores.append(hyvarinen_score(problem, objective, draws.theta))
+        scores.append(_hyvarinen_score(problem, objective, draws.theta))
         tick(len(scores) / len(_HYVARINEN_GRID))
     return scores
 
 
-def hyvarinen_score(problem: Problem, objective: Objective, theta: np.ndarray) -> float:
-    """Σ 2 E(g² − g′) − (E g)², with g the slope of a row's tempered loss in its own value."""
+def _hyvarinen_score(problem: Problem, objective: Objective, theta: np.ndarray) -> float:
+    """The score Σ 2 E(g² − g′) − (E g)², with g the derivative of a row's tempered loss in its own value."""
     size = block_size(objective.cost, 2**20, 256)
-    theta = thin_draws(theta, max(size, min(len(theta), max(256, 2**26 // objective.cost)) // size * size))
-    blocks = [
-        _slopes_in_y(objective, block, problem.scale) for block in np.split(theta, max(1, len(theta) // size))
-    ]
-    slope, second = np.mean(blocks, axis=0)
-    return float(problem.frequency @ (2 * second - slope**2))
+    affordable = min(len(theta), max(256, 2**26 // objective.cost))
+    theta = thinned(theta, max(size, affordable // size * size))
+    blocks = np.split(theta, max(1, len(theta) // size))
+    first, second = np.mean([_moments_in_y(objective, block, problem.scale) for block in blocks], axis=0)
+    return float(problem.frequency @ (2 * second - first**2))
 
 
 @compiled
-def _slopes_in_y(objective: Objective, theta: Array, scale: Array) -> Array:
-    def at(point: Array) -> Array:
+def _moments_in_y(objective: Objective, theta: Array, scale: Array) -> Array:
+    """Each row's g and g² − g′, averaged over the rows of `theta`."""
+
+    def at_point(point: Array) -> Array:
         state = objective.model(point)
 
         def losses(shift: Array) -> Array:
             sites = tuple(Site(site.distribution, site.y + shift) for site in state.sites)
             return objective.rate * scale * objective.scorer(state._replace(sites=sites))
 
-        slope, bend = jax.jvp(lambda shift: jax.jvp(losses, (shift,), (1.0,))[1], (0.0,), (1.0,))
-        return jnp.stack([slope, slope**2 - bend])
+        first, second = jax.jvp(lambda shift: jax.jvp(losses, (shift,), (1.0,))[1], (0.0,), (1.0,))
+        return jnp.stack([first, first**2 - second])
 
-    return jax.vmap(at)(theta).mean(axis=0)
+    return jax.vmap(at_point)(theta).mean(axis=0)

@@ -9,15 +9,16 @@ import pytest
 
 import postbayes as pb
 from postbayes._data.formulas import Formula
+from postbayes._data.partitions import parts
+from postbayes._data.partitions.pooling import PooledSample
+from postbayes._data.partitions.rows import read_in_partitions
 from postbayes._data.rows import Rows
+from postbayes._engines.run import Run
 from postbayes._engines.runtime.compiling import float64
 from postbayes._engines.runtime.record import Record
 from postbayes._models.kinds import bind
+from postbayes._models.regression.partitions import bind_partitions
 from postbayes._models.regression.widening import widen_priors
-from postbayes._updates.partitions import parts
-from postbayes._updates.partitions.binding import bind_apart
-from postbayes._updates.partitions.learning import PooledSample
-from postbayes._updates.partitions.rows import scatter
 
 ROWS = 24_000
 
@@ -35,11 +36,11 @@ def table():
     return frame
 
 
-def bound_apart(model, data, **options):
-    record = Record()
+def bound_in_partitions(model, data, **options):
+    run = Run.quiet(100)
     with float64(), ExitStack() as cleanup:
-        rows = scatter(data, Formula(model.formula), Rows.of(data, **options), record, cleanup)
-        return bind_apart(model, rows, record)[0], record
+        rows = read_in_partitions(Rows.of(data, **options), Formula(model.formula), run, cleanup)
+        return bind_partitions(model, rows, run), run.record
 
 
 def batches(frame, folder, kind="csv", **options):
@@ -67,31 +68,32 @@ def leaves(tree):
 )
 def test_formula_priors_and_unit_are_those_of_the_whole_table(tmp_path, model, kind, options, reading):
     data = batches(table(), tmp_path, kind, **reading)
-    apart, told = bound_apart(model, data, dropna=True, **options)
+    in_partitions, told = bound_in_partitions(model, data, dropna=True, **options)
     with float64():
         whole = bind(
             model, Rows.of(pb.read_table(data.path, **reading), dropna=True, **options), said := Record()
         )
 
-    ours, theirs = apart.origin.anchors["design"], whole.origin.anchors["design"]
+    ours, theirs = in_partitions.origin.anchors["design"], whole.origin.anchors["design"]
     assert {**ours, "states": None} == {**theirs, "states": None}
     for call, state in theirs["states"].items():
         assert leaves(ours["states"][call]) == pytest.approx(leaves(state), rel=1e-9, abs=1e-12)
     for name in ("priors", "rows_dropped"):
         assert told.choices[name] == said.choices[name]
-    assert apart.origin.anchors["levels"] == whole.origin.anchors["levels"]
+    assert in_partitions.origin.anchors["levels"] == whole.origin.anchors["levels"]
     for name, value in whole.origin.anchors["sketch"].items():
         close = None if value is None else pytest.approx(value, rel=1e-6, abs=1e-9)
-        assert apart.origin.anchors["sketch"][name] == close, name
+        assert in_partitions.origin.anchors["sketch"][name] == close, name
     assert told.warnings == said.warnings
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("seed", range(3))
 def test_pooled_quantiles_are_numpys(seed):
     rng = np.random.default_rng(seed)
     values = np.append(rng.standard_cauchy(300).round(seed), [0.0, -0.0, 1e-300, -1e300])
     copies, cuts = rng.integers(1, 4, values.size), np.sort(rng.integers(values.size, size=4))
-    pieces = parts.Held(zip(np.split(values, cuts), np.split(copies * 1.0, cuts), strict=True))
+    pieces = parts.LocalParts(zip(np.split(values, cuts), np.split(copies * 1.0, cuts), strict=True))
     levels = [0.01, 0.3, 0.5, 0.77, 1]
 
     found = PooledSample("x", pieces).quantiles(levels)
@@ -102,10 +104,10 @@ def test_pooled_quantiles_are_numpys(seed):
 def test_the_priors_for_a_mean_allow_for_a_response_that_the_sample_missed(tmp_path):
     frame = table()
     missed = np.setdiff1d(
-        frame.index[5000:], bound_apart(pb.Regression("y ~ x"), batches(frame, tmp_path))[0].index
+        frame.index[5000:], bound_in_partitions(pb.Regression("y ~ x"), batches(frame, tmp_path))[0].index
     )[0]
     frame.loc[missed, "y"] = 1e7
-    problem = bound_apart(pb.Regression("y ~ x"), batches(frame, tmp_path))[0]
+    problem = bound_in_partitions(pb.Regression("y ~ x"), batches(frame, tmp_path))[0]
     assert problem.y[0].max() < 1e7
 
     with float64():
@@ -120,8 +122,8 @@ def test_the_priors_for_a_mean_allow_for_a_response_that_the_sample_missed(tmp_p
 def test_columns_that_differ_in_few_rows_are_not_called_collinear(tmp_path):
     frame = table().assign(twin=lambda each: each.x + each.event, copy=lambda each: 2 * each.x)
     data = batches(frame, tmp_path, "parquet")
-    assert bound_apart(pb.Regression("y ~ x + twin"), data)[1].warnings == []
-    assert "collinear" in bound_apart(pb.Regression("y ~ x + copy"), data)[1].warnings[0]
+    assert bound_in_partitions(pb.Regression("y ~ x + twin"), data)[1].warnings == []
+    assert "collinear" in bound_in_partitions(pb.Regression("y ~ x + copy"), data)[1].warnings[0]
 
 
 @pytest.mark.parametrize(
@@ -140,11 +142,12 @@ def test_faults_are_found_in_whichever_partition_they_lie(tmp_path, formula, cha
         pb.fit(formula, batches(table().assign(**change), tmp_path))
 
 
+@pytest.mark.quick
 def test_partitions_beyond_the_memory_limit_wait_on_disk_and_are_removed(tmp_path, monkeypatch):
     monkeypatch.setattr(parts, "MOST_BYTES_HELD", 20_000)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     with ExitStack() as cleanup:
-        held = parts.Held((np.full(1000, each, float) for each in range(5)), parts.Shelf(cleanup))
+        held = parts.LocalParts((np.full(1000, each, float) for each in range(5)), parts.SpillStore(cleanup))
         assert len(list(tmp_path.glob("*/*"))) == 3
-        assert held.converted(np.square).map(np.sum) == [0, 1000, 4000, 9000, 16_000]
+        assert held.convert(np.square).map(np.sum) == [0, 1000, 4000, 9000, 16_000]
     assert not list(tmp_path.iterdir())

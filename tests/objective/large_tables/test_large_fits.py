@@ -8,11 +8,11 @@ from oracles import assert_moments
 from scipy import special
 
 import postbayes as pb
-from postbayes._data.tables import sources as batches
+from postbayes._data.tables import sources
 from postbayes._engines.modes import Mode
 from postbayes._engines.target import Target
-from postbayes._updates.partitions import fitting
-from postbayes._updates.partitions.gaussian import ENGINE, Gaussian
+from postbayes._objective.sampling import GaussianApproximation
+from postbayes._updates import gibbs
 
 POISSON = pb.Regression("visits ~ x + town + offset(log(years))", family="poisson")
 CALIBRATED = pb.Gibbs(pb.losses.Log())
@@ -44,13 +44,13 @@ def in_memory(visits):
 def from_file(visits, tmp_path_factory):
     visits.to_parquet(path := tmp_path_factory.mktemp("large") / "visits.parquet")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(batches, "LARGE_PARQUET_CELLS", 1000)
+        patch.setattr(sources, "LARGE_PARQUET_CELLS", 1000)
         return pb.fit(POISSON, path, CALIBRATED, frequency="w", seed=0)
 
 
 def test_a_large_table_gets_the_sandwich_from_a_checked_approximation(in_memory, sandwich):
     assert_moments(in_memory, sandwich, mean_in_sds=0.07, sd_share=0.05)
-    assert in_memory.info["engine"] == ENGINE
+    assert in_memory.info["engine"] == "gaussian approximation"
     assert "Gaussian approximation" in in_memory.info["notes"][-1]
     assert in_memory.info["quality"]["Gaussian approximation"]["verdict"] == "pass"
 
@@ -92,17 +92,29 @@ def test_a_skewed_posterior_fails_the_check_and_is_sampled_exactly(tmp_path, mon
     model = pb.Regression("y ~ 1", family="poisson", priors="flat")
     expected = {"Intercept": (special.digamma(5) - np.log(rows), special.polygamma(1, 5) ** 0.5)}
 
-    apart = pb.fit(model, pb.read_table(tmp_path / "events.csv", batch_rows=8000), seed=0)
+    in_batches = pb.fit(model, pb.read_table(tmp_path / "events.csv", batch_rows=8000), seed=0)
 
-    assert apart.info["engine"] == "independence"
-    assert "failed its check" in apart.info["notes"][-1]
-    assert_moments(apart, expected, sd_share=0.06)
+    assert in_batches.info["engine"] == "independence"
+    assert "failed its check" in in_batches.info["notes"][-1]
+    assert_moments(in_batches, expected, sd_share=0.06)
 
-    monkeypatch.setattr(fitting, "LEAST_ROWS", 2)
+    monkeypatch.setattr(gibbs, "MANY_ROWS", 2)
     tried = pb.fit(model, {"y": [0, 1], "w": [rows - 5, 5]}, frequency="w", seed=0)
     assert tried.info["engine"] == "independence"
     assert tried.info["notes"] == []
     assert_moments(tried, expected, sd_share=0.06)
+
+
+def test_a_response_in_tiny_units_gets_least_squares_with_its_sandwich(visits, tmp_path):
+    table = visits.head(21_000).assign(y=lambda rows: 1e-14 * rows.visits)
+    table.to_parquet(tmp_path / "tiny.parquet")
+    classical = smf.ols("y ~ x", table).fit(cov_type="HC3")
+
+    batches = pb.read_table(tmp_path / "tiny.parquet", batch_rows=8000)
+    posterior = pb.fit("y ~ x", batches, pb.Gibbs(pb.losses.Squared()), seed=0)
+
+    expected = {name: (classical.params[name], classical.bse[name]) for name in ("Intercept", "x")}
+    assert_moments(posterior, expected)
 
 
 class LogGamma(Target):
@@ -113,12 +125,13 @@ class LogGamma(Target):
         return (self.shape * theta - np.e**theta).sum()
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(("shape", "holds"), [(2000.0, True), (30.0, False)])
 def test_the_check_measures_the_distortion_and_corrects_the_mean(shape, holds):
     """In z, the log density has the term −z³/(6√shape), of which −He₃(z)/(6√shape) is no shift."""
     target, theta = LogGamma(shape), np.full(8, np.log(shape))
 
-    found = Gaussian.at(target, Mode(theta, float(target(theta)), shape * np.eye(8)))
+    found = GaussianApproximation.at(target, Mode(theta, float(target(theta)), shape * np.eye(8)))
 
     assert found.distortion == pytest.approx(np.sqrt(8 / (6 * shape)), rel=0.3)
     assert found.holds_within(None) == holds

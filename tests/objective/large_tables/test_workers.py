@@ -23,8 +23,8 @@ from postbayes._engines.runtime import parallel
 from postbayes._engines.runtime.compiling import float64
 from postbayes._engines.runtime.freezing import freeze
 from postbayes._engines.runtime.record import Record
+from postbayes._objective.passes import Passes
 from postbayes._report import tables
-from postbayes._updates.partitions.objective import Passes
 
 FORMULA = "y ~ scale(x) + soil"
 
@@ -65,7 +65,7 @@ def test_a_dask_frame_gives_the_fit_of_one_machine_and_passes_move_no_rows(
 
     def measured(passes, job, *arguments):
         before, answers = sent(), one_pass(passes, job, *arguments)
-        traffic.append(sent() - before + len(pickle.dumps((passes.loss, arguments))) * len(passes.parts))
+        traffic.append(sent() - before + len(pickle.dumps((passes.loss, arguments))) * len(passes.rows.parts))
         return answers
 
     monkeypatch.setattr(Passes, "map", measured)
@@ -186,7 +186,7 @@ def test_a_worker_may_die_in_mid_fit(client, on_one_machine, monkeypatch):
     one_pass, killed = Passes.map, []
 
     def interrupted(passes, job, *arguments):
-        if futures := getattr(passes.parts, "_futures", None) if passes.count == 2 else None:
+        if futures := getattr(passes.rows.parts, "_futures", None) if passes.count == 2 else None:
             holder = client.who_has(futures[:1])[futures[0].key][0]
             killed.append(client.run(os.getpid)[holder])
             os.kill(killed[0], signal.SIGKILL)

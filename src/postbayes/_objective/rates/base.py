@@ -2,15 +2,14 @@
 
 import dataclasses
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
 from postbayes._errors import ModelError, plural
-from postbayes._objective.objective import Objective, Warp
-from postbayes._objective.rates.coordinates import jacobian_to_user
-from postbayes._objective.rates.curvature import minimiser, row_derivatives
-from postbayes._objective.rates.kinks import kinked_spread
-from postbayes._objective.rates.refusal import RefusedError
+from postbayes._objective.objective import CurvatureAdjustment, Objective, row_derivatives
+from postbayes._objective.rates.coordinates import to_users
+from postbayes._objective.rates.minimiser import RefusedError, find_minimiser, measure_curvature
 from postbayes._objective.task import Task
 from postbayes._validation import number
 from postbayes.losses._base import Loss
@@ -31,7 +30,7 @@ class Calibration:
 
     rate: float
     start: np.ndarray
-    warp: Warp | None = None
+    warp: CurvatureAdjustment | None = None
     is_local: bool = False
 
     def applied_to(self, objective: Objective) -> Objective:
@@ -52,6 +51,9 @@ class Rate:
         ...         return 1 / ratios.real.max()
     """
 
+    _needs_only_sums: ClassVar[bool] = False
+    """Whether the rule needs nothing of the rows but sums of their losses and derivatives at their own weights."""
+
     def choose(self, gradients: np.ndarray, hessian: np.ndarray) -> float:
         """The rate, from the loss's derivatives at its minimiser.
 
@@ -65,11 +67,9 @@ class Rate:
         raise ModelError(f"{type(self).__name__} does not define choose(gradients, hessian).")
 
     def __repr__(self) -> str:
-        shown = [
-            f"{each.name}={value!r}"
-            for each in (dataclasses.fields(self) if dataclasses.is_dataclass(self) else ())
-            if (value := getattr(self, each.name)) != each.default
-        ]
+        settings = dataclasses.fields(self) if dataclasses.is_dataclass(self) else ()
+        changed = [setting.name for setting in settings if getattr(self, setting.name) != setting.default]
+        shown = [f"{name}={getattr(self, name)!r}" for name in changed]
         return f"{type(self).__name__}({', '.join(shown)})"
 
     def _check_loss(self, loss: Loss) -> None:
@@ -82,9 +82,14 @@ class Rate:
             raise RefusedError(self, f"the gradients of {plural(units.count, units.noun)} would fill memory")
         if not (task.loss.smooth or task.loss._is_sum):
             raise RefusedError(self, f"the kinks of {task.loss!r} hide its rows' gradients")
-        mode = minimiser(task, self) if task.loss.smooth else kinked_spread(task, self, False).mode
-        back = np.linalg.inv(jacobian_to_user(task.problem, mode.theta))
-        gradients = units.totals(row_derivatives(task.objective, mode.theta, back)[0].T).T
-        rate = self.choose(np.repeat(gradients, units.copies, axis=0), back.T @ mode.curvature @ back)
+        if task.loss.smooth:
+            mode = find_minimiser(task, self)
+        else:
+            curvature = measure_curvature(task, self, corrected=False)  # Its pilot run gives the Hessian.
+            mode = curvature.mode
+        from_users = np.linalg.inv(to_users(task.problem, mode.theta))
+        gradients = units.totals(row_derivatives(task.objective, mode.theta, from_users)[0].T).T
+        hessian = from_users.T @ mode.curvature @ from_users
+        rate = self.choose(np.repeat(gradients, units.copies, axis=0), hessian)
         task.run.record.choose(calibration=f"scalar rate, by {self!r}")
         return Calibration(number(repr(self), "the rate", rate, 0), mode.theta, is_local=True)

@@ -1,62 +1,76 @@
-"""The default calibration: the sandwich or, where that is refused, the rate that is right if the model is."""
+"""The default calibration: the sandwich or, where that is refused, the rate that is right if the model is.
 
-from dataclasses import dataclass
+Between the two lie models in which only some parameters rest on their prior: latent values, or a family's shape where
+the rows look like its limit, as Poisson counts do under a negative binomial. With those held fixed, the rows that
+read no latent value show how far the model's own intervals are off, and the other parameters are adjusted by that
+much. The held ones are not adjusted, and the rate stays the model's, so their distribution stays the model's own.
+"""
+
+from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import numpy as np
 
-from postbayes._errors import FitError
-from postbayes._objective import pilots
+from postbayes._engines import modes
+from postbayes._errors import FitError, listing
+from postbayes._models.problem import Pilot
+from postbayes._objective import pilots, sampling
+from postbayes._objective.mode_search import PosteriorModes
+from postbayes._objective.objective import CurvatureAdjustment, Objective, has_useful_mode
 from postbayes._objective.rates.base import Calibration, Rate
-from postbayes._objective.rates.latent_values import (
-    calibrated_beside,
-    has_enough_complete_rows,
-    noise_blocks_of,
-)
+from postbayes._objective.rates.minimiser import RefusedError, UndeterminedError, measure_curvature
 from postbayes._objective.rates.model_rate import has_model_rate, rate_at_model
-from postbayes._objective.rates.refusal import RefusedError, UndeterminedError
-from postbayes._objective.rates.sandwich import Sandwich
+from postbayes._objective.rates.sandwich import Sandwich, adjustment_matrix
 from postbayes._objective.task import Task
+from postbayes._objective.values import location_coordinates
+
+_LEAST_COMPLETE_SHARE = 0.25
+_MOST_COORDINATES = 2000
+_PILOT_DRAWS = 1000
 
 
 @dataclass(frozen=True)
 class Default(Rate):
-    """What `rate=None` means."""
+    """The rule that `rate=None` stands for."""
+
+    _needs_only_sums: ClassVar[bool] = True
 
     def _calibrate(self, task: Task) -> Calibration:
         try:
             return _by_sandwich(task)
         except RefusedError as refusal:
-            return at_model(task, refusal.reason)
+            return _at_model(task, refusal.reason)
 
 
 def _by_sandwich(task: Task) -> Calibration:
-    """The sandwich, on all of the parameters or else on those that the rows determine."""
+    """Calibrate by the sandwich all of the parameters, or else those that the rows determine."""
     if has_enough_complete_rows(task) and has_model_rate(task):
-        return calibrated_beside(task, set(task.problem.latent.blocks), *_model_rate_and_start(task))
+        return _calibrate_all_but(task, set(task.problem.latent.blocks))
     try:
         return Sandwich()._calibrate(task)
     except UndeterminedError as refusal:
-        held = noise_blocks_of(task, refusal.coordinates)
+        held = _noise_blocks_of(task, refusal.coordinates)
         if not (held and has_model_rate(task)):
             raise
-        return calibrated_beside(task, held, *_model_rate_and_start(task))
+        return _calibrate_all_but(task, held)
 
 
-def at_model(task: Task, reason: str) -> Calibration:
-    """What the default does where the sandwich is refused for this reason."""
+def _at_model(task: Task, reason: str) -> Calibration:
+    """Calibrate at the model, and tell the user for what reason the sandwich was refused."""
     if not has_model_rate(task):
         raise FitError(f"{task.loss!r} cannot be calibrated, since {reason}. Give a number as the rate.")
     rate, start = _model_rate_and_start(task)
 
-    record = task.run.record
+    record, is_clustered = task.run.record, task.problem.units.is_clustered
     record.choose(calibration="scalar rate, calibrated at the model")
     message = (
         f"The sandwich does not apply, since {reason}. The rate is {rate:.3g}, which calibrates the intervals "
-        "only as far as the model is right"
-        + (", and cluster is not used." if task.problem.units.is_clustered else ".")
+        f"only as far as the model is right{', and cluster is not used' if is_clustered else ''}."
     )
-    is_expected = task.problem.has_latent_values and not task.problem.units.is_clustered
-    (record.note if is_expected else record.warn)(message)
+    if task.problem.has_latent_values and not is_clustered:
+        record.note(message)
+    else:
+        record.warn(message)
     return Calibration(rate, start, is_local=True)
 
 
@@ -65,7 +79,7 @@ def _model_rate_and_start(task: Task) -> tuple[float, np.ndarray]:
     rate = rate_at_model(task, start[None])
     if task.problem.pilot is None and task.loss.bounded:
         # This start may not be robust, and outliers would have inflated its noise.
-        theta = pilots.glimpse(task.objective.replace(rate=rate), start)
+        theta = pilots.rough_draws(task.objective.in_memory().replace(rate=rate), start)
         start, rate = theta.mean(axis=0), rate_at_model(task, theta)
     return rate, start
 
@@ -73,9 +87,76 @@ def _model_rate_and_start(task: Task) -> tuple[float, np.ndarray]:
 def warn_of_shrunk_groups(task: Task, rate: float) -> None:
     """Warn if a rate of the user's is so low that it shrinks the group effects."""
     if task.problem.has_latent_values and task.loss._scores_density:
-        natural = rate_at_model(task, task.pilot.start[None])
-        if rate < 0.8 * natural:
+        model_rate = rate_at_model(task, task.pilot.start[None])
+        if rate < 0.8 * model_rate:
             task.run.record.warn(
-                f"The rate {rate:g} is well below {natural:.3g}, which is right if the model is. With group effects "
-                "that does not just widen the intervals: it shrinks the group sds, and the effects with them."
+                f"The rate {rate:g} is well below {model_rate:.3g}, which is right if the model is. With group "
+                "effects that does not just widen the intervals: it shrinks the group sds, and the effects with them."
             )
+
+
+def has_enough_complete_rows(task: Task) -> bool:
+    """Whether the rows without latent values are enough to speak for all."""
+    problem = task.problem
+    return bool(
+        problem.latent.complete_rows is not None
+        and problem.frequency @ problem.latent.complete_rows >= _LEAST_COMPLETE_SHARE * problem.count
+        and len(problem.latent.blocks) < len(problem.model.layout)
+        and problem.model.size <= _MOST_COORDINATES
+        and task.loss.smooth
+    )
+
+
+def _noise_blocks_of(task: Task, coordinates: set[int]) -> set[str]:
+    """The blocks that hold these coordinates; none, unless all of the coordinates set only the noise."""
+    if not task.loss.smooth or location_coordinates(task.problem, task.pilot.start)[list(coordinates)].any():
+        return set()
+    positions = task.problem.model.split(np.arange(task.problem.model.size))
+    return {name for name, block in positions.items() if coordinates.intersection(block.ravel().tolist())}
+
+
+def _calibrate_all_but(task: Task, held: set[str]) -> Calibration:
+    """Calibrate all but the `held` blocks, at the rate that is right if the model is.
+
+    Raises:
+        RefusedError: If the complete rows do not determine the other parameters.
+    """
+    rate, start = _model_rate_and_start(task)
+    typical = _typical_point(task, rate, start)
+    complete, kept = _on_complete_rows(task, held, typical)
+    rule = Sandwich()
+    curvature = measure_curvature(complete, rule, corrected=True)
+    covariance = rule._covariance(complete, curvature, rate)
+
+    # The adjustment is centred on the loss's minimiser, one Newton step back from where the prior pulled it.
+    prior_gradient = modes.derivatives(complete.objective.replace(rate=0.0), typical[kept])[1]
+    centre, matrix = typical.copy(), np.eye(typical.size)
+    centre[kept] -= np.linalg.solve(rate * curvature.mode.curvature, prior_gradient)
+    matrix[np.ix_(kept, kept)] = adjustment_matrix(curvature, covariance, rate)
+
+    rule._record(task)
+    task.run.record.note(
+        f"The prior has a large part in {listing(sorted(held))}, so there the intervals are the model's own. "
+        "The others are calibrated."
+    )
+    return Calibration(rate, typical, CurvatureAdjustment(centre, matrix), is_local=True)
+
+
+def _typical_point(task: Task, rate: float, start: np.ndarray) -> np.ndarray:
+    """The uncalibrated posterior's mode, or with latent values its mean."""
+    objective = task.objective.replace(rate=rate)
+    if has_useful_mode(task.problem):
+        return task.find_mode(objective, start).theta
+    draws = sampling.draw(task.for_pilot_run(), objective, PosteriorModes([]), start, _PILOT_DRAWS)
+    return draws.theta.mean(axis=0)
+
+
+def _on_complete_rows(task: Task, held: set[str], theta: np.ndarray) -> tuple[Task, np.ndarray]:
+    """The task on the complete rows with these blocks fixed, and the positions of the coordinates that remain."""
+    problem, kept = task.problem.holding(held, set(), theta)
+    is_complete = True if problem.latent.complete_rows is None else problem.latent.complete_rows
+    pilot = Pilot(theta[kept], task.pilot.scales, lambda most: [])
+    problem = replace(problem.with_frequency(problem.frequency * is_complete), pilot=pilot)
+    weights, idle = np.asarray(task.objective.weights) * is_complete, Objective.of(problem)
+    objective = task.objective.replace(model=problem.model, weights=weights, warp=idle.warp, fence=idle.fence)
+    return replace(task, problem=problem, objective=objective, pilot=pilot), kept

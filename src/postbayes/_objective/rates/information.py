@@ -11,10 +11,10 @@ from postbayes._engines.runtime.parallel import in_threads
 from postbayes._errors import ModelError
 from postbayes._objective.rates import search
 from postbayes._objective.rates.base import Calibration, Rate
-from postbayes._objective.rates.coordinates import jacobian_to_user
-from postbayes._objective.rates.refusal import RefusedError
-from postbayes._objective.rates.sandwich import measure
-from postbayes._objective.rates.search import Resamples
+from postbayes._objective.rates.coordinates import to_users
+from postbayes._objective.rates.minimiser import RefusedError, measure_curvature
+from postbayes._objective.rates.resamples import Resamples
+from postbayes._objective.rates.sandwich import trace_rate_of
 from postbayes._objective.task import Task
 from postbayes._validation import whole_number
 from postbayes.losses._base import Loss
@@ -62,57 +62,59 @@ class Information(Rate):
 
     def _calibrate(self, task: Task) -> Calibration:
         corrected = self.correction == "HC3" and self.method != "bootstrap"
-        mode, spread, rate = trace_rate(task, self, corrected=corrected)
+        mode, covariance, rate = trace_rate(task, self, corrected=corrected)
         if self.method == "lyddon":
-            rate = self._lyddon(task, mode, spread)
+            rate = self._lyddon(task, mode, covariance)
         elif self.method == "bootstrap":
             rate = self._bootstrap(task, mode, rate)
         units = task.problem.units
         search.report_few_units(task, units)
-        search.record_ratio(task, self, rate, "information in the posterior over that in the data")
-        how = f" ({self.correction})" * (self.method != "bootstrap") + ", by cluster" * (units.noun != "row")
-        task.run.record.choose(calibration=_NAMES[self.method] + how)
+        search.keep_ratio(task, self, rate, "information in the posterior over that in the data")
+        correction = "" if self.method == "bootstrap" else f" ({self.correction})"
+        by_cluster = ", by cluster" if units.is_clustered else ""
+        task.run.record.choose(calibration=f"{_NAMES[self.method]}{correction}{by_cluster}")
         return Calibration(rate, mode.theta, is_local=True)
 
-    def _lyddon(self, task: Task, mode: Mode, spread: np.ndarray) -> float:
-        variances = np.linalg.eigvalsh(spread)
+    def _lyddon(self, task: Task, mode: Mode, covariance: np.ndarray) -> float:
+        """The rate tr(H J⁻¹ H) / tr(H) in the user's coordinates, from the whitened J."""
+        variances = np.linalg.eigvalsh(covariance)
         if variances[0] < 1e-10 * variances[-1]:
             raise RefusedError(
                 self,
                 "the rows show nothing of the noise in some combination of the parameters",
                 "Use rates.Information()",
             )
-        whiten = np.linalg.inv(jacobian_to_user(task.problem, mode.theta) @ mode.root)
-        return float(np.sum(whiten * np.linalg.solve(spread, whiten)) / np.sum(whiten**2))
+        whiten = np.linalg.inv(to_users(task.problem, mode.theta) @ mode.root)
+        return float(np.sum(whiten * np.linalg.solve(covariance, whiten)) / np.sum(whiten**2))
 
-    def _bootstrap(self, task: Task, mode: Mode, rough: float) -> float:
-        fits = Resamples.of(task, self.resamples, mode).minimisers(rough)
-        back = np.linalg.inv(jacobian_to_user(task.problem, mode.theta))
+    def _bootstrap(self, task: Task, mode: Mode, rough_rate: float) -> float:
+        """The rate Σ (∇L · ∇log π + tr ∇²L) / Σ |∇L|², summed over the minimisers on resamples."""
+        fits = Resamples.of(task, self.resamples, mode).minimisers(rough_rate)
+        from_users = np.linalg.inv(to_users(task.problem, mode.theta))
 
         def terms(theta: np.ndarray) -> tuple[float, float]:
-            _, descent, hessian = modes.derivatives(task.objective.replace(with_prior=0.0), theta)
-            prior = modes.derivatives(task.objective.replace(rate=0.0), theta)[1] @ back
-            slope = -descent @ back
-            return float(slope @ prior + np.sum(back * (hessian @ back))), float(slope @ slope)
+            _, minus_gradient, hessian = modes.derivatives(task.objective.replace(with_prior=0.0), theta)
+            gradient = -minus_gradient @ from_users
+            prior_gradient = modes.derivatives(task.objective.replace(rate=0.0), theta)[1] @ from_users
+            laplacian = np.sum(from_users * (hessian @ from_users))
+            return float(gradient @ prior_gradient + laplacian), float(gradient @ gradient)
 
-        if (failed := int(np.sum(~fits.is_maximum))) > self.resamples / 2:
+        failed = int(np.sum(~fits.is_maximum))
+        if failed > self.resamples / 2:
             reason = f"the loss has no minimum on {failed} of the {self.resamples} resamples"
             raise RefusedError(self, reason, "Use rates.Information()")
         search.report_failures(task, self, failed, self.resamples)
-        above, below = np.sum(list(in_threads(terms, fits.theta[fits.is_maximum])), axis=0)
-        if not above > 0:
+        numerator, denominator = np.sum(list(in_threads(terms, fits.theta[fits.is_maximum])), axis=0)
+        if not numerator > 0:
             raise RefusedError(
                 self,
                 "the rate comes out negative, as it does when the prior conflicts with the data",
                 "Widen the prior, or use rates.Information()",
             )
-        return float(above / below)
+        return float(numerator / denominator)
 
 
 def trace_rate(task: Task, rule: object, *, corrected: bool) -> tuple[Mode, np.ndarray, float]:
-    """The minimiser, its sampling covariance whitened by the curvature, and the trace rate."""
-    measured = measure(task, rule, corrected=corrected)
-    mode, spread = measured.mode, measured.covariance
-    if not np.trace(spread) > 0:
-        raise RefusedError(rule, "the loss fits every row exactly")
-    return mode, spread, float(len(spread) / np.trace(spread))
+    """The minimiser, its sampling covariance whitened by the Hessian, and the trace rate."""
+    curvature = measure_curvature(task, rule, corrected=corrected)
+    return curvature.mode, curvature.covariance, trace_rate_of(curvature, rule)

@@ -5,19 +5,48 @@ noise to the loss averaged over the sampling distribution N(β̂, V) of the loca
 
     L(β̂, σ) + ½ tr(H(σ) V)
 
-with H the curvature in β. For Normal rows and V from HC2 this gives σ² = mean(eᵢ² / (1 − hᵢ)), which is unbiased.
+with H the Hessian in β. For Normal rows and V from HC2 this gives σ² = mean(eᵢ² / (1 − hᵢ)), which is unbiased.
 """
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from postbayes._engines import modes
+from postbayes._objective.curvature import Curvature
 from postbayes._objective.objective import Objective
+from postbayes._objective.task import Task
 
+_MOST_NOISE_PARAMETERS = 30
 _NEGLIGIBLE = 0.03
 """A step of so many standard errors is not worth taking."""
+
+
+class _Expansion(NamedTuple):
+    """The loss at one value of the noise.
+
+    Attributes:
+        gradient: Along the noise's axes, as is `hessian`.
+        location_hessian: H.
+        location_hessian_derivatives: The derivative of H along each of the noise's axes.
+        third_derivatives: That of the loss along each.
+    """
+
+    value: float
+    gradient: np.ndarray
+    hessian: np.ndarray
+    location_hessian: np.ndarray
+    location_hessian_derivatives: np.ndarray
+    third_derivatives: np.ndarray
+
+    def average(self, covariance: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+        """L + ½ tr(H V), its gradient, and its Hessian as it would be if the trace were exponential."""
+        optimism = np.sum(self.location_hessian * covariance) / 2
+        gradient = np.sum(self.location_hessian_derivatives * covariance, axis=(1, 2)) / 2
+        hessian = np.outer(gradient, gradient) / optimism if optimism > 0 else 0
+        return self.value + optimism, self.gradient + gradient, self.hessian + hessian
 
 
 @dataclass(frozen=True)
@@ -27,10 +56,10 @@ class NoiseBias:
     Attributes:
         loss: The objective at rate 1 without its prior.
         theta: Its minimiser.
-        location: Columns that move only the location, whitened by the curvature.
+        location: Columns that move only the location, whitened by the Hessian.
         covariance: V, along those.
         noise: The other whitened axes.
-        error: The standard error along each of those.
+        errors: The standard error along each of those.
     """
 
     loss: Objective
@@ -38,93 +67,91 @@ class NoiseBias:
     location: np.ndarray
     covariance: np.ndarray
     noise: np.ndarray
-    error: np.ndarray
+    errors: np.ndarray
 
     def correction(self) -> np.ndarray:
         """The move from the minimiser to the unbiased noise, by Newton's method."""
-        at, expansion = np.zeros(self.error.size), self._at_minimiser
+        move, expansion = np.zeros(self.errors.size), self._at_minimiser
         for _ in range(12):
-            value, gradient, hessian = expansion.averaged(self.covariance)
+            value, gradient, hessian = expansion.average(self.covariance)
             # Far from the minimiser the loss may be concave, so no step assumes less curvature than was there.
-            values, vectors = np.linalg.eigh(hessian)
-            step = -vectors @ (vectors.T @ gradient / np.maximum(values, 1))
-            if np.abs(step / self.error).max() < _NEGLIGIBLE:
-                return self.noise @ (at + step)
+            eigenvalues, vectors = np.linalg.eigh(hessian)
+            step = -vectors @ (vectors.T @ gradient / np.maximum(eigenvalues, 1))
+            if np.abs(step / self.errors).max() < _NEGLIGIBLE:
+                return self.noise @ (move + step)
             for _ in range(6):
-                expansion = self._expanded(at + step)
-                if expansion.averaged(self.covariance)[0] < value:
+                expansion = self._expand(move + step)
+                if expansion.average(self.covariance)[0] < value:
                     break
                 step /= 2
             else:
                 break
-            at = at + step
-        return self.noise @ at
+            move = move + step
+        return self.noise @ move
 
-    def drift(self, rate: float) -> np.ndarray:
+    def marginal_shift(self, rate: float) -> np.ndarray:
         """How far from the minimiser a posterior at this rate puts the noise, by the room that it gives β.
 
         Integrating β out adds ½ log |H(σ)| to rate × L.
         """
-        return -self.noise @ self._log_determinant_slope / (2 * rate)
+        return -self.noise @ self._log_determinant_gradient / (2 * rate)
 
-    def lean(self, rate: float) -> np.ndarray:
+    def skew_shift(self, rate: float) -> np.ndarray:
         """How far that posterior's interval falls short, where its skew points the same way as the noise's bias.
 
         A loss that levels off as the noise vanishes, as MMD's does, has such a skew. With T the third derivative
         along an axis, both ends of the 95% interval move by −T / rate (Cornish and Fisher).
         """
-        moves = -self._at_minimiser.skew / rate
-        return self.noise @ np.where(moves * self._log_determinant_slope > 0, moves, 0)
+        moves = -self._at_minimiser.third_derivatives / rate
+        return self.noise @ np.where(moves * self._log_determinant_gradient > 0, moves, 0)
 
-    def swelling(self, rate: float) -> float:
-        """The factor by which that drift and the noise's own spread raise β's variance in that posterior.
+    def variance_inflation(self, rate: float) -> float:
+        """The factor by which the marginal shift and the noise's own spread raise β's variance in that posterior.
 
         For Normal rows at rate 1 it is about n / (n − p − 2), as for Student's t.
         """
-        size, slope = self.location.shape[1], self._log_determinant_slope
-        return float(np.exp(min(slope @ slope * (size + 2) / (2 * rate * size**2), 1)))
+        size, gradient = self.location.shape[1], self._log_determinant_gradient
+        return float(np.exp(min(gradient @ gradient * (size + 2) / (2 * rate * size**2), 1)))
 
     @property
-    def _log_determinant_slope(self) -> np.ndarray:
-        return np.trace(self._at_minimiser.changes, axis1=1, axis2=2)  # The whitened H is the identity.
+    def _log_determinant_gradient(self) -> np.ndarray:
+        # d log |H| = tr(H⁻¹ dH), and the whitened H is the identity.
+        return np.trace(self._at_minimiser.location_hessian_derivatives, axis1=1, axis2=2)
 
     @cached_property
-    def _at_minimiser(self) -> "_Expansion":
-        return self._expanded(np.zeros(self.error.size))
+    def _at_minimiser(self) -> _Expansion:
+        return self._expand(np.zeros(self.errors.size))
 
-    def _expanded(self, at: np.ndarray) -> "_Expansion":
-        point = self.theta + self.noise @ at
-        height, slope, hessian = modes.derivatives(self.loss, point)
-        steps = 1e-3 * self.error
-        nearby = [modes.derivatives(self.loss, point + move)[2] for move in (self.noise * steps).T]
-        changes = (np.array(nearby) - hessian) / steps[:, None, None]
+    def _expand(self, move: np.ndarray) -> _Expansion:
+        """Expand the loss after a move of the noise. Third derivatives are finite differences of Hessians."""
+        point, steps = self.theta + self.noise @ move, 1e-3 * self.errors
+        log_density, gradient, hessian = modes.derivatives(self.loss, point)
+        nearby = [modes.derivatives(self.loss, point + step)[2] for step in (self.noise * steps).T]
+        third = (np.array(nearby) - hessian) / steps[:, None, None]
         return _Expansion(
-            -height,
-            -slope @ self.noise,
+            -log_density,
+            -gradient @ self.noise,
             self.noise.T @ hessian @ self.noise,
             self.location.T @ hessian @ self.location,
-            np.nan_to_num(self.location.T @ changes @ self.location),
-            np.nan_to_num(np.einsum("jab,aj,bj->j", changes, self.noise, self.noise)),
+            np.nan_to_num(self.location.T @ third @ self.location),
+            np.nan_to_num(np.einsum("jab,aj,bj->j", third, self.noise, self.noise)),
         )
 
 
-@dataclass(frozen=True)
-class _Expansion:
-    """The loss at one value of the noise, with its gradient and Hessian there; then H, and its derivatives.
-
-    `skew` is the loss's third derivative along each axis of the noise.
-    """
-
-    value: float
-    gradient: np.ndarray
-    hessian: np.ndarray
-    curvature: np.ndarray
-    changes: np.ndarray
-    skew: np.ndarray
-
-    def averaged(self, covariance: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
-        """L + ½ tr(H V), its gradient, and its Hessian as it would be if the trace were exponential."""
-        optimism = np.sum(self.curvature * covariance) / 2
-        slope = np.sum(self.changes * covariance, axis=(1, 2)) / 2
-        bend = np.outer(slope, slope) / optimism if optimism > 0 else 0
-        return self.value + optimism, self.gradient + slope, self.hessian + bend
+def find_noise_bias(task: Task, curvature: Curvature, covariance: np.ndarray) -> NoiseBias | None:
+    """The means to correct the noise, if there is any and its bias is worth the work."""
+    is_location, meat = curvature.axes.is_location, curvature.meat
+    if meat is None or task.noise is not None or not 0 < np.sum(~is_location) <= _MOST_NOISE_PARAMETERS:
+        return None
+    if is_location.sum() < 0.05 * np.sqrt(
+        2 * meat.unit_count
+    ):  # The bias is about p / √(2n) standard errors.
+        return None
+    return NoiseBias(
+        loss=task.objective.replace(with_prior=0.0, rate=1.0),
+        theta=curvature.mode.theta,
+        location=curvature.directions[:, is_location],
+        covariance=meat.unbiased[np.ix_(is_location, is_location)],
+        noise=curvature.directions[:, ~is_location],
+        errors=np.sqrt(np.diag(covariance)[~is_location]),
+    )

@@ -1,35 +1,32 @@
 """Sandwich calibration: give the posterior the sampling covariance of the loss's minimiser."""
 
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import dataclass
+from typing import ClassVar, Literal
 
+import jax
 import numpy as np
 
 from postbayes._engines.modes import Mode
+from postbayes._engines.runtime.compiling import traced_once
 from postbayes._engines.target import log_densities
 from postbayes._errors import ModelError
-from postbayes._objective.objective import Warp
+from postbayes._models.compiled import CompiledModel
+from postbayes._models.distributions import is_discrete
+from postbayes._objective.curvature import Axes, Curvature, Meat
+from postbayes._objective.objective import CurvatureAdjustment
 from postbayes._objective.rates.base import Calibration, Rate
-from postbayes._objective.rates.curvature import minimiser
-from postbayes._objective.rates.kinks import kinked_spread
-from postbayes._objective.rates.noise_bias import NoiseBias
-from postbayes._objective.rates.rare_events import for_rare_events
-from postbayes._objective.rates.refusal import RefusedError, UndeterminedError
-from postbayes._objective.rates.rounded import matched, rounded
-from postbayes._objective.rates.small_samples import student_factor, widened
-from postbayes._objective.rates.spread import Axes, Spread, smooth_spread
+from postbayes._objective.rates.minimiser import RefusedError, UndeterminedError, measure_curvature
+from postbayes._objective.rates.model_rate import has_model_rate, rate_at_model
+from postbayes._objective.rates.noise_bias import find_noise_bias
+from postbayes._objective.small_samples import MOST_LONE_SHARE, student_factor, widen_covariance
 from postbayes._objective.task import Task
 
 _MOST_DISTORTION = 0.9
 """The sd, in nats, by which the tempered loss may depart from its quadratic."""
 
-_MOST_LONE_SHARE = 0.25
-"""A parameter has no interval if more of its information than this comes from units that are fitted exactly."""
-
 _MOST_LOG_ERROR = 2.0
 """With so large a standard error in the log of a family's size or shape, the loss is nearly flat to infinity."""
 
-_MOST_NOISE_PARAMETERS = 30
 _FEW_ROWS_A_PARAMETER = 6
 
 
@@ -54,162 +51,178 @@ class Sandwich(Rate):
 
     correction: Literal["HC0", "HC3"] = "HC3"
 
+    _needs_only_sums: ClassVar[bool] = True
+
     def __post_init__(self) -> None:
         if self.correction not in ("HC0", "HC3"):
             raise ModelError(f'Sandwich: correction must be "HC3" or "HC0", not {self.correction!r}.')
 
     def _calibrate(self, task: Task) -> Calibration:
-        spread = measure(task, self, corrected=self.correction == "HC3")
-        loose = _loose_noise(task, spread)
-        if loose.size:
-            raise UndeterminedError(self, f"the rows hardly determine {task.names(loose)}", loose)
-        return self._adjusted(task, spread)
+        curvature = measure_curvature(task, self, corrected=self.correction == "HC3")
+        undetermined = _undetermined_noise(task, curvature)
+        if undetermined.size:
+            raise UndeterminedError(
+                self, f"the rows hardly determine {task.names(undetermined)}", undetermined
+            )
+        mode, rate = curvature.mode, trace_rate_of(curvature, self)
+        rate = float(curvature.rate or rate)
 
-    def _adjusted(self, task: Task, spread: Spread, *, is_quadratic: bool = False) -> Calibration:
-        """The calibration, from the minimiser and its sampling covariance."""
-        mode, moves = spread.mode, spread.axes.moves
-        if not np.trace(spread.covariance) > 0:
-            raise RefusedError(self, "the loss fits every row exactly")
-        rate = float(spread.rate or mode.theta.size / np.trace(spread.covariance))
-        gain = _gain(task, mode, rate) if _needs_gain(task) and not is_quadratic else 1.0
-
-        covariance = self._covariance(task, spread, rate)
-        matrix, shift = warp_matrix(spread, covariance, gain * rate), np.zeros(mode.theta.size)
-        bias = noise_bias(task, spread, covariance) if self.correction == "HC3" else None
-        if spread.ties:
-            covariance, move = spread.ties.spanned(covariance, spread.axes.contrasts)
-            gain, shift = spread.ties.gain, mode.root @ spread.axes.basis @ move
-            matrix = warp_matrix(spread, covariance, gain * rate)
+        gain = _gain(task, mode, rate) if _needs_gain(task) else 1.0
+        covariance, shift = self._covariance(task, curvature, rate), np.zeros(mode.theta.size)
+        if curvature.ties is not None:
+            covariance, move = curvature.ties.span_bootstrap(covariance, curvature.axes.contrasts)
+            gain, shift = curvature.ties.gain, curvature.directions @ move
             task.run.record.note(
                 "The response has many ties, so its quantile jumps between their values. Each interval spans "
                 "those that a bootstrap reaches."
             )
-        elif bias:
-            shift = bias.correction()
-            if not is_quadratic:  # A Gaussian at the mode has no skew or drift of its own to undo.
-                covariance[np.ix_(moves, moves)] /= bias.swelling(gain * rate)
-                matrix = warp_matrix(spread, covariance, gain * rate)
-                lean = bias.lean(gain * rate) if task.loss.bounded else 0
-                shift -= np.linalg.solve(matrix, bias.drift(gain * rate) + lean)
+        elif self.correction == "HC3":
+            covariance, shift = _correct_noise(task, curvature, covariance, gain * rate)
 
-        by_cluster = ", by cluster" if task.problem.units.is_clustered else ""
-        task.run.record.choose(calibration=f"sandwich ({self.correction}{by_cluster})")
-        return Calibration(rate, mode.theta + shift, Warp(mode.theta, matrix, gain, shift), is_local=True)
+        self._record(task)
+        matrix = adjustment_matrix(curvature, covariance, gain * rate)
+        adjustment = CurvatureAdjustment(mode.theta, matrix, gain, shift)
+        return Calibration(rate, mode.theta + shift, adjustment, is_local=True)
 
-    def _covariance(self, task: Task, spread: Spread, rate: float) -> np.ndarray:
-        """V on the spread's axes, with no covariance between the location and the noise."""
-        basis, moves = spread.axes.basis, spread.axes.moves
-        variances, vectors = np.linalg.eigh(basis.T @ spread.covariance @ basis * (moves[:, None] == moves))
+    def _covariance(self, task: Task, curvature: Curvature, rate: float) -> np.ndarray:
+        """The V that the posterior is to have, on the axes, with no covariance between location and noise."""
+        axes, meat = curvature.axes, curvature.meat
+        is_same_block = axes.is_location[:, None] == axes.is_location
+        variances, vectors = np.linalg.eigh(axes.basis.T @ curvature.covariance @ axes.basis * is_same_block)
         # Where the rows show no noise at all, that of the others stands in.
         variances[variances < 1e-10 * variances[-1]] = 1 / rate
         covariance = vectors * variances @ vectors.T
-        _withhold_lone(task, spread)
+        if meat is None:
+            return covariance
+        _withhold_lone(task, axes, meat)
         if self.correction == "HC0":
             return covariance
-        return for_rare_events(task, spread, _for_small_samples(spread, covariance, rate))
+        covariance = _widen_for_small_samples(axes, meat, covariance, rate)
+        return _widen_for_rare_events(task, curvature, meat, covariance)
+
+    def _record(self, task: Task) -> None:
+        by_cluster = ", by cluster" if task.problem.units.is_clustered else ""
+        task.run.record.choose(calibration=f"sandwich ({self.correction}{by_cluster})")
 
 
-def measure(task: Task, rule: object, *, corrected: bool) -> Spread:
-    """Find the loss's minimiser, and how it varies."""
-    if task.loss.smooth:
-        spread = smooth_spread(task, minimiser(task, rule), corrected)
-        if task.noise is None:
-            return spread
-        root = spread.mode.root
-        return replace(spread, covariance=spread.covariance + root.T @ task.noise @ root)
-    smooth = rounded(task)
-    if smooth is None:
-        return kinked_spread(task, rule, corrected)
-    mode = minimiser(smooth, rule)
-    mode, covariance, rate = matched(task, mode, smooth_spread(smooth, mode, corrected).covariance)
-    return Spread(mode, covariance, Axes.at(task, mode), rate=rate)
+def trace_rate_of(curvature: Curvature, rule: object) -> float:
+    """The rate D / tr(H⁻¹ J), which calibrates the D parameters on average."""
+    trace = np.trace(curvature.covariance)
+    if not trace > 0:
+        raise RefusedError(rule, "the loss fits every row exactly")
+    return float(len(curvature.covariance) / trace)
 
 
-def warp_matrix(spread: Spread, covariance: np.ndarray, rate: float) -> np.ndarray:
-    """The C for which λ Cᵀ H C = V⁻¹. Whitened by the curvature, H is the identity and C is (λ V)^(−½)."""
-    root, basis = spread.mode.root, spread.axes.basis
+def adjustment_matrix(curvature: Curvature, covariance: np.ndarray, rate: float) -> np.ndarray:
+    """The C for which λ Cᵀ H C = V⁻¹. Whitened by the Hessian, H is the identity and C is (λ V)^(−½)."""
+    root, basis = curvature.mode.root, curvature.axes.basis
     variances, vectors = np.linalg.eigh(basis @ covariance @ basis.T)
     return root @ (vectors / np.sqrt(rate * variances)) @ vectors.T @ np.linalg.inv(root)
 
 
-def _loose_noise(task: Task, spread: Spread) -> np.ndarray:
+def _undetermined_noise(task: Task, curvature: Curvature) -> np.ndarray:
     """The coordinates of a family's noise along which the loss is nearly flat, as far as infinity."""
-    root, noise = spread.mode.root, spread.axes.coordinates[~spread.axes.moves]
+    root, noise = curvature.mode.root, curvature.axes.coordinates[~curvature.axes.is_location]
     if not task.problem.likelihood.noise_blocks:  # Only a formula's are known to be logs.
         return noise[:0]
-    # Far out the gradients vanish along with the curvature, so the others' variance is a floor.
-    floor = np.median(np.linalg.eigvalsh(spread.covariance)) * np.sum(root[noise] ** 2, axis=1)
-    variances = np.maximum(np.diag(root @ spread.covariance @ root.T)[noise], floor)
+    # Far out the scores vanish along with the Hessian, so the others' variance is a floor.
+    floor = np.median(np.linalg.eigvalsh(curvature.covariance)) * np.sum(root[noise] ** 2, axis=1)
+    variances = np.maximum(np.diag(root @ curvature.covariance @ root.T)[noise], floor)
     return noise[variances > _MOST_LOG_ERROR**2]
 
 
-def _withhold_lone(task: Task, spread: Spread) -> None:
+def _withhold_lone(task: Task, axes: Axes, meat: Meat) -> None:
     """Give no interval for the parameters that rest on a unit with no residual."""
-    if spread.filling is None:
-        return
-    lone = spread.axes.coordinates[spread.filling.support.lone > _MOST_LONE_SHARE]
-    unit = "row" if not task.problem.units.is_clustered else "cluster"
+    lone, noun = axes.coordinates[meat.support.lone > MOST_LONE_SHARE], task.problem.units.noun
     task.run.record.withhold(
-        [task.problem.parameters.coordinates[each] for each in map(int, lone)],
-        f"the estimate rests on a single {unit}, which is fitted exactly and so shows nothing of its own noise",
+        [task.problem.parameters.coordinates[position] for position in map(int, lone)],
+        f"the estimate rests on a single {noun}, which is fitted exactly and so shows nothing of its own noise",
     )
 
 
-def _for_small_samples(spread: Spread, covariance: np.ndarray, rate: float) -> np.ndarray:
+def _widen_for_small_samples(axes: Axes, meat: Meat, covariance: np.ndarray, rate: float) -> np.ndarray:
     """Widen the covariance until each parameter has at least Student's interval on its own degrees of freedom."""
-    if spread.filling is None:
-        return covariance
-    support, count, axes = spread.filling.support, spread.filling.count, spread.axes
+    support, count = meat.support, meat.unit_count
     location = support.variance * student_factor(np.minimum(support.design_df, support.tail_df))
-    location = np.where(support.lone > _MOST_LONE_SHARE, support.variance, location) + support.lone / rate
-    noise = support.variance * student_factor(support.tail_df) * count / max(count - axes.moves.sum(), 1)
-    return widened(covariance, axes.contrasts, np.where(axes.moves, location, noise))
+    location = np.where(support.lone > MOST_LONE_SHARE, support.variance, location) + support.lone / rate
+    noise = (
+        support.variance * student_factor(support.tail_df) * count / max(count - axes.is_location.sum(), 1)
+    )
+    return widen_covariance(covariance, axes.contrasts, np.where(axes.is_location, location, noise))
 
 
-def noise_bias(task: Task, spread: Spread, covariance: np.ndarray) -> NoiseBias | None:
-    """The means to correct the noise, if there is any and its bias is worth the work."""
-    mode, moves, filling = spread.mode, spread.axes.moves, spread.filling
-    if filling is None or task.noise is not None or not 0 < np.sum(~moves) <= _MOST_NOISE_PARAMETERS:
-        return None
-    if moves.sum() < 0.05 * np.sqrt(2 * filling.count):  # The bias is about p / √(2n) standard errors.
-        return None
-    directions = mode.root @ spread.axes.basis
-    return NoiseBias(
-        loss=task.objective.replace(with_prior=0.0, rate=1.0),
-        theta=mode.theta,
-        location=directions[:, moves],
-        covariance=filling.unbiased[np.ix_(moves, moves)],
-        noise=directions[:, ~moves],
-        error=np.sqrt(np.diag(covariance)[~moves]),
+def _widen_for_rare_events(
+    task: Task, curvature: Curvature, meat: Meat, covariance: np.ndarray
+) -> np.ndarray:
+    """Widen the covariance towards the model's own, for each coefficient that rests on a few rare events."""
+    if not (task.loss.smooth and has_model_rate(task)):
+        return covariance
+    axes = curvature.axes
+    scarcity = axes.is_location * meat.support.scarcity(len(covariance) / np.trace(curvature.covariance))
+    if not (scarcity.any() and _has_discrete_rows(task.problem.model)):
+        return covariance
+    variances, model_variance = (
+        axes.variances(covariance),
+        1 / rate_at_model(task, curvature.mode.theta[None]),
+    )
+    wanted = variances + scarcity * np.maximum(model_variance - variances, 0)
+    return widen_covariance(covariance, axes.contrasts, wanted)
+
+
+@traced_once
+def _has_discrete_rows(model: CompiledModel) -> bool:
+    by_site: list[bool] = []
+
+    def inspect(theta: jax.Array) -> None:
+        by_site.extend(is_discrete(site.distribution) for site in model(theta).sites)
+
+    jax.eval_shape(inspect, np.zeros(model.size))
+    return any(by_site)
+
+
+def _correct_noise(
+    task: Task, curvature: Curvature, covariance: np.ndarray, rate: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """The covariance and the shift to aim for, so that the posterior at this rate is centred on unbiased noise."""
+    bias = find_noise_bias(task, curvature, covariance)
+    if bias is None:
+        return covariance, np.zeros(len(covariance))
+    if task.is_gaussian:  # A Gaussian at the mode has no skew or shift of its own to undo.
+        return covariance, bias.correction()
+    covariance, is_location = covariance.copy(), curvature.axes.is_location
+    covariance[np.ix_(is_location, is_location)] /= bias.variance_inflation(rate)
+    own_shift = bias.marginal_shift(rate) + (bias.skew_shift(rate) if task.loss.bounded else 0)
+    return covariance, bias.correction() - np.linalg.solve(
+        adjustment_matrix(curvature, covariance, rate), own_shift
     )
 
 
 def _needs_gain(task: Task) -> bool:
-    """A bounded loss keeps its own shape, which shows its rival modes, unless the rows are too few to hold it in."""
+    """Whether to make the loss nearly quadratic over the posterior.
+
+    A bounded loss keeps its own shape, which shows its rival modes, unless the rows are too few to hold it in.
+    """
+    if task.is_gaussian:
+        return False
     if not task.loss.bounded:
         return task.loss.smooth
-    return (
-        task.loss._density_power is not None
-        and task.problem.count < _FEW_ROWS_A_PARAMETER * task.problem.model.size
-    )
+    has_few_rows = task.problem.count < _FEW_ROWS_A_PARAMETER * task.problem.model.size
+    return task.loss._density_power is not None and has_few_rows
 
 
 def _gain(task: Task, mode: Mode, rate: float) -> float:
     """The least power of two by which to raise the rate, for the loss to be nearly quadratic over its posterior.
 
-    The warp gives the right covariance at any rate, if the loss is quadratic. At a very low one the
-    posterior spreads to where it is not, and the warp would turn that distortion into the parameters.
+    The adjustment gives the right covariance at any rate, if the loss is quadratic. At a very low one the
+    posterior spreads to where it is not, and the adjustment would carry that distortion into the parameters.
     """
-    white, gain = np.random.default_rng(0).standard_normal((128, mode.theta.size)), 1.0
+    z, gain = np.random.default_rng(0).standard_normal((128, mode.theta.size)), 1.0
     while gain < 1e9:
-        alone = task.objective.replace(with_prior=0.0, rate=float(gain * rate))
-        heights = log_densities(alone, mode.theta + white @ mode.root.T / np.sqrt(alone.rate))
-        gaps = (heights + np.sum(white**2, axis=1) / 2)[np.isfinite(heights)]
-        if (
-            gaps.size > 0.95 * len(white)
-            and np.abs(gaps - np.median(gaps)).max() < 1e3
-            and gaps.std() < _MOST_DISTORTION
-        ):
+        loss_alone = task.objective.replace(with_prior=0.0, rate=float(gain * rate))
+        log_density = log_densities(loss_alone, mode.theta + z @ mode.root.T / np.sqrt(loss_alone.rate))
+        remainders = (log_density + np.sum(z**2, axis=1) / 2)[np.isfinite(log_density)]
+        is_tame = remainders.size > 0.95 * len(z) and np.abs(remainders - np.median(remainders)).max() < 1e3
+        if is_tame and remainders.std() < _MOST_DISTORTION:
             break
         gain *= 2
     task.run.record.choose(sandwich_gain=gain)

@@ -1,20 +1,26 @@
 """Widen the sandwich for each parameter that few rows or clusters inform (Bell and McCaffrey 2002).
 
-Everything is whitened by the loss's curvature, and each parameter is a unit vector k, its *contrast*. For an
-independent unit with gradient z, curvature L and leverage h:
+Everything is whitened by the loss's Hessian, and each parameter is a unit vector k, its *contrast*. For an
+independent unit with score z, Hessian L and leverage h:
 
     a = kᵀ (I − L)^(−½) z    its part of the estimate's error, so that Σ a² is the HC2 variance
     q = kᵀ L k               its share of the information, so that Σ q = 1
     d = kᵀ L (I − L)⁻¹ k     which is q / (1 − h) for a row
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 from scipy.special import ndtri, stdtrit
 
+AnyArray: TypeAlias = Any
+"""A NumPy array or, in compiled code, a JAX one."""
+
 LONE_LEVERAGE = 0.99
 """Beyond this a unit is fitted exactly, and its residual shows nothing of its noise."""
+
+MOST_LONE_SHARE = 0.25
+"""A parameter has no interval if more of its information than this comes from units that are fitted exactly."""
 
 _LEAST_TAIL_DF = 12
 """Heavy tails alone widen an interval by at most Student's t on so many degrees of freedom, which is 11%."""
@@ -42,43 +48,45 @@ class Support(NamedTuple):
         roots: Σ √q, likewise.
     """
 
-    variance: Any
-    fourth: Any
-    lone: Any
-    share: Any
-    squares: Any
-    inflated: Any
-    overlap: Any
-    own_overlap: Any
-    absolute: Any
-    roots: Any
+    variance: np.ndarray
+    fourth: np.ndarray
+    lone: np.ndarray
+    share: np.ndarray
+    squares: np.ndarray
+    inflated: np.ndarray
+    overlap: np.ndarray
+    own_overlap: np.ndarray
+    absolute: np.ndarray
+    roots: np.ndarray
 
     @classmethod
-    def of_rows(cls, gradients: Any, curvatures: Any, leverage: Any, copies: Any) -> "Support":
-        """From each row's two derivatives along each contrast, shaped (parameters, rows), in NumPy or JAX."""
+    def of_rows(cls, scores: AnyArray, second: AnyArray, leverage: AnyArray, copies: AnyArray) -> Self:
+        """The sums over rows, from their two derivatives along each contrast, shaped (parameters, rows)."""
         is_lone = leverage > LONE_LEVERAGE
         inflation = 1 / (1 - leverage.clip(0, LONE_LEVERAGE))
-        q = curvatures.clip(0, None) * ~is_lone
-        return cls._of(gradients**2 * inflation * ~is_lone, q, q * inflation, curvatures * is_lone, copies)
+        q = second.clip(0, None) * ~is_lone
+        return cls._sum(scores**2 * inflation * ~is_lone, q, q * inflation, second * is_lone, copies)
 
     @classmethod
-    def of_clusters(cls, gradients: np.ndarray, leverages: np.ndarray, contrasts: np.ndarray) -> "Support":
-        """From each cluster's gradient and the contrasts, both on the eigenvectors of that cluster's curvature.
+    def of_clusters(cls, scores: np.ndarray, leverages: np.ndarray, contrasts: np.ndarray) -> Self:
+        """The sums over clusters, from their scores and the contrasts on the eigenvectors of each one's Hessian.
 
         Args:
-            gradients: Shaped (clusters, eigenvectors).
+            scores: Shaped (clusters, eigenvectors).
             leverages: The eigenvalues, of the same shape.
             contrasts: Shaped (clusters, eigenvectors, parameters).
         """
         is_lone = leverages > LONE_LEVERAGE
         inflation = 1 / (1 - leverages.clip(0, LONE_LEVERAGE))
-        seen = leverages.clip(0, None) * ~is_lone
-        a = np.einsum("ce,cep->pc", gradients * np.sqrt(inflation) * ~is_lone, contrasts)
-        q, d, lone = np.einsum("sce,cep->spc", [seen, seen * inflation, leverages * is_lone], contrasts**2)
-        return cls._of(a**2, q, d, lone, np.ones(len(gradients)))
+        visible = leverages.clip(0, None) * ~is_lone
+        a = np.einsum("ce,cep->pc", scores * np.sqrt(inflation) * ~is_lone, contrasts)
+        q, d, lone = np.einsum(
+            "sce,cep->spc", [visible, visible * inflation, leverages * is_lone], contrasts**2
+        )
+        return cls._sum(a**2, q, d, lone, np.ones(len(scores)))
 
     @classmethod
-    def _of(cls, a_squared: Any, q: Any, d: Any, lone: Any, copies: Any) -> "Support":
+    def _sum(cls, a_squared: AnyArray, q: AnyArray, d: AnyArray, lone: AnyArray, copies: AnyArray) -> Self:
         overlap = q * (1 - q / (d + 1e-300)) / (1 - q.clip(0, LONE_LEVERAGE))
         terms = (
             a_squared,
@@ -122,24 +130,26 @@ class Support(NamedTuple):
         return are_few * are_rare
 
 
-def student_factor(df: Any) -> Any:
+def student_factor(df: AnyArray) -> AnyArray:
     """The factor on a variance that turns a Normal 95% interval into Student's."""
     return (stdtrit(df, 0.975) / ndtri(0.975)) ** 2
 
 
-def widened(covariance: np.ndarray, contrasts: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+def widen_covariance(covariance: np.ndarray, contrasts: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     """The nearest covariance that gives each column of `contrasts` at least its `wanted` variance.
 
     Precision is taken away along one contrast at a time (Hildreth's method). That leaves the other parameters
     as they were given this one, so a thin level does not widen the predictions for the rest.
     """
-    needs = wanted / np.sum(contrasts * (covariance @ contrasts), axis=0)
-    covariance, taken = covariance.copy(), np.zeros(len(wanted))
-    short = [index for index in np.argsort(-needs, kind="stable") if needs[index] > 1.005]
-    for index in short * (3 if len(wanted) <= 100 else 1):
+    shortfall = wanted / np.sum(contrasts * (covariance @ contrasts), axis=0)
+    covariance, removed = covariance.copy(), np.zeros(len(wanted))
+    short = [index for index in np.argsort(-shortfall, kind="stable") if shortfall[index] > 1.005]
+    sweeps = 3 if len(wanted) <= 100 else 1
+    for index in short * sweeps:
         column = covariance @ contrasts[:, index]
         variance = column @ contrasts[:, index]
-        precision = max(1 / variance - 1 / wanted[index], -taken[index])
+        precision = max(1 / variance - 1 / wanted[index], -removed[index])
+        # Sherman and Morrison's formula for (V⁻¹ − precision k kᵀ)⁻¹.
         covariance += precision / (1 - precision * variance) * np.outer(column, column)
-        taken[index] += precision
+        removed[index] += precision
     return covariance

@@ -9,21 +9,21 @@ from dataclasses import dataclass
 import numpy as np
 import scipy.linalg
 
+from postbayes._data.units import Units
 from postbayes._engines.simplex import Programme
-from postbayes._models.problem import Problem
-from postbayes._objective.rates.small_samples import widened
+from postbayes._objective.small_samples import widen_covariance
 
-_AT_ONCE = 50
+_REFITS_AT_ONCE = 50
 _MARGIN = 1.1
 """The estimates lie at the very ends of their range, which chance in the draws must not cut off."""
 
 
 @dataclass(frozen=True)
 class Ties:
-    """A quantile's fit to tied rows, in coordinates that are 0 at the fit and whitened by the loss's curvature.
+    """A quantile's fit to tied rows, in coordinates that are 0 at the fit and whitened by the loss's Hessian.
 
     Attributes:
-        problem: The rows' weights and clusters.
+        units: The rows' weights and clusters.
         level: The quantile.
         design: How each coordinate moves each row's fitted value.
         residuals: Those of the fit.
@@ -31,16 +31,16 @@ class Ties:
         pilot: Draws of that posterior, scaled to a unit covariance.
     """
 
-    problem: Problem
+    units: Units
     level: float
     design: np.ndarray
     residuals: np.ndarray
     gain: float
     pilot: np.ndarray
 
-    def spanned(self, covariance: np.ndarray, contrasts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def span_bootstrap(self, covariance: np.ndarray, contrasts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """A wider covariance and a shift, with which each contrast's 95% interval holds the bootstrap's."""
-        estimates, lean = self._estimates(), self.pilot.mean(axis=0)
+        estimates, pilot_mean = self._bootstrap(), self.pilot.mean(axis=0)
         mean = estimates.mean(axis=0)
         ends = np.quantile((estimates - mean) @ contrasts, [0.02, 0.98], axis=0)
 
@@ -48,23 +48,24 @@ class Ties:
         ratios, vectors = scipy.linalg.eigh(np.atleast_2d(np.cov(estimates.T, ddof=0)), covariance)
         covariance = covariance @ (vectors * np.maximum(ratios, 1)) @ vectors.T @ covariance
         for _ in range(3):
-            draws = (self.pilot - lean) @ _root(covariance) @ contrasts
+            draws = (self.pilot - pilot_mean) @ _symmetric_root(covariance) @ contrasts
             shortfall = _MARGIN * np.max(ends / np.quantile(draws, [0.025, 0.975], axis=0), axis=0)
-            covariance = widened(covariance, contrasts, draws.var(axis=0) * np.maximum(shortfall, 1) ** 2)
-        return covariance, mean - lean @ _root(covariance)
+            covariance = widen_covariance(
+                covariance, contrasts, draws.var(axis=0) * np.maximum(shortfall, 1) ** 2
+            )
+        return covariance, mean - pilot_mean @ _symmetric_root(covariance)
 
-    def _estimates(self) -> np.ndarray:
+    def _bootstrap(self) -> np.ndarray:
         """The fit itself, and then the minimiser under each set of Exp(1) weights."""
-        problem, present = self.problem, self.problem.frequency > 0
+        units, present = self.units, self.units.present
         design, estimates = self.design[present], [np.zeros(self.design.shape[1])]
-        typical = (problem.units.loss_weights)[present]
-        programme = Programme.of(design, self.residuals[present], self.level, typical)
+        programme = Programme.of(design, self.residuals[present], self.level, units.loss_weights[present])
         if programme is None:
             return np.array(estimates)
-        units, rng = problem.units, np.random.default_rng(0)
+        rng = np.random.default_rng(0)
         for _ in range(int(np.clip(100_000 // design.size, 3, 12))):
-            weights = [units.weights(rng.gamma(units.copies))[present] for _ in range(_AT_ONCE)]
-            estimates.extend(each for each in programme.solve(np.array(weights)) if np.isfinite(each).all())
+            weights = [units.weights(rng.gamma(units.copies))[present] for _ in range(_REFITS_AT_ONCE)]
+            estimates.extend(fit for fit in programme.solve(np.array(weights)) if np.isfinite(fit).all())
         return np.array(estimates)
 
 
@@ -77,13 +78,13 @@ def has_ties(y: np.ndarray, residuals: np.ndarray, copies: np.ndarray, level: fl
     first, last = np.searchsorted(ranks, level * count + np.array([-2, 2]) * chance)
     near = order[first : last + 1]
     # The fit passes through `size` rows in any case, and is known only to about a millionth.
-    gaps = np.diff(residuals[near]) > 1e-4 * np.average(np.abs(residuals), weights=copies)
-    runs = np.bincount(np.append(0, np.cumsum(gaps)), copies[near])
-    values = np.unique(y[near], return_inverse=True)[1]
-    tied = min(runs.max() - size, np.bincount(values, copies[near]).max())
+    starts_run = np.diff(residuals[near]) > 1e-4 * np.average(np.abs(residuals), weights=copies)
+    run_lengths = np.bincount(np.append(0, np.cumsum(starts_run)), copies[near])
+    value_codes = np.unique(y[near], return_inverse=True)[1]
+    tied = min(run_lengths.max() - size, np.bincount(value_codes, copies[near]).max())
     return bool(tied > max(0.75 * chance, 2))
 
 
-def _root(matrix: np.ndarray) -> np.ndarray:
+def _symmetric_root(matrix: np.ndarray) -> np.ndarray:
     values, vectors = np.linalg.eigh(matrix)
     return vectors * np.sqrt(values) @ vectors.T
