@@ -31,7 +31,7 @@ from arviz_stats.base import array_stats
 import postbayes as pb
 from postbayes._engines.runtime.compiling import float64
 from postbayes._objective import sampling
-from postbayes._objective.landscape import Landscape
+from postbayes._objective.mode_search import PosteriorModes
 
 BOSTON = (
     "log(medv) ~ I(nox^2) + I(rm^2) + age + log(dis) + log(rad) + tax"
@@ -89,7 +89,7 @@ def sampling_alone(fit: Callable[[], pb.Posterior]) -> Callable[[int], np.ndarra
         task = replace(fitted.task, run=replace(fitted.task.run, rng=np.random.default_rng(seed)))
         with float64():
             mode = task.find_mode(fitted.objective, fitted.objective.warp.centre)
-            draws = sampling.draw(task, fitted.objective, Landscape([mode]), mode.theta, task.run.draws)
+            draws = sampling.draw(task, fitted.objective, PosteriorModes([mode]), mode.theta, task.run.draws)
         return np.column_stack(list(draws.values.values())).reshape(peers.CHAINS, peers.DRAWS, -1)
 
     return sample

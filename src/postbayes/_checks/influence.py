@@ -23,7 +23,7 @@ from postbayes._objective.leave_out import centres, thin_draws
 from postbayes._objective.objective import Objective
 from postbayes._objective.simulation.emulator import underlying_score
 from postbayes._objective.simulation.runs import Simulations
-from postbayes._objective.values import flattened, named_values
+from postbayes._objective.values import flatten_values, named_values
 from postbayes._results.posterior import Posterior
 from postbayes._updates.base import Fitted
 from postbayes.losses._base import Scorer, by_row
@@ -85,7 +85,7 @@ def influence(posterior: Posterior, values: ArrayLike, *, row: Hashable | None =
             ]
         tilts = objective.rate * (problem.scale[position] * tilts - _mean_losses(fitted)[:, None])
 
-    names, draws = flattened(named, posterior._result.labels)
+    names, draws = flatten_values(named, posterior._result.labels)
     shifts = -_recentred(fitted, tilts - tilts.mean(axis=0)).T @ (draws - draws.mean(axis=0)) / len(draws)
     flat = points.reshape(len(points), -1)
     index = pd.Index(points, name="value") if points.ndim == 1 else pd.MultiIndex.from_arrays(list(flat.T))

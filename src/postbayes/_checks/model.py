@@ -15,9 +15,8 @@ from postbayes._engines.importance import k_limit
 from postbayes._errors import FitError, plural
 from postbayes._models.problem import Problem
 from postbayes._objective.leave_out import LeftOut, leave_one_out, thin_draws
-from postbayes._objective.objective import has_useful_mode
-from postbayes._objective.rates.latent_values import has_enough_complete_rows
-from postbayes._objective.values import row_weights
+from postbayes._objective.objective import has_useful_mode, row_weights
+from postbayes._objective.rates.default import has_enough_complete_rows
 from postbayes._updates.base import Fitted, Update
 from postbayes._updates.gibbs import Gibbs, Robust
 from postbayes.losses._density import Log

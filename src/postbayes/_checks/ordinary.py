@@ -12,10 +12,9 @@ from postbayes._errors import FitError
 from postbayes._models.compiled import CompiledModel, element_names
 from postbayes._models.problem import Pilot, Problem
 from postbayes._objective import sampling
-from postbayes._objective.landscape import Landscape
+from postbayes._objective.mode_search import PosteriorModes
 from postbayes._objective.objective import Objective, has_useful_mode
-from postbayes._objective.rates.curvature import minimiser
-from postbayes._objective.rates.refusal import RefusedError
+from postbayes._objective.rates.minimiser import RefusedError, find_minimiser
 from postbayes._objective.task import Task
 from postbayes._updates.base import Fitted
 from postbayes.losses._base import SiteScorer
@@ -56,7 +55,7 @@ def fit(fitted: Fitted) -> Ordinary:
     run = Run.quiet(_DRAWS)
     task = Task(problem, Log(), objective, Pilot(start, (), lambda most: []), run)
     try:
-        estimate, refusal = minimiser(task, "check"), ""
+        estimate, refusal = find_minimiser(task, "check"), ""
     except RefusedError as error:
         estimate, refusal = None, error.reason
     if estimate is not None and not estimate.is_maximum:
@@ -72,7 +71,7 @@ def fit(fitted: Fitted) -> Ordinary:
     peaks = (
         [mode] if has_useful_mode(problem) and (mode := task.find_mode(objective, start)).is_maximum else []
     )
-    draws = sampling.draw(task, objective, Landscape(peaks), start, _DRAWS)
+    draws = sampling.draw(task, objective, PosteriorModes(peaks), start, _DRAWS)
     if draws.worst_r_hat > 1.1:
         raise FitError("its sampler did not converge.")
     return Ordinary(task, objective, draws.theta, estimate, refusal)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from postbayes._models.problem import Problem
-from postbayes._objective.values import flattened, named_values
+from postbayes._objective.values import flatten_values, named_values
 
 
 def parameters(problem: Problem, values: Mapping[str, np.ndarray]) -> tuple[list[str], np.ndarray]:
@@ -14,7 +14,7 @@ def parameters(problem: Problem, values: Mapping[str, np.ndarray]) -> tuple[list
         *problem.parameters.coordinates,
         *(each.rpartition("[")[0] for each in problem.parameters.coordinates),
     }
-    return flattened(
+    return flatten_values(
         {name: each for name, each in values.items() if name in known} or values, problem.parameters.labels
     )
 

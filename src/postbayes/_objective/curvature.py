@@ -14,7 +14,7 @@ from numpyro.distributions import Distribution
 
 from postbayes._engines.modes import Mode
 from postbayes._models.problem import Problem
-from postbayes._objective.rates.coordinates import to_users
+from postbayes._objective.rates.coordinates import jacobian_to_user
 from postbayes._objective.small_samples import AnyArray, Support, student_factor
 from postbayes._objective.ties import Ties
 from postbayes._objective.values import location_coordinates
@@ -47,7 +47,7 @@ class Axes(NamedTuple):
         order = np.argsort(~is_location, kind="stable")
         is_location = is_location[order]
         basis = np.linalg.qr(np.linalg.inv(mode.root)[:, order])[0]
-        contrasts = (to_users(problem, mode.theta)[order] @ mode.root @ basis).T
+        contrasts = (jacobian_to_user(problem, mode.theta)[order] @ mode.root @ basis).T
         contrasts = contrasts * (is_location[:, None] == is_location)
         return cls(basis, is_location, contrasts / np.linalg.norm(contrasts, axis=0), order)
 

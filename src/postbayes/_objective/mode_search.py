@@ -6,8 +6,8 @@ import numpy as np
 from scipy.special import logsumexp
 
 from postbayes._engines import modes
+from postbayes._engines.importance import Student
 from postbayes._engines.modes import Mode
-from postbayes._engines.proposals import Student
 from postbayes._engines.target import log_densities
 from postbayes._errors import FitError
 from postbayes._objective.objective import MOST_WALLS, Fence, Objective

@@ -11,7 +11,6 @@ from scipy.special import ndtri, softmax
 from postbayes._engines import convergence, independence, nuts, smc
 from postbayes._engines.importance import Student
 from postbayes._engines.modes import Mode
-from postbayes._engines.proposals import Student
 from postbayes._engines.runtime.record import Record
 from postbayes._engines.target import CHAINS, Sample, Target, log_densities
 from postbayes._errors import FitError, listing

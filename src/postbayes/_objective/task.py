@@ -23,7 +23,7 @@ from postbayes._models.problem import Pilot, Problem
 from postbayes._models.regression import widening
 from postbayes._models.regression.families import FAMILIES
 from postbayes._models.regression.linear import Linear, RoundedSite
-from postbayes._objective import pilots, simulation
+from postbayes._objective import pilots
 from postbayes._objective.objective import Objective
 from postbayes._objective.simulation import smoothing
 from postbayes._objective.simulation.runs import Simulations
@@ -97,7 +97,7 @@ def prepare(problem: Problem, loss: Loss, run: Run, *, rate: float | None = None
         # A saved fit must find the same keys again, so it cannot borrow its start from the file.
         pilot = problem.pilot if problem.pilot and problem.parameters.standardised else search()
         pilot = replace(pilot, scales=robust_pilot().scales)
-        settled = simulation.settle(Simulations(problem, score), pilot, rate, run.progress, run.record)
+        settled = smoothing.smooth_loss(Simulations(problem, score), pilot, rate, run.progress, run.record)
         return Task(problem, loss, Objective.of(problem, settled.scorer), settled.pilot, run, settled.noise)
 
     if not problem.has_density:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from postbayes._errors import ModelError, suggestion
-from postbayes._objective.values import flattened
+from postbayes._objective.values import flatten_values
 from postbayes._report.panels import COLOURS, GREY, Panel, Plot, literal
 from postbayes._results.posterior import Posterior
 
@@ -76,7 +76,7 @@ def scalars(posterior: Posterior) -> dict[str, np.ndarray]:
     ordered = dict(
         sorted(posterior._result.readable_draws.items(), key=lambda item: item[1][0].size > _BY_DEFAULT // 2)
     )
-    names, values = flattened(ordered, posterior._result.labels)
+    names, values = flatten_values(ordered, posterior._result.labels)
     return dict(zip(names, values.T, strict=True))
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from postbayes._errors import ModelError
 from postbayes._objective.leave_out import LeftOut, leave_one_out
-from postbayes._objective.objective import Warp, has_useful_mode
+from postbayes._objective.objective import CurvatureAdjustment, has_useful_mode
 from postbayes._updates.base import Fitted
 
 _DRAWS_A_PARAMETER = 10
@@ -42,7 +42,7 @@ def left_out(fitted: Fitted, **wanted: Any) -> LeftOut:
     ):
         raise ModelError("its draws cannot be reweighted to leave a row out")
     assert spread is not None
-    warp = Warp(centre, np.linalg.solve(spread, mode.root @ mode.root.T).T)
+    warp = CurvatureAdjustment(centre, np.linalg.solve(spread, mode.root @ mode.root.T).T)
     return leave_one_out(task, objective.replace(warp=warp), theta, refit=False, **wanted)
 
 

@@ -16,8 +16,9 @@ from postbayes._models.noise.spread import Variables
 from postbayes._models.prediction import Forecast
 from postbayes._models.problem import Problem
 from postbayes._objective.leave_out import thin_draws
+from postbayes._objective.objective import row_weights
 from postbayes._objective.robust.residuals import normal_scores
-from postbayes._objective.values import row_weights, tail_areas
+from postbayes._objective.values import tail_areas
 from postbayes._results import prediction
 from postbayes._updates.base import Fitted
 from postbayes.losses._base import DISCOUNTED

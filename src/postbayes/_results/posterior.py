@@ -13,7 +13,7 @@ import pandas as pd
 from postbayes._data.rows import Rows
 from postbayes._engines.runtime.compiling import float64
 from postbayes._errors import FitWarning, ModelError
-from postbayes._objective.values import flattened
+from postbayes._objective.values import flatten_values
 from postbayes._results import display
 from postbayes._results.result import Result
 from postbayes._validation import checked_seed, choice, number
@@ -70,7 +70,7 @@ class Posterior:
             prob: The interval's probability.
         """
         prob, result = number("summary", "prob", prob, 0, 1), self._result
-        names, values = flattened(result.readable_draws, result.labels)
+        names, values = flatten_values(result.readable_draws, result.labels)
         lower, upper = np.quantile(values, [(1 - prob) / 2, (1 + prob) / 2], axis=0)
         # A sum of values such as 1e12 + noise loses the noise.
         origin = np.where(np.isfinite(lower), lower, 0)

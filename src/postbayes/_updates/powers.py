@@ -16,7 +16,7 @@ from postbayes._errors import FitError, ModelError
 from postbayes._models.compiled import Site
 from postbayes._models.problem import Problem
 from postbayes._objective import mode_search, propriety, sampling
-from postbayes._objective.leave_out import thinned
+from postbayes._objective.leave_out import thin_draws
 from postbayes._objective.objective import Objective, has_useful_mode
 from postbayes._objective.rates.model_rate import model_moments
 from postbayes._objective.task import Task, prepare
@@ -99,7 +99,7 @@ def _hyvarinen_score(problem: Problem, objective: Objective, theta: np.ndarray) 
     """The score Σ 2 E(g² − g′) − (E g)², with g the derivative of a row's tempered loss in its own value."""
     size = block_size(objective.cost, 2**20, 256)
     affordable = min(len(theta), max(256, 2**26 // objective.cost))
-    theta = thinned(theta, max(size, affordable // size * size))
+    theta = thin_draws(theta, max(size, affordable // size * size))
     blocks = np.split(theta, max(1, len(theta) // size))
     first, second = np.mean([_moments_in_y(objective, block, problem.scale) for block in blocks], axis=0)
     return float(problem.frequency @ (2 * second - first**2))

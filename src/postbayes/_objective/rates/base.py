@@ -8,7 +8,7 @@ import numpy as np
 
 from postbayes._errors import ModelError, plural
 from postbayes._objective.objective import CurvatureAdjustment, Objective, row_derivatives
-from postbayes._objective.rates.coordinates import to_users
+from postbayes._objective.rates.coordinates import jacobian_to_user
 from postbayes._objective.rates.minimiser import RefusedError, find_minimiser, measure_curvature
 from postbayes._objective.task import Task
 from postbayes._validation import number
@@ -87,7 +87,7 @@ class Rate:
         else:
             curvature = measure_curvature(task, self, corrected=False)  # Its pilot run gives the Hessian.
             mode = curvature.mode
-        from_users = np.linalg.inv(to_users(task.problem, mode.theta))
+        from_users = np.linalg.inv(jacobian_to_user(task.problem, mode.theta))
         gradients = units.totals(row_derivatives(task.objective, mode.theta, from_users)[0].T).T
         hessian = from_users.T @ mode.curvature @ from_users
         rate = self.choose(np.repeat(gradients, units.copies, axis=0), hessian)

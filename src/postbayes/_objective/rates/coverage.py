@@ -19,7 +19,7 @@ from postbayes._objective.objective import Objective
 from postbayes._objective.rates import search
 from postbayes._objective.rates.base import Calibration, Rate
 from postbayes._objective.rates.information import trace_rate
-from postbayes._objective.rates.refusal import RefusedError
+from postbayes._objective.rates.minimiser import RefusedError
 from postbayes._objective.task import Task
 from postbayes._objective.values import scalars_at
 from postbayes._validation import number, whole_number

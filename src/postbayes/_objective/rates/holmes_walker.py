@@ -16,8 +16,7 @@ from postbayes._objective.objective import Objective
 from postbayes._objective.rates import search
 from postbayes._objective.rates.base import Calibration, Rate
 from postbayes._objective.rates.coordinates import jacobian_to_user
-from postbayes._objective.rates.curvature import minimiser
-from postbayes._objective.rates.refusal import RefusedError
+from postbayes._objective.rates.minimiser import RefusedError, find_minimiser
 from postbayes._objective.task import Task
 from postbayes.losses._base import Loss
 
@@ -42,7 +41,7 @@ class HolmesWalker(Rate):
         if problem.units.is_clustered:
             reason = "it takes the rows to be independent"
             raise RefusedError(self, reason, "rates.Information() uses clusters")
-        estimate = minimiser(task, self).theta
+        estimate = find_minimiser(task, self).theta
         user_axes = np.linalg.inv(jacobian_to_user(problem, estimate))
         objective = task.objective.replace(weights=problem.frequency * problem.scale**2)
         cost = objective.cost * estimate.size

@@ -11,10 +11,10 @@ from postbayes._engines.runtime.parallel import in_threads
 from postbayes._errors import ModelError
 from postbayes._objective.rates import search
 from postbayes._objective.rates.base import Calibration, Rate
-from postbayes._objective.rates.coordinates import to_users
+from postbayes._objective.rates.coordinates import jacobian_to_user
 from postbayes._objective.rates.minimiser import RefusedError, measure_curvature
-from postbayes._objective.rates.resamples import Resamples
 from postbayes._objective.rates.sandwich import trace_rate_of
+from postbayes._objective.rates.search import Resamples
 from postbayes._objective.task import Task
 from postbayes._validation import whole_number
 from postbayes.losses._base import Loss
@@ -69,7 +69,7 @@ class Information(Rate):
             rate = self._bootstrap(task, mode, rate)
         units = task.problem.units
         search.report_few_units(task, units)
-        search.keep_ratio(task, self, rate, "information in the posterior over that in the data")
+        search.record_ratio(task, self, rate, "information in the posterior over that in the data")
         correction = "" if self.method == "bootstrap" else f" ({self.correction})"
         by_cluster = ", by cluster" if units.is_clustered else ""
         task.run.record.choose(calibration=f"{_NAMES[self.method]}{correction}{by_cluster}")
@@ -84,13 +84,13 @@ class Information(Rate):
                 "the rows show nothing of the noise in some combination of the parameters",
                 "Use rates.Information()",
             )
-        whiten = np.linalg.inv(to_users(task.problem, mode.theta) @ mode.root)
+        whiten = np.linalg.inv(jacobian_to_user(task.problem, mode.theta) @ mode.root)
         return float(np.sum(whiten * np.linalg.solve(covariance, whiten)) / np.sum(whiten**2))
 
     def _bootstrap(self, task: Task, mode: Mode, rough_rate: float) -> float:
         """The rate Σ (∇L · ∇log π + tr ∇²L) / Σ |∇L|², summed over the minimisers on resamples."""
         fits = Resamples.of(task, self.resamples, mode).minimisers(rough_rate)
-        from_users = np.linalg.inv(to_users(task.problem, mode.theta))
+        from_users = np.linalg.inv(jacobian_to_user(task.problem, mode.theta))
 
         def terms(theta: np.ndarray) -> tuple[float, float]:
             _, minus_gradient, hessian = modes.derivatives(task.objective.replace(with_prior=0.0), theta)

@@ -7,11 +7,11 @@ import numpy as np
 
 from postbayes._errors import ModelError, plural
 from postbayes._objective.leave_out import leave_one_out
+from postbayes._objective.objective import row_weights
 from postbayes._objective.rates import search
 from postbayes._objective.rates.base import Calibration, Rate
-from postbayes._objective.rates.refusal import RefusedError
+from postbayes._objective.rates.minimiser import RefusedError
 from postbayes._objective.task import Task
-from postbayes._objective.values import row_weights
 from postbayes.losses._base import DISCOUNTED, Loss
 
 _DRAWS = 4000

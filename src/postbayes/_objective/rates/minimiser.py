@@ -9,8 +9,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from postbayes._engines.importance import Student, normalise_weights
 from postbayes._engines.modes import MOST_COORDINATES, Mode
-from postbayes._engines.proposals import Student, normalised
 from postbayes._engines.target import log_densities
 from postbayes._errors import FitError, plural
 from postbayes._objective import sampling
@@ -225,7 +225,7 @@ def _match_posterior(task: Task, mode: Mode, covariance: np.ndarray) -> tuple[Mo
     ] = -np.inf  # The draws will be fenced in there.
 
     def moments(rate: float, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        weights = normalised(rate * log_density - log_proposal)
+        weights = normalise_weights(rate * log_density - log_proposal)
         mean = weights @ values
         return mean, (values - mean).T * weights @ (values - mean)
 

@@ -18,11 +18,11 @@ from postbayes._engines.runtime.parallel import block_size, in_blocks
 from postbayes._engines.runtime.progress import Progress
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import ModelError, listing, plural, suggestion
-from postbayes._objective import landscape, sampling
+from postbayes._objective import mode_search, sampling
 from postbayes._objective.objective import Objective, has_useful_mode
 from postbayes._objective.rates.base import Calibration, Rate
 from postbayes._objective.rates.default import Default
-from postbayes._objective.rates.refusal import RefusedError
+from postbayes._objective.rates.minimiser import RefusedError
 from postbayes._objective.task import Task
 from postbayes._validation import number
 from postbayes.losses._base import Loss
@@ -85,11 +85,11 @@ def trial_posterior(task: Task, calibration: Calibration, count: int) -> tuple[O
     """The posterior at one rate of a search, and draws from it. The user is told if they did not converge."""
     quiet, objective = quiet_task(task), calibration.applied_to(task.objective)
     if not has_useful_mode(task.problem):
-        known_modes = landscape.Landscape([])
+        known_modes = mode_search.PosteriorModes([])
     elif task.loss.bounded:
-        objective, known_modes = landscape.basin(quiet, objective, calibration.start)
+        objective, known_modes = mode_search.restrict_to_basin(quiet, objective, calibration.start)
     else:
-        known_modes = landscape.whole(quiet, objective, calibration.start)
+        known_modes = mode_search.find_all_modes(quiet, objective, calibration.start)
     draws = sampling.draw(quiet, objective, known_modes, calibration.start, count)
     if _is_unusable(draws):
         task.run.record.warn(
@@ -107,7 +107,7 @@ def prior_draws(task: Task, rule: Rate, count: int) -> np.ndarray:
     task.run.progress.stage("Drawing from the prior")
     prior, start = task.objective.replace(rate=0.0), task.pilot.start
     peaks = modes.find_modes(prior, [start]) if has_useful_mode(task.problem) else []
-    draws = sampling.draw(quiet_task(task), prior, landscape.Landscape(peaks), start, count)
+    draws = sampling.draw(quiet_task(task), prior, mode_search.PosteriorModes(peaks), start, count)
     if _is_unusable(draws):
         task.run.record.warn(
             f"The sampler could not explore the prior, so the choice of {rule!r} is in doubt."
@@ -164,7 +164,7 @@ class Resamples:
         objective = self.task.objective.replace(rate=float(rate))
         if not self.task.loss.bounded:
             return objective
-        return landscape.basin(quiet_task(self.task), objective, self.mode.theta)[0]
+        return mode_search.restrict_to_basin(quiet_task(self.task), objective, self.mode.theta)[0]
 
     def root(self, rate: float) -> np.ndarray:
         """The matrix that whitens the original loss at this rate."""

@@ -21,7 +21,7 @@ from postbayes._models.compiled import CompiledModel
 from postbayes._models.problem import Problem
 from postbayes._models.regression.linear import Linear
 from postbayes._models.regression.rough_fit import MOST_ROWS, ROWS_A_LEVEL
-from postbayes._objective import landscape, pilots, propriety
+from postbayes._objective import mode_search, pilots, propriety
 from postbayes._objective.objective import Objective, has_useful_mode
 from postbayes._objective.robust import leverage, misfit, tails
 from postbayes._objective.robust.misfit import Cause
@@ -66,7 +66,7 @@ def robust_task(problem: Problem, run: Run, count: int | None = None) -> tuple[T
         is_error = gross_errors(problem, reading.band)
     frequency = problem.frequency * ~is_error
     if task is not None and reading.rival is not None:
-        landscape.report_rivals(task, task.objective, reading.start, [reading.rival])
+        mode_search.report_rivals(task, task.objective, reading.start, [reading.rival])
     _report(reading, problem, run.record, int(is_error.sum()) if count is None else None)
 
     if task is None or reading.cause is not None:
@@ -182,7 +182,7 @@ class _Reader:
         """Read a model with effects at its robust start or, if it is a program, at a rough posterior mean."""
         theta = task.pilot.start
         if self.problem.pilot is None:
-            theta = pilots.glimpse(task.objective.replace(rate=1.5), theta).mean(axis=0)
+            theta = pilots.rough_draws(task.objective.replace(rate=1.5), theta).mean(axis=0)
         rows = Residuals.at(self.problem.model, theta, with_gradients=False)
         has_shape = self._has_scores(rows) and not _is_binary(rows)
         cause = misfit.wrong_shape(rows, self.frequency) if has_shape else None

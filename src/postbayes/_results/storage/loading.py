@@ -18,7 +18,7 @@ from postbayes._errors import DataError, Error, FitWarning, ModelError
 from postbayes._models.kinds import as_model
 from postbayes._models.model import Model
 from postbayes._models.prediction import DrawsOnly, Forecaster, Predictor
-from postbayes._objective.values import flattened, named_values
+from postbayes._objective.values import flatten_values, named_values
 from postbayes._results.posterior import Posterior
 from postbayes._results.result import Result, Source
 from postbayes._results.storage import container, fingerprints, settings, tags
@@ -214,5 +214,5 @@ def _with_derived_draws(result: Result) -> Result:
     with float64():
         draws = named_values(problem, fitted.theta) | result.draws
     labels = {**problem.parameters.labels, **result.labels}
-    diagnostics = result.diagnostics.reindex(flattened(draws, labels)[0])
+    diagnostics = result.diagnostics.reindex(flatten_values(draws, labels)[0])
     return replace(result, draws=draws, labels=labels, diagnostics=diagnostics)

@@ -14,7 +14,7 @@ from postbayes._errors import DataError, Error, FitError, ModelError, plural
 from postbayes._models.kinds import bind
 from postbayes._models.noise.learning import Noise
 from postbayes._objective import pilots
-from postbayes._objective.objective import Fence, Warp
+from postbayes._objective.objective import CurvatureAdjustment, Fence
 from postbayes._objective.robust.reading import gross_errors
 from postbayes._objective.robust.residuals import Band
 from postbayes._objective.task import Task, prepare
@@ -178,7 +178,7 @@ class SavedRows(FittedRows):
         stored, task = self.contents["fit"], self._rebuild_task()
         objective = task.objective.replace(
             rate=stored["rate"],
-            warp=stored["warp"] and Warp(**stored["warp"]),
+            warp=stored["warp"] and CurvatureAdjustment(**stored["warp"]),
             fence=stored["fence"] and Fence(**stored["fence"]),
         )
         band = Band.restored(stored["band"]) if stored.get("band") else None
@@ -197,7 +197,7 @@ class SavedRows(FittedRows):
         as_written = problem.origin.as_written
         if as_written is not None and np.count_nonzero(as_written.frequency) == count:
             problem = as_written  # Earlier releases counted the rows of imputed values as data.
-        pilot = problem.pilot or replace(pilots.plain(problem), scales=stored["scales"])
+        pilot = problem.pilot or replace(pilots.scattered_pilot(problem), scales=stored["scales"])
         if pilot.scales and len(pilot.scales) != len(problem.y):
             raise self._mismatch("The model has other observed sites")
 

@@ -13,8 +13,8 @@ from postbayes._data.rows import SIDE_COLUMNS, Rows
 from postbayes._engines.runtime.compiling import float64
 from postbayes._errors import DataError, FitWarning, ModelError, listing
 from postbayes._models.prediction import Predictor
-from postbayes._objective.objective import Fence, Warp
-from postbayes._objective.values import flattened
+from postbayes._objective.objective import CurvatureAdjustment, Fence
+from postbayes._objective.values import flatten_values
 from postbayes._results import export
 from postbayes._results.result import Result
 from postbayes._results.storage import container, derived, files, fingerprints, plain, settings, single_rows
@@ -179,7 +179,7 @@ def _without_single_rows(result: Result, record: Contents) -> tuple[dict[str, np
     draws = {name: values for name, values in result.draws.items() if name not in by_row}
     diagnostics = record["diagnostics"]
     if by_row and len(diagnostics):
-        diagnostics = diagnostics.loc[flattened(draws, record["labels"])[0]]
+        diagnostics = diagnostics.loc[flatten_values(draws, record["labels"])[0]]
     objective = record["fit"]
     if objective is not None:
         objective = objective | {"sums": fingerprints.blurred(objective["sums"])}
@@ -230,7 +230,7 @@ def _storable(value: Any) -> Any:
     return value if plain.is_storable(value) else repr(value)
 
 
-def _arrays_of(part: Warp | Fence | None) -> Contents | None:
+def _arrays_of(part: CurvatureAdjustment | Fence | None) -> Contents | None:
     if part is None:
         return None
     return {field.name: np.asarray(getattr(part, field.name)) for field in dataclasses.fields(part)}

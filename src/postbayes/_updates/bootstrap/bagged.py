@@ -24,7 +24,7 @@ from postbayes._models.prediction import DrawsOnly
 from postbayes._models.problem import Problem
 from postbayes._models.regression.linear import Group, Linear
 from postbayes._objective.task import refuse_unassigned
-from postbayes._objective.values import flattened, named_values
+from postbayes._objective.values import flatten_values, named_values
 from postbayes._updates.base import Fitted, Need, Outcome, Requirements, Update
 from postbayes._updates.bootstrap.dirichlet import count_units
 from postbayes._updates.gibbs import Bayes
@@ -170,7 +170,7 @@ class Bagged(Update):
         bags = self._fit_bags(refit, resamples, run)
         outcome, theta = _pool(whole, bags, run)
 
-        names, values = flattened(whole.draws, problem.parameters.labels)
+        names, values = flatten_values(whole.draws, problem.parameters.labels)
         size = self.size or count
         if not (problem.has_latent_values or problem.parameters.opaque):
             _check_absent_rows(names, values.var(axis=0) * max(1, count / size), bags, run.record)
@@ -229,7 +229,7 @@ def _refit(update: Update, problem: Problem, frequency: np.ndarray, run: Run) ->
 
 
 def _summarise(outcome: Outcome, count: int, warnings: list[str]) -> _Bag:
-    values = flattened(outcome.draws, {})[1]
+    values = flatten_values(outcome.draws, {})[1]
     kept = _evenly_spaced(len(values), count)
     diagnostics = outcome.diagnostics
     return _Bag(

@@ -37,8 +37,9 @@ from postbayes._models.compiled import Blocks, CompiledModel, Site, State
 from postbayes._models.prediction import DrawsOnly
 from postbayes._models.problem import Data, Likelihood, Parameters, Pilot, Problem, in_order
 from postbayes._objective import propriety
+from postbayes._objective.objective import row_weights
 from postbayes._objective.task import Task, prepare
-from postbayes._objective.values import flattened, named_values, row_weights
+from postbayes._objective.values import flatten_values, named_values
 from postbayes._updates.base import Outcome
 from postbayes._updates.bootstrap.dirichlet import Estimator, Scheme, Solver, Weighting, count_units, sample
 from postbayes._updates.bootstrap.solvers import solver_for
@@ -83,7 +84,7 @@ def bootstrap(target: Loss | Statistic, problem: Problem, scheme: Scheme, run: R
     draws = estimator.name(values)
     is_by_column = loss is not None and not loss._reads_parameters and rows.shape[1] > 1
     labels = dict.fromkeys(draws, (tuple(map(str, rows)),)) if is_by_column else {}
-    names = flattened(draws, labels)[0]
+    names = flatten_values(draws, labels)[0]
     check_variation(names, values, run.record)
     if not scheme.concentration:
         check_level(loss, units.observations, 1, names, run.record)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from postbayes._engines.modes import Mode
-from postbayes._objective.rates.coordinates import to_users
+from postbayes._objective.rates.coordinates import jacobian_to_user
 from postbayes._objective.rates.noise_bias import find_noise_bias
 from postbayes._objective.small_samples import MOST_LONE_SHARE, student_factor
 from postbayes._objective.task import Task
@@ -15,7 +15,7 @@ _FEWEST_UNITS = 1.5
 
 
 def widen_model_draws(
-    task: Task, theta: np.ndarray, centre: np.ndarray, smooth_loss: Surface | None, *, widen: bool
+    task: Task, theta: np.ndarray, centre: np.ndarray, smooth_loss: WeightedObjective | None, *, widen: bool
 ) -> np.ndarray:
     """Widen the draws where they need it. `smooth_loss` is the loss around its minimiser `centre`, if it is smooth."""
     if len(theta) < widening.FEWEST_DRAWS:
@@ -29,13 +29,13 @@ def widen_model_draws(
         hessian = whiten.T @ whiten / (smooth_loss.target.gain * task.objective.rate)
         errors = _smooth_errors(task, Mode(smooth_loss.centre, 0.0, hessian), contrasts)
     names = task.problem.parameters.coordinates
-    is_narrow = widening.short(errors, draws, names, task.run.record, widen=widen)
+    is_narrow = widening.choose_what_to_widen(errors, draws, names, task.run.record, widen=widen)
 
     theta, has_interval = theta.copy(), ~errors.is_lone & (widening.half_width(draws) > 0)
     for block in (errors.is_noise, ~errors.is_noise):
         if is_narrow[block].any():
             matched = block & has_interval
-            stretched = widening.stretched_together(
+            stretched = widening.stretch_together(
                 theta[:, block], contrasts[np.ix_(matched, block)], errors.variance[matched]
             )
             theta[:, block] = stretched - errors.bias(draws)[block]

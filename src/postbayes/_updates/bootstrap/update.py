@@ -16,14 +16,13 @@ from postbayes._models.model import Capability
 from postbayes._models.problem import Problem
 from postbayes._objective import pilots, propriety
 from postbayes._objective.task import Task, prepare, refuse_unassigned
-from postbayes._updates.base import Fitted, Need, Outcome, Requirements, Update
+from postbayes._updates.base import Fitted, Need, Outcome, Requirements, Update, outcome_of
 from postbayes._updates.bootstrap import bare, model_errors
 from postbayes._updates.bootstrap.dirichlet import Scheme, Solver, Weighting, count_units, sample
 from postbayes._updates.bootstrap.solvers import QuasiNewton, Simplex, solver_for
 from postbayes._updates.bootstrap.weighted_objective import WeightedObjective
 from postbayes._updates.bootstrap.widening import check_level, half_width
 from postbayes._updates.powers import choose_power
-from postbayes._updates.unsampled import outcome_of
 from postbayes._validation import flag, number, whole_number
 from postbayes.losses._base import Loss, check_loss
 from postbayes.losses._density import Log
@@ -218,7 +217,7 @@ def _with_pseudo_rows(task: Task, pseudo_rows: Any) -> Task:
         problem = task.problem.with_more_rows(pseudo_rows)
     except DataError as error:
         raise DataError(f"The pseudo-rows of base cannot be joined to the data. {error}") from error
-    pilot = problem.pilot or replace(pilots.plain(problem), scales=task.pilot.scales)
+    pilot = problem.pilot or replace(pilots.scattered_pilot(problem), scales=task.pilot.scales)
     longer = prepare(replace(problem, pilot=pilot), task.loss, replace(task.run, record=Record()))
     if longer.problem.model.layout != task.problem.model.layout:
         raise DataError("The pseudo-rows of base give the model parameters that the data do not.")
@@ -258,7 +257,7 @@ def _check_and_widen(
         if not (has_rivals or scheme.concentration):
             mode = centre
     if not scheme.concentration:
-        theta = model_errors.widened(task, theta, centre, smooth_objective, widen=scheme.widen)
+        theta = model_errors.widen_model_draws(task, theta, centre, smooth_objective, widen=scheme.widen)
     return theta, mode
 
 
@@ -294,7 +293,7 @@ def _check_prior_share(task: Task, objective: WeightedObjective) -> None:
     shares = np.einsum("ij,ji->i", covariance @ prior, covariance) / np.diag(covariance)
     if task.problem.likelihood.may_separate and task.loss.smooth and not task.loss.bounded:
         without_prior = modes.find_mode(task.objective.replace(with_prior=0.0), objective.centre, steps=25)
-        shares[propriety.separated(task, without_prior)] = 1
+        shares[propriety.separated_coordinates(task, without_prior)] = 1
     names, record = np.array(task.problem.parameters.coordinates), task.run.record
     record.withhold(
         names[shares > _MAX_PRIOR_SHARE].tolist(),

@@ -19,7 +19,7 @@ from postbayes._engines.runtime.parallel import block_size
 from postbayes._engines.target import Target
 from postbayes._errors import FitError
 from postbayes._objective.objective import Objective
-from postbayes._objective.propriety import separated
+from postbayes._objective.propriety import separated_coordinates
 from postbayes._objective.task import Task
 from postbayes._updates.bootstrap.dirichlet import Weighting
 from postbayes.losses._simulated import simulated_score
@@ -260,7 +260,7 @@ def _explain_failure(task: Task, end: Mode) -> str:
     if task.objective.with_prior:
         cure = "Use Bagged(), or tighter priors."
     if task.problem.likelihood.may_separate:
-        running = separated(task, end)
+        running = separated_coordinates(task, end)
         if running.size:
             return f"The data show separation: {task.loss!r} keeps falling as {task.names(running)} grows. {cure}"
     if end.drift is not None:

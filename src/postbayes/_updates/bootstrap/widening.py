@@ -14,7 +14,7 @@ from scipy.special import ndtri, stdtr
 
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import ModelError, listing
-from postbayes._objective.rates.small_samples import student_factor
+from postbayes._objective.small_samples import student_factor
 from postbayes._updates.bootstrap.dirichlet import Estimator, Solver, Weighting
 from postbayes.losses._base import Loss
 

@@ -15,11 +15,10 @@ from postbayes._engines.runtime.parallel import block_size
 from postbayes._errors import FitError, ModelError
 from postbayes._models.compiled import CompiledModel
 from postbayes._models.distributions import log_density
-from postbayes._objective.rates.curvature import minimiser
-from postbayes._objective.rates.refusal import RefusedError
-from postbayes._objective.rates.sandwich import measure, noise_bias
+from postbayes._objective.rates.minimiser import RefusedError, find_minimiser, measure_curvature
+from postbayes._objective.rates.noise_bias import find_noise_bias
 from postbayes._objective.task import Task
-from postbayes._objective.values import locating
+from postbayes._objective.values import location_coordinates
 from postbayes._updates.martingale import information
 from postbayes._updates.martingale.future import Future, new_seed, over_draws
 
@@ -36,7 +35,7 @@ def sample(task: Task, future: Future, steps: int | None) -> tuple[np.ndarray, n
     with TRACING:
         jax.eval_shape(lambda at: efforts.extend(map(information.effort, model(at).sites)), task.pilot.start)
     try:
-        start = minimiser(task, "Parametric()").theta
+        start = find_minimiser(task, "Parametric()").theta
     except RefusedError as error:
         raise ModelError(
             f"Parametric() starts at the maximum likelihood estimate and uses no prior, but {error.reason}. "
@@ -77,7 +76,7 @@ def sample(task: Task, future: Future, steps: int | None) -> tuple[np.ndarray, n
     future.report(run.record, f"{count:,} steps and a Normal tail" if count else "a Normal tail")
     theta = _enough(simulate, size, run)
     if correction.any():  # The noise is then estimated from n − p rows, and not from n.
-        is_noise = ~locating(problem, start)
+        is_noise = ~location_coordinates(problem, start)
         stretch = np.sqrt(problem.count / (problem.count - np.sum(~is_noise)))
         theta = np.where(is_noise, start + stretch * (theta - start), theta)
     return theta, start
@@ -89,8 +88,8 @@ def _noise_correction(task: Task) -> np.ndarray:
     # The noise is too small by about p / √(2n) standard errors.
     if problem.model.size - 1 < _MOST_BIAS * np.sqrt(2 * problem.count):
         return np.zeros(problem.model.size)
-    spread = measure(task, "Parametric()", corrected=True)
-    bias = noise_bias(task, spread, spread.covariance)
+    spread = measure_curvature(task, "Parametric()", corrected=True)
+    bias = find_noise_bias(task, spread, spread.covariance)
     if bias is None:
         return np.zeros(problem.model.size)
     task.run.record.note(

@@ -10,8 +10,8 @@ from postbayes._errors import ModelError
 from postbayes._models.model import Capability
 from postbayes._models.problem import Problem
 from postbayes._objective.task import prepare, refuse_unassigned
-from postbayes._objective.values import flattened
-from postbayes._updates.base import Fitted, Need, Outcome, Requirements, Update
+from postbayes._objective.values import flatten_values
+from postbayes._updates.base import Fitted, Need, Outcome, Requirements, Update, outcome_of
 from postbayes._updates.bootstrap import bare, dirichlet
 from postbayes._updates.bootstrap.dirichlet import Scheme
 from postbayes._updates.bootstrap.update import Bootstrap
@@ -20,7 +20,6 @@ from postbayes._updates.martingale.answers import checked_loss, without_failures
 from postbayes._updates.martingale.future import Future
 from postbayes._updates.martingale.predictive import Predictive
 from postbayes._updates.martingale.rules import BuiltIn, Copula, Parametric, Urn
-from postbayes._updates.unsampled import outcome_of
 from postbayes._validation import flag, whole_number
 from postbayes.losses import Log, Loss
 
@@ -133,7 +132,7 @@ class Martingale(Update):
             if doubt:
                 record.warn(doubt)
         labels = answers.describe(draws, self.loss, record)
-        names, values = flattened(draws, labels)
+        names, values = flatten_values(draws, labels)
         bare.check_variation(names, values, record)
         answers.withhold_intervals(self.loss, names, values, record)
         weights = pd.Series(1.0, problem.index[problem.units.present], name="weight")

@@ -12,11 +12,19 @@ from postbayes._objective import propriety
 from postbayes._objective.objective import Objective
 from postbayes._objective.rates.base import Rate
 from postbayes._objective.task import Task, prepare, refuse_unassigned
-from postbayes._updates.base import Fitted, Need, Outcome, Requirements, Update
+from postbayes._updates.base import (
+    Fitted,
+    Need,
+    Outcome,
+    Requirements,
+    Update,
+    describe_mixture,
+    outcome_of,
+    update_text,
+)
 from postbayes._updates.particles.ensemble import ensemble
 from postbayes._updates.particles.flow import Coupling, flow
 from postbayes._updates.particles.mixtures import mixture_for
-from postbayes._updates.unsampled import describe_mixture, outcome_of, update_text
 from postbayes._updates.variational.quality import shown_names
 from postbayes._updates.variational.rate import checked_rate, resolved_rate
 from postbayes._validation import flag, number, whole_number

@@ -11,7 +11,7 @@ from postbayes._errors import listing
 from postbayes._models.problem import Problem
 from postbayes._objective.objective import Objective
 from postbayes._objective.task import Task
-from postbayes._objective.values import flattened, named_values, scalars_at
+from postbayes._objective.values import flatten_values, named_values, scalars_at
 from postbayes._updates.variational.noise import balanced
 from postbayes._updates.variational.search import Found, peak_near
 from postbayes.divergences._builtin import KL
@@ -60,7 +60,7 @@ def shown_names(problem: Problem, point: np.ndarray) -> list[str]:
     """The rows of the summary, which a network's single weights are not among."""
     values = named_values(problem, point[None])
     shown = {name: each for name, each in values.items() if name not in problem.parameters.opaque}
-    return flattened(shown, problem.parameters.labels)[0]
+    return flatten_values(shown, problem.parameters.labels)[0]
 
 
 def _hierarchy(task: Task, found: Found) -> None:
@@ -69,7 +69,7 @@ def _hierarchy(task: Task, found: Found) -> None:
     if problem.latent.hyperparameters:
         values = named_values(problem, found.solution.q.mean[None])
         tops = {name: each for name, each in values.items() if name in problem.latent.hyperparameters}
-        names = flattened(tops, problem.parameters.labels)[0] if tops else []
+        names = flatten_values(tops, problem.parameters.labels)[0] if tops else []
         _withhold(task, found, "a Gaussian guide understates the spread at the top of a hierarchy", names)
 
 

@@ -4,8 +4,8 @@ from postbayes._errors import FitError, ModelError
 from postbayes._objective.rates.base import Rate
 from postbayes._objective.rates.default import warn_of_shrunk_groups
 from postbayes._objective.rates.information import Information
+from postbayes._objective.rates.minimiser import RefusedError
 from postbayes._objective.rates.model_rate import rate_at_model
-from postbayes._objective.rates.refusal import RefusedError
 from postbayes._objective.rates.sandwich import Sandwich
 from postbayes._objective.task import Task
 from postbayes._validation import number

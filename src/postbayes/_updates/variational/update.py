@@ -10,8 +10,16 @@ from postbayes._models.problem import Problem
 from postbayes._objective import propriety
 from postbayes._objective.rates.base import Rate
 from postbayes._objective.task import Task, prepare, refuse_unassigned
-from postbayes._updates.base import Fitted, Need, Outcome, Requirements, Update
-from postbayes._updates.unsampled import describe_mixture, outcome_of, update_text
+from postbayes._updates.base import (
+    Fitted,
+    Need,
+    Outcome,
+    Requirements,
+    Update,
+    describe_mixture,
+    outcome_of,
+    update_text,
+)
 from postbayes._updates.variational import quality
 from postbayes._updates.variational.guides import GUIDES
 from postbayes._updates.variational.rate import checked_rate, resolved_rate

@@ -11,7 +11,7 @@ from scipy.special import ndtri
 from postbayes._engines.runtime.parallel import block_size
 from postbayes._engines.simplex import Programme
 from postbayes._errors import FitError
-from postbayes._objective.rates.small_samples import student_factor
+from postbayes._objective.small_samples import student_factor
 from postbayes._updates.martingale.quantiles.recursion import GRID, SHOWN
 
 _SOLVED = np.concatenate([GRID[:3], GRID[4:-3:5], GRID[-3:]])
