@@ -1,5 +1,7 @@
+import io
 import json
-from dataclasses import dataclass
+import sys
+from typing import NamedTuple
 
 import pytest
 
@@ -7,8 +9,7 @@ import postbayes as pb
 from postbayes._cli import main
 
 
-@dataclass
-class Result:
+class Result(NamedTuple):
     code: int
     out: str
     err: str
@@ -21,11 +22,13 @@ class Result:
 
 @pytest.fixture
 def run(capsys, tmp_path, monkeypatch):
-    """Run a command in this process, in a folder that holds phones.csv."""
+    """Run a command in this process, in a folder that holds phones.csv. `stdin` is text or a binary stream."""
     monkeypatch.chdir(tmp_path)
     pb.datasets.load("phones").to_csv("phones.csv", index=False)
 
-    def command(*words):
+    def command(*words, stdin=""):
+        stream = io.BytesIO(stdin.encode()) if isinstance(stdin, str) else stdin
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(stream))
         code = main([str(word) for word in words])
         return Result(code, *capsys.readouterr())
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from postbayes._cli import cache
+from postbayes._cli import process
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="The checks are of POSIX permissions.")
 
@@ -24,14 +24,14 @@ def entry(folder, name, size=10, used=0):
 
 
 def test_the_default_folder_is_private(environment, tmp_path):
-    cache.start()
+    process.start_cache()
     assert environment["JAX_COMPILATION_CACHE_DIR"] == str(tmp_path / "postbayes")
     assert (tmp_path / "postbayes").stat().st_mode & 0o777 == 0o700
 
 
 def test_it_can_be_turned_off(environment, tmp_path):
     environment["POSTBAYES_CACHE"] = "off"
-    assert cache.start() is None
+    assert process.start_cache() is None
     assert environment["JAX_ENABLE_COMPILATION_CACHE"] == "False"
     assert not list(tmp_path.iterdir())
 
@@ -52,14 +52,14 @@ def test_a_folder_that_is_not_private_is_not_used(environment, tmp_path, monkeyp
     else:
         folder.rmdir()
         folder.touch()
-    assert cache.start() is None
+    assert process.start_cache() is None
     assert "JAX_COMPILATION_CACHE_DIR" not in environment
     assert fault in capsys.readouterr().err
 
 
 def test_trimming_removes_the_longest_unused_and_no_other_file(tmp_path):
     os.utime(tmp_path, (0, 0))
-    kept = cache.Cache(tmp_path)
+    kept = process.Cache(tmp_path)
     entries = [entry(tmp_path, f"jit_{used}", used=used) for used in (3, 1, 4, 2)]
     (tmp_path / "thesis-cache").write_bytes(bytes(100))
     kept.trim(25)

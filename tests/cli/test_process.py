@@ -13,6 +13,7 @@ import postbayes as pb
 
 PROGRAM = [sys.executable, "-m", "postbayes"]
 FIT = [*PROGRAM, "fit", "speeds.csv", "θ ~ 1", "--seed", "1"]
+PRINT = "from postbayes._cli import console, process; process.Process().run(lambda: console.show('result'))"
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="It needs POSIX signals and pipes.")
 
 
@@ -56,7 +57,7 @@ def test_a_second_run_reads_the_cache_and_mends_a_damaged_entry(place):
 
 
 @posix_only
-@pytest.mark.parametrize("command", [FIT, [*PROGRAM, "--help"]])
+@pytest.mark.parametrize("command", [[sys.executable, "-c", PRINT], [*PROGRAM, "--help"]])
 def test_a_closed_pipe_is_quiet(place, command):
     reader, writer = os.pipe()
     os.close(reader)

@@ -1,6 +1,5 @@
 """`predict` and `check`, and the files that commands write."""
 
-import csv
 import html
 import io
 import re
@@ -15,7 +14,6 @@ import pytest
 from scipy import stats
 
 import postbayes as pb
-from postbayes._cli import results
 
 PHONES = pb.datasets.load("phones")
 FIT = ("fit", "phones.csv", "calls ~ year", "--seed", 1)
@@ -66,20 +64,14 @@ def test_conformal_intervals_come_from_the_library(run):
     assert found == pb.load("fit.nc").predict(PHONES, 0.8, conformal=True).to_dict("list")
 
 
-def test_labels_cannot_become_spreadsheet_formulas(capsys):
-    labels = ["=1+1", "@SUM(A1)", " +cmd", "-2+3", "-2.5", 'a,"b"\nc']
-    results.show_csv(pd.DataFrame({"=A1": -1.5}, labels))
-    header, *rows = csv.reader(io.StringIO(capsys.readouterr().out))
-    assert header == ["row", "'=A1"]
-    assert rows == [[each, "-1.5"] for each in ["'=1+1", "'@SUM(A1)", "' +cmd", "'-2+3", "-2.5", 'a,"b"\nc']]
-
-
 def test_check_finds_the_outliers_and_its_flags_mend_them(run):
-    pb.datasets.load("newcomb").to_csv("light.csv", index=False)
-    command = ("check", "light.csv", "time ~ 1", "--seed", 1)
+    # As many rows and coefficients as the phone calls have, so that their compiled programs serve.
+    calls = PHONES["year"] + np.random.default_rng(0).normal(size=24) + 40 * (PHONES.index == 9)
+    PHONES.assign(calls=calls).to_csv("spike.csv", index=False)
+    command = ("check", "spike.csv", *FIT[2:])
     found = run(*command, "--json").json
     assert (found["ok"], found["advice"]) == (False, "Robust()")
-    assert pb.datasets.load("newcomb")["time"].idxmin() in found["outliers"]
+    assert 9 in found["outliers"]
     assert run(*command, *found["advice_flags"].split(), "--json").json["ok"]
     assert "fit with: --update robust" in run(*command).out
 

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 import postbayes as pb
-from postbayes._report import points
+from postbayes._report import effects, panels
 
 matplotlib = pytest.importorskip("matplotlib")
 
@@ -105,6 +105,15 @@ def test_each_family_is_drawn_on_the_scale_of_its_response(formula, family, trut
     np.testing.assert_allclose(curve, truth(grid), rtol=0.1, atol=0.05)
 
 
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("support", "y", "fitted", "target", "expected"),
+    [((-np.inf, np.inf), 3, 2, 5, 6), ((0, np.inf), 3, 2, 6, 9), ((0, 1), 0.75, 0.5, 0.8, 12 / 13)],
+)
+def test_a_moved_row_keeps_its_difference_ratio_or_odds_ratio(support, y, fitted, target, expected):
+    assert effects._move(y, fitted, target, support) == pytest.approx(expected)
+
+
 def test_a_numpyro_fit_is_drawn_against_any_of_its_data(numpyro_fit, line_data):
     (axes,) = drawn(numpyro_fit.plot("fit", x="x"))
     np.testing.assert_array_equal(labelled(axes, "discounted").get_offsets(), [[line_data["x"][7], 90.5]])
@@ -146,12 +155,13 @@ def test_hundreds_of_parameters_give_a_small_figure_that_says_so(robust):
     assert titles(many.plot(names=["b[499]"])) == ["b[499]"]
 
 
+@pytest.mark.quick
 def test_thinning_keeps_the_discounted_rows_and_the_farthest():
     rows = pd.DataFrame(
         {"observed": np.random.default_rng(0).normal(size=100_000), "fitted": 0.0, "weight": 1.0}
     )
     rows.loc[[5, 77_777], "weight"] = 0.0
-    shown, sentence = points.thinned(rows)
+    shown, sentence = panels.thin_points(rows.assign(row=rows.index), rows.index)
     assert len(shown) < 3000
     assert {5, 77_777, rows["observed"].abs().idxmax()} <= set(shown.index)
     assert "99,998" in sentence

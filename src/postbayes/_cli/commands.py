@@ -1,29 +1,108 @@
-"""The commands that work on the user's table. Each is a thin call of the library."""
+"""The commands, and the parser that runs one and turns what goes wrong into a message and an exit code.
 
-from typing import Annotated
+A command's docstring is its help. The modules that do the work need pandas and JAX, so each command imports
+them only when it runs.
+"""
 
-from cyclopts import Parameter
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Annotated, Literal
+
+from cyclopts import App, CycloptsError, Parameter
 
 import postbayes as pb
-from postbayes._cli import files, reports, results
-from postbayes._cli.console import show, tell, with_flags
+from postbayes._cli.console import show, show_csv, show_json, tell, with_flags
 from postbayes._cli.flags import (
+    MODEL,
+    OUTPUT,
     UPDATE,
-    Fitting,
-    Model,
-    Reading,
+    DetectorFlags,
+    FitFlags,
+    LiveFlags,
+    ModelFlags,
+    OneUpdate,
+    ReadFlags,
     Source,
     Switch,
     Target,
-    Tuning,
+    TimeFlags,
+    UpdateFlags,
     UpdateName,
     given,
 )
-from postbayes._cli.request import Request
+from postbayes._cli.process import remove_damaged_entry
 
-Update = Annotated[UpdateName | None, Parameter(group=UPDATE)]
+_FAILED = 1
+_BAD_INPUT = 2
+_DEMO_FORMULA = "log(medv) ~ I(nox^2) + rm + log(lstat) + log(dis) + crim"
 
-_MODEL, _TUNING, _FITTING, _READING = Model(), Tuning(), Fitting(), Reading()
+# The defaults of the groups of flags.
+_MODEL, _UPDATE, _FIT, _READ = ModelFlags(), UpdateFlags(), FitFlags(), ReadFlags()
+_TIME, _LIVE, _DETECTOR = TimeFlags(), LiveFlags(), DetectorFlags()
+
+
+def run(argv: Sequence[str], load_library: Callable[[], None]) -> int:
+    """Run one command, and return its exit code. `load_library` is called once more than help is wanted."""
+    commands = (demo, fit, compare, check, predict, certify, track, changepoints)
+    app = App(
+        name="postbayes",
+        help="Robust, calibrated posteriors from a table and a formula. Start with `postbayes demo`.",
+        version=_version,
+        default_parameter=Parameter(negative=(), show_default=False),
+    )
+    for position, command in enumerate(commands):
+        app.command(command, sort_key=position)
+    try:
+        chosen, arguments, _ = app.parse_args(list(argv), print_error=False, exit_on_error=False)
+    except CycloptsError as error:
+        named = [command.__name__ for command in commands if command.__name__ in argv[:1]]
+        tell(f"Error: {error}\nSee: {' '.join(['postbayes', *named, '--help'])}")
+        return _BAD_INPUT
+
+    if chosen in commands:
+        load_library()
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("default", pb.FitWarning)
+            warnings.showwarning = _show_warning
+            chosen(*arguments.args, **arguments.kwargs)
+    except BrokenPipeError:
+        raise
+    except (pb.Error, OSError) as error:
+        tell("\n".join([f"Error: {with_flags(error)}", *getattr(error, "__notes__", [])]))
+        return _FAILED if isinstance(error, pb.FitError | OSError) else _BAD_INPUT
+    except MemoryError:
+        tell("Error: There is not enough memory. Try fewer draws, rows or terms.")
+        return _FAILED
+    return 0
+
+
+def _version() -> str:
+    from importlib.metadata import version
+
+    return version("postbayes")
+
+
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    if not remove_damaged_entry(str(message)):
+        tell(f"Warning: {with_flags(message)}")
+
+
+def demo(*, report: Path = Path("postbayes-demo.html"), seed: int = 1) -> None:
+    """Fit Boston house values by ordinary Bayes and robustly, and write a report.
+
+    Args:
+        report: Where to write the HTML report; postbayes-demo.html by default.
+        seed: 1 by default.
+    """
+    from postbayes._cli import files, results
+
+    files.check_targets(report=report)
+    comparison = pb.compare(_DEMO_FORMULA, pb.datasets.load("boston"), seed=seed)
+    title = "Median house values in Boston's census tracts (Harrison and Rubinfeld, 1978)"
+    show(title, *results.comparison_text(comparison), results.explain_demo(comparison))
+    results.write_report(comparison, report, results.Origin(data='pb.datasets.load("boston")'))
 
 
 def fit(
@@ -31,11 +110,11 @@ def fit(
     formula: str,
     /,
     *,
-    update: Update = None,
-    model: Model = _MODEL,
-    tuning: Tuning = _TUNING,
-    fitting: Fitting = _FITTING,
-    reading: Reading = _READING,
+    update: OneUpdate = None,
+    model: ModelFlags = _MODEL,
+    tuning: UpdateFlags = _UPDATE,
+    fitting: FitFlags = _FIT,
+    reading: ReadFlags = _READ,
     save: Target = None,
     save_data: Switch = False,
     report: Target = None,
@@ -54,19 +133,22 @@ def fit(
         report: Write an HTML report to this file.
         json: Print one JSON object instead of text.
     """
+    from postbayes._cli import files, request, results
+
     if save_data and save is None:
         raise pb.ModelError("--save-data applies only with --save.")
     files.check_targets(table, save=save, report=report)
-    request = Request(table, formula, [update or "bayes"], model, tuning, fitting, reading)
-    posterior = request.fit()
+    wanted = request.Request(table, formula, [update or "bayes"], model, tuning, fitting, reading)
+    posterior = wanted.fit()
     if save is not None:
         posterior.save(save, data=save_data)
         tell(f"Saved the fit to {save}")
-    request.report(posterior, report)
+    if report is not None:
+        results.write_report(posterior, report, wanted.origin("fit", posterior))
     if json:
-        results.show_json(results.posterior_json(posterior))
+        show_json(results.posterior_json(posterior))
     else:
-        show(*results.posterior_text(posterior))
+        show(results.posterior_text(posterior))
 
 
 def compare(
@@ -75,10 +157,10 @@ def compare(
     /,
     *,
     update: Annotated[list[UpdateName] | None, Parameter(group=UPDATE)] = None,
-    model: Model = _MODEL,
-    tuning: Tuning = _TUNING,
-    fitting: Fitting = _FITTING,
-    reading: Reading = _READING,
+    model: ModelFlags = _MODEL,
+    tuning: UpdateFlags = _UPDATE,
+    fitting: FitFlags = _FIT,
+    reading: ReadFlags = _READ,
     report: Target = None,
     json: Switch = False,
 ) -> None:
@@ -93,13 +175,16 @@ def compare(
         report: Write an HTML report to this file.
         json: Print one JSON object instead of text.
     """
+    from postbayes._cli import files, request, results
+
     files.check_targets(table, report=report)
-    request = Request(table, formula, update or ["bayes", "robust"], model, tuning, fitting, reading)
-    comparison = request.compare()
-    request.report(comparison, report)
+    wanted = request.Request(table, formula, update or ["bayes", "robust"], model, tuning, fitting, reading)
+    comparison = wanted.compare()
+    if report is not None:
+        first, *_ = comparison.posteriors.values()
+        results.write_report(comparison, report, wanted.origin("compare", first))
     if json:
-        found = {name: results.posterior_json(each) for name, each in comparison.posteriors.items()}
-        results.show_json({"posteriors": found, "scores": comparison.scores.to_dict("index")})
+        show_json(results.comparison_json(comparison))
     else:
         show(*results.comparison_text(comparison))
 
@@ -109,11 +194,11 @@ def check(
     formula: str | None = None,
     /,
     *,
-    update: Update = None,
-    model: Model = _MODEL,
-    tuning: Tuning = _TUNING,
-    fitting: Fitting = _FITTING,
-    reading: Reading = _READING,
+    update: OneUpdate = None,
+    model: ModelFlags = _MODEL,
+    tuning: UpdateFlags = _UPDATE,
+    fitting: FitFlags = _FIT,
+    reading: ReadFlags = _READ,
     report: Target = None,
     json: Switch = False,
 ) -> None:
@@ -128,27 +213,29 @@ def check(
         report: Write an HTML report to this file.
         json: Print one JSON object instead of text.
     """
+    from postbayes._cli import files, request, results
+
     if files.is_saved_fit(table):
         files.check_targets(table, formula, report=report)
-        for flag in given(model) | given(tuning) | given(fitting) | ({"update": update} if update else {}):
+        for flag in [*given(model, tuning, fitting), *(["update"] if update else [])]:
             raise pb.ModelError(f"--{flag} does not apply to a saved fit, which has been made already.")
         posterior = files.load_with_rows(table, formula, reading)
         for message in posterior.info["warnings"]:
             tell(f"Warning: {with_flags(message)}")
         if report is not None:
-            reports.write_report(posterior, report)
+            results.write_report(posterior, report)
     elif formula is None:
         raise pb.DataError(f"There is no saved fit in {table}. To check a table, give a formula after it.")
     else:
         files.check_targets(table, report=report)
-        request = Request(table, formula, [update or "bayes"], model, tuning, fitting, reading)
-        posterior = request.fit()
-        request.report(posterior, report)
-    result = pb.check(posterior)
+        wanted = request.Request(table, formula, [update or "bayes"], model, tuning, fitting, reading)
+        posterior = wanted.fit()
+        if report is not None:
+            results.write_report(posterior, report, wanted.origin("fit", posterior))
     if json:
-        results.show_json(results.check_json(result, posterior))
+        show_json(results.check_json(posterior))
     else:
-        show(*results.check_text(result, posterior))
+        show(*results.check_text(posterior))
 
 
 def predict(
@@ -160,7 +247,7 @@ def predict(
     mean: bool = False,
     conformal: Annotated[bool | None, Parameter(negative="--no-conformal")] = None,
     seed: int | None = None,
-    reading: Reading = _READING,
+    reading: ReadFlags = _READ,
     json: Switch = False,
 ) -> None:
     """Predict each row of a table from a saved fit, and print the predictions as CSV.
@@ -176,15 +263,158 @@ def predict(
         seed: By default that of the fit.
         json: Print one JSON object instead of CSV.
     """
+    from postbayes._cli import files, request
+
     posterior = files.load(saved)
-    if posterior.info.get("family") == "categorical" and (prob is not None or mean):
-        raise pb.ModelError("--prob and --mean do not apply to a categorical fit, which gives probabilities.")
-    rows = files.read_new(posterior, table, reading)
+    if prob is not None or mean:
+        request.require_intervals(posterior._result)
+    rows = files.read_new_rows(posterior._result, table, reading)
+    prob = 0.95 if prob is None else prob
     with files.explaining_rows(rows):
-        found = posterior.predict(
-            rows, 0.95 if prob is None else prob, mean=mean, conformal=conformal, seed=seed
-        )
+        predictions = posterior.predict(rows, prob, mean=mean, conformal=conformal, seed=seed)
     if json:
-        results.show_json({"rows": found.index, "predictions": found.to_dict("list")})
+        show_json({"rows": predictions.index, "predictions": predictions.to_dict("list")})
     else:
-        results.show_csv(found)
+        show_csv(predictions)
+
+
+def certify(
+    table: Source,
+    formula: str,
+    /,
+    *,
+    delta: float = 0.05,
+    prior_share: float = 0.5,
+    seed: int | None = None,
+    family: Annotated[str | None, Parameter(group=MODEL)] = None,
+    hidden: Annotated[list[int] | None, Parameter(group=MODEL)] = None,
+    loss: Annotated[Literal["absolute", "squared"] | None, Parameter(group=MODEL)] = None,
+    cap: Annotated[float | None, Parameter(group=MODEL)] = None,
+    frequency: Annotated[str | None, Parameter(group=MODEL)] = None,
+    cluster: Annotated[str | None, Parameter(group=MODEL)] = None,
+    dropna: Annotated[bool, Parameter(group=MODEL)] = False,
+    reading: ReadFlags = _READ,
+    predict: Annotated[str | None, Parameter(group=OUTPUT)] = None,
+    json: Switch = False,
+) -> None:
+    """Fit a predictor, and prove a bound on its error rate or its mean loss over new rows.
+
+    For example: `postbayes certify tumours.csv "diagnosis ~ ." --seed 1`
+
+    Args:
+        table: A CSV, TSV, workbook or Parquet file, or `-` for standard input.
+        formula: An R formula, in quotes.
+        delta: The chance that the bound is false; 0.05 by default.
+        prior_share: The share of the rows that fit the prior; 0.5 by default.
+        seed: The same seed gives the same certificate. Without one, a seed is drawn and printed.
+        family: As for fit. By default labels, or only 0 and 1, are classes. For numbered classes give categorical.
+        hidden: Certify a neural network with a hidden layer this wide. Can be repeated.
+        loss: For a regression: the error to bound.
+        cap: For a regression: where that error is cut off. It must not be read off the data.
+        frequency: The column that says how many independent observations each row stands for.
+        cluster: The column that names the independent unit.
+        dropna: Leave out rows with a missing value. Otherwise they are an error.
+        predict: Print the certified predictions for this table as CSV, and the certificate on standard error.
+        json: Print one JSON object instead of text.
+    """
+    from postbayes._cli import files, request, results
+
+    model = request.certified_model(formula, ModelFlags(family=family, hidden=hidden), loss)
+    # The rows are split at random, so even a large file is read whole.
+    rows = files.read_for_formula(formula, table, reading, reserved=(frequency, cluster), whole=True)
+    with files.explaining_rows(rows):
+        certificate = pb.certify(
+            model,
+            rows,
+            delta=delta,
+            seed=seed,
+            loss=loss,
+            cap=cap,
+            prior_share=prior_share,
+            frequency=frequency,
+            cluster=cluster,
+            dropna=dropna,
+        )
+    predictions = None
+    if predict is not None:
+        new = certificate._formula.design.read(files.open_table(predict, reading), response=False)
+        with files.explaining_rows(new):
+            predictions = certificate.predict(new)
+    results.show_certificate(certificate, predictions, json=json)
+
+
+def track(
+    table: Source,
+    /,
+    *,
+    column: Annotated[str | None, Parameter(group=MODEL)] = None,
+    trend: Annotated[bool, Parameter(group=MODEL, negative="--no-trend")] = True,
+    prob: Annotated[float, Parameter(group=MODEL)] = 0.95,
+    timing: TimeFlags = _TIME,
+    live: LiveFlags = _LIVE,
+    reading: ReadFlags = _READ,
+    forecast: Annotated[int | None, Parameter(group=OUTPUT)] = None,
+    plot: Target = None,
+    csv: Switch = False,
+    json: Switch = False,
+) -> None:
+    """Follow the level and the trend of a series, and flag its outliers and jumps.
+
+    For example: `postbayes track sensor.csv --plot sensor.png`, or `tail -n +1 -f log.csv | postbayes track - --follow`
+
+    Args:
+        table: A CSV, TSV, workbook or Parquet file, or `-` for standard input.
+        column: The column to follow, if several hold numbers.
+        trend: Whether the level has a slope, as it does by default.
+        prob: The probability of the bands; 0.95 by default.
+        forecast: Predict this many steps ahead.
+        plot: Draw the result in this PNG, SVG or PDF file.
+        csv: Print every row as CSV instead of a summary.
+        json: Print one JSON object instead of a summary.
+    """
+    from postbayes._cli import series
+
+    series.check_flags(table, live, plot, forecast=forecast, csv=csv or None)
+    if csv and (json or forecast is not None):
+        raise pb.ModelError("--csv prints the rows alone, so it does not go with --json or --forecast.")
+    options = {"column": column, "trend": trend, "prob": prob, **given(timing)}
+    columns = series.columns_to_read([column] if column else None, timing)
+    if live.follow:
+        series.follow_track(series.Feed(reading, columns, live, timing), options, json=json)
+    else:
+        result, row_key = series.run_on_table(pb.streams.track, table, reading, columns, options)
+        series.show_track(result, row_key, forecast, plot, csv=csv, json=json)
+
+
+def changepoints(
+    table: Source,
+    /,
+    *,
+    column: Annotated[list[str] | None, Parameter(group=MODEL)] = None,
+    detecting: DetectorFlags = _DETECTOR,
+    timing: TimeFlags = _TIME,
+    live: LiveFlags = _LIVE,
+    reading: ReadFlags = _READ,
+    plot: Target = None,
+    json: Switch = False,
+) -> None:
+    """Find where the level, the slope or the noise of a series changes.
+
+    For example: `postbayes changepoints sales.csv --column units --plot sales.png`
+
+    Args:
+        table: A CSV, TSV, workbook or Parquet file, or `-` for standard input.
+        column: A column to use; can be repeated. By default all of numbers but the time.
+        plot: Draw the result in this PNG, SVG or PDF file.
+        json: Print one JSON object instead of text.
+    """
+    from postbayes._cli import series
+
+    series.check_flags(table, live, plot)
+    options = {"columns": column, **given(detecting, timing)}
+    columns = series.columns_to_read(column, timing)
+    if live.follow:
+        series.follow_changepoints(series.Feed(reading, columns, live, timing), options, json=json)
+    else:
+        result, row_key = series.run_on_table(pb.streams.changepoints, table, reading, columns, options)
+        series.show_segmentation(result, row_key, plot, json=json)

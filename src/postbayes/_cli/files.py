@@ -1,135 +1,132 @@
-"""The table that a command reads, and the paths that it will write."""
+"""The tables and saved fits that a command reads, and the paths that it will write."""
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import pandas as pd
 
 import postbayes as pb
-from postbayes._cli.flags import Fitting, Reading, given
-from postbayes._errors import DataError, ModelError
-
-if TYPE_CHECKING:
-    import pandas as pd
-
-    from postbayes import Posterior
-    from postbayes._data.tables.options import WantedColumns
-    from postbayes._data.tables.sources import Batches
+from postbayes._cli.flags import ReadFlags, given
+from postbayes._data.formulas import Formula
+from postbayes._data.tables import as_table
+from postbayes._data.tables.options import Options, WantedColumns
+from postbayes._data.tables.sources import Batches
+from postbayes._results.display import explain_row_labels
+from postbayes._results.result import Result
 
 
-def read(path: str, reading: Reading, columns: "WantedColumns") -> "pd.DataFrame":
+def read_table(path: str, flags: ReadFlags, columns: WantedColumns) -> pd.DataFrame:
     """Read only these columns, so that faults in the others do not matter."""
-    return pb.read_table(path, columns=columns, **given(reading))
+    return pb.read_table(path, columns=columns, **given(flags))
 
 
-def unread(path: str, reading: Reading, columns: "WantedColumns" = None) -> "Batches":
-    """A file with its options, for the library to read as a formula needs it."""
-    from postbayes._data.tables.options import Options
-    from postbayes._data.tables.sources import Batches
-
-    return Batches(path, Options.checked(columns=columns, **given(reading)))
+def open_table(path: str, flags: ReadFlags, columns: WantedColumns = None) -> Batches:
+    """A file with its options, still unread, for the library to read as a formula needs it."""
+    return Batches(path, Options.checked(columns=columns, **given(flags)))
 
 
-def read_for(formula: str, path: str, reading: Reading, fitting: Fitting) -> "pd.DataFrame | Batches":
-    """Read the columns that a fit of this formula uses. A large file is left to be read in batches."""
-    from postbayes._data.formulas import Formula
+def read_for_formula(
+    formula: str, path: str, flags: ReadFlags, reserved: Iterable[str | None], *, whole: bool = False
+) -> pd.DataFrame | Batches:
+    """Read the formula's columns and the reserved ones. Unless it is wanted `whole`, a large file stays in batches."""
+    columns = partial(Formula(formula).to_keep, exclude=[name for name in reserved if name is not None])
+    batches = open_table(path, flags, columns)
+    if batches.is_large():
+        return as_table(batches) if whole else batches
+    return read_table(path, flags, columns)
 
-    reserved = [name for name in (fitting.frequency, fitting.cluster) if name is not None]
-    wanted = partial(Formula(formula).to_keep, exclude=reserved)
-    batches = unread(path, reading, wanted)
-    return batches if batches.is_large() else read(path, reading, wanted)
+
+def read_new_rows(result: Result, path: str, flags: ReadFlags) -> pd.DataFrame:
+    """Read the columns that a loaded fit's predictions use."""
+    formula = result.predictor.formula
+    if formula is not None:
+        return formula.read(open_table(path, flags), response=False)
+    fitted = _stored_model(result)["columns"]
+    return read_table(path, flags, lambda names: [name for name in names if name in fitted] or names)
+
+
+@contextmanager
+def explaining_rows(table: pd.DataFrame | Batches) -> Iterator[None]:
+    """Add to any error that names a row a note on how to find that row in the file."""
+    try:
+        yield
+    except pb.Error as error:
+        file = getattr(table, "attrs", {}).get("postbayes.read")
+        if file and re.search(r'\brows? "?\d', str(error)):
+            error.add_note(explain_row_labels(file))
+        raise
 
 
 def is_saved_fit(path: str) -> bool:
-    """Whether this is a netCDF file, going by its contents. A pipe is left unread."""
-    if path == "-" or not os.path.isfile(found := _resolved(path)) or not os.access(found, os.R_OK):
+    """Whether a path leads to a netCDF file, going by its contents. A pipe is left unread."""
+    resolved = _resolve(path)
+    if path == "-" or not os.path.isfile(resolved) or not os.access(resolved, os.R_OK):
         return False
-    with found.open("rb") as file:
+    with resolved.open("rb") as file:
         return file.read(4) == b"\x89HDF"
 
 
-def load(path: str) -> "Posterior":
-    """A saved fit of a formula."""
+def load(path: str) -> pb.Posterior:
+    """Load a saved fit, and refuse one whose model is the user's own code."""
     posterior = pb.load(path)
-    stored = _stored_model(posterior)
-    if "columns" not in stored or ("settings" in stored and stored["settings"] is None):
-        raise ModelError(
+    stored = _stored_model(posterior._result)
+    if "columns" not in stored or stored.get("settings", {}) is None:
+        raise pb.ModelError(
             f'{path} is a fit of the model "{posterior.info["model"]}", whose code a file cannot hold. '
             "Use it from Python: postbayes.load(path, model=...)."
         )
     return posterior
 
 
-def load_with_rows(path: str, table: str | None, reading: Reading) -> "Posterior":
-    """A saved fit, with the table that it was fitted to if that is given."""
+def load_with_rows(path: str, table: str | None, flags: ReadFlags) -> pb.Posterior:
+    """Load a saved fit, with the table that it was fitted to if that is given."""
     posterior = load(path)
     if table is None:
-        for flag in given(reading):
-            raise ModelError(f"--{flag} applies only to a table, and none is given.")
+        for flag in given(flags):
+            raise pb.ModelError(f"--{flag} applies only to a table, and none is given.")
         return posterior
-    columns = _stored_model(posterior)["columns"]
-    return pb.load(path, data=(unread if posterior._result.forecaster else read)(table, reading, columns))
-
-
-def read_new(posterior: "Posterior", path: str, reading: Reading) -> "pd.DataFrame":
-    """Read the columns that a formula's predictions use."""
-    formula = posterior._result.predictor.formula
-    if formula is not None:
-        return formula.read(unread(path, reading), response=False)
-    fitted = _stored_model(posterior)["columns"]
-    return read(path, reading, lambda names: [name for name in names if name in fitted] or names)
-
-
-@contextmanager
-def explaining_rows(table: "pd.DataFrame | Batches") -> Iterator[None]:
-    """Add to any error that names a row how to find that row in the file."""
-    from postbayes._report.wording import row_labels
-
-    try:
-        yield
-    except pb.Error as error:
-        how = getattr(table, "attrs", {}).get("postbayes.read")
-        if how and re.search(r'\brows? "?\d', str(error)):
-            error.add_note(row_labels(how))
-        raise
+    read = open_table if posterior._result.forecaster else read_table
+    return pb.load(path, data=read(table, flags, _stored_model(posterior._result)["columns"]))
 
 
 def check_targets(*sources: str | None, **targets: Path | None) -> None:
     """Refuse, before any slow work, a path that cannot be written or that would destroy a file in use."""
-    taken = {
-        _resolved(source): "a file that is being read" for source in sources if source not in (None, "-")
-    }
+    in_use = {_resolve(path): "a file that is being read" for path in sources if path not in (None, "-")}
     for flag, target in targets.items():
-        if target is None:
-            continue
-        path = _resolved(target)
-        if str(target) == "-":
-            fault = "it needs a file's name"
-        elif path in taken:
-            fault = f"it would replace {taken[path]}"
-        elif os.path.exists(path) and not os.path.isfile(path):
-            fault = "it is a folder" if os.path.isdir(path) else "it is not an ordinary file"
-        elif not os.path.isdir(path.parent):
-            fault = f"there is no folder {path.parent}"
-        elif os.path.exists(path) and not os.access(path, os.W_OK):
-            fault = "it is read-only"
-        elif not os.access(path.parent, os.W_OK):
-            fault = f"you may not write in {path.parent}"
-        else:
-            taken[path] = f"the file of --{flag}"
-            continue
-        raise DataError(f"--{flag} {target} cannot be used: {fault}.")
+        if target is not None:
+            fault = _why_unwritable(target, in_use)
+            if fault:
+                raise pb.DataError(f"--{flag} {target} cannot be used: {fault}.")
+            in_use[_resolve(target)] = f"the file of --{flag}"
 
 
-def _stored_model(posterior: "Posterior") -> dict[str, Any]:
-    """What the file of a loaded fit says of its model."""
-    record = posterior._result.rows.record
-    assert record is not None
-    return record["model"]
+def _why_unwritable(target: Path, in_use: Mapping[Path, str]) -> str | None:
+    path = _resolve(target)
+    if str(target) == "-":
+        return "it needs a file's name"
+    if path in in_use:
+        return f"it would replace {in_use[path]}"
+    if os.path.exists(path) and not os.path.isfile(path):
+        return "it is a folder" if os.path.isdir(path) else "it is not an ordinary file"
+    if not os.path.isdir(path.parent):
+        return f"there is no folder {path.parent}"
+    if os.path.exists(path) and not os.access(path, os.W_OK):
+        return "it is read-only"
+    if not os.access(path.parent, os.W_OK):
+        return f"you may not write in {path.parent}"
+    return None
 
 
-def _resolved(path: str | Path | None) -> Path:
+def _stored_model(result: Result) -> dict[str, Any]:
+    """The entries in which a loaded fit's file describes its model."""
+    assert result.rows.record is not None
+    return result.rows.record["model"]
+
+
+def _resolve(path: str | Path | None) -> Path:
     return Path(os.path.realpath(os.path.expanduser(path or "")))

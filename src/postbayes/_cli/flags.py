@@ -1,4 +1,4 @@
-"""The flags that commands share. Their docstrings are the help."""
+"""The groups of flags that the commands take. The docstring of each field is its help."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,12 +7,13 @@ from typing import Annotated, Any, Literal
 from cyclopts import Group, Parameter
 
 
-def _not_a_flag(_: type, path: str | None) -> None:
+def _refuse_unknown_flag(_: type, path: str | None) -> None:
+    """Refuse a mistyped flag, which would pass for a path because `-` must be allowed there."""
     if path and path.startswith("-") and path != "-":
         raise ValueError(f"There is no option {path}. For a file of that name, write ./{path}")
 
 
-Source = Annotated[str, Parameter(allow_leading_hyphen=True, validator=_not_a_flag)]
+Source = Annotated[str, Parameter(allow_leading_hyphen=True, validator=_refuse_unknown_flag)]
 UpdateName = Literal[
     "bayes",
     "robust",
@@ -25,28 +26,31 @@ UpdateName = Literal[
     "flow",
     "ensemble",
 ]
+LossName = Literal["log", "beta", "gamma", "squared", "huber", "quantile", "hinge", "mmd", "energy"]
+DivergenceName = Literal["kl", "reverse-kl", "renyi", "alpha", "beta", "gamma", "mmd", "wasserstein"]
 
-MODEL, UPDATE, SAMPLING, OUTPUT, READING = (
-    Group(name, sort_key=position)
-    for position, name in enumerate(["Model", "Update", "Sampling", "Output", "Reading the table"])
-)
+MODEL = Group("Model", sort_key=0)
+UPDATE = Group("Update", sort_key=1)
+SAMPLING = Group("Sampling", sort_key=2)
+OUTPUT = Group("Output", sort_key=3)
+READING = Group("Reading the table", sort_key=4)
+LIVE = Group("Live data", sort_key=5)
 
-
+OneUpdate = Annotated[UpdateName | None, Parameter(group=UPDATE)]
 Switch = Annotated[bool, Parameter(group=OUTPUT)]
 Target = Annotated[Path | None, Parameter(group=OUTPUT)]
 
 
-def given(flags: object) -> dict[str, Any]:
-    """The flags that the user set, by name."""
-    return {name: value for name, value in vars(flags).items() if value is not None}
+def given(*groups: object) -> dict[str, Any]:
+    """The flags that the user set in these groups, by name."""
+    return {name: value for group in groups for name, value in vars(group).items() if value is not None}
 
 
 @Parameter(name="*", group=MODEL)
 @dataclass(frozen=True, kw_only=True)
-class Model:
+class ModelFlags:
     family: str | None = None
-    """gaussian (the default), student, lognormal, gamma, bernoulli, binomial, categorical, poisson or
-    negative_binomial."""
+    """gaussian by default, or another such as student, bernoulli or poisson. Give list to see them all."""
     link: str | None = None
     """By default the family's usual link."""
     priors: Literal["flat"] | None = None
@@ -59,16 +63,14 @@ class Model:
 
 @Parameter(name="*", group=UPDATE)
 @dataclass(frozen=True, kw_only=True)
-class Tuning:
+class UpdateFlags:
     rate: str | None = None
     """For power, gibbs, variational, flow and anchored ensembles: a number, or sandwich, information,
     coverage, safebayes, leave-one-out, holmes-walker or coarsened. By default gibbs uses the sandwich."""
     alpha: float | None = None
     """For the coarsened rate: the number of rows beyond which the model is not trusted. By default
     it is chosen."""
-    loss: Literal["log", "beta", "gamma", "squared", "huber", "quantile", "hinge", "mmd", "energy"] | None = (
-        None
-    )
+    loss: LossName | None = None
     """For any update but bayes, robust and power. gibbs needs one, and the others default to log."""
     power: str | None = None
     """For the beta and gamma losses: a number (0.25 by default), or efficiency or hyvarinen to choose one."""
@@ -86,9 +88,7 @@ class Tuning:
     """For martingale: the rule that predicts the next row; by default the model's own."""
     guide: Literal["mean-field", "low-rank", "full-rank"] | None = None
     """For variational; mean-field by default."""
-    divergence: (
-        Literal["kl", "reverse-kl", "renyi", "alpha", "beta", "gamma", "mmd", "wasserstein"] | None
-    ) = None
+    divergence: DivergenceName | None = None
     """For variational; kl by default."""
     order: float | None = None
     """For the renyi, alpha, beta and gamma divergences."""
@@ -108,7 +108,7 @@ class Tuning:
 
 @Parameter(name="*", group=SAMPLING)
 @dataclass(frozen=True, kw_only=True)
-class Fitting:
+class FitFlags:
     frequency: Annotated[str | None, Parameter(group=MODEL)] = None
     """The column that says how many copies each row stands for."""
     cluster: Annotated[str | None, Parameter(group=MODEL)] = None
@@ -127,7 +127,7 @@ class Fitting:
 
 @Parameter(name="*", group=READING)
 @dataclass(frozen=True, kw_only=True)
-class Reading:
+class ReadFlags:
     sep: str | None = None
     """The character between cells, or tab or space."""
     decimal: str | None = None
@@ -144,3 +144,38 @@ class Reading:
     """A further mark for a missing value, such as -999. Can be repeated."""
     text: list[str] | None = None
     """A column to keep as labels. Can be repeated."""
+
+
+@Parameter(name="*", group=READING)
+@dataclass(frozen=True, kw_only=True)
+class TimeFlags:
+    time: str | None = None
+    """The column of times. By default it is the one with dates, or with a name such as time or year."""
+    dates: Literal["dmy", "mdy", "ymd"] | None = None
+    """The order of day, month and year, if the dates leave it open."""
+
+
+@Parameter(name="*", group=LIVE)
+@dataclass(frozen=True, kw_only=True)
+class LiveFlags:
+    follow: bool = False
+    """Read standard input as it comes, and answer each row with a line of CSV or JSON."""
+    warmup: int | None = None
+    """With --follow, the rows from which the noise is estimated before any answer; 100 by default."""
+
+
+@Parameter(name="*", group=MODEL)
+@dataclass(frozen=True, kw_only=True)
+class DetectorFlags:
+    method: Literal["robust", "beta", "score-matching", "standard"] | None = None
+    """robust by default."""
+    hazard: float | None = None
+    """The prior probability of a change at each row; 0.01 by default."""
+    trend: Annotated[bool | None, Parameter(negative="--no-trend")] = None
+    """Whether segments have slopes. By default they do if that fits clearly better, or with --follow."""
+    burst: float | None = None
+    """The mean length of a burst of outliers, 10 by default; 0 for none."""
+    rate: float | None = None
+    """How much each row counts; lower gives fewer changes. By default it allows for noise that wanders."""
+    scale: float | None = None
+    """The size of the noise, by default estimated."""

@@ -1,141 +1,164 @@
-"""Results as text for a person, and as JSON or CSV for a program."""
+"""Posteriors, comparisons, checks and certificates as the commands give them: as text, as JSON or as a report.
 
-import csv
-import io
-import json
-import math
+The text leaves out a fit's warnings, which have gone to standard error already.
+"""
+
 import re
 import sys
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
 
-from postbayes._cli import updates
-from postbayes._cli.console import inert, show
+import pandas as pd
 
-if TYPE_CHECKING:
-    import pandas as pd
+import postbayes as pb
+from postbayes._cli.console import as_csv_text, show, show_csv, show_json, tell
+from postbayes._report.panels import HOW_TO_INSTALL, has_matplotlib
+from postbayes._report.repeat import Origin
+from postbayes._results import display
+from postbayes._results.result import Result
+from postbayes._updates.base import Update
 
-    from postbayes import Check, Comparison, Posterior
-
-_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
-
-
-def posterior_text(posterior: "Posterior") -> list[str]:
-    """What a posterior prints, with every parameter but not the warnings, which were told already."""
-    from postbayes._results import display
-
-    info = posterior.info | {"warnings": []}
-    return [
-        "\n".join(display.heading(info)),
-        display.rounded(posterior.summary()).to_string(),
-        display.priors_text(info).replace('.info["priors"]', "--json"),
-        display.wrapped([*display.remarks(posterior._result.rows.discounted(), info), *row_key(posterior)]),
-    ]
+_CERTIFIED_FIGURES = ("bound", "risk", "kl", "n", "delta", "holdout_bound", "is_vacuous")
 
 
-def comparison_text(comparison: "Comparison") -> list[str]:
-    """The same for several posteriors."""
-    from postbayes._checks.compare import SCORES
-    from postbayes._results import display
+def posterior_text(posterior: pb.Posterior) -> str:
+    """A posterior as it prints in Python, but with every parameter."""
+    result = posterior._result
+    return display.text(
+        posterior.summary(),
+        result.rows.discounted(),
+        {**result.info, "warnings": []},
+        max_rows=None,
+        all_priors_in="--json",
+        footnotes=_row_key(result),
+    )
 
-    posteriors = comparison.posteriors
+
+def posterior_json(posterior: pb.Posterior) -> dict[str, object]:
+    """A posterior's summary, discounted rows and choices."""
+    discounted = posterior._result.rows.discounted()
+    weights = [] if discounted is None else discounted.weights.items()
+    return {
+        "summary": posterior.summary().to_dict("index"),
+        "discounted": [{"row": label, "weight": weight} for label, weight in weights],
+        "info": posterior.info,
+    }
+
+
+def comparison_text(comparison: "pb.Comparison") -> list[str]:
+    """A comparison's heading, its table with every parameter, the remarks and the scores."""
+    from postbayes._checks.compare import SCORES  # A plain fit does not wait for the checks to load.
+
+    results = {name: posterior._result for name, posterior in comparison.posteriors.items()}
     remarks = [
-        f"{name}: {line}"
-        for name, each in posteriors.items()
-        for line in display.remarks(each._result.rows.discounted(), each.info | {"warnings": []})
+        f"{name}: {remark}"
+        for name, result in results.items()
+        for remark in display.remarks(result.rows.discounted(), {**result.info, "warnings": []})
     ]
     scores = comparison._rounded_scores()
     return [
         comparison._heading(),
         comparison._rounded().to_string(),
-        display.wrapped([*remarks, *row_key(*posteriors.values())]),
+        display.wrapped([*remarks, *_row_key(*results.values())]),
         "" if scores.empty else f"{SCORES}\n{scores.to_string()}",
         display.wrapped(comparison._scores.remarks),
     ]
 
 
-def check_text(result: "Check", posterior: "Posterior") -> list[str]:
-    """What the checks print, with their advice as flags."""
-    text = repr(result).replace("; it is in .advice", "")
-    flags = updates.flags_of(result.advice)
-    return [
-        re.sub(r"use\s+load\(path,\s+data=rows\)", "name their table after it", text),
-        "\n".join(row_key(posterior, always=True) if posterior._result.rows.are_available else []),
-        f"To follow the advice, fit with: {flags}" if flags else "",
+def comparison_json(comparison: "pb.Comparison") -> dict[str, object]:
+    """Each posterior of a comparison, and the scores."""
+    posteriors = {name: posterior_json(posterior) for name, posterior in comparison.posteriors.items()}
+    return {"posteriors": posteriors, "scores": comparison.scores.to_dict("index")}
+
+
+def check_text(posterior: pb.Posterior) -> list[str]:
+    """Check a posterior, and give the findings with their advice as flags."""
+    checks, result = pb.check(posterior), posterior._result
+    findings = repr(checks).replace("; it is in .advice", "")
+    parts = [re.sub(r"use\s+load\(path,\s+data=rows\)", "name their table after it", findings)]
+    if result.rows.are_available and "file" in result.info:
+        parts.append(display.explain_row_labels(result.info["file"]))
+    flags = _advice_as_flags(checks.advice)
+    if flags:
+        parts.append(f"To follow the advice, fit with: {flags}")
+    return parts
+
+
+def check_json(posterior: pb.Posterior) -> dict[str, object]:
+    """Check a posterior, and give each finding and the advice."""
+    checks, discounted = pb.check(posterior), posterior._result.rows.discounted()
+    return {
+        "ok": checks.ok,
+        "checks": checks.table.to_dict("records"),
+        "outliers": checks.outliers,
+        "rows_discounted": 0 if discounted is None else discounted.rows,
+        "advice": None if checks.advice is None else repr(checks.advice),
+        "advice_flags": _advice_as_flags(checks.advice),
+        "info": posterior.info,
+    }
+
+
+def show_certificate(certificate: "pb.Certificate", predictions: pd.Series | None, *, json: bool) -> None:
+    """Print a certificate. If there are predictions, they take standard output unless both go into JSON."""
+    if json:
+        fields = {name: getattr(certificate, name) for name in (*_CERTIFIED_FIGURES, "info")}
+        if predictions is not None:
+            fields |= {"rows": predictions.index, "predictions": predictions}
+        show_json(fields)
+    elif predictions is None:
+        show(certificate._text(warnings=[]))
+    else:
+        tell(certificate._text(warnings=[]))
+        show_csv(predictions.map(as_csv_text).to_frame())
+
+
+def write_report(fit: "pb.Posterior | pb.Comparison", path: Path, origin: Origin | None = None) -> None:
+    """Write the HTML report, and say where it is."""
+    from postbayes._report import page  # A fit with no report does not wait for the checks and plots to load.
+
+    if sys.stderr.isatty():
+        tell("Checking the fit and drawing the report...")
+    page.write(fit, path, origin)
+    if not has_matplotlib():
+        tell(f"The report has no plots, as matplotlib is not installed. {HOW_TO_INSTALL}")
+    tell(f"Wrote the report to {path}")
+
+
+def explain_demo(comparison: "pb.Comparison") -> str:
+    """A guide to the demo's comparison of ordinary and robust Bayes."""
+    bayes, robust = (fit.summary().drop(["Intercept", "sigma"]) for fit in comparison.posteriors.values())
+    shifts = (robust["mean"] - bayes["mean"]).abs() / bayes["sd"]
+    widening = robust["sd"] / bayes["sd"]
+    lines = [
+        "- Bayes believes every row, and its intervals are right only if the model is.",
+        "- Robust discounts any rows that the rest make implausible (counted from 0 above), and calibrates "
+        "its intervals to the scatter that is really there.",
+        f"- The interval of {widening.idxmax()} widens most: it is {widening.max():.1f} times as wide as "
+        "Bayes claims.",
     ]
+    if shifts.to_numpy().max() > 0.5:
+        name = shifts.idxmax()
+        before, after = bayes.at[name, "mean"], robust.at[name, "mean"]
+        lines.append(
+            f"- A few rows drive the ordinary answer. The coefficient of {name} moves most: from {before:.3g} "
+            f"to {after:.3g}, which is {shifts.max():.1f} of Bayes' sds."
+        )
+    lines.append('- For your own table: postbayes compare table.csv "y ~ x1 + x2" --report report.html')
+    return f"How to read this\n{display.wrapped(lines)}"
 
 
-def check_json(result: "Check", posterior: "Posterior") -> dict[str, Any]:
-    """Each check, and the advice."""
-    return {
-        "ok": result.ok,
-        "checks": result.table.to_dict("records"),
-        "outliers": result.outliers,
-        "rows_discounted": _count_discounted(posterior),
-        "advice": None if result.advice is None else repr(result.advice),
-        "advice_flags": updates.flags_of(result.advice),
-        "info": posterior.info,
+def _row_key(*results: Result) -> list[str]:
+    """The sentence on how row labels relate to the file, if the remarks on these fits name any rows."""
+    info = results[0].info
+    discounted = (result.rows.discounted() for result in results)
+    names_rows = info.get("rows_dropped") or any(rows and not rows.weights.empty for rows in discounted)
+    return [display.explain_row_labels(info["file"])] if names_rows and "file" in info else []
+
+
+def _advice_as_flags(advice: Update | None) -> str | None:
+    """The flags for the update that `check` advises, if there are any that give it."""
+    flags = {
+        repr(pb.Robust()): "--update robust",
+        repr(pb.Bayes()): "--update bayes",
+        repr(pb.Gibbs(pb.losses.Log())): "--update gibbs --loss log",
     }
-
-
-def row_key(*posteriors: "Posterior", always: bool = False) -> list[str]:
-    """How row labels relate to the file, if any are printed."""
-    from postbayes._report.wording import row_labels
-
-    info = posteriors[0].info
-    is_needed = always or info.get("rows_dropped") or any(_discounted(each) for each in posteriors)
-    return [row_labels(info["file"])] if is_needed and "file" in info else []
-
-
-def posterior_json(posterior: "Posterior") -> dict[str, Any]:
-    """The summary, the discounted rows and the choices."""
-    return {
-        "summary": posterior.summary().to_dict("index"),
-        "discounted": _discounted(posterior),
-        "info": posterior.info,
-    }
-
-
-def show_json(result: Mapping[str, Any]) -> None:
-    """Print one object of strict JSON, in which a number that is not finite is null."""
-    show(json.dumps(as_json(result), indent=2, allow_nan=False))
-
-
-def show_csv(table: "pd.DataFrame") -> None:
-    """Print a table with its row labels as CSV, in UTF-8 unless a terminal is reading."""
-    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
-        sys.stdout.reconfigure(encoding="utf-8")
-    writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(["row", *map(as_text, table.columns)])
-    writer.writerows([as_text(row), *values] for row, *values in table.itertuples(name=None))
-    sys.stdout.flush()
-
-
-def as_text(label: object) -> str:
-    """A label that a spreadsheet will not take for a formula."""
-    text = inert(str(label))
-    is_formula = text.lstrip().startswith(("=", "+", "-", "@")) and not _NUMBER.fullmatch(text)
-    return f"'{text}" if is_formula else text
-
-
-def _discounted(posterior: "Posterior") -> list[dict[str, Any]]:
-    found = posterior._result.rows.discounted()
-    return [] if found is None else [{"row": row, "weight": weight} for row, weight in found.weights.items()]
-
-
-def as_json(value: Any) -> Any:
-    """Plain data that strict JSON can hold."""
-    if isinstance(value, Mapping):
-        return {str(key): as_json(each) for key, each in value.items()}
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    if isinstance(value, list | tuple):
-        return [as_json(each) for each in value]
-    if isinstance(value, float):
-        return value if math.isfinite(value) else None
-    return value if value is None or isinstance(value, str | int) else str(value)
-
-
-def _count_discounted(posterior: "Posterior") -> int:
-    discounted = posterior._result.rows.discounted()
-    return 0 if discounted is None else discounted.rows
+    return flags.get(repr(advice))

@@ -1,8 +1,9 @@
-"""A regression's fit against one predictor, with the others held at typical values."""
+"""Plot a regression or a Gaussian process against one predictor, with the others held at typical values."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
@@ -12,222 +13,311 @@ from postbayes._data.tables import plain_column
 from postbayes._engines.runtime.compiling import float64
 from postbayes._errors import DataError, suggestion
 from postbayes._models.prediction import RegressionForecaster
-from postbayes._models.regression import linear
 from postbayes._models.regression.families import FAMILIES
-from postbayes._report import points, rows
-from postbayes._report.panels import COLOURS, Panel, Plot, literal
+from postbayes._models.regression.linear import effect_names
+from postbayes._report import panels
+from postbayes._report.panels import BLUE, COLOURS, Panel, Plot, as_label, jitter, scatter, shade
 from postbayes._results import prediction
 from postbayes._results.posterior import Posterior
+from postbayes._results.result import Result
 from postbayes.losses._base import DISCOUNTED
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_GRID = 120
-_MOST_LEVELS = 30
+_REGRESSION_GRID = 120
+_PROCESS_GRID = 500
+_MAX_LEVELS = 30
+_MAX_PANELS = 6
+_OTHERS_ARE_TYPICAL = " Other predictors are at their medians or commonest levels"
+_ROWS_ARE_MOVED = " Each row is moved to those values, and keeps its residual."
 
 
-def chosen(regression: RegressionForecaster, x: str | None) -> str | None:
-    """The predictor that was asked for, or else the only one that is not a grouping."""
-    if x is None:
-        plain = _ungrouped(regression)
-        return plain[0] if len(plain) == 1 else None
-    require_predictor(regression.design, x)
-    return x
-
-
-def require_predictor(design: FittedFormula, x: str) -> None:
-    """Refuse a name that is not on the formula's right side."""
-    if x not in design.columns:
-        raise DataError(
-            f'x must be a column on the formula\'s right side, not "{x}". {suggestion(x, design.columns)}'
-        )
-
-
-def effect(
-    posterior: Posterior, regression: RegressionForecaster, x: str, shown: pd.DataFrame, thinning: str
+def plot_regression(
+    result: Result, regression: RegressionForecaster, x: str, table: pd.DataFrame, points: pd.DataFrame
 ) -> Plot:
-    """The curve and its bands, and the rows moved to where they would lie with typical other predictors."""
-    design, response = regression.design, FAMILIES[regression.family].response
-    table = rows.values(posterior)
-    axis = Axis.of(table.loc[:, x], holds_labels(design, x))
-    shown = shown.loc[~np.isnan(axis.places[shown["row"]])]
-    mine = table.iloc[shown["row"]]
-    curves = _Curves(posterior, regression, table, x)
+    """The curve and its bands, and the rows moved to where they would lie with typical other predictors.
 
-    y, caption = shown["observed"].to_numpy(), f"The fit against {x}."
+    `table` holds the fitted rows, and `points` what the fit expects of each.
+    """
+    design, family = regression.design, FAMILIES[regression.family]
+    _require_predictor(design, x)
+    axis, curve = _Axis.of(design, table, x), _RegressionCurve(result, regression, table, x)
+    shown, left_out = panels.thin_points(points, result.rows.weights().index)
+    shown = axis.keep_placed(shown)
+    shown_rows, y = table.iloc[shown["row"]], shown["observed"].to_numpy()
+    is_measured = not (family.has_levels or family.has_trials)
+
+    caption = f"The fit against {x}."
     if len(design.columns) > 1:
-        caption += " Other predictors are at their medians or commonest levels"
-        caption += ", and group effects are 0." if curves.is_pooled else "."
-        if response in ("real", "positive", "count"):
-            typical, own = curves.at(mine[x], "centre")["mean"].to_numpy(), shown["fitted"].to_numpy()
-            y = y + typical - own if response == "real" else y * typical / own
-            caption += " Each row is moved to those values, and keeps its residual."
-    if response == "successes":
-        y = y / np.maximum(design.build(mine, response=True).trials, 1)  # pyright: ignore
-    elif response == "binary":
-        y = points.jittered(y, 0.03)
+        caption += _OTHERS_ARE_TYPICAL + (", and group effects are 0." if curve.is_pooled else ".")
+    if len(design.columns) > 1 and is_measured:
+        typical = curve.predict(shown_rows[x], "centre")["mean"].to_numpy()
+        y = _move(y, shown["fitted"].to_numpy(), typical, family.support)
+        caption += _ROWS_ARE_MOVED
+    trials = design.build(shown_rows, response=True).trials if family.has_trials else None
+    if trials is not None:
+        y, y_label = y / np.maximum(trials, 1), "share of successes"
+    elif family.is_binary and result.predicts != "decision":
+        y_label = f"P({as_label(design.response, 20)} = {as_label(regression.levels[1], 14)})"
+    else:
+        y_label = as_label(design.response)
+    if family.is_binary:
+        y = jitter(y, 0.03)
 
-    predicts = posterior._result.predicts
-    has_noise = predicts == "response" and response in ("real", "positive", "count")
-    fitted = curves.at(axis.values, "centre" if predicts == "response" else predicts)
-    noisy = curves.at(axis.values, "response") if has_noise else None
-    at = axis.places[shown["row"]]
-    at = points.jittered(at, 0.18) if axis.labels else at
+    predicts_response = result.predicts == "response"
+    centre = curve.predict(axis.values, "centre" if predicts_response else result.predicts)
+    if family.has_levels and not family.is_binary:
+        draw = partial(_draw_probabilities, axis, centre, shown, design.response)
+    else:
+        new_responses = curve.predict(axis.values, "response") if predicts_response and is_measured else None
+        draw = partial(_draw_effect, axis, centre, new_responses, shown, y, y_label)
+    return Plot([Panel(design.response, draw)], caption + left_out + axis.left_out)
 
-    def draw(axes: "Axes") -> None:
-        if response == "category":
-            _probabilities(axes, axis, fitted, design.response)
-            out = shown["weight"].to_numpy() < DISCOUNTED
-            points.scatter(axes, at[out], np.full(out.sum(), -0.04), shown.loc[out])
+
+def plot_process(result: Result, x: str | None) -> Plot:
+    """A Gaussian process along the predictor `x`; by default along each of the first few."""
+    posterior, design, table = Posterior(result), result.predictor.formula, _process_rows(result)
+    assert design is not None
+    if x is not None:
+        _require_predictor(design, x)
+    points = {
+        "row": np.arange(len(table)),
+        "observed": np.asarray(design.build(table, response=True).y, dtype=float),
+        "fitted": posterior.predict(table, mean=True)["mean"].to_numpy(),
+        "weight": result.rows.weights().to_numpy(),
+    }
+    thinned, left_out = panels.thin_points(pd.DataFrame(points), table.index)
+    typical = _typical_row(design, table)
+
+    def draw(name: str, axes: "Axes") -> None:
+        axis = _Axis.of(design, table, name, grid_size=_PROCESS_GRID)
+        grid, shown = _vary(typical, name, axis.values), axis.keep_placed(thinned)
+        moved = posterior.predict(_vary(typical, name, table[name].iloc[shown["row"]]), mean=True)
+        y = shown["observed"].to_numpy() + (moved["mean"].to_numpy() - shown["fitted"].to_numpy())
+        centre, new_responses = posterior.predict(grid, mean=True), posterior.predict(grid)
+        _draw_effect(axis, centre, new_responses, shown, y, as_label(design.response), axes)
+
+    names = design.columns[:_MAX_PANELS] if x is None else (x,)
+    curves = [Panel(design.response if len(names) == 1 else name, partial(draw, name)) for name in names]
+    caption = f"The fit against {names[0] if len(names) == 1 else 'each predictor'}."
+    if len(design.columns) > 1:
+        caption += f"{_OTHERS_ARE_TYPICAL}.{_ROWS_ARE_MOVED}"
+    if x is None and len(design.columns) > _MAX_PANELS:
+        caption += f" These are the first {_MAX_PANELS} predictors."
+    return Plot(curves, caption + left_out)
+
+
+def _move(y: np.ndarray, fitted: np.ndarray, target: np.ndarray, support: tuple[float, float]) -> np.ndarray:
+    """Move responses from their fitted values to a target. Each keeps its difference, ratio or odds ratio."""
+    low, high = support
+    if np.isinf(low):
+        return y + target - fitted
+    above = (y - low) * (target - low) / (fitted - low)
+    if np.isinf(high):
+        return low + above
+    below = (high - y) * (high - target) / (high - fitted)
+    return low + (high - low) * above / (above + below)
+
+
+def _require_predictor(design: FittedFormula, x: str) -> None:
+    if x not in design.columns:
+        advice = suggestion(x, design.columns)
+        raise DataError(f'x must be a column on the formula\'s right side, not "{x}". {advice}')
+
+
+def _process_rows(result: Result) -> pd.DataFrame:
+    if result.source.rows.data is None:
+        raise DataError(
+            "A plot of the fit needs the fitted rows, and this fit was loaded without them. "
+            "Use load(path, data=rows), or save it with data=True."
+        )
+    table, _ = result.source.usable_rows()
+    count = len(result.rows.weights())
+    if len(table) != count:
+        raise DataError(f"A plot of the fit needs the {count:,} rows that were fitted, not {len(table):,}.")
+    return table
+
+
+# Predictions for a typical row
+
+
+class _RegressionCurve:
+    """A regression's predictions for a typical row, as the predictor `x` varies.
+
+    Attributes:
+        is_pooled: Whether the group effects are set to 0, as they are unless `x` names the groups.
+    """
+
+    def __init__(self, result: Result, regression: RegressionForecaster, table: pd.DataFrame, x: str) -> None:
+        self._result, self._regression, self._x = result, regression, x
+        design, self._family = regression.design, FAMILIES[regression.family]
+        kept = panels.even_positions(len(next(iter(result.draws.values()))), panels.MAX_DRAWS)
+        self._draws = {name: draws[kept] for name, draws in result.draws.items()}
+        self.is_pooled = bool(design.groups) and x in design.plain_columns
+        if self.is_pooled:
+            for term in design.groups:
+                self._draws |= {name: np.zeros_like(self._draws[name]) for name in effect_names(term)}
+
+        trials = design.build(table, response=True).trials if self._family.has_trials else None
+        self._row = _typical_row(design, table, rest_from=0 if trials is None else int(trials.argmax()))
+        if design.in_empty_cells(self._row).any():
+            # The commonest levels never meet, so take the commonest that do.
+            factors = [name for name in design.columns if design.holds_labels(name)] or list(design.columns)
+            position = _commonest(table.groupby(factors, observed=True).ngroup())
+            for name in factors:
+                self._row[name] = table[name].iloc[[position]].array
+
+    def predict(self, values: pd.Series, quantity: str) -> pd.DataFrame:
+        """The mean and 95% interval at each value, or each category's probability; NaN in an empty cell."""
+        new = _vary(self._row, self._x, values)
+        is_known = ~self._regression.design.in_empty_cells(new)
+        known = pd.concat([new.loc[is_known], self._row], ignore_index=True)  # So that there is always a row.
+        table = self._predict_rows(known, quantity).iloc[:-1]
+        return table.set_axis(new.index[is_known]).reindex(new.index)
+
+    def _predict_rows(self, new: pd.DataFrame, quantity: str) -> pd.DataFrame:
+        seed = self._result.info["seed"]
+        with float64():
+            forecast = self._regression.forecast(self._draws, new, response=False, seed=seed)
+        if self._family.has_levels and not self._family.is_binary:
+            return prediction.probability_table(forecast)
+        if quantity == "response":
+            table = self._result.draws_predictor.response_table(forecast, new, 0.95, seed)
         else:
-            draw_curve(axes, axis, fitted, noisy)
-            points.scatter(axes, at, y, shown)
-            axes.set_ylabel(_y_label(regression, predicts))
-        axis.label(axes, x)
-        points.legend(axes)
-
-    return Plot([Panel(design.response, draw)], caption + thinning + axis.left_out)
+            table = prediction.interval_table(forecast, quantity, 0.95, seed)
+        trials = forecast.rows["trials"]
+        return table if trials is None else table.div(trials, axis=0)
 
 
-def band(axes: "Axes", x: np.ndarray, lower: object, upper: object, label: str, alpha: float = 0.14) -> None:
-    """Shade between two curves."""
-    lower, upper = np.asarray(lower), np.asarray(upper)
-    axes.fill_between(x, lower, upper, color=COLOURS[0], alpha=alpha, linewidth=0, label=label)
+def _typical_row(design: FittedFormula, table: pd.DataFrame, rest_from: int = 0) -> pd.DataFrame:
+    """One row with each predictor at its median or commonest level, and other columns from the row `rest_from`."""
+    row = table.iloc[[rest_from]].reset_index(drop=True)
+    for name in design.columns:
+        column = table.loc[:, name]
+        if design.holds_labels(name):
+            position = _commonest(column)
+        else:
+            position = np.argsort(plain_column(column).to_numpy(float))[len(column) // 2]
+        row[name] = column.iloc[[position]].array
+    return row
+
+
+def _commonest(labels: pd.Series) -> int:
+    """The first position of the commonest label."""
+    codes, _ = pd.factorize(labels)
+    return int(np.argmax(codes == np.bincount(codes).argmax()))
+
+
+def _vary(row: pd.DataFrame, name: str, values: pd.Series) -> pd.DataFrame:
+    """Copies of one row, with each of these values in one column."""
+    rows = row.iloc[[0] * len(values)].reset_index(drop=True)
+    rows[name] = values.array
+    return rows
+
+
+# Drawing
 
 
 @dataclass(frozen=True)
-class Axis:
-    """The values of a predictor at which the curve is drawn, where they lie, and where each row lies."""
+class _Axis:
+    """The horizontal axis of one predictor.
 
+    Attributes:
+        values: The predictor's values at which the curve is drawn.
+        grid: Where those values lie on the axis.
+        row_places: Where each fitted row lies; NaN if its level is left out.
+        levels: The names of the levels, if the predictor holds labels.
+        left_out: A sentence on the levels that are left out, if any are.
+    """
+
+    name: str
     values: pd.Series
     grid: np.ndarray
-    places: np.ndarray
-    labels: Sequence[str] = ()
+    row_places: np.ndarray
+    levels: Sequence[str] = ()
     left_out: str = ""
 
     @classmethod
-    def of(cls, column: pd.Series, is_label: bool) -> "Axis":
-        """The axis that spans this column."""
-        if not is_label:
+    def of(cls, design: FittedFormula, table: pd.DataFrame, name: str, grid_size: int | None = None) -> Self:
+        """The axis that spans a column. Without a `grid_size`, a few distinct numbers are their own grid."""
+        column = table.loc[:, name]
+        if not design.holds_labels(name):
             numbers = plain_column(column).to_numpy(float)
             grid = np.unique(numbers)
-            grid = grid if len(grid) <= _MOST_LEVELS else np.linspace(grid[0], grid[-1], _GRID)
-            return cls(pd.Series(grid), grid, numbers)
+            if grid_size or len(grid) > _MAX_LEVELS:
+                grid = np.linspace(grid[0], grid[-1], grid_size or _REGRESSION_GRID)
+            return cls(name, pd.Series(grid), grid, numbers)
         codes, levels = pd.factorize(column, sort=column.dtype != object)
-        kept = np.sort(np.argsort(-np.bincount(codes), kind="stable")[:_MOST_LEVELS])
+        kept = np.sort(np.argsort(-np.bincount(codes), kind="stable")[:_MAX_LEVELS])
         places = np.full(len(levels), np.nan)
         places[kept] = np.arange(len(kept))
-        labels = [f"{each:.15g}" if isinstance(each, float) else str(each) for each in levels[kept]]
-        left_out = f" These are the {len(kept)} commonest of {len(levels):,} levels." * (
-            len(kept) < len(levels)
-        )
-        return cls(pd.Series(levels[kept]), places[kept], places[codes], labels, left_out)
+        names = [f"{level:.15g}" if isinstance(level, float) else str(level) for level in levels[kept]]
+        left_out = ""
+        if len(kept) < len(levels):
+            left_out = f" These are the {len(kept)} commonest of {len(levels):,} levels."
+        return cls(name, pd.Series(levels[kept]), places[kept], places[codes], names, left_out)
 
-    def label(self, axes: "Axes", name: str) -> None:
+    def keep_placed(self, points: pd.DataFrame) -> pd.DataFrame:
+        """The points that have a place on the axis."""
+        return points.loc[~np.isnan(self.row_places[points["row"]])]
+
+    def place(self, points: pd.DataFrame) -> np.ndarray:
+        """Where to draw each point. Those of one level are spread a little."""
+        places = self.row_places[points["row"]]
+        return jitter(places, 0.18) if self.levels else places
+
+    def label(self, axes: "Axes") -> None:
         """Name the axis, and its levels if it has any."""
-        if self.labels:
-            is_crowded = len(self.labels) * (max(map(len, self.labels)) + 1) > 40
-            labels = [literal(each, 14 if is_crowded else 40) for each in self.labels]
-            axes.set_xticks(self.grid, labels, rotation=90 * is_crowded)
-        axes.set_xlabel(literal(name))
+        if self.levels:
+            is_crowded = len(self.levels) * (max(map(len, self.levels)) + 1) > 40
+            max_length, rotation = (14, 90) if is_crowded else (40, 0)
+            labels = [as_label(level, max_length) for level in self.levels]
+            axes.set_xticks(self.grid, labels, rotation=rotation)
+        axes.set_xlabel(as_label(self.name))
 
 
-class _Curves:
-    """Predictions for a typical row, as one predictor varies."""
-
-    def __init__(
-        self, posterior: Posterior, regression: RegressionForecaster, table: pd.DataFrame, x: str
-    ) -> None:
-        self._regression, self._x, self._seed = regression, x, posterior._result.info["seed"]
-        self._posterior, design = posterior, regression.design
-        self._draws = {
-            name: each[rows.evenly(len(each), rows.DRAWS)] for name, each in posterior.draws.items()
-        }
-        self.is_pooled = bool(design.groups) and x in _ungrouped(regression)
-        for term in design.groups if self.is_pooled else ():
-            self._draws |= {name: np.zeros_like(self._draws[name]) for name in linear.effect_names(term)}
-        trials = design.build(table, response=True).trials if regression.family == "binomial" else None
-        self._row = table.iloc[[0 if trials is None else int(trials.argmax())]].reset_index(drop=True)
-        for name in design.columns:
-            self._row[name] = (
-                table[name].iloc[[typical_row(table.loc[:, name], holds_labels(design, name))]].array
-            )
-        if design.in_empty_cells(self._row).any():
-            # The commonest levels never meet, so take the commonest that do.
-            labels = [name for name in design.columns if holds_labels(design, name)] or list(design.columns)
-            combinations = table.groupby(labels, observed=True).ngroup()
-            for name in labels:
-                self._row[name] = table[name].iloc[[typical_row(combinations, True)]].array
-
-    def at(self, values: pd.Series, quantity: str) -> pd.DataFrame:
-        """The mean and 95% interval at each value, or each category's probability; NaN in an empty cell."""
-        new = self._row.iloc[[0] * len(values)].reset_index(drop=True)
-        new[self._x] = values.array
-        is_known = ~self._regression.design.in_empty_cells(new)
-        known = pd.concat([new.loc[is_known], self._row], ignore_index=True)  # So that there is always a row.
-        table = self._predicted(known, quantity).iloc[:-1]
-        return table.set_axis(new.index[is_known]).reindex(new.index)
-
-    def _predicted(self, new: pd.DataFrame, quantity: str) -> pd.DataFrame:
-        with float64():
-            forecast = self._regression.forecast(self._draws, new, response=False, seed=self._seed)
-        if self._regression.family == "categorical":
-            return prediction.probability_table(forecast)
-        if quantity == "response":
-            table = self._posterior._result.draws_predictor.response_table(forecast, new, 0.95, self._seed)
-        else:
-            table = prediction.interval_table(forecast, quantity, 0.95, self._seed)
-        return table if forecast.rows["trials"] is None else table.div(forecast.rows["trials"], axis=0)
-
-
-def typical_row(column: pd.Series, is_label: bool) -> int:
-    """The position of the commonest label, or of the median."""
-    if is_label:
-        codes = pd.factorize(column)[0]
-        return int(np.argmax(codes == np.bincount(codes).argmax()))
-    return int(np.argsort(plain_column(column).to_numpy(float))[len(column) // 2])
-
-
-def holds_labels(design: FittedFormula, name: str) -> bool:
-    """Whether the formula treats this column as labels."""
-    return design._memory.kinds[name] != "number" or name in design._expansion.label_names
-
-
-def _ungrouped(regression: RegressionForecaster) -> list[str]:
-    groups = regression.design._expansion.right.groups
-    grouping = {node.value for group in groups for part in group.factor for node in part.walk()}
-    return [name for name in regression.design.columns if name not in grouping]
-
-
-def _y_label(regression: RegressionForecaster, predicts: str) -> str:
-    response = regression.design.response
-    if regression.family == "bernoulli" and predicts != "decision":
-        return f"P({literal(response, 20)} = {literal(regression.levels[1], 14)})"
-    return "share of successes" if regression.family == "binomial" else literal(response)
-
-
-def draw_curve(axes: "Axes", axis: Axis, fitted: pd.DataFrame, noisy: pd.DataFrame | None) -> None:
-    """The fit with its band, and the band of new responses if there is one."""
-    for table, label, alpha in [(noisy, "95% prediction", 0.14), (fitted, "95% for the fit", 0.35)]:
-        if table is not None and axis.labels:
-            style = {"color": COLOURS[0], "alpha": alpha, "label": label}
-            axes.bar(axis.grid, table["upper"] - table["lower"], 0.6, table["lower"], **style)
+def _draw_effect(
+    axis: _Axis,
+    centre: pd.DataFrame,
+    new_responses: pd.DataFrame | None,
+    points: pd.DataFrame,
+    y: np.ndarray,
+    y_label: str,
+    axes: "Axes",
+) -> None:
+    """Draw the fit with its band, the band of new responses if there is one, and the points at heights `y`."""
+    for band, label, alpha in [(new_responses, "95% prediction", 0.14), (centre, "95% for the fit", 0.35)]:
+        if band is not None and axis.levels:
+            heights = band["upper"] - band["lower"]
+            axes.bar(axis.grid, heights, 0.6, band["lower"], color=BLUE, alpha=alpha, label=label)
             axes.use_sticky_edges = False
-        elif table is not None:
-            band(axes, axis.grid, table["lower"], table["upper"], label, alpha)
-    if axis.labels:
-        axes.hlines(fitted["mean"], axis.grid - 0.3, axis.grid + 0.3, color=COLOURS[0], zorder=3)
+        elif band is not None:
+            shade(axes, axis.grid, band["lower"], band["upper"], label, alpha)
+    if axis.levels:
+        axes.hlines(centre["mean"], axis.grid - 0.3, axis.grid + 0.3, color=BLUE, zorder=3)
     else:
-        axes.plot(axis.grid, fitted["mean"], color=COLOURS[0], zorder=3)
+        axes.plot(axis.grid, centre["mean"], color=BLUE, zorder=3)
+    scatter(axes, axis.place(points), y, points)
+    axes.set_ylabel(y_label)
+    axis.label(axes)
+    panels.legend_below(axes)
 
 
-def _probabilities(axes: "Axes", axis: Axis, table: pd.DataFrame, response: str) -> None:
+def _draw_probabilities(
+    axis: _Axis, table: pd.DataFrame, points: pd.DataFrame, response: str, axes: "Axes"
+) -> None:
+    """Draw each category's probability, the likeliest in colour, above the discounted points."""
     likeliest = set(table.max().nlargest(len(COLOURS)).index)
     colours = iter(COLOURS)
-    for level, chances in table.items():
+    for level, probabilities in table.items():
         style: dict[str, Any] = {"color": "#d1d5db", "zorder": 1}
         if level in likeliest:  # The space keeps a name that starts with "_" in the legend.
-            style = {"color": next(colours), "label": f" {literal(level, 16)}"}
-        axes.plot(axis.grid, chances, "o" if axis.labels else "-", **style)
-    axes.set(ylim=(-0.08, 1.03), ylabel=f"probability of {literal(response, 24)}")
+            style = {"color": next(colours), "label": f" {as_label(level, 16)}"}
+        axes.plot(axis.grid, probabilities, "o" if axis.levels else "-", **style)
+    axes.set(ylim=(-0.08, 1.03), ylabel=f"probability of {as_label(response, 24)}")
+    is_discounted = points["weight"].to_numpy() < DISCOUNTED
+    x = axis.place(points)[is_discounted]
+    scatter(axes, x, np.full(len(x), -0.04), points.loc[is_discounted])
+    axis.label(axes)
+    panels.legend_below(axes)

@@ -1,4 +1,7 @@
-"""Draw plots on matplotlib's figures, without pyplot, so that no backend is chosen and no state is kept."""
+"""Draw plots on matplotlib's figures, without pyplot, so that no backend is chosen and no state is kept.
+
+This module needs matplotlib, which is optional, so others import it only when they have a plot to draw.
+"""
 
 import io
 import math
@@ -9,46 +12,44 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from postbayes._report.panels import GREY, Panel, Plot, literal
-
-REPORT_DPI = 160
+from postbayes._report.panels import GREY, Panel, Plot, as_label
 
 
 class ShownFigure(Figure):
     """A figure that a notebook shows whether or not pyplot has been used."""
 
     def _repr_png_(self) -> bytes:
-        return _png(self, 110)
+        return _as_png(self, dpi=110)
 
 
-def figure(plot: Plot) -> Figure:
-    """All the panels in a grid, above the caption."""
+def draw(plot: Plot) -> Figure:
+    """Draw all of a plot's panels in a grid, above its caption."""
     rows = math.ceil(len(plot.panels) / plot.columns)
     columns = math.ceil(len(plot.panels) / rows)
     width = max(plot.size[0] * columns, 5.6)
-    caption = [literal(line, 400) for line in textwrap.wrap(plot.caption, int(width * 14))]
+    caption = [as_label(line, 400) for line in textwrap.wrap(plot.caption, int(width * 14))]
     height = (plot.size[1] + 0.25) * rows + 0.16 * len(caption) + 0.1
-    whole = ShownFigure(figsize=(width, height), layout="constrained")
-    grid = whole.add_gridspec(rows, columns, wspace=0.06, hspace=0.04)
+    figure = ShownFigure(figsize=(width, height), layout="constrained")
+    grid = figure.add_gridspec(rows, columns, wspace=0.06, hspace=0.04)
     for position, panel in enumerate(plot.panels):
-        axes = whole.add_subplot(grid[divmod(position, columns)])
-        axes.set_title(literal(panel.title, int(width / columns * 10)), loc="left", fontsize=10)
-        _draw(panel, axes)
-    whole.supxlabel("\n".join(caption), x=0.01, ha="left", fontsize=8.5, color=GREY)
-    return whole
+        axes = figure.add_subplot(grid[divmod(position, columns)])
+        axes.set_title(as_label(panel.title, int(width / columns * 10)), loc="left", fontsize=10)
+        _draw_panel(panel, axes)
+    figure.supxlabel("\n".join(caption), x=0.01, ha="left", fontsize=8.5, color=GREY)
+    return figure
 
 
 def image(panel: Panel, size: tuple[float, float]) -> bytes:
-    """One panel as a PNG, without its title."""
-    alone = Figure(figsize=size, layout="constrained", facecolor="white")
-    _draw(panel, alone.add_subplot())
+    """One panel as a PNG for the report, without its title."""
+    figure = Figure(figsize=size, layout="constrained", facecolor="white")
+    _draw_panel(panel, figure.add_subplot())
     with warnings.catch_warnings():
         # The report gives each title as text, in the reader's own fonts.
         warnings.filterwarnings("ignore", "Glyph .* missing from")
-        return _png(alone, REPORT_DPI)
+        return _as_png(figure, dpi=160)
 
 
-def _draw(panel: Panel, axes: Axes) -> None:
+def _draw_panel(panel: Panel, axes: Axes) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     axes.spines[["left", "bottom"]].set_color(GREY)
     axes.tick_params(labelsize=8.5, color=GREY)
@@ -60,7 +61,7 @@ def _draw(panel: Panel, axes: Axes) -> None:
     panel.draw(axes)
 
 
-def _png(drawn: Figure, dpi: int) -> bytes:
+def _as_png(figure: Figure, dpi: int) -> bytes:
     buffer = io.BytesIO()
-    drawn.savefig(buffer, format="png", dpi=dpi, metadata={"Software": None})
+    figure.savefig(buffer, format="png", dpi=dpi, metadata={"Software": None})
     return buffer.getvalue()

@@ -1,20 +1,34 @@
-"""The Python that repeats a fit."""
+"""Write the Python that repeats a fit."""
 
 import inspect
 import json
 import math
 import textwrap
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
-import postbayes as pb
 from postbayes._errors import plural
+from postbayes._fit import fit
+from postbayes._models.model import Capability
 from postbayes._results.posterior import Posterior
+from postbayes._results.result import Result
 from postbayes._results.storage import settings, tags
 
-_WIDTH = 88
+_LINE_WIDTH = 88
+
+
+class Origin(NamedTuple):
+    """Where a fit's rows came from. Only the command line knows that nothing changed them on the way.
+
+    Attributes:
+        data: A Python expression that gives the rows.
+        command: The command that makes the fit.
+    """
+
+    data: str | None = None
+    command: str | None = None
 
 
 def code(posteriors: Mapping[str, Posterior], *, is_comparison: bool, data: str | None) -> str:
@@ -25,96 +39,104 @@ def code(posteriors: Mapping[str, Posterior], *, is_comparison: bool, data: str 
         is_comparison: Whether they came from `compare`.
         data: An expression for the data, if one is known.
     """
-    first = next(iter(posteriors.values()))
-    source, info, script = first._result.source, first._result.info, _Script()
-    is_formula = "family" in info
-    kind = source.kind._tag
-    described = f"{'the Regression of ' * (kind == 'regression')}{info['model']}"
-    arguments = ["None" if kind == "none" else script.setting(source.model, "model", described)]
-    if data is not None:
-        arguments.append(data)
-    elif is_formula:
-        origin = f", first read from {info['file']['source']}" if "file" in info else ""
-        arguments.append(script.given("data", f"the table that was fitted{origin}"))
-    elif source.kind._holds_data:
-        arguments.append("None")
+    results = {name: posterior._result for name, posterior in posteriors.items()}
+    first, script = next(iter(results.values())), _Script()
+    info, source = first.info, first.source
+    arguments = [script.model(first), data or script.data(first)]
+    if is_comparison:
+        updates = [
+            f"{as_python(name)}: {script.setting(result.source.update, f'update_{number}', result.info['update'])}"
+            for number, (name, result) in enumerate(results.items(), 1)
+        ]
+        arguments.append(f"{{{', '.join(updates)}}}")
     else:
-        arguments.append(script.given("data", "the data that were fitted"))
-
-    updates = {}
-    for number, (name, each) in enumerate(posteriors.items(), 1):
-        variable = f"update_{number}" if is_comparison else "update"
-        updates[name] = script.setting(each._result.source.update, variable, each._result.info["update"])
-    named = ", ".join(f"{literal(name)}: {update}" for name, update in updates.items())
-    arguments.append(f"{{{named}}}" if is_comparison else next(iter(updates.values())))
+        arguments.append(script.setting(source.update, "update", info["update"]))
 
     options = {"seed": info["seed"], "draws": info["draws"], "engine": source.engine}
     options |= {**source.rows.side, "dropna": source.rows.dropna, "factors": source.rows.factors}
-    for name, value in _without_defaults(pb.fit, options).items():
+    for name, value in _without_defaults(fit, options).items():
         is_array = name in source.rows.side_arrays
-        arguments.append(
-            f"{name}={script.given(name, 'the array that was given') if is_array else literal(value)}"
-        )
+        expression = script.variable(name, "the array that was given") if is_array else as_python(value)
+        arguments.append(f"{name}={expression}")
     if "updated_from_rows" in info:
-        script.remark(
+        script.comment(
             f"This fit added rows to one of {plural(info['updated_from_rows'], 'row')}, whose priors and unit it "
             "kept. Set data to those, and then call posterior.update(...) with the rest, as before."
         )
-    return script.ending("comparison = pb.compare" if is_comparison else "posterior = pb.fit", arguments)
+    return script.finish("comparison = pb.compare" if is_comparison else "posterior = pb.fit", arguments)
 
 
-def literal(value: Any) -> str:
-    """Plain data as Python."""
+def as_python(value: object) -> str:
+    """Plain data as a Python expression."""
     if isinstance(value, str):
         return json.dumps(value, ensure_ascii=False)
     if isinstance(value, Mapping):
-        return "{" + ", ".join(f"{literal(key)}: {literal(each)}" for key, each in value.items()) + "}"
+        return "{" + ", ".join(f"{as_python(key)}: {as_python(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list | tuple):
-        return f"[{', '.join(map(literal, value))}]"
+        return f"[{', '.join(map(as_python, value))}]"
     if isinstance(value, np.generic):
-        return literal(value.item())
+        return as_python(value.item())
     return f'float("{value}")' if isinstance(value, float) and not math.isfinite(value) else repr(value)
 
 
 class _Script:
-    """Gathers the imports and the comments that a call needs."""
+    """Writes the arguments of a call, and gathers the imports and the comments that they need."""
 
     def __init__(self) -> None:
         self._imports = {"import postbayes as pb"}
         self._comments: list[str] = []
 
-    def given(self, variable: str, meaning: str) -> str:
+    def variable(self, name: str, meaning: str) -> str:
         """A variable that the reader has to set."""
-        self._comments.append(f"# {variable}: {' '.join(meaning.split())}")
-        return variable
+        self._comments.append(f"# {name}: {' '.join(meaning.split())}")
+        return name
 
-    def remark(self, text: str) -> None:
-        """A comment before the call."""
-        self._comments += [f"# {line}" for line in textwrap.wrap(text, _WIDTH - 2)]
+    def comment(self, text: str) -> None:
+        """Add a comment before the call."""
+        self._comments += [f"# {line}" for line in textwrap.wrap(text, _LINE_WIDTH - 2)]
 
-    def setting(self, setting: Any, variable: str, meaning: str) -> str:
+    def model(self, result: Result) -> str:
+        """The expression for a fit's model."""
+        kind, name = result.source.kind, result.info["model"]
+        if Capability.BARE_ROWS in kind._offers:
+            return "None"
+        if kind._tag == "regression":  # Its name is only its formula.
+            name = f"the Regression of {name}"
+        return self.setting(result.source.model, "model", name)
+
+    def data(self, result: Result) -> str:
+        """The expression for a fit's data, where their origin is not known."""
+        if "family" in result.info:
+            origin = f", first read from {result.info['file']['source']}" if "file" in result.info else ""
+            return self.variable("data", f"the table that was fitted{origin}")
+        if result.source.kind._holds_data:
+            return "None"
+        return self.variable("data", "the data that were fitted")
+
+    def setting(self, setting: object, variable: str, meaning: str) -> str:
         """A model or an update written out, or a variable if it holds the user's own code."""
         stored = settings.written(setting)
-        return self.given(variable, meaning) if stored is None else self._expression(stored)
+        return self.variable(variable, meaning) if stored is None else self._expression(stored)
 
-    def ending(self, call: str, arguments: list[str]) -> str:
+    def finish(self, call: str, arguments: list[str]) -> str:
         """The whole script, with this call last."""
-        line = f"{call}({', '.join(arguments)})"
-        if len(line) > _WIDTH:
-            line = "\n".join([f"{call}(", *(f"    {each}," for each in arguments), ")"])
-        comments = ["# Set these first.", *self._comments] * bool(self._comments)
-        return "\n".join([*sorted(self._imports), "", *comments, line])
+        statement = f"{call}({', '.join(arguments)})"
+        if len(statement) > _LINE_WIDTH:
+            statement = "\n".join([f"{call}(", *(f"    {argument}," for argument in arguments), ")"])
+        comments = ["# Set these first.", *self._comments] if self._comments else []
+        return "\n".join([*sorted(self._imports), "", *comments, statement])
 
     def _expression(self, stored: Any) -> str:
+        """The Python for a setting, from the plain data that a file would hold of it."""
         if isinstance(stored, np.ndarray):
             self._imports.add("import numpy as np")
-            return f"np.array({literal(stored.tolist())})"
+            return f"np.array({as_python(stored.tolist())})"
         if isinstance(stored, list | tuple):
             return f"[{', '.join(map(self._expression, stored))}]"
         if not isinstance(stored, dict):
-            return literal(stored)
+            return as_python(stored)
         if "items" in stored:
-            items = [f"{literal(key)}: {self._expression(each)}" for key, each in stored["items"].items()]
+            items = [f"{as_python(key)}: {self._expression(item)}" for key, item in stored["items"].items()]
             return f"{{{', '.join(items)}}}"
 
         kind, name = stored["kind"], stored["name"]
@@ -122,18 +144,19 @@ class _Script:
             self._imports.add("import numpyro.distributions as dist")
         arguments = _without_defaults(tags.setting_class(kind, name).__init__, stored["arguments"])
         if kind == "regression" and list(arguments) == ["formula"]:
-            return literal(arguments["formula"])
-        shown = [
-            f"{'' if key in ('formula', 'loss') else f'{key}='}{self._expression(each)}"
-            for key, each in arguments.items()
-        ]
-        return f"{settings.namespace(kind)}.{name}({', '.join(shown)})"
+            return as_python(arguments["formula"])
+        words = []
+        for key, value in arguments.items():
+            expression = self._expression(value)
+            words.append(expression if key in ("formula", "loss") else f"{key}={expression}")
+        return f"{settings.namespace(kind)}.{name}({', '.join(words)})"
 
 
-def _without_defaults(function: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    defaults = {name: each.default for name, each in inspect.signature(function).parameters.items()}
+def _without_defaults(function: Callable[..., object], arguments: Mapping[str, object]) -> dict[str, object]:
+    parameters = inspect.signature(function).parameters
 
-    def is_default(name: str, value: Any) -> bool:
-        return isinstance(value, str | int | float | None) and name in defaults and value == defaults[name]
+    def is_default(name: str, value: object) -> bool:
+        is_plain = isinstance(value, str | int | float | None)
+        return is_plain and name in parameters and value == parameters[name].default
 
     return {name: value for name, value in arguments.items() if not is_default(name, value)}

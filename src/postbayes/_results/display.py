@@ -1,36 +1,83 @@
-"""A posterior as text for a terminal and as HTML for a notebook."""
+"""How results are shown: the digits of a number, the sentences about a fit, and HTML that escapes its text.
+
+A notebook, the command line and the report all print through this module, so that they agree.
+"""
 
 import html
 import math
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import pandas as pd
 
 from postbayes._errors import listing, plural
-from postbayes._results.fitted_rows import Discounted
+from postbayes._results.fitted_rows import Discounted, Info
 from postbayes.losses._base import DISCOUNTED
 
-_MOST_ROWS = 40
-_WIDTH = 100
+_MAX_LINES = 40
+_TERMINAL_WIDTH = 100
+_DIAGNOSTIC_FORMATS = {"ess_bulk": ".0f", "ess_tail": ".0f", "r_hat": ".3f"}
 
 
-def text(summary: pd.DataFrame, discounted: Discounted | None, info: Mapping[str, Any]) -> str:
-    """The heading, the table, the priors and the remarks."""
-    parts = ["\n".join(heading(info)), rounded(summary).to_string(max_rows=_MOST_ROWS), priors_text(info)]
-    return "\n\n".join(filter(None, [*parts, wrapped(remarks(discounted, info))]))
+def text(
+    summary: pd.DataFrame,
+    discounted: Discounted | None,
+    info: Info,
+    *,
+    max_rows: int | None = _MAX_LINES,
+    all_priors_in: str = '.info["priors"]',
+    footnotes: Sequence[str] = (),
+) -> str:
+    """A posterior as text: its heading, its table, its priors, and the remarks followed by any footnotes."""
+    parts = [
+        "\n".join(heading(info)),
+        rounded(summary).to_string(max_rows=max_rows),
+        _list_priors(info, all_priors_in),
+        wrapped([*remarks(discounted, info), *footnotes]),
+    ]
+    return "\n\n".join(filter(None, parts))
 
 
-def markup(summary: pd.DataFrame, discounted: Discounted | None, info: Mapping[str, Any]) -> str:
-    """The same as `text`, with everything that the user wrote escaped."""
-    table = rounded(summary).to_html(max_rows=_MOST_ROWS)
-    priors = f"<pre>{html.escape(priors_text(info))}</pre>" if info.get("priors") else ""
-    return f"<div>{paragraphs(heading(info))}{table}{priors}{paragraphs(remarks(discounted, info))}</div>"
+def markup(summary: pd.DataFrame, discounted: Discounted | None, info: Info) -> str:
+    """A posterior as HTML for a notebook, with the same parts as its text."""
+    table = Html(rounded(summary).to_html(max_rows=_MAX_LINES))
+    priors = tag("pre", _list_priors(info, '.info["priors"]')) if info.get("priors") else ""
+    return str(tag("div", paragraphs(heading(info)), table, priors, paragraphs(remarks(discounted, info))))
 
 
-def heading(info: Mapping[str, Any]) -> list[str]:
-    """What was fitted, and how."""
+# Numbers
+
+
+def rounded(summary: pd.DataFrame) -> pd.DataFrame:
+    """A summary as text, with each row to the digits that its sd makes worth reading."""
+    cells = [
+        [_format_cell(value, column, row["sd"]) for column, value in row.items()]
+        for row in summary.to_dict("records")
+    ]
+    return pd.DataFrame(cells, summary.index, summary.columns)
+
+
+def _format_cell(value: float, column: object, sd: float) -> str:
+    """An estimate to the third significant digit of its sd. A number that is not known is left blank."""
+    if math.isnan(value):
+        return ""
+    if column in _DIAGNOSTIC_FORMATS:
+        return format(value, _DIAGNOSTIC_FORMATS[str(column)])
+    if not (math.isfinite(value) and 0 < sd < math.inf):
+        return f"{value:.4g}"
+    last_place = math.floor(math.log10(sd)) - 2
+    if -7 <= last_place <= 6:
+        return f"{value:.{max(0, -last_place)}f}"
+    first_place = math.floor(math.log10(abs(value) or sd))
+    return f"{value:.{max(0, first_place - last_place)}e}"
+
+
+# Sentences
+
+
+def heading(info: Info) -> list[str]:
+    """Two lines on what was fitted, and how."""
     family = f" ({info['family']}, {info['link']} link)" if "link" in info else ""
     calibration = f", {info['calibration']}" if "calibration" in info else ""
     return [
@@ -40,26 +87,16 @@ def heading(info: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def priors_text(info: Mapping[str, Any]) -> str:
-    """Each parameter's prior, a line each."""
-    priors = list(info.get("priors", {}).items())
-    width = max((len(name) for name, _ in priors), default=0)
-    lines = [f"  {name:{width}}  {prior}" for name, prior in priors[:_MOST_ROWS]]
-    lines += [f'  and {len(priors) - _MOST_ROWS} more, in .info["priors"]'] * (len(priors) > _MOST_ROWS)
-    return "\n".join(["Priors", *lines]) if lines else ""
+def remarks(discounted: Discounted | None, info: Info) -> list[str]:
+    """Sentences on the discounted rows and the intervals that are not given, then the notes and the warnings."""
+    sentences = [] if discounted is None else [_describe_discounted(discounted)]
+    sentences += explain_missing_intervals(info)
+    sentences += [f"Note: {note}" for note in info["notes"]]
+    sentences += [f"Warning: {warning}" for warning in info["warnings"]]
+    return sentences
 
 
-def remarks(discounted: Discounted | None, info: Mapping[str, Any]) -> list[str]:
-    """The discounted rows, the intervals that are not given, then the notes and the warnings."""
-    return [
-        *([] if discounted is None else [discounted_rows(discounted)]),
-        *missing_intervals(info),
-        *(f"Note: {each}" for each in info["notes"]),
-        *(f"Warning: {each}" for each in info["warnings"]),
-    ]
-
-
-def missing_intervals(info: Mapping[str, Any]) -> list[str]:
+def explain_missing_intervals(info: Info) -> list[str]:
     """A sentence for each reason why some quantities have no interval."""
     by_reason: dict[str, list[str]] = {}
     for name, reason in info.get("no_interval", {}).items():
@@ -69,48 +106,69 @@ def missing_intervals(info: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def discounted_rows(discounted: Discounted) -> str:
-    """How many rows were discounted, and which if that is known."""
+def explain_row_labels(file: Mapping[str, Any]) -> str:
+    """A sentence on how row labels relate to a file, from the reader's notes on that file."""
+    source, header = file["source"], file.get("header", 0)
+    if file.get("row_labels"):
+        return f"Rows are named by the unnamed first column of {source}."
+    if file.get("format") not in ("text", "workbook"):
+        return f"Rows are named by the index stored in {source}, or else counted from 0."
+    line = "line" if file["format"] == "text" else "sheet row"
+    if file.get("blank_rows") or file.get("skipped"):
+        start = f"below the header on {line} {header}" if header else "at the top"
+        return (
+            f"Rows are counted from 0, starting {start} of {source}; blank and skipped {line}s do not count."
+        )
+    return f"Rows are counted from 0: row 0 is {line} {header + 1} of {source}."
+
+
+def wrapped(sentences: Iterable[str]) -> str:
+    """Sentences folded to the width of a terminal."""
+    return "\n".join(textwrap.fill(line, _TERMINAL_WIDTH, subsequent_indent="  ") for line in sentences)
+
+
+def _list_priors(info: Info, all_priors_in: str) -> str:
+    priors = list(info.get("priors", {}).items())
+    if not priors:
+        return ""
+    width = max(len(name) for name, _ in priors)
+    lines = [f"  {name:{width}}  {prior}" for name, prior in priors[:_MAX_LINES]]
+    if len(priors) > _MAX_LINES:
+        lines.append(f"  and {len(priors) - _MAX_LINES} more, in {all_priors_in}")
+    return "\n".join(["Priors", *lines])
+
+
+def _describe_discounted(discounted: Discounted) -> str:
     if not discounted.rows:
         return "No row was discounted."
     count, labels = f"Discounted {discounted} (weight below {DISCOUNTED})", discounted.weights.index
     if labels.empty:
         return f"{count}. The file does not say which."
-    return f"{count}: {', '.join(map(str, labels[:_MOST_ROWS]))}" + ", …" * (len(labels) > _MOST_ROWS)
+    ellipsis = ", …" if len(labels) > _MAX_LINES else ""
+    return f"{count}: {', '.join(map(str, labels[:_MAX_LINES]))}{ellipsis}"
 
 
-def rounded(summary: pd.DataFrame) -> pd.DataFrame:
-    """The summary as text, each row to the digits that its sd makes worth reading."""
-    fixed = {"ess_bulk": ".0f", "ess_tail": ".0f", "r_hat": ".3f"}
-    rows = [
-        [
-            format(value, fixed[column])
-            if column in fixed and not math.isnan(value)
-            else figure(value, row["sd"])
-            for column, value in row.items()
-        ]
-        for row in summary.to_dict("records")
-    ]
-    return pd.DataFrame(rows, summary.index, summary.columns)
+# HTML
 
 
-def figure(value: float, sd: float) -> str:
-    """A number, to the third significant digit of its sd. One that is not known is left blank."""
-    if math.isnan(value):
-        return ""
-    if not (math.isfinite(value) and 0 < sd < math.inf):
-        return f"{value:.4g}"
-    place = math.floor(math.log10(sd)) - 2
-    if -7 <= place <= 6:
-        return f"{value:.{max(0, -place)}f}"
-    return f"{value:.{max(0, math.floor(math.log10(abs(value) or sd)) - place)}e}"
+class Html(str):
+    """Markup that is safe as it stands. Any other string is text, and is escaped wherever it joins markup."""
 
 
-def wrapped(lines: list[str]) -> str:
-    """Sentences folded to the width of a terminal."""
-    return "\n".join(textwrap.fill(line, _WIDTH, subsequent_indent="  ") for line in lines)
+def join_html(parts: Iterable[object]) -> Html:
+    """Markup and text, one after another."""
+    return Html("".join(part if isinstance(part, Html) else html.escape(str(part)) for part in parts))
 
 
-def paragraphs(lines: list[str]) -> str:
-    """Sentences as escaped HTML."""
-    return "".join(f"<p>{html.escape(line)}</p>" for line in lines)
+def tag(name: str, *children: object, **attributes: object) -> Html:
+    """An HTML element. Its name may carry classes, as in `p.muted`."""
+    name, *classes = name.split(".")
+    if classes:
+        attributes = {"class": " ".join(classes), **attributes}
+    opening = name + "".join(f' {key}="{html.escape(str(value))}"' for key, value in attributes.items())
+    return Html(f"<{opening}>" if name == "img" else f"<{opening}>{join_html(children)}</{name}>")
+
+
+def paragraphs(sentences: Iterable[str]) -> Html:
+    """A paragraph of HTML for each sentence."""
+    return join_html(tag("p", sentence) for sentence in sentences)

@@ -6,7 +6,7 @@ the data, and presents the results.
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from numbers import Real
@@ -28,8 +28,16 @@ from postbayes.streams._online_detection import (
     checked_settings,
 )
 from postbayes.streams._saving import Contents, open_state, restore_arrays, write_state
-from postbayes.streams._series import TimeSeries, as_floats, as_series, is_usable, robust_sd, usable_or_nan
-from postbayes.streams._times import list_events
+from postbayes.streams._series import (
+    LiveRows,
+    TimeSeries,
+    as_floats,
+    as_series,
+    is_usable,
+    robust_sd,
+    usable_or_nan,
+)
+from postbayes.streams._times import list_events, plain_labels
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -94,7 +102,7 @@ def changepoints(
     plan = SearchPlan.of(settings, data.values, centre, scale)
     result = _tune_and_search(plan, plan.standardise(data.values), data.gaps)
 
-    chosen, notes = result.recipe.settings, list(data.info["notes"])
+    chosen, notes = result.plan.settings, list(data.info["notes"])
     if trend is None and chosen.get("trend"):
         notes.append("Segments have slopes, as the series fits those better than flat ones.")
     if method == "robust" and rate is None and chosen["rate"] < 1:
@@ -111,7 +119,7 @@ def changepoints(
     }
     positions = result.changes
     return Segmentation(
-        data.index[positions].tolist(), positions, result.score, info, _rows=data, _pass=result
+        data.index[positions].tolist(), positions, result.score, info, _series=data, _result=result
     )
 
 
@@ -130,13 +138,13 @@ class Segmentation:
     positions: list[int]
     score: float
     info: dict[str, Any]
-    _rows: TimeSeries = field(kw_only=True)
-    _pass: "_SearchResult" = field(kw_only=True)
+    _series: TimeSeries = field(kw_only=True)
+    _result: "_SearchResult" = field(kw_only=True)
 
     @property
     def segments(self) -> pd.DataFrame:
         """For each segment and variable: its `start`, `end`, `rows`, middle `level`, `slope` in a step and `sd`."""
-        data, lines = self._rows, self._lines()
+        data, lines = self._series, self._lines()
         times = np.cumsum(data.gaps)
         residuals = usable_or_nan(data.values) - lines
         records = []
@@ -162,34 +170,34 @@ class Segmentation:
 
         Only the rows up to it count. That of 0 rows is the hazard, whatever the data.
         """
-        total = len(self._rows.values)
+        total = len(self._series.values)
         if not isinstance(position, int | np.integer) or not -total <= position < total:
             raise DataError(f"position must be a whole number from 0 to {total - 1}, not {position!r}.")
         stop = position % total + 1
         if stop == total:
-            return _run_lengths(self._pass.state)
-        plan = self._pass.recipe
-        z = plan.standardise(self._rows.values[:stop])
-        return _run_lengths(_search(plan, z, self._rows.gaps[:stop]).state)
+            return _run_lengths(self._result.state)
+        plan = self._result.plan
+        z = plan.standardise(self._series.values[:stop])
+        return _run_lengths(_search(plan, z, self._series.gaps[:stop]).state)
 
     def resume(self) -> "ChangeDetector":
         """A detector whose `step` carries on after the last row, with the same scaling and settings."""
-        plan, state, starts, _ = self._pass
+        plan, state, starts, _ = self._result
         paths = {start: backtrack(starts, start) for start in _starts_in_use(state)}
-        return ChangeDetector(_recipe=plan, _state=state, _paths=paths, _announced=int(starts[-1]))
+        return ChangeDetector(_plan=plan, _state=state, _paths=paths, _announced=int(starts[-1]))
 
     def plot(self) -> "Figure":
         """Each variable with its segments, above the length of the current segment as it seemed at each row."""
-        from postbayes._report.series import of_segmentation
+        from postbayes._report.series import plot_segmentation
 
-        return of_segmentation(self)
+        return plot_segmentation(self._series, self.positions, self._lines(), self._result.starts)
 
     def __repr__(self) -> str:
-        return "\n".join([self._rows.heading(), list_events("change", self.changes), *self.info["notes"]])
+        return "\n".join([self._series.heading(), list_events("change", self.changes), *self.info["notes"]])
 
     def _lines(self) -> np.ndarray:
         """The line that is fitted to each segment, at each row: (rows, variables)."""
-        values, times = usable_or_nan(self._rows.values), np.cumsum(self._rows.gaps)
+        values, times = usable_or_nan(self._series.values), np.cumsum(self._series.gaps)
         return _fit_segments(values, times, self.positions, trend=bool(self.info.get("trend")))
 
 
@@ -220,10 +228,10 @@ class ChangeDetector:
     """
 
     def __init__(
-        self, *, _recipe: SearchPlan, _state: Candidates, _paths: dict[int, list[int]], _announced: int
+        self, *, _plan: SearchPlan, _state: Candidates, _paths: dict[int, list[int]], _announced: int
     ) -> None:
-        self._plan = _recipe
-        self._search = _recipe.search()
+        self._plan = _plan
+        self._search = _plan.search()
         self._state = _state
         self._paths = _paths  # For each candidate's start, the changes before it in the best segmentation.
         self._announced = _announced  # The position of the last change that was announced.
@@ -283,7 +291,22 @@ class ChangeDetector:
             plan = _plan_from_file(saved["recipe"])
             state = _state_from_file(saved["state"], plan)
             paths = {start: list(map(int, saved["paths"][str(start)])) for start in _starts_in_use(state)}
-            return cls(_recipe=plan, _state=state, _paths=paths, _announced=int(saved["announced"]))
+            return cls(_plan=plan, _state=state, _paths=paths, _announced=int(saved["announced"]))
+
+
+def follow_changes(history: Segmentation, live_rows: LiveRows) -> Iterator[dict[str, object]]:
+    """Search live rows with the settings of their history, and give each `Detection` with labels for positions."""
+    plan = history._result.plan
+    state = plan.search().initial_state(plan.settings["candidates"], len(plan.centre))
+    detector = ChangeDetector(_plan=plan, _state=state, _paths={0: []}, _announced=0)
+    labels = {}  # By position, for the rows at which the current segment may have begun.
+    for row in live_rows(history._series):
+        detection = detector.step(row.values, gap=row.gap)
+        label = labels[detection.position] = plain_labels([row.label])[0]
+        start = labels[detection.start]
+        change = None if detection.change is None else start
+        yield {"row": label, "start": start, "probability": detection.probability, "change": change}
+        labels = {position: labels[position] for position in detector._paths if position in labels}
 
 
 def _starts_in_use(state: Candidates) -> list[int]:
@@ -336,7 +359,7 @@ def _state_to_file(state: Candidates) -> Contents:
 
 
 def _state_from_file(stored: Contents, plan: SearchPlan) -> Candidates:
-    template = plan.search().begin(plan.settings["candidates"], len(plan.centre))
+    template = plan.search().initial_state(plan.settings["candidates"], len(plan.centre))
     arrays = restore_arrays(_state_to_file(template), stored)
     return Candidates(**{name: arrays[key] for key, name in _STATE_FIELD_OF_KEY.items()})
 
@@ -347,7 +370,7 @@ def _state_from_file(stored: Contents, plan: SearchPlan) -> Candidates:
 class _SearchResult(NamedTuple):
     """One search of a whole series: its plan, its last state, the best start after each row, and the total score."""
 
-    recipe: SearchPlan
+    plan: SearchPlan
     state: Candidates
     starts: np.ndarray
     score: float
@@ -355,7 +378,7 @@ class _SearchResult(NamedTuple):
     @property
     def changes(self) -> list[int]:
         """The positions of the changes in the best segmentation."""
-        return self.recipe.changes_to_report(backtrack(self.starts, len(self.starts)))
+        return self.plan.changes_to_report(backtrack(self.starts, len(self.starts)))
 
 
 def _search(plan: SearchPlan, z: np.ndarray, gaps: np.ndarray, **chosen: float | bool) -> _SearchResult:

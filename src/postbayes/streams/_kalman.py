@@ -150,7 +150,7 @@ class KalmanFilter:
         """The next states, from where `step` has reached. `predicted` holds the observations to expect."""
         y = np.full((checked_count("steps", steps, 1), self._sensors), np.nan)
         state, outputs = filter_rows(self._model, self._state, y)
-        return Estimates(**outputs, _filter=self._with_state(state), _y=y, _rows=None)
+        return Estimates(**outputs, _filter=self._with_state(state), _y=y, _series=None)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model and the state that `step` has reached to a JSON file."""
@@ -203,7 +203,7 @@ class KalmanFilter:
             state, outputs = filter_rows(self._model, self._model.start, all_rows, marks=marks.ravel())
         outputs = {name: values.reshape(leading_shape + values.shape[1:]) for name, values in outputs.items()}
         fields = outputs if series is None else _with_labels(outputs, series.index, series.names)
-        return Estimates(**fields, _filter=self._with_state(state), _y=y, _rows=series)
+        return Estimates(**fields, _filter=self._with_state(state), _y=y, _series=series)
 
     def _read_observations(self, given: Any) -> tuple[np.ndarray, TimeSeries | None]:
         """The user's y as an array whose last axis is the sensor, and as a series if it has labels."""
@@ -248,7 +248,7 @@ class Estimates:
     predicted_sd: ArrayOrPandas
     _filter: KalmanFilter = field(kw_only=True)
     _y: np.ndarray | None = field(kw_only=True, default=None)
-    _rows: TimeSeries | None = field(kw_only=True, default=None)
+    _series: TimeSeries | None = field(kw_only=True, default=None)
 
     def __repr__(self) -> str:
         if self._y is None:
@@ -270,19 +270,19 @@ class Estimates:
                 "These are many series. To forecast them, filter them with rows of NaN at the end."
             )
         future = self._filter.forecast(steps)
-        if self._rows is None:
+        if self._series is None:
             return future
-        index, _ = self._rows.future(steps)
+        index, _ = self._series.future(steps)
         outputs = {name: values for name, values in vars(future).items() if not name.startswith("_")}
         return Estimates(
-            **_with_labels(outputs, index, self._rows.names), _filter=future._filter, _y=future._y
+            **_with_labels(outputs, index, self._series.names), _filter=future._filter, _y=future._y
         )
 
     def plot(self, *, series: int = 0) -> "Figure":
         """Each sensor with its predictions and outliers, and each state with its band. `series` picks among many."""
-        from postbayes._report.series import of_estimates
+        from postbayes._report.series import plot_estimates
 
-        return of_estimates(self, series)
+        return plot_estimates(self, self._y, self._series, series)
 
     @property
     def _has_many_series(self) -> bool:

@@ -277,7 +277,7 @@ class Search(eqx.Module):
     burst_persistence: Scalar | None
     rate: Scalar
 
-    def begin(self, slots: int, variables: int) -> Candidates:
+    def initial_state(self, slots: int, variables: int) -> Candidates:
         """The state before any row, in which the only candidate starts at position 0."""
         only_first = np.where(np.arange(slots) == 0, 0, EMPTY_SLOT)
         parameters = {
@@ -288,7 +288,7 @@ class Search(eqx.Module):
     def run(self, z: np.ndarray, gaps: np.ndarray, slots: int) -> tuple[Candidates, Outputs]:
         """Search a whole standardised series, (rows, variables)."""
         variables = z.shape[1]
-        state, cost = self.begin(slots, variables), 8 * slots * variables
+        state, cost = self.initial_state(slots, variables), 8 * slots * variables
         return scan_rows(self, state, (z, gaps), cost=cost, is_fusible=True, label="Looking for changes")
 
     def __call__(self, state: Candidates, row: tuple[Array, Array]) -> tuple[Candidates, dict[str, Array]]:

@@ -1,9 +1,9 @@
 """Take a series in any form that users hold it in, and measure its scale in spite of outliers, ties and gaps."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 import pandas as pd
@@ -14,7 +14,7 @@ from postbayes._data.tables.options import require_columns
 from postbayes._errors import DataError, ModelError, listing, plural
 from postbayes._validation import whole_number
 from postbayes.streams import _times
-from postbayes.streams._times import Clock, Times
+from postbayes.streams._times import Clock, Label, Times
 
 REVERSED = "The rows came newest first, and were reversed."
 
@@ -74,6 +74,18 @@ class TimeSeries:
         if isinstance(self.index, pd.PeriodIndex):
             labels = labels.to_period(self.index.freq)
         return labels, self.clock.gaps(times)
+
+
+class LiveRow(NamedTuple):
+    """One row as it arrives: its label, its values, and the number of steps since the row before."""
+
+    label: Label
+    values: np.ndarray
+    gap: float
+
+
+LiveRows = Callable[[TimeSeries], Iterable[LiveRow]]
+"""Gives every row of a live series from the first, once it is told how the history was read."""
 
 
 def is_table(data: Any) -> bool:

@@ -6,6 +6,7 @@ They are estimated from the series, and the weighted filter and smoother do the 
 
 import math
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -31,9 +32,9 @@ from postbayes.streams._filtering import (
     smooth_rows,
 )
 from postbayes.streams._kalman import KalmanFilter
-from postbayes.streams._loop import Outputs
-from postbayes.streams._series import TimeSeries, as_series, checked_count, is_usable, robust_sd
-from postbayes.streams._times import list_events
+from postbayes.streams._loop import Outputs, advance
+from postbayes.streams._series import LiveRows, TimeSeries, as_series, checked_count, is_usable, robust_sd
+from postbayes.streams._times import list_events, plain_labels
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -95,8 +96,8 @@ def track(
         warnings.warn(message, FitWarning, stacklevel=2)
     settings = {"trend": problem.trend, "smooth": bool(smooth), "robust": problem.robust, "prob": prob}
     info = {**data.info, **settings, "notes": notes, "warnings": messages}
-    table = pd.DataFrame(track_columns(data.values, outputs, prob), data.index)
-    return Track(table, variances._asdict(), info, _rows=data, _model=model, _state=state)
+    table = pd.DataFrame(_track_columns(data.values, outputs, prob), data.index)
+    return Track(table, variances._asdict(), info, _series=data, _model=model, _state=state)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -113,7 +114,7 @@ class Track:
     table: pd.DataFrame
     variances: dict[str, float]
     info: dict[str, Any]
-    _rows: TimeSeries = field(kw_only=True)
+    _series: TimeSeries = field(kw_only=True)
     _model: GaussianFilter = field(kw_only=True)
     _state: FilterState = field(kw_only=True)
 
@@ -144,7 +145,7 @@ class Track:
 
     def forecast(self, steps: int) -> pd.DataFrame:
         """The `mean`, `sd`, `lower` and `upper` of the next values, barring outliers and jumps."""
-        index, gaps = self._rows.future(checked_count("steps", steps, 1))
+        index, gaps = self._series.future(checked_count("steps", steps, 1))
         _, outputs = filter_rows(self._model, self._state, np.full((steps, 1), np.nan), gaps)
         mean, sd = outputs["predicted"][:, 0], outputs["predicted_sd"][:, 0]
         margin = ndtri((1 + self.info["prob"]) / 2) * sd
@@ -161,16 +162,16 @@ class Track:
 
     def plot(self, *, steps: int = 0) -> "Figure":
         """The values with the level, outliers and jumps, above the trend. `steps` adds a forecast."""
-        from postbayes._report.series import of_track
+        from postbayes._report.series import plot_track
 
-        return of_track(self, steps)
+        return plot_track(self, self._series, steps)
 
     def __repr__(self) -> str:
         last = self.table.iloc[-1]
         band = f"{self.info['prob'] * 100:g}% band"
         decimals = max(0, 2 - int(np.floor(np.log10(last["upper"] - last["lower"]))))
         level, lower, upper = (f"{last[name]:.{decimals}f}" for name in ("level", "lower", "upper"))
-        lines = [self._rows.heading(), f"Level at the end: {level} ({band} {lower} to {upper})"]
+        lines = [self._series.heading(), f"Level at the end: {level} ({band} {lower} to {upper})"]
         if self.info["trend"]:
             trend, lower, upper = (f"{last[name]:.3g}" for name in ("trend", "trend_lower", "trend_upper"))
             lines.append(
@@ -181,7 +182,17 @@ class Track:
         return "\n".join(lines)
 
 
-def track_columns(y: np.ndarray, outputs: Outputs, prob: float) -> dict[str, np.ndarray]:
+def follow_level(history: Track, live_rows: LiveRows) -> Iterator[dict[str, object]]:
+    """Filter live rows with the variances of their history, and give each one's label and line of `Track.table`."""
+    state = history._model.start
+    for label, values, gap in live_rows(history._series):
+        state, step = advance(history._model, state, (values, gap, np.int8(0)))
+        outputs = {name: output[None] for name, output in step.items()}
+        columns = _track_columns(values[None], outputs, history.info["prob"])
+        yield {"row": plain_labels([label])[0], **{name: column.item() for name, column in columns.items()}}
+
+
+def _track_columns(y: np.ndarray, outputs: Outputs, prob: float) -> dict[str, np.ndarray]:
     """The columns of `Track.table`, from the values, (rows, 1), and the outputs of the filter or the smoother."""
     level, trend = outputs["mean"].T
     variances = np.maximum(np.diagonal(outputs["cov"], axis1=1, axis2=2), 0)

@@ -24,7 +24,7 @@ from postbayes._engines.runtime.compiling import float64
 from postbayes._engines.runtime.freezing import freeze
 from postbayes._engines.runtime.record import Record
 from postbayes._objective.passes import Passes
-from postbayes._report import tables
+from postbayes._report import page
 
 FORMULA = "y ~ scale(x) + soil"
 
@@ -76,7 +76,7 @@ def test_a_dask_frame_gives_the_fit_of_one_machine_and_passes_move_no_rows(
     assert posterior.weights.index.equals(on_one_machine.weights.index[on_one_machine.weights < 0.1])
     assert set(range(0, 50_000, 100)) <= set(posterior.weights.index)
     count = int((on_one_machine.weights < 0.1).sum())
-    section = "".join(tables.discounted({"Robust": posterior}))
+    section = "".join(page.discounted({"Robust": posterior}))
     assert f"discounted {count} of 50,000 rows" in section
     assert "read its rows in partitions" in section
     # The largest pass sends 128 points to each of four partitions. One partition's rows take 800 kB.

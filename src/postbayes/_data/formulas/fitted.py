@@ -106,7 +106,7 @@ class FittedFormula:
 
     def __init__(self, expansion: Expansion, state: FormulaState, groups: tuple[GroupTerm, ...] = ()) -> None:
         self._expansion = expansion
-        self._memory = state
+        self._state = state
         self._codings: list[Coding] = []  # One for each of `RightSide.sums`, made when rows are first built.
         self.formula = expansion.text
         self.response = expansion.left.name
@@ -185,7 +185,7 @@ class FittedFormula:
         for group in right.groups:
             variables += [*group.effects.variables, *group.factor]
 
-        categorical = self._memory.categorical_columns
+        categorical = self._state.categorical_columns
         labels: dict[str, set[str]] = {}
         for variable in variables:
             for name in names_read(variable):
@@ -221,6 +221,17 @@ class FittedFormula:
         )
         return extended, matrices
 
+    @property
+    def plain_columns(self) -> list[str]:
+        """The columns of the right side that no group term groups by."""
+        factors = [variable for group in self._expansion.right.groups for variable in group.factor]
+        grouping = {node.value for variable in factors for node in variable.walk()}
+        return [name for name in self.columns if name not in grouping]
+
+    def holds_labels(self, column: str) -> bool:
+        """Whether the formula treats a column as labels, and not as numbers."""
+        return self._state.kinds[column] != "number" or column in self._expansion.label_names
+
     def in_empty_cells(self, table: pd.DataFrame) -> np.ndarray:
         """Whether each row has a combination of crossed factors that no fitted row had, and so cannot be built."""
         evaluator = self._evaluator(Columns(table), self.columns)
@@ -231,7 +242,7 @@ class FittedFormula:
 
     def to_json(self) -> dict[str, Any]:
         """The fitted formula as plain lists, dicts, text and numbers, in the layout that this module describes."""
-        state = self._memory
+        state = self._state
         stored = {
             "version": _VERSION,
             "formula": self.formula,
@@ -274,7 +285,7 @@ class FittedFormula:
 
     def _without_constants(self, names: Iterable[str]) -> tuple[str, ...]:
         """Leave out names such as `pi` that turned out to be constants, and not columns."""
-        return tuple(name for name in names if name in self._memory.kinds or name not in CONSTANTS)
+        return tuple(name for name in names if name in self._state.kinds or name not in CONSTANTS)
 
     def _left_columns(self, *, response: bool) -> tuple[str, ...]:
         """The columns that the whole left side reads, or without `response` those that give the trials."""
@@ -293,7 +304,7 @@ class FittedFormula:
 
     def _labels_shown_by(self, variable: Node) -> list[str]:
         """The labels that a variable shows its columns to have: its levels, and any text it compares them with."""
-        levels = self._memory.labels(variable)
+        levels = self._state.labels(variable)
         if variable.calls("interaction"):
             return [label for level in levels for label in level.split(":")]
         if variable.calls(*FACTORS):
@@ -307,9 +318,9 @@ class FittedFormula:
     def _evaluator(self, columns: Columns, needed: tuple[str, ...]) -> Evaluator:
         """Read these columns of other rows as the fitted ones were read, and give an evaluator on them."""
         require_variables(needed, columns.names)
-        labels = self._memory.categorical_columns | self._expansion.label_names
+        labels = self._state.categorical_columns | self._expansion.label_names
         columns.read(needed, labels=labels, learning=False)
-        return Evaluator(columns, self._memory, learning=False)
+        return Evaluator(columns, self._state, learning=False)
 
     @np.errstate(all="ignore")  # Values that are not finite are found and named afterwards.
     def _build(
@@ -327,7 +338,7 @@ class FittedFormula:
         if not self._codings:
             for terms in right.sums:
                 self._codings.append(
-                    Coding(terms, values, self._memory.empty_cells, learning=evaluator.learning)
+                    Coding(terms, values, self._state.empty_cells, learning=evaluator.learning)
                 )
                 check_size(len(index), self._width())
         x = self._codings[0].matrix(values, evaluator.columns, must_vary=must_vary)

@@ -1,12 +1,13 @@
 """Flags give the updates and models that the library's own calls do."""
 
-import json
-
 import pytest
 
 import postbayes as pb
-from postbayes._cli import updates
-from postbayes._cli.flags import Tuning
+from postbayes._cli import request
+from postbayes._cli.flags import UpdateFlags
+from postbayes._models.regression.families import FAMILIES
+
+SAVE = ("--save", "curve.nc", "--save-data")
 
 
 @pytest.mark.parametrize(
@@ -44,32 +45,32 @@ from postbayes._cli.flags import Tuning
             {"divergence": "renyi", "order": 0.5, "guide": "full-rank", "rate": "2"},
             lambda: pb.Variational(divergence=pb.divergences.Renyi(0.5), guide="full-rank", rate=2),
         ),
+        (
+            "variational",
+            {"divergence": "reverse-kl"},
+            lambda: pb.Variational(divergence=pb.divergences.ReverseKL()),
+        ),
         ("flow", {"loss": "mmd", "mixture": True}, lambda: pb.Flow(pb.losses.MMD(), predictive=True)),
         ("ensemble", {"members": 5, "anchored": True}, lambda: pb.Ensemble(members=5, anchored=True)),
     ],
 )
+@pytest.mark.quick
 def test_flags_name_the_librarys_updates(name, flags, expected):
-    (update,) = updates.build([name], Tuning(**flags)).values()
+    (update,) = request.build_updates([name], UpdateFlags(**flags)).values()
     assert repr(update) == repr(expected())
 
 
-def test_a_process_is_fitted_saved_and_used_to_predict(run):
-    fit = run(
-        "fit",
-        "phones.csv",
-        "calls ~ year",
-        "--kernel",
-        "rbf",
-        "--seed",
-        "1",
-        "--save",
-        "curve.nc",
-        "--save-data",
-        "--json",
-    )
-    assert json.loads(fit.out)["summary"]["sigma"]["sd"] is None
+def test_the_help_says_how_to_see_every_family(run):
+    assert "list" in run("fit", "--help").out
+    message = run("fit", "phones.csv", "calls ~ year", "--family", "list").err
+    assert all(f'"{name}"' in message for name in FAMILIES)
 
-    found = json.loads(run("predict", "curve.nc", "phones.csv", "--json").out)["predictions"]
+
+def test_a_process_is_fitted_saved_and_used_to_predict(run):
+    fit = run("fit", "phones.csv", "calls ~ year", "--kernel", "rbf", "--seed", 1, *SAVE, "--json")
+    assert fit.json["summary"]["sigma"]["sd"] is None
+
+    found = run("predict", "curve.nc", "phones.csv", "--json").json["predictions"]
     phones = pb.datasets.load("phones")
     expected = pb.fit(pb.GaussianProcess("calls ~ year", kernel="rbf"), phones, seed=1).predict(phones)
     assert found["mean"] == pytest.approx(expected["mean"].tolist())

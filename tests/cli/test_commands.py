@@ -1,15 +1,12 @@
 """`fit` and `compare`, on the Belgian phone calls, whose rows 14 to 20 were recorded in the wrong unit."""
 
-import io
-import json
 import re
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
+import pytest
 
 import postbayes as pb
-from postbayes._cli import results
 
 PHONES = pb.datasets.load("phones")
 FIT = ("fit", "phones.csv", "calls ~ year", "--seed", 1)
@@ -17,10 +14,7 @@ ROBUST = ("--update", "robust")
 BAD_ROWS = list(range(14, 21))
 
 
-def pipe_in(monkeypatch, text):
-    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(text.encode())))
-
-
+@pytest.mark.quick
 def test_flat_priors_give_least_squares(run):
     found = run(*FIT, "--priors", "flat", "--json").json
     slope = found["summary"]["year"]
@@ -67,9 +61,8 @@ def test_reading_flags_reach_the_reader_and_unused_columns_may_be_faulty(run):
     assert found["summary"] == run(*FIT, "--json").json["summary"]
 
 
-def test_compare_reads_standard_input_once_for_all_its_fits(run, monkeypatch):
-    pipe_in(monkeypatch, PHONES.to_csv(index=False))
-    found = run("compare", "-", *FIT[2:], "--json").json["posteriors"]
+def test_compare_reads_standard_input_once_for_all_its_fits(run):
+    found = run("compare", "-", *FIT[2:], "--json", stdin=PHONES.to_csv(index=False)).json["posteriors"]
     assert list(found) == ["Bayes", "Robust"]
     assert found["Robust"]["summary"] == run(*FIT, *ROBUST, "--json").json["summary"]
 
@@ -94,17 +87,10 @@ def test_frequencies_count_as_copies(run):
     assert run("fit", "twice.csv", "calls ~ .", "--frequency", "n", "--json").json["info"]["rows"] == 48
 
 
-def test_json_has_null_for_what_is_not_finite(capsys):
-    results.show_json({"a": np.array([np.nan, 1.0]), "b": (np.inf, np.int64(2)), 3: pd.Timestamp(0)})
-    assert json.loads(capsys.readouterr().out) == {
-        "a": [None, 1.0],
-        "b": [None, 2],
-        "3": "1970-01-01 00:00:00",
-    }
+def test_a_closed_pipe_is_left_to_the_owner_of_the_process(run, monkeypatch):
+    def closed(*_):
+        raise BrokenPipeError
 
-
-def test_cells_cannot_drive_the_terminal(run):
-    Path("escape.csv").write_text("calls,ye\x1b[2Jar\n1,2\n")
-    result = run("fit", "escape.csv", "calls ~ zzz")
-    assert result.code == 2
-    assert "\x1b" not in result.err
+    monkeypatch.setattr("postbayes._cli.commands.show", closed)
+    with pytest.raises(BrokenPipeError):
+        run(*FIT)
