@@ -47,13 +47,12 @@ def maximise(
         searches = _Searches.start(starts, value, gradient).take(np.isfinite(value + gradient.sum(axis=1)))
         for rounds in range(max_rounds):
             if smooth:
-                has_converged = _dot(searches.step, searches.step) < _SHORT_STEP**2
+                has_converged = np.vecdot(searches.step, searches.step) < _SHORT_STEP**2
             else:
                 # The last digits can take very long where many kinks meet, so the tolerance grows in the end.
-                tolerance = (atol + rtol * np.abs(searches.value)) * 1e3 ** max(
-                    0, 2 * rounds / max_rounds - 1
-                )
-                has_converged = _dot(searches.gradient, searches.step) <= tolerance
+                slack = 1e3 ** max(0, 2 * rounds / max_rounds - 1)
+                tolerance = slack * (atol + rtol * np.abs(searches.value))
+                has_converged = np.vecdot(searches.gradient, searches.step) <= tolerance
             is_over = has_converged | (searches.trials >= _MAX_TRIALS)
             if is_over.any():
                 if not smooth:  # A line search that has bracketed no better point is at a kink.
@@ -87,12 +86,8 @@ class _Searches:
     def start(cls, point: np.ndarray, value: np.ndarray, gradient: np.ndarray) -> "_Searches":
         count, size = point.shape
         identity = np.tile(np.eye(size), (count, 1, 1))
-        line_search = (
-            _first_step_size(point, gradient),
-            np.zeros(count),
-            np.full(count, np.inf),
-            np.zeros(count),
-        )
+        too_short, too_long, trials = np.zeros(count), np.full(count, np.inf), np.zeros(count)
+        line_search = _first_step_size(point, gradient), too_short, too_long, trials
         return cls(np.arange(count), point, value, gradient, identity, gradient, *line_search)
 
     def take(self, which: np.ndarray) -> "_Searches":
@@ -102,17 +97,18 @@ class _Searches:
         """Record where these searches ended. The last short step is trusted only if no trial of it has failed."""
         last_step = np.where(take_last_step & (self.trials[which, None] == 0), self.step[which], 0)
         maxima.point[self.position[which]] = self.point[which] + last_step
-        maxima.value[self.position[which]] = self.value[which] + _dot(self.gradient[which], last_step) / 2
+        last_gain = np.vecdot(self.gradient[which], last_step) / 2
+        maxima.value[self.position[which]] = self.value[which] + last_gain
 
     def try_moves(self, evaluate: Evaluate) -> None:
         """Make each move that meets the weak Wolfe conditions, and bisect or double the other step sizes."""
         move = self.step_size[:, None] * self.step
         trial = self.point + move
         value, gradient = evaluate(self.position, trial)
-        predicted = _dot(self.gradient, move)
+        predicted = np.vecdot(self.gradient, move)
         has_gained = value - self.value >= 1e-4 * predicted - 1e-14 * np.abs(self.value)
         has_gained &= np.isfinite(value + gradient.sum(axis=1))
-        is_accepted = has_gained & (_dot(gradient, move) <= 0.9 * predicted)
+        is_accepted = has_gained & (np.vecdot(gradient, move) <= 0.9 * predicted)
 
         accepted = slice(None)  # A slice copies nothing.
         if not is_accepted.all():
@@ -126,9 +122,8 @@ class _Searches:
                 return
 
         trial, gradient = trial[accepted], gradient[accepted]
-        inverse = _bfgs_update(
-            self.inverse_curvature[accepted], move[accepted], self.gradient[accepted] - gradient
-        )
+        fall = self.gradient[accepted] - gradient
+        inverse = _bfgs_update(self.inverse_curvature[accepted], move[accepted], fall)
         step = np.einsum("bij,bj->bi", inverse, gradient)
         self.point[accepted], self.value[accepted], self.gradient[accepted] = trial, value[accepted], gradient
         self.inverse_curvature[accepted], self.step[accepted] = inverse, step
@@ -142,18 +137,14 @@ def _bfgs_update(inverse: np.ndarray, s: np.ndarray, y: np.ndarray) -> np.ndarra
     With ρ = 1 / sᵀy, it is (I − ρ s yᵀ) H (I − ρ y sᵀ) + ρ s sᵀ = H + u sᵀ + s uᵀ,
     where u = ρ (s (1 + ρ yᵀHy) / 2 − Hy).
     """
-    rho = 1 / _dot(s, y)[:, None]
+    rho = 1 / np.vecdot(s, y)[:, None]
     h_y = np.einsum("bij,bj->bi", inverse, y)
-    u = rho * (s * (1 + rho * _dot(y, h_y)[:, None]) / 2 - h_y)
+    u = rho * (s * (1 + rho * np.vecdot(y, h_y)[:, None]) / 2 - h_y)
     outer = np.einsum("bi,bj->bij", u, s)
     return inverse + (outer + outer.mT)
 
 
 def _first_step_size(point: np.ndarray, step: np.ndarray) -> np.ndarray:
     """1, unless the whole step is so long that it might leap out of the basin."""
-    longest = _LONGEST_FIRST_MOVE + np.sqrt(_dot(point, point))
-    return longest / np.maximum(np.sqrt(_dot(step, step)), longest)
-
-
-def _dot(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    return np.einsum("bi,bi->b", first, second)
+    longest = _LONGEST_FIRST_MOVE + np.sqrt(np.vecdot(point, point))
+    return longest / np.maximum(np.sqrt(np.vecdot(step, step)), longest)

@@ -158,10 +158,8 @@ def find_kinked_mode(target: Target, start: np.ndarray) -> Mode:
 
     root, least_eigenvalue = 0.1 * np.eye(start.size), 0.0
     for _ in range(8):
-        secants = (
-            np.array([gradient_at(theta - axis) - gradient_at(theta + axis) for axis in root.T]) @ root / 2
-        )
-        root, least_eigenvalue = whiten_by_secants(root, secants, 1 / 25, 1e4)
+        falls = np.array([gradient_at(theta - axis) - gradient_at(theta + axis) for axis in root.T])
+        root, least_eigenvalue = whiten_by_secants(root, falls @ root / 2, 1 / 25, 1e4)
     whiten = np.linalg.inv(root)
     drift = root[:, 0] if least_eigenvalue < 1e-3 else None
     return Mode(theta, derivatives(target, theta)[0], whiten.T @ whiten, drift)

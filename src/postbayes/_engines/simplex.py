@@ -85,9 +85,8 @@ class Programme:
                 has_crossed = (fitted < self.jittered_y) != self.is_above
                 has_crossed[:, near] = False
                 is_solved &= ~has_crossed.any(axis=1)
-            minimisers[unsolved[is_solved]] = (
-                _interpolate(self.x, self.y, near[basis[is_solved]]) @ self.root.T
-            )
+            coefficients = _interpolate(self.x, self.y, near[basis[is_solved]])
+            minimisers[unsolved[is_solved]] = coefficients @ self.root.T
             unsolved, window = unsolved[~is_solved & (window < rows)], 4 * window
         return minimisers
 

@@ -151,9 +151,8 @@ class Bagged(Update):
         are_halves = problem.has_latent_values and not has_groups and self.size is None
         if has_groups:
             resamples = list(resamples)
-            refit = partial(
-                GroupBags.of(independent, units.codes, resamples).refit, self.update, whole.fitted
-            )
+            group_bags = GroupBags.of(independent, units.codes, resamples)
+            refit = partial(group_bags.refit, self.update, whole.fitted)
             noun = "clusters" if problem.units.is_clustered else "groups"
             run.record.note(f"The bags hold whole {noun}, drawn from the {count:,} that there are.")
         elif are_halves:
@@ -270,9 +269,8 @@ def _pool(whole: Outcome, bags: list[_Bag], run: Run) -> tuple[Outcome, np.ndarr
     _pass_on_warnings(bags, record)
     _report_mixing(bags, record)
     if len(bags) < 20:
-        record.warn(
-            f"With only {len(bags)} bags, chance moves each sd by about {0.35 / len(bags) ** 0.5:.0%}."
-        )
+        error = 0.35 / len(bags) ** 0.5
+        record.warn(f"With only {len(bags)} bags, chance moves each sd by about {error:.0%}.")
     for name in ("chains", "sampler"):
         record.choices.pop(name, None)
     engine = f"{record.choices.get('engine', 'refitting')} in {len(bags)} bags"
@@ -432,21 +430,18 @@ class GroupBags:
             return self._copy_shared(problem.model, start[None], model, np.zeros((1, model.size)))[0]
 
         names = problem.model.split(np.array(problem.parameters.coordinates))
-        names |= {
-            name: np.full(shape, "a group's effect")
-            for name, shape in model.layout
-            if name in self._resampled
-        }
+        for name in self._resampled:
+            names[name] = np.full(dict(model.layout)[name], "a group's effect")
         coordinates = [label for name, _ in model.layout for label in names[name].ravel().tolist()]
+        others = pilot.others
+        pilot = replace(pilot, start=in_bag(pilot.start), others=lambda count: [*map(in_bag, others(count))])
         return replace(
             problem,
             model=replace(model, function=on_device(model.function)),
             parameters=replace(problem.parameters, coordinates=coordinates, labels={}),
             data=problem.data.take(rows),
             units=problem.units.take(rows).with_frequency(np.where(is_padding, 0, problem.frequency[rows])),
-            pilot=replace(
-                pilot, start=in_bag(pilot.start), others=lambda count: [*map(in_bag, pilot.others(count))]
-            ),
+            pilot=pilot,
         )
 
     @property

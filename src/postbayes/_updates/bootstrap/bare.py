@@ -129,10 +129,7 @@ def _pseudo_table(pseudo_rows: Any, rows: pd.DataFrame, is_numeric: bool) -> pd.
 def _split_by_name(shapes: Shapes, draws: np.ndarray) -> dict[str, np.ndarray]:
     """Cut draws that are flat rows into parameters of these shapes."""
     parts = np.split(draws, np.cumsum([math.prod(shape) for shape in shapes.values()])[:-1], axis=1)
-    return {
-        name: np.array(part.reshape(len(draws), *shapes[name]))
-        for name, part in zip(shapes, parts, strict=True)
-    }
+    return {name: part.reshape(-1, *shapes[name]).copy() for name, part in zip(shapes, parts, strict=True)}
 
 
 # The user's statistic.
@@ -337,9 +334,8 @@ def _normal_problem(y: np.ndarray, name: str, weights: np.ndarray) -> Problem:
         return [np.array([mean, -(index % 2)]) for index, mean in enumerate(means)]
 
     pilot = Pilot(np.zeros(2), (np.array(mad),), other_starts)
-    return _problem(
-        on_device(_Normal(y, median, scale)), ("mean", "sd"), Data((y,), {name: y}), len(y), pilot
-    )
+    function = on_device(_Normal(y, median, scale))
+    return _problem(function, ("mean", "sd"), Data((y,), {name: y}), len(y), pilot)
 
 
 def _free_problem(loss: Custom, values: np.ndarray, names: Sequence[str]) -> Problem:

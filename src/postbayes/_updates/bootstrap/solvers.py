@@ -136,16 +136,14 @@ class QuasiNewton(Solver):
         rivals = _within_reach(objective, weighting, objective.whiten(minima[1:]))
         if restarts is None or not len(others):
             restarts = 0
-        return cls(
-            objective, np.vstack([origin, rivals])[:_MAX_MINIMA], objective.whiten(others), restarts, first
-        )
+        minima = np.vstack([origin, rivals])[:_MAX_MINIMA]
+        return cls(objective, minima, objective.whiten(others), restarts, first)
 
     def batch_size(self, rows: int) -> int:
         target = self.objective.target
         least = 16 if simulated_score(target.objective.scorer) else 1
-        return max(
-            least, self.objective.block, block_size(target.cost + self.first_minimum.size**2, 2**19, 1024)
-        )
+        affordable = block_size(target.cost + self.first_minimum.size**2, 2**19, 1024)
+        return max(least, self.objective.block, affordable)
 
     def __call__(self, weights: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         count = len(weights)
@@ -179,9 +177,8 @@ def _distinct_minima(objective: WeightedObjective, starts: np.ndarray) -> np.nda
     value[0] = objective.evaluate(z[:1])[0][0] + _TIE
     minima: list[np.ndarray] = []
     for index in np.argsort(-value, kind="stable"):
-        if value[index] > -np.inf and all(
-            np.linalg.norm(z[index] - known) > _SAME_MINIMUM for known in minima
-        ):
+        is_new = all(np.linalg.norm(z[index] - known) > _SAME_MINIMUM for known in minima)
+        if is_new and value[index] > -np.inf:
             minima.append(z[index])
     return objective.theta(np.array(minima))
 
@@ -191,9 +188,8 @@ def _within_reach(objective: WeightedObjective, weighting: Weighting, rivals: np
     if not len(rivals) or weighting.is_penalty_random:
         return rivals
     weights, size = probe_weights(weighting), rivals.shape[1]
-    values = [
-        objective.evaluate(np.tile(z, (len(weights), 1)), weights)[0] for z in [np.zeros(size), *rivals]
-    ]
+    points = [np.zeros(size), *rivals]
+    values = [objective.evaluate(np.tile(z, (len(weights), 1)), weights)[0] for z in points]
     gaps = values[0] - np.array(values[1:])
     return rivals[gaps.mean(axis=1) < 6 * gaps.std(axis=1) + size]
 

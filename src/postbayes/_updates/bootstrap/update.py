@@ -201,9 +201,9 @@ def _draw_minimisers(task: Task, scheme: Scheme) -> tuple[np.ndarray, Solver]:
         propriety.check_start(longer, longer.pilot.start)
         return solver_for(longer, weighting, scheme.restarts), weighting
 
-    cure = (
-        "Use tighter priors, or Bagged()." if scheme.penalty else "Add the prior with Bootstrap(penalty=1)."
-    )
+    cure = "Add the prior with Bootstrap(penalty=1)."
+    if scheme.penalty:
+        cure = "Use tighter priors, or Bagged()."
     advice = (
         f"Under their weights no minimum of {task.loss!r} was found: it may lie at infinity or on a bound, "
         f"or the rows may be fitted exactly. {cure}"
@@ -295,10 +295,8 @@ def _check_prior_share(task: Task, objective: WeightedObjective) -> None:
         without_prior = modes.find_mode(task.objective.replace(with_prior=0.0), objective.centre, steps=25)
         shares[propriety.separated_coordinates(task, without_prior)] = 1
     names, record = np.array(task.problem.parameters.coordinates), task.run.record
-    record.withhold(
-        names[shares > _MAX_PRIOR_SHARE].tolist(),
-        "the prior decides much of it, and a bootstrap varies only the rows",
-    )
+    reason = "the prior decides much of it, and a bootstrap varies only the rows"
+    record.withhold(names[shares > _MAX_PRIOR_SHARE], reason)
     decided = np.flatnonzero(shares > 0.5)
     if decided.size:
         record.warn(

@@ -72,9 +72,8 @@ def choose_what_to_widen(
 ) -> np.ndarray:
     """Whether to widen each quantity. One that is too narrow and is not to be widened gets no interval."""
     labels, coverage = np.array(names), errors.coverage(draws)
-    record.withhold(
-        labels[errors.is_lone], "it rests on a single row or cluster, whose noise no weights can show"
-    )
+    reason = "it rests on a single row or cluster, whose noise no weights can show"
+    record.withhold(labels[errors.is_lone], reason)
     has_interval = ~errors.is_lone & (half_width(draws) > 0)
     if not widen:
         record.withhold(
