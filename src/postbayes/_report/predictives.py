@@ -12,8 +12,8 @@ from postbayes._errors import DataError, Error, ModelError, suggestion
 from postbayes._models.prediction import Predictor
 from postbayes._report.panels import BLUE, COLOURS, GREY, Panel, Plot, as_label, jitter, legend_below, shade
 from postbayes._results.result import Result
-from postbayes._updates.martingale.answers import Answers
-from postbayes._updates.martingale.copula.joint import CopulaJoint
+from postbayes._updates.martingale.copula_draws import CopulaJoint
+from postbayes._updates.martingale.distributions import MartingalePredictor
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -32,7 +32,7 @@ class _Observed(NamedTuple):
     y: np.ndarray
 
 
-def draws_distributions(predictor: Predictor) -> TypeGuard[Answers]:
+def draws_distributions(predictor: Predictor) -> TypeGuard[MartingalePredictor]:
     """Whether a fit's draws are of the data's distribution."""
     return predictor.plot in ("distribution", "joint density", "quantile regression")
 
@@ -41,7 +41,7 @@ def _has_joint_density(predictor: Predictor) -> TypeGuard[CopulaJoint]:
     return predictor.plot == "joint density"
 
 
-def plot_distribution(result: Result, predictor: Answers, x: str | None) -> Plot:
+def plot_distribution(result: Result, predictor: MartingalePredictor, x: str | None) -> Plot:
     """The density, the cdf and the quantile function; or for a regression, the response against predictors."""
     predictor = predictor.first(_MAX_DRAWS)
     with float64():
@@ -59,7 +59,7 @@ def plot_distribution(result: Result, predictor: Answers, x: str | None) -> Plot
     return Plot(panels, _BANDS, _PANEL_SIZE)
 
 
-def _observations(result: Result, predictor: Answers) -> _Observed | None:
+def _observations(result: Result, predictor: MartingalePredictor) -> _Observed | None:
     """Some of the fitted rows and their responses, if they are at hand."""
     data = result.source.rows.data
     if data is None:
@@ -72,11 +72,11 @@ def _observations(result: Result, predictor: Answers) -> _Observed | None:
         return None
 
 
-def _plot_columns(predictor: Answers) -> Plot:
+def _plot_columns(predictor: MartingalePredictor) -> Plot:
     """The cdfs of the first few columns, after the joint density of the first two if there is one."""
     names = predictor.columns.names
 
-    def cdf_panels(margins: Answers, count: int) -> list[Panel]:
+    def cdf_panels(margins: MartingalePredictor, count: int) -> list[Panel]:
         cdfs = {name: margins.curve("cdf", {name: None}, None) for name in names[:count]}
         return [Panel(name, partial(_draw_curve, draws, "cdf", name, None)) for name, draws in cdfs.items()]
 
@@ -95,7 +95,7 @@ def _plot_columns(predictor: Answers) -> Plot:
     return Plot(panels, caption, _PANEL_SIZE)
 
 
-def _plot_regression(predictor: Answers, x: str | None, observed: _Observed | None) -> Plot:
+def _plot_regression(predictor: MartingalePredictor, x: str | None, observed: _Observed | None) -> Plot:
     spans, typical, response = predictor.columns.spans, predictor.columns.typical, predictor.columns.names[0]
     assert spans is not None
     assert typical is not None
@@ -112,7 +112,7 @@ def _plot_regression(predictor: Answers, x: str | None, observed: _Observed | No
     return Plot(panels, caption)
 
 
-def _regression_bands(predictor: Answers, new: pd.DataFrame) -> dict[str, pd.DataFrame]:
+def _regression_bands(predictor: MartingalePredictor, new: pd.DataFrame) -> dict[str, pd.DataFrame]:
     """By label, the `lower` and `upper` ends of a band at new rows. All but that of new responses have a `mean`."""
     if predictor.plot == "quantile regression":
         x = predictor.columns.read(new, response=False)[1]

@@ -13,7 +13,7 @@ from scipy.special import polygamma
 import postbayes as pb
 from postbayes._engines.runtime.compiling import compiled
 from postbayes._models.compiled import Site
-from postbayes._updates.martingale import information
+from postbayes._updates.martingale.parametric import fisher_features
 from postbayes.predictives import Parametric
 
 Y = np.array([0.1, 0.2, 0.3, 0.5, 0.6, 0.8, 1.1, 1.4, 2.0, 3.0])
@@ -125,10 +125,10 @@ def test_the_information_is_the_variance_of_scipys_score(name):
     scores = np.array([log(at + h) - log(at - h) for h in 1e-5 * np.eye(2)]) / 2e-5
 
     @compiled
-    def slopes(point):
-        return jax.jacfwd(lambda p: jnp.hstack(information.features(Site(ours(*p), jnp.zeros(1))))[0])(point)
+    def jacobian(point):
+        return jax.jacfwd(lambda p: jnp.hstack(fisher_features(Site(ours(*p), jnp.zeros(1))))[0])(point)
 
-    np.testing.assert_allclose(slopes(at).T @ slopes(at), scores * mass @ scores.T, rtol=5e-3, atol=1e-5)
+    np.testing.assert_allclose(jacobian(at).T @ jacobian(at), scores * mass @ scores.T, rtol=5e-3, atol=1e-5)
 
 
 def test_refusals():

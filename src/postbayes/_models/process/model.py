@@ -1,10 +1,10 @@
 """The `GaussianProcess` model, and the way from a table to its posterior."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields, replace
-from functools import partial
+from itertools import compress
 from types import MappingProxyType
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 import pandas as pd
@@ -17,24 +17,29 @@ from postbayes._engines.runtime.record import Record
 from postbayes._errors import DataError, FitError, ModelError, listing, plural
 from postbayes._models.model import Capability, FormulaModel
 from postbayes._models.problem import Anchors, Data, ExactConditioning, ExactPosterior, Problem
-from postbayes._models.process import checks, inputs, recentring
-from postbayes._models.process.forms import Exact, Form, Sparse, inducing_points
-from postbayes._models.process.inputs import Input
-from postbayes._models.process.kernel import LEAST_NOISE, SIGMA, Kernel
-from postbayes._models.process.observations import Observations
-from postbayes._models.process.result import FittedProcess
-from postbayes._models.process.tuning import Tuning, blocks_of
+from postbayes._models.process.checks import check_fit, report_rival
+from postbayes._models.process.conditioning import (
+    MIN_NOISE,
+    SIGMA,
+    Form,
+    Kernel,
+    Observations,
+    Sparse,
+    fit_ordinary,
+    fit_robust,
+)
+from postbayes._models.process.predictor import (
+    FittedProcess,
+    Input,
+    by_predictor,
+    learn_inputs,
+    response_less_offset,
+)
+from postbayes._models.process.tuning import Tuning
 from postbayes._validation import choice, is_whole_number, number
 
-KERNELS = ("matern12", "matern32", "matern52", "rbf")
-
-EXACT_UP_TO = 2000
-_EXACT_AT_MOST = 10_000
-_SEARCH_SITES, _REFINE_SITES, _REFINE_CELLS = 250, 1000, 4 * 10**6
-_MOST_CHOICES = 4
-_TIGHT = 10.0
-_FEWEST_ROWS = 4
-_SHOWN = 9
+_KERNELS = ("matern12", "matern32", "matern52", "rbf")
+_SHOWN_ROWS = 9
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -83,32 +88,31 @@ class GaussianProcess(FormulaModel):
         _check_terms(Formula(self.formula))
         if self.kernel == "periodic":
             raise ModelError('Any kernel is made periodic by period=, as in kernel="rbf", period=12.')
-        choice("kernel", self.kernel, KERNELS)
+        choice("kernel", self.kernel, _KERNELS)
         for name in ("lengthscale", "amplitude", "sigma", "period"):
             given = getattr(self, name)
             if isinstance(given, Mapping) and name in ("lengthscale", "period"):
-                checked = {key: _positive(f'{name} of "{key}"', each) for key, each in given.items()}
+                checked = {
+                    key: number("GaussianProcess", f'{name} of "{key}"', given[key], 0) for key in given
+                }
                 object.__setattr__(self, name, MappingProxyType(checked))
             elif given is not None:
-                object.__setattr__(self, name, _positive(name, given))
-        count: Any = self.inducing
-        if is_whole_number(count, 1):
-            object.__setattr__(self, "inducing", int(count))
-        elif not (count is None or (isinstance(count, str) and count == "all")):
-            raise ModelError(
-                f'GaussianProcess: inducing must be a count of 1 or more, or "all", not {count!r}.'
-            )
+                object.__setattr__(self, name, number("GaussianProcess", name, given, 0))
+        inducing = self.inducing
+        if inducing is not None and not (isinstance(inducing, str) and inducing == "all"):
+            if not is_whole_number(inducing, 1):
+                raise ModelError(
+                    f'GaussianProcess: inducing must be a count of 1 or more, or "all", not {inducing!r}.'
+                )
+            object.__setattr__(self, "inducing", int(inducing))
 
     def __repr__(self) -> str:
-        settings = [
-            (each.name, value)
-            for each in fields(self)[1:]
-            if (value := getattr(self, each.name)) != each.default
-        ]
-        shown = [
-            f"{name}={dict(value) if isinstance(value, Mapping) else value!r}" for name, value in settings
-        ]
-        return f"GaussianProcess({', '.join([repr(self.formula), *shown])})"
+        shown = [repr(self.formula)]
+        for field in fields(self)[1:]:
+            value = getattr(self, field.name)
+            if value != field.default:
+                shown.append(f"{field.name}={dict(value) if isinstance(value, Mapping) else value!r}")
+        return f"GaussianProcess({', '.join(shown)})"
 
     @classmethod
     def _refusal(cls, asker: str) -> str:
@@ -126,12 +130,12 @@ class GaussianProcess(FormulaModel):
         rows.refuse_factors()
         table, units = rows.usable(self._used_columns(rows), record)
         frequency = units.frequency if "frequency" in rows.side else None
-        design, built = FittedFormula.learn(
+        formula, matrices = FittedFormula.learn(
             Formula(self.formula), table, exclude=rows.reserved, frequency=frequency
         )
         record.choose(model=repr(self), kernel=self.kernel)
-        conditioning = _Conditioning(self, table, units.frequency, design, built)
-        return Problem.without_parameters(Data((), table), units, conditioning)
+        bound = _BoundProcess(self, table, units.frequency, formula, matrices)
+        return Problem.without_parameters(Data((), table), units, bound)
 
 
 def _check_terms(formula: Formula) -> None:
@@ -146,161 +150,139 @@ def _check_terms(formula: Formula) -> None:
         raise ModelError(f'A Gaussian process needs a predictor, and "{formula.text}" has none.')
 
 
-def _positive(name: str, value: Any) -> float:
-    return number("GaussianProcess", name, value, 0)
-
-
 @dataclass(frozen=True)
-class _Conditioning(ExactConditioning):
+class _BoundProcess(ExactConditioning):
     """A process with the rows that take part, their frequencies, and the formula's matrices for them."""
 
     model: GaussianProcess
     table: pd.DataFrame
     frequency: np.ndarray
-    design: FittedFormula
-    built: Matrices
+    formula: FittedFormula
+    matrices: Matrices
 
     def condition(self, run: Run, *, rate: float = 1.0, robust: bool = False) -> ExactPosterior:
+        """Fit the hyperparameters that were not given, condition on the rows, and check the result."""
         if run.engine != "auto":
             raise ModelError(
                 f'A Gaussian process is fitted in closed form, not by "{run.engine}". Leave engine out.'
             )
-        return _posterior(self, rate, robust, run)
-
-
-def _posterior(bound: _Conditioning, rate: float, is_robust: bool, run: Run) -> ExactPosterior:
-    """Fit the hyperparameters that were not given, condition on the rows, and check the result."""
-    model, table, frequency, record = bound.model, bound.table, bound.frequency, run.record
-    design, built = bound.design, bound.built
-    predictors = inputs.learn(design, built, frequency, model.period)
-    x, owner = inputs.coordinates(predictors, built)
-    rows, position = Observations.merged(x, inputs.response(built), frequency)
-    origin, unit = _scale(rows, design, is_robust)
-    rows = replace(rows, y=np.clip(rows.y - origin, -1e100 * unit, 1e100 * unit) / unit)
-
-    names = [*(f"lengthscale[{each.name}]" for each in predictors), "amplitude", "sigma"]
-    units = np.r_[np.ones(len(predictors)), unit, unit]
-    given = _given(model, predictors) / units
-    natural = np.array([*(each.spread for each in predictors), 1.0, 0.3])
-    typical = np.where(np.isnan(given), natural, given)
-    _check_sizes(names, typical / natural)
-    tuning = Tuning(Kernel(model.kernel, owner, typical, float(design.intercept)), np.isnan(given), is_robust)
-    try:
-        form, rival = _tuned_form(tuning, rows, model.inducing, run)
-        tick = run.progress.stage("Weighing the rows")
-        weighed = recentring.robust(form, tick) if is_robust else recentring.ordinary(form, rate)
-    except np.linalg.LinAlgError:
-        raise FitError(
-            "The noise is too small beside the amplitude for the posterior to be computed. "
-            "Give a larger sigma or a smaller rate, or remove rows that are exact copies."
-        ) from None
-
-    values = dict(zip(names, (_as_used(form.kernel, tuning.free, record) * units).tolist(), strict=True))
-    estimates = {name: values[name] for name, is_free in zip(names, tuning.free, strict=True) if is_free}
-    left_out = pd.Series(weighed.log_scores[position] - np.log(unit), table.index, name="log_score")
-    process = FittedProcess(design, predictors, weighed.curve, origin, unit, estimates, left_out, run.draws)
-    if is_robust:
-        process = process.with_learnt_noise(built, frequency, weighed.weights[position] == 0)
-    record.choose(hyperparameters=values, prior_mean=origin, prior_mean_sd=unit * design.intercept)
-    _describe(form, list(estimates), rate, record)
-    checks.examine(form, weighed, tuning, table.index, position, record)
-    if rival:
-        checks.report_rival(dict(zip(names, (rival.values * units).tolist(), strict=True)), record)
-    draws = _draws(process, table, rows.site[position], run.rng)
-    return ExactPosterior(draws, pd.Series(weighed.weights[position], table.index, name="weight"), process)
-
-
-def _scale(rows: Observations, design: FittedFormula, is_robust: bool) -> tuple[float, float]:
-    """The prior mean of the response, and its spread about that."""
-    if rows.y.min() == rows.y.max():
-        raise DataError(f'"{design.response}" is the same in every row, so there is no variation to fit.')
-    middle = scales.median(rows.y, rows.count)
-    origin = middle if design.intercept else 0.0
-    if is_robust:
-        apart = np.abs(rows.y - middle)
-        # If most values are equal, their spread is that of the rest.
-        spread = scales.mad(rows.y, rows.count) or scales.median(apart[apart > 0], rows.count[apart > 0])
-        return origin, float(np.hypot(spread, middle - origin))
-    largest = np.abs(rows.y - origin).max()
-    return origin, float(
-        largest * np.sqrt(np.average(((rows.y - origin) / largest) ** 2, weights=rows.count))
-    )
-
-
-def _given(model: GaussianProcess, predictors: tuple[Input, ...]) -> np.ndarray:
-    """The hyperparameters in the kernel's order, with NaN for those to be fitted."""
-    names = [each.name for each in predictors]
-    lengths = inputs.by_name("lengthscale", model.lengthscale, names)
-    return np.array([*map(lengths.get, names), model.amplitude, model.sigma], dtype=float)
-
-
-def _check_sizes(names: list[str], ratios: np.ndarray) -> None:
-    """Refuse a given hyperparameter that would overflow the covariance, by its ratio to the data's spread."""
-    for name, ratio in zip(names, ratios, strict=True):
-        if ratio < 1e-50 if name.startswith("lengthscale") else ratio > 1e50:
-            raise ModelError(
-                f"{name} is out of all proportion to the data. Give it in their unit, or leave it to be fitted."
-            )
-
-
-def _tuned_form(
-    tuning: Tuning, rows: Observations, inducing: int | str | None, run: Run
-) -> tuple[Form, Kernel | None]:
-    """Search on small blocks, and refine on all the rows or on as many as can be afforded. Also give any rival."""
-    sites, kernel, rival = len(rows.sites), tuning.typical, None
-    is_exact = inducing == "all" or sites <= (inducing if isinstance(inducing, int) else EXACT_UP_TO)
-    if sites > _EXACT_AT_MOST and (is_exact or (isinstance(inducing, int) and inducing > _EXACT_AT_MOST)):
-        raise ModelError(
-            f"inducing={inducing!r} needs too much memory for {sites:,} distinct rows. Give at most {_EXACT_AT_MOST:,}."
+        index, record = self.table.index, run.record
+        inputs = learn_inputs(self.formula, self.matrices, self.frequency, self.model.period)
+        coordinates = [term.coordinates(self.matrices) for term in inputs]
+        rows, position = Observations.merge(
+            np.hstack(coordinates), response_less_offset(self.matrices), self.frequency
         )
-    most = inducing if isinstance(inducing, int) else int(np.clip(5e7 // sites, 500, 1000))
-    choose = partial(inducing_points, rows=rows, most=most, stop_early=inducing is None)
-    if tuning.free.any():
-        if rows.count.sum() < _FEWEST_ROWS:
+        origin, unit = self._origin_and_unit(rows, robust)
+        rows = replace(rows, y=np.clip(rows.y - origin, -1e100 * unit, 1e100 * unit) / unit)
+
+        names = [*(f"lengthscale[{term.name}]" for term in inputs), "amplitude", "sigma"]
+        units = np.r_[np.ones(len(inputs)), unit, unit]
+        typical, is_free = self._typical_hyperparameters(inputs, names, units)
+        owner = np.repeat(np.arange(len(inputs)), [part.shape[1] for part in coordinates])
+        tuning = Tuning(
+            Kernel(self.model.kernel, owner, typical, float(self.formula.intercept)), is_free, robust
+        )
+        try:
+            form, rival = tuning.fit(rows, self.model.inducing, run.progress)
+            tick = run.progress.stage("Weighing the rows")
+            fit = fit_robust(form, tick) if robust else fit_ordinary(form, rate)
+        except np.linalg.LinAlgError:
+            raise FitError(
+                "The noise is too small beside the amplitude for the posterior to be computed. "
+                "Give a larger sigma or a smaller rate, or remove rows that are exact copies."
+            ) from None
+
+        values = dict(
+            zip(names, (_values_as_used(form.kernel, is_free, record) * units).tolist(), strict=True)
+        )
+        estimates = {name: values[name] for name in compress(names, is_free)}
+        weights = pd.Series(fit.weights[position], index, name="weight")
+        left_out = pd.Series(fit.log_scores[position] - np.log(unit), index, name="log_score")
+        process = FittedProcess(self.formula, inputs, fit.curve, origin, unit, estimates, left_out, run.draws)
+        if robust:
+            process = process.with_learnt_noise(self.matrices, self.frequency, fit.weights[position] == 0)
+        record.choose(hyperparameters=values, prior_mean=origin, prior_mean_sd=unit * self.formula.intercept)
+        _describe(form, list(estimates), rate, record)
+        check_fit(form, fit, tuning, index, position, record)
+        if rival is not None:
+            report_rival(dict(zip(names, (rival.values * units).tolist(), strict=True)), record)
+        return ExactPosterior(self._shown_draws(process, rows.site[position], run.rng), weights, process)
+
+    def _origin_and_unit(self, rows: Observations, robust: bool) -> tuple[float, float]:
+        """The prior mean of the response, and its spread about that."""
+        if rows.y.min() == rows.y.max():
             raise DataError(
-                f"Hyperparameters cannot be fitted to {plural(int(rows.count.sum()), 'row')}. "
-                "Give lengthscale, amplitude and sigma."
+                f'"{self.formula.response}" is the same in every row, so there is no variation to fit.'
             )
-        tick = run.progress.stage("Searching for hyperparameters")
-        kernel, rival = tuning.search(blocks_of(rows, kernel, _SEARCH_SITES), tick)
-    if tuning.free.any() and sites > _SEARCH_SITES:
-        run.progress.stage("Refining the hyperparameters")
-        if is_exact:
-            kernel = tuning.refine(kernel, [rows], Exact, rounds=1 if sites > _REFINE_SITES else 2)
-        else:
-            kernel = _refined_sparsely(tuning, kernel, rows, choose)
-    return (Exact(kernel, rows) if is_exact else Sparse(kernel, rows, choose(kernel))), rival
+        median = scales.median(rows.y, rows.count)
+        origin = median if self.formula.intercept else 0.0
+        if not robust:
+            largest = np.abs(rows.y - origin).max()  # Dividing by it keeps the squares from overflowing.
+            return origin, float(
+                largest * np.sqrt(np.average(((rows.y - origin) / largest) ** 2, weights=rows.count))
+            )
+        spread = scales.mad(rows.y, rows.count)
+        if not spread:  # Most values are equal, so their spread is that of the rest.
+            differs = rows.y != median
+            spread = scales.median(np.abs(rows.y[differs] - median), rows.count[differs])
+        return origin, float(np.hypot(spread, median - origin))
+
+    def _typical_hyperparameters(
+        self, inputs: tuple[Input, ...], names: list[str], units: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The given hyperparameters, with values that suit the data for the rest, and a mask of the rest."""
+        model, terms = self.model, [term.name for term in inputs]
+        lengthscales = by_predictor("lengthscale", model.lengthscale, terms)
+        given = np.array([*map(lengthscales.get, terms), model.amplitude, model.sigma], dtype=float) / units
+        natural = np.array([*(term.spread for term in inputs), 1.0, 0.3])
+        typical = np.where(np.isnan(given), natural, given)
+        for name, ratio in zip(names, typical / natural, strict=True):
+            would_overflow = ratio < 1e-50 if name.startswith("lengthscale") else ratio > 1e50
+            if would_overflow:
+                raise ModelError(
+                    f"{name} is out of all proportion to the data. Give it in their unit, or leave it to be fitted."
+                )
+        return typical, np.isnan(given)
+
+    def _shown_draws(
+        self, process: FittedProcess, site: np.ndarray, rng: np.random.Generator
+    ) -> dict[str, np.ndarray]:
+        """Joint draws of the mean response at a few rows, spread evenly over the sites."""
+        _, first_rows = np.unique(site, return_index=True)
+        chosen = np.linspace(0, len(first_rows) - 1, min(_SHOWN_ROWS, len(first_rows))).round().astype(int)
+        shown = self.table.iloc[first_rows[chosen]]
+        draws = process.sample_means(self.formula.build(shown, response=False), rng)
+        names = _name_rows(shown, self.formula.columns)
+        return {f"f({name})": values.copy() for name, values in zip(names, draws.T, strict=True)}
 
 
-def _refined_sparsely(
-    tuning: Tuning, kernel: Kernel, rows: Observations, choose: Callable[[Kernel], np.ndarray]
-) -> Kernel:
-    """By the variational bound where it is tight. A loose one would call noise whatever the points miss."""
-    for attempt in range(_MOST_CHOICES):
-        points = choose(kernel)
-        sample = rows.sample(_REFINE_CELLS // len(points))
-        if Sparse(kernel, sample, points).unresolved() > _TIGHT:
-            blocks = blocks_of(rows, kernel, _REFINE_SITES)
-            return kernel if attempt else tuning.refine(kernel, blocks, Exact, rounds=1)
-        kernel = tuning.refine(kernel, [sample], partial(Sparse, points=points), rounds=1)
-        if Sparse(kernel, sample, points).unresolved() < _TIGHT / 10:  # Else the points held the search back.
-            break
-    return kernel
+def _name_rows(rows: pd.DataFrame, columns: Sequence[str]) -> list[str]:
+    """Name rows by their only predictor, with the fewest digits that tell them apart, or else by their labels."""
+    if len(columns) == 1:
+        for digits in (4, 7, 10, 15):
+            texts = [
+                f"{value:.{digits}g}" if isinstance(value, float) else str(value)
+                for value in rows[columns[0]]
+            ]
+            if len(set(texts)) == len(texts):
+                return [f"{columns[0]}={text}" for text in texts]
+    return [f"row {label}" for label in rows.index]
 
 
-def _as_used(kernel: Kernel, free: np.ndarray, record: Record) -> np.ndarray:
+def _values_as_used(kernel: Kernel, is_free: np.ndarray, record: Record) -> np.ndarray:
     """The hyperparameters, with the floor under the noise counted in sigma wherever it matters."""
     sigma = np.sqrt(kernel.noise)
     if sigma < 1.001 * kernel.values[SIGMA]:
         return kernel.values
-    if not free[SIGMA]:
+    if not is_free[SIGMA]:
         record.note(
-            f"sigma was raised to keep it above {LEAST_NOISE:g} of the prior sd, and of rounding errors."
+            f"sigma was raised to keep it above {MIN_NOISE:g} of the prior sd, and of rounding errors."
         )
     return np.r_[kernel.values[:SIGMA], sigma]
 
 
 def _describe(form: Form, fitted: list[str], rate: float, record: Record) -> None:
+    """Record the form, and say what the draws and the fitted hyperparameters are."""
     if isinstance(form, Sparse):
         points = plural(len(form.points), "inducing point")
         record.choose(engine=f"the sparse form with {points}", inducing=len(form.points))
@@ -315,19 +297,3 @@ def _describe(form: Form, fitted: list[str], rate: float, record: Record) -> Non
         record.note(f"Point estimates, with no draws: {listing(fitted)}. All intervals take them as known.")
     if fitted and rate != 1:
         record.note("The hyperparameters were fitted at rate 1; the rate acts on the curve given them.")
-
-
-def _draws(
-    process: FittedProcess, table: pd.DataFrame, site: np.ndarray, rng: np.random.Generator
-) -> dict[str, np.ndarray]:
-    """Joint draws of the mean response at a few rows, spread evenly over the sites."""
-    first = np.unique(site, return_index=True)[1]
-    shown = table.iloc[first[np.linspace(0, len(first) - 1, min(_SHOWN, len(first))).round().astype(int)]]
-    values = process.sample_means(process.design.build(shown, response=False), rng)
-    (column, *others), places = process.design.columns, [f"row {label}" for label in shown.index]
-    for digits in () if others else (15, 10, 7, 4):
-        texts = [
-            f"{column}={f'{each:.{digits}g}' if isinstance(each, float) else each}" for each in shown[column]
-        ]
-        places = texts if len(set(texts)) == len(texts) else places
-    return {f"f({place})": each.copy() for place, each in zip(places, values.T, strict=True)}

@@ -12,15 +12,13 @@ from postbayes._models.bare import NoModel
 from postbayes._models.kinds import PyMCModel
 from postbayes._models.model import Model
 from postbayes._models.prediction import DrawsOnly, Predictor
-from postbayes._models.process.result import FittedProcess
+from postbayes._models.process.predictor import FittedProcess
 from postbayes._models.programs.numpyro_model import NumPyroModel
 from postbayes._models.regression.model import Regression
 from postbayes._names import public
-from postbayes._updates.martingale.copula.classifier import CopulaClassifier
-from postbayes._updates.martingale.copula.densities import CopulaDensity
-from postbayes._updates.martingale.copula.joint import CopulaJoint
-from postbayes._updates.martingale.own_rule import CompletedData
-from postbayes._updates.martingale.quantiles.fitting import QuantileFit
+from postbayes._updates.martingale.copula_draws import CopulaClassifier, CopulaDensity, CopulaJoint
+from postbayes._updates.martingale.quantile import QuantileFit
+from postbayes._updates.martingale.rules import CompletedData
 from postbayes._updates.martingale.urn import UrnFit
 
 

@@ -1,5 +1,6 @@
 """Martingale posteriors: simulate the unseen rows from a predictive rule, and look at the distribution reached.
 
-`future` says which rows are simulated, `rows` reads the data, and `laws` holds a batch of drawn distributions.
-`answers` turns those into what users ask for. The other modules each carry out one rule.
+`update` hands the problem to a rule. `rules` has the rules' base class, which also runs a rule of the user's, and
+`urn`, `parametric`, `copula` and `quantile` each hold a built-in one. All of them read the observed rows and number
+the future ones through `rows`, and answer the user's questions through `distributions`.
 """

@@ -1,32 +1,44 @@
-"""The data as a predictive rule takes them: one row for each copy, in an order that the table's does not affect."""
+"""The rows that a predictive rule meets: the observed ones, numbered 1 to n, and the future ones, n + 1 to N.
 
-from collections.abc import Sequence
+Saved fits hold `Columns` and `Future` under the names of their fields, which therefore must not change.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 import pandas as pd
 
 from postbayes._data.formulas import FittedFormula
 from postbayes._data.rows import Rows, present_rows
 from postbayes._data.tables import as_table
+from postbayes._engines.runtime.compiling import PyTree
+from postbayes._engines.runtime.parallel import in_threads
+from postbayes._engines.runtime.progress import Progress, Tick
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import DataError, ModelError, listing, plural
 from postbayes._models.bare import bare_table, numeric_matrix, usable_bare_rows
 from postbayes._models.problem import Problem
-from postbayes._models.regression import families
+from postbayes._models.regression.families import FAMILIES
 
-FEWEST_ROWS = 5
-_SHOWN_VALUES = 17
+_MIN_ROWS = 5
+_SPAN_LENGTH = 17
+_MAX_FORWARD_STEPS = 10**6
+_ENOUGH_VARIANCE = 0.95
+
+_STEPS_PER_ROW = 50
+"""The default horizon of a step-by-step simulation, for each observed row. It gives 98% of the variance."""
 
 
 @dataclass(frozen=True)
 class Columns:
-    """How to read new rows.
+    """What a fit knows of its columns, in order to read new rows.
 
     Attributes:
         names: The modelled columns.
-        design: The stored form of the formula's design, if there is a formula.
+        design: The stored form of the fitted formula, if there is one.
         levels: The two labels of a binary response, the modelled one last.
         typical: A row with the middle value of each predictor, or its commonest label.
         spans: For each predictor, a few of its values that cover its range.
@@ -42,26 +54,39 @@ class Columns:
         """The modelled columns (none unless `response`), the predictors and the labels of new rows."""
         if self.design is None:
             table = bare_table(new)
-            y = bare_columns(table, self.names) if response else np.zeros((len(table), 0))
-            return y, np.zeros((len(table), 0)), table.index
-        design = FittedFormula.from_json(self.design)
-        table = design.read(new, response=response)
-        built = design.build(table, response=response)
-        y = np.zeros((len(table), 0)) if built.y is None else _coded(built.y, self.names[0], self.levels)
-        return y, built.x, table.index
+            empty = np.zeros((len(table), 0))
+            y = select_columns(table, self.names) if response else empty
+            return y, empty, table.index
+        formula = FittedFormula.from_json(self.design)
+        table = formula.read(new, response=response)
+        matrices = formula.build(table, response=response)
+        y = np.zeros((len(table), 0)) if matrices.y is None else self.code_response(matrices.y)
+        return y, matrices.x, table.index
 
-    def predictors(self, given: Any) -> np.ndarray:
+    def code_response(self, y: pd.Series) -> np.ndarray:
+        """A formula's response as one column of numbers, with 0 and 1 for the labels of a binary one."""
+        family = FAMILIES["bernoulli" if self.levels else "gaussian"]
+        return family.code(y, None, self.names[0], self.levels)[:, None]
+
+    def predictors(self, given: Any = None) -> np.ndarray:
         """The predictors of the one row that is given, by default the typical one."""
         if self.typical is None:
             if given is not None:
                 raise ModelError("given is a row of a formula's predictors, and this fit has none.")
             return np.zeros(0)
-        return self.read(self.typical if given is None else one_row(given), response=False)[1][0]
+        _, x, _ = self.read(self.typical if given is None else one_row(given), response=False)
+        return x[0]
 
 
 @dataclass(frozen=True)
 class ExpandedRows:
-    """The modelled columns `y` and the `x` of the `predictors`, with frequencies written out as copies."""
+    """The observed rows, with frequencies written out as copies, in an order that the table's does not affect.
+
+    Attributes:
+        y: The modelled columns, (rows, columns).
+        x: The predictors, (rows, predictors).
+        predictors: The predictors' names.
+    """
 
     columns: Columns
     y: np.ndarray
@@ -70,9 +95,9 @@ class ExpandedRows:
 
     def require_variation(self, rule: object) -> None:
         """Refuse too few rows, and a column that cannot be standardised."""
-        if len(self.y) < FEWEST_ROWS:
+        if len(self.y) < _MIN_ROWS:
             raise DataError(
-                f"{rule!r} needs at least {FEWEST_ROWS} rows, not {len(self.y)}. Use predictives.Urn()."
+                f"{rule!r} needs at least {_MIN_ROWS} rows, not {len(self.y)}. Use predictives.Urn()."
             )
         for name, column in zip([*self.columns.names, *self.predictors], [*self.y.T, *self.x.T], strict=True):
             if column.min() == column.max():
@@ -80,13 +105,13 @@ class ExpandedRows:
                     f'"{name}" is constant, so {rule!r} has no scale to measure it by. Leave that column out.'
                 )
 
-    def orders(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        """Random orders of the rows, one a line."""
+    def random_orders(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Permutations of the rows, (count, rows)."""
         return rng.permuted(np.tile(np.arange(len(self.y)), (count, 1)), axis=1)
 
 
-def read_rows(rule: object, problem: Problem, most: int) -> ExpandedRows:
-    """Check a bare table, or a formula's. Over `most` rows, copies included, are refused before they are made."""
+def read_rows(rule: object, problem: Problem, max_rows: int) -> ExpandedRows:
+    """Read a bare table, or a formula's. Too many rows, copies included, are refused before the copies are made."""
     if problem.units.is_clustered:
         raise ModelError(
             f"{rule!r} takes the rows as exchangeable, so it cannot honour cluster. Use predictives.Urn()."
@@ -97,33 +122,42 @@ def read_rows(rule: object, problem: Problem, most: int) -> ExpandedRows:
         columns, predictors = Columns(tuple(table)), ()
         y, x = numeric_matrix(table), np.zeros((len(table), 0))
     else:
-        design, built = FittedFormula.learn(plain.formula, table, exclude=plain.reserved, frequency=frequency)
-        if design.groups or built.offset is not None or built.trials is not None or not design.intercept:
+        formula, matrices = FittedFormula.learn(
+            plain.formula, table, exclude=plain.reserved, frequency=frequency
+        )
+        if (
+            formula.groups
+            or matrices.offset is not None
+            or matrices.trials is not None
+            or not formula.intercept
+        ):
             raise ModelError(
                 f"{rule!r} takes a response and plain predictors: no group terms, offsets or trials, and no "
                 "leaving out of the intercept. Use a group as a predictor."
             )
-        assert built.y is not None
-        columns, predictors = _columns(design, built.y, plain.is_binary, table, frequency), design.names
-        y, x = _coded(built.y, design.response, columns.levels), built.x
-    check_size(rule, int(frequency.sum()), most)
+        assert matrices.y is not None
+        levels = _binary_levels(matrices.y, formula.response, plain.is_binary)
+        columns, predictors = _describe_columns(formula, levels, table, frequency), formula.names
+        y, x = columns.code_response(matrices.y), matrices.x
+    check_row_count(rule, int(frequency.sum()), max_rows)
     order = np.lexsort([*x.T, *y.T])
     copies = np.repeat(order, frequency[order].astype(int))
     return ExpandedRows(columns, y[copies], x[copies], predictors)
 
 
-def check_size(rule: object, count: int, most: int, purpose: str = "") -> None:
+def check_row_count(rule: object, count: int, max_rows: int, purpose: str = "") -> None:
     """Refuse more rows than a rule can work through in a minute or two."""
-    if count > most:
+    if count > max_rows:
         raise DataError(
-            f"{rule!r} takes at most {most:,} rows{purpose}, and there are {count:,}, which would take too long. "
+            f"{rule!r} takes at most {max_rows:,} rows{purpose}, and there are {count:,}, which would take too long. "
             "Fit a random sample of them, or use predictives.Urn(), which takes any number."
         )
 
 
-def bare_columns(table: pd.DataFrame, names: Sequence[str]) -> np.ndarray:
-    """These columns of a table. An array's columns have no names of their own, and go by position."""
-    if list(table) not in (["y"] * len(names), [f"y{at}" for at in range(len(names))]):
+def select_columns(table: pd.DataFrame, names: Sequence[str]) -> np.ndarray:
+    """The named columns of a table. An array's columns have no names of their own, and go by position."""
+    was_array = list(table) in (["y"] * len(names), [f"y{position}" for position in range(len(names))])
+    if not was_array:
         if not set(names) <= set(table):
             raise DataError(f"The columns {listing(names)} are needed, but there are {listing(table)}.")
         table = table.loc[:, list(names)]
@@ -131,43 +165,150 @@ def bare_columns(table: pd.DataFrame, names: Sequence[str]) -> np.ndarray:
 
 
 def one_row(given: Any) -> pd.DataFrame:
-    """A table of one row, from one or from a dict or Series of single values."""
+    """A table of one row, from such a table or from a dict or Series of single values."""
     if isinstance(given, dict | pd.Series):
-        given = {name: each if np.ndim(each) else [each] for name, each in given.items()}
-    if len(table := as_table(given)) != 1:
+        given = {name: value if np.ndim(value) else [value] for name, value in given.items()}
+    table = as_table(given)
+    if len(table) != 1:
         raise DataError(f"given must be one row, not {plural(len(table), 'row')}.")
     return table
 
 
-def _columns(
-    design: FittedFormula, y: pd.Series, is_binary: bool, table: pd.DataFrame, frequency: np.ndarray
-) -> Columns:
-    is_binary = is_binary or y.dtype.kind != "f" or set(y.unique()) == {0, 1}
-    if is_binary and y.nunique() > 2:
+def _binary_levels(y: pd.Series, name: str, is_declared_binary: bool) -> tuple[str, ...]:
+    """The two labels of a binary response, or none for a continuous one."""
+    if not (is_declared_binary or y.dtype.kind != "f" or set(y.unique()) == {0, 1}):
+        return ()
+    if y.nunique() > 2:
         raise DataError(
-            f'"{design.response}" has {y.nunique()} labels, and this rule classifies only two. Use '
+            f'"{name}" has {y.nunique()} labels, and this rule classifies only two. Use '
             'Regression(formula, family="categorical") with predictives.Parametric() or predictives.Urn().'
         )
-    levels = families.learn_levels(y, "bernoulli", design.response) if is_binary else ()
-    if not design.names:
-        return Columns((design.response,), design.to_json(), levels)
-    described = {name: _middle_and_span(table[name], frequency) for name in design.columns}  # pyright: ignore
-    typical = pd.DataFrame({name: middle for name, (middle, _) in described.items()})
-    spans = {name: span for name, (_, span) in described.items()}
-    return Columns((design.response,), design.to_json(), levels, typical, spans)
+    return FAMILIES["bernoulli"].learn_levels(y, name)
 
 
-def _middle_and_span(column: pd.Series, frequency: np.ndarray) -> tuple[pd.Series, pd.Series]:
-    """Only values that occur are used, since the formula may treat numbers as labels."""
-    codes, distinct = pd.factorize(column, sort=True)
-    copies, values = np.bincount(codes, frequency), pd.Series(distinct)
-    if column.dtype.kind not in "iuf":
-        return values.iloc[[copies.argmax()]].reset_index(drop=True), values.head(_SHOWN_VALUES)
-    middle = np.searchsorted(copies.cumsum(), copies.sum() / 2)
-    even = np.searchsorted(values, np.linspace(values.iloc[0], values.iloc[-1], _SHOWN_VALUES)[:-1])
-    shown = np.unique([*even, len(values) - 1])
-    return values.iloc[[middle]].reset_index(drop=True), values.iloc[shown].reset_index(drop=True)
+def _describe_columns(
+    formula: FittedFormula, levels: tuple[str, ...], table: pd.DataFrame, frequency: np.ndarray
+) -> Columns:
+    """The `Columns` of a formula. Only values that occur are used, since it may treat numbers as labels."""
+    if not formula.names:
+        return Columns((formula.response,), formula.to_json(), levels)
+    typical, spans = {}, {}
+    for name in formula.columns:
+        codes, distinct = pd.factorize(table[name], sort=True)
+        copies, values = np.bincount(codes, frequency), pd.Series(distinct)
+        if table[name].dtype.kind in "iuf":
+            middle = np.searchsorted(copies.cumsum(), copies.sum() / 2)
+            even = np.searchsorted(values, np.linspace(values.iloc[0], values.iloc[-1], _SPAN_LENGTH)[:-1])
+            spans[name] = values.iloc[np.unique([*even, len(values) - 1])].reset_index(drop=True)
+        else:
+            middle = copies.argmax()
+            spans[name] = values.head(_SPAN_LENGTH)
+        typical[name] = values.iloc[[middle]].reset_index(drop=True)
+    return Columns((formula.response,), formula.to_json(), levels, pd.DataFrame(typical), spans)
 
 
-def _coded(y: pd.Series, name: str, levels: tuple[str, ...]) -> np.ndarray:
-    return families.code(y, None, "bernoulli" if levels else "gaussian", name, levels)[:, None]
+@dataclass(frozen=True)
+class Future:
+    """The rows after the observed ones.
+
+    Attributes:
+        count: How many were observed, n.
+        horizon: How many follow; None for infinitely many.
+        forward: Whether to simulate them one by one. The horizon is then finite.
+    """
+
+    count: int
+    horizon: int | None
+    forward: bool
+
+    @property
+    def end(self) -> float:
+        """The number of the last row, N."""
+        return np.inf if self.horizon is None else self.count + self.horizon
+
+    @property
+    def row_numbers(self) -> np.ndarray:
+        """The numbers n + 1, ..., N."""
+        return np.arange(self.count + 1.0, self.end + 1)
+
+    def report(self, record: Record, shortcut: str = "") -> None:
+        """Name the engine, and say how much of the variance a finite horizon leaves out."""
+        record.choose(engine="forward simulation" if self.forward else shortcut, horizon=self.horizon)
+        if self.horizon is None:
+            record.assess("horizon", 1, "pass", "The horizon is infinite, so no variance is left out.")
+            return
+        share = self.horizon / self.end  # Steps of size 1/i leave a variance of about 1/n − 1/N.
+        text = (
+            f"A horizon of {plural(self.horizon, 'row')} after {self.count:,} gives about {share:.0%} of the "
+            "variance of an infinite one."
+        )
+        if share >= _ENOUGH_VARIANCE:
+            record.assess("horizon", share, "pass", text)
+            return
+        text += f" Unless the population has just {self.end:,} rows, these intervals are too narrow."
+        record.assess("horizon", share, "warn" if self.forward else "note", text)
+        if self.forward:
+            record.warn(text)
+        else:
+            record.note(text)
+
+
+class Horizon(NamedTuple):
+    """The future that the user asked for, before the observed rows are counted."""
+
+    rows: int | None
+    forward: bool
+
+    def after(self, count: int) -> Future:
+        """The future that follows so many observed rows."""
+        if not self.forward:
+            return Future(count, self.rows, forward=False)
+        steps = self.rows or _STEPS_PER_ROW * count
+        if steps > _MAX_FORWARD_STEPS:
+            raise ModelError(
+                f"A forward simulation takes at most {_MAX_FORWARD_STEPS:,} steps, and this one would take {steps:,}. "
+                "Give a shorter horizon, or use a built-in rule without forward=True."
+            )
+        return Future(count, steps, forward=True)
+
+
+def resample_predictors(rng: np.random.Generator, count: int, draws: int, steps: int) -> np.ndarray:
+    """The observed row that lends its predictors to each future one, (draws, steps), by a Pólya urn."""
+    copies = rng.multinomial(steps, rng.dirichlet(np.ones(count), draws))
+    rows = np.repeat(np.tile(np.arange(count), draws), copies.ravel())
+    return rng.permuted(rows.reshape(draws, steps), axis=1)
+
+
+SimulateBatch = Callable[[np.random.Generator, np.ndarray], PyTree]
+"""A function from a random stream and the numbers of a batch of draws to arrays with a row for each of them."""
+
+
+def simulate_in_batches(
+    simulate: SimulateBatch, seed: int, draws: int, size: int, tick: Tick | None
+) -> PyTree:
+    """Simulate batches of `size` draws in threads, and join them. The last batch is filled up with repeats.
+
+    Each batch has its own stream, so a later call with the same seed and size meets the same draws.
+    """
+    if tick is None:
+        with Progress(None) as progress:
+            return simulate_in_batches(simulate, seed, draws, size, progress.stage("Simulating"))
+
+    def run_batch(start: int) -> PyTree:
+        return simulate(np.random.default_rng([seed, start]), np.minimum(start + np.arange(size), draws - 1))
+
+    starts, batches = range(0, draws, size), []
+    for batch in in_threads(run_batch, starts):
+        batches.append(batch)
+        tick(len(batches) / len(starts))
+    return jax.tree.map(lambda *parts: np.concatenate(parts)[:draws], *batches)
+
+
+def batch_size(draws: int, numbers_per_draw: float, max_size: int = 250) -> int:
+    """How many draws to simulate at once, so that a batch holds about two million numbers at most."""
+    return int(np.clip(2**21 // numbers_per_draw, 1, min(max_size, draws)))
+
+
+def new_seed(rng: np.random.Generator) -> int:
+    """A seed to keep with the fit, from which its draws can be made again."""
+    return int(rng.integers(2**63))

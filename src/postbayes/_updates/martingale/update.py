@@ -1,7 +1,6 @@
-"""Martingale posteriors, by predictive resampling."""
+"""The `Martingale` update, which chooses a predictive rule and turns the rule's fit into an outcome."""
 
-from dataclasses import KW_ONLY, dataclass, replace
-from functools import partial
+from dataclasses import KW_ONLY, dataclass
 
 import pandas as pd
 
@@ -9,17 +8,15 @@ from postbayes._engines.run import Run
 from postbayes._errors import ModelError
 from postbayes._models.model import Capability
 from postbayes._models.problem import Problem
-from postbayes._objective.task import prepare, refuse_unassigned
 from postbayes._objective.values import flatten_values
-from postbayes._updates.base import Fitted, Need, Outcome, Requirements, Update, outcome_of
-from postbayes._updates.bootstrap import bare, dirichlet
-from postbayes._updates.bootstrap.dirichlet import Scheme
-from postbayes._updates.bootstrap.update import Bootstrap
-from postbayes._updates.martingale import parametric, urn
-from postbayes._updates.martingale.answers import checked_loss, without_failures
-from postbayes._updates.martingale.future import Future
-from postbayes._updates.martingale.predictive import Predictive
-from postbayes._updates.martingale.rules import BuiltIn, Copula, Parametric, Urn
+from postbayes._updates.base import Need, Outcome, Requirements, Update
+from postbayes._updates.bootstrap import bare
+from postbayes._updates.martingale.copula import Copula
+from postbayes._updates.martingale.distributions import MartingalePredictor, check_row_loss, drop_failed_draws
+from postbayes._updates.martingale.parametric import Parametric
+from postbayes._updates.martingale.rows import Horizon
+from postbayes._updates.martingale.rules import Predictive
+from postbayes._updates.martingale.urn import Urn
 from postbayes._validation import flag, whole_number
 from postbayes.losses import Log, Loss
 
@@ -56,46 +53,28 @@ class Martingale(Update):
     forward: bool = False
 
     def __post_init__(self) -> None:
-        if not isinstance(self.predictive, Predictive | None):
-            hint = " Add the brackets." * isinstance(self.predictive, type)
-            hint += " Pass a loss as loss=." * isinstance(self.predictive, Loss)
-            raise ModelError(
-                f"Martingale needs a rule such as predictives.Copula(), not {self.predictive!r}.{hint}"
-            )
+        _check_rule(self.predictive)
         if self.loss is not None:
-            checked_loss("Martingale", self.loss)
-        if isinstance(self.predictive, Parametric) and not self._is_log:
-            raise ModelError(
-                f"Parametric() gives the model's own parameters, which minimise the log loss and not {self.loss!r}. "
-                "Use predictives.Urn()."
-            )
+            check_row_loss("Martingale", self.loss)
+            if self.predictive is not None:
+                self.predictive._check_loss(self.loss)
         if self.horizon is not None:
             object.__setattr__(self, "horizon", whole_number("Martingale", "horizon", self.horizon, 1))
         object.__setattr__(self, "forward", flag("Martingale", "forward", self.forward))
 
     def __repr__(self) -> str:
-        shown = [repr(self.predictive)] * (self.predictive is not None)
-        shown += [
-            f"{name}={value!r}" for name in ("loss", "horizon", "forward") if (value := getattr(self, name))
-        ]
+        settings = {"loss": self.loss, "horizon": self.horizon, "forward": self.forward}
+        shown = [] if self.predictive is None else [repr(self.predictive)]
+        shown += [f"{name}={value!r}" for name, value in settings.items() if value]
         return f"Martingale({', '.join(shown)})"
-
-    @property
-    def _is_log(self) -> bool:
-        return self.loss is None or self.loss._is_log_loss
-
-    def _future(self, count: int) -> Future:
-        """The rows to simulate after so many observed ones. The user's own rule has no shortcut."""
-        is_own = not isinstance(self.predictive, BuiltIn | None)
-        return Future.of(count, self.horizon, forward=self.forward or is_own)
 
     def _requires(self) -> Requirements:
         rule = self.predictive
         needs = [Need(Capability.PARAMETERS | Capability.BARE_ROWS, repr(self))]
         if rule is not None:
             needs += rule._needs()
-        if rule is not None and not rule._uses_model:
-            return Requirements(tuple(needs), without_sampler="Martingale", own_model=repr(rule))
+            if not rule._uses_model:
+                return Requirements(tuple(needs), without_sampler="Martingale", own_model=repr(rule))
         advice = (
             "A network's weights are not identified, so no predictive rule settles on them. Use Ensemble() "
             "or Variational(); for a flexible regression, Martingale(predictives.Copula()) on the formula."
@@ -106,61 +85,40 @@ class Martingale(Update):
     def _run(self, problem: Problem, run: Run) -> Outcome:
         rule = self.predictive or self._default_rule(problem)
         run.record.choose(predictive=repr(rule))
-        if not problem.has_parameters:
-            return self._on_bare_rows(rule, problem, run)
-        if isinstance(rule, Parametric):
-            return self._parametric(rule, problem, run)
-        future = self._future(dirichlet.count_units(problem.units))
-        outcome = _UrnOnModel(self.loss or Log(), widen=False, future=future)._run(problem, run)
-        future.report(run.record, run.record.choices["engine"])
-        return outcome
+        horizon = Horizon(self.horizon, forward=self.forward or not rule._has_shortcut)
+        if problem.has_parameters:
+            return rule._fit_model(problem, self.loss or Log(), horizon, run)
+        return self._summarise(rule._fit_columns(problem, horizon, run), problem, run)
 
     def _default_rule(self, problem: Problem) -> Predictive:
         if not problem.has_parameters:
             return Copula()
-        return Parametric() if self._is_log else Urn()
+        return Parametric() if self.loss is None or self.loss._is_log_loss else Urn()
 
-    def _on_bare_rows(self, rule: Predictive, problem: Problem, run: Run) -> Outcome:
-        """The posterior of a rule that reads the columns themselves."""
-        answers, record = rule._fit(problem, run, self._future), run.record
-        tick = run.progress.stage("Simulating")
+    def _summarise(self, predictor: MartingalePredictor, problem: Problem, run: Run) -> Outcome:
+        """Reduce each drawn distribution to the loss's minimiser, or to the rule's default statistics."""
+        record, tick = run.record, run.progress.stage("Simulating")
         if self.loss is None:
-            draws = answers.statistics(tick)
+            draws = predictor.default_draws(tick)
         else:
             record.choose(loss=repr(self.loss))
-            draws, doubt = without_failures(answers.minimisers(self.loss, tick), self.loss)
-            if doubt:
-                record.warn(doubt)
-        labels = answers.describe(draws, self.loss, record)
+            draws, warning = drop_failed_draws(predictor.minimise(self.loss, tick), self.loss)
+            if warning:
+                record.warn(warning)
+        labels = predictor.describe(draws, self.loss, record)
         names, values = flatten_values(draws, labels)
         bare.check_variation(names, values, record)
-        answers.withhold_intervals(self.loss, names, values, record)
+        predictor.withhold_intervals(self.loss, names, values, record)
         weights = pd.Series(1.0, problem.index[problem.units.present], name="weight")
-        return Outcome(draws, weights, labels=labels, predictor=answers)
-
-    def _parametric(self, rule: Parametric, problem: Problem, run: Run) -> Outcome:
-        refuse_unassigned(problem)
-        if problem.units.is_clustered or (problem.scale != 1).any():
-            raise ModelError(
-                "Parametric() simulates independent rows from the model as it stands, so it cannot honour clusters "
-                "or a scaled likelihood. Use predictives.Urn()."
-            )
-        run.progress.stage("Finding a start")
-        task = prepare(problem, Log(), run)
-        future = self._future(problem.count)
-        theta, mode = parametric.sample(task, future, rule.steps)
-        run.record.choose(priors={})
-        run.record.note(
-            "The prior is not used, and the spread is the model's own: it holds only if the model does."
-        )
-        return outcome_of(Fitted(task, task.objective, theta, mode, is_gibbs=False), mode[None])
+        return Outcome(draws, weights, labels=labels, predictor=predictor)
 
 
-@dataclass(frozen=True, kw_only=True)
-class _UrnOnModel(Bootstrap):
-    """The bootstrap, with the urn's weights at the horizon in place of their limit."""
-
-    future: Future
-
-    def _scheme(self) -> Scheme:
-        return replace(super()._scheme(), reweigh=partial(urn.up_to, self.future))
+def _check_rule(rule: object) -> None:
+    if isinstance(rule, Predictive | None):
+        return
+    message = f"Martingale needs a rule such as predictives.Copula(), not {rule!r}."
+    if isinstance(rule, type):
+        message += " Add the brackets."
+    if isinstance(rule, Loss):
+        message += " Pass a loss as loss=."
+    raise ModelError(message)

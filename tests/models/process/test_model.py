@@ -33,6 +33,7 @@ def assert_predicts_as(posterior, new, expected, x, shift=0.0):
         ({"kernel": "rbf", "period": 6}, kernels.ExpSineSquared(1.5 * 2 * np.pi / 6, 6)),
     ],
 )
+@pytest.mark.quick
 def test_each_kernel(wave, grid, settings, correlation):
     table = wave()
 

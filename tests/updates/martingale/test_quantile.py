@@ -7,8 +7,8 @@ from scipy import stats
 
 import postbayes as pb
 from postbayes import losses
-from postbayes._updates.martingale.future import Future
-from postbayes._updates.martingale.quantiles import recursion
+from postbayes._updates.martingale.quantile import SHOWN_LEVELS, Steps
+from postbayes._updates.martingale.rows import Future
 from postbayes.predictives import Quantile
 
 
@@ -38,14 +38,16 @@ def test_galaxies_against_an_independent_implementation(galaxies, fixed_orders):
 
 
 @pytest.mark.parametrize(("count", "horizon", "k"), [(82, None, 0.5), (10, 300, 0.2), (500, 7, 0.8)])
+@pytest.mark.quick
 def test_the_variance_at_the_median_is_a_sum_of_arcsines(count, horizon, k):
     i = count + np.arange(1, (horizon or 10**6) + 1)
     exact = np.sum(np.arcsin(1 - 0.6 / i**k) / (2 * np.pi) * (3 / (i + 1)) ** 2)
 
-    root = recursion.covariance_root(Future(count, horizon, forward=False), 3, 0.6, k)
+    root = Steps(3, 0.6, k).covariance_root(Future(count, horizon, forward=False))
     assert np.sum(root[:, 99] ** 2) == pytest.approx(exact, rel=2e-3)
 
 
+@pytest.mark.usefixtures("optimised")
 def test_the_gaussian_process_against_the_forward_simulation(correlated):
     fast, plain = (
         quiet_fit(
@@ -87,7 +89,7 @@ def test_the_slopes_are_those_of_quantile_regression_when_the_noise_grows():
     engel = pb.datasets.load("engel")
     slopes = pb.fit("foodexp ~ income", engel, pb.Martingale(Quantile()), draws=500, seed=0).draws["income"]
     expected = [
-        smf.quantreg("foodexp ~ income", engel).fit(q=level).params["income"] for level in recursion.SHOWN
+        smf.quantreg("foodexp ~ income", engel).fit(q=level).params["income"] for level in SHOWN_LEVELS
     ]
 
     assert (abs(slopes.mean(axis=0) - expected) < 0.2 * slopes.std(axis=0)).all()

@@ -5,10 +5,16 @@ import pytest
 from scipy import optimize, stats
 from scipy.spatial.distance import cdist
 
-from postbayes._models.process.forms import Exact, Sparse
-from postbayes._models.process.kernel import Kernel
-from postbayes._models.process.observations import Observations
-from postbayes._models.process.recentring import centred, ordinary
+from postbayes._models.process.conditioning import (
+    Exact,
+    Kernel,
+    Observations,
+    Sparse,
+    fit_about_centres,
+    fit_ordinary,
+)
+
+pytestmark = pytest.mark.quick
 
 X = np.arange(6.0)[:, None] / 2
 Y = np.array([0.1, 0.6, 6.0, 1.1, 0.8, 0.5])
@@ -19,8 +25,8 @@ FORMS = {"exact": Exact, "sparse": lambda kernel, rows: Sparse(kernel, rows, POI
 
 
 def fitted(form, x=X, y=Y, c=1.0):
-    rows = Observations.merged(x, y, np.ones(len(y)))[0]
-    return centred(form(KERNEL, rows), np.zeros(len(y)), np.full(len(y), c))
+    rows = Observations.merge(x, y, np.ones(len(y)))[0]
+    return fit_about_centres(form(KERNEL, rows), np.zeros(len(y)), np.full(len(y), c))
 
 
 def moments(fit, x=NEW):
@@ -103,29 +109,31 @@ def test_the_mean_minimises_the_weighted_score_matching_loss_less_the_log_prior(
 def test_the_evidence_is_a_normal_density_and_its_gradient_is_right(shape, is_sparse):
     rng = np.random.default_rng(1)
     x, y, count = rng.normal(size=(12, 3)).repeat(2, axis=0), rng.normal(size=24), rng.integers(1, 3, 24)
-    rows, points = Observations.merged(x, y, count.astype(float))[0], x[:10:2]
+    rows, points = Observations.merge(x, y, count.astype(float))[0], x[:10:2]
     kernel = Kernel(shape, np.array([0, 1, 1]), np.array([1.3, 2.1, 0.8, 0.6]), 0.5)
     x, y = x.repeat(count, axis=0), y.repeat(count)
 
     def density(logs):
-        k = kernel.at(np.exp(logs))
+        k = kernel.with_values(np.exp(logs))
         seen = k(x, points) @ np.linalg.solve(k(points, points), k(points, x)) if is_sparse else k(x, x)
         normal = stats.multivariate_normal(cov=seen + k.noise * np.eye(len(y)))
         return normal.logpdf(y) - np.trace(k(x, x) - seen) / (2 * k.noise) + len(y) * np.log(2 * np.pi) / 2
 
-    value, gradient = (Sparse(kernel, rows, points) if is_sparse else Exact(kernel, rows)).evidence()
+    value, gradient = (Sparse(kernel, rows, points) if is_sparse else Exact(kernel, rows)).log_evidence()
 
     logs = np.log(kernel.values)
     assert value == pytest.approx(density(logs), abs=1e-7)
-    slopes = [(density(logs + step) - density(logs - step)) / 2e-5 for step in 1e-5 * np.eye(4)]
-    np.testing.assert_allclose(gradient, slopes, atol=1e-5)
+    differences = [(density(logs + step) - density(logs - step)) / 2e-5 for step in 1e-5 * np.eye(4)]
+    np.testing.assert_allclose(gradient, differences, atol=1e-5)
 
 
 def test_features_that_do_not_fit_in_memory_are_computed_again(monkeypatch):
     rng = np.random.default_rng(2)
-    rows = Observations.merged(rng.uniform(0, 3, (700, 1)), rng.normal(size=700), np.ones(700))[0]
-    whole = ordinary(Sparse(KERNEL, rows, POINTS))
-    monkeypatch.setattr("postbayes._models.process.curve._CELLS_AT_ONCE", 1)
-    monkeypatch.setattr("postbayes._models.process.forms._MOST_CELLS_KEPT", 1)
+    rows = Observations.merge(rng.uniform(0, 3, (700, 1)), rng.normal(size=700), np.ones(700))[0]
+    whole = fit_ordinary(Sparse(KERNEL, rows, POINTS))
+    monkeypatch.setattr("postbayes._models.process.conditioning._CELLS_AT_ONCE", 1)
+    monkeypatch.setattr("postbayes._models.process.conditioning._MAX_CELLS_CACHED", 1)
 
-    np.testing.assert_allclose(ordinary(Sparse(KERNEL, rows, POINTS)).residuals, whole.residuals, atol=1e-10)
+    np.testing.assert_allclose(
+        fit_ordinary(Sparse(KERNEL, rows, POINTS)).residuals, whole.residuals, atol=1e-10
+    )

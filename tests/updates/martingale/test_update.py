@@ -131,6 +131,7 @@ def test_refusals_name_the_cause(model, data, rule, message, compilations):
         (lambda: fit(None, TABLE[["x", "y"]], Urn()).curve("cdf", [0]), "Say which"),
     ],
 )
+@pytest.mark.quick
 def test_bad_settings(make, message):
     with pytest.raises(pb.ModelError, match=message):
         make()
@@ -149,7 +150,7 @@ def test_bad_settings(make, message):
     ids=["density", "urn", "joint", "regression", "classifier", "quantiles"],
 )
 def test_a_loaded_fit_gives_the_same_answers_and_plots(model, data, rule, asked, tmp_path, monkeypatch):
-    monkeypatch.setattr("postbayes._updates.martingale.copula.fitting._LEAST_POINTS", 512)
+    monkeypatch.setattr("postbayes._updates.martingale.copula._MIN_CLOUD_POINTS", 512)
     posterior = quiet_fit(model, data, pb.Martingale(rule), draws=40)
     posterior.save(tmp_path / "fit.nc", data=True)
     loaded = pb.load(tmp_path / "fit.nc")

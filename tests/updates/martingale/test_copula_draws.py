@@ -36,10 +36,11 @@ def density(galaxies):
 @pytest.fixture(scope="module")
 def joint(cars):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("postbayes._updates.martingale.copula.fitting._LEAST_POINTS", 1024)
+        patch.setattr("postbayes._updates.martingale.copula._MIN_CLOUD_POINTS", 1024)
         return pb.fit(None, cars, pb.Martingale(Copula(0.85)), draws=2000, seed=0)
 
 
+@pytest.mark.usefixtures("optimised")
 def test_blocks(galaxies):
     fast, plain = both_ways(None, galaxies[::3], Copula(0.9), 150, 1500)
 
@@ -48,6 +49,7 @@ def test_blocks(galaxies):
     assert_alike(*(each.curve("density", [20, 23]) for each in (fast, plain)))
 
 
+@pytest.mark.usefixtures("optimised")
 def test_regression_and_the_dependence_between_its_rows(cars):
     curves = [
         [each.curve("cdf", [35], given={"speed": speed}).to_numpy() for speed in (12, 17, 8)]
@@ -57,6 +59,7 @@ def test_regression_and_the_dependence_between_its_rows(cars):
     assert_alike(*(np.hstack([*each, each[0] - each[1]]) for each in curves))
 
 
+@pytest.mark.usefixtures("optimised")
 def test_regression_at_a_row_that_lies_apart(mtcars, with_draws):
     fits = both_ways("hp ~ wt + am + I(wt^2)", mtcars, Copula(0.8, rho_x=0.95, orders=2), 800, 2)
     fast, plain = (
@@ -66,6 +69,7 @@ def test_regression_at_a_row_that_lies_apart(mtcars, with_draws):
     assert fast == pytest.approx(plain, rel=0.06)
 
 
+@pytest.mark.usefixtures("optimised")
 def test_classification(mtcars):
     fits = both_ways("am ~ wt + hp", mtcars, Copula(0.8, rho_x=0.8), 600, 3000)
     new = pd.DataFrame({"wt": [3.2, 2.8, 3.5], "hp": [146, 110, 260]})
@@ -76,8 +80,9 @@ def test_classification(mtcars):
     assert abs(fits[0].sample_predictive(new).mean(axis=0) - fast.mean(axis=0)).max() < 4 * 0.5 / 3000**0.5
 
 
+@pytest.mark.usefixtures("optimised")
 def test_joint_density_and_its_last_column(cars, monkeypatch):
-    monkeypatch.setattr("postbayes._updates.martingale.copula.fitting._LEAST_POINTS", 128)
+    monkeypatch.setattr("postbayes._updates.martingale.copula._MIN_CLOUD_POINTS", 128)
     fits = both_ways(None, cars[::2], Copula(0.75), 75, 1500)
 
     assert_alike(*(each.curve("density", [[15, 40], [10, 25]]) for each in fits))
