@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from scipy.special import stdtrit
 
 from postbayes._data import scales
+from postbayes._data.rows import first_rows
 from postbayes._engines import modes
 from postbayes._engines.run import Run
 from postbayes._engines.runtime.compiling import on_device
@@ -342,13 +343,6 @@ def sampled_rows(problem: Problem, most: int) -> tuple[np.ndarray, np.ndarray]:
     of_levels = [present[first_rows(levels, ROWS_A_LEVEL)] for levels in codes]
     rows = np.unique(np.concatenate([drawn, *of_levels]))
     return rows, np.maximum(np.bincount(np.searchsorted(rows, drawn), minlength=rows.size), 1)
-
-
-def first_rows(codes: np.ndarray, most: int) -> np.ndarray:
-    """The positions of the first so many rows that have each code."""
-    order, counts = np.argsort(codes, kind="stable"), np.bincount(codes)
-    rank_within_code = np.arange(len(codes)) - np.repeat(np.cumsum(counts) - counts, counts)
-    return order[rank_within_code < most]
 
 
 def with_rows(model: CompiledModel, *arrays: ArrayLike | None) -> CompiledModel:
