@@ -1,5 +1,7 @@
 """Flags give the updates and models that the library's own calls do."""
 
+import re
+
 import pytest
 
 import postbayes as pb
@@ -60,10 +62,8 @@ def test_flags_name_the_librarys_updates(name, flags, expected):
     assert repr(update) == repr(expected())
 
 
-def test_the_help_says_how_to_see_every_family(run):
-    assert "list" in run("fit", "--help").out
-    message = run("fit", "phones.csv", "calls ~ year", "--family", "list").err
-    assert all(f'"{name}"' in message for name in FAMILIES)
+def test_the_help_lists_every_registered_family(run):
+    assert set(FAMILIES) <= set(re.findall(r"\w+", run("fit", "--help").out))
 
 
 def test_a_process_is_fitted_saved_and_used_to_predict(run):

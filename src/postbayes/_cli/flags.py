@@ -6,6 +6,8 @@ from typing import Annotated, Any, Literal
 
 from cyclopts import Group, Parameter
 
+from postbayes._models.regression import FAMILY_CLASSES
+
 
 def _refuse_unknown_flag(_: type, path: str | None) -> None:
     """Refuse a mistyped flag, which would pass for a path because `-` must be allowed there."""
@@ -49,8 +51,7 @@ def given(*groups: object) -> dict[str, Any]:
 @Parameter(name="*", group=MODEL)
 @dataclass(frozen=True, kw_only=True)
 class ModelFlags:
-    family: str | None = None
-    """gaussian by default, or another such as student, bernoulli or poisson. Give list to see them all."""
+    family: Annotated[str | None, Parameter(help=f"{', '.join(FAMILY_CLASSES)}. By default gaussian.")] = None
     link: str | None = None
     """By default the family's usual link."""
     priors: Literal["flat"] | None = None
