@@ -73,10 +73,10 @@ def test_check_finds_outliers_and_its_advice_resists_them(fitted):
     spoilt = ROWS.assign(y=ROWS["y"] + 2000 * (ROWS.index < 8))
     plain = pb.fit(SMALL, spoilt, pb.Variational(), draws=256, seed=0)
 
-    found = pb.check(plain)
-    robust = pb.fit(SMALL, spoilt, found.advice, draws=256, seed=0)
+    result = pb.check(plain)
+    robust = pb.fit(SMALL, spoilt, result.advice, draws=256, seed=0)
 
-    assert found.outliers == list(range(8))
+    assert result.outliers == list(range(8))
     assert pb.check(fitted).ok
     assert miss(robust) < 15 < 30 < miss(plain)
     assert set(range(8)) <= set(robust.weights.index[robust.weights < 0.1])
@@ -104,6 +104,7 @@ def test_a_users_module_classifies_and_is_known_again(tmp_path):
         pb.load(tmp_path / "own.nc").predict(rows)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("options", "words"),
     [
