@@ -10,6 +10,7 @@ FAMILY_CLASSES = {
     "student": "normal:Student",
     "lognormal": "normal:LogNormal",
     "gamma": "gamma:Gamma",
+    "beta": "beta:Beta",
     "bernoulli": "binomial:Bernoulli",
     "binomial": "binomial:Binomial",
     "categorical": "categorical:Categorical",
