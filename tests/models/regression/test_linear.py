@@ -120,3 +120,15 @@ def test_more_coefficients_than_rows():
 
     posterior = quiet_fit(pb.Regression("y ~ .", priors=pb.NormalInverseGamma(0, 1, 5, 3)), table)
     assert_moments(posterior, {"a": (mean[1], np.sqrt(variance * cov[1, 1]))})
+
+
+@pytest.mark.quick
+def test_a_flat_prior_on_the_positive_numbers_keeps_its_bound():
+    flat = dist.ImproperUniform(dist.constraints.positive, (), ())
+    with float64():
+        model = pb.Regression("y ~ x", priors={"x": flat, "sigma": "flat"})
+        problem = bind(model, Rows(line()), Record())
+        values = compiled(lambda model, theta: model(theta).values)(problem.model, np.full(3, -50.0))
+    assert problem.parameters.improper == ("x", "sigma")
+    assert values["coefficients"][1] > 0
+    assert values["sigma"] > 0

@@ -222,14 +222,14 @@ class Priors:
             return _constrain(default, start, start)
         prior = self._users_prior(name, np.shape(start))
         if prior is None:
-            prior = dist.ImproperUniform(default.support, (), np.shape(start), validate_args=False)
+            prior = dist.ImproperUniform(_support(default), (), np.shape(start), validate_args=False)
         (lowest, highest), (low, high) = _bounds(default), _bounds(prior)
         if low < lowest == 0:
             raise ModelError(
                 f'"{name}" is positive, but its prior {self.described[name]} allows negative values. '
                 "Use a distribution such as HalfNormal, Gamma or LogNormal."
             )
-        if low < lowest or high > highest or (np.ndim(start) and prior.support != default.support):
+        if low < lowest or high > highest or (np.ndim(start) and _support(prior) != _support(default)):
             raise ModelError(
                 f'The prior for "{name}" must lie within {default.support}, as its default does.'
             )
@@ -290,8 +290,13 @@ def _match_names(wanted: Mapping[str, Any], names: Sequence[str]) -> dict[str, A
     return matched
 
 
+def _support(prior: Prior) -> dist.constraints.Constraint:
+    """The prior's support, without the wrapper in which `ImproperUniform` keeps its own."""
+    return getattr(prior.support, "base_constraint", prior.support)
+
+
 def _bounds(prior: Prior) -> tuple[float, float]:
-    support = prior.support
+    support = _support(prior)
     return float(getattr(support, "lower_bound", -np.inf)), float(getattr(support, "upper_bound", np.inf))
 
 

@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from pkgutil import resolve_name
 
-import numpy as np
-import pandas as pd
 from jax import Array
 from numpyro.distributions import Distribution
 
@@ -24,15 +22,3 @@ def distribution(
     if trials is not None:
         arguments["trials"] = trials
     return FAMILIES[family].distribution(LINKS[link].parameter(eta), **arguments)
-
-
-def learn_levels(y: pd.Series, family: str, label: str) -> tuple[str, ...]:
-    """`Family.learn_levels`, for the family of this name."""
-    return FAMILIES[family].learn_levels(y, label)
-
-
-def code(
-    y: pd.Series, trials: np.ndarray | None, family: str, label: str, levels: tuple[str, ...]
-) -> np.ndarray:
-    """`Family.code`, for the family of this name."""
-    return FAMILIES[family].code(y, trials, label, levels)

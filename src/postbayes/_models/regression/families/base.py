@@ -302,15 +302,6 @@ class Family(abc.ABC):
         """Whether the response is a share of one or more trials, and so can hold no gross error."""
         return self.is_binary or self.has_trials
 
-    @property
-    def response(self) -> str:
-        """A word for the values that the response takes."""
-        if self.has_levels:
-            return "binary" if self.is_binary else "category"
-        if self.is_discrete:
-            return "successes" if self.has_trials else "count"
-        return "real" if self.is_unbounded else "positive"
-
 
 def positive_or_nan(mean: Array) -> Array:
     """The mean, or NaN where a link has proposed one at which the likelihood must be undefined."""
