@@ -31,66 +31,65 @@ def simulate(case: int, rows: int, seed: int) -> tuple[pd.DataFrame, np.ndarray]
     rng = np.random.default_rng([case, seed])
     x = rng.uniform(0, 10, rows)
     y = list(CASES.values())[case] * np.sin(x) + 0.3 * rng.normal(size=rows)
-    among = np.flatnonzero(np.abs(np.sin(x)) > 0.8) if case == 2 else np.arange(rows)
-    is_bad = np.isin(np.arange(rows), rng.choice(among, rows // 10 if case else 0, replace=False))
-    y[is_bad] = (
-        0.3 * rng.normal(size=is_bad.sum()) if case == 2 else y[is_bad] + rng.uniform(3, 9, is_bad.sum())
-    )
-    return pd.DataFrame({"x": x, "y": y}), is_bad
+    eligible = np.flatnonzero(np.abs(np.sin(x)) > 0.8) if case == 2 else np.arange(rows)
+    is_outlier = np.isin(np.arange(rows), rng.choice(eligible, rows // 10 if case else 0, replace=False))
+    if case == 2:
+        y[is_outlier] = 0.3 * rng.normal(size=is_outlier.sum())
+    else:
+        y[is_outlier] += rng.uniform(3, 9, is_outlier.sum())
+    return pd.DataFrame({"x": x, "y": y}), is_outlier
 
 
-def judged(posterior: pb.Posterior, height: float) -> tuple[float, float]:
+def error_and_coverage(posterior: pb.Posterior, amplitude: float) -> tuple[float, float]:
     """The curve's root mean squared error, and the share of it that its 95% band covers."""
-    band, truth = posterior.predict(GRID, mean=True), height * np.sin(GRID["x"])
+    band, truth = posterior.predict(GRID, mean=True), amplitude * np.sin(GRID["x"])
     return np.sqrt(np.mean((band["mean"] - truth) ** 2)), truth.between(band["lower"], band["upper"]).mean()
 
 
 def accuracy(count: int = 50) -> None:
+    """Compare the ordinary and the robust fit with a fit to the inliers, in each case."""
     lines = {}
-    for case, (name, height) in enumerate(CASES.items()):
+    for case, (name, amplitude) in enumerate(CASES.items()):
         models = {
-            "given": pb.GaussianProcess("y ~ x", kernel="rbf", lengthscale=1.5, amplitude=height, sigma=0.3),
+            "given": pb.GaussianProcess(
+                "y ~ x", kernel="rbf", lengthscale=1.5, amplitude=amplitude, sigma=0.3
+            ),
             "fitted, rbf": pb.GaussianProcess("y ~ x", kernel="rbf"),
             "fitted, default kernel": pb.GaussianProcess("y ~ x"),
         }
         for setting, model in models.items():
-            found, warned = [], 0
+            results, warned = [], 0
             for seed in range(count):
-                table, is_bad = simulate(case, 100, seed)
-                fits = [(table, pb.Bayes()), (table, pb.Robust()), (table[~is_bad], pb.Bayes())]
-                posteriors = [pb.fit(model, *each, seed=seed, draws=10) for each in fits]
-                found.append([judged(each, height) for each in posteriors])
+                table, is_outlier = simulate(case, 100, seed)
+                fits = [(table, pb.Bayes()), (table, pb.Robust()), (table[~is_outlier], pb.Bayes())]
+                posteriors = [pb.fit(model, data, update, seed=seed, draws=10) for data, update in fits]
+                results.append([error_and_coverage(posterior, amplitude) for posterior in posteriors])
                 warned += bool(posteriors[1].info["warnings"])
-            errors, covered = np.array(found).T
-            middle = np.median(errors, axis=1)
-            lines[name, setting] = [
-                *middle,
-                middle[1] / middle[2],
-                np.mean(errors[1] > 2 * errors[2]),
-                *covered[1:].mean(axis=1),
-                warned / count,
-            ]
+            errors, covered = np.array(results).T
+            medians = np.median(errors, axis=1)
+            ratio, far_worse = medians[1] / medians[2], np.mean(errors[1] > 2 * errors[2])
+            lines[name, setting] = [*medians, ratio, far_worse, *covered[1:].mean(axis=1), warned / count]
     columns = ["Bayes", "Robust", "inliers", "ratio", "over 2x", "Robust covers", "inliers covers", "warned"]
     print(f"Median RMSE over {count} data sets of 100 rows")
     print(pd.DataFrame(lines, columns).T.round(3).to_string())
 
 
 def large(rows: int = 100_000) -> None:
-    table, is_bad = simulate(1, rows, 0)
-    for name, data, update in [("Robust", table, pb.Robust()), ("inliers", table[~is_bad], pb.Bayes())]:
+    """Time the sparse form on a large table with outliers."""
+    table, is_outlier = simulate(1, rows, 0)
+    for name, data, update in [("Robust", table, pb.Robust()), ("inliers", table[~is_outlier], pb.Bayes())]:
         wall, cpu = time.perf_counter(), time.process_time()
         posterior = pb.fit(pb.GaussianProcess("y ~ x"), data, update, seed=0)
         print(f"{name}: {time.perf_counter() - wall:.1f} s, {time.process_time() - cpu:.1f} s of CPU")
         print(f"  by {posterior.info['engine']}")
-        print(
-            "  RMSE {:.4f}, band covers {:.2f}".format(*judged(posterior, 1.0)),
-            posterior.info["hyperparameters"],
-        )
+        error, covered = error_and_coverage(posterior, 1.0)
+        print(f"  RMSE {error:.4f}, band covers {covered:.2f}", posterior.info["hyperparameters"])
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     print(f"Peak memory of the process: {peak / 1e9:.2f} GB")
 
 
 def speed() -> None:
+    """Time the search for hyperparameters beside scikit-learn's."""
     from sklearn.gaussian_process import GaussianProcessRegressor, kernels
     from threadpoolctl import threadpool_limits
 

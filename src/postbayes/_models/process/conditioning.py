@@ -70,9 +70,8 @@ class Observations:
     def take_sites(self, sites: np.ndarray) -> "Observations":
         """The rows at some of the sites, given by position."""
         sites, rows = np.sort(sites), np.isin(self.site, sites)
-        return Observations(
-            self.sites[sites], np.searchsorted(sites, self.site[rows]), self.y[rows], self.count[rows]
-        )
+        site = np.searchsorted(sites, self.site[rows])
+        return Observations(self.sites[sites], site, self.y[rows], self.count[rows])
 
     def sample(self, max_sites: int) -> "Observations":
         """The rows at a fixed random choice of sites, if there are too many."""
@@ -278,16 +277,13 @@ class Sparse:
         return Curve(self.kernel, self.points, np.ones(size), self._root, coefficients, inner)
 
     def moments_at_sites(self, curve: Curve) -> Moments:
-        return Moments.concatenate(
-            [curve.moments_from_features(features) for _, features in self._features()]
-        )
+        return Moments.concatenate([curve.moments_from_features(chunk) for _, chunk in self._features()])
 
     def unresolved(self) -> float:
         """The prior variance that the inducing points miss, summed over the rows, in noise variances."""
         resolved = np.concatenate([_squared_norms(features) for _, features in self._features()])
-        return float(
-            self.rows.sum_by_site() @ np.maximum(self.kernel.variance - resolved, 0) / self.kernel.noise
-        )
+        missed = np.maximum(self.kernel.variance - resolved, 0)
+        return float(self.rows.sum_by_site() @ missed / self.kernel.noise)
 
     def log_evidence(self) -> tuple[float, np.ndarray]:
         """The variational lower bound on `Exact.log_evidence`, and its gradient.
@@ -300,19 +296,16 @@ class Sparse:
         assert curve.inner is not None
         b, inverse, unresolved = curve.coefficients, _inverse_from_root(curve.inner), self.unresolved()
         mean = np.concatenate([b @ features for _, features in self._features()])
-        log_likelihood, gradient = _noise_terms(
-            kernel, rows, mean, len(points) - np.trace(inverse) + unresolved
-        )
+        variance = len(points) - np.trace(inverse) + unresolved
+        log_likelihood, gradient = _noise_terms(kernel, rows, mean, variance)
 
         # The kernel enters by its diagonal at the sites, then by k(points, sites), then by k(points, points).
         gradient[AMPLITUDE] -= precision.sum() * kernel.values[AMPLITUDE] ** 2
         for sites, features in self._features():
             derivative = np.outer(b, information[sites] - precision[sites] * mean[sites])
             derivative += (identity - inverse) @ (features * precision[sites])
-            x = rows.sites[sites]
-            gradient += kernel.gradient(
-                points, x, kernel(points, x), _solve(self._root, derivative, transposed=True)
-            )
+            x, derivative = rows.sites[sites], _solve(self._root, derivative, transposed=True)
+            gradient += kernel.gradient(points, x, kernel(points, x), derivative)
         derivative = np.outer(b, b) + curve.inner @ curve.inner.T - 2 * identity + inverse
         derivative = _solve(self._root, _solve(self._root, derivative, transposed=True).T, transposed=True)
         gradient -= kernel.gradient(points, points, kernel(points, points), derivative) / 2
@@ -449,9 +442,8 @@ def _fit_weighted(form: Form, weights: np.ndarray, targets: np.ndarray, rate: fl
     share_of_others = np.maximum(1 - resolved * precision, 1e-12)
     centre = (mean - resolved * precision * targets) / share_of_others
     variance = unresolved + resolved / share_of_others
-    return WeightedFit(
-        curve, at_sites, weights, centre, variance, (rows.y - centre) / np.sqrt(variance + noise)
-    )
+    residuals = (rows.y - centre) / np.sqrt(variance + noise)
+    return WeightedFit(curve, at_sites, weights, centre, variance, residuals)
 
 
 def _unweighted_sums(kernel: Kernel, rows: Observations) -> tuple[np.ndarray, np.ndarray]:

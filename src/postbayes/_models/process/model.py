@@ -169,9 +169,8 @@ class _BoundProcess(ExactConditioning):
         index, record = self.table.index, run.record
         inputs = learn_inputs(self.formula, self.matrices, self.frequency, self.model.period)
         coordinates = [term.coordinates(self.matrices) for term in inputs]
-        rows, position = Observations.merge(
-            np.hstack(coordinates), response_less_offset(self.matrices), self.frequency
-        )
+        y = response_less_offset(self.matrices)
+        rows, position = Observations.merge(np.hstack(coordinates), y, self.frequency)
         origin, unit = self._origin_and_unit(rows, robust)
         rows = replace(rows, y=np.clip(rows.y - origin, -1e100 * unit, 1e100 * unit) / unit)
 
@@ -179,9 +178,8 @@ class _BoundProcess(ExactConditioning):
         units = np.r_[np.ones(len(inputs)), unit, unit]
         typical, is_free = self._typical_hyperparameters(inputs, names, units)
         owner = np.repeat(np.arange(len(inputs)), [part.shape[1] for part in coordinates])
-        tuning = Tuning(
-            Kernel(self.model.kernel, owner, typical, float(self.formula.intercept)), is_free, robust
-        )
+        kernel = Kernel(self.model.kernel, owner, typical, float(self.formula.intercept))
+        tuning = Tuning(kernel, is_free, robust)
         try:
             form, rival = tuning.fit(rows, self.model.inducing, run.progress)
             tick = run.progress.stage("Weighing the rows")
@@ -192,9 +190,8 @@ class _BoundProcess(ExactConditioning):
                 "Give a larger sigma or a smaller rate, or remove rows that are exact copies."
             ) from None
 
-        values = dict(
-            zip(names, (_values_as_used(form.kernel, is_free, record) * units).tolist(), strict=True)
-        )
+        used = _values_as_used(form.kernel, is_free, record) * units
+        values = dict(zip(names, used.tolist(), strict=True))
         estimates = {name: values[name] for name in compress(names, is_free)}
         weights = pd.Series(fit.weights[position], index, name="weight")
         left_out = pd.Series(fit.log_scores[position] - np.log(unit), index, name="log_score")
@@ -218,9 +215,8 @@ class _BoundProcess(ExactConditioning):
         origin = median if self.formula.intercept else 0.0
         if not robust:
             largest = np.abs(rows.y - origin).max()  # Dividing by it keeps the squares from overflowing.
-            return origin, float(
-                largest * np.sqrt(np.average(((rows.y - origin) / largest) ** 2, weights=rows.count))
-            )
+            mean_square = np.average(((rows.y - origin) / largest) ** 2, weights=rows.count)
+            return origin, float(largest * np.sqrt(mean_square))
         spread = scales.mad(rows.y, rows.count)
         if not spread:  # Most values are equal, so their spread is that of the rest.
             differs = rows.y != median

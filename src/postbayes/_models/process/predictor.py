@@ -142,9 +142,8 @@ class FittedProcess(Predictor):
             return pd.DataFrame(self._predict_with_learnt_noise(self.noise, matrices, prob, seed), index)
         centre, sd = self._mean_and_sd(matrices, with_noise=not mean)
         centre, margin = centre + _offset(matrices), -special.ndtri((1 - prob) / 2) * sd
-        return pd.DataFrame(
-            {"mean": centre, "sd": sd, "lower": centre - margin, "upper": centre + margin}, index
-        )
+        columns = {"mean": centre, "sd": sd, "lower": centre - margin, "upper": centre + margin}
+        return pd.DataFrame(columns, index)
 
     def sample_predictive(self, new: Any, *, seed: int) -> np.ndarray:
         rng = np.random.default_rng(seed)
@@ -184,9 +183,8 @@ class FittedProcess(Predictor):
         expected, sd = self._expected(matrices)
         y = response_less_offset(matrices) + _offset(matrices)
         scores = (y - expected.centre) / expected.sd
-        return replace(
-            self, noise=learn_noise(ObservedRows(y, expected, sd**2, scores, copies, is_discounted))
-        )
+        rows = ObservedRows(y, expected, sd**2, scores, copies, is_discounted)
+        return replace(self, noise=learn_noise(rows))
 
     def with_family_noise(self) -> Self:
         return replace(self, noise=None)
@@ -243,8 +241,7 @@ class FittedProcess(Predictor):
         for rows in np.array_split(np.arange(len(sd)), 1 + len(sd) // _ROWS_AT_ONCE):
             means = expected.centre[rows, None] + sd[rows, None] * scores
             values = noise.responses(means, expected.only(rows), levels)
-            blocks.append(
-                [values.std(axis=1), *np.quantile(values, [(1 - prob) / 2, (1 + prob) / 2], axis=1)]
-            )
+            interval = np.quantile(values, [(1 - prob) / 2, (1 + prob) / 2], axis=1)
+            blocks.append([values.std(axis=1), *interval])
         sd, lower, upper = np.concatenate(blocks, axis=1)
         return {"mean": expected.centre, "sd": sd, "lower": lower, "upper": upper}

@@ -41,10 +41,8 @@ _TRIM = 3.0
 _TRIMMED_SD = 0.98658  # Of a standard Normal within ±_TRIM.
 _MAX_TRIMMINGS = 6
 _GRID_SIZE = 7
-_CLEAR_GAIN, _RIVAL_GAIN = (
-    2.0,
-    10.0,
-)  # In log score: to displace the first candidate, and to be worth a warning.
+_CLEAR_GAIN = 2.0  # In log score, to displace the first candidate.
+_RIVAL_GAIN = 10.0  # In log score, to be worth a warning.
 _EXACT_BY_DEFAULT, _EXACT_AT_MOST = 2000, 10_000
 _SEARCH_SITES, _REFINE_SITES, _REFINE_CELLS = 250, 1000, 4 * 10**6
 _MAX_CHOICES_OF_POINTS = 4
@@ -119,12 +117,11 @@ class Tuning:
             kernel = starts[position].kernel
             kernel = self._maximise_from_best([kernel, *grid], _trim_outliers(kernel, blocks, Exact))
             optima.append(self._refine(kernel, blocks, Exact))
-        return _best_and_rival(
-            [
-                _Candidate(kernel, blocks, [fit_robust(Exact(kernel, rows)) for rows in blocks])
-                for kernel in optima
-            ]
-        )
+        candidates = []
+        for kernel in optima:
+            fits = [fit_robust(Exact(kernel, rows)) for rows in blocks]
+            candidates.append(_Candidate(kernel, blocks, fits))
+        return _best_and_rival(candidates)
 
     def _refine(self, kernel: Kernel, blocks: Blocks, form: MakeForm, rounds: int = _MAX_TRIMMINGS) -> Kernel:
         """Maximise from a good start. A robust fit trims the outliers before each of at most so many rounds."""
@@ -245,9 +242,8 @@ class _Candidate:
         self.is_believed = np.concatenate([fit.weights > 0 for fit in fits])
 
         anywhere = stats.cauchy.logpdf(np.concatenate([rows.y for rows in blocks]).clip(-1e6, 1e6), scale=3)
-        self.mixture_score = float(
-            self.count @ np.logaddexp(np.log(0.9) + self.scores, np.log(0.1) + anywhere)
-        )
+        mixture = np.logaddexp(np.log(0.9) + self.scores, np.log(0.1) + anywhere)
+        self.mixture_score = float(self.count @ mixture)
         order = np.argsort(-self.scores)
         taken = np.diff(np.minimum(np.cumsum(self.count[order]), 0.75 * self.count.sum()), prepend=0)
         self.trimmed_score = float(taken @ self.scores[order])

@@ -13,14 +13,8 @@ from postbayes._engines.run import Run
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import DataError, ModelError, listing, plural
 from postbayes._models.problem import Problem
+from postbayes._updates.martingale import copula_draws
 from postbayes._updates.martingale import copula_recursion as recursion
-from postbayes._updates.martingale.copula_draws import (
-    CopulaClassifier,
-    CopulaCloud,
-    CopulaDensity,
-    CopulaFit,
-    CopulaJoint,
-)
 from postbayes._updates.martingale.rows import (
     ExpandedRows,
     Future,
@@ -81,7 +75,7 @@ class Copula(BuiltIn):
                 object.__setattr__(self, name, number("Copula", name, given, 0, 0.9999))
         object.__setattr__(self, "orders", whole_number("Copula", "orders", self.orders, 1))
 
-    def _fit_columns(self, problem: Problem, horizon: Horizon, run: Run) -> CopulaFit:
+    def _fit_columns(self, problem: Problem, horizon: Horizon, run: Run) -> copula_draws.CopulaFit:
         rows = read_rows(self, problem, _MAX_ROWS)
         count, width = rows.y.shape
         future, is_binary = horizon.after(count), bool(rows.columns.levels)
@@ -99,41 +93,36 @@ class Copula(BuiltIn):
             learn, log_jacobian = recursion.learn_density, float(np.log(scale[-width:]).sum())
 
         orders = rows.random_orders(self.orders, run.rng)
-        searched = orders[
-            : max(1, round(_SEARCH_EFFORT / count**2))
-        ]  # With more rows their order matters less.
+        # With more rows their order matters less, so the search takes fewer orders.
+        searched = orders[: max(1, round(_SEARCH_EFFORT / count**2))]
         rho, rho_x = self._choose_bandwidths(
             lambda *rhos: learn(untied[searched], x[searched], *rhos)[1], rows, run
         )
         self._report_bandwidths(rho, rho_x, run.record)
         if not is_binary:
             _report_ties(rows, rho[0] if self.rho is None else None, run.record)
-        scores, log_score = learn(
-            y[orders], x[orders], rho, rho_x, run.progress.stage("Fitting the predictive")
-        )
+        tick = run.progress.stage("Fitting the predictive")
+        scores, log_score = learn(y[orders], x[orders], rho, rho_x, tick)
         run.record.choose(prequential_score=log_score - log_jacobian)
 
         predictor_fields = (rows.columns, future, new_seed(run.rng), run.draws)
         copula_fields = (*predictor_fields, centre, scale, x, orders, rho, rho_x)
         future.report(run.record, "equal steps" if is_binary else "blocks of equal steps")
         if is_binary:
-            return CopulaClassifier(*copula_fields, y[:, 0], scores)
+            return copula_draws.CopulaClassifier(*copula_fields, y[:, 0], scores)
         extremes = np.array([y[:, -1].min(), y[:, -1].max()])
         if width == 1:
-            return CopulaDensity(*copula_fields, scores, extremes)
+            return copula_draws.CopulaDensity(*copula_fields, scores, extremes)
         z = _quasi_random_normals(max(_MIN_CLOUD_POINTS, 2 * count), width, run.rng)
         nodes = _quasi_random_normals(_MIN_CLOUD_POINTS, width, run.rng)
-        points = centre + scale * recursion.invert(
-            z, scores, rho, run.progress.stage("Sampling the predictive")
-        )
+        points = recursion.invert(z, scores, rho, run.progress.stage("Sampling the predictive"))
+        cloud = copula_draws.CopulaCloud(*predictor_fields, centre + scale * points, z, nodes, rho)
         if not future.forward:
             run.record.note(
                 "With several columns, the draws of means, sds, margins and minimisers are right to first order in "
                 "1/n, and are not paired with the draws of the density."
             )
-        return CopulaJoint(
-            *copula_fields, scores, extremes, CopulaCloud(*predictor_fields, points, z, nodes, rho)
-        )
+        return copula_draws.CopulaJoint(*copula_fields, scores, extremes, cloud)
 
     def _check_rows(self, rows: ExpandedRows, future: Future) -> None:
         count, width = rows.y.shape

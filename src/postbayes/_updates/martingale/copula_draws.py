@@ -410,9 +410,8 @@ class CopulaClassifier(CopulaFit):
         def simulate(rng: np.random.Generator, batch: np.ndarray) -> np.ndarray:
             rows = resample_predictors(rng, count, len(batch), len(alphas))
             uniforms = rng.random(rows.shape)
-            return _simulate_labels(start, table, alphas, rows, uniforms, self.rho, self.future.forward)[
-                :, count:
-            ]
+            q = _simulate_labels(start, table, alphas, rows, uniforms, self.rho, self.future.forward)
+            return q[:, count:]
 
         return self.in_batches(simulate, batch_size(self.draws, len(alphas) * count / 32, 64), tick)
 

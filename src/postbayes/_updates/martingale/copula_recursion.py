@@ -316,9 +316,8 @@ def weights_on_next_column(
     start: Sequence[Conditional], weights: np.ndarray, w: np.ndarray, rho: np.ndarray
 ) -> np.ndarray:
     """The weight of each step, (draws, steps), on a column that follows these ones of a single point."""
-    _, passed_on = _scan_updates(
-        _repeat_for_draws(start, len(w)), np.broadcast_to(weights, w.shape[:2]), w, rho
-    )
+    state = _repeat_for_draws(start, len(w))
+    _, passed_on = _scan_updates(state, np.broadcast_to(weights, w.shape[:2]), w, rho)
     return passed_on.T
 
 

@@ -234,9 +234,8 @@ class MartingalePredictor(Predictor):
                 record.warn(f"The draws are for the predictors' middle values, which lie {_REMOTE}")
         elif len(columns.names) > 1 and (loss is None or not loss._reads_parameters):
             for name, values in draws.items():
-                if name in ("mean", "sd", "quantile", "location") and values.shape[1:] == (
-                    len(columns.names),
-                ):
+                is_by_column = values.shape[1:] == (len(columns.names),)
+                if is_by_column and name in ("mean", "sd", "quantile", "location"):
                     labels[name] = (columns.names,)
         if columns.levels:
             record.note(f'The probability is that "{response}" is {columns.levels[1]}.')
@@ -314,9 +313,8 @@ class MartingalePredictor(Predictor):
         _, x, index = self.columns.read(new, response=False)
         remote = int(self.is_remote(x).sum())
         if remote:
-            warnings.warn(
-                f"The predictors of {plural(remote, 'row')} lie {_REMOTE}", FitWarning, stacklevel=4
-            )
+            text = f"The predictors of {plural(remote, 'row')} lie {_REMOTE}"
+            warnings.warn(text, FitWarning, stacklevel=4)
         return x, index
 
     def in_batches(self, simulate: SimulateBatch, size: int, tick: Tick | None = None) -> PyTree:

@@ -172,11 +172,8 @@ def _simulate(task: Task, start: np.ndarray, future: Future, steps: int, effort:
         step_sizes = 1 / (future.count + 1.0 + np.arange(steps))
         calls = np.pad(step_sizes, (0, -steps % per_call)).reshape(-1, per_call)
     else:
-        size, shared_root = (
-            block_size(model.size**2, 2**17, 256),
-            _inverse_fisher_roots(model, shares, start[None]),
-        )
-        calls = ()
+        size, calls = block_size(model.size**2, 2**17, 256), ()
+        shared_root = _inverse_fisher_roots(model, shares, start[None])
 
     def simulate(rng: np.random.Generator, _: np.ndarray) -> np.ndarray:
         theta = np.tile(start, (size, 1))

@@ -177,9 +177,8 @@ class Quantile(BuiltIn):
             low, high = np.quantile(data.y, [0.25, 0.75])
             initial = low + 2 * (_GRID - 0.25) * (high - low)
         tick = run.progress.stage("Fitting the predictive")
-        betas, scores = _pass_over_rows(
-            data.y[orders], data.x[orders], initial, a, smoothings, self.decay, tick
-        )
+        y, x = data.y[orders], data.x[orders]
+        betas, scores = _pass_over_rows(y, x, initial, a, smoothings, self.decay, tick)
         best = scores.argmax()
         c = round(float(smoothings[best]), 12)
         score = float(scores[best] - np.log(data.scale))
@@ -218,9 +217,8 @@ class _Standardised(NamedTuple):
     def effective_rows(self) -> np.ndarray:
         """How many rows inform each of the user's coefficients: (Σ g²)² / Σ g⁴, for least squares' weights g."""
         squares = (self.x @ self.unwhiten.T) ** 2
-        return np.minimum(
-            squares.sum(axis=0) ** 2 / np.sum(squares**2, axis=0), len(self.x) / self.x.shape[1]
-        )
+        effective = squares.sum(axis=0) ** 2 / np.sum(squares**2, axis=0)
+        return np.minimum(effective, len(self.x) / self.x.shape[1])
 
 
 def _standardise(rows: ExpandedRows) -> _Standardised:
@@ -295,9 +293,7 @@ class Steps(NamedTuple):
         ends = np.unique(np.minimum([*np.round(future.count * _STRETCH_ENDS), np.inf], future.end))
         covariance = np.zeros((len(_GRID), len(_GRID)))
         for first, last in itertools.pairwise(ends):
-            squares = polygamma(1, first + 2) - (
-                polygamma(1, last + 2) if last < np.inf else 0
-            )  # Σ 1/(i + 1)²
+            squares = polygamma(1, first + 2) - polygamma(1, last + 2)  # Σ 1/(i + 1)², as ψ′(∞) = 0.
             # 1/i is evenly spread under the weights 1/i², so this takes the mean of i⁻ᵏ.
             high, low = 1 / (first + 0.5), 1 / (last + 0.5)
             rho = np.sqrt(1 - c * (high ** (k + 1) - low ** (k + 1)) / ((k + 1) * (high - low)))

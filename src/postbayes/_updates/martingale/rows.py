@@ -125,12 +125,8 @@ def read_rows(rule: object, problem: Problem, max_rows: int) -> ExpandedRows:
         formula, matrices = FittedFormula.learn(
             plain.formula, table, exclude=plain.reserved, frequency=frequency
         )
-        if (
-            formula.groups
-            or matrices.offset is not None
-            or matrices.trials is not None
-            or not formula.intercept
-        ):
+        has_side_terms = matrices.offset is not None or matrices.trials is not None
+        if formula.groups or has_side_terms or not formula.intercept:
             raise ModelError(
                 f"{rule!r} takes a response and plain predictors: no group terms, offsets or trials, and no "
                 "leaving out of the intercept. Use a group as a predictor."

@@ -187,9 +187,8 @@ def _complete_data(rule: Predictive, rows: ExpandedRows, future: Future, run: Ru
         completed = np.concatenate(parts, axis=1, dtype=float)
         if not np.isfinite(completed).all():
             raise FitError(f"{rule!r} simulated a row that is not finite. Its state has left its range.")
-        reported = {"mean": completed.mean(axis=1), "sd": completed.std(axis=1)} | _report(
-            traced.report, states
-        )
+        reported = {"mean": completed.mean(axis=1), "sd": completed.std(axis=1)}
+        reported |= _report(traced.report, states)
         return probes, reported, _sort_and_compress(completed) if y.ndim == 1 else None
 
     seed, size = new_seed(run.rng), batch_size(run.draws, future.end * y[0].size)

@@ -89,9 +89,8 @@ class _UrnCounts(Weighting):
         every_draw = np.arange(draws)
         for count in range(len(observed), len(balls)):
             balls[count] = balls[rng.integers(count, size=draws), every_draw]
-        return np.array(
-            [np.bincount(added, minlength=self.shapes.size) for added in balls[len(observed) :].T]
-        )
+        added = balls[len(observed) :].T
+        return np.array([np.bincount(units, minlength=self.shapes.size) for units in added])
 
 
 def _weighting_at_horizon(future: Future, limit: Weighting) -> Weighting:
