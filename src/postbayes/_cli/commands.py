@@ -102,7 +102,7 @@ def demo(*, report: Path = Path("postbayes-demo.html"), seed: int = 1) -> None:
     comparison = pb.compare(_DEMO_FORMULA, pb.datasets.load("boston"), seed=seed)
     title = "Median house values in Boston's census tracts (Harrison and Rubinfeld, 1978)"
     show(title, *results.comparison_text(comparison), results.explain_demo(comparison))
-    results.write_report(comparison, report, results.Origin(data='pb.datasets.load("boston")'))
+    results.write_report(comparison, report, data='pb.datasets.load("boston")')
 
 
 def fit(
@@ -144,7 +144,7 @@ def fit(
         posterior.save(save, data=save_data)
         tell(f"Saved the fit to {save}")
     if report is not None:
-        results.write_report(posterior, report, wanted.origin("fit", posterior))
+        results.write_report(posterior, report, *wanted.origin("fit", posterior))
     if json:
         show_json(results.posterior_json(posterior))
     else:
@@ -182,7 +182,7 @@ def compare(
     comparison = wanted.compare()
     if report is not None:
         first, *_ = comparison.posteriors.values()
-        results.write_report(comparison, report, wanted.origin("compare", first))
+        results.write_report(comparison, report, *wanted.origin("compare", first))
     if json:
         show_json(results.comparison_json(comparison))
     else:
@@ -231,7 +231,7 @@ def check(
         wanted = request.Request(table, formula, [update or "bayes"], model, tuning, fitting, reading)
         posterior = wanted.fit()
         if report is not None:
-            results.write_report(posterior, report, wanted.origin("fit", posterior))
+            results.write_report(posterior, report, *wanted.origin("fit", posterior))
     if json:
         show_json(results.check_json(posterior))
     else:

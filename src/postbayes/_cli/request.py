@@ -15,7 +15,7 @@ from postbayes._engines.runtime.parallel import connect_to_scheduler
 from postbayes._errors import ModelError, suggestion
 from postbayes._models.model import Model
 from postbayes._models.regression.families import FAMILIES
-from postbayes._report.repeat import Origin, as_python
+from postbayes._results.display import as_python
 from postbayes._results.result import Result
 from postbayes._updates.base import Update
 
@@ -67,23 +67,23 @@ class Request:
         """Fit by all the updates, from one reading of the table."""
         return self._call(pb.compare, build_updates(self.updates, self.update_flags))
 
-    def origin(self, command: str, posterior: pb.Posterior) -> Origin:
+    def origin(self, command: str, posterior: pb.Posterior) -> tuple[str, str]:
         """For a report, the Python that reads the table and the command that gives this posterior again."""
         result = posterior._result
         flags = given(self.update_flags, self.model_flags, self.read_flags, self.fit_flags)
         flags = {"update": list(self.updates), **flags, "seed": result.info["seed"]}
         command_line = shlex.join(["postbayes", command, self.table, self.formula, *_as_words(flags)])
         if self.table == "-":
-            return Origin(None, command_line)
+            return "", command_line
         options = given(self.read_flags)
         if not options:
-            return Origin(as_python(self.table), command_line)
+            return as_python(self.table), command_line
         if result.rows.are_partitioned:
             options = {"columns": result.info["columns"], **options, "batch_rows": BATCH_ROWS}
         else:
             options = {"columns": list(result.source.rows.data), **options}
         keywords = ", ".join(f"{name}={as_python(value)}" for name, value in options.items())
-        return Origin(f"pb.read_table({as_python(self.table)}, {keywords})", command_line)
+        return f"pb.read_table({as_python(self.table)}, {keywords})", command_line
 
     def _call(self, function: Callable[..., Fit], update: Update | Mapping[str, Update]) -> Fit:
         model = _build_model(self.formula, given(self.model_flags))

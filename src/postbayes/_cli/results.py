@@ -12,7 +12,6 @@ import pandas as pd
 import postbayes as pb
 from postbayes._cli.console import as_csv_text, show, show_csv, show_json, tell
 from postbayes._report.panels import HOW_TO_INSTALL, has_matplotlib
-from postbayes._report.repeat import Origin
 from postbayes._results import display
 from postbayes._results.result import Result
 from postbayes._updates.base import Update
@@ -111,13 +110,13 @@ def show_certificate(certificate: "pb.Certificate", predictions: pd.Series | Non
         show_csv(predictions.map(as_csv_text).to_frame())
 
 
-def write_report(fit: "pb.Posterior | pb.Comparison", path: Path, origin: Origin | None = None) -> None:
-    """Write the HTML report, and say where it is."""
+def write_report(fit: "pb.Posterior | pb.Comparison", path: Path, data: str = "", command: str = "") -> None:
+    """Write the HTML report, and say where it is. `data` and `command` are as for `page.write`."""
     from postbayes._report import page  # A fit with no report does not wait for the checks and plots to load.
 
     if sys.stderr.isatty():
         tell("Checking the fit and drawing the report...")
-    page.write(fit, path, origin)
+    page.write(fit, path, data, command)
     if not has_matplotlib():
         tell(f"The report has no plots, as matplotlib is not installed. {HOW_TO_INSTALL}")
     tell(f"Wrote the report to {path}")

@@ -39,19 +39,23 @@ _MAX_ROWS_FOR_INFLUENCE = 2000
 
 
 def write(
-    fit: Posterior | Comparison, path: str | os.PathLike[str], origin: repeat.Origin | None = None
+    fit: Posterior | Comparison, path: str | os.PathLike[str], data: str = "", command: str = ""
 ) -> None:
-    """Write the report. If that fails, a file that was there stays whole."""
+    """Write the report. If that fails, a file that was there stays whole.
+
+    `data` is Python that gives the rows, and `command` makes the fit. Only the command line gives them, since only
+    it knows that nothing changed the rows on their way from the file.
+    """
     target = files.writable(path)
-    files.replace(target, [_page(fit, origin or repeat.Origin()).encode(errors="backslashreplace")])
+    files.replace(target, [_page(fit, data, command).encode(errors="backslashreplace")])
 
 
-def _page(fit: Posterior | Comparison, origin: repeat.Origin) -> str:
+def _page(fit: Posterior | Comparison, data: str, command: str) -> str:
     is_comparison = isinstance(fit, Comparison)
     posteriors = fit.posteriors if is_comparison else {fit.info["update"]: fit}
     results = {name: posterior._result for name, posterior in posteriors.items()}
     info = next(iter(results.values())).info
-    code = repeat.code(posteriors, is_comparison=is_comparison, data=origin.data)
+    code = repeat.code(posteriors, is_comparison=is_comparison, data=data)
     ours, jax = metadata.version("postbayes"), metadata.version("jax")
     versions = f"This report was made with postbayes {ours} and JAX {jax}."
     sections = {
@@ -62,10 +66,10 @@ def _page(fit: Posterior | Comparison, origin: repeat.Origin) -> str:
         "Every choice made": [_choices(results)],
         "To repeat it": [
             _muted(f"The same machine and versions give the same draws. {versions}"),
-            *(tag("pre", tag("code", text)) for text in (origin.command, code) if text),
+            *(tag("pre", tag("code", text)) for text in (command, code) if text),
         ],
     }
-    if origin.command and "file" in info:
+    if command and "file" in info:
         sections["Discounted rows"].append(_muted(display.explain_row_labels(info["file"])))
 
     family = f" · {info['family']} family, {info['link']} link" if "link" in info else ""

@@ -1,34 +1,21 @@
 """Write the Python that repeats a fit."""
 
 import inspect
-import json
-import math
 import textwrap
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from postbayes._errors import plural
 from postbayes._fit import fit
 from postbayes._models.model import Capability
+from postbayes._results.display import as_python
 from postbayes._results.posterior import Posterior
 from postbayes._results.result import Result
 from postbayes._results.storage import settings, tags
 
 _LINE_WIDTH = 88
-
-
-class Origin(NamedTuple):
-    """Where a fit's rows came from. Only the command line knows that nothing changed them on the way.
-
-    Attributes:
-        data: A Python expression that gives the rows.
-        command: The command that makes the fit.
-    """
-
-    data: str | None = None
-    command: str | None = None
 
 
 def code(posteriors: Mapping[str, Posterior], *, is_comparison: bool, data: str | None) -> str:
@@ -64,19 +51,6 @@ def code(posteriors: Mapping[str, Posterior], *, is_comparison: bool, data: str 
             "kept. Set data to those, and then call posterior.update(...) with the rest, as before."
         )
     return script.finish("comparison = pb.compare" if is_comparison else "posterior = pb.fit", arguments)
-
-
-def as_python(value: object) -> str:
-    """Plain data as a Python expression."""
-    if isinstance(value, str):
-        return json.dumps(value, ensure_ascii=False)
-    if isinstance(value, Mapping):
-        return "{" + ", ".join(f"{as_python(key)}: {as_python(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, list | tuple):
-        return f"[{', '.join(map(as_python, value))}]"
-    if isinstance(value, np.generic):
-        return as_python(value.item())
-    return f'float("{value}")' if isinstance(value, float) and not math.isfinite(value) else repr(value)
 
 
 class _Script:

@@ -4,11 +4,13 @@ A notebook, the command line and the report all print through this module, so th
 """
 
 import html
+import json
 import math
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from postbayes._errors import listing, plural
@@ -46,7 +48,7 @@ def markup(summary: pd.DataFrame, discounted: Discounted | None, info: Info) -> 
     return str(tag("div", paragraphs(heading(info)), table, priors, paragraphs(remarks(discounted, info))))
 
 
-# Numbers
+# Numbers and values
 
 
 def rounded(summary: pd.DataFrame) -> pd.DataFrame:
@@ -71,6 +73,19 @@ def _format_cell(value: float, column: object, sd: float) -> str:
         return f"{value:.{max(0, -last_place)}f}"
     first_place = math.floor(math.log10(abs(value) or sd))
     return f"{value:.{max(0, first_place - last_place)}e}"
+
+
+def as_python(value: object) -> str:
+    """Plain data as a Python expression."""
+    if isinstance(value, str):
+        return json.dumps(value, ensure_ascii=False)
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{as_python(key)}: {as_python(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(as_python, value))}]"
+    if isinstance(value, np.generic):
+        return as_python(value.item())
+    return f'float("{value}")' if isinstance(value, float) and not math.isfinite(value) else repr(value)
 
 
 # Sentences
