@@ -58,14 +58,14 @@ class Whitened:
     """The peers' posterior, in coordinates that the mode and its curvature whiten, so they need little warm-up."""
 
     def __init__(self, rows: pd.DataFrame) -> None:
-        found, y = by_statsmodels(rows), rows.y.to_numpy()
-        self.mode, self.root = found.params.to_numpy(), np.linalg.cholesky(found.cov_params())
+        estimate, y = by_statsmodels(rows), rows.y.to_numpy()
+        self.mode, self.root = estimate.params.to_numpy(), np.linalg.cholesky(estimate.cov_params())
         signed = np.column_stack([np.ones(len(y)), rows[NAMES]]) * (1 - 2 * y[:, None])
-        self.centre, self.slopes = signed @ self.mode, np.ascontiguousarray((signed @ self.root).T)
+        self.centre, self.gradients = signed @ self.mode, np.ascontiguousarray((signed @ self.root).T)
 
     def log_density(self, z: Any, dot: Any, softplus: Any) -> Any:
         prior = (((self.mode + dot(self.root, z)) / PRIOR_SD) ** 2).sum() / 2
-        return -softplus(self.centre + dot(z, self.slopes)).sum() - prior
+        return -softplus(self.centre + dot(z, self.gradients)).sum() - prior
 
     def numpyro_model(self) -> None:
         z = numpyro.sample("z", dist.ImproperUniform(dist.constraints.real, (), self.mode.shape))
@@ -112,11 +112,11 @@ def logistic() -> None:
             "| Sampler | First call, s | Warm call, s | Bulk ESS | Bulk ESS a second | Gap, Monte Carlo errors |"
         )
         print("|---" * 6 + "|")
-        speed, found = timed("postbayes", lambda seed: by_chain(pb.fit(ours, rows, seed=seed)), None)
+        speed, our_draws = timed("postbayes", lambda seed: by_chain(pb.fit(ours, rows, seed=seed)), None)
         speeds = [
-            timed(name, lambda seed, draw=draw: theirs.mode + np.asarray(draw(seed)) @ theirs.root.T, found)[
-                0
-            ]
+            timed(
+                name, lambda seed, draw=draw: theirs.mode + np.asarray(draw(seed)) @ theirs.root.T, our_draws
+            )[0]
             for name, draw in peer_samplers.items()
         ]
     ratio = speed / max(speeds)
@@ -130,7 +130,7 @@ def timed(name: str, sample: peers.Sampler, ours: np.ndarray | None) -> tuple[fl
     axes = {"chain_axis": 0, "draw_axis": 1}
     both, gap = (draws, draws if ours is None else ours), 0.0
     for method, moment in [("mean", np.mean), ("sd", np.std)]:
-        error = np.hypot(*(array_stats.mcse(each, method=method, **axes) for each in both))
+        error = np.hypot(*(array_stats.mcse(run, method=method, **axes) for run in both))
         gap = max(gap, np.abs((moment(both[0], axis=(0, 1)) - moment(both[1], axis=(0, 1))) / error).max())
     if gap > 4:
         raise SystemExit(f"{name} disagrees, by {gap:.1f} Monte Carlo errors.")
@@ -162,8 +162,8 @@ def in_memory(update: Any) -> tuple[dict[str, float], np.ndarray]:
     rows = table(1_000_000)
     if update is not None:
         return measured(partial(fitted, rows, update), 2)
-    costs, found = measured(partial(by_statsmodels, rows), 2)
-    return costs, np.array([found.params, found.bse])
+    costs, estimate = measured(partial(by_statsmodels, rows), 2)
+    return costs, np.array([estimate.params, estimate.bse])
 
 
 def million() -> None:
@@ -177,8 +177,8 @@ def million() -> None:
     verdicts = []
     # The beta loss has a minimiser of its own, which differs from the likelihood's by a part of an sd.
     for update, target, tolerance in [(CALIBRATED, 3, 0.06), (pb.Robust(), 10, 0.5)]:
-        ours, found = alone(in_memory, update)
-        gaps = np.abs((found[0] - mean) / sd).max(), np.abs(found[1] / sd - 1).max()
+        ours, estimate = alone(in_memory, update)
+        gaps = np.abs((estimate[0] - mean) / sd).max(), np.abs(estimate[1] / sd - 1).max()
         if gaps[0] > tolerance or gaps[1] > 0.06:
             raise SystemExit(f"{update!r} disagrees: means by {gaps[0]:.2f} sd, sds by {gaps[1]:.0%}.")
         ratio = ours["wall"] / theirs["wall"]
@@ -230,6 +230,6 @@ def parquet() -> None:
 
 
 if __name__ == "__main__":
-    benchmarks = {each.__name__: each for each in (logistic, million, parquet)}
+    benchmarks = {benchmark.__name__: benchmark for benchmark in (logistic, million, parquet)}
     for chosen in sys.argv[1:] or benchmarks:
         benchmarks[chosen]()

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
-from oracles import assert_moments
+from oracles import assert_moments, quiet_fit
 from scipy import special
 
 import postbayes as pb
@@ -103,6 +103,23 @@ def test_a_skewed_posterior_fails_the_check_and_is_sampled_exactly(tmp_path, mon
     assert tried.info["engine"] == "independence"
     assert tried.info["notes"] == []
     assert_moments(tried, expected, sd_share=0.06)
+
+
+def test_partitions_calibrate_the_coefficients_beside_a_size_that_runs_to_infinity(visits, tmp_path):
+    table = visits.head(21_000)
+    table = table.assign(y=np.random.default_rng(0).binomial(8, 0.2 * np.exp(table.x / 4)))
+    table.to_parquet(tmp_path / "counts.parquet")
+    classical = smf.poisson("y ~ x", table).fit(cov_type="HC0", disp=0)
+
+    batches = pb.read_table(tmp_path / "counts.parquet", batch_rows=8000)
+    posterior = quiet_fit(pb.Regression("y ~ x", family="negative_binomial"), batches, CALIBRATED, draws=1000)
+
+    assert posterior.info["calibration"] == "sandwich (HC3)"
+    for name in ("Intercept", "x"):
+        assert posterior.draws[name].mean() == pytest.approx(
+            classical.params[name], abs=0.2 * classical.bse[name]
+        )
+        assert posterior.draws[name].std() == pytest.approx(classical.bse[name], rel=0.08)
 
 
 def test_a_response_in_tiny_units_gets_least_squares_with_its_sandwich(visits, tmp_path):

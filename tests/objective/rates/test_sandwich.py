@@ -12,6 +12,7 @@ from scipy import stats
 
 import postbayes as pb
 from postbayes import losses, rates
+from postbayes._objective.rates.default import Default
 
 BOSTON = pb.Regression("log(medv) ~ nox + rm + lstat + crim", priors="flat")
 BOSTON_FIT = [2.6188284, -0.090975639, 0.14240862, -0.030945693, -0.010316831]
@@ -72,6 +73,7 @@ def test_petersen(correction, cluster, sds):
     assert_coefficients(posterior, [0.029679721, 1.0348334], sds)
 
 
+@pytest.mark.quick
 def test_few_clusters_give_the_jackknife_widened_by_students_t():
     rng, table = np.random.default_rng(1), line().assign(school=np.arange(200) // 20)
     table["x"] += 2 * rng.normal(size=10)[table.school]
@@ -202,10 +204,9 @@ def test_group_effects_refuse_an_explicit_sandwich():
     ],
     ids=repr,
 )
-def test_the_rate_at_the_model_matches_the_normal_theory(loss, expected):
-    table = line(2000)
-    posterior = quiet_fit("y ~ x", table, pb.Gibbs(loss), cluster=np.arange(2000) % 2, draws=400)
-    assert posterior.rate == pytest.approx(expected, rel=0.13)
+def test_the_rate_at_the_model_matches_the_normal_theory(rate_of, loss, expected):
+    rate = rate_of("y ~ x", line(2000), loss, Default(), cluster=np.arange(2000) % 2)
+    assert rate == pytest.approx(expected, rel=0.13)
 
 
 def test_a_level_with_one_row_has_no_interval_and_the_others_keep_theirs():
@@ -254,6 +255,7 @@ def test_two_elephants_do_not_turn_the_slope_of_brain_on_body():
     assert np.quantile(default, 0.1) < classical.params["body"] < np.quantile(default, 0.9)
 
 
+@pytest.mark.quick
 def test_a_thin_reference_level_gets_students_interval_and_does_not_widen_the_others_mean():
     table = line().assign(d=lambda t: t.index >= 3, y=lambda t: t.y.where(t.d, 5 * t.y))
     flat = pb.Regression("y ~ d", priors="flat")

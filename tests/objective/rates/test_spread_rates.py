@@ -41,11 +41,11 @@ def squared(model, data, rule, **options):
         ({"method": "bootstrap", "resamples": 1000}, 12.418438, 0.26686845, 0.15),
     ],
 )
-def test_information_matches_reference_rates(boston, options, on_boston, on_breaks, tolerance):
+def test_information_matches_reference_rates(rate_of, boston, options, on_boston, on_breaks, tolerance):
     rule = rates.Information(**options)
-    assert squared(BOSTON, boston, rule).rate == pytest.approx(on_boston, rel=tolerance)
-    breaks = quiet_fit(BREAKS, pb.datasets.load("warpbreaks"), pb.Power(rule))
-    assert breaks.rate == pytest.approx(on_breaks, rel=tolerance)
+    assert rate_of(BOSTON, boston, losses.Squared(), rule) == pytest.approx(on_boston, rel=tolerance)
+    rate = rate_of(BREAKS, pb.datasets.load("warpbreaks"), losses.Log(), rule)
+    assert rate == pytest.approx(on_breaks, rel=tolerance)
 
 
 def test_bootstrap_rate_counts_the_prior_and_refuses_a_conflict():
@@ -63,7 +63,7 @@ class Trace(rates.Rate):
         return len(hessian) / np.trace(np.linalg.solve(hessian, gradients.T @ gradients))
 
 
-def test_a_users_rule_sees_copies_and_clusters_in_the_units_of_the_data():
+def test_a_users_rule_sees_copies_and_clusters_in_the_units_of_the_data(rate_of):
     table, rule = line().assign(x=lambda t: 50 + 10 * t.x), Trace()
     copies, cluster = 1 + np.arange(200) % 3, np.arange(200) // 4
     x, y = np.column_stack([np.ones(200), table.x]).repeat(copies, 0), table.y.to_numpy().repeat(copies)
@@ -74,14 +74,13 @@ def test_a_users_rule_sees_copies_and_clusters_in_the_units_of_the_data():
     np.testing.assert_allclose(rule.seen[1], x.T @ x, rtol=1e-8)
     assert "Trace()" in posterior.info["update"]
     built_in = rates.Information(correction="HC0")
-    assert squared(LINE, table, built_in, frequency=copies).rate == pytest.approx(posterior.rate)
+    assert rate_of(LINE, table, losses.Squared(), built_in, frequency=copies) == pytest.approx(posterior.rate)
 
-    posterior = squared(LINE, table, rule, frequency=copies, cluster=cluster)
+    design = {"frequency": copies, "cluster": cluster}
+    rate = rate_of(LINE, table, losses.Squared(), rule, **design)
     totals = pd.DataFrame(gradients).groupby(cluster.repeat(copies)).sum()
     np.testing.assert_allclose(rule.seen[0], totals, atol=1e-6)
-    assert squared(LINE, table, built_in, frequency=copies, cluster=cluster).rate == pytest.approx(
-        posterior.rate
-    )
+    assert rate_of(LINE, table, losses.Squared(), built_in, **design) == pytest.approx(rate)
 
 
 def test_a_users_rule_must_give_a_positive_number():
@@ -145,10 +144,10 @@ def test_coverage_of_one_parameter_gives_it_the_sandwich_sd():
 
 
 @pytest.mark.parametrize("rule", [rates.Information(), rates.Coverage(resamples=400)])
-def test_a_median_gets_the_rate_of_its_density(rule):
+def test_a_median_gets_the_rate_of_its_density(rate_of, rule):
     # H/K is the density at the median over 1/4.
-    posterior = quiet_fit(normal_mean, {"y": Y}, pb.Gibbs(losses.Quantile(0.5), rule))
-    assert posterior.rate == pytest.approx(4 * stats.norm.pdf(0, scale=2), rel=0.3)
+    rate = rate_of(normal_mean, {"y": Y}, losses.Quantile(0.5), rule)
+    assert rate == pytest.approx(4 * stats.norm.pdf(0, scale=2), rel=0.3)
 
 
 def test_a_bounded_loss_keeps_its_resamples_to_the_robust_fit():

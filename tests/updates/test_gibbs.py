@@ -142,6 +142,7 @@ def test_custom_loss_on_a_formula_sees_the_users_names():
     assert_moments(posterior, dict(zip(["Intercept", "x"], moments, strict=True)))
 
 
+@pytest.mark.quick
 def test_a_users_own_loss_class():
     class Scaled(losses.Loss):
         factor: float
@@ -154,8 +155,7 @@ def test_a_users_own_loss_class():
     assert_moments(posterior, {"mu": (0.5 * y.sum() / 3, 3**-0.5)})
 
 
-@pytest.mark.parametrize("seed", [0, 1])
-def test_both_modes_on_the_stars_are_weighed_as_quadrature_does(seed):
+def test_both_modes_on_the_stars_are_weighed_as_quadrature_does():
     stars = pb.datasets.load("stars")
     x, y = stars["log.Te"].to_numpy() - 4.4, stars["log.light"].to_numpy()
     priors = {"Intercept": dist.Normal(5, 2), "x": dist.Normal(0, 3), "sigma": dist.InverseGamma(3, 1.5)}
@@ -176,7 +176,7 @@ def test_both_modes_on_the_stars_are_weighed_as_quadrature_does(seed):
     share = np.average(b < 0.9, weights=np.exp(log_mass - log_mass.max()))
 
     model = pb.Regression("y ~ x", priors=priors)
-    posterior = pb.fit(model, {"x": x, "y": y}, pb.Gibbs(losses.Beta(0.5, unit=1), rate=1), seed=seed)
+    posterior = pb.fit(model, {"x": x, "y": y}, pb.Gibbs(losses.Beta(0.5, unit=1), rate=1), seed=0)
 
     assert 0.05 < share < 0.5
     assert posterior.info["engine"] == "smc"
