@@ -13,16 +13,11 @@ from postbayes._engines.runtime.record import Record
 from postbayes._models.kinds import bind
 from postbayes._objective.objective import Objective
 
-OPTIMISED = (
-    "contract/",
-    "particles/",
-    "pymc_model/",
-    "large_tables/",
-    "streams/",
-    "test_conformal",
-    "test_network",
-)
-"""These tests run optimised code, as users do. In the rest, optimising takes longer than it saves."""
+OPTIMISED = ("test_pairs", "particles/", "large_tables/", "streams/", "test_conformal", "test_network")
+"""These tests run optimised code, as users do. In the rest, optimising takes longer than it saves.
+
+A single test departs from its file by the fixture `optimised` or `unoptimised`.
+"""
 
 # Without this code generator, JAX 0.12 compiles a quarter faster. `XLA_FLAGS= make test` keeps it, as users do.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_extra_options=xla_cpu_disable_tiled_emitter")
@@ -40,12 +35,29 @@ def pytest_collection_finish():
     gc.set_threshold(50_000, 20, 100)
 
 
+def set_optimised(is_optimised):
+    """Set XLA's level of optimisation, also for the processes that a test starts."""
+    jax.config.update("jax_disable_most_optimizations", not is_optimised)
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(not is_optimised)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
-    """Set the level of optimisation before any fixture fits anything, also for the processes that it starts."""
-    is_quick = not any(part in item.nodeid.partition("::")[0] for part in OPTIMISED)
-    jax.config.update("jax_disable_most_optimizations", is_quick)
-    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(is_quick)
+    """Set the level of the test's file, before any fixture fits anything."""
+    file = item.nodeid.partition("::")[0]
+    set_optimised(any(part in file for part in OPTIMISED))
+
+
+@pytest.fixture
+def optimised():
+    """Compile as users do, for a test that takes longer to run than to compile."""
+    set_optimised(True)
+
+
+@pytest.fixture
+def unoptimised():
+    """Compile quickly, for a test that runs a program of its own on a few rows."""
+    set_optimised(False)
 
 
 @pytest.fixture(scope="session", autouse=True)

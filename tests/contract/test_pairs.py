@@ -13,6 +13,7 @@ PAIRS = [(kind, update) for kind in KINDS for update in UPDATES]
 NAMES = [f"Person{i:02}" for i in range(len(Y))]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(("name", "update"), [pair for pair in PAIRS if is_refused(*pair)])
 def test_a_refusal_names_an_update_that_works(name, update):
     kind = KINDS[name]
@@ -22,7 +23,10 @@ def test_a_refusal_names_an_update_that_works(name, update):
 
 
 @pytest.mark.parametrize(("name", "update"), [pair for pair in PAIRS if not is_refused(*pair)])
-def test_everything_works_on_the_result(name, update, tmp_path, monkeypatch):
+def test_everything_works_on_the_result(name, update, tmp_path, monkeypatch, request):
+    # Every update runs as users compile it on a formula, and so does each kind of model under Robust().
+    if name not in ("formula", "Network", "Simulator") and update != "Robust":
+        request.getfixturevalue("unoptimised")
     # Drawing takes most of a report's time, and tests/report looks at the pictures.
     monkeypatch.setattr("postbayes._report.figures.image", lambda panel, size: b"")
     kind = KINDS[name]

@@ -7,7 +7,11 @@ import dataclasses
 import inspect
 from pathlib import Path
 
+import pytest
+
 import postbayes as pb
+
+pytestmark = pytest.mark.quick
 
 PINNED = Path(__file__).with_name("public.txt")
 REFERENCE = Path(__file__).parents[2] / "docs" / "api.md"

@@ -114,13 +114,6 @@ def test_a_branch_on_a_parameter_is_not_differentiated():
 COIN = pb.Simulator(MIXTURE.prior, lambda key, p: jax.random.bernoulli(key, p["share"]))
 
 
-@pytest.fixture
-def optimised(monkeypatch):
-    """Compile as users do, for a test that takes longer to run than to compile. The next test resets the level."""
-    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "False")
-    jax.config.update("jax_disable_most_optimizations", False)
-
-
 @pytest.mark.usefixtures("optimised")
 @pytest.mark.parametrize(("rows", "is_rough"), [(1000, True), (3000, False)])
 def test_the_polynomial_follows_a_skewed_loss_or_warns(rows, is_rough):
