@@ -54,9 +54,11 @@ def exact(seeds: int) -> bool:
     met = True
     for name, update, truth in cases:
         model, data, measure = measures[name]
-        found = np.array([measure(pb.fit(model, data, update, seed=seed)) for seed in range(seeds)])
-        print(f"| `{update!r}` | {name} | {truth:.3f} | {found.min():.3f} | {found.max():.3f} |", flush=True)
-        met &= bool(np.all(np.abs(found - truth) <= 0.03))
+        results = np.array([measure(pb.fit(model, data, update, seed=seed)) for seed in range(seeds)])
+        print(
+            f"| `{update!r}` | {name} | {truth:.3f} | {results.min():.3f} | {results.max():.3f} |", flush=True
+        )
+        met &= bool(np.all(np.abs(results - truth) <= 0.03))
     return met
 
 
@@ -70,14 +72,14 @@ def boston(splits: int) -> bool:
     print("| Update | RMSE | NLL | Fits with a warning | CPU seconds a fit |\n" + "|---" * 5 + "|")
     met = False
     for update in (pb.Ensemble(), pb.Ensemble(anchored=True), pb.Flow()):
-        found, began = [], time.process_time()
+        results, began = [], time.process_time()
         for seed, order in enumerate(orders):
             fit, unseen = pb.fit(model, homes.iloc[order[:455]], update, seed=seed), homes.iloc[order[455:]]
             errors = fit.predict(unseen, mean=True)["mean"] - unseen["medv"]
-            found.append(
+            results.append(
                 [np.mean(errors**2) ** 0.5, -fit.log_score(unseen).mean(), bool(fit.info["warnings"])]
             )
-        (rmse, nll, warned), error = np.mean(found, axis=0), stats.sem(found)
+        (rmse, nll, warned), error = np.mean(results, axis=0), stats.sem(results)
         print(
             f"| `{update!r}` | {rmse:.2f} ± {error[0]:.2f} | {nll:.2f} ± {error[1]:.2f} | {warned:.0%} | "
             f"{(time.process_time() - began) / splits:.1f} |",
@@ -92,6 +94,6 @@ if __name__ == "__main__":
         sys.exit(__doc__)
     warnings.simplefilter("ignore", pb.FitWarning)
     run, default = (exact, 5) if sys.argv[1] == "exact" else (boston, 20)
-    met = run(int((*sys.argv[2:], default)[0]))
+    met = run(int(sys.argv[2]) if sys.argv[2:] else default)
     print(f"\nThe targets are {'met' if met else 'MISSED'}.")
     sys.exit(not met)

@@ -4,7 +4,7 @@
 
 Both sides fit the same posterior, and NumPyro's Trace_ELBO judges both. Our time is the whole call of `fit`,
 checks and draws included. NumPyro's is its compiled loop alone, at whichever step size and number of steps,
-found by trial beforehand, comes within the stated margin of our objective soonest.
+our_draws by trial beforehand, comes within the stated margin of our objective soonest.
 """
 
 import sys
@@ -26,10 +26,11 @@ from numpyro.infer.autoguide import AutoNormal
 
 import postbayes as pb
 from postbayes._data.rows import Rows
+from postbayes._engines import adam
 from postbayes._engines.runtime.compiling import float64
 from postbayes._engines.runtime.record import Record
 from postbayes._models.kinds import bind
-from postbayes._updates.variational import criterion, stochastic
+from postbayes._updates.variational.optimisers import StepLoss, StochasticSearch
 
 STEP_SIZES = (0.3, 0.1, 0.03)
 
@@ -56,7 +57,7 @@ def race(title: str, model: Any, data: dict, fit: Callable[[], Any], draws: Call
     _, _, our_cold = timed(fit)
     posterior, our_wall, our_cpu = timed(fit)
     with jax.enable_x64(True):
-        given = {name: jnp.array(each) for name, each in data.items()}
+        given = {name: jnp.array(values) for name, values in data.items()}
         guide = AutoNormal(model, init_loc_fn=init_to_median)
 
         def svi(schedule: Any) -> SVI:
@@ -67,28 +68,30 @@ def race(title: str, model: Any, data: dict, fit: Callable[[], Any], draws: Call
 
         @jax.jit
         def run(size: float, steps: int) -> dict:
-            steer = svi(lambda step: size * (1 + jnp.cos(jnp.pi * step / steps)) / 2)
-            steer.constrain_fn = first.constrain_fn
-            end = jax.lax.fori_loop(0, steps, lambda _, state: steer.update(state, **given)[0], start)
-            return steer.get_params(end)
+            scheduled = svi(lambda step: size * (1 + jnp.cos(jnp.pi * step / steps)) / 2)
+            scheduled.constrain_fn = first.constrain_fn
+            end = jax.lax.fori_loop(0, steps, lambda _, state: scheduled.update(state, **given)[0], start)
+            return scheduled.get_params(end)
 
-        judge = jax.jit(
+        negative_elbo = jax.jit(
             lambda params: Trace_ELBO(2000).loss(jax.random.key(1), params, model, guide, **given)
         )
-        found = draws(posterior)
-        ours = {f"{name}_auto_loc": each.mean(axis=0) for name, each in found.items()}
-        aim = judge(ours | {f"{name}_auto_scale": each.std(axis=0) for name, each in found.items()})
+        our_draws = draws(posterior)
+        ours = {f"{name}_auto_loc": values.mean(axis=0) for name, values in our_draws.items()}
+        target = negative_elbo(
+            ours | {f"{name}_auto_scale": values.std(axis=0) for name, values in our_draws.items()}
+        )
 
         _, _, compiling = timed(lambda: run(0.1, 1))
         for steps in 250 * 2 ** np.arange(8):
             trials = [timed(lambda size=size, steps=steps: run(size, int(steps))) for size in STEP_SIZES]
-            gaps = np.nan_to_num([float(judge(params) - aim) for params, *_ in trials], nan=np.inf)
+            gaps = np.nan_to_num([float(negative_elbo(params) - target) for params, *_ in trials], nan=np.inf)
             if gaps.min() < margin:
                 break
     _, wall, cpu = trials[gaps.argmin()]
     ending = "" if gaps.min() < margin else f", and still {gaps.min():.3g} short"
     print(
-        f"| {title} | {aim:.2f} + {margin:g} | {our_wall:.3f} | {wall:.3f} ({steps:,} steps{ending}) | "
+        f"| {title} | {target:.2f} + {margin:g} | {our_wall:.3f} | {wall:.3f} ({steps:,} steps{ending}) | "
         f"{wall / our_wall:.1f} | {cpu / our_cpu:.1f} | {(setting_up + compiling + cpu) / our_cold:.1f} |",
         flush=True,
     )
@@ -138,25 +141,25 @@ def network() -> None:
         model,
         {},
         fit,
-        lambda each: {"theta": each._result.rows.fitted("The benchmark").theta},
+        lambda posterior: {"theta": posterior._result.rows.fitted("The benchmark").theta},
         2,
     )
 
 
 def steps() -> None:
-    """Watch the chunks of steps inside real fits."""
+    """Watch the stretches of steps inside real fits."""
     print(
         "\n| Model | Rows | Microseconds a step, CPU | Bytes of scratch | Bytes from NumPy |\n"
         + "|---" * 5
         + "|"
     )
-    rng, original, last = np.random.default_rng(0), stochastic.Stepper.chunk, []
+    rng, original, last = np.random.default_rng(0), StochasticSearch.take_steps, []
 
     def watched(*args: Any) -> Any:
         last[:] = args
         return original(*args)
 
-    stochastic.Stepper.chunk = watched
+    StochasticSearch.take_steps = watched
     for rows in (10_000, 1_000_000):
         table = pd.DataFrame(rng.normal(size=(rows, 5)), columns=list("abcde"))
         table["y"] = table["a"] + rng.normal(size=rows)
@@ -165,21 +168,25 @@ def steps() -> None:
                 action="ignore", category=pb.FitWarning
             ):  # It is cut short on purpose.
                 pb.fit(model, table, pb.Variational(batch=256, steps=2048), draws=16, seed=0)
-            stepper, state, size, _ = last
+            search, state, step_size, _ = last
             seconds = min(timed(lambda: original(*last))[2] for _ in range(10))
             tracemalloc.start()
             original(*last)
             host = tracemalloc.get_traced_memory()[1]
             tracemalloc.stop()
-            noise = np.zeros((stepper.length, stepper.pairs, stepper.frame.start.width))
-            chance = criterion.Chance(noise, None, stepper.batches.draw(stepper.length, rng))
+            noise = np.zeros((search.stretch, search.pairs, search.guide.start.noise_size))
+            inputs = noise, search.batches.draw(search.stretch, rng)
+            loss, step_sizes = (
+                StepLoss(search.criterion, search.guide, None),
+                np.full(search.stretch, step_size),
+            )
             with float64():
-                lowered = eqx.filter_jit(stochastic._chunk.__wrapped__).lower(
-                    stepper.criterion, stepper.frame, state, size, chance
+                lowered = eqx.filter_jit(adam.take_steps.__wrapped__).lower(
+                    loss, state, step_sizes, inputs, guarded=True
                 )
                 scratch = lowered.compile().compiled.memory_analysis().temp_size_in_bytes
             print(
-                f"| {title} | {rows:,} | {1e6 * seconds / stepper.length:.0f} | {scratch:,} | {host:,} |",
+                f"| {title} | {rows:,} | {1e6 * seconds / search.stretch:.0f} | {scratch:,} | {host:,} |",
                 flush=True,
             )
 

@@ -10,7 +10,7 @@ from scipy import integrate, stats
 
 import postbayes as pb
 from postbayes._engines.runtime.compiling import compiled
-from postbayes._updates.variational.noise import balanced
+from postbayes._updates.variational.criterion import balanced_noise
 from postbayes.divergences import KL, MMD, Alpha, Beta, Gamma, Renyi, ReverseKL, Wasserstein
 from postbayes.divergences._densities import Density, Gaussian
 
@@ -97,7 +97,9 @@ def test_estimates_for_a_student_prior_equal_quadrature(mean):
     def log_integral(a, b):
         return np.log(integrate.quad(lambda x: q.pdf(x) ** a * prior.pdf(x) ** b, mean - 9, mean + 9)[0])
 
-    guide = Gaussian(np.array([mean]), np.array([0.6]), None, balanced(512, 1, np.random.default_rng(0)))
+    guide = Gaussian(
+        np.array([mean]), np.array([0.6]), None, balanced_noise(512, 1, np.random.default_rng(0))
+    )
     expected = [-q.entropy() - q.expect(prior.logpdf), -4 * log_integral(0.5, 0.5), log_integral(2, -1) / 2]
 
     np.testing.assert_allclose(

@@ -17,12 +17,12 @@ from jax import Array
 from postbayes import bounds
 from postbayes._certify.scores import Error, Score
 from postbayes._data.scales import NORMAL_MAD
+from postbayes._engines.adam import STRETCH, Feed, cosine_decay, descend
 from postbayes._engines.runtime.compiling import compiled
 from postbayes._engines.runtime.progress import Progress, Tick
 from postbayes._models.compiled import CompiledModel, Site
 from postbayes._models.minibatches import Minibatches, take_rows
 from postbayes._models.problem import Problem
-from postbayes._updates.particles.descent import STRETCH, Feed, descend, fading
 
 BLURS = np.array([0.1, 0.3, 1.0])
 """The candidate priors: how far each blurs the outputs, in logits or in residual sds. Each costs a share of delta."""
@@ -115,7 +115,11 @@ def learn_priors(problem: Problem, score: Score, rng: np.random.Generator, progr
         batches = _batches(problem.with_frequency(frequency))
         centres, steps = np.tile(start, (_PENALTIES.size, 1)), _steps(problem)
         return _minimised(
-            loss, centres, fading(0.05, steps), lambda count: batches.draw(count, rng), progress.stage(label)
+            loss,
+            centres,
+            cosine_decay(0.05, steps),
+            lambda count: batches.draw(count, rng),
+            progress.stage(label),
         )
 
     judged = tuple(each[0] for each in Minibatches.of(problem.with_frequency(held), _JUDGED).draw(1, rng))
@@ -145,7 +149,7 @@ def learn_posterior(
         return *batches.draw(count, rng), rng.standard_normal((count, size))
 
     start, tick = np.zeros((BLURS.size, 2, size)), progress.stage("Minimising the bound")
-    trained = _minimised(loss, start, fading(0.05, _steps(problem)), feed, tick)
+    trained = _minimised(loss, start, cosine_decay(0.05, _steps(problem)), feed, tick)
 
     # The stand-in is not the loss, and noisy steps add KL for nothing, so a part of the way may be better.
     trials, promises = feed(128), {}

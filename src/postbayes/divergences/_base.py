@@ -33,6 +33,8 @@ class Divergence(eqx.Module):
     whole_prior: ClassVar[bool] = True
     _is_sealed: ClassVar[bool] = False
     """Whether a fit may replace the divergence or rely on its formula, so that `__call__` must not be redefined."""
+    _targets_gibbs: ClassVar[bool] = False
+    """Whether the minimiser over all distributions would be the Gibbs posterior, as it is under KL."""
 
     @abc.abstractmethod
     def __call__(self, q: Gaussian, prior: Prior) -> Array:
@@ -45,7 +47,7 @@ class Divergence(eqx.Module):
     def __repr__(self) -> str:
         return call_text(self)
 
-    def _simplest(self) -> "Divergence":
+    def _simplify(self) -> "Divergence":
         """The same divergence in the form that is easiest to compute."""
         return self
 

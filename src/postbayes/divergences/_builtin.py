@@ -11,7 +11,7 @@ from jax import Array
 from postbayes._errors import ModelError
 from postbayes._validation import flag, number
 from postbayes.divergences._base import Divergence
-from postbayes.divergences._densities import Gaussian, Prior, Scalar, cross_entropy, factorise
+from postbayes.divergences._densities import Gaussian, HostOrDevice, Prior, Scalar, cross_entropy, factorise
 
 # The Kullback–Leibler divergence, in both directions
 
@@ -24,6 +24,7 @@ class KL(Divergence):
 
     whole_prior: ClassVar[bool] = False
     _is_sealed: ClassVar[bool] = True
+    _targets_gibbs: ClassVar[bool] = True
 
     def __call__(self, q: Gaussian, prior: Prior) -> Array:
         if isinstance(prior, Gaussian):
@@ -85,7 +86,7 @@ class PowerDivergence(Divergence):
     def _value(self, q: Gaussian, prior: Prior, order: Scalar) -> Array:
         """The divergence at an order other than 1."""
 
-    def _simplest(self) -> Divergence:
+    def _simplify(self) -> Divergence:
         return KL() if self._is_kl else self
 
     def _needs_many_draws(self, prior: Prior) -> bool:
@@ -211,7 +212,7 @@ class MMD(Divergence):
         return False
 
 
-def _mean_kernel(bandwidth: Scalar, mean: Array, *covariances: tuple[float, Gaussian]) -> Array:
+def _mean_kernel(bandwidth: Scalar, mean: HostOrDevice, *covariances: tuple[float, Gaussian]) -> Array:
     """The kernel's mean at u ~ N(m, Σ), where Σ is a weighted sum of Gaussians' covariances.
 
     With M = Σ + h² I in d dimensions, E exp(−|u|² / 2h²) = h^d |M|^(−½) exp(−mᵀ M⁻¹ m / 2).
@@ -227,12 +228,14 @@ class Wasserstein(Divergence):
         # W² = |m_q − m_π|² + tr Σ_q + tr Σ_π − 2 tr Cov(x, y) under the best coupling of x ~ q and y ~ π. Between
         # Gaussians with Σ = R Rᵀ, the last trace is the sum of the singular values of R_πᵀ R_q. Under a product
         # of marginals, a mean-field q is coupled as it would be to the nearest Gaussian.
-        nearest = prior if isinstance(prior, Gaussian) else prior.nearest
+        nearest = prior if isinstance(prior, Gaussian) else prior.nearest_gaussian
         assert nearest is not None
         if q.factor is None and nearest.factor is None:
-            cross_trace = jnp.sum(q.scale * nearest.scale)
+            cross_trace = jnp.vdot(jnp.asarray(q.scale), jnp.asarray(nearest.scale))
         else:
-            cross_trace = jnp.linalg.svd(nearest.root.T @ q.root, compute_uv=False).sum()
+            cross_trace = jnp.linalg.svd(
+                nearest.covariance_root.T @ q.covariance_root, compute_uv=False
+            ).sum()
         return jnp.sum((q.mean - prior.mean) ** 2 + q.variance + prior.variance) - 2 * cross_trace
 
     def _bind(self, prior: Prior, q: Gaussian) -> Divergence:

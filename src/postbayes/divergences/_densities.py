@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import logsumexp
@@ -28,57 +29,56 @@ HostOrDevice: TypeAlias = Any
 class Gaussian(eqx.Module):
     """The Gaussian N(mean, Σ), whose covariance Σ = diag(scale²) + factor factorᵀ is diagonal, low-rank or full.
 
-    The methods that solve no linear system work on NumPy arrays too.
+    Inside compiled code the arrays are JAX's. The methods that solve no linear system work on NumPy's too.
 
     Attributes:
         mean: Shaped (d,).
         scale: Shaped (d,), or None if `factor` is a Cholesky factor.
         factor: Shaped (d, rank), or None if the covariance is diagonal.
-        noise: The standard Normal numbers behind `draws`, shaped (draws, width), or None.
+        noise: The standard Normal numbers behind `draws`, shaped (draws, noise_size), or None.
     """
 
-    mean: HostOrDevice
-    scale: HostOrDevice
-    factor: HostOrDevice = None
+    mean: np.ndarray
+    scale: np.ndarray | None
+    factor: np.ndarray | None = None
     noise: HostOrDevice = None
 
     @property
-    def width(self) -> int:
+    def noise_size(self) -> int:
         """How many standard Normal numbers one draw takes."""
         return sum(part.shape[-1] for part in (self.scale, self.factor) if part is not None)
 
     @property
-    def variance(self) -> HostOrDevice:
-        """The diagonal of the covariance, shaped (d,)."""
-        if self.factor is None:
-            return self.scale**2
-        from_factor = (self.factor**2).sum(axis=1)
-        return from_factor if self.scale is None else self.scale**2 + from_factor
+    def scale_squared(self) -> np.ndarray:
+        """The diagonal term of the covariance, shaped (d,)."""
+        return np.zeros(self.mean.size) if self.scale is None else self.scale**2
 
     @property
-    def root(self) -> Array:
-        """A matrix R for which Σ = R Rᵀ, shaped (d, width)."""
+    def variance(self) -> np.ndarray:
+        """The diagonal of the covariance, shaped (d,)."""
         if self.factor is None:
-            return jnp.diag(self.scale)
-        if self.scale is None:
-            return jnp.asarray(self.factor)
-        return jnp.hstack([jnp.diag(self.scale), self.factor])
+            return self.scale_squared
+        return self.scale_squared + (self.factor**2).sum(axis=1)
+
+    @property
+    def covariance_root(self) -> Array:
+        """A matrix R for which Σ = R Rᵀ, shaped (d, noise_size)."""
+        blocks = None if self.scale is None else jnp.diag(self.scale), self.factor
+        return jnp.hstack([block for block in blocks if block is not None])
 
     @property
     def covariance_matrix(self) -> Array:
         """The covariance, shaped (d, d)."""
-        if self.factor is None:
-            return jnp.diag(self.scale**2)
-        from_factor = self.factor @ self.factor.T
-        return from_factor if self.scale is None else jnp.diag(self.scale**2) + from_factor
+        diagonal = jnp.diag(self.scale_squared)
+        return diagonal if self.factor is None else diagonal + self.factor @ self.factor.T
 
     @property
     def draws(self) -> HostOrDevice:
         """The reparametrised draws, shaped (draws, d)."""
-        return self.at(self.noise)
+        return self.transform_noise(self.noise)
 
-    def at(self, noise: HostOrDevice) -> HostOrDevice:
-        """The draws mean + R z that the standard Normal numbers z give, from (..., width) to (..., d)."""
+    def transform_noise(self, noise: HostOrDevice) -> HostOrDevice:
+        """The draws mean + R z that the standard Normal numbers z give, from (..., noise_size) to (..., d)."""
         draws = self.mean
         if self.scale is not None:
             draws = draws + self.scale * noise[..., : self.scale.size]
@@ -86,17 +86,16 @@ class Gaussian(eqx.Module):
             draws = draws + noise[..., -self.factor.shape[1] :] @ self.factor.T
         return draws
 
-    def times(self, vector: HostOrDevice) -> HostOrDevice:
+    def covariance_times(self, vector: np.ndarray) -> np.ndarray:
         """The covariance times a vector."""
         if self.factor is None:
-            return self.scale**2 * vector
-        from_factor = self.factor @ (vector @ self.factor)
-        return from_factor if self.scale is None else self.scale**2 * vector + from_factor
+            return self.scale_squared * vector
+        return self.scale_squared * vector + self.factor @ (vector @ self.factor)
 
-    def stretched(self, by: float) -> "Gaussian":
+    def scale_by(self, multiplier: float) -> "Gaussian":
         """The Gaussian with the same mean and correlations, and every sd multiplied by a number."""
-        scale = None if self.scale is None else by * self.scale
-        factor = None if self.factor is None else by * self.factor
+        scale = None if self.scale is None else multiplier * self.scale
+        factor = None if self.factor is None else multiplier * self.factor
         return Gaussian(self.mean, scale, factor)
 
     def log_det(self) -> Array:
@@ -132,7 +131,7 @@ class Gaussian(eqx.Module):
 def cross_entropy(p: Gaussian, q: Gaussian) -> Array:
     """The cross entropy −∫ p log q = ½ (log |2πΣ_q| + tr(Σ_q⁻¹ Σ_p) + uᵀ Σ_q⁻¹ u), with u the means' difference."""
     log_det, mahalanobis = factorise((1.0, q))
-    trace_terms = p.variance / q.variance if q.factor is None else mahalanobis(p.root.T)
+    trace_terms = p.variance / q.variance if q.factor is None else mahalanobis(p.covariance_root.T)
     return (q.mean.size * LOG_2PI + log_det + jnp.sum(trace_terms) + mahalanobis(p.mean - q.mean)) / 2
 
 
@@ -144,22 +143,22 @@ class Density(eqx.Module):
         log_mass: That constant, the log of the integral of exp(function).
         draws: Draws from the prior, shaped (draws, d).
         moments: The Gaussian with the prior's mean and covariance. It is None too if those are not finite.
-        nearest: The Gaussian that is nearest to the prior in Wasserstein distance.
+        nearest_gaussian: The Gaussian that is nearest to the prior in Wasserstein distance.
     """
 
     function: Callable[[Array], Array]
     log_mass: float | None = None
     draws: HostOrDevice = None
     moments: Gaussian | None = None
-    nearest: Gaussian | None = None
+    nearest_gaussian: Gaussian | None = None
 
     @property
-    def mean(self) -> Array:
+    def mean(self) -> np.ndarray:
         """The mean, shaped (d,)."""
         return self.require_moments().mean
 
     @property
-    def variance(self) -> Array:
+    def variance(self) -> np.ndarray:
         """The variances, shaped (d,)."""
         return self.require_moments().variance
 
@@ -204,12 +203,14 @@ class Density(eqx.Module):
         linear, however far q lies in its tail.
         """
         noise = q.noise
-        count, width = noise.shape
-        log_powers = b * self.log_prob(q.at(noise / jnp.sqrt(a)))
+        count, size = noise.shape
+        log_powers = b * self.log_prob(q.transform_noise(noise / jnp.sqrt(a)))
         # With too few draws for their correlations to be 0, the regression is noisy, and is shrunk.
-        divisor = count if count >= 4 * width else count + 2 * width
+        divisor = count if count >= 4 * size else count + 2 * size
         shift = (log_powers - log_powers.mean()) @ noise / divisor
-        log_terms = b * self.log_prob(q.at((noise + shift) / jnp.sqrt(a))) - (noise + shift / 2) @ shift
+        log_terms = (
+            b * self.log_prob(q.transform_noise((noise + shift) / jnp.sqrt(a))) - (noise + shift / 2) @ shift
+        )
         return q.log_power_integral(a) + _log_mean_exp(log_terms)
 
 
@@ -233,7 +234,7 @@ class Factorisation(NamedTuple):
     """
 
     log_det: Array
-    mahalanobis: Callable[[Array], Array]
+    mahalanobis: Callable[[HostOrDevice], Array]
 
 
 def factorise(*terms: tuple[Scalar, Gaussian], ridge: Scalar | None = None) -> Factorisation:
@@ -245,20 +246,20 @@ def factorise(*terms: tuple[Scalar, Gaussian], ridge: Scalar | None = None) -> F
     if len(correlated) > 1 or any(gaussian.scale is None for _, gaussian in correlated):
         return _factorise_dense(terms, ridge)
 
-    diagonal = jnp.asarray(sum(weight * gaussian.scale**2 for weight, gaussian in terms))
+    diagonal = jnp.asarray(sum(weight * gaussian.scale_squared for weight, gaussian in terms))
     if ridge is not None:
         diagonal = ridge + diagonal
     if not correlated:
         return Factorisation(jnp.log(diagonal).sum(), lambda u: jnp.sum(u**2 / diagonal, axis=-1))
     [(weight, gaussian)] = correlated
-    return _factorise_low_rank(diagonal, weight, gaussian.factor)
+    return _factorise_low_rank(diagonal, weight, jnp.asarray(gaussian.factor))
 
 
 def _factorise_dense(terms: tuple[tuple[Scalar, Gaussian], ...], ridge: Scalar | None) -> Factorisation:
     """Factorise the sum as M = L Lᵀ, by Cholesky's method unless a lone term holds L already."""
     first_weight, first = terms[0]
     if len(terms) == 1 and ridge is None:
-        lower = jnp.sqrt(first_weight) * first.factor
+        lower = jnp.sqrt(first_weight) * jnp.asarray(first.factor)
     else:
         total = sum(weight * gaussian.covariance_matrix for weight, gaussian in terms)
         if ridge is not None:

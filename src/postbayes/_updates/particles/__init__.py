@@ -1,1 +1,1 @@
-"""Posteriors held as particles: gradient flows, and ensembles of minimisers."""
+"""Posteriors held as particles: gradient flows, and ensembles of minimisers. Start reading at `update`."""

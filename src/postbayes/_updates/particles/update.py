@@ -1,4 +1,4 @@
-"""Posteriors held as particles: Wasserstein gradient flows, and deep ensembles."""
+"""The updates `Flow`, a Wasserstein gradient flow, and `Ensemble`, a deep or anchored ensemble."""
 
 from dataclasses import KW_ONLY, dataclass, field
 
@@ -22,14 +22,17 @@ from postbayes._updates.base import (
     outcome_of,
     update_text,
 )
-from postbayes._updates.particles.ensemble import ensemble
-from postbayes._updates.particles.flow import Coupling, flow
-from postbayes._updates.particles.mixtures import mixture_for
-from postbayes._updates.variational.quality import shown_names
-from postbayes._updates.variational.rate import checked_rate, resolved_rate
+from postbayes._updates.particles.energy import FlowEnergy, Repulsion, mixture_score_for
+from postbayes._updates.particles.ensemble import fit_members, fit_networks
+from postbayes._updates.particles.flow import run_flow
+from postbayes._updates.particles.starts import sample_prior
+from postbayes._updates.scalar_rate import check_rate, resolve_rate
+from postbayes._updates.variational.diagnostics import summary_names
 from postbayes._validation import flag, number, whole_number
 from postbayes.losses._base import Loss
 from postbayes.losses._density import Log
+
+_PRIOR_DRAWS = 1024
 
 
 @dataclass(frozen=True, repr=False)
@@ -67,7 +70,7 @@ class Flow(Update):
     predictive: bool = False
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "rate", checked_rate("Flow", self.loss, self.rate))
+        object.__setattr__(self, "rate", check_rate("Flow", self.loss, self.rate))
         object.__setattr__(self, "repulsion", number("Flow", "repulsion", self.repulsion, 0, closed=True))
         object.__setattr__(self, "predictive", flag("Flow", "predictive", self.predictive))
         if self.particles is not None:
@@ -93,39 +96,47 @@ class Flow(Update):
         return Requirements(needs, without_sampler="Flow")
 
     def _run(self, problem: Problem, run: Run) -> Outcome:
-        is_plain = self.loss._is_log_loss and self.rate in (None, 1)
-        is_gibbs = not (self.repulsion or self.predictive)
+        is_network, is_gibbs = bool(problem.parameters.opaque), not (self.repulsion or self.predictive)
         if problem.parameters.improper and not is_gibbs:
             reason = "repulsion draws the particles towards the prior"
-            reason = (
-                "only the prior holds a particle that the mixture can spare" if self.predictive else reason
-            )
+            if self.predictive:
+                reason = "only the prior holds a particle that the mixture can spare"
             raise ModelError(
                 f"{listing(problem.parameters.improper)} needs a proper prior here, since {reason}."
             )
-        if not (is_plain and is_gibbs):
+        is_bayes = is_gibbs and self.loss._is_log_loss and self.rate in (None, 1)
+        if not is_bayes:
             refuse_unassigned(problem)
-        task = _prepared(self, problem, run)
-        if self.loss.bounded and not problem.parameters.opaque:
+        task = _prepare_task(self, problem, run)
+        if self.loss.bounded and not is_network:
             propriety.is_proper(task, task.pilot.start)
         elif is_gibbs:
             propriety.check_separation(task, task.pilot.start)
-        objective = task.objective.replace(rate=resolved_rate(task, self.rate))
+        objective = task.objective.replace(rate=resolve_rate(task, self.rate))
 
-        coupling = Coupling(mixture_for(task) if self.predictive else None, self.repulsion, self.bandwidth)
-        theta = flow(task, objective.replace(warp=None, fence=None), coupling, self.particles)
+        theta = run_flow(task, self._energy(task, objective), self.particles)
         if self.predictive:
             describe_mixture(run.record)
-        elif problem.parameters.opaque:
+        elif is_network:
             run.record.choose(kind="Langevin ensemble")
             run.record.note(
                 "Each particle explores one of the network's many modes, and all count equally. So the draws "
                 "only approximate the posterior, and their intervals are not credible intervals."
             )
             run.record.withhold(
-                shown_names(task.problem, theta[0]), "the particles are no sample of the posterior"
+                summary_names(task.problem, theta[0]), "the particles are no sample of the posterior"
             )
-        return _outcome(task, objective, theta, is_gibbs=is_gibbs and not problem.parameters.opaque)
+        return _outcome(task, objective, theta, is_gibbs=is_gibbs and not is_network)
+
+    def _energy(self, task: Task, objective: Objective) -> FlowEnergy:
+        mixture, repulsion = mixture_score_for(task) if self.predictive else None, None
+        if self.repulsion:
+            prior = sample_prior(task, _PRIOR_DRAWS)
+            repulsion = Repulsion.of(prior, self.repulsion, self.bandwidth)
+            task.run.record.choose(repulsion_bandwidth=repulsion.bandwidth)
+            if prior.warning:
+                task.run.record.warn(prior.warning)
+        return FlowEnergy(objective.replace(warp=None, fence=None), mixture, repulsion)
 
 
 @dataclass(frozen=True, repr=False)
@@ -160,9 +171,9 @@ class Ensemble(Update):
         if self.members is not None:
             object.__setattr__(self, "members", whole_number("Ensemble", "members", self.members, 1))
         if self.anchored:
-            object.__setattr__(self, "rate", checked_rate("Ensemble", self.loss, self.rate))
+            object.__setattr__(self, "rate", check_rate("Ensemble", self.loss, self.rate))
             return
-        checked_rate("Ensemble", self.loss, 1.0)
+        check_rate("Ensemble", self.loss, 1.0)
         if self.rate is not None:
             raise ModelError("Ensemble: a rate does not move the loss's minima. It is for anchored=True.")
 
@@ -175,18 +186,24 @@ class Ensemble(Update):
 
     def _run(self, problem: Problem, run: Run) -> Outcome:
         self._check_problem(problem, run)
-        task = _prepared(self, problem, run)
+        task = _prepare_task(self, problem, run)
         if problem.units.is_clustered and not problem.parameters.opaque and not self.anchored:
             run.record.warn("cluster has no effect on the minima of a loss. Bootstrap() resamples clusters.")
-        objective = task.objective.replace(rate=resolved_rate(task, self.rate) if self.anchored else 1.0)
-        members = ensemble(task, objective.replace(warp=None, fence=None), self.members, self.anchored)
+        objective = task.objective.replace(rate=resolve_rate(task, self.rate) if self.anchored else 1.0)
+        unadjusted = objective.replace(warp=None, fence=None)
+        if problem.parameters.opaque:
+            members = fit_networks(task, unadjusted, self.members or 8, self.anchored)
+        else:
+            members = fit_members(task, unadjusted, self.members, self.anchored)
         run.record.choose(kind="anchored ensemble" if self.anchored else "deep ensemble")
         cause = "the prior's draws that anchor them" if self.anchored else "where they started"
         run.record.note(
             f"The draws repeat {len(members)} members, whose spread comes from {cause}. Its intervals are not "
             "credible intervals."
         )
-        run.record.withhold(shown_names(task.problem, members[0]), "the members are no sample of a posterior")
+        run.record.withhold(
+            summary_names(task.problem, members[0]), "the members are no sample of a posterior"
+        )
         return _outcome(task, objective, members[np.arange(run.draws) % len(members)], is_gibbs=False)
 
     def _check_problem(self, problem: Problem, run: Run) -> None:
@@ -206,7 +223,7 @@ class Ensemble(Update):
             raise ModelError("Networks stop by rows that they hold out, so the loss needs one value a row.")
 
 
-def _prepared(update: Flow | Ensemble, problem: Problem, run: Run) -> Task:
+def _prepare_task(update: Flow | Ensemble, problem: Problem, run: Run) -> Task:
     run.progress.stage("Finding a start")
     task = prepare(problem, update.loss, run, rate=update.rate if isinstance(update.rate, float) else None)
     propriety.check_start(task, task.pilot.start)

@@ -1,1 +1,1 @@
-"""The steps of an optimisation-centric posterior: the rate, the guide, the search and its checks."""
+"""Generalised variational inference over Gaussians. Start reading at `update`."""

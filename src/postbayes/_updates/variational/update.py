@@ -1,13 +1,22 @@
-"""Generalised variational inference: the user chooses the loss, the divergence and the family."""
+"""The `Variational` update: it chooses the guide, its start, the batches and the optimiser, and runs the search."""
 
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Literal
 
+import jax
+import numpy as np
+from jax import Array
+
+from postbayes._engines.modes import Mode
 from postbayes._engines.run import Run
+from postbayes._engines.runtime.compiling import compiled
+from postbayes._engines.runtime.parallel import block_size, in_blocks
 from postbayes._errors import ModelError
+from postbayes._models.minibatches import Minibatches, can_take_rows
 from postbayes._models.model import Capability
 from postbayes._models.problem import Problem
 from postbayes._objective import propriety
+from postbayes._objective.objective import Objective, has_useful_mode
 from postbayes._objective.rates.base import Rate
 from postbayes._objective.task import Task, prepare, refuse_unassigned
 from postbayes._updates.base import (
@@ -20,15 +29,23 @@ from postbayes._updates.base import (
     outcome_of,
     update_text,
 )
-from postbayes._updates.variational import quality
-from postbayes._updates.variational.guides import GUIDES
-from postbayes._updates.variational.rate import checked_rate, resolved_rate
-from postbayes._updates.variational.search import Found, Settings, check_suits, completed, search
+from postbayes._updates.scalar_rate import check_rate, resolve_rate
+from postbayes._updates.variational.criterion import FAMILIES, Criterion, Guide
+from postbayes._updates.variational.diagnostics import Diagnostics
+from postbayes._updates.variational.optimisers import Solution, StochasticSearch, minimise_by_lbfgs
+from postbayes._updates.variational.priors import LogPrior, prior_for
 from postbayes._validation import choice, flag, whole_number
 from postbayes.divergences._base import Divergence
 from postbayes.divergences._builtin import KL
+from postbayes.divergences._densities import Density, Gaussian
 from postbayes.losses._base import Loss
 from postbayes.losses._density import Log
+
+_MAX_LBFGS_COORDINATES = 200
+_MAX_DENSE_COORDINATES = 2000
+_NETWORK_BATCH = 128
+_LARGE_TABLE_BATCH = 512
+_LARGE_TABLE_ROWS = 20_000
 
 
 @dataclass(frozen=True, repr=False)
@@ -76,18 +93,19 @@ class Variational(Update):
     def __post_init__(self) -> None:
         if isinstance(self.loss, Divergence):
             raise ModelError(f"The loss comes first. Use Variational(divergence=divergences.{self.loss!r}).")
-        object.__setattr__(self, "rate", checked_rate("Variational", self.loss, self.rate))
+        object.__setattr__(self, "rate", check_rate("Variational", self.loss, self.rate))
         if not isinstance(self.divergence, Divergence):
-            hint = " Add the brackets." * isinstance(self.divergence, type)
-            hint += " That is a loss, not a member of pb.divergences." * isinstance(self.divergence, Loss)
+            hint = " Add the brackets." if isinstance(self.divergence, type) else ""
+            if isinstance(self.divergence, Loss):
+                hint = " That is a loss, not a member of pb.divergences."
             raise ModelError(
                 f"Variational needs a divergence such as divergences.Renyi(0.5), not {self.divergence!r}.{hint}"
             )
         if self.guide is not None:
-            choice("guide", self.guide, GUIDES)
+            choice("guide", self.guide, FAMILIES)
         for name in ("rank", "batch", "steps"):
-            if (value := getattr(self, name)) is not None:
-                object.__setattr__(self, name, whole_number("Variational", name, value, 1))
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, whole_number("Variational", name, getattr(self, name), 1))
         if self.rank is not None and self.guide != "low-rank":
             raise ModelError('rank is for guide="low-rank".')
         object.__setattr__(self, "predictive", flag("Variational", "predictive", self.predictive))
@@ -109,44 +127,161 @@ class Variational(Update):
         return Requirements(needs, without_sampler="Variational")
 
     def _run(self, problem: Problem, run: Run) -> Outcome:
-        divergence = self.divergence._simplest()
-        self._check_problem(problem, divergence)
+        divergence, is_network = self.divergence._simplify(), bool(problem.parameters.opaque)
+        is_bayes = self.loss._is_log_loss and self.rate in (None, 1) and divergence._targets_gibbs
+        if self.predictive or not is_bayes:
+            refuse_unassigned(problem)
         run.progress.stage("Finding a start")
         task = prepare(problem, self.loss, run, rate=self.rate if isinstance(self.rate, float) else None)
-        settings = Settings(self.guide, self.rank, self.predictive, self.batch, self.steps)
-        check_suits(task, settings)
-        if not problem.parameters.opaque:
+        self._check_settings(task)
+        if not is_network:
             propriety.check_start(task, task.pilot.start)
             propriety.check_integrals(task, task.pilot.start[None])
             propriety.check_separation(task, task.pilot.start)
-        rate = resolved_rate(task, self.rate)
+        objective = task.objective.replace(rate=resolve_rate(task, self.rate))
 
-        found = completed(task, search(task, divergence, rate, settings))
+        criterion, solution, mode = self._search(task, objective, divergence)
         run.progress.stage("Checking")
-        q = found.solution.q
-        theta = q.at(run.rng.standard_normal((run.draws, q.width)))
-        self._describe(task, found, rate)
-        quality.judge(task, found)
-        if not problem.parameters.opaque:
+        q = solution.q
+        theta = q.transform_noise(run.rng.standard_normal((run.draws, q.noise_size)))
+        if self.predictive:
+            describe_mixture(run.record)
+        Diagnostics(task, criterion, solution, mode, self.guide is None, self.steps is not None).run()
+        if not is_network:
             propriety.check_integrals(task, q.mean[None])
             propriety.check_spikes(task, q.mean)
+        fitted = Fitted(task, objective, theta, None if mode is None else mode.theta, is_gibbs=False)
+        return outcome_of(fitted, theta[:64] if mode is None else mode.theta[None])
 
-        mode = found.peak and found.peak.theta
-        fitted = Fitted(task, task.objective.replace(rate=rate), theta, mode, is_gibbs=False)
-        return outcome_of(fitted, theta[:64] if mode is None else mode[None])
+    def _check_settings(self, task: Task) -> None:
+        """Refuse settings that this model cannot honour."""
+        size = task.problem.model.size
+        if self.guide == "full-rank" and size > _MAX_DENSE_COORDINATES:
+            raise ModelError(
+                f'A full-rank guide over {size:,} parameters is too large. Use guide="low-rank".'
+            )
+        if self.rank is not None and self.rank > size:
+            raise ModelError(f'rank={self.rank} is more than the {size} parameters. Use guide="full-rank".')
+        if self.batch is not None and not _can_batch(task):
+            raise ModelError(
+                "batch needs a formula or a Network, and a loss that scores each row's distribution by itself. "
+                "Otherwise nothing says which arrays run over the rows. Leave it out, and every step reads them all."
+            )
 
-    def _check_problem(self, problem: Problem, divergence: Divergence) -> None:
+    def _search(
+        self, task: Task, objective: Objective, divergence: Divergence
+    ) -> tuple[Criterion, Solution, Mode | None]:
+        """Set up the criterion and minimise it. Also gives the Gibbs posterior's mode, if it has a useful one."""
+        problem, run = task.problem, task.run
+        is_small = problem.model.size <= _MAX_LBFGS_COORDINATES and not problem.parameters.opaque
+        batch = self._choose_batch(task, is_small)
+        uses_lbfgs = is_small and batch is None
+        if uses_lbfgs and divergence._targets_gibbs:
+            # Over balanced draws the mean of a Gaussian log prior is exact already, so KL need not look for one.
+            prior = Density(LogPrior(problem.model))
+        else:
+            prior = prior_for(task, divergence)
+        mode = task.find_mode(objective, task.pilot.start) if has_useful_mode(problem) else None
+        if mode is not None and not mode.is_maximum:
+            mode = None
 
-        is_plain = self.loss._is_log_loss and isinstance(divergence, KL) and not self.predictive
-        if not (is_plain and self.rate in (None, 1)):
-            refuse_unassigned(problem)
+        can_be_full_rank = is_small and divergence._takes_correlations(prior)
+        family = self.guide or ("full-rank" if can_be_full_rank else "mean-field")
+        rank = self.rank or min(5, problem.model.size)
+        guide = _narrow_guide(task, family, rank) if mode is None else Guide.at_mode(family, rank, mode)
+        divergence = divergence._bind(prior, guide.start)
+        criterion = Criterion(objective.replace(warp=None, fence=None), divergence, prior, self.predictive)
+        if batch is not None and mode is not None:
+            criterion = criterion.with_control_variate(mode.theta)
+        if uses_lbfgs:
+            solution = minimise_by_lbfgs(criterion, guide, run, problem.count, self.steps or 10_000)
+        else:
+            solution = self._minimise_by_adam(task, criterion, guide, batch)
 
-    def _describe(self, task: Task, found: Found, rate: float) -> None:
-        record, solution = task.run.record, found.solution
-        record.choose(
-            engine=f"a {found.guide} Gaussian ({solution.details['optimiser']})",
-            objective=solution.value / rate,
-            search=solution.details,
-        )
+        run.record.choose(divergence=repr(divergence), guide=family)
+        if family == "low-rank":
+            run.record.choose(rank=rank)
+        engine = f"a {family} Gaussian ({solution.details['optimiser']})"
+        run.record.choose(engine=engine, objective=solution.value / objective.rate, search=solution.details)
+        is_forced_mean_field = self.guide is None and family == "mean-field"
+        if is_forced_mean_field and criterion.targets_gibbs and not problem.parameters.opaque:
+            solution = replace(solution, q=_add_correlations(task, criterion.objective, solution.q))
+        return criterion, solution, mode
+
+    def _choose_batch(self, task: Task, is_small: bool) -> int | None:
+        """The user's size of batch, or else one for a network or for a large table that L-BFGS cannot take."""
+        problem, batch = task.problem, self.batch
+        if batch is None and _can_batch(task):
+            suits_batches = self.predictive or not (is_small or problem.has_latent_values)
+            if problem.parameters.opaque:
+                batch = _NETWORK_BATCH
+            elif problem.count > _LARGE_TABLE_ROWS and suits_batches:
+                batch = _LARGE_TABLE_BATCH
+        return batch if batch is not None and batch < problem.count else None
+
+    def _minimise_by_adam(
+        self, task: Task, criterion: Criterion, guide: Guide, batch: int | None
+    ) -> Solution:
+        problem = task.problem
+        if problem.parameters.opaque:
+            pairs, tolerance = 1, max(problem.model.size / 500, 1)
+        else:
+            pairs, tolerance = 4, problem.model.size / 1000
         if self.predictive:
-            describe_mixture(record)
+            pairs = 16
+        if guide.start.factor is not None:
+            # Adam jitters every entry alike, so those of a factor move less, the more of them add up in one variance.
+            guide = replace(guide, factor_gain=guide.start.factor.shape[1] ** -0.5)
+        batches = None if batch is None else Minibatches.of(problem, batch)
+        search = StochasticSearch(criterion, guide, pairs, batches, self.steps or 50_000)
+        return search.minimise(task.run, tolerance)
+
+
+def _can_batch(task: Task) -> bool:
+    return can_take_rows(task.problem.model) and bool(task.objective.scorer.site_losses)
+
+
+def _narrow_guide(task: Task, family: str, rank: int) -> Guide:
+    """The start where there is no mode. A network's is sized by its first weights, and moved by the seed."""
+    start, rng = task.pilot.start, task.run.rng
+    if not task.problem.parameters.opaque:
+        return Guide.at_point(family, rank, start, sd=0.1, step=1.0, rng=rng)
+    typical_weight = float(np.clip(np.sqrt(np.mean(start**2)), 0.01, 0.4))
+    mean = start + typical_weight / 4 * rng.standard_normal(start.size)
+    guide = Guide.at_point(family, rank, mean, sd=typical_weight / 16, step=2 * typical_weight, rng=rng)
+    # Sds that grow before the weights have learnt anything drown the hidden units, which then stay unused.
+    return replace(guide, log_sd_gain=0.2)
+
+
+def _add_correlations(task: Task, objective: Objective, q: Gaussian) -> Gaussian:
+    """Give a mean-field Gaussian the correlations of the posterior's curvature, unless it is too large or not concave.
+
+    Under KL, a mean-field fit to a Gaussian posterior has the right mean m and the right diagonal of the precision
+    matrix. Adding the rest of that matrix makes it exact. It comes from secants of the gradient g that are one sd s
+    long, in units of those sds: Pᵢⱼ = sᵢ (gᵢ(m − sⱼ eⱼ) − gᵢ(m + sⱼ eⱼ)) / 2.
+    """
+    if q.scale is None or q.mean.size > _MAX_DENSE_COORDINATES:
+        return q
+    points = q.mean + np.vstack([-np.diag(q.scale), np.diag(q.scale)])
+    size = block_size(objective.cost, 2**18, 64)
+    below, above = np.split(in_blocks(lambda block: _gradients(objective, block), points, size), 2)
+    secants = (below - above) * q.scale / 2
+    diagonal = np.diag(secants)
+    if not (np.isfinite(secants).all() and (diagonal > 0).all()):
+        return q
+    # Only the correlations are taken from the secants, so that the conditional sds stay the guide's.
+    precision = (secants + secants.T) / 2 / np.sqrt(np.outer(diagonal, diagonal))
+    try:
+        root = np.linalg.cholesky(np.linalg.inv(precision))
+    except np.linalg.LinAlgError:
+        return q
+    task.run.record.note(
+        f"A full-rank search over {q.mean.size:,} parameters would be slow, so the means and conditional sds are "
+        "a mean-field guide's, and the correlations are those of the posterior's curvature."
+    )
+    return Gaussian(q.mean, None, q.scale[:, None] * root)
+
+
+@compiled
+def _gradients(objective: Objective, points: Array) -> Array:
+    return jax.vmap(jax.grad(objective))(points)

@@ -11,6 +11,7 @@ from scipy import stats
 from scipy.special import softmax
 
 import postbayes as pb
+from postbayes._data.units import Units
 
 
 def standard_prior(centre):
@@ -92,8 +93,8 @@ def test_unequal_clusters_get_their_own_shares_of_the_particles():
     density, log_q = stats.norm.pdf(y[:, None] - grid), -(grid**2) / 18
     for _ in range(4000):
         log_q += 0.004 * (-(grid**2) / 18 + (1 / (density @ softmax(log_q))) @ density - log_q)
-    found = pb.fit(normal_mean, {"y": y}, pb.Flow(predictive=True), seed=0).draws["t"]
-    assert np.mean(found < 0) == pytest.approx(softmax(log_q)[grid < 0].sum(), abs=0.02)
+    draws = pb.fit(normal_mean, {"y": y}, pb.Flow(predictive=True), seed=0).draws["t"]
+    assert np.mean(draws < 0) == pytest.approx(softmax(log_q)[grid < 0].sum(), abs=0.02)
 
 
 def test_the_kernel_score_gives_its_fixed_point():
@@ -193,6 +194,7 @@ def test_networks_learn_a_curve_and_its_noise(update):
         (lambda: pb.Ensemble(rate=2), "anchored=True"),
     ],
 )
+@pytest.mark.quick
 def test_settings_that_make_no_sense_are_refused(make, message):
     with pytest.raises(pb.ModelError, match=message):
         make()
@@ -213,3 +215,14 @@ def test_combinations_are_refused_before_anything_compiles(model, update, option
     with pytest.raises(pb.ModelError, match=message):
         pb.fit(model, line(40).assign(g=list("abcd") * 10), update, **options)
     assert not compilations
+
+
+def test_rows_are_held_out_as_those_of_the_expanded_table_are():
+    frequency = np.array([3.0, 1, 5, 2])
+    whole = Units.of(np.ones(11)).hold_out(6, np.random.default_rng(0))
+    assert (
+        Units.of(frequency).hold_out(6, np.random.default_rng(0)).tolist()
+        == np.add.reduceat(whole, [0, 3, 4, 9]).tolist()
+    )
+    by_cluster = Units.of(frequency, np.array([0, 1, 0, 1])).hold_out(1, np.random.default_rng(0))
+    assert by_cluster.tolist() in ([3, 0, 5, 0], [0, 1, 0, 2])

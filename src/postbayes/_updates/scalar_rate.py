@@ -1,4 +1,4 @@
-"""The one learning rate of an update that optimises over distributions."""
+"""The learning rate of `Variational`, `Flow` and `Ensemble`, which must be one number."""
 
 from postbayes._errors import FitError, ModelError
 from postbayes._objective.rates.base import Rate
@@ -12,8 +12,8 @@ from postbayes._validation import number
 from postbayes.losses._base import Loss, check_loss
 
 
-def checked_rate(owner: str, loss: Loss, rate: object) -> float | Rate | None:
-    """The `rate` argument of such an update, refused if no data could make sense of it."""
+def check_rate(owner: str, loss: Loss, rate: object) -> float | Rate | None:
+    """Return an update's `rate` argument, or refuse it if no data could make sense of it."""
     check_loss(owner, loss)
     if loss._power_rule:
         raise ModelError(f"{owner} needs a number as the loss's power. Gibbs({loss!r}) can choose one.")
@@ -30,22 +30,21 @@ def checked_rate(owner: str, loss: Loss, rate: object) -> float | Rate | None:
     return rate
 
 
-def resolved_rate(task: Task, rate: float | Rate | None) -> float:
-    """The number itself, or a rule's choice; for None, 1 for the log loss and the trace rate for others."""
+def resolve_rate(task: Task, rate: float | Rate | None) -> float:
+    """The given number, or a rule's choice. The default is 1 for the log loss, and the trace rate for others."""
+    is_network = bool(task.problem.parameters.opaque)
     if rate is None and task.loss._is_log_loss:
         rate = 1.0
     if isinstance(rate, int | float):
         if task.problem.units.is_clustered:
-            task.run.record.warn(
-                "cluster has no effect at a fixed rate, so this fit treats the rows as independent."
-                + " rate=rates.Information() chooses the rate by cluster."
-                * (not task.problem.parameters.opaque)
-            )
+            text = "cluster has no effect at a fixed rate, so this fit treats the rows as independent."
+            advice = "" if is_network else " rate=rates.Information() chooses the rate by cluster."
+            task.run.record.warn(text + advice)
         warn_of_shrunk_groups(task, rate)
         return float(rate)
     rule = Information() if rate is None else rate
     try:
-        if task.problem.parameters.opaque:
+        if is_network:
             raise RefusedError(rule, "a network's weights are not identified", "Give a number as the rate")
         return float(rule._calibrate(task).rate)
     except RefusedError as refusal:
@@ -53,12 +52,12 @@ def resolved_rate(task: Task, rate: float | Rate | None) -> float:
             raise
         raise ModelError(
             f"{task.loss!r} has no natural rate, and the trace rate does not apply, since {refusal.reason}. "
-            f"Give a number as the rate{_suggestion(task)}."
+            f"Give a number as the rate{_suggest_rate(task)}."
         ) from None
 
 
-def _suggestion(task: Task) -> str:
-    if not (task.loss._density_power is not None and bool(task.objective.scorer.site_losses)):
+def _suggest_rate(task: Task) -> str:
+    if task.loss._density_power is None or not task.objective.scorer.site_losses:
         return ""
     try:
         rate = rate_at_model(task, task.pilot.start[None])

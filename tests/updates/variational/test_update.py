@@ -145,7 +145,7 @@ def test_a_formulas_prior_is_normalised_although_its_coordinates_are_coupled():
     with float64():
         prior = priors.prior_for(task, Alpha(0.8))
         drawn, mean = (named_values(task.problem, each) for each in (prior.draws, prior.mean[None]))
-        height = log_priors(task.problem.model, prior.mean[None])[0] - prior.log_mass
+        log_density = log_priors(task.problem.model, prior.mean[None])[0] - prior.log_mass
 
     np.testing.assert_allclose([each.mean() for each in drawn.values()], [1, 2, 1], rtol=0.01)
     np.testing.assert_allclose([each.std() for each in drawn.values()], [0.3, 0.4, 20**-0.5], rtol=0.03)
@@ -154,7 +154,7 @@ def test_a_formulas_prior_is_normalised_although_its_coordinates_are_coupled():
     coefficients = stats.multivariate_normal(
         cov=prior.moments.factor[:2, :2] @ prior.moments.factor[:2, :2].T
     )
-    assert height == pytest.approx(
+    assert log_density == pytest.approx(
         coefficients.logpdf([0, 0]) + np.log(sigma * stats.gamma.pdf(sigma, 20, scale=1 / 20)), abs=1e-4
     )
 
@@ -192,6 +192,7 @@ def test_a_search_that_is_cut_short_says_so():
         ({"loss": losses.Custom(sum, per_row=False)}, "Give a number"),
     ],
 )
+@pytest.mark.quick
 def test_settings_that_make_no_sense_are_refused(options, words):
     with pytest.raises(pb.ModelError, match=words):
         pb.Variational(**options)

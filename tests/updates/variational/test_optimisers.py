@@ -1,4 +1,4 @@
-"""`Variational` against minimisers that are known in closed form, or found by quadrature."""
+"""`Variational` against minimisers that are known in closed form, or measure by quadrature."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +9,6 @@ from oracles import assert_moments, quiet_fit
 from scipy import optimize, stats
 
 import postbayes as pb
-from postbayes._updates.variational import correlations
 from postbayes.divergences import KL, MMD, Alpha, Beta, Divergence, Gamma, Renyi, ReverseKL, Wasserstein
 
 X = np.array([1.2, 0.4, 2.3, 1.9, 0.8, 1.5, 2.8, 1.1])
@@ -51,6 +50,7 @@ def test_a_normal_mean_under_each_divergence(divergence, mean, sd, objective):
     assert_moments(posterior, {"theta": (mean, sd)}, **TIGHT)
 
 
+@pytest.mark.quick
 def test_the_rate_weighs_the_loss_and_not_the_prior():
     posterior = pb.fit(normal_mean, {"x": X}, pb.Variational(rate=0.25), seed=0)
 
@@ -153,10 +153,12 @@ def test_mean_field_has_the_conditional_variances_and_says_what_that_costs(corre
     posterior = pb.fit(linear, data, pb.Variational(rate=0.5, guide="mean-field"), seed=0)
 
     sds = np.diag(precision) ** -0.5
-    assert_moments(posterior, {f"b[{at}]": (mean[at], sds[at]) for at in range(3)}, **TIGHT)
-    found = posterior.info["quality"]["correlations"]
-    assert found["verdict"] == "warn"
-    assert found["value"] == pytest.approx(np.max(np.sqrt(np.diag(np.linalg.inv(precision))) / sds), rel=0.01)
+    assert_moments(posterior, {f"b[{i}]": (mean[i], sds[i]) for i in range(3)}, **TIGHT)
+    measure = posterior.info["quality"]["correlations"]
+    assert measure["verdict"] == "warn"
+    assert measure["value"] == pytest.approx(
+        np.max(np.sqrt(np.diag(np.linalg.inv(precision))) / sds), rel=0.01
+    )
 
 
 def test_scoring_the_mixture_keeps_the_spread_of_two_clusters():
@@ -189,7 +191,7 @@ def test_many_parameters_get_stochastic_steps_and_the_curvatures_correlations():
 
 
 def test_sds_that_may_be_too_small_are_shown_only_if_the_guide_was_asked_for(monkeypatch):
-    monkeypatch.setattr(correlations, "MOST_COORDINATES", 600)
+    monkeypatch.setattr("postbayes._updates.variational.update._MAX_DENSE_COORDINATES", 600)
 
     default, asked = (
         pb.fit(pairs, PAIRED, pb.Variational(guide=guide), draws=500, seed=0)
