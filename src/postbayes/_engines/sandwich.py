@@ -6,6 +6,8 @@ import numpy as np
 def influences(scores: np.ndarray, hessian: np.ndarray) -> np.ndarray:
     """How far leaving out each independent unit moves the minimiser, to first order: H⁻¹ s.
 
+    `Units.score_covariance` of these is the minimiser's sampling covariance, V = H⁻¹ (Σ s sᵀ) H⁻¹.
+
     Args:
         scores: The gradient s of each unit's loss at the minimiser, shaped (..., units, parameters).
         hessian: The Hessian H of the total loss there, shaped (..., parameters, parameters).
@@ -14,9 +16,3 @@ def influences(scores: np.ndarray, hessian: np.ndarray) -> np.ndarray:
         An array shaped as `scores`.
     """
     return np.linalg.solve(hessian, scores.mT).mT
-
-
-def sandwich(scores: np.ndarray, hessian: np.ndarray) -> np.ndarray:
-    """The minimiser's sampling covariance V = H⁻¹ (Σ s sᵀ) H⁻¹, from the arguments of `influences`."""
-    shifts = influences(scores, hessian)
-    return shifts.mT @ shifts
