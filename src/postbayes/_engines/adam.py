@@ -45,9 +45,10 @@ def take_steps(
     """Take one step for each step size. Gives the new state, the mean iterate and, if `guarded`, the losses.
 
     Ordinarily a coordinate whose gradient is not finite is left to its momentum, so that one of several problems
-    side by side cannot stop the others. A `guarded` loss returns its value and any other figure. A step that led
-    out of its domain is taken back, and the value there is reported as NaN.
+    side by side cannot stop the others. A `guarded` loss returns its value, in nats, and any other figure. A step
+    that led out of its domain is taken back, and the value there is reported as NaN.
     """
+    import optax
 
     def step(carry: tuple[State, Array], given: tuple[Array, PyTree]) -> tuple[tuple[State, Array], PyTree]:
         (point, previous, moments), total = carry
@@ -57,25 +58,19 @@ def take_steps(
             is_finite = jnp.isfinite(value + jnp.vdot(gradient, gradient))
             point = jnp.where(is_finite, point, previous)
             gradient, step_size = jnp.where(is_finite, gradient, 0), jnp.where(is_finite, step_size, 0)
-            report = jnp.where(is_finite, value, jnp.nan), other
+            report, epsilon = (jnp.where(is_finite, value, jnp.nan), other), 1e-8
         else:
             gradient, report = jax.grad(loss)(point, step_inputs), None
-        direction, moments = _direction(gradient, moments)
+            gradient = jnp.where(jnp.abs(gradient) < 1e150, gradient, 0)
+            # A fixed ε would stall a loss in small units.
+            epsilon = 1e-8 * jnp.clip(jnp.maximum(jnp.abs(gradient), jnp.sqrt(moments.nu)).max(), 1e-140, 1)
+        # The direction is m / (√v + ε). A short memory lets it recover from the huge gradients of a poor start.
+        adam: PyTree = optax.scale_by_adam(b2=0.99, eps=epsilon)
+        direction, moments = adam.update(gradient, moments)
         return (State(point - step_size * direction, point, moments), total + point), report
 
     (state, total), reports = jax.lax.scan(step, (state, jnp.zeros_like(state.point)), (step_sizes, inputs))
     return state, total / len(step_sizes), reports
-
-
-def _direction(gradient: Array, moments: PyTree) -> tuple[PyTree, PyTree]:
-    """Adam's direction m / (√v + ε), and the updated moments m and v."""
-    import optax
-
-    gradient = jnp.where(jnp.abs(gradient) < 1e150, gradient, 0)
-    # A fixed ε would stall a loss in small units.
-    magnitude = jnp.clip(jnp.maximum(jnp.abs(gradient), jnp.sqrt(moments.nu)).max(), 1e-140, 1)
-    # A short memory lets the steps recover from the huge gradients of a poor start.
-    return optax.scale_by_adam(b2=0.99, eps=1e-8 * magnitude).update(gradient, moments)
 
 
 def descend(
