@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import numpy as np
 
@@ -20,8 +20,6 @@ from postbayes._errors import FitWarning, ModelError
 from postbayes._models.kinds import as_model
 from postbayes._models.model import Model
 from postbayes._models.problem import Problem
-from postbayes._models.regression.model import Regression
-from postbayes._models.regression.partitions import bind_partitions
 from postbayes._objective.sampling import ENGINES
 from postbayes._objective.task import Task
 from postbayes._objective.values import log_priors
@@ -155,7 +153,7 @@ def _bind(model: Model, rows: Rows, update: Update, run: Run, earlier: Task | No
     if own_model := update._requires().own_model:
         return model._bind_columns(rows, run.record, own_model)
     if isinstance(rows, PartitionedRows):
-        return bind_partitions(cast(Regression, model), rows, run)
+        return model._bind_partitions(rows, run)
     if earlier is None:
         return model._bind(rows, run.record)
     problem = model._bind(rows, run.record, model._anchors_for_more_rows(earlier.problem.origin.anchors))

@@ -1,17 +1,20 @@
-"""Checks of the settings that users pass. Each returns the setting in a plain form, or raises `ModelError`.
+"""Check the settings that users pass, and show them again as text.
 
-`owner` is the function or class that was given the setting, and opens the message. It may be empty.
+A check returns the setting in a plain form, or raises `ModelError`. `owner` is the function or class that was given
+the setting, and opens the message. It may be empty.
 """
 
+import dataclasses
+import itertools
 import math
 import numbers
 import secrets
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 
-from postbayes._errors import ModelError, suggestion
+from postbayes._errors import ModelError, listing, suggestion
 
 
 def number(
@@ -68,3 +71,26 @@ def seed_or_new(seed: Any) -> int:
 def _invalid(owner: str, name: str, wanted: str, value: Any) -> ModelError:
     subject = f"{owner}: {name}" if owner else name
     return ModelError(f"{subject} must be {wanted}, not {value!r}.")
+
+
+def refuse_overrides(cls: type, methods: Sequence[str], base: str) -> None:
+    """Refuse a user's subclass of a built-in class that redefines methods which a fit would not call."""
+    users_classes = itertools.takewhile(
+        lambda owner: not owner.__module__.startswith("postbayes."), cls.__mro__
+    )
+    names = [name for owner in users_classes for name in methods if name in vars(owner)]
+    if names:
+        raise ModelError(
+            f"{cls.__name__} redefines {listing(names)}, which the built-in class that it extends does not go "
+            f"through, so the change would be ignored. Subclass {base} instead."
+        )
+
+
+def call_text(settings: Any, **usual: bool) -> str:
+    """The call that makes an object of settings, such as `Beta(power=0.25)`, without those that are None or `usual`."""
+    shown = []
+    for field in dataclasses.fields(settings):
+        value = getattr(settings, field.name)
+        if value is not None and value is not usual.get(field.name) and not field.name.startswith("_"):
+            shown.append(f"{field.name}={value.tolist() if isinstance(value, np.ndarray) else value!r}")
+    return f"{type(settings).__name__}({', '.join(shown)})"

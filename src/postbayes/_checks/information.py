@@ -15,10 +15,10 @@ from postbayes._data.units import Units
 from postbayes._engines.modes import Mode
 from postbayes._engines.runtime.compiling import PyTree, compiled, on_device
 from postbayes._engines.runtime.parallel import block_size, in_blocks
-from postbayes._engines.sandwich import influences
 from postbayes._models.compiled import CompiledModel
 from postbayes._models.distributions import log_density
 from postbayes._models.problem import Problem
+from postbayes._objective.curvature import influences
 from postbayes._objective.objective import Objective
 from postbayes.losses._base import by_row
 

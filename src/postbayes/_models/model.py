@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any, ClassVar
 
 from postbayes._data.formulas import Formula
-from postbayes._data.partitions.rows import PartitionedRows, read_in_partitions
+from postbayes._data.partitions.rows import PartitionedRows
 from postbayes._data.rows import Rows, TableOrArrays
 from postbayes._data.tables import as_table
 from postbayes._engines.run import Run
@@ -118,6 +118,10 @@ class Model(abc.ABC):
         """
         raise NotImplementedError
 
+    def _bind_partitions(self, rows: PartitionedRows, run: Run) -> Problem:
+        """Bind the model to rows that lie in partitions. Only a model with no `_obstacle_to_partitions` can."""
+        raise NotImplementedError
+
     # Adding rows.
 
     def _join(self, rows: Rows, more: Rows, problem: Problem) -> Rows:
@@ -167,15 +171,6 @@ class FormulaModel(Model):
 
     formula: str
     _has_formula: ClassVar[bool] = True
-
-    def _obstacle_to_partitions(self) -> str | None:
-        if Capability.PLAIN_FORMULA not in self._offers:
-            return super()._obstacle_to_partitions()
-        return "that takes no group terms" if Formula(self.formula).has_groups else None
-
-    def _read_in_partitions(self, rows: Rows, run: Run, cleanup: ExitStack) -> Rows:
-        rows = read_in_partitions(rows, Formula(self.formula), run, cleanup)
-        return rows if isinstance(rows, PartitionedRows) else self._read(rows)
 
     def _copy_data(self, rows: Rows) -> TableOrArrays:
         def wanted(available: list[str]) -> list[str]:

@@ -14,10 +14,9 @@ from numpyro.distributions import Distribution
 
 from postbayes._engines.modes import Mode
 from postbayes._models.problem import Problem
-from postbayes._objective.rates.coordinates import jacobian_to_user
 from postbayes._objective.small_samples import AnyArray, Support, student_factor
 from postbayes._objective.ties import Ties
-from postbayes._objective.values import location_coordinates
+from postbayes._objective.values import jacobian_to_user, location_coordinates
 from postbayes.losses._base import Loss
 from postbayes.losses._residual import fitted_value
 
@@ -176,3 +175,18 @@ class QuantileScore(Loss):
 
     def __call__(self, distribution: Distribution, y: Array) -> Array:
         return (self.level * (1 - self.level)) ** 0.5 * fitted_value(distribution)
+
+
+def influences(scores: np.ndarray, hessian: np.ndarray) -> np.ndarray:
+    """How far leaving out each independent unit moves the minimiser, to first order: H⁻¹ s.
+
+    `Units.score_covariance` of these is the minimiser's sampling covariance, V = H⁻¹ (Σ s sᵀ) H⁻¹.
+
+    Args:
+        scores: The gradient s of each unit's loss at the minimiser, shaped (..., units, parameters).
+        hessian: The Hessian H of the total loss there, shaped (..., parameters, parameters).
+
+    Returns:
+        An array shaped as `scores`.
+    """
+    return np.linalg.solve(hessian, scores.mT).mT

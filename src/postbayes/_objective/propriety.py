@@ -175,5 +175,8 @@ def separated_coordinates(task: Task, end: modes.Mode) -> np.ndarray:
     if end.drift is None:
         return np.zeros(0, dtype=int)
     is_running = np.abs(end.drift) > 0.05 * np.abs(end.drift).max()
-    # A negative binomial's size runs off whenever the counts look Poisson, which is no separation.
-    return np.flatnonzero(is_running & (np.array(task.problem.parameters.coordinates) != "size"))
+    # Noise that runs off is no separation: a negative binomial's size does so whenever the counts look Poisson.
+    positions = task.problem.model.split(np.arange(is_running.size))
+    for block in positions.keys() & set(task.problem.likelihood.noise_blocks or ()):
+        is_running[positions[block]] = False
+    return np.flatnonzero(is_running)

@@ -97,3 +97,20 @@ def site_residuals(model: CompiledModel, theta: Array) -> tuple[list[Array | Non
         middle = centre(distribution)
         residuals.append(y if middle is None else y - jnp.where(jnp.isfinite(middle), middle, 0))
     return residuals, [jnp.zeros(site.shape, bool) for site in sites]
+
+
+def jacobian_to_user(problem: Problem, theta: np.ndarray) -> np.ndarray:
+    """The Jacobian of the map from our vector to the user's parameters, constrained ones on the real line."""
+    if not problem.parameters.standardised:
+        return np.eye(theta.size)
+    return _jacobian(problem.model, theta, problem.parameters.standardised)
+
+
+@compiled
+def _jacobian(model: CompiledModel, theta: Array, standardised: tuple[str, ...]) -> Array:
+    def user_parameters(point: Array) -> Array:
+        values, blocks = model(point).values, model.split(point)
+        parts = [values[name] if name in standardised else block for name, block in blocks.items()]
+        return jnp.concatenate([part.ravel() for part in parts])
+
+    return jax.jacfwd(user_parameters)(theta)

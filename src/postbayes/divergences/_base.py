@@ -6,8 +6,8 @@ from typing import ClassVar
 import equinox as eqx
 from jax import Array
 
+from postbayes._validation import call_text, refuse_overrides
 from postbayes.divergences._densities import Gaussian, Prior
-from postbayes.losses._base import call_text, refuse_overrides
 
 
 class Divergence(eqx.Module):

@@ -1,8 +1,6 @@
 """The base class of losses, and the scorer that a loss becomes once it is bound to a problem."""
 
 import abc
-import dataclasses
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Literal, TypeAlias
 
@@ -12,10 +10,11 @@ import numpy as np
 from jax import Array
 from numpyro.distributions import Distribution
 
-from postbayes._errors import ModelError, listing
+from postbayes._errors import ModelError
 from postbayes._models.compiled import CompiledModel, Site, State
 from postbayes._models.model import Capability
 from postbayes._models.problem import Problem, ResidualScales
+from postbayes._validation import call_text, refuse_overrides
 
 DISCOUNTED = 0.1
 """A row is discounted when its weight is below this."""
@@ -324,26 +323,3 @@ def check_loss(owner: str, loss: Any, advice: str = "Wrap a function in losses.C
     if not isinstance(loss, Loss):
         hint = "Add the brackets." if isinstance(loss, type) else advice
         raise ModelError(f"{owner} needs a loss such as losses.Beta(), not {loss!r}. {hint}")
-
-
-def refuse_overrides(cls: type, methods: Sequence[str], base: str) -> None:
-    """Refuse a user's subclass of a built-in class that redefines methods which a fit would not call."""
-    users_classes = itertools.takewhile(
-        lambda owner: not owner.__module__.startswith("postbayes."), cls.__mro__
-    )
-    names = [name for owner in users_classes for name in methods if name in vars(owner)]
-    if names:
-        raise ModelError(
-            f"{cls.__name__} redefines {listing(names)}, which the built-in class that it extends does not go "
-            f"through, so the change would be ignored. Subclass {base} instead."
-        )
-
-
-def call_text(settings: Any, **usual: bool) -> str:
-    """The call that makes an object of settings, such as `Beta(power=0.25)`, without those that are None or `usual`."""
-    shown = []
-    for field in dataclasses.fields(settings):
-        value = getattr(settings, field.name)
-        if value is not None and value is not usual.get(field.name) and not field.name.startswith("_"):
-            shown.append(f"{field.name}={value.tolist() if isinstance(value, np.ndarray) else value!r}")
-    return f"{type(settings).__name__}({', '.join(shown)})"

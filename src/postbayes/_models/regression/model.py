@@ -1,6 +1,7 @@
 """The `Regression` model, and how it is bound to a table."""
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from types import MappingProxyType
@@ -11,8 +12,10 @@ import numpy as np
 import pandas as pd
 
 from postbayes._data.formulas import FittedFormula, Formula, Matrices, without_trials
+from postbayes._data.partitions.rows import PartitionedRows, read_in_partitions
 from postbayes._data.rows import Rows
 from postbayes._data.units import Units
+from postbayes._engines.run import Run
 from postbayes._engines.runtime.compiling import on_device
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import DataError, ModelError, listing
@@ -45,6 +48,7 @@ from postbayes._models.regression.linear import (
     name_values,
     sd_names,
 )
+from postbayes._models.regression.partitions import bind_partitions
 from postbayes._models.regression.priors import NormalInverseGamma, Priors
 from postbayes._models.regression.rough_fit import RoughFit
 from postbayes._validation import choice
@@ -159,6 +163,19 @@ class Regression(FormulaModel):
         plain = PlainFormula(Formula(self.formula), rows.reserved, family.is_binary)
         record.choose(model=plain.formula.text)
         return Problem.without_parameters(Data((), table, formula=plain), units)
+
+    def _obstacle_to_partitions(self) -> str | None:
+        return "that takes no group terms" if Formula(self.formula).has_groups else None
+
+    def _read_in_partitions(self, rows: Rows, run: Run, cleanup: ExitStack) -> Rows:
+        rows = read_in_partitions(rows, Formula(self.formula), run, cleanup)
+        return rows if isinstance(rows, PartitionedRows) else self._read(rows)
+
+    def _bind_partitions(self, rows: PartitionedRows, run: Run) -> Problem:
+        def bind_sample(sample: Rows, anchors: Anchors) -> Problem:
+            return self._bind(self._read(sample), run.record, anchors)
+
+        return bind_partitions(rows, FAMILIES[self.family], self.link, self.priors, bind_sample, run)
 
     def _anchors_for_more_rows(self, anchors: Anchors | None) -> Anchors | None:
         return rough_fit.anchors_for_more_rows(anchors) if anchors else anchors

@@ -6,7 +6,7 @@ The table's most extreme responses are fetched too, since they can decide how wi
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, Self
@@ -27,13 +27,11 @@ from postbayes._engines.run import Run
 from postbayes._engines.runtime.compiling import aligned_empty
 from postbayes._engines.runtime.parallel import block_size
 from postbayes._errors import ModelError
-from postbayes._models.problem import Partitions, Problem
+from postbayes._models.problem import Anchors, Partitions, Problem
 from postbayes._models.regression import design_matrix, rough_fit, widening
-from postbayes._models.regression.families import FAMILIES
 from postbayes._models.regression.families.base import Family
 from postbayes._models.regression.linear import Linear
-from postbayes._models.regression.model import Regression
-from postbayes._models.regression.priors import Priors
+from postbayes._models.regression.priors import Priors, StatedPriors
 
 _BLOCKS_BUILT_AT_ONCE = 16
 """This bounds the memory that a large partition takes on top of its result."""
@@ -118,10 +116,17 @@ class _Coder(NamedTuple):
         return np.column_stack([built.x, y])
 
 
-def bind_partitions(model: Regression, rows: PartitionedRows, run: Run) -> Problem:
+def bind_partitions(
+    rows: PartitionedRows,
+    family: Family,
+    link: str | None,
+    priors: StatedPriors,
+    bind_sample: Callable[[Rows, Anchors], Problem],
+    run: Run,
+) -> Problem:
     """The problem on a sample of the rows, with the priors of them all, and with all of them as its partitions."""
     run.progress.stage("Agreeing on levels and scales")
-    family, state = FAMILIES[model.family], pooling.learn_states(rows)
+    state = pooling.learn_states(rows)
     for_start = _representatives(rows, rough_fit.MOST_ROWS)
     for_scales = _representatives(rows, design_matrix.PLACING_ROWS)
     sample, positions = _fetch_sample(family, rows, state, for_start, for_scales)
@@ -137,7 +142,7 @@ def bind_partitions(model: Regression, rows: PartitionedRows, run: Run) -> Probl
     scaling_rows = built.x.repeat(scale_copies, axis=0)
     centre, scale = design_matrix.centres_and_scales(scaling_rows, built.x, design.intercept, frequency)
     x = design_matrix.standard_matrix(built.x, centre, scale, None)
-    roles = Priors(model.priors, design, model.family, {}).roles()
+    roles = Priors(priors, design, family.name, {}).roles()
     basis = design_matrix.orthogonal_basis(
         x, design_matrix.gram(x, frequency), centre / scale, frequency, roles
     )
@@ -148,12 +153,12 @@ def bind_partitions(model: Regression, rows: PartitionedRows, run: Run) -> Probl
     collinearity = design_matrix.collinearity(np.asarray(sum(grams)), basis)
     columns = design_matrix.Columns(x, centre, scale, basis, *collinearity)
 
-    link = model.link or family.links[0]
-    rough = rough_fit.fit_roughly(columns, y, built, start_copies * 1.0, model.family, link, design.intercept)
+    link = link or family.links[0]
+    rough = rough_fit.fit_roughly(columns, y, built, start_copies * 1.0, family.name, link, design.intercept)
     anchors = rough_fit.anchors_of(columns, rough) | rough_fit.UNWIDENED
     anchors |= {"design": design.to_json(), "levels": list(coder.levels), "collinear": columns.collinear}
     dropped = run.record.choices["rows_dropped"]
-    problem = model._bind(model._read(Rows.of(sample, frequency=frequency)), run.record, anchors)
+    problem = bind_sample(Rows.of(sample, frequency=frequency), anchors)
     run.record.choose(rows_dropped=dropped)
     if problem.model.size > MOST_COORDINATES or not centre.size:
         raise ModelError(

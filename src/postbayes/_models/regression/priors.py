@@ -63,6 +63,10 @@ class NormalInverseGamma:
             object.__setattr__(self, name, value if value.ndim else float(value))
 
 
+StatedPriors = Mapping[str, Any] | Literal["flat"] | NormalInverseGamma | None
+"""What a user may give as a regression's `priors`."""
+
+
 class Priors:
     """Builds the parts of one regression, and remembers in words which prior each parameter got.
 
@@ -74,7 +78,7 @@ class Priors:
 
     def __init__(
         self,
-        wanted: Mapping[str, Any] | Literal["flat"] | NormalInverseGamma | None,
+        wanted: StatedPriors,
         design: FittedFormula,
         family: str,
         held_scales: Mapping[str, float],

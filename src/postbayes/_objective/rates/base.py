@@ -8,9 +8,9 @@ import numpy as np
 
 from postbayes._errors import ModelError, plural
 from postbayes._objective.objective import CurvatureAdjustment, Objective, row_derivatives
-from postbayes._objective.rates.coordinates import jacobian_to_user
 from postbayes._objective.rates.minimiser import RefusedError, find_minimiser, measure_curvature
 from postbayes._objective.task import Task
+from postbayes._objective.values import jacobian_to_user
 from postbayes._validation import number
 from postbayes.losses._base import Loss
 

@@ -15,9 +15,9 @@ from postbayes._models.compiled import Site
 from postbayes._objective.objective import Objective
 from postbayes._objective.rates import search
 from postbayes._objective.rates.base import Calibration, Rate
-from postbayes._objective.rates.coordinates import jacobian_to_user
 from postbayes._objective.rates.minimiser import RefusedError, find_minimiser
 from postbayes._objective.task import Task
+from postbayes._objective.values import jacobian_to_user
 from postbayes.losses._base import Loss
 
 

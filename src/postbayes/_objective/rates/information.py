@@ -11,11 +11,11 @@ from postbayes._engines.runtime.parallel import in_threads
 from postbayes._errors import ModelError
 from postbayes._objective.rates import search
 from postbayes._objective.rates.base import Calibration, Rate
-from postbayes._objective.rates.coordinates import jacobian_to_user
 from postbayes._objective.rates.minimiser import RefusedError, measure_curvature
 from postbayes._objective.rates.sandwich import trace_rate_of
 from postbayes._objective.rates.search import Resamples
 from postbayes._objective.task import Task
+from postbayes._objective.values import jacobian_to_user
 from postbayes._validation import whole_number
 from postbayes.losses._base import Loss
 

@@ -64,9 +64,8 @@ def find_minimiser(task: Task, rule: object, rate: float = 1.0) -> Mode:
 
     loss_alone = task.objective.replace(with_prior=0.0, rate=rate)
     if problem.pilot is None and task.loss.smooth and not task.loss.bounded:
-        mode = highest_mode(
-            loss_alone, task.pilot
-        )  # The start is arbitrary, so it has no claim to its basin.
+        # The start is arbitrary, so it has no claim to its basin.
+        mode = highest_mode(loss_alone, task.pilot)
     else:
         mode = task.find_mode(loss_alone, task.pilot.start)
 

@@ -3,10 +3,10 @@
 import numpy as np
 
 from postbayes._engines.modes import Mode
-from postbayes._objective.rates.coordinates import jacobian_to_user
 from postbayes._objective.rates.noise_bias import find_noise_bias
 from postbayes._objective.small_samples import MOST_LONE_SHARE, student_factor
 from postbayes._objective.task import Task
+from postbayes._objective.values import jacobian_to_user
 from postbayes._updates.bootstrap import widening
 from postbayes._updates.bootstrap.weighted_objective import WeightedObjective
 from postbayes._updates.bootstrap.widening import Errors

@@ -30,7 +30,8 @@ from postbayes._updates.martingale.rows import (
     read_rows,
     simulate_in_batches,
 )
-from postbayes.losses._base import Loss, refuse_overrides
+from postbayes._validation import refuse_overrides
+from postbayes.losses._base import Loss
 
 _MAX_ROWS = 1_000_000
 _VALUES_KEPT = 512
