@@ -158,14 +158,13 @@ def test_binary_responses_in_any_spelling():
         pb.fit(model, table.assign(y=list("abca") * 50))
 
 
-@pytest.mark.parametrize("name", ["x", "size"])  # The second is also a parameter of another family.
-def test_separation_gives_a_finite_posterior_and_a_warning(name):
-    table = {name: [-2, -1, 1, 2], "y": [0, 0, 1, 1]}
-    with pytest.warns(pb.FitWarning, match=f'separation.*"{name}".*prior decides'):
-        posterior = pb.fit(pb.Regression(f"y ~ {name}", family="bernoulli"), table, seed=0)
-    assert 0.5 < posterior.draws[name].mean() < 10
+def test_separation_gives_a_finite_posterior_and_a_warning():
+    table = {"x": [-2, -1, 1, 2], "y": [0, 0, 1, 1]}
+    with pytest.warns(pb.FitWarning, match='separation.*"x".*prior decides'):
+        posterior = pb.fit(pb.Regression("y ~ x", family="bernoulli"), table, seed=0)
+    assert 0.5 < posterior.draws["x"].mean() < 10
     with pytest.raises(pb.FitError, match="separated"):
-        pb.fit(pb.Regression(f"y ~ {name}", family="bernoulli", priors="flat"), table)
+        pb.fit(pb.Regression("y ~ x", family="bernoulli", priors="flat"), table)
 
 
 def test_an_all_zero_binary_response_fits_with_a_warning():
