@@ -9,7 +9,7 @@ from oracles import line, quiet_fit, warnings_ignored
 import postbayes as pb
 from postbayes import losses
 from postbayes._engines.runtime.compiling import float64
-from postbayes._results.left_out import left_out
+from postbayes._results.pointwise import predict_left_out
 
 
 def test_the_bounds_are_the_jackknifes():
@@ -45,7 +45,7 @@ def test_new_rows_are_covered_when_the_familys_noise_is_wrong(kind, update):
         posterior = quiet_fit(model, rows(kind, 500, seed), update, draws=1000)
         with warnings_ignored():
             tables = [posterior.predict(new, 0.9, conformal=conformal) for conformal in (True, False)]
-        covered.append([new.y.between(each.lower, each.upper).mean() for each in tables])
+        covered.append([new.y.between(table.lower, table.upper).mean() for table in tables])
     conformal, plain = np.mean(covered, axis=0)
     assert abs(conformal - 0.9) < 3 * np.sqrt(0.09 / 500 + 0.09 / 3000)
     assert plain < 0.83
@@ -82,9 +82,9 @@ def test_rows_with_no_trials_change_nothing():
 def test_new_rows_are_scaled_as_the_fitted_ones_are():
     table = line(30).assign(y=lambda t: np.exp(2 * t.y - 4 * t.x))
     posterior = quiet_fit(pb.Regression("y ~ x", family="lognormal"), table)
-    residuals = posterior._result.rows.residuals().values
+    residuals = posterior._result.rows.residuals.values
     with float64():
-        left = left_out(posterior._result.rows.fitted("test"), score=False, tails=False)
+        left = predict_left_out(posterior._result.rows.fitted("test"), score=False, tails=False)
 
     width = posterior.predict(table, 0.8, conformal=True)["sd"] / np.sqrt(np.mean(residuals**2))
 

@@ -7,7 +7,7 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
-from oracles import line, quiet_fit
+from oracles import line, quiet_fit, warnings_ignored
 from scipy import stats
 
 import postbayes as pb
@@ -63,13 +63,22 @@ def test_sample_predictive(posterior):
     assert not np.array_equal(posterior.sample_predictive(NEW, seed=5), draws[:, :3])
 
 
-@pytest.mark.parametrize("family", ["gaussian", "poisson"])
-def test_a_rows_prediction_does_not_depend_on_its_neighbours(family):
-    table = line().assign(y=lambda t: np.random.default_rng(0).poisson(30 + t.x))
-    fitted = pb.fit(pb.Regression("y ~ poly(x, 2)", family=family), table, seed=0)
-    pd.testing.assert_frame_equal(fitted.predict(table[150:151]), fitted.predict(table[::-1]).loc[[150]])
+@pytest.fixture(scope="module")
+def overdispersed():
+    table = line().assign(y=np.random.default_rng(0).negative_binomial(3, 0.1, 200))
+    return table, quiet_fit(pb.Regression("y ~ x", family="poisson"), table, draws=1000)
 
 
+def test_a_rows_prediction_does_not_depend_on_its_neighbours(overdispersed):
+    table, poisson = overdispersed
+    for fitted in (poisson, quiet_fit("y ~ poly(x, 2)", table, draws=1000)):
+        with warnings_ignored():
+            pd.testing.assert_frame_equal(
+                fitted.predict(table[150:151]), fitted.predict(table[::-1]).loc[[150]]
+            )
+
+
+@pytest.mark.quick
 def test_summary(posterior):
     summary = posterior.summary(prob=0.5)
     assert list(summary) == ["mean", "sd", "lower", "upper", "ess_bulk", "ess_tail", "r_hat"]
@@ -78,6 +87,7 @@ def test_summary(posterior):
         posterior.summary(95)
 
 
+@pytest.mark.quick
 def test_it_cannot_be_changed(posterior):
     with pytest.raises(ValueError, match="read-only"):
         posterior.draws["x"][0] = 0
@@ -122,13 +132,11 @@ def test_a_loss_with_no_distribution_predicts_what_it_fitted():
             method(NEW)
 
 
-def test_bayes_warns_when_its_intervals_miss_the_fitted_rows():
-    breaks = pb.datasets.load("warpbreaks")
-    fitted = pb.fit(pb.Regression("breaks ~ wool + tension", family="poisson"), breaks, seed=0)
-    with pytest.warns(pb.FitWarning, match="cover only"):
-        fitted.predict(breaks)
-    with pytest.raises(pb.DataError, match=r'(?s)"tension".*"X"'):
-        fitted.predict({"wool": ["A"], "tension": ["X"]})
+def test_bayes_warns_when_its_intervals_miss_the_fitted_rows(overdispersed):
+    table, fitted = overdispersed
+    with pytest.warns(pb.FitWarning, match="cover only") as caught:
+        fitted.predict(table)
+    assert caught[0].filename == __file__
 
 
 def test_compare_lays_posteriors_side_by_side():

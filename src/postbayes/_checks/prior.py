@@ -12,7 +12,7 @@ from postbayes._engines import modes
 from postbayes._engines.target import log_densities
 from postbayes._errors import listing
 from postbayes._objective.objective import has_useful_mode
-from postbayes._results.terms import log_priors
+from postbayes._results.pointwise import log_priors
 from postbayes._updates.base import Fitted
 
 _NAME = "prior sensitivity"

@@ -11,7 +11,7 @@ from postbayes._engines.runtime.compiling import float64
 from postbayes._errors import ModelError, plural
 from postbayes._models.problem import Problem
 from postbayes._objective.leave_out import LeftOut
-from postbayes._results.left_out import left_out
+from postbayes._results.pointwise import predict_left_out
 from postbayes._results.posterior import Posterior
 
 _COLUMNS = ["log_score", "se", "difference", "difference_se"]
@@ -63,7 +63,7 @@ def _row_scores(posterior: Posterior) -> tuple[np.ndarray, list[str]]:
         raise ModelError("its draws cannot be reweighted to leave a row out")
     fitted = posterior._result.rows.fitted("A leave-one-out score")
     with float64():
-        left = left_out(fitted, tails=False, centre=False)
+        left = predict_left_out(fitted, tails=False, centre=False)
     problem = fitted.task.problem
     doubts = ["the score follows each row's effect on the fit to first order only."] * (not fitted.is_gibbs)
     return left.log_score[problem.frequency > 0], doubts + _doubts(left, problem)

@@ -108,7 +108,7 @@ def _fitted_intervals(result: Result, problem: Problem, forecast: Forecast, kind
     if learnt is None:
         table = prediction.interval_table(forecast, quantity, 0.95, seed)
     else:
-        table = noise.interval_table(learnt, noise.fitted_predictors(problem), forecast, 0.95, seed)
+        table = noise.interval_table(learnt, noise.fitted_spread_variables(problem), forecast, 0.95, seed)
     table = table.rename(columns={"mean": "fitted"})
     return table.drop(columns=["sd"] if quantity == "response" else ["sd", "lower", "upper"])
 

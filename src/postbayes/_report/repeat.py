@@ -13,7 +13,7 @@ from postbayes._models.model import Capability
 from postbayes._results.display import as_python
 from postbayes._results.posterior import Posterior
 from postbayes._results.result import Result
-from postbayes._results.storage import settings, tags
+from postbayes._results.storage import settings
 
 _LINE_WIDTH = 88
 
@@ -89,7 +89,7 @@ class _Script:
 
     def setting(self, setting: object, variable: str, meaning: str) -> str:
         """A model or an update written out, or a variable if it holds the user's own code."""
-        stored = settings.written(setting)
+        stored = settings.to_stored(setting)
         return self.variable(variable, meaning) if stored is None else self._expression(stored)
 
     def finish(self, call: str, arguments: list[str]) -> str:
@@ -116,7 +116,7 @@ class _Script:
         kind, name = stored["kind"], stored["name"]
         if kind == "distribution":
             self._imports.add("import numpyro.distributions as dist")
-        arguments = _without_defaults(tags.setting_class(kind, name).__init__, stored["arguments"])
+        arguments = _without_defaults(settings.setting_class(kind, name).__init__, stored["arguments"])
         if kind == "regression" and list(arguments) == ["formula"]:
             return as_python(arguments["formula"])
         words = []

@@ -11,9 +11,9 @@ import pandas as pd
 from postbayes._engines.runtime.compiling import float64
 from postbayes._errors import ModelError, plural
 from postbayes._models.noise.learning import Noise
-from postbayes._results import coverage, noise
-from postbayes._results.conformal import Residuals
-from postbayes._updates.base import Fitted, Outcome
+from postbayes._results import noise
+from postbayes._results.noise import Misses, Residuals
+from postbayes._updates.base import Fitted, Outcome, Predicts
 from postbayes.losses._base import DISCOUNTED
 
 Info = Mapping[str, Any]
@@ -36,7 +36,7 @@ class Discounted:
 
     @classmethod
     def among(cls, weights: pd.Series, info: Info) -> Self | None:
-        """None if every row is believed in full. A fit by partitions has weights for only some of its rows."""
+        """The discounted rows, or None if all are believed in full. A fit by partitions lists only some weights."""
         if "discounted" not in info and (weights == 1).all():
             return None
         low = weights.loc[weights.to_numpy() < DISCOUNTED]
@@ -59,12 +59,13 @@ class FittedRows(abc.ABC):
     record: Mapping[str, Any] | None = None
     sample: Fitted | None = None
 
-    def __init__(self, info: Info) -> None:
+    def __init__(self, info: Info, predicts: Predicts) -> None:
         self.info = info
+        self._has_distribution = predicts == "response"
 
     @property
     def are_partitioned(self) -> bool:
-        """Whether they were read in partitions, and so were never held together."""
+        """Whether the rows were read in partitions, and so were never held together."""
         return "partitions" in self.info
 
     @property
@@ -94,7 +95,7 @@ class FittedRows(abc.ABC):
 
     @abc.abstractmethod
     def _fitted(self, purpose: str) -> Fitted | None:
-        """The same for rows in one piece. None if the model has no parameters."""
+        """What `fitted` gives for rows in one piece, or None if the model has no parameters."""
 
     def verify(self, purpose: str) -> None:
         """Raise an error unless the rows at hand are known to be the fitted ones."""
@@ -110,23 +111,25 @@ class FittedRows(abc.ABC):
         return Discounted.among(self.weights(), self.info)
 
     @abc.abstractmethod
-    def misses(self) -> dict[str, list[float]] | None:
-        """How many of them the family's intervals miss, if the fit takes those on trust."""
+    def misses(self) -> Misses | None:
+        """How many rows the family's intervals miss, if the fit takes those on trust."""
 
     @abc.abstractmethod
     def learnt_noise(self) -> Noise | None:
-        """The noise that their residuals show, if new rows get that and not the family's."""
+        """The noise that the residuals show, if new rows get that and not the family's."""
 
-    @abc.abstractmethod
+    @cached_property
     def residuals(self) -> Residuals:
-        """Their leave-one-out residuals, for conformal intervals."""
+        """The leave-one-out residuals, for conformal intervals."""
+        with float64():
+            return Residuals.of(self.fitted("A conformal interval"), self._has_distribution)
 
 
 class RowsInMemory(FittedRows):
     """The rows of a fit that was made in this process."""
 
     def __init__(self, outcome: Outcome, info: Info) -> None:
-        super().__init__(info)
+        super().__init__(info, outcome.predicts)
         self._outcome = outcome
         self.sample = outcome.fitted if self.are_partitioned else None
 
@@ -140,41 +143,24 @@ class RowsInMemory(FittedRows):
     def weights(self) -> pd.Series:
         return self._outcome.weights
 
-    def misses(self) -> dict[str, list[float]] | None:
+    def misses(self) -> Misses | None:
         return self._misses
 
     def learnt_noise(self) -> Noise | None:
         return self._noise
 
-    def residuals(self) -> Residuals:
-        return self._residuals
-
-    @property
-    def _with_distribution(self) -> Fitted | None:
-        """The fit to all the rows or to a sample of them, if it gives the response a distribution."""
-        return self._outcome.fitted if self._outcome.predicts == "response" else None
-
     @cached_property
-    def _misses(self) -> dict[str, list[float]] | None:
-        fitted = self._with_distribution
-        if (
-            fitted is None
-            or not fitted.task.problem.has_density
-            or not noise.trusts_family(fitted, self.info)
-        ):
+    def _misses(self) -> Misses | None:
+        fitted = self._outcome.fitted  # For a fit by partitions, that of a sample.
+        if fitted is None or not self._has_distribution or not fitted.task.problem.has_density:
             return None
         with float64():
-            return coverage.misses(fitted)
+            return noise.count_misses(fitted) if noise.trusts_family(fitted, self.info) else None
 
     @cached_property
     def _noise(self) -> Noise | None:
-        fitted = self._with_distribution
-        if fitted is None or noise.trusts_family(fitted, self.info):
+        fitted = self._outcome.fitted
+        if fitted is None or not self._has_distribution or noise.trusts_family(fitted, self.info):
             return None
         with float64():
-            return noise.learnt(fitted)
-
-    @cached_property
-    def _residuals(self) -> Residuals:
-        with float64():
-            return Residuals.of(self.fitted("A conformal interval"), self._outcome.predicts == "response")
+            return noise.learn_from_fit(fitted)

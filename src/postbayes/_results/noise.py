@@ -1,18 +1,26 @@
-"""Learn the noise of a new row from a fit's residuals, and predict with it."""
+"""What the fitted rows' residuals say about the noise of a new row.
 
+A fit that trusts its family predicts by the family's noise, and warns if that misses too many fitted rows. Any other
+fit learns the noise from its residuals. Conformal intervals, on request, come from leave-one-out residuals.
+"""
+
+import math
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass
+from typing import Self, TypedDict
 
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from jax import Array
+from scipy.special import bdtrc
 
 from postbayes._engines.runtime.compiling import compiled
-from postbayes._models.compiled import CompiledModel, Site
+from postbayes._errors import DataError, ModelError, plural
+from postbayes._models.compiled import CompiledModel
 from postbayes._models.distributions import centre
-from postbayes._models.noise.learning import Expected, Noise, ObservedRows, learn_noise
-from postbayes._models.noise.spread import Variables
+from postbayes._models.noise.learning import Expected, Noise, ObservedRows, learn_noise, sds_differ
+from postbayes._models.noise.spread import Spread, Variables, fit_spread
 from postbayes._models.prediction import Forecast
 from postbayes._models.problem import Problem
 from postbayes._objective.leave_out import thin_draws
@@ -20,16 +28,32 @@ from postbayes._objective.objective import row_weights
 from postbayes._objective.robust.residuals import normal_scores
 from postbayes._objective.values import tail_areas
 from postbayes._results import prediction
+from postbayes._results.pointwise import predict_left_out
 from postbayes._updates.base import Fitted
 from postbayes.losses._base import DISCOUNTED
 
-_DRAWS = 64
+_INTERVAL_LEVELS = (0.5, 0.8, 0.9, 0.95, 0.99)
+_MAX_ROWS = 20_000
+_ODDS_FOR_EVEN_NOISE = 4
+_DRAWS_FOR_SD = 64
 """Fitted and new rows take their sd from the same few draws, since a mean of variances can be far from settled."""
 
-_MOST_ROWS = 20_000
+Moments = tuple[np.ndarray, ...]
+"""The centre, the variance and the two ends of the support, each shaped (rows, draws)."""
 
 
-def trusts_family(fitted: Fitted, info: Mapping[str, Any]) -> bool:
+# The family's noise
+
+
+class Misses(TypedDict):
+    """For a few interval `levels`, how many of the fitted `rows` lie `outside`. A file holds it under these keys."""
+
+    levels: list[float]
+    outside: list[float]
+    rows: list[float]
+
+
+def trusts_family(fitted: Fitted, info: Mapping[str, object]) -> bool:
     """Whether the fit predicts by the family's noise, whatever the residuals show.
 
     The plain likelihood at a fixed rate takes the family at its word. A mixture that was fitted in order to
@@ -38,25 +62,51 @@ def trusts_family(fitted: Fitted, info: Mapping[str, Any]) -> bool:
     is_calibrated = fitted.is_calibrated or "calibration" in info
     is_plain = fitted.task.loss._is_log_loss and not is_calibrated
     is_mixture = info.get("kind") == "prediction-centric distribution"
-    return is_plain or is_mixture or "opaque" in info or not has_one_number_a_row(fitted.task.problem)
+    return is_plain or is_mixture or "opaque" in info or not _has_one_number_a_row(fitted.task.problem)
 
 
-def has_one_number_a_row(problem: Problem) -> bool:
-    """Whether there is one observed site, whose rows are single numbers."""
-    return len(problem.y) == 1 and problem.y[0].size == len(problem.index)
+def count_misses(fitted: Fitted) -> Misses:
+    """Count the fitted rows that lie outside the family's prediction intervals."""
+    problem = fitted.task.problem
+    draw_count = int(np.clip(2e6 // len(problem.index), 4, 100))
+    theta = fitted.theta[np.linspace(0, len(fitted.theta) - 1, draw_count).astype(int)]
+    below, above = np.mean([tail_areas(problem.model, draw)[:2] for draw in theta], axis=0)
+    tail = np.minimum(below, above)
+    frequency = np.where(np.isnan(tail), 0, problem.frequency)
+    outside = [float(frequency @ (tail < (1 - level) / 2)) for level in _INTERVAL_LEVELS]
+    return Misses(
+        levels=list(_INTERVAL_LEVELS), outside=outside, rows=[float(frequency.sum())] * len(outside)
+    )
 
 
-def learnt(fitted: Fitted) -> Noise | None:
+def coverage_warning(misses: Misses, prob: float) -> str | None:
+    """A warning, if the intervals whose level is nearest to `prob` miss clearly too many of the fitted rows."""
+    nearest = int(np.argmin(np.abs(np.log(1 - np.array(misses["levels"])) - np.log(1 - prob))))
+    level, outside, rows = misses["levels"][nearest], misses["outside"][nearest], misses["rows"][nearest]
+    # The excess must be both large and unlikely by chance: P(Binomial(rows, 1 − level) ≥ outside) ≤ 0.001.
+    if outside <= rows * (1 - level + 0.06) or bdtrc(int(outside) - 1, int(rows), 1 - level) > 0.001:
+        return None
+    return (
+        f"The model's {level:.0%} prediction intervals cover only {1 - outside / rows:.0%} of the fitted rows. They "
+        "use the family's noise, which this fit takes on trust. Use predict(conformal=True), or a family with "
+        "heavier tails or more dispersion. For one number a row, Gibbs(losses.Log()) and Robust() learn the noise."
+    )
+
+
+# Learnt noise
+
+
+def learn_from_fit(fitted: Fitted) -> Noise | None:
     """The noise that the believed rows show, or None if the family's own will do."""
     problem = fitted.task.problem
     if not problem.has_density or problem.forecaster is None:
         return None
-    every_row = Forecast(
-        prediction.AllRows(problem.model), fitted.theta, np.zeros(1), problem.index, problem.index
-    )
-    if prediction.response_kind(every_row) != "number":
+    sites = prediction.AllRows(problem.model)
+    forecast = Forecast(sites, fitted.theta, np.zeros(1), problem.index, problem.index)
+    if prediction.response_kind(forecast) != "number":
         return None
-    expected, centre_variance = of_fitted_rows(fitted)
+
+    expected, centre_variance = _expect_fitted_rows(fitted)
     low, high = expected.support
     # A row that can take only one value, as with no trials, says nothing of the noise.
     is_informative = (low < high) & (expected.sd != 0)
@@ -64,13 +114,13 @@ def learnt(fitted: Fitted) -> Noise | None:
     rows = np.flatnonzero(is_informative & (np.asarray(fitted.objective.weights) != 0))
     if not rows.size or not np.isfinite(expected.centre[rows]).all():
         return None
-    rows = np.sort(np.random.default_rng(0).permutation(rows)[:_MOST_ROWS])
+    rows = np.sort(np.random.default_rng(0).permutation(rows)[:_MAX_ROWS])
 
-    typical = fitted.theta.mean(axis=0)
-    below, above, is_discrete = tail_areas(problem.model, typical)
+    posterior_mean = fitted.theta.mean(axis=0)
+    below, above, is_discrete = tail_areas(problem.model, posterior_mean)
     is_discounted = np.zeros(len(problem.index), dtype=bool)
     if not fitted.task.loss._is_log_loss:
-        is_discounted = row_weights(fitted.task.objective, typical[None]) < DISCOUNTED
+        is_discounted = row_weights(fitted.task.objective, posterior_mean[None]) < DISCOUNTED
     return learn_noise(
         ObservedRows(
             y=problem.y[0].ravel()[rows].astype(float),
@@ -84,62 +134,115 @@ def learnt(fitted: Fitted) -> Noise | None:
     )
 
 
-def of_fitted_rows(fitted: Fitted) -> tuple[Expected, np.ndarray]:
-    """What the fit expects of its own rows, and the posterior variance of each one's mean."""
-    problem, draws = fitted.task.problem, thin_draws(fitted.theta, _DRAWS)
-    origin, _, low, high = _fitted_moments(problem.model, draws[0])
-    sums = np.zeros((3, len(origin)))
-    for theta in draws:
-        mean, variance, *limits = _fitted_moments(problem.model, theta)
-        sums += [mean - origin, (mean - origin) ** 2, variance]
-        low, high = np.minimum(low, limits[0]), np.maximum(high, limits[1])
-    shift, square, variance = sums / len(draws)
-    expected = Expected(origin + shift, np.sqrt(variance), (low, high), fitted_predictors(problem))
-    return expected, np.maximum(square - shift**2, 0)
-
-
-def of_new_rows(forecast: Forecast, variables: Variables) -> Expected:
-    """What the fit expects of new rows."""
-
-    def as_columns(moments: tuple[np.ndarray, ...], positions: np.ndarray) -> np.ndarray:
-        expected = _expected(moments, positions, {})
-        return np.column_stack([expected.centre, expected.sd, *expected.support])
-
-    mean, sd, low, high = prediction.by_outcome(forecast, _moments, as_columns).T
-    return Expected(mean, sd, (low, high), variables)
-
-
 def interval_table(
     noise: Noise, variables: Variables, forecast: Forecast, prob: float, seed: int
 ) -> pd.DataFrame:
     """The mean, sd and central interval of a new response. Every row meets the same evenly spread noise."""
-    count = prediction.draw_count(forecast)
-    levels = (np.random.default_rng(seed).permutation(count) + 0.5) / count
+    levels = prediction.stratified_levels(np.random.default_rng(seed), prediction.draw_count(forecast))
 
-    def summarise(moments: tuple[np.ndarray, ...], positions: np.ndarray) -> np.ndarray:
-        expected = _expected(moments, positions, variables)
+    def summarise(moments: Moments, positions: np.ndarray) -> np.ndarray:
+        expected = _average_moments(moments, positions, variables)
         values = noise.responses(moments[0], expected, levels)
         ends = np.quantile(values, [(1 - prob) / 2, (1 + prob) / 2], axis=1, method="inverted_cdf")
         return np.column_stack([expected.centre, values.std(axis=1), *ends])
 
-    return prediction.checked_table(prediction.by_outcome(forecast, _moments, summarise), forecast)
+    return prediction.checked_table(prediction.map_outcomes(forecast, _moments, summarise), forecast)
 
 
-def samples(noise: Noise, variables: Variables, forecast: Forecast, seed: int) -> np.ndarray:
-    """One new response for each draw and row, draws first."""
+def sample_responses(noise: Noise, variables: Variables, forecast: Forecast, seed: int) -> np.ndarray:
+    """New responses with the learnt noise, shaped (draws, rows)."""
+    count = prediction.draw_count(forecast)
 
-    def simulate(moments: tuple[np.ndarray, ...], positions: np.ndarray) -> np.ndarray:
-        count = moments[0].shape[1]
+    def simulate(moments: Moments, positions: np.ndarray) -> np.ndarray:
         levels = np.array([np.random.default_rng([seed, row]).uniform(1e-12, 1, count) for row in positions])
-        return noise.responses(moments[0], _expected(moments, positions, variables), levels)
+        return noise.responses(moments[0], _average_moments(moments, positions, variables), levels)
 
-    values = prediction.by_outcome(forecast, _moments, simulate)
-    prediction.refuse_undefined(np.asarray(np.isnan(values).any(axis=1)), forecast.outcome_index)
+    values = prediction.map_outcomes(forecast, _moments, simulate)
+    prediction.refuse_undefined(values, forecast.outcome_index)
     return values.T
 
 
-def fitted_predictors(problem: Problem) -> Variables:
-    """What the spread may depend on, for the fitted rows."""
+# Conformal intervals
+
+
+@dataclass(frozen=True)
+class Residuals:
+    """The fitted rows' leave-one-out residuals, in rising order.
+
+    Attributes:
+        values: The residuals, each divided by its row's spread, and by the family's sd if `is_scaled`.
+        copies: How many rows each stands for.
+        is_scaled: Whether intervals should widen where the family's noise does, as for counts.
+        spread: Where else they should widen, as the residuals themselves show.
+        unreliable: The share of rows whose residual may be understated.
+    """
+
+    values: np.ndarray
+    copies: np.ndarray
+    is_scaled: bool
+    spread: Spread
+    unreliable: float
+
+    @classmethod
+    def of(cls, fitted: Fitted, has_noise: bool) -> Self:
+        """Leave out each row, or each cluster if the fit has them. `has_noise` is false for a loss with no family."""
+        problem = fitted.task.problem
+        if not _has_one_number_a_row(problem):
+            raise ModelError("Conformal intervals need one observed site, with one number a row.")
+        try:
+            left_out = predict_left_out(fitted, score=False, tails=False)
+        except ModelError as error:
+            raise ModelError(f"This fit has no conformal intervals, since {error}.") from None
+        values, present = problem.y[0].ravel() - left_out.centre, problem.frequency > 0
+        if not np.isfinite(values[present]).all():
+            raise ModelError("Conformal intervals need a distribution with a mean to measure residuals from.")
+
+        expected, _ = _expect_fitted_rows(fitted)
+        # A row that can take only one value, as with no trials, says nothing of the noise.
+        present &= (expected.sd != 0) | (values != 0)
+        values, expected, copies = values[present], expected.only(present), problem.frequency[present]
+
+        is_scaled = has_noise and sds_differ(expected.sd)
+        values = values / expected.unit(is_scaled, is_logged=False)
+        spread, local_scale = fit_spread(values, copies, expected.variables(), odds=_ODDS_FOR_EVEN_NOISE)
+        values = values / (local_scale if spread.terms else np.exp(spread.intercept))
+        order = np.argsort(values)
+        unreliable = float(np.average(left_out.unreliable[present], weights=copies))
+        return cls(values[order], copies[order], is_scaled, spread, unreliable)
+
+    def interval_table(self, forecast: Forecast, variables: Variables, prob: float) -> pd.DataFrame:
+        """The table that `predict` gives. The ends are the kth residuals from each end, k = ⌊(n + 1)(1 − prob) / 2⌋."""
+        n = int(self.copies.sum())
+        k = math.floor((n + 1) * (1 - prob) / 2 + 1e-9)
+        if k == 0:
+            raise DataError(
+                f"A {100 * prob:g}% conformal interval needs at least {math.ceil(2 / (1 - prob) - 1 - 1e-9)} rows, "
+                f"and the fit has {plural(n, 'row')}. Ask for a lower prob."
+            )
+        low, high = self.values[np.searchsorted(np.cumsum(self.copies), [k, n + 1 - k])]
+
+        expected = _expect_new_rows(forecast, variables)
+        scale = self.spread.at(expected.variables(), len(expected.centre))
+        scale *= expected.unit(self.is_scaled, is_logged=False)
+        sd = scale * np.sqrt(np.average(self.values**2, weights=self.copies))
+        ends = [np.clip(expected.centre + scale * end, *expected.support) for end in (low, high)]
+        return prediction.checked_table(np.column_stack([expected.centre, sd, *ends]), forecast)
+
+    def warning(self, prob: float) -> str | None:
+        """A warning, if more of the residuals are unreliable than lie in one tail of the interval."""
+        if self.unreliable <= max(0.02, (1 - prob) / 2):
+            return None
+        return (
+            f"{self.unreliable:.0%} of the rows are too influential for their leave-one-out residuals to be "
+            "trusted, so these conformal intervals may be too narrow."
+        )
+
+
+# What the fit expects of a row
+
+
+def fitted_spread_variables(problem: Problem) -> Variables:
+    """What the spread of the noise may depend on, for the fitted rows."""
     if problem.forecaster is None:
         return {}
     return problem.forecaster.fitted_spread_variables(
@@ -147,25 +250,55 @@ def fitted_predictors(problem: Problem) -> Variables:
     )
 
 
-def _expected(moments: tuple[np.ndarray, ...], positions: np.ndarray, variables: Variables) -> Expected:
-    """Average the moments of a block of rows, each shaped (rows, draws), over the draws."""
+def _has_one_number_a_row(problem: Problem) -> bool:
+    return len(problem.y) == 1 and problem.y[0].size == len(problem.index)
+
+
+def _expect_fitted_rows(fitted: Fitted) -> tuple[Expected, np.ndarray]:
+    """What the fit expects of its own rows, and the posterior variance of each row's centre."""
+    problem, draws = fitted.task.problem, thin_draws(fitted.theta, _DRAWS_FOR_SD)
+    # Centres are measured from those of the first draw, so that their squares lose no digits.
+    origin, _, low, high = _fitted_moments(problem.model, draws[0])
+    sums = np.zeros((3, len(origin)))
+    for theta in draws:
+        mean, variance, lower, upper = _fitted_moments(problem.model, theta)
+        sums += [mean - origin, (mean - origin) ** 2, variance]
+        low, high = np.minimum(low, lower), np.maximum(high, upper)
+    shift, squared_shift, variance = sums / len(draws)
+    expected = Expected(origin + shift, np.sqrt(variance), (low, high), fitted_spread_variables(problem))
+    return expected, np.maximum(squared_shift - shift**2, 0)
+
+
+def _expect_new_rows(forecast: Forecast, variables: Variables) -> Expected:
+    def as_columns(moments: Moments, positions: np.ndarray) -> np.ndarray:
+        expected = _average_moments(moments, positions, {})
+        return np.column_stack([expected.centre, expected.sd, *expected.support])
+
+    mean, sd, low, high = prediction.map_outcomes(forecast, _moments, as_columns).T
+    return Expected(mean, sd, (low, high), variables)
+
+
+def _average_moments(moments: Moments, positions: np.ndarray, variables: Variables) -> Expected:
+    """Average the moments of a block of rows over the draws. `variables` are those of all the rows."""
     mean, variance, low, high = moments
-    sd = np.sqrt(thin_draws(variance.T, _DRAWS).mean(axis=0))
-    own = {name: values[positions] for name, values in variables.items()}
-    return Expected(mean.mean(axis=1), sd, (low.min(axis=1), high.max(axis=1)), own)
+    sd = np.sqrt(thin_draws(variance.T, _DRAWS_FOR_SD).mean(axis=0))
+    of_block = {name: values[positions] for name, values in variables.items()}
+    return Expected(mean.mean(axis=1), sd, (low.min(axis=1), high.max(axis=1)), of_block)
 
 
-def _moments(sites: tuple[Site, ...], noise: None = None, position: Any = None) -> tuple[Array, ...]:
-    """Each row's centre, its variance and the two ends of its support."""
+def _moments(
+    sites: prediction.Sites, randomness: None = None, position: Array | None = None
+) -> tuple[Array, ...]:
+    """Each row's centre, its variance and the two ends of its support, under one draw."""
     distribution, y = sites[0]
-    middle = centre(distribution)
-    found = (
-        jnp.nan if middle is None else middle,
+    location = centre(distribution)
+    moments = (
+        jnp.nan if location is None else location,
         prediction.moment(distribution, "variance"),
         getattr(distribution.support, "lower_bound", -jnp.inf),
         getattr(distribution.support, "upper_bound", jnp.inf),
     )
-    return tuple(jnp.broadcast_to(each, y.shape).ravel() * 1.0 for each in found)
+    return tuple(jnp.broadcast_to(value, y.shape).ravel() * 1.0 for value in moments)
 
 
 @compiled

@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 import numpy as np
 import pandas as pd
@@ -237,9 +237,9 @@ class Posterior:
             log_likelihood: Whether to compute `log_likelihood` and `loss`, which have a value for each draw
                 and row. By default they are left out, with a warning, if they would take over 500 MB.
         """
-        from postbayes._results import export
+        from postbayes._results import export  # It imports xarray, which is slow.
 
-        return export.tree(self._result, log_likelihood)
+        return export.to_datatree(self._result, log_likelihood)
 
     def save(self, path: str | os.PathLike[str], *, data: bool = False) -> None:
         """Write the fit to one netCDF file, which `load` and ArviZ open.
@@ -255,18 +255,17 @@ class Posterior:
         Raises:
             DataError: Without `data`, if the fit is made of its rows, as a Gaussian process is.
         """
-
-        from postbayes._results.storage import saving
+        from postbayes._results.storage import saving  # It imports xarray, which is slow.
 
         saving.save(self._result, path, data=data)
 
     def __copy__(self) -> "Posterior":
         return self
 
-    def __deepcopy__(self, memo: Any) -> "Posterior":
+    def __deepcopy__(self, memo: object) -> "Posterior":
         return self
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> NoReturn:
         raise ModelError(
             "A Posterior cannot be pickled. Use .save(path) and load(path), or pass on its .draws."
         )

@@ -1,7 +1,10 @@
-"""Predictions from draws, a block of rows at a time."""
+"""Predictions from draws: evaluate each new row under each draw, a block of rows at a time, and summarise.
 
-from collections.abc import Callable
-from typing import Any
+An *outcome* is one coordinate of one observation. Most models have one outcome a row.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Literal
 
 import equinox as eqx
 import jax
@@ -11,8 +14,9 @@ import numpyro.distributions as dist
 import pandas as pd
 from jax import Array
 from jax.scipy.special import logsumexp, ndtri
+from jax.typing import ArrayLike
 
-from postbayes._engines.runtime.compiling import compiled, on_device
+from postbayes._engines.runtime.compiling import PyTree, compiled, on_device
 from postbayes._engines.runtime.parallel import block_size, in_blocks
 from postbayes._errors import DataError, ModelError, listing
 from postbayes._models.compiled import CompiledModel, Site
@@ -23,229 +27,252 @@ from postbayes.losses._residual import decision_value, fitted_value
 
 Sites = tuple[Site, ...]
 
+Statistic = Callable[[Sites, PyTree, Array], PyTree]
+"""What to compute for a row under a draw, from the row's sites, the draw's random numbers and the row's position."""
+
+Summary = Callable[[PyTree, np.ndarray], np.ndarray]
+"""What reduces the statistics of a block, given the positions of its rows or outcomes."""
+
+ResponseKind = Literal["number", "binary", "category"]
+_RESPONSE_KINDS: tuple[ResponseKind, ...] = ("number", "binary", "category")
+
 
 class AllRows(eqx.Module):
-    """The sites of a forecast of the fitted rows, whose draws are unconstrained vectors."""
+    """The `sites` of a forecast of the fitted rows, whose draws are unconstrained vectors."""
 
     model: CompiledModel
 
-    def __call__(self, theta: Any, _: Any) -> Sites:
+    def __call__(self, theta: Array, row: PyTree) -> Sites:
         return self.model(theta).sites
 
 
 def interval_table(forecast: Forecast, quantity: str, prob: float, seed: int) -> pd.DataFrame:
-    """The mean, sd and central interval of a new `response`, or of the `mean`, `centre` or `decision`.
+    """The mean, sd and central interval of a new `response`, or of the rows' `centre` or `decision`.
 
     Every row meets the same random numbers, so its prediction does not depend on the rows beside it.
     """
-    count = draw_count(forecast)
-    rng = np.random.default_rng(seed)
-    noise = (rng.integers(2**62, size=count), (rng.permutation(count) + 0.5) / count)
+    count, rng = draw_count(forecast), np.random.default_rng(seed)
+    seeds = rng.integers(2**62, size=count)
+    levels = stratified_levels(rng, count)
+    method = "inverted_cdf" if quantity == "response" else "linear"
 
-    def summarise(each: tuple[np.ndarray, np.ndarray, np.ndarray]) -> np.ndarray:
-        mean, variance, value = each
+    def summarise(statistics: tuple[np.ndarray, ...], positions: np.ndarray) -> np.ndarray:
+        means, variances, values = statistics
         with np.errstate(invalid="ignore"):
-            middle = np.where(np.isnan(mean).any(axis=1), value.mean(axis=1), mean.mean(axis=1))
-            sd = np.sqrt(variance.mean(axis=1) + mean.var(axis=1))
-            sd = np.where(np.isnan(sd), value.std(axis=1), sd)
-            method = "inverted_cdf" if quantity == "response" else "linear"
-            lower, upper = np.quantile(value, [(1 - prob) / 2, (1 + prob) / 2], axis=1, method=method)
-        return np.stack([middle, sd, lower, upper], axis=-1)
+            # Var y = E Var(y | θ) + Var E(y | θ). The simulated values stand in for moments that are not known.
+            mean = np.where(np.isnan(means).any(axis=1), values.mean(axis=1), means.mean(axis=1))
+            sd = np.sqrt(variances.mean(axis=1) + means.var(axis=1))
+            sd = np.where(np.isnan(sd), values.std(axis=1), sd)
+            ends = np.quantile(values, [(1 - prob) / 2, (1 + prob) / 2], axis=1, method=method)
+        return np.column_stack([mean, sd, *ends])
 
-    return checked_table(
-        _by_block(forecast, _QUANTITIES[quantity], noise, summarise).reshape(-1, 4), forecast
-    )
-
-
-def checked_table(columns: np.ndarray, forecast: Forecast) -> pd.DataFrame:
-    """Name the four columns of a prediction, and refuse rows that have none."""
-    refuse_undefined(np.asarray(np.isnan(columns).any(axis=1)), forecast.outcome_index)
-    return pd.DataFrame(columns, forecast.outcome_index, pd.Index(["mean", "sd", "lower", "upper"]))
+    return checked_table(map_outcomes(forecast, _QUANTITIES[quantity], summarise, (seeds, levels)), forecast)
 
 
 def probability_table(forecast: Forecast) -> pd.DataFrame:
-    """Each category's probability, a column each."""
-    table = _by_block(forecast, _probabilities, None, lambda each: each.mean(axis=1)).reshape(
-        len(forecast.index), -1
-    )
+    """The probability of each category, in a column of its own."""
+    table = _map_rows(forecast, _probabilities, lambda probabilities, _: probabilities.mean(axis=1))
+    table = table.reshape(len(forecast.index), -1)
     return pd.DataFrame(table, forecast.index, pd.Index(forecast.levels or range(table.shape[1])))
 
 
-def samples(forecast: Forecast, seed: int) -> np.ndarray:
-    """One new response for each draw and row, draws first."""
-    noise = np.random.default_rng(seed).integers(2**62, size=draw_count(forecast))
-    found = _by_block(forecast, _independent_sample, noise, lambda each: each)
-    found = np.moveaxis(found, 1, 0).reshape(len(noise), -1)
-    refuse_undefined(np.asarray(np.isnan(found).any(axis=0)), forecast.outcome_index)
-    return found
+def sample_responses(forecast: Forecast, seed: int) -> np.ndarray:
+    """New responses, shaped (draws, outcomes)."""
+    seeds = np.random.default_rng(seed).integers(2**62, size=draw_count(forecast))
+    values = map_outcomes(forecast, _independent_response, lambda statistics, _: statistics[0], seeds)
+    refuse_undefined(values, forecast.outcome_index)
+    return values.T
 
 
 def log_scores(forecast: Forecast) -> pd.Series:
     """The log of each row's density, averaged over the draws. Masked rows are left out."""
-    found = _by_block(forecast, _log_densities, None, None).ravel()
-    present = np.ones(found.size, dtype=bool) if forecast.present is None else forecast.present
-    refuse_undefined(np.isnan(found) & present, forecast.index)
-    return pd.Series(found, forecast.index, name="log_score").loc[present]
+    scores = _map_rows(forecast, _log_densities, lambda averages, _: averages, log_mean=True).ravel()
+    present = np.ones(scores.size, dtype=bool) if forecast.present is None else forecast.present
+    refuse_undefined(scores[present, None], forecast.index[present])
+    return pd.Series(scores, forecast.index, name="log_score").loc[present]
 
 
-def by_outcome(
-    forecast: Forecast,
-    measure: Callable[..., tuple[Array, ...]],
-    summarise: Callable[[tuple[np.ndarray, ...], np.ndarray], np.ndarray],
-) -> np.ndarray:
-    """A line of numbers for each outcome.
-
-    `summarise` takes the measures of a block of outcomes, each shaped (outcomes, draws), and their positions.
-    """
-    draws = on_device(forecast.draws)
-
-    def run(block: Any) -> np.ndarray:
-        measures = _measured(forecast.sites, measure, draws, None, *block, False)
-        rows, count, width = measures[0].shape
-        by_draw = tuple(np.moveaxis(each, 1, 2).reshape(rows * width, count) for each in measures)
-        positions = (block[1][:, None] * width + np.arange(width)).ravel()
-        return summarise(by_draw, positions).reshape(rows, width, -1)
-
-    found = _in_blocks_of_rows(run, forecast)
-    return found.reshape(-1, found.shape[-1])
-
-
-def response_kind(forecast: Forecast) -> str:
+def response_kind(forecast: Forecast) -> ResponseKind:
     """`binary` or `category` if that is all that the rows are, and otherwise `number`."""
-    first = jax.tree.map(lambda leaf: np.array(leaf[0]), (forecast.draws, forecast.rows))
-    return ("number", "binary", "category")[int(_kind(forecast.sites, *first))]
+    draw, row = jax.tree.map(lambda leaf: np.array(leaf[0]), (forecast.draws, forecast.rows))
+    return _RESPONSE_KINDS[int(_response_code(forecast.sites, draw, row))]
+
+
+@compiled
+def _response_code(sites: Callable[..., Sites], draw: PyTree, row: PyTree) -> int:
+    """A position in `_RESPONSE_KINDS`. It is compiled so that each model is traced only once."""
+    distributions = [unwrap(site.distribution) for site in sites(draw, row)]
+    if all(isinstance(inner, dist.BernoulliLogits | dist.BernoulliProbs) for inner in distributions):
+        return _RESPONSE_KINDS.index("binary")
+    if len(distributions) == 1 and isinstance(
+        distributions[0], dist.CategoricalLogits | dist.CategoricalProbs
+    ):
+        return _RESPONSE_KINDS.index("category")
+    return _RESPONSE_KINDS.index("number")
 
 
 def draw_count(forecast: Forecast) -> int:
-    """How many draws there are."""
+    """How many draws a forecast has."""
     return len(jax.tree.leaves(forecast.draws)[0])
 
 
-def _by_block(
-    forecast: Forecast, measure: Callable[..., Any], noise: Any, reduce: Callable[[Any], Any] | None
-) -> np.ndarray:
-    """Apply `measure` to every row under every draw, and `reduce` each block of shape (rows, draws, …).
-
-    With no `reduce`, the measure is a log density, whose mean over the draws is taken on the device.
-    """
-    draws, noise = on_device((forecast.draws, noise))
-
-    def run(block: Any) -> Any:
-        found = _measured(forecast.sites, measure, draws, noise, *block, reduce is None)
-        return found if reduce is None else reduce(found)
-
-    return _in_blocks_of_rows(run, forecast)
+def stratified_levels(rng: np.random.Generator, count: int) -> np.ndarray:
+    """Evenly spread probabilities in random order. They take most of the chance out of an interval."""
+    return (rng.permutation(count) + 0.5) / count
 
 
-def _in_blocks_of_rows(run: Callable[[Any], Any], forecast: Forecast) -> np.ndarray:
-    rows = len(jax.tree.leaves(forecast.rows)[0])
-    size = 1 if rows == 1 and len(forecast.index) > 1 else block_size(draw_count(forecast), 2**18, 256)
-    return in_blocks(run, (forecast.rows, np.arange(rows)), size)
+def checked_table(columns: np.ndarray, forecast: Forecast) -> pd.DataFrame:
+    """Name the four columns of a prediction, and refuse rows that have none."""
+    refuse_undefined(columns, forecast.outcome_index)
+    return pd.DataFrame(columns, forecast.outcome_index, pd.Index(["mean", "sd", "lower", "upper"]))
 
 
-def refuse_undefined(undefined: np.ndarray, index: pd.Index) -> None:
-    """Raise an error that names the rows for which the model gave no number."""
-    if undefined.any():
+def refuse_undefined(values: np.ndarray, index: pd.Index) -> None:
+    """Raise an error that names the rows of a matrix that hold a NaN."""
+    is_undefined = np.asarray(np.isnan(values).any(axis=1))
+    if is_undefined.any():
         raise DataError(
-            f"The model is undefined for rows {listing(index[undefined], 5)} under some draws. Look for missing "
+            f"The model is undefined for rows {listing(index[is_undefined], 5)} under some draws. Look for missing "
             "values, or for predictors so far out that a mean leaves its range."
         )
 
 
+# Blocks of rows
+
+
+def map_outcomes(
+    forecast: Forecast, statistic: Statistic, summarise: Summary, randomness: PyTree = None
+) -> np.ndarray:
+    """A matrix with a line of summaries for each outcome.
+
+    `statistic` gives a tuple of vectors with a value for each outcome of a row. `summarise` gets them for a block,
+    each shaped (outcomes, draws). `randomness` has draws first.
+    """
+
+    def summarise_rows(statistics: tuple[np.ndarray, ...], row_positions: np.ndarray) -> np.ndarray:
+        rows, draws, width = statistics[0].shape
+        by_outcome = tuple(np.moveaxis(array, 1, 2).reshape(rows * width, draws) for array in statistics)
+        positions = (row_positions[:, None] * width + np.arange(width)).ravel()
+        return summarise(by_outcome, positions).reshape(rows, width, -1)
+
+    summaries = _map_rows(forecast, statistic, summarise_rows, randomness)
+    return summaries.reshape(-1, summaries.shape[-1])
+
+
+def _map_rows(
+    forecast: Forecast,
+    statistic: Statistic,
+    summarise: Summary,
+    randomness: PyTree = None,
+    *,
+    log_mean: bool = False,
+) -> np.ndarray:
+    """Summarise each block of statistics, shaped (rows, draws, …), and join the blocks.
+
+    With `log_mean` the statistic is a log density, and the draws are averaged away on the device.
+    """
+    draws, randomness = on_device((forecast.draws, randomness))
+
+    def of_block(block: tuple[PyTree, np.ndarray]) -> np.ndarray:
+        rows, positions = block
+        statistics = _evaluate(forecast.sites, statistic, draws, randomness, rows, positions, log_mean)
+        return summarise(statistics, positions)
+
+    count = len(jax.tree.leaves(forecast.rows)[0])
+    is_indivisible = count == 1 and len(forecast.index) > 1
+    size = 1 if is_indivisible else block_size(draw_count(forecast), 2**18, 256)
+    return in_blocks(of_block, (forecast.rows, np.arange(count)), size)
+
+
 @compiled
-def _measured(
+def _evaluate(
     sites: Callable[..., Sites],
-    measure: Callable[..., Any],
-    draws: Any,
-    noise: Any,
-    rows: Any,
+    statistic: Statistic,
+    draws: PyTree,
+    randomness: PyTree,
+    rows: PyTree,
     positions: Array,
-    pool: bool,
-) -> Any:
-    def one_row(row: Any, position: Array) -> Any:
-        return jax.vmap(lambda draw, mine: measure(sites(draw, row), mine, position))(draws, noise)
+    log_mean: bool,
+) -> PyTree:
+    def of_row(row: PyTree, position: Array) -> PyTree:
+        return jax.vmap(lambda draw, random: statistic(sites(draw, row), random, position))(draws, randomness)
 
-    found = jax.vmap(one_row)(rows, positions)
-    return logsumexp(found, axis=1) - jnp.log(found.shape[1]) if pool else found
-
-
-@compiled
-def _kind(sites: Callable[..., Sites], draw: Any, row: Any) -> int:
-    found = [unwrap(site.distribution) for site in sites(draw, row)]
-    if all(isinstance(each, dist.BernoulliLogits | dist.BernoulliProbs) for each in found):
-        return 1
-    return 2 * (len(found) == 1 and isinstance(found[0], dist.CategoricalLogits | dist.CategoricalProbs))
+    values = jax.vmap(of_row)(rows, positions)
+    return logsumexp(values, axis=1) - jnp.log(values.shape[1]) if log_mean else values
 
 
-def _by_outcome(sites: Sites, values: list[Any]) -> Array:
-    return jnp.concatenate(
-        [jnp.broadcast_to(each, site.y.shape).ravel() * 1.0 for site, each in zip(sites, values, strict=True)]
-    )
+# Statistics of one row under one draw
 
 
-def _simulated(sites: Sites, key: Array) -> list[Array]:
-    found = []
-    for site, each in zip(sites, jax.random.split(key, len(sites)), strict=True):
-        if isinstance(site.distribution, dist.Unit):
-            raise ModelError(
-                "This model gives only a log density for its rows, so it cannot simulate new ones."
-            )
-        value = site.distribution.expand(site.shape).sample(each)
-        is_defined = jnp.isfinite(
-            sum(
-                jnp.sum(jnp.where(jnp.isnan(leaf), jnp.nan, 0)) for leaf in jax.tree.leaves(site.distribution)
-            )
-        )
-        found.append(jnp.where(is_defined | (site.y.size > 1), value, jnp.nan))
-    return found
-
-
-def moment(distribution: dist.Distribution, name: str) -> Any:
-    """NaN where the distribution does not give it, which leaves it to the simulated values."""
+def moment(distribution: dist.Distribution, name: Literal["mean", "variance"]) -> ArrayLike:
+    """A distribution's mean or variance, or NaN if it does not give one."""
     try:
-        return (
-            centre(distribution)
-            if name == "mean" and centre(distribution) is not None
-            else getattr(distribution, name)
-        )
+        location = centre(distribution) if name == "mean" else None
+        return getattr(distribution, name) if location is None else location
     except NotImplementedError:
         return jnp.nan
 
 
-def _response(sites: Sites, noise: tuple[Array, Array], position: Array) -> tuple[Array, Array, Array]:
-    values = _simulated(sites, jax.random.key(noise[0]))
-    for at, site in enumerate(sites):
-        distribution: Any = site.distribution
-        # Evenly spread quantiles take most of the chance out of the interval.
-        if type(site.distribution) is dist.Normal:
-            values[at] = distribution.loc + distribution.scale * ndtri(noise[1])
-    mean, variance = ([moment(site.distribution, name) for site in sites] for name in ("mean", "variance"))
-    return _by_outcome(sites, mean), _by_outcome(sites, variance), _by_outcome(sites, values)
+def _response(sites: Sites, randomness: tuple[Array, Array], position: Array) -> tuple[Array, ...]:
+    """Each outcome's mean, its variance and a new value. A Normal one takes its quantile at the draw's level."""
+    seed, level = randomness
+    values = _simulate(sites, jax.random.key(seed))
+    for index, (distribution, _) in enumerate(sites):
+        if type(distribution) is dist.Normal:
+            values[index] = jnp.asarray(distribution.loc) + jnp.asarray(distribution.scale) * ndtri(level)
+    means = [moment(site.distribution, "mean") for site in sites]
+    variances = [moment(site.distribution, "variance") for site in sites]
+    return _as_outcomes(sites, means), _as_outcomes(sites, variances), _as_outcomes(sites, values)
 
 
-def _without_noise(quantity: Callable[[dist.Distribution], Array]) -> Callable[..., Any]:
-    def measure(sites: Sites, noise: Any, position: Array) -> tuple[Array, Array, Array]:
-        values = _by_outcome(sites, [quantity(site.distribution) for site in sites])
+def _without_noise(quantity: Callable[[dist.Distribution], Array]) -> Statistic:
+    """The statistic that stands for `_response` where a quantity is fixed by the draw."""
+
+    def statistic(sites: Sites, randomness: PyTree, position: Array) -> tuple[Array, ...]:
+        values = _as_outcomes(sites, [quantity(site.distribution) for site in sites])
         return values, jnp.zeros_like(values), values
 
-    return measure
+    return statistic
 
 
-def _probabilities(sites: Sites, noise: None, position: Array) -> Array:
-    probs = jnp.asarray(unwrap(sites[0].distribution).probs)  # pyright: ignore[reportAttributeAccessIssue]
-    return jnp.broadcast_to(probs, sites[0].shape + probs.shape[-1:])
-
-
-def _independent_sample(sites: Sites, seed: Array, position: Array) -> Array:
-    return _by_outcome(sites, _simulated(sites, jax.random.fold_in(jax.random.key(seed), position)))
-
-
-def _log_densities(sites: Sites, noise: None, position: Array) -> Array:
-    return by_row(sites, [log_density(*site) for site in sites])
-
-
-_QUANTITIES = {
+_QUANTITIES: dict[str, Statistic] = {
     "response": _response,
     "centre": _without_noise(fitted_value),
     "decision": _without_noise(decision_value),
 }
+
+
+def _independent_response(sites: Sites, seed: Array, position: Array) -> tuple[Array]:
+    key = jax.random.fold_in(jax.random.key(seed), position)
+    return (_as_outcomes(sites, _simulate(sites, key)),)
+
+
+def _probabilities(sites: Sites, randomness: None, position: Array) -> Array:
+    probs = jnp.asarray(unwrap(sites[0].distribution).probs)  # pyright: ignore[reportAttributeAccessIssue]
+    return jnp.broadcast_to(probs, sites[0].shape + probs.shape[-1:])
+
+
+def _log_densities(sites: Sites, randomness: None, position: Array) -> Array:
+    return by_row(sites, [log_density(*site) for site in sites])
+
+
+def _simulate(sites: Sites, key: Array) -> list[Array]:
+    """A new value of each site. A single number is NaN if a parameter is, which a sampler of counts would hide."""
+    values = []
+    for site, site_key in zip(sites, jax.random.split(key, len(sites)), strict=True):
+        if isinstance(site.distribution, dist.Unit):
+            raise ModelError(
+                "This model gives only a log density for its rows, so it cannot simulate new ones."
+            )
+        value = site.distribution.expand(site.shape).sample(site_key)
+        if site.y.size == 1:
+            has_nan = [jnp.isnan(parameter).any() for parameter in jax.tree.leaves(site.distribution)]
+            value = jnp.where(jnp.array(has_nan).any(), jnp.nan, value)
+        values.append(value)
+    return values
+
+
+def _as_outcomes(sites: Sites, by_site: Sequence[ArrayLike]) -> Array:
+    """Join a value for each site into one vector of floats, with a value for each outcome."""
+    pairs = zip(sites, by_site, strict=True)
+    return jnp.concatenate([jnp.broadcast_to(value, site.y.shape).ravel() * 1.0 for site, value in pairs])

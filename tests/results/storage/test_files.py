@@ -63,8 +63,8 @@ def test_bad_paths_are_named(robust, tmp_path):
 def test_cut_and_flipped_files_are_refused(robust, path):
     robust.save(path)
     whole = path.read_bytes()
-    for at in [0, 5, *np.random.default_rng(0).integers(8, len(whole) - 100, 20)]:
-        for content in (whole[:at], whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :]):
+    for cut in [0, 5, *np.random.default_rng(0).integers(8, len(whole) - 100, 20)]:
+        for content in (whole[:cut], whole[:cut] + bytes([whole[cut] ^ 1]) + whole[cut + 1 :]):
             path.write_bytes(content)
             with pytest.raises(pb.DataError, match=r"damaged|not a saved fit"):
                 pb.load(path)

@@ -20,7 +20,6 @@ import postbayes as pb
 from postbayes._engines.target import log_densities
 from postbayes._models.regression import model as binding
 from postbayes._models.regression import rough_fit
-from postbayes._results.storage import settings
 
 NEW = pd.DataFrame({"x": [-1.0, 0.5]})
 
@@ -106,9 +105,9 @@ def test_a_changed_rough_fit_does_not_disturb_a_saved_one(robust, path, monkeypa
     fit_roughly, standardise = rough_fit.fit_roughly, binding.standardise
 
     def other_columns(raw, *rest):
-        found = standardise(raw + 1, *rest)
+        columns = standardise(raw + 1, *rest)
         return dataclasses.replace(
-            found, x=found.x * [1, 0.5], centre=found.centre - [0, 1], scale=found.scale * [1, 2]
+            columns, x=columns.x * [1, 0.5], centre=columns.centre - [0, 1], scale=columns.scale * [1, 2]
         )
 
     monkeypatch.setattr(binding, "standardise", other_columns)
@@ -160,31 +159,12 @@ DAYS = pd.date_range("2024-03-01", periods=60)
     ids=lambda index: f"{type(index).__name__}-{index.dtype}",
 )
 def test_row_labels_of_any_kind_come_back(table, path, index):
-    posterior = quiet_fit("y ~ x", table.set_axis(index), pb.Robust(), draws=400)
+    posterior = quiet_fit("y ~ x", table.set_axis(index), draws=400)
     posterior.save(path, data=True)
     loaded = pb.load(path)
 
     pd.testing.assert_series_equal(loaded.weights, posterior.weights, check_index_type=True)
     pd.testing.assert_frame_equal(loaded._result.source.rows.data, posterior._result.source.rows.data)
-
-
-@pytest.mark.parametrize(
-    "prior",
-    [
-        dist.StudentT(3, 0.1, 2.5),
-        dist.LogNormal(0.1, 0.3),
-        dist.TruncatedNormal(0.1, 1.0, low=0.0),
-        dist.TruncatedNormal(0.1, 1.0, low=-1.0, high=2.0),
-        dist.Uniform(-1, 2),
-        dist.InverseGamma(2.0, 3.0),
-        dist.Beta(2.0, 3.0),
-        dist.HalfCauchy(2.0),
-    ],
-    ids=lambda prior: type(prior).__name__,
-)
-def test_usual_priors_are_stored(prior):
-    restored = settings.restored(settings.written(pb.Regression("y ~ x", priors={"x": prior})))
-    assert restored.priors["x"].log_prob(0.4) == pytest.approx(prior.log_prob(0.4))
 
 
 def test_groups_priors_dropped_rows_and_a_dot(path):
@@ -201,7 +181,7 @@ def test_groups_priors_dropped_rows_and_a_dot(path):
     assert_same_fit(loaded, posterior)
     assert_same_density(loaded, posterior)
     with warnings_ignored():
-        pd.testing.assert_frame_equal(loaded.predict(new), posterior.predict(new))
+        pd.testing.assert_frame_equal(loaded.predict(new, mean=True), posterior.predict(new, mean=True))
     assert list(loaded.to_arviz()["posterior"]["Intercept|g_dim_0"].values) == list("abcdef")
 
 
@@ -283,9 +263,9 @@ def test_models_with_no_observed_site(path, model, update, options, group):
     y = np.array([1.0, 2.0, 4.0])
     posterior = quiet_fit(model, {"y": y}, update, draws=401, **options)
     posterior.save(path, data=True)
-    (found,) = pb.load(path, model=model, update=update).to_arviz()[group].data_vars.values()
+    (values,) = pb.load(path, model=model, update=update).to_arviz()[group].data_vars.values()
 
-    np.testing.assert_allclose(np.abs(found[0]), (y - posterior.draws["mu"][:, None]) ** 2 / 2)
+    np.testing.assert_allclose(np.abs(values[0]), (y - posterior.draws["mu"][:, None]) ** 2 / 2)
     with pytest.raises(pb.ModelError, match="was made by"):
         pb.load(path, model=model, update=pb.Power(0.5))
 
@@ -304,5 +284,7 @@ def test_a_categorical_fit_of_a_file_with_clusters(path):
     assert_same_fit(pb.load(path), posterior)
     assert_same_density(pb.load(path), posterior)
     pd.testing.assert_frame_equal(pb.load(path).predict(rows[:2]), posterior.predict(rows[:2]))
+    with pytest.raises(pb.DataError, match=r'(?s)"k".*"X"'):
+        posterior.predict({"k": ["X"]})
     with pytest.raises(pb.DataError, match="clusters"):
         pb.load(path, data=rows.assign(id=np.arange(90) // 3))

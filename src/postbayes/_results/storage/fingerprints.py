@@ -1,102 +1,132 @@
 """A few sums of log densities, by which a model and its rows are known again without being stored."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import jax
 import numpy as np
 from jax import Array
 
-from postbayes._engines.runtime.compiling import compiled
+from postbayes._engines.runtime.compiling import PyTree, compiled
 from postbayes._errors import Error
 from postbayes._models.distributions import log_density
 from postbayes._models.prediction import Forecaster
-from postbayes._results import terms
+from postbayes._results import pointwise
+from postbayes._results.prediction import Sites
+from postbayes._results.storage.container import Contents
 from postbayes._updates.base import Fitted
 from postbayes.losses._base import by_row
 
-_GOLDEN = 0.6180339887498949
-_ORDER = " order"
+_GOLDEN_RATIO = 0.6180339887498949
+"""The fractional parts of its multiples spread evenly over (0, 1), and need no random generator."""
+_ORDER_SUFFIX = " order"
+
+Arrays = Mapping[str, np.ndarray]
 
 
-def of_fit(fitted: Fitted, *, densities: bool) -> dict[str, np.ndarray]:
+# The fingerprint of a fit on its rows
+
+
+def sums_of_fit(fitted: Fitted, *, densities: bool) -> dict[str, np.ndarray]:
     """Sums that change with the rows, their frequencies and clusters, the loss or the priors."""
-    problem, theta = fitted.task.problem, _few(fitted.theta)
+    problem, theta = fitted.task.problem, _four_draws(fitted.theta)
     present = problem.frequency > 0
     cluster = problem.units.codes + 1.0 if problem.units.is_clustered else np.zeros(present.size)
-    priors = sum(terms.top_log_priors(problem, theta).values(), np.zeros(len(theta)))
+    log_prior = sum(pointwise.top_log_priors(problem, theta).values(), np.zeros(len(theta)))
     sums = {
-        "counts": _sums(np.stack([problem.frequency, problem.scale, cluster])),
-        "losses": _sums(terms.losses(fitted.objective, theta)[:, present]),
-        "priors": priors - priors[0],
+        "counts": _three_sums(np.stack([problem.frequency, problem.scale, cluster])),
+        "losses": _three_sums(pointwise.losses(fitted.objective, theta)[:, present]),
+        "priors": log_prior - log_prior[0],
     }
     if densities:
-        sums["densities"] = _sums(terms.log_densities(problem.model, theta)[:, present])
+        sums["densities"] = _three_sums(pointwise.log_densities(problem.model, theta)[:, present])
     return sums
 
 
-def blurred(sums: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """The sums that ignore the rows' order, and two digits of those that do not.
+def blur(sums: Arrays) -> dict[str, np.ndarray]:
+    """Keep the sums that ignore the rows' order, and two digits of those that do not.
 
     A sum that is weighted by position could be solved for rows that take few values. Two digits cannot.
     """
-    kept = {}
+    blurred = dict(sums)
     for part, values in sums.items():
         if np.ndim(values) == 2 and len(values) == 3:
-            kept[part], kept[part + _ORDER] = values[:2], np.array(round(10 * values[2].sum() % 1, 2))
-        else:
-            kept[part] = values
-    return kept
+            blurred[part] = values[:2]
+            blurred[part + _ORDER_SUFFIX] = np.array(round(10 * values[2].sum() % 1, 2))
+    return blurred
 
 
-def agree_in(part: str, stored: Mapping[str, np.ndarray], recomputed: Mapping[str, np.ndarray]) -> bool:
-    """Whether one part of `of_fit` is as it was stored, whole or blurred."""
-    if part + _ORDER not in stored:
+def part_agrees(part: str, stored: Arrays, recomputed: Arrays) -> bool:
+    """Whether one part of `sums_of_fit` is as it was stored, whole or blurred."""
+    order = part + _ORDER_SUFFIX
+    if order not in stored:
         # A prior may have been built in single precision.
-        return agree(stored[part], recomputed[part], 1e-5 if part == "priors" else 1e-9)
-    recomputed = blurred(recomputed)
-    gap = abs((recomputed[part + _ORDER] - stored[part + _ORDER] + 0.5) % 1 - 0.5)
-    return agree(stored[part], recomputed[part]) and bool(gap < 0.015 + 1e-9 * np.abs(stored[part]).max())
+        return _are_close(stored[part], recomputed[part], 1e-5 if part == "priors" else 1e-9)
+    recomputed = blur(recomputed)
+    gap = abs((recomputed[order] - stored[order] + 0.5) % 1 - 0.5)  # Round the circle: 0.99 is near 0.
+    is_same_order = bool(gap < 0.015 + 1e-9 * np.abs(stored[part]).max())
+    return is_same_order and _are_close(stored[part], recomputed[part], 1e-9)
 
 
-def agree(first: np.ndarray, second: np.ndarray, tolerance: float = 1e-9) -> bool:
-    """Whether two sets of sums differ by no more than rounding."""
-    margin = tolerance * max(1.0, np.abs(first).max(initial=0))
-    return first.shape == second.shape and bool(np.all(np.abs(first - second) <= margin))
+def _are_close(stored: np.ndarray, recomputed: np.ndarray, tolerance: float) -> bool:
+    margin = tolerance * max(1.0, np.abs(stored).max(initial=0))
+    return stored.shape == recomputed.shape and bool(np.all(np.abs(stored - recomputed) <= margin))
 
 
-def of_program(forecaster: Forecaster, draws: Mapping[str, np.ndarray], data: Any) -> dict[str, Any] | None:
-    """A model's log densities on made-up data shaped like the user's. None if it cannot run on those."""
+def _four_draws(draws: np.ndarray) -> np.ndarray:
+    return draws[[0, len(draws) // 3, 2 * len(draws) // 3, -1]]
+
+
+def _three_sums(values: np.ndarray) -> np.ndarray:
+    """Σ |v|, Σ v and Σ wᵢ vᵢ of each line, with wᵢ set by position. v = asinh(value), so outliers hide nothing."""
+    compressed = np.where(np.isfinite(values), np.arcsinh(values), -1.0)
+    weights = np.arange(1, values.shape[1] + 1) * _GOLDEN_RATIO % 1
+    return np.stack([np.abs(compressed).sum(axis=1), compressed.sum(axis=1), compressed @ weights])
+
+
+# The fingerprint of a user's program, without its rows
+
+
+def probe_program(forecaster: Forecaster, draws: Arrays, data: object) -> Contents | None:
+    """Sum a model's log densities on made-up data shaped like the user's. None if it cannot run on those."""
     for response in (True, False):
         try:
             probe = {"outline": _outline(data), "response": response}
-            return probe | {"sums": _on_made_up_data(forecaster, draws, probe)}
+            return probe | {"sums": _run_probe(forecaster, draws, probe)}
         except Exception:  # Made-up data can break a model in any way, and that must not stop a save.
             continue
     return None
 
 
-def is_program(forecaster: Forecaster, draws: Mapping[str, np.ndarray], probe: dict[str, Any]) -> bool:
-    """Whether this model gives what `of_program` found."""
+def matches_probe(forecaster: Forecaster, draws: Arrays, probe: Contents) -> bool:
+    """Whether this model gives the sums that `probe_program` stored."""
     try:
-        return agree(probe["sums"], _on_made_up_data(forecaster, draws, probe), 1e-7)
+        return _are_close(probe["sums"], _run_probe(forecaster, draws, probe), 1e-7)
     except (Error, TypeError):
         return False
 
 
-def _on_made_up_data(
-    forecaster: Forecaster, draws: Mapping[str, np.ndarray], probe: dict[str, Any]
-) -> np.ndarray:
-    few = {name: _few(array) for name, array in draws.items()}
-    forecast = forecaster.forecast(few, _made_up(probe["outline"], 1), response=probe["response"], seed=0)
+def has_ranges(outline: PyTree) -> bool:
+    """Whether an outline holds the range of any array but one of 0s and 1s."""
+    if isinstance(outline, dict):
+        return any(map(has_ranges, outline.values()))
+    if not isinstance(outline, tuple):
+        return False
+    _, _, ends, _ = outline
+    return ends is not None and not set(ends) <= {0, 1}
+
+
+def _run_probe(forecaster: Forecaster, draws: Arrays, probe: Contents) -> np.ndarray:
+    few_draws = {name: _four_draws(array) for name, array in draws.items()}
+    data = _make_up_data(probe["outline"], start=1)
+    forecast = forecaster.forecast(few_draws, data, response=probe["response"], seed=0)
     values = _log_densities(forecast.sites, forecast.draws)
     if not np.isfinite(values).any():
         raise TypeError("the model is undefined on the made-up data")
-    return _sums(values)
+    return _three_sums(values)
 
 
-def _outline(value: Any) -> Any:
-    """Single values as they are; of an array its shape, and a rough range if it holds whole numbers."""
+def _outline(value: object) -> PyTree:
+    """The data with each array replaced by (shape, dtype, a rough range if it holds whole numbers, whether JAX's)."""
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, Mapping) and all(isinstance(name, str) for name in value):
@@ -120,41 +150,28 @@ def _rough_range(values: np.ndarray) -> list[int]:
     return [int(float(f"{quartile:.1g}")) for quartile in np.quantile(values, [0.25, 0.75])]
 
 
-def has_ranges(outline: Any) -> bool:
-    """Whether an outline holds the range of any array but one of 0s and 1s."""
-    if isinstance(outline, dict):
-        return any(map(has_ranges, outline.values()))
-    return isinstance(outline, tuple) and outline[2] is not None and not set(outline[2]) <= {0, 1}
-
-
-def _made_up(outline: Any, salt: int) -> Any:
+def _make_up_data(outline: PyTree, start: int) -> PyTree:
+    """Data that fit an outline. Each array takes its values from another `start` in one fixed sequence."""
     if isinstance(outline, dict):
         return {
-            name: _made_up(item, salt + 7 * position) for position, (name, item) in enumerate(outline.items())
+            name: _make_up_data(outline[name], start + 7 * position) for position, name in enumerate(outline)
         }
     if not isinstance(outline, tuple):
         return outline
     shape, dtype, ends, is_jax = outline
-    steps = np.arange(salt, salt + np.prod(shape, dtype=int)).reshape(shape)
-    values = 0.1 + 0.8 * (steps * _GOLDEN % 1) if ends is None else ends[0] + steps % (ends[1] - ends[0] + 1)
+    steps = np.arange(start, start + np.prod(shape, dtype=int)).reshape(shape)
+    if ends is None:
+        values = 0.1 + 0.8 * (steps * _GOLDEN_RATIO % 1)
+    else:
+        low, high = ends
+        values = low + steps % (high - low + 1)
     return jax.device_put(values.astype(dtype)) if is_jax else values.astype(dtype)
 
 
 @compiled
-def _log_densities(sites: Any, draws: Any) -> Array:
-    def of_draw(draw: Any) -> Array:
+def _log_densities(sites: Callable[..., Sites], draws: PyTree) -> Array:
+    def of_draw(draw: PyTree) -> Array:
         observed = sites(draw, None)
         return by_row(observed, [log_density(*site) for site in observed])
 
     return jax.vmap(of_draw)(draws)
-
-
-def _few(draws: np.ndarray) -> np.ndarray:
-    return draws[[0, len(draws) // 3, 2 * len(draws) // 3, -1]]
-
-
-def _sums(values: np.ndarray) -> np.ndarray:
-    """Each line's sum, plain and weighted by position, compressed so that a gross outlier hides nothing."""
-    tamed = np.where(np.isfinite(values), np.arcsinh(values), -1.0)
-    place = np.arange(1, values.shape[1] + 1) * _GOLDEN % 1
-    return np.stack([np.abs(tamed).sum(axis=1), tamed.sum(axis=1), tamed @ place])

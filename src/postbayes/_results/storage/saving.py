@@ -3,8 +3,7 @@
 import dataclasses
 import importlib.metadata
 import warnings
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Mapping
 
 import numpy as np
 import pandas as pd
@@ -17,13 +16,11 @@ from postbayes._objective.objective import CurvatureAdjustment, Fence
 from postbayes._objective.values import flatten_values
 from postbayes._results import export
 from postbayes._results.result import Result
-from postbayes._results.storage import container, derived, files, fingerprints, plain, settings, single_rows
-
-Contents = dict[str, Any]
-"""A file's record, or a part of it: whatever `plain` can hold."""
+from postbayes._results.storage import container, files, fingerprints, privacy, settings
+from postbayes._results.storage.container import Contents, is_storable
 
 
-def save(result: Result, path: Any, *, data: bool) -> None:
+def save(result: Result, path: files.FilePath, *, data: bool) -> None:
     """Write the file. A fit that was loaded passes its record on, whatever it was loaded without."""
     if not isinstance(data, bool | np.bool_):
         raise ModelError(f"save: data must be True or False, not {type(data).__name__}.")
@@ -36,16 +33,14 @@ def save(result: Result, path: Any, *, data: bool) -> None:
         elif loaded is None or loaded["weights"] is not None:
             draws, record = _without_single_rows(result, record)
         else:  # Its file had nothing about single rows either.
-            draws = {
-                name: values for name, values in draws.items() if name not in record.get("derived_by_row", ())
-            }
+            draws = _without(draws, record.get("derived_by_row", ()))
             record["rows"] = None
 
-        groups = {"posterior": export.by_draw(draws, result.chains, record["labels"])}
+        groups = {"posterior": export.draws_dataset(draws, result.chains, record["labels"])}
         if record["rows"] is not None and result.rows.are_bound:
             problem = result.rows.fitted("save").task.problem
             groups["observed_data"] = export.observed_data(export.observed_sites(result, problem))
-    container.write(target, groups, export.attributes(result), record)
+    container.write(target, groups, export.root_attributes(result), record)
 
 
 def _new_record(result: Result) -> Contents:
@@ -53,7 +48,7 @@ def _new_record(result: Result) -> Contents:
     source, noise = result.source, result.rows.learnt_noise()
     return {
         "written_by": importlib.metadata.version("postbayes"),
-        "info": _storable(result.info),
+        "info": _storable_info(result.info),
         "labels": dict(result.labels),
         "chains": result.chains,
         "diagnostics": result.diagnostics,
@@ -61,20 +56,20 @@ def _new_record(result: Result) -> Contents:
         "predicts": result.predicts,
         "misses": result.rows.misses(),
         "noise": None if noise is None else noise.stored(),
-        "model": _model(result),
-        "update": settings.written(source.update),
+        "model": _model_record(result),
+        "update": settings.to_stored(source.update),
         "engine": source.engine,
         "options": {
-            **{name: _side_column(source.rows, name) for name in SIDE_COLUMNS},
+            **{name: _side_column_record(source.rows, name) for name in SIDE_COLUMNS},
             "dropna": bool(source.rows.dropna),
             "factors": source.rows.factors,
         },
-        "fit": _objective(result) if result.rows.are_available else None,
-        "standalone": _predictor(result.predictor),
+        "fit": _objective_record(result) if result.rows.are_available else None,
+        "standalone": _predictor_record(result.predictor),
     }
 
 
-def _model(result: Result) -> Contents:
+def _model_record(result: Result) -> Contents:
     """The kind of model, what it stores, and its settings or else a probe by which to know its code again."""
     model, rows, forecaster = result.source.model, result.source.rows, result.forecaster
     assert model is not None
@@ -85,18 +80,18 @@ def _model(result: Result) -> Contents:
         stored["columns"] = result.info["columns"]
     stored |= model._stored(forecaster)
     if model._settings_key:
-        stored[model._settings_key] = settings.written(model)
+        stored[model._settings_key] = settings.to_stored(model)
     else:
-        stored["probe"] = forecaster and fingerprints.of_program(forecaster, result.draws, rows.data)
+        stored["probe"] = forecaster and fingerprints.probe_program(forecaster, result.draws, rows.data)
     return stored
 
 
-def _objective(result: Result) -> Contents:
+def _objective_record(result: Result) -> Contents:
     """What, with the model and the rows, gives the sampled density again without any search."""
     fitted = result.rows.fitted("save")
     task, objective = fitted.task, fitted.objective
     return {
-        "loss": settings.written(task.loss),
+        "loss": settings.to_stored(task.loss),
         "anchors": task.problem.origin.anchors,
         "scales": task.pilot.scales,
         "start": task.pilot.start,
@@ -105,26 +100,37 @@ def _objective(result: Result) -> Contents:
         "is_gibbs": fitted.is_gibbs,
         "is_calibrated": fitted.is_calibrated,
         "rate": float(objective.rate),
-        "warp": _arrays_of(objective.warp),
-        "fence": _arrays_of(objective.fence),
+        "warp": objective.warp and _warp_record(objective.warp),
+        "fence": objective.fence and _fence_record(objective.fence),
         "band": fitted.band and dataclasses.asdict(fitted.band),
-        "sums": fingerprints.of_fit(fitted, densities=result.has_densities),
+        "sums": fingerprints.sums_of_fit(fitted, densities=result.has_densities),
     }
 
 
-def _predictor(predictor: Predictor) -> Contents | None:
+def _warp_record(warp: CurvatureAdjustment) -> Contents:
+    parts = {"centre": warp.centre, "matrix": warp.matrix, "gain": warp.gain, "shift": warp.shift}
+    return {key: np.asarray(part) for key, part in parts.items()}
+
+
+def _fence_record(fence: Fence) -> Contents:
+    ball = {"centre": fence.centre, "whiten": fence.whiten, "radius": fence.radius}
+    walls = {"normals": fence.normals, "reaches": fence.reaches}
+    return {key: np.asarray(part) for key, part in (ball | walls).items()}
+
+
+def _predictor_record(predictor: Predictor) -> Contents | None:
     """The tag and the state of a predictor that has any."""
     if predictor.tag is None:
         return None
     state = predictor.stored()
-    if plain.is_storable(state):
+    if is_storable(state):
         return {"name": predictor.tag, "state": state}
     message = "A file cannot hold your own rule, so the loaded fit will have its draws but no curves or predictions."
     warnings.warn(message, FitWarning, stacklevel=5)
     return None
 
 
-def _side_column(rows: Rows, argument: str) -> Contents | None:
+def _side_column_record(rows: Rows, argument: str) -> Contents | None:
     """The column in which `load` is to find a side column. An array itself is stored only with the rows."""
     if argument not in rows.side:
         return None
@@ -141,27 +147,27 @@ def _about_single_rows(result: Result) -> Contents:
         raise DataError("This fit was loaded without its rows, so save(data=True) has none to store.")
     weights = result.rows.weights()
     return {
-        "rows": None if rows.data is None else _rows(rows),
+        "rows": None if rows.data is None else _rows_record(rows),
         "weights": weights.set_axis(_storable_index(weights.index)),
         "labels": dict(result.labels),
         "diagnostics": result.diagnostics,
     }
 
 
-def _rows(rows: Rows) -> Contents | None:
+def _rows_record(rows: Rows) -> Contents | None:
     """The data and their side arrays. None, with a warning, if a file cannot hold them."""
     data = rows.data
     side = {
         name: given if isinstance(given, pd.Series) else np.asarray(given)
         for name, given in rows.side_arrays.items()
     }
-    if rows.is_table and not plain.is_storable(data.index):
-        side = {name: _by_position(values, data.index) for name, values in side.items()}
+    if rows.is_table and not is_storable(data.index):
+        side = {name: _in_table_order(values, data.index) for name, values in side.items()}
         data = data.set_axis(_storable_index(data.index))
     stored = {"data": data, **side}
-    if plain.is_storable(stored):
+    if is_storable(stored):
         return stored
-    faulty = [name for name, values in [*data.items(), *side.items()] if not plain.is_storable(values)]
+    faulty = [name for name, values in [*data.items(), *side.items()] if not is_storable(values)]
     warnings.warn(
         f"The fit is saved without its data, since a file cannot hold {listing(faulty)}. It has the rows' "
         "labels and weights. Pass the rows again with load(path, data=...).",
@@ -173,64 +179,61 @@ def _rows(rows: Rows) -> Contents | None:
 
 def _without_single_rows(result: Result, record: Contents) -> tuple[dict[str, np.ndarray], Contents]:
     """The draws and the record, less all that is about single rows."""
-    single_rows.refuse_if_made_of_rows(result)
-    weights, discounted, by_row = result.rows.weights(), result.rows.discounted(), derived.by_row(result)
-    left_out = {name: record["labels"].get(name) for name in by_row}
-    draws = {name: values for name, values in result.draws.items() if name not in by_row}
-    diagnostics = record["diagnostics"]
-    if by_row and len(diagnostics):
-        diagnostics = diagnostics.loc[flatten_values(draws, record["labels"])[0]]
-    objective = record["fit"]
+    privacy.refuse_if_made_of_rows(result)
+    weights, discounted = result.rows.weights(), result.rows.discounted()
+    left_out = {name: record["labels"].get(name) for name in privacy.sites_about_rows(result)}
+    draws = _without(result.draws, left_out)
+    diagnostics, objective = record["diagnostics"], record["fit"]
+    if left_out and len(diagnostics):
+        scalar_names, _ = flatten_values(draws, record["labels"])
+        diagnostics = diagnostics.loc[scalar_names]
     if objective is not None:
-        objective = objective | {"sums": fingerprints.blurred(objective["sums"])}
+        objective = objective | {"sums": fingerprints.blur(objective["sums"])}
     return draws, record | {
         "rows": None,
         "weights": None,
         "row_count": len(weights),
         "discounted": discounted and {"rows": discounted.rows, "of": discounted.of},
-        "derived_by_row": by_row,
-        "labels": {name: labels for name, labels in record["labels"].items() if name not in by_row},
+        "derived_by_row": list(left_out),
+        "labels": _without(record["labels"], left_out),
         "diagnostics": diagnostics,
-        "info": single_rows.anonymous_info(record["info"], weights.index, left_out),
+        "info": privacy.anonymous_info(record["info"], weights.index, left_out),
         "fit": objective,
         "model": _without_extremes(result, record["model"]),
     }
 
 
 def _without_extremes(result: Result, model: Contents) -> Contents:
-    """A loaded model's record. The probe of a file of format 1 holds the extremes of arrays of whole numbers."""
+    """A model's record without a probe of format 1, which holds the extremes of arrays of whole numbers."""
     probe = model.get("probe")
     if result.rows.record is None or probe is None or not fingerprints.has_ranges(probe["outline"]):
         return model
-    if result.forecaster is None or not result.rows.are_available:
-        return model | {"probe": None}
-    return model | {
-        "probe": fingerprints.of_program(result.forecaster, result.draws, result.source.rows.data)
-    }
+    probe = None
+    if result.forecaster is not None and result.rows.are_available:
+        probe = fingerprints.probe_program(result.forecaster, result.draws, result.source.rows.data)
+    return model | {"probe": probe}
 
 
-def _by_position(values: Any, index: pd.Index) -> np.ndarray:
-    """A side array in the order of the table's rows."""
-    is_shuffled = isinstance(values, pd.Series) and not values.index.equals(index)
-    return np.asarray(values.reindex(index) if is_shuffled else values)
+def _without(mapping: Contents, names: Collection[str]) -> Contents:
+    return {name: value for name, value in mapping.items() if name not in names}
+
+
+def _in_table_order(values: pd.Series | np.ndarray, index: pd.Index) -> np.ndarray:
+    if isinstance(values, pd.Series) and not values.index.equals(index):
+        return np.asarray(values.reindex(index))
+    return np.asarray(values)
 
 
 def _storable_index(index: pd.Index) -> pd.Index:
-    if plain.is_storable(index):
+    if is_storable(index):
         return index
     message = "A file cannot hold the objects that label the rows, so their labels are saved as text."
     warnings.warn(message, FitWarning, stacklevel=5)
     return pd.Index([str(label) for label in index])
 
 
-def _storable(value: Any) -> Any:
+def _storable_info(value: object) -> object:
     """A value of `info`, with anything that a file cannot hold replaced by its text."""
     if isinstance(value, Mapping):
-        return {key: _storable(item) for key, item in value.items()}
-    return value if plain.is_storable(value) else repr(value)
-
-
-def _arrays_of(part: CurvatureAdjustment | Fence | None) -> Contents | None:
-    if part is None:
-        return None
-    return {field.name: np.asarray(getattr(part, field.name)) for field in dataclasses.fields(part)}
+        return {key: _storable_info(item) for key, item in value.items()}
+    return value if is_storable(value) else repr(value)

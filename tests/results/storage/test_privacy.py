@@ -13,42 +13,36 @@ from oracles import quiet_fit, warnings_ignored
 
 import postbayes as pb
 from postbayes._errors import listing
-from postbayes._results.storage import container, single_rows
+from postbayes._results.storage import container, privacy
 
 OLD = Path(__file__).with_name("format-1")
 
 
-@pytest.fixture(scope="module")
-def staff(table):
-    return table.set_axis([f"Person{i:02}" for i in range(60)])
+def test_the_search_finds_what_a_file_with_data_holds(robust, table, path):
+    robust.save(path, data=True)
+    assert {"Person07", repr(table["y"].iloc[7]), "/weights"} <= set(leaks(path, table.index, table["y"]))
 
 
-def test_the_search_finds_what_a_file_with_data_holds(staff, path):
-    quiet_fit("y ~ x", staff, pb.Robust(), draws=400).save(path, data=True)
-    assert {"Person07", repr(staff["y"].iloc[7]), "/weights"} <= set(leaks(path, staff.index, staff["y"]))
-
-
-def test_weights_and_labels_leave_the_file_and_come_back_with_the_rows(staff, path):
-    posterior = quiet_fit("y ~ x", staff, pb.Robust(), draws=400)
-    posterior.save(path)
+def test_weights_and_labels_leave_the_file_and_come_back_with_the_rows(robust, table, path):
+    robust.save(path)
     bare = pb.load(path)
 
-    assert leaks(path, staff.index, staff["x"], staff["y"]) == []
+    assert leaks(path, table.index, table["x"], table["y"]) == []
     with pytest.raises(pb.DataError, match=r"load\(path, data=rows\)"):
         bare.weights  # noqa: B018
     assert "Discounted 1 of 60 rows" in repr(bare)
-    assert "Person07" in repr(pb.load(path, data=staff))
-    pd.testing.assert_series_equal(pb.load(path, data=staff).weights, posterior.weights)
+    assert "Person07" in repr(pb.load(path, data=table))
+    pd.testing.assert_series_equal(pb.load(path, data=table).weights, robust.weights)
 
-    pb.load(path, data=staff).save(path, data=True)
-    pd.testing.assert_series_equal(pb.load(path).weights, posterior.weights)
+    pb.load(path, data=table).save(path, data=True)
+    pd.testing.assert_series_equal(pb.load(path).weights, robust.weights)
     pb.load(path).save(path)
-    assert leaks(path, staff.index, staff["x"], staff["y"]) == []
+    assert leaks(path, table.index, table["x"], table["y"]) == []
 
 
-def test_rows_that_were_set_aside_are_found_again(staff, path):
+def test_rows_that_were_set_aside_are_found_again(table, path):
     noise = np.exp(1.2 * np.random.default_rng(0).normal(size=60))
-    rows = staff.assign(y=staff["x"] + noise + 500 * (np.arange(60) < 3))
+    rows = table.assign(y=table["x"] + noise + 500 * (np.arange(60) < 3))
     posterior = quiet_fit("y ~ x", rows, pb.Robust(), draws=400)
     posterior.save(path)
     loaded = pb.load(path, data=rows)
@@ -61,8 +55,8 @@ def test_rows_that_were_set_aside_are_found_again(staff, path):
     pd.testing.assert_frame_equal(pb.Comparison({"": loaded}).scores, pb.Comparison({"": posterior}).scores)
 
 
-def test_notes_warnings_and_lines_of_a_file_name_no_row(staff, path):
-    rows = pd.concat([staff, pd.DataFrame({"y": [1.0]}, ["Absent"])])
+def test_notes_warnings_and_lines_of_a_file_name_no_row(table, path):
+    rows = pd.concat([table, pd.DataFrame({"y": [1.0]}, ["Absent"])])
     rows.loc["Person03", "x"] = 40.123456789
     csv = path.with_name("staff.csv")
     csv.write_text(f"Notes: ask Person11\n\n{rows.to_csv()}", "utf-8")
@@ -72,21 +66,22 @@ def test_notes_warnings_and_lines_of_a_file_name_no_row(staff, path):
 
     posterior.save(path)
 
-    assert leaks(path, rows.index, staff["y"], rows["x"].dropna()) == []
+    assert leaks(path, rows.index, table["y"], rows["x"].dropna()) == []
     assert "Dropped 1 row with missing values." in pb.load(path).info["notes"]
 
 
 AWKWARD = ['Zed "Bob" 3', 'Zed" and "Bob', 'Zed", "Bob', "Zed\nBob.", "Zed 6' 2\"", '"Zed', "Zed (Bob), \\1"]
 
 
-def test_dropped_rows_lose_their_labels_whatever_the_text(staff, path):
-    rows = pd.concat([staff, pd.DataFrame({"y": 1.0}, AWKWARD)])
+def test_dropped_rows_lose_their_labels_whatever_the_text(table, path):
+    rows = pd.concat([table, pd.DataFrame({"y": 1.0}, AWKWARD)])
     quiet_fit("y ~ x", rows, draws=400, dropna=True).save(path)
 
-    assert leaks(path, ["Zed", "Bob"], staff["y"]) == []
+    assert leaks(path, ["Zed", "Bob"], table["y"]) == []
     assert "Dropped 7 rows with missing values." in pb.load(path).info["notes"]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("label", AWKWARD)
 def test_fitted_rows_lose_their_labels_whatever_the_text(label):
     labels = [label, "Ann", *AWKWARD]
@@ -95,17 +90,19 @@ def test_fitted_rows_lose_their_labels_whatever_the_text(label):
         f'{listing(labels, 2)} moved "x".',
         f'{listing([f"mu[{label}]"])} and its like follow "x".',
     ]
-    found = single_rows.anonymous_info({"notes": notes}, pd.Index(labels), {"mu": (tuple(labels),)})
-    assert found["notes"] == [
+    info = privacy.anonymous_info({"notes": notes}, pd.Index(labels), {"mu": (tuple(labels),)})
+    assert info["notes"] == [
         'Far out are 9 rows. See "x".',
         '(not saved) moved "x".',
         '(not saved) and its like follow "x".',
     ]
 
 
-def test_a_column_of_names_that_the_formula_only_compares_is_left_out(staff, path):
-    quiet_fit('y ~ I(name %in% c("a", "b"))', staff.assign(name=[*"aabbb", *staff.index[5:]])).save(path)
-    assert leaks(path, staff.index, staff["y"]) == []
+def test_a_column_of_names_that_the_formula_only_compares_is_left_out(table, path):
+    quiet_fit(
+        'y ~ I(name %in% c("a", "b"))', table.assign(name=[*"aabbb", *table.index[5:]]), draws=400
+    ).save(path)
+    assert leaks(path, table.index, table["y"]) == []
 
 
 @pytest.mark.parametrize(
@@ -117,16 +114,16 @@ def test_a_column_of_names_that_the_formula_only_compares_is_left_out(staff, pat
         (None, pb.Bootstrap(pb.losses.Quantile(0.5)), "values of single rows"),
     ],
 )
-def test_a_fit_that_is_made_of_its_rows_needs_data(staff, path, formula, update, reason):
-    rows = staff.assign(g=["alone", *"ab" * 29, "a"], h=[*"a" * 30, *"b" * 30], k=["u", *"v" * 39, *"u" * 20])
-    posterior = quiet_fit(formula, rows if formula else staff["y"], update, draws=100)
+def test_a_fit_that_is_made_of_its_rows_needs_data(table, path, formula, update, reason):
+    rows = table.assign(g=["alone", *"ab" * 29, "a"], h=[*"a" * 30, *"b" * 30], k=["u", *"v" * 39, *"u" * 20])
+    posterior = quiet_fit(formula, rows if formula else table["y"], update, draws=100)
     with pytest.raises(pb.DataError, match=f"{reason}.*data=True"):
         posterior.save(path)
     assert not path.exists()
 
 
-def test_a_level_whose_other_row_was_set_aside_needs_data(staff, path):
-    rows = staff.assign(g=np.where(np.isin(np.arange(60), [7, 8]), "pair", "rest"))
+def test_a_level_whose_other_row_was_set_aside_needs_data(table, path):
+    rows = table.assign(g=np.where(np.isin(np.arange(60), [7, 8]), "pair", "rest"))
     rows["y"] = rows["x"] + np.random.default_rng(0).exponential(size=60) + 60 * (np.arange(60) == 7)
     posterior = quiet_fit("y ~ x + g", rows, pb.Robust(), draws=400)
 
@@ -135,13 +132,13 @@ def test_a_level_whose_other_row_was_set_aside_needs_data(staff, path):
         posterior.save(path)
 
 
-def test_a_row_that_the_line_passes_through_needs_data(staff, path):
-    others = staff["x"].iloc[1:]
+def test_a_row_that_the_line_passes_through_needs_data(table, path):
+    others = table["x"].iloc[1:]
 
     def with_leverage(h):
         # 1 / (1 − h) = 1 + 1/m + (x − mean)² / Σ (xᵢ − mean)², over the m other rows.
         x = others.mean() + np.sqrt((h / (1 - h) - 1 / 59) * 58 * others.var())
-        return quiet_fit("y ~ x", staff.assign(x=[x, *others]), draws=400)
+        return quiet_fit("y ~ x", table.assign(x=[x, *others]), draws=400)
 
     with_leverage(0.985).save(path)
     with pytest.raises(pb.DataError, match=r'row "Person00" a coefficient to itself.*data=True'):
@@ -157,8 +154,8 @@ def lagged(y):
     numpyro.sample("y", dist.Normal(b[0], jnp.exp(b[1])), obs=y)
 
 
-def test_a_site_that_reads_the_rows_is_left_out_whatever_its_length(staff, path):
-    data = {"y": staff["y"].to_numpy()}
+def test_a_site_that_reads_the_rows_is_left_out_whatever_its_length(table, path):
+    data = {"y": table["y"].to_numpy()}
     posterior = quiet_fit(lagged, data, draws=400)
     posterior.save(path)
 
@@ -173,8 +170,8 @@ def grouped(g, x, y=None):
     numpyro.sample("y", dist.Normal(numpyro.deterministic("mu", effects[g] + x / 1e6), 1.0), obs=y)
 
 
-def test_a_site_with_a_value_for_each_row_is_left_out_and_computed_again(staff, path):
-    data = {"g": np.arange(60) % 3, "x": 1_234_567 + 7919 * np.arange(60) ** 2, "y": staff["y"].to_numpy()}
+def test_a_site_with_a_value_for_each_row_is_left_out_and_computed_again(table, path):
+    data = {"g": np.arange(60) % 3, "x": 1_234_567 + 7919 * np.arange(60) ** 2, "y": table["y"].to_numpy()}
     posterior = quiet_fit(grouped, data, draws=400)
     posterior.save(path)
 
@@ -188,9 +185,9 @@ def test_a_site_with_a_value_for_each_row_is_left_out_and_computed_again(staff, 
         quiet_fit(grouped, data | {"g": np.append(np.arange(59) % 2, 2)}, draws=400).save(path)
 
 
-def test_the_sums_that_verify_rows_hardly_depend_on_their_order(staff, path):
+def test_the_sums_that_verify_rows_hardly_depend_on_their_order(table, path):
     stored = []
-    for rows in (staff, staff.iloc[::-1]):
+    for rows in (table, table.iloc[::-1]):
         quiet_fit("y ~ x", rows, draws=400).save(path)
         stored.append(container.read(path)[1]["fit"]["sums"])
     for part, sums in stored[0].items():

@@ -18,7 +18,7 @@ def flat(variable):
 
 
 def normal_log_densities(posterior, table):
-    draws = {name: each[:, None] for name, each in posterior.draws.items()}
+    draws = {name: values[:, None] for name, values in posterior.draws.items()}
     mean = draws["Intercept"] + draws["x"] * table["x"].to_numpy()
     return stats.norm.logpdf(table["y"].to_numpy(), mean, draws["sigma"])
 
@@ -35,13 +35,13 @@ def test_a_robust_fit_exports_plain_densities_and_keeps_its_losses_apart(robust,
     assert "loo" in tree.attrs["caveat"]
 
 
-def test_arviz_loo_of_ordinary_bayes_matches_the_closed_form(bayes):
+def test_arviz_loo_of_ordinary_bayes_matches_the_closed_form():
     rows = line(60)
     x, y = np.column_stack([np.ones(60), rows["x"]]), rows["y"].to_numpy()
     hat = x @ np.linalg.solve(x.T @ x, x.T)
     residual, left = y - hat @ y, 1 - np.diag(hat)
     scale = np.sqrt((residual @ residual - residual**2 / left) / 57 / left)
-    tree = bayes.to_arviz()
+    tree = quiet_fit("y ~ x", rows, draws=2000).to_arviz()
 
     assert arviz_stats.loo(tree).elpd == pytest.approx(
         stats.t.logpdf(residual / left, 57, 0, scale).sum(), abs=0.5
@@ -61,7 +61,7 @@ def test_a_loss_with_no_distribution_has_no_log_likelihood(table):
 
 
 def test_large_matrices_are_left_out_unless_asked_for(robust, monkeypatch):
-    monkeypatch.setattr(export, "_MOST_BYTES", 1000)
+    monkeypatch.setattr(export, "_MAX_BYTES", 1000)
     with pytest.warns(pb.FitWarning, match="log_likelihood=True"):
         assert "log_likelihood" not in robust.to_arviz().children
     assert {"log_likelihood", "loss"} <= set(robust.to_arviz(log_likelihood=True).children)
@@ -82,7 +82,7 @@ def test_awkward_names_masks_scales_and_priors_without_jacobians(path):
     posterior = quiet_fit(model, data, pb.Power(0.5), draws=400)
     tree, draws = posterior.to_arviz(), posterior.draws
 
-    names = {each.attrs["name"]: name for name, each in tree["posterior"].data_vars.items()}
+    names = {variable.attrs["name"]: name for name, variable in tree["posterior"].data_vars.items()}
     assert names == {"chain": "chain_", "m/s": "m÷s_", "m÷s": "m÷s", "draw": "draw_"}
     expected = stats.norm.logpdf([1, 3, 2.5], draws["chain"][:, None], draws["m/s"][:, None])
     np.testing.assert_allclose(flat(tree["log_likelihood"]["a÷b"]), expected)
@@ -95,6 +95,6 @@ def test_awkward_names_masks_scales_and_priors_without_jacobians(path):
     xr.testing.assert_equal(xr.load_datatree(path, engine="h5netcdf"), tree)
     posterior.save(path, data=True)
     loaded = pb.load(path, model=model)
-    for name, each in draws.items():
-        np.testing.assert_array_equal(loaded.draws[name], each, strict=True)
+    for name, values in draws.items():
+        np.testing.assert_array_equal(loaded.draws[name], values, strict=True)
     xr.testing.assert_allclose(loaded.to_arviz(), tree)

@@ -1,13 +1,12 @@
-"""The tags by which files name classes are the file format. A tag may be added here, but never changed."""
+"""The tags by which files name classes, and some classes' fields, are the file format. Add to them, but change none."""
 
 import inspect
 
+import numpyro.distributions as dist
 import pytest
 
 import postbayes as pb
-from postbayes._results.storage import tags
-
-pytestmark = pytest.mark.quick
+from postbayes._results.storage import settings as tags
 
 SETTINGS = {
     "update": "Bagged Bayes Bootstrap Ensemble Flow Gibbs Martingale Power Robust Variational",
@@ -26,8 +25,9 @@ PREDICTORS = (
 )
 
 
+@pytest.mark.quick
 def test_the_tags_are_as_pinned():
-    assert {kind: " ".join(settings.tags) for kind, settings in tags.SETTINGS.items()} == SETTINGS
+    assert {kind: tags.words for kind, tags in tags.SETTINGS.items()} == SETTINGS
     assert [tags.model_class(tag)._tag for tag in MODELS.split()] == MODELS.split()
     assert set(tags.PREDICTORS) == set(PREDICTORS.split())
 
@@ -52,3 +52,22 @@ def test_only_listed_classes_are_built():
     for kind, tag in [("update", "fit"), ("loss", "Loss"), ("distribution", "constraints")]:
         with pytest.raises(LookupError):
             tags.setting_class(kind, tag)
+
+
+@pytest.mark.parametrize(
+    "prior",
+    [
+        dist.StudentT(3, 0.1, 2.5),
+        dist.LogNormal(0.1, 0.3),
+        dist.TruncatedNormal(0.1, 1.0, low=0.0),
+        dist.TruncatedNormal(0.1, 1.0, low=-1.0, high=2.0),
+        dist.Uniform(-1, 2),
+        dist.InverseGamma(2.0, 3.0),
+        dist.Beta(2.0, 3.0),
+        dist.HalfCauchy(2.0),
+    ],
+    ids=lambda prior: type(prior).__name__,
+)
+def test_usual_priors_are_stored(prior):
+    restored = settings.from_stored(settings.to_stored(pb.Regression("y ~ x", priors={"x": prior})))
+    assert restored.priors["x"].log_prob(0.4) == pytest.approx(prior.log_prob(0.4))
