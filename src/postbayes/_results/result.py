@@ -15,14 +15,8 @@ from postbayes._engines.runtime.record import Record
 from postbayes._errors import DataError, FitWarning, ModelError, listing
 from postbayes._models.model import Model
 from postbayes._models.noise.learning import Noise, missing_predictors
-from postbayes._models.prediction import (
-    Forecast,
-    Forecaster,
-    PlotKind,
-    Predictor,
-    RegressionForecaster,
-    SpreadVariables,
-)
+from postbayes._models.noise.spread import Variables
+from postbayes._models.prediction import Forecast, Forecaster, PlotKind, Predictor, RegressionForecaster
 from postbayes._models.problem import Labels, Problem
 from postbayes._results import noise, prediction
 from postbayes._results.fitted_rows import FittedRows, Info, RowsInMemory
@@ -243,9 +237,7 @@ class DrawsPredictor(Predictor):
             _warn(message, stacklevel=4)
         return forecast
 
-    def _learnt_noise(
-        self, forecast: Forecast, new: Any, stacklevel: int
-    ) -> tuple[Noise, SpreadVariables] | None:
+    def _learnt_noise(self, forecast: Forecast, new: Any, stacklevel: int) -> tuple[Noise, Variables] | None:
         """The learnt noise, and what its spread depends on in these rows. None if the family's is to be used."""
         learnt = self.rows.learnt_noise()
         if learnt is None:

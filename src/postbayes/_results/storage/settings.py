@@ -54,18 +54,9 @@ SETTINGS = {
 MODELS: dict[str, type[Model]] = {kind._tag: kind for kind in (NoModel, Regression, NumPyroModel, PyMCModel)}
 """The kinds of model whose tag is not also that of a setting."""
 
+_COPULAS = (CopulaClassifier, CopulaDensity, CopulaJoint)
 PREDICTORS: dict[str | None, type[Predictor]] = {
-    kind.tag: kind
-    for kind in (
-        CompletedData,
-        CopulaClassifier,
-        CopulaDensity,
-        CopulaJoint,
-        DrawsOnly,
-        FittedProcess,
-        QuantileFit,
-        UrnFit,
-    )
+    kind.tag: kind for kind in (*_COPULAS, CompletedData, DrawsOnly, FittedProcess, QuantileFit, UrnFit)
 }
 
 
