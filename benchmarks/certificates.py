@@ -8,6 +8,7 @@ Everything is at delta = 0.05. The tables come with scikit-learn.
 
 import sys
 import time
+from collections.abc import Callable
 
 import numpy as np
 import pandas as pd
@@ -17,14 +18,14 @@ from sklearn import datasets
 import postbayes as pb
 
 
-def table(loader: object) -> pd.DataFrame:
+def load_table(loader: Callable) -> pd.DataFrame:
     x, y = loader(return_X_y=True)
     return pd.DataFrame(x).add_prefix("x").assign(y=y)
 
 
 def tightness() -> bool:
     """Means over five random splits, each of which certifies on 80% of the rows and tests on the rest."""
-    cancer, digits = table(datasets.load_breast_cancer), table(datasets.load_digits)
+    cancer, digits = load_table(datasets.load_breast_cancer), load_table(datasets.load_digits)
     cases = [
         ("Breast cancer", "linear", cancer, pb.Regression("y ~ .", family="bernoulli"), 0.11),
         ("Breast cancer", "network", cancer, pb.Network("y ~ .", family="bernoulli"), 0.11),
@@ -32,22 +33,21 @@ def tightness() -> bool:
         ("Digits, ten classes", "network", digits, pb.Network("y ~ .", family="categorical"), 0.12),
         ("Digits, 0–4 against 5–9", "linear", digits.assign(y=digits["y"] > 4), "y ~ .", 0.18),
     ]
-    print(
-        "| Data | Model | Bound | Range | Test error | KL | n | Holdout bound | CPU seconds |\n"
-        + "|---" * 9
-        + "|"
-    )
+    print("| Data | Model | Bound | Range | Test error | KL | n | Holdout bound | CPU seconds |")
+    print("|---" * 9 + "|")
     met = True
     for name, kind, rows, model, target in cases:
-        found, began = [], time.process_time()
+        figures, began = [], time.process_time()
         for seed in range(5):
             order = np.random.default_rng(seed).permutation(len(rows))
             fitted, unseen = (rows.iloc[part] for part in np.split(order, [round(0.8 * len(rows))]))
-            each = pb.certify(model, fitted, seed=seed)
-            error = np.mean(each.predict(unseen) != unseen["y"])
-            found.append([each.bound, error, each.kl, each.n, each.holdout_bound])
-        bound, error, kl, n, holdout = np.mean(found, axis=0)
-        low, high = np.sort(np.array(found)[:, 0])[[0, -1]]
+            certificate = pb.certify(model, fitted, seed=seed)
+            error = np.mean(certificate.predict(unseen) != unseen["y"])
+            figures.append(
+                [certificate.bound, error, certificate.kl, certificate.n, certificate.holdout_bound]
+            )
+        bound, error, kl, n, holdout = np.mean(figures, axis=0)
+        low, high = np.sort(np.array(figures)[:, 0])[[0, -1]]
         print(
             f"| {name} | {kind} | {bound:.3f} | {low:.3f}–{high:.3f} | {error:.3f} | {kl:.2f} | {n:.0f} | "
             f"{holdout:.3f} | {(time.process_time() - began) / 5:.1f} |",
@@ -67,12 +67,14 @@ def validity(count: int) -> bool:
     """The true risk is that of `predict` on 20,000 new rows, whose chances of each class are known."""
     new = simulate(np.random.default_rng(10**6), 20_000)
     chance = expit(2 * new["x0"] - new["x1"])
-    found = []
+    figures = []
     for seed in range(count):
-        each = pb.certify("y ~ .", simulate(np.random.default_rng([1, seed]), 200), seed=seed)
-        risks = [np.mean(np.abs(each.predict(new, holdout=holdout) - chance)) for holdout in (False, True)]
-        found.append([each.bound, risks[0], each.risk, each.holdout_bound, risks[1]])
-    bound, risk, empirical, holdout, centre = np.transpose(found)
+        certificate = pb.certify("y ~ .", simulate(np.random.default_rng([1, seed]), 200), seed=seed)
+        risks = [
+            np.mean(np.abs(certificate.predict(new, holdout=holdout) - chance)) for holdout in (False, True)
+        ]
+        figures.append([certificate.bound, risks[0], certificate.risk, certificate.holdout_bound, risks[1]])
+    bound, risk, empirical, holdout, centre = np.transpose(figures)
     print("| Bound | Mean | Mean true risk | False |\n|---|---|---|---|")
     for name, claim, truth in [
         ("Certificate", bound, risk),
@@ -86,6 +88,7 @@ def validity(count: int) -> bool:
 if __name__ == "__main__":
     if sys.argv[1:2] not in (["tightness"], ["validity"]):
         sys.exit(__doc__)
-    met = tightness() if sys.argv[1] == "tightness" else validity(int((*sys.argv[2:], 200)[0]))
+    data_sets = int(sys.argv[2]) if sys.argv[2:] else 200
+    met = tightness() if sys.argv[1] == "tightness" else validity(data_sets)
     print(f"\nThe targets are {'met' if met else 'MISSED'}.")
     sys.exit(not met)

@@ -11,8 +11,12 @@ import warnings
 from collections import Counter
 from collections.abc import Callable
 
+import jax
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pandas as pd
+from numpyro.infer import MCMC, NUTS
 from scipy.special import expit
 
 import postbayes as pb
@@ -60,9 +64,7 @@ SCENARIOS: dict[str, tuple[str, Response, str | None, str | None]] = {
 }
 
 
-def problem(name: str, rows: int, seed: int) -> tuple[pb.Regression, pd.DataFrame]:
-    import numpyro.distributions as dist
-
+def make_data(name: str, rows: int, seed: int) -> tuple[pb.Regression, pd.DataFrame]:
     family, response = SCENARIOS[name][:2]
     rng = np.random.default_rng([seed, rows, list(SCENARIOS).index(name)])
     table = pd.DataFrame(rng.normal(size=(rows, 3)), columns=TRUTH.index[1:])
@@ -77,12 +79,12 @@ def covers(posterior: pb.Posterior) -> np.ndarray:
     return TRUTH.between(summary["lower"], summary["upper"]).to_numpy()
 
 
-def simulate(name: str, rows: int, options: argparse.Namespace) -> str:
+def measure_rates(name: str, rows: int, options: argparse.Namespace) -> str:
     """One line of the table."""
     culprit, wanted = SCENARIOS[name][2:]
     counts, alarms, before, after = Counter(), Counter(), [], []
     for seed in range(options.first_seed, options.first_seed + options.sets):
-        model, table = problem(name, rows, seed)
+        model, table = make_data(name, rows, seed)
         posterior = pb.fit(model, table, draws=options.draws, seed=seed)
         result = pb.check(posterior)
         raised = result.table[result.table["verdict"].isin(["warn", "fail"])]
@@ -97,13 +99,11 @@ def simulate(name: str, rows: int, options: argparse.Namespace) -> str:
         after.append(covers(posterior))
 
     share = {key: counts[key] / options.sets for key in ("warns", "blames", "advises", "robust")}
-    coverage = [np.mean(each, axis=0) for each in (before, after)]
-    if culprit is None:
-        is_met = share["warns"] <= 0.05
-    else:
-        is_met = share["blames"] >= 0.95 and (
-            not wanted or 0.92 <= min(coverage[1]) <= max(coverage[1]) <= 0.98
-        )
+    before, after = np.mean(before, axis=0), np.mean(after, axis=0)
+    is_mended = not wanted or 0.92 <= after.min() <= after.max() <= 0.98
+    is_met = (share["blames"] >= 0.95 and is_mended) if culprit else share["warns"] <= 0.05
+    has_target = name != "skewed" and (culprit is None or rows >= 500)
+    verdict = "met" if is_met else "MISSED"
     cells = [
         name,
         str(rows),
@@ -111,8 +111,11 @@ def simulate(name: str, rows: int, options: argparse.Namespace) -> str:
         f"{share['blames']:.1%}" if culprit else "",
         f"{share['advises']:.1%}" if wanted else "",
         f"{share['robust']:.1%}",
-        *(f"{100 * each.min():.1f}–{each.max():.1%}" if wanted else "" for each in coverage),
-        "" if (culprit and rows < 500) or name == "skewed" else "met" if is_met else "MISSED",
+        *(
+            f"{100 * coverage.min():.1f}–{coverage.max():.1%}" if wanted else ""
+            for coverage in (before, after)
+        ),
+        verdict if has_target else "",
     ]
     if options.verbose:
         print(dict(alarms), file=sys.stderr)
@@ -128,7 +131,7 @@ def rates(options: argparse.Namespace) -> None:
     print("|---" * 9 + "|")
     for rows in options.rows or (100, 500):
         for name in options.scenarios:
-            print(simulate(name, rows, options), flush=True)
+            print(measure_rates(name, rows, options), flush=True)
 
 
 def best_time(work: Callable[[], object]) -> tuple[float, float]:
@@ -143,11 +146,6 @@ def best_time(work: Callable[[], object]) -> tuple[float, float]:
 
 def speed(options: argparse.Namespace) -> None:
     """The peer gets standardised columns, a dense mass matrix and one compiled program for its whole run."""
-    import jax
-    import numpyro
-    import numpyro.distributions as dist
-    from numpyro.infer import MCMC, NUTS
-
     homes = pb.datasets.load("boston")
     posterior = pb.fit(BOSTON, homes, seed=0)
     ours = best_time(lambda: pb.check(posterior))
@@ -180,12 +178,11 @@ def memory(options: argparse.Namespace) -> None:
     for rows in options.rows or (100_000,):
         for name in ("linear", "outliers", "overdispersed"):
             start = time.process_time()
-            posterior = pb.fit(*problem(name, rows, 0), seed=0)
+            posterior = pb.fit(*make_data(name, rows, 0), seed=0)
             fitted = time.process_time()
             pb.check(posterior)
-            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
-                1e9 if sys.platform == "darwin" else 1e6
-            )
+            units_per_gigabyte = 1e9 if sys.platform == "darwin" else 1e6
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / units_per_gigabyte
             print(
                 f"| {name} | {rows:,} | {fitted - start:.0f} s | {time.process_time() - fitted:.0f} s "
                 f"| {peak:.2f} GB | {'met' if peak < 2 else 'MISSED'} |",

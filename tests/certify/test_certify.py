@@ -10,8 +10,9 @@ from scipy import stats
 from scipy.special import expit
 
 import postbayes as pb
-from postbayes._certify import split
+from postbayes._certify.split import Part, Split
 from postbayes._cli import main
+from postbayes._data.rows import Rows
 from postbayes._data.units import Units
 
 
@@ -23,10 +24,10 @@ def two_classes(rows=200, seed=0):
     return pd.DataFrame({"a": 1000 + 50 * x[:, 0], "b": x[:, 1] / 100, "y": y})
 
 
-def bound_rows(table, seed):
+def bound_rows(table, seed, units=None):
     """Which rows a certificate with this seed keeps from its prior."""
-    rows = split.Part(table, Units.plain(table.index))
-    return split.split(rows, 0.5, np.random.default_rng(seed))[1].table.index
+    rows = Part(table, units or Units.plain(table.index))
+    return Split.at_random(Rows(table), rows, 0.5, np.random.default_rng(seed)).bound.table.index
 
 
 @pytest.fixture(scope="module")
@@ -34,14 +35,15 @@ def certificate():
     return pb.certify("y ~ a + b", two_classes(), seed=0)
 
 
+@pytest.mark.quick
 def test_the_bound_follows_from_the_figures_beside_it(certificate):
-    each = certificate
-    assert each.bound == pb.bounds.seeger(each.risk, each.kl, each.n, each.budget["bound"])
-    assert (each.n, sum(each.budget.values())) == (100, pytest.approx(0.05))
+    risk, kl, n = certificate.risk, certificate.kl, certificate.n
+    assert certificate.bound == pb.bounds.seeger(risk, kl, n, certificate.budget["bound"])
+    assert (certificate.n, sum(certificate.budget.values())) == (100, pytest.approx(0.05))
     rows = two_classes().loc[bound_rows(two_classes(), 0)]
-    errors = int((each.predict(rows, holdout=True) != rows["y"]).sum())
-    assert each.holdout_bound == pytest.approx(stats.beta.ppf(0.95, errors + 1, 100 - errors))
-    assert float(repr(each).split("at most")[1].split()[0].rstrip(".")) >= each.bound
+    errors = int((certificate.predict(rows, holdout=True) != rows["y"]).sum())
+    assert certificate.holdout_bound == pytest.approx(stats.beta.ppf(0.95, errors + 1, 100 - errors))
+    assert float(repr(certificate).split("at most")[1].split()[0].rstrip(".")) >= certificate.bound
 
 
 def test_the_risk_is_that_of_predict_on_the_bounds_rows(certificate):
@@ -49,6 +51,7 @@ def test_the_risk_is_that_of_predict_on_the_bounds_rows(certificate):
     assert np.mean(certificate.predict(rows) != rows["y"]) == pytest.approx(certificate.risk, abs=0.004)
 
 
+@pytest.mark.quick
 def test_the_kl_is_that_between_the_two_normals(certificate):
     q, centre, sd = certificate._covered, certificate._centre.mean, certificate.info["prior_sd"]
     kl = np.sum(np.log(sd / q.sd) + (q.sd**2 + (q.mean - centre) ** 2) / (2 * sd**2) - 0.5)
@@ -69,9 +72,9 @@ def test_the_prior_knows_nothing_of_the_bounds_rows(certificate):
 def test_the_bound_is_above_the_true_risk_and_not_far_above():
     new = two_classes(4000, seed=100)
     for seed in range(8):
-        each = pb.certify("y ~ a + b", two_classes(seed=seed), seed=seed)
-        risk = np.mean(each.predict(new) != new["y"])
-        assert risk < each.bound < risk + 0.3
+        certified = pb.certify("y ~ a + b", two_classes(seed=seed), seed=seed)
+        risk = np.mean(certified.predict(new) != new["y"])
+        assert risk < certified.bound < risk + 0.3
 
 
 def test_a_seed_repeats_a_certificate_and_its_predictions(certificate):
@@ -114,45 +117,44 @@ def test_a_level_that_the_prior_never_saw_counts_as_an_error():
     table = two_classes().assign(site=["north", "south"] * 100, flag=0.0).drop(columns="b")
     rare = bound_rows(table, 0)[:10]
     table.loc[rare, ["site", "flag"]] = "island", 1.0
-    found = pb.certify("y ~ .", table, seed=0)
+    certified = pb.certify("y ~ .", table, seed=0)
     others = table.loc[bound_rows(table, 0)[10:]]
-    errors = (found.predict(others, holdout=True) != others["y"]).sum()
-    assert found.info["holdout_risk"] == pytest.approx((errors + 10) / 100)
-    assert found.risk > 0.1 + 0.5 * errors / 100
-    assert 'Left out "flag"' in found.info["notes"][0]
+    errors = (certified.predict(others, holdout=True) != others["y"]).sum()
+    assert certified.info["holdout_risk"] == pytest.approx((errors + 10) / 100)
+    assert certified.risk > 0.1 + 0.5 * errors / 100
+    assert 'Left out "flag"' in certified.info["notes"][0]
     with pytest.raises(pb.DataError, match="island"):
-        found.predict(table.loc[rare])
+        certified.predict(table.loc[rare])
 
 
 def test_a_class_that_the_prior_never_saw_counts_as_an_error(certificate):
     table = two_classes()
     rows = table.loc[bound_rows(table, 0)]
     table.loc[rows.index[certificate.predict(rows, holdout=True) == rows["y"]][0], "y"] = "unsure"
-    found = pb.certify("y ~ a + b", table, seed=0)
-    assert found.info["holdout_risk"] == pytest.approx(certificate.info["holdout_risk"] + 0.01)
+    certified = pb.certify("y ~ a + b", table, seed=0)
+    assert certified.info["holdout_risk"] == pytest.approx(certificate.info["holdout_risk"] + 0.01)
 
 
 def test_the_names_of_clusters_are_not_taken_for_new_levels():
     table = two_classes().assign(site=["north", "south"] * 100, person=pd.Categorical(range(200)))
-    rows = split.Part(table, Units.of(np.ones(200), np.arange(200)))
-    table.loc[split.split(rows, 0.5, np.random.default_rng(0))[1].table.index[:10], "site"] = "island"
-    found = pb.certify("y ~ a + site", table, cluster="person", seed=0)
-    assert found.info["notes"][0].startswith("10 rows of the bound's")
+    table.loc[bound_rows(table, 0, Units.of(np.ones(200), np.arange(200)))[:10], "site"] = "island"
+    certified = pb.certify("y ~ a + site", table, cluster="person", seed=0)
+    assert certified.info["notes"][0].startswith("10 rows of the bound's")
 
 
 def test_a_network_is_certified_where_no_line_would_do():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(2600, 2))
     table = pd.DataFrame({"a": x[:, 0], "b": x[:, 1], "y": 10 * np.digitize(np.hypot(*x.T), [0.9, 1.5])})
-    found = pb.certify(pb.Network("y ~ a + b", hidden=(12,), family="categorical"), table[:600], seed=0)
-    predicted = found.predict(table[600:])
+    certified = pb.certify(pb.Network("y ~ a + b", hidden=(12,), family="categorical"), table[:600], seed=0)
+    predicted = certified.predict(table[600:])
     assert set(predicted) == {0, 10, 20}
-    assert np.mean(predicted != table["y"][600:]) < found.bound < 0.25
-    estimate, draws = found.info["estimated_risk"], found.info["risk_draws"]
-    assert found.risk == pb.bounds.monte_carlo(estimate, draws, found.budget["sampled risk"])
+    assert np.mean(predicted != table["y"][600:]) < certified.bound < 0.25
+    estimate, draws = certified.info["estimated_risk"], certified.info["risk_draws"]
+    assert certified.risk == pb.bounds.monte_carlo(estimate, draws, certified.budget["sampled risk"])
     rows = table.loc[bound_rows(table[:600], 0).repeat(40)]
-    assert np.mean(found.predict(rows) != rows["y"]) == pytest.approx(estimate, abs=0.005)
-    assert sum(found.budget.values()) == pytest.approx(0.05)
+    assert np.mean(certified.predict(rows) != rows["y"]) == pytest.approx(estimate, abs=0.005)
+    assert sum(certified.budget.values()) == pytest.approx(0.05)
 
 
 def test_a_regression_is_certified_in_the_users_units():
@@ -160,13 +162,13 @@ def test_a_regression_is_certified_in_the_users_units():
     x = rng.normal(size=2000)
     noise = np.where(rng.random(x.size) < 0.05, 5000, rng.normal(0, 10, x.size))
     table = pd.DataFrame({"x": x, "y": 300 + 80 * x + noise})
-    found = pb.certify("y ~ x", table, loss=lambda guess, y: jnp.abs(guess - y), cap=40, seed=0)
+    certified = pb.certify("y ~ x", table, loss=lambda guess, y: jnp.abs(guess - y), cap=40, seed=0)
     least = 0.95 * 10 * (2 / np.pi) ** 0.5 + 0.05 * 40
-    assert least < found.holdout_bound < found.bound < 1.4 * least
-    assert found.bound == pytest.approx(
-        40 * pb.bounds.seeger(found.risk / 40, found.kl, 1000, found.budget["bound"])
+    assert least < certified.holdout_bound < certified.bound < 1.4 * least
+    assert certified.bound == pytest.approx(
+        40 * pb.bounds.seeger(certified.risk / 40, certified.kl, 1000, certified.budget["bound"])
     )
-    assert found.predict({"x": [1.0]}, holdout=True)[0] == pytest.approx(380, abs=3)
+    assert certified.predict({"x": [1.0]}, holdout=True)[0] == pytest.approx(380, abs=3)
 
 
 @pytest.mark.parametrize(
@@ -197,8 +199,8 @@ def test_the_command_gives_the_librarys_certificate(certificate, tmp_path, capsy
     path = str(tmp_path / "cases.csv")
     two_classes().to_csv(path, index=False)
     assert main(["certify", path, "y ~ a + b", "--seed", "0", "--json"]) == 0
-    found = json.loads(capsys.readouterr().out)
-    assert (found["bound"], found["holdout_bound"]) == pytest.approx(
+    printed = json.loads(capsys.readouterr().out)
+    assert (printed["bound"], printed["holdout_bound"]) == pytest.approx(
         (certificate.bound, certificate.holdout_bound)
     )
 

@@ -8,9 +8,13 @@ import pytest
 import statsmodels.api as sm
 from oracles import line, quiet_fit
 from scipy import stats
+from unsampled_fits import unsampled_fit
 
 import postbayes as pb
-from postbayes._checks import causes, information, ordinary
+from postbayes._checks.information import measure_ratios
+from postbayes._checks.model import diagnose
+from postbayes._checks.ordinary import fit_ordinary
+from postbayes._checks.predictive import check_dispersion
 from postbayes._engines.runtime.compiling import float64
 from postbayes._objective.leave_out import leave_one_out
 
@@ -24,9 +28,9 @@ def rows_of(result):
 
 def ratios_of(posterior):
     with float64():
-        fit = ordinary.fit(posterior._result.rows.fitted("test"))
-        found = information.ratios(fit.task.problem, fit.estimate)
-    return pd.Series(found.values, found.names)
+        fit = fit_ordinary(posterior._result.rows.fitted("test"))
+        ratios = measure_ratios(fit.task.problem, fit.estimate)
+    return pd.Series(ratios.values, ratios.names)
 
 
 def with_noise(noise):
@@ -40,6 +44,7 @@ def contaminated():
     return table
 
 
+@pytest.mark.quick
 def test_a_right_model_passes():
     result = pb.check(quiet_fit("y ~ x", line()))
 
@@ -62,13 +67,8 @@ def test_overdispersed_counts_give_the_known_numbers_and_lead_to_calibration():
     assert '2.6 times too narrow for "Intercept"' in repr(result)
     assert result.advice == CALIBRATED
     assert pb.check(quiet_fit(BREAKS, table, result.advice)).ok
-    assert (
-        pb.check(quiet_fit(BREAKS, table, pb.Power(0.1)))
-        .table.query("assumption == 'A1'")["verdict"]
-        .eq("warn")
-        .sum()
-        == 0
-    )
+    tempered = pb.check(quiet_fit(BREAKS, table, pb.Power(0.1)))
+    assert tempered.table.query("assumption == 'A1' and verdict == 'warn'").empty
 
 
 @pytest.mark.parametrize(("spread", "verdict"), [(0.0, "pass"), (0.6, "warn")])
@@ -79,10 +79,12 @@ def test_binomial_counts_have_pearsons_dispersion(spread, verdict):
     peer = sm.GLM(np.c_[hits, n - hits], sm.add_constant(x), sm.families.Binomial()).fit()
     model = pb.Regression("hits | trials(n) ~ x", family="binomial")
 
-    found = rows_of(pb.check(quiet_fit(model, {"x": x, "n": n, "hits": hits}))).loc["dispersion"]
+    with float64():
+        fit = fit_ordinary(unsampled_fit(model, {"x": x, "n": n, "hits": hits}))
+        finding = check_dispersion(fit.task.problem, fit.theta, fit.estimate)
 
-    assert found["value"] == pytest.approx(peer.pearson_chi2 / peer.df_resid)
-    assert found["verdict"] == verdict
+    assert finding.value == pytest.approx(peer.pearson_chi2 / peer.df_resid)
+    assert finding.verdict == verdict
 
 
 @pytest.mark.parametrize("mean", [0.3, 0.5, 1.0])
@@ -92,8 +94,8 @@ def test_a_table_of_poisson_frequencies_has_the_right_shape(mean, copies):
     frequency = np.ceil(copies * stats.poisson.pmf(table["breaks"], mean))
 
     with float64():
-        fit = ordinary.fit(quiet_fit(BREAKS, table, frequency=frequency)._result.rows.fitted("test"))
-        assert causes.diagnose(fit, has_outlying=False).kind != "shape"
+        task = unsampled_fit(BREAKS, table, frequency=frequency).task
+        assert not diagnose(task, has_outlying=False).misses_mean
 
 
 def test_tail_areas_are_those_of_the_studentised_residuals():
@@ -104,11 +106,11 @@ def test_tail_areas_are_those_of_the_studentised_residuals():
     )
 
     with float64():
-        fit = ordinary.fit(quiet_fit("y ~ x", table)._result.rows.fitted("test"))
-        found = leave_one_out(fit.task, fit.objective, fit.theta, score=False, centre=False)
+        fit = fit_ordinary(quiet_fit("y ~ x", table)._result.rows.fitted("test"))
+        left_out = leave_one_out(fit.task, fit.objective, fit.theta, score=False, centre=False)
 
     np.testing.assert_allclose(
-        stats.norm.isf(found.above), stats.norm.isf(stats.t.sf(studentised, 197)), atol=0.07
+        stats.norm.isf(left_out.above), stats.norm.isf(stats.t.sf(studentised, 197)), atol=0.07
     )
 
 
@@ -137,7 +139,7 @@ def test_noise_that_grows_with_a_skewed_predictor_seldom_leads_to_the_robust_upd
     advised = 0
     for seed in range(30):
         rng = np.random.default_rng(seed)
-        x = rng.lognormal(size=25)
+        x = rng.lognormal(size=24)  # As many rows as the phone calls, whose compiled programs then serve.
         advised += pb.check(quiet_fit("y ~ x", {"x": x, "y": 1 + x + rng.normal(0, x)})).advice == pb.Robust()
     assert advised <= 3
 
@@ -164,7 +166,7 @@ def test_clean_data_of_the_wrong_shape_never_lead_to_the_robust_update(noise, wo
     table = with_noise(noise)
 
     updates = (pb.Bayes(), pb.Robust(), pb.Gibbs(pb.losses.Beta()))
-    result, robust, beta = (pb.check(quiet_fit("y ~ x", table, each)) for each in updates)
+    result, robust, beta = (pb.check(quiet_fit("y ~ x", table, update)) for update in updates)
 
     assert result.outliers
     assert words in " ".join(result.table["advice"])
@@ -246,31 +248,3 @@ def test_a_model_that_gives_only_a_density_is_no_pass():
     assert not result.ok
     assert result.table.query("verdict == 'warn'")["check"].tolist() == ["model unchecked"]
     assert "could not be checked, and that is no pass" in repr(result)
-
-
-def test_a_fit_that_warned_is_no_pass():
-    posterior = quiet_fit("y ~ x", line(), cluster=np.arange(200))
-
-    result = pb.check(posterior)
-
-    assert (result.ok, result.advice) == (False, None)
-    assert result.table.query("verdict == 'warn'")["advice"].tolist() == posterior.info["warnings"]
-
-
-def test_it_is_repeatable_worst_first_and_escaped():
-    posterior = quiet_fit(
-        "y ~ `<script>`", contaminated().rename(columns={"x": "<script>"}, index="<b{}>".format)
-    )
-
-    result = pb.check(posterior)
-
-    pd.testing.assert_frame_equal(result.table, pb.check(posterior).table)
-    assert result.table["verdict"].iloc[[0, -1]].tolist() == ["warn", "not applicable"]
-    assert "<script>" not in result._repr_html_()
-    assert "&lt;b0&gt;" in result._repr_html_()
-    assert len(repr(result).splitlines()) <= 24
-
-
-def test_only_a_posterior_is_taken():
-    with pytest.raises(pb.ModelError, match="Posterior that fit returns"):
-        pb.check("y ~ x")

@@ -5,203 +5,202 @@ divergence must be exact; the rest decides only how tight it is.
 """
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from types import ModuleType
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from postbayes import bounds
-from postbayes._certify.scores import Error, Score
-from postbayes._data.scales import NORMAL_MAD
-from postbayes._engines.adam import STRETCH, Feed, cosine_decay, descend
-from postbayes._engines.runtime.compiling import compiled
+from postbayes._certify.predictors import BoundedLoss, spread_about_zero
+from postbayes._engines.adam import Feed, cosine_decay, descend, finish_together
+from postbayes._engines.runtime.compiling import PyTree, compiled
 from postbayes._engines.runtime.progress import Progress, Tick
 from postbayes._models.compiled import CompiledModel, Site
 from postbayes._models.minibatches import Minibatches, take_rows
 from postbayes._models.problem import Problem
 
-BLURS = np.array([0.1, 0.3, 1.0])
-"""The candidate priors: how far each blurs the outputs, in logits or in residual sds. Each costs a share of delta."""
+OUTPUT_SDS = np.array([0.1, 0.3, 1.0])
+"""The noise that each candidate prior gives the outputs, in logits or in residual sds. Each costs a share of delta."""
 
 _PENALTIES = np.array([0.25, 1.0, 4.0, 16.0, 64.0])
 _SHRINKAGES = (0.0, 0.5, 1.0)
-_JUDGED = 1024
-_STEPS = 500
+_SAMPLE_SIZE = 1024
+
+Batch = tuple[Array, Array]
+"""The positions of some rows, and their weights."""
+
+NoisyBatch = tuple[Array, Array, Array]
+"""A batch, and standard Normal noise for one draw of the parameters."""
 
 
-@dataclass(frozen=True)
-class Priors:
+class Priors(NamedTuple):
     """Normal priors with one centre, and for each candidate one sd and the noise that it gives the outputs."""
 
     centre: np.ndarray
     sds: np.ndarray
-    noise: np.ndarray
+    output_sds: np.ndarray
 
 
-class _Rows(eqx.Module):
+class _Risk(eqx.Module):
+    """A model and its loss, to be evaluated on batches of the rows."""
+
     model: CompiledModel
-    score: Score
+    loss: BoundedLoss
 
     def site(self, theta: Array, rows: Array) -> Site:
         return take_rows(self.model, rows)(theta).sites[0]
 
 
-class _Penalised(_Rows):
-    """The fit of one centre for each penalty, which is a multiple of the model's own log prior."""
-
-    typical: float
-
-    def __call__(self, centres: Array, batch: tuple[Array, Array]) -> Array:
-        return self.each(centres, batch).sum() - _PENALTIES @ jax.vmap(self.model.log_prior)(centres)
-
-    def each(self, centres: Array, batch: tuple[Array, Array]) -> Array:
-        return jax.vmap(
-            lambda theta: batch[1] @ self.score.fitting(self.site(theta, batch[0]), self.typical)
-        )(centres)
+def _minimise(objective: _Risk, start: np.ndarray, problem: Problem, feed: Feed, tick: Tick) -> np.ndarray:
+    """Run Adam, for more steps on larger tables."""
+    steps = 500 * int(np.clip(problem.count // 1000, 1, 8))
+    return finish_together([descend(objective, start, cosine_decay(0.05, steps), feed)], steps, tick)[0]
 
 
-class _Bound(_Rows):
-    """The quadratic bound for each candidate prior. A posterior is its shift and log sd in that prior's sds."""
-
-    centre: np.ndarray
-    sds: np.ndarray
-    noise: np.ndarray
-    n: float
-    constant: float
-
-    def __call__(self, posteriors: Array, batch: tuple[Array, Array, Array]) -> Array:
-        rows, shares, z = batch
-
-        def bound(posterior: Array, sd: Any, noise: Any) -> Array:
-            def risk(sign: Array) -> Array:
-                return shares @ self.score.smooth(
-                    self.site(self.at(posterior, sd, sign * z), rows), noise / 2
-                )
-
-            half = (kl_divergence(posterior, jnp) + self.constant) / (2 * self.n)
-            return (
-                self.n
-                * (jnp.sqrt(jax.vmap(risk)(jnp.array([1.0, -1.0])).mean() + half) + jnp.sqrt(half)) ** 2
-            )
-
-        return jax.vmap(bound)(posteriors, self.sds, self.noise).sum()
-
-    def at(self, posterior: Array, sd: Any, z: Array) -> Array:
-        return self.centre + sd * (posterior[0] + jnp.exp(posterior[1]) * z)
+def _minibatches(problem: Problem) -> Minibatches:
+    return Minibatches.of(problem, 48 if problem.parameters.opaque else 128)
 
 
-def kl_divergence(posterior: Any, xp: Any = np) -> Any:
+# The prior.
+
+
+def learn_priors(problem: Problem, loss: BoundedLoss, rng: np.random.Generator, progress: Progress) -> Priors:
+    """Centre the priors on a penalised fit, whose penalty is chosen on a part of the same rows."""
+    assert problem.pilot is not None
+    start, risk = problem.pilot.start, _Risk(problem.model, loss)
+    (sample,), _ = Minibatches.of(problem, _SAMPLE_SIZE).draw(1, rng)
+    directions = rng.standard_normal((8, start.size))
+    losses, _, _ = _measure_sample(risk, start, sample, directions)
+    objective = _PenalisedRisk(problem.model, loss, max(1e-12, float(losses.mean())))
+
+    def fit_centres(frequency: np.ndarray, stage: str) -> np.ndarray:
+        feed = partial(_minibatches(problem.with_frequency(frequency)).draw, rng=rng)
+        return _minimise(
+            objective, np.tile(start, (_PENALTIES.size, 1)), problem, feed, progress.stage(stage)
+        )
+
+    held_out = problem.units.hold_out(round(0.3 * problem.units.count), rng)
+    (rows,), (weights,) = Minibatches.of(problem.with_frequency(held_out), _SAMPLE_SIZE).draw(1, rng)
+    trial_centres = fit_centres(problem.frequency - held_out, "Choosing the prior's penalty")
+    validation = _surrogate_risks(objective, trial_centres, (rows, weights))
+    best = np.argmin(np.nan_to_num(validation, nan=np.inf))
+    centre = fit_centres(problem.frequency, "Fitting the prior")[best]
+
+    _, residuals, derivatives = _measure_sample(risk, centre, sample, directions)
+    output_sds = OUTPUT_SDS * loss.output_unit(residuals)
+    return Priors(centre, output_sds / spread_about_zero(derivatives), output_sds)
+
+
+class _PenalisedRisk(_Risk):
+    """The objective of one centre for each penalty, which is a multiple of the model's own log prior."""
+
+    typical_loss: float
+
+    def __call__(self, centres: Array, batch: Batch) -> Array:
+        return self.risks(centres, batch).sum() - _PENALTIES @ jax.vmap(self.model.log_prior)(centres)
+
+    def risks(self, centres: Array, batch: Batch) -> Array:
+        rows, weights = batch
+
+        def risk(theta: Array) -> Array:
+            return weights @ self.loss.prior_surrogate(self.site(theta, rows), self.typical_loss)
+
+        return jax.vmap(risk)(centres)
+
+
+_surrogate_risks = compiled(_PenalisedRisk.risks)
+
+
+@compiled
+def _measure_sample(risk: _Risk, theta: Array, rows: Array, directions: Array) -> tuple[Array, Array, Array]:
+    """The rows' losses and residuals, and the derivatives of their outputs along each direction."""
+
+    def derivatives(direction: Array) -> Array:
+        return jax.jvp(lambda point: risk.loss.outputs(risk.site(point, rows)), (theta,), (direction,))[1]
+
+    site = risk.site(theta, rows)
+    return risk.loss(site), site.y - risk.loss.predict(site), jax.vmap(derivatives)(directions)
+
+
+# The posterior. It is an array shaped (2, parameters): its shift and its log sd, both in the sds of its prior.
+
+
+def learn_posterior(
+    problem: Problem,
+    loss: BoundedLoss,
+    priors: Priors,
+    n: int,
+    delta: float,
+    rng: np.random.Generator,
+    progress: Progress,
+) -> tuple[float, np.ndarray]:
+    """The sd of the candidate prior, and the posterior, that promise the lowest bound at this n and delta."""
+    objective = _QuadraticBound(problem.model, loss, priors, float(n), math.log(2 * math.sqrt(n) / delta))
+    batches, size = _minibatches(problem), priors.centre.size
+
+    def feed(steps: int) -> PyTree:
+        return *batches.draw(steps, rng), rng.standard_normal((steps, size))
+
+    start = np.zeros((OUTPUT_SDS.size, 2, size))
+    trained = _minimise(objective, start, problem, feed, progress.stage("Minimising the bound"))
+
+    # The surrogate is not the loss, and noisy steps add KL for nothing, so a part of the way may be better.
+    trials, by_bound = feed(128), {}
+    for sd, endpoint in zip(priors.sds, trained, strict=True):
+        for shrinkage in _SHRINKAGES:
+            posterior = shrinkage * np.nan_to_num(endpoint)
+            risk = min(1.0, float(_estimate_risk(objective, posterior, sd, trials)))
+            by_bound[bounds.seeger(risk, kl_divergence(posterior), n, delta)] = sd, posterior
+    return by_bound[min(by_bound)]
+
+
+def kl_divergence(posterior: np.ndarray | Array, xp: ModuleType = np) -> float:
     """The exact KL divergence of N(shift, exp(log sd)²) from a standard Normal."""
     shift, log_sd = posterior
     return xp.sum(shift**2 + xp.expm1(2 * log_sd) - 2 * log_sd) / 2
 
 
-def learn_priors(problem: Problem, score: Score, rng: np.random.Generator, progress: Progress) -> Priors:
-    """Centre the priors on a penalised fit, whose penalty is chosen on a part of the same rows."""
-    assert problem.pilot is not None
-    start, rows = problem.pilot.start, _Rows(problem.model, score)
-    sample = Minibatches.of(problem, _JUDGED).draw(1, rng)[0][0]
-    directions = rng.standard_normal((8, start.size))
-    loss = _Penalised(
-        problem.model, score, max(1e-12, float(_survey(rows, start, sample, directions)[0].mean()))
-    )
-    held = problem.units.hold_out(round(0.3 * problem.units.count), rng)
+class _QuadraticBound(_Risk):
+    """The PAC-Bayes-quadratic bound (√(risk + c) + √c)², with c = (KL + log(2√n / δ)) / 2n.
 
-    def fitted(frequency: np.ndarray, label: str) -> np.ndarray:
-        batches = _batches(problem.with_frequency(frequency))
-        centres, steps = np.tile(start, (_PENALTIES.size, 1)), _steps(problem)
-        return _minimised(
-            loss,
-            centres,
-            cosine_decay(0.05, steps),
-            lambda count: batches.draw(count, rng),
-            progress.stage(label),
-        )
+    It is multiplied by n, and summed over the candidate priors, each with a posterior of its own.
+    """
 
-    judged = tuple(each[0] for each in Minibatches.of(problem.with_frequency(held), _JUDGED).draw(1, rng))
-    validation = _validated(loss, fitted(problem.frequency - held, "Choosing the prior's penalty"), judged)
-    centre = fitted(problem.frequency, "Fitting the prior")[np.argmin(np.nan_to_num(validation, nan=np.inf))]
+    priors: Priors
+    n: float
+    log_term: float
 
-    _, residuals, slopes = _survey(rows, centre, sample, directions)
-    unit = 1.0 if isinstance(score, Error) else _size(residuals)
-    return Priors(centre, BLURS * unit / _size(slopes), BLURS * unit)
+    def __call__(self, posteriors: Array, batch: NoisyBatch) -> Array:
+        rows, shares, noise = batch
 
+        def bound(posterior: Array, sd: ArrayLike, output_sd: ArrayLike) -> Array:
+            def risk(sign: Array) -> Array:
+                site = self.site(self.draw(posterior, sd, sign * noise), rows)
+                return shares @ self.loss.posterior_surrogate(site, output_sd / 2)
 
-def learn_posterior(
-    problem: Problem,
-    score: Score,
-    priors: Priors,
-    budget: tuple[int, float],
-    rng: np.random.Generator,
-    progress: Progress,
-) -> tuple[int, np.ndarray]:
-    """The candidate prior and the posterior that promise the lowest bound, given its n and its delta."""
-    (n, delta), size = budget, priors.centre.size
-    constant = math.log(2 * math.sqrt(n) / delta)
-    loss = _Bound(problem.model, score, priors.centre, priors.sds, priors.noise, float(n), constant)
-    batches = _batches(problem)
+            complexity = (kl_divergence(posterior, jnp) + self.log_term) / (2 * self.n)
+            antithetic_risk = jax.vmap(risk)(jnp.array([1.0, -1.0])).mean()
+            return self.n * (jnp.sqrt(antithetic_risk + complexity) + jnp.sqrt(complexity)) ** 2
 
-    def feed(count: int) -> Any:
-        return *batches.draw(count, rng), rng.standard_normal((count, size))
+        return jax.vmap(bound)(posteriors, self.priors.sds, self.priors.output_sds).sum()
 
-    start, tick = np.zeros((BLURS.size, 2, size)), progress.stage("Minimising the bound")
-    trained = _minimised(loss, start, cosine_decay(0.05, _steps(problem)), feed, tick)
-
-    # The stand-in is not the loss, and noisy steps add KL for nothing, so a part of the way may be better.
-    trials, promises = feed(128), {}
-    for prior, shrinkage in np.ndindex(BLURS.size, len(_SHRINKAGES)):
-        posterior = _SHRINKAGES[shrinkage] * np.nan_to_num(trained[prior])
-        risk = min(1.0, float(_risk(loss, posterior, priors.sds[prior], trials)))
-        promises[bounds.seeger(risk, kl_divergence(posterior), n, delta)] = prior, posterior
-    return promises[min(promises)]
-
-
-def _batches(problem: Problem) -> Minibatches:
-    return Minibatches.of(problem, 48 if problem.parameters.opaque else 128)
-
-
-def _steps(problem: Problem) -> int:
-    """Larger tables repay more steps."""
-    return _STEPS * int(np.clip(problem.count // 1000, 1, 8))
-
-
-def _minimised(loss: Any, start: np.ndarray, sizes: np.ndarray, feed: Feed, tick: Tick) -> np.ndarray:
-    point = start
-    for done, point in enumerate(descend(loss, start, sizes, feed), 1):  # noqa: B007
-        tick(done * STRETCH / sizes.size)
-    return point
-
-
-def _size(values: np.ndarray) -> float:
-    """A robust sd about 0 of the values that are not 0."""
-    sizes = np.abs(values[np.isfinite(values) & (values != 0)])
-    return NORMAL_MAD * float(np.median(sizes)) if sizes.size else 1.0
+    def draw(self, posterior: Array, prior_sd: ArrayLike, noise: Array) -> Array:
+        shift, log_sd = posterior
+        return self.priors.centre + prior_sd * (shift + jnp.exp(log_sd) * noise)
 
 
 @compiled
-def _survey(rows: _Rows, theta: Array, sample: Array, directions: Array) -> tuple[Array, Array, Array]:
-    """The rows' losses and residuals, and the slopes of their outputs along each direction."""
+def _estimate_risk(objective: _QuadraticBound, posterior: Array, sd: Array, trials: NoisyBatch) -> Array:
+    """The mean of the true loss over trials, each of which is one draw on one batch."""
 
-    def slopes(direction: Array) -> Array:
-        return jax.jvp(lambda point: rows.score.outputs(rows.site(point, sample)), (theta,), (direction,))[1]
+    def for_trial(trial: NoisyBatch) -> Array:
+        rows, shares, noise = trial
+        return shares @ objective.loss(objective.site(objective.draw(posterior, sd, noise), rows))
 
-    site = rows.site(theta, sample)
-    return rows.score(site), site.y - rows.score.predicted(site), jax.vmap(slopes)(directions)
-
-
-@compiled
-def _validated(loss: _Penalised, centres: Array, batch: tuple[Array, Array]) -> Array:
-    return loss.each(centres, batch)
-
-
-@compiled
-def _risk(loss: _Bound, posterior: Array, sd: Array, trials: tuple[Array, Array, Array]) -> Array:
-    def one(trial: tuple[Array, Array, Array]) -> Array:
-        rows, shares, z = trial
-        return shares @ loss.score(loss.site(loss.at(posterior, sd, z), rows))
-
-    return jax.lax.map(one, trials).mean()
+    return jax.lax.map(for_trial, trials).mean()

@@ -1,6 +1,13 @@
-"""Which of the three assumptions of Bayes' rule fails for a fit, and what to do about it."""
+"""What can be asked of a finished fit: `check`, `compare` and `influence`.
 
-from postbayes._checks.result import Check
-from postbayes._checks.verb import check
+`checking` runs the checks, which answer with `findings`. Each tests one assumption of Bayes' rule:
+
+- A1, the model: `model` joins the tests in `information` and `predictive`, which are made on the `ordinary` fit.
+- A2, the prior: `prior`.
+- A3, the computation: in `checking` itself, since it reads only the fit's diagnostics.
+"""
+
+from postbayes._checks.checking import check
+from postbayes._checks.findings import Check
 
 __all__ = ["Check", "check"]

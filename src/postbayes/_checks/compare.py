@@ -1,4 +1,4 @@
-"""Fit one model by several updates, and lay the results side by side."""
+"""Fit one model by several updates, score their predictions, and lay the results side by side."""
 
 import inspect
 import os
@@ -6,28 +6,76 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
+import numpy as np
 import pandas as pd
 
 from postbayes import losses
-from postbayes._checks.scores import Scores, scores
 from postbayes._data.rows import SIDE_COLUMNS, Rows
+from postbayes._data.units import Units
+from postbayes._engines.runtime.compiling import float64
 from postbayes._errors import FitWarning, ModelError, plural, suggestion
-from postbayes._fit import check_update, fit, fit_quietly
+from postbayes._fit import fit, fit_quietly
 from postbayes._models.kinds import as_model
 from postbayes._models.model import Capability, Model
 from postbayes._results import display
+from postbayes._results.pointwise import predict_left_out
 from postbayes._results.posterior import Posterior
-from postbayes._updates.base import Update
+from postbayes._results.result import Result
+from postbayes._updates.base import Update, check_update
 from postbayes._updates.gibbs import Bayes, Gibbs, Robust
 from postbayes._validation import seed_or_new
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_COLUMNS = ["mean", "sd", "lower", "upper"]
-SCORES = "Leave-one-out log scores (higher is better; differences are from the best)"
+_SCORE_COLUMNS = ["log_score", "se", "difference", "difference_se"]
+_SCORES_TITLE = "Leave-one-out log scores (higher is better; differences are from the best)"
+
+
+def compare(
+    model: Any, data: Any = None, updates: Mapping[str, Update] | None = None, **fit_options: Any
+) -> "Comparison":
+    """Fit a model by each of several updates.
+
+    Args:
+        model: As for `fit`.
+        data: As for `fit`.
+        updates: Maps names to updates; by default `{"Bayes": Bayes(), "Robust": Robust()}`. A model with
+            no likelihood gets the two usual losses for its kind.
+        **fit_options: Any keyword arguments of `fit`. All the fits share one seed.
+    """
+    if updates is None:
+        updates = _usual_updates(as_model(model))
+    if not isinstance(updates, Mapping) or not updates:
+        raise ModelError(f'updates must be a dict such as {{"robust": Robust()}}, not {updates!r}.')
+    for update in updates.values():
+        check_update(update)
+    known = inspect.getfullargspec(fit).kwonlyargs
+    for name in fit_options:
+        if name not in known:
+            raise ModelError(f'compare has no option "{name}". {suggestion(name, ["updates", *known])}')
+    fit_options["seed"] = seed_or_new(fit_options.get("seed"))
+
+    about_rows = [name for name in (*SIDE_COLUMNS, "dropna", "factors") if name in fit_options]
+    rows = Rows.of(data, **{name: fit_options.pop(name) for name in about_rows})
+    results = {name: fit_quietly(model, rows, update, **fit_options) for name, update in updates.items()}
+    for name, result in results.items():
+        for message in result.info["warnings"]:
+            warnings.warn(f"{name}: {message}", FitWarning, stacklevel=2)
+    return Comparison({name: Posterior(result) for name, result in results.items()})
+
+
+def _usual_updates(model: Model) -> dict[str, Update]:
+    """The updates to compare if the user names none."""
+    if Capability.BARE_ROWS in model._offers:
+        raise ModelError("With no model there is no Bayes() to compare with. Name the updates.")
+    if Capability.SIMULATIONS in model._offers:
+        return {"MMD": Gibbs(losses.MMD()), "Energy": Gibbs(losses.Energy())}
+    if Capability.UNNORMALISED_DENSITY in model._offers:
+        return {"Stein": Gibbs(losses.Stein()), "ScoreMatching": Gibbs(losses.ScoreMatching())}
+    return {"Bayes": Bayes(), "Robust": Robust()}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -44,11 +92,8 @@ class Comparison:
     @property
     def table(self) -> pd.DataFrame:
         """A row for each parameter, and for each update its `mean`, `sd` and 95% `lower` and `upper`."""
-        return pd.concat(
-            {name: each.summary().loc[:, _COLUMNS] for name, each in self._posteriors.items()},
-            axis=1,
-            sort=False,
-        )
+        tables = {name: _estimates(posterior) for name, posterior in self._posteriors.items()}
+        return pd.concat(tables, axis=1, sort=False)
 
     @property
     def scores(self) -> pd.DataFrame:
@@ -59,7 +104,8 @@ class Comparison:
         out. A loss that fits no distribution has no row. A robust fit predicts an uncontaminated row, so
         outliers count heavily against it: this measures prediction, and not the quality of the estimates.
         """
-        return self._scores.table.copy()
+        table, _ = self._scores
+        return table.copy()
 
     def plot(self, *, names: str | Sequence[str] | None = None) -> "Figure":
         """A forest plot as a matplotlib figure, with a scale for each parameter. It needs the extra `plot`.
@@ -78,91 +124,141 @@ class Comparison:
         page.write(self, path)
 
     def __repr__(self) -> str:
-        table = self._rounded().to_string(max_rows=40)
-        scored = [SCORES, self._rounded_scores().to_string()] * (not self._scores.table.empty)
-        return "\n\n".join([self._heading(), table, *scored, *map(display.wrapped, self._remarks())])
+        return Layout.of(self).text()
 
     def _repr_html_(self) -> str:
-        remarks = "".join(map(display.paragraphs, self._remarks()))
-        tables = self._rounded().to_html(max_rows=40)
-        if not self._scores.table.empty:
-            tables += display.paragraphs([SCORES]) + self._rounded_scores().to_html()
-        return f"<div>{display.paragraphs([self._heading()])}{tables}{remarks}</div>"
+        return Layout.of(self).html()
 
     @cached_property
-    def _scores(self) -> Scores:
-        return scores(self._posteriors)
-
-    def _rounded_scores(self) -> pd.DataFrame:
-        return self._scores.table.map("{:.1f}".format)
-
-    def _heading(self) -> str:
-        info = next(iter(self._posteriors.values()))._result.info
-        return f"{info['model']}\n{plural(info['rows'], 'row')}; 95% intervals; seed {info['seed']}"
-
-    def _rounded(self) -> pd.DataFrame:
-        tables = {
-            name: display.rounded(each.summary().loc[:, _COLUMNS]) for name, each in self._posteriors.items()
-        }
-        return pd.concat(tables, axis=1, sort=False).fillna("")
-
-    def _remarks(self) -> list[list[str]]:
-        found = {
-            name: display.remarks(each._result.rows.discounted(), each._result.info)
-            for name, each in self._posteriors.items()
-        }
-        remarks = [[f"{name}: {line}" for line in lines] for name, lines in found.items()]
-        return [lines for lines in [self._scores.remarks, *remarks] if lines]
+    def _scores(self) -> tuple[pd.DataFrame, list[str]]:
+        return _score_fits({name: posterior._result for name, posterior in self._posteriors.items()})
 
 
-def _usual_updates(model: Model) -> dict[str, Update]:
-    """The updates to compare if the user names none."""
-    if Capability.BARE_ROWS in model._offers:
-        raise ModelError("With no model there is no Bayes() to compare with. Name the updates.")
-    if Capability.SIMULATIONS in model._offers:
-        return {"MMD": Gibbs(losses.MMD()), "Energy": Gibbs(losses.Energy())}
-    if Capability.UNNORMALISED_DENSITY in model._offers:
-        return {"Stein": Gibbs(losses.Stein()), "ScoreMatching": Gibbs(losses.ScoreMatching())}
-    return {"Bayes": Bayes(), "Robust": Robust()}
+def _estimates(posterior: Posterior) -> pd.DataFrame:
+    return posterior.summary().loc[:, ["mean", "sd", "lower", "upper"]]
 
 
-def compare(
-    model: Any, data: Any = None, updates: Mapping[str, Update] | None = None, **fit_options: Any
-) -> Comparison:
-    """Fit a model by each of several updates.
+class Layout(NamedTuple):
+    """A comparison in words and rounded tables, as Python, a notebook, the command line and the report show it."""
 
-    Args:
-        model: As for `fit`.
-        data: As for `fit`.
-        updates: Maps names to updates; by default `{"Bayes": Bayes(), "Robust": Robust()}`. A model with
-            no likelihood gets the two usual losses for its kind.
-        **fit_options: Any keyword arguments of `fit`. All the fits share one seed.
+    heading: str
+    estimates: pd.DataFrame
+    scores: pd.DataFrame
+    score_remarks: list[str]
+    fit_remarks: list[list[str]]
+
+    @classmethod
+    def of(cls, comparison: Comparison, *, with_warnings: bool = True) -> Self:
+        """Round the tables of a comparison, and gather the remarks on each fit."""
+        tables, remarks = {}, []
+        for name, posterior in comparison.posteriors.items():
+            result = posterior._result
+            shown = result.info if with_warnings else {**result.info, "warnings": []}
+            tables[name] = display.rounded(_estimates(posterior))
+            remarks.append([f"{name}: {line}" for line in display.remarks(result.rows.discounted(), shown)])
+        info = next(iter(comparison.posteriors.values()))._result.info
+        heading = f"{info['model']}\n{plural(info['rows'], 'row')}; 95% intervals; seed {info['seed']}"
+        estimates = pd.concat(tables, axis=1, sort=False).fillna("")
+        scores, score_remarks = comparison._scores
+        return cls(heading, estimates, scores.map("{:.1f}".format), score_remarks, remarks)
+
+    def text(self) -> str:
+        """The text for Python, with the tables first."""
+        parts = [self.heading, self.estimates.to_string(max_rows=40)]
+        if not self.scores.empty:
+            parts += [_SCORES_TITLE, self.scores.to_string()]
+        parts += [display.wrapped(lines) for lines in [self.score_remarks, *self.fit_remarks] if lines]
+        return "\n\n".join(parts)
+
+    def html(self) -> str:
+        """The same parts as `text`, for a notebook."""
+        parts = [display.paragraphs([self.heading]), display.Html(self.estimates.to_html(max_rows=40))]
+        if not self.scores.empty:
+            parts += [display.paragraphs([_SCORES_TITLE]), display.Html(self.scores.to_html())]
+        parts += [display.paragraphs(lines) for lines in [self.score_remarks, *self.fit_remarks]]
+        return str(display.tag("div", *parts))
+
+    def command_text(self, footnotes: Sequence[str]) -> list[str]:
+        """The paragraphs for the command line, with every parameter, and each table followed by its remarks."""
+        return [
+            self.heading,
+            self.estimates.to_string(),
+            display.wrapped(line for lines in [*self.fit_remarks, footnotes] for line in lines),
+            "" if self.scores.empty else f"{_SCORES_TITLE}\n{self.scores.to_string()}",
+            display.wrapped(self.score_remarks),
+        ]
+
+
+# Leave-one-out log scores.
+
+
+def _score_fits(results: Mapping[str, Result]) -> tuple[pd.DataFrame, list[str]]:
+    """A row for each fit that has a score, the best first, and remarks on the other fits and on doubtful scores.
+
+    Each fit's scores are paired with those of the best, row by row or cluster by cluster.
     """
-    if updates is None:
-        updates = _usual_updates(as_model(model))
-    if not isinstance(updates, Mapping) or not updates:
-        raise ModelError(f'updates must be a dict such as {{"robust": Robust()}}, not {updates!r}.')
-    for update in updates.values():
-        check_update(update)
-    known = [
-        name for name, each in inspect.signature(fit).parameters.items() if each.kind is each.KEYWORD_ONLY
-    ]
-    for name in set(fit_options).difference(known):
-        raise ModelError(f'compare has no option "{name}". {suggestion(name, ["updates", *known])}')
-    fit_options["seed"] = seed_or_new(fit_options.get("seed"))
+    scores, remarks, units = {}, [], None
+    for name, result in results.items():
+        try:
+            with float64():
+                scores[name], units, caveats = _score_rows(result)
+        except ModelError as error:
+            remarks.append(f"{name} has no score, since {error}.")
+        else:
+            remarks += [f"{name}: {caveat}" for caveat in caveats]
+    if units is None:
+        return pd.DataFrame(columns=pd.Index(_SCORE_COLUMNS), dtype=float), remarks
 
-    rows = Rows.of(
-        data,
-        **{
-            name: fit_options.pop(name)
-            for name in (*SIDE_COLUMNS, "dropna", "factors")
-            if name in fit_options
-        },
-    )
-    posteriors = {
-        name: Posterior(fit_quietly(model, rows, update, **fit_options)) for name, update in updates.items()
-    }
-    for name, posterior in posteriors.items():
-        for message in posterior._result.info["warnings"]:
-            warnings.warn(f"{name}: {message}", FitWarning, stacklevel=2)
-    return Comparison(posteriors)
+    order = sorted(scores, key=lambda name: -np.nan_to_num(units.frequency @ scores[name], nan=-np.inf))
+    best = scores[order[0]]
+    with np.errstate(invalid="ignore"):
+        table = [[*_total(scores[name], units), *_total(scores[name] - best, units)] for name in order]
+    return pd.DataFrame(table, pd.Index(order), pd.Index(_SCORE_COLUMNS)), remarks
+
+
+def _score_rows(result: Result) -> tuple[np.ndarray, Units, list[str]]:
+    """The scores and the design of the rows that are not masked, and any caveats.
+
+    Raises:
+        ModelError: If the fit has no scores. The message is a clause that says why.
+    """
+    if not result.has_parameters:
+        exact = result.predictor.left_out_scores()
+        if exact is None:
+            raise ModelError("it cannot leave a row out without a new fit")
+        return exact.to_numpy(), result.source.usable_rows()[1], []
+    if result.rows.are_partitioned:
+        raise ModelError("its rows were never in memory together")
+    if result.predicts != "response":
+        raise ModelError(f"{result.info['loss']} fits no distribution")
+    if not result.has_densities:
+        raise ModelError("the model has no likelihood")
+    if "kind" in result.info:  # It is a prediction-centric mixture, and no posterior.
+        raise ModelError("its draws cannot be reweighted to leave a row out")
+    fitted = result.rows.fitted("A leave-one-out score")
+    rows, units = predict_left_out(fitted, tails=False, centre=False), fitted.task.problem.units
+
+    caveats = []
+    if not fitted.is_gibbs:
+        caveats.append("the score follows each row's effect on the fit to first order only.")
+    unreliable, remote = int(rows.unreliable.sum()), int((rows.remote & ~rows.unreliable).sum())
+    if unreliable:
+        unit = "its cluster" if units.is_clustered else "it"
+        caveats.append(
+            f"the score of {plural(unreliable, 'row')} is likely too high, since leaving {unit} out moves the fit "
+            "too far to follow by reweighting."
+        )
+    if remote:
+        caveats.append(
+            f"the score of {plural(remote, 'row')} far from the fit rests on few draws, and may be too low."
+        )
+    return rows.log_score[units.present], units.take(units.present), caveats
+
+
+def _total(values: np.ndarray, units: Units) -> tuple[float, float]:
+    """The sum over all copies of the rows, and its standard error over independent units."""
+    total, count = float(units.frequency @ values), units.count
+    if count < 2:
+        return total, np.nan
+    deviations = values - total / units.observations
+    return total, float(np.sqrt(units.score_covariance(deviations[:, None])[0, 0] * count / (count - 1)))

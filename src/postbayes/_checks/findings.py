@@ -1,12 +1,18 @@
-"""What one check answers."""
+"""What the checks answer: a `Finding` from each, and the `Check` that gathers and prints them."""
 
 import math
-from dataclasses import dataclass, replace
-from typing import Literal
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import pandas as pd
+
+from postbayes._errors import plural
+from postbayes._results.display import paragraphs, tag, wrapped
+from postbayes._updates.base import Update
 
 Verdict = Literal["fail", "warn", "note", "pass", "not applicable"]
-
-WORST_FIRST: tuple[Verdict, ...] = ("fail", "warn", "note", "pass", "not applicable")
+_WORST_FIRST: tuple[Verdict, ...] = ("fail", "warn", "note", "pass", "not applicable")
 
 SUBJECTS = {"A1": "the model", "A2": "the prior", "A3": "the computation"}
 
@@ -31,38 +37,122 @@ WARNED = "warning of the fit"
 class Finding:
     """A check's name, its number, its verdict, and in plain words what it found and what to do.
 
-    `sees_rows` is False for a check of the model that gross errors could pass.
+    Attributes:
+        about: The assumption, for a check that is not in `ASSUMPTIONS`.
+        sees_rows: False for a check of the model that gross errors could pass.
     """
 
     check: str
     value: float
     verdict: Verdict
     text: str
-    tests: str | None = None
+    about: str | None = None
     sees_rows: bool = True
 
     @property
     def assumption(self) -> str:
         """A1, A2 or A3."""
-        return self.tests or ASSUMPTIONS[self.check]
+        return self.about or ASSUMPTIONS[self.check]
 
     @property
     def is_alarm(self) -> bool:
-        """Whether it warns or fails."""
+        """Whether the check warns or fails."""
         return self.verdict in ("fail", "warn")
 
 
 def inapplicable(check: str, reason: str) -> Finding:
-    """The answer of a check that cannot be made."""
+    """The finding of a check that cannot be made."""
     return Finding(check, math.nan, "not applicable", f"{reason[0].upper()}{reason[1:]}.")
 
 
-def with_next_step(findings: list[Finding], step: str, *, is_handled: bool) -> list[Finding]:
-    """The first alarm ends with the step, and the others point to it. If they are handled, all become notes."""
-    first, verdict = next(each for each in findings if each.is_alarm), "note" if is_handled else "warn"
+class Judgement(NamedTuple):
+    """Some findings, the labels of the outlying rows, and the update to fit instead."""
 
-    def ended(alarm: Finding) -> Finding:
-        ending = step if alarm is first else f"See {first.check}."
-        return replace(alarm, verdict=verdict, text=f"{alarm.text} {ending}")
+    findings: Sequence[Finding]
+    outliers: Sequence[Hashable] = ()
+    advice: Update | None = None
 
-    return [ended(each) if each.is_alarm else each for each in findings]
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Check:
+    """What the checks of a posterior found. It is made by `check`, and prints in plain words, worst first."""
+
+    _findings: tuple[Finding, ...]
+    _outliers: tuple[Hashable, ...]
+    _advice: Update | None
+    _heading: str
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """A row for each check, worst first: its `assumption`, `check`, `value`, `verdict` and `advice`.
+
+        A verdict is `fail`, `warn`, `note`, `pass` or `not applicable`. A pass means that nothing was found.
+        Each warning of the fit itself has a row too, under A3.
+        """
+        rows = [
+            (finding.assumption, finding.check, float(finding.value), finding.verdict, finding.text)
+            for finding in self._with_verdicts(*_WORST_FIRST)
+        ]
+        return pd.DataFrame(rows, columns=pd.Index(["assumption", "check", "value", "verdict", "advice"]))
+
+    @property
+    def ok(self) -> bool:
+        """Whether no check warns or fails, the fit gave no warning, and the model could be checked."""
+        return not any(finding.is_alarm for finding in self._findings)
+
+    @property
+    def outliers(self) -> list[Hashable]:
+        """The labels of the rows that the model cannot explain."""
+        return list(self._outliers)
+
+    @property
+    def advice(self) -> Update | None:
+        """An update to pass to `fit`; None if none is needed or none helps, as with a conflicting prior."""
+        return self._advice
+
+    def __repr__(self) -> str:
+        remarks = [f"{label} {text}" for label, text in self._remarks()]
+        parts = [[self._heading, self._summary()], remarks, self._passed_and_skipped()]
+        return "\n\n".join(wrapped(lines) for lines in parts if lines)
+
+    def _repr_html_(self) -> str:
+        items = [tag("li", tag("b", label), " ", text) for label, text in self._remarks()]
+        top, bottom = paragraphs([self._heading, self._summary()]), paragraphs(self._passed_and_skipped())
+        return str(tag("div", top, tag("ul", *items) if items else "", bottom))
+
+    def _with_verdicts(self, *verdicts: Verdict) -> list[Finding]:
+        """The findings with each of these verdicts in turn."""
+        return [finding for verdict in verdicts for finding in self._findings if finding.verdict == verdict]
+
+    def _summary(self) -> str:
+        if self.ok:
+            made = plural(len(self._with_verdicts("note", "pass")), "check")
+            return f"Nothing needs mending, as far as the {made} that could be made can tell."
+        alarms, sentences = self._with_verdicts("fail", "warn"), []
+        blamed = sorted({alarm.assumption for alarm in alarms if alarm.check not in (UNCHECKED, WARNED)})
+        if blamed:
+            subjects = " and ".join(f"{SUBJECTS[assumption]} ({assumption})" for assumption in blamed)
+            sentences.append(f"There is a problem with {subjects}.")
+        if any(alarm.check == UNCHECKED for alarm in alarms):
+            sentences.append("The model could not be checked, and that is no pass.")
+        if any(alarm.check == WARNED for alarm in alarms):
+            sentences.append("The fit warned of its own result.")
+        if self._advice is None:
+            return " ".join([*sentences, "The findings below say what can be done."])
+        return " ".join([*sentences, f"Fit {self._advice!r} instead; it is in .advice."])
+
+    def _remarks(self) -> list[tuple[str, str]]:
+        """A label and a text for each failure, warning and note."""
+        return [
+            (f"{finding.verdict.upper()} {finding.assumption}, {finding.check}:", finding.text)
+            for finding in self._with_verdicts("fail", "warn", "note")
+        ]
+
+    def _passed_and_skipped(self) -> list[str]:
+        """A line for the passes, and one for each reason why checks were not made."""
+        passed = [finding.check for finding in self._with_verdicts("pass")]
+        lines = [f"Passed: {', '.join(passed)}."] if passed else []
+        skipped: dict[str, list[str]] = {}
+        for finding in self._with_verdicts("not applicable"):
+            skipped.setdefault(finding.text, []).append(finding.check)
+        return lines + [f"Not checked: {', '.join(names)}. {reason}" for reason, names in skipped.items()]

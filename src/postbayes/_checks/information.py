@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array
 from scipy.special import stdtr
 
-from postbayes._checks import simulation
-from postbayes._checks.parameters import gradients
+from postbayes._checks.ordinary import parameter_jacobian
+from postbayes._checks.predictive import can_simulate, copies_by_layer, simulate_sites
 from postbayes._data.units import Units
 from postbayes._engines.modes import Mode
 from postbayes._engines.runtime.compiling import PyTree, compiled, on_device
@@ -27,7 +27,7 @@ TOLERANCE = 1.15
 
 _REFITS = 199
 _FEW_REFITS = 24
-_MOST_NEWTON_STEPS = 7
+_MAX_NEWTON_STEPS = 7
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Ratios:
 class _Simulation(NamedTuple):
     """A model in coordinates that are white at its estimate, and how its simulated rows count.
 
-    `copies` is shaped (layers, rows), as `simulation.copies` gives it.
+    `copies` is shaped (layers, rows), as `copies_by_layer` gives it.
     """
 
     model: CompiledModel
@@ -58,25 +58,27 @@ class _Simulation(NamedTuple):
     copies: Array
 
 
-def ratios(problem: Problem, estimate: Mode) -> Ratios:
+def measure_ratios(problem: Problem, estimate: Mode) -> Ratios:
     """Measure the ratios, and compare them with those of data sets that are simulated at the estimate."""
     units, size = problem.units, estimate.theta.size
-    names, jacobian = gradients(problem, estimate.theta, estimate.root)
+    names, jacobian = parameter_jacobian(problem, estimate.theta, estimate.root)
     scores = Objective.of(problem).scores(units, estimate.theta, estimate.root)
     values = _error_ratios(units, jacobian, scores, np.eye(size))
     is_beyond = np.abs(np.log(values)) > np.log(TOLERANCE)
     if not is_beyond.any():
         return Ratios(names, values, is_beyond)
-    if not simulation.can_simulate(problem):
+    if not can_simulate(problem):
         return Ratios(names, values, None)
 
-    copies = simulation.copies(problem)
+    copies = copies_by_layer(problem)
     arrays: PyTree = on_device((estimate.theta, estimate.root, problem.scale, copies))
-    model = _Simulation(problem.model, *arrays)
+    simulation = _Simulation(problem.model, *arrays)
     layers = units.take(np.tile(np.arange(len(units.index)), len(copies))).with_frequency(copies.ravel())
     count = _REFITS if copies.size * size**2 < 2e6 else _FEW_REFITS
     block = block_size(copies.size * size, 2**16, 32)
-    null = in_blocks(lambda seeds: _simulated_ratios(model, layers, jacobian, seeds), np.arange(count), block)
+    null = in_blocks(
+        lambda seeds: _simulated_ratios(simulation, layers, jacobian, seeds), np.arange(count), block
+    )
     null = np.log(null[np.isfinite(null).all(axis=1)])
     if len(null) < count / 2:
         return Ratios(names, values, None)
@@ -102,17 +104,17 @@ def _p_values(observed: np.ndarray, null: np.ndarray) -> np.ndarray:
 
 
 def _simulated_ratios(
-    model: _Simulation, units: Units, jacobian: np.ndarray, seeds: np.ndarray
+    simulation: _Simulation, units: Units, jacobian: np.ndarray, seeds: np.ndarray
 ) -> np.ndarray:
     """The ratios of a block of simulated data sets, each at its own estimate; NaN where it has none.
 
     Cheap steps under the real data's Hessian bring most of them there, and Newton's method does the rest.
     """
-    ys, size = _simulate(model, seeds), jacobian.shape[1]
+    ys, size = _simulate(simulation, seeds), jacobian.shape[1]
     points, cheap_steps = np.zeros((len(seeds), size)), np.int64(4)
-    steps_left = _MOST_NEWTON_STEPS
+    steps_left = _MAX_NEWTON_STEPS
     while True:
-        points, gradient, hessian, scores = _descend_and_expand(model, points, ys, cheap_steps)
+        points, gradient, hessian, scores = _descend_and_expand(simulation, points, ys, cheap_steps)
         is_convex = np.isfinite(hessian).all(axis=(1, 2)) & np.isfinite(scores).all(axis=(1, 2))
         is_convex &= np.linalg.eigvalsh(np.where(is_convex[:, None, None], hessian, 0))[:, 0] > 1e-3
         hessian = np.where(is_convex[:, None, None], hessian, np.eye(size))
@@ -131,28 +133,29 @@ def _simulated_ratios(
 
 
 @compiled
-def _simulate(model: _Simulation, seeds: Array) -> list[Array]:
-    sites = model.model(model.centre).sites
-    return jax.vmap(lambda seed: simulation.simulated(sites, jax.random.key(seed), len(model.copies)))(seeds)
+def _simulate(simulation: _Simulation, seeds: Array) -> list[Array]:
+    sites, layers = simulation.model(simulation.centre).sites, len(simulation.copies)
+    return jax.vmap(lambda seed: simulate_sites(sites, jax.random.key(seed), layers))(seeds)
 
 
 @compiled
 def _descend_and_expand(
-    model: _Simulation, starts: Array, ys: list[Array], steps: Array
+    simulation: _Simulation, starts: Array, ys: list[Array], steps: Array
 ) -> tuple[Array, ...]:
     """For each data set, the point after so many gradient steps, and the gradient, Hessian and scores there."""
+    model, centre, root, scale, copies = simulation
 
     def for_data_set(start: Array, y: list[Array]) -> tuple[Array, ...]:
         def losses(point: Array) -> Array:
-            sites = model.model(model.centre + model.root @ point).sites
+            sites = model(centre + root @ point).sites
 
             def layer(values: list[Array]) -> Array:
                 pairs = zip(sites, values, strict=True)
                 return by_row(sites, [log_density(site.distribution, value) for site, value in pairs])
 
-            return -model.scale * jnp.where(model.copies > 0, jax.vmap(layer)(y), 0)
+            return -scale * jnp.where(copies > 0, jax.vmap(layer)(y), 0)
 
-        total_gradient = jax.grad(lambda point: jnp.sum(model.copies * losses(point)))
+        total_gradient = jax.grad(lambda point: jnp.sum(copies * losses(point)))
 
         def descend(_: Array, point: Array) -> Array:
             gradient = total_gradient(point)

@@ -1,163 +1,247 @@
-"""A1: is the model right, and if not, does the update that was fitted allow for it?"""
+"""A1: is the model right, and if not, does the update that was fitted allow for it?
 
-from collections.abc import Hashable
+The tests are made on the ordinary fit. Their alarms are then traced to one cause, which decides the advice.
+"""
+
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from postbayes._checks import causes, dispersion, information, ordinary, predictive, simulation
-from postbayes._checks.causes import Cause
-from postbayes._checks.findings import ASSUMPTIONS, Finding, inapplicable, with_next_step
-from postbayes._checks.information import TOLERANCE, Ratios
-from postbayes._checks.ordinary import Ordinary
+from postbayes._checks.findings import ASSUMPTIONS, Finding, Judgement, inapplicable
+from postbayes._checks.information import TOLERANCE, Ratios, measure_ratios
+from postbayes._checks.ordinary import fit_ordinary, has_sandwich_width, is_bayes
+from postbayes._checks.predictive import can_simulate, check_dispersion, check_residuals
 from postbayes._engines.importance import k_limit
-from postbayes._errors import FitError, plural
+from postbayes._engines.runtime.record import Record
+from postbayes._errors import Error, FitError, plural
 from postbayes._models.problem import Problem
 from postbayes._objective.leave_out import LeftOut, leave_one_out, thin_draws
 from postbayes._objective.objective import has_useful_mode, row_weights
 from postbayes._objective.rates.default import has_enough_complete_rows
+from postbayes._objective.rates.model_rate import rate_at_model
+from postbayes._objective.robust import leverage
+from postbayes._objective.robust.reading import gross_errors, read
+from postbayes._objective.robust.residuals import Residuals
+from postbayes._objective.task import Task, prepare
+from postbayes._objective.values import tail_areas
 from postbayes._updates.base import Fitted, Update
 from postbayes._updates.gibbs import Gibbs, Robust
-from postbayes.losses._density import Log
+from postbayes._updates.variational.update import Variational
+from postbayes.losses._density import Beta, Log
+
+_FEW_ROWS = 60
+_NO_TAIL_AREAS = inapplicable("outlying rows", "the rows' distribution has no tail areas")
 
 
 @dataclass(frozen=True)
-class Judgement:
-    """The findings about the model, the labels of its outlying rows, and the update to fit instead."""
+class Diagnosis:
+    """Why the model misfits. By default no cause was found.
 
-    findings: list[Finding]
-    outliers: list[Hashable]
-    advice: Update | None
+    Attributes:
+        text: A sentence that gives the cause.
+        remedy: A change to the model that would remove it.
+        outliers: Whether each row is a gross outlier; None if no row is.
+        misses_mean: Whether a loss that describes the bulk would miss the mean, outliers or not.
+    """
+
+    text: str = ""
+    remedy: str = "try another family or more terms"
+    outliers: np.ndarray | None = None
+    misses_mean: bool = False
 
 
-def examine(fitted: Fitted) -> Judgement:
-    """Run the checks of the model on its ordinary fit, and find the one cause behind their alarms."""
+class _NextStep(NamedTuple):
+    """What to do about the alarms, in words and as an update, and whether the fit allows for them already."""
+
+    text: str
+    advice: Update | None = None
+    is_handled: bool = False
+
+
+def judge_model(fitted: Fitted) -> Judgement:
+    """Test the model on its ordinary fit, and find the one cause behind the alarms."""
     if not fitted.task.problem.y:
-        return skipped("the model is only a prior, so it says nothing about the data")
+        return skip_model("the model is only a prior, so it says nothing about the data")
     if not fitted.task.loss._has_rows:
-        return skipped("the loss is one total, which has no rows")
+        return skip_model("the loss is one total, which has no rows")
     try:
-        fit = ordinary.fit(fitted)
+        ordinary = fit_ordinary(fitted)
     except FitError as error:
-        return skipped(f"the model is judged by its ordinary fit, which failed: {str(error).rstrip('.')}")
-    problem = fit.task.problem
-    ratios = None if fit.estimate is None else information.ratios(problem, fit.estimate)
+        return skip_model(f"the model is judged by its ordinary fit, which failed: {str(error).rstrip('.')}")
+    problem, theta, estimate = ordinary.task.problem, ordinary.theta, ordinary.estimate
+
+    ratios = None if estimate is None else measure_ratios(problem, estimate)
+    widths = _check_widths(ratios, fitted) if ratios else inapplicable("information ratio", ordinary.refusal)
+    widths = replace(widths, sees_rows=can_simulate(problem))
+    noise = [check_residuals(problem, theta), check_dispersion(problem, theta, estimate)]
+
     # Rows are judged one by one: a whole cluster is too much to leave out by reweighting.
-    left_out = leave_one_out(
-        replace(fit.task, problem=problem.with_independent_rows()),
-        fit.objective,
-        fit.theta,
-        score=False,
-        centre=False,
-    )
-    smaller = np.minimum(left_out.below, left_out.above)
-    outlying = smaller < causes.cutoff(problem)
-    ratio = inapplicable("information ratio", fit.refusal) if ratios is None else _ratio(ratios, fitted)
-    ratio = replace(ratio, sees_rows=simulation.can_simulate(problem))
-    others = [ratio, predictive.replicate(fit), dispersion.examine(fit)]
+    by_row = replace(ordinary.task, problem=problem.with_independent_rows())
+    left_out = leave_one_out(by_row, ordinary.objective, theta, score=False, centre=False)
+    tail_area = np.minimum(left_out.below, left_out.above)
+    is_outlying = tail_area < _tail_cutoff(problem)
 
-    cause = Cause("other")
-    has_alarm = outlying.any() or any(each.is_alarm for each in others)
-    # Outliers can hide each other from every check. Where there is a mode, they are cheap to look for anyway.
-    if not np.isnan(smaller).all() and (has_alarm or has_useful_mode(problem)):
-        cause = causes.diagnose(fit, has_outlying=bool(outlying.any()))
-    rows = cause.rows if cause.kind == "outliers" else outlying
-    influential = replace(_influential(problem, left_out, fit), sees_rows=False)
-    findings = [_outlying(problem, smaller, rows, cause), *others, influential]
-    if cause.kind != "outliers":
-        findings[:2] = findings[1::-1]
-    advice = None
-    if any(each.is_alarm for each in findings):
-        is_handled, advice, step = _next_step(cause, fitted, ratios)
-        findings = with_next_step(findings, f"{cause.text} {step}".strip(), is_handled=is_handled)
-    return Judgement(findings, problem.index[rows].tolist(), advice)
+    diagnosis, outlying = Diagnosis(), _NO_TAIL_AREAS
+    if not np.isnan(tail_area).all():
+        has_alarm = is_outlying.any() or any(finding.is_alarm for finding in [widths, *noise])
+        # Outliers can hide each other from every test. Where there is a mode, they are cheap to look for anyway.
+        if has_alarm or has_useful_mode(problem):
+            diagnosis = diagnose(ordinary.task, has_outlying=bool(is_outlying.any()))
+        outlying = _check_outlying(problem.index, is_outlying, diagnosis.outliers)
+
+    # The first alarm carries the advice, so gross outliers lead.
+    leading = [widths, outlying] if diagnosis.outliers is None else [outlying, widths]
+    findings = [*leading, *noise, _check_influential(problem.index, left_out, len(theta))]
+    outliers = problem.index[is_outlying if diagnosis.outliers is None else diagnosis.outliers].tolist()
+    if not any(finding.is_alarm for finding in findings):
+        return Judgement(findings, outliers)
+    step = _next_step(diagnosis, fitted, ratios)
+    step = step._replace(text=f"{diagnosis.text} {step.text}".strip())
+    return Judgement(_with_next_step(findings, step), outliers, step.advice)
 
 
-def skipped(reason: str) -> Judgement:
-    """The answer where no check of the model can be made."""
-    return Judgement(
-        [inapplicable(name, reason) for name, each in ASSUMPTIONS.items() if each == "A1"], [], None
-    )
+def skip_model(reason: str) -> Judgement:
+    """The judgement where no check of the model can be made."""
+    return Judgement([inapplicable(name, reason) for name in ASSUMPTIONS if ASSUMPTIONS[name] == "A1"])
 
 
-def _ratio(ratios: Ratios, fitted: Fitted) -> Finding:
-    name, sizes = "information ratio", np.abs(np.log(ratios.values))
-    marked = sizes > np.log(TOLERANCE) if ratios.flagged is None else ratios.flagged
-    if not marked.any():
-        return Finding(
-            name, float(ratios.values[np.argmax(sizes)]), "pass", "No interval is clearly of the wrong width."
-        )
-    worst = [at for at in np.argsort(-sizes) if marked[at]]
-    parts = [
-        f"{np.exp(sizes[at]):.1f} times too {'narrow' if ratios.values[at] > 1 else 'wide'} "
-        f'for "{ratios.names[at]}"'
-        for at in worst[:4]
-    ]
-    parts += [f"wrong for {len(worst) - 4} more"] * (len(worst) > 4)
-    text = f"{'Your' if ordinary.is_bayes(fitted) else 'Ordinary Bayes'} intervals are {', '.join(parts)}."
+# The findings.
+
+
+def _tail_cutoff(problem: Problem, chance: float = 0.01) -> float:
+    """The tail area that any of the rows falls below, on either side, with this chance (Bonferroni)."""
+    return chance / problem.count / 2
+
+
+def _check_widths(ratios: Ratios, fitted: Fitted) -> Finding:
+    name, log_factors = "information ratio", np.abs(np.log(ratios.values))
+    is_wrong = log_factors > np.log(TOLERANCE) if ratios.flagged is None else ratios.flagged
+    if not is_wrong.any():
+        worst = float(ratios.values[np.argmax(log_factors)])
+        return Finding(name, worst, "pass", "No interval is clearly of the wrong width.")
+    wrong, parts = [index for index in np.argsort(-log_factors) if is_wrong[index]], []
+    for index in wrong[:4]:
+        fault = "narrow" if ratios.values[index] > 1 else "wide"
+        parts.append(f'{np.exp(log_factors[index]):.1f} times too {fault} for "{ratios.names[index]}"')
+    if len(wrong) > 4:
+        parts.append(f"wrong for {len(wrong) - 4} more")
+    text = f"{'Your' if is_bayes(fitted) else 'Ordinary Bayes'} intervals are {', '.join(parts)}."
     if ratios.flagged is None:
         text += " That may be chance, which could not be measured by simulating and refitting this model."
-    return Finding(name, float(ratios.values[worst[0]]), "note" if ratios.flagged is None else "warn", text)
+    return Finding(name, float(ratios.values[wrong[0]]), "note" if ratios.flagged is None else "warn", text)
 
 
-def _outlying(problem: Problem, smaller: np.ndarray, rows: np.ndarray, cause: Cause) -> Finding:
-    name = "outlying rows"
-    if np.isnan(smaller).all():
-        return inapplicable(name, "the rows' distribution has no tail areas")
-    if not rows.any():
-        return Finding(name, 0, "pass", "No row is further out than the model allows.")
-    count = int(rows.sum())
-    kind = plural(count, "gross outlier") if cause.kind == "outliers" else plural(count, "row")
-    text = f"The model cannot explain {kind}: {row_labels(problem.index[rows])}."
-    if cause.kind == "outliers" and (masked := int(np.sum(rows & ~(smaller < causes.cutoff(problem))))):
+def _check_outlying(index: pd.Index, is_outlying: np.ndarray, is_gross: np.ndarray | None) -> Finding:
+    """Report the gross outliers if there are any, and else the rows that lie far from the ordinary fit."""
+    rows, noun = (is_outlying, "row") if is_gross is None else (is_gross, "gross outlier")
+    count, masked = int(rows.sum()), int(np.sum(rows & ~is_outlying))
+    if not count:
+        return Finding("outlying rows", 0, "pass", "No row is further out than the model allows.")
+    text = f"The model cannot explain {plural(count, noun)}: {_list_rows(index[rows])}."
+    if masked:
         text += f" They pull the ordinary fit so far that it hides {masked} of them; a robust fit shows all."
-    return Finding(name, count, "warn", text)
+    return Finding("outlying rows", count, "warn", text)
 
 
-def _influential(problem: Problem, left_out: LeftOut, fit: Ordinary) -> Finding:
-    name, rows = "influential rows", left_out.pareto_k > k_limit(len(fit.theta))
+def _check_influential(index: pd.Index, left_out: LeftOut, draws: int) -> Finding:
+    name, rows = "influential rows", left_out.pareto_k > k_limit(draws)
     if not rows.any():
-        return Finding(name, 0, "pass", "No single row moves the fit far.")
-    text = (
-        f"Leaving out one of these rows would move the ordinary fit far: {row_labels(problem.index[rows])}."
-    )
-    if count := int(left_out.unreliable.sum()):
-        text += f" For {count} of them the test for outlying rows is rough."
-    return Finding(name, int(rows.sum()), "note", text)
+        return Finding(name, 0, "pass", "No single row moves the fit far.", sees_rows=False)
+    text = f"Leaving out one of these rows would move the ordinary fit far: {_list_rows(index[rows])}."
+    if left_out.unreliable.any():
+        text += f" For {left_out.unreliable.sum()} of them the test for outlying rows is rough."
+    return Finding(name, int(rows.sum()), "note", text, sees_rows=False)
 
 
-def row_labels(index: pd.Index) -> str:
-    """The first few labels, for a message."""
-    return ", ".join(map(str, index[:12])) + f" and {len(index) - 12:,} more" * (len(index) > 12)
+def _list_rows(labels: pd.Index) -> str:
+    first = ", ".join(map(str, labels[:12]))
+    return first if len(labels) <= 12 else f"{first} and {len(labels) - 12:,} more"
 
 
-def _next_step(cause: Cause, fitted: Fitted, ratios: Ratios | None) -> tuple[bool, Update | None, str]:
-    """Whether the update allows for this cause; if not, one that does; and the same in words."""
-    loss = fitted.task.loss
-    misses_mean = loss.bounded and cause.misses_mean
-    bulk = f"{loss!r} describes the bulk of the rows, which here is not their mean. " * misses_mean
-    if cause.kind == "outliers":
+# The cause.
+
+
+def diagnose(task: Task, *, has_outlying: bool) -> Diagnosis:
+    """Tell gross outliers from clean data of the wrong shape, as `Robust()` does.
+
+    Skew, uneven noise and overdispersion all leave rows that the model cannot explain. Those count as outliers only
+    if the rest of the data do not explain them either. Unless the ordinary fit `has_outlying` rows too, they must
+    lie very far out.
+    """
+    problem = task.problem
+    try:
+        reading, _ = read(problem, replace(task.run, record=Record()), problem.count)
+    except Error:  # The beta loss does not apply to this model, so there is no robust update to advise.
+        return Diagnosis()
+    below, above, _ = tail_areas(problem.model, reading.start)
+    tail_area = np.where(problem.units.present, np.minimum(below, above), np.nan)
+    cause = reading.cause
+    # Where the family's tails are in doubt, only the band of the data's own tails counts.
+    is_far = (tail_area < _tail_cutoff(problem)) & (cause is None)
+    if reading.band is not None:
+        is_far |= gross_errors(problem, reading.band)
+
+    if is_far.any() and _may_be_noise(problem, reading.start, is_far):
+        text = (
+            "The rows that lie far from the fit are far out in the predictors too, and too few to show whether they "
+            "are errors or only noisier. Look at them: if they are errors, fit Robust()."
+        )
+        return Diagnosis(text, "transform the response or the predictors")
+    if cause is not None and cause.kind != "loss":
+        text, misses_mean = f"{cause.text[0].upper()}{cause.text[1:]}", cause.kind == "shape"
+        if is_far.any():
+            text += ", but that does not explain those rows."
+            return Diagnosis(text, cause.remedy, is_far, misses_mean)
+        return Diagnosis(f"{text}.", cause.remedy, misses_mean=misses_mean)
+    # With few rows a parameter, a robust fit understates the noise, so its tail areas have to be far smaller.
+    chance = 1e-6 if problem.count >= 10 * reading.start.size else 1e-20
+    is_extreme = (tail_area < _tail_cutoff(problem, chance)).any()
+    has_rival_fit = reading.rival is not None and is_far.sum() > 2
+    if is_far.any() and (has_outlying or is_extreme or has_rival_fit):
+        return Diagnosis("The other rows look as the model says.", outliers=is_far)
+    return Diagnosis()
+
+
+def _may_be_noise(problem: Problem, theta: np.ndarray, is_far: np.ndarray) -> bool:
+    """Whether noise that grows with the predictors could explain the far rows, in a table too small to rule it out."""
+    if problem.count >= _FEW_ROWS or not has_useful_mode(problem):
+        return False
+    rows = Residuals.at(problem.model, theta)
+    distance = leverage.outlyingness(rows.design, problem.frequency)
+    if leverage.far_cluster(rows, problem.frequency, distance).any():
+        return False
+    is_in_proportion = np.abs(rows.scores) < 8 * np.maximum(distance, 1)
+    return bool(distance[is_far].max() > leverage.OUTER and is_in_proportion[is_far].all())
+
+
+# The advice.
+
+
+def _next_step(diagnosis: Diagnosis, fitted: Fitted, ratios: Ratios | None) -> _NextStep:
+    loss, rate = fitted.task.loss, fitted.objective.rate
+    misses_mean = loss.bounded and diagnosis.misses_mean
+    bulk = f"{loss!r} describes the bulk of the rows, which here is not their mean. " if misses_mean else ""
+    if diagnosis.outliers is not None:
         if not (loss.bounded or loss._fits_mean):
-            return (
-                True,
-                None,
-                f"This fit uses {loss!r} and not the likelihood, so check how far they pull on that.",
-            )
-        if _discounts(fitted, cause.rows) and not misses_mean:
-            return True, None, "This fit already discounts them."
-        return False, Robust(), f"{bulk}Check those rows for errors, and fit Robust(), which discounts them."
+            text = f"This fit uses {loss!r} and not the likelihood, so check how far they pull on that."
+            return _NextStep(text, is_handled=True)
+        if _discounts(fitted, diagnosis.outliers) and not misses_mean:
+            return _NextStep("This fit already discounts them.", is_handled=True)
+        text = f"{bulk}Check those rows for errors, and fit Robust(), which discounts them."
+        return _NextStep(text, Robust())
 
-    model = f"To model the noise itself, {cause.remedy}."
-    if not misses_mean and ordinary.is_sandwiched(fitted):
-        return True, None, f"This fit's intervals are already calibrated for that. {model}"
-    rate = fitted.objective.rate
+    remedy = f"To model the noise itself, {diagnosis.remedy}."
+    if not misses_mean and has_sandwich_width(fitted):
+        return _NextStep(f"This fit's intervals are already calibrated for that. {remedy}", is_handled=True)
     if loss._is_log_loss and ratios and rate < 1 and ratios.values.max() * np.sqrt(rate) <= TOLERANCE:
-        return True, None, f"The rate of {rate:.3g} already widens the intervals enough. {model}"
+        text = f"The rate of {rate:.3g} already widens the intervals enough. {remedy}"
+        return _NextStep(text, is_handled=True)
     if ratios is None and not has_enough_complete_rows(fitted.task):
-        return False, None, f"{bulk}This model's intervals cannot be calibrated, so {cause.remedy}."
+        return _NextStep(f"{bulk}This model's intervals cannot be calibrated, so {diagnosis.remedy}.")
     advice = Gibbs(Log() if loss.bounded else loss)
-    return False, advice, f"{bulk}Fit {advice!r}, which calibrates the intervals. {model}"
+    return _NextStep(f"{bulk}Fit {advice!r}, which calibrates the intervals. {remedy}", advice)
 
 
 def _discounts(fitted: Fitted, rows: np.ndarray) -> bool:
@@ -167,3 +251,62 @@ def _discounts(fitted: Fitted, rows: np.ndarray) -> bool:
         typical = fitted.objective.warped(thin_draws(fitted.theta, 16))
         weights = weights * row_weights(fitted.objective, typical)
     return bool(weights[rows].mean() < 0.5)
+
+
+def _with_next_step(findings: list[Finding], step: _NextStep) -> list[Finding]:
+    """End the first alarm with the step, and point the others to it. Alarms that are handled become notes."""
+    first = next(finding for finding in findings if finding.is_alarm)
+
+    def complete(alarm: Finding) -> Finding:
+        ending = step.text if alarm is first else f"See {first.check}."
+        return replace(alarm, verdict="note" if step.is_handled else "warn", text=f"{alarm.text} {ending}")
+
+    return [complete(finding) if finding.is_alarm else finding for finding in findings]
+
+
+# Networks.
+
+
+def judge_network(fitted: Fitted) -> Judgement:
+    """Judge a network by the fit that was made, since ordinary Bayes cannot fit it again."""
+    loss, problem, theta = fitted.task.loss, fitted.task.problem, fitted.theta
+    if not loss.predictive or problem.model.fixed:
+        return skip_model(f"{loss!r} fits no distribution, and a network has no ordinary fit to judge it by")
+    below, above = np.mean([tail_areas(problem.model, point)[:2] for point in thin_draws(theta, 64)], axis=0)
+    tail_area = np.minimum(below, above)
+    outliers = problem.index[tail_area < _tail_cutoff(problem)]
+    if np.isnan(tail_area).all():
+        outlying = _NO_TAIL_AREAS
+    elif len(outliers):
+        text = f"The network cannot explain {plural(len(outliers), 'row')}: {_list_rows(outliers)}."
+        outlying = Finding("outlying rows", len(outliers), "warn", text)
+    else:
+        caveat = "A network bends towards its own rows, so this test is lenient."
+        outlying = Finding("outlying rows", 0, "pass", f"No row is further out than the fit allows. {caveat}")
+
+    dispersion = check_dispersion(problem, theta, None)
+    findings = [outlying, check_residuals(problem, theta), dispersion]
+    for name in ("information ratio", "influential rows"):
+        findings.append(inapplicable(name, "a network's weights are not identified"))
+    if not any(finding.is_alarm for finding in findings):
+        return Judgement(findings, outliers.tolist())
+    step = _NextStep('Use family="negative_binomial".') if dispersion.is_alarm else _step_for_far_rows(fitted)
+    return Judgement(_with_next_step(findings, step), outliers.tolist(), step.advice)
+
+
+def _step_for_far_rows(network: Fitted) -> _NextStep:
+    """Advise the beta loss, at the rate under which rows count as much as they did."""
+    task = network.task
+    if task.loss.bounded:
+        text = "This fit discounts the rows that lie far out, and predicts an uncontaminated one."
+        return _NextStep(text, is_handled=True)
+    if_real = (
+        'If they are real, use a family with heavier tails, such as "student", or transform the response.'
+    )
+    try:
+        robust = prepare(task.problem, Beta(), replace(task.run, record=Record()))
+        rate = float(network.objective.rate) * rate_at_model(robust, task.pilot.start[None])
+    except Error:
+        return _NextStep(if_real)
+    advice = Variational(Beta(), rate=float(f"{rate:.2g}"))
+    return _NextStep(f"If the far rows are errors, fit {advice!r}, which discounts them. {if_real}", advice)

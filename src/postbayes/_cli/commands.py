@@ -317,6 +317,7 @@ def certify(
         predict: Print the certified predictions for this table as CSV, and the certificate on standard error.
         json: Print one JSON object instead of text.
     """
+    from postbayes._certify.certificate import read_new_rows
     from postbayes._cli import files, request, results
 
     model = request.certified_model(formula, ModelFlags(family=family, hidden=hidden), loss)
@@ -337,7 +338,7 @@ def certify(
         )
     predictions = None
     if predict is not None:
-        new = certificate._formula.design.read(files.open_table(predict, reading), response=False)
+        new = read_new_rows(certificate, files.open_table(predict, reading))
         with files.explaining_rows(new):
             predictions = certificate.predict(new)
     results.show_certificate(certificate, predictions, json=json)

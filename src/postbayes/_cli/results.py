@@ -45,22 +45,10 @@ def posterior_json(posterior: pb.Posterior) -> dict[str, object]:
 
 def comparison_text(comparison: "pb.Comparison") -> list[str]:
     """A comparison's heading, its table with every parameter, the remarks and the scores."""
-    from postbayes._checks.compare import SCORES  # A plain fit does not wait for the checks to load.
+    from postbayes._checks.compare import Layout  # A plain fit does not wait for the checks to load.
 
-    results = {name: posterior._result for name, posterior in comparison.posteriors.items()}
-    remarks = [
-        f"{name}: {remark}"
-        for name, result in results.items()
-        for remark in display.remarks(result.rows.discounted(), {**result.info, "warnings": []})
-    ]
-    scores = comparison._rounded_scores()
-    return [
-        comparison._heading(),
-        comparison._rounded().to_string(),
-        display.wrapped([*remarks, *_row_key(*results.values())]),
-        "" if scores.empty else f"{SCORES}\n{scores.to_string()}",
-        display.wrapped(comparison._scores.remarks),
-    ]
+    footnotes = _row_key(*(posterior._result for posterior in comparison.posteriors.values()))
+    return Layout.of(comparison, with_warnings=False).command_text(footnotes)
 
 
 def comparison_json(comparison: "pb.Comparison") -> dict[str, object]:
@@ -98,15 +86,19 @@ def check_json(posterior: pb.Posterior) -> dict[str, object]:
 
 def show_certificate(certificate: "pb.Certificate", predictions: pd.Series | None, *, json: bool) -> None:
     """Print a certificate. If there are predictions, they take standard output unless both go into JSON."""
+    from postbayes._certify.certificate import (
+        describe_certificate,  # A plain fit does not wait for it to load.
+    )
+
     if json:
         fields = {name: getattr(certificate, name) for name in (*_CERTIFIED_FIGURES, "info")}
         if predictions is not None:
             fields |= {"rows": predictions.index, "predictions": predictions}
         show_json(fields)
     elif predictions is None:
-        show(certificate._text(warnings=[]))
+        show(describe_certificate(certificate, with_warnings=False))
     else:
-        tell(certificate._text(warnings=[]))
+        tell(describe_certificate(certificate, with_warnings=False))
         show_csv(predictions.map(as_csv_text).to_frame())
 
 

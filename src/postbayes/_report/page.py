@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from postbayes._checks import check
-from postbayes._checks.compare import Comparison
+from postbayes._checks.compare import Comparison, Layout
 from postbayes._checks.findings import SUBJECTS
 from postbayes._errors import Error, plural
 from postbayes._report import fits, plots, repeat
@@ -171,15 +171,16 @@ def _estimate_cells(posterior: Posterior) -> dict[str, Html]:
 
 def _scores(comparison: Comparison) -> list[Html]:
     """A table of how well each posterior predicts a row that it has not seen."""
+    layout = Layout.of(comparison)
     lines = [
         [name, f"{score['log_score']} ± {score['se']}", f"{score['difference']} ± {score['difference_se']}"]
-        for name, score in comparison._rounded_scores().iterrows()
+        for name, score in layout.scores.iterrows()
     ]
     parts = [tag("h3", "Predicting unseen rows")]
     if lines:
         parts.append(_muted("Leave-one-out log scores, with their standard errors. Higher is better."))
         parts.append(_table(["Update", "Log score", "From the best"], lines))
-    return [*parts, *map(_muted, comparison._scores.remarks)]
+    return [*parts, *map(_muted, layout.score_remarks)]
 
 
 # The plots

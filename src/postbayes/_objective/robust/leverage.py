@@ -78,18 +78,16 @@ def _fits_differ(first: np.ndarray, second: np.ndarray, covariance: np.ndarray) 
     return bool(np.max(np.abs(first - second) / np.sqrt(np.diag(covariance))) > 1)
 
 
-def far_cluster(rows: Residuals, frequency: np.ndarray, distance: np.ndarray | None = None) -> np.ndarray:
+def far_cluster(rows: Residuals, frequency: np.ndarray, distance: np.ndarray) -> np.ndarray:
     """Whether each row is in a group that lies apart in the predictors, and wholly on one side of a robust fit.
 
     Uneven or skewed noise does not explain such rows: it would leave some of their neighbours near the fit. The
-    `distance` is each row's outlyingness, if that is known already.
+    `distance` is each row's `outlyingness`.
     """
     no_rows = np.zeros(frequency.size, dtype=bool)
     is_far = np.abs(rows.least_scores) > _CUT
     if not (frequency * ~is_far).any():
         return no_rows
-    if distance is None:
-        distance = outlyingness(rows.design, frequency)
     agreeing = scales.representatives(frequency * ~is_far, 10_000)
     edge = max(OUTER, np.quantile(distance[agreeing], 0.98))
     is_beyond = (distance > edge) & (frequency > 0)
