@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.api as sm
+from robust_fits import discounted, robust
 from scipy import special, stats
 from statsmodels.othermod.betareg import BetaModel
 
@@ -12,10 +13,10 @@ import postbayes as pb
 MODEL = pb.Regression("y ~ x", family="beta")
 
 
-def shares(precision):
+def shares(precision, intercept=-0.4):
     rng = np.random.default_rng(0)
     x = rng.normal(size=500)
-    mu = special.expit(0.5 * x - 0.4)
+    mu = special.expit(0.5 * x + intercept)
     return pd.DataFrame({"x": x, "y": rng.beta(mu * precision, (1 - mu) * precision).clip(max=1 - 1e-16)})
 
 
@@ -66,6 +67,44 @@ def test_robust_discounts_gross_errors():
 
     np.testing.assert_array_less(np.abs(comparable(posterior).mean(axis=1) - estimates), errors)
     assert posterior.weights[:25].max() < 0.1
+
+
+@pytest.mark.parametrize("errors", [0, 25])
+def test_robust_keeps_the_clean_rows_of_a_spike(errors):
+    table = shares(10, intercept=-4)
+    estimates, _, sandwich = likelihood_fit(table[errors:])
+    table.iloc[:errors, 1] = 0.9
+
+    posterior = robust(MODEL, table)
+
+    assert "spike" in posterior.info["notes"][0]
+    assert discounted(posterior) == list(range(errors))
+    assert_agrees(posterior, estimates, sandwich)
+
+
+def test_robust_finds_errors_near_0_though_their_pearson_residuals_are_small():
+    table = shares(30)
+    table["y"] = special.expit(0.5 * table.x - 1.5 + np.random.default_rng(1).normal(0, 0.8, 500))
+    estimates, _, sandwich = likelihood_fit(table[25:])
+    table.loc[:24, "y"] = 1e-9
+
+    posterior = robust(MODEL, table)
+
+    assert posterior.info["reading"] == "mean"
+    assert discounted(posterior) == list(range(25))
+    assert_agrees(posterior, estimates, sandwich)
+
+
+def test_robust_sets_aside_a_cluster_of_bad_leverage_points():
+    table = shares(30)
+    estimates, errors, _ = likelihood_fit(table[50:])
+    table.iloc[:50] = np.random.default_rng(1).normal([8, 0.2], [0.2, 0.01], (50, 2))
+
+    posterior = robust(MODEL, table)
+
+    assert posterior.weights[:50].max() < 0.1
+    assert posterior.info["reading"] == "bulk"
+    np.testing.assert_array_less(np.abs(comparable(posterior).mean(axis=1) - estimates), errors)
 
 
 def test_a_saved_fit_scores_as_scipy_does(fitted, tmp_path):

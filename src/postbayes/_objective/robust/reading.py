@@ -38,6 +38,8 @@ _ROWS_PER_COEFFICIENT = 8
 _WEAK_PRIOR_RATE = 100.0
 """The rate of the fits made here. The prior then only holds what no row does, and is not blamed on the data."""
 
+_SPIKE = Cause("loss", "the fitted density has a spike, whose few rows would rule the beta loss")
+
 
 @dataclass(frozen=True)
 class Reading:
@@ -205,13 +207,17 @@ class _Reader:
         believed = self.frequency * ~is_suspect
 
         if propriety.is_spiked(task, rows.theta):
-            cause = Cause("loss", "the fitted density has a spike, whose few rows would rule the beta loss")
+            cause = _SPIKE
         else:
             cause = misfit.wrong_shape(rows, believed) or misfit.uneven_noise(self.problem, rows, believed)
         if cause is None and too_few_rows is None:
             cause = misfit.missed_mean(rows, believed)
         if cause is None:
             return too_few_rows, rows, band
+        if rows.are_proportions and too_few_rows is None:
+            # Normal scores depend on the fitted shapes, which the beta loss gets wrong where there is a spike.
+            rows, _ = _grow_from_best_half(self.problem.with_frequency(believed), rows, coefficients)
+            cause = _SPIKE if propriety.is_spiked(task, rows.theta) else cause
         return cause, rows, self._band_of_tails(rows, believed)
 
     def _band_of_tails(self, rows: Residuals, believed: np.ndarray) -> Band | None:

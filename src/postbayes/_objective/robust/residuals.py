@@ -54,6 +54,7 @@ class Residuals:
         below: P(Y ≤ y).
         above: P(Y ≥ y).
         discrete: Whether the row is a count or a class.
+        are_proportions: Whether every row is a continuous value between 0 and 1.
         pearson: (y − mean) / sd.
         sd: The family's sd.
         scores: Normal scores, which are standard Normal under the model. A count's is drawn within its own mass.
@@ -68,6 +69,7 @@ class Residuals:
     below: np.ndarray
     above: np.ndarray
     discrete: np.ndarray
+    are_proportions: bool
     pearson: np.ndarray
     sd: np.ndarray
     scores: np.ndarray
@@ -81,6 +83,10 @@ class Residuals:
         """The residuals at `theta`. Without gradients, as suits many effects, the two matrices have no columns."""
         directions = np.eye(theta.size if with_gradients else 0, theta.size)
         (below, above, discrete), rows, design, gradients = _linearise(model, theta, directions)
+        are_proportions = bool(np.all(rows.is_proportion == 1))
+        if are_proportions:  # The precision cancels from the mean a / (a + b), but for rounding.
+            moves_mean = (np.abs(design) > 1e-9).any(axis=0)
+            design, gradients = design * moves_mean, gradients * moves_mean
         scores = normal_scores(below, above, discrete)
         least_scores = _normal_quantiles(np.minimum(below, 0.5), np.minimum(above, 0.5))
         # Where the tail area underflows, z² / 2 is nearly minus the log density, in units of the sd.
@@ -92,6 +98,7 @@ class Residuals:
             below=below,
             above=above,
             discrete=discrete,
+            are_proportions=are_proportions,
             pearson=rows.pearson,
             sd=rows.sd,
             scores=np.where(is_remote, remote, scores),
@@ -100,6 +107,15 @@ class Residuals:
             design=_finite_or_zero(design),
             gradients=_finite_or_zero(gradients),
         )
+
+    @property
+    def standardised(self) -> np.ndarray:
+        """The residuals whose size and tails are learnt: Pearson's, or for proportions the Normal scores.
+
+        A proportion's skew changes with its mean, so no scale gives the rows' Pearson residuals a common tail. And
+        that of 1e-9 is small, though its pull on the log loss, which is linear in log y and log(1 − y), is great.
+        """
+        return self.scores if self.are_proportions else self.pearson
 
     @cached_property
     def features(self) -> np.ndarray:
@@ -150,7 +166,7 @@ class Band:
     """Where the clean rows lie. It holds no row, so it can be saved, or learnt on a sample and applied to all.
 
     A row is inside if low ≤ z / √(s² + h) ≤ high, with h its leverage. Where the noise is the family's, z is its
-    Normal score and s is 1. Otherwise z is its Pearson residual and s its local scale.
+    Normal score and s is 1. Otherwise z is its standardised residual and s its local scale.
 
     Attributes:
         theta: The fit from which the scores are taken.
@@ -159,6 +175,7 @@ class Band:
         high: The upper cut.
         scale: None if the noise is the family's own.
         common_value: A response, such as 0 or a cap, that is too common to be an error.
+        uses_scores: Whether z is the Normal score even with a local scale. Older saved bands never did so.
     """
 
     theta: np.ndarray
@@ -167,6 +184,7 @@ class Band:
     high: float
     scale: LocalScale | None = None
     common_value: float | None = None
+    uses_scores: bool = False
 
     @classmethod
     def restored(cls, stored: dict[str, Any]) -> Self:
@@ -180,7 +198,7 @@ class Band:
 
     def studentise(self, rows: Residuals) -> np.ndarray:
         """z / √(s² + h) for each row."""
-        z = rows.least_scores if self.scale is None else rows.pearson
+        z = rows.least_scores if self.scale is None or self.uses_scores else rows.pearson
         return z / self.predictive_sds(rows)
 
     def excludes(self, rows: Residuals) -> np.ndarray:
@@ -213,6 +231,7 @@ class _Moments(NamedTuple):
     pearson: Array
     predictor: Array
     log_density: Array
+    is_proportion: Array
 
 
 @compiled
@@ -247,9 +266,13 @@ def _site_moments(site: Site, is_regression: bool) -> _Moments:
     with suppress(NotImplementedError):
         sd = jnp.where(jnp.isfinite(distribution.variance), jnp.sqrt(distribution.variance), sd)
     predictor = _linear_predictor(distribution, mean, is_regression)
-    return _Moments(
-        y, mean, sd, (value - mean) / sd, predictor, log_density(distribution, value) + jnp.log(sd)
-    )
+    density = log_density(distribution, value) + jnp.log(sd)
+    is_proportion = jnp.array(_is_proportion(distribution))
+    return _Moments(y, mean, sd, (value - mean) / sd, predictor, density, is_proportion)
+
+
+def _is_proportion(distribution: dist.Distribution) -> bool:
+    return isinstance(distribution.support, type(dist.constraints.unit_interval))
 
 
 def _linear_predictor(distribution: Any, mean: Array, is_regression: bool) -> Array:
@@ -257,7 +280,7 @@ def _linear_predictor(distribution: Any, mean: Array, is_regression: bool) -> Ar
     if isinstance(distribution, _HAS_LOGITS):
         return jnp.asarray(distribution.logits)
     # A user's own model of proportions keeps the log mean, since saved bands hold coefficients of it.
-    if is_regression and isinstance(distribution.support, type(dist.constraints.unit_interval)):
+    if is_regression and _is_proportion(distribution):
         return jnp.log(mean) - jnp.log1p(-mean)
     lowest = getattr(distribution.support, "lower_bound", None)
     return jnp.log(mean) if isinstance(lowest, int | float) and lowest == 0 else mean

@@ -40,7 +40,7 @@ _WIDTHS = np.exp(np.linspace(-0.7, 1.6, 17))[:, None]
 def fit_local_scale(
     rows: Residuals, frequency: np.ndarray, first_terms: Sequence[int] = (), *, is_eager: bool = False
 ) -> LocalScale:
-    """Regress the size of the Pearson residuals on the terms that it clearly follows, chosen one at a time.
+    """Regress the size of the standardised residuals on the terms that it clearly follows, chosen one at a time.
 
     Unlike `noise.spread.fit_spread`, this ignores far rows and has no prior, since gross errors are still present.
 
@@ -52,7 +52,7 @@ def fit_local_scale(
         is_eager: Take one term on slight evidence, where to miss a real one costs more than to add an idle one.
     """
     sample = scales.representatives(frequency, MOST_ROWS)
-    features, sizes = rows.features[sample], np.abs(rows.pearson[sample])
+    features, sizes = rows.features[sample], np.abs(rows.standardised[sample])
     scale = _even_scale(features)
     terms = np.column_stack([np.ones(sample.size), scale.terms(features)])
     critical_z = -ndtri(0.01 / max(1, np.count_nonzero(np.ptp(terms, axis=0))))
@@ -123,11 +123,12 @@ def fit_band(
     `believed` is how many copies of each row inform the fit, and `judged` how many make up the tails.
     """
     local = scale(rows.features)
-    is_near = np.abs(rows.pearson) < _NEAR * local
-    band = Band(rows.theta, rows.covariance(believed * is_near / local**2), -np.inf, np.inf, scale)
+    is_near = np.abs(rows.standardised) < _NEAR * local
+    covariance = rows.covariance(believed * is_near / local**2)
+    band = Band(rows.theta, covariance, -np.inf, np.inf, scale, uses_scores=rows.are_proportions)
     sample = scales.representatives(judged, MOST_ROWS)
     jitter = np.clip(rounding_noise(rows.y[sample], sample.size) / rows.sd[sample], -1.5, 1.5)
-    studentised = (rows.pearson[sample] + jitter) / band.predictive_sds(rows)[sample]
+    studentised = (rows.standardised[sample] + jitter) / band.predictive_sds(rows)[sample]
     return replace(band, low=-upper_cut(-studentised, count), high=upper_cut(studentised, count))
 
 
