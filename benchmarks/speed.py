@@ -88,7 +88,7 @@ def sampling_alone(fit: Callable[[], pb.Posterior]) -> Callable[[int], np.ndarra
         fitted = fit_once()._result.rows.fitted("The benchmark")
         task = replace(fitted.task, run=replace(fitted.task.run, rng=np.random.default_rng(seed)))
         with float64():
-            mode = task.find_mode(fitted.objective, fitted.objective.warp.centre)
+            mode = task.find_mode(fitted.objective, fitted.objective.adjustment.centre)
             draws = sampling.draw(task, fitted.objective, PosteriorModes([mode]), mode.theta, task.run.draws)
         return np.column_stack(list(draws.values.values())).reshape(peers.CHAINS, peers.DRAWS, -1)
 

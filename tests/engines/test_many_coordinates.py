@@ -16,7 +16,7 @@ SIZE = 43
 
 @compiled
 def value_and_slope(whitening, z, direction):
-    return jax.value_and_grad(lambda at: whitening.thrifty()(at) @ direction)(z)
+    return jax.value_and_grad(lambda at: whitening.skipping_padding()(at) @ direction)(z)
 
 
 @pytest.mark.parametrize("used", [0, 1, 8, 9, SIZE])

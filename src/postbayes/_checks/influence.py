@@ -128,11 +128,11 @@ def _let_centre_follow(fitted: Fitted, tilts: np.ndarray) -> np.ndarray:
     With the centre held, a tilt of gradient b would move the posterior by C⁻¹ times the minimiser's move. One of
     gradient Cᵀb moves it by just as much as the minimiser.
     """
-    warp, theta = fitted.objective.warp, fitted.theta - fitted.theta.mean(axis=0)
-    if warp is None:
+    adjustment, theta = fitted.objective.adjustment, fitted.theta - fitted.theta.mean(axis=0)
+    if adjustment is None:
         return tilts
     gradients = np.linalg.lstsq(theta, tilts)[0]
-    return tilts + theta @ (warp.matrix.T - np.eye(theta.shape[1])) @ gradients
+    return tilts + theta @ (adjustment.matrix.T - np.eye(theta.shape[1])) @ gradients
 
 
 # The row, and the values that it takes.
@@ -191,7 +191,7 @@ def _refuse_impossible(points: np.ndarray, is_possible: np.ndarray) -> None:
 def _losses_at_values(fitted: Fitted, site: int, position: int, points: np.ndarray) -> np.ndarray:
     """The loss of the row at this position within a site, shaped (draws, values)."""
     problem, objective, row = fitted.task.problem, fitted.objective, np.int64(position)
-    model, scorer, theta = objective.model, objective.scorer, objective.warped(fitted.theta)
+    model, scorer, theta = objective.model, objective.scorer, objective.adjust(fitted.theta)
     if fitted.task.loss.predictive and problem.likelihood.form != "simulations":
         few = thin_draws(theta, 16)
         is_possible = in_blocks(lambda z: _is_possible(model, few, site, row, z), points, _VALUES_AT_ONCE)
@@ -203,7 +203,10 @@ def _losses_at_values(fitted: Fitted, site: int, position: int, points: np.ndarr
         keys = fresh_keys(np.random.default_rng(0), len(theta), 1, _SIMULATIONS)
         losses = Simulations(problem, simulated_score).losses(theta, keys, y=points, position=position)
     elif scorer.is_pooled:
-        joined, size = scorer.joined_by(points), max(32, block_size(objective.cost * len(points), 2**24, 256))
+        joined, size = (
+            scorer.with_new_rows(points),
+            max(32, block_size(objective.cost * len(points), 2**24, 256)),
+        )
         losses = in_blocks(lambda draws: _pooled_losses(model, joined, draws, len(points)), theta, size)
     else:
         size = block_size(objective.cost * _VALUES_AT_ONCE, 2**22, 1024)
@@ -223,7 +226,7 @@ def _site_losses(objective: Objective, theta: Array, site: int, row: Array, poin
 
 @compiled
 def _pooled_losses(model: CompiledModel, scorer: Scorer, theta: Array, count: int) -> Array:
-    return jax.vmap(lambda point: scorer.newcomers(model(point), count))(theta)
+    return jax.vmap(lambda point: scorer.new_row_losses(model(point), count))(theta)
 
 
 @compiled

@@ -248,7 +248,7 @@ def _discounts(fitted: Fitted, rows: np.ndarray) -> bool:
     """Whether the fit believes these rows less than half, on average."""
     weights = np.asarray(fitted.objective.weights) != 0
     if fitted.task.loss.bounded:
-        typical = fitted.objective.warped(thin_draws(fitted.theta, 16))
+        typical = fitted.objective.adjust(thin_draws(fitted.theta, 16))
         weights = weights * row_weights(fitted.objective, typical)
     return bool(weights[rows].mean() < 0.5)
 

@@ -107,8 +107,10 @@ def has_sandwich_width(fitted: Fitted) -> bool:
     """Whether the fit's intervals have the sandwich's width, which holds even if the model does not."""
     if not fitted.is_gibbs:
         return fitted.is_calibrated
-    warp = fitted.objective.warp
-    return warp is not None and bool(warp.centre.any() or (warp.matrix != np.eye(warp.centre.size)).any())
+    adjustment = fitted.objective.adjustment
+    if adjustment is None:
+        return False
+    return bool(adjustment.centre.any() or (adjustment.matrix != np.eye(adjustment.centre.size)).any())
 
 
 def scalar_parameters(problem: Problem, values: Mapping[str, np.ndarray]) -> tuple[list[str], np.ndarray]:

@@ -13,7 +13,7 @@ from postbayes._engines import bfgs, newton
 from postbayes._engines.runtime.compiling import compiled
 from postbayes._engines.target import Target
 
-MOST_COORDINATES = 600
+MAX_COORDINATES = 600
 """Beyond this, Hessians cost more than they save, and no mode is sought."""
 
 _SAME_MODE = 1.5

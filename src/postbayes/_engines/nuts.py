@@ -171,7 +171,7 @@ def _nuts_steps(
 
     seed, first, last, max_gradients = span
     kernel: PyTree = nuts.build_kernel()
-    inverse_mass, to_offset = jnp.ones_like(origin), whitening.thrifty()
+    inverse_mass, to_offset = jnp.ones_like(origin), whitening.skipping_padding()
     # BlackJAX takes the gradient at the start and again in the loop. This way the model is traced only once.
     value_and_gradient = jax.jit(jax.value_and_grad(lambda z: target(origin + to_offset(z))))
     log_density = jax.custom_vjp(lambda z: value_and_gradient(z)[0])

@@ -37,7 +37,7 @@ class Sample:
     theta: np.ndarray
     engine: str
     statistics: dict[str, Any] = field(default_factory=dict)
-    doubts: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
 
 
 @singledispatch

@@ -28,7 +28,7 @@ class Whitening(eqx.Module):
         inverse_stretch = 1 / (1 + self.stretch) - 1
         return (gradients + (gradients @ self.directions * inverse_stretch) @ self.directions.T) / self.scale
 
-    def thrifty(self) -> Callable[[Array], Array]:
+    def skipping_padding(self) -> Callable[[Array], Array]:
         """The same map for compiled code, which skips the directions that are only padding, also in its gradient."""
         if self.stretch.size <= 2 * _BLOCK:
             return self

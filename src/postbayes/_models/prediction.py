@@ -117,7 +117,7 @@ class Forecast:
         index: A label for each observation.
         outcome_index: A label for each coordinate of each observation.
         levels: The names of the categories, if the response has any.
-        doubts: Warnings for the user about these rows.
+        warnings: Warnings for the user about these rows.
         present: Which observations are not masked; None if none is.
     """
 
@@ -127,7 +127,7 @@ class Forecast:
     index: pd.Index
     outcome_index: pd.Index
     levels: tuple[str, ...] = ()
-    doubts: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
     present: np.ndarray | None = None
 
 

@@ -154,12 +154,12 @@ class Pilot:
         start: Its parameters.
         scales: For each site, the robust scale of each coordinate's residuals. It is 0 when most rows are
             fitted exactly, and None for discrete rows.
-        others: Gives up to so many starts that may lie in other basins, the likeliest first.
+        other_starts: Gives up to so many starts that may lie in other basins, the likeliest first.
     """
 
     start: np.ndarray
     scales: ResidualScales
-    others: Callable[[int], list[np.ndarray]]
+    other_starts: Callable[[int], list[np.ndarray]]
 
 
 @dataclass(frozen=True)
@@ -330,7 +330,7 @@ class Problem:
         assert self.origin.bind_with_more is not None
         return self.origin.bind_with_more(self, more)
 
-    def holding(self, blocks: set[str], values: set[str], theta: np.ndarray) -> tuple[Self, np.ndarray]:
+    def hold_fixed(self, blocks: set[str], values: set[str], theta: np.ndarray) -> tuple[Self, np.ndarray]:
         """The problem with these blocks fixed as in `theta` and out of the vector, and these values hidden.
 
         Also gives the positions in the old vector of the coordinates that remain.

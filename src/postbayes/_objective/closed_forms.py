@@ -24,17 +24,17 @@ from postbayes._objective.objective import Objective
 from postbayes._objective.task import Task
 from postbayes.losses._base import Scorer
 
-_MOST_PARAMETERS = 60
-_MOST_COEFFICIENTS = 2**26
-_MOST_ERROR = 0.1
+_MAX_PARAMETERS = 60
+_MAX_COEFFICIENTS = 2**26
+_MAX_ERROR = 0.1
 _FAR = 600.0
-_LEAST_ACCEPTANCE = 0.005
+_MIN_ACCEPTANCE = 0.005
 
 
 def sample_conjugate(task: Task, objective: Objective, draws: int) -> Sample | None:
     """Take `draws` draws a chain, or give None unless this is a conjugate prior times a power of the likelihood."""
     form, rng = task.problem.conjugate, task.run.rng
-    if form is None or not task.loss._is_log_loss or not objective.with_prior or objective.is_warped:
+    if form is None or not task.loss._is_log_loss or not objective.with_prior or objective.is_adjusted:
         return None
 
     # Least squares by QR on the rows and the prior's pseudo-rows. The last pivot is the residual's length.
@@ -116,10 +116,10 @@ class Quadratic:
     def of(cls, task: Task) -> Self | None:
         """The closed form, if the task has one."""
         problem, size = task.problem, task.problem.model.size
-        if not task.loss._is_score_loss or problem.parameters.standardised or size > _MOST_PARAMETERS:
+        if not task.loss._is_score_loss or problem.parameters.standardised or size > _MAX_PARAMETERS:
             return None
         monomials = polynomials.monomials(size, 2)
-        if len(monomials) * len(problem.index) > _MOST_COEFFICIENTS:
+        if len(monomials) * len(problem.index) > _MAX_COEFFICIENTS:
             return None
 
         count = len(monomials) + 4 + 2 * size
@@ -142,7 +142,7 @@ class Quadratic:
         if coefficients is None:
             return None
         # Where the loss is huge, what passes for rounding can hide all that the calibration must read.
-        if np.abs((terms @ coefficients - losses) @ np.asarray(task.objective.weights)).max() > _MOST_ERROR:
+        if np.abs((terms @ coefficients - losses) @ np.asarray(task.objective.weights)).max() > _MAX_ERROR:
             return None
         names = tuple(name for name, _ in problem.model.layout)
         return cls(task, _QuadraticScorer(names, centre, scale, monomials, coefficients), prior, box)
@@ -169,7 +169,7 @@ class Quadratic:
             is_inside = np.asarray(np.isfinite(theta).all(axis=1))
             is_inside &= np.isfinite(_priors(objective.model, np.where(is_inside[:, None], theta, 0))[2])
             kept, tried = np.vstack([kept, theta[is_inside]]), tried + len(z)
-            if len(kept) < _LEAST_ACCEPTANCE * tried:
+            if len(kept) < _MIN_ACCEPTANCE * tried:
                 return None
         if not self._holds_at(kept, objective.rate):
             return None
@@ -182,7 +182,7 @@ class Quadratic:
 
     def _untruncated(self, objective: Objective) -> tuple[np.ndarray, np.ndarray]:
         """The mean of z and a root of its covariance, before truncation."""
-        scorer, size, adjustment = self.scorer, self.scorer.centre.size, objective.warp
+        scorer, size, adjustment = self.scorer, self.scorer.centre.size, objective.adjustment
         gradient, hessian = polynomials.gradient_and_hessian(self._total, size)
         prior_gradient, prior_hessian = polynomials.gradient_and_hessian(self.prior, size)
         if adjustment is not None and not adjustment.is_idle:

@@ -20,7 +20,7 @@ from postbayes._objective.values import jacobian_to_user, location_coordinates
 from postbayes.losses._base import Loss
 from postbayes.losses._residual import fitted_value
 
-_MOST_LEVERAGE = 0.75
+_MAX_LEVERAGE = 0.75
 
 
 class Axes(NamedTuple):
@@ -133,7 +133,7 @@ def _inflation(leverage: AnyArray, power: float) -> AnyArray:
     The noise takes p = −½ for that. A gross outlier's leverage h on log sigma is its share of the squares, and
     deleting it gives ½ log(1 − h), which the root follows closely and the plain factor overshoots.
     """
-    return (1 - leverage.clip(0, _MOST_LEVERAGE)) ** power
+    return (1 - leverage.clip(0, _MAX_LEVERAGE)) ** power
 
 
 @dataclass(frozen=True)

@@ -116,7 +116,7 @@ def leave_one_out(
         _store_averages(estimates, rows, measures, weights)
 
     is_doubtful, refitted = k > k_limit(len(draws)), np.zeros(count, dtype=bool)
-    if refit and is_doubtful.any() and (objective.warp is None or objective.warp.gain == 1):
+    if refit and is_doubtful.any() and (objective.adjustment is None or objective.adjustment.gain == 1):
         worst_first = np.flatnonzero(is_doubtful)[np.argsort(-k[is_doubtful])]
         refitted[_refit(task, request, theta, worst_first, estimates)] = True
 
@@ -239,8 +239,8 @@ def _measures(request: _Request, theta: Array, rows: Array | None) -> dict[str, 
 
     def at_point(point: Array) -> dict[str, Array]:
         log_weights = jnp.where(row_weights != 0, objective.losses(point), 0) * (objective.rate * row_weights)
-        if objective.warp is not None:
-            log_weights = log_weights / jnp.sqrt(objective.warp.gain)
+        if objective.adjustment is not None:
+            log_weights = log_weights / jnp.sqrt(objective.adjustment.gain)
         if cluster is not None:
             log_weights = jax.ops.segment_sum(log_weights, cluster, row_weights.size)[cluster]
         measures = {"log_weight": log_weights[index]} | dict.fromkeys(wanted, jnp.nan * log_weights[index])

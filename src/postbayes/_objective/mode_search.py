@@ -10,7 +10,7 @@ from postbayes._engines.importance import Student
 from postbayes._engines.modes import Mode
 from postbayes._engines.target import log_densities
 from postbayes._errors import FitError
-from postbayes._objective.objective import MOST_WALLS, Fence, Objective
+from postbayes._objective.objective import MAX_WALLS, Fence, Objective
 from postbayes._objective.task import Task
 from postbayes._objective.values import scalars_at
 
@@ -42,7 +42,7 @@ def find_all_modes(task: Task, objective: Objective, start: np.ndarray) -> Poste
     first = task.find_mode(objective, start)
     maxima = [first] if first.is_maximum else []
     if task.loss.smooth:
-        starts = task.pilot.others(_start_count(task, objective, first.is_maximum))
+        starts = task.pilot.other_starts(_start_count(task, objective, first.is_maximum))
         maxima = modes.find_modes(objective, starts, known=maxima)
     maxima.sort(key=lambda mode: -mode.log_mass)
     maxima = [mode for mode in maxima if mode.log_mass > maxima[0].log_mass - _NEGLIGIBLE]
@@ -112,13 +112,13 @@ def restrict_to_basin(
     mode = task.find_mode(objective, start)
     if not mode.is_maximum:
         return objective, PosteriorModes([])
-    adjustment = objective.warp
+    adjustment = objective.adjustment
     assert adjustment is not None
 
     # Rivals are modes of the loss as it is, so their starts go backwards through the adjustment.
-    starts = [adjustment.inverse(other) for other in task.pilot.others(3)]
+    starts = [adjustment.inverse(other) for other in task.pilot.other_starts(3)]
     rivals = modes.find_modes(objective, starts, known=[mode])[1:] if task.loss.smooth else []
-    rivals = sorted(rivals, key=lambda rival: -rival.log_density)[:MOST_WALLS]
+    rivals = sorted(rivals, key=lambda rival: -rival.log_density)[:MAX_WALLS]
     threshold = mode.log_density - _NEGLIGIBLE * adjustment.gain
     if close := [rival.theta for rival in rivals if rival.log_density > threshold]:
         report_rivals(task, objective, mode.theta, close)
@@ -128,7 +128,7 @@ def restrict_to_basin(
 def _fence(objective: Objective, mode: Mode, rivals: list[Mode]) -> Fence:
     """A fence around the mode, with a wall at the lowest point of the straight path to each rival."""
     size, whiten = mode.theta.size, np.linalg.inv(mode.root)
-    normals, reaches = np.zeros((MOST_WALLS, size)), np.ones(MOST_WALLS)
+    normals, reaches = np.zeros((MAX_WALLS, size)), np.ones(MAX_WALLS)
     for index, rival in enumerate(rivals):
         path = mode.theta + np.linspace(0, 1, 65)[1:-1, None] * (rival.theta - mode.theta)
         lowest = whiten @ (path[np.argmin(log_densities(objective, path))] - mode.theta)
@@ -152,7 +152,7 @@ def check_fence(task: Task, objective: Objective, theta: np.ndarray) -> None:
 def report_rivals(task: Task, objective: Objective, theta: np.ndarray, rivals: list[np.ndarray]) -> None:
     """Record the other modes of an objective, and warn of the first by the parameters in which it differs most."""
     record, points = task.run.record, np.array([theta, *rivals])
-    log_density, points = log_densities(objective, points), objective.warped(points)
+    log_density, points = log_densities(objective, points), objective.adjust(points)
     names, values = scalars_at(task.problem, points)
     described = [
         {"log_density_above_fit": float(excess), "parameters": dict(zip(names, row.tolist(), strict=True))}

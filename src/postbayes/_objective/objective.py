@@ -11,7 +11,7 @@ from jax import Array
 
 from postbayes._data.units import Units
 from postbayes._engines import modes
-from postbayes._engines.modes import MOST_COORDINATES, Mode
+from postbayes._engines.modes import MAX_COORDINATES, Mode
 from postbayes._engines.runtime.compiling import compiled, on_device
 from postbayes._engines.target import Target
 from postbayes._models.compiled import CompiledModel
@@ -21,7 +21,7 @@ from postbayes._objective.small_samples import AnyArray
 from postbayes.losses._base import Scorer, SiteScorer
 from postbayes.losses._density import Log
 
-MOST_WALLS = 4
+MAX_WALLS = 4
 _FEW_COORDINATES = 32
 
 
@@ -95,7 +95,7 @@ class Objective(Target):
         weights: One for each row. Frequencies, masks, subsets and resamples all act through them.
         rate: The learning rate.
         with_prior: 1, or 0 to look at the loss alone.
-        warp: The curvature adjustment; None where no mode is sought.
+        adjustment: The curvature adjustment; None where no mode is sought.
         fence: Likewise None there.
     """
 
@@ -104,7 +104,7 @@ class Objective(Target):
     weights: AnyArray
     rate: float
     with_prior: float
-    warp: CurvatureAdjustment | None
+    adjustment: CurvatureAdjustment | None
     fence: Fence | None
 
     is_summed: ClassVar[bool] = False
@@ -116,7 +116,7 @@ class Objective(Target):
         size, adjustment, fence = problem.model.size, None, None
         if has_useful_mode(problem):
             adjustment = CurvatureAdjustment(np.zeros(size), np.eye(size))
-            normals, reaches = np.zeros((MOST_WALLS, size)), np.ones(MOST_WALLS)
+            normals, reaches = np.zeros((MAX_WALLS, size)), np.ones(MAX_WALLS)
             fence = Fence(np.zeros(size), np.zeros((size, size)), 1.0, normals, reaches)
         if scorer is None:
             scorer = SiteScorer((Log(),) * len(problem.y))
@@ -133,16 +133,16 @@ class Objective(Target):
 
     def losses(self, theta: Array) -> Array:
         """Each row's loss, as this posterior reads it: the derivative of the total in that row's weight."""
-        return self.scorer.under(self.model(self.warped(theta)), self.weights)
+        return self.scorer.row_losses(self.model(self.adjust(theta)), self.weights)
 
-    def warped(self, theta: AnyArray) -> AnyArray:
+    def adjust(self, theta: AnyArray) -> AnyArray:
         """The points at which the loss is read, after the curvature adjustment."""
-        return theta if self.warp is None else self.warp(theta)
+        return theta if self.adjustment is None else self.adjustment(theta)
 
     @property
-    def is_warped(self) -> bool:
+    def is_adjusted(self) -> bool:
         """Whether the curvature adjustment moves any point."""
-        return self.warp is not None and not self.warp.is_idle
+        return self.adjustment is not None and not self.adjustment.is_idle
 
     @property
     def cost(self) -> int:
@@ -160,7 +160,7 @@ class Objective(Target):
         """The same density without an idle adjustment or fence, where those cost more than shared code saves."""
         if self.model.size <= _FEW_COORDINATES:
             return self
-        parts = {"warp": self.warp, "fence": self.fence}
+        parts = {"adjustment": self.adjustment, "fence": self.fence}
         idle = [name for name, part in parts.items() if part is not None and part.is_idle]
         return self.replace(**dict.fromkeys(idle))
 
@@ -199,7 +199,7 @@ def has_useful_mode(problem: Problem) -> bool:
     """Whether to look for a mode. That of a hierarchical model lies far from its mass."""
     if problem.has_latent_values or problem.parameters.opaque:
         return False
-    return problem.model.size <= MOST_COORDINATES
+    return problem.model.size <= MAX_COORDINATES
 
 
 @compiled

@@ -43,8 +43,8 @@ Answer = TypeVar("Answer")
 _POINTS_AT_ONCE = 32
 _POINTS_A_PASS = 1024
 _ROWS_FOR_STARTS = 7500
-_MOST_REMEMBERED = 16
-_MOST_LISTED = 100_000
+_MAX_REMEMBERED = 16
+_MAX_LISTED = 100_000
 
 
 @dataclass(eq=False)
@@ -96,9 +96,9 @@ class SummedObjective(Objective):
 
     def loss_derivatives(self, theta: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
         """The total loss, with its gradient and Hessian in the point. Searches share starts, so these are kept."""
-        known, key = self.passes.derivatives, self.warped(theta).round(13).tobytes()
+        known, key = self.passes.derivatives, self.adjust(theta).round(13).tobytes()
         if key not in known:
-            if len(known) >= _MOST_REMEMBERED:
+            if len(known) >= _MAX_REMEMBERED:
                 del known[next(iter(known))]
             known[key] = _add(self.passes.map(_partition_derivatives, self.points(theta[None])[0][0]))
         return known[key]
@@ -148,7 +148,7 @@ def _(target: SummedObjective, theta: np.ndarray, tick: Tick | None = None) -> n
 def _point_and_rest(objective: Objective, theta: Array) -> tuple[Array, Array]:
     log_prior = jnp.where(objective.with_prior > 0, objective.model.log_prior(theta), 0)
     penalty = 0.0 if objective.fence is None else objective.fence(theta)
-    return point_of(objective.model, objective.warped(theta)), log_prior - penalty
+    return point_of(objective.model, objective.adjust(theta)), log_prior - penalty
 
 
 @compiled
@@ -261,13 +261,13 @@ def _refine_pilot(task: Task) -> Pilot:
 
     @functools.cache
     def others(most: int) -> list[np.ndarray]:
-        starts = pilot.others(most)
+        starts = pilot.other_starts(most)
         return [start for start in starts if modes.find_mode(on_sample, start, known=[mode]) is not mode]
 
     # A bounded loss keeps its robust start, since that decides which mode is described. And in its own units a
     # residual loss may be too weak for the prior, which would then have set the start.
     is_likelihood = task.loss.predictive and not task.loss.bounded
-    return replace(pilot, start=mode.theta if is_likelihood else pilot.start, others=others)
+    return replace(pilot, start=mode.theta if is_likelihood else pilot.start, other_starts=others)
 
 
 def discounted_rows(task: Task, theta: np.ndarray, *, is_screened: bool) -> pd.Series:
@@ -281,13 +281,11 @@ def discounted_rows(task: Task, theta: np.ndarray, *, is_screened: bool) -> pd.S
     if is_screened or type(task.loss).weights is not Loss.weights:
         point = objective.points(theta[None])[0][0]
         counts = passes.map(_count_discounted, point)
-        quotas = np.diff(np.minimum(np.cumsum(counts), _MOST_LISTED), prepend=0).tolist()
+        quotas = np.diff(np.minimum(np.cumsum(counts), _MAX_LISTED), prepend=0).tolist()
         jobs = [partial(_first_discounted, passes.loss, point, quota) for quota in quotas]
         listed = [weights for weights in passes.rows.parts.map(jobs) if len(weights)]
         record.choose(discounted={"rows": sum(counts), "of": passes.rows.size})
-        limit = (
-            f", and of those the first {plural(_MOST_LISTED, 'row')}" if sum(counts) > _MOST_LISTED else ""
-        )
+        limit = f", and of those the first {plural(_MAX_LISTED, 'row')}" if sum(counts) > _MAX_LISTED else ""
         record.note(
             f"The rows were never in memory together, so .weights lists only the discounted ones{limit}."
         )

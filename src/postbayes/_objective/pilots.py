@@ -17,7 +17,7 @@ from postbayes._models.problem import Pilot, Problem, ResidualScales
 from postbayes._objective.objective import Objective, has_useful_mode, row_losses
 from postbayes._objective.values import site_residuals
 
-_MOST_SUBSETS = 30
+_MAX_SUBSETS = 30
 
 
 def scattered_pilot(problem: Problem) -> Pilot:
@@ -45,7 +45,7 @@ def robust_pilot(problem: Problem) -> Pilot:
     starts = _robust_starts(problem, objective, replace(scattered, start=finite_start(objective, scattered)))
 
     def others(most: int) -> list[np.ndarray]:
-        return [*starts[1:], *scattered.others(most)][:most]
+        return [*starts[1:], *scattered.other_starts(most)][:most]
 
     return Pilot(starts[0], _residual_scales(problem, starts[0]), others)
 
@@ -66,7 +66,7 @@ def _robust_starts(problem: Problem, objective: Objective, pilot: Pilot) -> list
 def sort_starts(objective: Objective, pilot: Pilot) -> Pilot:
     """The pilot with as many of its starts as are cheap to score, in order of their log density."""
     count = int(np.clip(2**21 // objective.cost, 8, 256))
-    starts = np.array([pilot.start, *pilot.others(count - 1)])
+    starts = np.array([pilot.start, *pilot.other_starts(count - 1)])
     log_density = in_blocks(lambda block: _few_log_densities(objective, block), starts, 8)
     starts = starts[np.argsort(-np.nan_to_num(log_density, nan=-np.inf), kind="stable")]
     return Pilot(starts[0], pilot.scales, lambda most: list(starts[1 : 1 + most]))
@@ -81,7 +81,7 @@ def highest_mode(objective: Objective, pilot: Pilot) -> Mode:
     """The highest mode reached from a few starts or, if there is none, where the first search ended."""
     first = modes.find_mode(objective, pilot.start)
     count = int(np.clip(3e7 // (objective.cost * pilot.start.size**2), 1, 6))
-    maxima = modes.find_modes(objective, pilot.others(count), known=[first] if first.is_maximum else [])
+    maxima = modes.find_modes(objective, pilot.other_starts(count), known=[first] if first.is_maximum else [])
     return max(maxima, key=lambda mode: mode.log_density, default=first)
 
 
@@ -98,7 +98,7 @@ def finite_start(objective: Objective, pilot: Pilot) -> np.ndarray:
         # Beside the origin is far out if a coefficient multiplies a column such as a year.
         is_far = log_density < -1e12 and row_losses(objective, pilot.start / 1e4)[1] > log_density / 1e6
         return pilot.start / 1e4 if is_far else pilot.start
-    starts = np.array([pilot.start, *pilot.others(64)])
+    starts = np.array([pilot.start, *pilot.other_starts(64)])
     starts = np.vstack([starts, 5 * starts])
     return starts[np.argmax(log_densities(objective, starts))]
 
@@ -131,7 +131,7 @@ class _TrimmedLikelihood:
     def search(self, start: np.ndarray) -> list[np.ndarray]:
         """Fit small random subsets, and concentrate each fit. The best comes first."""
         rng, size = np.random.default_rng(0), start.size
-        count = int(np.clip(3e7 // (self.objective.cost * size**2), 3, _MOST_SUBSETS))
+        count = int(np.clip(3e7 // (self.objective.cost * size**2), 3, _MAX_SUBSETS))
         subsets = [
             self._fit(rng.choice(self.rows, size + 1, replace=False), start).theta for _ in range(count)
         ]

@@ -39,8 +39,8 @@ def check_start(task: Task, start: np.ndarray) -> None:
 
 def check_draws(task: Task, objective: Objective, theta: np.ndarray) -> None:
     """Pass on the loss's own warnings at the draws, and refuse a simulator that fails beside them."""
-    typical = objective.warped(theta[:: max(1, len(theta) // 512)])
-    for message in objective.scorer.doubts(objective.model, typical):
+    typical = objective.adjust(theta[:: max(1, len(theta) // 512)])
+    for message in objective.scorer.warnings(objective.model, typical):
         task.run.record.warn(message)
     if score := simulated_score(objective.scorer):
         # A sampler rejects a point where the loss is NaN, which would cut the posterior off silently.
@@ -61,7 +61,7 @@ def is_proper(task: Task, start: np.ndarray) -> bool:
         can_collapse = not task.loss._collapses_only_on_ties or _fits_many_rows_exactly(problem, start, power)
         if can_collapse and (scales := _collapsing_scales(problem, start, power)):
             faults.append(
-                f"{task.loss!r} falls without limit as the noise set by {task.names(scales)} shrinks around a few "
+                f"{task.loss!r} falls without limit as the noise set by {task.name_coordinates(scales)} shrinks around a few "
                 "rows, and this prior does not stop it, so the posterior is improper. Use an inverse-gamma prior "
                 "on the variance, or bound the scale away from 0."
             )
@@ -82,7 +82,7 @@ def _fits_many_rows_exactly(problem: Problem, start: np.ndarray, power: float) -
 
 def _collapsing_scales(problem: Problem, start: np.ndarray, power: float) -> list[int]:
     """The coordinates along which the density's peak outgrows the prior's penalty."""
-    if start.size > modes.MOST_COORDINATES:
+    if start.size > modes.MAX_COORDINATES:
         return []
     steps = np.vstack([np.eye(start.size), -np.eye(start.size)])
     probes = np.vstack([start + 20 * steps, start + 40 * steps, start])
@@ -162,10 +162,10 @@ def check_separation(task: Task, theta: np.ndarray) -> None:
         return
     if any(problem.parameters.coordinates[i] in problem.parameters.improper for i in separated.tolist()):
         raise FitError(
-            f"The data are separated along {task.names(separated)}, so with flat priors there is no posterior."
+            f"The data are separated along {task.name_coordinates(separated)}, so with flat priors there is no posterior."
         )
     task.run.record.warn(
-        f"The data show separation: some rows are predicted perfectly as {task.names(separated)} grows without "
+        f"The data show separation: some rows are predicted perfectly as {task.name_coordinates(separated)} grows without "
         "limit, so the prior decides its size."
     )
 

@@ -22,12 +22,12 @@ from postbayes._objective.values import flatten_values, named_values
 
 ENGINES = ("auto", "independence", "nuts", "smc")
 
-_MOST_SMC_COORDINATES = 40
+_MAX_SMC_COORDINATES = 40
 
-_MOST_DISTORTION = 0.05
+_MAX_DISTORTION = 0.05
 """To first order, no posterior mean under a Gaussian approximation is then off by more than this many sds."""
 
-_MOST_SHIFT = 0.5
+_MAX_SHIFT = 0.5
 _CLEAR_OF_WALLS = 5.0
 _PROBE_WIDENING = 1.1
 """A few points miss the tails, where most distortion lies. Spread this much wider, they make up for it."""
@@ -98,7 +98,7 @@ def draw(task: Task, objective: Objective, regions: PosteriorModes, start: np.nd
     if is_auto and (sample := sample_conjugate(task, objective, length)):
         return Draws.of(task, sample)
     objective = objective.without_idle_parts()
-    if engine == "smc" or (is_auto and regions.are_several and start.size <= _MOST_SMC_COORDINATES):
+    if engine == "smc" or (is_auto and regions.are_several and start.size <= _MAX_SMC_COORDINATES):
         if len(modes) > 1:
             run.record.note(f"The posterior has {len(modes)} modes or more, and the draws weigh them all.")
         return Draws.of(task, smc.sample(objective, _mixture(regions), length, run.rng, run.progress))
@@ -111,7 +111,7 @@ def draw(task: Task, objective: Objective, regions: PosteriorModes, start: np.nd
         if sample is not None:
             draws = Draws.of(task, sample)
             # The gradients of a simulated loss are so dear that a slow chain is still the cheaper one.
-            is_cheaper = task.noise is not None and not draws.has_failed
+            is_cheaper = task.gradient_noise is not None and not draws.has_failed
             if not is_auto or draws.mixes_well(1.01) or is_cheaper:
                 return draws
 
@@ -162,12 +162,12 @@ def report(task: Task, draws: Draws) -> None:
     record, enough = task.run.record, task.run.enough
     fair_r_hat, good_r_hat = 1 + 8 / enough, 1 + 4 / enough
     record.choose(engine=draws.sample.engine, chains=CHAINS, sampler=draws.sample.statistics)
-    for message in draws.sample.doubts:
+    for message in draws.sample.warnings:
         record.warn(message)
     stuck = np.flatnonzero((np.ptp(draws.sample.theta, axis=1) == 0).any(axis=0))
     if stuck.size:
         record.warn(
-            f"The sampler failed: a chain never moved in {task.names(stuck)}. Do not use these draws."
+            f"The sampler failed: a chain never moved in {task.name_coordinates(stuck)}. Do not use these draws."
         )
     elif draws.least_ess < enough or draws.worst_r_hat > fair_r_hat:
         is_slow = f"r_hat > {fair_r_hat} or ess_bulk < {enough} or ess_tail < {enough}"
@@ -220,7 +220,7 @@ class GaussianApproximation:
         even, odd = (ahead + behind) / 2, (ahead - behind) / 2
         # Adding a linear term to a Gaussian's log density only moves it, so that part is no error.
         shift = np.linalg.lstsq(z, odd)[0]
-        if np.linalg.norm(shift) > _MOST_SHIFT:
+        if np.linalg.norm(shift) > _MAX_SHIFT:
             shift = np.zeros(size)
         degrees_of_freedom = pairs - size if shift.any() else pairs
         variance = even.var(ddof=1) + np.sum((odd - z @ shift) ** 2) / degrees_of_freedom
@@ -233,14 +233,14 @@ class GaussianApproximation:
             sds_across_walls = np.linalg.norm(fence.normals @ fence.whiten @ self.root, axis=1)
             if (fence.reaches < _CLEAR_OF_WALLS * sds_across_walls).any():
                 return False
-        return self.distortion <= _MOST_DISTORTION
+        return self.distortion <= _MAX_DISTORTION
 
     def draw(self, task: Task) -> Draws:
         """Take independent draws, and tell the user where they come from."""
         run = task.run
         evidence = (
             f"its log density is within {self.distortion:.2g} (sd) of the true one on all the rows, at "
-            f"{self.probe_count} points, where {_MOST_DISTORTION} is allowed."
+            f"{self.probe_count} points, where {_MAX_DISTORTION} is allowed."
         )
         run.record.note(f"The draws come from a Gaussian approximation: {evidence}")
         run.record.assess("Gaussian approximation", self.distortion, "pass", f"It holds: {evidence}")

@@ -19,10 +19,10 @@ AnyArray: TypeAlias = Any
 LONE_LEVERAGE = 0.99
 """Beyond this a unit is fitted exactly, and its residual shows nothing of its noise."""
 
-MOST_LONE_SHARE = 0.25
+MAX_LONE_SHARE = 0.25
 """A parameter has no interval if more of its information than this comes from units that are fitted exactly."""
 
-_LEAST_TAIL_DF = 12
+_MIN_TAIL_DF = 12
 """Heavy tails alone widen an interval by at most Student's t on so many degrees of freedom, which is 11%."""
 
 _FEW_EVENTS = (8, 20)
@@ -115,7 +115,7 @@ class Support(NamedTuple):
     @property
     def tail_df(self) -> np.ndarray:
         """The degrees of freedom that the errors' own kurtosis gives, 3 (Σ a²)² / Σ a⁴."""
-        return np.maximum(3 * self.variance**2 / (self.fourth + 1e-300), _LEAST_TAIL_DF)
+        return np.maximum(3 * self.variance**2 / (self.fourth + 1e-300), _MIN_TAIL_DF)
 
     def scarcity(self, rate: float) -> np.ndarray:
         """How far each variance rests on a few rare events: 1 if wholly, and 0 if they are many or common.

@@ -38,7 +38,7 @@ class Task:
     Attributes:
         objective: The posterior at rate 1.
         pilot: Where to start.
-        noise: For a simulated loss, the covariance of its gradient over other choices of the simulations.
+        gradient_noise: For a simulated loss, the covariance of its gradient over other simulations.
         is_gaussian: Whether the draws are to come from a Gaussian at the mode, so that a calibration need not
             allow for the loss's higher derivatives.
     """
@@ -48,7 +48,7 @@ class Task:
     objective: Objective
     pilot: Pilot
     run: Run
-    noise: np.ndarray | None = None
+    gradient_noise: np.ndarray | None = None
     is_gaussian: bool = False
 
     def find_mode(self, objective: Objective, start: np.ndarray, *, steps: int = 100) -> Mode:
@@ -57,7 +57,7 @@ class Task:
             return modes.find_mode(objective, start, steps=steps)
         return objective.find_kinked_mode(start)
 
-    def names(self, coordinates: Iterable[int]) -> str:
+    def name_coordinates(self, coordinates: Iterable[int]) -> str:
         """These coordinates' names, for a message."""
         return listing(self.problem.parameters.coordinates[position] for position in coordinates)
 
@@ -161,9 +161,9 @@ def _drop_unread_parameters(
     priors = {name: prior for name, prior in record.choices.get("priors", {}).items() if name not in dropped}
     if priors:
         record.choose(priors=priors)
-    problem, kept = problem.holding(blocks, values, pilot.start)
+    problem, kept = problem.hold_fixed(blocks, values, pilot.start)
     return problem, Pilot(
-        pilot.start[kept], pilot.scales, lambda most: [start[kept] for start in pilot.others(most)]
+        pilot.start[kept], pilot.scales, lambda most: [start[kept] for start in pilot.other_starts(most)]
     )
 
 

@@ -233,7 +233,7 @@ def _row_coordinates(dim: str, index: pd.Index) -> Coordinates:
 
 def _is_plain_log_loss(objective: Objective) -> bool:
     losses = objective.scorer.site_losses
-    return bool(losses) and all(loss._is_log_loss for loss in losses) and not objective.is_warped
+    return bool(losses) and all(loss._is_log_loss for loss in losses) and not objective.is_adjusted
 
 
 def _is_ordinary_bayes(fitted: Fitted) -> bool:

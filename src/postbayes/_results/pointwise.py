@@ -64,7 +64,7 @@ def predict_left_out(fitted: Fitted, **switches: bool) -> LeftOut:
         ModelError: If that cannot be done. The message is a clause that says why.
     """
     task, theta = fitted.task, fitted.theta
-    if not task.loss._is_sum or task.noise is not None:
+    if not task.loss._is_sum or task.gradient_noise is not None:
         raise ModelError(f"{task.loss!r} has no exact term for each row to leave out")
     if fitted.is_gibbs:
         return leave_one_out(task, fitted.objective, theta, **switches)
@@ -95,4 +95,4 @@ def _objective_for_reweighting(fitted: Fitted) -> Objective | None:
     if not mode.is_maximum or mode.distance(mean) > 2 + np.sqrt(size):  # In standard deviations.
         return None
     matrix = np.linalg.solve(np.atleast_2d(np.cov(theta.T)), mode.root @ mode.root.T).T
-    return objective.replace(warp=CurvatureAdjustment(mean, matrix))
+    return objective.replace(adjustment=CurvatureAdjustment(mean, matrix))

@@ -184,9 +184,9 @@ class DrawsPredictor(Predictor):
         forecast = self._forecast(new, seed, response=False)
         if mean or prediction.response_kind(forecast) != "number" or self.predicts == "decision":
             raise ModelError("Conformal intervals are for a new numeric response, not for a mean or a class.")
-        if forecast.doubts:
+        if forecast.warnings:
             raise DataError(
-                f"Conformal intervals hold only for groups that were fitted. {forecast.doubts[0]}"
+                f"Conformal intervals hold only for groups that were fitted. {forecast.warnings[0]}"
             )
         variables, residuals = self._model.spread_variables(forecast, new), self.rows.residuals
         absent = missing_predictors(residuals.spread, variables)
@@ -233,7 +233,7 @@ class DrawsPredictor(Predictor):
 
     def _forecast(self, new: Any, seed: int, *, response: bool) -> Forecast:
         forecast = self._model.forecast(self.draws, new, response=response, seed=seed)
-        for message in forecast.doubts:
+        for message in forecast.warnings:
             _warn(message, stacklevel=4)
         return forecast
 

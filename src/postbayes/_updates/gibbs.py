@@ -39,7 +39,7 @@ from postbayes.losses._score_based import ScoreMatching, Stein
 MANY_ROWS = 50_000
 """From so many rows in memory, checking a Gaussian approximation costs a small part of what sampling would."""
 
-_MOST_STEIN_ROWS = 5000
+_MAX_STEIN_ROWS = 5000
 
 _SAMPLED_OR_EXACT = Capability.PARAMETERS | Capability.EXACT_CONDITIONING
 _FEW_MODES = Need(
@@ -165,7 +165,7 @@ def _robust_without_likelihood(problem: Problem) -> Loss:
             "constant, does not resist outliers. Use Gibbs(losses.DiscreteFisher()) for calibrated intervals. To "
             "resist outliers, write a Simulator, or normalise the density in a NumPyro model."
         )
-    return Stein() if problem.count <= _MOST_STEIN_ROWS else ScoreMatching()
+    return Stein() if problem.count <= _MAX_STEIN_ROWS else ScoreMatching()
 
 
 def _checked_rate(owner: str, rate: object) -> float | Rate:
@@ -214,7 +214,7 @@ def _gibbs(problem: Problem, loss: Loss, rate: float | Rate, run: Run, *, is_rob
 
     # Rows are judged at the mode if there is one, where chance in the draws cannot tip a row over.
     mode = modes[0].theta if len(modes) == 1 else None
-    typical = objective.warped(theta[:: max(1, len(theta) // 64)] if mode is None else mode[None])
+    typical = objective.adjust(theta[:: max(1, len(theta) // 64)] if mode is None else mode[None])
     sampling.report(task, draws)
     propriety.check_draws(task, objective, theta)
     mode_search.check_fence(task, objective, theta)
@@ -285,7 +285,7 @@ def _by_closed_form(task: Task, rate: float | Rate) -> tuple[_Posterior, Draws] 
         return None
     is_by_sums = isinstance(rate, Rate) and rate._needs_only_sums
     calibration = _calibrate(form.cheap_task() if is_by_sums else task, rate)
-    objective = calibration.applied_to(task.objective)
+    objective = calibration.apply_to(task.objective)
     sample = form.sample(objective, sampling.chain_length(task.run.draws))
     if sample is None:
         return None
@@ -328,13 +328,13 @@ def _locate(task: Task, rate: float | Rate) -> _Posterior:
     is_proper = not task.loss.bounded or propriety.is_proper(task, task.pilot.start)
 
     calibration = _calibrate(task, rate)
-    objective, start = calibration.applied_to(task.objective), calibration.start
+    objective, start = calibration.apply_to(task.objective), calibration.start
     if not has_useful_mode(task.problem):
         return _Posterior(calibration, objective, PosteriorModes([]))
     task.run.progress.stage("Finding the mode")
     if task.loss.bounded and (calibration.is_local or not is_proper):
         objective, regions = mode_search.restrict_to_basin(task, objective, start)
-    elif calibration.warp is not None:
+    elif calibration.adjustment is not None:
         mode = task.find_mode(objective, start)
         regions = PosteriorModes([mode] if mode.is_maximum else [])
     else:

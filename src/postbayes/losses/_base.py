@@ -197,7 +197,7 @@ class Scorer(eqx.Module):
     def __call__(self, state: State) -> Array:
         """The loss of each row."""
 
-    def under(self, state: State, weights: Array) -> Array:
+    def row_losses(self, state: State, weights: Array) -> Array:
         """The derivative of the total loss in each row's weight, which for a sum is the row's own loss.
 
         Every total doubles when the weights do, so it is the weighted sum of these derivatives.
@@ -209,11 +209,11 @@ class Scorer(eqx.Module):
         """The bound loss of each observed site. It is empty unless each row is scored by its own distribution."""
         return ()
 
-    def joined_by(self, points: np.ndarray) -> "Scorer":
+    def with_new_rows(self, points: np.ndarray) -> "Scorer":
         """A pooled loss with further rows, of weight 0."""
         raise NotImplementedError
 
-    def newcomers(self, state: State, count: int) -> Array:
+    def new_row_losses(self, state: State, count: int) -> Array:
         """The loss that one observation would have at each of the last rows of a pooled loss."""
         return self(state)[-count:]
 
@@ -221,7 +221,7 @@ class Scorer(eqx.Module):
         """For a divergence on cells, the same with each kink rounded off over its cell's standard error."""
         return None
 
-    def doubts(self, model: CompiledModel, theta: np.ndarray) -> list[str]:
+    def warnings(self, model: CompiledModel, theta: np.ndarray) -> list[str]:
         """Warnings about the loss at these draws, shaped (draws, parameters)."""
         return []
 
@@ -270,7 +270,7 @@ class PooledScorer(Scorer):
     """A loss that is no sum over rows: n times a discrepancy between the model and the weighted sample.
 
     A row's "loss" is the derivative of that total in its weight. These add up to the total, and their gradients
-    give the sandwich the variance that a pairwise loss needs. A subclass also defines `joined_by`.
+    give the sandwich the variance that a pairwise loss needs. A subclass also defines `with_new_rows`.
 
     Attributes:
         counts: The rows' own weights.
@@ -280,10 +280,10 @@ class PooledScorer(Scorer):
     is_pooled: ClassVar[bool] = True
 
     def __call__(self, state: State) -> Array:
-        return self.under(state, jnp.asarray(self.counts))
+        return self.row_losses(state, jnp.asarray(self.counts))
 
     @abc.abstractmethod
-    def under(self, state: State, weights: Array) -> Array: ...
+    def row_losses(self, state: State, weights: Array) -> Array: ...
 
 
 def scales_by_site(problem: Problem, scales: Scales) -> list[SiteScale]:

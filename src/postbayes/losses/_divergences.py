@@ -37,8 +37,8 @@ from postbayes.losses._sites import (
     with_fields,
 )
 
-_MOST_COORDINATES = 2
-_MOST_ROWS_DELETED = 500
+_MAX_COORDINATES = 2
+_MAX_ROWS_DELETED = 500
 """With more rows, so few are alone in the tails that derivatives will do, at under half of the work."""
 
 _REACH = 4
@@ -166,7 +166,7 @@ class EstimatedDivergence(Loss):
         self._check_model(problem)
         site = one_sample(problem, self, "losses.Beta() or losses.MMD()")
         size, counts = site.y[0].size, problem.units.loss_weights
-        if size > _MOST_COORDINATES:
+        if size > _MAX_COORDINATES:
             raise ModelError(
                 f"{self!r} needs an estimate of the data's density, which is poor for rows of {size} numbers. "
                 "Use losses.Beta() or losses.MMD()."
@@ -276,12 +276,12 @@ class DivergenceScorer(PooledScorer):
     def with_rounded_kinks(self) -> Self:
         return replace(self, rounding=1.0)
 
-    def under(self, state: State, weights: Array) -> Array:
+    def row_losses(self, state: State, weights: Array) -> Array:
         log_p, g = self._log_p(state), self.cells.masses(weights)
         terms, derivatives = jax.jvp(lambda shares: self._terms(log_p, shares), (g,), (jnp.ones_like(g),))
         # With the total n D(g), the derivative in a row's weight is D − g·∇D, plus ∇D over the row's cells.
         losses = terms.sum() - g @ derivatives + self.cells.to_rows(derivatives)
-        if len(weights) > _MOST_ROWS_DELETED:
+        if len(weights) > _MAX_ROWS_DELETED:
             return losses
         # The correction is centred, so that the rows still add up to the total.
         correction = self.loss._deletion_correction(log_p, g, self.cells, weights)
@@ -291,7 +291,7 @@ class DivergenceScorer(PooledScorer):
         g = self.cells.masses(self.counts)
         return self.cells.to_rows(self.loss._cell_weights(self._log_p(state) - jnp.log(g + 1e-300)))
 
-    def joined_by(self, points: np.ndarray) -> PooledScorer:
+    def with_new_rows(self, points: np.ndarray) -> PooledScorer:
         if self.origin is None or self.loss.bandwidth is None:
             x = np.concatenate([self.x, points.astype(self.x.dtype)])
             cells = Cells.of_values(x)
@@ -300,7 +300,7 @@ class DivergenceScorer(PooledScorer):
             cells = Cells.around(x, self.origin, self.loss.bandwidth, self.cells.line)
         return replace(self, counts=np.pad(self.counts, (0, len(points))), cells=cells, x=x)
 
-    def newcomers(self, state: State, count: int) -> Array:
+    def new_row_losses(self, state: State, count: int) -> Array:
         """The change that one whole observation makes, since in an empty cell the derivative is infinite."""
         log_p, total = self._log_p(state), self.counts.sum()
 
@@ -311,7 +311,7 @@ class DivergenceScorer(PooledScorer):
         after = jax.vmap(divergence)(self.counts * (1 - 1 / total) + one_more)
         return total * after - (total - 1) * divergence(self.counts)
 
-    def doubts(self, model: CompiledModel, theta: np.ndarray) -> list[str]:
+    def warnings(self, model: CompiledModel, theta: np.ndarray) -> list[str]:
         if self.origin is None or _quadrature_error(self.cells, model, theta.mean(axis=0)) < 0.02:
             return []
         return [

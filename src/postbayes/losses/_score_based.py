@@ -222,7 +222,7 @@ class ScoreMatching(ScoreLoss):
 
 
 class _MatchingScorer(SiteScorer):
-    def doubts(self, model: CompiledModel, theta: np.ndarray) -> list[str]:
+    def warnings(self, model: CompiledModel, theta: np.ndarray) -> list[str]:
         return cast(ScoreLoss, self.losses[0])._tail_warnings(model, theta.mean(axis=0))
 
 
@@ -287,16 +287,16 @@ class _SteinScorer(PooledScorer):
     loss: Stein
     y: np.ndarray
 
-    def under(self, state: State, weights: Array) -> Array:
+    def row_losses(self, state: State, weights: Array) -> Array:
         return self.loss._row_losses(first_row(state.sites[0].distribution), jnp.asarray(self.y), weights)
 
     def weights(self, state: State) -> Array:
         return self.loss.weights(state.sites[0].distribution, jnp.asarray(self.y))
 
-    def joined_by(self, points: np.ndarray) -> PooledScorer:
+    def with_new_rows(self, points: np.ndarray) -> PooledScorer:
         return replace(self, counts=np.pad(self.counts, (0, len(points))), y=np.concatenate([self.y, points]))
 
-    def doubts(self, model: CompiledModel, theta: np.ndarray) -> list[str]:
+    def warnings(self, model: CompiledModel, theta: np.ndarray) -> list[str]:
         return self.loss._tail_warnings(model, theta.mean(axis=0))
 
     @property

@@ -144,7 +144,7 @@ def test_faults_are_found_in_whichever_partition_they_lie(tmp_path, formula, cha
 
 @pytest.mark.quick
 def test_partitions_beyond_the_memory_limit_wait_on_disk_and_are_removed(tmp_path, monkeypatch):
-    monkeypatch.setattr(parts, "MOST_BYTES_HELD", 20_000)
+    monkeypatch.setattr(parts, "MAX_BYTES_HELD", 20_000)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     with ExitStack() as cleanup:
         held = parts.LocalParts((np.full(1000, each, float) for each in range(5)), parts.SpillStore(cleanup))

@@ -243,7 +243,7 @@ class Evaluator:
         values = self._evaluate_numbers(node, parent=node)
         return self._require_finite(node, np.broadcast_to(values, self.columns.rows))
 
-    def own_levels(self, node: Node, *, of_numbers: bool = False) -> Factor | None:
+    def observed_factor(self, node: Node, *, of_numbers: bool = False) -> Factor | None:
         """A variable as a factor with the levels of these rows, whatever was fitted.
 
         A numeric variable gives None, unless `of_numbers` asks for its values as levels.

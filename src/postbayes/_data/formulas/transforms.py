@@ -40,11 +40,11 @@ class Sample:
         self._x = x
         self._frequency = frequency
 
-    def ask(self, question: Statistic[Result]) -> list[Result]:
+    def map_pieces(self, question: Statistic[Result]) -> list[Result]:
         """Compute a statistic on each piece that has values."""
         return [question(self._x, self._frequency)]
 
-    def ranked(self, ranks: np.ndarray) -> np.ndarray:
+    def order_statistics(self, ranks: np.ndarray) -> np.ndarray:
         """The order statistics with these ranks, counted from 0 and with copies included."""
         if self._frequency is None:
             return np.sort(self._x)[ranks.astype(int)]
@@ -55,12 +55,14 @@ class Sample:
     @cached_property
     def size(self) -> float:
         """The number of values, with copies included."""
-        return sum(self.ask(lambda x, frequency: len(x) if frequency is None else float(frequency.sum())))
+        return sum(
+            self.map_pieces(lambda x, frequency: len(x) if frequency is None else float(frequency.sum()))
+        )
 
     @cached_property
     def extremes(self) -> tuple[float, float]:
         """The smallest and the largest value."""
-        lows, highs = zip(*self.ask(lambda x, _: (x.min(), x.max())), strict=True)
+        lows, highs = zip(*self.map_pieces(lambda x, _: (x.min(), x.max())), strict=True)
         return float(min(lows)), float(max(highs))
 
     def total(self, function: Callable[[np.ndarray], np.ndarray]) -> np.float64:
@@ -69,11 +71,11 @@ class Sample:
         def total_of_piece(x: np.ndarray, frequency: np.ndarray | None) -> np.float64:
             return np.sum(function(x) if frequency is None else function(x) * frequency)
 
-        return np.float64(sum(self.ask(total_of_piece)))
+        return np.float64(sum(self.map_pieces(total_of_piece)))
 
     def mean(self) -> float:
         """The mean, summed about the first value so that a large offset costs no digits."""
-        first = self.ask(lambda x, _: x[0])[0]
+        first = self.map_pieces(lambda x, _: x[0])[0]
         return first + self.total(lambda x: x - first) / self.size
 
     def spread(self, centre: float) -> float:
@@ -89,12 +91,12 @@ class Sample:
         """R's default quantiles (type 7), of the values from `low` to `high`."""
         count_below = self.total(lambda x: x < low)
         rank = np.asarray(probabilities) * (self.count_between(low, high) - 1)
-        lower, upper = self.ranked(count_below + np.array([np.floor(rank), np.ceil(rank)]))
+        lower, upper = self.order_statistics(count_below + np.array([np.floor(rank), np.ceil(rank)]))
         return lower + (rank - np.floor(rank)) * (upper - lower)
 
     def require_distinct(self, columns: int) -> None:
         """Refuse too few distinct values, with which a basis would be collinear with the intercept."""
-        smallest = self.ask(lambda x, _: np.unique(x)[: columns + 1])
+        smallest = self.map_pieces(lambda x, _: np.unique(x)[: columns + 1])
         distinct = len(np.unique(np.concatenate(smallest)))
         if distinct <= columns:
             raise DataError(

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 Part = TypeVar("Part")
 Answer = TypeVar("Answer")
 
-MOST_BYTES_HELD = 1 << 30
+MAX_BYTES_HELD = 1 << 30
 """On one machine, partitions beyond this much wait in a temporary folder."""
 
 _ATTEMPTS = 5
@@ -119,7 +119,7 @@ class SpillStore:
         size += sum(memoryview(buffer).nbytes for buffer in buffers)
         try:
             with self._lock:
-                if self._bytes_held + size <= MOST_BYTES_HELD:
+                if self._bytes_held + size <= MAX_BYTES_HELD:
                     self._bytes_held += size
                     return _Handle(lambda: value, lambda: self._release(size))
                 if self._folder is None:

@@ -30,10 +30,10 @@ class PooledSample(Sample):
     def __init__(self, name: str, parts: Parts[_Values]) -> None:
         self.name, self._parts = name, parts
 
-    def ask(self, question: Statistic) -> list[Any]:
+    def map_pieces(self, question: Statistic) -> list[Any]:
         return [answer for answer in self._parts.map(partial(_statistic_of, question)) if answer is not None]
 
-    def ranked(self, ranks: np.ndarray) -> np.ndarray:
+    def order_statistics(self, ranks: np.ndarray) -> np.ndarray:
         """The exact order statistics, by radix selection: each pass settles one more byte of every value."""
         keys, digits = np.zeros(ranks.shape, np.uint64), np.arange(256, dtype=np.uint64)
         for shift in np.arange(56, -1, -8).astype(np.uint64):
@@ -98,8 +98,8 @@ def rows_showing_levels(
     """
     evaluator, expansion = Evaluator(reader.read(piece.table), state, learning=False), reader.expansion
     with np.errstate(all="ignore"):
-        predictors = {node: evaluator.own_levels(node) for node in expansion.right.fixed.variables}
-        response = evaluator.own_levels(expansion.left.value, of_numbers=is_categorical)
+        predictors = {node: evaluator.observed_factor(node) for node in expansion.right.fixed.variables}
+        response = evaluator.observed_factor(expansion.left.value, of_numbers=is_categorical)
     for node, factor in [*predictors.items(), (expansion.left.value, response)]:
         if factor is not None and len(factor.present()) > factors.MAX_LEVELS:
             raise DataError(

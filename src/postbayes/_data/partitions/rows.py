@@ -25,7 +25,7 @@ from postbayes._engines.runtime.parallel import dask_client
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import DataError, listing, plural
 
-MOST_ROWS_GATHERED = 20_000
+MAX_ROWS_GATHERED = 20_000
 """A table in partitions that turns out to be this small is fitted as any other."""
 
 _NOT_TEXT = ("integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty")
@@ -138,19 +138,19 @@ def read_in_partitions(rows: Rows, formula: Formula, run: Run, cleanup: ExitStac
     data, wanted = rows.data, partial(formula.to_keep, exclude=rows.reserved)
     if isinstance(data, str | os.PathLike):
         data = Batches(os.fspath(data), Options.checked())
-        if not data.keeping(wanted).is_large():
+        if not data.with_columns(wanted).is_large():
             return rows
 
     run.progress.stage("Reading")
     how_read, level_orders = {}, {}
     if isinstance(data, Batches):
-        tables = LocalParts(data.keeping(wanted).read(how_read), SpillStore(cleanup))
+        tables = LocalParts(data.with_columns(wanted).read(how_read), SpillStore(cleanup))
         level_orders = {name: data.level_order(name) for name in data.options.text}
     else:
         positions = choose([str(name) for name in data.columns], wanted)
         data = data[[data.columns[position] for position in positions]]
         tables = _dask_parts(data, cleanup)
-    if sum(tables.map(len)) <= MOST_ROWS_GATHERED:
+    if sum(tables.map(len)) <= MAX_ROWS_GATHERED:
         return replace(
             rows, data=data if isinstance(data, Batches) else data.compute(scheduler=dask_client())
         )

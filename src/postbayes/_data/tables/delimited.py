@@ -26,7 +26,7 @@ from postbayes._errors import DataError, listing, plural
 
 _MARKUP = re.compile(rb'\s*(<[?!a-zA-Z][^,;\t\n]*>\s*[<\n]|[\[{]\s*[\[{"])')
 _EXCEL_SEPARATOR_LINE = re.compile(rb'"?sep=([,;|\t])"?[,;\t]*(?=\n)')
-_LEAST_BATCH_LINES = 5 * SAMPLE_ROWS
+_MIN_BATCH_LINES = 5 * SAMPLE_ROWS
 
 
 def read_delimited(data: bytes, options: Options) -> tuple[pd.DataFrame, Notes]:
@@ -222,7 +222,7 @@ def read_delimited_batches(
     head = None
     rows_read = 0
     sums: dict[str, float] = {}  # of each column of numbers, over the rows so far that are not in the head
-    for piece in read_pieces(file, options.encoding, rows, _LEAST_BATCH_LINES + (options.header or 0)):
+    for piece in read_pieces(file, options.encoding, rows, _MIN_BATCH_LINES + (options.header or 0)):
         if head is None:
             records, sep = _split_from_top(piece.text, options)
         else:

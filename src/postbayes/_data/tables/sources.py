@@ -143,7 +143,7 @@ class Batches:
     def __repr__(self) -> str:
         return f"<{self.path}, to be read {self.rows:,} rows at a time>"
 
-    def keeping(self, columns: WantedColumns) -> "Batches":
+    def with_columns(self, columns: WantedColumns) -> "Batches":
         """The same file, with only some of its wanted columns."""
 
         def pick(names: list[str]) -> list[str]:
@@ -230,7 +230,7 @@ def as_table(
     if isinstance(data, str | os.PathLike):
         return _from_file(data, Options.checked(columns=columns), labels or {})
     if isinstance(data, Batches):
-        return _from_file(data.path, data.keeping(columns).options, labels or {})
+        return _from_file(data.path, data.with_columns(columns).options, labels or {})
     if isinstance(data, pd.DataFrame):
         table = _from_pandas(data, columns)
     elif _is_polars(data, "DataFrame"):

@@ -17,7 +17,7 @@ from postbayes._errors import ModelError
 Params = Any
 """A pytree of parameters, which is only passed on to the model's function."""
 
-_MOST_GROWTH = 1e3
+_MAX_GROWTH = 1e3
 """A log density that gains more nats than this between two probes is taken to grow without limit."""
 
 
@@ -118,4 +118,4 @@ class Unscaled(Distribution):
         if not len(self.probes):
             return None
         far, very_far = self.log_unscaled(self.probes).T
-        return ~jnp.any(very_far - far > _MOST_GROWTH)
+        return ~jnp.any(very_far - far > _MAX_GROWTH)

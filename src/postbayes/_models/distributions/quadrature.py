@@ -35,7 +35,7 @@ _BISECTIONS = 15
 _LOG_DISTANCE_RANGE = 72.0
 """The distances from a mode are sought between exp(−72) and exp(72)."""
 
-_MOST_LISTED = 256
+_MAX_LISTED = 256
 """A fixed support with up to this many counts is simply listed."""
 
 _RADIUS_WITHOUT_MOMENTS = 1e5
@@ -270,7 +270,7 @@ def sum_rule(distribution: Distribution, *, fine: bool = False) -> Rule:
     """
     ndim = len(distribution.batch_shape)
     low, high = bounds(distribution)
-    if isinstance(low, int) and isinstance(high, int) and high - low < _MOST_LISTED:
+    if isinstance(low, int) and isinstance(high, int) and high - low < _MAX_LISTED:
         log_p = log_density(distribution, on_first_axis(jnp.arange(low, high + 1), ndim))
         return Rule(as_float(log_p), jnp.zeros(()), jnp.ones(()))
 

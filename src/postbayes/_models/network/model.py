@@ -31,7 +31,7 @@ from postbayes._validation import choice, is_whole_number, number
 _FURTHEST = 8
 """No fitted row lies more than so many scales from its column's centre, however rare its value."""
 
-_MOST_LINEAR_COLUMNS = 100
+_MAX_LINEAR_COLUMNS = 100
 """With more predictors, the response's scales come from a fit without any."""
 
 _START_SD = 0.4
@@ -231,7 +231,7 @@ def _learn_units(coded: CodedTable) -> dict[str, Any]:
     distance = np.abs(x - centre)
     sd = np.sqrt(np.average(distance**2, axis=0, weights=frequency))
     scale = np.maximum(sd, distance.max(axis=0) / _FURTHEST)
-    uses_predictors = not family.is_discrete and x.shape[1] <= _MOST_LINEAR_COLUMNS
+    uses_predictors = not family.is_discrete and x.shape[1] <= _MAX_LINEAR_COLUMNS
     columns = standardise(x if uses_predictors else x[:, :0], True, frequency)
     rough = fit_roughly(columns, coded.y, coded.built, frequency, family.name, family.links[0], True)
     return {

@@ -18,7 +18,7 @@ from postbayes._models.noise.spread import FEWEST_ROWS, Spread, Variables, fit_s
 _FITTED_VALUE, _FAMILY_SD = "(fitted value)", "(family's sd)"
 _ODDS_FOR_THE_FAMILY = 4
 _TAIL_ROWS = 10
-_MOST_KNOTS = 31
+_MAX_KNOTS = 31
 _CRITICAL_Z = 2.8
 """A moment of the Normal scores is wrong if it is so many standard errors out."""
 
@@ -146,7 +146,7 @@ def _kaplan_meier(masses: np.ndarray, is_censored: np.ndarray) -> np.ndarray:
 
 def _run_edges(tail_rows: float, count: float) -> np.ndarray:
     """The ranks that cut the rows between the two tails into runs, which are shortest near the tails."""
-    wanted = count * expit(np.linspace(logit(tail_rows / count), 0, _MOST_KNOTS // 2 + 1))
+    wanted = count * expit(np.linspace(logit(tail_rows / count), 0, _MAX_KNOTS // 2 + 1))
     lower = [tail_rows]
     for rank in wanted[1:-1]:
         if lower[-1] + FEWEST_ROWS <= rank <= (count - FEWEST_ROWS) / 2:

@@ -21,9 +21,9 @@ FEWEST_ROWS = 5
 """Nothing that is kept describes fewer rows than this."""
 
 _PRIOR_SDS = (0.1, 0.3, 1.0)
-_MOST_LEVELS = 100
-_MOST_TERMS = 8
-_MOST_COLUMNS = 200
+_MAX_LEVELS = 100
+_MAX_TERMS = 8
+_MAX_COLUMNS = 200
 _WIDEST_TERM = 8
 _LARGEST_RATIO = 5.0
 """A residual counts as at most so many times its spread, so that no single row decides a term."""
@@ -111,7 +111,7 @@ def fit_spread(
     candidates = [(term, term.columns(variables)) for term in _candidate_terms(variables, copies)]
     regression = _SpreadRegression(sizes, copies, power)
     chosen: list[Term] = []
-    while candidates and len(chosen) < _MOST_TERMS:
+    while candidates and len(chosen) < _MAX_TERMS:
         evidence = np.array([regression.log_bayes_factors(columns) for _, columns in candidates])
         best, prior = np.unravel_index(evidence.argmax(), evidence.shape)
         variables_tried = len({term.variable for term, _ in candidates})
@@ -140,7 +140,7 @@ def _candidate_terms(variables: Variables, copies: np.ndarray) -> list[Term]:
         if counts.sum() - counts.max() < FEWEST_ROWS or not np.isfinite(values).all():
             continue
         if values.dtype.kind == "i":
-            commonest = np.argsort(-counts, kind="stable")[:_MOST_LEVELS]
+            commonest = np.argsort(-counts, kind="stable")[:_MAX_LEVELS]
             levels = distinct[commonest[counts[commonest] >= FEWEST_ROWS]]
             if levels.size:
                 terms.append(Term(name, "levels", levels=tuple(sorted(levels.tolist()))))
@@ -232,7 +232,7 @@ def design_variables(names: Sequence[str], x: np.ndarray, groups: Variables) -> 
         without_level = re.sub(r"\[[^\]]*\]$", "", name)
         terms.setdefault(without_level, []).append(column)
     narrow = [column for columns in terms.values() if len(columns) <= _WIDEST_TERM for column in columns]
-    variables = {names[column]: x[:, column].astype(float) for column in narrow[:_MOST_COLUMNS]}
+    variables = {names[column]: x[:, column].astype(float) for column in narrow[:_MAX_COLUMNS]}
     for term, columns in terms.items():
         if len(columns) > 1:
             is_level = x[:, columns] == 1
@@ -248,7 +248,7 @@ def array_variables(data: Mapping[str, Any], count: int) -> dict[str, np.ndarray
         if array.dtype.kind not in "biuf" or array.ndim not in (1, 2) or len(array) != count:
             continue
         if array.ndim == 2:
-            for position, column in enumerate(array.T[:_MOST_COLUMNS]):
+            for position, column in enumerate(array.T[:_MAX_COLUMNS]):
                 variables[f"{name}[{position}]"] = column.astype(float)
             continue
         variables[name] = array.astype(float)

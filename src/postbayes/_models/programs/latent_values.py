@@ -143,7 +143,7 @@ class _Probe:
         """Whether a change in some other blocks can undo, in every row, a small change in this one."""
         positions = self.positions_of(others)
         jacobian_size = positions.size * len(self.problem.index)
-        if positions.size > modes.MOST_COORDINATES or jacobian_size > _MAX_JACOBIAN_SIZE:
+        if positions.size > modes.MAX_COORDINATES or jacobian_size > _MAX_JACOBIAN_SIZE:
             return True  # So many are effects in any case.
         # The rows' Jacobian by central differences: one column for the block, then one for each other coordinate.
         moves = [self.positions[name], *positions[:, None]]
@@ -203,7 +203,7 @@ def _find_local(probe: _Probe, arrays: list[str], parents: Parents) -> set[str]:
             local.add(name)
         elif positions.size >= _MIN_EFFECTS:
             undecided.append(name)
-    if undecided and problem.model.size <= modes.MOST_COORDINATES:
+    if undecided and problem.model.size <= modes.MAX_COORDINATES:
         shares = _prior_shares(problem, probe.point)
         local |= {name for name in undecided if np.median(shares[probe.positions[name]]) > _MIN_PRIOR_SHARE}
     return local

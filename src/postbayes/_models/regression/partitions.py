@@ -22,7 +22,7 @@ from postbayes._data.partitions import pooling
 from postbayes._data.partitions.parts import LocalParts
 from postbayes._data.partitions.rows import PartitionedRows, Piece, RowChoice
 from postbayes._data.rows import Rows
-from postbayes._engines.modes import MOST_COORDINATES
+from postbayes._engines.modes import MAX_COORDINATES
 from postbayes._engines.run import Run
 from postbayes._engines.runtime.compiling import aligned_empty
 from postbayes._engines.runtime.parallel import block_size
@@ -127,7 +127,7 @@ def bind_partitions(
     """The problem on a sample of the rows, with the priors of them all, and with all of them as its partitions."""
     run.progress.stage("Agreeing on levels and scales")
     state = pooling.learn_states(rows)
-    for_start = _representatives(rows, rough_fit.MOST_ROWS)
+    for_start = _representatives(rows, rough_fit.MAX_ROWS)
     for_scales = _representatives(rows, design_matrix.PLACING_ROWS)
     sample, positions = _fetch_sample(family, rows, state, for_start, for_scales)
     start_copies, scale_copies = (
@@ -160,9 +160,9 @@ def bind_partitions(
     dropped = run.record.choices["rows_dropped"]
     problem = bind_sample(Rows.of(sample, frequency=frequency), anchors)
     run.record.choose(rows_dropped=dropped)
-    if problem.model.size > MOST_COORDINATES or not centre.size:
+    if problem.model.size > MAX_COORDINATES or not centre.size:
         raise ModelError(
-            f"A fit by partitions takes from 1 to {MOST_COORDINATES} coefficients and other parameters, and "
+            f"A fit by partitions takes from 1 to {MAX_COORDINATES} coefficients and other parameters, and "
             f"this model has {problem.model.size}. Use fewer terms or levels, or a table in memory."
         )
 

@@ -27,7 +27,7 @@ from postbayes._models.regression.least_squares import (
     trimmed_fits,
 )
 
-MOST_ROWS = 10_000
+MAX_ROWS = 10_000
 """A larger table is sampled, with at least `ROWS_A_LEVEL` rows of whatever is rare."""
 
 ROWS_A_LEVEL = 50
@@ -168,7 +168,7 @@ def fit_roughly(
         return RoughFit(np.zeros(size), lambda most: [], 0.0, 1.0, 1.0, None, 1.0, ())
     offset = np.zeros(len(y)) if built.offset is None else built.offset
     sample = Sample(family, link, columns.x, y, offset, built.trials, frequency, built.groups)
-    if (len(y) > MOST_ROWS or not frequency.all()) and not built.groups:
+    if (len(y) > MAX_ROWS or not frequency.all()) and not built.groups:
         sample = _stratified_sample(sample, built)
 
     response = _Linearised.of(sample, intercept)
@@ -211,7 +211,7 @@ def fit_roughly(
 
 def _stratified_sample(whole: Sample, built: Matrices) -> Sample:
     """A sample of a large table, weighted by the copies drawn of each row. Rare levels and dummies get extra rows."""
-    drawn, copies = np.unique(scales.representatives(whole.weights, MOST_ROWS), return_counts=True)
+    drawn, copies = np.unique(scales.representatives(whole.weights, MAX_ROWS), return_counts=True)
     rare = []
     for factor in built.factors.values():
         codes = np.asarray(factor.codes)

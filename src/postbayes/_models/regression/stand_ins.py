@@ -13,7 +13,7 @@ from postbayes._models.problem import Data, Problem
 from postbayes._models.regression.linear import Linear
 from postbayes._models.regression.widening import widen_priors
 
-_MOST_PADDED = 2**16
+_MAX_PADDED = 2**16
 """Beyond so many rows, a second copy of the table costs more than compiling does."""
 
 _ROWS_AT_ONCE = 8192
@@ -29,7 +29,7 @@ def padded_length(rows: int) -> int:
 def pad(problem: Problem) -> Problem:
     """Add masked repeats of a regression's rows, so that tables of similar length share compiled code."""
     linear, count = Linear.of(problem.model), len(problem.index)
-    if linear is None or problem.conjugate or count > _MOST_PADDED or padded_length(count) == count:
+    if linear is None or problem.conjugate or count > _MAX_PADDED or padded_length(count) == count:
         return problem
     rows = np.arange(padded_length(count)) % count
 

@@ -16,7 +16,7 @@ import numpyro.distributions as dist
 from postbayes._data import scales
 from postbayes._data.formulas import FittedFormula, GroupRows
 from postbayes._data.units import Units
-from postbayes._engines.modes import MOST_COORDINATES
+from postbayes._engines.modes import MAX_COORDINATES
 from postbayes._engines.runtime.compiling import on_device
 from postbayes._models.problem import Anchors, Problem
 from postbayes._models.regression.families import FAMILIES
@@ -25,18 +25,18 @@ from postbayes._models.regression.families.normal import sigma_prior
 from postbayes._models.regression.least_squares import Penalty, least_squares, reweighted_least_squares
 from postbayes._models.regression.linear import DEFAULT_DF, Linear, coefficient_names, sd_names
 from postbayes._models.regression.priors import WIDTH, describe, describe_default
-from postbayes._models.regression.rough_fit import MOST_ROWS, Sample
+from postbayes._models.regression.rough_fit import MAX_ROWS, Sample
 
 Estimand = Literal["mean", "bulk"] | float
 """What a loss estimates: the mean, the centre of the rows that are no outliers, or the quantile of this level."""
 
-_LEAST_ERRORS = 5.0
+_MIN_ERRORS = 5.0
 """A scale of so many standard errors narrows an interval by under 3%."""
 
-_MOST_SHIFT = 0.1
+_MAX_SHIFT = 0.1
 _EXTREMES = 50
-_MOST_STEPS = 25
-_MOST_LEVERAGE = 0.9
+_MAX_STEPS = 25
+_MAX_LEVERAGE = 0.9
 
 
 def widen_priors(problem: Problem, estimand: Estimand) -> Problem:
@@ -222,8 +222,8 @@ def _scales_for_table(defaults: _Defaults, whole: Sample, estimand: Estimand) ->
 
     A large table's extremes with a sample of the rest have larger errors than the whole, so they are tried first.
     """
-    if whole.y.size > 2 * MOST_ROWS:
-        rows = np.union1d(scales.sampled_copies(whole.y.size, MOST_ROWS), extreme_rows(whole.y))
+    if whole.y.size > 2 * MAX_ROWS:
+        rows = np.union1d(scales.sampled_copies(whole.y.size, MAX_ROWS), extreme_rows(whole.y))
         needed, all_identified = _scales_for_rows(defaults, whole.take(rows), estimand)
         if all_identified and np.array_equal(needed, defaults.scales, equal_nan=True):
             return needed
@@ -250,7 +250,7 @@ def _scales_for_rows(defaults: _Defaults, sample: Sample, estimand: Estimand) ->
         is_identified = np.diag(covariances[0]) < largest_error**2
         widths = np.where(is_identified, widths, np.maximum(widths, plausible))
         distance = coefficients - defaults.location
-        widths = _weak_widths(widths, distance, covariances, is_identified, _MOST_SHIFT / len(estimates))
+        widths = _weak_widths(widths, distance, covariances, is_identified, _MAX_SHIFT / len(estimates))
         all_identified &= bool(is_identified.all())
         if residuals is not None:
             noise_scales = _noise_scales(defaults, sample, residuals, estimand)
@@ -272,7 +272,7 @@ def _weak_widths(
     largest = errors.max(axis=0) * is_identified
     # A shift under any one covariance is judged by the least of the errors, unless that is next to nothing.
     allowed = most_shift * np.maximum(errors.min(axis=0), errors / 4)
-    multiple = _LEAST_ERRORS
+    multiple = _MIN_ERRORS
     while True:
         wider = np.maximum(widths, multiple * largest)
         # A Student-t log density of scale w has the gradient (ν + 1) d / (ν w² + d²) at a distance d.
@@ -410,7 +410,7 @@ def _estimate_mean(sample: Sample, penalty: Penalty, start: np.ndarray) -> _Esti
     coefficients = start if is_linear else _scoring_start(sample, penalty, start)
     rows = _QuasiLikelihood.at(sample, x @ coefficients + sample.offset)
     inverse = penalty.covariance(x, weights * rows.information)
-    for _ in range(_MOST_STEPS):
+    for _ in range(_MAX_STEPS):
         gradient = x.T @ (weights * rows.score) + penalty.gradient(coefficients)
         step = inverse @ gradient
         decrement = float(gradient @ step)
@@ -444,11 +444,11 @@ def _sandwiches(
     sample: Sample, inverse: np.ndarray, scores: np.ndarray, information: np.ndarray
 ) -> list[np.ndarray]:
     """HC3, V = H⁻¹ (Σ s sᵀ / (1 − h)²) H⁻¹, and then the same with the scores summed over each grouping."""
-    if not 0 < sample.x.shape[1] <= MOST_COORDINATES:  # No fit of this size is calibrated by a sandwich.
+    if not 0 < sample.x.shape[1] <= MAX_COORDINATES:  # No fit of this size is calibrated by a sandwich.
         return []
     influence = inverse @ sample.x.T
     leverage = information * np.einsum("pn,pn->n", influence, sample.x.T)
-    influence *= scores / (1 - leverage.clip(0, _MOST_LEVERAGE))
+    influence *= scores / (1 - leverage.clip(0, _MAX_LEVERAGE))
     groupings = [None, *(term.codes for term in sample.groups)]
     if sample.cluster is not None:
         groupings.append(sample.cluster)

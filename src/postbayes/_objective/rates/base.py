@@ -14,7 +14,7 @@ from postbayes._objective.values import jacobian_to_user
 from postbayes._validation import number
 from postbayes.losses._base import Loss
 
-_MOST_GRADIENTS = 2**27
+_MAX_GRADIENTS = 2**27
 
 
 @dataclass(frozen=True)
@@ -24,19 +24,21 @@ class Calibration:
     Attributes:
         rate: The scalar rate.
         start: Where to begin looking for the posterior's mode.
-        warp: The curvature adjustment, if one number is not enough.
+        adjustment: The curvature adjustment, if one number is not enough.
         is_local: Whether it was taken at one mode of the loss, so that the draws should stay in that basin.
     """
 
     rate: float
     start: np.ndarray
-    warp: CurvatureAdjustment | None = None
+    adjustment: CurvatureAdjustment | None = None
     is_local: bool = False
 
-    def applied_to(self, objective: Objective) -> Objective:
+    def apply_to(self, objective: Objective) -> Objective:
         """The posterior under this calibration."""
-        gain = self.warp.gain if self.warp else 1.0
-        return objective.replace(rate=float(self.rate * gain), warp=self.warp or objective.warp)
+        gain = self.adjustment.gain if self.adjustment else 1.0
+        return objective.replace(
+            rate=float(self.rate * gain), adjustment=self.adjustment or objective.adjustment
+        )
 
 
 class Rate:
@@ -78,7 +80,7 @@ class Rate:
     def _calibrate(self, task: Task) -> Calibration:
         """Choose the rate, or raise `RefusedError`."""
         units = task.problem.units
-        if units.count * task.problem.model.size > _MOST_GRADIENTS:
+        if units.count * task.problem.model.size > _MAX_GRADIENTS:
             raise RefusedError(self, f"the gradients of {plural(units.count, units.noun)} would fill memory")
         if not (task.loss.smooth or task.loss._is_sum):
             raise RefusedError(self, f"the kinks of {task.loss!r} hide its rows' gradients")

@@ -24,8 +24,8 @@ from postbayes._objective.rates.sandwich import Sandwich, adjustment_matrix
 from postbayes._objective.task import Task
 from postbayes._objective.values import location_coordinates
 
-_LEAST_COMPLETE_SHARE = 0.25
-_MOST_COORDINATES = 2000
+_MIN_COMPLETE_SHARE = 0.25
+_MAX_COORDINATES = 2000
 _PILOT_DRAWS = 1000
 
 
@@ -100,9 +100,9 @@ def has_enough_complete_rows(task: Task) -> bool:
     problem = task.problem
     return bool(
         problem.latent.complete_rows is not None
-        and problem.frequency @ problem.latent.complete_rows >= _LEAST_COMPLETE_SHARE * problem.count
+        and problem.frequency @ problem.latent.complete_rows >= _MIN_COMPLETE_SHARE * problem.count
         and len(problem.latent.blocks) < len(problem.model.layout)
-        and problem.model.size <= _MOST_COORDINATES
+        and problem.model.size <= _MAX_COORDINATES
         and task.loss.smooth
     )
 
@@ -153,10 +153,12 @@ def _typical_point(task: Task, rate: float, start: np.ndarray) -> np.ndarray:
 
 def _on_complete_rows(task: Task, held: set[str], theta: np.ndarray) -> tuple[Task, np.ndarray]:
     """The task on the complete rows with these blocks fixed, and the positions of the coordinates that remain."""
-    problem, kept = task.problem.holding(held, set(), theta)
+    problem, kept = task.problem.hold_fixed(held, set(), theta)
     is_complete = True if problem.latent.complete_rows is None else problem.latent.complete_rows
     pilot = Pilot(theta[kept], task.pilot.scales, lambda most: [])
     problem = replace(problem.with_frequency(problem.frequency * is_complete), pilot=pilot)
     weights, idle = np.asarray(task.objective.weights) * is_complete, Objective.of(problem)
-    objective = task.objective.replace(model=problem.model, weights=weights, warp=idle.warp, fence=idle.fence)
+    objective = task.objective.replace(
+        model=problem.model, weights=weights, adjustment=idle.adjustment, fence=idle.fence
+    )
     return replace(task, problem=problem, objective=objective, pilot=pilot), kept

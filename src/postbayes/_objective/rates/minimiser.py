@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from postbayes._engines.importance import Student, normalise_weights
-from postbayes._engines.modes import MOST_COORDINATES, Mode
+from postbayes._engines.modes import MAX_COORDINATES, Mode
 from postbayes._engines.target import log_densities
 from postbayes._errors import FitError, plural
 from postbayes._objective import sampling
@@ -55,8 +55,8 @@ def find_minimiser(task: Task, rule: object, rate: float = 1.0) -> Mode:
     problem, units, size = task.problem, task.problem.units, task.problem.model.size
     if problem.has_latent_values:
         raise RefusedError(rule, "the prior has a part in the group effects or other latent values")
-    if size > MOST_COORDINATES:
-        raise RefusedError(rule, f"there are {size} parameters, and it takes at most {MOST_COORDINATES}")
+    if size > MAX_COORDINATES:
+        raise RefusedError(rule, f"there are {size} parameters, and it takes at most {MAX_COORDINATES}")
     if units.count <= size:
         raise RefusedError(
             rule, f"{plural(units.count, units.noun)} cannot show the spread of {plural(size, 'parameter')}"
@@ -72,15 +72,18 @@ def find_minimiser(task: Task, rule: object, rate: float = 1.0) -> Mode:
     separated, is_finite = separated_coordinates(task, mode), np.isfinite(mode.log_density)
     if problem.likelihood.may_separate and separated.size:
         raise RefusedError(
-            rule, f"the data show separation, and the loss keeps falling as {task.names(separated)} grows"
+            rule,
+            f"the data show separation, and the loss keeps falling as {task.name_coordinates(separated)} grows",
         )
     if is_finite and (flat := mode.flat_coordinates()).size:
-        raise UndeterminedError(rule, f"the loss has no curvature that determines {task.names(flat)}", flat)
+        raise UndeterminedError(
+            rule, f"the loss has no curvature that determines {task.name_coordinates(flat)}", flat
+        )
     # The check loss always has a minimum, but between tied values it may be flat, which looks like a drift.
     if mode.drift is not None and not (task.loss._quantile_level is not None and is_finite):
         farthest = np.argsort(-np.abs(mode.drift))[:1]
         raise UndeterminedError(
-            rule, f"the loss has no minimum at finite values of {task.names(farthest)}", farthest
+            rule, f"the loss has no minimum at finite values of {task.name_coordinates(farthest)}", farthest
         )
     return mode
 
@@ -90,9 +93,11 @@ def measure_curvature(task: Task, rule: object, *, corrected: bool) -> Curvature
     if task.loss.smooth:
         mode = find_minimiser(task, rule)
         curvature = task.objective.curvature(task.problem, mode, corrected=corrected)
-        if task.noise is None:
+        if task.gradient_noise is None:
             return curvature
-        return replace(curvature, covariance=curvature.covariance + mode.root.T @ task.noise @ mode.root)
+        return replace(
+            curvature, covariance=curvature.covariance + mode.root.T @ task.gradient_noise @ mode.root
+        )
     if task.objective.is_summed:
         return _from_kernel_estimate(task, rule)
     rounded = task.objective.scorer.with_rounded_kinks()

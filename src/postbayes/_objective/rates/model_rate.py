@@ -18,7 +18,7 @@ from postbayes.losses._density import Log
 
 def has_model_rate(task: Task) -> bool:
     """Whether `rate_at_model` applies to this model and loss."""
-    is_exact = task.problem.has_density and task.noise is None
+    is_exact = task.problem.has_density and task.gradient_noise is None
     return bool(task.objective.scorer.site_losses) and is_exact and not task.loss._is_margin_loss
 
 

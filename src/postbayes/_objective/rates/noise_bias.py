@@ -19,7 +19,7 @@ from postbayes._objective.curvature import Curvature
 from postbayes._objective.objective import Objective
 from postbayes._objective.task import Task
 
-_MOST_NOISE_PARAMETERS = 30
+_MAX_NOISE_PARAMETERS = 30
 _NEGLIGIBLE = 0.03
 """A step of so many standard errors is not worth taking."""
 
@@ -141,7 +141,11 @@ class NoiseBias:
 def find_noise_bias(task: Task, curvature: Curvature, covariance: np.ndarray) -> NoiseBias | None:
     """The means to correct the noise, if there is any and its bias is worth the work."""
     is_location, meat = curvature.axes.is_location, curvature.meat
-    if meat is None or task.noise is not None or not 0 < np.sum(~is_location) <= _MOST_NOISE_PARAMETERS:
+    if (
+        meat is None
+        or task.gradient_noise is not None
+        or not 0 < np.sum(~is_location) <= _MAX_NOISE_PARAMETERS
+    ):
         return None
     if is_location.sum() < 0.05 * np.sqrt(
         2 * meat.unit_count

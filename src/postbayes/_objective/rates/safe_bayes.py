@@ -87,7 +87,7 @@ class SafeBayes(Rate):
 
     def _calibrate(self, task: Task) -> Calibration:
         problem, units, is_log_loss = task.problem, task.problem.units, task.loss._is_log_loss
-        if task.noise is not None:
+        if task.gradient_noise is not None:
             raise RefusedError(self, "a simulated loss is made accurate only near the fit to all the rows")
         if (self.skip or 1) >= units.count:
             raise RefusedError(self, f"{plural(units.count, units.noun)} leave nothing to predict")

@@ -18,13 +18,13 @@ from postbayes._objective.rates.base import Calibration, Rate
 from postbayes._objective.rates.minimiser import RefusedError, UndeterminedError, measure_curvature
 from postbayes._objective.rates.model_rate import has_model_rate, rate_at_model
 from postbayes._objective.rates.noise_bias import find_noise_bias
-from postbayes._objective.small_samples import MOST_LONE_SHARE, student_factor, widen_covariance
+from postbayes._objective.small_samples import MAX_LONE_SHARE, student_factor, widen_covariance
 from postbayes._objective.task import Task
 
-_MOST_DISTORTION = 0.9
+_MAX_DISTORTION = 0.9
 """The sd, in nats, by which the tempered loss may depart from its quadratic."""
 
-_MOST_LOG_ERROR = 2.0
+_MAX_LOG_ERROR = 2.0
 """With so large a standard error in the log of a family's size or shape, the loss is nearly flat to infinity."""
 
 _FEW_ROWS_A_PARAMETER = 6
@@ -62,7 +62,7 @@ class Sandwich(Rate):
         undetermined = _undetermined_noise(task, curvature)
         if undetermined.size:
             raise UndeterminedError(
-                self, f"the rows hardly determine {task.names(undetermined)}", undetermined
+                self, f"the rows hardly determine {task.name_coordinates(undetermined)}", undetermined
             )
         mode, rate = curvature.mode, trace_rate_of(curvature, self)
         rate = float(curvature.rate or rate)
@@ -128,12 +128,12 @@ def _undetermined_noise(task: Task, curvature: Curvature) -> np.ndarray:
     # Far out the scores vanish along with the Hessian, so the others' variance is a floor.
     floor = np.median(np.linalg.eigvalsh(curvature.covariance)) * np.sum(root[noise] ** 2, axis=1)
     variances = np.maximum(np.diag(root @ curvature.covariance @ root.T)[noise], floor)
-    return noise[variances > _MOST_LOG_ERROR**2]
+    return noise[variances > _MAX_LOG_ERROR**2]
 
 
 def _withhold_lone(task: Task, axes: Axes, meat: Meat) -> None:
     """Give no interval for the parameters that rest on a unit with no residual."""
-    lone, noun = axes.coordinates[meat.support.lone > MOST_LONE_SHARE], task.problem.units.noun
+    lone, noun = axes.coordinates[meat.support.lone > MAX_LONE_SHARE], task.problem.units.noun
     task.run.record.withhold(
         [task.problem.parameters.coordinates[position] for position in map(int, lone)],
         f"the estimate rests on a single {noun}, which is fitted exactly and so shows nothing of its own noise",
@@ -144,7 +144,7 @@ def _widen_for_small_samples(axes: Axes, meat: Meat, covariance: np.ndarray, rat
     """Widen the covariance until each parameter has at least Student's interval on its own degrees of freedom."""
     support, count = meat.support, meat.unit_count
     location = support.variance * student_factor(np.minimum(support.design_df, support.tail_df))
-    location = np.where(support.lone > MOST_LONE_SHARE, support.variance, location) + support.lone / rate
+    location = np.where(support.lone > MAX_LONE_SHARE, support.variance, location) + support.lone / rate
     noise = (
         support.variance * student_factor(support.tail_df) * count / max(count - axes.is_location.sum(), 1)
     )
@@ -222,7 +222,7 @@ def _gain(task: Task, mode: Mode, rate: float) -> float:
         log_density = log_densities(loss_alone, mode.theta + z @ mode.root.T / np.sqrt(loss_alone.rate))
         remainders = (log_density + np.sum(z**2, axis=1) / 2)[np.isfinite(log_density)]
         is_tame = remainders.size > 0.95 * len(z) and np.abs(remainders - np.median(remainders)).max() < 1e3
-        if is_tame and remainders.std() < _MOST_DISTORTION:
+        if is_tame and remainders.std() < _MAX_DISTORTION:
             break
         gain *= 2
     task.run.record.choose(sandwich_gain=gain)

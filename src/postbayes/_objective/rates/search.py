@@ -78,12 +78,12 @@ def usual_calibration(task: Task) -> Calibration:
     """Rate 1 for the log loss. For any other loss 1 means nothing, and the default's scalar takes its place."""
     if task.loss._is_log_loss:
         return Calibration(1.0, task.pilot.start)
-    return replace(Default()._calibrate(quiet_task(task)), warp=None)
+    return replace(Default()._calibrate(quiet_task(task)), adjustment=None)
 
 
 def trial_posterior(task: Task, calibration: Calibration, count: int) -> tuple[Objective, np.ndarray]:
     """The posterior at one rate of a search, and draws from it. The user is told if they did not converge."""
-    quiet, objective = quiet_task(task), calibration.applied_to(task.objective)
+    quiet, objective = quiet_task(task), calibration.apply_to(task.objective)
     if not has_useful_mode(task.problem):
         known_modes = mode_search.PosteriorModes([])
     elif task.loss.bounded:

@@ -9,7 +9,7 @@ from scipy.special import bdtrc, ndtri
 from postbayes._data import scales
 from postbayes._data.scales import NORMAL_QUARTILE
 from postbayes._models.problem import Problem
-from postbayes._models.regression.rough_fit import MOST_ROWS
+from postbayes._models.regression.rough_fit import MAX_ROWS
 from postbayes._objective.robust import tails
 from postbayes._objective.robust.residuals import FAR, Residuals, normal_scores
 
@@ -60,7 +60,7 @@ def uneven_noise(problem: Problem, rows: Residuals, frequency: np.ndarray) -> Ca
     if level := noisy_level(problem, rows):
         text = f"one level is noisier than the rest: {level}"
         return Cause("spread", text, "let the noise differ by level")
-    scale, sample = tails.fit_local_scale(rows, frequency), scales.representatives(frequency, MOST_ROWS)
+    scale, sample = tails.fit_local_scale(rows, frequency), scales.representatives(frequency, MAX_ROWS)
     is_uneven = scale.coefficients.any() and np.quantile(scale(rows.features)[sample], 0.97) > 1.5
     if is_uneven or tails.trending_terms(rows, problem.frequency):
         text = "the noise is larger in some parts of the data than in others (heteroskedasticity)"

@@ -21,7 +21,7 @@ from postbayes._errors import plural
 from postbayes._models.compiled import CompiledModel
 from postbayes._models.problem import Problem
 from postbayes._models.regression.linear import Linear
-from postbayes._models.regression.rough_fit import MOST_ROWS, ROWS_A_LEVEL
+from postbayes._models.regression.rough_fit import MAX_ROWS, ROWS_A_LEVEL
 from postbayes._objective import mode_search, pilots, propriety
 from postbayes._objective.objective import Objective, has_useful_mode
 from postbayes._objective.robust import leverage, misfit, tails
@@ -171,7 +171,7 @@ class _Reader:
             return Reading(rows.theta, cause, self._band_of_tails(rows, frequency))
 
         # The robust start may pass through the tied rows alone. The log loss, without wild responses, does not.
-        others = y[scales.representatives(frequency * (y != value), MOST_ROWS)]
+        others = y[scales.representatives(frequency * (y != value), MAX_ROWS)]
         others = others + tails.rounding_noise(y[frequency > 0], others.size)
         is_tame = (y >= -tails.upper_cut(-others, self.count)) & (y <= tails.upper_cut(others, self.count))
         tame = problem.with_frequency(frequency * (is_tame | (y == value)))
@@ -266,7 +266,7 @@ def _is_binary(rows: Residuals) -> bool:
 
 def _common_value(y: np.ndarray, frequency: np.ndarray) -> float | None:
     """A value that a quarter of the rows take, or a 0 that a tenth do, unless it looks like a code for a gap."""
-    sample = y[scales.representatives(frequency, MOST_ROWS)]
+    sample = y[scales.representatives(frequency, MAX_ROWS)]
     values, counts = np.unique(sample, return_counts=True)
     value, share = values[np.argmax(counts)], counts.max() / sample.size
     if share < 0.25 or counts.max() < 4:
@@ -322,21 +322,21 @@ def gross_errors(problem: Problem, band: Band) -> np.ndarray:
     if not _is_large(problem):
         return band.errors(problem.model) & is_present
     # The last block wraps around, so that all have one length and share compiled code.
-    blocks = (np.arange(start, start + MOST_ROWS) % count for start in range(0, count, MOST_ROWS))
+    blocks = (np.arange(start, start + MAX_ROWS) % count for start in range(0, count, MAX_ROWS))
     is_outside = np.concatenate([band.errors(_take_rows(problem.model, rows)) for rows in blocks])
     return is_outside[:count] & is_present
 
 
 def _is_large(problem: Problem) -> bool:
     linear = Linear.of(problem.model)
-    return linear is not None and not linear.groups and len(problem.index) > 1.5 * MOST_ROWS
+    return linear is not None and not linear.groups and len(problem.index) > 1.5 * MAX_ROWS
 
 
 def _sample_of(problem: Problem) -> Problem:
     """The problem on a sample of its rows if it is a large regression, and otherwise on all of them."""
     if not _is_large(problem):
         return problem
-    rows, copies = sampled_rows(problem, MOST_ROWS)
+    rows, copies = sampled_rows(problem, MAX_ROWS)
     model = on_device(_take_rows(problem.model, rows))
     units = problem.units.independent().take(rows).with_frequency(copies * 1.0)
     return replace(problem, model=model, data=problem.data.take(rows), units=units)

@@ -14,17 +14,17 @@ from scipy.special import betaln, gammaln, ndtri
 
 from postbayes._data import scales
 from postbayes._data.scales import NORMAL_QUARTILE
-from postbayes._models.regression.rough_fit import MOST_ROWS
+from postbayes._models.regression.rough_fit import MAX_ROWS
 from postbayes._objective.robust.leverage import medians_and_spreads
 from postbayes._objective.robust.residuals import FAR, Band, LocalScale, Residuals
 
 _NEAR = 4.0
 """Rows within so many local sds inform the scale."""
 
-_MOST_TERMS = 8
+_MAX_TERMS = 8
 _SCORING_STEPS = 6
 _FEWEST_IN_TAIL = 5
-_LEAST_DISTANCE = 3.0
+_MIN_DISTANCE = 3.0
 """No row within so many robust sds is an error."""
 
 _LOG_ODDS_OF_ERRORS = -1.5
@@ -67,7 +67,7 @@ def fit_local_scale(
         is_near, working = _working_residuals(sizes / np.exp(terms @ coefficients))
         z = _score_statistics(terms[is_near], chosen, working)
         needed = 1.5 if is_eager and len(chosen) == 1 else critical_z
-        if z.max() < needed or len(chosen) > _MOST_TERMS:
+        if z.max() < needed or len(chosen) > _MAX_TERMS:
             return replace(scale, level=float(coefficients[0]), coefficients=coefficients[1:])
         chosen.append(int(np.argmax(z)))
 
@@ -77,7 +77,7 @@ def trending_terms(rows: Residuals, frequency: np.ndarray) -> list[int]:
 
     In a small table those rows are most of the evidence. Many on one side are none, since errors come so.
     """
-    sample = scales.representatives(frequency, MOST_ROWS)
+    sample = scales.representatives(frequency, MAX_ROWS)
     scores, features = rows.scores[sample], rows.features[sample]
     fewer, more = sorted([np.sum(scores > FAR), np.sum(scores < -FAR)])
     if not 0 < more < 4 * (1 + fewer):
@@ -154,7 +154,7 @@ def upper_cut(values: np.ndarray, count: int) -> float:
     outer_g = np.log((q85 - median) / (median - q15)) / ndtri(0.85)
     inner_g = np.log((q75 - median) / (median - q25)) / ndtri(0.75)
     log_joint = _pareto_log_joint((tail - threshold) / unit, min(outer_g, inner_g + 0.4))
-    least_distance = _LEAST_DISTANCE * (q75 - median) / NORMAL_QUARTILE
+    least_distance = _MIN_DISTANCE * (q75 - median) / NORMAL_QUARTILE
     errors = _count_errors(log_joint, (tail[::-1] - median) / unit, least_distance / unit)
 
     # Rows outside the sample meet the point beyond which the fitted tail expects a thousandth of a row.

@@ -62,7 +62,7 @@ class Emulator(Scorer):
     def weights(self, state: State) -> Array:
         return jnp.asarray(self.row_weights)
 
-    def doubts(self, model: CompiledModel, theta: np.ndarray) -> list[str]:
+    def warnings(self, model: CompiledModel, theta: np.ndarray) -> list[str]:
         outside = np.mean(np.linalg.norm((theta - self.centre) @ self.whiten.T, axis=1) > 1.2)
         message = (
             f"{outside:.0%} of the draws lie outside the region where the loss was simulated, and there it is only "

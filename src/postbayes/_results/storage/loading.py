@@ -374,16 +374,19 @@ class SavedRows(FittedRows):
     def _rebuild(self) -> Fitted:
         """The sampled density, from the task and the stored calibration."""
         stored, task = self.contents["fit"], self._rebuild_task()
-        warp, fence = stored["warp"], stored["fence"]
-        if warp is not None:
-            warp = CurvatureAdjustment(
-                warp["centre"], warp["matrix"], warp.get("gain", 1.0), warp.get("shift")
+        adjustment, fence = stored["warp"], stored["fence"]
+        if adjustment is not None:
+            adjustment = CurvatureAdjustment(
+                adjustment["centre"],
+                adjustment["matrix"],
+                adjustment.get("gain", 1.0),
+                adjustment.get("shift"),
             )
         if fence is not None:
             fence = Fence(
                 fence["centre"], fence["whiten"], fence["radius"], fence["normals"], fence["reaches"]
             )
-        objective = task.objective.replace(rate=stored["rate"], warp=warp, fence=fence)
+        objective = task.objective.replace(rate=stored["rate"], adjustment=adjustment, fence=fence)
         band = Band.restored(stored["band"]) if stored.get("band") else None
         if band is not None:
             kept = task.problem.frequency * ~gross_errors(task.problem, band)
@@ -462,7 +465,7 @@ def _row_weights(fitted: Fitted, *, are_chains: bool) -> pd.Series:
         points = theta[:: max(1, len(theta) // 64)]
     else:
         points = theta[:64]
-    weights = believed_weights(fitted.task, fitted.objective, fitted.objective.warped(points))
+    weights = believed_weights(fitted.task, fitted.objective, fitted.objective.adjust(points))
     if fitted.band is None:
         return weights
     return weights.mask(gross_errors(problem, fitted.band)[problem.units.present], 0.0)

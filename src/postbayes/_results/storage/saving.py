@@ -100,15 +100,20 @@ def _objective_record(result: Result) -> Contents:
         "is_gibbs": fitted.is_gibbs,
         "is_calibrated": fitted.is_calibrated,
         "rate": float(objective.rate),
-        "warp": objective.warp and _warp_record(objective.warp),
+        "warp": objective.adjustment and _adjustment_record(objective.adjustment),
         "fence": objective.fence and _fence_record(objective.fence),
         "band": fitted.band and dataclasses.asdict(fitted.band),
         "sums": fingerprints.sums_of_fit(fitted, densities=result.has_densities),
     }
 
 
-def _warp_record(warp: CurvatureAdjustment) -> Contents:
-    parts = {"centre": warp.centre, "matrix": warp.matrix, "gain": warp.gain, "shift": warp.shift}
+def _adjustment_record(adjustment: CurvatureAdjustment) -> Contents:
+    parts = {
+        "centre": adjustment.centre,
+        "matrix": adjustment.matrix,
+        "gain": adjustment.gain,
+        "shift": adjustment.shift,
+    }
     return {key: np.asarray(part) for key, part in parts.items()}
 
 

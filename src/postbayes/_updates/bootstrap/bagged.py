@@ -30,7 +30,7 @@ from postbayes._updates.bootstrap.dirichlet import count_units
 from postbayes._updates.gibbs import Bayes
 from postbayes._validation import whole_number
 
-_LEAST_DRAWS = 1000
+_MIN_DRAWS = 1000
 """Each bag takes so many draws, for its sampler to be checked, although few of them are kept."""
 
 _NUMBERS_AND_NAMES = re.compile(r'[-+\d.,%]+|"[^"]*"|\band\b|\s')
@@ -187,7 +187,7 @@ class Bagged(Update):
 
     def _inner_run(self, run: Run) -> Run:
         """The run of one fit. Its draws are thinned, so they need not be worth as many as a whole fit's."""
-        return replace(run, draws=max(_LEAST_DRAWS, self._draws_kept(run)), enough=100)
+        return replace(run, draws=max(_MIN_DRAWS, self._draws_kept(run)), enough=100)
 
     def _fit_bags(self, refit: _Refit, resamples: Iterable[np.ndarray], run: Run) -> list[_Bag]:
         """The fits of the bags, without those that failed."""
@@ -433,8 +433,10 @@ class GroupBags:
         for name in self._resampled:
             names[name] = np.full(dict(model.layout)[name], "a group's effect")
         coordinates = [label for name, _ in model.layout for label in names[name].ravel().tolist()]
-        others = pilot.others
-        pilot = replace(pilot, start=in_bag(pilot.start), others=lambda count: [*map(in_bag, others(count))])
+        others = pilot.other_starts
+        pilot = replace(
+            pilot, start=in_bag(pilot.start), other_starts=lambda count: [*map(in_bag, others(count))]
+        )
         return replace(
             problem,
             model=replace(model, function=on_device(model.function)),

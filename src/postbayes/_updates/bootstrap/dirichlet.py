@@ -21,7 +21,7 @@ from postbayes._errors import DataError, FitError, ModelError
 
 _BASE_SAMPLES = 32
 _MAX_PSEUDO_ROWS = 20_000
-_LEAST_TRIED = 64
+_MIN_TRIED = 64
 _MAX_WEIGHTS = 2**24
 """No more weights are held at once, however many cores there are."""
 
@@ -224,7 +224,7 @@ def _solve_in_batches(
             draws = tried[np.isfinite(tried).all(axis=1)]
             failures = len(tried) - len(draws)
             done, failed = done + len(draws), failed + failures
-            if failed > done and failed + done >= _LEAST_TRIED:
+            if failed > done and failed + done >= _MIN_TRIED:
                 raise FitError(f"{failed:,} of the first {failed + done:,} bootstrap draws failed. {advice}")
             yield draws, failures
 

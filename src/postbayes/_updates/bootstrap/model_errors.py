@@ -4,7 +4,7 @@ import numpy as np
 
 from postbayes._engines.modes import Mode
 from postbayes._objective.rates.noise_bias import find_noise_bias
-from postbayes._objective.small_samples import MOST_LONE_SHARE, student_factor
+from postbayes._objective.small_samples import MAX_LONE_SHARE, student_factor
 from postbayes._objective.task import Task
 from postbayes._objective.values import jacobian_to_user
 from postbayes._updates.bootstrap import widening
@@ -59,7 +59,7 @@ def _smooth_errors(task: Task, minimiser: Mode, contrasts: np.ndarray) -> Errors
     location = np.maximum(hc3 * student_factor(df), hc2 * student_factor(support.design_df))
     noise = hc3 * student_factor(df) * count / max(residual_df, 1)
     variance = np.where(axes.is_location, location, noise)
-    is_lone = axes.is_location & ((support.lone > MOST_LONE_SHARE) | (effective < _FEWEST_UNITS))
+    is_lone = axes.is_location & ((support.lone > MAX_LONE_SHARE) | (effective < _FEWEST_UNITS))
 
     bias = find_noise_bias(task, curvature, meat.products)
     in_model_order = np.argsort(axes.coordinates)

@@ -129,7 +129,7 @@ class QuasiNewton(Solver):
         count = 3 if is_nearly_convex else 32
         if restarts:
             count = max(64, 4 * restarts)
-        others = np.reshape(task.pilot.others(count), (-1, first.size))
+        others = np.reshape(task.pilot.other_starts(count), (-1, first.size))
         minima = _distinct_minima(objective, np.vstack([first, others]))
         if np.linalg.norm(objective.whiten(minima[0])) > _SAME_MINIMUM:
             objective = centred_objective(task, weighting, [minima[0], first])
@@ -167,7 +167,7 @@ class QuasiNewton(Solver):
 def _pilot_starts(task: Task) -> Iterator[np.ndarray]:
     """The model's own start, and then a few others, which are made only if they are needed."""
     yield task.pilot.start
-    yield from task.pilot.others(4)
+    yield from task.pilot.other_starts(4)
 
 
 def _distinct_minima(objective: WeightedObjective, starts: np.ndarray) -> np.ndarray:

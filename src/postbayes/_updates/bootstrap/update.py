@@ -175,9 +175,9 @@ def _check_model(problem: Problem) -> None:
             "Bootstrap minimises, and the joint minimum over group effects and their sds lies far from the "
             "posterior. Use Bagged(), or leave the group term out and pass the group as cluster=."
         )
-    if problem.model.size > modes.MOST_COORDINATES:
+    if problem.model.size > modes.MAX_COORDINATES:
         raise ModelError(
-            f"Bootstrap takes at most {modes.MOST_COORDINATES} parameters, and the model has "
+            f"Bootstrap takes at most {modes.MAX_COORDINATES} parameters, and the model has "
             f"{problem.model.size:,}. Use Bagged()."
         )
 
@@ -271,7 +271,11 @@ def _check_variation(task: Task, theta: np.ndarray, root: np.ndarray) -> None:
     if flat_axes.size:
         shares = np.sum(np.linalg.solve(root.T, flat_axes) ** 2, axis=1) * np.sum(root**2, axis=1)
         involved = np.flatnonzero(shares > 0.01 * shares.max())
-        subject = f"A combination of {task.names(involved)}" if involved.size > 1 else task.names(involved)
+        subject = (
+            f"A combination of {task.name_coordinates(involved)}"
+            if involved.size > 1
+            else task.name_coordinates(involved)
+        )
         task.run.record.warn(
             f"{subject} is the same in every draw, so predictions that depend on it lack its uncertainty. That "
             "happens when a level has one row, when many values are tied, or when a penalty holds it at 0."
@@ -300,7 +304,7 @@ def _check_prior_share(task: Task, objective: WeightedObjective) -> None:
     decided = np.flatnonzero(shares > 0.5)
     if decided.size:
         record.warn(
-            f"The prior decides most of {task.names(decided)}. Bagged() keeps the prior's own uncertainty."
+            f"The prior decides most of {task.name_coordinates(decided)}. Bagged() keeps the prior's own uncertainty."
         )
 
 

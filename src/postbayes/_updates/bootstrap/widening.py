@@ -23,9 +23,9 @@ FEWEST_DRAWS = 40
 
 _Z = ndtri(0.975)
 _GOOD_COVERAGE = 0.93
-_LEAST_COVERAGE = 0.9
-_LEAST_TAIL_DF = 12
-_MOST_UNITS = 500
+_MIN_COVERAGE = 0.9
+_MIN_TAIL_DF = 12
+_MAX_UNITS = 500
 _FEWEST_UNITS = 6
 """With fewer units, the truth lies beyond all of them over 5% of the time, and so beyond any weighted statistic."""
 
@@ -77,7 +77,7 @@ def choose_what_to_widen(
     has_interval = ~errors.is_lone & (half_width(draws) > 0)
     if not widen:
         record.withhold(
-            labels[has_interval & (coverage < _LEAST_COVERAGE)],
+            labels[has_interval & (coverage < _MIN_COVERAGE)],
             "so few rows or clusters inform it that the plain draws are too narrow; Bootstrap() widens them",
         )
         return np.zeros(labels.size, dtype=bool)
@@ -135,7 +135,7 @@ def widen_by_jackknife(
 
     A quantile's draws are left alone, since they are order statistics, whose intervals hold at any size.
     """
-    is_large = np.count_nonzero(weighting.shapes) > _MOST_UNITS
+    is_large = np.count_nonzero(weighting.shapes) > _MAX_UNITS
     is_quantile = loss is not None and loss._quantile_level is not None
     if is_quantile or is_large or len(draws) < FEWEST_DRAWS:
         return draws
@@ -184,7 +184,7 @@ def _jackknife(solver: Solver, weighting: Weighting, is_sd: np.ndarray, *, is_cu
     if is_custom:
         satterthwaite = 2 / np.maximum(squared_shares - 1 / count, 2 / count)
         df = np.minimum(df, satterthwaite)
-    sd_df = np.minimum(np.maximum(3 / (squared_shares + 1e-300), _LEAST_TAIL_DF), max(count / 3, 2))
+    sd_df = np.minimum(np.maximum(3 / (squared_shares + 1e-300), _MIN_TAIL_DF), max(count / 3, 2))
     df = np.where(is_sd, sd_df, df)
     # A small sample hides the tail that sets its sd's error, so it is allowed at least a Normal's: 3 n / 15.
     cautious_df = np.where(is_sd, np.minimum(df, max(count / 5, 2)), df)

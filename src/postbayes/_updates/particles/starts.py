@@ -88,9 +88,7 @@ def sample_prior(task: Task, count: int, *, rough: bool = False) -> PriorSample:
             np.flatnonzero(r_hats > 1.1),
         )
         if slow.size:
-            warning = (
-                f"The prior is hard to draw from, and the draws of {task.names(slow)} may miss its tails."
-            )
+            warning = f"The prior is hard to draw from, and the draws of {task.name_coordinates(slow)} may miss its tails."
     low, median, high = np.quantile(population, [0.1587, 0.5, 0.8413], axis=0)
     return PriorSample(draws, median, (high - low) / 2, warning=warning)
 
@@ -98,14 +96,14 @@ def sample_prior(task: Task, count: int, *, rough: bool = False) -> PriorSample:
 def initial_weights(task: Task, count: int) -> np.ndarray:
     """Networks as the usual initialisers make them. The first is the model's own start."""
     # The model's other starts are fixed, and show which coordinates are meant to be scattered.
-    is_scattered = np.ptp(task.pilot.others(2), axis=0) > 0
+    is_scattered = np.ptp(task.pilot.other_starts(2), axis=0) > 0
     noise = _INITIAL_WEIGHT_SD * task.run.rng.standard_normal((count - 1, is_scattered.size))
     return np.vstack([task.pilot.start, np.where(is_scattered, noise, task.pilot.start)])
 
 
 def scatter_around_pilots(task: Task, count: int) -> np.ndarray:
     """Points scattered about the model's own start, and a quarter of them about its other starts."""
-    centres, others = np.tile(task.pilot.start, (count, 1)), task.pilot.others(count // 4)
+    centres, others = np.tile(task.pilot.start, (count, 1)), task.pilot.other_starts(count // 4)
     if others:
         centres[-len(others) :] = others
     return centres + task.run.rng.standard_normal(centres.shape) * (0.05 if task.problem.pilot else 1.0)

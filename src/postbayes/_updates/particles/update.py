@@ -136,7 +136,7 @@ class Flow(Update):
             task.run.record.choose(repulsion_bandwidth=repulsion.bandwidth)
             if prior.warning:
                 task.run.record.warn(prior.warning)
-        return FlowEnergy(objective.replace(warp=None, fence=None), mixture, repulsion)
+        return FlowEnergy(objective.replace(adjustment=None, fence=None), mixture, repulsion)
 
 
 @dataclass(frozen=True, repr=False)
@@ -190,7 +190,7 @@ class Ensemble(Update):
         if problem.units.is_clustered and not problem.parameters.opaque and not self.anchored:
             run.record.warn("cluster has no effect on the minima of a loss. Bootstrap() resamples clusters.")
         objective = task.objective.replace(rate=resolve_rate(task, self.rate) if self.anchored else 1.0)
-        unadjusted = objective.replace(warp=None, fence=None)
+        unadjusted = objective.replace(adjustment=None, fence=None)
         if problem.parameters.opaque:
             members = fit_networks(task, unadjusted, self.members or 8, self.anchored)
         else:

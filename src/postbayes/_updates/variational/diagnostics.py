@@ -182,7 +182,7 @@ class Diagnostics:
     def _curvature_at_mean(self) -> Mode | None:
         """The guide's mean as a stand-in for the Gibbs posterior's mode, if the log density is concave there."""
         task, mean = self.task, self.solution.q.mean
-        if not task.loss.smooth or mean.size > modes.MOST_COORDINATES:
+        if not task.loss.smooth or mean.size > modes.MAX_COORDINATES:
             return None
         objective = task.objective.replace(rate=self.criterion.objective.rate)
         log_density, _, curvature = modes.derivatives(objective, mean)

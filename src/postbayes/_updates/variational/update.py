@@ -190,7 +190,9 @@ class Variational(Update):
         rank = self.rank or min(5, problem.model.size)
         guide = _narrow_guide(task, family, rank) if mode is None else Guide.at_mode(family, rank, mode)
         divergence = divergence._bind(prior, guide.start)
-        criterion = Criterion(objective.replace(warp=None, fence=None), divergence, prior, self.predictive)
+        criterion = Criterion(
+            objective.replace(adjustment=None, fence=None), divergence, prior, self.predictive
+        )
         if batch is not None and mode is not None:
             criterion = criterion.with_control_variate(mode.theta)
         if uses_lbfgs:

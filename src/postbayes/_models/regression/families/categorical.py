@@ -9,7 +9,7 @@ from postbayes._engines.runtime.record import Record
 from postbayes._errors import DataError, listing
 from postbayes._models.regression.families.base import Family, Response, as_labels
 
-MOST_CATEGORIES = 100
+MAX_CATEGORIES = 100
 
 
 class Categorical(Family):
@@ -26,9 +26,9 @@ class Categorical(Family):
 
     def learn_levels(self, y: pd.Series, label: str) -> tuple[str, ...]:
         levels = tuple(as_labels(y).remove_unused_categories().categories)
-        if not 2 <= len(levels) <= MOST_CATEGORIES:
+        if not 2 <= len(levels) <= MAX_CATEGORIES:
             raise DataError(
-                f'Family "{self.name}" needs 2 to {MOST_CATEGORIES} categories, but "{label}" has '
+                f'Family "{self.name}" needs 2 to {MAX_CATEGORIES} categories, but "{label}" has '
                 f"{len(levels)}: {listing(levels)}."
             )
         return levels
