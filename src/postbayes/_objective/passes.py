@@ -29,11 +29,11 @@ from postbayes._models.compiled import CompiledModel
 from postbayes._models.problem import Partitions, Pilot
 from postbayes._models.regression.linear import Linear
 from postbayes._models.regression.partitions import Partition, partitions_in_memory
+from postbayes._models.regression.stand_ins import sampled_rows, with_rows
 from postbayes._objective import blocks
 from postbayes._objective.blocks import BlockLoss, point_of
 from postbayes._objective.curvature import Axes, Meat, QuantileScore
 from postbayes._objective.objective import Objective
-from postbayes._objective.robust.reading import sampled_rows, with_rows
 from postbayes._objective.robust.residuals import Band
 from postbayes._objective.task import Task
 from postbayes.losses._base import DISCOUNTED, Loss

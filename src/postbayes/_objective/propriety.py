@@ -61,7 +61,7 @@ def is_proper(task: Task, start: np.ndarray) -> bool:
         can_collapse = not task.loss._collapses_only_on_ties or _fits_many_rows_exactly(problem, start, power)
         if can_collapse and (scales := _collapsing_scales(problem, start, power)):
             faults.append(
-                f"{task.loss!r} falls without limit as the noise set by {task.name_coordinates(scales)} shrinks around a few "
+                f"{task.loss!r} falls without limit as the noise set by {task.names_of(scales)} shrinks around a few "
                 "rows, and this prior does not stop it, so the posterior is improper. Use an inverse-gamma prior "
                 "on the variance, or bound the scale away from 0."
             )
@@ -162,10 +162,10 @@ def check_separation(task: Task, theta: np.ndarray) -> None:
         return
     if any(problem.parameters.coordinates[i] in problem.parameters.improper for i in separated.tolist()):
         raise FitError(
-            f"The data are separated along {task.name_coordinates(separated)}, so with flat priors there is no posterior."
+            f"The data are separated along {task.names_of(separated)}, so with flat priors there is no posterior."
         )
     task.run.record.warn(
-        f"The data show separation: some rows are predicted perfectly as {task.name_coordinates(separated)} grows without "
+        f"The data show separation: some rows are predicted perfectly as {task.names_of(separated)} grows without "
         "limit, so the prior decides its size."
     )
 

@@ -167,7 +167,7 @@ def report(task: Task, draws: Draws) -> None:
     stuck = np.flatnonzero((np.ptp(draws.sample.theta, axis=1) == 0).any(axis=0))
     if stuck.size:
         record.warn(
-            f"The sampler failed: a chain never moved in {task.name_coordinates(stuck)}. Do not use these draws."
+            f"The sampler failed: a chain never moved in {task.names_of(stuck)}. Do not use these draws."
         )
     elif draws.least_ess < enough or draws.worst_r_hat > fair_r_hat:
         is_slow = f"r_hat > {fair_r_hat} or ess_bulk < {enough} or ess_tail < {enough}"

@@ -57,7 +57,7 @@ class Task:
             return modes.find_mode(objective, start, steps=steps)
         return objective.find_kinked_mode(start)
 
-    def name_coordinates(self, coordinates: Iterable[int]) -> str:
+    def names_of(self, coordinates: Iterable[int]) -> str:
         """These coordinates' names, for a message."""
         return listing(self.problem.parameters.coordinates[position] for position in coordinates)
 

@@ -18,7 +18,7 @@ from postbayes._models.distributions import unwrap
 from postbayes._models.distributions.properties import innermost
 from postbayes._models.model import Capability
 from postbayes._models.problem import Problem
-from postbayes._validation import flag
+from postbayes._validation import call_text, flag
 from postbayes.losses._base import (
     Loss,
     Scale,
@@ -26,7 +26,6 @@ from postbayes.losses._base import (
     Scorer,
     SiteScale,
     SiteScorer,
-    call_text,
     coordinate_axes,
     scales_by_site,
 )

@@ -22,7 +22,7 @@ from postbayes._models.compiled import CompiledModel, State
 from postbayes._models.distributions.properties import bounds, innermost
 from postbayes._models.model import Capability
 from postbayes._models.problem import Problem
-from postbayes._validation import flag, number
+from postbayes._validation import call_text, flag, number
 from postbayes.losses._base import (
     Loss,
     PooledScorer,
@@ -30,7 +30,6 @@ from postbayes.losses._base import (
     Scales,
     Scorer,
     SiteScorer,
-    call_text,
     coordinate_axes,
     settings_of,
 )

@@ -1,16 +1,20 @@
-"""Regressions with other rows than the table's, and the same total loss, that are cheaper to fit."""
+"""Regressions on other rows than the table's, which are cheaper to fit: padded, condensed or sampled."""
 
 from dataclasses import replace
 
 import jax
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
+from postbayes._data import scales
+from postbayes._data.rows import first_rows
 from postbayes._data.units import Units
 from postbayes._engines.runtime.compiling import on_device
 from postbayes._models.compiled import CompiledModel
 from postbayes._models.problem import Data, Problem
 from postbayes._models.regression.linear import Linear
+from postbayes._models.regression.rough_fit import ROWS_A_LEVEL
 from postbayes._models.regression.widening import widen_priors
 
 _MAX_PADDED = 2**16
@@ -88,3 +92,25 @@ def with_rows_of(stand_in: CompiledModel, original: CompiledModel) -> CompiledMo
 
 def _replace_rows(problem: Problem, linear: Linear, data: Data, units: Units) -> Problem:
     return replace(problem, model=replace(problem.model, function=on_device(linear)), data=data, units=units)
+
+
+def sampled_rows(problem: Problem, most: int) -> tuple[np.ndarray, np.ndarray]:
+    """A fixed random sample and the first rows of each level, with how many copies of each row to take."""
+    drawn, present = scales.representatives(problem.frequency, most), np.flatnonzero(problem.frequency)
+    codes = [np.asarray(grouping.codes)[present] for grouping in problem.data.groupings.values()]
+    of_levels = [present[first_rows(levels, ROWS_A_LEVEL)] for levels in codes]
+    rows = np.unique(np.concatenate([drawn, *of_levels]))
+    return rows, np.maximum(np.bincount(np.searchsorted(rows, drawn), minlength=rows.size), 1)
+
+
+def with_rows(model: CompiledModel, *arrays: ArrayLike | None) -> CompiledModel:
+    """A regression without group terms, on the rows with these arrays: x, y, offset and trials."""
+    linear = Linear.of(model)
+    assert linear is not None
+    return replace(model, function=replace(linear, **dict(zip(_ROW_ARRAYS, arrays, strict=True))))
+
+
+def take_rows(model: CompiledModel, rows: np.ndarray) -> CompiledModel:
+    """A regression without group terms, on some of its rows."""
+    arrays = [getattr(model.function, name) for name in _ROW_ARRAYS]
+    return with_rows(model, *(None if array is None else np.asarray(array)[..., rows] for array in arrays))

@@ -73,17 +73,17 @@ def find_minimiser(task: Task, rule: object, rate: float = 1.0) -> Mode:
     if problem.likelihood.may_separate and separated.size:
         raise RefusedError(
             rule,
-            f"the data show separation, and the loss keeps falling as {task.name_coordinates(separated)} grows",
+            f"the data show separation, and the loss keeps falling as {task.names_of(separated)} grows",
         )
     if is_finite and (flat := mode.flat_coordinates()).size:
         raise UndeterminedError(
-            rule, f"the loss has no curvature that determines {task.name_coordinates(flat)}", flat
+            rule, f"the loss has no curvature that determines {task.names_of(flat)}", flat
         )
     # The check loss always has a minimum, but between tied values it may be flat, which looks like a drift.
     if mode.drift is not None and not (task.loss._quantile_level is not None and is_finite):
         farthest = np.argsort(-np.abs(mode.drift))[:1]
         raise UndeterminedError(
-            rule, f"the loss has no minimum at finite values of {task.name_coordinates(farthest)}", farthest
+            rule, f"the loss has no minimum at finite values of {task.names_of(farthest)}", farthest
         )
     return mode
 

@@ -62,7 +62,7 @@ class Sandwich(Rate):
         undetermined = _undetermined_noise(task, curvature)
         if undetermined.size:
             raise UndeterminedError(
-                self, f"the rows hardly determine {task.name_coordinates(undetermined)}", undetermined
+                self, f"the rows hardly determine {task.names_of(undetermined)}", undetermined
             )
         mode, rate = curvature.mode, trace_rate_of(curvature, self)
         rate = float(curvature.rate or rate)

@@ -8,20 +8,18 @@ A large regression is read on a sample of its rows, and what was learnt is appli
 from dataclasses import dataclass, replace
 
 import numpy as np
-from numpy.typing import ArrayLike
 from scipy.special import stdtrit
 
 from postbayes._data import scales
-from postbayes._data.rows import first_rows
 from postbayes._engines import modes
 from postbayes._engines.run import Run
 from postbayes._engines.runtime.compiling import on_device
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import plural
-from postbayes._models.compiled import CompiledModel
 from postbayes._models.problem import Problem
 from postbayes._models.regression.linear import Linear
-from postbayes._models.regression.rough_fit import MAX_ROWS, ROWS_A_LEVEL
+from postbayes._models.regression.rough_fit import MAX_ROWS
+from postbayes._models.regression.stand_ins import sampled_rows, take_rows
 from postbayes._objective import mode_search, pilots, propriety
 from postbayes._objective.objective import Objective, has_useful_mode
 from postbayes._objective.robust import leverage, misfit, tails
@@ -31,7 +29,6 @@ from postbayes._objective.task import Task, prepare
 from postbayes.losses._base import SiteScorer
 from postbayes.losses._density import Beta, Log
 
-_ROW_ARRAYS = ("x", "y", "offset", "trials")
 _ROWS_PER_COEFFICIENT = 8
 """With fewer, the beta loss can shrink the noise around part of the rows."""
 
@@ -323,7 +320,7 @@ def gross_errors(problem: Problem, band: Band) -> np.ndarray:
         return band.errors(problem.model) & is_present
     # The last block wraps around, so that all have one length and share compiled code.
     blocks = (np.arange(start, start + MAX_ROWS) % count for start in range(0, count, MAX_ROWS))
-    is_outside = np.concatenate([band.errors(_take_rows(problem.model, rows)) for rows in blocks])
+    is_outside = np.concatenate([band.errors(take_rows(problem.model, rows)) for rows in blocks])
     return is_outside[:count] & is_present
 
 
@@ -337,27 +334,6 @@ def _sample_of(problem: Problem) -> Problem:
     if not _is_large(problem):
         return problem
     rows, copies = sampled_rows(problem, MAX_ROWS)
-    model = on_device(_take_rows(problem.model, rows))
+    model = on_device(take_rows(problem.model, rows))
     units = problem.units.independent().take(rows).with_frequency(copies * 1.0)
     return replace(problem, model=model, data=problem.data.take(rows), units=units)
-
-
-def sampled_rows(problem: Problem, most: int) -> tuple[np.ndarray, np.ndarray]:
-    """A fixed random sample and the first rows of each level, with how many copies of each row to take."""
-    drawn, present = scales.representatives(problem.frequency, most), np.flatnonzero(problem.frequency)
-    codes = [np.asarray(grouping.codes)[present] for grouping in problem.data.groupings.values()]
-    of_levels = [present[first_rows(levels, ROWS_A_LEVEL)] for levels in codes]
-    rows = np.unique(np.concatenate([drawn, *of_levels]))
-    return rows, np.maximum(np.bincount(np.searchsorted(rows, drawn), minlength=rows.size), 1)
-
-
-def with_rows(model: CompiledModel, *arrays: ArrayLike | None) -> CompiledModel:
-    """A regression without group terms, on the rows with these arrays: x, y, offset and trials."""
-    linear = Linear.of(model)
-    assert linear is not None
-    return replace(model, function=replace(linear, **dict(zip(_ROW_ARRAYS, arrays, strict=True))))
-
-
-def _take_rows(model: CompiledModel, rows: np.ndarray) -> CompiledModel:
-    arrays = [getattr(model.function, name) for name in _ROW_ARRAYS]
-    return with_rows(model, *(None if array is None else np.asarray(array)[..., rows] for array in arrays))

@@ -51,7 +51,7 @@ def fit_local_scale(
             far out to be seen otherwise.
         is_eager: Take one term on slight evidence, where to miss a real one costs more than to add an idle one.
     """
-    sample = scales.representatives(frequency, MOST_ROWS)
+    sample = scales.representatives(frequency, MAX_ROWS)
     features, sizes = rows.features[sample], np.abs(rows.standardised[sample])
     scale = _even_scale(features)
     terms = np.column_stack([np.ones(sample.size), scale.terms(features)])
@@ -126,7 +126,7 @@ def fit_band(
     is_near = np.abs(rows.standardised) < _NEAR * local
     covariance = rows.covariance(believed * is_near / local**2)
     band = Band(rows.theta, covariance, -np.inf, np.inf, scale, uses_scores=rows.are_proportions)
-    sample = scales.representatives(judged, MOST_ROWS)
+    sample = scales.representatives(judged, MAX_ROWS)
     jitter = np.clip(rounding_noise(rows.y[sample], sample.size) / rows.sd[sample], -1.5, 1.5)
     studentised = (rows.standardised[sample] + jitter) / band.predictive_sds(rows)[sample]
     return replace(band, low=-upper_cut(-studentised, count), high=upper_cut(studentised, count))

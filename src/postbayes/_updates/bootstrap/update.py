@@ -272,9 +272,7 @@ def _check_variation(task: Task, theta: np.ndarray, root: np.ndarray) -> None:
         shares = np.sum(np.linalg.solve(root.T, flat_axes) ** 2, axis=1) * np.sum(root**2, axis=1)
         involved = np.flatnonzero(shares > 0.01 * shares.max())
         subject = (
-            f"A combination of {task.name_coordinates(involved)}"
-            if involved.size > 1
-            else task.name_coordinates(involved)
+            f"A combination of {task.names_of(involved)}" if involved.size > 1 else task.names_of(involved)
         )
         task.run.record.warn(
             f"{subject} is the same in every draw, so predictions that depend on it lack its uncertainty. That "
@@ -304,7 +302,7 @@ def _check_prior_share(task: Task, objective: WeightedObjective) -> None:
     decided = np.flatnonzero(shares > 0.5)
     if decided.size:
         record.warn(
-            f"The prior decides most of {task.name_coordinates(decided)}. Bagged() keeps the prior's own uncertainty."
+            f"The prior decides most of {task.names_of(decided)}. Bagged() keeps the prior's own uncertainty."
         )
 
 

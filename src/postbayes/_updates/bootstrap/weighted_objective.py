@@ -262,14 +262,14 @@ def _explain_failure(task: Task, end: Mode) -> str:
     if task.problem.likelihood.may_separate:
         running = separated_coordinates(task, end)
         if running.size:
-            return f"The data show separation: {task.loss!r} keeps falling as {task.name_coordinates(running)} grows. {cure}"
+            return f"The data show separation: {task.loss!r} keeps falling as {task.names_of(running)} grows. {cure}"
     if end.drift is not None:
-        farthest = task.name_coordinates(np.argsort(-np.abs(end.drift))[:1])
+        farthest = task.names_of(np.argsort(-np.abs(end.drift))[:1])
         return (
             f"{task.loss!r} has no minimum to bootstrap: it keeps falling as {farthest} nears a bound or infinity, "
             f"as happens when the rows are separated or fitted exactly. {cure}"
         )
     return (
         f"{task.loss!r} has no single minimum to bootstrap: it does not determine "
-        f"{task.name_coordinates(end.flat_coordinates())}, as happens with collinear columns and latent effects. {cure}"
+        f"{task.names_of(end.flat_coordinates())}, as happens with collinear columns and latent effects. {cure}"
     )

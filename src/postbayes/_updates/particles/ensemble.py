@@ -175,7 +175,7 @@ def _polish(task: Task, members: _Member, theta: np.ndarray) -> np.ndarray:
         verdict, fastest = "warn", np.argsort(-np.abs(drifts[0]))[:1]
         text = (
             f"{len(drifts)} of {len(modes)} members found no minimum of the loss, and were still moving along "
-            f"{task.name_coordinates(fastest)}. Where they stopped is arbitrary. Use Ensemble(anchored=True) or Flow()."
+            f"{task.names_of(fastest)}. Where they stopped is arbitrary. Use Ensemble(anchored=True) or Flow()."
         )
     report(task, "members at a minimum", 1 - len(drifts) / len(modes), verdict, text)
     return np.array([mode.theta for mode in modes])

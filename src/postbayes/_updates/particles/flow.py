@@ -181,7 +181,7 @@ def _check_agreement(task: Task, trace: Trace, r_hats: np.ndarray) -> None:
     if worst <= 1 + margin:
         report(task, check, worst, "pass", "Particles from different starts agree.")
         return
-    figures = f"R-hat is up to {worst:.3f}, for {task.name_coordinates(np.flatnonzero(r_hats > 1 + margin))}"
+    figures = f"R-hat is up to {worst:.3f}, for {task.names_of(np.flatnonzero(r_hats > 1 + margin))}"
     if worst <= 1 + 2 * margin:
         report(task, check, worst, "note", f"{figures}. More draws would lower it.")
         return

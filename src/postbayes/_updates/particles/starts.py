@@ -88,7 +88,9 @@ def sample_prior(task: Task, count: int, *, rough: bool = False) -> PriorSample:
             np.flatnonzero(r_hats > 1.1),
         )
         if slow.size:
-            warning = f"The prior is hard to draw from, and the draws of {task.name_coordinates(slow)} may miss its tails."
+            warning = (
+                f"The prior is hard to draw from, and the draws of {task.names_of(slow)} may miss its tails."
+            )
     low, median, high = np.quantile(population, [0.1587, 0.5, 0.8413], axis=0)
     return PriorSample(draws, median, (high - low) / 2, warning=warning)
 

@@ -69,7 +69,7 @@ def prior_for(task: Task, divergence: Divergence) -> Prior:
     if intractable.size:
         raise ModelError(
             f"{divergence!r} needs a prior that is Gaussian or whose parameters are independent, and here "
-            f"{task.name_coordinates(intractable)} are neither. {_ADVICE}."
+            f"{task.names_of(intractable)} are neither. {_ADVICE}."
         )
     return _tabulate_prior(task, divergence, structure, levels)
 
@@ -157,7 +157,7 @@ def _tabulate_prior(task: Task, divergence: Divergence, structure: _Structure, l
     improper = others[~marginals.has_moment(0)]
     if improper.size:
         raise ModelError(
-            f"{divergence!r} needs a proper prior, and that of {task.name_coordinates(improper)} is flat, or "
+            f"{divergence!r} needs a proper prior, and that of {task.names_of(improper)} is flat, or "
             f"too vague to integrate. {_ADVICE}."
         )
     # The mass is the density at the centre, times the integral of each factor relative to its value there.
