@@ -4,7 +4,7 @@
 
 Both sides fit the same posterior, and NumPyro's Trace_ELBO judges both. Our time is the whole call of `fit`,
 checks and draws included. NumPyro's is its compiled loop alone, at whichever step size and number of steps,
-our_draws by trial beforehand, comes within the stated margin of our objective soonest.
+found by trial beforehand, comes within the stated margin of our objective soonest.
 """
 
 import sys

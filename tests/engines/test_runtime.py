@@ -128,6 +128,36 @@ def test_an_array_that_is_edited_or_replaced_changes_the_next_trace_and_not_the_
     assert freeze(helper, np.float64(0)).trace == third.trace
 
 
+def in_a_branch(function):
+    return lambda x: jax.lax.cond(x < 1, function, function, x)
+
+
+def in_a_counted_loop(function):
+    def body(_, x):
+        return function(x)
+
+    return lambda x: jax.lax.fori_loop(0, 1, body, x)
+
+
+@pytest.mark.parametrize("wrap", [jax.jit, in_a_loop, in_a_counted_loop, in_a_branch, jax.checkpoint])
+@pytest.mark.parametrize("make", [float, np.array, jnp.array], ids=["number", "NumPy", "JAX"])
+def test_a_global_that_is_replaced_reaches_code_whose_trace_jax_remembers(wrap, make):
+    offset = make(0.0)
+    helper = wrap(lambda x: x + offset)
+    first = freeze(helper, np.float64(0))
+    offset = make(5.0)
+    second = freeze(helper, np.float64(0))
+    assert [call(frozen, 0.0) for frozen in (first, second)] == [0, 5]
+
+
+def test_a_gradient_at_an_array_that_float32_code_has_traced_is_taken_in_float64():
+    offsets = beyond_float32()
+    users = jax.jit(lambda x: x + offsets)
+    users(1.0)
+    frozen = freeze(lambda x: x + jax.grad(lambda point: point @ point / 2)(offsets), np.float64(0))
+    assert call(frozen, 0.0).tolist() == offsets.tolist()
+
+
 def test_a_fit_restores_the_blas_threads_and_leaves_the_table_alone():
     table, before = line(), threadpool_info()
     pb.fit("y ~ x", table, seed=0)

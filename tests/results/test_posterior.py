@@ -139,6 +139,12 @@ def test_bayes_warns_when_its_intervals_miss_the_fitted_rows(overdispersed):
     assert caught[0].filename == __file__
 
 
+def test_a_level_that_was_never_fitted_is_refused():
+    fitted = pb.fit("y ~ side", line().assign(side=["left", "right"] * 100), seed=0)
+    with pytest.raises(pb.DataError, match=r'(?s)"side".*"middle"'):
+        fitted.predict({"side": ["middle"]})
+
+
 def test_compare_lays_posteriors_side_by_side():
     table = line()
     table.loc[:4, "y"] += 30

@@ -107,7 +107,7 @@ class SummedObjective(Objective):
         """Among kinks the gradient never vanishes, so Newton's method ends within a tenth of a standard error."""
         # One over the mean loss is about the rate that calibrates the posterior.
         mean_loss = self.loss_derivatives(start)[0] / self.passes.rows.count
-        return modes.find_mode(self, start, min_gain=0.01 * min(1.0, self.rate * mean_loss))
+        return modes.find_mode(self, start, min_gain=0.01 * min(1.0, self.rate * abs(mean_loss)))
 
     def _meat(
         self, units: Units, theta: np.ndarray, directions: np.ndarray, axes: Axes, corrected: bool

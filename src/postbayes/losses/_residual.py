@@ -1,6 +1,6 @@
 """Losses that fit one number a row and assume no distribution around it."""
 
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import jax.numpy as jnp
 import numpy as np
@@ -56,8 +56,8 @@ class Huber(LossWithUnit):
         return weights.min(axis=coordinate_axes(distribution))
 
     @property
-    def _estimand(self) -> float:
-        return 0.5
+    def _estimand(self) -> Literal["bulk"] | float:
+        return "bulk" if self.bounded else 0.5
 
     def _standardise(self, distribution: dist.Distribution, y: Array) -> Array:
         return (y - fitted_value(distribution)) / (1.0 if self.unit is None else self.unit)
@@ -88,8 +88,8 @@ class Quantile(Loss):
         return self.level
 
     @property
-    def _estimand(self) -> float:
-        return self.level
+    def _estimand(self) -> Literal["bulk"] | float:
+        return "bulk" if self.bounded else self.level
 
 
 class Hinge(Loss):

@@ -15,7 +15,7 @@ from postbayes import Error, ModelError
 from postbayes._data.formulas import FittedFormula, functions
 
 pytestmark = pytest.mark.filterwarnings("ignore::postbayes.FitWarning")
-seeded = settings(max_examples=100, derandomize=True, deadline=None, database=None)
+seeded = settings(max_examples=150, derandomize=True, deadline=None, database=None)
 
 COLUMNS = ["x", "z", "a", "b", "k", "wet", "`x`"]
 LITERALS = ["0", "1", "2", "3", "0.5", "1e999", "TRUE", '"p"', "pi", ".", "c(4, 6)", "c()", "Treatment('q')"]
@@ -45,7 +45,7 @@ formulas = st.one_of(
 )
 
 
-@settings(seeded, max_examples=250)
+@settings(seeded, max_examples=500)
 @given(text=formulas)
 def test_any_text_is_refused_or_gives_a_design_that_repeats_itself(learn, plots, text):
     try:

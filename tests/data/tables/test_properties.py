@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from postbayes import DataError
 from postbayes._data.tables import layout, plain_column
 
-seeded = settings(derandomize=True, deadline=None, database=None, max_examples=120)
+seeded = settings(derandomize=True, deadline=None, database=None, max_examples=200)
 
 WORDS = "1|2|-3|2.5|0,5|1,234|1.234|1 234|1e3|1e|inf|NA|-|#N/A|a|b|Total|Mean|Note:|TRUE|$5|5%|(5)|é|²|"
 ODDITIES = ["9" * 20, "9" * 400, " 1 ", '"', '""', '"a"', '"1,5"', '"a\nb"', *"\0\ufeff\xa0\x1f\r"]
@@ -42,7 +42,7 @@ def messy_files(draw):
     return "\n".join(map(sep.join, [list("abcd"[:width])] * draw(st.integers(0, 1)) + rows)).encode()
 
 
-@settings(seeded, max_examples=300)
+@settings(seeded, max_examples=600)
 @given(st.binary(max_size=60) | messy_files(), st.just({}) | OPTIONS)
 def test_any_bytes_give_a_usable_table_or_a_data_error(read, content, options):
     try:

@@ -51,10 +51,8 @@ def by_method(y, present):
     numpyro.sample("y", dist.Normal(mu, jnp.exp(mu / 4)).mask(jnp.asarray(present)), obs=y)
 
 
-@pytest.mark.parametrize(
-    ("model", "update"),
-    [(by_handler, pb.Bayes()), (by_method, pb.Bayes()), (by_handler, pb.Gibbs(losses.Beta(), rate=1))],
-)
+@pytest.mark.parametrize("model", [by_handler, by_method])
+@pytest.mark.parametrize("update", [pb.Bayes(), pb.Gibbs(losses.Beta(), rate=1)])
 @pytest.mark.parametrize("hidden", [999.0, np.nan])
 def test_masked_rows_are_absent_under_every_loss(model, update, hidden):
     without = quiet_fit(by_handler, {"y": [1.0, 3.0], "present": True}, update)

@@ -4,15 +4,18 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
+from combinations import KINDS, UPDATES
 from oracles import assert_moments, quiet_fit
 from scipy import special
 
 import postbayes as pb
+from postbayes._data.rows import Rows
 from postbayes._data.tables import sources
 from postbayes._engines.modes import Mode
 from postbayes._engines.target import Target
 from postbayes._objective.sampling import GaussianApproximation
 from postbayes._updates import gibbs
+from postbayes._updates.base import obstacle_to_partitions
 
 POISSON = pb.Regression("visits ~ x + town + offset(log(years))", family="poisson")
 CALIBRATED = pb.Gibbs(pb.losses.Log())
@@ -134,6 +137,27 @@ def test_a_response_in_tiny_units_gets_least_squares_with_its_sandwich(visits, t
     assert_moments(posterior, expected)
 
 
+class ShiftedAbsolute(pb.losses.Loss):
+    """A kinked loss whose mean is negative."""
+
+    smooth, predictive = False, False
+
+    def __call__(self, distribution, y):
+        return abs(y - distribution.mean) - 5
+
+
+def test_a_kinked_loss_below_zero_finds_the_median_in_batches(visits, tmp_path):
+    table = visits.head(21_000)
+    table.to_parquet(tmp_path / "rows.parquet")
+    batches = pb.read_table(tmp_path / "rows.parquet", batch_rows=8000)
+
+    posterior = pb.fit("x ~ 1", batches, pb.Gibbs(ShiftedAbsolute(), rate=1), seed=0)
+
+    # The loss's curvature is twice the Normal density at 0 for each row.
+    sd = (len(table) * 2 / np.sqrt(2 * np.pi)) ** -0.5
+    assert_moments(posterior, {"Intercept": (table.x.median(), sd)}, mean_in_sds=0.3, sd_share=0.15)
+
+
 class LogGamma(Target):
     shape: float
     cost = 1
@@ -160,3 +184,12 @@ def test_what_cannot_go_by_partitions_reads_a_file_whole_and_says_so(tmp_path):
     posterior = pb.fit(None, pb.read_table(tmp_path / "few.csv", batch_rows=1000), pb.Bootstrap(), seed=0)
     assert "read whole" in posterior.info["notes"][0]
     assert posterior.summary()["mean"].iloc[0] == pytest.approx(14.5, abs=0.15)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("name", UPDATES)
+def test_only_gibbs_posteriors_go_by_partitions(name):
+    """Any other update would reweight the sample of rows in memory, and leave the partitions as they are."""
+    update = UPDATES[name](KINDS["formula"])
+    obstacle = obstacle_to_partitions(pb.Regression("y ~ x"), update, "auto", Rows("large.csv"))
+    assert (obstacle is None) == (name in ("Bayes", "Power", "Gibbs", "Robust"))

@@ -62,10 +62,10 @@ def test_a_response_with_many_ties_gives_its_mean(kind, errors):
 
 
 def test_mostly_tied_responses_give_their_mean_but_leave_the_beta_loss_without_a_unit():
-    data = {"x": np.repeat(np.linspace(-1, 1, 8), 25), "y": ([3.0] * 21 + [1, 2, 5, 8]) * 8}
-    assert robust("y ~ x", data).draws["Intercept"].mean() == pytest.approx(np.mean(data["y"]), abs=0.03)
+    data = {"y": [3.0] * 20 + [1, 2, 5, 8]}
+    assert robust("y ~ 1", data).draws["Intercept"].mean() == pytest.approx(np.mean(data["y"]), abs=0.03)
     with pytest.raises(pb.DataError, match="Give a unit"):
-        pb.fit("y ~ x", data, pb.Gibbs(losses.Beta()))
+        pb.fit("y ~ 1", data, pb.Gibbs(losses.Beta()))
 
 
 @pytest.mark.quick
@@ -175,6 +175,14 @@ def test_sleepstudy_with_five_slipped_decimal_points():
     # Rows 7, 56 and 59 are over four sds out in the clean data too.
     assert set(slipped) <= set(discounted(posterior)) <= {*slipped, 7, 56, 59}
     assert "at the model" in posterior.info["calibration"]
+
+    draws, new = posterior.draws, {"Days": [5], "Subject": table["Subject"].head(1)}
+    of_first = (
+        draws["Intercept"]
+        + draws["Intercept|Subject"][:, 0]
+        + 5 * (draws["Days"] + draws["Days|Subject"][:, 0])
+    )
+    assert posterior.predict(new, mean=True)["mean"].iloc[0] == pytest.approx(of_first.mean())
 
 
 def test_outliers_in_a_hierarchical_numpyro_model():

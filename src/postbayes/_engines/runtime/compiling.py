@@ -14,6 +14,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import jax
 import numpy as np
+from jax._src import api as jax_api
 from jax._src import dtypes as jax_dtypes
 from threadpoolctl import ThreadpoolController
 
@@ -103,11 +104,15 @@ def _hide_numpy_identities() -> Iterator[None]:
             _, value = views.setdefault(id(value), (value, value.view()))
         return convert(value)
 
-    jax_dtypes.canonicalize_value = convert_view
+    # `jax.grad` and its kin have imported the function by name.
+    modules = [module for module in (jax_dtypes, jax_api) if hasattr(module, "canonicalize_value")]
+    for module in modules:
+        vars(module)["canonicalize_value"] = convert_view
     try:
         yield
     finally:
-        jax_dtypes.canonicalize_value = convert
+        for module in modules:
+            vars(module)["canonicalize_value"] = convert
 
 
 class _Tracing:

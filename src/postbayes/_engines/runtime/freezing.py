@@ -5,6 +5,7 @@ function compiles nothing anew, and the arrays that the function closes over bec
 """
 
 import hashlib
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from functools import cached_property
@@ -29,6 +30,7 @@ Jaxpr: TypeAlias = Any
 
 _ClosedJaxpr: Any = core.ClosedJaxpr  # pyright: ignore[reportPrivateImportUsage]
 
+_JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 _ARITHMETIC = ("add", "sub", "mul", "div", "dot_general")
 _REARRANGEMENTS = ("broadcast_in_dim", "convert_element_type", "reshape", "transpose")
 
@@ -110,9 +112,8 @@ def freeze(function: Callable[..., PyTree], *examples: PyTree) -> Frozen:
     with TRACING, float64():
         # The lambda is new each time, which keeps JAX from answering with a trace that it remembers.
         closed, output = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*examples)
-        if _has_nested_constants(closed):
-            # A jitted helper may have answered with an earlier trace, of arrays that the user has since replaced.
-            # Under an unused axis with a new name it is traced afresh, and its cache is left as it is.
+        if _may_be_stale(closed):
+            # Under an unused axis with a new name every part is traced afresh, and JAX's caches are left as they are.
             closed, output = jax.make_jaxpr(function, axis_env=[(object(), 1)], return_shape=True)(*examples)
         jaxpr, constants = _lift_constants(closed)
         trace = Trace(_copy_nested_constants(jaxpr), jax.tree.structure(output))
@@ -250,6 +251,20 @@ def _nested_constants(jaxpr: Jaxpr) -> Iterator[ArrayLike]:
 
 def _has_nested_constants(jaxpr: Jaxpr) -> bool:
     return any(True for _ in _nested_constants(jaxpr))
+
+
+def _may_be_stale(jaxpr: Jaxpr) -> bool:
+    """Whether JAX may have answered with an earlier trace of the user's code, whose globals could have changed.
+
+    It remembers the traces of jitted helpers, and of the bodies of loops and branches. Those of its own functions
+    read no globals.
+    """
+    files = [nested.debug_info.func_filename or "" for nested in map(_open, _nested_jaxprs(jaxpr))]
+    return _has_nested_constants(jaxpr) or not all(file.startswith(_JAX_FOLDER) for file in files)
+
+
+def _open(jaxpr: Jaxpr) -> Jaxpr:
+    return getattr(jaxpr, "jaxpr", jaxpr)
 
 
 def _all_equations(jaxpr: Jaxpr) -> Iterator[core.JaxprEqn]:

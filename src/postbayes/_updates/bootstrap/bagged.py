@@ -119,7 +119,8 @@ class Bagged(Update):
                 "bag's draws would describe something else. Use it without Bagged, or use Bagged() alone."
             )
             needs.append(Need(Capability.BARE_ROWS, refusal=advice))
-        return replace(inner, needs=(*needs, *inner.needs))
+        # Each bag reweights single rows, which sums over partitions do not offer.
+        return Requirements((*needs, *inner.needs), inner.without_sampler, inner.own_model)
 
     def _run(self, problem: Problem, run: Run) -> Outcome:
         refuse_unassigned(problem)
