@@ -19,8 +19,13 @@ OPTIMISED = ("test_pairs", "particles/", "large_tables/", "streams/", "test_conf
 A single test departs from its file by the fixture `optimised` or `unoptimised`.
 """
 
-# Without this code generator, JAX 0.12 compiles a quarter faster. `XLA_FLAGS= make test` keeps it, as users do.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_extra_options=xla_cpu_disable_tiled_emitter")
+# Each flag saves a quarter of the compiling: the first in JAX 0.12, and the second, which leaves each program in one
+# piece, in JAX 0.10. `XLA_FLAGS= make test` sets neither, as users do.
+FLAGS = (
+    "--xla_backend_extra_options=xla_cpu_disable_tiled_emitter",
+    "--xla_cpu_parallel_codegen_split_count=1",
+)
+os.environ.setdefault("XLA_FLAGS", " ".join(FLAGS))
 
 
 @pytest.hookimpl(optionalhook=True)

@@ -24,8 +24,8 @@ def test_a_refusal_names_an_update_that_works(name, update):
 
 @pytest.mark.parametrize(("name", "update"), [pair for pair in PAIRS if not is_refused(*pair)])
 def test_everything_works_on_the_result(name, update, tmp_path, monkeypatch, request):
-    # Every update runs as users compile it on a formula, and so does each kind of model under Robust().
-    if name not in ("formula", "Network", "Simulator") and update != "Robust":
+    # Every update runs as users compile it, on a formula and on NumPyro. These kinds take the same paths.
+    if name in ("PyMC", "Unnormalised"):
         request.getfixturevalue("unoptimised")
     # Drawing takes most of a report's time, and tests/report looks at the pictures.
     monkeypatch.setattr("postbayes._report.figures.image", lambda panel, size: b"")

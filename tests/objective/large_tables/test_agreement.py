@@ -17,7 +17,6 @@ from postbayes._engines.run import Run
 from postbayes._engines.runtime.compiling import float64
 from postbayes._engines.runtime.record import Record
 from postbayes._models.kinds import bind
-from postbayes._models.regression.partitions import bind_partitions
 from postbayes._models.regression.widening import widen_priors
 
 ROWS = 24_000
@@ -40,7 +39,7 @@ def bound_in_partitions(model, data, **options):
     run = Run.quiet(100)
     with float64(), ExitStack() as cleanup:
         rows = read_in_partitions(Rows.of(data, **options), Formula(model.formula), run, cleanup)
-        return bind_partitions(model, rows, run), run.record
+        return model._bind_partitions(rows, run), run.record
 
 
 def batches(frame, folder, kind="csv", **options):
