@@ -189,4 +189,4 @@ def influences(scores: np.ndarray, hessian: np.ndarray) -> np.ndarray:
     Returns:
         An array shaped as `scores`.
     """
-    return np.linalg.solve(hessian, scores.mT).mT
+    return scores @ np.linalg.inv(hessian)  # H is symmetric and small, and this is far quicker than a solve.
