@@ -13,7 +13,7 @@ from postbayes._engines.runtime.record import Record
 from postbayes._models.kinds import bind
 from postbayes._objective.objective import Objective
 
-OPTIMISED = ("test_pairs", "particles/", "large_tables/", "streams/", "test_conformal", "test_network")
+OPTIMISED = ("test_pairs", "particles/", "large_tables/", "streams/", "test_network")
 """These tests run optimised code, as users do. In the rest, optimising takes longer than it saves.
 
 A single test departs from its file by the fixture `optimised` or `unoptimised`.

@@ -31,6 +31,7 @@ def rows(kind, count, seed):
     return pd.DataFrame({"x": x, "y": x + rng.normal(size=count) * np.where(rng.random(count) < 0.2, 12, 1)})
 
 
+@pytest.mark.usefixtures("optimised")
 @pytest.mark.parametrize(
     ("kind", "update"),
     [("counts", pb.Gibbs(losses.Log())), ("tails", pb.Robust()), ("tails", pb.Gibbs(losses.Huber()))],
@@ -42,7 +43,7 @@ def test_new_rows_are_covered_when_the_familys_noise_is_wrong(kind, update):
     )
     covered = []
     for seed in range(6):
-        posterior = quiet_fit(model, rows(kind, 500, seed), update, draws=1000)
+        posterior = quiet_fit(model, rows(kind, 500, seed), update, draws=400)
         with warnings_ignored():
             tables = [posterior.predict(new, 0.9, conformal=conformal) for conformal in (True, False)]
         covered.append([new.y.between(table.lower, table.upper).mean() for table in tables])
@@ -61,7 +62,8 @@ def test_too_few_rows_and_means_are_refused():
 
 
 def test_intervals_stay_within_the_trials():
-    table = line().assign(n=12, y=np.random.default_rng(0).integers(0, 13, 200))
+    # As many rows as have trials in the next test, so that the two share their programs.
+    table = line(150).assign(n=12, y=np.random.default_rng(0).integers(0, 13, 150))
     posterior = quiet_fit(pb.Regression("y | trials(n) ~ x", family="binomial"), table)
     predicted = posterior.predict({"x": [0, 0], "n": [1, 2]}, conformal=True)
     assert (predicted.lower.tolist(), predicted.upper.tolist()) == ([0, 0], [1, 2])
@@ -92,6 +94,7 @@ def test_new_rows_are_scaled_as_the_fitted_ones_are():
 
 
 def test_new_groups_are_refused():
-    posterior = quiet_fit("Reaction ~ Days + (1|Subject)", pb.datasets.load("sleepstudy"), pb.Variational())
+    update = pb.Variational(guide="full-rank")
+    posterior = quiet_fit("Reaction ~ Days + (1|Subject)", pb.datasets.load("sleepstudy"), update)
     with warnings_ignored(), pytest.raises(pb.DataError, match="groups that were fitted"):
         posterior.predict({"Days": [1], "Subject": [1]}, conformal=True)

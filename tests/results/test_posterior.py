@@ -66,12 +66,12 @@ def test_sample_predictive(posterior):
 @pytest.fixture(scope="module")
 def overdispersed():
     table = line().assign(y=np.random.default_rng(0).negative_binomial(3, 0.1, 200))
-    return table, quiet_fit(pb.Regression("y ~ x", family="poisson"), table, draws=1000)
+    return table, quiet_fit(pb.Regression("y ~ x", family="poisson"), table, draws=400)
 
 
 def test_a_rows_prediction_does_not_depend_on_its_neighbours(overdispersed):
     table, poisson = overdispersed
-    for fitted in (poisson, quiet_fit("y ~ poly(x, 2)", table, draws=1000)):
+    for fitted in (poisson, quiet_fit("y ~ poly(x, 2)", table, draws=400)):
         with warnings_ignored():
             pd.testing.assert_frame_equal(
                 fitted.predict(table[150:151]), fitted.predict(table[::-1]).loc[[150]]

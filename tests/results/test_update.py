@@ -51,7 +51,7 @@ def test_new_groups_join_and_new_categories_are_refused():
     names = ["Days", "sd(Intercept|Subject)", "Intercept|Subject[308]", "Intercept|Subject[372]"]
     assert_moments(second, {name: tuple(at_once.loc[name, ["mean", "sd"]]) for name in names})
     with pytest.raises(pb.DataError, match='"308"'):
-        pb.fit("Reaction ~ factor(Subject)", sleep[90:], seed=0).update(sleep[:10])
+        pb.fit("Reaction ~ factor(Subject)", sleep[160:], seed=0).update(sleep[:10])
 
 
 def normal_mean(y, sd):

@@ -9,7 +9,7 @@ import numpyro.distributions as dist
 import pandas as pd
 import pytest
 from leaks import leaks
-from oracles import quiet_fit, warnings_ignored
+from oracles import line, quiet_fit, warnings_ignored
 
 import postbayes as pb
 from postbayes._errors import listing
@@ -40,9 +40,10 @@ def test_weights_and_labels_leave_the_file_and_come_back_with_the_rows(robust, t
     assert leaks(path, table.index, table["x"], table["y"]) == []
 
 
-def test_rows_that_were_set_aside_are_found_again(table, path):
-    noise = np.exp(1.2 * np.random.default_rng(0).normal(size=60))
-    rows = table.assign(y=table["x"] + noise + 500 * (np.arange(60) < 3))
+def test_rows_that_were_set_aside_are_found_again(path):
+    table = line().rename(index="Person{:03}".format)
+    noise = np.exp(1.2 * np.random.default_rng(0).normal(size=200))
+    rows = table.assign(y=table["x"] + noise + 500 * (np.arange(200) < 3))
     posterior = quiet_fit("y ~ x", rows, pb.Robust(), draws=400)
     posterior.save(path)
     loaded = pb.load(path, data=rows)

@@ -100,6 +100,7 @@ def test_a_group_that_is_drawn_twice_is_two_groups():
     assert sorted(sizes) == [[2, 2, 3, 3], [4, 6], [5, 5]]
 
 
+@pytest.mark.usefixtures("optimised")
 def test_small_groups_keep_their_sd_and_their_effects():
     """Against the analysis of variance. Resampling rows would add about half of σ² to the groups' variance."""
     rng, g = np.random.default_rng(0), np.repeat(np.arange(60), 2)

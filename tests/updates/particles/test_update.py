@@ -156,9 +156,9 @@ def test_a_saved_flow_keeps_its_update_and_its_measures(weighted, tmp_path):
 
 
 def test_an_ensemble_with_one_minimum_says_that_it_has_no_spread():
-    table = line(40)
+    table = line(64)  # As in tests/combinations.py, whose compiled programs then serve.
     with pytest.warns(pb.FitWarning, match="one point estimate"):
-        posterior = pb.fit("y ~ x", table, pb.Ensemble(members=5), seed=0)
+        posterior = pb.fit("y ~ x", table, pb.Ensemble(members=4), seed=0)
     np.testing.assert_allclose(posterior.draws["x"], np.polyfit(table["x"], table["y"], 1)[0], atol=1e-6)
 
 
