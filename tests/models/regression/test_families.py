@@ -60,7 +60,7 @@ def test_families_agree_with_statsmodels(family, link, theirs, simulate):
 def test_student():
     y = 1 + X + 0.5 * np.random.default_rng(1).standard_t(3, N)
     fit = TLinearModel(y, DESIGN).fit(start_params=[1, 1, 3, 0.5], method="bfgs", disp=0)
-    posterior = pb.fit(pb.Regression("y ~ x", family="student"), {"x": X, "y": y}, seed=0)
+    posterior = pb.fit(pb.Regression("y ~ x", family="student"), {"x": X, "y": y}, seed=0, draws=2000)
     assert_near_likelihood_fit(posterior, ["Intercept", "x"], fit)
     assert abs(posterior.draws["nu"].mean() - fit.params[2]) < 0.5 * fit.bse[2]
 
@@ -82,7 +82,7 @@ def test_negative_binomial_with_an_offset():
     fit = sm.NegativeBinomial(y, DESIGN, exposure=exposure).fit(disp=0)
 
     model = pb.Regression("y ~ x + offset(log(t))", family="negative_binomial")
-    posterior = pb.fit(model, {"x": X, "y": y, "t": exposure}, seed=0)
+    posterior = pb.fit(model, {"x": X, "y": y, "t": exposure}, seed=0, draws=2000)
 
     assert_near_likelihood_fit(posterior, ["Intercept", "x"], fit)
     assert np.mean(1 / posterior.draws["size"]) == pytest.approx(fit.params[2], abs=0.3 * fit.bse[2])
@@ -96,9 +96,8 @@ def test_binomial():
     wins = rng.binomial(trials, special.expit(X))
     fit = sm.GLM(np.column_stack([wins, trials - wins]), DESIGN, families.Binomial()).fit()
 
-    posterior = pb.fit(
-        pb.Regression("wins | trials(n) ~ x", family="binomial"), {"x": X, "wins": wins, "n": trials}, seed=0
-    )
+    model = pb.Regression("wins | trials(n) ~ x", family="binomial")
+    posterior = pb.fit(model, {"x": X, "wins": wins, "n": trials}, seed=0, draws=2000)
 
     assert_near_likelihood_fit(posterior, ["Intercept", "x"], fit)
     assert posterior.predict({"x": [0], "n": [100]}, conformal=False)["mean"][0] == pytest.approx(
@@ -114,9 +113,9 @@ def test_rows_with_no_trials_are_as_if_absent():
     table["wins"] = np.random.default_rng(1).binomial(trials, 0.3)
     model = pb.Regression("wins | trials(n) ~ x", family="binomial")
 
-    posterior = pb.fit(model, table, seed=0)
+    posterior, without = (pb.fit(model, rows, seed=0, draws=1000) for rows in (table, table[:N]))
 
-    np.testing.assert_array_equal(posterior.draws["x"], pb.fit(model, table[:N], seed=0).draws["x"])
+    np.testing.assert_array_equal(posterior.draws["x"], without.draws["x"])
     assert posterior.info["rows"] == N
     assert "68 rows with 0 trials" in posterior.info["notes"][0]
     with pytest.raises(pb.DataError, match="from 0 to the number of trials"):
@@ -128,7 +127,7 @@ def test_categorical():
     fit = sm.MNLogit(codes, DESIGN).fit(disp=0)
     table = pd.DataFrame({"x": X, "y": np.array(["ash", "elm", "oak"])[codes]})
 
-    posterior = pb.fit(pb.Regression("y ~ x", family="categorical"), table, seed=0)
+    posterior = pb.fit(pb.Regression("y ~ x", family="categorical"), table, seed=0, draws=2000)
 
     assert_near_likelihood_fit(posterior, ["Intercept[elm]", "x[elm]", "Intercept[oak]", "x[oak]"], fit)
     predicted = posterior.predict(table[:4])

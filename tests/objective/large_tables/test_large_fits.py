@@ -72,6 +72,7 @@ def test_a_table_in_memory_keeps_its_rows_through_saving(in_memory, visits, tmp_
     assert loaded._result.rows.fitted("a test").objective.rate == pytest.approx(in_memory.rate)
 
 
+@pytest.mark.usefixtures("unoptimised")
 def test_a_fit_to_a_file_predicts_after_saving_and_refuses_what_needs_rows(from_file, visits, tmp_path):
     from_file.save(tmp_path / "fit.nc")
     loaded, new = pb.load(tmp_path / "fit.nc"), visits.tail(2)
@@ -125,6 +126,7 @@ def test_partitions_calibrate_the_coefficients_beside_a_size_that_runs_to_infini
         assert posterior.draws[name].std() == pytest.approx(classical.bse[name], rel=0.08)
 
 
+@pytest.mark.usefixtures("unoptimised")
 def test_a_response_in_tiny_units_gets_least_squares_with_its_sandwich(visits, tmp_path):
     table = visits.head(21_000).assign(y=lambda rows: 1e-14 * rows.visits)
     table.to_parquet(tmp_path / "tiny.parquet")

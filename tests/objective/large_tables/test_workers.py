@@ -173,6 +173,7 @@ def test_executors_that_cannot_work_are_refused_and_an_idle_one_is_noted(client)
     assert "not used" in pb.fit(exact, line(), executor=client).info["notes"][-1]
 
 
+@pytest.mark.usefixtures("unoptimised")
 def test_the_command_line_takes_a_scheduler(client, tmp_path, capsys):
     line().to_csv(path := tmp_path / "line.csv", index=False)
     words = ["fit", str(path), "y ~ x", "--update", "bootstrap", "--draws", "200", "--json", "--scheduler"]

@@ -18,6 +18,7 @@ SCORES = ["R-log", "I-log", "R-square", "I-square"]
 RNG = np.random.default_rng(0)
 SMALL = pd.DataFrame({"x": 1 + RNG.normal(size=40)}).assign(y=lambda t: 0.5 + t.x + RNG.normal(size=40))
 MEAN, COV = np.array([0.3, 0.5]), np.array([[0.6, -0.2], [-0.2, 0.4]])
+ROOT = np.linalg.cholesky(COV)
 
 
 def conjugate(a=6.0):
@@ -26,7 +27,7 @@ def conjugate(a=6.0):
 
 def program(x, y, present):
     variance = numpyro.sample("variance", dist.InverseGamma(6.0, 5.0))
-    beta = numpyro.sample("beta", dist.MultivariateNormal(MEAN, variance * COV))
+    beta = MEAN + ROOT @ numpyro.sample("whitened", dist.Normal(0, variance**0.5).expand([2]))
     numpyro.sample("y", dist.Normal(beta[0] + beta[1] * x, variance**0.5).mask(present), obs=y)
 
 

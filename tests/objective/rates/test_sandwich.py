@@ -126,8 +126,11 @@ def test_the_median_of_tied_scores_reaches_the_values_that_the_sign_test_allows(
     assert 2.5 < summary.loc["Intercept", "lower"] < 3 < summary.loc["Intercept", "upper"] < 3.5
 
 
-def tight_prior(y):
+def tight_prior(y, factor):
     numpyro.sample("mu", dist.Normal(1, 0.1))
+
+
+SCALED_LOSS = losses.Custom(lambda params, data: data["factor"] * (data["y"] - params["mu"]) ** 2)
 
 
 @pytest.mark.parametrize("factor", [1e-6, 1, 1e6])
@@ -135,9 +138,10 @@ def test_the_prior_keeps_its_share_and_the_losses_size_is_irrelevant(factor):
     y = np.random.default_rng(0).normal(0, 2, 50)
     variance = np.sum((y - y.mean()) ** 2) / 49**2
     precision = 1 / variance + 100
-    loss = losses.Custom(lambda params, data: factor * (data["y"] - params["mu"]) ** 2)
 
-    posterior = pb.fit(tight_prior, {"y": y}, pb.Gibbs(loss), seed=0)
+    posterior = pb.fit(
+        tight_prior, {"y": y, "factor": np.full(50, float(factor))}, pb.Gibbs(SCALED_LOSS), seed=0
+    )
     assert_moments(posterior, {"mu": ((y.mean() / variance + 100) / precision, precision**-0.5)})
 
 

@@ -167,7 +167,7 @@ def test_sleepstudy_with_five_slipped_decimal_points():
     table, slipped = pb.datasets.load("sleepstudy"), [9, 48, 87, 129, 168]
     table["Reaction"] *= unit * np.where(table.index.isin(slipped), 10, 1)
 
-    posterior = pb.fit("Reaction ~ Days + (Days|Subject)", table, pb.Robust(), seed=0)
+    posterior = pb.fit("Reaction ~ Days + (Days|Subject)", table, pb.Robust(), seed=0, draws=2000)
 
     slope = posterior.draws["Days"] / unit
     assert abs(slope.mean() - 10.4) < 1
@@ -195,7 +195,7 @@ def test_outliers_in_a_hierarchical_numpyro_model():
     y = rng.normal(0, 4, 10)[group] + rng.normal(size=120)
     y[[3, 40, 77]] += 60
 
-    posterior = robust(model, {"group": group, "y": y})
+    posterior = robust(model, {"group": group, "y": y}, draws=1000)
 
     assert discounted(posterior) == [3, 40, 77]
     assert abs(posterior.draws["s"].mean() - 1) < 0.2
@@ -214,7 +214,7 @@ def test_multivariate_rows_and_a_second_site():
     pairs, counts = rng.multivariate_normal([1, 3], [[1, 0.9], [0.9, 1]], 80), rng.poisson(np.e, 40)
     pairs[5], counts[7] = [3, 1], 40  # The pair is odd only jointly.
 
-    posterior = robust(model, {"pairs": pairs, "counts": counts})
+    posterior = robust(model, {"pairs": pairs, "counts": counts}, draws=1000)
 
     assert discounted(posterior) == [("pairs", 5), ("counts", 7)]
     assert np.all(np.abs(posterior.draws["mu"].mean(axis=0) - [1, 3]) < 3 * posterior.draws["mu"].std(axis=0))
@@ -254,7 +254,7 @@ def collapsible(prior):
 )
 def test_priors_that_let_the_noise_collapse(loss, prior, is_improper):
     data = {"y": pb.datasets.load("newcomb").iloc[:, 0]}
-    posterior = quiet_fit(collapsible(prior), data, pb.Gibbs(loss, rate=1))
+    posterior = quiet_fit(collapsible(prior), data, pb.Gibbs(loss, rate=1), draws=1000)
     assert warned(posterior, "improper") == is_improper
     assert abs(posterior.draws["mu"].mean() - 27.6) < 0.3
 
