@@ -282,11 +282,11 @@ def _pool(whole: Outcome, bags: list[_Bag], run: Run) -> tuple[Outcome, np.ndarr
 
 def _pass_on_warnings(bags: list[_Bag], record: Record) -> None:
     """Repeat once each kind of warning that the fit to all the rows did not give. A rare one becomes a note."""
-    kind_of = partial(_NUMBERS_AND_NAMES.sub, "")
-    known = {kind_of(warning) for warning in record.warnings}
+    without_details = partial(_NUMBERS_AND_NAMES.sub, "")
+    known = {without_details(warning) for warning in record.warnings}
     counts, examples = Counter[str](), {}
     for bag in bags:
-        by_kind = {kind_of(warning): warning for warning in bag.warnings}
+        by_kind = {without_details(warning): warning for warning in bag.warnings}
         counts.update(kind for kind in by_kind if kind not in known)
         examples = by_kind | examples
     for kind, count in counts.items():
