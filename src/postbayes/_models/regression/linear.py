@@ -274,7 +274,7 @@ class Linear(eqx.Module):
         """Whether the response is the linear predictor plus Normal noise."""
         return FAMILIES[self.family].has_normal_noise and self.link == "identity"
 
-    def on_rows(self, rows: Array) -> Self:
+    def on_rows(self, rows: Array | np.ndarray) -> Self:
         """The same regression on some of its rows."""
         by_row = {"y": self.y, "offset": self.offset, "trials": self.trials}
         groups = tuple(replace(group, codes=group.codes[rows], z=group.z[:, rows]) for group in self.groups)

@@ -36,14 +36,8 @@ def pad(problem: Problem) -> Problem:
     if linear is None or problem.conjugate or count > _MAX_PADDED or padded_length(count) == count:
         return problem
     rows = np.arange(padded_length(count)) % count
-
-    def repeat(values: jax.Array) -> np.ndarray:
-        return np.asarray(values).take(rows, axis=-1)
-
-    by_row = jax.tree.map(repeat, {name: getattr(linear, name) for name in _ROW_ARRAYS})
-    groups = tuple(replace(group, codes=repeat(group.codes), z=repeat(group.z)) for group in linear.groups)
     units = problem.units.take(rows).with_frequency(np.pad(problem.frequency, (0, rows.size - count)))
-    return _replace_rows(problem, replace(linear, **by_row, groups=groups), problem.data.take(rows), units)
+    return _replace_rows(problem, _on_host(linear).on_rows(rows), problem.data.take(rows), units)
 
 
 def condense(problem: Problem) -> Problem | None:
@@ -110,7 +104,13 @@ def with_rows(model: CompiledModel, *arrays: ArrayLike | None) -> CompiledModel:
     return replace(model, function=replace(linear, **dict(zip(_ROW_ARRAYS, arrays, strict=True))))
 
 
-def take_rows(model: CompiledModel, rows: np.ndarray) -> CompiledModel:
-    """A regression without group terms, on some of its rows."""
-    arrays = [getattr(model.function, name) for name in _ROW_ARRAYS]
-    return with_rows(model, *(None if array is None else np.asarray(array)[..., rows] for array in arrays))
+def select_rows(model: CompiledModel, rows: np.ndarray) -> CompiledModel:
+    """A regression on some of its rows, for use outside compiled code."""
+    linear = Linear.of(model)
+    assert linear is not None
+    return replace(model, function=_on_host(linear).on_rows(rows))
+
+
+def _on_host(linear: Linear) -> Linear:
+    """The regression with NumPy's arrays in place of JAX's, so that indexing them compiles nothing."""
+    return jax.tree.map(lambda leaf: np.asarray(leaf) if isinstance(leaf, jax.Array) else leaf, linear)

@@ -106,8 +106,8 @@ def prior_draws(task: Task, rule: Rate, count: int) -> np.ndarray:
         raise RefusedError(rule, reason, "Use a proper prior, such as the default one")
     task.run.progress.stage("Drawing from the prior")
     prior, start = task.objective.replace(rate=0.0), task.pilot.start
-    peaks = modes.find_modes(prior, [start]) if has_useful_mode(task.problem) else []
-    draws = sampling.draw(quiet_task(task), prior, mode_search.PosteriorModes(peaks), start, count)
+    prior_modes = modes.find_modes(prior, [start]) if has_useful_mode(task.problem) else []
+    draws = sampling.draw(quiet_task(task), prior, mode_search.PosteriorModes(prior_modes), start, count)
     if _is_unusable(draws):
         task.run.record.warn(
             f"The sampler could not explore the prior, so the choice of {rule!r} is in doubt."

@@ -19,14 +19,13 @@ from postbayes._errors import plural
 from postbayes._models.problem import Problem
 from postbayes._models.regression.linear import Linear
 from postbayes._models.regression.rough_fit import MAX_ROWS
-from postbayes._models.regression.stand_ins import sampled_rows, take_rows
+from postbayes._models.regression.stand_ins import sampled_rows, select_rows
 from postbayes._objective import mode_search, pilots, propriety
 from postbayes._objective.objective import Objective, has_useful_mode
 from postbayes._objective.robust import leverage, misfit, tails
 from postbayes._objective.robust.misfit import Cause
 from postbayes._objective.robust.residuals import FAR, Band, Residuals
 from postbayes._objective.task import Task, prepare
-from postbayes.losses._base import SiteScorer
 from postbayes.losses._density import Beta, Log
 
 _ROWS_PER_COEFFICIENT = 8
@@ -307,7 +306,7 @@ def _fit_log_loss(problem: Problem, start: np.ndarray) -> Residuals:
 
 
 def _log_objective(problem: Problem) -> Objective:
-    return Objective.of(problem, SiteScorer((Log(),) * len(problem.y))).replace(rate=_WEAK_PRIOR_RATE)
+    return Objective.of(problem).replace(rate=_WEAK_PRIOR_RATE)
 
 
 # Large regressions
@@ -320,7 +319,7 @@ def gross_errors(problem: Problem, band: Band) -> np.ndarray:
         return band.errors(problem.model) & is_present
     # The last block wraps around, so that all have one length and share compiled code.
     blocks = (np.arange(start, start + MAX_ROWS) % count for start in range(0, count, MAX_ROWS))
-    is_outside = np.concatenate([band.errors(take_rows(problem.model, rows)) for rows in blocks])
+    is_outside = np.concatenate([band.errors(select_rows(problem.model, rows)) for rows in blocks])
     return is_outside[:count] & is_present
 
 
@@ -334,6 +333,6 @@ def _sample_of(problem: Problem) -> Problem:
     if not _is_large(problem):
         return problem
     rows, copies = sampled_rows(problem, MAX_ROWS)
-    model = on_device(take_rows(problem.model, rows))
+    model = on_device(select_rows(problem.model, rows))
     units = problem.units.independent().take(rows).with_frequency(copies * 1.0)
     return replace(problem, model=model, data=problem.data.take(rows), units=units)
