@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from postbayes._results.storage.loading import load
     from postbayes._updates.bootstrap.bagged import Bagged
     from postbayes._updates.bootstrap.update import Bootstrap
-    from postbayes._updates.gibbs import Bayes, Gibbs, Power, Robust
+    from postbayes._updates.gibbs import Bayes, Calibrated, Gibbs, Power, Robust
     from postbayes._updates.martingale.update import Martingale
     from postbayes._updates.particles.update import Ensemble, Flow
     from postbayes._updates.variational.update import Variational
@@ -32,6 +32,7 @@ __all__ = [
     "Bagged",
     "Bayes",
     "Bootstrap",
+    "Calibrated",
     "Certificate",
     "Check",
     "Comparison",

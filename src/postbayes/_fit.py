@@ -26,21 +26,22 @@ from postbayes._objective.values import log_priors
 from postbayes._results.posterior import Posterior
 from postbayes._results.result import Result, Source
 from postbayes._updates.base import Outcome, Update, check_update, obstacle_to_partitions, refusal
-from postbayes._updates.gibbs import Bayes
+from postbayes._updates.gibbs import Bayes, Calibrated
 from postbayes._validation import choice, seed_or_new, whole_number
-
-_BAYES = Bayes()
 
 
 def fit(
     model: Any,
     data: Any = None,
-    update: Update = _BAYES,
+    update: Update | None = None,
     *,
     draws: int = 4000,
     seed: int | None = None,
     frequency: Any = None,
     cluster: Any = None,
+    time: Any = None,
+    weights: Any = None,
+    strata: Any = None,
     dropna: bool = False,
     progress: bool | None = None,
     engine: Literal["auto", "independence", "nuts", "smc"] = "auto",
@@ -53,12 +54,19 @@ def fit(
         model: A formula, a `Regression`, a NumPyro model function or a PyMC model.
         data: For a formula, a pandas, polars or Dask DataFrame, a dict of columns or a file's path. For a
             NumPyro model, a dict of its keyword arguments. For a PyMC model, None.
-        update: How the data change the prior: `Bayes()`, `Robust()`, `Power(rate)` or `Gibbs(loss)`.
+        update: How the data change the prior: `Bayes()`, `Calibrated()`, `Robust()`, `Power(rate)` or
+            `Gibbs(loss)`. By default `Bayes()`, or `Calibrated()` if `cluster`, `time`, `weights` or `strata` is given.
         draws: How many draws to return.
         seed: The same seed gives the same draws. Without one, a seed is drawn and kept in `.info`.
         frequency: A column's name or an array: how many copies each row stands for. The fit equals that of
             the expanded table. These are not survey weights.
-        cluster: A column's name or an array: the independent unit, for calibration.
+        cluster: A column's name or an array: the independent unit. A list of two, such as `["firm", "year"]`,
+            allows for correlation within either.
+        time: A column's name or an array of numbers or dates, which orders the rows of a series. With `cluster`,
+            those of a panel. Neighbouring times may then be correlated.
+        weights: A column's name or an array: survey or inverse-probability weights. Their scale does not matter.
+            A row of weight 0 lies outside the subpopulation of interest.
+        strata: A column's name or an array: the strata within which a survey drew its clusters, or its rows.
         dropna: Leave out rows with a missing value in a column that is used. Otherwise they are an error.
         progress: By default it shows on a terminal or in a notebook, once the work is slow.
         engine: By default the cheapest sampler that passes its own checks.
@@ -80,7 +88,10 @@ def fit(
         >>> list(posterior.draws)
         ['Intercept', 'rm', 'log(lstat)', 'sigma']
     """
-    rows = Rows.of(data, frequency=frequency, cluster=cluster, dropna=dropna, factors=factors)
+    design = {"cluster": cluster, "time": time, "weights": weights, "strata": strata}
+    rows = Rows.of(data, frequency=frequency, dropna=dropna, factors=factors, **design)
+    if update is None:
+        update = Calibrated() if rows.has_design else Bayes()
     result = fit_quietly(
         model, rows, update, draws=draws, seed=seed, progress=progress, engine=engine, executor=executor
     )
@@ -127,6 +138,7 @@ def _route(
     with ExitStack() as cleanup:  # It removes any partitions that had to wait on disk.
         rows = _read(model, given, update, run, cleanup)
         problem = _bind(model, rows, update, run, earlier)
+        _refuse_weighted_effects(problem)
         outcome = update._run(problem, run)
 
     # A custom loss may have decided what the rows are.
@@ -159,6 +171,15 @@ def _bind(model: Model, rows: Rows, update: Update, run: Run, earlier: Task | No
     problem = model._bind(rows, run.record, model._anchors_for_more_rows(earlier.problem.origin.anchors))
     run.record.choose(updated_from_rows=earlier.problem.count)
     return problem.with_origin(held_scales=earlier.pilot.scales)
+
+
+def _refuse_weighted_effects(problem: Problem) -> None:
+    """Refuse sampling weights beside latent values. Their priors would need weights too, or the fit is biased."""
+    if problem.units.is_weighted and problem.has_latent_values:
+        raise ModelError(
+            "weights does not go with group effects or other latent values, which would need weights of their own. "
+            "Leave the group term out, and pass the group as cluster."
+        )
 
 
 def fit_with_more_rows(result: Result, more: Rows, seed: int) -> Result:

@@ -25,7 +25,7 @@ HOMES = {
     "_data.tables": ("read_table",),
     "_updates.bootstrap.bagged": ("Bagged",),
     "_updates.bootstrap.update": ("Bootstrap",),
-    "_updates.gibbs": ("Bayes", "Gibbs", "Power", "Robust"),
+    "_updates.gibbs": ("Bayes", "Calibrated", "Gibbs", "Power", "Robust"),
     "_updates.martingale.update": ("Martingale",),
     "_updates.particles.update": ("Ensemble", "Flow"),
     "_updates.variational.update": ("Variational",),

@@ -11,7 +11,7 @@ import pandas as pd
 
 from postbayes._data.tables import as_table
 from postbayes._data.tables.sources import Batches, is_dask
-from postbayes._data.units import Units
+from postbayes._data.units import FEWEST_PANEL_PERIODS, SideColumns, Units
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import DataError, ModelError, listing, plural, suggestion
 
@@ -21,8 +21,19 @@ TableOrArrays = pd.DataFrame | dict[str, Any]
 Factors = Mapping[str, Literal["prior", "data"]]
 """Whether each `numpyro.factor` or PyMC `Potential` belongs to the prior or to the data."""
 
-SIDE_COLUMNS = ("frequency", "cluster")
-"""The arguments of `fit` that have a value for each row, and say how the rows were gathered."""
+SIDE_COLUMNS = ("frequency", "cluster", "second_cluster", "time", "weights", "strata")
+"""The columns that say how the rows were gathered. Each is an argument of `fit`, but `cluster` may give two."""
+
+_CONFLICTS = {
+    ("frequency", "time"): "frequency makes copies of a row, and with time each row needs a time of its own.",
+    ("frequency", "strata"): "strata does not go with frequency. Give each sampled unit a row of its own.",
+    (
+        "strata",
+        "time",
+    ): "strata does not go with time. For a survey in waves, give its strata and clusters alone.",
+    ("strata", "second_cluster"): "With strata, cluster takes one column: the unit that was sampled first.",
+    ("time", "second_cluster"): "With time, cluster takes one column: the unit of the panel.",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +57,18 @@ class Rows:
     @classmethod
     def of(cls, data: Any, *, dropna: bool = False, factors: Factors | None = None, **side: Any) -> Self:
         """The rows from arguments as `fit` takes them, where None means that a side column is absent."""
-        return cls(data, {name: given for name, given in side.items() if given is not None}, dropna, factors)
+        side = {name: given for name, given in side.items() if given is not None}
+        if "cluster" in side:
+            side |= zip(("cluster", "second_cluster"), _cluster_columns(side["cluster"]), strict=False)
+        for pair, message in _CONFLICTS.items():
+            if side.keys() >= set(pair):
+                raise ModelError(message)
+        return cls(data, side, dropna, factors)
+
+    @property
+    def has_design(self) -> bool:
+        """Whether the user has said that the rows are anything but an independent sample with equal weights."""
+        return bool(self.side.keys() - {"frequency"})
 
     @property
     def reserved(self) -> list[str]:
@@ -72,6 +94,8 @@ class Rows:
         """Why a fit by partitions cannot take these arguments, as a clause about that fit."""
         if "cluster" in self.side:
             return "that takes no cluster, whose rows may lie in several partitions"
+        if self.has_design:
+            return "that takes no time, weights or strata"
         if self.factors:
             return "that takes no factors"
         if self.side_arrays:
@@ -94,10 +118,10 @@ class Rows:
 
     def require_reserved(self, available: Sequence[Any]) -> None:
         """Refuse a table whose columns lack one that a side column names."""
-        for name in self.reserved:
-            if name not in available:
+        for name, given in self.side.items():
+            if isinstance(given, str) and given not in available:
                 raise DataError(
-                    f'frequency or cluster names "{name}", which is not a column. {suggestion(name, available)}'
+                    f'{argument_of(name)} names "{given}", which is not a column. {suggestion(given, available)}'
                 )
 
     def usable(
@@ -113,7 +137,7 @@ class Rows:
         table = self.data
         if how_read := table.attrs.get("postbayes.read"):
             record.choose(file=how_read)
-        side = {name: self._side_column(name) for name in self.side}
+        sampled = side = {name: self._side_column(name) for name in self.side}
 
         keep = _complete_rows(table, used, side) if self.dropna else np.ones(len(table), dtype=bool)
         dropped = table.index[~keep]
@@ -128,7 +152,9 @@ class Rows:
         if not keep.all():
             table, side = table.loc[keep], {name: column.loc[keep] for name, column in side.items()}
 
-        return present_rows(table, Units.plain(table.index).with_side_columns(side))
+        units = Units.plain(table.index).with_side_columns(side, sampled)
+        note_design(units, side, record)
+        return present_rows(table, units)
 
     def followed_by(self, more: Self, lengths: Collection[int]) -> Self:
         """These rows and then more. Among named arrays, those with one of these `lengths` run over the rows."""
@@ -142,7 +168,7 @@ class Rows:
         for name in SIDE_COLUMNS:
             if (name in more.side) != (name in self.side_arrays):
                 raise DataError(
-                    f"Give update the new rows' {name} if, and only if, the fit had it as an array."
+                    f"Give update the new rows' {argument_of(name)} if, and only if, the fit had it as an array."
                 )
             if name not in more.side:
                 continue
@@ -175,6 +201,7 @@ def first_rows(codes: np.ndarray, most: int) -> np.ndarray:
 
 def per_row(argument: str, given: Any, index: pd.Index) -> pd.Series:
     """An array that was given for `argument`, as a Series on the rows. A Series is matched by its labels."""
+    argument = argument_of(argument)
     if isinstance(given, pd.Series) and not given.index.equals(index):
         if given.index.is_unique and index.is_unique and index.isin(given.index).all():
             return given.reindex(index)
@@ -184,11 +211,42 @@ def per_row(argument: str, given: Any, index: pd.Index) -> pd.Series:
         )
     values = given.array if isinstance(given, pd.Series) else np.asarray(given)
     if values.shape != (len(index),):
+        limit = " It may list two columns, but no more." if argument == "cluster" and values.size < 6 else ""
         raise DataError(
             f"{argument} must be a column's name or have one value for each of the "
-            f"{plural(len(index), 'row')}, but its shape is {values.shape}."
+            f"{plural(len(index), 'row')}, but its shape is {values.shape}.{limit}"
         )
-    return pd.Series(values, index=index)
+    return pd.Series(values, index=index, name=getattr(given, "name", None))
+
+
+def argument_of(side_column: str) -> str:
+    """The argument of `fit` that gives one of the `SIDE_COLUMNS`."""
+    return side_column.removeprefix("second_")
+
+
+def note_design(units: Units, side: SideColumns, record: Record) -> None:
+    """Record the design, with whatever was decided about it."""
+    if not units.arguments or not units.present.any():
+        return
+    record.choose(design=units.describe())
+    left_out = np.count_nonzero(units.scale == 0) if units.is_weighted else 0
+    if left_out:
+        in_strata = "" if units.stratum is None else " They still count in the sizes of their strata."
+        record.note(f"Left out {plural(int(left_out), 'row')} of weight 0.{in_strata}")
+    if units.stratum_size is not None:
+        lonely = side["strata"].loc[units.present & (units.stratum_size == 1)].unique()
+        if len(lonely):
+            record.note(
+                f"Only one {units.noun} was sampled in stratum {listing(lonely)}. It is compared with the mean of "
+                "all, which errs on the wide side."
+            )
+        if "cluster" in side and side["cluster"].loc[units.present].nunique() < units.count:
+            record.note("The clusters' labels repeat across strata, so they are read within each stratum.")
+    if units.is_clustered and units.period is not None and len(units.groupings) == 1:
+        record.note(
+            f"With fewer than {FEWEST_PANEL_PERIODS} periods, shocks that the clusters share cannot be measured, "
+            "so the intervals are by cluster alone. An effect for each period takes such shocks out."
+        )
 
 
 def note_empty_rows(count: int, record: Record) -> None:
@@ -196,6 +254,22 @@ def note_empty_rows(count: int, record: Record) -> None:
     record.note(
         f"Left out {plural(count, 'row')} with 0 trials, which say nothing about the chance of a success."
     )
+
+
+def _cluster_columns(cluster: Any) -> list[Any]:
+    """The one or two columns that the argument `cluster` gives, each as a name or an array."""
+    if isinstance(cluster, pd.DataFrame):
+        cluster = [column for _, column in cluster.items()]
+    if not isinstance(cluster, list | tuple):
+        return [cluster]
+    first = next(iter(cluster), None)
+    lists_arrays = isinstance(first, list | np.ndarray | pd.Series | pd.Categorical)
+    lists_names = len(cluster) <= 2 and isinstance(first, str)
+    if not (lists_arrays or lists_names):
+        return [cluster]
+    if len(cluster) > 2:
+        raise ModelError(f"cluster may list two columns, but no more, and it has {len(cluster)}.")
+    return list(cluster)
 
 
 def _complete_rows(table: pd.DataFrame, used: Sequence[str], side: Mapping[str, pd.Series]) -> np.ndarray:

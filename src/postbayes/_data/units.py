@@ -1,7 +1,8 @@
 """How the rows were gathered: which of them are independent, and how much each one counts.
 
-An independent unit is one copy of a row or, if there are clusters, one cluster. Whatever counts units, adds up
-scores by unit, resamples them or leaves them out asks `Units`, so another way of gathering rows is added here.
+A unit is one copy of a row or, if there are clusters, one cluster. Strata, a second clustering or an order in time
+tie the units to one another, as their `groupings` say. Whatever counts units, adds up scores by unit, resamples them
+or leaves them out asks `Units`, so another way of gathering rows is added here.
 """
 
 from collections.abc import Iterator, Mapping
@@ -12,7 +13,16 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from postbayes._errors import DataError, plural
+from postbayes._data import side_columns
+from postbayes._data.groupings import Grouping, combine
+from postbayes._errors import plural
+
+SideColumns = Mapping[str, pd.Series]
+
+FEWEST_PANEL_PERIODS = 4
+"""With fewer, shocks that a panel's units share cannot be measured, and only the clusters count."""
+
+_LABELS = ("cluster", "second_cluster", "period", "stratum", "stratum_size")
 
 _LARGEST_URN = 10**9 - 1
 """NumPy cannot draw without replacement from more."""
@@ -26,13 +36,23 @@ class Units:
         index: The rows' labels.
         frequency: How many copies each row stands for; 0 for a masked row.
         scale: A factor on each row's loss that does not change how many observations there are.
-        cluster: The code of each row's cluster, counted from 0. None if the rows are independent.
+        cluster: The code of each row's cluster, counted from 0. It and the next four are None where they do not apply.
+        second_cluster: The same for a second clustering, which crosses the first.
+        period: The rank of each row's time among the distinct times.
+        stratum: The code of each row's stratum. No cluster lies in two.
+        stratum_size: How many units were drawn in the row's stratum, with those that have no row here.
+        is_weighted: Whether `scale` holds sampling weights, scaled to a mean of 1.
     """
 
     index: pd.Index
     frequency: np.ndarray
     scale: np.ndarray
     cluster: np.ndarray | None = None
+    second_cluster: np.ndarray | None = None
+    period: np.ndarray | None = None
+    stratum: np.ndarray | None = None
+    stratum_size: np.ndarray | None = None
+    is_weighted: bool = False
 
     @classmethod
     def of(cls, frequency: np.ndarray, cluster: np.ndarray | None = None) -> Self:
@@ -46,29 +66,83 @@ class Units:
 
     # Other designs, made from this one.
 
-    def with_side_columns(self, side: Mapping[str, pd.Series]) -> Self:
-        """The design that the user describes, by a value for each row under the names of `fit`'s arguments."""
+    def with_side_columns(self, side: SideColumns, sampled: SideColumns | None = None) -> Self:
+        """The design that the user describes, by a value for each row under the names in `SIDE_COLUMNS`.
+
+        A row of weight 0 is masked. If some rows have been dropped, `sampled` has the columns as they were before,
+        since a stratum's size counts every cluster that was drawn.
+        """
         units = self
         if "frequency" in side:
-            units = units.with_frequency(units.frequency * checked_frequencies(side["frequency"]))
-        if "cluster" in side:
-            cluster = np.zeros(len(units.index), dtype=int)
-            cluster[units.present] = _cluster_codes(side["cluster"].loc[units.present])
-            units = replace(units, cluster=cluster)
-        return units
+            units = units.with_frequency(
+                units.frequency * side_columns.checked_frequencies(side["frequency"])
+            )
+        if "weights" in side:
+            units = units._with_weights(side_columns.checked_weights(side["weights"]))
+        present = units.present
+        if not present.any():
+            return units
+        kept = side if present.all() else {name: column.loc[present] for name, column in side.items()}
+
+        labels = _design_labels(kept, sampled or side)
+        for name, values in labels.items():  # A masked row is given the first label.
+            labels[name] = np.full(present.size, values[0])
+            labels[name][present] = values
+        return replace(units, **labels)
+
+    def _with_weights(self, weights: np.ndarray) -> Self:
+        frequency = self.frequency * (weights > 0)
+        mean = np.average(weights, weights=frequency) if frequency.any() else 1.0
+        return replace(self, frequency=frequency, scale=self.scale * weights / mean, is_weighted=True)
 
     def with_frequency(self, frequency: np.ndarray) -> Self:
         """The same rows with so many copies of each."""
         return replace(self, frequency=frequency)
 
     def independent(self) -> Self:
-        """The same rows, treated as independent of one another."""
-        return replace(self, cluster=None)
+        """The same rows, treated as independent of one another. They keep their weights."""
+        return replace(self, **dict.fromkeys(_LABELS))
 
     def take(self, rows: np.ndarray) -> Self:
         """The design of some rows, chosen by position or by a mask."""
-        cluster = None if self.cluster is None else self.cluster[rows]
-        return type(self)(pd.Index(self.index[rows]), self.frequency[rows], self.scale[rows], cluster)
+        arrays = {name: getattr(self, name) for name in ("frequency", "scale", *_LABELS)}
+        taken = {name: values[rows] for name, values in arrays.items() if values is not None}
+        return replace(self, index=pd.Index(self.index[rows]), **taken)
+
+    # Describing.
+
+    @property
+    def are_independent(self) -> bool:
+        """Whether each copy of a row was drawn on its own, with or without weights."""
+        return self.cluster is None and self.period is None and self.stratum is None
+
+    @property
+    def arguments(self) -> list[str]:
+        """The arguments of `fit` that describe this design, apart from `frequency`."""
+        is_given = {
+            "cluster": self.cluster is not None,
+            "time": self.period is not None,
+            "weights": self.is_weighted,
+            "strata": self.stratum is not None,
+        }
+        return [name for name in is_given if is_given[name]]
+
+    def describe(self) -> str:
+        """The design in a few words, such as `weighted, 30 clusters, 15 strata`. Empty for plain rows."""
+
+        def distinct(codes: np.ndarray) -> int:
+            return int(np.count_nonzero(np.bincount(codes, self.frequency)))
+
+        parts = ["weighted"] if self.is_weighted else []
+        if self.cluster is not None:
+            crossed = "" if self.second_cluster is None else f" × {distinct(self.second_cluster):,}"
+            parts.append(f"{self.count:,}{crossed} clusters")
+        if self.period is not None:
+            parts.append(plural(distinct(self.period), "period"))
+        if self.stratum is not None:
+            count = distinct(self.stratum)
+            parts.append("1 stratum" if count == 1 else f"{count:,} strata")
+        return ", ".join(parts)
 
     # Counting.
 
@@ -162,15 +236,35 @@ class Units:
             return scores
         return np.column_stack([np.bincount(self.cluster, self.frequency * column) for column in scores.T])
 
-    def score_covariance(self, scores: np.ndarray) -> np.ndarray:
-        """Σ s sᵀ over the units: the sampling covariance of the total of centred scores (White 1982).
+    @cached_property
+    def groupings(self) -> tuple[Grouping, ...]:
+        """The groupings whose sums of squares estimate a variance.
 
-        The rows' scores are shaped (rows, parameters), and include `scale`.
+        Independent rows have none, and most designs one. Two clusterings and a panel have three: the clusters, the
+        second clusters or the periods, and the overlap of those two.
         """
-        by_unit = self.scores_by_unit(scores)
-        if self.is_clustered:
-            return by_unit.T @ by_unit
-        return by_unit.T * self.frequency @ by_unit
+        if self.stratum is not None and self.stratum_size is not None:
+            return (Grouping.of_strata(self.codes, self.stratum, self.stratum_size),)
+        if self.cluster is None:
+            return () if self.period is None else (Grouping.of_periods(self.period, is_panel=False),)
+        first = Grouping.of_clusters(self.cluster)
+        if self.second_cluster is not None:
+            second = Grouping.of_clusters(self.second_cluster)
+        elif self.period is not None and self.period.max() + 1 >= FEWEST_PANEL_PERIODS:
+            second = Grouping.of_periods(self.period, is_panel=True)
+        else:
+            return (first,)
+        return first, second, second.within(self.cluster)
+
+    def score_covariance(self, scores: np.ndarray) -> np.ndarray:
+        """The sampling covariance of the total of centred scores: Σ s sᵀ over independent units (White 1982).
+
+        The rows' scores are shaped (rows, parameters), and include `scale`. Nothing allows for small samples.
+        """
+        if self.are_independent:
+            return scores.T * self.frequency @ scores
+        parts = [grouping.covariance(grouping.adder(self.frequency) @ scores) for grouping in self.groupings]
+        return parts[0] if len(parts) == 1 else combine(*parts)
 
     # Resampling.
 
@@ -223,39 +317,29 @@ class Units:
         return np.bincount(rows, minlength=self.frequency.size).astype(float)
 
 
-def checked_frequencies(column: pd.Series) -> np.ndarray:
-    """How many copies each row stands for, from the user's column."""
-    values = pd.Series(pd.to_numeric(column, errors="coerce")).astype("float64").to_numpy()
-    is_invalid = ~np.isfinite(values) | (values < 0) | (values != np.floor(values))
-    if is_invalid.any():
-        raise DataError(
-            f"frequency{_column_name(column)} needs whole numbers of 0 or more, but has "
-            f"{other_values(column, is_invalid)}. It counts copies of a row; survey weights are not supported."
-        )
-    if not values.any():
-        raise DataError(f"frequency{_column_name(column)} is 0 in every row, which leaves no rows.")
-    return values
+def _design_labels(side: SideColumns, sampled: SideColumns) -> dict[str, np.ndarray]:
+    """Those of the `_LABELS` that the side columns give."""
+    labels = {}
+    for name in ("cluster", "second_cluster"):
+        if name in side:
+            labels[name] = side_columns.label_codes("cluster", side[name])
+    if "time" in side:
+        labels["period"] = side_columns.time_ranks(side["time"])
+        side_columns.refuse_repeated_times(side["time"], labels["period"], side.get("cluster"))
+    if "strata" in side:
+        labels["stratum"] = side_columns.label_codes("strata", side["strata"])
+        labels["stratum_size"] = _stratum_sizes(side["strata"], sampled)
+        if "cluster" in side:  # Surveys often number the clusters afresh in each stratum.
+            labels["cluster"] = side_columns.pair_codes(labels["stratum"], labels["cluster"])
+    for name in labels.keys() & {"cluster", "second_cluster"}:
+        side_columns.refuse_one_cluster(side[name], labels[name])
+    return labels
 
 
-def other_values(column: pd.Series, is_invalid: np.ndarray) -> str:
-    """A phrase for a column's invalid values: `3 other values (first: 2.5 in row 14)`."""
-    first = int(np.argmax(is_invalid))
-    value = column.iloc[first]
-    shown = f"{value:.15g}" if isinstance(value, float) else value
-    return f"{plural(int(is_invalid.sum()), 'other value')} (first: {shown} in row {column.index[first]})"
-
-
-def _cluster_codes(column: pd.Series) -> np.ndarray:
-    """Number the clusters from 0, in the order in which they first appear."""
-    codes = pd.factorize(column)[0]
-    is_missing = codes < 0
-    if is_missing.any():
-        raise DataError(
-            f"cluster{_column_name(column)} is missing in {plural(int(is_missing.sum()), 'row')} "
-            f"(first: row {column.index[int(is_missing.argmax())]})."
-        )
-    return codes
-
-
-def _column_name(column: pd.Series) -> str:
-    return "" if column.name is None else f' column "{column.name}"'
+def _stratum_sizes(strata: pd.Series, sampled: SideColumns) -> np.ndarray:
+    """How many clusters, or else rows, were sampled in each of these rows' strata."""
+    names = [name for name in ("strata", "cluster") if name in sampled]
+    drawn = pd.DataFrame({name: np.asarray(sampled[name]) for name in names}).dropna()
+    if "cluster" in sampled:
+        drawn = drawn.drop_duplicates()
+    return drawn["strata"].value_counts().loc[np.asarray(strata)].to_numpy()

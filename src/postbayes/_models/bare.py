@@ -9,9 +9,10 @@ import numpy as np
 import pandas as pd
 
 from postbayes._data.rows import Rows, TableOrArrays
+from postbayes._data.side_columns import other_values
 from postbayes._data.tables import as_table
 from postbayes._data.tables.sources import Batches
-from postbayes._data.units import Units, other_values
+from postbayes._data.units import Units
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import DataError, plural
 from postbayes._models.model import Capability, Model

@@ -2,25 +2,28 @@
 
 The *bread* H is the Hessian of the total loss, and the *meat* J = Σ s sᵀ sums the scores of the independent units.
 Everything here is whitened by H, so H is the identity, V equals J, and a unit's own Hessian is its leverage.
-`Objective.curvature` computes these for rows in memory or in partitions.
+`Objective.curvature` computes these for rows in memory or in partitions, and `dependence` has the meat of rows
+that come in clusters, in strata or in a series.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 from jax import Array
 from numpyro.distributions import Distribution
+from scipy.linalg import block_diag
 
+from postbayes._data.units import Units
 from postbayes._engines.modes import Mode
 from postbayes._models.problem import Problem
-from postbayes._objective.small_samples import AnyArray, Support, student_factor
+from postbayes._objective.dependence import RowTerms, Spread, measure_spread
+from postbayes._objective.small_samples import MAX_LEVERAGE, MAX_LONE_SHARE, AnyArray, Support
 from postbayes._objective.ties import Ties
 from postbayes._objective.values import jacobian_to_user, location_coordinates
 from postbayes.losses._base import Loss
 from postbayes.losses._residual import fitted_value
-
-_MAX_LEVERAGE = 0.75
 
 
 class Axes(NamedTuple):
@@ -50,19 +53,24 @@ class Axes(NamedTuple):
         contrasts = contrasts * (is_location[:, None] == is_location)
         return cls(basis, is_location, contrasts / np.linalg.norm(contrasts, axis=0), order)
 
+    @property
+    def blocks(self) -> list[np.ndarray]:
+        """Masks of the location's axes, and of the noise's if there are any."""
+        return [block for block in (self.is_location, ~self.is_location) if block.any()]
+
     def variances(self, covariance: np.ndarray) -> np.ndarray:
         """The variance of each contrast, under a covariance on `basis`."""
         return np.sum(self.contrasts * (covariance @ self.contrasts), axis=0)
 
 
 class Meat(NamedTuple):
-    """Sums over the independent units, on `Axes.basis`. Those of separate blocks of rows add up.
+    """Sums over independent rows, on `Axes.basis`. Those of separate blocks of rows add up.
 
     Attributes:
-        unit_count: How many units there are.
+        unit_count: How many rows there are, copies included.
         products: J, by HC3 or uncorrected (HC0).
         unbiased: J by HC2.
-        support: How many units inform each parameter.
+        support: How many rows inform each parameter.
     """
 
     unit_count: AnyArray
@@ -100,32 +108,6 @@ class Meat(NamedTuple):
         )
         return cls(copies.sum(), hc3 * copies @ hc3.T, hc2 * copies @ hc2.T, support)
 
-    @classmethod
-    def of_clusters(
-        cls, scores: np.ndarray, hessians: np.ndarray, rows: Support, axes: Axes, corrected: bool
-    ) -> Self:
-        """The meat of clusters. Corrected, it is CR3, the shift from deleting each, widened by Student's t.
-
-        Args:
-            scores: Shaped (clusters, parameters).
-            hessians: Shaped (clusters, parameters, parameters).
-            rows: The support of the single rows, in which rare events are still counted.
-            axes: The directions.
-            corrected: Whether to give CR3, and not CR0.
-        """
-        count, cr3, cr2, supports = len(scores), np.zeros_like(scores), np.zeros_like(scores), []
-        for block, is_location in [(axes.is_location, True), (~axes.is_location, False)]:
-            # (I − L)ᵖ s, on the eigenvectors of each cluster's Hessian L.
-            leverages, vectors = np.linalg.eigh(hessians[:, block][:, :, block])
-            rotated = np.einsum("cie,ci->ce", vectors, scores[:, block])
-            for adjusted, power in [(cr3, -1 if is_location else -0.5), (cr2, -0.5)]:
-                adjusted[:, block] = np.einsum("cie,ce->ci", vectors, rotated * _inflation(leverages, power))
-            contrasts = vectors.mT @ axes.contrasts[block][:, block]
-            supports.append(Support.of_clusters(rotated, leverages * is_location, contrasts))
-        products = cr3.T @ cr3 * student_factor(count - 1) if corrected else scores.T @ scores
-        support = Support(*np.hstack(supports))._replace(absolute=rows.absolute, roots=rows.roots)
-        return cls(count, products, cr2.T @ cr2, support)
-
 
 def _inflation(leverage: AnyArray, power: float) -> AnyArray:
     """The factor (1 − h)ᵖ. With p = −1 it turns a unit's score into the shift from deleting that unit.
@@ -133,7 +115,7 @@ def _inflation(leverage: AnyArray, power: float) -> AnyArray:
     The noise takes p = −½ for that. A gross outlier's leverage h on log sigma is its share of the squares, and
     deleting it gives ½ log(1 − h), which the root follows closely and the plain factor overshoots.
     """
-    return (1 - leverage.clip(0, _MAX_LEVERAGE)) ** power
+    return (1 - leverage.clip(0, MAX_LEVERAGE)) ** power
 
 
 @dataclass(frozen=True)
@@ -142,9 +124,10 @@ class Curvature:
 
     Attributes:
         mode: The minimiser, with H.
-        covariance: V, whitened by H.
+        covariance: V, whitened by H. Corrected for dependent rows, it is as wide as Student's 95% intervals.
         axes: Those of the whitened space.
-        meat: The sums that V was made from; None if kinks hide the units' leverages.
+        meat: The sums over the rows, as if they were independent; None if kinks hide their leverages.
+        spread: What V was made from, on the axes, if the rows are dependent.
         rate: The rate at which a kinked loss's H was measured.
         ties: What calibrates a quantile, if many rows are tied beside the fit.
     """
@@ -153,13 +136,59 @@ class Curvature:
     covariance: np.ndarray
     axes: Axes
     meat: Meat | None = None
+    spread: Spread | None = None
     rate: float | None = None
     ties: Ties | None = None
 
     @classmethod
     def of(cls, mode: Mode, axes: Axes, meat: Meat) -> Self:
-        """The sandwich of this bread and meat."""
+        """The sandwich of independent rows."""
         return cls(mode, axes.basis @ meat.products @ axes.basis.T, axes, meat)
+
+    def with_dependence(self, units: Units, blocks: Sequence[RowTerms], *, corrected: bool) -> Self:
+        """The sandwich of the same rows under their design, from their terms on each of the axes' `blocks`."""
+        assert self.meat is not None
+        spreads, covariances = [], []
+        for block, terms in zip(self.axes.blocks, blocks, strict=True):
+            spread = measure_spread(terms, units)
+            row_variance = float(np.diag(self.meat.unbiased)[block].mean())
+            if corrected:
+                covariances.append(spread.at_student_width(terms.contrasts, row_variance))
+            else:
+                covariances.append(spread.completed(units.score_covariance(terms.scores), row_variance))
+            spreads.append(spread._replace(covariance=spread.completed(spread.covariance, row_variance)))
+
+        fields = zip(*spreads, strict=True)
+        joined = Spread._make(
+            block_diag(*parts) if parts[0].ndim == 2 else np.hstack(parts) for parts in fields
+        )
+        basis = self.axes.basis
+        return replace(self, covariance=basis @ block_diag(*covariances) @ basis.T, spread=joined)
+
+    @property
+    def unbiased(self) -> np.ndarray | None:
+        """V on the axes, by HC2 or CR2."""
+        if self.spread is not None:
+            return self.spread.covariance
+        return None if self.meat is None else self.meat.unbiased
+
+    @property
+    def df(self) -> np.ndarray:
+        """The degrees of freedom of each parameter's variance, in the order of the axes. Infinite if not known."""
+        if self.spread is not None:
+            return self.spread.df
+        if self.meat is None:
+            return np.full(len(self.covariance), np.inf)
+        return np.where(self.axes.is_location, self.meat.support.design_df, np.inf)
+
+    @property
+    def is_lone(self) -> np.ndarray:
+        """Whether each of those parameters rests on a unit that is fitted exactly, and so shows none of its noise."""
+        if self.spread is not None:
+            return self.spread.lone > MAX_LONE_SHARE
+        if self.meat is None:
+            return np.zeros(len(self.covariance), dtype=bool)
+        return self.meat.support.lone > MAX_LONE_SHARE
 
     @property
     def directions(self) -> np.ndarray:

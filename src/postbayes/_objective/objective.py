@@ -1,6 +1,7 @@
 """The log density of a Gibbs posterior, as the engines see it, and the derivatives of its rows' losses."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from scipy import sparse
 
 from postbayes._data.units import Units
 from postbayes._engines import modes
@@ -16,7 +18,9 @@ from postbayes._engines.runtime.compiling import compiled, on_device
 from postbayes._engines.target import Target
 from postbayes._models.compiled import CompiledModel
 from postbayes._models.problem import Problem
+from postbayes._models.regression.linear import Linear
 from postbayes._objective.curvature import Axes, Curvature, Meat
+from postbayes._objective.dependence import RowTerms
 from postbayes._objective.small_samples import AnyArray
 from postbayes.losses._base import Scorer, SiteScorer
 from postbayes.losses._density import Log
@@ -173,26 +177,73 @@ class Objective(Target):
         return row_derivatives(self, theta, directions)[0] * units.scale[:, None]
 
     def curvature(self, problem: Problem, minimiser: Mode, *, corrected: bool) -> Curvature:
-        """The sandwich at the loss's minimiser: by HC3 (CR3 for clusters) if `corrected`, and otherwise by HC0."""
-        axes = Axes.at(problem, minimiser)
-        meat = self._meat(problem.units, minimiser.theta, minimiser.root @ axes.basis, axes, corrected)
-        return Curvature.of(minimiser, axes, meat)
+        """The sandwich at the loss's minimiser: by HC3 or CR2 if `corrected`, and otherwise by HC0."""
+        units, axes = problem.units, Axes.at(problem, minimiser)
+        theta, directions = minimiser.theta, minimiser.root @ axes.basis
+        if units.are_independent:
+            return Curvature.of(minimiser, axes, self._meat(units, theta, directions, axes, corrected))
+        # Only a table in memory has a design, so its own rows are all of them.
+        rows = _RowDerivatives(self.in_memory(), units, theta, directions, axes)
+        blocks = [rows.terms(block) for block in axes.blocks]
+        as_if_independent = Curvature.of(minimiser, axes, rows.meat(corrected))
+        return as_if_independent.with_dependence(units, blocks, corrected=corrected)
 
     def _meat(
         self, units: Units, theta: np.ndarray, directions: np.ndarray, axes: Axes, corrected: bool
     ) -> Meat:
-        """Sum the units' scores along the axes, which are the columns of `directions` in the model's vector."""
-        scores, second = (values.T * units.scale for values in row_derivatives(self, theta, directions))
-        second_by_contrast = row_derivatives(self, theta, directions @ axes.contrasts)[1].T * units.scale
-        by_row = Meat.of_rows(scores, second, second_by_contrast, units.frequency, axes, float(corrected))
-        if not units.is_clustered:
-            return by_row
-        by_cluster = units.scores_by_unit(scores.T)
-        hessian_rows = [
-            _cluster_hessian_row(self, theta, directions, np.int64(row), units.codes, len(by_cluster))
-            for row in range(theta.size)
+        """Sum the rows' scores along the axes, which are the columns of `directions` in the model's vector."""
+        return _RowDerivatives(self, units, theta, directions, axes).meat(corrected)
+
+
+class _RowDerivatives:
+    """The derivatives of each row's loss along the axes, which are the columns of `directions`."""
+
+    def __init__(
+        self, objective: Objective, units: Units, theta: np.ndarray, directions: np.ndarray, axes: Axes
+    ) -> None:
+        self.objective, self.units, self.theta = objective, units, theta
+        self.directions, self.axes = directions, axes
+        self.scores, self.second = self._along(directions)
+        self.shares = self._along(directions @ axes.contrasts)[1]
+
+    def meat(self, corrected: bool) -> Meat:
+        """The meat of the rows, taken as independent."""
+        units, shares = self.units, self.shares
+        if units.is_weighted:  # A weight enters a row's share of the variance twice.
+            shares = shares * units.scale[:, None] / (units.loss_weights @ shares)
+        return Meat.of_rows(
+            self.scores.T, self.second.T, shares.T, units.frequency, self.axes, float(corrected)
+        )
+
+    def terms(self, block: np.ndarray) -> RowTerms:
+        """The terms on the axes of the location, or on those of the noise."""
+        scores, leverage = self.scores[:, block], self.second[:, block].sum(axis=1)
+        contrasts, is_location = (
+            self.axes.contrasts[np.ix_(block, block)],
+            bool(self.axes.is_location[block][0]),
+        )
+        linear = Linear.of(self.objective.model)
+        moves = linear.predictor_moves(self.directions[:, block]) if linear and is_location else None
+        if moves is not None:
+            second = leverage / np.maximum(np.einsum("ra,ra->r", moves, moves), 1e-300)
+            return RowTerms.of_index(scores, moves, second, contrasts)
+        hessians = partial(self._hessians, block)
+        return RowTerms(scores, leverage, contrasts, self.shares[:, block], hessians, is_location)
+
+    def _along(self, directions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        first, second = row_derivatives(self.objective, self.theta, directions)
+        return first * self.units.scale[:, None], second * self.units.scale[:, None]
+
+    def _hessians(self, block: np.ndarray, weights: sparse.csr_array) -> np.ndarray:
+        """Totals of the rows' Hessians. The second derivative along a + b is Lₐₐ + 2 Lₐᵦ + Lᵦᵦ."""
+        diagonals = np.asarray(weights @ self.second[:, block])
+        if block.sum() == 1:
+            return diagonals[:, :, None]
+        along_sums = [
+            weights @ self._along(self.directions + axis[:, None])[1][:, block]
+            for axis in self.directions.T[block]
         ]
-        return Meat.of_clusters(by_cluster, np.stack(hessian_rows, axis=1), by_row.support, axes, corrected)
+        return (np.stack(along_sums, axis=1) - diagonals[:, None] - diagonals[:, :, None]) / 2
 
 
 def has_useful_mode(problem: Problem) -> bool:
@@ -231,19 +282,3 @@ def row_derivatives(objective: Objective, theta: Array, directions: Array) -> tu
     first, second = jax.vmap(along)(directions.T)
     present = objective.weights != 0
     return jnp.where(present, first, 0).T, jnp.where(present, second, 0).T
-
-
-@compiled
-def _cluster_hessian_row(
-    objective: Objective, theta: Array, directions: Array, row: Array, cluster: Array, count: int
-) -> Array:
-    """One row of every cluster's Hessian, in the coordinates that `directions` span."""
-
-    def totals(point: Array) -> Array:
-        losses = jnp.where(objective.weights != 0, objective.losses(point), 0)
-        return jax.ops.segment_sum(objective.weights * losses, cluster, count)
-
-    def scores(point: Array) -> Array:
-        return jax.jvp(totals, (point,), (directions[:, row],))[1]
-
-    return jax.vmap(lambda direction: jax.jvp(scores, (theta,), (direction,))[1])(directions.T).T

@@ -112,7 +112,7 @@ class SummedObjective(Objective):
     def _meat(
         self, units: Units, theta: np.ndarray, directions: np.ndarray, axes: Axes, corrected: bool
     ) -> Meat:
-        if units.is_clustered:  # Only a table in memory has clusters, so its own rows are all of them.
+        if units.is_weighted:  # Only a table in memory has weights, so its own rows are all of them.
             return self.in_memory()._meat(units, theta, directions, axes, corrected)
         point, jacobian = _point_and_jacobian(self.model, theta)
         return _add(self.passes.map(_partition_meat, point, jacobian @ directions, axes, float(corrected)))
@@ -244,7 +244,7 @@ def _count_discounted(loss: BlockLoss, point: np.ndarray, partition: Partition) 
 def sum_by_passes(task: Task, band: Band | None = None) -> Task:
     """The task with its loss summed over all of its problem's rows, less any partitions' rows outside the band."""
     problem = task.problem
-    rows = problem.partitions or partitions_in_memory(problem, slice(None), problem.frequency)
+    rows = problem.partitions or partitions_in_memory(problem, slice(None), problem.units.loss_weights)
     if band is not None:
         rows = replace(rows, parts=rows.parts.convert(partial(_set_aside, problem.model, band)))
     pilot = _refine_pilot(task) if task.loss.smooth else task.pilot
@@ -254,7 +254,8 @@ def sum_by_passes(task: Task, band: Band | None = None) -> Task:
 def _refine_pilot(task: Task) -> Pilot:
     """Spare passes by first finding the mode on a sample, and dropping the other starts that lead to it there."""
     pilot, (rows, copies) = task.pilot, sampled_rows(task.problem, _ROWS_FOR_STARTS)
-    on_sample = SummedObjective.over(task.objective, partitions_in_memory(task.problem, rows, copies))
+    weights = copies * task.problem.scale[rows]
+    on_sample = SummedObjective.over(task.objective, partitions_in_memory(task.problem, rows, weights))
     mode = modes.find_mode(on_sample, pilot.start)
     if not mode.is_maximum:
         return pilot

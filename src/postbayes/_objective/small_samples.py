@@ -1,11 +1,13 @@
-"""Widen the sandwich for each parameter that few rows or clusters inform (Bell and McCaffrey 2002).
+"""Widen the sandwich for each parameter that few rows inform (Bell and McCaffrey 2002).
 
 Everything is whitened by the loss's Hessian, and each parameter is a unit vector k, its *contrast*. For an
-independent unit with score z, Hessian L and leverage h:
+independent row with score z, Hessian L and leverage h:
 
     a = kᵀ (I − L)^(−½) z    its part of the estimate's error, so that Σ a² is the HC2 variance
     q = kᵀ L k               its share of the information, so that Σ q = 1
-    d = kᵀ L (I − L)⁻¹ k     which is q / (1 − h) for a row
+    d = kᵀ L (I − L)⁻¹ k     which is q / (1 − h)
+
+These are sums over rows, so partitions can give them. `dependence` does the same for clusters, strata and series.
 """
 
 from typing import Any, NamedTuple, Self, TypeAlias
@@ -18,6 +20,9 @@ AnyArray: TypeAlias = Any
 
 LONE_LEVERAGE = 0.99
 """Beyond this a unit is fitted exactly, and its residual shows nothing of its noise."""
+
+MAX_LEVERAGE = 0.75
+"""A single row's score, and any unit's score of the noise, is inflated for no more leverage than this."""
 
 MAX_LONE_SHARE = 0.25
 """A parameter has no interval if more of its information than this comes from units that are fitted exactly."""
@@ -33,19 +38,19 @@ _RARE_EVENTS = (0.25, 0.4)
 
 
 class Support(NamedTuple):
-    """Sums over the independent units, with an element for each parameter. Those of partitions add up.
+    """Sums over the rows, with an element for each parameter. Those of partitions add up.
 
     Attributes:
         variance: Σ a².
         fourth: Σ a⁴.
-        lone: Σ q over the units that are fitted exactly. The other sums leave those out.
+        lone: Σ q over the rows that are fitted exactly. The other sums leave those out.
         share: Σ q.
         squares: Σ q².
         inflated: Σ q d.
         overlap: Σ q h / (1 − q).
         own_overlap: Σ q h / (1 − q) × q d.
-        absolute: Σ |a|, over rows even if they are clustered.
-        roots: Σ √q, likewise.
+        absolute: Σ |a|.
+        roots: Σ √q.
     """
 
     variance: np.ndarray
@@ -61,32 +66,11 @@ class Support(NamedTuple):
 
     @classmethod
     def of_rows(cls, scores: AnyArray, second: AnyArray, leverage: AnyArray, copies: AnyArray) -> Self:
-        """The sums over rows, from their two derivatives along each contrast, shaped (parameters, rows)."""
+        """The sums, from the rows' two derivatives along each contrast, shaped (parameters, rows)."""
         is_lone = leverage > LONE_LEVERAGE
         inflation = 1 / (1 - leverage.clip(0, LONE_LEVERAGE))
         q = second.clip(0, None) * ~is_lone
-        return cls._sum(scores**2 * inflation * ~is_lone, q, q * inflation, second * is_lone, copies)
-
-    @classmethod
-    def of_clusters(cls, scores: np.ndarray, leverages: np.ndarray, contrasts: np.ndarray) -> Self:
-        """The sums over clusters, from their scores and the contrasts on the eigenvectors of each one's Hessian.
-
-        Args:
-            scores: Shaped (clusters, eigenvectors).
-            leverages: The eigenvalues, of the same shape.
-            contrasts: Shaped (clusters, eigenvectors, parameters).
-        """
-        is_lone = leverages > LONE_LEVERAGE
-        inflation = 1 / (1 - leverages.clip(0, LONE_LEVERAGE))
-        visible = leverages.clip(0, None) * ~is_lone
-        a = np.einsum("ce,cep->pc", scores * np.sqrt(inflation) * ~is_lone, contrasts)
-        q, d, lone = np.einsum(
-            "sce,cep->spc", [visible, visible * inflation, leverages * is_lone], contrasts**2
-        )
-        return cls._sum(a**2, q, d, lone, np.ones(len(scores)))
-
-    @classmethod
-    def _sum(cls, a_squared: AnyArray, q: AnyArray, d: AnyArray, lone: AnyArray, copies: AnyArray) -> Self:
+        a_squared, d, lone = scores**2 * inflation * ~is_lone, q * inflation, second * is_lone
         overlap = q * (1 - q / (d + 1e-300)) / (1 - q.clip(0, LONE_LEVERAGE))
         terms = (
             a_squared,
@@ -107,7 +91,7 @@ class Support(NamedTuple):
         """Satterthwaite's degrees of freedom of the HC2 variance, if the noise were even and Normal.
 
         They are (Σ q)² / (Σ q² + Σᵢ≠ⱼ dᵢ dⱼ Hᵢⱼ²), for the hat matrix H. The double sum is taken with each dⱼ
-        at the q-weighted mean of the other units' d, which is exact for the mean of a group.
+        at the q-weighted mean of the other rows' d, which is exact for the mean of a group.
         """
         pairs = np.maximum(self.overlap * self.inflated - self.own_overlap, 0)
         return np.maximum(self.share**2 / (self.squares + pairs + 1e-300), 1)
@@ -143,13 +127,30 @@ def widen_covariance(covariance: np.ndarray, contrasts: np.ndarray, wanted: np.n
     """
     shortfall = wanted / np.sum(contrasts * (covariance @ contrasts), axis=0)
     covariance, removed = covariance.copy(), np.zeros(len(wanted))
-    short = [index for index in np.argsort(-shortfall, kind="stable") if shortfall[index] > 1.005]
+    short = [index for index in np.argsort(-shortfall, kind="stable").tolist() if shortfall[index] > 1.005]
     sweeps = 3 if len(wanted) <= 100 else 1
     for index in short * sweeps:
-        column = covariance @ contrasts[:, index]
-        variance = column @ contrasts[:, index]
-        precision = max(1 / variance - 1 / wanted[index], -removed[index])
-        # Sherman and Morrison's formula for (V⁻¹ − precision k kᵀ)⁻¹.
-        covariance += precision / (1 - precision * variance) * np.outer(column, column)
-        removed[index] += precision
+        removed[index] += _remove_precision(covariance, contrasts[:, index], wanted[index], -removed[index])
     return covariance
+
+
+def match_variances(covariance: np.ndarray, contrasts: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """As `widen_covariance`, but a contrast that has more than its `wanted` variance is narrowed to it too."""
+    covariance = covariance.copy()
+    for _ in range(20 if len(wanted) <= 100 else 3):
+        shortfall = wanted / np.sum(contrasts * (covariance @ contrasts), axis=0)
+        if np.all(np.abs(shortfall - 1) < 0.005):
+            break
+        for index in np.argsort(-shortfall, kind="stable").tolist():
+            _remove_precision(covariance, contrasts[:, index], wanted[index], -np.inf)
+    return widen_covariance(covariance, contrasts, wanted)
+
+
+def _remove_precision(covariance: np.ndarray, contrast: np.ndarray, wanted: float, least: float) -> float:
+    """Take from a covariance, in place, the precision that gives a contrast this variance, or else the `least`."""
+    column = covariance @ contrast
+    variance = column @ contrast
+    precision = max(float(1 / variance - 1 / wanted), least)
+    # Sherman and Morrison's formula for (V⁻¹ − precision k kᵀ)⁻¹.
+    covariance += precision / (1 - precision * variance) * np.outer(column, column)
+    return precision

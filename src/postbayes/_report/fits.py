@@ -62,7 +62,7 @@ def fitted_points(result: Result) -> tuple[str, pd.DataFrame]:
     if not observed.size or len(observed) < len(problem.index):
         raise ModelError("The model gives no distribution for its rows, so there is no fit to plot.")
     max_draws = int(np.clip(4e6 // len(observed), 40, panels.MAX_DRAWS))
-    theta = fitted.theta[panels.even_positions(len(fitted.theta), max_draws)]
+    theta = fitted.reported[panels.even_positions(len(fitted.theta), max_draws)]
     with float64(), TRACING:
         sites = eqx.filter_eval_shape(problem.model, theta[0]).sites
         rows_by_site = [int(np.prod(site.shape)) for site in sites]

@@ -14,12 +14,13 @@ import numpy as np
 import pandas as pd
 
 from postbayes._errors import listing, plural
+from postbayes._objective.student_tails import FEW_DF
 from postbayes._results.fitted_rows import Discounted, Info
 from postbayes.losses._base import DISCOUNTED
 
 _MAX_LINES = 40
 _TERMINAL_WIDTH = 100
-_DIAGNOSTIC_FORMATS = {"ess_bulk": ".0f", "ess_tail": ".0f", "r_hat": ".3f"}
+_DIAGNOSTIC_FORMATS = {"df": ".1f", "ess_bulk": ".0f", "ess_tail": ".0f", "r_hat": ".3f"}
 
 
 def text(
@@ -34,7 +35,7 @@ def text(
     """A posterior as text: its heading, its table, its priors, and the remarks followed by any footnotes."""
     parts = [
         "\n".join(heading(info)),
-        rounded(summary).to_string(max_rows=max_rows),
+        table_of(summary, info).to_string(max_rows=max_rows),
         _list_priors(info, all_priors_in),
         wrapped([*remarks(discounted, info), *footnotes]),
     ]
@@ -43,12 +44,26 @@ def text(
 
 def markup(summary: pd.DataFrame, discounted: Discounted | None, info: Info) -> str:
     """A posterior as HTML for a notebook, with the same parts as its text."""
-    table = Html(rounded(summary).to_html(max_rows=_MAX_LINES))
+    table = Html(table_of(summary, info).to_html(max_rows=_MAX_LINES))
     priors = tag("pre", _list_priors(info, '.info["priors"]')) if info.get("priors") else ""
     return str(tag("div", paragraphs(heading(info)), table, priors, paragraphs(remarks(discounted, info))))
 
 
 # Numbers and values
+
+
+def table_of(summary: pd.DataFrame, info: Info) -> pd.DataFrame:
+    """A fit's summary as text, with the degrees of freedom beside the intervals that have few."""
+    few = _few_df(info)
+    if not summary.index.isin(list(few)).any():
+        return rounded(summary)
+    columns = list(summary.columns)
+    columns.insert(columns.index("upper") + 1, "df")
+    return rounded(summary.assign(df=pd.Series(few)).loc[:, columns])
+
+
+def _few_df(info: Info) -> dict[str, float]:
+    return {name: df for name, df in info.get("df", {}).items() if df < FEW_DF}
 
 
 def rounded(summary: pd.DataFrame) -> pd.DataFrame:
@@ -95,9 +110,10 @@ def heading(info: Info) -> list[str]:
     """Two lines on what was fitted, and how."""
     family = f" ({info['family']}, {info['link']} link)" if "link" in info else ""
     calibration = f", {info['calibration']}" if "calibration" in info else ""
+    design = f" ({info['design']})" if "design" in info else ""
     return [
         f"{info['update']} {info.get('kind', 'posterior')} of {info['model']}{family}",
-        f"{plural(info['rows'], 'row')}; rate {info['rate']:.3g}{calibration}; "
+        f"{plural(info['rows'], 'row')}{design}; rate {info['rate']:.3g}{calibration}; "
         f"{plural(info['draws'], 'draw')} by {info['engine']}; seed {info['seed']}",
     ]
 
@@ -105,6 +121,10 @@ def heading(info: Info) -> list[str]:
 def remarks(discounted: Discounted | None, info: Info) -> list[str]:
     """Sentences on the discounted rows and the intervals that are not given, then the notes and the warnings."""
     sentences = [] if discounted is None else [_describe_discounted(discounted)]
+    if _few_df(info):
+        sentences.append(
+            "Where df is shown, so few degrees of freedom give the interval Student's width and tails."
+        )
     sentences += explain_missing_intervals(info)
     sentences += [f"Note: {note}" for note in info["notes"]]
     sentences += [f"Warning: {warning}" for warning in info["warnings"]]

@@ -49,7 +49,7 @@ def to_datatree(result: Result, log_likelihood: bool | None) -> xr.DataTree:
     problem = fitted.task.problem
     sites = observed_sites(result, problem)
     groups["observed_data"] = observed_data(sites)
-    groups["log_prior"] = draws_dataset(pointwise.top_log_priors(problem, fitted.theta), result.chains, {})
+    groups["log_prior"] = draws_dataset(pointwise.top_log_priors(problem, fitted.reported), result.chains, {})
     groups["constant_data"] = _constant_data(result, problem)
     caveat = {} if _is_ordinary_bayes(fitted) else {"caveat": _CAVEAT}
     attrs |= caveat
@@ -201,7 +201,7 @@ def _row_terms(result: Result, fitted: Fitted) -> dict[str, RowTerms]:
 
 def _pointwise_dataset(terms: RowTerms, fitted: Fitted, chains: int, sites: list[ObservedSite]) -> xr.Dataset:
     """A value for each draw and row. One matrix is filled a block of draws at a time, so no second copy is held."""
-    theta, present = fitted.theta, fitted.task.problem.frequency > 0
+    theta, present = fitted.reported, fitted.task.problem.frequency > 0
     matrix, size = np.empty((len(theta), present.sum())), block_size(present.size, 2**21, 256)
 
     def fill(start: int) -> None:

@@ -165,7 +165,15 @@ class Posterior:
             return self._result.predictor.minimiser(loss)
 
     def update(
-        self, more_data: Any, *, frequency: Any = None, cluster: Any = None, seed: int | None = None
+        self,
+        more_data: Any,
+        *,
+        frequency: Any = None,
+        cluster: Any = None,
+        time: Any = None,
+        weights: Any = None,
+        strata: Any = None,
+        seed: int | None = None,
     ) -> "Posterior":
         """The posterior of these rows together with the fitted ones.
 
@@ -177,11 +185,16 @@ class Posterior:
                 value for each row; they are joined to the fitted ones along the first axis.
             frequency: The new rows' frequencies, if those of the fit were given as an array.
             cluster: Their clusters, likewise.
+            time: Their times, likewise.
+            weights: Their sampling weights, likewise, on the scale of the fitted rows' weights.
+            strata: Their strata, likewise.
             seed: By default that of this fit.
         """
         from postbayes._fit import fit_with_more_rows
 
-        more = Rows.of(more_data, frequency=frequency, cluster=cluster)
+        more = Rows.of(
+            more_data, frequency=frequency, cluster=cluster, time=time, weights=weights, strata=strata
+        )
         result = fit_with_more_rows(self._result, more, self._seed(seed))
         for message in result.info["warnings"]:
             warnings.warn(message, FitWarning, stacklevel=2)

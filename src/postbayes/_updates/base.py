@@ -77,6 +77,7 @@ class Fitted:
         is_gibbs: Whether the draws follow the objective, so that reweighting them means something.
         is_calibrated: Whether draws that do not follow it have a spread that holds when the model is wrong.
         band: Outside it a robust fit sets rows aside, if it does so. Their weight in `objective` is 0.
+        with_tails: The draws after they were given Student's tails, if they were. Those do not follow the objective.
     """
 
     task: Task
@@ -86,6 +87,12 @@ class Fitted:
     is_gibbs: bool = True
     is_calibrated: bool = False
     band: Band | None = None
+    with_tails: np.ndarray | None = None
+
+    @property
+    def reported(self) -> np.ndarray:
+        """The unconstrained form of the draws that the user gets."""
+        return self.theta if self.with_tails is None else self.with_tails
 
 
 @dataclass(frozen=True)
@@ -164,6 +171,11 @@ def refusal(model: Model, update: Update, engine: str = "auto", rows: Rows | Non
     for need in requirements.needs:
         if not need.any_of & model._offers:
             return need.refusal or model._refusal(need.asker)
+    if rows is not None and update._is_bayes and "weights" in rows.side:
+        return (
+            "Bayes() takes no weights: its intervals would treat a weighted row as so many observations. Use "
+            "Calibrated(), or leave the update out. If the weights count copies of each row, pass them as frequency."
+        )
     if engine != "auto" and requirements.without_sampler:
         return f'engine="{engine}" chooses a sampler, and {requirements.without_sampler} takes none. Leave it out.'
     # A file can be read whole instead, but a Dask DataFrame may be far too large for that.

@@ -1,6 +1,6 @@
-"""Posteriors of the form prior × exp(−rate × loss): Bayes, power, Gibbs and the robust preset.
+"""Posteriors of the form prior × exp(−rate × loss): Bayes, power, Gibbs, and the calibrated and robust presets.
 
-All four take the steps of `_gibbs`, whether the rows are few, many or in partitions.
+All of them take the steps of `_gibbs`, whether the rows are few, many or in partitions.
 """
 
 import copy
@@ -22,12 +22,13 @@ from postbayes._objective import mode_search, passes, propriety, sampling
 from postbayes._objective.closed_forms import Quadratic
 from postbayes._objective.mode_search import PosteriorModes
 from postbayes._objective.objective import Objective, has_useful_mode
-from postbayes._objective.rates.base import Calibration, Rate
+from postbayes._objective.rates.base import Calibration, Rate, warn_of_unused_design
 from postbayes._objective.rates.default import Default, warn_of_shrunk_groups
 from postbayes._objective.robust.reading import robust_task
 from postbayes._objective.robust.residuals import Band
 from postbayes._objective.sampling import Draws, GaussianApproximation
 from postbayes._objective.task import Task, prepare, refuse_unassigned
+from postbayes._objective.values import named_values
 from postbayes._updates.base import Fitted, Need, Outcome, Requirements, Update, believed_weights, predicts
 from postbayes._updates.powers import choose_power
 from postbayes._validation import number
@@ -39,6 +40,7 @@ from postbayes.losses._score_based import ScoreMatching, Stein
 MANY_ROWS = 50_000
 """From so many rows in memory, checking a Gaussian approximation costs a small part of what sampling would."""
 
+_MANY_CLUSTERS = 5000
 _MAX_STEIN_ROWS = 5000
 
 _SAMPLED_OR_EXACT = Capability.PARAMETERS | Capability.EXACT_CONDITIONING
@@ -88,7 +90,7 @@ class Power(Update):
         return _tempered(problem, self.rate, run)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Gibbs(Update):
     r"""The posterior of any loss, $\propto \exp(-\lambda \sum_i \ell_i(\theta))\, \pi(\theta)$.
 
@@ -118,6 +120,12 @@ class Gibbs(Update):
     def __repr__(self) -> str:
         return f"Gibbs({self.loss!r}{'' if self.rate is None else f', rate={self.rate!r}'})"
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Gibbs) and (self.loss, self.rate) == (other.loss, other.rate)
+
+    def __hash__(self) -> int:
+        return hash((self.loss, self.rate))
+
     @property
     def _rate_for_simulations(self) -> float | None:
         return self.rate if isinstance(self.rate, float) else None
@@ -128,6 +136,24 @@ class Gibbs(Update):
 
     def _run(self, problem: Problem, run: Run) -> Outcome:
         return _gibbs(problem, self.loss, Default() if self.rate is None else self.rate, run)
+
+
+class Calibrated(Gibbs):
+    """Bayes' estimates, with intervals that have the right width even if the model's noise is wrong.
+
+    It is `Gibbs(losses.Log())`. It allows for uneven noise and overdispersion, and for the `cluster`, `time`,
+    `weights` and `strata` that `fit` is given. With any of those, it is the default.
+
+    Examples:
+        >>> Calibrated() == Gibbs(Log())
+        True
+    """
+
+    def __init__(self) -> None:
+        super().__init__(Log())
+
+    def __repr__(self) -> str:
+        return "Calibrated()"
 
 
 @dataclass(frozen=True)
@@ -204,6 +230,8 @@ def _gibbs(problem: Problem, loss: Loss, rate: float | Rate, run: Run, *, is_rob
     """Prepare the task, calibrate and draw with the cheapest engine that holds, report, and weigh the rows."""
     if not (loss._is_log_loss and rate == 1):
         refuse_unassigned(problem)
+    if not isinstance(rate, Rate):
+        warn_of_unused_design(problem, run.record, "Calibrated() and Robust() allow for that.")
     has_many_rows = _has_many_rows(problem, loss, rate, run)
     stand_in = problem if has_many_rows else _stand_in(problem, loss, rate)
     task, band = _prepare(stand_in, loss, rate, run, is_robust)
@@ -221,9 +249,13 @@ def _gibbs(problem: Problem, loss: Loss, rate: float | Rate, run: Run, *, is_rob
     propriety.check_integrals(task, theta[:: max(1, len(theta) // 3)])
     propriety.check_spikes(task, typical[0])
 
-    fitted = Fitted(task, objective, theta[: run.draws], mode, band=band)
+    values, with_tails = draws.values, None
+    if posterior.calibration.tails is not None:
+        with_tails = posterior.calibration.tails.apply(theta)
+        values, with_tails = named_values(task.problem, with_tails), with_tails[: run.draws]
+    fitted = Fitted(task, objective, theta[: run.draws], mode, band=band, with_tails=with_tails)
     return Outcome(
-        draws={name: values[: run.draws] for name, values in draws.values.items()},
+        draws={name: array[: run.draws] for name, array in values.items()},
         chains=len(draws.sample.theta) if len(theta) == run.draws else 1,
         diagnostics=draws.diagnostics,
         weights=_weigh_rows(problem, fitted, typical),
@@ -301,7 +333,8 @@ def _by_gaussian(task: Task, rate: float | Rate) -> tuple[_Posterior, Draws] | N
     with suppress(FitError):  # The samplers know more remedies, and raise whatever has none.
         summed = task if task.objective.is_summed else passes.sum_by_passes(task)
         # However many the rows, a few clusters can leave the loss far from quadratic over the posterior.
-        posterior = _locate(replace(summed, is_gaussian=not task.problem.units.is_clustered), rate)
+        is_gaussian = all(grouping.rank >= _MANY_CLUSTERS for grouping in task.problem.units.groupings)
+        posterior = _locate(replace(summed, is_gaussian=is_gaussian), rate)
         if posterior.regions.modes and not posterior.regions.are_several:
             run.progress.stage("Checking a Gaussian approximation")
             gaussian = GaussianApproximation.at(posterior.objective, posterior.regions.modes[0])
@@ -348,11 +381,6 @@ def _calibrate(task: Task, rate: float | Rate) -> Calibration:
     task.run.progress.stage("Calibrating")
     if isinstance(rate, Rate):
         return rate._calibrate(task)
-    if task.problem.units.is_clustered:
-        task.run.record.warn(
-            "cluster has no effect at a fixed rate, so these intervals treat the rows as independent. "
-            "Gibbs(losses.Log()) and Robust() calibrate them by cluster."
-        )
     warn_of_shrunk_groups(task, rate)
     return Calibration(rate, task.pilot.start)
 

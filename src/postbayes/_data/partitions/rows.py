@@ -17,9 +17,9 @@ from postbayes._data.formulas.evaluation import KINDS, Columns
 from postbayes._data.formulas.formula import Expansion
 from postbayes._data.partitions.parts import DaskParts, LocalParts, Parts, SpillStore
 from postbayes._data.rows import Rows, note_empty_rows
+from postbayes._data.side_columns import checked_frequencies
 from postbayes._data.tables.options import Options, choose, option
 from postbayes._data.tables.sources import Batches
-from postbayes._data.units import checked_frequencies
 from postbayes._engines.run import Run
 from postbayes._engines.runtime.parallel import dask_client
 from postbayes._engines.runtime.record import Record

@@ -62,7 +62,7 @@ class NumPyroModel(ProgramModel):
                 improper=tuple(outline.improper),
                 unassigned=unassigned,
                 labels={},
-            ).bind(rows)
+            ).bind(rows, record)
 
     def _forecaster(self, sites: tuple[str, ...], rows: Rows) -> Forecaster:
         return NumPyroForecaster(sites, rows.reserved, self.function)

@@ -17,10 +17,11 @@ from jax import Array
 from jax.typing import ArrayLike
 from numpyro.distributions import constraints
 
-from postbayes._data.rows import Rows, TableOrArrays, per_row
+from postbayes._data.rows import Rows, TableOrArrays, argument_of, note_design, per_row
 from postbayes._data.units import Units
 from postbayes._engines.runtime.compiling import PyTree, compiled, traced_once
 from postbayes._engines.runtime.freezing import Frozen, check_indexes, freeze, inputs_read
+from postbayes._engines.runtime.record import Record
 from postbayes._errors import DataError, Error, ModelError, listing, plural, suggestion
 from postbayes._models.compiled import Blocks, CompiledModel, Site, State, element_names
 from postbayes._models.distributions import integral_effort
@@ -194,7 +195,7 @@ class Program:
     unassigned: tuple[str, ...]
     labels: Labels
 
-    def bind(self, rows: Rows) -> Problem:
+    def bind(self, rows: Rows, record: Record) -> Problem:
         """Trace the program once, check its rows, and make their problem."""
         if rows.dropna:
             raise ModelError(
@@ -215,7 +216,7 @@ class Program:
             model=CompiledModel(_StateFunction(traced), tuple(self.shapes.items())),
             parameters=Parameters(self._coordinate_names(), name_values, self.labels, self.improper),
             data=Data(tuple(observed), rows.data),
-            units=_make_units(self.sites, weights, rows),
+            units=_make_units(self.sites, weights, rows, record),
             likelihood=Likelihood(unassigned=self.unassigned, integral_effort=effort),
             forecaster=self.forecaster,
         )
@@ -273,7 +274,7 @@ def _evaluate_sites(traced: Frozen, blocks: Blocks) -> tuple[list[Array], tuple[
     return [jnp.asarray(site.y) for site in state.sites], weights, efforts
 
 
-def _make_units(sites: Sequence[str], weights: Sequence[RowWeights], rows: Rows) -> Units:
+def _make_units(sites: Sequence[str], weights: Sequence[RowWeights], rows: Rows, record: Record) -> Units:
     """The design of the rows of all sites in turn, from the program's masks and scales and the side columns."""
     shapes = [site.scale.shape for site in weights]
     index = _row_index(sites, shapes)
@@ -281,7 +282,10 @@ def _make_units(sites: Sequence[str], weights: Sequence[RowWeights], rows: Rows)
     if sites and not present.any():
         raise DataError(f"The observed site {listing(sites)} has no rows.")
     units = Units(index, present, _concatenate([site.scale for site in weights]))
-    return units.with_side_columns({name: _side_column(name, rows, shapes, index) for name in rows.side})
+    side = {name: _side_column(name, rows, shapes, index) for name in rows.side}
+    units = units.with_side_columns(side)
+    note_design(units, side, record)
+    return units
 
 
 def _row_index(sites: Sequence[str], shapes: Sequence[tuple[int, ...]]) -> pd.Index:
@@ -298,10 +302,11 @@ def _row_index(sites: Sequence[str], shapes: Sequence[tuple[int, ...]]) -> pd.In
 def _side_column(argument: str, rows: Rows, shapes: list[tuple[int, ...]], index: pd.Index) -> pd.Series:
     """A side column with a value for every row. The user may give one along the first axis that all sites share."""
     given = rows.side[argument]
+    name = given if isinstance(given, str) else getattr(given, "name", None)
     if isinstance(given, str):
         if given not in rows.data:
             raise DataError(
-                f'{argument} names "{given}", which is not in the data. {suggestion(given, rows.data)}'
+                f'{argument_of(argument)} names "{given}", which is not in the data. {suggestion(given, rows.data)}'
             )
         given = rows.data[given]
     values = np.asarray(given)
@@ -309,7 +314,7 @@ def _side_column(argument: str, rows: Rows, shapes: list[tuple[int, ...]], index
         values = np.concatenate([np.repeat(values, math.prod(shape[1:])) for shape in shapes])
     elif [values.shape] == shapes:
         values = values.ravel()
-    return per_row(argument, values, index)
+    return per_row(argument, values, index).rename(name)
 
 
 def _count_imputed_rows_as_prior(problem: Problem, traced: Frozen) -> Problem:

@@ -129,7 +129,7 @@ def bind(model: pm.Model, rows: Rows, record: Record) -> Problem:
             improper=tuple(_names(flat)),
             unassigned=unassigned,
             labels=_axis_labels(model, shown, values),
-        ).bind(rows)
+        ).bind(rows, record)
     return _label_rows(model, sites, problem)
 
 

@@ -274,6 +274,21 @@ class Linear(eqx.Module):
         """Whether the response is the linear predictor plus Normal noise."""
         return FAMILIES[self.family].has_normal_noise and self.link == "identity"
 
+    def predictor_moves(self, directions: np.ndarray) -> np.ndarray | None:
+        """How far each column of `directions`, a move of the model's vector, moves each row's linear predictor.
+
+        None unless a row has one such predictor, and that is linear in the vector.
+        """
+        if (
+            self.groups
+            or self.coefficients.bounded
+            or FAMILIES[self.family].is_multinomial
+            or not len(self.x)
+        ):
+            return None
+        # The coefficients come first in the vector.
+        return np.asarray(self.x).T @ (directions[: len(self.x)].T * np.asarray(self.coefficients.step)).T
+
     def on_rows(self, rows: Array | np.ndarray) -> Self:
         """The same regression on some of its rows."""
         by_row = {"y": self.y, "offset": self.offset, "trials": self.trials}

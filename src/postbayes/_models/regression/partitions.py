@@ -85,7 +85,7 @@ def partitions_in_memory(problem: Problem, rows: np.ndarray | slice, frequency: 
     parts = LocalParts(
         Partition([block], labels[i * size : (i + 1) * size]) for i, block in enumerate(blocks)
     )
-    return Partitions(parts, len(frequency), int(frequency.sum()))
+    return Partitions(parts, len(frequency), round(frequency.sum()))
 
 
 class _Coder(NamedTuple):

@@ -52,7 +52,7 @@ def condense(problem: Problem) -> Problem | None:
     if linear.is_rounded:  # QR would lose the digits that tell the responses apart.
         return None
     size = len(linear.x) + 1
-    if linear.groups or problem.conjugate or problem.units.is_clustered or len(problem.index) <= size:
+    if linear.groups or problem.conjugate or len(problem.index) <= size:
         return None
 
     x, weights = np.asarray(linear.x), problem.units.loss_weights

@@ -6,9 +6,12 @@ from typing import ClassVar
 
 import numpy as np
 
+from postbayes._engines.runtime.record import Record
 from postbayes._errors import ModelError, plural
+from postbayes._models.problem import Problem
 from postbayes._objective.objective import CurvatureAdjustment, Objective, row_derivatives
 from postbayes._objective.rates.minimiser import RefusedError, find_minimiser, measure_curvature
+from postbayes._objective.student_tails import StudentTails
 from postbayes._objective.task import Task
 from postbayes._objective.values import jacobian_to_user
 from postbayes._validation import number
@@ -26,12 +29,14 @@ class Calibration:
         start: Where to begin looking for the posterior's mode.
         adjustment: The curvature adjustment, if one number is not enough.
         is_local: Whether it was taken at one mode of the loss, so that the draws should stay in that basin.
+        tails: What to do to the draws of the parameters that have few degrees of freedom, if any have.
     """
 
     rate: float
     start: np.ndarray
     adjustment: CurvatureAdjustment | None = None
     is_local: bool = False
+    tails: StudentTails | None = None
 
     def apply_to(self, objective: Objective) -> Objective:
         """The posterior under this calibration."""
@@ -95,3 +100,19 @@ class Rate:
         rate = self.choose(np.repeat(gradients, units.copies, axis=0), hessian)
         task.run.record.choose(calibration=f"scalar rate, by {self!r}")
         return Calibration(number(repr(self), "the rate", rate, 0), mode.theta, is_local=True)
+
+
+def warn_of_unused_design(problem: Problem, record: Record, advice: str, at: str = "at a fixed rate") -> None:
+    """Warn that the intervals do not allow for how the rows were gathered, if the user has said how that was."""
+    units = problem.units
+    if ignored := [name for name in units.arguments if name != "weights"]:
+        verb = "has" if len(ignored) == 1 else "have"
+        record.warn(
+            f"{' and '.join(ignored)} {verb} no effect {at}, so these intervals treat the rows as independent. "
+            f"{advice}".strip()
+        )
+    if units.is_weighted:
+        record.warn(
+            f"The weights move the estimates, but {at} the intervals do not allow for their being unequal. "
+            f"{advice}".strip()
+        )

@@ -61,13 +61,15 @@ def _at_model(task: Task, reason: str) -> Calibration:
         raise FitError(f"{task.loss!r} cannot be calibrated, since {reason}. Give a number as the rate.")
     rate, start = _model_rate_and_start(task)
 
-    record, is_clustered = task.run.record, task.problem.units.is_clustered
+    record, design = task.run.record, task.problem.units.arguments
     record.choose(calibration="scalar rate, calibrated at the model")
     message = (
         f"The sandwich does not apply, since {reason}. The rate is {rate:.3g}, which calibrates the intervals "
-        f"only as far as the model is right{', and cluster is not used' if is_clustered else ''}."
+        "only as far as the model is right."
     )
-    if task.problem.has_latent_values and not is_clustered:
+    if design:
+        message += f" They do not allow for {' or '.join(design)}."
+    if task.problem.has_latent_values and not design:
         record.note(message)
     else:
         record.warn(message)
@@ -134,12 +136,14 @@ def _calibrate_all_but(task: Task, held: set[str]) -> Calibration:
     centre[kept] -= np.linalg.solve(rate * curvature.mode.curvature, prior_gradient)
     matrix[np.ix_(kept, kept)] = adjustment_matrix(curvature, covariance, rate)
 
-    rule._record(task)
+    tails = rule._report(complete, curvature, covariance)
+    if tails is not None:
+        tails = replace(tails, parameters=tails.parameters @ np.eye(typical.size)[kept])
     task.run.record.note(
         f"The prior has a large part in {listing(sorted(held))}, so there the intervals are the model's own. "
         "The others are calibrated."
     )
-    return Calibration(rate, typical, CurvatureAdjustment(centre, matrix), is_local=True)
+    return Calibration(rate, typical, CurvatureAdjustment(centre, matrix), is_local=True, tails=tails)
 
 
 def _typical_point(task: Task, rate: float, start: np.ndarray) -> np.ndarray:

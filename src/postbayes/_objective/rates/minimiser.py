@@ -9,12 +9,14 @@ from dataclasses import replace
 
 import numpy as np
 
+from postbayes._data.units import Units
 from postbayes._engines.importance import Student, normalise_weights
 from postbayes._engines.modes import MAX_COORDINATES, Mode
 from postbayes._engines.target import log_densities
 from postbayes._errors import FitError, plural
 from postbayes._objective import sampling
 from postbayes._objective.curvature import Axes, Curvature, Meat, QuantileScore
+from postbayes._objective.dependence import RowTerms
 from postbayes._objective.mode_search import PosteriorModes
 from postbayes._objective.objective import row_derivatives, row_losses
 from postbayes._objective.pilots import highest_mode
@@ -57,9 +59,9 @@ def find_minimiser(task: Task, rule: object, rate: float = 1.0) -> Mode:
         raise RefusedError(rule, "the prior has a part in the group effects or other latent values")
     if size > MAX_COORDINATES:
         raise RefusedError(rule, f"there are {size} parameters, and it takes at most {MAX_COORDINATES}")
-    if units.count <= size:
+    if units.observations <= size:
         raise RefusedError(
-            rule, f"{plural(units.count, units.noun)} cannot show the spread of {plural(size, 'parameter')}"
+            rule, f"{plural(units.observations, 'row')} cannot show the spread of {plural(size, 'parameter')}"
         )
 
     loss_alone = task.objective.replace(with_prior=0.0, rate=rate)
@@ -154,12 +156,13 @@ def _run_pilot(task: Task, rule: object, mode: Mode, rate: float) -> tuple[Mode,
 
 
 def _observed_meat(task: Task, mode: Mode, corrected: bool) -> np.ndarray:
-    """The whitened J without leverages. Corrected, few clusters get the factor G / (G − 1) and Student's t."""
+    """The whitened J without leverages. Corrected, dependent rows get Student's t on their design's df."""
     units = task.problem.units
     meat = units.score_covariance(task.objective.scores(units, mode.theta, mode.root))
-    if corrected and units.is_clustered:
-        return meat * (student_factor(units.count - 1) * units.count / (units.count - 1))
-    return meat
+    if units.are_independent or not corrected:
+        return meat
+    df = min(grouping.rank for grouping in units.groupings)
+    return meat * student_factor(df) * (df + 1) / df
 
 
 def _quantile_curvature(
@@ -180,10 +183,23 @@ def _quantile_curvature(
     if is_tied:
         white_draws = np.linalg.solve(directions, (draws - mode.theta).T).T * np.sqrt(gain * rate)
         ties = Ties(problem.units, level, scores / score_sd, residuals, gain, white_draws)
-    if problem.units.is_clustered:
-        return Curvature(mode, _observed_meat(task, mode, corrected), axes, rate=rate, ties=ties)
-    meat = _quantile_meat(scores.T * problem.scale, problem.frequency, axes)
-    return replace(Curvature.of(mode, axes, meat), rate=rate, ties=ties)
+    units, observed = problem.units, None
+    if units.arguments:
+        observed = task.objective.scores(units, mode.theta, directions)
+    # Weights may depend on the response, so the scores' expected square does not hold beside them.
+    row_scores = observed if observed is not None and units.is_weighted else scores * problem.scale[:, None]
+    curvature = Curvature.of(mode, axes, _quantile_meat(row_scores.T, problem.frequency, axes))
+    if observed is not None and not units.are_independent:
+        terms = _quantile_terms(observed, scores, units, axes)
+        curvature = curvature.with_dependence(units, [terms], corrected=corrected)
+    return replace(curvature, rate=rate, ties=ties)
+
+
+def _quantile_terms(observed: np.ndarray, expected: np.ndarray, units: Units, axes: Axes) -> RowTerms:
+    """The rows' observed scores, with the leverages that the design's rows have under least squares."""
+    variances, vectors = np.linalg.eigh(expected.T * units.loss_weights @ expected)
+    moves = expected @ (vectors / np.sqrt(variances) @ vectors.T)
+    return RowTerms.of_index(observed, moves, units.scale, axes.contrasts)
 
 
 def _quantile_meat(scores: np.ndarray, copies: np.ndarray, axes: Axes) -> Meat:

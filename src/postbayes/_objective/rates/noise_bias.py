@@ -140,22 +140,22 @@ class NoiseBias:
 
 def find_noise_bias(task: Task, curvature: Curvature, covariance: np.ndarray) -> NoiseBias | None:
     """The means to correct the noise, if there is any and its bias is worth the work."""
-    is_location, meat = curvature.axes.is_location, curvature.meat
+    is_location, meat, unbiased = curvature.axes.is_location, curvature.meat, curvature.unbiased
     if (
-        meat is None
+        unbiased is None
         or task.gradient_noise is not None
         or not 0 < np.sum(~is_location) <= _MAX_NOISE_PARAMETERS
     ):
         return None
-    if is_location.sum() < 0.05 * np.sqrt(
-        2 * meat.unit_count
-    ):  # The bias is about p / √(2n) standard errors.
+    assert meat is not None
+    count = meat.unit_count if curvature.spread is None else curvature.df[~is_location].min()
+    if is_location.sum() < 0.05 * np.sqrt(2 * count):  # The bias is about p / √(2n) standard errors.
         return None
     return NoiseBias(
         loss=task.objective.replace(with_prior=0.0, rate=1.0),
         theta=curvature.mode.theta,
         location=curvature.directions[:, is_location],
-        covariance=meat.unbiased[np.ix_(is_location, is_location)],
+        covariance=unbiased[np.ix_(is_location, is_location)],
         noise=curvature.directions[:, ~is_location],
         errors=np.sqrt(np.diag(covariance)[~is_location]),
     )

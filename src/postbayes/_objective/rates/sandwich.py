@@ -6,10 +6,11 @@ from typing import ClassVar, Literal
 import jax
 import numpy as np
 
+from postbayes._data.units import Units
 from postbayes._engines.modes import Mode
 from postbayes._engines.runtime.compiling import traced_once
 from postbayes._engines.target import log_densities
-from postbayes._errors import ModelError
+from postbayes._errors import ModelError, listing
 from postbayes._models.compiled import CompiledModel
 from postbayes._models.distributions import is_discrete
 from postbayes._objective.curvature import Axes, Curvature, Meat
@@ -19,7 +20,9 @@ from postbayes._objective.rates.minimiser import RefusedError, UndeterminedError
 from postbayes._objective.rates.model_rate import has_model_rate, rate_at_model
 from postbayes._objective.rates.noise_bias import find_noise_bias
 from postbayes._objective.small_samples import MAX_LONE_SHARE, student_factor, widen_covariance
+from postbayes._objective.student_tails import FEW_DF, StudentTails
 from postbayes._objective.task import Task
+from postbayes._objective.values import jacobian_to_user
 
 _MAX_DISTORTION = 0.9
 """The sd, in nats, by which the tempered loss may depart from its quadratic."""
@@ -28,6 +31,9 @@ _MAX_LOG_ERROR = 2.0
 """With so large a standard error in the log of a family's size or shape, the loss is nearly flat to infinity."""
 
 _FEW_ROWS_A_PARAMETER = 6
+
+_FEW_SWINGS = 14
+"""T (1 − ρ) is below this for 95% of random walks (Dickey and Fuller 1979)."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,9 +50,9 @@ class Sandwich(Rate):
     read nearer to its minimiser and weighted more, which leaves $V$ as it is.
 
     Attributes:
-        correction: `HC3` allows for small samples: for each row's or cluster's leverage, for parameters that
-            few of them inform, for rare events, and for the noise that the fitted coefficients absorb. `HC0` does
-            none of this, and its intervals are too narrow there.
+        correction: `HC3` allows for small samples: for each row's leverage (each cluster's, by CR2), for parameters
+            that few of them inform, for rare events, and for the noise that the fitted coefficients absorb. `HC0`
+            does none of this, and its intervals are too narrow there.
     """
 
     correction: Literal["HC0", "HC3"] = "HC3"
@@ -69,7 +75,9 @@ class Sandwich(Rate):
 
         gain = _gain(task, mode, rate) if _needs_gain(task) else 1.0
         covariance, shift = self._covariance(task, curvature, rate), np.zeros(mode.theta.size)
+        tails = self._report(task, curvature, covariance)
         if curvature.ties is not None:
+            tails = None
             covariance, move = curvature.ties.span_bootstrap(covariance, curvature.axes.contrasts)
             gain, shift = curvature.ties.gain, curvature.directions @ move
             task.run.record.note(
@@ -79,10 +87,9 @@ class Sandwich(Rate):
         elif self.correction == "HC3":
             covariance, shift = _correct_noise(task, curvature, covariance, gain * rate)
 
-        self._record(task)
         matrix = adjustment_matrix(curvature, covariance, gain * rate)
         adjustment = CurvatureAdjustment(mode.theta, matrix, gain, shift)
-        return Calibration(rate, mode.theta + shift, adjustment, is_local=True)
+        return Calibration(rate, mode.theta + shift, adjustment, is_local=True, tails=tails)
 
     def _covariance(self, task: Task, curvature: Curvature, rate: float) -> np.ndarray:
         """The V that the posterior is to have, on the axes, with no covariance between location and noise."""
@@ -92,17 +99,47 @@ class Sandwich(Rate):
         # Where the rows show no noise at all, that of the others stands in.
         variances[variances < 1e-10 * variances[-1]] = 1 / rate
         covariance = vectors * variances @ vectors.T
-        if meat is None:
+        if meat is None or self.correction == "HC0":
             return covariance
-        _withhold_lone(task, axes, meat)
-        if self.correction == "HC0":
-            return covariance
-        covariance = _widen_for_small_samples(axes, meat, covariance, rate)
+        if curvature.spread is None:
+            covariance = _widen_for_small_samples(axes, meat, covariance, rate)
         return _widen_for_rare_events(task, curvature, meat, covariance)
 
-    def _record(self, task: Task) -> None:
-        by_cluster = ", by cluster" if task.problem.units.is_clustered else ""
-        task.run.record.choose(calibration=f"sandwich ({self.correction}{by_cluster})")
+    def _report(self, task: Task, curvature: Curvature, covariance: np.ndarray) -> StudentTails | None:
+        """Record what limits each parameter's interval, and give the tails that its degrees of freedom call for."""
+        problem, record, axes = task.problem, task.run.record, curvature.axes
+        names = np.array(problem.parameters.coordinates, dtype=object)[axes.coordinates]
+        record.choose(calibration=f"sandwich ({self._method(problem.units)})")
+        noun = (
+            "period"
+            if problem.units.period is not None and not problem.units.is_clustered
+            else problem.units.noun
+        )
+        record.withhold(
+            names[curvature.is_lone],
+            f"the estimate rests on a single {noun}, which is fitted exactly and so shows nothing of its own noise",
+        )
+        if self.correction == "HC0":
+            return None
+        _warn_of_persistence(task, curvature, names)
+
+        parameters = jacobian_to_user(problem, curvature.mode.theta)[axes.coordinates]
+        on_axes = parameters @ curvature.directions
+        variances = np.sum(on_axes @ covariance * on_axes, axis=1)
+        df, has_df = curvature.df, np.isfinite(curvature.df) & ~curvature.is_lone
+        record.choose(df=dict(zip(names[has_df], df[has_df].round(2).tolist(), strict=True)))
+        is_shown = has_df & axes.is_location
+        errors = np.sqrt(variances / student_factor(np.minimum(df, 1e9)))[is_shown]
+        record.choose(standard_errors=dict(zip(names[is_shown], errors.tolist(), strict=True)))
+        has_few = has_df & (df < FEW_DF)
+        return StudentTails(parameters[has_few], variances[has_few], df[has_few]) if has_few.any() else None
+
+    def _method(self, units: Units) -> str:
+        """The correction and the design, in a few words."""
+        if units.are_independent:
+            return self.correction
+        by = [word for word in units.arguments if word != "weights"]
+        return f"{'HC0' if self.correction == 'HC0' else 'CR2'}, by {' and '.join(by)}"
 
 
 def trace_rate_of(curvature: Curvature, rule: object) -> float:
@@ -131,13 +168,23 @@ def _undetermined_noise(task: Task, curvature: Curvature) -> np.ndarray:
     return noise[variances > _MAX_LOG_ERROR**2]
 
 
-def _withhold_lone(task: Task, axes: Axes, meat: Meat) -> None:
-    """Give no interval for the parameters that rest on a unit with no residual."""
-    lone, noun = axes.coordinates[meat.support.lone > MAX_LONE_SHARE], task.problem.units.noun
-    task.run.record.withhold(
-        [task.problem.parameters.coordinates[position] for position in map(int, lone)],
-        f"the estimate rests on a single {noun}, which is fitted exactly and so shows nothing of its own noise",
+def _warn_of_persistence(task: Task, curvature: Curvature, names: np.ndarray) -> None:
+    """Warn if a series is so short, for how slowly its errors change, that they may be a random walk."""
+    units = task.problem.units
+    if curvature.spread is None or not curvature.spread.persistence.any():
+        return
+    persistence, length = (
+        curvature.spread.persistence,
+        next(way.count for way in units.groupings if way.is_series),
     )
+    is_slow = (persistence > 0.7) & (length * (1 - persistence) < _FEW_SWINGS) & curvature.axes.is_location
+    is_slow &= ~curvature.is_lone
+    if is_slow.any():
+        task.run.record.warn(
+            f"The errors of {listing(names[is_slow], 4)} change so slowly (a correlation of "
+            f"{persistence[is_slow].max():.2f} from one time to the next) that they may be a random walk, for which "
+            "no interval holds. Fit the changes from one time to the next, or add the last response as a predictor."
+        )
 
 
 def _widen_for_small_samples(axes: Axes, meat: Meat, covariance: np.ndarray, rate: float) -> np.ndarray:
@@ -158,7 +205,7 @@ def _widen_for_rare_events(
     if not (task.loss.smooth and has_model_rate(task)):
         return covariance
     axes = curvature.axes
-    scarcity = axes.is_location * meat.support.scarcity(len(covariance) / np.trace(curvature.covariance))
+    scarcity = axes.is_location * meat.support.scarcity(len(covariance) / np.trace(meat.products))
     if not (scarcity.any() and _has_discrete_rows(task.problem.model)):
         return covariance
     variances, model_variance = (

@@ -234,7 +234,7 @@ def _with_derived_draws(result: Result) -> Result:
     fitted = result.rows.fitted("load")
     problem = fitted.task.problem
     with float64():
-        draws = named_values(problem, fitted.theta) | result.draws
+        draws = named_values(problem, fitted.reported) | result.draws
     labels = {**problem.parameters.labels, **result.labels}
     scalar_names, _ = flatten_values(draws, labels)
     return replace(result, draws=draws, labels=labels, diagnostics=result.diagnostics.reindex(scalar_names))
@@ -391,8 +391,10 @@ class SavedRows(FittedRows):
         if band is not None:
             kept = task.problem.frequency * ~gross_errors(task.problem, band)
             objective = objective.replace(weights=on_device(task.problem.scale * kept))
-        flags = {name: stored[name] for name in ("is_gibbs", "is_calibrated") if name in stored}
-        return Fitted(task, objective, stored["theta"], stored["mode"], band=band, **flags)
+        extras = {
+            name: stored[name] for name in ("is_gibbs", "is_calibrated", "with_tails") if name in stored
+        }
+        return Fitted(task, objective, stored["theta"], stored["mode"], band=band, **extras)
 
     def _rebuild_task(self) -> Task:
         """Bind the model and the loss again, with the stored anchors and unit in place of any new search."""
@@ -424,7 +426,7 @@ class SavedRows(FittedRows):
     def _check_same_fit(self, fitted: Fitted) -> None:
         """Raise an error unless the rebuilt fit gives the stored sums and the stored draws."""
         sums, left_out = self.contents["fit"]["sums"], self.contents.get("derived_by_row", ())
-        values = named_values(fitted.task.problem, fitted.theta)
+        values = named_values(fitted.task.problem, fitted.reported)
         shapes = {
             name: array.shape for name, array in values.items() if name in self._draws or name not in left_out
         }

@@ -96,6 +96,7 @@ def _objective_record(result: Result) -> Contents:
         "scales": task.pilot.scales,
         "start": task.pilot.start,
         "theta": fitted.theta,
+        "with_tails": fitted.with_tails,
         "mode": fitted.mode,
         "is_gibbs": fitted.is_gibbs,
         "is_calibrated": fitted.is_calibrated,

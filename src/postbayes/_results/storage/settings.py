@@ -36,7 +36,9 @@ class Tags(NamedTuple):
 
 
 SETTINGS = {
-    "update": Tags(None, "Bagged Bayes Bootstrap Ensemble Flow Gibbs Martingale Power Robust Variational"),
+    "update": Tags(
+        None, "Bagged Bayes Bootstrap Calibrated Ensemble Flow Gibbs Martingale Power Robust Variational"
+    ),
     "regression": Tags(None, "Regression"),
     "conjugate": Tags(None, "NormalInverseGamma"),
     "model": Tags(None, "GaussianProcess Network Simulator Unnormalised"),

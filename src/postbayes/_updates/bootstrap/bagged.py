@@ -234,7 +234,7 @@ def _summarise(outcome: Outcome, count: int, warnings: list[str]) -> _Bag:
     diagnostics = outcome.diagnostics
     return _Bag(
         draws={name: draws[kept] for name, draws in outcome.draws.items()},
-        theta=outcome.fitted.theta[kept] if outcome.fitted else None,
+        theta=outcome.fitted.reported[kept] if outcome.fitted else None,
         mean=values.mean(axis=0),
         variance=values.var(axis=0),
         r_hat=float(np.fmax.reduce(diagnostics["r_hat"].to_numpy(float)))

@@ -50,8 +50,6 @@ def _smooth_errors(task: Task, minimiser: Mode, contrasts: np.ndarray) -> Errors
     support, count, residual_df = meat.support, meat.unit_count, meat.unit_count - axes.is_location.sum()
 
     hc2, hc3 = support.variance, axes.variances(meat.products)
-    if task.problem.units.is_clustered:
-        hc3 = hc3 / student_factor(count - 1)  # The sandwich has that factor already.
     effective = support.share**2 / (support.squares + 1e-300)
     # A variance's estimate has kurtosis 15 where a Normal mean's has 3, so far fewer units count for the noise.
     noise_df = np.minimum(support.tail_df, max(residual_df / 3, 2))
@@ -59,6 +57,10 @@ def _smooth_errors(task: Task, minimiser: Mode, contrasts: np.ndarray) -> Errors
     location = np.maximum(hc3 * student_factor(df), hc2 * student_factor(support.design_df))
     noise = hc3 * student_factor(df) * count / max(residual_df, 1)
     variance = np.where(axes.is_location, location, noise)
+    if curvature.spread is not None:
+        hc2 = hc3 = curvature.spread.variances
+        df, count = curvature.df, task.problem.units.count
+        variance, effective = hc2 * student_factor(df), np.where(curvature.is_lone, 0, np.inf)
     is_lone = axes.is_location & ((support.lone > MAX_LONE_SHARE) | (effective < _FEWEST_UNITS))
 
     bias = find_noise_bias(task, curvature, meat.products)

@@ -14,7 +14,7 @@ from jax.scipy.special import log_ndtr
 from numpyro.distributions import Distribution
 from scipy import special
 
-from postbayes._data.units import other_values
+from postbayes._data.side_columns import other_values
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import DataError, ModelError, listing
 

@@ -1,0 +1,301 @@
+"""The sandwich for dependent rows: CR2, with Satterthwaite's degrees of freedom for each parameter.
+
+The method is Bell and McCaffrey's (2002), written with matrices no larger than the parameters'. Everything is whitened
+by the loss's Hessian, so the units' own Hessians L add up to the identity, and a parameter is a unit vector k. A unit
+with score z has the part
+
+    e = aᵀ z,    a = (I − L)^(−½) k
+
+of that parameter's error, and the variance is estimated by eᵀ Q e, with the Q of the units' `Grouping`.
+
+Suppose that the rows were independent, and the model right. A unit's score at the truth would have a covariance Φ,
+which is L unless the rows are weighted, and the parts e would have the covariance
+
+    P = diag(aᵀ Φ a) − M Nᵀ − N Mᵀ + M (Σ Φ) Mᵀ,    with rows L a in M, and Φ a in N.
+
+So the estimate would have the mean tr(Q P), by which it is corrected, and tr(Q P)² / tr(Q P Q P) degrees of freedom.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+from scipy import sparse
+
+from postbayes._data.groupings import Grouping, combine, frequencies
+from postbayes._data.units import Units
+from postbayes._objective.small_samples import (
+    LONE_LEVERAGE,
+    MAX_LEVERAGE,
+    MAX_LONE_SHARE,
+    match_variances,
+    student_factor,
+)
+
+_FEW_UNITS = 2048
+_FEW_ENTRIES = 2**22
+_SLIGHT_LEVERAGE = 0.01
+"""Where the units or their Hessians' entries are many, L is taken as 0 in a unit whose trace is below this."""
+
+_LEAST_BIAS = 0.05
+"""An estimate that would see less than this share of a variance says nothing of it."""
+
+_LEAST_VARIANCE = 0.02
+"""Few units leave directions in which V is 0. A posterior needs V⁻¹, so they get this share of the usual variance."""
+
+
+@dataclass(frozen=True)
+class RowTerms:
+    """The derivatives of each row's loss along some whitened axes. Arrays are shaped (rows, axes).
+
+    Attributes:
+        scores: The first derivatives.
+        leverage: The trace of each row's Hessian, shaped (rows,).
+        contrasts: A unit vector for each parameter, as the columns of a square matrix.
+        shares: The second derivatives along those.
+        hessians: Maps weights shaped (totals, rows) to those totals of the rows' Hessians.
+        is_location: Whether the axes move the rows' location. No unit can fit the noise exactly.
+    """
+
+    scores: np.ndarray
+    leverage: np.ndarray
+    contrasts: np.ndarray
+    shares: np.ndarray
+    hessians: Callable[[sparse.csr_array], np.ndarray]
+    is_location: bool = True
+
+    @classmethod
+    def of_index(
+        cls, scores: np.ndarray, moves: np.ndarray, second: np.ndarray, contrasts: np.ndarray
+    ) -> Self:
+        """The terms of rows that each read one linear predictor, so that a row's Hessian is second × move moveᵀ."""
+
+        def hessians(weights: sparse.csr_array) -> np.ndarray:
+            totals = np.empty((weights.indptr.size - 1, len(contrasts), len(contrasts)))
+            for unit, (start, stop) in enumerate(zip(weights.indptr, weights.indptr[1:], strict=False)):
+                rows = weights.indices[start:stop]
+                totals[unit] = moves[rows].T * (second[rows] * weights.data[start:stop]) @ moves[rows]
+            return totals
+
+        leverage = second * np.einsum("ra,ra->r", moves, moves)
+        return cls(scores, leverage, contrasts, second[:, None] * (moves @ contrasts) ** 2, hessians)
+
+
+class Spread(NamedTuple):
+    """How the minimiser varies over data sets, along some whitened axes and for each of their parameters.
+
+    Attributes:
+        covariance: An unbiased V, as far as the units show it.
+        variances: Each parameter's, unbiased too.
+        df: Their degrees of freedom.
+        lone: The share of each parameter's information whose noise no unit shows.
+        unseen: The projection on the directions that one unit alone identifies.
+        persistence: For a series, the lag-one correlation of each parameter's errors. Otherwise 0.
+    """
+
+    covariance: np.ndarray
+    variances: np.ndarray
+    df: np.ndarray
+    lone: np.ndarray
+    unseen: np.ndarray
+    persistence: np.ndarray
+
+    def completed(self, covariance: np.ndarray, row_variance: float) -> np.ndarray:
+        """A covariance made invertible. What no unit shows is given the variance that independent rows would have."""
+        variances, vectors = np.linalg.eigh(covariance + row_variance * self.unseen)
+        usual = min(row_variance, variances.mean()) if variances[-1] > 1e-10 * row_variance else row_variance
+        return vectors * np.maximum(variances, _LEAST_VARIANCE * usual) @ vectors.T
+
+    def at_student_width(self, contrasts: np.ndarray, row_variance: float) -> np.ndarray:
+        """The covariance of a Normal that has Student's 95% interval for each parameter."""
+        is_known = (self.lone <= MAX_LONE_SHARE) & (self.variances > 1e-10 * row_variance)
+        least_factor = student_factor(self.df[is_known].max(initial=1)) if is_known.any() else 1.0
+        covariance = self.completed(least_factor * self.covariance, row_variance)
+        wanted = self.variances[is_known] * student_factor(self.df[is_known])
+        return match_variances(covariance, contrasts[:, is_known], wanted)
+
+
+def measure_spread(terms: RowTerms, units: Units) -> Spread:
+    """The spread under the units' design."""
+    first = _by_grouping(terms, units, units.groupings[0])
+    if len(units.groupings) == 1:
+        return _allow_for_persistence(first, units.groupings[0]) if units.groupings[0].is_series else first
+    _, crossing, cells = units.groupings
+    second, overlap = _by_grouping(terms, units, crossing), _by_grouping(terms, units, cells, needs_df=False)
+    if crossing.is_series:
+        return _in_panel(first, second, overlap, crossing)
+    return _under_two_clusterings(first, second, overlap)
+
+
+# One grouping.
+
+
+class _Leverages(NamedTuple):
+    """The units whose own Hessians matter. Each array has a matrix for each of them.
+
+    Attributes:
+        units: Their positions among all the units.
+        hessians: L.
+        score_covariances: Φ.
+        adjustments: (I − L)^(−½), less the directions that the unit alone identifies.
+        unseen: The sum of the projections on those directions.
+    """
+
+    units: np.ndarray
+    hessians: np.ndarray
+    score_covariances: np.ndarray
+    adjustments: np.ndarray
+    unseen: np.ndarray
+
+    @classmethod
+    def of(cls, terms: RowTerms, adder: sparse.csr_array, scale: np.ndarray) -> Self:
+        count, size = adder.indptr.size - 1, len(terms.contrasts)
+        units = np.arange(count)
+        if count > _FEW_UNITS or count * size**2 > _FEW_ENTRIES:
+            units = np.flatnonzero(adder @ terms.leverage > _SLIGHT_LEVERAGE)
+        if not units.size:
+            hessians = score_covariances = np.zeros((0, size, size))
+        elif (scale == 1).all():
+            hessians = score_covariances = terms.hessians(adder[units])
+        else:
+            both = sparse.csr_array(sparse.vstack([adder[units], adder[units] * scale]))
+            hessians, score_covariances = np.split(terms.hessians(both), 2)
+
+        leverages, vectors = np.linalg.eigh(hessians)
+        is_lone = (leverages > LONE_LEVERAGE) & terms.is_location
+        limit = LONE_LEVERAGE if terms.is_location else MAX_LEVERAGE
+        factors = ~is_lone / np.sqrt(1 - leverages.clip(0, limit))
+        lone_vectors = vectors.mT[is_lone]
+        adjustments = vectors * factors[:, None] @ vectors.mT
+        return cls(units, hessians, score_covariances, adjustments, lone_vectors.T @ lone_vectors)
+
+
+def _by_grouping(terms: RowTerms, units: Units, grouping: Grouping, *, needs_df: bool = True) -> Spread:
+    """The spread that one grouping shows."""
+    contrasts, adder = terms.contrasts, grouping.adder(units.frequency)
+    heavy = _Leverages.of(terms, adder, units.scale)
+    scores = adder @ terms.scores
+    scores[heavy.units] = np.einsum("gab,gb->ga", heavy.adjustments, scores[heavy.units])
+    covariance, errors = grouping.covariance(scores), scores @ contrasts
+
+    # Σ Φ is needed only beside the heavy units, and is the identity without weights.
+    total = np.eye(len(contrasts))
+    if heavy.units.size and heavy.score_covariances is not heavy.hessians:
+        total = terms.hessians(sparse.csr_array(units.loss_weights[None]))[0]
+    shares = adder @ (units.scale[:, None] * terms.shares)
+    moments = [
+        _working_moments(grouping, heavy, total, contrast, own_shares, needs_df)
+        for contrast, own_shares in zip(contrasts.T, shares.T, strict=True)
+    ]
+    mean, mean_square = np.transpose(moments)
+    bias = mean / np.maximum(shares.sum(axis=0), 1e-300)
+
+    lone = np.sum(contrasts * (heavy.unseen @ contrasts), axis=0)
+    return Spread(
+        covariance=covariance,
+        variances=np.sum(contrasts * (covariance @ contrasts), axis=0) / np.maximum(bias, _LEAST_BIAS),
+        df=np.clip(mean**2 / np.maximum(mean_square, 1e-300), 1, grouping.rank),
+        lone=np.where(bias < _LEAST_BIAS, 1.0, lone) * terms.is_location,
+        unseen=heavy.unseen,
+        persistence=_lag_one_correlations(errors) if grouping.is_series else np.zeros(len(contrasts)),
+    )
+
+
+def _working_moments(
+    grouping: Grouping,
+    heavy: _Leverages,
+    total: np.ndarray,
+    contrast: np.ndarray,
+    shares: np.ndarray,
+    needs_square: bool,
+) -> tuple[float, float]:
+    """tr(Q P) and tr(Q P Q P) for one parameter. `total` is Σ Φ, and `shares` has each unit's kᵀ Φ k."""
+    a = heavy.adjustments @ contrast
+    m, n = (np.einsum("gab,gb->ga", matrices, a) for matrices in (heavy.hessians, heavy.score_covariances))
+    diagonal = shares.copy()
+    diagonal[heavy.units] = np.sum(a * n, axis=1)
+    mean = grouping.trace(diagonal)
+    mean_square = grouping.trace_of_square(diagonal) if needs_square else 0.0
+    if not heavy.units.size:
+        return mean, mean_square
+
+    # P = D − U Wᵀ, where U = [M, N − ½ M Σ Φ], and W has the same two halves in the other order.
+    u = np.zeros((grouping.count, 2 * contrast.size))
+    u[heavy.units] = np.hstack([m, n - m @ total / 2])
+    qu = grouping.apply(u)
+    qw = np.roll(qu, contrast.size, axis=1)
+    inner = qw[heavy.units].T @ u[heavy.units]  # Wᵀ Q U
+    mean_square += np.sum(inner * inner.T) - 2 * diagonal @ np.sum(qu * qw, axis=1)
+    return mean - np.trace(inner), mean_square
+
+
+# Time.
+
+
+def _lag_one_correlations(errors: np.ndarray) -> np.ndarray:
+    """Each column's correlation with its last value, less Kendall's bias, and kept short of a random walk."""
+    length = len(errors)
+    plain = np.sum(errors[1:] * errors[:-1], axis=0) / (np.sum(errors**2, axis=0) + 1e-300)
+    return np.clip(plain + (1 + 3 * plain) / length, 0, max(1 - 4 / length, 0))
+
+
+def _spectrum_seen(persistence: np.ndarray, periods: Grouping) -> tuple[np.ndarray, np.ndarray]:
+    """The shares of the long-run variance, and of the degrees of freedom, that the cosines get from an AR(1).
+
+    That variance is the spectrum at frequency 0. At ω, it has fallen by (1 − ρ)² / (1 + ρ² − 2 ρ cos ω).
+    """
+    rho, omega = persistence[:, None], frequencies(periods.rank, periods.count)
+    heights = (1 - rho) ** 2 / (1 + rho**2 - 2 * rho * np.cos(omega))
+    return heights.mean(axis=1), heights.mean(axis=1) ** 2 / np.mean(heights**2, axis=1)
+
+
+def _allow_for_persistence(spread: Spread, periods: Grouping) -> Spread:
+    variance_share, df_share = _spectrum_seen(spread.persistence, periods)
+    return spread._replace(
+        covariance=spread.covariance / variance_share.max(),
+        variances=spread.variances / variance_share,
+        df=np.maximum(spread.df * df_share, 1),
+    )
+
+
+# Two groupings.
+
+
+def _under_two_clusterings(first: Spread, second: Spread, overlap: Spread) -> Spread:
+    """Each variance is V₁ + V₂ − V₁₂, or the larger of V₁ and V₂ if that is more."""
+    both = first.variances + second.variances - overlap.variances
+    variances = np.max([both, first.variances, second.variances], axis=0)
+    return first._replace(
+        covariance=combine(first.covariance, second.covariance, overlap.covariance),
+        variances=variances,
+        df=_df_of_sum(variances, first, second),
+        lone=np.maximum(first.lone, second.lone),
+        unseen=first.unseen + second.unseen,
+    )
+
+
+def _in_panel(clusters: Spread, periods: Spread, overlap: Spread, grouping: Grouping) -> Spread:
+    """The clusters' variance, plus what the periods show beyond the clusters' own series (Thompson 2011).
+
+    An effect of one period takes in that period's shock, so there is nothing to add for it.
+    """
+    is_seen = periods.lone <= MAX_LONE_SHARE
+    variance_share, df_share = _spectrum_seen(periods.persistence, grouping)
+    shared = is_seen * np.maximum(periods.variances - overlap.variances, 0)
+    variances = clusters.variances + shared / variance_share
+    by_period = periods._replace(
+        variances=is_seen * periods.variances, df=np.maximum(periods.df * df_share, 1)
+    )
+    return clusters._replace(
+        covariance=combine(clusters.covariance, periods.covariance, overlap.covariance),
+        variances=variances,
+        df=_df_of_sum(variances, clusters, by_period),
+        persistence=periods.persistence * (shared > clusters.variances),
+    )
+
+
+def _df_of_sum(variances: np.ndarray, first: Spread, second: Spread) -> np.ndarray:
+    """Satterthwaite's degrees of freedom, for variances that are made of two others."""
+    noise = first.variances**2 / first.df + second.variances**2 / second.df
+    return np.clip(variances**2 / (noise + 1e-300), np.minimum(first.df, second.df), first.df + second.df)
