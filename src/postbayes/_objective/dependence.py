@@ -29,8 +29,8 @@ from postbayes._objective.small_samples import (
     LONE_LEVERAGE,
     MAX_LEVERAGE,
     MAX_LONE_SHARE,
-    match_variances,
     student_factor,
+    top_up_covariance,
 )
 
 _FEW_UNITS = 2048
@@ -41,7 +41,7 @@ _SLIGHT_LEVERAGE = 0.01
 _LEAST_BIAS = 0.05
 """An estimate that would see less than this share of a variance says nothing of it."""
 
-_LEAST_VARIANCE = 0.02
+_LEAST_VARIANCE = 0.002
 """Few units leave directions in which V is 0. A posterior needs V⁻¹, so they get this share of the usual variance."""
 
 
@@ -113,7 +113,7 @@ class Spread(NamedTuple):
         least_factor = student_factor(self.df[is_known].max(initial=1)) if is_known.any() else 1.0
         covariance = self.completed(least_factor * self.covariance, row_variance)
         wanted = self.variances[is_known] * student_factor(self.df[is_known])
-        return match_variances(covariance, contrasts[:, is_known], wanted)
+        return top_up_covariance(covariance, contrasts[:, is_known], wanted)
 
 
 def measure_spread(terms: RowTerms, units: Units) -> Spread:
@@ -191,7 +191,9 @@ def _by_grouping(terms: RowTerms, units: Units, grouping: Grouping, *, needs_df:
     mean, mean_square = np.transpose(moments)
     bias = mean / np.maximum(shares.sum(axis=0), 1e-300)
 
-    lone = np.sum(contrasts * (heavy.unseen @ contrasts), axis=0)
+    # No unit informs a direction that separation or collinearity leaves to the prior.
+    uninformed = 1 - units.frequency @ terms.shares
+    lone = np.sum(contrasts * (heavy.unseen @ contrasts), axis=0) + uninformed
     return Spread(
         covariance=covariance,
         variances=np.sum(contrasts * (covariance @ contrasts), axis=0) / np.maximum(bias, _LEAST_BIAS),

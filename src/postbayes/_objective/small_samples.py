@@ -30,6 +30,9 @@ MAX_LONE_SHARE = 0.25
 _MIN_TAIL_DF = 12
 """Heavy tails alone widen an interval by at most Student's t on so many degrees of freedom, which is 11%."""
 
+_RIDGE = 1e-5
+"""It keeps two nearly equal contrasts from being torn apart for the sake of a slight gap in their variances."""
+
 _FEW_EVENTS = (8, 20)
 """Up to the first, the model's own variance is a floor. From the second on, the sandwich stands alone."""
 
@@ -130,27 +133,24 @@ def widen_covariance(covariance: np.ndarray, contrasts: np.ndarray, wanted: np.n
     short = [index for index in np.argsort(-shortfall, kind="stable").tolist() if shortfall[index] > 1.005]
     sweeps = 3 if len(wanted) <= 100 else 1
     for index in short * sweeps:
-        removed[index] += _remove_precision(covariance, contrasts[:, index], wanted[index], -removed[index])
+        column = covariance @ contrasts[:, index]
+        variance = column @ contrasts[:, index]
+        precision = max(1 / variance - 1 / wanted[index], -removed[index])
+        # Sherman and Morrison's formula for (V⁻¹ − precision k kᵀ)⁻¹.
+        covariance += precision / (1 - precision * variance) * np.outer(column, column)
+        removed[index] += precision
     return covariance
 
 
-def match_variances(covariance: np.ndarray, contrasts: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """As `widen_covariance`, but a contrast that has more than its `wanted` variance is narrowed to it too."""
-    covariance = covariance.copy()
-    for _ in range(20 if len(wanted) <= 100 else 3):
-        shortfall = wanted / np.sum(contrasts * (covariance @ contrasts), axis=0)
-        if np.all(np.abs(shortfall - 1) < 0.005):
-            break
-        for index in np.argsort(-shortfall, kind="stable").tolist():
-            _remove_precision(covariance, contrasts[:, index], wanted[index], -np.inf)
-    return widen_covariance(covariance, contrasts, wanted)
+def top_up_covariance(covariance: np.ndarray, contrasts: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """V + A Aᵀ, which gives each column of the contrasts K its `wanted` variance, and nothing less than V gives it.
 
-
-def _remove_precision(covariance: np.ndarray, contrast: np.ndarray, wanted: float, least: float) -> float:
-    """Take from a covariance, in place, the precision that gives a contrast this variance, or else the `least`."""
-    column = covariance @ contrast
-    variance = column @ contrast
-    precision = max(float(1 / variance - 1 / wanted), least)
-    # Sherman and Morrison's formula for (V⁻¹ − precision k kᵀ)⁻¹.
-    covariance += precision / (1 - precision * variance) * np.outer(column, column)
-    return precision
+    From few units V has chance correlations, by which `widen_covariance` would carry one parameter's widening to the
+    others. What is added here has the model's correlations instead: Kᵀ A = D Kᵀ, where D² has the missing variances.
+    """
+    missing = np.maximum(wanted - np.sum(contrasts * (covariance @ contrasts), axis=0), 0)
+    alignments = contrasts.T @ contrasts + _RIDGE * np.eye(wanted.size)
+    root = contrasts @ np.linalg.solve(alignments, (contrasts * np.sqrt(missing)).T)
+    return widen_covariance(
+        covariance + root @ root.T, contrasts, wanted
+    )  # The ridge may leave a little undone.

@@ -12,7 +12,7 @@ from scipy import stats
 
 import postbayes as pb
 from postbayes import losses, rates
-from postbayes._objective.rates.default import Default
+from postbayes._objective.rates import default
 
 BOSTON = pb.Regression("log(medv) ~ nox + rm + lstat + crim", priors="flat")
 BOSTON_FIT = [2.6188284, -0.090975639, 0.14240862, -0.030945693, -0.010316831]
@@ -74,25 +74,21 @@ def test_petersen(correction, cluster, sds):
 
 
 @pytest.mark.quick
-def test_few_clusters_give_the_jackknife_widened_by_students_t():
+def test_few_clusters_give_bell_and_mccaffreys_interval_at_every_level():
     rng, table = np.random.default_rng(1), line().assign(school=np.arange(200) // 20)
     table["x"] += 2 * rng.normal(size=10)[table.school]
     table["y"] = table.x + rng.normal(size=10)[table.school] + rng.normal(size=200)
-    whole = smf.ols("y ~ x", table).fit()
-    shifts = np.array(
-        [smf.ols("y ~ x", table[table.school != each]).fit().params - whole.params for each in range(10)]
-    )
-    covariance = shifts.T @ shifts * (2.262157 / 1.959964) ** 2
+    posterior = pb.fit("y ~ x", table, cluster="school", seed=0, draws=16000)
+    assert posterior.info["update"] == "Calibrated()"
 
-    posterior = pb.fit(
-        pb.Regression("y ~ x", priors="flat"), table, pb.Gibbs(losses.Squared()), cluster="school", seed=0
-    )
-
-    bell_mccaffrey = [0.14327048, 0.08346375]  # From clubSandwich, on 6.5 and 3.9 degrees of freedom.
-    assert_coefficients(posterior, whole.params, np.maximum(np.diag(covariance) ** 0.5, bell_mccaffrey))
-    assert posterior.rate == pytest.approx(
-        2 / np.trace(np.linalg.solve(whole.normalized_cov_params, covariance)), rel=1e-5
-    )
+    errors, df = [0.116813617, 0.058449556], [6.4771802, 3.9206257]  # From clubSandwich.
+    assert list(posterior.info["standard_errors"].values()) == pytest.approx(errors, rel=0.005)
+    for prob in (0.5, 0.95, 0.99):
+        summary = posterior.summary(prob).iloc[:2]
+        half_widths = (summary["upper"] - summary["lower"]) / 2
+        np.testing.assert_allclose(half_widths, stats.t(df).ppf(0.5 + prob / 2) * errors, rtol=0.06)
+    assert summary["mean"].tolist() == pytest.approx(smf.ols("y ~ x", table).fit().params.tolist(), abs=0.01)
+    assert "3.9" in next(row for row in repr(posterior).splitlines() if row.startswith("x "))
 
 
 @pytest.mark.parametrize(
@@ -167,8 +163,7 @@ SEPARATED = pd.DataFrame({"x": [-3, -2, -1, 1, 2, 3], "y": [0, 0, 0, 1, 1, 1]})
     ("model", "table", "options", "reason"),
     [
         (pb.Regression("y ~ x", family="bernoulli"), SEPARATED, {}, 'separation.*"x"'),
-        ("y ~ x + cm", line().assign(cm=lambda t: 2.54 * t.x), {}, '"x" and "cm"'),
-        ("y ~ x", line(), {"cluster": np.arange(200) % 3}, "3 clusters"),
+        ("y ~ x", line(3), {}, "3 rows"),
     ],
 )
 def test_guards_refuse_the_sandwich_and_the_default_says_so(model, table, options, reason):
@@ -178,6 +173,34 @@ def test_guards_refuse_the_sandwich_and_the_default_says_so(model, table, option
     posterior = quiet_fit(model, table, pb.Gibbs(losses.Log()), **options)
     assert posterior.rate == 1
     assert pd.Series(posterior.info["warnings"]).str.contains(f"sandwich does not apply.*{reason}").any()
+
+
+def test_collinear_columns_do_not_stop_the_others_being_calibrated():
+    table = line().assign(cm=lambda t: 2.54 * t.x, y=lambda t: t.y + 3 * np.sin(t.index // 5))
+    with pytest.raises(pb.FitError, match='"x" and "cm"'):
+        quiet_fit("y ~ x + cm", table, pb.Gibbs(losses.Log(), rates.Sandwich()))
+
+    posterior = quiet_fit("y ~ x + cm", table, cluster=table.index // 5)
+    assert pd.Series(posterior.info["warnings"]).str.contains('The prior decides "x" and "cm"').any()
+    classical = smf.ols("y ~ x", table).fit(cov_type="cluster", cov_kwds={"groups": table.index // 5})
+    assert posterior.draws["Intercept"].std() == pytest.approx(classical.bse["Intercept"], rel=0.1)
+    assert np.std(posterior.draws["x"] + 2.54 * posterior.draws["cm"]) == pytest.approx(
+        classical.bse["x"], rel=0.12
+    )
+
+
+def test_a_level_with_no_events_does_not_stop_the_others_being_calibrated():
+    rng, table = np.random.default_rng(1), line().assign(d=lambda t: t.index < 10)
+    table["y"] = rng.poisson(np.exp(1 + 0.3 * table.x + 0.8 * rng.normal(size=200))) * ~table.d
+    posterior = quiet_fit(pb.Regression("y ~ x + d", family="poisson"), table, pb.Calibrated())
+
+    rest = smf.poisson("y ~ x", table[10:]).fit(cov_type="HC0", disp=0)
+    assert rest.bse["x"] > 1.4 * smf.poisson("y ~ x", table[10:]).fit(disp=0).bse["x"]
+    assert_moments(
+        posterior, {name: (rest.params[name], 1.03 * rest.bse[name]) for name in ("Intercept", "x")}
+    )
+    assert posterior.summary().loc["d[T.True]", "upper"] < -2
+    assert pd.Series(posterior.info["warnings"]).str.contains("prior decides.*separation").any()
 
 
 def test_a_size_that_runs_to_infinity_does_not_stop_the_coefficients_being_calibrated():
@@ -209,8 +232,11 @@ def test_group_effects_refuse_an_explicit_sandwich():
     ids=repr,
 )
 def test_the_rate_at_the_model_matches_the_normal_theory(rate_of, loss, expected):
-    rate = rate_of("y ~ x", line(2000), loss, Default(), cluster=np.arange(2000) % 2)
-    assert rate == pytest.approx(expected, rel=0.13)
+    class AtTheModel(rates.Rate):
+        def _calibrate(self, task):
+            return default._at_model(task, "it was not asked for")
+
+    assert rate_of("y ~ x", line(2000), loss, AtTheModel()) == pytest.approx(expected, rel=0.13)
 
 
 def test_a_level_with_one_row_has_no_interval_and_the_others_keep_theirs():
@@ -227,7 +253,7 @@ def test_a_level_with_one_row_has_no_interval_and_the_others_keep_theirs():
 
 def test_cluster_at_a_fixed_rate_is_not_ignored_silently():
     with pytest.warns(pb.FitWarning, match="cluster has no effect"):
-        pb.fit("y ~ x", line(), cluster=np.arange(200) // 4, seed=0)
+        pb.fit("y ~ x", line(), pb.Bayes(), cluster=np.arange(200) // 4, seed=0)
 
 
 def heavy_tailed():

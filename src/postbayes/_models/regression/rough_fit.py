@@ -14,6 +14,7 @@ import numpy as np
 
 from postbayes._data import scales
 from postbayes._data.formulas import GroupRows, Matrices
+from postbayes._data.units import Units
 from postbayes._errors import DataError
 from postbayes._models.problem import Anchors
 from postbayes._models.regression.design_matrix import Columns, collinearity, gram, standard_matrix
@@ -37,7 +38,10 @@ _SWEEPS = 16
 
 @dataclass(frozen=True)
 class Sample:
-    """A regression's rows in NumPy. `x` is shaped (rows, columns), and `weights` says how much each row counts."""
+    """A regression's rows in NumPy.
+
+    `x` is shaped (rows, columns), `weights` says how much each row counts, and `units` is the design, if there is one.
+    """
 
     family: Family
     link: str
@@ -47,14 +51,14 @@ class Sample:
     trials: np.ndarray | None
     weights: np.ndarray
     groups: tuple[GroupRows, ...]
-    cluster: np.ndarray | None = None
+    units: Units | None = None
 
     def take(self, rows: np.ndarray) -> Self:
         """Only these rows."""
-        columns = {name: getattr(self, name) for name in ("x", "y", "offset", "trials", "weights", "cluster")}
+        columns = {name: getattr(self, name) for name in ("x", "y", "offset", "trials", "weights")}
         taken = {name: column[rows] for name, column in columns.items() if column is not None}
         groups = tuple(GroupRows(term.codes[rows], term.z[rows]) for term in self.groups)
-        return replace(self, groups=groups, **taken)
+        return replace(self, groups=groups, units=self.units and self.units.take(rows), **taken)
 
     def linearised(self) -> np.ndarray:
         """A rough image of the response on the scale of `x @ coefficients`."""

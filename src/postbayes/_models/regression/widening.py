@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple, Self
 
 import numpy as np
 import numpyro.distributions as dist
+from scipy.special import stdtrit
 
 from postbayes._data import scales
 from postbayes._data.formulas import FittedFormula, GroupRows
@@ -32,6 +33,9 @@ Estimand = Literal["mean", "bulk"] | float
 
 _MIN_ERRORS = 5.0
 """A scale of so many standard errors narrows an interval by under 3%."""
+
+_MAX_NARROWING = 0.08
+"""Priors on correlated coefficients add up. Together they may take this share of a variance."""
 
 _MAX_SHIFT = 0.1
 _EXTREMES = 50
@@ -209,7 +213,7 @@ def _sample_of(problem: Problem, linear: Linear) -> Sample:
         trials=None if linear.trials is None else np.asarray(linear.trials),
         weights=weights,
         groups=tuple(GroupRows(np.asarray(group.codes), np.asarray(group.z).T) for group in linear.groups),
-        cluster=problem.units.cluster,
+        units=problem.units if problem.units.arguments else None,
     )
     return whole if weights.all() else whole.take(np.flatnonzero(weights))
 
@@ -278,8 +282,11 @@ def _weak_widths(
         # A Student-t log density of scale w has the gradient (ν + 1) d / (ν w² + d²) at a distance d.
         gradient = np.nan_to_num((DEFAULT_DF + 1) * distance / (DEFAULT_DF * wider**2 + distance**2))
         shifts = np.abs(np.array(covariances) @ (gradient * is_identified))
-        # That is at most 1.25 / w, which bounds the multiple that can be needed.
-        if (shifts <= allowed)[:, is_identified].all() or multiple > 5 * widths.size / most_shift:
+        # Its curvature at the centre is 1.25 / w², and takes V P V from the covariance.
+        curvature = np.nan_to_num((DEFAULT_DF + 1) / (DEFAULT_DF * wider**2)) * is_identified
+        is_weak = (shifts <= allowed) & (np.square(covariances) @ curvature <= _MAX_NARROWING * errors**2)
+        # The gradient is at most 1.25 / w, which bounds the multiple that can be needed.
+        if is_weak[:, is_identified].all() or multiple > 5 * widths.size / most_shift:
             return wider
         multiple *= 2**0.25
 
@@ -443,13 +450,27 @@ def _scoring_start(sample: Sample, penalty: Penalty, fallback: np.ndarray) -> np
 def _sandwiches(
     sample: Sample, inverse: np.ndarray, scores: np.ndarray, information: np.ndarray
 ) -> list[np.ndarray]:
-    """HC3, V = H⁻¹ (Σ s sᵀ / (1 − h)²) H⁻¹, and then the same with the scores summed over each grouping."""
+    """HC3, V = H⁻¹ (Σ s sᵀ / (1 − h)²) H⁻¹, and then the same with the scores summed by group and by the design."""
     if not 0 < sample.x.shape[1] <= MAX_COORDINATES:  # No fit of this size is calibrated by a sandwich.
         return []
     influence = inverse @ sample.x.T
     leverage = information * np.einsum("pn,pn->n", influence, sample.x.T)
     influence *= scores / (1 - leverage.clip(0, _MAX_LEVERAGE))
     groupings = [None, *(term.codes for term in sample.groups)]
-    if sample.cluster is not None:
-        groupings.append(sample.cluster)
-    return [Units.of(sample.weights, codes).score_covariance(influence.T) for codes in groupings]
+    covariances = [Units.of(sample.weights, codes).score_covariance(influence.T) for codes in groupings]
+    if sample.units is not None:
+        covariances.append(_under_design(sample.units, influence.T, sample.x @ inverse))
+    return covariances
+
+
+def _under_design(units: Units, influence: np.ndarray, reach: np.ndarray) -> np.ndarray:
+    """The covariance of the total of the rows' influences, about as wide as the design's Student intervals.
+
+    `reach` is how far a score of 1 in each row would move each coefficient. Its squares tell how many units count.
+    """
+    covariance = units.score_covariance(influence * units.scale[:, None])
+    shares = units.scores_by_unit((reach * units.scale[:, None]) ** 2)
+    effective = (units.copies @ shares) ** 2 / (units.copies @ shares**2 + 1e-300)
+    df = np.clip(effective - 1, 1, min((grouping.rank for grouping in units.groupings), default=np.inf))
+    widening = stdtrit(df, 0.975) / 1.96 * np.sqrt((df + 1) / df)
+    return covariance * np.outer(widening, widening)

@@ -4,6 +4,7 @@ Between the two lie models in which only some parameters rest on their prior: la
 the rows look like its limit, as Poisson counts do under a negative binomial. With those held fixed, the rows that
 read no latent value show how far the model's own intervals are off, and the other parameters are adjusted by that
 much. The held ones are not adjusted, and the rate stays the model's, so their distribution stays the model's own.
+The same goes for the combinations of a regression's coefficients that separation or collinearity leave to the prior.
 """
 
 from dataclasses import dataclass, replace
@@ -12,6 +13,7 @@ from typing import ClassVar
 import numpy as np
 
 from postbayes._engines import modes
+from postbayes._engines.modes import Mode
 from postbayes._errors import FitError, listing
 from postbayes._models.problem import Pilot
 from postbayes._objective import pilots, sampling
@@ -27,6 +29,12 @@ from postbayes._objective.values import location_coordinates
 _MIN_COMPLETE_SHARE = 0.25
 _MAX_COORDINATES = 2000
 _PILOT_DRAWS = 1000
+
+_FLAT = 1e-4
+"""The loss leaves a direction to the prior if it has less than this share of the posterior's curvature there."""
+
+_MAX_FLAT_SHARE = 0.01
+"""A parameter is the prior's if more of its variance than this lies along such directions."""
 
 
 @dataclass(frozen=True)
@@ -49,10 +57,11 @@ def _by_sandwich(task: Task) -> Calibration:
     try:
         return Sandwich()._calibrate(task)
     except UndeterminedError as refusal:
-        held = _noise_blocks_of(task, refusal.coordinates)
-        if not (held and has_model_rate(task)):
+        if not (task.loss.smooth and has_model_rate(task)):
             raise
-        return _calibrate_all_but(task, held)
+        if held := _noise_blocks_of(task, refusal.coordinates):
+            return _calibrate_all_but(task, held)
+        return _calibrate_determined_directions(task, refusal)
 
 
 def _at_model(task: Task, reason: str) -> Calibration:
@@ -111,7 +120,7 @@ def has_enough_complete_rows(task: Task) -> bool:
 
 def _noise_blocks_of(task: Task, coordinates: set[int]) -> set[str]:
     """The blocks that hold these coordinates; none, unless all of the coordinates set only the noise."""
-    if not task.loss.smooth or location_coordinates(task.problem, task.pilot.start)[list(coordinates)].any():
+    if location_coordinates(task.problem, task.pilot.start)[list(coordinates)].any():
         return set()
     positions = task.problem.model.split(np.arange(task.problem.model.size))
     return {name for name, block in positions.items() if coordinates.intersection(block.ravel().tolist())}
@@ -144,6 +153,43 @@ def _calibrate_all_but(task: Task, held: set[str]) -> Calibration:
         "The others are calibrated."
     )
     return Calibration(rate, typical, CurvatureAdjustment(centre, matrix), is_local=True, tails=tails)
+
+
+def _calibrate_determined_directions(task: Task, refusal: UndeterminedError) -> Calibration:
+    """Calibrate a regression in all but the directions along which its loss has no minimum, or raise the refusal."""
+    problem, end = task.problem, refusal.end
+    if problem.regression is None or problem.parameters.improper or not np.isfinite(end.log_density):
+        raise refusal
+    rate, start = _model_rate_and_start(task)
+    typical = task.find_mode(task.objective.replace(rate=rate), start)
+    if not typical.is_maximum:
+        raise refusal
+
+    # Where the loss's search ended, it is at its minimum in some directions and flat in the others. Those others
+    # are given the posterior's curvature, and are brought back to the posterior's mode.
+    root = typical.root * np.sqrt(rate)
+    shares, vectors = np.linalg.eigh(root.T @ end.curvature @ root)
+    flat = vectors[:, shares < _FLAT]
+    along_flat = flat.T @ np.linalg.inv(root)
+    minimiser = Mode(end.theta, end.log_density, end.curvature + along_flat.T @ along_flat)
+    if not (0 < len(along_flat) < location_coordinates(problem, start).sum() and minimiser.is_maximum):
+        raise refusal
+    centre = end.theta + root @ flat @ along_flat @ (typical.theta - end.theta)
+
+    rule, curvature = Sandwich(), task.objective.curvature(problem, minimiser, corrected=True)
+    on_axes = np.linalg.qr(np.linalg.solve(curvature.directions, root @ flat))[0]
+    to_flat = on_axes @ on_axes.T
+    to_rest = np.eye(start.size) - to_flat
+    covariance = to_rest @ rule._covariance(task, curvature, rate) @ to_rest + to_flat / rate
+
+    is_left = curvature.axes.variances(to_flat) > _MAX_FLAT_SHARE
+    tails = rule._report(task, curvature, covariance, is_left)
+    task.run.record.warn(
+        f"The prior decides {task.names_of(curvature.axes.coordinates[is_left])}, since {refusal.reason}. "
+        "The other intervals are calibrated."
+    )
+    adjustment = CurvatureAdjustment(centre, adjustment_matrix(curvature, covariance, rate))
+    return Calibration(rate, centre, adjustment, is_local=True, tails=tails)
 
 
 def _typical_point(task: Task, rate: float, start: np.ndarray) -> np.ndarray:

@@ -45,11 +45,11 @@ class RefusedError(FitError):
 
 
 class UndeterminedError(RefusedError):
-    """The loss alone does not determine some coordinates of the parameters."""
+    """The loss alone does not determine some coordinates of the parameters. `end` is where its search ended."""
 
-    def __init__(self, rule: object, reason: str, coordinates: Iterable[int]) -> None:
+    def __init__(self, rule: object, reason: str, coordinates: Iterable[int], end: Mode) -> None:
         super().__init__(rule, reason)
-        self.coordinates = set(map(int, coordinates))
+        self.coordinates, self.end = set(map(int, coordinates)), end
 
 
 def find_minimiser(task: Task, rule: object, rate: float = 1.0) -> Mode:
@@ -73,19 +73,17 @@ def find_minimiser(task: Task, rule: object, rate: float = 1.0) -> Mode:
 
     separated, is_finite = separated_coordinates(task, mode), np.isfinite(mode.log_density)
     if problem.likelihood.may_separate and separated.size:
-        raise RefusedError(
-            rule,
-            f"the data show separation, and the loss keeps falling as {task.names_of(separated)} grows",
-        )
+        reason = f"the data show separation, and the loss keeps falling as {task.names_of(separated)} grows"
+        raise UndeterminedError(rule, reason, separated, mode)
     if is_finite and (flat := mode.flat_coordinates()).size:
         raise UndeterminedError(
-            rule, f"the loss has no curvature that determines {task.names_of(flat)}", flat
+            rule, f"the loss has no curvature that determines {task.names_of(flat)}", flat, mode
         )
     # The check loss always has a minimum, but between tied values it may be flat, which looks like a drift.
     if mode.drift is not None and not (task.loss._quantile_level is not None and is_finite):
         farthest = np.argsort(-np.abs(mode.drift))[:1]
         raise UndeterminedError(
-            rule, f"the loss has no minimum at finite values of {task.names_of(farthest)}", farthest
+            rule, f"the loss has no minimum at finite values of {task.names_of(farthest)}", farthest, mode
         )
     return mode
 

@@ -67,9 +67,8 @@ class Sandwich(Rate):
         curvature = measure_curvature(task, self, corrected=self.correction == "HC3")
         undetermined = _undetermined_noise(task, curvature)
         if undetermined.size:
-            raise UndeterminedError(
-                self, f"the rows hardly determine {task.names_of(undetermined)}", undetermined
-            )
+            reason = f"the rows hardly determine {task.names_of(undetermined)}"
+            raise UndeterminedError(self, reason, undetermined, curvature.mode)
         mode, rate = curvature.mode, trace_rate_of(curvature, self)
         rate = float(curvature.rate or rate)
 
@@ -105,10 +104,16 @@ class Sandwich(Rate):
             covariance = _widen_for_small_samples(axes, meat, covariance, rate)
         return _widen_for_rare_events(task, curvature, meat, covariance)
 
-    def _report(self, task: Task, curvature: Curvature, covariance: np.ndarray) -> StudentTails | None:
-        """Record what limits each parameter's interval, and give the tails that its degrees of freedom call for."""
+    def _report(
+        self, task: Task, curvature: Curvature, covariance: np.ndarray, skipped: np.ndarray | None = None
+    ) -> StudentTails | None:
+        """Record what limits each parameter's interval, and give the tails that its degrees of freedom call for.
+
+        `skipped` marks, in the order of the axes, any parameters that the prior decides.
+        """
         problem, record, axes = task.problem, task.run.record, curvature.axes
         names = np.array(problem.parameters.coordinates, dtype=object)[axes.coordinates]
+        is_calibrated = np.ones(names.size, dtype=bool) if skipped is None else ~skipped
         record.choose(calibration=f"sandwich ({self._method(problem.units)})")
         noun = (
             "period"
@@ -116,7 +121,7 @@ class Sandwich(Rate):
             else problem.units.noun
         )
         record.withhold(
-            names[curvature.is_lone],
+            names[curvature.is_lone & is_calibrated],
             f"the estimate rests on a single {noun}, which is fitted exactly and so shows nothing of its own noise",
         )
         if self.correction == "HC0":
@@ -126,7 +131,7 @@ class Sandwich(Rate):
         parameters = jacobian_to_user(problem, curvature.mode.theta)[axes.coordinates]
         on_axes = parameters @ curvature.directions
         variances = np.sum(on_axes @ covariance * on_axes, axis=1)
-        df, has_df = curvature.df, np.isfinite(curvature.df) & ~curvature.is_lone
+        df, has_df = curvature.df, np.isfinite(curvature.df) & ~curvature.is_lone & is_calibrated
         record.choose(df=dict(zip(names[has_df], df[has_df].round(2).tolist(), strict=True)))
         is_shown = has_df & axes.is_location
         errors = np.sqrt(variances / student_factor(np.minimum(df, 1e9)))[is_shown]
