@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -33,12 +34,12 @@ def open_table(path: str, flags: ReadFlags, columns: WantedColumns = None) -> Ba
 def read_for_formula(
     formula: str, path: str, flags: ReadFlags, reserved: Iterable[str | None], *, whole: bool = False
 ) -> pd.DataFrame | Batches:
-    """Read the formula's columns and the reserved ones. Unless it is wanted `whole`, a large file stays in batches."""
+    """Read the formula's, reserved and spare columns. Unless it is wanted `whole`, a large file stays in batches."""
     columns = partial(Formula(formula).to_keep, exclude=[name for name in reserved if name is not None])
     batches = open_table(path, flags, columns)
     if batches.is_large():
         return as_table(batches) if whole else batches
-    return read_table(path, flags, columns)
+    return as_table(Batches(path, replace(batches.options, spare=True)))
 
 
 def read_new_rows(result: Result, path: str, flags: ReadFlags) -> pd.DataFrame:
@@ -90,8 +91,9 @@ def load_with_rows(path: str, table: str | None, flags: ReadFlags) -> pb.Posteri
         for flag in given(flags):
             raise pb.ModelError(f"--{flag} applies only to a table, and none is given.")
         return posterior
-    read = open_table if posterior._result.forecaster else read_table
-    return pb.load(path, data=read(table, flags, _stored_model(posterior._result)["columns"]))
+    if posterior._result.forecaster:
+        return pb.load(path, data=open_table(table, flags))
+    return pb.load(path, data=read_table(table, flags, _stored_model(posterior._result)["columns"]))
 
 
 def check_targets(*sources: str | None, **targets: Path | None) -> None:

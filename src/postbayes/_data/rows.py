@@ -47,12 +47,15 @@ class Rows:
         side: Those of `SIDE_COLUMNS` that were given, each as the name of a column or as an array.
         dropna: Whether to leave out the rows with a missing value.
         factors: The role of each factor of a NumPyro or PyMC model.
+        spare: Columns of the table that the model does not read, in which `check` looks for a unit or a time. They
+            are never saved. None until a formula has read the table, and in a fit that was loaded without it.
     """
 
     data: Any
     side: Mapping[str, Any] = field(default_factory=dict)
     dropna: bool = False
     factors: Factors | None = None
+    spare: Mapping[str, pd.Series] | None = None
 
     @classmethod
     def of(cls, data: Any, *, dropna: bool = False, factors: Factors | None = None, **side: Any) -> Self:
@@ -177,7 +180,9 @@ class Rows:
             else:
                 columns = [pd.Series(rows.side[name]) for rows in (self, more)]
             side[name] = pd.concat(columns).to_numpy()
-        return replace(self, data=data, side=side)
+        old, new = self.spare or {}, more.spare or {}
+        spare = {name: pd.concat([old[name], new[name]]) for name in old if name in new}
+        return replace(self, data=data, side=side, spare=self.spare and spare)
 
     def _side_column(self, name: str) -> pd.Series:
         given = self.side[name]

@@ -8,6 +8,7 @@ The way in:
 The rules that find and type the table:
     layout       which rows are the header, the data, notes and totals
     columns      which type each column has
+    spare        which of the columns that no model reads are kept for `check`
     spelling     how people write numbers, missing values and dates
 The plumbing, which knows nothing of what cells mean:
     decoding     from a file to UTF-8 text

@@ -16,6 +16,7 @@ import pandas as pd
 from postbayes._data.tables.columns import FileContext, convert_cells
 from postbayes._data.tables.options import Notes, Options, choose, excerpt, option, require_columns
 from postbayes._data.tables.records import RawColumn
+from postbayes._data.tables.spare import choose_spare
 from postbayes._data.tables.spelling import (
     NUMBER_MISSING,
     is_number,
@@ -133,7 +134,8 @@ def build_table(grid: Grid, options: Options) -> tuple[pd.DataFrame, Notes]:
 
     context, numeric = _study_sample(grid, layout, names, options)
     may_end_in_totals = _may_end_in_totals(grid, layout)
-    needed = set(wanted)
+    spare = _spare_positions(layout, names, wanted, numeric) if options.spare else []
+    needed = {*wanted, *spare}
     if may_end_in_totals:
         needed |= numeric  # Totals are checked against every column of numbers, wanted or not.
     if label_position is not None:
@@ -141,6 +143,7 @@ def build_table(grid: Grid, options: Options) -> tuple[pd.DataFrame, Notes]:
     raw = grid.read(layout, sorted(needed), numeric, context.bulk_decimal)
 
     columns = {names[position]: convert_cells(names[position], raw[position], context) for position in wanted}
+    columns |= {names[position]: raw[position] for position in spare}
     if may_end_in_totals:
         _check_totals(grid, layout, names, {position: raw[position] for position in numeric})
     table = pd.DataFrame(columns, index=pd.RangeIndex(len(layout.body)), copy=False)
@@ -159,6 +162,21 @@ def build_table(grid: Grid, options: Options) -> tuple[pd.DataFrame, Notes]:
         **context.notes,
     }
     return table, {key: value for key, value in notes.items() if value}
+
+
+def _spare_positions(
+    layout: Layout, names: dict[int, str], wanted: list[int], numeric: set[int]
+) -> list[int]:
+    positions = {name: position for position, name in names.items()}
+
+    def first_rows(name: str) -> pd.Series:
+        cells = pd.Series(layout.sample[positions[name]])
+        return pd.Series(pd.to_numeric(cells, errors="coerce")) if positions[name] in numeric else cells
+
+    taken = {names[position] for position in wanted}
+    return [
+        positions[name] for name in choose_spare(list(names.values()), taken, len(layout.body), first_rows)
+    ]
 
 
 def _quote_rows(grid: Grid, rows: range) -> list[dict[str, int | str]]:

@@ -25,7 +25,10 @@ _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
 
 @dataclass(frozen=True)
 class Options:
-    """The checked arguments of `read_table`, which describes them."""
+    """The checked arguments of `read_table`, which describes them.
+
+    With `spare`, a file's spare columns are read too, as they come: no fault in them is looked for.
+    """
 
     sep: str | None
     decimal: str | None
@@ -36,6 +39,7 @@ class Options:
     missing: tuple[str, ...]
     text: tuple[str, ...]
     columns: WantedColumns
+    spare: bool = False
 
     @classmethod
     def checked(cls, **given: Any) -> "Options":

@@ -8,7 +8,7 @@ import os
 import sys
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from pathlib import Path
@@ -21,6 +21,7 @@ from postbayes._data.tables.columns import needs_text
 from postbayes._data.tables.decoding import detect_format, open_unpacked, read_bytes
 from postbayes._data.tables.delimited import read_delimited, read_delimited_batches
 from postbayes._data.tables.options import Notes, Options, WantedColumns, choose, excerpt, is_count
+from postbayes._data.tables.spare import FIRST_ROWS, choose_spare
 from postbayes._data.tables.spelling import ALWAYS_MISSING, MAYBE_MISSING
 from postbayes._data.tables.typed_files import open_parquet, read_parquet, read_parquet_batches, read_workbook
 from postbayes._errors import DataError, plural
@@ -242,6 +243,36 @@ def as_table(
     if len(table.index) == 0:
         raise DataError("The table has no rows.")
     return table
+
+
+def with_spare_columns(
+    data: Any, *, columns: WantedColumns, labels: Mapping[str, Collection[str]] | None = None
+) -> tuple[pd.DataFrame, dict[str, pd.Series]]:
+    """A private copy of what `as_table` gives, and one of the spare columns. A file is read only once."""
+    if isinstance(data, str | os.PathLike):
+        data = Batches(os.fspath(data), Options.checked())
+    if isinstance(data, Batches):
+        # A column that the user's own options leave out must not come back for a dot to find.
+        options = replace(data.with_columns(columns).options, spare=data.options.columns is None)
+        data = _from_file(data.path, options, labels or {})
+    table = as_table(data, columns=columns).copy()
+
+    keys = list(data) if isinstance(data, Mapping) else list(data.columns)
+    by_name, spare = {str(key): key for key in keys}, {}
+
+    def first_rows(name: str) -> pd.Series:
+        values = data[by_name[name]]
+        return _as_series(name, values.head(FIRST_ROWS) if hasattr(values, "head") else values[:FIRST_ROWS])
+
+    # Nothing that such a column holds may fail a fit.
+    with suppress(Exception):
+        for name in choose_spare(list(map(str, keys)), set(table), len(table), first_rows):
+            with suppress(DataError):
+                values = data[by_name[name]]
+                column = _as_series(name, values)
+                if column.index.equals(table.index) if values is column else len(column) == len(table):
+                    spare[name] = column.copy()
+    return table, spare
 
 
 def is_dask(value: object) -> bool:

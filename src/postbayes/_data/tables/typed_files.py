@@ -6,7 +6,7 @@ import math
 import re
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -18,6 +18,7 @@ from postbayes._data.tables.columns import plain_column
 from postbayes._data.tables.layout import SAMPLE_ROWS, Grid, Layout, StoredNumber, build_table
 from postbayes._data.tables.options import TOO_LARGE_ADVICE, Notes, Options, choose, option, require_columns
 from postbayes._data.tables.records import RawColumn
+from postbayes._data.tables.spare import FIRST_ROWS, choose_spare
 from postbayes._data.tables.spelling import is_number, label_of, tidy
 from postbayes._errors import DataError, listing, suggestion
 
@@ -231,7 +232,19 @@ def read_parquet(data: bytes, options: Options) -> tuple[pd.DataFrame, Notes]:
         rows = file.read(wanted or file.schema_arrow.names[:1], use_pandas_metadata=True)
         table = _to_frame(rows, wanted)
     _check_row_count(file, len(table))
-    return _with_text_columns(table, options), {"format": "parquet"}
+    table = _with_text_columns(table, options)
+    return (_with_spare_columns(table, file) if options.spare else table), {"format": "parquet"}
+
+
+def _with_spare_columns(table: pd.DataFrame, file: "ParquetFile") -> pd.DataFrame:
+    def first_rows(name: str) -> pd.Series:
+        return next(file.iter_batches(FIRST_ROWS, columns=[name])).column(0).to_pandas()
+
+    with suppress(Exception):  # Damage to a column that is not wanted does not matter.
+        taken = [*table, *(level for level in _stored_index(file) if isinstance(level, str))]
+        names = choose_spare(file.schema_arrow.names, taken, len(table), first_rows)
+        return table.assign(**{name: file.read([name]).column(0).to_pandas().array for name in names})
+    return table
 
 
 def read_parquet_batches(path: Path, options: Options, rows: int) -> Iterator[pd.DataFrame]:

@@ -13,8 +13,8 @@ import numpy as np
 import pandas as pd
 
 from postbayes._data.formulas import FittedFormula
-from postbayes._data.rows import SIDE_COLUMNS, Rows, TableOrArrays
-from postbayes._data.tables import as_table
+from postbayes._data.rows import SIDE_COLUMNS, Rows
+from postbayes._data.tables.sources import with_spare_columns
 from postbayes._engines.run import Run
 from postbayes._engines.runtime.compiling import float64, on_device
 from postbayes._errors import DataError, Error, FitError, FitWarning, ModelError, plural
@@ -180,7 +180,8 @@ def _choose_rows(
     if data is None and not has_own_data:
         return rows
     if kind._has_formula and (model is not None or "design" in record["model"]):
-        return replace(rows, data=_fitted_columns(data, record["model"], lost_arrays))
+        table, spare = _fitted_columns(data, record["model"], lost_arrays)
+        return replace(rows, data=table, spare=spare)
     if model is None:
         raise ModelError(f"The rows are of no use without {kind._called}. Pass it as model= too.")
     copied = model._copy_data(replace(rows, data=data))
@@ -189,8 +190,10 @@ def _choose_rows(
     return replace(rows, data=copied)
 
 
-def _fitted_columns(data: Any, stored: Contents, lost_arrays: Mapping[str, str]) -> TableOrArrays:
-    """A private copy of the columns that a formula was fitted to, with labels read as they were then."""
+def _fitted_columns(
+    data: Any, stored: Contents, lost_arrays: Mapping[str, str]
+) -> tuple[pd.DataFrame, dict[str, pd.Series]]:
+    """A private copy of a formula's fitted columns, with labels read as they were then, and of the spare ones."""
 
     def wanted(available: list[str]) -> list[str]:
         _require_lost_arrays(lost_arrays, available)
@@ -198,7 +201,7 @@ def _fitted_columns(data: Any, stored: Contents, lost_arrays: Mapping[str, str])
 
     design = stored.get("design") or stored.get("state", {}).get("design")
     labels = FittedFormula.from_json(design).labels(response=True) if design else None
-    return as_table(data, columns=wanted, labels=labels).copy()
+    return with_spare_columns(data, columns=wanted, labels=labels)
 
 
 def _require_lost_arrays(lost_arrays: Mapping[str, str], available: Collection[Any]) -> None:
