@@ -143,14 +143,13 @@ def widen_covariance(covariance: np.ndarray, contrasts: np.ndarray, wanted: np.n
 
 
 def top_up_covariance(covariance: np.ndarray, contrasts: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """V + A Aᵀ, which gives each column of the contrasts K its `wanted` variance, and nothing less than V gives it.
+    """V + B V Bᵀ, which gives each column of the contrasts K its `wanted` variance, and nothing less than V gives it.
 
     From few units V has chance correlations, by which `widen_covariance` would carry one parameter's widening to the
-    others. What is added here has the model's correlations instead: Kᵀ A = D Kᵀ, where D² has the missing variances.
+    others. Here each gets its own: Kᵀ B = D Kᵀ, where D² has the missing shares of the variances.
     """
-    missing = np.maximum(wanted - np.sum(contrasts * (covariance @ contrasts), axis=0), 0)
+    missing = np.maximum(wanted / np.sum(contrasts * (covariance @ contrasts), axis=0) - 1, 0)
     alignments = contrasts.T @ contrasts + _RIDGE * np.eye(wanted.size)
-    root = contrasts @ np.linalg.solve(alignments, (contrasts * np.sqrt(missing)).T)
-    return widen_covariance(
-        covariance + root @ root.T, contrasts, wanted
-    )  # The ridge may leave a little undone.
+    stretch = contrasts @ np.linalg.solve(alignments, (contrasts * np.sqrt(missing)).T)
+    # The ridge may leave a little undone.
+    return widen_covariance(covariance + stretch @ covariance @ stretch.T, contrasts, wanted)

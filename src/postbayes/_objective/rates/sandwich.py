@@ -76,7 +76,6 @@ class Sandwich(Rate):
         covariance, shift = self._covariance(task, curvature, rate), np.zeros(mode.theta.size)
         tails = self._report(task, curvature, covariance)
         if curvature.ties is not None:
-            tails = None
             covariance, move = curvature.ties.span_bootstrap(covariance, curvature.axes.contrasts)
             gain, shift = curvature.ties.gain, curvature.directions @ move
             task.run.record.note(
@@ -124,7 +123,7 @@ class Sandwich(Rate):
             names[curvature.is_lone & is_calibrated],
             f"the estimate rests on a single {noun}, which is fitted exactly and so shows nothing of its own noise",
         )
-        if self.correction == "HC0":
+        if self.correction == "HC0" or curvature.ties is not None:
             return None
         _warn_of_persistence(task, curvature, names)
 
