@@ -48,3 +48,11 @@ def line(n=200, seed=0):
     rng = np.random.default_rng(seed)
     x = rng.normal(size=n)
     return pd.DataFrame({"x": x, "y": 1 + 2 * x + rng.normal(size=n)})
+
+
+def gathered(seed=0):
+    """`line()` as 20 firms over 10 years in shuffled order, with a day, a stratum and a weight for each row."""
+    rng = np.random.default_rng([seed, 1])
+    firm, year = np.divmod(rng.permutation(200), 10)
+    table = line(seed=seed).assign(firm=firm, year=2000 + year, day=rng.permutation(200), region=firm % 4)
+    return table.assign(y=table["y"] + rng.normal(size=20)[firm], w=rng.uniform(1, 4, 200))

@@ -41,3 +41,22 @@ def test_cells_cannot_drive_the_terminal(run):
     result = run("fit", "escape.csv", "calls ~ zzz")
     assert result.code == 2
     assert "\x1b" not in result.err
+
+
+@pytest.mark.parametrize(
+    ("message", "expected"),
+    [
+        ('Add cluster=["a b", "c"] or time="t".', 'Add --cluster "a b" --cluster "c" or --time "t".'),
+        (
+            "cluster and time have no effect. Pass it as frequency.",
+            "--cluster and --time have no effect. Pass it as --frequency.",
+        ),
+        ('Pass time="t" (--time "t").', 'Pass time="t" (--time "t").'),
+        (
+            'A cluster at one time has "time=3. weights does harm".',
+            'A cluster at one time has "time=3. weights does harm".',
+        ),
+    ],
+)
+def test_messages_name_flags_and_leave_the_users_text_alone(message, expected):
+    assert console.with_flags(message) == expected

@@ -25,7 +25,17 @@ FIT = ("fit", "phones.csv", "calls ~ year")
         ([*FIT, "--seed", "-1"], "seed must be"),
         ([*FIT, "--family", "poison"], 'Did you mean "poisson"'),
         ([*FIT, "--link", "logit"], 'no link "logit"'),
-        ([*FIT, "--cluster", "town"], '"town"'),
+        ([*FIT, "--cluster", "town"], '--cluster names "town"'),
+        ([*FIT, "--time", "yaer"], 'Did you mean "year"'),
+        ([*FIT, "--weights", "calls"], '--weights names "calls", which is the response'),
+        ([*FIT, "--cluster", "a", "--cluster", "b", "--cluster", "c"], "--cluster takes one column or two"),
+        (
+            [*FIT, "--cluster", "a", "--cluster", "b", "--time", "year"],
+            "With --time, give --cluster one column",
+        ),
+        ([*FIT, "--strata", "a", "--time", "year"], "--strata does not go with --time."),
+        ([*FIT, "--weights", "year", "--update", "bayes"], "(--update calibrated)"),
+        ([*FIT, "--dates", "dym"], "--dates"),
         ([*FIT, "--sheet", "2"], "--sheet"),
         ([*FIT, "--rate", "0.5"], "--rate applies only with --update power, gibbs,"),
         ([*FIT, "--update", "robust", "--loss", "beta"], "--loss applies only with --update gibbs"),
@@ -70,8 +80,7 @@ def test_an_error_about_a_row_says_how_to_find_it(run):
 
 
 def test_a_fit_that_cannot_be_computed_has_its_own_code(run):
-    Path("two.csv").write_text(pb.datasets.load("phones").assign(half=[0, 1] * 12).to_csv(index=False))
-    flags = ["--update", "power", "--rate", "sandwich", "--cluster", "half"]
-    result = run("fit", "two.csv", "calls ~ year", *flags)
+    Path("three.csv").write_text(pb.datasets.load("phones").head(3).to_csv(index=False))
+    result = run("fit", "three.csv", "calls ~ year", "--update", "power", "--rate", "sandwich")
     assert (result.code, result.out) == (1, "")
     assert "does not apply" in result.err

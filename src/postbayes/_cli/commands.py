@@ -17,6 +17,8 @@ from postbayes._cli.flags import (
     MODEL,
     OUTPUT,
     UPDATE,
+    DatedReadFlags,
+    DesignFlags,
     DetectorFlags,
     FitFlags,
     LiveFlags,
@@ -39,6 +41,7 @@ _DEMO_FORMULA = "log(medv) ~ I(nox^2) + rm + log(lstat) + log(dis) + crim"
 
 # The defaults of the groups of flags.
 _MODEL, _UPDATE, _FIT, _READ = ModelFlags(), UpdateFlags(), FitFlags(), ReadFlags()
+_DESIGN, _DATED_READ = DesignFlags(), DatedReadFlags()
 _TIME, _LIVE, _DETECTOR = TimeFlags(), LiveFlags(), DetectorFlags()
 
 
@@ -112,9 +115,10 @@ def fit(
     *,
     update: OneUpdate = None,
     model: ModelFlags = _MODEL,
+    design: DesignFlags = _DESIGN,
     tuning: UpdateFlags = _UPDATE,
     fitting: FitFlags = _FIT,
-    reading: ReadFlags = _READ,
+    reading: DatedReadFlags = _DATED_READ,
     save: Target = None,
     save_data: Switch = False,
     report: Target = None,
@@ -127,7 +131,8 @@ def fit(
     Args:
         table: A CSV, TSV, workbook or Parquet file, or `-` for standard input.
         formula: An R formula, in quotes.
-        update: bayes by default; robust resists outliers and calibrates the intervals.
+        update: bayes by default, or calibrated with --cluster, --time, --weights or --strata. calibrated gives
+            intervals of the right width even if the noise is not as modelled; robust resists outliers too.
         save: Keep the fit in this netCDF file, for `predict`.
         save_data: Keep the fitted rows in that file too, with their labels and weights.
         report: Write an HTML report to this file.
@@ -138,7 +143,9 @@ def fit(
     if save_data and save is None:
         raise pb.ModelError("--save-data applies only with --save.")
     files.check_targets(table, save=save, report=report)
-    wanted = request.Request(table, formula, [update or "bayes"], model, tuning, fitting, reading)
+    wanted = request.Request(
+        table, formula, [update] if update else [], model, design, tuning, fitting, reading
+    )
     posterior = wanted.fit()
     if save is not None:
         posterior.save(save, data=save_data)
@@ -158,9 +165,10 @@ def compare(
     *,
     update: Annotated[list[UpdateName] | None, Parameter(group=UPDATE)] = None,
     model: ModelFlags = _MODEL,
+    design: DesignFlags = _DESIGN,
     tuning: UpdateFlags = _UPDATE,
     fitting: FitFlags = _FIT,
-    reading: ReadFlags = _READ,
+    reading: DatedReadFlags = _DATED_READ,
     report: Target = None,
     json: Switch = False,
 ) -> None:
@@ -171,14 +179,15 @@ def compare(
     Args:
         table: A CSV, TSV, workbook or Parquet file, or `-` for standard input.
         formula: An R formula, in quotes.
-        update: Give it once for each update; bayes and robust by default.
+        update: Give it once for each update; bayes and robust by default. With --cluster, --time, --weights
+            or --strata, calibrated takes the place of bayes.
         report: Write an HTML report to this file.
         json: Print one JSON object instead of text.
     """
     from postbayes._cli import files, request, results
 
     files.check_targets(table, report=report)
-    wanted = request.Request(table, formula, update or ["bayes", "robust"], model, tuning, fitting, reading)
+    wanted = request.Request(table, formula, update or [], model, design, tuning, fitting, reading)
     comparison = wanted.compare()
     if report is not None:
         first, *_ = comparison.posteriors.values()
@@ -196,9 +205,10 @@ def check(
     *,
     update: OneUpdate = None,
     model: ModelFlags = _MODEL,
+    design: DesignFlags = _DESIGN,
     tuning: UpdateFlags = _UPDATE,
     fitting: FitFlags = _FIT,
-    reading: ReadFlags = _READ,
+    reading: DatedReadFlags = _DATED_READ,
     report: Target = None,
     json: Switch = False,
 ) -> None:
@@ -209,7 +219,7 @@ def check(
     Args:
         table: A table, as for `fit`; or a saved fit.
         formula: An R formula; or, after a saved fit that does not hold its rows, their table.
-        update: bayes by default.
+        update: As for fit.
         report: Write an HTML report to this file.
         json: Print one JSON object instead of text.
     """
@@ -217,7 +227,7 @@ def check(
 
     if files.is_saved_fit(table):
         files.check_targets(table, formula, report=report)
-        for flag in [*given(model, tuning, fitting), *(["update"] if update else [])]:
+        for flag in [*given(model, design, tuning, fitting), *(["update"] if update else [])]:
             raise pb.ModelError(f"--{flag} does not apply to a saved fit, which has been made already.")
         posterior = files.load_with_rows(table, formula, reading)
         for message in posterior.info["warnings"]:
@@ -228,7 +238,9 @@ def check(
         raise pb.DataError(f"There is no saved fit in {table}. To check a table, give a formula after it.")
     else:
         files.check_targets(table, report=report)
-        wanted = request.Request(table, formula, [update or "bayes"], model, tuning, fitting, reading)
+        wanted = request.Request(
+            table, formula, [update] if update else [], model, design, tuning, fitting, reading
+        )
         posterior = wanted.fit()
         if report is not None:
             results.write_report(posterior, report, *wanted.origin("fit", posterior))
@@ -247,7 +259,7 @@ def predict(
     mean: bool = False,
     conformal: Annotated[bool | None, Parameter(negative="--no-conformal")] = None,
     seed: int | None = None,
-    reading: ReadFlags = _READ,
+    reading: DatedReadFlags = _DATED_READ,
     json: Switch = False,
 ) -> None:
     """Predict each row of a table from a saved fit, and print the predictions as CSV.
@@ -322,7 +334,9 @@ def certify(
 
     model = request.certified_model(formula, ModelFlags(family=family, hidden=hidden), loss)
     # The rows are split at random, so even a large file is read whole.
-    rows = files.read_for_formula(formula, table, reading, reserved=(frequency, cluster), whole=True)
+    rows = files.read_for_formula(
+        formula, table, reading, {"frequency": frequency, "cluster": cluster}, whole=True
+    )
     with files.explaining_rows(rows):
         certificate = pb.certify(
             model,

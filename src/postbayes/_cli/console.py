@@ -18,10 +18,18 @@ _FLAG_OF_PYTHON = {
     "dropna=True": "--dropna",
     "predict(conformal=True)": "--conformal",
     "data=True": "--save-data",
-    "Gibbs(losses.Log())": "--update gibbs --loss log",
-    "Gibbs(Log())": "--update gibbs --loss log",
+    "Calibrated()": "--update calibrated",
 }
-_PYTHON = re.compile("|".join(map(re.escape, _FLAG_OF_PYTHON)))
+_ARGUMENT = "(?:cluster|time|weights|strata|frequency)"
+_PIECES = {
+    "keyword": rf'\b{_ARGUMENT}=(?:"[^"]*"|\[[^\]]*\])?(?P<has_flag> \(--)?',
+    "quoted": r'"[^"\n]*"',
+    "phrase": "|".join(map(re.escape, _FLAG_OF_PYTHON)),
+    "subjects": rf"(?:^|(?<=[.:] )){_ARGUMENT}(?: and {_ARGUMENT})*(?= (?:column|names|does|has|have|makes) )",
+    "object": rf"(?:(?<=\bas )|(?<=takes no )){_ARGUMENT}(?=[.:])",
+}
+"""What a message says in Python's terms. Quoted text is the user's own, and is matched only to be passed over."""
+_PYTHON = re.compile("|".join(f"(?P<{name}>{pattern})" for name, pattern in _PIECES.items()))
 
 
 def show(*parts: str) -> None:
@@ -35,8 +43,19 @@ def tell(message: str) -> None:
 
 
 def with_flags(message: object) -> str:
-    """A message of the library, with the flag beside each piece of Python that it recommends."""
-    return _PYTHON.sub(lambda match: f"{match[0]} ({_FLAG_OF_PYTHON[match[0]]})", str(message))
+    """A message of the library, with flags for the side columns' arguments, and beside any other Python."""
+
+    def respell(match: re.Match[str]) -> str:
+        if match["quoted"] or match["has_flag"]:
+            return match[0]
+        if match["phrase"]:
+            return f"{match[0]} ({_FLAG_OF_PYTHON[match[0]]})"
+        if match["keyword"]:
+            name, _, value = match[0].partition("=")
+            return " ".join(f"--{name} {column}" for column in re.findall('"[^"]*"', value)) or f"--{name}"
+        return re.sub(_ARGUMENT, r"--\g<0>", match[0])
+
+    return _PYTHON.sub(respell, str(message))
 
 
 def show_json(result: Mapping[str, object]) -> None:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -14,6 +14,7 @@ import pandas as pd
 import postbayes as pb
 from postbayes._cli.flags import ReadFlags, given
 from postbayes._data.formulas import Formula
+from postbayes._data.rows import Rows
 from postbayes._data.tables import as_table
 from postbayes._data.tables.options import Options, WantedColumns
 from postbayes._data.tables.sources import Batches
@@ -32,14 +33,15 @@ def open_table(path: str, flags: ReadFlags, columns: WantedColumns = None) -> Ba
 
 
 def read_for_formula(
-    formula: str, path: str, flags: ReadFlags, reserved: Iterable[str | None], *, whole: bool = False
+    formula: str, path: str, flags: ReadFlags, side: Mapping[str, Any], *, whole: bool = False
 ) -> pd.DataFrame | Batches:
-    """Read the formula's, reserved and spare columns. Unless it is wanted `whole`, a large file stays in batches."""
-    columns = partial(Formula(formula).to_keep, exclude=[name for name in reserved if name is not None])
-    batches = open_table(path, flags, columns)
-    if batches.is_large():
-        return as_table(batches) if whole else batches
-    return as_table(Batches(path, replace(batches.options, spare=True)))
+    """Read the formula's, side and spare columns. Unless it is wanted `whole`, a large file stays in batches."""
+    parsed, rows = Formula(formula), Rows.of(None, **side)
+    batches = open_table(path, flags, partial(rows.columns_for, parsed))
+    is_large = batches.is_large()
+    if is_large and not whole:
+        return batches
+    return as_table(Batches(path, replace(batches.options, spare=not is_large)), codes=rows.codes_for(parsed))
 
 
 def read_new_rows(result: Result, path: str, flags: ReadFlags) -> pd.DataFrame:

@@ -18,6 +18,7 @@ def _refuse_unknown_flag(_: type, path: str | None) -> None:
 Source = Annotated[str, Parameter(allow_leading_hyphen=True, validator=_refuse_unknown_flag)]
 UpdateName = Literal[
     "bayes",
+    "calibrated",
     "robust",
     "power",
     "gibbs",
@@ -32,11 +33,12 @@ LossName = Literal["log", "beta", "gamma", "squared", "huber", "quantile", "hing
 DivergenceName = Literal["kl", "reverse-kl", "renyi", "alpha", "beta", "gamma", "mmd", "wasserstein"]
 
 MODEL = Group("Model", sort_key=0)
-UPDATE = Group("Update", sort_key=1)
-SAMPLING = Group("Sampling", sort_key=2)
-OUTPUT = Group("Output", sort_key=3)
-READING = Group("Reading the table", sort_key=4)
-LIVE = Group("Live data", sort_key=5)
+DESIGN = Group("How the rows were gathered", sort_key=1)
+UPDATE = Group("Update", sort_key=2)
+SAMPLING = Group("Sampling", sort_key=3)
+OUTPUT = Group("Output", sort_key=4)
+READING = Group("Reading the table", sort_key=5)
+LIVE = Group("Live data", sort_key=6)
 
 OneUpdate = Annotated[UpdateName | None, Parameter(group=UPDATE)]
 Switch = Annotated[bool, Parameter(group=OUTPUT)]
@@ -72,7 +74,7 @@ class UpdateFlags:
     """For the coarsened rate: the number of rows beyond which the model is not trusted. By default
     it is chosen."""
     loss: LossName | None = None
-    """For any update but bayes, robust and power. gibbs needs one, and the others default to log."""
+    """For any update but bayes, calibrated, robust and power. gibbs needs one, and the others default to log."""
     power: str | None = None
     """For the beta and gamma losses: a number (0.25 by default), or efficiency or hyvarinen to choose one."""
     level: float | None = None
@@ -107,13 +109,24 @@ class UpdateFlags:
     """For ensemble: pull each member towards its own draw from the prior."""
 
 
+@Parameter(name="*", group=DESIGN)
+@dataclass(frozen=True, kw_only=True)
+class DesignFlags:
+    cluster: list[str] | None = None
+    """The column that names the independent unit. Give it twice for two columns, such as firm and year."""
+    time: str | None = None
+    """The column of numbers or dates that orders a series or, with --cluster, a panel."""
+    weights: str | None = None
+    """The column of survey or inverse-probability weights. A weight of 0 leaves a row out of a subpopulation."""
+    strata: str | None = None
+    """The column that names the strata within which a survey drew its clusters, or its rows."""
+    frequency: str | None = None
+    """The column that says how many copies each row stands for."""
+
+
 @Parameter(name="*", group=SAMPLING)
 @dataclass(frozen=True, kw_only=True)
 class FitFlags:
-    frequency: Annotated[str | None, Parameter(group=MODEL)] = None
-    """The column that says how many copies each row stands for."""
-    cluster: Annotated[str | None, Parameter(group=MODEL)] = None
-    """The column that names the independent unit, for calibration."""
     dropna: Annotated[bool | None, Parameter(group=MODEL)] = None
     """Leave out rows with a missing value. Otherwise they are an error."""
     seed: int | None = None
@@ -145,6 +158,13 @@ class ReadFlags:
     """A further mark for a missing value, such as -999. Can be repeated."""
     text: list[str] | None = None
     """A column to keep as labels. Can be repeated."""
+
+
+@Parameter(name="*", group=READING)
+@dataclass(frozen=True, kw_only=True)
+class DatedReadFlags(ReadFlags):
+    dates: Literal["dmy", "mdy", "ymd"] | None = None
+    """The order of day, month and year, if the dates leave it open."""
 
 
 @Parameter(name="*", group=READING)

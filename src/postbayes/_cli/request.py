@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 
 import postbayes as pb
 from postbayes._cli import files
-from postbayes._cli.flags import FitFlags, ModelFlags, ReadFlags, UpdateFlags, given
+from postbayes._cli.flags import DesignFlags, FitFlags, ModelFlags, ReadFlags, UpdateFlags, given
 from postbayes._data.tables.sources import BATCH_ROWS
 from postbayes._engines.runtime.parallel import connect_to_scheduler
-from postbayes._errors import ModelError, suggestion
+from postbayes._errors import ModelError, listing, suggestion
 from postbayes._models.model import Model
 from postbayes._models.regression.families import FAMILIES
 from postbayes._results.display import as_python
@@ -48,29 +48,34 @@ _RULES = ("sandwich", "information", "coverage", "safebayes", "leave-one-out", "
 
 @dataclass(frozen=True)
 class Request:
-    """The table, the formula and the flags that `fit`, `compare` and `check` are all given."""
+    """The table, the formula and the flags that `fit`, `compare` and `check` are all given.
+
+    Attributes:
+        updates: The names of those that were asked for. With none, the library chooses.
+    """
 
     table: str
     formula: str
     updates: Sequence[str]
     model_flags: ModelFlags
+    design_flags: DesignFlags
     update_flags: UpdateFlags
     fit_flags: FitFlags
     read_flags: ReadFlags
 
     def fit(self) -> pb.Posterior:
         """Fit by the one update."""
-        (update,) = build_updates(self.updates, self.update_flags).values()
-        return self._call(pb.fit, update)
+        updates = build_updates(self.updates, self.update_flags)
+        return self._call(pb.fit, next(iter(updates.values()), None))
 
     def compare(self) -> "pb.Comparison":
         """Fit by all the updates, from one reading of the table."""
-        return self._call(pb.compare, build_updates(self.updates, self.update_flags))
+        return self._call(pb.compare, build_updates(self.updates, self.update_flags) or None)
 
     def origin(self, command: str, posterior: pb.Posterior) -> tuple[str, str]:
         """For a report, the Python that reads the table and the command that gives this posterior again."""
         result = posterior._result
-        flags = given(self.update_flags, self.model_flags, self.read_flags, self.fit_flags)
+        flags = given(self.update_flags, self.model_flags, self.design_flags, self.read_flags, self.fit_flags)
         flags = {"update": list(self.updates), **flags, "seed": result.info["seed"]}
         command_line = shlex.join(["postbayes", command, self.table, self.formula, *_as_words(flags)])
         if self.table == "-":
@@ -80,16 +85,22 @@ class Request:
             return as_python(self.table), command_line
         if result.rows.are_partitioned:
             options = {"columns": result.info["columns"], **options, "batch_rows": BATCH_ROWS}
+        elif "codes_read_as_labels" in result.info.get(
+            "file", ()
+        ):  # Only `fit` knows which columns are codes.
+            options["batch_rows"] = BATCH_ROWS
         else:
             options = {"columns": list(result.source.rows.data), **options}
         keywords = ", ".join(f"{name}={as_python(value)}" for name, value in options.items())
         return f"pb.read_table({as_python(self.table)}, {keywords})", command_line
 
-    def _call(self, function: Callable[..., Fit], update: Update | Mapping[str, Update]) -> Fit:
+    def _call(self, function: Callable[..., Fit], update: Update | Mapping[str, Update] | None) -> Fit:
         model = _build_model(self.formula, given(self.model_flags))
-        reserved = (self.fit_flags.frequency, self.fit_flags.cluster)
-        rows = files.read_for_formula(self.formula, self.table, self.read_flags, reserved)
-        options = given(self.fit_flags)
+        clusters = self.design_flags.cluster or []
+        if len(clusters) > 2:
+            raise ModelError(f"--cluster takes one column or two, and was given {listing(clusters)}.")
+        rows = files.read_for_formula(self.formula, self.table, self.read_flags, given(self.design_flags))
+        options = given(self.design_flags, self.fit_flags)
         address = options.pop("scheduler", None)
         connection = connect_to_scheduler(address) if address else nullcontext()
         with files.explaining_rows(rows), connection as client:
@@ -162,7 +173,7 @@ def build_updates(names: Sequence[str], flags: UpdateFlags) -> dict[str, Update]
 
 def _build_update(name: str, flags: UpdateFlags) -> Update:
     if name == "gibbs" and flags.loss is None:
-        raise ModelError("--update gibbs needs --loss. With --loss log it calibrates the usual likelihood.")
+        raise ModelError("--update gibbs needs --loss. For the usual likelihood, use --update calibrated.")
     if name == "power" and flags.rate is None:
         raise ModelError("--update power needs --rate: a number, or a rule such as safebayes.")
     settings = {flag: value for flag, value in given(flags).items() if name in _UPDATES_OF_FLAG.get(flag, ())}

@@ -10,7 +10,7 @@ from pathlib import Path
 import pandas as pd
 
 import postbayes as pb
-from postbayes._cli.console import as_csv_text, show, show_csv, show_json, tell
+from postbayes._cli.console import as_csv_text, show, show_csv, show_json, tell, with_flags
 from postbayes._report.panels import HOW_TO_INSTALL, has_matplotlib
 from postbayes._results import display
 from postbayes._results.result import Result
@@ -61,7 +61,7 @@ def check_text(posterior: pb.Posterior) -> list[str]:
     """Check a posterior, and give the findings with their advice as flags."""
     checks, result = pb.check(posterior), posterior._result
     findings = repr(checks).replace("; it is in .advice", "")
-    parts = [re.sub(r"use\s+load\(path,\s+data=rows\)", "name their table after it", findings)]
+    parts = [with_flags(re.sub(r"use\s+load\(path,\s+data=rows\)", "name their table after it", findings))]
     if result.rows.are_available and "file" in result.info:
         parts.append(display.explain_row_labels(result.info["file"]))
     flags = _advice_as_flags(checks.advice)
@@ -150,6 +150,6 @@ def _advice_as_flags(advice: Update | None) -> str | None:
     flags = {
         repr(pb.Robust()): "--update robust",
         repr(pb.Bayes()): "--update bayes",
-        repr(pb.Gibbs(pb.losses.Log())): "--update gibbs --loss log",
+        repr(pb.Calibrated()): "--update calibrated",
     }
     return flags.get(repr(advice))

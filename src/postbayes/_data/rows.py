@@ -8,7 +8,9 @@ from typing import Any, Literal, Self
 
 import numpy as np
 import pandas as pd
+from pandas.api.extensions import ExtensionArray
 
+from postbayes._data.formulas import Formula
 from postbayes._data.tables import as_table
 from postbayes._data.tables.sources import Batches, is_dask
 from postbayes._data.units import FEWEST_PANEL_PERIODS, SideColumns, Units
@@ -18,21 +20,33 @@ from postbayes._errors import DataError, ModelError, listing, plural, suggestion
 TableOrArrays = pd.DataFrame | dict[str, Any]
 """Data as a model holds them: a table, or the named arguments of a NumPyro or PyMC model."""
 
+SideValues = np.ndarray | ExtensionArray
+
 Factors = Mapping[str, Literal["prior", "data"]]
 """Whether each `numpyro.factor` or PyMC `Potential` belongs to the prior or to the data."""
 
 SIDE_COLUMNS = ("frequency", "cluster", "second_cluster", "time", "weights", "strata")
 """The columns that say how the rows were gathered. Each is an argument of `fit`, but `cluster` may give two."""
 
+_LABEL_COLUMNS = ("cluster", "second_cluster", "strata")
+"""The side columns whose values only name things."""
+
 _CONFLICTS = {
-    ("frequency", "time"): "frequency makes copies of a row, and with time each row needs a time of its own.",
-    ("frequency", "strata"): "strata does not go with frequency. Give each sampled unit a row of its own.",
     (
-        "strata",
+        "frequency",
         "time",
-    ): "strata does not go with time. For a survey in waves, give its strata and clusters alone.",
-    ("strata", "second_cluster"): "With strata, cluster takes one column: the unit that was sampled first.",
-    ("time", "second_cluster"): "With time, cluster takes one column: the unit of the panel.",
+    ): "frequency makes copies of a row, and with time= each row needs a time of its own.",
+    ("frequency", "strata"): "strata does not go with frequency=. Give each sampled unit a row of its own.",
+    ("strata", "time"): "strata does not go with time=. For a survey in waves, give its strata and clusters.",
+    ("strata", "second_cluster"): "With strata=, give cluster= one column: the unit that was sampled first.",
+    ("time", "second_cluster"): "With time=, give cluster= one column: the unit of the panel.",
+}
+
+_NEVER_ONE_COLUMN = {
+    ("cluster", "second_cluster"): "Give it once, or give two different columns.",
+    ("cluster", "time"): "For a panel, give its unit as cluster=. To cluster by period, leave time= out.",
+    ("cluster", "strata"): "A stratum holds several clusters. Leave one of the two out.",
+    ("frequency", "weights"): "Keep frequency= if it counts copies of a row, and weights= if not.",
 }
 
 
@@ -66,7 +80,13 @@ class Rows:
         for pair, message in _CONFLICTS.items():
             if side.keys() >= set(pair):
                 raise ModelError(message)
-        return cls(data, side, dropna, factors)
+        rows = cls(data, side, dropna, factors)
+        for (first, second), advice in _NEVER_ONE_COLUMN.items():
+            column = rows.side_names.get(first)
+            if column is not None and column == rows.side_names.get(second):
+                fault = "twice" if first == argument_of(second) else f"and so does {second}="
+                raise ModelError(f'{first} names "{column}" {fault}. {advice}')
+        return rows
 
     @property
     def has_design(self) -> bool:
@@ -76,7 +96,12 @@ class Rows:
     @property
     def reserved(self) -> list[str]:
         """The names of the columns that are side columns, and so are not the model's to use."""
-        return [given for given in self.side.values() if isinstance(given, str)]
+        return list(self.side_names.values())
+
+    @property
+    def side_names(self) -> dict[str, str]:
+        """The side columns that were given by name."""
+        return {name: given for name, given in self.side.items() if isinstance(given, str)}
 
     @property
     def side_arrays(self) -> dict[str, Any]:
@@ -121,11 +146,37 @@ class Rows:
 
     def require_reserved(self, available: Sequence[Any]) -> None:
         """Refuse a table whose columns lack one that a side column names."""
-        for name, given in self.side.items():
-            if isinstance(given, str) and given not in available:
-                raise DataError(
-                    f'{argument_of(name)} names "{given}", which is not a column. {suggestion(given, available)}'
+        in_index = self.data.index.names if self.is_table else ()
+        for name, column in self.side_names.items():
+            if column not in available:
+                advice = suggestion(column, available)
+                if column in in_index:
+                    advice = "It is in the index, so call .reset_index() on the table."
+                raise DataError(f'{argument_of(name)} names "{column}", which is not a column. {advice}')
+
+    def columns_for(self, formula: Formula, available: Sequence[str]) -> list[str]:
+        """Those of a table's columns that a formula and the side columns need."""
+        self.require_reserved(available)
+        for name in ("cluster", "second_cluster", "time", "weights"):  # A case-control study's strata may be.
+            if self.side_names.get(name) == formula.left.name:
+                raise ModelError(
+                    f'{argument_of(name)} names "{formula.left.name}", which is the response. If you mean '
+                    "that, copy the column under another name."
                 )
+        return formula.to_keep(available, exclude=self.reserved)
+
+    def codes_for(self, formula: Formula) -> list[str]:
+        """The columns that name clusters or strata, less any that a formula reads as numbers."""
+        return [column for column in self._label_columns if not formula.may_read_numbers(column)]
+
+    def known_labels(self) -> dict[str, set[str]]:
+        """The labels of a table's clusters and strata, where they are text. A file of more rows must match them."""
+        columns = {name: self.data[name].dropna().unique().tolist() for name in self._label_columns}
+        return {
+            name: set(labels)
+            for name, labels in columns.items()
+            if all(isinstance(label, str) for label in labels)
+        }
 
     def usable(
         self, used: Sequence[str], record: Record, is_empty: np.ndarray | None = None
@@ -167,22 +218,45 @@ class Rows:
         else:
             data = _concatenate_arrays(self.data, more.data, lengths)
 
+        self._require_same_arguments(more)
         side = dict(self.side)
-        for name in SIDE_COLUMNS:
-            if (name in more.side) != (name in self.side_arrays):
-                raise DataError(
-                    f"Give update the new rows' {argument_of(name)} if, and only if, the fit had it as an array."
-                )
-            if name not in more.side:
-                continue
+        for name, given in self.side_arrays.items():
             if self.is_table:
-                columns = [per_row(name, rows.side[name], rows.data.index) for rows in (self, more)]
+                parts = [per_row(name, rows.side[name], rows.data.index) for rows in (self, more)]
+            elif len(given) in lengths:
+                parts = [given, more.side[name]]
             else:
-                columns = [pd.Series(rows.side[name]) for rows in (self, more)]
-            side[name] = pd.concat(columns).to_numpy()
+                raise DataError(
+                    f"{argument_of(name)} runs over several sites in turn, so update cannot add to it. "
+                    "Fit all the rows at once instead."
+                )
+            side[name] = _concatenate_values(*parts)
         old, new = self.spare or {}, more.spare or {}
         spare = {name: pd.concat([old[name], new[name]]) for name in old if name in new}
         return replace(self, data=data, side=side, spare=self.spare and spare)
+
+    def _require_same_arguments(self, more: Self) -> None:
+        """Refuse more rows that lack a side array, or that come with a side column which these rows do not have."""
+        for name in SIDE_COLUMNS:
+            argument = "a second cluster" if name == "second_cluster" else name
+            if name in self.side_arrays:
+                if name not in more.side_arrays:
+                    raise DataError(
+                        f"The fit took {argument} as an array, so give update one for the new rows."
+                    )
+            elif name in more.side and name not in self.side:
+                raise DataError(
+                    f"The fit did not take {argument}, so update cannot. Fit all the rows at once."
+                )
+            elif name in more.side and more.side_names.get(name) != self.side[name]:
+                raise DataError(
+                    f'The fit took {argument} from "{self.side[name]}". Put the new rows\' values there too, '
+                    "and leave the argument out."
+                )
+
+    @property
+    def _label_columns(self) -> list[str]:
+        return [column for name, column in self.side_names.items() if name in _LABEL_COLUMNS]
 
     def _side_column(self, name: str) -> pd.Series:
         given = self.side[name]
@@ -214,14 +288,24 @@ def per_row(argument: str, given: Any, index: pd.Index) -> pd.Series:
             f"The index of {argument} does not match the rows of the data. "
             f"Pass {argument}.to_numpy() to match them by position."
         )
-    values = given.array if isinstance(given, pd.Series) else np.asarray(given)
+    values = side_values(given)
     if values.shape != (len(index),):
-        limit = " It may list two columns, but no more." if argument == "cluster" and values.size < 6 else ""
+        may_be_columns = argument == "cluster" and (values.ndim == 2 or 2 < values.size < 6)
+        limit = " It may be a list of two columns, but no more." if may_be_columns else ""
         raise DataError(
             f"{argument} must be a column's name or have one value for each of the "
             f"{plural(len(index), 'row')}, but its shape is {values.shape}.{limit}"
         )
     return pd.Series(values, index=index, name=getattr(given, "name", None))
+
+
+def side_values(given: Any) -> SideValues:
+    """The values of a side array by position, with their missing values, time zone or order of categories."""
+    dimensions = np.array(given, dtype=object).ndim if isinstance(given, list | tuple) else np.ndim(given)
+    if dimensions != 1 or not len(given) or isinstance(given, pd.MultiIndex):
+        return np.asarray(given)
+    column = as_table({"values": given})["values"]
+    return column.to_numpy() if isinstance(column.dtype, np.dtype) else column.array
 
 
 def argument_of(side_column: str) -> str:
@@ -268,7 +352,7 @@ def _cluster_columns(cluster: Any) -> list[Any]:
     if not isinstance(cluster, list | tuple):
         return [cluster]
     first = next(iter(cluster), None)
-    lists_arrays = isinstance(first, list | np.ndarray | pd.Series | pd.Categorical)
+    lists_arrays = isinstance(first, list) or bool(getattr(first, "shape", ()))
     lists_names = len(cluster) <= 2 and isinstance(first, str)
     if not (lists_arrays or lists_names):
         return [cluster]
@@ -296,6 +380,14 @@ def _concatenate_tables(old: pd.DataFrame, new: pd.DataFrame) -> pd.DataFrame:
     return pd.concat([old, new], ignore_index=count_from_zero)
 
 
+def _concatenate_values(old: Any, new: Any) -> SideValues:
+    """One side array after another."""
+    first, second = side_values(old), side_values(new)
+    if first.ndim > 1:
+        return np.concatenate([old, new])
+    return side_values(pd.concat([pd.Series(first), pd.Series(second)]))
+
+
 def _concatenate_arrays(
     old: Mapping[str, Any], new: Mapping[str, Any], lengths: Collection[int]
 ) -> dict[str, Any]:
@@ -310,7 +402,10 @@ def _concatenate_arrays(
         if name not in old:
             raise DataError(f'The fitted data have no "{name}". {suggestion(name, old)}')
         if name in by_row and np.ndim(value) and np.shape(value)[1:] == np.shape(old[name])[1:]:
-            joined[name] = np.concatenate([old[name], value])
+            is_labels = isinstance(old[name], pd.Categorical)
+            joined[name] = (
+                _concatenate_values(old[name], value) if is_labels else np.concatenate([old[name], value])
+            )
         elif isinstance(value, int) and isinstance(old[name], int):
             # A size, such as the number of groups, which holds for all the rows together.
             joined[name] = value

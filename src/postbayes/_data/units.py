@@ -338,8 +338,11 @@ def _design_labels(side: SideColumns, sampled: SideColumns) -> dict[str, np.ndar
 
 def _stratum_sizes(strata: pd.Series, sampled: SideColumns) -> np.ndarray:
     """How many clusters, or else rows, were sampled in each of these rows' strata."""
-    names = [name for name in ("strata", "cluster") if name in sampled]
-    drawn = pd.DataFrame({name: np.asarray(sampled[name]) for name in names}).dropna()
+    was_drawn = np.all([sampled[name].notna() for name in ("strata", "cluster") if name in sampled], axis=0)
+    # These rows come first, so that their strata have the same codes as those that were drawn.
+    both = pd.Series(pd.concat([strata, sampled["strata"].loc[was_drawn]], ignore_index=True))
+    codes, drawn = np.split(side_columns.label_codes("strata", both), [len(strata)])
     if "cluster" in sampled:
-        drawn = drawn.drop_duplicates()
-    return drawn["strata"].value_counts().loc[np.asarray(strata)].to_numpy()
+        clusters = side_columns.label_codes("cluster", sampled["cluster"].loc[was_drawn])
+        drawn = drawn[~pd.Index(side_columns.pair_codes(drawn, clusters)).duplicated()]
+    return np.bincount(drawn)[codes]

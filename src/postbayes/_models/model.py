@@ -14,7 +14,6 @@ from typing import Any, ClassVar
 from postbayes._data.formulas import Formula
 from postbayes._data.partitions.rows import PartitionedRows
 from postbayes._data.rows import Rows, TableOrArrays
-from postbayes._data.tables import as_table
 from postbayes._data.tables.sources import with_spare_columns
 from postbayes._engines.run import Run
 from postbayes._engines.runtime.record import Record
@@ -174,21 +173,19 @@ class FormulaModel(Model):
     _has_formula: ClassVar[bool] = True
 
     def _read(self, rows: Rows) -> Rows:
-        table, spare = with_spare_columns(rows.data, columns=partial(self._wanted_columns, rows))
+        formula = Formula(self.formula)
+        wanted, codes = partial(rows.columns_for, formula), rows.codes_for(formula)
+        table, spare = with_spare_columns(rows.data, columns=wanted, codes=codes)
         return replace(rows.with_private_copy(table), spare=spare or rows.spare or {})
 
     def _copy_data(self, rows: Rows) -> TableOrArrays:
-        return as_table(rows.data, columns=partial(self._wanted_columns, rows)).copy()
-
-    def _wanted_columns(self, rows: Rows, available: list[str]) -> list[str]:
-        rows.require_reserved(available)
-        return Formula(self.formula).to_keep(available, exclude=rows.reserved)
+        return self._read(rows).data
 
     def _used_columns(self, rows: Rows) -> list[str]:
         return Formula(self.formula).columns(list(rows.data), exclude=rows.reserved)
 
     def _join(self, rows: Rows, more: Rows, problem: Problem) -> Rows:
         assert problem.regression is not None
-        labels = problem.regression.design.labels(response=True)
+        labels = rows.known_labels() | problem.regression.design.labels(response=True)
         table, spare = with_spare_columns(more.data, columns=list(rows.data), labels=labels)
         return rows.followed_by(replace(more, data=table, spare=spare), lengths=())

@@ -146,6 +146,10 @@ class Forecaster(abc.ABC):
         """The formula and the family, if the model has them."""
         return None
 
+    def arguments(self, data: Any) -> Any:
+        """Named arrays, less any side columns that the model itself does not read."""
+        return data
+
     def spread_variables(self, forecast: Forecast, new: Any) -> SpreadVariables:
         """What the spread of the noise may depend on, in the rows of a forecast."""
         return {}

@@ -73,7 +73,7 @@ def _page(fit: Posterior | Comparison, data: str, command: str) -> str:
         sections["Discounted rows"].append(_muted(display.explain_row_labels(info["file"])))
 
     family = f" · {info['family']} family, {info['link']} link" if "link" in info else ""
-    subtitle = f"{' and '.join(map(str, results))} · {plural(info['rows'], 'row')}{family}"
+    subtitle = f"{' and '.join(map(str, results))} · {display.describe_rows(info)}{family}"
     header = tag("header", _muted("A postbayes report"), tag("h1", info["model"]), tag("p", subtitle))
     main = tag("main", *(tag("section", tag("h2", title), *parts, "\n") for title, parts in sections.items()))
     style = Html(resources.files("postbayes._report").joinpath("report.css").read_text("utf-8"))
@@ -151,18 +151,22 @@ def _estimates(posteriors: Mapping[str, Posterior]) -> list[Html]:
     ]
     for name, posterior in posteriors.items():
         prefix = f"{name}: " if len(posteriors) > 1 else ""
-        parts += [_muted(prefix + reason) for reason in display.explain_missing_intervals(posterior.info)]
+        info = posterior._result.info
+        remarks = [*display.explain_df(info), *display.explain_missing_intervals(info)]
+        parts += [_muted(prefix + remark) for remark in remarks]
     return parts
 
 
 def _estimate_cells(posterior: Posterior) -> dict[str, Html]:
-    """Each scalar's cell, with point estimates first and the elements of long arrays last."""
-    result, summary = posterior._result, display.rounded(posterior.summary()).to_dict("index")
+    """Each scalar's cell, with point estimates first and the elements of long arrays and factors last."""
+    result = posterior._result
+    summary = display.table_of(posterior.summary(), result.info).to_dict("index")
     cells = {}
     for name in [*result.predictor.point_estimates(), *plots.scalar_draws(result)]:
         mean, sd, lower, upper = (summary[name][column] for column in ("mean", "sd", "lower", "upper"))
         if sd:
-            cells[name] = join_html([f"{mean} ± {sd}", tag("small", f"{lower} to {upper}")])
+            df = f" ({summary[name]['df']} df)" if summary[name].get("df") else ""
+            cells[name] = join_html([f"{mean} ± {sd}", tag("small", f"{lower} to {upper}{df}")])
         else:
             reason = "a point estimate" if plots.has_interval(result, name) else "no interval"
             cells[name] = join_html([mean, tag("small", reason)])

@@ -15,6 +15,7 @@ from postbayes._models.regression.families import FAMILIES
 from postbayes._objective.values import flatten_values
 from postbayes._report.fits import fitted_points, plot_fit, row_values
 from postbayes._report.panels import ALERT, BLUE, COLOURS, GREY, Panel, Plot, as_label, require_matplotlib
+from postbayes._results.display import in_reading_order
 from postbayes._results.posterior import Posterior
 from postbayes._results.result import Result
 from postbayes._validation import choice
@@ -66,11 +67,10 @@ def of_comparison(posteriors: Mapping[str, Posterior], names: Names) -> "Figure"
 
 
 def scalar_draws(result: Result) -> dict[str, np.ndarray]:
-    """Each scalar's draws. The elements of long arrays, such as group effects, come last."""
-    draws = result.readable_draws
-    order = sorted(draws, key=lambda name: draws[name][0].size > _DEFAULT_PARAMETERS // 2)
-    names, values = flatten_values({name: draws[name] for name in order}, result.labels)
-    return dict(zip(names, values.T, strict=True))
+    """Each scalar's draws. Those of long arrays and factors, such as group effects and unit dummies, come last."""
+    names, values = flatten_values(result.readable_draws, result.labels)
+    draws = dict(zip(names, values.T, strict=True))
+    return {name: draws[name] for name in in_reading_order(names, result.info)}
 
 
 def has_interval(result: Result, name: str) -> bool:

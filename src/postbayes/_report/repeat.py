@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from postbayes._data.rows import Rows
 from postbayes._errors import plural
 from postbayes._fit import fit
 from postbayes._models.model import Capability
@@ -40,11 +41,10 @@ def code(posteriors: Mapping[str, Posterior], *, is_comparison: bool, data: str 
         arguments.append(script.setting(source.update, "update", info["update"]))
 
     options = {"seed": info["seed"], "draws": info["draws"], "engine": source.engine}
-    options |= {**source.rows.side, "dropna": source.rows.dropna, "factors": source.rows.factors}
-    for name, value in _without_defaults(fit, options).items():
-        is_array = name in source.rows.side_arrays
-        expression = script.variable(name, "the array that was given") if is_array else as_python(value)
-        arguments.append(f"{name}={expression}")
+    options |= {"dropna": source.rows.dropna, "factors": source.rows.factors}
+    keywords = {name: as_python(value) for name, value in _without_defaults(fit, options).items()}
+    keywords |= script.side_columns(source.rows)
+    arguments += [f"{name}={expression}" for name, expression in keywords.items()]
     if "updated_from_rows" in info:
         script.comment(
             f"This fit added rows to one of {plural(info['updated_from_rows'], 'row')}, whose priors and unit it "
@@ -86,6 +86,14 @@ class _Script:
         if result.source.kind._holds_data:
             return "None"
         return self.variable("data", "the data that were fitted")
+
+    def side_columns(self, rows: Rows) -> dict[str, str]:
+        """The expression for each argument that says how the rows were gathered."""
+        expressions = {name: as_python(column) for name, column in rows.side_names.items()}
+        expressions |= {name: self.variable(name, "the array that was given") for name in rows.side_arrays}
+        if "second_cluster" in expressions:
+            expressions["cluster"] = f"[{expressions['cluster']}, {expressions.pop('second_cluster')}]"
+        return expressions
 
     def setting(self, setting: object, variable: str, meaning: str) -> str:
         """A model or an update written out, or a variable if it holds the user's own code."""

@@ -6,7 +6,9 @@ A notebook, the command line and the report all print through this module, so th
 import html
 import json
 import math
+import re
 import textwrap
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -19,6 +21,8 @@ from postbayes._results.fitted_rows import Discounted, Info
 from postbayes.losses._base import DISCOUNTED
 
 _MAX_LINES = 40
+_LONG_TERM = 6
+"""A factor or an array with more coefficients than this is seldom what the reader is after."""
 _TERMINAL_WIDTH = 100
 _DIAGNOSTIC_FORMATS = {"df": ".1f", "ess_bulk": ".0f", "ess_tail": ".0f", "r_hat": ".3f"}
 
@@ -33,9 +37,10 @@ def text(
     footnotes: Sequence[str] = (),
 ) -> str:
     """A posterior as text: its heading, its table, its priors, and the remarks followed by any footnotes."""
+    table, left_out = shortened(table_of(summary, info), info, max_rows)
     parts = [
         "\n".join(heading(info)),
-        table_of(summary, info).to_string(max_rows=max_rows),
+        "\n".join([table.to_string(), *left_out]),
         _list_priors(info, all_priors_in),
         wrapped([*remarks(discounted, info), *footnotes]),
     ]
@@ -44,7 +49,8 @@ def text(
 
 def markup(summary: pd.DataFrame, discounted: Discounted | None, info: Info) -> str:
     """A posterior as HTML for a notebook, with the same parts as its text."""
-    table = Html(table_of(summary, info).to_html(max_rows=_MAX_LINES))
+    shown, left_out = shortened(table_of(summary, info), info)
+    table = join_html([Html(shown.to_html()), paragraphs(left_out)])
     priors = tag("pre", _list_priors(info, '.info["priors"]')) if info.get("priors") else ""
     return str(tag("div", paragraphs(heading(info)), table, priors, paragraphs(remarks(discounted, info))))
 
@@ -54,7 +60,7 @@ def markup(summary: pd.DataFrame, discounted: Discounted | None, info: Info) -> 
 
 def table_of(summary: pd.DataFrame, info: Info) -> pd.DataFrame:
     """A fit's summary as text, with the degrees of freedom beside the intervals that have few."""
-    few = _few_df(info)
+    few = few_df(info)
     if not summary.index.isin(list(few)).any():
         return rounded(summary)
     columns = list(summary.columns)
@@ -62,7 +68,39 @@ def table_of(summary: pd.DataFrame, info: Info) -> pd.DataFrame:
     return rounded(summary.assign(df=pd.Series(few)).loc[:, columns])
 
 
-def _few_df(info: Info) -> dict[str, float]:
+def shortened(
+    table: pd.DataFrame, info: Info, max_rows: int | None = _MAX_LINES
+) -> tuple[pd.DataFrame, list[str]]:
+    """A table of parameters and a line on any that are left out. A long table is put `in_reading_order`."""
+    if len(table) <= _MAX_LINES:
+        return table, []
+    names = in_reading_order(list(table.index), info)
+    shown, hidden = names[:max_rows], names[len(names[:max_rows]) :]
+    if not hidden:
+        return table.loc[shown], []
+    terms = listing(dict.fromkeys(map(_term_of, hidden)), 4)
+    return table.loc[shown], [f"and {len(hidden):,} more, of {terms}, in .summary()"]
+
+
+def in_reading_order(names: Sequence[str], info: Info) -> list[str]:
+    """Parameters with those of long factors and arrays last, and last of all such of those as have no interval."""
+    sizes, withheld = Counter(map(_term_of, names)), info.get("no_interval", {})
+
+    def rank(name: str) -> int:
+        if sizes[_term_of(name)] <= _LONG_TERM:
+            return 0
+        return 2 if name in withheld else 1
+
+    return sorted(names, key=rank)
+
+
+def _term_of(name: str) -> str:
+    """A parameter's name without its levels or positions."""
+    return re.sub(r"\[.*?\]", "", name)
+
+
+def few_df(info: Info) -> dict[str, float]:
+    """The degrees of freedom of the parameters that have so few as to be worth showing."""
     return {name: df for name, df in info.get("df", {}).items() if df < FEW_DF}
 
 
@@ -110,25 +148,34 @@ def heading(info: Info) -> list[str]:
     """Two lines on what was fitted, and how."""
     family = f" ({info['family']}, {info['link']} link)" if "link" in info else ""
     calibration = f", {info['calibration']}" if "calibration" in info else ""
-    design = f" ({info['design']})" if "design" in info else ""
     return [
         f"{info['update']} {info.get('kind', 'posterior')} of {info['model']}{family}",
-        f"{plural(info['rows'], 'row')}{design}; rate {info['rate']:.3g}{calibration}; "
+        f"{describe_rows(info)}; rate {info['rate']:.3g}{calibration}; "
         f"{plural(info['draws'], 'draw')} by {info['engine']}; seed {info['seed']}",
     ]
+
+
+def describe_rows(info: Info) -> str:
+    """How many rows there are, and how they were gathered: `550 rows (50 clusters)`."""
+    design = f" ({info['design']})" if "design" in info else ""
+    return f"{plural(info['rows'], 'row')}{design}"
 
 
 def remarks(discounted: Discounted | None, info: Info) -> list[str]:
     """Sentences on the discounted rows and the intervals that are not given, then the notes and the warnings."""
     sentences = [] if discounted is None else [_describe_discounted(discounted)]
-    if _few_df(info):
-        sentences.append(
-            "Where df is shown, so few degrees of freedom give the interval Student's width and tails."
-        )
+    sentences += explain_df(info)
     sentences += explain_missing_intervals(info)
     sentences += [f"Note: {note}" for note in info["notes"]]
     sentences += [f"Warning: {warning}" for warning in info["warnings"]]
     return sentences
+
+
+def explain_df(info: Info) -> list[str]:
+    """A sentence on the degrees of freedom, if any are shown."""
+    if not few_df(info):
+        return []
+    return ["Where df is shown, so few degrees of freedom give the interval Student's width and tails."]
 
 
 def explain_missing_intervals(info: Info) -> list[str]:
@@ -163,13 +210,16 @@ def wrapped(sentences: Iterable[str]) -> str:
 
 
 def _list_priors(info: Info, all_priors_in: str) -> str:
-    priors = list(info.get("priors", {}).items())
+    priors = info.get("priors", {})
     if not priors:
         return ""
-    width = max(len(name) for name, _ in priors)
-    lines = [f"  {name:{width}}  {prior}" for name, prior in priors[:_MAX_LINES]]
-    if len(priors) > _MAX_LINES:
-        lines.append(f"  and {len(priors) - _MAX_LINES} more, in {all_priors_in}")
+    names = (
+        list(priors) if len(priors) <= _MAX_LINES else in_reading_order(list(priors), info)[: _MAX_LINES // 2]
+    )
+    width = max(map(len, names))
+    lines = [f"  {name:{width}}  {priors[name]}" for name in names]
+    if len(priors) > len(names):
+        lines.append(f"  and {len(priors) - len(names)} more, in {all_priors_in}")
     return "\n".join(["Priors", *lines])
 
 

@@ -17,16 +17,16 @@ from postbayes._engines.runtime.parallel import block_size, in_threads
 from postbayes._errors import FitWarning
 from postbayes._models.problem import Labels, Problem
 from postbayes._objective.objective import Objective
-from postbayes._results import pointwise
+from postbayes._results import display, pointwise
 from postbayes._results.result import Result
 from postbayes._updates.base import Fitted
 
 _MAX_BYTES = 500e6
 _SAMPLE_DIMS = ("chain", "draw")
 _CAVEAT = (
-    "This posterior is not ordinary Bayes with each row counted once. ArviZ's loo and its power-scaling of "
-    "the likelihood assume that it is, so here they give wrong numbers. log_likelihood, if present, holds "
-    "the model's plain log densities, not what was fitted."
+    "This posterior is not ordinary Bayes on independent rows that each count once. ArviZ's loo and its "
+    "power-scaling of the likelihood assume that it is, so here they give wrong numbers. log_likelihood, if "
+    "present, holds the model's plain log densities, not what was fitted."
 )
 
 Attributes = dict[str, str | float]
@@ -38,6 +38,8 @@ RowTerms = Callable[[np.ndarray], np.ndarray]
 def to_datatree(result: Result, log_likelihood: bool | None) -> xr.DataTree:
     """All the groups that a fit can give. `Posterior.to_arviz` describes them, and the switch."""
     attrs = root_attributes(result)
+    if withheld := display.explain_missing_intervals(result.info):
+        attrs["no_interval"] = " ".join(withheld)
     groups = {"posterior": draws_dataset(result.draws, result.chains, result.labels)}
     if not result.has_parameters or (result.rows.are_partitioned and not log_likelihood):
         return _assemble(groups, attrs)
@@ -71,7 +73,8 @@ def to_datatree(result: Result, log_likelihood: bool | None) -> xr.DataTree:
 def root_attributes(result: Result) -> Attributes:
     """What was fitted, in the few types that netCDF attributes can have."""
     info = result.info
-    described = {name: str(info[name]) for name in ("model", "update", "loss", "calibration") if name in info}
+    names = ("model", "update", "loss", "calibration", "design")
+    described = {name: str(info[name]) for name in names if name in info}
     return {"inference_library": "postbayes", **described, "rate": result.rate}
 
 
@@ -186,6 +189,10 @@ def _constant_data(result: Result, problem: Problem) -> xr.Dataset:
         "frequency": ("row", problem.frequency[present]),
         "rate": result.rate,
     }
+    for name in ("cluster", "second_cluster", "period", "stratum"):
+        codes = getattr(problem.units, name)
+        if codes is not None:
+            variables[name] = ("row", codes[present])
     return xr.Dataset(variables, _row_coordinates("row", problem.index[present]))
 
 
@@ -239,4 +246,5 @@ def _is_plain_log_loss(objective: Objective) -> bool:
 def _is_ordinary_bayes(fitted: Fitted) -> bool:
     objective = fitted.objective
     is_counted_once = objective.rate == 1 and np.isin(np.asarray(objective.weights), (0, 1)).all()
-    return fitted.is_gibbs and _is_plain_log_loss(objective) and bool(is_counted_once)
+    is_plain = fitted.is_gibbs and _is_plain_log_loss(objective) and bool(is_counted_once)
+    return is_plain and fitted.task.problem.units.are_independent

@@ -45,6 +45,7 @@ class Posterior:
     def weights(self) -> pd.Series:
         """How far each row was believed: 1 in full, and near 0 not at all. Below 0.1 it is *discounted*.
 
+        These are not the sampling weights that `fit` takes. Rows whose sampling weight is 0 are not listed.
         A fit to a file in batches or to a Dask DataFrame lists only the discounted rows. A fit that was
         saved without its rows has weights only after `load(path, data=rows)`.
         """
@@ -184,7 +185,7 @@ class Posterior:
             more_data: For a formula, a table. For a NumPyro or PyMC model, a dict of the arrays that have a
                 value for each row; they are joined to the fitted ones along the first axis.
             frequency: The new rows' frequencies, if those of the fit were given as an array.
-            cluster: Their clusters, likewise.
+            cluster: Their clusters, likewise. A label that the fit had joins that cluster.
             time: Their times, likewise.
             weights: Their sampling weights, likewise, on the scale of the fitted rows' weights.
             strata: Their strata, likewise.
@@ -235,13 +236,15 @@ class Posterior:
         """The fit as an ArviZ DataTree.
 
         Its groups are `posterior`, `observed_data`, `log_prior`, `constant_data` (the rate, and each row's
-        weight, scale and frequency), `log_likelihood` and `loss`. A fit that was loaded without its rows
-        has only the first. `log_likelihood` holds the model's plain log densities, and is absent for a loss
-        with no distribution. `loss` holds the losses where they are anything but minus those densities.
+        weight, scale, frequency and place in the design), `log_likelihood` and `loss`. A fit that was loaded
+        without its rows has only the first. `log_likelihood` holds the model's plain log densities, and is
+        absent for a loss with no distribution. `loss` holds the losses where they are anything but minus those
+        densities.
 
-        ArviZ's `loo`, and its power-scaling of the likelihood, assume ordinary Bayes with each row counted
-        once. For a tempered, calibrated, weighted or loss-based fit they are wrong, and `attrs["caveat"]`
-        says so.
+        ArviZ's `loo`, and its power-scaling of the likelihood, assume ordinary Bayes on independent rows that
+        each count once. For a tempered, calibrated, weighted, clustered or loss-based fit they are wrong, and
+        `attrs["caveat"]` says so. ArviZ also gives intervals where this fit gives none, as
+        `attrs["no_interval"]` warns.
 
         A name that a DataTree cannot hold changes: `I(a/b)` becomes `I(a÷b)`, and `chain` becomes `chain_`.
         Each variable's `attrs["name"]` is the name in `draws`.

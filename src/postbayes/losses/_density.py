@@ -76,7 +76,7 @@ class PowerLoss(LossWithUnit):
         if isinstance(distribution, Unit):
             raise ModelError(
                 f"{type(self).__name__} needs each row's whole distribution, but a factor, or a distribution "
-                "that postbayes cannot take apart, gives only a log density. Use Gibbs(losses.Log())."
+                "that postbayes cannot take apart, gives only a log density. Use Calibrated()."
             )
         # At a power this small both losses equal their limit, the log loss, to rounding.
         power = jnp.maximum(self.power, 1e-20)

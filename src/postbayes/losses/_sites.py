@@ -74,7 +74,7 @@ def observed_sites(problem: Problem, loss: Loss) -> list[ObservedSite]:
         if isinstance(first, Unit):
             raise ModelError(
                 f"{loss!r} needs each row's whole distribution, but a factor, or a distribution that postbayes "
-                "cannot take apart, gives only a log density. Use Gibbs(losses.Log()), or an Unnormalised model."
+                "cannot take apart, gives only a log density. Use Calibrated(), or an Unnormalised model."
             )
         rows = np.asarray(y).reshape(-1, *first.event_shape)
         frequency = problem.frequency[start : start + len(rows)]

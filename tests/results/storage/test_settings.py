@@ -15,7 +15,7 @@ from postbayes._results.storage import settings
 from postbayes._updates.martingale import rows
 
 SETTINGS = {
-    "update": "Bagged Bayes Bootstrap Ensemble Flow Gibbs Martingale Power Robust Variational",
+    "update": "Bagged Bayes Bootstrap Calibrated Ensemble Flow Gibbs Martingale Power Robust Variational",
     "regression": "Regression",
     "conjugate": "NormalInverseGamma",
     "model": "GaussianProcess Network Simulator Unnormalised",

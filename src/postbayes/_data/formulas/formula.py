@@ -149,6 +149,11 @@ class Formula:
         known = set(map(str, available))
         return [name for name in dict.fromkeys(expansion.left_names + expansion.right_names) if name in known]
 
+    def may_read_numbers(self, name: str) -> bool:
+        """Whether the formula names this column as anything but labels."""
+        written = self._without_dot
+        return name in written.left_names + written.right_names and name not in written.label_names
+
     def to_keep(self, available: Sequence[str], *, exclude: Collection[str] = ()) -> list[str]:
         """The columns that a table must keep: those read, those that `- x` removes, and the excluded ones."""
         removed = [name for name in self._without_dot.removed_names if name in available]

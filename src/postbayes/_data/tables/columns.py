@@ -6,7 +6,7 @@ take. Both refuse a column that was meant as numbers and has a stray word, which
 
 import re
 import unicodedata
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 from numbers import Integral, Real
@@ -17,17 +17,19 @@ import pandas as pd
 from pandas.api import types
 from pandas.api.extensions import ExtensionArray
 
-from postbayes._data.tables.options import Notes, Options, excerpt, option
+from postbayes._data.tables.options import Notes, Options, choose, excerpt, option
 from postbayes._data.tables.records import RawColumn
 from postbayes._data.tables.spelling import (
     ALWAYS_MISSING,
     EXACT_INTEGERS,
     MAYBE_MISSING,
     NUMBER_MISSING,
+    is_date,
     is_decorated_number,
     is_number,
     label_of,
     plain_digits,
+    read_dates,
     split_unit,
     tidy,
 )
@@ -164,7 +166,8 @@ class _FileColumn:
         # Marks alone, such as "-" and "?", make a column of labels unless they are the unmistakable ones.
         unmistakable = ALWAYS_MISSING | MAYBE_MISSING | self.declared_missing
         if all(is_numeric) and (values or unmistakable.issuperset(self.cells)):
-            return self._as_numbers(filled)
+            numbers = self._as_numbers(filled)
+            return self._keep_codes_apart(numbers) if self.name in self.context.options.codes else numbers
 
         counts = np.bincount(self.codes)[filled]
         stray = _find_stray_cell([label_of(value) for value in values], counts, is_numeric)
@@ -198,6 +201,15 @@ class _FileColumn:
             with_gaps[filled] = numbers
             numbers = with_gaps
         return _blank_declared_numbers(numbers, self.context)[self.codes]
+
+    def _keep_codes_apart(self, numbers: np.ndarray) -> np.ndarray | ExtensionArray:
+        """The numbers or, if they would merge two codes such as 01 and 1, or 1.1 and 1.10, the codes as labels."""
+        spellings = np.array([label_of(cell).removesuffix(".0") for cell in self.cells], dtype=object)
+        labels = pd.Categorical(pd.Series(spellings[self.codes]).mask(pd.isna(numbers)))
+        if len(labels.categories) == pd.Series(numbers).nunique():
+            return numbers
+        self.context.notes.setdefault("codes_read_as_labels", []).append(self.name)
+        return labels
 
     def _strip_unit(self, written: list[int], has_stored_numbers: bool) -> list[str]:
         """Take the currency or percent sign off these cells, and refuse a mixture."""
@@ -295,6 +307,28 @@ class _FileColumn:
         if line in (self.context.lines[0], self.context.lines[-1]):
             message += f"If that {noun} holds units or notes, leave it out with {option('skip', line)}. "
         return DataError(message + f"If the column holds labels, pass {option('text', self.name)}.")
+
+
+def respell_dates(table: pd.DataFrame, options: Options) -> pd.DataFrame:
+    """The table with each column of dates written as in 2024-01-31, if the user has given the order of their parts."""
+    if options.dates is None:
+        return table
+    respelled = {}
+    wanted = table.iloc[:, choose(list(table), options.columns)] if options.spare else table
+    for name, column in wanted.items():
+        if name in options.text or column.dtype.kind != "O":
+            continue
+        codes, distinct = pd.factorize(column)
+        if len(distinct) and all(isinstance(cell, str) and is_date(cell) for cell in distinct):
+            dates, _ = read_dates(distinct.tolist(), str(name), options.dates, row_finder(column, codes))
+            if isinstance(dates, pd.DatetimeIndex):
+                respelled[name] = np.append(dates.astype(str).to_numpy(object), np.nan)[codes]
+    return table.assign(**respelled) if respelled else table
+
+
+def row_finder(column: pd.Series, codes: np.ndarray) -> Callable[[int], str]:
+    """A function that names the first row which has a given one of a column's distinct values."""
+    return lambda code: f"row {column.index[int(np.argmax(codes == code))]}"
 
 
 def mixed_units_error(name: str, units: str) -> DataError:

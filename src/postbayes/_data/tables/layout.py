@@ -140,7 +140,8 @@ def build_table(grid: Grid, options: Options) -> tuple[pd.DataFrame, Notes]:
         needed |= numeric  # Totals are checked against every column of numbers, wanted or not.
     if label_position is not None:
         needed.add(label_position)
-    raw = grid.read(layout, sorted(needed), numeric, context.bulk_decimal)
+    codes = {position for position, name in names.items() if name in options.codes}
+    raw = grid.read(layout, sorted(needed), numeric - codes, context.bulk_decimal)
 
     columns = {names[position]: convert_cells(names[position], raw[position], context) for position in wanted}
     columns |= {names[position]: raw[position] for position in spare}

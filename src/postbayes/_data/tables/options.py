@@ -27,7 +27,8 @@ _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
 class Options:
     """The checked arguments of `read_table`, which describes them.
 
-    With `spare`, a file's spare columns are read too, as they come: no fault in them is looked for.
+    With `spare`, a file's spare columns are read too, as they come: no fault in them is looked for. `codes` lists
+    columns whose numbers only name things. One of those is read as labels if it has, say, both 01 and 1.
     """
 
     sep: str | None
@@ -39,7 +40,9 @@ class Options:
     missing: tuple[str, ...]
     text: tuple[str, ...]
     columns: WantedColumns
+    dates: str | None = None
     spare: bool = False
+    codes: tuple[str, ...] = ()
 
     @classmethod
     def checked(cls, **given: Any) -> "Options":
@@ -48,6 +51,8 @@ class Options:
         decimal = given.pop("decimal", None)
         if decimal not in (None, ".", ","):
             raise DataError(f'decimal must be "." or ",", not {decimal!r}.')
+        if given.get("dates") not in (None, "dmy", "mdy", "ymd"):
+            raise DataError(f'dates must be "dmy", "mdy" or "ymd", not {given["dates"]!r}.')
         header = given.pop("header", None)
         if header is not None and not is_count(header):
             raise DataError(f"header must be a line number from 1, or 0 for no header, not {header!r}.")

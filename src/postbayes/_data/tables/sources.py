@@ -12,12 +12,12 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 
-from postbayes._data.tables.columns import needs_text
+from postbayes._data.tables.columns import needs_text, respell_dates
 from postbayes._data.tables.decoding import detect_format, open_unpacked, read_bytes
 from postbayes._data.tables.delimited import read_delimited, read_delimited_batches
 from postbayes._data.tables.options import Notes, Options, WantedColumns, choose, excerpt, is_count
@@ -49,6 +49,7 @@ def read_table(
     skip: int | Iterable[int] | None = None,
     missing: str | float | Iterable[str | float] | None = None,
     text: str | Iterable[str] | None = None,
+    dates: Literal["dmy", "mdy", "ymd"] | None = None,
     batch_rows: int | None = None,
 ) -> Any:
     """Read a table as a spreadsheet or a program saved it: CSV, TSV, a workbook or Parquet.
@@ -67,6 +68,7 @@ def read_table(
         skip: Lines to leave out, from 1, such as a row of units.
         missing: Further marks for a missing value, such as -999.
         text: Columns to keep as labels, exactly as written. They come as categoricals.
+        dates: The order of day, month and year. Each column of dates is then rewritten as in 2024-01-31.
         batch_rows: Read nothing yet, and return an object that `fit` takes in place of the table, and reads
             about so many rows at a time. It is for a CSV or Parquet file that is too large for memory.
 
@@ -86,6 +88,7 @@ def read_table(
         skip=skip,
         missing=missing,
         text=text,
+        dates=dates,
     )
     if not isinstance(path, str | os.PathLike):
         raise DataError(f'path must name a file, or be "-" for standard input, not {type(path).__name__}.')
@@ -105,6 +108,7 @@ def _read_whole(path: str | os.PathLike[str], options: Options) -> pd.DataFrame:
             data = read_bytes(path)
         read = _READERS[detect_format(data[:100], data[-4:])]
         table, notes = read(data, options)
+        table = respell_dates(table, options)
     table.attrs = {"postbayes.read": {"source": source, "rows": len(table), **notes}}
     return table
 
@@ -160,7 +164,7 @@ class Batches:
         with _name_in_errors(self.path), _explain_file_errors(self.path):
             for table in self._read_batches(notes):
                 notes["rows"] += len(table)
-                yield table
+                yield respell_dates(table, self.options)
 
     def level_order(self, name: str) -> Callable[[str], Any]:
         """The key by which reading the file whole would sort the levels of a `text` column."""
@@ -217,7 +221,11 @@ class Batches:
 
 
 def as_table(
-    data: Any, *, columns: WantedColumns = None, labels: Mapping[str, Collection[str]] | None = None
+    data: Any,
+    *,
+    columns: WantedColumns = None,
+    labels: Mapping[str, Collection[str]] | None = None,
+    codes: Iterable[str] = (),
 ) -> pd.DataFrame:
     """Convert the user's data to a pandas DataFrame with at least one row, whose column names are text.
 
@@ -227,11 +235,13 @@ def as_table(
         columns: The names to keep, or a function that picks them from all the names. Other columns are
             not checked.
         labels: The known labels of some columns. A file's cells are matched to them as they are written.
+        codes: Columns whose numbers only name things, so that in a file 01 and 1 must stay apart.
     """
     if isinstance(data, str | os.PathLike):
-        return _from_file(data, Options.checked(columns=columns), labels or {})
+        return _from_file(data, Options.checked(columns=columns, codes=tuple(codes)), labels or {})
     if isinstance(data, Batches):
-        return _from_file(data.path, data.with_columns(columns).options, labels or {})
+        options = replace(data.with_columns(columns).options, codes=tuple(codes))
+        return _from_file(data.path, options, labels or {})
     if isinstance(data, pd.DataFrame):
         table = _from_pandas(data, columns)
     elif _is_polars(data, "DataFrame"):
@@ -246,7 +256,11 @@ def as_table(
 
 
 def with_spare_columns(
-    data: Any, *, columns: WantedColumns, labels: Mapping[str, Collection[str]] | None = None
+    data: Any,
+    *,
+    columns: WantedColumns,
+    labels: Mapping[str, Collection[str]] | None = None,
+    codes: Iterable[str] = (),
 ) -> tuple[pd.DataFrame, dict[str, pd.Series]]:
     """A private copy of what `as_table` gives, and one of the spare columns. A file is read only once."""
     if isinstance(data, str | os.PathLike):
@@ -254,7 +268,7 @@ def with_spare_columns(
     if isinstance(data, Batches):
         # A column that the user's own options leave out must not come back for a dot to find.
         options = replace(data.with_columns(columns).options, spare=data.options.columns is None)
-        data = _from_file(data.path, options, labels or {})
+        data = _from_file(data.path, replace(options, codes=tuple(codes)), labels or {})
     table = as_table(data, columns=columns).copy()
 
     keys = list(data) if isinstance(data, Mapping) else list(data.columns)

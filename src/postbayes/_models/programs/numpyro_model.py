@@ -76,11 +76,14 @@ class NumPyroForecaster(ProgramForecaster):
 
     may_compute_response: ClassVar[bool] = True
 
+    def _reads(self, name: str) -> bool:
+        return name in inspect.signature(self.function).parameters
+
     def forecast(self, draws: Mapping[str, np.ndarray], new: Any, *, response: bool, seed: int) -> Forecast:
         parameters = inspect.signature(self.function).parameters
         required = [name for name, parameter in parameters.items() if parameter.default is parameter.empty]
         no_responses = {name: None for name in required if name in self.sites}
-        model = _with_arguments(self.function, no_responses | program.copy_arrays(new))
+        model = _with_arguments(self.function, no_responses | program.copy_arrays(self.arguments(new)))
 
         def sites_and_mask(draw: Blocks) -> tuple[tuple[Site, ...], Array]:
             trace = _trace_at_values(model, draw)

@@ -17,7 +17,15 @@ from jax import Array
 from jax.typing import ArrayLike
 from numpyro.distributions import constraints
 
-from postbayes._data.rows import Rows, TableOrArrays, argument_of, note_design, per_row
+from postbayes._data.rows import (
+    Rows,
+    SideValues,
+    TableOrArrays,
+    argument_of,
+    note_design,
+    per_row,
+    side_values,
+)
 from postbayes._data.units import Units
 from postbayes._engines.runtime.compiling import PyTree, compiled, traced_once
 from postbayes._engines.runtime.freezing import Frozen, check_indexes, freeze, inputs_read
@@ -90,6 +98,9 @@ def copy_arrays(data: Any) -> dict[str, Any]:
 def _copy_array(value: Any) -> Any:
     if isinstance(value, Mapping):
         return copy_arrays(value)
+    dtype = getattr(value, "dtype", None)
+    if isinstance(dtype, pd.CategoricalDtype) and dtype.ordered and dtype.categories.dtype.kind == "O":
+        return pd.Categorical(value).copy()  # As times, these labels need their order.
     if isinstance(value, np.ma.MaskedArray):
         value = np.ma.filled(value.astype(float), np.nan)
     if isinstance(value, pd.Series) and pd.api.types.is_numeric_dtype(value) and value.hasnans:
@@ -109,9 +120,10 @@ def _copy_array(value: Any) -> Any:
 def _check_series_order(rows: Rows) -> None:
     """Refuse a side column that is ordered unlike a Series among the data, since a program's rows go by position."""
     values = [value for _, value in rows.data.items()] if hasattr(rows.data, "items") else []
-    for argument, given in rows.side.items():
+    for name, given in rows.side.items():
         if not isinstance(given, pd.Series):
             continue
+        argument = argument_of(name)
         columns = [value for value in values if isinstance(value, pd.Series) and len(value) == len(given)]
         if not all(column.index.equals(given.index) for column in columns):
             raise DataError(
@@ -281,9 +293,40 @@ def _make_units(sites: Sequence[str], weights: Sequence[RowWeights], rows: Rows,
     present = _concatenate([site.present for site in weights])
     if sites and not present.any():
         raise DataError(f"The observed site {listing(sites)} has no rows.")
-    units = Units(index, present, _concatenate([site.scale for site in weights]))
-    side = {name: _side_column(name, rows, shapes, index) for name in rows.side}
+    scale = _concatenate([site.scale for site in weights])
+    values = {name: _side_array(name, rows, shapes) for name in rows.side}
+    along_first_axis = {name for name in values if {values[name].shape} == {shape[:1] for shape in shapes}}
+    if not along_first_axis or not shapes[0]:
+        return _with_design(Units(index, present, scale), values, rows, record)
+
+    # A position along the first axis is one of the user's rows, and may hold several rows of the sites.
+    count = shapes[0][0]
+    positions = np.concatenate([np.repeat(np.arange(count), math.prod(shape[1:])) for shape in shapes])
+    if len(index) > count and values.keys() <= {"weights", "strata"}:
+        record.note(
+            "Rows that share a position on the first axis were sampled together, so they form a cluster."
+        )
+        values["cluster"] = np.arange(count)
+        along_first_axis.add("cluster")
+    if len(along_first_axis) < len(values):
+        values |= {name: values[name][positions] for name in along_first_axis}
+        return _with_design(Units(index, present, scale), values, rows, record)
+    is_present = np.bincount(positions, present) > 0
+    units = _with_design(Units.of(1.0 * is_present), values, rows, record).take(positions)
+    return replace(units, index=index, frequency=units.frequency * present, scale=units.scale * scale)
+
+
+def _with_design(units: Units, values: Mapping[str, SideValues], rows: Rows, record: Record) -> Units:
+    """The units with side columns that have these values, one for each of their rows."""
+    side = {}
+    for name in values:
+        title = rows.side_names.get(name, getattr(rows.side.get(name), "name", None))
+        side[name] = per_row(name, values[name], units.index).rename(title)
+    if "weights" in side:  # A masked row needs none.
+        side["weights"] = side["weights"].where(units.present | side["weights"].notna(), 0)
     units = units.with_side_columns(side)
+    if side and not units.present.any():
+        raise DataError("No rows are left: each is masked, or has a weight or a frequency of 0.")
     note_design(units, side, record)
     return units
 
@@ -299,22 +342,17 @@ def _row_index(sites: Sequence[str], shapes: Sequence[tuple[int, ...]]) -> pd.In
     return pd.MultiIndex.from_arrays([np.repeat(sites, sizes), positions], names=["site", "row"])
 
 
-def _side_column(argument: str, rows: Rows, shapes: list[tuple[int, ...]], index: pd.Index) -> pd.Series:
-    """A side column with a value for every row. The user may give one along the first axis that all sites share."""
-    given = rows.side[argument]
-    name = given if isinstance(given, str) else getattr(given, "name", None)
+def _side_array(name: str, rows: Rows, shapes: list[tuple[int, ...]]) -> SideValues:
+    """A side column's values. They are flattened if they have the shape of the only site's rows."""
+    given = rows.side[name]
     if isinstance(given, str):
         if given not in rows.data:
             raise DataError(
-                f'{argument_of(argument)} names "{given}", which is not in the data. {suggestion(given, rows.data)}'
+                f'{argument_of(name)} names "{given}", which is not in the data. {suggestion(given, rows.data)}'
             )
         given = rows.data[given]
-    values = np.asarray(given)
-    if values.ndim == 1 and shapes and all(shape[:1] == values.shape for shape in shapes):
-        values = np.concatenate([np.repeat(values, math.prod(shape[1:])) for shape in shapes])
-    elif [values.shape] == shapes:
-        values = values.ravel()
-    return per_row(argument, values, index).rename(name)
+    values = side_values(given)
+    return values.ravel() if [values.shape] == shapes else values
 
 
 def _count_imputed_rows_as_prior(problem: Problem, traced: Frozen) -> Problem:
@@ -372,6 +410,18 @@ class ProgramForecaster(Forecaster):
 
     may_compute_response: ClassVar[bool] = False
     """Whether the observed values may be computed from the data, and so be none of the arrays."""
+
+    @abc.abstractmethod
+    def _reads(self, name: str) -> bool:
+        """Whether the model itself takes data of this name."""
+
+    def arguments(self, data: Any) -> Any:
+        if not isinstance(data, Mapping | pd.DataFrame):
+            return data
+        unread = [name for name in self.reserved if name in data and not self._reads(name)]
+        if isinstance(data, pd.DataFrame):
+            return data.drop(columns=unread)
+        return {name: value for name, value in data.items() if name not in unread}
 
     def spread_variables(self, forecast: Forecast, new: Any) -> SpreadVariables:
         return spread.array_variables(copy_arrays(new), len(forecast.outcome_index))

@@ -34,12 +34,14 @@ from postbayes._models.programs.pymc_graphs import SharedValues, Substitution, V
 def copy_data(model: pm.Model, rows: Rows) -> dict[str, np.ndarray]:
     """Copy each `pm.Data`'s value, as the user's data override it, and any side columns among those data."""
     given, side = rows.data, {}
-    if isinstance(given, Mapping):
-        side_names = [name for name in rows.reserved if name in given and name not in model.named_vars]
-        side = {name: np.array(given[name]) for name in side_names}
-        given = {name: value for name, value in given.items() if name not in side}
     shared = [variable for variable in model.data_vars if isinstance(variable, SharedVariable)]
     held = {str(variable.name): np.array(variable.get_value()) for variable in shared}
+    if isinstance(given, Mapping | pd.DataFrame):
+        side = program.copy_arrays(
+            {name: given[name] for name in rows.reserved if name in given and name not in held}
+        )
+        others = [name for name in given if name not in side]
+        given = given[others] if isinstance(given, pd.DataFrame) else {name: given[name] for name in others}
     return held | _check_overrides(held, given) | side
 
 
@@ -252,11 +254,14 @@ class PyMCForecaster(ProgramForecaster):
     model: pm.Model
     data: Mapping[str, np.ndarray]
 
+    def _reads(self, name: str) -> bool:
+        return name in self.data
+
     def spread_variables(self, forecast: Forecast, new: Any) -> SpreadVariables:
         return super().spread_variables(forecast, {**self.data, **program.copy_arrays(new)})
 
     def forecast(self, draws: Mapping[str, np.ndarray], new: Any, *, response: bool, seed: int) -> Forecast:
-        overrides = _check_overrides(self.data, new)
+        overrides = _check_overrides(self.data, self.arguments(new))
         graphs_of = graphs.observed_graphs if response else graphs.predictive_graphs
         site_of = graphs.observed_site if response else graphs.predictive_site
         with graphs.jax_backend():

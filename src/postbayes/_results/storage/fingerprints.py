@@ -1,11 +1,14 @@
 """A few sums of log densities, by which a model and its rows are known again without being stored."""
 
+import zlib
 from collections.abc import Callable, Mapping
 
 import jax
 import numpy as np
+import pandas as pd
 from jax import Array
 
+from postbayes._data.units import Units
 from postbayes._engines.runtime.compiling import PyTree, compiled
 from postbayes._errors import Error
 from postbayes._models.distributions import log_density
@@ -27,7 +30,7 @@ Arrays = Mapping[str, np.ndarray]
 
 
 def sums_of_fit(fitted: Fitted, *, densities: bool) -> dict[str, np.ndarray]:
-    """Sums that change with the rows, their frequencies and clusters, the loss or the priors."""
+    """Sums that change with the rows, their frequencies and design, the loss or the priors."""
     problem, theta = fitted.task.problem, _four_draws(fitted.theta)
     present = problem.frequency > 0
     cluster = problem.units.codes + 1.0 if problem.units.is_clustered else np.zeros(present.size)
@@ -37,9 +40,26 @@ def sums_of_fit(fitted: Fitted, *, densities: bool) -> dict[str, np.ndarray]:
         "losses": _three_sums(pointwise.losses(fitted.objective, theta)[:, present]),
         "priors": log_prior - log_prior[0],
     }
+    if problem.units.arguments:
+        sums["design"] = _design_checksum(problem.units)
     if densities:
         sums["densities"] = _three_sums(pointwise.log_densities(problem.model, theta)[:, present])
     return sums
+
+
+def _design_checksum(units: Units) -> np.ndarray:
+    """Sixteen bits of a checksum of each row's clusters, stratum, place in time and weight.
+
+    Sums would not notice that two rows have changed places in time. More bits could be solved for the design.
+    """
+    present = units.present
+    labels = [units.cluster, units.second_cluster, units.stratum]
+    columns = [pd.factorize(codes[present])[0] for codes in labels if codes is not None]
+    columns += [counts[present] for counts in (units.period, units.stratum_size) if counts is not None]
+    columns.append(
+        np.round(100 * np.arcsinh(units.scale[present]))
+    )  # Coarse, since a file may round weights.
+    return np.array(zlib.crc32(np.concatenate(columns).astype("<i8").tobytes()) % 2**16)
 
 
 def blur(sums: Arrays) -> dict[str, np.ndarray]:
@@ -90,7 +110,7 @@ def probe_program(forecaster: Forecaster, draws: Arrays, data: object) -> Conten
     """Sum a model's log densities on made-up data shaped like the user's. None if it cannot run on those."""
     for response in (True, False):
         try:
-            probe = {"outline": _outline(data), "response": response}
+            probe = {"outline": _outline(forecaster.arguments(data)), "response": response}
             return probe | {"sums": _run_probe(forecaster, draws, probe)}
         except Exception:  # Made-up data can break a model in any way, and that must not stop a save.
             continue

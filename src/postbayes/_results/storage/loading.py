@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from postbayes._data.formulas import FittedFormula
-from postbayes._data.rows import SIDE_COLUMNS, Rows
+from postbayes._data.formulas import FittedFormula, Formula
+from postbayes._data.rows import SIDE_COLUMNS, Rows, argument_of
 from postbayes._data.tables.sources import with_spare_columns
 from postbayes._engines.run import Run
 from postbayes._engines.runtime.compiling import float64, on_device
-from postbayes._errors import DataError, Error, FitError, FitWarning, ModelError, plural
+from postbayes._errors import DataError, Error, FitError, FitWarning, ModelError, listing, plural
 from postbayes._models.kinds import as_model, bind
 from postbayes._models.model import Model
 from postbayes._models.noise.learning import Noise
@@ -46,7 +46,8 @@ _MODEL_TO_PASS = {
     "pymc": "the PyMC model",
 }
 _FINGERPRINT_FAULTS = {
-    "counts": "The frequencies, clusters or masks differ",
+    "counts": "The frequencies, weights, clusters or masks differ",
+    "design": "The clusters, times, weights or strata differ",
     "densities": "The rows' log densities differ",
     "losses": "The rows' losses differ",
     "priors": "The priors differ",
@@ -180,7 +181,7 @@ def _choose_rows(
     if data is None and not has_own_data:
         return rows
     if kind._has_formula and (model is not None or "design" in record["model"]):
-        table, spare = _fitted_columns(data, record["model"], lost_arrays)
+        table, spare = _fitted_columns(replace(rows, data=data), record["model"], lost_arrays)
         return replace(rows, data=table, spare=spare)
     if model is None:
         raise ModelError(f"The rows are of no use without {kind._called}. Pass it as model= too.")
@@ -191,7 +192,7 @@ def _choose_rows(
 
 
 def _fitted_columns(
-    data: Any, stored: Contents, lost_arrays: Mapping[str, str]
+    rows: Rows, stored: Contents, lost_arrays: Mapping[str, str]
 ) -> tuple[pd.DataFrame, dict[str, pd.Series]]:
     """A private copy of a formula's fitted columns, with labels read as they were then, and of the spare ones."""
 
@@ -201,14 +202,15 @@ def _fitted_columns(
 
     design = stored.get("design") or stored.get("state", {}).get("design")
     labels = FittedFormula.from_json(design).labels(response=True) if design else None
-    return with_spare_columns(data, columns=wanted, labels=labels)
+    codes = rows.codes_for(Formula(design["formula"])) if design else ()
+    return with_spare_columns(rows.data, columns=wanted, labels=labels, codes=codes)
 
 
 def _require_lost_arrays(lost_arrays: Mapping[str, str], available: Collection[Any]) -> None:
     for argument, column in lost_arrays.items():
         if column not in available:
             raise DataError(
-                f'The fit took {argument} as an array, which was not saved. Add it to data as "{column}".'
+                f'The fit took {argument_of(argument)} as an array, which was not saved. Add it to data as "{column}".'
             )
 
 
@@ -353,10 +355,13 @@ class SavedRows(FittedRows):
     def _missing_arguments(self) -> dict[str, str]:
         """The arguments of `load` that a rebuild still lacks, with what each should be."""
         kind, missing = self.source.kind, {}
+        data, reserved = self.source.rows.data, self.source.rows.reserved
         if self.source.model is None:
             missing["model"] = _MODEL_TO_PASS.get(kind._tag, kind._called)
-        if self.source.rows.data is None and not kind._holds_data:
+        if data is None and not kind._holds_data:
             missing["data"] = "the fitted rows"
+        elif isinstance(data, dict) and not data.keys() >= set(reserved):
+            missing["data"] = f"a dict that holds {listing(name for name in reserved if name not in data)}"
         if self._loss is None:
             missing["update"] = f"{self.info['update']}, whose loss a file cannot hold"
         return missing

@@ -31,6 +31,8 @@ _MIN_WEIGHT = 0.01
 """A row with less weight than this hides no other row."""
 _DROPPED_ROWS = re.compile(r"(\brows? with missing values)(?::|, first) .*", re.DOTALL)
 """The labels of dropped rows are not known, and may be any text. They run to the end of their note."""
+_LONELY_STRATA = re.compile(r"(was sampled in )stratum .*(\. It is compared with )", re.DOTALL)
+"""Nor are those of strata. One that has a single row or cluster says where that lies."""
 _QUOTED_LINES = ("above_header", "below_table")
 """The keys of `info["file"]` that quote the file."""
 
@@ -106,7 +108,7 @@ def _row_with_own_parameter(fitted: Fitted, row_weights: pd.Series) -> str | Non
     weights[problem.units.present] = row_weights.to_numpy()
     weights[weights < _MIN_WEIGHT * weights.max()] = 0
     if problem.regression is not None:
-        return _level_of_one_row(problem, weights) or _row_of_full_leverage(problem, weights)
+        return _level_of_one_row(problem, weights) or _row_of_full_leverage(problem, weights * problem.scale)
     return _latent_of_one_row(fitted, problem.units.present) or _latent_of_one_row(fitted, weights > 0)
 
 
@@ -125,7 +127,7 @@ def _level_of_one_row(problem: Problem, weights: np.ndarray) -> str | None:
 
 
 def _row_of_full_leverage(problem: Problem, weights: np.ndarray) -> str | None:
-    """Test for a row that the fit passes through: alone in its cell of an interaction, or far out in a predictor.
+    """Test for a row that the fit passes through: alone in its cell, far out in a predictor, or of great weight.
 
     The share of a row's fitted value that is its own response is its leverage, h = w xᵀ (Xᵀ W X)⁺ x.
     """
@@ -239,7 +241,7 @@ def _distinctive_values(data: PyTree) -> np.ndarray:
 def anonymous_info(
     info: Info, row_labels: pd.Index, sites: Mapping[str, Sequence[Sequence[str]] | None]
 ) -> Contents:
-    """A fit's `info` without the rows' labels, the elements of these sites, or any line of the data's file.
+    """A fit's `info` without the labels of rows or strata, the elements of these sites, or any line of the data's file.
 
     `sites` gives the labels along each site's axes, or None if it has none.
     """
@@ -264,7 +266,7 @@ def anonymous_info(
             names = [quoted[1:-1] for quoted in re.findall(one_name, match[0])]
             return "(not saved)" if is_private(names) else match[0]
 
-        text = _DROPPED_ROWS.sub(r"\1.", text)
+        text = _LONELY_STRATA.sub(r"\1a stratum\2", _DROPPED_ROWS.sub(r"\1.", text))
         text = re.sub(rf"(\brows?)(?:(?::|, first) {many_names}| \({many_names}\))", r"\1", text)
         return re.sub(many_names, redact_listing, text)
 

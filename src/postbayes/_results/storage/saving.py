@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 import numpy as np
 import pandas as pd
 
-from postbayes._data.rows import SIDE_COLUMNS, Rows
+from postbayes._data.rows import SIDE_COLUMNS, Rows, per_row, side_values
 from postbayes._engines.runtime.compiling import float64
 from postbayes._errors import DataError, FitWarning, ModelError, listing
 from postbayes._models.prediction import Predictor
@@ -60,7 +60,7 @@ def _new_record(result: Result) -> Contents:
         "update": settings.to_stored(source.update),
         "engine": source.engine,
         "options": {
-            **{name: _side_column_record(source.rows, name) for name in SIDE_COLUMNS},
+            **_side_column_records(result),
             "dropna": bool(source.rows.dropna),
             "factors": source.rows.factors,
         },
@@ -136,13 +136,26 @@ def _predictor_record(predictor: Predictor) -> Contents | None:
     return None
 
 
-def _side_column_record(rows: Rows, argument: str) -> Contents | None:
-    """The column in which `load` is to find a side column. An array itself is stored only with the rows."""
-    if argument not in rows.side:
-        return None
-    given = rows.side[argument]
-    name = given if isinstance(given, str) else getattr(given, "name", None)
-    return {"column": name if isinstance(name, str) else argument, "was_array": not isinstance(given, str)}
+def _side_column_records(result: Result) -> Contents:
+    """The column in which `load` is to find each side column. An array itself is stored only with the rows."""
+    rows, formula = result.source.rows, result.predictor.formula
+    records: Contents = dict.fromkeys(SIDE_COLUMNS)
+    records |= {name: {"column": column, "was_array": False} for name, column in rows.side_names.items()}
+    taken = {} if rows.data is None else dict(rows.data.items())
+    if formula is not None:
+        taken[formula.response] = ()  # `fit` refuses the response's name as that of a side column.
+    for name, given in rows.side_arrays.items():
+        own_name = getattr(given, "name", None)
+        column = own_name if isinstance(own_name, str) and own_name else name
+        while column in taken and not _are_same(taken[column], given):
+            column += "_"  # The name is that of other values, as with weights=1 / table["x"].
+        taken[column] = given
+        records[name] = {"column": column, "was_array": True}
+    return records
+
+
+def _are_same(first: object, second: object) -> bool:
+    return pd.Index(side_values(first).ravel()).equals(pd.Index(side_values(second).ravel()))
 
 
 def _about_single_rows(result: Result) -> Contents:
@@ -164,11 +177,11 @@ def _rows_record(rows: Rows) -> Contents | None:
     """The data and their side arrays. None, with a warning, if a file cannot hold them."""
     data = rows.data
     side = {
-        name: given if isinstance(given, pd.Series) else np.asarray(given)
+        name: given if isinstance(given, pd.Series) else side_values(given)
         for name, given in rows.side_arrays.items()
     }
     if rows.is_table and not is_storable(data.index):
-        side = {name: _in_table_order(values, data.index) for name, values in side.items()}
+        side = {name: side_values(per_row(name, values, data.index)) for name, values in side.items()}
         data = data.set_axis(_storable_index(data.index))
     stored = {"data": data, **side}
     if is_storable(stored):
@@ -222,12 +235,6 @@ def _without_extremes(result: Result, model: Contents) -> Contents:
 
 def _without(mapping: Contents, names: Collection[str]) -> Contents:
     return {name: value for name, value in mapping.items() if name not in names}
-
-
-def _in_table_order(values: pd.Series | np.ndarray, index: pd.Index) -> np.ndarray:
-    if isinstance(values, pd.Series) and not values.index.equals(index):
-        return np.asarray(values.reindex(index))
-    return np.asarray(values)
 
 
 def _storable_index(index: pd.Index) -> pd.Index:
