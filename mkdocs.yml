@@ -10,6 +10,7 @@ nav:
   - Methods:
       - updates.md
       - learning-rates.md
+      - designs.md
       - checks.md
       - bootstrap.md
       - martingale.md
