@@ -10,6 +10,9 @@ from oracles import quiet_fit, warnings_ignored
 import postbayes as pb
 
 PAIRS = [(kind, update) for kind in KINDS for update in UPDATES]
+# Calibrated() is Gibbs with the log loss, which these models are given already.
+REPEATS = [(kind, "Calibrated") for kind in ("formula", "NumPyro", "PyMC")]
+FITTED = [pair for pair in PAIRS if not (is_refused(*pair) or pair in REPEATS)]
 NAMES = [f"Person{i:02}" for i in range(len(Y))]
 
 
@@ -22,7 +25,7 @@ def test_a_refusal_names_an_update_that_works(name, update):
     assert any(other in str(caught.value) for other in UPDATES if not is_refused(name, other))
 
 
-@pytest.mark.parametrize(("name", "update"), [pair for pair in PAIRS if not is_refused(*pair)])
+@pytest.mark.parametrize(("name", "update"), FITTED)
 def test_everything_works_on_the_result(name, update, tmp_path, monkeypatch, request):
     # Every update runs as users compile it, on a formula and on NumPyro. These kinds take the same paths.
     if name in ("PyMC", "Unnormalised"):

@@ -16,6 +16,7 @@ from postbayes import bounds
 from postbayes._certify import training
 from postbayes._certify.predictors import BoundedLoss, RandomisedPredictor, choose_loss
 from postbayes._certify.split import Part, Split, check_distinct
+from postbayes._data.design_limits import DesignLimit
 from postbayes._data.formulas import FittedFormula, Formula, without_trials
 from postbayes._data.rows import Rows
 from postbayes._engines.runtime.compiling import float64
@@ -183,9 +184,13 @@ def certify(
     prior_share = number("certify", "prior_share", prior_share, 0, 1)
     seed = seed_or_new(seed)
     stated = _checked_model(model)
+    unread = Rows.of(data, frequency=frequency, cluster=cluster, dropna=dropna)
+    advice = "The bound needs independent units, so give the one column that separates them."
+    if reason := DesignLimit("certify", ("cluster",), advice).refusal(unread.side):
+        raise ModelError(reason)
     record, rng = Record({"seed": seed, "model": stated.formula}), np.random.default_rng(seed)
     with float64(), Progress(progress) as shown:
-        given = stated._read(Rows.of(data, frequency=frequency, cluster=cluster, dropna=dropna))
+        given = stated._read(unread)
         formula, used = Formula(stated.formula), stated._used_columns(given)
         rows = Part(*given.usable(used, record, without_trials(formula, given.data)))
         # This reading of all the rows only finds faults in them. Nothing that it learns is kept.

@@ -5,6 +5,7 @@ tie the units to one another, as their `groupings` say. Whatever counts units, a
 or leaves them out asks `Units`, so another way of gathering rows is added here.
 """
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,6 +16,7 @@ import pandas as pd
 
 from postbayes._data import side_columns
 from postbayes._data.groupings import Grouping, combine
+from postbayes._data.resampling import Blocks, Clusters, Crossed, Resampler, Strata
 from postbayes._errors import plural
 
 SideColumns = Mapping[str, pd.Series]
@@ -268,9 +270,53 @@ class Units:
 
     # Resampling.
 
+    @property
+    def is_crossed(self) -> bool:
+        """Whether the clusters cross other clusters, or periods."""
+        return len(self.groupings) > 1
+
+    @cached_property
+    def resampler(self) -> Resampler | None:
+        """What draws the rows' weights if the design ties the units together. None if they are independent."""
+        if self.stratum is not None and self.stratum_size is not None:
+            return Strata.of(self.codes, self.stratum, self.stratum_size, self.present)
+        if self.is_crossed:
+            second = self.groupings[1]
+            return Crossed(
+                Clusters(self.codes), Blocks(second) if second.is_series else Clusters(second.codes)
+            )
+        return Blocks(self.groupings[0]) if self.period is not None and self.cluster is None else None
+
+    @property
+    def cells(self) -> np.ndarray:
+        """Each row's cell. The design's variance depends on nothing but the cells' totals."""
+        return self.groupings[-1].codes if self.groupings else self.codes
+
+    def with_fewer_cells(self, most: int) -> Self:
+        """The design with crossed clusters and periods merged, until they form at most so many cells.
+
+        Its variance allows for all the same correlations, and has fewer degrees of freedom.
+        """
+        if not self.is_crossed or self.groupings[-1].count <= most:
+            return self
+        first, second, _ = self.groupings
+        count = min(second.count, max(math.isqrt(most), most // first.count))
+        merged = replace(self, cluster=first.codes % (most // count))
+        if second.is_series:
+            return replace(merged, period=second.codes * count // second.count)
+        return replace(merged, second_cluster=second.codes % count)
+
+    def random_weights(self, rng: np.random.Generator) -> np.ndarray:
+        """The rows' weights in one draw of the Bayesian bootstrap."""
+        if self.resampler is None:
+            return self.weights(rng.gamma(self.copies))
+        return self.loss_weights * self.resampler.weights(rng, 1)[0]
+
     def resample(self, seed: int, index: int) -> np.ndarray:
         """The rows' weights in one bootstrap resample, which the same seed and index give again."""
         rng, count = np.random.default_rng([seed, index]), self.count
+        if self.resampler is not None:
+            return self.scale * self._resample_design(self.resampler, rng)
         if count > 4 * self.copies.size:
             return self.weights(rng.multinomial(count, self.copies / count))
         return self.weights(np.bincount(rng.choice(self.sequence, count), minlength=self.copies.size))
@@ -282,7 +328,11 @@ class Units:
 
         The resamples are dealt from one shuffled pack that holds every unit equally often. That is the balanced
         bootstrap (Davison, Hinkley and Schechtman 1986), which takes nearly all chance out of the pooled mean.
+        Those of a design that ties the units together are drawn independently, and take no `size`.
         """
+        if self.resampler is not None:
+            yield from (self._resample_design(self.resampler, rng) for _ in range(count))
+            return
         size = size or self.count
         pack = self.copies * -(-count * size // self.count)
         for _ in range(count):
@@ -292,6 +342,13 @@ class Units:
                 dealt = rng.multivariate_hypergeometric(pack, size)
                 pack = pack - dealt
             yield 1.0 * dealt if self.cluster is None else self.frequency * dealt[self.cluster]
+
+    def _resample_design(self, resampler: Resampler, rng: np.random.Generator) -> np.ndarray:
+        """The rows' frequencies in one resample. One that has no rows, as a small subpopulation may, is drawn again."""
+        while True:
+            frequency = self.frequency * resampler.counts(rng)
+            if frequency.any():
+                return frequency
 
     def halves(self, count: int, rng: np.random.Generator) -> Iterator[np.ndarray]:
         """The rows' frequencies in `count` random halves of the units, each followed by the other half.

@@ -70,7 +70,7 @@ def usable_bare_rows(rows: Rows, record: Record) -> tuple[pd.DataFrame, Units]:
     rows.require_reserved(list(rows.data))
     names = [name for name in rows.data if name not in rows.reserved]
     if not names:
-        raise DataError("The data have no column but the frequencies and clusters.")
+        raise DataError("The data have no column but those that say how the rows were gathered.")
     table, units = rows.usable(names, record)
     table = table.loc[:, names]
     for _, column in table.items():

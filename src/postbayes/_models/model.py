@@ -11,6 +11,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
 
+from postbayes._data.design_limits import DesignLimit
 from postbayes._data.formulas import Formula
 from postbayes._data.partitions.rows import PartitionedRows
 from postbayes._data.rows import Rows, TableOrArrays
@@ -60,6 +61,9 @@ class Model(abc.ABC):
     """What a message calls it."""
 
     _offers: ClassVar[Capability]
+
+    _design_limit: ClassVar[DesignLimit | None] = None
+    """The sampling designs that it takes under any update; None if it takes them all."""
 
     _has_formula: ClassVar[bool] = False
     """Whether a formula picks its columns from a table."""

@@ -38,8 +38,8 @@ class StudentTails:
     variances: np.ndarray
     df: np.ndarray
 
-    def apply(self, theta: np.ndarray) -> np.ndarray:
-        """The draws with those tails."""
+    def apply(self, theta: np.ndarray, *, keeps_shape: bool = True) -> np.ndarray:
+        """The draws with those tails. Unless they keep their own shape, they get Student's throughout."""
         mean = theta.mean(axis=0)
         centred = theta - mean
         values = centred @ self.parameters.T
@@ -49,7 +49,10 @@ class StudentTails:
 
         # The rows give only a share of a posterior's precision, and the prior's share is known exactly.
         share = np.minimum(sds**2 / (0.9 * self.variances), 1)
-        targets = np.sort(values, axis=0).T + sds[:, None] * _moves(self.df / share**2, len(theta))
+        normal = np.outer(sds, ndtri((np.arange(len(theta)) + 0.5) / len(theta)))
+        targets = (np.sort(values, axis=0).T if keeps_shape else normal) + sds[:, None] * _moves(
+            self.df / share**2, len(theta)
+        )
         regressions = values.T @ centred / np.sum(values**2, axis=0)[:, None]
 
         # Each move upsets the others a little, so they are repeated. The fewest degrees of freedom come last.

@@ -134,8 +134,10 @@ def _with_rows_of(scorer: Scorer, problem: Problem) -> Problem:
         count = jax.eval_shape(lambda theta: scorer(problem.model(theta)), np.zeros(problem.model.size)).size
     if count == len(problem.index):
         return problem
-    if problem.units.is_clustered or (problem.frequency != 1).any():
-        raise ModelError("Frequencies, clusters and masks need a loss with one value for each row.")
+    if problem.units.arguments or (problem.frequency != 1).any():
+        raise ModelError(
+            "Frequencies, masks and designs such as cluster need a loss with one value for each row."
+        )
     return replace(problem, units=Units.plain(pd.RangeIndex(count)))
 
 

@@ -23,7 +23,7 @@ class Ties:
     """A quantile's fit to tied rows, in coordinates that are 0 at the fit and whitened by the loss's Hessian.
 
     Attributes:
-        units: The rows' weights and clusters.
+        units: The rows' design.
         level: The quantile.
         design: How each coordinate moves each row's fitted value.
         residuals: Those of the fit.
@@ -56,7 +56,7 @@ class Ties:
         return covariance, mean - pilot_mean @ _symmetric_root(covariance)
 
     def _bootstrap(self) -> np.ndarray:
-        """The fit itself, and then the minimiser under each set of Exp(1) weights."""
+        """The fit itself, and then the minimiser under each set of the bootstrap's weights."""
         units, present = self.units, self.units.present
         design, estimates = self.design[present], [np.zeros(self.design.shape[1])]
         programme = Programme.of(design, self.residuals[present], self.level, units.loss_weights[present])
@@ -64,7 +64,7 @@ class Ties:
             return np.array(estimates)
         rng = np.random.default_rng(0)
         for _ in range(int(np.clip(100_000 // design.size, 3, 12))):
-            weights = [units.weights(rng.gamma(units.copies))[present] for _ in range(_REFITS_AT_ONCE)]
+            weights = [units.random_weights(rng)[present] for _ in range(_REFITS_AT_ONCE)]
             estimates.extend(fit for fit in programme.solve(np.array(weights)) if np.isfinite(fit).all())
         return np.array(estimates)
 

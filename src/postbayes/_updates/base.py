@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import numpy as np
 import pandas as pd
 
+from postbayes._data.design_limits import ANY_DESIGN, DesignLimit
 from postbayes._data.rows import Rows
 from postbayes._data.tables.sources import is_dask
 from postbayes._engines.run import Run
@@ -20,6 +21,7 @@ from postbayes._models.prediction import Predictor
 from postbayes._models.problem import Labels, Problem
 from postbayes._objective import propriety
 from postbayes._objective.objective import Objective, row_weights
+from postbayes._objective.rates.base import Rate
 from postbayes._objective.robust.residuals import Band
 from postbayes._objective.task import Task
 from postbayes._objective.values import named_values
@@ -136,6 +138,17 @@ class Update(abc.ABC):
     def _run(self, problem: Problem, run: Run) -> Outcome:
         """Compute the posterior of a problem whose model meets the requirements."""
 
+    def _design_limits(self, model: Model) -> list[DesignLimit]:
+        """What limits the sampling designs that the update takes on this model. By default, only its rule does."""
+        if self._is_bayes:
+            advice = (
+                "Its intervals would treat a weighted row as so many observations. Use Calibrated(), or leave the "
+                "update out. If the weights count copies of each row, pass them as frequency."
+            )
+            return [DesignLimit("Bayes()", tuple(name for name in ANY_DESIGN if name != "weights"), advice)]
+        rule = getattr(self, "rate", None)
+        return [rule._design_limit] if isinstance(rule, Rate) else []
+
     @property
     def _on_all_rows(self) -> "Update":
         """The update whose fit to all the rows gives the rate and the rows' weights."""
@@ -167,15 +180,15 @@ def check_update(update: Any) -> None:
 
 def refusal(model: Model, update: Update, engine: str = "auto", rows: Rows | None = None) -> str | None:
     """Why this model, update, engine and kind of data do not combine, with what would work. None if they do."""
-    requirements = update._requires()
+    side, requirements = () if rows is None else rows.side, update._requires()
+    if model._design_limit and (reason := model._design_limit.refusal(side)):
+        return reason
     for need in requirements.needs:
         if not need.any_of & model._offers:
             return need.refusal or model._refusal(need.asker)
-    if rows is not None and update._is_bayes and "weights" in rows.side:
-        return (
-            "Bayes() takes no weights: its intervals would treat a weighted row as so many observations. Use "
-            "Calibrated(), or leave the update out. If the weights count copies of each row, pass them as frequency."
-        )
+    for limit in update._design_limits(model):
+        if reason := limit.refusal(side):
+            return reason
     if engine != "auto" and requirements.without_sampler:
         return f'engine="{engine}" chooses a sampler, and {requirements.without_sampler} takes none. Leave it out.'
     # A file can be read whole instead, but a Dask DataFrame may be far too large for that.

@@ -101,8 +101,12 @@ def _hyvarinen_score(problem: Problem, objective: Objective, theta: np.ndarray) 
     affordable = min(len(theta), max(256, 2**26 // objective.cost))
     theta = thin_draws(theta, max(size, affordable // size * size))
     blocks = np.split(theta, max(1, len(theta) // size))
-    first, second = np.mean([_moments_in_y(objective, block, problem.scale) for block in blocks], axis=0)
-    return float(problem.frequency @ (2 * second - first**2))
+    # A sampling weight counts a row's score so many times, whereas a program's own scale tempers its density.
+    scale, counts = problem.scale, problem.frequency
+    if problem.units.is_weighted:
+        scale, counts = np.ones(scale.size), problem.units.loss_weights
+    first, second = np.mean([_moments_in_y(objective, block, scale) for block in blocks], axis=0)
+    return float(counts @ (2 * second - first**2))
 
 
 @compiled

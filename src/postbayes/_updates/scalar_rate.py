@@ -1,7 +1,7 @@
 """The learning rate of `Variational`, `Flow` and `Ensemble`, which must be one number."""
 
 from postbayes._errors import FitError, ModelError
-from postbayes._objective.rates.base import Rate
+from postbayes._objective.rates.base import Rate, warn_of_unused_design
 from postbayes._objective.rates.default import warn_of_shrunk_groups
 from postbayes._objective.rates.information import Information
 from postbayes._objective.rates.minimiser import RefusedError
@@ -36,10 +36,12 @@ def resolve_rate(task: Task, rate: float | Rate | None) -> float:
     if rate is None and task.loss._is_log_loss:
         rate = 1.0
     if isinstance(rate, int | float):
-        if task.problem.units.is_clustered:
-            text = "cluster has no effect at a fixed rate, so this fit treats the rows as independent."
-            advice = "" if is_network else " rate=rates.Information() chooses the rate by cluster."
-            task.run.record.warn(text + advice)
+        advice = (
+            ""
+            if is_network
+            else "Calibrated() allows for that, and so on average does rate=rates.Information()."
+        )
+        warn_of_unused_design(task.problem, task.run.record, advice)
         warn_of_shrunk_groups(task, rate)
         return float(rate)
     rule = Information() if rate is None else rate

@@ -113,7 +113,7 @@ def test_a_bad_model_is_refused(table, formula, settings, message):
     [
         ({"update": pb.Gibbs(pb.losses.Huber())}, r"Use Bayes\(\), Robust\(\)"),
         ({"update": pb.Power(pb.rates.SafeBayes())}, "Power with a number"),
-        ({"cluster": "g"}, "by cluster"),
+        ({"cluster": "g"}, "cannot honour cluster"),
         ({"engine": "nuts"}, "closed form"),
     ],
 )

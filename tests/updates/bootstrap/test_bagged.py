@@ -7,6 +7,7 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from oracles import assert_moments, line, quiet_fit
+from scipy import stats
 
 import postbayes as pb
 from postbayes import losses
@@ -49,11 +50,25 @@ def test_normal_mean_matches_the_closed_form(size):
 
 def test_clusters_are_drawn_whole_and_nothing_is_compiled_again(compilations):
     order = np.argsort(np.argsort(Y))
-    bagged(pb.Bayes(), draws=1000, engine="independence")
+    quiet_fit(normal_mean, {"y": Y}, pb.Bagged(bags=2), cluster=order // 3)
     compilations.clear()
     posterior = bagged(pb.Bagged(bags=60), cluster=order // 3)
     assert not compilations
-    assert_moments(posterior, closed_form(np.sort(Y).reshape(10, 3).mean(axis=1), 10, 3), sd_share=0.2)
+    # The bags alone would give about the Normal interval on the clusters' variance, which is a sixth shorter.
+    means = np.sort(Y).reshape(10, 3).mean(axis=1)
+    lower, upper = np.quantile(posterior.draws["mu"], [0.025, 0.975])
+    assert upper - lower == pytest.approx(2 * stats.t.ppf(0.975, 9) * 30 / 34 * stats.sem(means), rel=0.06)
+    assert posterior.draws["mu"].mean() == pytest.approx(closed_form(means, 10, 3)["mu"][0], abs=0.03)
+
+
+def test_bayes_takes_weights_in_bags():
+    weights = np.where(Y > 1, 4.0, 1.0) / np.where(Y > 1, 4.0, 1.0).mean()
+    mean = np.average(Y, weights=weights)
+
+    posterior = bagged(pb.Bagged(bags=30), weights=7 * weights)
+
+    assert posterior.draws["mu"].mean() == pytest.approx((30 * mean - 4) / 34, abs=0.04)
+    assert posterior.draws["mu"].std() > np.linalg.norm(weights * (Y - mean)) / 34
 
 
 @pytest.mark.parametrize("size", [None, 7, 100])

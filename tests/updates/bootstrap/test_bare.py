@@ -162,7 +162,7 @@ def test_sorting_changes_nothing_and_ties_and_constants_are_named():
             pb.ModelError,
             r"statistic\(data, weights\)",
         ),
-        (lambda: fit(Y, pb.Bootstrap(), cluster=np.zeros(40)), pb.DataError, "only one"),
+        (lambda: fit(Y, pb.Bootstrap(), cluster=np.zeros(40)), pb.DataError, "One cluster"),
         (lambda: fit(Y, pb.Bootstrap(concentration=1, base=[np.nan])), pb.DataError, "pseudo-rows"),
         (lambda: pb.fit("y ~ 1", {"y": Y}, pb.Bootstrap(statistic=np.dot)), pb.ModelError, "needs no model"),
     ],

@@ -139,7 +139,7 @@ def test_refusals():
         pb.fit(laplace, {"y": Y}, pb.Martingale())
     with pytest.raises(pb.ModelError, match="group effects"):
         pb.fit("Reaction ~ Days + (1|Subject)", pb.datasets.load("sleepstudy"), pb.Martingale())
-    with pytest.raises(pb.ModelError, match="cannot honour clusters"):
+    with pytest.raises(pb.ModelError, match="cannot honour cluster"):
         pb.fit(exponential, {"y": Y}, pb.Martingale(), cluster=np.arange(10) // 2)
     with pytest.raises(pb.ModelError, match="needs a model"):
         pb.fit(None, Y, pb.Martingale(Parametric()))

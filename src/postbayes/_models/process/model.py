@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from postbayes._data import scales
+from postbayes._data.design_limits import DesignLimit
 from postbayes._data.formulas import FittedFormula, Formula, Matrices
 from postbayes._data.rows import Rows
 from postbayes._engines.run import Run
@@ -83,6 +84,12 @@ class GaussianProcess(FormulaModel):
     _offers: ClassVar[Capability] = (
         Capability.EXACT_CONDITIONING | Capability.IDENTIFIED | Capability.LIKELIHOOD
     )
+    _design_limit: ClassVar[DesignLimit | None] = DesignLimit(
+        "A Gaussian process",
+        (),
+        'A spline, as in "y ~ bs(x, df=8)", takes every design. Or add the cluster or the time to the formula as a '
+        "predictor, as in y ~ x + factor(g), so that rows may share a departure from the curve.",
+    )
 
     def __post_init__(self) -> None:
         _check_terms(Formula(self.formula))
@@ -122,11 +129,6 @@ class GaussianProcess(FormulaModel):
         )
 
     def _problem(self, rows: Rows, record: Record, anchors: Anchors | None) -> Problem:
-        if "cluster" in rows.side:
-            raise ModelError(
-                "A Gaussian process cannot be calibrated by cluster. Add the cluster to the formula as a "
-                "predictor, as in y ~ x + factor(g), so that its rows may share a departure from the curve."
-            )
         rows.refuse_factors()
         table, units = rows.usable(self._used_columns(rows), record)
         frequency = units.frequency if "frequency" in rows.side else None

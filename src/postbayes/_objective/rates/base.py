@@ -6,8 +6,10 @@ from typing import ClassVar
 
 import numpy as np
 
+from postbayes._data.design_limits import DesignLimit
+from postbayes._data.units import Units
 from postbayes._engines.runtime.record import Record
-from postbayes._errors import ModelError, plural
+from postbayes._errors import ModelError, listing, plural
 from postbayes._models.problem import Problem
 from postbayes._objective.objective import CurvatureAdjustment, Objective, row_derivatives
 from postbayes._objective.rates.minimiser import RefusedError, find_minimiser, measure_curvature
@@ -18,6 +20,9 @@ from postbayes._validation import number
 from postbayes.losses._base import Loss
 
 _MAX_GRADIENTS = 2**27
+
+_FEW_SWINGS = 14
+"""T (1 − ρ) is below this for 95% of random walks (Dickey and Fuller 1979)."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +66,9 @@ class Rate:
     _needs_only_sums: ClassVar[bool] = False
     """Whether the rule needs nothing of the rows but sums of their losses and derivatives at their own weights."""
 
+    _takes_design: ClassVar[tuple[str, ...]] = ("cluster", "weights")
+    """The side columns that the rule honours. `choose` is given independent units, which other designs lack."""
+
     def choose(self, gradients: np.ndarray, hessian: np.ndarray) -> float:
         """The rate, from the loss's derivatives at its minimiser.
 
@@ -68,7 +76,7 @@ class Rate:
 
         Args:
             gradients: Shaped (n, parameters), with a row for each independent unit: each copy of a row of
-                the data, or else each cluster.
+                the data, or else each cluster. They include any sampling weights.
             hessian: That of the total loss. It is positive definite.
         """
         raise ModelError(f"{type(self).__name__} does not define choose(gradients, hessian).")
@@ -79,12 +87,18 @@ class Rate:
         shown = [f"{name}={getattr(self, name)!r}" for name in changed]
         return f"{type(self).__name__}({', '.join(shown)})"
 
+    @property
+    def _design_limit(self) -> DesignLimit:
+        advice = "Use Calibrated() or Gibbs(loss), or for a rate that is one number rates.Information()."
+        return DesignLimit(repr(self), self._takes_design, advice)
+
     def _check_loss(self, loss: Loss) -> None:
         """Raise `ModelError` if the rule makes no sense for this loss, whatever the data."""
 
     def _calibrate(self, task: Task) -> Calibration:
         """Choose the rate, or raise `RefusedError`."""
         units = task.problem.units
+        refuse_few_clusters(task, self)
         if units.count * task.problem.model.size > _MAX_GRADIENTS:
             raise RefusedError(self, f"the gradients of {plural(units.count, units.noun)} would fill memory")
         if not (task.loss.smooth or task.loss._is_sum):
@@ -100,6 +114,32 @@ class Rate:
         rate = self.choose(np.repeat(gradients, units.copies, axis=0), hessian)
         task.run.record.choose(calibration=f"scalar rate, by {self!r}")
         return Calibration(number(repr(self), "the rate", rate, 0), mode.theta, is_local=True)
+
+
+def refuse_few_clusters(task: Task, rule: object) -> None:
+    """Refuse to choose one rate from no more clusters than parameters, as when each cluster has an effect.
+
+    The clusters' scores are then 0 in some directions. One rate would average over those, and suit no parameter.
+    """
+    size = task.problem.model.size
+    counts = [grouping.count for grouping in task.problem.units.groupings[:2] if not grouping.is_series]
+    if counts and min(counts) <= size:
+        reason = f"{plural(min(counts), task.problem.units.noun)} cannot show the spread of {plural(size, 'parameter')}"
+        raise RefusedError(
+            rule, reason, "Use Calibrated() or Gibbs(loss), which calibrate each parameter by itself"
+        )
+
+
+def warn_of_persistence(units: Units, persistence: np.ndarray, names: np.ndarray, record: Record) -> None:
+    """Warn if a series is so short, for the lag-one correlations of some errors, that they may be a random walk."""
+    length = next((grouping.count for grouping in units.groupings if grouping.is_series), np.inf)
+    is_slow = (persistence > 0.7) & (length * (1 - persistence) < _FEW_SWINGS)
+    if is_slow.any():
+        record.warn(
+            f"The errors of {listing(names[is_slow], 4)} change so slowly (a correlation of "
+            f"{persistence[is_slow].max():.2f} from one time to the next) that they may be a random walk, for which "
+            "no interval holds. Fit the changes from one time to the next, or add the last response as a predictor."
+        )
 
 
 def warn_of_unused_design(problem: Problem, record: Record, advice: str, at: str = "at a fixed rate") -> None:

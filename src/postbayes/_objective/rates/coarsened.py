@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
+from postbayes._data.design_limits import ANY_DESIGN
 from postbayes._objective.rates import search
-from postbayes._objective.rates.base import Calibration, Rate
+from postbayes._objective.rates.base import Calibration, Rate, warn_of_unused_design
 from postbayes._objective.task import Task
 from postbayes._validation import number
 from postbayes.losses._base import Loss
@@ -33,6 +35,8 @@ class Coarsened(Rate):
 
     alpha: float | Sequence[float] | np.ndarray | None = None
 
+    _takes_design: ClassVar[tuple[str, ...]] = ANY_DESIGN  # It is a fixed rate, and warns as they do.
+
     def __post_init__(self) -> None:
         if np.iterable(self.alpha) and not isinstance(self.alpha, str):
             object.__setattr__(self, "alpha", search.checked_grid("Coarsened", "alpha", self.alpha, 3))
@@ -53,11 +57,7 @@ class Coarsened(Rate):
             search.record_curve(task, self, "alpha", grid, "rate", grid / (grid + rows), alpha)
         else:
             alpha = self._find_elbow(task)
-        if task.problem.units.is_clustered:
-            record.warn(
-                "cluster has no effect on Coarsened, so these intervals treat the rows as independent. "
-                "Gibbs(losses.Log()) calibrates them by cluster."
-            )
+        warn_of_unused_design(task.problem, record, "Calibrated() allows for that.", "under Coarsened")
         rate = alpha / (alpha + rows)
         search.report_shrinking(task, rate)
         record.choose(

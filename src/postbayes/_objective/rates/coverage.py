@@ -5,7 +5,7 @@ Each resample's region comes from Laplace's approximation where that is accurate
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 from scipy.special import chdtri, softmax
@@ -48,6 +48,8 @@ class Coverage(Rate):
     prob: float = 0.95
     resamples: int = 200
 
+    _takes_design: ClassVar[tuple[str, ...]] = search.RESAMPLED_DESIGNS
+
     def __post_init__(self) -> None:
         if not isinstance(self.parameter, str | None):
             raise ModelError(f"Coverage: parameter must be one name, not {self.parameter!r}.")
@@ -85,8 +87,7 @@ class Coverage(Rate):
         rates, coverages = zip(*curve.items(), strict=True)
         search.record_curve(task, self, "rate", rates, "coverage of resamples", coverages, rate)
         description = f"{100 * self.prob:g}% bootstrap coverage of {self.parameter or 'the joint region'}"
-        if task.problem.units.is_clustered:
-            description += ", by cluster"
+        description += search.by_design(task.problem.units)
         task.run.record.choose(calibration=description, resample_engine=engine)
         return Calibration(rate, mode.theta, is_local=True)
 

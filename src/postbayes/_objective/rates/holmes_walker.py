@@ -1,6 +1,7 @@
 """The rate that matches the information in a row to that which the model expects."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -33,14 +34,13 @@ class HolmesWalker(Rate):
         Holmes and Walker (2017).
     """
 
+    _takes_design: ClassVar[tuple[str, ...]] = ()
+
     def _check_loss(self, loss: Loss) -> None:
         search.require_likelihood(self, loss)
 
     def _calibrate(self, task: Task) -> Calibration:
         problem = task.problem
-        if problem.units.is_clustered:
-            reason = "it takes the rows to be independent"
-            raise RefusedError(self, reason, "rates.Information() uses clusters")
         estimate = find_minimiser(task, self).theta
         user_axes = np.linalg.inv(jacobian_to_user(problem, estimate))
         objective = task.objective.replace(weights=problem.frequency * problem.scale**2)

@@ -5,12 +5,13 @@ from typing import Literal
 
 import numpy as np
 
+from postbayes._data.design_limits import ANY_DESIGN, DesignLimit
 from postbayes._engines import modes
 from postbayes._engines.modes import Mode
 from postbayes._engines.runtime.parallel import in_threads
 from postbayes._errors import ModelError
 from postbayes._objective.rates import search
-from postbayes._objective.rates.base import Calibration, Rate
+from postbayes._objective.rates.base import Calibration, Rate, refuse_few_clusters, warn_of_persistence
 from postbayes._objective.rates.minimiser import RefusedError, measure_curvature
 from postbayes._objective.rates.sandwich import trace_rate_of
 from postbayes._objective.rates.search import Resamples
@@ -53,6 +54,11 @@ class Information(Rate):
                 f'Information: {unused} has no effect on the method "{self.method}". Leave it out.'
             )
 
+    @property
+    def _design_limit(self) -> DesignLimit:
+        takes = search.RESAMPLED_DESIGNS if self.method == "bootstrap" else ANY_DESIGN
+        return DesignLimit(repr(self), takes, "Use rates.Information().")
+
     def _check_loss(self, loss: Loss) -> None:
         if self.method == "bootstrap" and not loss.smooth:
             raise ModelError(
@@ -71,14 +77,14 @@ class Information(Rate):
         search.report_few_units(task, units)
         search.record_ratio(task, self, rate, "information in the posterior over that in the data")
         correction = "" if self.method == "bootstrap" else f" ({self.correction})"
-        by_cluster = ", by cluster" if units.is_clustered else ""
-        task.run.record.choose(calibration=f"{_NAMES[self.method]}{correction}{by_cluster}")
+        task.run.record.choose(calibration=f"{_NAMES[self.method]}{correction}{search.by_design(units)}")
         return Calibration(rate, mode.theta, is_local=True)
 
     def _lyddon(self, task: Task, mode: Mode, covariance: np.ndarray) -> float:
         """The rate tr(H J⁻¹ H) / tr(H) in the user's coordinates, from the whitened J."""
         variances = np.linalg.eigvalsh(covariance)
-        if variances[0] < 1e-10 * variances[-1]:
+        rank = min((grouping.rank for grouping in task.problem.units.groupings), default=np.inf)
+        if rank < len(covariance) or variances[0] < 1e-10 * variances[-1]:
             raise RefusedError(
                 self,
                 "the rows show nothing of the noise in some combination of the parameters",
@@ -116,5 +122,14 @@ class Information(Rate):
 
 def trace_rate(task: Task, rule: object, *, corrected: bool) -> tuple[Mode, np.ndarray, float]:
     """The minimiser, its sampling covariance whitened by the Hessian, and the trace rate."""
+    refuse_few_clusters(task, rule)
     curvature = measure_curvature(task, rule, corrected=corrected)
+    if curvature.spread is not None:
+        axes, record = curvature.axes, task.run.record
+        names = np.array(task.problem.parameters.coordinates)[axes.coordinates]
+        record.withhold(
+            names[curvature.is_lone], "it rests on a single cluster or period, whose noise nothing shows"
+        )
+        persistence = curvature.spread.persistence * (axes.is_location & ~curvature.is_lone)
+        warn_of_persistence(task.problem.units, persistence, names, record)
     return curvature.mode, curvature.covariance, trace_rate_of(curvature, rule)

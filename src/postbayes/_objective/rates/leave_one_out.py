@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import numpy as np
 
@@ -29,6 +30,8 @@ class LeaveOneOut(Rate):
     """
 
     grid: Sequence[float] | np.ndarray | None = None
+
+    _takes_design: ClassVar[tuple[str, ...]] = ("cluster",)
 
     def __post_init__(self) -> None:
         if self.grid is not None:

@@ -66,7 +66,10 @@ def _quantile_rate(task: Task, theta: np.ndarray, level: float) -> float:
     width = min((1.96**2 * shape / task.problem.count) ** (1 / 3), 0.9 * level, 0.9 * (1 - level))
     residuals = np.concatenate([site.ravel() for site in sites])
     low, high = np.quantile(
-        residuals, [level - width, level + width], weights=task.problem.frequency, method="inverted_cdf"
+        residuals,
+        [level - width, level + width],
+        weights=task.problem.units.loss_weights,
+        method="inverted_cdf",
     )
     if high == low:
         raise FitError(

@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -64,6 +64,8 @@ class SafeBayes(Rate):
     score: Literal["R-log", "I-log", "R-square", "I-square"] = "R-log"
     grid: Sequence[float] | np.ndarray | None = None
     skip: int | None = None
+
+    _takes_design: ClassVar[tuple[str, ...]] = ("cluster",)
 
     def __post_init__(self) -> None:
         search.check_choice("SafeBayes", "score", self.score, ("R-log", "I-log", "R-square", "I-square"))

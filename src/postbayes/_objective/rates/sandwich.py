@@ -6,16 +6,17 @@ from typing import ClassVar, Literal
 import jax
 import numpy as np
 
+from postbayes._data.design_limits import ANY_DESIGN
 from postbayes._data.units import Units
 from postbayes._engines.modes import Mode
 from postbayes._engines.runtime.compiling import traced_once
 from postbayes._engines.target import log_densities
-from postbayes._errors import ModelError, listing
+from postbayes._errors import ModelError
 from postbayes._models.compiled import CompiledModel
 from postbayes._models.distributions import is_discrete
 from postbayes._objective.curvature import Axes, Curvature, Meat
 from postbayes._objective.objective import CurvatureAdjustment
-from postbayes._objective.rates.base import Calibration, Rate
+from postbayes._objective.rates.base import Calibration, Rate, warn_of_persistence
 from postbayes._objective.rates.minimiser import RefusedError, UndeterminedError, measure_curvature
 from postbayes._objective.rates.model_rate import has_model_rate, rate_at_model
 from postbayes._objective.rates.noise_bias import find_noise_bias
@@ -31,9 +32,6 @@ _MAX_LOG_ERROR = 2.0
 """With so large a standard error in the log of a family's size or shape, the loss is nearly flat to infinity."""
 
 _FEW_ROWS_A_PARAMETER = 6
-
-_FEW_SWINGS = 14
-"""T (1 − ρ) is below this for 95% of random walks (Dickey and Fuller 1979)."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +56,7 @@ class Sandwich(Rate):
     correction: Literal["HC0", "HC3"] = "HC3"
 
     _needs_only_sums: ClassVar[bool] = True
+    _takes_design: ClassVar[tuple[str, ...]] = ANY_DESIGN
 
     def __post_init__(self) -> None:
         if self.correction not in ("HC0", "HC3"):
@@ -125,7 +124,9 @@ class Sandwich(Rate):
         )
         if self.correction == "HC0" or curvature.ties is not None:
             return None
-        _warn_of_persistence(task, curvature, names)
+        if curvature.spread is not None:
+            persistence = curvature.spread.persistence * (axes.is_location & ~curvature.is_lone)
+            warn_of_persistence(problem.units, persistence, names, record)
 
         parameters = jacobian_to_user(problem, curvature.mode.theta)[axes.coordinates]
         on_axes = parameters @ curvature.directions
@@ -170,25 +171,6 @@ def _undetermined_noise(task: Task, curvature: Curvature) -> np.ndarray:
     floor = np.median(np.linalg.eigvalsh(curvature.covariance)) * np.sum(root[noise] ** 2, axis=1)
     variances = np.maximum(np.diag(root @ curvature.covariance @ root.T)[noise], floor)
     return noise[variances > _MAX_LOG_ERROR**2]
-
-
-def _warn_of_persistence(task: Task, curvature: Curvature, names: np.ndarray) -> None:
-    """Warn if a series is so short, for how slowly its errors change, that they may be a random walk."""
-    units = task.problem.units
-    if curvature.spread is None or not curvature.spread.persistence.any():
-        return
-    persistence, length = (
-        curvature.spread.persistence,
-        next(way.count for way in units.groupings if way.is_series),
-    )
-    is_slow = (persistence > 0.7) & (length * (1 - persistence) < _FEW_SWINGS) & curvature.axes.is_location
-    is_slow &= ~curvature.is_lone
-    if is_slow.any():
-        task.run.record.warn(
-            f"The errors of {listing(names[is_slow], 4)} change so slowly (a correlation of "
-            f"{persistence[is_slow].max():.2f} from one time to the next) that they may be a random walk, for which "
-            "no interval holds. Fit the changes from one time to the next, or add the last response as a predictor."
-        )
 
 
 def _widen_for_small_samples(axes: Axes, meat: Meat, covariance: np.ndarray, rate: float) -> np.ndarray:

@@ -29,6 +29,9 @@ from postbayes.losses._base import Loss
 
 FOR_PREDICTION = "chosen for prediction; intervals are not calibrated"
 
+RESAMPLED_DESIGNS = ("cluster", "weights", "strata")
+"""Resamples vary as the data do under these. Those of a series vary less, and those of crossed clusters more."""
+
 
 # Settings
 
@@ -230,13 +233,23 @@ def report_failures(task: Task, rule: Rate, failed: int, count: int) -> None:
         )
 
 
+def by_design(units: Units) -> str:
+    """The end of a calibration's description, such as `, by cluster`."""
+    words = [word for word in units.arguments if word != "weights"]
+    return f", by {' and '.join(words)}" if words else ""
+
+
 def report_few_units(task: Task, units: Units) -> None:
     """Say if there is little to learn a rate from. Only the sandwich widens its intervals to allow for that."""
     size = task.problem.model.size
-    if units.count < max(20, 2 * size):
+    count, few = units.count, f"There are only {plural(units.count, units.noun)}"
+    if units.resampler is not None:
+        count = min(grouping.rank for grouping in units.groupings) + 1
+        few = f"The design has only {plural(count - 1, 'degree')} of freedom"
+    if count < max(20, 2 * size):
         task.run.record.warn(
-            f"There are only {plural(units.count, units.noun)} for {plural(size, 'parameter')}, too few for one "
-            "rate to calibrate the intervals. rates.Sandwich(), the default of Gibbs, allows for that."
+            f"{few} for {plural(size, 'parameter')}, too few for one rate to calibrate the intervals. "
+            "rates.Sandwich(), the default of Gibbs, allows for that."
         )
 
 

@@ -130,8 +130,9 @@ def positive_part(matrix: np.ndarray) -> np.ndarray:
 
 def gradient_covariance(gradients: np.ndarray, problem: Problem) -> np.ndarray:
     """The covariance of the total gradient over data sets, from the rows' gradients."""
-    scores = np.where(problem.frequency[:, None] > 0, gradients, 0) * problem.scale[:, None]
-    return problem.units.score_covariance(scores - np.average(scores, axis=0, weights=problem.frequency))
+    scores = np.where(problem.frequency[:, None] > 0, gradients, 0)
+    centred = scores - np.average(scores, axis=0, weights=problem.units.loss_weights)
+    return problem.units.score_covariance(centred * problem.scale[:, None])
 
 
 def power_of_two(value: float, low: int, high: int) -> int:

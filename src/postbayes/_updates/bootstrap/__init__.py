@@ -4,6 +4,6 @@
 - `bare`: its route for data with no model (Rubin 1981).
 - `dirichlet`: the weights, with any pseudo-rows of a prior (Fong, Lyddon and Holmes 2019), and the loop over draws.
 - `solvers`, `weighted_objective`: how a model's loss is minimised under each draw's weights.
-- `widening`, `model_errors`: the corrections for small samples.
+- `widening`, `model_errors`, `bare_errors`: the corrections for small samples and for designs.
 - `bagged`: `Bagged`, or BayesBag (Huggins and Miller 2019).
 """

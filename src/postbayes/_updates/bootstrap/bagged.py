@@ -11,6 +11,8 @@ import jax
 import numpy as np
 import pandas as pd
 
+from postbayes._data.design_limits import ANY_DESIGN, DesignLimit
+from postbayes._data.units import Units
 from postbayes._engines.run import Run
 from postbayes._engines.runtime.compiling import on_device
 from postbayes._engines.runtime.parallel import on_workers
@@ -19,14 +21,17 @@ from postbayes._engines.runtime.record import Record
 from postbayes._errors import DataError, FitError, ModelError, listing
 from postbayes._models import minibatches
 from postbayes._models.compiled import CompiledModel
-from postbayes._models.model import Capability
+from postbayes._models.model import Capability, Model
 from postbayes._models.prediction import DrawsOnly
 from postbayes._models.problem import Problem
 from postbayes._models.regression.linear import Group, Linear
+from postbayes._objective.objective import has_useful_mode
 from postbayes._objective.task import refuse_unassigned
 from postbayes._objective.values import flatten_values, named_values
 from postbayes._updates.base import Fitted, Need, Outcome, Requirements, Update
 from postbayes._updates.bootstrap.dirichlet import count_units
+from postbayes._updates.bootstrap.model_errors import widen_model_draws
+from postbayes._updates.bootstrap.widening import FEWEST_DRAWS, Errors, Widening
 from postbayes._updates.gibbs import Bayes
 from postbayes._validation import whole_number
 
@@ -67,6 +72,7 @@ class Bagged(Update):
     Its variance is the mean variance within a bag plus the variance between them, so it does not shrink
     to a point when the model is wrong. If the model is right, it is twice that of Bayes.
 
+    The bags follow the design that `fit` is given, and no interval is then left narrower than the sandwich's.
     With group terms the bags hold whole groups, and a group that is drawn twice counts as two.
 
     Attributes:
@@ -122,8 +128,26 @@ class Bagged(Update):
         # Each bag reweights single rows, which sums over partitions do not offer.
         return Requirements((*needs, *inner.needs), inner.without_sampler, inner.own_model)
 
+    def _design_limits(self, model: Model) -> list[DesignLimit]:
+        # The bags allow for dependence, so the inner update meets only the weights. Bayes' rule can then take them.
+        dependence = tuple(name for name in ANY_DESIGN if name != "weights")
+        inner = [] if self.update._is_bayes else self.update._design_limits(model)
+        limits = [limit._replace(takes=limit.takes + dependence) for limit in inner]
+        if self.size is not None:
+            advice = "That design sets the size of a bag, so leave size out."
+            limits.append(DesignLimit("Bagged with a size", ("cluster", "weights"), advice))
+        if Capability.BARE_ROWS in model._offers:
+            takes = tuple(name for name in ANY_DESIGN if name != "time")
+            limits.append(DesignLimit("With no model, Bagged", takes, "Use Bootstrap()."))
+        return limits
+
     def _run(self, problem: Problem, run: Run) -> Outcome:
         refuse_unassigned(problem)
+        if problem.has_latent_values and problem.units.resampler is not None:
+            raise ModelError(
+                "With group effects or other latent values, the bags must hold whole groups, so they cannot follow "
+                "time, strata or two cluster columns. Leave the group term out, and pass the group as cluster."
+            )
         units, has_groups = problem.units, bool(group_terms(problem))
         if has_groups and not units.is_clustered:
             units = replace(units, cluster=outermost_factor(problem))
@@ -134,18 +158,24 @@ class Bagged(Update):
                 f"{run.draws} draws cannot come from {self.bags} bags. Ask for more, or fewer bags."
             )
 
-        # The fit to all the rows gives the rate and the rows' weights. The bags allow for the clusters, so every
-        # fit is of independent rows.
-        independent = problem.with_independent_rows()
+        # The fit to all the rows gives the rate and the rows' weights. The bags allow for the design, so every
+        # fit is of independent rows, whose sampling weights only scale their losses.
+        independent = replace(problem, units=replace(problem.units.independent(), is_weighted=False))
         whole = self.update._run(independent, self._inner_run(run))
         if whole.fitted is None:
             resamples = units.balanced_resamples(self.bags, self.size, run.rng.spawn(1)[0])
             bags = self._fit_bags(partial(_refit, self.update, independent), resamples, run)
-            return replace(_pool(whole, bags, run)[0], predictor=DrawsOnly())
+            outcome = _pool(whole, bags, run)[0]
+            if units.arguments:
+                _withhold_if_narrow(outcome, bags, units, run.record)
+            return replace(outcome, predictor=DrawsOnly())
 
         scored = whole.fitted.task.problem  # A custom loss may have decided what the rows are.
         independent = replace(independent, units=scored.units)
-        units = replace(scored.units, cluster=units.cluster)
+        if not units.arguments:
+            units = scored.units
+        elif len(scored.index) != len(units.index):
+            raise ModelError("Groups and designs such as cluster need a loss with one value for each row.")
         count = count_units(units)
         resamples = units.balanced_resamples(self.bags, self.size, run.rng.spawn(1)[0])
         refit = partial(_refit, self.update, independent)
@@ -175,12 +205,26 @@ class Bagged(Update):
         if not (problem.has_latent_values or problem.parameters.opaque):
             _check_absent_rows(names, values.var(axis=0) * max(1, count / size), bags, run.record)
         if self.update._is_bayes:
-            _report_mismatch(names, bags, count, run.record, are_halves=are_halves)
-        if problem.units.is_clustered:
+            resizable = count if units.resampler is None else None
+            _report_mismatch(names, bags, resizable, run.record, are_halves=are_halves)
+        if problem.units.arguments:
             scored = replace(scored, units=units)
         task = replace(whole.fitted.task, problem=scored, run=run)
-        fitted = replace(whole.fitted, task=task, theta=theta, is_gibbs=False, is_calibrated=size <= count)
-        return replace(outcome, fitted=fitted)
+        fitted = replace(
+            whole.fitted, task=task, theta=theta, with_tails=None, is_gibbs=False, is_calibrated=size <= count
+        )
+        outcome = replace(outcome, fitted=fitted)
+        if (
+            not problem.units.arguments
+            or size > count
+            or problem.has_latent_values
+            or problem.parameters.opaque
+        ):
+            return outcome
+        if has_useful_mode(problem):
+            return _widen_to_design(outcome, fitted)
+        _withhold_if_narrow(outcome, bags, units, run.record)
+        return outcome
 
     def _draws_kept(self, run: Run) -> int:
         """How many draws each bag keeps: enough even if nearly half of the bags fail."""
@@ -272,7 +316,7 @@ def _pool(whole: Outcome, bags: list[_Bag], run: Run) -> tuple[Outcome, np.ndarr
     if len(bags) < 20:
         error = 0.35 / len(bags) ** 0.5
         record.warn(f"With only {len(bags)} bags, chance moves each sd by about {error:.0%}.")
-    for name in ("chains", "sampler"):
+    for name in ("chains", "sampler", "df", "standard_errors"):
         record.choices.pop(name, None)
     engine = f"{record.choices.get('engine', 'refitting')} in {len(bags)} bags"
     record.choose(engine=engine, draws=min(run.draws, per_bag * len(bags)))
@@ -309,22 +353,22 @@ def _report_mixing(bags: list[_Bag], record: Record) -> None:
 
 
 def _report_mismatch(
-    names: Sequence[str], bags: list[_Bag], count: int, record: Record, *, are_halves: bool
+    names: Sequence[str], bags: list[_Bag], count: int | None, record: Record, *, are_halves: bool
 ) -> None:
     """Compare Bayes' variance W with the variance B of its mean over the bags. If the model is right, W = B.
 
     The mismatch index is 1 − 2W / (W + B), and the bag size that calibrates the posterior is n (W + B) / B.
+    There is no such size if the design allows no other than its own, for which the `count` n is None.
     """
     within = np.mean([bag.variance for bag in bags], axis=0) / (2 if are_halves else 1)
     between = np.var([bag.mean for bag in bags], axis=0, ddof=1)
     varies = (within > 0) & (between > 0)
     labels, within, between = np.array(names)[varies], within[varies], between[varies]
     mismatch = 1 - 2 * within / (within + between)
-    sizes = np.round(count * (within + between) / between)
-    record.choose(
-        mismatch=dict(zip(labels.tolist(), mismatch.tolist(), strict=True)),
-        calibrating_size=dict(zip(labels.tolist(), sizes.tolist(), strict=True)),
-    )
+    record.choose(mismatch=dict(zip(labels.tolist(), mismatch.tolist(), strict=True)))
+    if count is not None:
+        sizes = np.round(count * (within + between) / between)
+        record.choose(calibrating_size=dict(zip(labels.tolist(), sizes.tolist(), strict=True)))
     overconfident = labels[mismatch > 0.25 + 1.5 / np.sqrt(len(bags))]
     if overconfident.size:
         record.note(
@@ -344,6 +388,32 @@ def _check_absent_rows(names: Sequence[str], expected: np.ndarray, bags: list[_B
             "the prior decides, so it widens and shifts the pooled draws. Merge rare levels, or use the update "
             "without Bagged."
         )
+
+
+# Designs. Where rows depend on one another, nearly all of the variance lies between the bags. As in any bootstrap of
+# a few clusters or blocks, that is too small and is taken as known.
+
+
+def _widen_to_design(outcome: Outcome, fitted: Fitted) -> Outcome:
+    """The outcome with each parameter's interval at least as wide as Student's, on the design's sandwich."""
+    problem, centre, hessian = fitted.task.problem, np.median(fitted.theta, axis=0), None
+    # Rows that a robust fit set aside have no weight in the objective that it sampled.
+    task = replace(fitted.task, objective=fitted.task.objective.replace(weights=fitted.objective.weights))
+    if task.loss.smooth:
+        mode = task.find_mode(task.objective.replace(rate=outcome.rate), centre)
+        if mode.is_maximum:
+            centre, hessian = mode.theta, mode.curvature / outcome.rate
+    widening = Widening(problem.units, problem.parameters.coordinates, task.run.record)
+    theta = widen_model_draws(task, fitted.theta, centre, hessian, widening, moves_noise=False)
+    return replace(outcome, draws=named_values(problem, theta), fitted=replace(fitted, theta=theta))
+
+
+def _withhold_if_narrow(outcome: Outcome, bags: list[_Bag], units: Units, record: Record) -> None:
+    """Give no interval where the design has too few degrees of freedom, and there is no sandwich to widen it to."""
+    names, values = flatten_values(outcome.draws, outcome.labels)
+    if len(values) >= FEWEST_DRAWS:
+        errors = Errors.of_draws(np.array([bag.mean for bag in bags]), units).seen_in(values)
+        Widening(units, names, record, widens=False).choose(errors, values)
 
 
 # Bags of whole groups.
@@ -410,7 +480,9 @@ class GroupBags:
         assert fitted is not None
         theta = np.resize(run.rng.permutation(whole.theta), (len(fitted.theta), problem.model.size))
         theta = self._copy_shared(fitted.task.problem.model, fitted.theta, problem.model, theta)
-        return replace(outcome, draws=named_values(problem, theta), fitted=replace(whole, theta=theta))
+        return replace(
+            outcome, draws=named_values(problem, theta), fitted=replace(whole, theta=theta, with_tails=None)
+        )
 
     def bag(self, frequency: np.ndarray) -> Problem:
         """The problem of the bag in which the rows have these frequencies."""

@@ -41,9 +41,10 @@ from postbayes._objective.objective import row_weights
 from postbayes._objective.task import Task, prepare
 from postbayes._objective.values import flatten_values, named_values
 from postbayes._updates.base import Outcome
+from postbayes._updates.bootstrap.bare_errors import widen_bare_draws, widen_quantiles
 from postbayes._updates.bootstrap.dirichlet import Estimator, Scheme, Solver, Weighting, count_units, sample
 from postbayes._updates.bootstrap.solvers import solver_for
-from postbayes._updates.bootstrap.widening import check_level, widen_by_jackknife
+from postbayes._updates.bootstrap.widening import Widening, check_level
 from postbayes.losses._base import Loss
 from postbayes.losses._custom import Custom
 
@@ -63,7 +64,7 @@ def bootstrap(target: Loss | Statistic, problem: Problem, scheme: Scheme, run: R
         run.record.choose(loss=repr(loss))
     if not scheme.concentration:
         count_units(units)
-    latest: Estimator | None = None
+    latest: tuple[Estimator, Weighting] | None = None
 
     def set_up(pseudo_rows: Any) -> tuple[Solver, Weighting]:
         nonlocal latest
@@ -73,23 +74,28 @@ def bootstrap(target: Loss | Statistic, problem: Problem, scheme: Scheme, run: R
             is_pseudo = np.arange(len(table)) >= len(rows)
             weighting = weighting.with_pseudo_rows(is_pseudo, np.ones(is_pseudo.sum()), scheme.concentration)
         if isinstance(target, Loss):
-            latest = loss_estimator(target, table.to_numpy(float), list(table), weighting, scheme.restarts)
+            estimator = loss_estimator(target, table.to_numpy(float), list(table), weighting, scheme.restarts)
         else:
-            latest = _statistic_estimator(target, table, weighting.mean)
-        return latest.solver, weighting
+            estimator = _statistic_estimator(target, table, weighting.mean)
+        latest = estimator, weighting
+        return estimator.solver, weighting
 
     values = sample(set_up, scheme, run, f"Under their weights {failure}.")[0]
-    estimator = cast(Estimator, latest)
+    estimator, weighting = cast(tuple[Estimator, Weighting], latest)
 
     draws = estimator.name(values)
     is_by_column = loss is not None and not loss._reads_parameters and rows.shape[1] > 1
     labels = dict.fromkeys(draws, (tuple(map(str, rows)),)) if is_by_column else {}
     names = flatten_values(draws, labels)[0]
-    check_variation(names, values, run.record)
     if not scheme.concentration:
         check_level(loss, units.observations, 1, names, run.record)
-        weighting = Weighting.of(units)
-        values = widen_by_jackknife(loss, estimator, weighting, values, names, run.record, widen=scheme.widen)
+    widening = Widening(units, names, run.record, scheme.widen, is_regular=not scheme.concentration)
+    level = None if loss is None else loss._quantile_level
+    if level is not None and units.arguments and scheme.widen and not scheme.concentration:
+        values = widen_quantiles(rows.to_numpy(float), level, values, widening)
+    else:
+        values = widen_bare_draws(loss, estimator.solver, weighting, values, widening, scheme.concentration)
+    check_variation(names, values, run.record)
     believed = np.ones(len(rows)) if estimator.believed is None else estimator.believed[: len(rows)]
     weights = pd.Series(believed, rows.index, name="weight")
     return Outcome(estimator.name(values), weights, predicts="centre", labels=labels, predictor=DrawsOnly())

@@ -1,7 +1,7 @@
 """Draw Dirichlet weights on the rows, and have a solver turn each set of weights into one posterior draw.
 
-The weights are those of the Bayesian bootstrap (Rubin 1981). A Dirichlet-process prior adds pseudo-rows from its
-base measure (Fong, Lyddon and Holmes 2019).
+The weights are those of the Bayesian bootstrap (Rubin 1981), or else those that `Units` has for the design. A
+Dirichlet-process prior adds pseudo-rows from its base measure (Fong, Lyddon and Holmes 2019).
 """
 
 import abc
@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from postbayes._data.resampling import Resampler
 from postbayes._data.units import Units
 from postbayes._engines.run import Run
 from postbayes._engines.runtime.compiling import aligned_empty
@@ -35,17 +36,28 @@ class Weighting:
         codes: The unit of each row; None if the rows are the units.
         factors: What multiplies its unit's weight, for each row.
         is_penalty_random: Whether to divide all of a draw's weights by the penalty's own Exp(1) weight.
+        resampler: Draws the weights of the first units in place of the Gammas, if the design ties them together.
+        tied: How many units those are. Each is a row of the data.
     """
 
     shapes: np.ndarray
     codes: np.ndarray | None
     factors: np.ndarray
     is_penalty_random: bool = False
+    resampler: Resampler | None = None
+    tied: int = 0
 
     @classmethod
     def of(cls, units: Units) -> "Weighting":
-        """One Exp(1) weight for each independent unit."""
-        return cls(1.0 * units.copies, units.cluster, units.row_weights)
+        """One Exp(1) weight for each independent unit, or the design's own weights. Sampling weights multiply them."""
+        if units.resampler is None:
+            return cls(1.0 * units.copies, units.cluster, units.row_weights)
+        return cls(1.0 * units.present, None, units.loss_weights, False, units.resampler, len(units.index))
+
+    @property
+    def is_by_row(self) -> bool:
+        """Whether each row's weight is drawn on its own."""
+        return self.codes is None and self.resampler is None
 
     @property
     def mean(self) -> np.ndarray:
@@ -70,7 +82,12 @@ class Weighting:
     def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
         """The rows' weights in so many draws, shaped (draws, rows)."""
         weights = aligned_empty((count, self.shapes.size))
-        if (self.shapes == 1).all():
+        if self.resampler is not None:
+            weights[:, : self.tied] = self.resampler.weights(rng, count)
+            weights[:, self.tied :] = rng.standard_gamma(
+                self.shapes[self.tied :], weights[:, self.tied :].shape
+            )
+        elif (self.shapes == 1).all():
             rng.standard_exponential(out=weights)
         else:
             rng.standard_gamma(self.shapes, out=weights)

@@ -225,7 +225,7 @@ class CanonicalNewton(QuasiNewton):
         # The curvature is Σ wᵢ hᵢ xᵢxᵢᵀ. Over independent weights of variance 1, its variance is Σ hᵢ² |xᵢ|² xᵢxᵢᵀ.
         h = objective.target.gain * weighting.mean * rows.variance(rows.mean(rows.offset.copy()))
         variance = rows.x.T * (h**2 * np.sum(rows.x**2, axis=1)) @ rows.x
-        if weighting.codes is None and np.linalg.eigvalsh(variance)[-1] < _STEADY_HESSIAN:
+        if weighting.is_by_row and np.linalg.eigvalsh(variance)[-1] < _STEADY_HESSIAN:
             return cls(**vars(general), rows=rows, products=None)
         first, second = np.triu_indices(rows.x.shape[1])
         if len(rows.x) * first.size > _MAX_PRODUCTS:

@@ -21,7 +21,7 @@ from postbayes._updates.bootstrap import bare, model_errors
 from postbayes._updates.bootstrap.dirichlet import Scheme, Solver, Weighting, count_units, sample
 from postbayes._updates.bootstrap.solvers import QuasiNewton, Simplex, solver_for
 from postbayes._updates.bootstrap.weighted_objective import WeightedObjective
-from postbayes._updates.bootstrap.widening import check_level, half_width
+from postbayes._updates.bootstrap.widening import Widening, check_level, half_width
 from postbayes._updates.powers import choose_power
 from postbayes._validation import flag, number, whole_number
 from postbayes.losses._base import Loss, check_loss
@@ -36,9 +36,10 @@ class Bootstrap(Update):
     r"""The posterior of a loss's minimiser, with no likelihood to trust and no learning rate to choose.
 
     Each draw is $\arg\min_\theta \sum_i w_i\, \ell_i(\theta)$, with an independent Exp(1) weight $w_i$ for
-    each row, or for each cluster. In large samples the spread is the sandwich's, whether or not the model is
-    right. Where few rows or clusters inform a quantity, its draws are widened to Student's interval on the
-    jackknife's variance. With no model, `fit(None, y, Bootstrap())` gives draws of the `mean` and the `sd`.
+    each row, or for each cluster. With `time`, `weights`, `strata` or two cluster columns, the weights follow that
+    design. In large samples the spread is the sandwich's, whether or not the model is right. Where few rows or
+    clusters inform a quantity, its draws are widened to Student's interval. With no model,
+    `fit(None, y, Bootstrap())` gives draws of the `mean` and the `sd`.
 
     Attributes:
         loss: Any of `losses` that has a value for each row.
@@ -241,7 +242,7 @@ def _check_and_widen(
     Returns:
         The draws, and the one minimum around which they lie, if there is one.
     """
-    smooth_objective = mode = None
+    hessian, mode, has_rivals = None, None, False
     if isinstance(solver, Simplex):
         centre = np.median(theta, axis=0)
         _check_variation(task, theta, solver.programme.root)
@@ -253,11 +254,18 @@ def _check_and_widen(
         has_rivals = 0.005 < _check_other_minima(task, solver, theta) < 0.995
         _check_variation(task, theta, objective.root)
         if task.loss.smooth and (objective.smooth or scheme.penalty):
-            smooth_objective = objective
+            whiten = np.linalg.inv(objective.root)
+            hessian = whiten.T @ whiten / (objective.target.gain * task.objective.rate)
         if not (has_rivals or scheme.concentration):
             mode = centre
-    if not scheme.concentration:
-        theta = model_errors.widen_model_draws(task, theta, centre, smooth_objective, widen=scheme.widen)
+    is_regular = not (has_rivals or scheme.concentration or scheme.penalty == "random")
+    problem = task.problem
+    widening = Widening(
+        problem.units, problem.parameters.coordinates, task.run.record, scheme.widen, is_regular
+    )
+    theta = model_errors.widen_model_draws(
+        task, theta, centre, hessian, widening, concentration=scheme.concentration
+    )
     return theta, mode
 
 

@@ -2,38 +2,78 @@
 
 The draws have about the variance of the HC0 sandwich, and take it as known. With few units or high leverage it is
 both too small and uncertain. There the draws are stretched until their 95% interval is as long as Student's, on the
-jackknife's variance and the effective number of units. For a model, `model_errors` gets that variance from
-derivatives. With no model there may be none, so each unit is left out in earnest here.
+jackknife's variance or the design's, and are given Student's tails. `model_errors` gets that variance from
+derivatives, and `bare_errors` by leaving out each unit.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import numpy as np
 from scipy.special import ndtri, stdtr
 
+from postbayes._data.units import Units
+from postbayes._engines.runtime.parallel import block_size
 from postbayes._engines.runtime.record import Record
-from postbayes._errors import ModelError, listing
-from postbayes._objective.small_samples import student_factor
-from postbayes._updates.bootstrap.dirichlet import Estimator, Solver, Weighting
+from postbayes._errors import listing
+from postbayes._objective.dependence import RowTerms, measure_spread
+from postbayes._objective.rates.base import warn_of_persistence
+from postbayes._objective.small_samples import MAX_LONE_SHARE, Support, student_factor
+from postbayes._objective.student_tails import FEW_DF, StudentTails
+from postbayes._updates.bootstrap.dirichlet import Weighting
 from postbayes.losses._base import Loss
 
 FEWEST_DRAWS = 40
 """Fewer draws do not show where a 95% interval ends, and are left as they are."""
 
 _Z = ndtri(0.975)
-_GOOD_COVERAGE = 0.93
 _MIN_COVERAGE = 0.9
-_MIN_TAIL_DF = 12
-_MAX_UNITS = 500
-_FEWEST_UNITS = 6
-"""With fewer units, the truth lies beyond all of them over 5% of the time, and so beyond any weighted statistic."""
+_GOOD_COVERAGE = 0.93
+_GOOD_DESIGN_COVERAGE = 0.943
+"""The sandwich itself covers a little under 95% in many designs, so there is less to spare."""
+
+_LEAST_FACTOR = 0.5
+"""Products of weights give at most about three times the right variance, so no interval is narrowed further."""
 
 _FEWEST_BEYOND = 3
 """Where fewer rows are expected beyond a quantile, there are none over 5% of the time."""
 
-_LEFT_OUT = 1e-6
-"""The weight of a unit that is left out. A statistic may not expect 0."""
+
+class MeanSpread(NamedTuple):
+    """How some weighted means of the rows vary over data sets. Each array has an element a mean."""
+
+    variances: np.ndarray
+    df: np.ndarray
+    is_lone: np.ndarray
+    persistence: np.ndarray | None = None
+
+    @classmethod
+    def of(cls, units: Units, errors: np.ndarray) -> Self:
+        """The spread under a design, from each row's part in the means' errors, shaped (rows, means)."""
+        total, count = units.loss_weights.sum(), errors.shape[1]
+        if units.are_independent:
+            shares = units.scale**2 / (units.loss_weights @ units.scale)
+            support = Support.of_rows(errors.T, shares[None], units.scale / total, units.frequency)
+            return cls(
+                support.variance, support.design_df.repeat(count), support.lone.repeat(count) > MAX_LONE_SHARE
+            )
+        # A mean's loss has the Hessian Σ w, by which the terms are whitened.
+        moves, contrast = np.full((len(errors), 1), total**-0.5), np.ones((1, 1))
+        spreads = [
+            measure_spread(RowTerms.of_index(total**0.5 * column, moves, units.scale, contrast), units)
+            for column in errors.T[:, :, None]
+        ]
+        variances, df, lone, persistence = np.hstack(
+            [[spread.variances, spread.df, spread.lone, spread.persistence] for spread in spreads]
+        )
+        return cls(variances / total, df, lone > MAX_LONE_SHARE, persistence)
+
+    @classmethod
+    def of_equal_units(cls, squares: np.ndarray, count: float) -> Self:
+        """The spread over so many independent rows of one weight, from the sums of their squared errors."""
+        df = np.full(squares.size, count - 1)
+        return cls(squares * count / df, df, np.zeros(squares.size, dtype=bool))
 
 
 @dataclass(frozen=True)
@@ -47,6 +87,7 @@ class Errors:
         shrinkage: The share of the true variance that the plain draws are expected to have.
         is_noise: Whether it is a scale, which the estimate understates and each draw understates again.
         is_lone: Whether it rests on a single unit, so that nothing shows its error.
+        persistence: For a series, the lag-one correlation of its errors.
     """
 
     unbiased: np.ndarray
@@ -55,6 +96,27 @@ class Errors:
     shrinkage: np.ndarray
     is_noise: np.ndarray
     is_lone: np.ndarray
+    persistence: np.ndarray | None = None
+
+    @classmethod
+    def of_draws(cls, draws: np.ndarray, units: Units, concentration: float = 0.0) -> Self:
+        """The errors where the draws' own variance is all that is known. It has the df of a mean under the design.
+
+        The rows' share of the weight is taken as their share of that variance. The pseudo-rows' share is exact.
+        """
+        share = units.observations / (units.observations + concentration)
+        df = np.repeat(MeanSpread.of(units, np.zeros((len(units.index), 1))).df, draws.shape[1])
+        shrinkage = 1 - share * 2 / (df + 2) * (units.stratum is None)  # The weights of strata are rescaled.
+        variance = (half_width(draws) / _Z) ** 2 / shrinkage * student_factor(df / share**2)
+        neither = np.zeros(df.size, dtype=bool)
+        return cls(np.median(draws, axis=0), variance, df / share**2, shrinkage, neither, neither)
+
+    def seen_in(self, draws: np.ndarray) -> Self:
+        """The errors with the shrinkage that these draws have in fact."""
+        true_variance = np.maximum(self.variance / student_factor(self.df), 1e-200)
+        return replace(
+            self, shrinkage=np.minimum((half_width(draws) / _Z) ** 2, 1e6 * true_variance) / true_variance
+        )
 
     def bias(self, draws: np.ndarray) -> np.ndarray:
         """How far the draws of a scale lie from its unbiased estimate; 0 for other quantities."""
@@ -67,27 +129,87 @@ class Errors:
         return stdtr(self.df, limit - offset) - stdtr(self.df, -limit - offset)
 
 
-def choose_what_to_widen(
-    errors: Errors, draws: np.ndarray, names: Sequence[str], record: Record, *, widen: bool
-) -> np.ndarray:
-    """Whether to widen each quantity. One that is too narrow and is not to be widened gets no interval."""
-    labels, coverage = np.array(names), errors.coverage(draws)
-    reason = "it rests on a single row or cluster, whose noise no weights can show"
-    record.withhold(labels[errors.is_lone], reason)
-    has_interval = ~errors.is_lone & (half_width(draws) > 0)
-    if not widen:
+@dataclass(frozen=True)
+class Widening:
+    """What may be done to the draws of some named quantities, and where to say what was.
+
+    Attributes:
+        widens: If not, an interval that is too narrow is withheld.
+        is_regular: Whether the draws owe all their spread to the rows' weights, about one minimum.
+    """
+
+    units: Units
+    names: Sequence[str]
+    record: Record
+    widens: bool = True
+    is_regular: bool = False
+
+    @property
+    def narrows(self) -> bool:
+        """Whether the draws are narrowed too. Only products of weights are known to vary too much."""
+        return self.widens and self.is_regular and self.units.is_crossed
+
+    def choose(self, errors: Errors, draws: np.ndarray) -> np.ndarray:
+        """Whether to change each quantity's draws. One that is too narrow and is not to be widened gets no interval."""
+        units, record, names = self.units, self.record, np.array(self.names)
         record.withhold(
-            labels[has_interval & (coverage < _MIN_COVERAGE)],
-            "so few rows or clusters inform it that the plain draws are too narrow; Bootstrap() widens them",
+            names[errors.is_lone], "it rests on a single row or cluster, whose noise no weights can show"
         )
-        return np.zeros(labels.size, dtype=bool)
-    is_narrow = has_interval & (coverage < _GOOD_COVERAGE)
-    if is_narrow.any():
-        record.note(
-            f"Few rows or clusters inform {listing(labels[is_narrow], 4)}, so the draws are widened to Student's "
-            "interval on the jackknife's variance."
-        )
-    return is_narrow
+        has_interval = ~errors.is_lone & (half_width(draws) > 0)
+        if errors.persistence is not None:
+            self.warn_of_persistence(errors.persistence * (has_interval & ~errors.is_noise))
+        # No formula gives the shrinkage of every design. But an urn's draws of plain clusters are narrow on purpose.
+        if units.arguments and (self.widens or units.resampler is not None):
+            errors = errors.seen_in(draws)
+        coverage = errors.coverage(draws)
+        if not self.widens:
+            record.withhold(
+                names[has_interval & (coverage < _MIN_COVERAGE)],
+                "so few rows or clusters inform it that the plain draws are too narrow; Bootstrap() widens them",
+            )
+            return np.zeros(names.size, dtype=bool)
+
+        self.record_df(errors.df, has_interval & ~errors.is_noise)
+        if self.narrows:
+            record.note(
+                "Products of weights vary too much, so the draws are scaled to the design's intervals."
+            )
+            return has_interval
+        is_narrow = has_interval & (coverage < (_GOOD_DESIGN_COVERAGE if units.arguments else _GOOD_COVERAGE))
+        if is_narrow.any():
+            few = "rows or clusters" if units.period is None else "independent stretches of the data"
+            source = "design" if units.arguments else "jackknife"
+            record.note(
+                f"Few {few} inform {listing(names[is_narrow], 4)}, so the draws are widened to Student's interval "
+                f"on the {source}'s variance."
+            )
+        return is_narrow
+
+    def factors(self, draws: np.ndarray, variance: np.ndarray) -> np.ndarray:
+        """By how much to stretch each column, towards the interval of a Normal with this variance."""
+        factors = _Z * np.sqrt(variance) / np.maximum(half_width(draws), 1e-150)
+        return np.maximum(factors, _LEAST_FACTOR if self.narrows else 1)
+
+    def with_tails(
+        self, points: np.ndarray, contrasts: np.ndarray, errors: Errors, chosen: np.ndarray
+    ) -> np.ndarray:
+        """The points with Student's tails along the rows of `contrasts`, which measure the `chosen` quantities."""
+        has_few = errors.df[chosen] < FEW_DF
+        if not has_few.any():
+            return points
+        tails = StudentTails(contrasts[has_few], errors.variance[chosen[has_few]], errors.df[chosen[has_few]])
+        # A few strata of two clusters give only a few distinct draws, whose lumps say nothing of the estimate.
+        return tails.apply(points, keeps_shape=not self.is_regular or self.units.stratum is None)
+
+    def record_df(self, df: np.ndarray, is_shown: np.ndarray) -> None:
+        """Record some quantities' degrees of freedom."""
+        names = np.array(self.names)[is_shown].tolist()
+        self.record.choose(df=dict(zip(names, df[is_shown].round(2).tolist(), strict=True)))
+
+    def warn_of_persistence(self, persistence: np.ndarray | None) -> None:
+        """Warn of the quantities whose errors may be a random walk."""
+        if persistence is not None:
+            warn_of_persistence(self.units, persistence, np.array(self.names), self.record)
 
 
 def half_width(draws: np.ndarray) -> np.ndarray:
@@ -96,120 +218,37 @@ def half_width(draws: np.ndarray) -> np.ndarray:
     return (upper - lower) / 2
 
 
-def stretch_factors(draws: np.ndarray, variance: np.ndarray) -> np.ndarray:
-    """By how much to stretch each column, for its interval to be at least that of a Normal with this variance."""
-    return np.maximum(_Z * np.sqrt(variance) / np.maximum(half_width(draws), 1e-300), 1)
-
-
-def stretch_together(points: np.ndarray, contrasts: np.ndarray, variance: np.ndarray) -> np.ndarray:
-    """Stretch the points about their mean, until each row of `contrasts` has the interval of its variance.
+def stretch_together(points: np.ndarray, contrasts: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """Stretch the points about their mean, until each row of `contrasts` has at least its `wanted` half-width.
 
     The least factor is applied to every direction. Then each contrast is stretched further along the points'
     regression on it, which leaves the other contrasts as they were, given this one. So a thin level does not widen
     the predictions for the rest.
     """
     mean = points.mean(axis=0)
-    factors = stretch_factors(points @ contrasts.T, variance)
+    factors = wanted / half_width(points @ contrasts.T)
     offsets = factors.min() * (points - mean)
     for index in np.argsort(-factors, kind="stable"):
         contrast = offsets @ contrasts[index]
         regression = contrast @ offsets / (contrast @ contrast)
-        offsets += (stretch_factors(contrast, variance[index]) - 1) * np.outer(contrast, regression)
+        offsets += max(wanted[index] / half_width(contrast) - 1, 0) * np.outer(contrast, regression)
     return mean + offsets
 
 
-# The jackknife, for data with no model.
-
-
-def widen_by_jackknife(
-    loss: Loss | None,
-    estimator: Estimator,
-    weighting: Weighting,
-    draws: np.ndarray,
-    names: Sequence[str],
-    record: Record,
-    *,
-    widen: bool,
+def scaled_to_draws(
+    variances: np.ndarray, units: Units, errors: np.ndarray, shares: np.ndarray, draws: np.ndarray
 ) -> np.ndarray:
-    """The draws of a loss's scalars or, with no loss, a statistic's, each widened if it needs it.
+    """The design's `variances` of some linear estimates, put on the scale of the estimates that they resemble.
 
-    A quantile's draws are left alone, since they are order statistics, whose intervals hold at any size.
+    Each row has a part e in a linear estimate's error and a share q of its information, so that the weights w move it
+    by Σ w e / Σ w q. The scale is the ratio of the draws' spread to the spread of those moves.
     """
-    is_large = np.count_nonzero(weighting.shapes) > _MAX_UNITS
-    is_quantile = loss is not None and loss._quantile_level is not None
-    if is_quantile or is_large or len(draws) < FEWEST_DRAWS:
-        return draws
-    is_custom = loss is None or loss._reads_parameters
-    is_sd = np.array([not is_custom and name.partition("[")[0] == "sd" for name in names])
-    has_too_few = (is_custom | is_sd) & (weighting.shapes.sum() < _FEWEST_UNITS)
-    record.withhold(np.array(names)[has_too_few], f"there are fewer than {_FEWEST_UNITS} rows or clusters")
-    if has_too_few.all():
-        return draws
-
-    is_sd &= (draws > 0).all(axis=0)
-    values = _log_sds(draws, is_sd)
-    errors = replace(_jackknife(estimator.solver, weighting, is_sd, is_custom=is_custom), is_lone=has_too_few)
-    is_narrow = choose_what_to_widen(errors, values, names, record, widen=widen)
-    if not is_narrow.any():
-        return draws
-
-    mean = values.mean(axis=0)
-    values = mean + stretch_factors(values, errors.variance) * (values - mean) - errors.bias(values)
-    values[:, is_sd] = np.exp(values[:, is_sd])
-    if is_custom:
-        # The range of the user's quantity is not known, so it is kept to the values that very uneven weights give.
-        uneven = replace(weighting, shapes=weighting.shapes / weighting.shapes.sum())
-        weights = uneven.draw(np.random.default_rng(0), 256) + _LEFT_OUT * weighting.mean
-        attained = np.vstack([draws, _estimates(estimator.solver, weighting, weights, len(names))])
-        values = values.clip(np.nanmin(attained, axis=0), np.nanmax(attained, axis=0))
-    return np.where(is_narrow, values, draws)
-
-
-def _jackknife(solver: Solver, weighting: Weighting, is_sd: np.ndarray, *, is_custom: bool) -> Errors:
-    """The errors from the shifts dᵢ that leaving out each of n units causes. The variance is (n − 1)/n Σ dᵢ²."""
-    present = np.flatnonzero(weighting.shapes)
-    copies = weighting.shapes[present]
-    count = copies.sum()
-    unit_weights = np.tile(weighting.shapes, (1 + present.size, 1))
-    unit_weights[1 + np.arange(present.size), present] -= 1 - _LEFT_OUT
-    estimates = _log_sds(_estimates(solver, weighting, weighting.of_rows(unit_weights), is_sd.size), is_sd)
-    shifts = np.nan_to_num(estimates[1:] - estimates[0])
-    # Without a gross outlier an sd may be next to 0. As in the sandwich, no deletion counts for more than halving it.
-    shifts = np.where(is_sd, np.maximum(shifts, -np.log(2)), shifts)
-
-    squares = copies @ shifts**2
-    # Each squared shift over their sum is a unit's share of the variance. The squared shares add up to kurtosis / n.
-    squared_shares = copies @ (shifts**2 / (squares + 1e-300)) ** 2
-    df = np.full(is_sd.size, count - 1)
-    if is_custom:
-        satterthwaite = 2 / np.maximum(squared_shares - 1 / count, 2 / count)
-        df = np.minimum(df, satterthwaite)
-    sd_df = np.minimum(np.maximum(3 / (squared_shares + 1e-300), _MIN_TAIL_DF), max(count / 3, 2))
-    df = np.where(is_sd, sd_df, df)
-    # A small sample hides the tail that sets its sd's error, so it is allowed at least a Normal's: 3 n / 15.
-    cautious_df = np.where(is_sd, np.minimum(df, max(count / 5, 2)), df)
-    return Errors(
-        unbiased=estimates[0] - (count - 1) / count * copies @ shifts,
-        variance=squares * (count - 1) / count * student_factor(cautious_df),
-        df=df,
-        shrinkage=np.full(is_sd.size, (count - 1) / (count + 1)),
-        is_noise=is_sd,
-        is_lone=np.zeros(is_sd.size, dtype=bool),
-    )
-
-
-def _estimates(solver: Solver, weighting: Weighting, weights: np.ndarray, size: int) -> np.ndarray:
-    """The estimates under each row of weights; NaN if a statistic cannot take such uneven ones."""
-    weights = weights * (weighting.mean.sum() / weights.sum(axis=1, keepdims=True))
-    try:
-        return solver(weights, np.random.default_rng(0))
-    except ModelError:
-        return np.full((len(weights), size), np.nan)
-
-
-def _log_sds(values: np.ndarray, is_sd: np.ndarray) -> np.ndarray:
-    with np.errstate(all="ignore"):
-        return np.where(is_sd, np.log(values), values)
+    weighting, rng = Weighting.of(replace(units, scale=np.ones(len(errors)))), np.random.default_rng(0)
+    size = block_size(len(errors), 2**21, 512)
+    batches = (weighting.draw(rng, size) for _ in range(0, min(len(draws), 4096), size))
+    moves = half_width(np.vstack([weights @ errors / (weights @ shares) for weights in batches]))
+    is_moved = moves > 0
+    return half_width(draws) ** 2 * np.where(is_moved, variances / np.where(is_moved, moves, 1) ** 2, _Z**-2)
 
 
 # Extreme quantiles, which no widening can mend.

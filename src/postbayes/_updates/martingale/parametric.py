@@ -86,10 +86,10 @@ class Parametric(BuiltIn):
 
     def _fit_model(self, problem: Problem, loss: Loss, horizon: Horizon, run: Run) -> Outcome:
         refuse_unassigned(problem)
-        if problem.units.is_clustered or (problem.scale != 1).any():
+        if (problem.scale != 1).any():
             raise ModelError(
-                "Parametric() simulates independent rows from the model as it stands, so it cannot honour clusters "
-                "or a scaled likelihood. Use predictives.Urn()."
+                "Parametric() simulates rows from the model as it stands, so it cannot honour a scaled likelihood. "
+                "Use predictives.Urn()."
             )
         run.progress.stage("Finding a start")
         task = prepare(problem, Log(), run)

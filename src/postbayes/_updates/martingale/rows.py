@@ -112,10 +112,6 @@ class ExpandedRows:
 
 def read_rows(rule: object, problem: Problem, max_rows: int) -> ExpandedRows:
     """Read a bare table, or a formula's. Too many rows, copies included, are refused before the copies are made."""
-    if problem.units.is_clustered:
-        raise ModelError(
-            f"{rule!r} takes the rows as exchangeable, so it cannot honour cluster. Use predictives.Urn()."
-        )
     table, units = present_rows(problem.data.table, problem.units)
     frequency, plain = units.frequency, problem.data.formula
     if plain is None:

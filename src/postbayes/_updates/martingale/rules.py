@@ -69,6 +69,9 @@ class Predictive:
     _has_shortcut: ClassVar[bool] = False
     """Whether the rule can reach the horizon without simulating the rows one by one."""
 
+    _takes_design: ClassVar[tuple[str, ...]] = ()
+    """The side columns that the rule honours. Most rules take the rows as exchangeable."""
+
     def start(self, y: np.ndarray) -> Any:
         """The state after the observed rows: arrays, or tuples and dicts of them. This may be plain Python.
 

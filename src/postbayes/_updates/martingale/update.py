@@ -4,9 +4,10 @@ from dataclasses import KW_ONLY, dataclass
 
 import pandas as pd
 
+from postbayes._data.design_limits import DesignLimit
 from postbayes._engines.run import Run
 from postbayes._errors import ModelError
-from postbayes._models.model import Capability
+from postbayes._models.model import Capability, Model
 from postbayes._models.problem import Problem
 from postbayes._objective.values import flatten_values
 from postbayes._updates.base import Need, Outcome, Requirements, Update
@@ -82,16 +83,23 @@ class Martingale(Update):
         needs += [Need(Capability.IDENTIFIED, refusal=advice), Need.of_loss(self.loss or Log())]
         return Requirements(tuple(needs), without_sampler="Martingale")
 
+    def _design_limits(self, model: Model) -> list[DesignLimit]:
+        rule = self.predictive or self._default_rule(has_parameters=Capability.PARAMETERS in model._offers)
+        advice = "Use Bootstrap(), which takes every design"
+        if not rule._takes_design:
+            advice += ", or for one cluster column predictives.Urn()"
+        return [DesignLimit(repr(rule), rule._takes_design, f"{advice}.")]
+
     def _run(self, problem: Problem, run: Run) -> Outcome:
-        rule = self.predictive or self._default_rule(problem)
+        rule = self.predictive or self._default_rule(has_parameters=problem.has_parameters)
         run.record.choose(predictive=repr(rule))
         horizon = Horizon(self.horizon, forward=self.forward or not rule._has_shortcut)
         if problem.has_parameters:
             return rule._fit_model(problem, self.loss or Log(), horizon, run)
         return self._summarise(rule._fit_columns(problem, horizon, run), problem, run)
 
-    def _default_rule(self, problem: Problem) -> Predictive:
-        if not problem.has_parameters:
+    def _default_rule(self, *, has_parameters: bool) -> Predictive:
+        if not has_parameters:
             return Copula()
         return Parametric() if self.loss is None or self.loss._is_log_loss else Urn()
 

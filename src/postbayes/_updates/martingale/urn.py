@@ -15,10 +15,11 @@ from postbayes._errors import FitWarning
 from postbayes._models.bare import numeric_matrix
 from postbayes._models.problem import Problem
 from postbayes._updates.base import Need, Outcome
-from postbayes._updates.bootstrap import bare, widening
+from postbayes._updates.bootstrap import bare
+from postbayes._updates.bootstrap.bare_errors import widen_bare_draws
 from postbayes._updates.bootstrap.dirichlet import Scheme, Weighting, count_units
 from postbayes._updates.bootstrap.update import Bootstrap
-from postbayes._updates.bootstrap.widening import beyond_the_rows, check_level
+from postbayes._updates.bootstrap.widening import Widening, beyond_the_rows, check_level
 from postbayes._updates.martingale.distributions import Draws, RandomWeights, check_row_loss
 from postbayes._updates.martingale.rows import Columns, Future, Horizon, batch_size, new_seed
 from postbayes._updates.martingale.rules import BuiltIn
@@ -34,6 +35,7 @@ class Urn(BuiltIn):
     """
 
     _uses_model: ClassVar[bool] = True
+    _takes_design: ClassVar[tuple[str, ...]] = ("cluster",)
 
     def _needs(self) -> tuple[Need, ...]:
         return ()
@@ -141,4 +143,5 @@ class UrnFit(RandomWeights):
         loss, limit = loss or Log(), self._limit
         check_level(loss, self.frequency.sum(), 1, names, record)
         estimator = bare.loss_estimator(loss, self.values, self.columns.names, limit)
-        widening.widen_by_jackknife(loss, estimator, limit, draws, names, record, widen=False)
+        widening = Widening(Units.of(self.frequency, self.cluster), names, record, widens=False)
+        widen_bare_draws(loss, estimator.solver, limit, draws, widening)

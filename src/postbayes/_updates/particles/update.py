@@ -187,8 +187,8 @@ class Ensemble(Update):
     def _run(self, problem: Problem, run: Run) -> Outcome:
         self._check_problem(problem, run)
         task = _prepare_task(self, problem, run)
-        if problem.units.is_clustered and not problem.parameters.opaque and not self.anchored:
-            run.record.warn("cluster has no effect on the minima of a loss. Bootstrap() resamples clusters.")
+        if not self.anchored:
+            _warn_of_dependence(problem, run)
         objective = task.objective.replace(rate=resolve_rate(task, self.rate) if self.anchored else 1.0)
         unadjusted = objective.replace(adjustment=None, fence=None)
         if problem.parameters.opaque:
@@ -221,6 +221,17 @@ class Ensemble(Update):
             )
         if problem.parameters.opaque and not self.loss._has_rows:
             raise ModelError("Networks stop by rows that they hold out, so the loss needs one value a row.")
+
+
+def _warn_of_dependence(problem: Problem, run: Run) -> None:
+    """Warn of a design that the minima of a loss do not use. Weights move them, and a network holds out clusters."""
+    units, is_network = problem.units, bool(problem.parameters.opaque)
+    used = ("weights", "cluster") if is_network and units.second_cluster is None else ("weights",)
+    if unused := [name for name in units.arguments if name not in used]:
+        advice = "Bagged(Ensemble())" if is_network else "Bootstrap()"
+        run.record.warn(
+            f"The minima of a loss do not allow for {' or '.join(unused)}. {advice} resamples to match."
+        )
 
 
 def _prepare_task(update: Flow | Ensemble, problem: Problem, run: Run) -> Task:
