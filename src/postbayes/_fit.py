@@ -139,6 +139,8 @@ def _route(
         rows = _read(model, given, update, run, cleanup)
         problem = _bind(model, rows, update, run, earlier)
         _refuse_weighted_effects(problem)
+        if problem.profile is not None:
+            problem = update._on_all_rows._fit_effects(problem, run.record)
         outcome = update._run(problem, run)
 
     # A custom loss may have decided what the rows are.
@@ -167,7 +169,7 @@ def _bind(model: Model, rows: Rows, update: Update, run: Run, earlier: Task | No
     if isinstance(rows, PartitionedRows):
         return model._bind_partitions(rows, run)
     if earlier is None:
-        return model._bind(rows, run.record)
+        return update._bind(model, rows, run.record)
     problem = model._bind(rows, run.record, model._anchors_for_more_rows(earlier.problem.origin.anchors))
     run.record.choose(updated_from_rows=earlier.problem.count)
     return problem.with_origin(held_scales=earlier.pilot.scales)

@@ -192,6 +192,7 @@ def certify(
     with float64(), Progress(progress) as shown:
         given = stated._read(unread)
         formula, used = Formula(stated.formula), stated._used_columns(given)
+        formula.refuse_fixed_effects("certify")
         rows = Part(*given.usable(used, record, without_trials(formula, given.data)))
         # This reading of all the rows only finds faults in them. Nothing that it learns is kept.
         design, built = FittedFormula.learn(formula, rows.table, exclude=given.reserved, must_vary=False)

@@ -15,6 +15,7 @@ import numpy as np
 import pandas as pd
 
 from postbayes._data import side_columns
+from postbayes._data.absorbed.leverage import EffectLeverage
 from postbayes._data.groupings import Grouping, combine
 from postbayes._data.resampling import Blocks, Clusters, Crossed, Resampler, Strata
 from postbayes._errors import plural
@@ -44,6 +45,7 @@ class Units:
         stratum: The code of each row's stratum. No cluster lies in two.
         stratum_size: How many units were drawn in the row's stratum, with those that have no row here.
         is_weighted: Whether `scale` holds sampling weights, scaled to a mean of 1.
+        effects: What absorbed fixed effects take of the rows' noise, if there are any.
     """
 
     index: pd.Index
@@ -55,6 +57,7 @@ class Units:
     stratum: np.ndarray | None = None
     stratum_size: np.ndarray | None = None
     is_weighted: bool = False
+    effects: EffectLeverage | None = None
 
     @classmethod
     def of(cls, frequency: np.ndarray, cluster: np.ndarray | None = None) -> Self:
@@ -101,6 +104,10 @@ class Units:
         """The same rows with so many copies of each."""
         return replace(self, frequency=frequency)
 
+    def with_effects(self, effects: EffectLeverage) -> Self:
+        """The same rows, once fixed effects have been absorbed."""
+        return replace(self, scale=self.scale * effects.factor, effects=effects)
+
     def independent(self) -> Self:
         """The same rows, treated as independent of one another. They keep their weights."""
         return replace(self, **dict.fromkeys(_LABELS))
@@ -109,7 +116,9 @@ class Units:
         """The design of some rows, chosen by position or by a mask."""
         arrays = {name: getattr(self, name) for name in ("frequency", "scale", *_LABELS)}
         taken = {name: values[rows] for name, values in arrays.items() if values is not None}
-        return replace(self, index=pd.Index(self.index[rows]), **taken)
+        return replace(
+            self, index=pd.Index(self.index[rows]), effects=self.effects and self.effects.take(rows), **taken
+        )
 
     # Describing.
 
@@ -196,6 +205,11 @@ class Units:
     def loss_weights(self) -> np.ndarray:
         """Each row's weight in the total loss."""
         return self.scale * self.frequency
+
+    @property
+    def design_scale(self) -> np.ndarray:
+        """`scale` without the factor that fixed effects put in it."""
+        return self.scale if self.effects is None else self.scale / self.effects.factor
 
     @cached_property
     def row_weights(self) -> np.ndarray:

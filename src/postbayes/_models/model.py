@@ -111,6 +111,10 @@ class Model(abc.ABC):
         problem = self._problem(rows, record, anchors)
         return problem.with_origin(bind_with_more=partial(self._bind_with_more, rows))
 
+    def _bind_absorbing(self, rows: Rows, record: Record, *, by_likelihood: bool) -> Problem:
+        """Bind the model for an update that would rather have factors of many levels absorbed, if the model can."""
+        return self._bind(rows, record)
+
     @abc.abstractmethod
     def _problem(self, rows: Rows, record: Record, anchors: Anchors | None) -> Problem:
         """Check the model against the rows, and make their problem."""
@@ -175,9 +179,13 @@ class FormulaModel(Model):
 
     formula: str
     _has_formula: ClassVar[bool] = True
+    _absorbs: ClassVar[bool] = False
+    """Whether its formula may have fixed effects."""
 
     def _read(self, rows: Rows) -> Rows:
         formula = Formula(self.formula)
+        if not self._absorbs:
+            formula.refuse_fixed_effects(f"A {type(self).__name__}")
         wanted, codes = partial(rows.columns_for, formula), rows.codes_for(formula)
         table, spare = with_spare_columns(rows.data, columns=wanted, codes=codes)
         return replace(rows.with_private_copy(table), spare=spare or rows.spare or {})

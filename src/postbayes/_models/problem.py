@@ -13,8 +13,10 @@ from postbayes._data.partitions.parts import Parts
 from postbayes._data.rows import TableOrArrays
 from postbayes._data.units import Units
 from postbayes._engines.run import Run
+from postbayes._engines.runtime.record import Record
 from postbayes._models.compiled import Blocks, CompiledModel, State
 from postbayes._models.prediction import Forecaster, Predictor, RegressionForecaster
+from postbayes._models.regression.profile import Profile
 
 Labels = Mapping[str, tuple[tuple[str, ...], ...]]
 """For each array-valued name, the labels along each of its axes."""
@@ -219,12 +221,14 @@ class Origin:
         bind_with_more: Takes the problem and more data, and does the work of `Problem.with_more_rows`.
         as_written: The same problem with the rows that hold imputed values still among its data, as earlier
             releases saved it. None if there are no such rows.
+        bind_profile: Gives the problem of the same rows under another profile of their fixed effects.
     """
 
     anchors: Anchors | None = None
     held_scales: ResidualScales | None = None
     bind_with_more: "Callable[[Problem, Any], Problem] | None" = None
     as_written: "Problem | None" = None
+    bind_profile: "Callable[[Profile, Record], Problem] | None" = None
 
 
 @dataclass(frozen=True)
@@ -245,6 +249,7 @@ class Problem:
         conjugate: The same model in closed form, if it has one.
         exact: How to condition without a vector, for a process.
         partitions: All the rows of a table that is not in memory. The other fields then hold a sample of them.
+        profile: The fixed effects that were absorbed. The model is then the regression that they leave.
     """
 
     model: CompiledModel
@@ -259,6 +264,7 @@ class Problem:
     conjugate: ConjugateForm | None = None
     exact: ExactConditioning | None = None
     partitions: Partitions | None = None
+    profile: Profile | None = None
 
     @classmethod
     def without_parameters(cls, data: Data, units: Units, exact: ExactConditioning | None = None) -> Self:
@@ -321,6 +327,12 @@ class Problem:
     def with_origin(self, **changes: Any) -> Self:
         """The problem with some fields of its `origin` changed."""
         return replace(self, origin=replace(self.origin, **changes))
+
+    def with_profile(self, profile: Profile, record: Record) -> "Problem":
+        """The problem with its fixed effects fitted otherwise."""
+        assert self.origin.bind_profile is not None
+        problem = self.origin.bind_profile(profile, record)
+        return replace(problem, origin=replace(self.origin, anchors=problem.origin.anchors))
 
     def with_more_rows(self, more: Any) -> "Problem":
         """The model bound to its rows and then these, in the same coordinates and with the same priors.

@@ -14,6 +14,7 @@ which is L unless the rows are weighted, and the parts e would have the covarian
     P = diag(aᵀ Φ a) − M Nᵀ − N Mᵀ + M (Σ Φ) Mᵀ,    with rows L a in M, and Φ a in N.
 
 So the estimate would have the mean tr(Q P), by which it is corrected, and tr(Q P)² / tr(Q P Q P) degrees of freedom.
+Absorbed fixed effects that cross the units take a further Λ from P, which `absorbed.leverage` gives.
 """
 
 from collections.abc import Callable
@@ -23,6 +24,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from scipy import sparse
 
+from postbayes._data.absorbed.leverage import Crossing
 from postbayes._data.groupings import Grouping, combine, frequencies
 from postbayes._data.units import Units
 from postbayes._objective.small_samples import (
@@ -37,6 +39,8 @@ _FEW_UNITS = 2048
 _FEW_ENTRIES = 2**22
 _SLIGHT_LEVERAGE = 0.01
 """Where the units or their Hessians' entries are many, L is taken as 0 in a unit whose trace is below this."""
+
+_FEW_UNITS_FOR_MATRIX = 128
 
 _LEAST_BIAS = 0.05
 """An estimate that would see less than this share of a variance says nothing of it."""
@@ -174,7 +178,8 @@ class _Leverages(NamedTuple):
 def _by_grouping(terms: RowTerms, units: Units, grouping: Grouping, *, needs_df: bool = True) -> Spread:
     """The spread that one grouping shows."""
     contrasts, adder = terms.contrasts, grouping.adder(units.frequency)
-    heavy = _Leverages.of(terms, adder, units.scale)
+    weights = units.design_scale
+    heavy = _Leverages.of(terms, adder, weights)
     scores = adder @ terms.scores
     scores[heavy.units] = np.einsum("gab,gb->ga", heavy.adjustments, scores[heavy.units])
     covariance, errors = grouping.covariance(scores), scores @ contrasts
@@ -182,18 +187,21 @@ def _by_grouping(terms: RowTerms, units: Units, grouping: Grouping, *, needs_df:
     # Σ Φ is needed only beside the heavy units, and is the identity without weights.
     total = np.eye(len(contrasts))
     if heavy.units.size and heavy.score_covariances is not heavy.hessians:
-        total = terms.hessians(sparse.csr_array(units.loss_weights[None]))[0]
-    shares = adder @ (units.scale[:, None] * terms.shares)
+        total = terms.hessians(sparse.csr_array((units.frequency * weights)[None]))[0]
+    shares = adder @ (weights[:, None] * terms.shares)
     moments = [
         _working_moments(grouping, heavy, total, contrast, own_shares, needs_df)
         for contrast, own_shares in zip(contrasts.T, shares.T, strict=True)
     ]
-    mean, mean_square = np.transpose(moments)
+    alone = np.zeros(len(contrasts))
+    if crossing := units.effects and units.effects.crossing(grouping, units.frequency, weights):
+        moments, alone = _less_absorbed(moments, crossing, grouping, heavy, terms)
+    mean, mean_square = np.transpose([moment[:2] for moment in moments])
     bias = mean / np.maximum(shares.sum(axis=0), 1e-300)
 
     # No unit informs a direction that separation or collinearity leaves to the prior.
     uninformed = 1 - units.frequency @ terms.shares
-    lone = np.sum(contrasts * (heavy.unseen @ contrasts), axis=0) + uninformed
+    lone = np.sum(contrasts * (heavy.unseen @ contrasts), axis=0) + uninformed + alone
     return Spread(
         covariance=covariance,
         variances=np.sum(contrasts * (covariance @ contrasts), axis=0) / np.maximum(bias, _LEAST_BIAS),
@@ -204,6 +212,15 @@ def _by_grouping(terms: RowTerms, units: Units, grouping: Grouping, *, needs_df:
     )
 
 
+class _Moments(NamedTuple):
+    """tr(Q P) and tr(Q P Q P) for one parameter, with P = diag(d) − U Wᵀ, where W is U with its halves swapped."""
+
+    mean: float
+    mean_square: float
+    d: np.ndarray
+    u: np.ndarray
+
+
 def _working_moments(
     grouping: Grouping,
     heavy: _Leverages,
@@ -211,8 +228,8 @@ def _working_moments(
     contrast: np.ndarray,
     shares: np.ndarray,
     needs_square: bool,
-) -> tuple[float, float]:
-    """tr(Q P) and tr(Q P Q P) for one parameter. `total` is Σ Φ, and `shares` has each unit's kᵀ Φ k."""
+) -> _Moments:
+    """The moments for one parameter. `total` is Σ Φ, and `shares` has each unit's kᵀ Φ k."""
     a = heavy.adjustments @ contrast
     m, n = (np.einsum("gab,gb->ga", matrices, a) for matrices in (heavy.hessians, heavy.score_covariances))
     diagonal = shares.copy()
@@ -220,7 +237,7 @@ def _working_moments(
     mean = grouping.trace(diagonal)
     mean_square = grouping.trace_of_square(diagonal) if needs_square else 0.0
     if not heavy.units.size:
-        return mean, mean_square
+        return _Moments(mean, mean_square, diagonal, np.zeros((grouping.count, 0)))
 
     # P = D − U Wᵀ, where U = [M, N − ½ M Σ Φ], and W has the same two halves in the other order.
     u = np.zeros((grouping.count, 2 * contrast.size))
@@ -229,7 +246,39 @@ def _working_moments(
     qw = np.roll(qu, contrast.size, axis=1)
     inner = qw[heavy.units].T @ u[heavy.units]  # Wᵀ Q U
     mean_square += np.sum(inner * inner.T) - 2 * diagonal @ np.sum(qu * qw, axis=1)
-    return mean - np.trace(inner), mean_square
+    return _Moments(mean - np.trace(inner), mean_square, diagonal, u)
+
+
+def _less_absorbed(
+    moments: list[_Moments], crossing: Crossing, grouping: Grouping, heavy: _Leverages, terms: RowTerms
+) -> tuple[list[_Moments], np.ndarray]:
+    """The moments once fixed effects have taken Λ from P, and each parameter's share of units that they fit exactly."""
+    size = len(moments)
+    if not terms.is_location:
+        seen = float(1 - crossing.noise)
+        return [
+            own._replace(mean=own.mean * seen, mean_square=own.mean_square * seen**2) for own in moments
+        ], np.zeros(size)
+
+    # A unit's a, as a mixture of the contrasts.
+    adjustments = np.linalg.solve(terms.contrasts, heavy.adjustments @ terms.contrasts)
+    corrected, alone = [], np.zeros(size)
+    for position, (mean, mean_square, d, u) in enumerate(moments):
+        mixtures = np.tile(np.eye(size)[position], (grouping.count, 1))
+        mixtures[heavy.units] = adjustments[..., position]
+        lost, w = crossing.lost(grouping, mixtures), np.roll(u, u.shape[1] // 2, axis=1)
+        if grouping.count <= _FEW_UNITS_FOR_MATRIX:
+            qp = grouping.apply(np.diag(d) - u @ w.T - lost.matrix())
+            corrected.append(_Moments(np.trace(qp), np.sum(qp * qp.T), d, u))
+        else:  # The degrees of freedom fall by about the same share as the mean.
+            seen = max(1 - lost.trace(grouping) / max(mean, 1e-300), 0)
+            corrected.append(_Moments(mean * seen, mean_square * seen, d, u))
+
+        contrast = terms.contrasts[:, position]
+        shares = heavy.hessians @ contrast @ contrast
+        is_fitted = (lost.diagonal() > 2 / 3 * (d - np.sum(u * w, axis=1)))[heavy.units]
+        alone[position] = np.sum(shares[is_fitted & (shares > MAX_LONE_SHARE)])
+    return corrected, alone
 
 
 # Time.

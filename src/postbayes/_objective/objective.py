@@ -210,10 +210,11 @@ class _RowDerivatives:
         """The meat of the rows, taken as independent."""
         units, shares = self.units, self.shares
         if units.is_weighted:  # A weight enters a row's share of the variance twice.
-            shares = shares * units.scale[:, None] / (units.loss_weights @ shares)
-        return Meat.of_rows(
-            self.scores.T, self.second.T, shares.T, units.frequency, self.axes, float(corrected)
-        )
+            shares = shares * units.design_scale[:, None] / (units.frequency * units.design_scale @ shares)
+        terms, copies = [self.scores.T, self.second.T, shares.T], units.frequency
+        if units.effects is not None:  # A row counts as the share of its noise that the fixed effects leave.
+            terms, copies = [term / units.effects.free for term in terms], copies * units.effects.free
+        return Meat.of_rows(terms[0], terms[1], terms[2], copies, self.axes, float(corrected))
 
     def terms(self, block: np.ndarray) -> RowTerms:
         """The terms on the axes of the location, or on those of the noise."""

@@ -112,7 +112,9 @@ class SummedObjective(Objective):
     def _meat(
         self, units: Units, theta: np.ndarray, directions: np.ndarray, axes: Axes, corrected: bool
     ) -> Meat:
-        if units.is_weighted:  # Only a table in memory has weights, so its own rows are all of them.
+        if (
+            units.is_weighted or units.effects
+        ):  # Only a table in memory has these, so its own rows are all of them.
             return self.in_memory()._meat(units, theta, directions, axes, corrected)
         point, jacobian = _point_and_jacobian(self.model, theta)
         return _add(self.passes.map(_partition_meat, point, jacobian @ directions, axes, float(corrected)))

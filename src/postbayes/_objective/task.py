@@ -24,6 +24,7 @@ from postbayes._models.regression import widening
 from postbayes._models.regression.families import FAMILIES
 from postbayes._models.regression.linear import Linear, RoundedSite
 from postbayes._objective import pilots
+from postbayes._objective.effects import fit_effects
 from postbayes._objective.objective import Objective
 from postbayes._objective.simulation import smoothing
 from postbayes._objective.simulation.runs import Simulations
@@ -80,7 +81,7 @@ def prepare(problem: Problem, loss: Loss, run: Run, *, rate: float | None = None
 
     A fixed `rate` tells a simulated loss how wide the posterior is. The task itself is at rate 1.
     """
-    problem = _with_weak_priors(problem, loss, run.record)
+    problem = _with_weak_priors(fit_effects(problem, loss, run.record), loss, run.record)
 
     # The search for a robust start is slow, and some losses need none.
     @functools.cache

@@ -154,6 +154,17 @@ class Update(abc.ABC):
         """The update whose fit to all the rows gives the rate and the rows' weights."""
         return self
 
+    def _bind(self, model: Model, rows: Rows, record: Record) -> Problem:
+        """Bind a model to its rows, in the form that suits the update best."""
+        return model._bind(rows, record)
+
+    def _fit_effects(self, problem: Problem, record: Record) -> Problem:
+        """The problem with its absorbed fixed effects fitted as this update needs them."""
+        raise ModelError(
+            f"{self!r} takes no fixed effects after a bar. Use Calibrated(), Robust(), Bayes(), Power, Gibbs, "
+            "Bootstrap or Bagged, or write the effects as predictors, as in y ~ x + factor(g)."
+        )
+
     @property
     def _stated_loss(self) -> Loss | None:
         """The loss that the update was given, if it takes one."""

@@ -11,14 +11,16 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 import pandas as pd
 
+from postbayes._data.rows import Rows
 from postbayes._engines.run import Run
 from postbayes._engines.runtime.compiling import on_device
+from postbayes._engines.runtime.record import Record
 from postbayes._errors import FitError, ModelError
-from postbayes._models.model import Capability
+from postbayes._models.model import Capability, Model
 from postbayes._models.problem import ExactPosterior, Problem
 from postbayes._models.regression import stand_ins
 from postbayes._models.regression.linear import Linear
-from postbayes._objective import mode_search, passes, propriety, sampling
+from postbayes._objective import effects, mode_search, passes, propriety, sampling
 from postbayes._objective.closed_forms import Quadratic
 from postbayes._objective.mode_search import PosteriorModes
 from postbayes._objective.objective import Objective, has_useful_mode
@@ -62,6 +64,9 @@ class Bayes(Update):
         needs = (Need(_SAMPLED_OR_EXACT, "Bayes()"), Need(Capability.LIKELIHOOD, "Bayes()"), _FEW_MODES)
         return Requirements(needs, needs_only_sums=True)
 
+    def _fit_effects(self, problem: Problem, record: Record) -> Problem:
+        return effects.fit_effects(problem, Log(), record)
+
     def _run(self, problem: Problem, run: Run) -> Outcome:
         return _tempered(problem, 1.0, run)
 
@@ -85,6 +90,10 @@ class Power(Update):
         fitted_by = Capability.PARAMETERS if isinstance(self.rate, Rate) else _SAMPLED_OR_EXACT
         needs = (Need(fitted_by, repr(self)), Need(Capability.LIKELIHOOD, "Power"), _FEW_MODES)
         return Requirements(needs, needs_only_sums=_needs_only_sums(Log(), self.rate))
+
+    def _fit_effects(self, problem: Problem, record: Record) -> Problem:
+        _refuse_rule_beside_effects(self.rate)
+        return effects.fit_effects(problem, Log(), record)
 
     def _run(self, problem: Problem, run: Run) -> Outcome:
         return _tempered(problem, self.rate, run)
@@ -134,6 +143,16 @@ class Gibbs(Update):
         needs = (Need(Capability.PARAMETERS, repr(self)), _FEW_MODES, Need.of_loss(self.loss))
         return Requirements(needs, needs_only_sums=_needs_only_sums(self.loss, self.rate))
 
+    def _bind(self, model: Model, rows: Rows, record: Record) -> Problem:
+        is_calibrated = not isinstance(self.rate, float) and _needs_only_sums(self.loss, self.rate)
+        if is_calibrated and effects.takes_loss(self.loss):
+            return model._bind_absorbing(rows, record, by_likelihood=self.loss._is_log_loss)
+        return model._bind(rows, record)
+
+    def _fit_effects(self, problem: Problem, record: Record) -> Problem:
+        _refuse_rule_beside_effects(self.rate)
+        return effects.fit_effects(problem, self.loss, record)
+
     def _run(self, problem: Problem, run: Run) -> Outcome:
         return _gibbs(problem, self.loss, Default() if self.rate is None else self.rate, run)
 
@@ -172,7 +191,17 @@ class Robust(Update):
     def _requires(self) -> Requirements:
         return Requirements((Need(_SAMPLED_OR_EXACT, "Robust()"), _FEW_MODES), needs_only_sums=True)
 
+    def _bind(self, model: Model, rows: Rows, record: Record) -> Problem:
+        return model._bind_absorbing(rows, record, by_likelihood=True)
+
+    def _fit_effects(self, problem: Problem, record: Record) -> Problem:
+        if _has_binary_effects(problem):
+            return effects.fit_effects(problem, Beta(), record)
+        return effects.fit_effects(problem, Log(), record, is_robust=True)
+
     def _run(self, problem: Problem, run: Run) -> Outcome:
+        if _has_binary_effects(problem):
+            return _gibbs(problem, Beta(), Default(), run)
         if problem.exact is not None:
             return _exact_outcome(problem.exact.condition(run, robust=True), 1.0)
         if not problem.has_density:
@@ -180,6 +209,20 @@ class Robust(Update):
             run.record.note(f"The model has no likelihood, so Robust() uses the loss {loss!r}.")
             return _gibbs(problem, loss, Default(), run)
         return _gibbs(problem, Beta(), Default(), run, is_robust=True)
+
+
+def _has_binary_effects(problem: Problem) -> bool:
+    """Whether there are fixed effects on binary rows, which have no gross errors and no noise to shrink."""
+    return problem.profile is not None and problem.profile.panel.family.is_binary
+
+
+def _refuse_rule_beside_effects(rate: float | Rate | None) -> None:
+    """Refuse a rule that reweights or predicts single rows, since the effects would not follow."""
+    if isinstance(rate, Rate) and not rate._needs_only_sums:
+        raise ModelError(
+            f"{rate!r} does not allow for what fixed effects take of the noise. Use Calibrated() or "
+            "rates.Sandwich(), or give a number as the rate."
+        )
 
 
 def _robust_without_likelihood(problem: Problem) -> Loss:
@@ -248,6 +291,8 @@ def _gibbs(problem: Problem, loss: Loss, rate: float | Rate, run: Run, *, is_rob
     mode_search.check_fence(task, objective, theta)
     propriety.check_integrals(task, theta[:: max(1, len(theta) // 3)])
     propriety.check_spikes(task, typical[0])
+
+    effects.check_dummies(problem, draws.values, run.record)
 
     values, with_tails = draws.values, None
     if posterior.calibration.tails is not None:

@@ -207,7 +207,8 @@ class Evaluator:
         if len(factor.levels) > factors.MAX_LEVELS:
             raise DataError(
                 f'"{node.name}" has {len(factor.levels):,} levels, and the limit is {factors.MAX_LEVELS:,}. '
-                f"Use a group term such as (1|{node.text}), merge its levels or leave it out."
+                f"Use a group term such as (1|{node.text}), absorb it as in y ~ x | {node.text}, merge its levels or "
+                "leave it out."
             )
         return factor
 

@@ -12,11 +12,12 @@ Files keep the saved layout for ever, so a change to one of these entries needs 
     empty_cells   only if there are any: {"a:b": [position among all the cells, with b changing fastest, ...]}
     coefficients  the names of the matrix's columns, which reading must arrive at again
     groups        [{"factor": text, "names": [...], "levels": [...], "correlated": true or false}, ...]
+    absorbed      only if there are any: [{"factor": text, "levels": [...], "tags": [...]}, ...]
 """
 
 import copy
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
@@ -24,15 +25,23 @@ from typing import Any, TypeVar
 import numpy as np
 import pandas as pd
 
+from postbayes._data.absorbed.links import link_tags
 from postbayes._data.formulas.contrasts import Coding, Values, check_size, describe_empty_cells
 from postbayes._data.formulas.evaluation import Columns, Evaluator, FormulaState
 from postbayes._data.formulas.factors import Factor, cross
-from postbayes._data.formulas.formula import Expansion, Formula, RightSide, expand_formula, require_variables
+from postbayes._data.formulas.formula import (
+    Expansion,
+    Formula,
+    RightSide,
+    expand_formula,
+    require_variables,
+    term_name,
+)
 from postbayes._data.formulas.functions import BASES, CONSTANTS, FACTORS, bind_arguments, names_read
 from postbayes._data.formulas.syntax import Node
 from postbayes._data.formulas.transforms import State, basis_width
 from postbayes._data.tables import as_table
-from postbayes._errors import DataError, Error, ModelError, listing
+from postbayes._errors import DataError, Error, ModelError, listing, plural
 
 _VERSION = 1
 _DTYPES = {"number": float, "boolean": bool, "category": "category"}
@@ -73,6 +82,21 @@ class GroupRows:
 
 
 @dataclass(frozen=True)
+class AbsorbedTerm:
+    """A factor whose fixed effects are absorbed.
+
+    Attributes:
+        factor: Its name, such as `state` or `a:b`.
+        levels: The fitted levels.
+        tags: Their `link_tags`; empty if all the levels are linked.
+    """
+
+    factor: str
+    levels: tuple[str, ...]
+    tags: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
 class Matrices:
     """A formula's arrays for n rows.
 
@@ -83,6 +107,8 @@ class Matrices:
         offset: The sum of the `offset()` terms.
         groups: One for each of the formula's group terms.
         factors: Each categorical or boolean predictor outside the group terms, by name.
+        absorbed: For each absorbed factor, each row's position in its levels followed by those in `new_levels`.
+        new_levels: For each, the levels that were not fitted.
     """
 
     x: np.ndarray
@@ -91,6 +117,8 @@ class Matrices:
     offset: np.ndarray | None
     groups: tuple[GroupRows, ...]
     factors: dict[str, pd.Categorical]
+    absorbed: tuple[np.ndarray, ...] = ()
+    new_levels: tuple[tuple[str, ...], ...] = ()
 
 
 class FittedFormula:
@@ -102,6 +130,7 @@ class FittedFormula:
         intercept: Whether the model has an intercept.
         columns: The table's columns that the right side reads.
         groups: The group terms.
+        absorbed: The factors of the fixed effects, which take the intercept's place.
     """
 
     def __init__(self, expansion: Expansion, state: FormulaState, groups: tuple[GroupTerm, ...] = ()) -> None:
@@ -110,9 +139,10 @@ class FittedFormula:
         self._codings: list[Coding] = []  # One for each of `RightSide.sums`, made when rows are first built.
         self.formula = expansion.text
         self.response = expansion.left.name
-        self.intercept = expansion.right.fixed.intercept
+        self.intercept = expansion.right.fixed.intercept and not expansion.right.absorbed
         self.columns = self._without_constants(expansion.right_names)
         self.groups = groups
+        self.absorbed: tuple[AbsorbedTerm, ...] = ()
 
     def __repr__(self) -> str:
         return f"FittedFormula({self.formula!r})"
@@ -127,6 +157,7 @@ class FittedFormula:
         frequency: np.ndarray | None = None,
         states: Mapping[str, State] | None = None,
         must_vary: bool = True,
+        absorbs: Callable[[str, int], bool] | None = None,
     ) -> tuple["FittedFormula", Matrices]:
         """Learn levels, centres and knots from a table, and build its matrices.
 
@@ -137,6 +168,7 @@ class FittedFormula:
             frequency: How many times each row counts: whole numbers, at least 1.
             states: What calls such as `scale(x)` have learnt already, from a table of which this is a part.
             must_vary: Whether to refuse a column that is constant in these rows.
+            absorbs: Says, from its name and its number of levels, whether to absorb a factor that is a term by itself.
 
         Raises:
             DataError: If the table does not suit the formula.
@@ -152,9 +184,24 @@ class FittedFormula:
         state = FormulaState({name: columns.kind(name) for name in used}, states=dict(states or {}))
         frequency = None if frequency is None else np.asarray(frequency, dtype=float)
         evaluator = Evaluator(columns, state, learning=True, frequency=frequency)
+        if absorbs is not None and expansion.right.fixed.intercept and not expansion.right.groups:
+            with np.errstate(all="ignore"):
+                factors = {
+                    node.name: evaluator.observed_factor(node) for node in expansion.right.lone_variables
+                }
+            expansion = expansion.absorbing(
+                [name for name, factor in factors.items() if factor and absorbs(name, len(factor.present()))]
+            )
         fitted = cls(expansion, state)
+        fitted.absorbed = tuple(AbsorbedTerm(term_name(term), ()) for term in expansion.right.absorbed)
         matrices = fitted._build(evaluator, table.index, response=True, trials=True, must_vary=must_vary)
+        fitted._add_absorbed_levels(matrices)
         return fitted, matrices
+
+    @property
+    def is_absorbed_by_default(self) -> bool:
+        """Whether there are absorbed factors although the formula has no bar."""
+        return bool(self.absorbed) and not Formula(self.formula).has_fixed_effects
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -183,7 +230,8 @@ class FittedFormula:
         if response:
             variables.append(self._expansion.left.value.bare())
         for group in right.groups:
-            variables += [*group.effects.variables, *group.factor]
+            variables += group.effects.variables
+        variables += right.grouping_variables
 
         categorical = self._state.categorical_columns
         labels: dict[str, set[str]] = {}
@@ -219,7 +267,26 @@ class FittedFormula:
             replace(term, levels=term.levels + rows.new)
             for term, rows in zip(self.groups, matrices.groups, strict=True)
         )
+        extended._add_absorbed_levels(matrices)
         return extended, matrices
+
+    def require_fitted_effects(self, built: Matrices, index: pd.Index) -> None:
+        """Refuse rows for which the fixed effects are not known. `index` labels them."""
+        for term, codes, new in zip(self.absorbed, built.absorbed, built.new_levels, strict=True):
+            if new:
+                is_new = codes >= len(term.levels)
+                raise DataError(
+                    f'"{term.factor}" has {listing(new, 4)} in {plural(int(is_new.sum()), "row")} (first: row '
+                    f"{index[is_new.argmax()]}), which the fitted rows did not have, so there is no fixed effect for "
+                    f"it. Add rows of that level with update, or fit the group term (1|{term.factor}) instead."
+                )
+        is_unlinked = self._are_unlinked(built.absorbed, len(index))
+        if is_unlinked.any():
+            raise DataError(
+                f"No chain of fitted rows links the levels of {listing(term.factor for term in self.absorbed)} in "
+                f"{plural(int(is_unlinked.sum()), 'row')} (first: row {index[is_unlinked.argmax()]}), so the fit says "
+                "nothing of the sum of their effects."
+            )
 
     @property
     def plain_columns(self) -> list[str]:
@@ -238,7 +305,9 @@ class FittedFormula:
         crossings = [crossing for coding in self._codings for crossing in coding.empty_cells]
         variables = dict.fromkeys(variable for crossing in crossings for variable in crossing)
         values = {variable: evaluator.predictor(variable) for variable in variables}
-        return np.any([coding.in_empty_cells(values, len(table)) for coding in self._codings], axis=0)
+        is_empty = np.any([coding.in_empty_cells(values, len(table)) for coding in self._codings], axis=0)
+        codes, _ = self._build_absorbed(evaluator)
+        return is_empty | self._are_unlinked(codes, len(table))
 
     def to_json(self) -> dict[str, Any]:
         """The fitted formula as plain lists, dicts, text and numbers, in the layout that this module describes."""
@@ -257,6 +326,11 @@ class FittedFormula:
         }
         if not state.empty_cells:
             del stored["empty_cells"]
+        if self.absorbed:
+            stored["absorbed"] = [
+                {"factor": term.factor, "levels": list(term.levels), "tags": list(term.tags)}
+                for term in self.absorbed
+            ]
         return stored
 
     @classmethod
@@ -272,7 +346,12 @@ class FittedFormula:
             groups = tuple(_group_from_json(group) for group in _expect(stored["groups"], list))
             text, others = _expect(stored["formula"], str), _expect_names(stored["dot"])
             names = _expect_names(stored["coefficients"])
-            fitted = cls(expand_formula(text, others), state, groups)
+            absorbed = tuple(map(_absorbed_from_json, _expect(stored.get("absorbed", []), list)))
+            factors = [term.factor for term in absorbed]
+            fitted = cls(expand_formula(text, others).absorbing(factors), state, groups)
+            if factors != list(map(term_name, fitted._expansion.right.absorbed)):
+                raise ValueError("its fixed effects do not match its formula")
+            fitted.absorbed = absorbed
             # Building no rows uses every stored level and number, and so shows up any that are amiss.
             no_rows = {name: pd.Series([], dtype=_DTYPES[kind]) for name, kind in state.kinds.items()}
             fitted.build(pd.DataFrame(no_rows), response=True)
@@ -351,7 +430,35 @@ class FittedFormula:
             value = values[variable]
             if isinstance(value, Factor):
                 factors[variable.name] = value.to_categorical()
-        return Matrices(x, y, trial_counts, offset, groups, factors)
+        return Matrices(x, y, trial_counts, offset, groups, factors, *self._build_absorbed(evaluator))
+
+    def _build_absorbed(
+        self, evaluator: Evaluator
+    ) -> tuple[tuple[np.ndarray, ...], tuple[tuple[str, ...], ...]]:
+        """`Matrices.absorbed` and `Matrices.new_levels`."""
+        codes, new_levels = [], []
+        for term, variables in zip(self.absorbed, self._expansion.right.absorbed, strict=True):
+            factor = cross([evaluator.grouping(variable) for variable in variables], term.factor)
+            new_levels.append(factor.levels if evaluator.learning else factor.unseen(term.levels))
+            codes.append(factor.with_levels(term.levels + new_levels[-1]).codes.astype(np.int64, copy=False))
+        return tuple(codes), tuple(new_levels)
+
+    def _add_absorbed_levels(self, built: Matrices) -> None:
+        """Take on the new levels of all the rows to fit, and learn which levels those rows link."""
+        terms = zip(self.absorbed, built.new_levels, link_tags(built.absorbed), strict=True)
+        self.absorbed = tuple(
+            AbsorbedTerm(term.factor, term.levels + new, tuple(tags.tolist()) if tags.any() else ())
+            for term, new, tags in terms
+        )
+
+    def _are_unlinked(self, absorbed: tuple[np.ndarray, ...], rows: int) -> np.ndarray:
+        """Whether each row has absorbed levels that no chain of fitted rows links."""
+        total = np.zeros(rows, dtype=np.int64)
+        for term, codes in zip(self.absorbed, absorbed, strict=True):
+            if term.tags:
+                total += np.take(term.tags, codes, mode="clip")
+        is_new = [codes >= len(term.levels) for term, codes in zip(self.absorbed, absorbed, strict=True)]
+        return np.any([total != 0, *is_new], axis=0)
 
     def _build_response(self, evaluator: Evaluator, index: pd.Index) -> pd.Series:
         left = self._expansion.left
@@ -463,6 +570,11 @@ def _group_from_json(stored: dict[str, object]) -> GroupTerm:
         levels=_expect_levels(stored["levels"]),
         correlated=_expect(stored["correlated"], bool),
     )
+
+
+def _absorbed_from_json(stored: dict[str, object]) -> AbsorbedTerm:
+    tags = tuple(_expect(tag, int) for tag in _expect(stored["tags"], list))
+    return AbsorbedTerm(_expect(stored["factor"], str), _expect_levels(stored["levels"]), tags)
 
 
 def _expect(value: object, expected: type[Expected]) -> Expected:

@@ -1,14 +1,14 @@
 """A formula before it meets data: its response, and its right side multiplied out into terms.
 
-The operators are those of R and lme4: `a * b` expands to `a`, `b` and `a:b`.
+The operators are those of R and lme4: `a * b` expands to `a`, `b` and `a:b`. Fixed effects follow a bar, as in fixest.
 """
 
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from postbayes._data.formulas.functions import CONSTANTS, FACTORS, MAX_ORDER, literal_value, names_read
 from postbayes._data.formulas.syntax import BACKTICKS, Node, column_node, parse, shorten
@@ -66,16 +66,17 @@ class Group:
     @property
     def factor_name(self) -> str:
         """The name in output of the right of the bar."""
-        return _term_name(self.factor)
+        return term_name(self.factor)
 
 
 @dataclass(frozen=True)
 class RightSide:
-    """Everything to the right of the tilde."""
+    """Everything to the right of the tilde. `absorbed` has the factors of the fixed effects."""
 
     fixed: Terms
     offsets: tuple[Node, ...]
     groups: tuple[Group, ...]
+    absorbed: tuple[Term, ...] = ()
 
     @property
     def sums(self) -> list[Terms]:
@@ -85,7 +86,14 @@ class RightSide:
     @property
     def grouping_variables(self) -> list[Node]:
         """The variables to the right of the bars."""
-        return [variable for group in self.groups for variable in group.factor]
+        factors = [*(group.factor for group in self.groups), *self.absorbed]
+        return [variable for factor in factors for variable in factor]
+
+    @property
+    def lone_variables(self) -> list[Node]:
+        """The variables that are a fixed term by themselves, and enter no other."""
+        uses = Counter(variable for term in self.fixed.terms for variable in term)
+        return [term[0] for term in self.fixed.terms if len(term) == 1 and uses[term[0]] == 1]
 
 
 @dataclass(frozen=True)
@@ -107,6 +115,14 @@ class Expansion:
     removed_names: tuple[str, ...]
     label_names: frozenset[str]
     has_dot: bool
+
+    def absorbing(self, names: Collection[str]) -> Self:
+        """The formula with the `lone_variables` of these names taken from its fixed terms, and absorbed."""
+        right = self.right
+        moved = [(variable,) for variable in right.lone_variables if variable.name in names]
+        fixed = replace(right.fixed, terms=tuple(term for term in right.fixed.terms if term not in moved))
+        absorbed = tuple(dict.fromkeys([*right.absorbed, *moved]))
+        return replace(self, right=replace(right, fixed=fixed, absorbed=absorbed))
 
 
 class Formula:
@@ -134,6 +150,18 @@ class Formula:
     def has_groups(self) -> bool:
         """Whether the formula has a group term."""
         return bool(self._without_dot.right.groups)
+
+    @property
+    def has_fixed_effects(self) -> bool:
+        """Whether the formula has factors after a bar."""
+        return bool(self._without_dot.right.absorbed)
+
+    def refuse_fixed_effects(self, asker: str) -> None:
+        """Raise an error if the formula has fixed effects, which this `asker` cannot take."""
+        if self.has_fixed_effects:
+            raise ModelError(
+                f"{asker} takes no fixed effects after a bar. Write them as predictors, as in y ~ x + factor(g)."
+            )
 
     def columns(self, available: Sequence[str], *, exclude: Collection[str] = ()) -> list[str]:
         """The columns that the formula reads, the response's first.
@@ -196,7 +224,10 @@ def expand_formula(text: str, others: tuple[str, ...]) -> Expansion:
     """Parse, expand and check a formula in which "." stands for the columns `others`."""
     left_tree, right_tree = parse(text)
     left = _read_response(left_tree)
-    right = _expand_right_side(right_tree, others)
+    if right_tree.joins("|") and not _lacks_brackets(right_tree):
+        right = _with_fixed_effects(_expand_right_side(right_tree.parts[0], others), right_tree.parts[1])
+    else:
+        right = _expand_right_side(right_tree, others)
     _check_distinct_groups(right.groups)
 
     predictors = [*right.fixed.variables, *(offset.parts[0] for offset in right.offsets)]
@@ -258,7 +289,7 @@ def _check_distinct_groups(groups: Sequence[Group]) -> None:
             keys = {(frozenset(term), frozenset(group.factor)), (frozenset(term), group.factor_name)}
             if keys & seen:
                 raise ModelError(
-                    f'Two group terms let "{_term_name(term) or "Intercept"}" vary by "{group.factor_name}". '
+                    f'Two group terms let "{term_name(term) or "Intercept"}" vary by "{group.factor_name}". '
                     "Keep one: (x|g) already has an intercept, and (0 + x|g) leaves it out."
                 )
             seen |= keys
@@ -318,6 +349,39 @@ def _expand_right_side(right: Node, others: tuple[str, ...]) -> RightSide:
         else:
             fixed.append(_Summand(is_added, node))
     return RightSide(algebra.expand_sum(fixed), tuple(offsets), tuple(groups))
+
+
+def _lacks_brackets(bar: Node) -> bool:
+    """Whether a bar outside brackets reads as `x + 1|g`, which was surely meant for a group term."""
+    _, *later = _signed_parts(bar.parts[0])
+    return bool(later) and later[-1][0] == "+" and later[-1][1].text == "1"
+
+
+def _with_fixed_effects(right: RightSide, factors: Node) -> RightSide:
+    """Add the factors after a bar. Their effects span a constant, so the terms are coded as beside an intercept."""
+    summands = list(_summands(factors))
+    if right.groups or any(_is_group_term(node) for _, node in summands):
+        raise ModelError(
+            "Group terms such as (1|g) do not go with fixed effects after a bar. Absorb the group too, or name it as "
+            "cluster, or write the fixed effects as predictors: y ~ x + factor(a) + (1|g)."
+        )
+    absorbed = [_combined_factor(node, is_added) for is_added, node in summands]
+    return replace(
+        right, fixed=replace(right.fixed, intercept=True), absorbed=tuple(_by_variables(absorbed).values())
+    )
+
+
+def _combined_factor(node: Node, is_added: bool = True) -> Term:
+    """The variables of one absorbed factor, such as `a`, `a^b` or `a:b`."""
+    node = node.bare()
+    if is_added and node.joins("^", ":"):
+        return _interaction(map(_combined_factor, node.parts))
+    if is_added and node.kind in ("name", "call") and not node.calls("offset"):
+        return (node,)
+    raise ModelError(
+        f'"{shorten(node.text)}" cannot be absorbed. After the bar come factors joined by "+", such as a + b, with a^b '
+        "for the combinations of two. Everything else goes before the bar."
+    )
 
 
 def _summands(node: Node, is_added: bool = True) -> Iterator[_Summand]:
@@ -499,7 +563,8 @@ def _by_variables(terms: Iterable[Term]) -> dict[frozenset[Node], Term]:
     return distinct
 
 
-def _term_name(term: Term) -> str:
+def term_name(term: Term) -> str:
+    """A term's name in output, such as `a:b`."""
     return ":".join(variable.name for variable in term)
 
 

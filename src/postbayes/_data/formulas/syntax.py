@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Literal, NamedTuple
 
 from postbayes._errors import ModelError
@@ -122,6 +123,7 @@ def parse(text: str) -> tuple[Node, Node]:
         )
     parser = _Parser(text.strip())
     kinds = [token.kind for token in parser.tokens[:-1]]
+    _refuse_beyond_fixed_effects(parser.tokens)
     if kinds.count("~") != 1 or "~" in (kinds[0], kinds[-1]):
         raise ModelError(
             f'A formula has a response, one "~" and predictors, as in "y ~ x" or "y ~ 1"; got '
@@ -132,6 +134,25 @@ def parse(text: str) -> tuple[Node, Node]:
     right = parser.read_expression()
     parser.expect("end")
     return left, right
+
+
+def _refuse_beyond_fixed_effects(tokens: "list[_Token]") -> None:
+    """Refuse the rest of fixest's syntax to the right of a bar: varying slopes, and instruments after a second bar."""
+    depth, is_right_side, has_bar = 0, False, False
+    for before, token in pairwise(tokens):
+        is_right_side |= before.kind == "~"
+        if has_bar and depth == 0 and token.kind == "[" and before.kind in ("word", "quoted", ")"):
+            raise ModelError(
+                "Varying slopes such as g[x] cannot be absorbed. Write them before the bar: y ~ x:factor(g) | g."
+            )
+        if is_right_side and depth == 0 and token.kind in ("|", "||"):
+            if has_bar or token.kind == "||":
+                raise ModelError(
+                    "A formula has one bar before its fixed effects, as in y ~ x | a + b, and takes no instruments. "
+                    "A group term goes in brackets, as in y ~ x + (1|g), and clusters are given by cluster=."
+                )
+            has_bar = True
+        depth += (token.kind in ("(", "[")) - (token.kind in (")", "]"))
 
 
 def _nesting_error() -> ModelError:

@@ -47,6 +47,11 @@ class Columns:
     inflation: np.ndarray
     collinear: np.ndarray
 
+    def working(self, coefficients: np.ndarray) -> np.ndarray:
+        """The coefficients of `x`, from those of the user's columns. There must be no intercept."""
+        standard = coefficients * self.scale
+        return standard if self.basis is None else np.linalg.solve(self.basis, standard)
+
 
 class Roles(NamedTuple):
     """What is known of each column besides its values.
@@ -66,7 +71,13 @@ def standardise(
 ) -> Columns:
     """Centre and scale the columns, and find those that repeat each other. Given `roles`, mend ill-conditioning."""
     sample = raw[scales.representatives(frequency, PLACING_ROWS)]
-    centre, scale = centres_and_scales(sample, raw, intercept, frequency)
+    return standardise_by(raw, *centres_and_scales(sample, raw, intercept, frequency), frequency, roles)
+
+
+def standardise_by(
+    raw: np.ndarray, centre: np.ndarray, scale: np.ndarray, frequency: np.ndarray, roles: Roles | None
+) -> Columns:
+    """As `standardise`, with these centres and scales."""
     x = standard_matrix(raw, centre, scale, None)
     products = gram(x, frequency)
     basis = orthogonal_basis(x, products, centre / scale, frequency, roles)

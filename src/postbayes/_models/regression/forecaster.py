@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import equinox as eqx
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
+from postbayes._data.absorbed.demeaning import Levels
 from postbayes._data.formulas import GroupTerm, Matrices
 from postbayes._data.rows import TableOrArrays
 from postbayes._errors import DataError, listing
@@ -17,25 +18,32 @@ from postbayes._models.compiled import Blocks, Site
 from postbayes._models.noise import spread
 from postbayes._models.prediction import Forecast, RegressionForecaster, SpreadVariables
 from postbayes._models.regression.families import FAMILIES, distribution
+from postbayes._models.regression.fitted_effects import FittedEffects
 from postbayes._models.regression.linear import coefficient_names, correlation_names, effect_names, sd_names
 
 
 class _NewRow(eqx.Module):
-    """One new row's distribution under one draw."""
+    """One new row's distribution under one draw. `pool` gives any fixed effects their `FittedEffects.noise`."""
 
     family: str = eqx.field(static=True)
     link: str = eqx.field(static=True)
+    pool: np.ndarray | None = None
 
     def __call__(self, draw: Blocks, row: Blocks) -> tuple[Site, ...]:
         eta = row["x"] @ draw["coefficients"] + row["offset"]
         for effects, (code, z) in zip(draw["effects"], row["groups"], strict=True):
             eta = eta + jnp.sum(z * effects[code])
+        if self.pool is not None:
+            noise = jnp.asarray(self.pool)[row["levels"] + draw["position"]]
+            eta = eta + draw["noise_factor"] * (row["sds"] @ noise)
         return (Site(distribution(self.family, self.link, eta, draw, row["trials"]), row["y"]),)
 
 
 @dataclass(frozen=True)
 class LinearForecaster(RegressionForecaster):
-    """The distribution of new rows under a regression's draws."""
+    """The distribution of new rows under a regression's draws, with its fixed `effects` if it has any."""
+
+    effects: FittedEffects | None = field(default=None, kw_only=True)
 
     def forecast(self, draws: Mapping[str, np.ndarray], new: Any, *, response: bool, seed: int) -> Forecast:
         index, built, rows = self._read_rows(new, response)
@@ -53,11 +61,20 @@ class LinearForecaster(RegressionForecaster):
                     f'"{term.factor}" has levels that are new to the fit: {listing(term_rows.new)}. '
                     "Their effects are drawn from the population of levels."
                 )
-        sites = _NewRow(self.family, self.link)
+        pool = None
+        if self.effects is not None:
+            count = _draw_count(draws)
+            self.design.require_fitted_effects(built, index)
+            pool, sds = self.effects.noise(count, seed)
+            rows |= self._with_fixed_effects(self.effects, sds, built, rows["offset"])
+            values |= {"position": np.arange(count), "noise_factor": self.effects.noise_factors(draws, count)}
+        sites = _NewRow(self.family, self.link, pool)
         return Forecast(sites, values, rows, index, index, self.levels, tuple(dict.fromkeys(warnings)))
 
     def spread_variables(self, forecast: Forecast, new: Any) -> SpreadVariables:
         names, x = self.design.names, forecast.rows["x"]
+        if self.effects is not None:  # The forecast holds the demeaned predictors.
+            x = x + self.effects.loadings.T[forecast.rows["levels"]].sum(axis=1)
         terms = zip(self.design.groups, forecast.rows["groups"], strict=True)
         groups = {term.factor: codes for term, (codes, _) in terms}
         return spread.design_variables(names, x[:, x.shape[1] - len(names) :], groups)
@@ -77,6 +94,20 @@ class LinearForecaster(RegressionForecaster):
             "family": self.family,
             "link": self.link,
             "levels": self.levels,
+            **({} if self.effects is None else {"effects": asdict(self.effects)}),
+        }
+
+    def _with_fixed_effects(
+        self, effects: FittedEffects, sds: np.ndarray, built: Matrices, offset: np.ndarray
+    ) -> Blocks:
+        """The entries of `Forecast.rows` that the effects change or add."""
+        levels = Levels(built.absorbed, tuple(len(term.levels) for term in self.design.absorbed))
+        positions = np.column_stack(levels.by_factor(np.arange(sds.size)))
+        return {
+            "x": built.x - levels.sum_of(effects.loadings).T,
+            "offset": offset + levels.sum_of(effects.at_zero),
+            "levels": positions,
+            "sds": sds[positions],
         }
 
     def _read_rows(self, new: Any, response: bool) -> tuple[pd.Index, Matrices, Blocks]:

@@ -1,6 +1,7 @@
 """The `Regression` model, and how it is bound to a table."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
@@ -34,11 +35,12 @@ from postbayes._models.problem import (
     PlainFormula,
     Problem,
 )
-from postbayes._models.regression import rough_fit
+from postbayes._models.regression import absorbing, rough_fit
 from postbayes._models.regression.design_matrix import Columns, standardise
 from postbayes._models.regression.families import FAMILIES
 from postbayes._models.regression.families.base import Family
 from postbayes._models.regression.families.normal import InverseGammaVariance
+from postbayes._models.regression.fitted_effects import FittedEffects
 from postbayes._models.regression.forecaster import LinearForecaster
 from postbayes._models.regression.linear import (
     Linear,
@@ -50,6 +52,7 @@ from postbayes._models.regression.linear import (
 )
 from postbayes._models.regression.partitions import bind_partitions
 from postbayes._models.regression.priors import NormalInverseGamma, Priors
+from postbayes._models.regression.profile import Profile
 from postbayes._models.regression.rough_fit import RoughFit
 from postbayes._validation import choice
 
@@ -59,7 +62,7 @@ class Regression(FormulaModel):
     """A regression written as an R formula.
 
     Attributes:
-        formula: Such as `"log(price) ~ size + (1|town)"`.
+        formula: Such as `"log(price) ~ size + (1|town)"`, or with fixed effects `"y ~ treated | state + year"`.
         family: The distribution of the response, such as `gaussian`, `student`, `gamma`, `bernoulli`, `binomial`,
             `categorical`, `poisson` or `negative_binomial`. The manual's page on models lists them all.
         link: By default the family's usual one.
@@ -82,6 +85,7 @@ class Regression(FormulaModel):
         Capability.PARAMETERS | Capability.IDENTIFIED | Capability.LIKELIHOOD | Capability.PLAIN_FORMULA
     )
     _settings_key: ClassVar[str | None] = "regression"
+    _absorbs: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         Formula(self.formula)
@@ -102,21 +106,69 @@ class Regression(FormulaModel):
                 f"NormalInverseGamma, not {self.priors!r}."
             )
 
-    def _problem(self, rows: Rows, record: Record, anchors: Anchors | None) -> Problem:
-        """Check the table, build the design, make a rough fit, and choose the priors."""
-        link = self.link or FAMILIES[self.family].links[0]
-        record.choose(model=self.formula, family=self.family, link=link)
-        coded = CodedTable.of(self.formula, self.family, rows, record, anchors)
+    @property
+    def _link(self) -> str:
+        return self.link or FAMILIES[self.family].links[0]
+
+    def _bind_absorbing(self, rows: Rows, record: Record, *, by_likelihood: bool) -> Problem:
+        absorbs, before = absorbing.Choice(FAMILIES[self.family], self.priors), copy.deepcopy(vars(record))
+        try:
+            problem = self._problem(rows, record, None, absorbs)
+            if problem.profile is not None and absorbs.levels:
+                absorbing.refuse_biased(problem.profile, by_likelihood=by_likelihood)
+        except (DataError, ModelError):
+            if not absorbs.may_be_undone(rows):
+                raise
+            vars(record).update(before)
+            return self._bind(rows, record)
+        return problem.with_origin(bind_with_more=partial(self._bind_with_more, rows))
+
+    def _problem(
+        self,
+        rows: Rows,
+        record: Record,
+        anchors: Anchors | None,
+        absorbs: Callable[[str, int], bool] | None = None,
+    ) -> Problem:
+        """Check the table, build the design, and absorb any fixed effects."""
+        record.choose(model=self.formula, family=self.family, link=self._link)
+        coded = CodedTable.of(self.formula, self.family, rows, record, anchors, absorbs)
         coded.check_response(record)
+        if not coded.design.absorbed:
+            return self._assemble(coded, anchors, None, record)
+
+        profile = Profile.of(coded.design, coded.built, coded.y, coded.units, coded.family, self._link)
+        absorbing.report(profile, coded.design, coded.units, record)
+        bind_profile = partial(self._assemble, coded.only(profile.is_fitted, record), anchors)
+        return bind_profile(profile, record).with_origin(bind_profile=bind_profile)
+
+    def _assemble(
+        self, coded: "CodedTable", anchors: Anchors | None, profile: Profile | None, record: Record
+    ) -> Problem:
+        """Make a rough fit and choose the priors, of the table itself or of the regression that its effects leave."""
+        link, data, raw = self._link, coded.data(), coded.built.x
+        if profile is not None:
+            x, offset = profile.columns_and_offset()
+            units = coded.units.with_effects(profile.leverage())
+            coded = replace(coded, built=replace(coded.built, x=x, offset=offset), units=units)
         design, built, frequency = coded.design, coded.built, coded.units.frequency
 
         # A saved fit whose anchors lack this entry keeps the priors of its robust scales, and is never widened.
         held_priors = (rough_fit.UNWIDENED if anchors is None else anchors).get("priors")
         priors = Priors(self.priors, design, self.family, held_priors["scales"] if held_priors else {})
-        columns = standardise(built.x, design.intercept, frequency, priors.roles())
+        if profile is None:
+            columns = standardise(built.x, design.intercept, frequency, priors.roles())
+        else:
+            frequency = frequency * ~profile.set_aside
+            columns = absorbing.standardise(profile, built.x, raw, frequency, priors.roles())
         if anchors is not None:
             columns = rough_fit.anchored_columns(anchors, columns, built.x, frequency)
-        rough = rough_fit.fit_roughly(columns, coded.y, built, frequency, self.family, link, design.intercept)
+        known = None if profile is None else columns.working(profile.coefficients)
+        rough = rough_fit.fit_roughly(
+            columns, coded.y, built, frequency, self.family, link, design.intercept, known
+        )
+        if profile is not None and profile.residual_scale is not None:
+            rough = replace(rough, residual_scale=profile.residual_scale)
         if anchors is not None:
             rough = rough_fit.anchored_fit(anchors, rough)
 
@@ -131,10 +183,10 @@ class Regression(FormulaModel):
         new_anchors = rough_fit.anchors_of(columns, rough) | coded.anchors()
         if held_priors is not None:
             new_anchors["priors"] = {**held_priors, "scales": priors.scales}
-        return Problem(
+        problem = Problem(
             model=model,
             parameters=replace(parameters, improper=tuple(priors.improper)),
-            data=coded.data(),
+            data=data,
             units=coded.units,
             likelihood=replace(
                 coded.likelihood(),
@@ -147,9 +199,11 @@ class Regression(FormulaModel):
             pilot=_pilot(model, rough),
             conjugate=_conjugate_form(linear, design, built),
         )
+        return problem if profile is None else absorbing.with_effects(problem, profile, anchors)
 
     def _bind_columns(self, rows: Rows, record: Record, asker: str) -> Problem:
         family = FAMILIES[self.family]
+        Formula(self.formula).refuse_fixed_effects(asker)
         if (
             not (family.has_normal_noise or family.is_binary)
             or self.link is not None
@@ -165,7 +219,10 @@ class Regression(FormulaModel):
         return Problem.without_parameters(Data((), table, formula=plain), units)
 
     def _obstacle_to_partitions(self) -> str | None:
-        return "that takes no group terms" if Formula(self.formula).has_groups else None
+        formula = Formula(self.formula)
+        if formula.has_fixed_effects:
+            return "that takes no fixed effects"
+        return "that takes no group terms" if formula.has_groups else None
 
     def _read_in_partitions(self, rows: Rows, run: Run, cleanup: ExitStack) -> Rows:
         rows = read_in_partitions(rows, Formula(self.formula), run, cleanup)
@@ -188,7 +245,8 @@ class Regression(FormulaModel):
         if "design" not in stored:
             return None
         design = FittedFormula.from_json(stored["design"])
-        return LinearForecaster(design, stored["family"], stored["link"], stored["levels"])
+        effects = FittedEffects(**stored["effects"]) if design.absorbed else None
+        return LinearForecaster(design, stored["family"], stored["link"], stored["levels"], effects=effects)
 
     def _check_is_saved_model(self, stored: Mapping[str, Any]) -> None:
         if "design" not in stored:
@@ -217,7 +275,15 @@ class CodedTable:
     y: np.ndarray
 
     @classmethod
-    def of(cls, formula: str, family_name: str, rows: Rows, record: Record, anchors: Anchors | None) -> Self:
+    def of(
+        cls,
+        formula: str,
+        family_name: str,
+        rows: Rows,
+        record: Record,
+        anchors: Anchors | None,
+        absorbs: Callable[[str, int], bool] | None = None,
+    ) -> Self:
         """Check and code the rows. The design and the levels are learnt from them, unless the anchors hold them."""
         rows.refuse_factors()
         parsed, family, anchors = Formula(formula), FAMILIES[family_name], anchors or {}
@@ -229,13 +295,26 @@ class CodedTable:
             design, built = FittedFormula.from_json(anchors["design"]).extended(table)
         else:
             copies = units.frequency if "frequency" in rows.side else None
-            design, built = FittedFormula.learn(parsed, table, exclude=rows.reserved, frequency=copies)
+            design, built = FittedFormula.learn(
+                parsed, table, exclude=rows.reserved, frequency=copies, absorbs=absorbs
+            )
         for note in design.notes():
             record.note(note)
         assert built.y is not None
         levels = tuple(anchors.get("levels") or family.learn_levels(built.y, design.response))
         y = family.code(built.y, built.trials, design.response, levels)
         return cls(family, table, units, design, built, levels, y)
+
+    def only(self, is_kept: np.ndarray, record: Record) -> Self:
+        """The table without the rows that its fixed effects count out."""
+        if is_kept.all():
+            return self
+        built, rows = self.built, np.flatnonzero(is_kept)
+        trials = None if built.trials is None else built.trials[rows]
+        factors = {name: factor.take(rows) for name, factor in built.factors.items()}
+        built = Matrices(built.x.T.take(rows, axis=1).T, None, trials, None, (), factors)
+        units = absorbing.remaining_units(self.units, rows, record)
+        return replace(self, table=self.table.take(rows), units=units, built=built, y=self.y[rows])
 
     def check_response(self, record: Record) -> None:
         """Say which level is modelled, and refuse a response that leaves nothing to fit."""
@@ -246,7 +325,8 @@ class CodedTable:
                 f'Family "{family.name}" takes no group terms or offsets. Use the group as a predictor.'
             )
         if not (design.intercept or design.names or design.groups or family.extras):
-            raise ModelError(f'The formula "{design.formula}" leaves no parameter to fit.')
+            advice = " For draws of the effects themselves, write y ~ factor(g)." if design.absorbed else ""
+            raise ModelError(f'The formula "{design.formula}" leaves no parameter to fit.{advice}')
         if y.min() == y.max():
             value = self.levels[int(y[0])] if self.levels else f"{y[0]:.15g}"
             fault = f'"{design.response}" is {value} in every row'

@@ -162,10 +162,12 @@ def fit_roughly(
     family_name: str,
     link: str,
     intercept: bool,
+    known: np.ndarray | None = None,
 ) -> RoughFit:
     """Fit the linearised response by least trimmed squares, then the group effects on what is left.
 
-    Rows of frequency 0 stand for a larger table's rows outside its sample, and serve only if they are rare.
+    Rows of frequency 0 stand for a larger table's rows outside its sample, and serve only if they are rare. The
+    coefficients are not sought if they are `known`.
     """
     family, size = FAMILIES[family_name], columns.x.shape[1]
     if family.is_multinomial:
@@ -176,7 +178,11 @@ def fit_roughly(
         sample = _stratified_sample(sample, built)
 
     response = _Linearised.of(sample, intercept)
-    fit, candidates = _fit_coefficients(sample, response, intercept)
+    if known is None:
+        fit, candidates = _fit_coefficients(sample, response, intercept)
+    else:
+        fit = _Fit(known, response.values - sample.x @ known, response.spread)
+        candidates = known[None] / response.spread
     if sample.groups:
         fit = _fit_groups(sample, response, fit)
 

@@ -22,7 +22,7 @@ from postbayes._models.regression.rough_fit import MAX_ROWS
 from postbayes._models.regression.stand_ins import sampled_rows, select_rows
 from postbayes._objective import mode_search, pilots, propriety
 from postbayes._objective.objective import Objective, has_useful_mode
-from postbayes._objective.robust import leverage, misfit, tails
+from postbayes._objective.robust import levels, leverage, misfit, tails
 from postbayes._objective.robust.misfit import Cause
 from postbayes._objective.robust.residuals import FAR, Band, Residuals
 from postbayes._objective.task import Task, prepare
@@ -35,6 +35,9 @@ _WEAK_PRIOR_RATE = 100.0
 """The rate of the fits made here. The prior then only holds what no row does, and is not blamed on the data."""
 
 _SPIKE = Cause("loss", "the fitted density has a spike, whose few rows would rule the beta loss")
+_FIXED_EFFECTS = Cause(
+    "loss", "the model has fixed effects, around which the beta loss could shrink the noise"
+)
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,10 @@ def robust_task(problem: Problem, run: Run, count: int | None = None) -> tuple[T
 
     If the problem holds only a sample of a table, `count` is the size of the whole.
     """
-    reading, task = read(problem, run, count or problem.count)
+    if problem.profile is None:
+        reading, task = read(problem, run, count or problem.count)
+    else:
+        reading, task = _read_fixed_effects(problem), None
     is_error = np.zeros(len(problem.index), dtype=bool)
     if reading.band is not None:
         is_error = gross_errors(problem, reading.band)
@@ -83,6 +89,8 @@ def robust_task(problem: Problem, run: Run, count: int | None = None) -> tuple[T
 
 def read(problem: Problem, run: Run, count: int) -> tuple[Reading, Task | None]:
     """The reading of a table of `count` rows, and the beta loss's task on the problem's rows if it was needed."""
+    if problem.profile is not None:
+        return _with_misfit(problem, _read_fixed_effects(problem)), None
     reading = _Reader(_sample_of(problem), count).read_ties()
     if reading is not None:
         return reading, None
@@ -90,6 +98,31 @@ def read(problem: Problem, run: Run, count: int) -> tuple[Reading, Task | None]:
     sample = _sample_of(task.problem)
     objective = task.objective.replace(model=sample.model, weights=on_device(sample.scale * sample.frequency))
     return _Reader(sample, count).read(replace(task, problem=sample, objective=objective)), task
+
+
+def _read_fixed_effects(problem: Problem) -> Reading:
+    """The reading of a regression with fixed effects. Its band only sketches the one by which `levels` found errors."""
+    assert problem.profile is not None
+    assert problem.pilot is not None
+    start = problem.pilot.start
+    return Reading(
+        start, _FIXED_EFFECTS, Band(start, np.zeros((0, 0)), *levels.without_errors(problem.profile).cuts)
+    )
+
+
+def _with_misfit(problem: Problem, reading: Reading) -> Reading:
+    """That reading with any way in which the rows depart from the family, unless errors have moved their effects."""
+    assert problem.profile is not None
+    assert reading.band is not None
+    is_error = gross_errors(problem, reading.band)
+    if is_error.any() and problem.profile.is_error is None:
+        return reading
+    sample = _sample_of(problem.with_frequency(problem.frequency * ~is_error))
+    rows = Residuals.at(sample.model, reading.start)
+    if _is_binary(rows):
+        return reading
+    cause = misfit.wrong_shape(rows, sample.frequency) or misfit.uneven_noise(sample, rows, sample.frequency)
+    return replace(reading, cause=cause or reading.cause)
 
 
 def _report(reading: Reading, problem: Problem, record: Record, errors: int | None) -> None:
@@ -155,7 +188,7 @@ class _Reader:
         if problem.pilot is None or problem.likelihood.may_separate:
             return None
         y = problem.y[0]
-        if _common_value(y, frequency) is None:
+        if tails.common_value(y, frequency) is None:
             return None
         rows = Residuals.at(problem.model, problem.pilot.start, with_gradients=has_useful_mode(problem))
         value = self._common_inner_value(rows)
@@ -235,7 +268,7 @@ class _Reader:
 
     def _common_inner_value(self, rows: Residuals) -> float | None:
         """The common value, unless it is common only far out in the predictors, as among bad leverage points."""
-        value = _common_value(rows.y, self.frequency)
+        value = tails.common_value(rows.y, self.frequency)
         if value is None:
             return None
         inner = self.frequency * (self._outlyingness(rows) <= 2 * leverage.OUTER)
@@ -258,23 +291,6 @@ class _Reader:
 def _is_binary(rows: Residuals) -> bool:
     """Whether each row is at one end of its range, so that the noise has no shape to get wrong."""
     return bool(np.all(rows.discrete & (np.maximum(rows.below, rows.above) == 1) & (rows.y <= 1)))
-
-
-def _common_value(y: np.ndarray, frequency: np.ndarray) -> float | None:
-    """A value that a quarter of the rows take, or a 0 that a tenth do, unless it looks like a code for a gap."""
-    sample = y[scales.representatives(frequency, MAX_ROWS)]
-    values, counts = np.unique(sample, return_counts=True)
-    value, share = values[np.argmax(counts)], counts.max() / sample.size
-    if share < 0.25 or counts.max() < 4:
-        value, share = 0.0, np.mean(sample == 0)
-        if share < 0.1 or share * sample.size < 3 or np.mean(sample < 0) > 0.05:
-            return None
-    others = sample[sample != value]
-    if not others.size:
-        return None
-    is_isolated = np.quantile(np.abs(others - value), 0.1) > 1.5 * scales.spread(others) > 0
-    is_code = is_isolated and share < 0.4 and np.unique(others).size > 10
-    return None if is_code else float(value)
 
 
 def _grow_from_best_half(problem: Problem, rows: Residuals, coefficients: int) -> tuple[Residuals, Band]:
@@ -315,6 +331,8 @@ def _log_objective(problem: Problem) -> Objective:
 def gross_errors(problem: Problem, band: Band) -> np.ndarray:
     """Whether each row is present and lies outside the band."""
     count, is_present = len(problem.index), problem.frequency > 0
+    if problem.profile is not None:  # Any rows that pad the table repeat its first ones.
+        return np.resize(levels.without_errors(problem.profile).set_aside, count) & is_present
     if not _is_large(problem):
         return band.errors(problem.model) & is_present
     # The last block wraps around, so that all have one length and share compiled code.

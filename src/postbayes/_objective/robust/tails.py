@@ -132,6 +132,23 @@ def fit_band(
     return replace(band, low=-upper_cut(-studentised, count), high=upper_cut(studentised, count))
 
 
+def common_value(y: np.ndarray, frequency: np.ndarray) -> float | None:
+    """A value that a quarter of the rows take, or a 0 that a tenth do, unless it looks like a code for a gap."""
+    sample = y[scales.representatives(frequency, MAX_ROWS)]
+    values, counts = np.unique(sample, return_counts=True)
+    value, share = values[np.argmax(counts)], counts.max() / sample.size
+    if share < 0.25 or counts.max() < 4:
+        value, share = 0.0, np.mean(sample == 0)
+        if share < 0.1 or share * sample.size < 3 or np.mean(sample < 0) > 0.05:
+            return None
+    others = sample[sample != value]
+    if not others.size:
+        return None
+    is_isolated = np.quantile(np.abs(others - value), 0.1) > 1.5 * scales.spread(others) > 0
+    is_code = is_isolated and share < 0.4 and np.unique(others).size > 10
+    return None if is_code else float(value)
+
+
 def rounding_noise(y: np.ndarray, count: int) -> np.ndarray:
     """So many values of noise that undoes the rounding of these responses, whose ties would look like lumps."""
     step = np.diff(np.unique(y)).min(initial=np.ptp(y))

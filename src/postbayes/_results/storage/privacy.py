@@ -91,6 +91,8 @@ def _judge_by_shapes(result: Result) -> str | None:
     record = result.rows.record
     assert record is not None
     count, formula = saved_row_count(record), result.predictor.formula
+    if formula and formula.absorbed:
+        return "only the rows could show whether one of its fixed effects describes a single row"
     for term in formula.groups if formula else ():
         if 2 * len(term.levels) > count:
             return f'some levels of "{term.factor}" have only one row'
@@ -107,6 +109,8 @@ def _row_with_own_parameter(fitted: Fitted, row_weights: pd.Series) -> str | Non
     weights = np.zeros(len(problem.index))
     weights[problem.units.present] = row_weights.to_numpy()
     weights[weights < _MIN_WEIGHT * weights.max()] = 0
+    if problem.profile is not None and (reason := problem.profile.why_rows_show()):
+        return reason
     if problem.regression is not None:
         return _level_of_one_row(problem, weights) or _row_of_full_leverage(problem, weights * problem.scale)
     return _latent_of_one_row(fitted, problem.units.present) or _latent_of_one_row(fitted, weights > 0)

@@ -15,6 +15,7 @@ from postbayes._errors import DataError, ModelError
 from postbayes._models.model import Capability
 from postbayes._models.problem import Problem
 from postbayes._objective import pilots, propriety
+from postbayes._objective.effects import fit_effects
 from postbayes._objective.task import Task, prepare, refuse_unassigned
 from postbayes._updates.base import Fitted, Need, Outcome, Requirements, Update, outcome_of
 from postbayes._updates.bootstrap import bare, model_errors
@@ -140,6 +141,13 @@ class Bootstrap(Update):
         )
         needs += [Need(Capability.IDENTIFIED, refusal=advice), Need.of_loss(self.loss)]
         return Requirements(tuple(needs), without_sampler="Bootstrap")
+
+    def _fit_effects(self, problem: Problem, record: Record) -> Problem:
+        if self.concentration:
+            raise ModelError(
+                "Pseudo-rows do not go with fixed effects. Use Bootstrap(penalty=1) for a prior."
+            )
+        return fit_effects(problem, self.loss, record)
 
     def _scheme(self) -> Scheme:
         return Scheme(self.penalty, self.concentration, self.base, self.restarts, self.widen)
