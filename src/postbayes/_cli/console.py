@@ -24,7 +24,7 @@ _ARGUMENT = "(?:cluster|time|weights|strata|frequency)"
 _PIECES = {
     "keyword": rf'\b{_ARGUMENT}=(?:"[^"]*"|\[[^\]]*\])?(?P<has_flag> \(--)?',
     "quoted": r'"[^"\n]*"',
-    "phrase": "|".join(map(re.escape, _FLAG_OF_PYTHON)),
+    "phrase": f"(?<!of the )(?<!Fit )(?:{'|'.join(map(re.escape, _FLAG_OF_PYTHON))})",
     "subjects": rf"(?:^|(?<=[.:] )){_ARGUMENT}(?: and {_ARGUMENT})*(?= (?:column|names|does|has|have|makes) )",
     "object": rf"(?:(?<=\bas )|(?<=takes no )){_ARGUMENT}(?=[.:])",
 }

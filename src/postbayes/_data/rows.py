@@ -217,6 +217,8 @@ class Rows:
             data = _concatenate_tables(self.data, more.data)
         else:
             data = _concatenate_arrays(self.data, more.data, lengths)
+            if absent := [column for column in self.reserved if column not in more.data]:
+                raise DataError(f"The new data lack {listing(absent)}, from which the fit took its design.")
 
         self._require_same_arguments(more)
         side = dict(self.side)

@@ -27,7 +27,7 @@ def checked_frequencies(column: pd.Series) -> np.ndarray:
 
 def checked_weights(column: pd.Series) -> np.ndarray:
     """Each row's sampling weight, as a share of the largest."""
-    _refuse_missing("weights", column, "The weight 0 leaves a row out, and so in a table does dropna=True.")
+    _refuse_missing("weights", column, "To leave such rows out, give them the weight 0 or pass dropna=True.")
     values = _as_floats(column)
     is_invalid = ~np.isfinite(values) | (values < 0)
     if is_invalid.any():

@@ -69,6 +69,14 @@ def test_the_values_at_one_position_of_the_first_axis_are_one_unit():
         units_of(two_sites, data, weights=[1, 1, -1, 1])
 
 
+def test_more_rows_must_bring_the_side_columns():
+    rows = Rows.of({"y": np.zeros(3), "w": np.ones(3)}, weights="w")
+
+    assert list(rows.followed_by(Rows.of({"y": [1.0], "w": [2.0]}), [3]).data["w"]) == [1, 1, 1, 2]
+    with pytest.raises(pb.DataError, match='lack "w"'):
+        rows.followed_by(Rows.of({"y": [1.0]}), [3])
+
+
 def test_a_pymc_model_takes_its_design_from_a_table():
     with pm.Model() as model:
         pm.Normal("observed", pm.Normal("mean"), observed=pm.Data("y", np.zeros(200)))
