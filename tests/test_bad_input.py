@@ -135,7 +135,7 @@ MODEL_ERRORS = {
     "strata does not go with time": lambda: gathered(strata=PAIRS, time=ROWS),
     "With time=, give cluster= one column": lambda: pb.fit("y ~ x", TABLE, cluster=["a", "b"], time="t"),
     "frequency makes copies": lambda: gathered(frequency=ONES, time=ROWS),
-    "takes no weights.*Calibrated": lambda: pb.fit("y ~ x", TABLE, pb.Bayes(), weights=ONES),
+    "cannot honour weights.*Calibrated": lambda: pb.fit("y ~ x", TABLE, pb.Bayes(), weights=ONES),
     "The order is": lambda: pb.fit(TABLE, "y ~ x"),
     'Did you mean "draws"': lambda: pb.compare("y ~ x", TABLE, draw=10),
     'plate "rows"': lambda: pb.fit(subsampled, {"y": 0}),

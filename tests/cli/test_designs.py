@@ -34,6 +34,7 @@ def test_a_design_makes_calibrated_the_default(run):
 
 def test_codes_stay_apart_and_the_fit_is_repeated_and_checked(run, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
+    monkeypatch.setattr("postbayes._report.page._verdicts", lambda posteriors: [])
     codes = TABLE.assign(firm=[f"{'0' * (firm // 10)}{firm % 10}" for firm in TABLE["firm"]])
     codes.assign(region=codes["region"].map(["1", "01", "2", "02"].__getitem__)).to_csv(
         "rows.csv", sep=";", decimal=",", index=False

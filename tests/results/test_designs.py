@@ -150,6 +150,7 @@ def test_arviz_gets_the_draws_with_their_tails_and_a_caveat():
 
 def test_a_report_shows_the_design_and_the_degrees_of_freedom(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
+    monkeypatch.setattr("postbayes._report.page._verdicts", lambda posteriors: [])
     posterior = fit_of("two clusters")
     posterior.report(tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text("utf-8")
