@@ -34,7 +34,7 @@ FIT = ("fit", "phones.csv", "calls ~ year")
             "With --time, give --cluster one column",
         ),
         ([*FIT, "--strata", "a", "--time", "year"], "--strata does not go with --time."),
-        ([*FIT, "--weights", "year", "--update", "bayes"], "(--update calibrated)"),
+        ([*FIT, "--weights", "year", "--update", "bayes"], "cannot honour --weights."),
         ([*FIT, "--dates", "dym"], "--dates"),
         ([*FIT, "--sheet", "2"], "--sheet"),
         ([*FIT, "--rate", "0.5"], "--rate applies only with --update power, gibbs,"),

@@ -164,7 +164,8 @@ class Layout(NamedTuple):
 
     def text(self) -> str:
         """The text for Python, with the tables first."""
-        parts = [self.heading, self.estimates.to_string(max_rows=40)]
+        estimates, left_out = display.shortened(self.estimates, {})
+        parts = [self.heading, "\n".join([estimates.to_string(), *left_out])]
         if not self.scores.empty:
             parts += [_SCORES_TITLE, self.scores.to_string()]
         parts += [display.wrapped(lines) for lines in [self.score_remarks, *self.fit_remarks] if lines]
@@ -172,7 +173,12 @@ class Layout(NamedTuple):
 
     def html(self) -> str:
         """The same parts as `text`, for a notebook."""
-        parts = [display.paragraphs([self.heading]), display.Html(self.estimates.to_html(max_rows=40))]
+        estimates, left_out = display.shortened(self.estimates, {})
+        parts = [
+            display.paragraphs([self.heading]),
+            display.Html(estimates.to_html()),
+            display.paragraphs(left_out),
+        ]
         if not self.scores.empty:
             parts += [display.paragraphs([_SCORES_TITLE]), display.Html(self.scores.to_html())]
         parts += [display.paragraphs(lines) for lines in [self.score_remarks, *self.fit_remarks]]
@@ -182,7 +188,7 @@ class Layout(NamedTuple):
         """The paragraphs for the command line, with every parameter, and each table followed by its remarks."""
         return [
             self.heading,
-            self.estimates.to_string(),
+            display.shortened(self.estimates, {}, None)[0].to_string(),
             display.wrapped(line for lines in [*self.fit_remarks, footnotes] for line in lines),
             "" if self.scores.empty else f"{_SCORES_TITLE}\n{self.scores.to_string()}",
             display.wrapped(self.score_remarks),

@@ -26,7 +26,7 @@ _PIECES = {
     "quoted": r'"[^"\n]*"',
     "phrase": f"(?<!of the )(?<!Fit )(?:{'|'.join(map(re.escape, _FLAG_OF_PYTHON))})",
     "subjects": rf"(?:^|(?<=[.:] )){_ARGUMENT}(?: and {_ARGUMENT})*(?= (?:column|names|does|has|have|makes) )",
-    "object": rf"(?:(?<=\bas )|(?<=takes no )){_ARGUMENT}(?=[.:])",
+    "object": rf"(?:(?<=\bas )|(?<=cannot honour )){_ARGUMENT}(?: or {_ARGUMENT})*(?=\.)",
 }
 """What a message says in Python's terms. Quoted text is the user's own, and is matched only to be passed over."""
 _PYTHON = re.compile("|".join(f"(?P<{name}>{pattern})" for name, pattern in _PIECES.items()))

@@ -79,7 +79,7 @@ def shortened(
     if not hidden:
         return table.loc[shown], []
     terms = listing(dict.fromkeys(map(_term_of, hidden)), 4)
-    return table.loc[shown], [f"and {len(hidden):,} more, of {terms}, in .summary()"]
+    return table.loc[shown], [f"and {len(hidden):,} more, of {terms}"]
 
 
 def in_reading_order(names: Sequence[str], info: Info) -> list[str]:
