@@ -1,6 +1,6 @@
 """How often `check` is right, how long it takes, and how much memory it needs.
 
-Run `python benchmarks/checking.py rates`, `speed` or `memory`; `--help` lists the sizes.
+Run `python benchmarks/checking.py rates`, `independence`, `speed` or `memory`; `--help` lists the sizes.
 """
 
 import argparse
@@ -17,9 +17,16 @@ import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 from numpyro.infer import MCMC, NUTS
+from scipy.signal import lfilter
 from scipy.special import expit
 
 import postbayes as pb
+from postbayes._checks.independence import check_independence
+from postbayes._data.rows import Rows
+from postbayes._engines.modes import find_mode
+from postbayes._engines.runtime.compiling import float64
+from postbayes._engines.runtime.record import Record
+from postbayes._objective.objective import Objective
 
 FORMULA = "y ~ x1 + x2 + x3"
 BOSTON = "log(medv) ~ I(nox^2) + rm + log(lstat) + log(dis) + crim"
@@ -45,13 +52,13 @@ SCENARIOS: dict[str, tuple[str, Response, str | None, str | None]] = {
         "gaussian",
         lambda rng, eta, x1: rng.normal(eta, np.sqrt(0.2 + 0.8 * x1**2)),
         "A1",
-        "Gibbs(Log())",
+        "Calibrated()",
     ),
     "overdispersed": (
         "poisson",
         lambda rng, eta, x1: rng.negative_binomial(2, 2 / (2 + np.exp(eta))),
         "A1",
-        "Gibbs(Log())",
+        "Calibrated()",
     ),
     "outliers": ("gaussian", with_outliers, "A1", "Robust()"),
     "conflicting prior": ("gaussian", noisy, "A2", None),
@@ -59,7 +66,7 @@ SCENARIOS: dict[str, tuple[str, Response, str | None, str | None]] = {
         "gaussian",
         lambda rng, eta, x1: eta + rng.exponential(size=len(eta)) - 1,
         "A1",
-        "Gibbs(Log())",
+        "Calibrated()",
     ),
 }
 
@@ -134,6 +141,65 @@ def rates(options: argparse.Namespace) -> None:
             print(measure_rates(name, rows, options), flush=True)
 
 
+# Independence. Every table has 200 rows: 20 firms over 10 years, or one series.
+
+FIRM, YEAR = np.divmod(np.arange(200), 10)
+SORT_KEYS = (["x"], ["y"], ["z"], ["kind"], ["kind", "y"], ["kind", "z"])
+
+
+def autoregression(rng: np.random.Generator, rho: float, series: int = 1) -> np.ndarray:
+    values = rng.normal(size=(series, 200 // series))
+    values[:, 0] /= np.sqrt(1 - rho**2)
+    return lfilter([1], [1, -rho], values).ravel()
+
+
+def line_with(rng: np.random.Generator, noise: np.ndarray, **columns: object) -> pd.DataFrame:
+    x = autoregression(rng, 0.7)
+    return pd.DataFrame({"x": x, "y": x + noise, **columns})
+
+
+def sorted_table(rng: np.random.Generator) -> pd.DataFrame:
+    z, kind = rng.normal(size=200), rng.choice(list("abcd"), 200)
+    table = line_with(rng, z + (kind == "a") + rng.normal(size=200), z=z, kind=kind)
+    return table.sort_values(SORT_KEYS[rng.integers(len(SORT_KEYS))], ascending=rng.random() < 0.5)
+
+
+DEPENDENCE: dict[str, Callable[[np.random.Generator], pd.DataFrame]] = {
+    "clean, with a firm and a year": lambda rng: line_with(rng, rng.normal(size=200), firm=FIRM, year=YEAR),
+    "clean, skewed and uneven, with a date and an id": lambda rng: line_with(
+        rng,
+        (rng.exponential(size=200) - 1) * rng.lognormal(0, 0.5, 200),
+        date=pd.date_range("2020", periods=200),
+        id=rng.integers(0, 40, 200),
+    ),
+    "clean and sorted": sorted_table,
+    "AR(0.3), with a time": lambda rng: line_with(rng, autoregression(rng, 0.3), t=range(200)),
+    "AR(0.7), in row order": lambda rng: line_with(rng, autoregression(rng, 0.7)),
+    "firms with a fifth of the variance": lambda rng: line_with(
+        rng, rng.normal(0, 0.5, 20)[FIRM] + rng.normal(size=200), firm=FIRM
+    ),
+    "firms with half of the variance": lambda rng: line_with(
+        rng, rng.normal(size=20)[FIRM] + rng.normal(size=200), firm=FIRM
+    ),
+}
+
+
+def independence(options: argparse.Namespace) -> None:
+    """False alarms and power of the two tests of independence, on the residuals of a fit's mode."""
+    print(f"{options.sets} data sets a line\n\n| Data | Alarms |\n|---|---|")
+    for number, (name, make_table) in enumerate(DEPENDENCE.items()):
+        alarms = 0
+        for seed in range(options.first_seed, options.first_seed + options.sets):
+            model = pb.Regression("y ~ x")
+            rows = model._read(Rows.of(make_table(np.random.default_rng([seed, number]))))
+            with float64():
+                problem = model._bind(rows, Record())
+                theta = find_mode(Objective.of(problem), problem.pilot.start).theta
+                findings = check_independence(problem, rows, theta, None).findings
+            alarms += any(finding.is_alarm for finding in findings)
+        print(f"| {name} | {alarms / options.sets:.1%} |", flush=True)
+
+
 def best_time(work: Callable[[], object]) -> tuple[float, float]:
     """The least wall and CPU seconds of three runs, after one that compiles."""
     times = []
@@ -192,7 +258,7 @@ def memory(options: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["rates", "speed", "memory"])
+    parser.add_argument("part", choices=["rates", "independence", "speed", "memory"])
     parser.add_argument("--sets", type=int, default=500, help="data sets for each scenario and size")
     parser.add_argument("--draws", type=int, default=2000)
     parser.add_argument("--rows", type=int, nargs="+")
@@ -201,7 +267,7 @@ def main() -> None:
     parser.add_argument("--verbose", action="store_true", help="count the alarms of each check")
     options = parser.parse_args()
     warnings.simplefilter("ignore", pb.FitWarning)
-    {"rates": rates, "speed": speed, "memory": memory}[options.part](options)
+    {"rates": rates, "independence": independence, "speed": speed, "memory": memory}[options.part](options)
 
 
 if __name__ == "__main__":

@@ -47,11 +47,11 @@ def test_without_its_rows_a_fit_is_checked_as_far_as_it_can_be(tmp_path):
 
 
 def test_a_fit_that_warned_is_no_pass():
-    posterior = quiet_fit("y ~ x", line(), cluster=np.arange(200))
+    posterior = quiet_fit("y ~ x", line(), pb.Bayes(), cluster=np.arange(200))
 
     result = pb.check(posterior)
 
-    assert (result.ok, result.advice) == (False, None)
+    assert (result.ok, result.advice) == (False, pb.Calibrated())
     assert result.table.query("verdict == 'warn'")["advice"].tolist() == posterior.info["warnings"]
 
 

@@ -18,7 +18,7 @@ from postbayes._checks.predictive import check_dispersion
 from postbayes._engines.runtime.compiling import float64
 from postbayes._objective.leave_out import leave_one_out
 
-CALIBRATED = pb.Gibbs(pb.losses.Log())
+CALIBRATED = pb.Calibrated()
 BREAKS = pb.Regression("breaks ~ wool + tension", family="poisson")
 
 
@@ -185,17 +185,18 @@ def test_a_typing_error_is_an_outlier_even_among_uneven_noise():
     assert (result.outliers, result.advice) == ([5], pb.Robust())
 
 
-def test_dependence_is_seen_once_clusters_are_given():
+def test_the_ratio_follows_the_clusters_that_bayes_ignores():
     cluster = np.arange(200) // 5
     table = with_noise(lambda rng, x: rng.normal(size=40)[cluster] + 0.5 * rng.normal(size=200))
     ols = sm.OLS(table["y"], sm.add_constant(table["x"]))
     clustered = ols.fit(cov_type="cluster", cov_kwds={"groups": cluster, "use_correction": False})
-    posterior = quiet_fit("y ~ x", table, cluster=cluster)
+    posterior = quiet_fit("y ~ x", table, pb.Bayes(), cluster=cluster)
 
     expected = clustered.bse / ols.fit().bse * np.sqrt(200 / 198)
     np.testing.assert_allclose(ratios_of(posterior)[:2], expected, rtol=1e-5)
-    assert pb.check(posterior).advice == CALIBRATED
-    assert pb.check(quiet_fit("y ~ x", table)).ok
+    result = pb.check(posterior)
+    assert repr(result.advice) == "Calibrated()"
+    assert pb.check(quiet_fit("y ~ x", table, result.advice, **result.design)).ok
 
 
 def unit_noise(y, present):

@@ -3,6 +3,8 @@
 `checking` runs the checks, which answer with `findings`. Each tests one assumption of Bayes' rule:
 
 - A1, the model: `model` joins the tests in `information` and `predictive`, which are made on the `ordinary` fit.
+  So are those of `independence`, which takes likely times and units from `columns`, and applies the tests in
+  `correlation` to the `linearised` fit.
 - A2, the prior: `prior`.
 - A3, the computation: in `checking` itself, since it reads only the fit's diagnostics.
 """

@@ -7,16 +7,18 @@ import numpy as np
 import pandas as pd
 
 from postbayes._checks.findings import ASSUMPTIONS, UNCHECKED, WARNED, Check, Finding, Judgement, inapplicable
+from postbayes._checks.independence import given_design
 from postbayes._checks.model import judge_model, judge_network, skip_model
+from postbayes._checks.ordinary import draws_of_objective
 from postbayes._checks.prior import check_prior
 from postbayes._engines.runtime.compiling import float64
 from postbayes._errors import ModelError, listing, plural
 from postbayes._results import display
 from postbayes._results.fitted_rows import Info
 from postbayes._results.posterior import Posterior
-from postbayes._results.result import Result
+from postbayes._results.result import Result, Source
 from postbayes._updates.base import Fitted
-from postbayes._updates.gibbs import Robust
+from postbayes._updates.gibbs import Calibrated, Robust
 from postbayes.losses._base import DISCOUNTED
 
 _NO_ROWS = "it needs the fitted rows, and this fit was loaded without them: use load(path, data=rows)"
@@ -50,7 +52,7 @@ def check(posterior: Posterior) -> Check:
 
     with float64():
         if result.rows.sample is not None:
-            judgement = _judge_sample(result.rows.sample)
+            judgement = _judge_sample(result.rows.sample, result.source)
         elif result.rows.are_available:
             judgement = _judge_with_rows(result, findings)
         else:
@@ -61,8 +63,24 @@ def check(posterior: Posterior) -> Check:
     already_told = " ".join(finding.text for finding in findings if finding.is_alarm)
     warnings = [text for text in result.info["warnings"] if text not in already_told]
     findings += [Finding(WARNED, math.nan, "warn", text, "A3") for text in warnings]
+    advice, design = judgement.advice, judgement.design or given_design(result.source.rows)
+    if advice is None and _ignores_design(result):
+        advice = Calibrated()
     heading = f"Checks of the {display.heading(result.info)[0]}"
-    return Check(tuple(findings), tuple(judgement.outliers), judgement.advice, heading)
+    return Check(tuple(findings), tuple(judgement.outliers), advice, design, heading)
+
+
+def _ignores_design(result: Result) -> bool:
+    """Whether this is Bayes' rule on dependent rows, and nothing is known to keep it from being calibrated."""
+    update, rows = result.source.update, result.rows
+    if (
+        update is None
+        or not update._is_bayes
+        or not result.source.rows.has_design
+        or not result.has_parameters
+    ):
+        return False
+    return not (rows.are_available and rows.fitted("check").task.problem.has_latent_values)
 
 
 def _judge_with_rows(result: Result, earlier: list[Finding]) -> Judgement:
@@ -73,11 +91,11 @@ def _judge_with_rows(result: Result, earlier: list[Finding]) -> Judgement:
     elif any(finding.verdict == "fail" for finding in earlier):
         prior = inapplicable("prior sensitivity", "it reads the draws, which cannot be trusted")
     else:
-        prior = check_prior(fitted, result.draws)
+        prior = check_prior(fitted, draws_of_objective(fitted, result.draws))
 
     problem = fitted.task.problem
     if problem.has_density:
-        model = judge_network(fitted) if problem.parameters.opaque else judge_model(fitted)
+        model = judge_network(fitted) if problem.parameters.opaque else judge_model(fitted, result.source)
     else:
         weights = result.rows.weights()
         model = skip_model("the model has no likelihood to judge the rows by")
@@ -85,9 +103,9 @@ def _judge_with_rows(result: Result, earlier: list[Finding]) -> Judgement:
     return model._replace(findings=[prior, *model.findings])
 
 
-def _judge_sample(sample: Fitted) -> Judgement:
+def _judge_sample(sample: Fitted, source: Source) -> Judgement:
     """Judge a fit by partitions from the random sample of its rows that it keeps."""
-    model, count = judge_model(sample), sample.task.problem.count
+    model, count = judge_model(sample, source), sample.task.problem.count
     text = f"The model was judged on a sample of {plural(count, 'row')}, and outliers are listed only from those."
     note = Finding("rows checked", count, "note", text, "A1", sees_rows=False)
     return model._replace(findings=[*model.findings, note, inapplicable("prior sensitivity", _PARTITIONED)])

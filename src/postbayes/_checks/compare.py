@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
+from scipy.special import stdtrit
 
 from postbayes import losses
 from postbayes._data.rows import SIDE_COLUMNS, Rows
@@ -19,12 +20,14 @@ from postbayes._errors import FitWarning, ModelError, plural, suggestion
 from postbayes._fit import fit, fit_quietly
 from postbayes._models.kinds import as_model
 from postbayes._models.model import Capability, Model
+from postbayes._objective.leave_out import has_cluster_effects
+from postbayes._objective.student_tails import FEW_DF
 from postbayes._results import display
 from postbayes._results.pointwise import predict_left_out
 from postbayes._results.posterior import Posterior
 from postbayes._results.result import Result
-from postbayes._updates.base import Update, check_update
-from postbayes._updates.gibbs import Bayes, Gibbs, Robust
+from postbayes._updates.base import Update, check_update, refusal
+from postbayes._updates.gibbs import Bayes, Calibrated, Gibbs, Robust
 from postbayes._validation import seed_or_new
 
 if TYPE_CHECKING:
@@ -42,24 +45,28 @@ def compare(
     Args:
         model: As for `fit`.
         data: As for `fit`.
-        updates: Maps names to updates; by default `{"Bayes": Bayes(), "Robust": Robust()}`. A model with
-            no likelihood gets the two usual losses for its kind.
+        updates: Maps names to updates; by default `{"Bayes": Bayes(), "Robust": Robust()}`, with `Calibrated()` in
+            place of `Bayes()` if `cluster`, `time`, `weights` or `strata` is given. A model with no likelihood gets
+            the two usual losses for its kind.
         **fit_options: Any keyword arguments of `fit`. All the fits share one seed.
     """
-    if updates is None:
-        updates = _usual_updates(as_model(model))
-    if not isinstance(updates, Mapping) or not updates:
-        raise ModelError(f'updates must be a dict such as {{"robust": Robust()}}, not {updates!r}.')
-    for update in updates.values():
-        check_update(update)
     known = inspect.getfullargspec(fit).kwonlyargs
     for name in fit_options:
         if name not in known:
             raise ModelError(f'compare has no option "{name}". {suggestion(name, ["updates", *known])}')
-    fit_options["seed"] = seed_or_new(fit_options.get("seed"))
-
     about_rows = [name for name in (*SIDE_COLUMNS, "dropna", "factors") if name in fit_options]
     rows = Rows.of(data, **{name: fit_options.pop(name) for name in about_rows})
+    if updates is None:
+        updates = _usual_updates(as_model(model), rows)
+    if not isinstance(updates, Mapping) or not updates:
+        raise ModelError(f'updates must be a dict such as {{"robust": Robust()}}, not {updates!r}.')
+    for update in updates.values():
+        check_update(update)
+    fit_options["seed"] = seed_or_new(fit_options.get("seed"))
+
+    for update in updates.values():
+        if reason := refusal(as_model(model), update, rows=rows):
+            raise ModelError(reason)
     results = {name: fit_quietly(model, rows, update, **fit_options) for name, update in updates.items()}
     for name, result in results.items():
         for message in result.info["warnings"]:
@@ -67,7 +74,7 @@ def compare(
     return Comparison({name: Posterior(result) for name, result in results.items()})
 
 
-def _usual_updates(model: Model) -> dict[str, Update]:
+def _usual_updates(model: Model, rows: Rows) -> dict[str, Update]:
     """The updates to compare if the user names none."""
     if Capability.BARE_ROWS in model._offers:
         raise ModelError("With no model there is no Bayes() to compare with. Name the updates.")
@@ -75,6 +82,8 @@ def _usual_updates(model: Model) -> dict[str, Update]:
         return {"MMD": Gibbs(losses.MMD()), "Energy": Gibbs(losses.Energy())}
     if Capability.UNNORMALISED_DENSITY in model._offers:
         return {"Stein": Gibbs(losses.Stein()), "ScoreMatching": Gibbs(losses.ScoreMatching())}
+    if rows.has_design and Capability.PARAMETERS in model._offers:
+        return {"Calibrated": Calibrated(), "Robust": Robust()}
     return {"Bayes": Bayes(), "Robust": Robust()}
 
 
@@ -91,8 +100,14 @@ class Comparison:
 
     @property
     def table(self) -> pd.DataFrame:
-        """A row for each parameter, and for each update its `mean`, `sd` and 95% `lower` and `upper`."""
-        tables = {name: _estimates(posterior) for name, posterior in self._posteriors.items()}
+        """A row for each parameter, and for each update its `mean`, `sd` and 95% `lower` and `upper`.
+
+        An update with few degrees of freedom for some parameter has a column `df` too.
+        """
+        tables = {
+            name: display.with_few_df(_estimates(posterior), posterior._result.info)
+            for name, posterior in self._posteriors.items()
+        }
         return pd.concat(tables, axis=1, sort=False)
 
     @property
@@ -101,7 +116,8 @@ class Comparison:
 
         `log_score` is the sum of the leave-one-out log predictive densities, and `se` its standard error.
         `difference` is from the best, with the paired `difference_se`. With clusters, whole clusters are left
-        out. A loss that fits no distribution has no row. A robust fit predicts an uncontaminated row, so
+        out. The sums use any sampling weights, scaled to a mean of 1, and the standard errors follow the design.
+        A loss that fits no distribution has no row. A robust fit predicts an uncontaminated row, so
         outliers count heavily against it: this measures prediction, and not the quality of the estimates.
         """
         table, _ = self._scores
@@ -154,10 +170,10 @@ class Layout(NamedTuple):
         for name, posterior in comparison.posteriors.items():
             result = posterior._result
             shown = result.info if with_warnings else {**result.info, "warnings": []}
-            tables[name] = display.rounded(_estimates(posterior))
+            tables[name] = display.table_of(_estimates(posterior), result.info)
             remarks.append([f"{name}: {line}" for line in display.remarks(result.rows.discounted(), shown)])
         info = next(iter(comparison.posteriors.values()))._result.info
-        heading = f"{info['model']}\n{plural(info['rows'], 'row')}; 95% intervals; seed {info['seed']}"
+        heading = f"{info['model']}\n{display.describe_rows(info)}; 95% intervals; seed {info['seed']}"
         estimates = pd.concat(tables, axis=1, sort=False).fillna("")
         scores, score_remarks = comparison._scores
         return cls(heading, estimates, scores.map("{:.1f}".format), score_remarks, remarks)
@@ -215,11 +231,34 @@ def _score_fits(results: Mapping[str, Result]) -> tuple[pd.DataFrame, list[str]]
     if units is None:
         return pd.DataFrame(columns=pd.Index(_SCORE_COLUMNS), dtype=float), remarks
 
-    order = sorted(scores, key=lambda name: -np.nan_to_num(units.frequency @ scores[name], nan=-np.inf))
-    best = scores[order[0]]
     with np.errstate(invalid="ignore"):
-        table = [[*_total(scores[name], units), *_total(scores[name] - best, units)] for name in order]
+        totals = {name: _total(values, units) for name, values in scores.items()}
+        order = sorted(scores, key=lambda name: -np.nan_to_num(totals[name][0], nan=-np.inf))
+        table = [[*totals[name], *_total(scores[name] - scores[order[0]], units)] for name in order]
+    remarks += _remarks_on_design(results[order[0]], units)
     return pd.DataFrame(table, pd.Index(order), pd.Index(_SCORE_COLUMNS)), remarks
+
+
+def _remarks_on_design(result: Result, units: Units) -> list[str]:
+    """What the scores do not show under this design."""
+    remarks = []
+    if result.has_parameters and has_cluster_effects(result.rows.fitted("A score").task.problem):
+        remarks.append(
+            "The clusters have effects of their own, which the others cannot predict. So single rows are left out, "
+            "and the scores are for new rows of the fitted clusters."
+        )
+    if units.period is not None or units.second_cluster is not None:
+        kept = "share its second cluster" if units.period is None else "lie near it in time"
+        remarks.append(
+            f"A row is predicted with the help of rows that {kept}, which flatters the scores a little."
+        )
+    df = min((grouping.rank for grouping in units.groupings), default=FEW_DF)
+    if df < FEW_DF:
+        remarks.append(
+            f"The standard errors have at most {plural(df, 'degree')} of freedom, so a difference needs "
+            f"{stdtrit(df, 0.975):.1f} of them to be clear."
+        )
+    return remarks
 
 
 def _score_rows(result: Result) -> tuple[np.ndarray, Units, list[str]]:
@@ -242,6 +281,9 @@ def _score_rows(result: Result) -> tuple[np.ndarray, Units, list[str]]:
     if "kind" in result.info:  # It is a prediction-centric mixture, and no posterior.
         raise ModelError("its draws cannot be reweighted to leave a row out")
     fitted = result.rows.fitted("A leave-one-out score")
+    profile = fitted.task.problem.profile
+    if profile is not None and not profile.rows.is_least_squares:
+        raise ModelError("its absorbed fixed effects cannot be fitted without a row. Dummies for them can")
     rows, units = predict_left_out(fitted, tails=False, centre=False), fitted.task.problem.units
 
     caveats = []
@@ -249,7 +291,7 @@ def _score_rows(result: Result) -> tuple[np.ndarray, Units, list[str]]:
         caveats.append("the score follows each row's effect on the fit to first order only.")
     unreliable, remote = int(rows.unreliable.sum()), int((rows.remote & ~rows.unreliable).sum())
     if unreliable:
-        unit = "its cluster" if units.is_clustered else "it"
+        unit = "its cluster" if units.is_clustered and not has_cluster_effects(fitted.task.problem) else "it"
         caveats.append(
             f"the score of {plural(unreliable, 'row')} is likely too high, since leaving {unit} out moves the fit "
             "too far to follow by reweighting."
@@ -258,13 +300,21 @@ def _score_rows(result: Result) -> tuple[np.ndarray, Units, list[str]]:
         caveats.append(
             f"the score of {plural(remote, 'row')} far from the fit rests on few draws, and may be too low."
         )
-    return rows.log_score[units.present], units.take(units.present), caveats
+    # Without the row, its fixed effects miss it by 1 / √free times as much, and that has a wider distribution too.
+    scores = rows.log_score if units.effects is None else rows.log_score + np.log(units.effects.free) / 2
+    return scores[units.present], units.take(units.present), caveats
 
 
 def _total(values: np.ndarray, units: Units) -> tuple[float, float]:
-    """The sum over all copies of the rows, and its standard error over independent units."""
-    total, count = float(units.frequency @ values), units.count
-    if count < 2:
+    """The weighted sum over all copies of the rows, and its standard error under the design."""
+    weights = units.design_scale if units.is_weighted else np.ones(values.size)
+    total = float(units.frequency @ (weights * values))
+    if units.count < 2 or not np.isfinite(total):
         return total, np.nan
-    deviations = values - total / units.observations
-    return total, float(np.sqrt(units.score_covariance(deviations[:, None])[0, 0] * count / (count - 1)))
+    deviations = weights * (values - total / (units.frequency @ weights))
+    if not deviations.any():
+        return total, 0.0
+    # Centring costs one of the clusters or rows. The sums of strata and of a series allow for that already.
+    counts = [grouping.count for grouping in units.groupings if not grouping.sums.nnz]
+    count = units.count if units.are_independent else min(counts, default=np.inf)
+    return total, float(np.sqrt(units.score_covariance(deviations[:, None])[0, 0] / (1 - 1 / count)))

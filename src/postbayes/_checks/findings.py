@@ -1,14 +1,14 @@
 """What the checks answer: a `Finding` from each, and the `Check` that gathers and prints them."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import pandas as pd
 
 from postbayes._errors import plural
-from postbayes._results.display import paragraphs, tag, wrapped
+from postbayes._results.display import as_python, paragraphs, tag, wrapped
 from postbayes._updates.base import Update
 
 Verdict = Literal["fail", "warn", "note", "pass", "not applicable"]
@@ -16,12 +16,17 @@ _WORST_FIRST: tuple[Verdict, ...] = ("fail", "warn", "note", "pass", "not applic
 
 SUBJECTS = {"A1": "the model", "A2": "the prior", "A3": "the computation"}
 
+SERIAL = "serial correlation"
+WITHIN_UNITS = "correlation within units"
+
 ASSUMPTIONS = {
     "information ratio": "A1",
     "outlying rows": "A1",
     "influential rows": "A1",
     "predictive checks": "A1",
     "dispersion": "A1",
+    SERIAL: "A1",
+    WITHIN_UNITS: "A1",
     "prior sensitivity": "A2",
     "R-hat": "A3",
     "effective sample size": "A3",
@@ -65,12 +70,38 @@ def inapplicable(check: str, reason: str) -> Finding:
     return Finding(check, math.nan, "not applicable", f"{reason[0].upper()}{reason[1:]}.")
 
 
+class Argument(NamedTuple):
+    """A value for an argument of `fit`, and the Python that spells it."""
+
+    value: Any
+    text: str
+
+    @classmethod
+    def of(cls, given: Any) -> Self:
+        """A column's name, or else an array that the user has."""
+        return cls(given, as_python(given) if isinstance(given, str) else "...")
+
+    @classmethod
+    def pair(cls, first: "Argument", second: "Argument") -> Self:
+        """A list of two columns."""
+        values = [
+            pd.Series(part).to_numpy() if isinstance(part, pd.Index) else part for part, _ in (first, second)
+        ]
+        return cls(values, f"[{first.text}, {second.text}]")
+
+
+def spell(arguments: Mapping[str, Argument]) -> str:
+    """Keyword arguments as a call would have them."""
+    return ", ".join(f"{name}={argument.text}" for name, argument in arguments.items())
+
+
 class Judgement(NamedTuple):
-    """Some findings, the labels of the outlying rows, and the update to fit instead."""
+    """Some findings, the labels of the outlying rows, the update to fit instead, and any other design for it."""
 
     findings: Sequence[Finding]
     outliers: Sequence[Hashable] = ()
     advice: Update | None = None
+    design: Mapping[str, Argument] | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -80,6 +111,7 @@ class Check:
     _findings: tuple[Finding, ...]
     _outliers: tuple[Hashable, ...]
     _advice: Update | None
+    _design: Mapping[str, Argument]
     _heading: str
 
     @property
@@ -107,8 +139,23 @@ class Check:
 
     @property
     def advice(self) -> Update | None:
-        """An update to pass to `fit`; None if none is needed or none helps, as with a conflicting prior."""
+        """An update to pass to `fit`; None if none is needed or none helps, as with a conflicting prior.
+
+        It goes with the arguments in `design`: `fit(model, data, result.advice, **result.design)`.
+        """
         return self._advice
+
+    @property
+    def design(self) -> dict[str, Any]:
+        """The `cluster`, `time`, `weights` and `strata` to pass to `fit`: those that it had, and any that it lacked."""
+        return {name: argument.value for name, argument in self._design.items()}
+
+    @property
+    def _instruction(self) -> str:
+        """What to fit, as a sentence without its full stop."""
+        if self._design:
+            return f"Fit {self._advice!r} with {spell(self._design)}"
+        return f"Fit {self._advice!r} instead"
 
     def __repr__(self) -> str:
         remarks = [f"{label} {text}" for label, text in self._remarks()]
@@ -133,13 +180,16 @@ class Check:
         if blamed:
             subjects = " and ".join(f"{SUBJECTS[assumption]} ({assumption})" for assumption in blamed)
             sentences.append(f"There is a problem with {subjects}.")
+        if any(alarm.check in (SERIAL, WITHIN_UNITS) for alarm in alarms):
+            sentences.append("The rows are not independent.")
         if any(alarm.check == UNCHECKED for alarm in alarms):
             sentences.append("The model could not be checked, and that is no pass.")
         if any(alarm.check == WARNED for alarm in alarms):
             sentences.append("The fit warned of its own result.")
         if self._advice is None:
             return " ".join([*sentences, "The findings below say what can be done."])
-        return " ".join([*sentences, f"Fit {self._advice!r} instead; it is in .advice."])
+        where = ".advice and .design" if self._design else ".advice"
+        return " ".join([*sentences, f"{self._instruction}; it is in {where}."])
 
     def _remarks(self) -> list[tuple[str, str]]:
         """A label and a text for each failure, warning and note."""

@@ -14,6 +14,7 @@ from jax import Array
 from numpy.typing import ArrayLike
 from numpyro.distributions import Distribution
 
+from postbayes._checks.ordinary import draws_of_objective
 from postbayes._engines.runtime.compiling import compiled, float64
 from postbayes._engines.runtime.parallel import block_size, in_blocks
 from postbayes._engines.target import log_densities
@@ -44,7 +45,8 @@ def influence(posterior: Posterior, values: ArrayLike, *, row: Hashable | None =
     is replaced by one at $z$: $-\lambda\, Cov(\theta, \ell(z, \theta) - \bar\ell(\theta))$, with $\bar\ell$
     the mean loss. Multiply by $n$ for the influence function, the slope in the *share* of the data that moves
     to $z$. The prior, the loss's unit and the calibrated widths are held fixed. A curve that keeps rising
-    means that one bad row can move the answer far. Beyond a posterior sd or so it is only a rough guide.
+    means that one bad row can move the answer far. Beyond a posterior sd or so it is only a rough guide. The
+    observation has the sampling weight of its `row`.
 
     Args:
         posterior: A fit that has its rows.
@@ -65,7 +67,7 @@ def influence(posterior: Posterior, values: ArrayLike, *, row: Hashable | None =
     if not isinstance(posterior, Posterior):
         raise ModelError(f"influence takes the Posterior that fit returns, not {type(posterior).__name__}.")
     result = posterior._result
-    fitted, named_draws = result.rows.fitted("influence"), result.draws
+    fitted = result.rows.fitted("influence")
     problem = fitted.task.problem
     if fitted.task.loss._reads_parameters:
         raise ModelError(
@@ -73,6 +75,7 @@ def influence(posterior: Posterior, values: ArrayLike, *, row: Hashable | None =
             "itself. Fit again with the value changed."
         )
     with float64():
+        named_draws = draws_of_objective(fitted, result.draws)
         if not fitted.is_gibbs:
             fitted = _gaussian_at_minimiser(fitted, result)
             named_draws = named_values(problem, fitted.theta)

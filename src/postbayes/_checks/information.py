@@ -37,11 +37,13 @@ class Ratios:
     Attributes:
         names: The parameters.
         values: Their ratios.
+        log_factors: The log of the factor by which each interval is wrong.
         flagged: Whether each lies beyond `TOLERANCE` and beyond chance; None if chance cannot be simulated.
     """
 
     names: list[str]
     values: np.ndarray
+    log_factors: np.ndarray
     flagged: np.ndarray | None
 
 
@@ -64,11 +66,14 @@ def measure_ratios(problem: Problem, estimate: Mode) -> Ratios:
     names, jacobian = parameter_jacobian(problem, estimate.theta, estimate.root)
     scores = Objective.of(problem).scores(units, estimate.theta, estimate.root)
     values = _error_ratios(units, jacobian, scores, np.eye(size))
-    is_beyond = np.abs(np.log(values)) > np.log(TOLERANCE)
+    # Few clusters, strata and fixed effects all make this sandwich small, with no fault of the model.
+    is_two_sided = units.are_independent and units.effects is None
+    log_factors = np.abs(np.log(values)) if is_two_sided else np.log(values)
+    is_beyond = log_factors > np.log(TOLERANCE)
     if not is_beyond.any():
-        return Ratios(names, values, is_beyond)
+        return Ratios(names, values, log_factors, is_beyond)
     if not can_simulate(problem):
-        return Ratios(names, values, None)
+        return Ratios(names, values, log_factors, None)
 
     copies = copies_by_layer(problem)
     arrays: PyTree = on_device((estimate.theta, estimate.root, problem.scale, copies))
@@ -81,8 +86,8 @@ def measure_ratios(problem: Problem, estimate: Mode) -> Ratios:
     )
     null = np.log(null[np.isfinite(null).all(axis=1)])
     if len(null) < count / 2:
-        return Ratios(names, values, None)
-    return Ratios(names, values, is_beyond & (_p_values(np.log(values), null) <= 0.01))
+        return Ratios(names, values, log_factors, None)
+    return Ratios(names, values, log_factors, is_beyond & (_p_values(np.log(values), null) <= 0.01))
 
 
 def _error_ratios(units: Units, jacobian: np.ndarray, scores: np.ndarray, hessian: np.ndarray) -> np.ndarray:

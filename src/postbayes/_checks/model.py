@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from postbayes._checks.findings import ASSUMPTIONS, Finding, Judgement, inapplicable
+from postbayes._checks.findings import ASSUMPTIONS, SERIAL, WITHIN_UNITS, Finding, Judgement, inapplicable
+from postbayes._checks.independence import Dependence, check_independence
 from postbayes._checks.information import TOLERANCE, Ratios, measure_ratios
 from postbayes._checks.ordinary import fit_ordinary, has_sandwich_width, is_bayes
 from postbayes._checks.predictive import can_simulate, check_dispersion, check_residuals
@@ -26,10 +27,12 @@ from postbayes._objective.robust.reading import gross_errors, read
 from postbayes._objective.robust.residuals import Residuals
 from postbayes._objective.task import Task, prepare
 from postbayes._objective.values import tail_areas
+from postbayes._results.result import Source
 from postbayes._updates.base import Fitted, Update
-from postbayes._updates.gibbs import Gibbs, Robust
+from postbayes._updates.gibbs import Calibrated, Gibbs, Robust
 from postbayes._updates.variational.update import Variational
-from postbayes.losses._density import Beta, Log
+from postbayes.losses._base import Loss
+from postbayes.losses._density import Beta
 
 _FEW_ROWS = 60
 _NO_TAIL_AREAS = inapplicable("outlying rows", "the rows' distribution has no tail areas")
@@ -44,12 +47,14 @@ class Diagnosis:
         remedy: A change to the model that would remove it.
         outliers: Whether each row is a gross outlier; None if no row is.
         misses_mean: Whether a loss that describes the bulk would miss the mean, outliers or not.
+        robust_fit: Parameters that the outliers have not moved, if there are outliers.
     """
 
     text: str = ""
     remedy: str = "try another family or more terms"
     outliers: np.ndarray | None = None
     misses_mean: bool = False
+    robust_fit: np.ndarray | None = None
 
 
 class _NextStep(NamedTuple):
@@ -60,7 +65,7 @@ class _NextStep(NamedTuple):
     is_handled: bool = False
 
 
-def judge_model(fitted: Fitted) -> Judgement:
+def judge_model(fitted: Fitted, source: Source) -> Judgement:
     """Test the model on its ordinary fit, and find the one cause behind the alarms."""
     if not fitted.task.problem.y:
         return skip_model("the model is only a prior, so it says nothing about the data")
@@ -72,8 +77,9 @@ def judge_model(fitted: Fitted) -> Judgement:
         return skip_model(f"the model is judged by its ordinary fit, which failed: {str(error).rstrip('.')}")
     problem, theta, estimate = ordinary.task.problem, ordinary.theta, ordinary.estimate
 
-    ratios = None if estimate is None else measure_ratios(problem, estimate)
-    widths = _check_widths(ratios, fitted) if ratios else inapplicable("information ratio", ordinary.refusal)
+    ratios = None if estimate is None or problem.units.is_weighted else measure_ratios(problem, estimate)
+    no_ratios = ordinary.refusal or "with weights, the model has no intervals of its own to compare"
+    widths = _check_widths(ratios, fitted) if ratios else inapplicable("information ratio", no_ratios)
     widths = replace(widths, sees_rows=can_simulate(problem))
     noise = [check_residuals(problem, theta), check_dispersion(problem, theta, estimate)]
 
@@ -95,11 +101,17 @@ def judge_model(fitted: Fitted) -> Judgement:
     leading = [widths, outlying] if diagnosis.outliers is None else [outlying, widths]
     findings = [*leading, *noise, _check_influential(problem.index, left_out, len(theta))]
     outliers = problem.index[is_outlying if diagnosis.outliers is None else diagnosis.outliers].tolist()
-    if not any(finding.is_alarm for finding in findings):
-        return Judgement(findings, outliers)
-    step = _next_step(diagnosis, fitted, ratios)
-    step = step._replace(text=f"{diagnosis.text} {step.text}".strip())
-    return Judgement(_with_next_step(findings, step), outliers, step.advice)
+    can_calibrate, advice = estimate is not None or has_enough_complete_rows(fitted.task), None
+    if any(finding.is_alarm for finding in findings):
+        step = _next_step(diagnosis, fitted, ratios, can_calibrate)
+        step = step._replace(text=f"{diagnosis.text} {step.text}".strip())
+        findings, advice = _with_next_step(findings, step), step.advice
+
+    typical = theta.mean(axis=0) if estimate is None else estimate.theta
+    point = typical if diagnosis.robust_fit is None else diagnosis.robust_fit
+    dependence = check_independence(problem, source.rows, point, diagnosis.outliers)
+    judgement = Judgement(findings, outliers, advice)
+    return _with_dependence(judgement, dependence, fitted, source.update, can_calibrate)
 
 
 def skip_model(reason: str) -> Judgement:
@@ -110,13 +122,17 @@ def skip_model(reason: str) -> Judgement:
 # The findings.
 
 
-def _tail_cutoff(problem: Problem, chance: float = 0.01) -> float:
-    """The tail area that any of the rows falls below, on either side, with this chance (Bonferroni)."""
-    return chance / problem.count / 2
+def _tail_cutoff(problem: Problem, chance: float = 0.01) -> np.ndarray | float:
+    """The tail area that any of the rows falls below, on either side, with this chance (Bonferroni).
+
+    A row of small weight is of a kind that was oversampled, perhaps for being extreme, so it must lie further out.
+    """
+    units = problem.units
+    return chance / problem.count / 2 * (np.minimum(units.design_scale, 1) if units.is_weighted else 1)
 
 
 def _check_widths(ratios: Ratios, fitted: Fitted) -> Finding:
-    name, log_factors = "information ratio", np.abs(np.log(ratios.values))
+    name, log_factors = "information ratio", ratios.log_factors
     is_wrong = log_factors > np.log(TOLERANCE) if ratios.flagged is None else ratios.flagged
     if not is_wrong.any():
         worst = float(ratios.values[np.argmax(log_factors)])
@@ -193,14 +209,14 @@ def diagnose(task: Task, *, has_outlying: bool) -> Diagnosis:
         text, misses_mean = f"{cause.text[0].upper()}{cause.text[1:]}", cause.kind == "shape"
         if is_far.any():
             text += ", but that does not explain those rows."
-            return Diagnosis(text, cause.remedy, is_far, misses_mean)
+            return Diagnosis(text, cause.remedy, is_far, misses_mean, reading.start)
         return Diagnosis(f"{text}.", cause.remedy, misses_mean=misses_mean)
     # With few rows a parameter, a robust fit understates the noise, so its tail areas have to be far smaller.
     chance = 1e-6 if problem.count >= 10 * reading.start.size else 1e-20
     is_extreme = (tail_area < _tail_cutoff(problem, chance)).any()
     has_rival_fit = reading.rival is not None and is_far.sum() > 2
     if is_far.any() and (has_outlying or is_extreme or has_rival_fit):
-        return Diagnosis("The other rows look as the model says.", outliers=is_far)
+        return Diagnosis("The other rows look as the model says.", outliers=is_far, robust_fit=reading.start)
     return Diagnosis()
 
 
@@ -219,7 +235,7 @@ def _may_be_noise(problem: Problem, theta: np.ndarray, is_far: np.ndarray) -> bo
 # The advice.
 
 
-def _next_step(diagnosis: Diagnosis, fitted: Fitted, ratios: Ratios | None) -> _NextStep:
+def _next_step(diagnosis: Diagnosis, fitted: Fitted, ratios: Ratios | None, can_calibrate: bool) -> _NextStep:
     loss, rate = fitted.task.loss, fitted.objective.rate
     misses_mean = loss.bounded and diagnosis.misses_mean
     bulk = f"{loss!r} describes the bulk of the rows, which here is not their mean. " if misses_mean else ""
@@ -233,15 +249,53 @@ def _next_step(diagnosis: Diagnosis, fitted: Fitted, ratios: Ratios | None) -> _
         return _NextStep(text, Robust())
 
     remedy = f"To model the noise itself, {diagnosis.remedy}."
+    is_dependent = not fitted.task.problem.units.are_independent
+    if is_dependent and not diagnosis.text:  # The dependence may be the whole cause.
+        remedy = ""
     if not misses_mean and has_sandwich_width(fitted):
         return _NextStep(f"This fit's intervals are already calibrated for that. {remedy}", is_handled=True)
-    if loss._is_log_loss and ratios and rate < 1 and ratios.values.max() * np.sqrt(rate) <= TOLERANCE:
+    if (
+        loss._is_log_loss
+        and not is_dependent
+        and ratios
+        and rate < 1
+        and ratios.values.max() * np.sqrt(rate) <= TOLERANCE
+    ):
         text = f"The rate of {rate:.3g} already widens the intervals enough. {remedy}"
         return _NextStep(text, is_handled=True)
-    if ratios is None and not has_enough_complete_rows(fitted.task):
+    if not can_calibrate:
         return _NextStep(f"{bulk}This model's intervals cannot be calibrated, so {diagnosis.remedy}.")
-    advice = Gibbs(Log() if loss.bounded else loss)
+    advice = Calibrated() if loss.bounded else _calibrated(loss)
     return _NextStep(f"{bulk}Fit {advice!r}, which calibrates the intervals. {remedy}", advice)
+
+
+def _calibrated(loss: Loss) -> Update:
+    return Calibrated() if loss._is_log_loss else Gibbs(loss)
+
+
+def _with_dependence(
+    judgement: Judgement, dependence: Dependence, fitted: Fitted, update: Update | None, can_calibrate: bool
+) -> Judgement:
+    """Add the findings on independence. An alarm among them names the update that will use the new arguments."""
+    findings, advice, design = dependence.findings, judgement.advice, None
+    alarms = [finding for finding in findings if finding.is_alarm]
+    if alarms and can_calibrate:
+        keeps_update = fitted.is_gibbs and has_sandwich_width(fitted)
+        advice = advice or (update if keeps_update else None) or _calibrated(fitted.task.loss)
+        design, ending = dependence.design, f"{advice!r} will use that."
+    elif fitted.task.problem.has_latent_values:
+        ending = (
+            "Calibrated() will use that only in a model without group terms or other latent values. Leave them out, "
+            "or model the dependence too."
+        )
+    else:
+        ending = "This model's intervals cannot be calibrated as it stands, so no update will use that yet."
+    findings = [
+        replace(finding, text=f"{finding.text} {ending}") if alarms and finding is alarms[-1] else finding
+        for finding in findings
+    ]
+    # Dependence can set off the other alarms, so it leads.
+    return Judgement([*findings, *judgement.findings], judgement.outliers, advice, design)
 
 
 def _discounts(fitted: Fitted, rows: np.ndarray) -> bool:
@@ -286,7 +340,7 @@ def judge_network(fitted: Fitted) -> Judgement:
 
     dispersion = check_dispersion(problem, theta, None)
     findings = [outlying, check_residuals(problem, theta), dispersion]
-    for name in ("information ratio", "influential rows"):
+    for name in ("information ratio", "influential rows", SERIAL, WITHIN_UNITS):
         findings.append(inapplicable(name, "a network's weights are not identified"))
     if not any(finding.is_alarm for finding in findings):
         return Judgement(findings, outliers.tolist())

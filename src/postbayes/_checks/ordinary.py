@@ -113,6 +113,11 @@ def has_sandwich_width(fitted: Fitted) -> bool:
     return bool(adjustment.centre.any() or (adjustment.matrix != np.eye(adjustment.centre.size)).any())
 
 
+def draws_of_objective(fitted: Fitted, reported: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
+    """The named draws that reweighting can use: the user's, or else those from before Student's tails were added."""
+    return reported if fitted.with_tails is None else named_values(fitted.task.problem, fitted.theta)
+
+
 def scalar_parameters(problem: Problem, values: Mapping[str, np.ndarray]) -> tuple[list[str], np.ndarray]:
     """The name of each scalar parameter, and a matrix with a column for each. Derived quantities are left out."""
     coordinates = problem.parameters.coordinates

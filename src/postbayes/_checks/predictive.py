@@ -35,6 +35,7 @@ _STATISTICS = (
     _Statistic("a larger extreme residual", "a smaller extreme residual", 0.0),
     _Statistic("more zeros", "fewer zeros", 0.01),
 )
+_LARGEST = 2
 _MIN_REPLICATES = 64
 _MAX_REPLICATES = 1000
 
@@ -89,12 +90,19 @@ def check_residuals(problem: Problem, theta: np.ndarray) -> Finding:
     name = "predictive checks"
     if not can_simulate(problem):
         return inapplicable(name, "the model gives only a density for its rows, and cannot simulate them")
-    copies = on_device(copies_by_layer(problem))
+    if problem.profile and _share_of_effects(problem) > (
+        0.25 if problem.profile.rows.is_least_squares else 0.05
+    ):
+        return inapplicable(name, "the fixed effects have so few rows each that they distort the residuals")
+    is_weighted = problem.units.is_weighted
+    copies = on_device(copies_by_layer(problem) * (problem.units.design_scale if is_weighted else 1))
     shuffled = theta[np.random.default_rng(0).permutation(len(theta))]
     block, gaps = block_size(copies.size, 2**15, 64), np.zeros((0, len(_STATISTICS)))
     while True:
         seeds = np.arange(len(gaps), len(gaps) + block)
         gaps = np.vstack([gaps, _gaps(problem.model, copies, shuffled[seeds % len(theta)], seeds)])
+        if is_weighted:  # A survey may have sought out extreme rows.
+            gaps[:, _LARGEST] = np.nan
         is_defined = np.isfinite(gaps).all(axis=0)
         if not is_defined.any():
             reason = "the rows are not single numbers with a mean, so they have no residuals"
@@ -122,6 +130,12 @@ def check_residuals(problem: Problem, theta: np.ndarray) -> Finding:
     if matters.any():
         return Finding(name, p_value, "warn", f"{text}.")
     return Finding(name, p_value, "note", f"{text}, but by too little to matter.")
+
+
+def _share_of_effects(problem: Problem) -> float:
+    """The share of the rows' noise that absorbed fixed effects take up."""
+    effects = problem.units.effects
+    return 0.0 if effects is None else 1 - float(effects.free.mean())
 
 
 @compiled
@@ -177,8 +191,10 @@ def check_dispersion(problem: Problem, theta: np.ndarray, estimate: Mode | None)
     """
     # Under a posterior draw, unlike at the estimate, the residuals have lost no degrees of freedom.
     points = thin_draws(theta, 32) if estimate is None else estimate.theta[None]
-    leverage = 0 if estimate is None else estimate.theta.size / problem.count
-    sums = [_dispersion_sums(problem.model, problem.frequency, point) for point in points]
+    copies = problem.units.effective_frequency
+    leverage = 0 if estimate is None else estimate.theta.size / copies.sum()
+    leverage += _share_of_effects(problem)
+    sums = [_dispersion_sums(problem.model, copies, point) for point in points]
     count, pearson, score, information = np.mean(sums, axis=0)
     if not count or leverage >= 1:
         return inapplicable("dispersion", "it is for Poisson counts, and binomial ones of several trials")

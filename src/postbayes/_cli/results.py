@@ -4,6 +4,7 @@ The text leaves out a fit's warnings, which have gone to standard error already.
 """
 
 import re
+import shlex
 import sys
 from pathlib import Path
 
@@ -14,7 +15,6 @@ from postbayes._cli.console import as_csv_text, show, show_csv, show_json, tell,
 from postbayes._report.panels import HOW_TO_INSTALL, has_matplotlib
 from postbayes._results import display
 from postbayes._results.result import Result
-from postbayes._updates.base import Update
 
 _CERTIFIED_FIGURES = ("bound", "risk", "kl", "n", "delta", "holdout_bound", "is_vacuous")
 
@@ -60,11 +60,14 @@ def comparison_json(comparison: "pb.Comparison") -> dict[str, object]:
 def check_text(posterior: pb.Posterior) -> list[str]:
     """Check a posterior, and give the findings with their advice as flags."""
     checks, result = pb.check(posterior), posterior._result
-    findings = repr(checks).replace("; it is in .advice", "")
+    findings = re.sub(r";\s+it\s+is\s+in\s+\.advice(\s+and\s+\.design)?", "", repr(checks))
+    findings = re.sub(
+        r"time=(range|pd\.)\S*\)", "--time and a column that numbers the rows in time", findings
+    )
     parts = [with_flags(re.sub(r"use\s+load\(path,\s+data=rows\)", "name their table after it", findings))]
     if result.rows.are_available and "file" in result.info:
         parts.append(display.explain_row_labels(result.info["file"]))
-    flags = _advice_as_flags(checks.advice)
+    flags = _advice_as_flags(checks)
     if flags:
         parts.append(f"To follow the advice, fit with: {flags}")
     return parts
@@ -79,7 +82,8 @@ def check_json(posterior: pb.Posterior) -> dict[str, object]:
         "outliers": checks.outliers,
         "rows_discounted": 0 if discounted is None else discounted.rows,
         "advice": None if checks.advice is None else repr(checks.advice),
-        "advice_flags": _advice_as_flags(checks.advice),
+        "design": {name: given if _names_columns(given) else None for name, given in checks.design.items()},
+        "advice_flags": _advice_as_flags(checks),
         "info": posterior.info,
     }
 
@@ -145,11 +149,17 @@ def _row_key(*results: Result) -> list[str]:
     return [display.explain_row_labels(info["file"])] if names_rows and "file" in info else []
 
 
-def _advice_as_flags(advice: Update | None) -> str | None:
-    """The flags for the update that `check` advises, if there are any that give it."""
-    flags = {
-        repr(pb.Robust()): "--update robust",
-        repr(pb.Bayes()): "--update bayes",
-        repr(pb.Calibrated()): "--update calibrated",
-    }
-    return flags.get(repr(advice))
+def _advice_as_flags(checks: "pb.Check") -> str | None:
+    """The flags for the update and the design that `check` advises, if there are any that give them."""
+    updates = {repr(pb.Robust()): "robust", repr(pb.Calibrated()): "calibrated"}
+    if repr(checks.advice) not in updates or not all(map(_names_columns, checks.design.values())):
+        return None
+    words = ["--update", updates[repr(checks.advice)]]
+    for name, given in checks.design.items():
+        for column in given if isinstance(given, list) else [given]:
+            words += [f"--{name}", column]
+    return shlex.join(words)
+
+
+def _names_columns(given: object) -> bool:
+    return all(isinstance(part, str) for part in (given if isinstance(given, list) else [given]))

@@ -211,6 +211,14 @@ class Units:
         """`scale` without the factor that fixed effects put in it."""
         return self.scale if self.effects is None else self.scale / self.effects.factor
 
+    @property
+    def effective_frequency(self) -> np.ndarray:
+        """The frequencies times any sampling weights, scaled to add up to Kish's effective number of rows."""
+        if not self.is_weighted:
+            return self.frequency
+        weights = self.frequency * self.design_scale
+        return weights * weights.sum() / (weights @ self.design_scale)
+
     @cached_property
     def row_weights(self) -> np.ndarray:
         """Each row's weight in one copy of its unit."""

@@ -9,12 +9,13 @@ three steps, each for fewer rows than the last, and a block of draws at a time:
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 from jax import Array
 from scipy.special import logsumexp
 
@@ -25,6 +26,7 @@ from postbayes._engines.target import log_densities
 from postbayes._models import distributions
 from postbayes._models.compiled import Site
 from postbayes._models.distributions.properties import closed_forms, innermost
+from postbayes._models.problem import Problem
 from postbayes._objective.objective import Objective, has_useful_mode
 from postbayes._objective.task import Task
 from postbayes.losses._base import by_row
@@ -41,6 +43,8 @@ _MAX_REFITS = 20
 @dataclass(frozen=True)
 class LeftOut:
     """Each row as the others predict it. One copy of the row is left out, or else its whole cluster.
+
+    If the clusters have fixed effects, the others cannot predict one, and so single rows are left out.
 
     Values are NaN for masked rows, and where they do not exist or were not asked for.
 
@@ -95,6 +99,8 @@ def leave_one_out(
         centre: Whether `centre` is.
         refit: Whether to refit rows whose weights cannot be trusted, where that is cheap.
     """
+    if has_cluster_effects(task.problem):
+        task = replace(task, problem=task.problem.with_independent_rows())
     units, count = task.problem.units, len(task.problem.index)
     has_density = task.loss.predictive and not task.problem.model.fixed
     score, tails = score and has_density, tails and has_density
@@ -130,6 +136,19 @@ def leave_one_out(
         unreliable=is_doubtful & ~refitted,
         remote=where_present("score_ess") < 5,
     )
+
+
+def has_cluster_effects(problem: Problem) -> bool:
+    """Whether most rows have a fixed effect that only their own cluster informs."""
+    cluster, regression = problem.units.cluster, problem.regression
+    if cluster is None or regression is None:
+        return False
+    group_terms = {term.factor for term in regression.design.groups}
+    factors = [levels.codes for name, levels in problem.data.groupings.items() if name not in group_terms]
+    if problem.profile is not None:
+        factors += problem.profile.rows.levels.codes
+    clusters = pd.Series(cluster)
+    return any(np.mean(clusters.groupby(codes).transform("nunique") == 1) > 0.5 for codes in factors)
 
 
 def thin_draws(theta: np.ndarray, limit: int) -> np.ndarray:

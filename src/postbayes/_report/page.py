@@ -115,7 +115,7 @@ def _findings(name: str, posterior: Posterior) -> list[Html]:
         worst, summary = "pass", "The checks that could be made found nothing to mend."
     else:
         worst = findings[0]["verdict"]
-        summary = f"Fit {checks.advice!r} instead." if checks.advice else "The findings say what can be done."
+        summary = f"{checks._instruction}." if checks.advice else "The findings say what can be done."
     parts = [tag("h3", _badge(worst), name), tag("p", summary)]
     remarks = items("fail", "warn", "note")
     if remarks:

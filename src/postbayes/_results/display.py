@@ -60,12 +60,17 @@ def markup(summary: pd.DataFrame, discounted: Discounted | None, info: Info) -> 
 
 def table_of(summary: pd.DataFrame, info: Info) -> pd.DataFrame:
     """A fit's summary as text, with the degrees of freedom beside the intervals that have few."""
+    return rounded(with_few_df(summary, info))
+
+
+def with_few_df(summary: pd.DataFrame, info: Info) -> pd.DataFrame:
+    """A summary with a column `df` after its intervals, if any of them has few degrees of freedom."""
     few = few_df(info)
     if not summary.index.isin(list(few)).any():
-        return rounded(summary)
+        return summary
     columns = list(summary.columns)
     columns.insert(columns.index("upper") + 1, "df")
-    return rounded(summary.assign(df=pd.Series(few)).loc[:, columns])
+    return summary.assign(df=pd.Series(few)).loc[:, columns]
 
 
 def shortened(

@@ -15,12 +15,13 @@ import pandas as pd
 from jax import Array
 from scipy.special import bdtrc
 
+from postbayes._data.units import Units
 from postbayes._engines.runtime.compiling import compiled
 from postbayes._errors import DataError, ModelError, plural
 from postbayes._models.compiled import CompiledModel
 from postbayes._models.distributions import centre
 from postbayes._models.noise.learning import Expected, Noise, ObservedRows, learn_noise, sds_differ
-from postbayes._models.noise.spread import Spread, Variables, fit_spread
+from postbayes._models.noise.spread import FEWEST_ROWS, Spread, Variables, fit_spread
 from postbayes._models.prediction import Forecast
 from postbayes._models.problem import Problem
 from postbayes._objective.leave_out import thin_draws
@@ -72,7 +73,7 @@ def count_misses(fitted: Fitted) -> Misses:
     theta = fitted.theta[np.linspace(0, len(fitted.theta) - 1, draw_count).astype(int)]
     below, above = np.mean([tail_areas(problem.model, draw)[:2] for draw in theta], axis=0)
     tail = np.minimum(below, above)
-    frequency = np.where(np.isnan(tail), 0, problem.frequency)
+    frequency = np.where(np.isnan(tail), 0, problem.units.effective_frequency)
     outside = [float(frequency @ (tail < (1 - level) / 2)) for level in _INTERVAL_LEVELS]
     return Misses(
         levels=list(_INTERVAL_LEVELS), outside=outside, rows=[float(frequency.sum())] * len(outside)
@@ -89,7 +90,7 @@ def coverage_warning(misses: Misses, prob: float) -> str | None:
     return (
         f"The model's {level:.0%} prediction intervals cover only {1 - outside / rows:.0%} of the fitted rows. They "
         "use the family's noise, which this fit takes on trust. Use predict(conformal=True), or a family with "
-        "heavier tails or more dispersion. For one number a row, Gibbs(losses.Log()) and Robust() learn the noise."
+        "heavier tails or more dispersion. For one number a row, Calibrated() and Robust() learn the noise."
     )
 
 
@@ -107,6 +108,9 @@ def learn_from_fit(fitted: Fitted) -> Noise | None:
         return None
 
     expected, centre_variance = _expect_fitted_rows(fitted)
+    # The residuals of Normal rows allow for their fixed effects already.
+    if problem.profile is not None and not problem.profile.rows.is_least_squares:
+        centre_variance = centre_variance + (1 - problem.profile.free) * expected.sd**2
     low, high = expected.support
     # A row that can take only one value, as with no trials, says nothing of the noise.
     is_informative = (low < high) & (expected.sd != 0)
@@ -127,11 +131,22 @@ def learn_from_fit(fitted: Fitted) -> Noise | None:
             expected=expected.only(rows),
             centre_variance=centre_variance[rows],
             scores=normal_scores(below[rows], above[rows], is_discrete[rows]),
-            copies=problem.frequency[rows],
+            copies=_copies_for_learning(problem.units.take(rows)),
             is_discounted=is_discounted[rows],
             is_count=bool(is_discrete.all()),
         )
     )
+
+
+def _copies_for_learning(units: Units) -> np.ndarray:
+    """How much each row counts, so that the noise is the population's.
+
+    The few largest weights count as the next does, and that as one row. So nothing that is kept describes one row.
+    """
+    if not units.is_weighted:
+        return units.frequency
+    largest = np.sort(units.design_scale)[-FEWEST_ROWS:][0]
+    return units.frequency * np.minimum(units.design_scale / largest, 1)
 
 
 def interval_table(
@@ -171,7 +186,8 @@ class Residuals:
 
     Attributes:
         values: The residuals, each divided by its row's spread, and by the family's sd if `is_scaled`.
-        copies: How many rows each stands for.
+        copies: How many rows each stands for. Sampling weights are scaled so that a new row of the population
+            counts as 1 on average (Tibshirani, Barber, Candès and Ramdas 2019).
         is_scaled: Whether intervals should widen where the family's noise does, as for counts.
         spread: Where else they should widen, as the residuals themselves show.
         unreliable: The share of rows whose residual may be understated.
@@ -197,10 +213,14 @@ class Residuals:
         if not np.isfinite(values[present]).all():
             raise ModelError("Conformal intervals need a distribution with a mean to measure residuals from.")
 
+        if problem.profile is not None:  # Its fixed effects would miss a row by more if it were left out.
+            values = values / problem.profile.free ** (0.5 if problem.profile.rows.is_least_squares else 1)
+
         expected, _ = _expect_fitted_rows(fitted)
         # A row that can take only one value, as with no trials, says nothing of the noise.
         present &= (expected.sd != 0) | (values != 0)
-        values, expected, copies = values[present], expected.only(present), problem.frequency[present]
+        values, expected = values[present], expected.only(present)
+        copies = problem.units.effective_frequency[present]
 
         is_scaled = has_noise and sds_differ(expected.sd)
         values = values / expected.unit(is_scaled, is_logged=False)
@@ -212,14 +232,15 @@ class Residuals:
 
     def interval_table(self, forecast: Forecast, variables: Variables, prob: float) -> pd.DataFrame:
         """The table that `predict` gives. The ends are the kth residuals from each end, k = ⌊(n + 1)(1 − prob) / 2⌋."""
-        n = int(self.copies.sum())
+        n = int(self.copies.sum() + 1e-9)
         k = math.floor((n + 1) * (1 - prob) / 2 + 1e-9)
         if k == 0:
+            worth = "has" if (self.copies % 1 == 0).all() else "has weights that leave it worth"
             raise DataError(
                 f"A {100 * prob:g}% conformal interval needs at least {math.ceil(2 / (1 - prob) - 1 - 1e-9)} rows, "
-                f"and the fit has {plural(n, 'row')}. Ask for a lower prob."
+                f"and the fit {worth} {plural(n, 'row')}. Ask for a lower prob."
             )
-        low, high = self.values[np.searchsorted(np.cumsum(self.copies), [k, n + 1 - k])]
+        low, high = self.values[np.searchsorted(np.cumsum(self.copies) + 1e-8, [k, n + 1 - k])]
 
         expected = _expect_new_rows(forecast, variables)
         scale = self.spread.at(expected.variables(), len(expected.centre))

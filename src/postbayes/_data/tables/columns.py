@@ -39,7 +39,7 @@ _FEW_LABELS = 12
 """Up to this many different values that resemble numbers, such as "5 mg", pass for labels."""
 
 _BOOLEANS = {"true": True, "false": False}
-_DATE = re.compile(r"(\d{1,4}[-/.]\d\d?[-/.]\d{1,4}|\d\d?[- ][A-Za-z]{3,9}[- ]\d{2,4})([ T]\d\d?:.*)?")
+DATE = re.compile(r"(\d{1,4}[-/.]\d\d?[-/.]\d{1,4}|\d\d?[- ][A-Za-z]{3,9}[- ]\d{2,4})([ T]\d\d?:.*)?")
 
 
 def _find_stray_cell(cells: Sequence[str], counts: np.ndarray, is_numeric: Sequence[bool]) -> int | None:
@@ -483,7 +483,7 @@ def _check_text_is_labels(series: pd.Series, codes: np.ndarray, values: list[obj
                 f'Column "{series.name}" holds numbers stored as text, such as "{excerpt(texts[0])}". '
                 f"Convert them with pandas.to_numeric. {_label_advice(series)}"
             )
-    elif len(filled) > _FEW_LABELS and all(map(_DATE.fullmatch, filled_cells)):
+    elif len(filled) > _FEW_LABELS and all(map(DATE.fullmatch, filled_cells)):
         raise DataError(
             f'Column "{series.name}" holds {len(filled):,} different dates, such as "{filled_cells[0]}". '
             f"For a trend, turn them into numbers, such as the days since a start. {_label_advice(series)}"

@@ -11,10 +11,12 @@ from contextlib import suppress
 
 import pandas as pd
 
+from postbayes._data.tables.columns import DATE
+
 FIRST_ROWS = 200
 
 _MAX_CELLS = 1_000_000
-_FEWEST_COLUMNS = 4
+_FEWEST_COLUMNS = 5
 _MAX_COLUMNS = 40
 
 _UNIT_WORDS = re.compile(
@@ -50,6 +52,13 @@ def sounds_like_time(name: str) -> bool:
     return bool(words) and any(_TIME_WORDS.fullmatch(word) for word in (words[0], words[-1]))
 
 
+def holds_dates(column: pd.Series) -> bool:
+    """Whether a column's type, or else its first cell, is that of a date."""
+    if column.dtype.kind == "M" or isinstance(column.dtype, pd.PeriodDtype):
+        return True
+    return column.dtype.kind == "O" and any(DATE.fullmatch(str(cell)) for cell in column.iloc[:1])
+
+
 def choose_spare(
     names: Sequence[str], taken: Collection[str], rows: int, first_rows: Callable[[str], pd.Series]
 ) -> list[str]:
@@ -65,17 +74,18 @@ def choose_spare(
     promise = {}
     for name in dict.fromkeys(named[:_MAX_COLUMNS] + ends):
         with suppress(TypeError, ValueError):  # Its cells are no single values.
-            promise[name] = _promise(first_rows(name), name in named)
+            promise[name] = _promise(name, first_rows(name))
     return sorted(filter(promise.get, promise), key=lambda name: -promise[name])[:room]
 
 
-def _promise(column: pd.Series, is_named: bool) -> int:
-    """How much a column's first rows promise, from 0 for a mere measurement to 4."""
+def _promise(name: str, column: pd.Series) -> int:
+    """How much a column's name and first rows promise, from 0 for a mere measurement to 5."""
     is_measured = column.dtype.kind == "f" and bool((column.to_numpy(float, na_value=0) % 1).any())
-    if column.dtype.kind == "M" or (is_named and not is_measured):
+    if holds_dates(column) or (sounds_like_unit(name) and not is_measured):
+        return 5
+    if sounds_like_time(name):
         return 4
-    is_sorted = column.is_monotonic_increasing or column.is_monotonic_decreasing
-    if is_sorted or is_named:
+    if column.is_monotonic_increasing or column.is_monotonic_decreasing:
         return 3
     distinct = column.nunique()
     if is_measured or distinct == len(column):
