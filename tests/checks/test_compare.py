@@ -73,6 +73,8 @@ def test_a_survey_is_checked_and_predicted_as_its_population():
     result = pb.check(posterior)
 
     assert set(result.table["verdict"]) == {"pass", "not applicable"}
+    tempered = pb.check(quiet_fit("y ~ x", survey(), pb.Power(1.0), weights="w"))
+    assert (tempered.advice, tempered.design) == (pb.Calibrated(), {"weights": "w"})
     for conformal in (None, True):
         interval = posterior.predict(new[:200], 0.5, conformal=conformal)
         ends = interval[["lower", "upper"]].sub(1 + 2 * new["x"][:200], axis=0).mean()

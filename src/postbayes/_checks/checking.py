@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
 from postbayes._checks.findings import ASSUMPTIONS, UNCHECKED, WARNED, Check, Finding, Judgement, inapplicable
 from postbayes._checks.independence import given_design
-from postbayes._checks.model import judge_model, judge_network, skip_model
+from postbayes._checks.model import calibrated, judge_model, judge_network, skip_model
 from postbayes._checks.ordinary import draws_of_objective
 from postbayes._checks.prior import check_prior
 from postbayes._engines.runtime.compiling import float64
@@ -17,7 +18,7 @@ from postbayes._results import display
 from postbayes._results.fitted_rows import Info
 from postbayes._results.posterior import Posterior
 from postbayes._results.result import Result, Source
-from postbayes._updates.base import Fitted
+from postbayes._updates.base import Fitted, Update
 from postbayes._updates.gibbs import Calibrated, Robust
 from postbayes.losses._base import DISCOUNTED
 
@@ -34,6 +35,9 @@ def check(posterior: Posterior) -> Check:
     The model is judged by its ordinary log-loss fit, whatever the update was. A fault that the update already
     allows for is only a note. A warning of the fit itself, and a model that cannot be checked, are no pass. The
     same posterior always gives the same answer.
+
+    Independence is tested too: along a time or the order of the rows, and within any column that looks like a unit.
+    Columns that the formula does not read are searched as well.
 
     Examples:
         >>> import postbayes as pb
@@ -63,29 +67,29 @@ def check(posterior: Posterior) -> Check:
     already_told = " ".join(finding.text for finding in findings if finding.is_alarm)
     warnings = [text for text in result.info["warnings"] if text not in already_told]
     findings += [Finding(WARNED, math.nan, "warn", text, "A3") for text in warnings]
-    advice, design = judgement.advice, judgement.design or given_design(result.source.rows)
-    if advice is None and _ignores_design(result):
-        advice = Calibrated()
+    advice = judgement.advice or _update_for_design(result)
+    design = judgement.design or given_design(result.source.rows)
     heading = f"Checks of the {display.heading(result.info)[0]}"
     return Check(tuple(findings), tuple(judgement.outliers), advice, design, heading)
 
 
-def _ignores_design(result: Result) -> bool:
-    """Whether this is Bayes' rule on dependent rows, and nothing is known to keep it from being calibrated."""
-    update, rows = result.source.update, result.rows
-    if (
-        update is None
-        or not update._is_bayes
-        or not result.source.rows.has_design
-        or not result.has_parameters
-    ):
-        return False
-    return not (rows.are_available and rows.fitted("check").task.problem.has_latent_values)
+def _update_for_design(result: Result) -> Update | None:
+    """The update that would use the design, if this fit was given one and has a fixed rate, which ignores it."""
+    if not result.source.rows.has_design or not result.has_parameters or "calibration" in result.info:
+        return None
+    if not result.rows.are_available:
+        return Calibrated() if result.source.update and result.source.update._is_bayes else None
+    fitted = result.rows.fitted("check")
+    can_calibrate = fitted.is_gibbs and not fitted.task.problem.has_latent_values
+    return calibrated(fitted.task.loss) if can_calibrate else None
 
 
 def _judge_with_rows(result: Result, earlier: list[Finding]) -> Judgement:
     """Judge the prior and the model, after the `earlier` checks of the computation."""
     fitted = result.rows.fitted("check")
+    # With one parameter, a sandwich may leave no trace in the objective but its rate.
+    if result.info.get("calibration", "").startswith("sandwich"):
+        fitted = replace(fitted, is_calibrated=True)
     if not fitted.is_gibbs:
         prior = inapplicable("prior sensitivity", _NOT_GIBBS)
     elif any(finding.verdict == "fail" for finding in earlier):

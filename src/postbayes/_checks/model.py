@@ -265,11 +265,12 @@ def _next_step(diagnosis: Diagnosis, fitted: Fitted, ratios: Ratios | None, can_
         return _NextStep(text, is_handled=True)
     if not can_calibrate:
         return _NextStep(f"{bulk}This model's intervals cannot be calibrated, so {diagnosis.remedy}.")
-    advice = Calibrated() if loss.bounded else _calibrated(loss)
+    advice = Calibrated() if loss.bounded else calibrated(loss)
     return _NextStep(f"{bulk}Fit {advice!r}, which calibrates the intervals. {remedy}", advice)
 
 
-def _calibrated(loss: Loss) -> Update:
+def calibrated(loss: Loss) -> Update:
+    """The update that calibrates a loss, by its usual name."""
     return Calibrated() if loss._is_log_loss else Gibbs(loss)
 
 
@@ -281,7 +282,7 @@ def _with_dependence(
     alarms = [finding for finding in findings if finding.is_alarm]
     if alarms and can_calibrate:
         keeps_update = fitted.is_gibbs and has_sandwich_width(fitted)
-        advice = advice or (update if keeps_update else None) or _calibrated(fitted.task.loss)
+        advice = advice or (update if keeps_update else None) or calibrated(fitted.task.loss)
         design, ending = dependence.design, f"{advice!r} will use that."
     elif fitted.task.problem.has_latent_values:
         ending = (

@@ -105,7 +105,7 @@ def is_bayes(fitted: Fitted) -> bool:
 
 def has_sandwich_width(fitted: Fitted) -> bool:
     """Whether the fit's intervals have the sandwich's width, which holds even if the model does not."""
-    if not fitted.is_gibbs:
+    if fitted.is_calibrated or not fitted.is_gibbs:
         return fitted.is_calibrated
     adjustment = fitted.objective.adjustment
     if adjustment is None:
