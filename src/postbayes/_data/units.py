@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 
 from postbayes._data import side_columns
-from postbayes._data.absorbed.leverage import EffectLeverage
+from postbayes._data.absorbed.leverage import Crossing, EffectLeverage
 from postbayes._data.groupings import Grouping, combine
 from postbayes._data.resampling import Blocks, Clusters, Crossed, Resampler, Strata
 from postbayes._errors import plural
@@ -279,6 +279,15 @@ class Units:
         else:
             return (first,)
         return first, second, second.within(self.cluster)
+
+    @cached_property
+    def crossings(self) -> dict[Grouping, Crossing | None]:
+        """For each of the `groupings`, the levels of any fixed effects that cross its units."""
+        effects = self.effects
+        return {
+            way: effects and effects.crossing(way, self.frequency, self.design_scale)
+            for way in self.groupings
+        }
 
     def score_covariance(self, scores: np.ndarray) -> np.ndarray:
         """The sampling covariance of the total of centred scores: Σ s sᵀ over independent units (White 1982).

@@ -129,6 +129,19 @@ def meat(
     loss: BlockLoss, block: Block, point: Array, directions: Array, axes: Axes, corrected: Array
 ) -> Meat:
     """The block's part of the sandwich's meat. The columns of `directions` are the axes, as moves of the point."""
+    along = _differentiate(loss, block, point)
+    second_by_contrast = along(directions @ axes.contrasts)[1]
+    return Meat.of_rows(*along(directions), second_by_contrast, block.frequency, axes, corrected)
+
+
+@compiled
+def row_derivatives(loss: BlockLoss, block: Block, point: Array, directions: Array) -> Array:
+    """Each row's first and second derivatives along the columns of `directions`, shaped (2, columns, rows)."""
+    return jnp.where(block.frequency != 0, jnp.stack(_differentiate(loss, block, point)(directions)), 0)
+
+
+def _differentiate(loss: BlockLoss, block: Block, point: Array) -> Callable[[Array], tuple[Array, Array]]:
+    """A function that gives each row's first and second derivatives along some columns, as moves of the point."""
     _, gradients, hessians = loss.expand(block, point)
 
     def along(columns: Array) -> tuple[Array, Array]:
@@ -139,5 +152,4 @@ def meat(
         second = jnp.sum(moves[:, :, None] * hessians * moves[:, None], axis=(1, 2))
         return jnp.sum(moves * gradients, axis=1), second
 
-    second_by_contrast = along(directions @ axes.contrasts)[1]
-    return Meat.of_rows(*along(directions), second_by_contrast, block.frequency, axes, corrected)
+    return along

@@ -79,7 +79,8 @@ class RowTerms:
             totals = np.empty((weights.indptr.size - 1, len(contrasts), len(contrasts)))
             for unit, (start, stop) in enumerate(zip(weights.indptr, weights.indptr[1:], strict=False)):
                 rows = weights.indices[start:stop]
-                totals[unit] = moves[rows].T * (second[rows] * weights.data[start:stop]) @ moves[rows]
+                own = moves.take(rows, axis=0)
+                totals[unit] = own.T * (second.take(rows) * weights.data[start:stop]) @ own
             return totals
 
         leverage = second * np.einsum("ra,ra->r", moves, moves)
@@ -194,7 +195,7 @@ def _by_grouping(terms: RowTerms, units: Units, grouping: Grouping, *, needs_df:
         for contrast, own_shares in zip(contrasts.T, shares.T, strict=True)
     ]
     alone = np.zeros(len(contrasts))
-    if crossing := units.effects and units.effects.crossing(grouping, units.frequency, weights):
+    if crossing := units.crossings[grouping]:
         moments, alone = _less_absorbed(moments, crossing, grouping, heavy, terms)
     mean, mean_square = np.transpose([moment[:2] for moment in moments])
     bias = mean / np.maximum(shares.sum(axis=0), 1e-300)
@@ -264,9 +265,8 @@ def _less_absorbed(
     adjustments = np.linalg.solve(terms.contrasts, heavy.adjustments @ terms.contrasts)
     corrected, alone = [], np.zeros(size)
     for position, (mean, mean_square, d, u) in enumerate(moments):
-        mixtures = np.tile(np.eye(size)[position], (grouping.count, 1))
-        mixtures[heavy.units] = adjustments[..., position]
-        lost, w = crossing.lost(grouping, mixtures), np.roll(u, u.shape[1] // 2, axis=1)
+        lost = crossing.lost(grouping, position, heavy.units, adjustments[..., position])
+        w = np.roll(u, u.shape[1] // 2, axis=1)
         if grouping.count <= _FEW_UNITS_FOR_MATRIX:
             qp = grouping.apply(np.diag(d) - u @ w.T - lost.matrix())
             corrected.append(_Moments(np.trace(qp), np.sum(qp * qp.T), d, u))
@@ -276,7 +276,7 @@ def _less_absorbed(
 
         contrast = terms.contrasts[:, position]
         shares = heavy.hessians @ contrast @ contrast
-        is_fitted = (lost.diagonal() > 2 / 3 * (d - np.sum(u * w, axis=1)))[heavy.units]
+        is_fitted = (lost.diagonal > 2 / 3 * (d - np.sum(u * w, axis=1)))[heavy.units]
         alone[position] = np.sum(shares[is_fitted & (shares > MAX_LONE_SHARE)])
     return corrected, alone
 

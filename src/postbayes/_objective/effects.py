@@ -125,6 +125,8 @@ class _RowLoss:
         gradient, curvature = self.derivatives(eta)
         quasi_gradient, information = self.panel.quasi_derivatives(eta)
         reach = np.maximum(np.abs(quasi_gradient) / information, self.scale / np.sqrt(information))
+        if self.panel.link != "identity":
+            reach = np.minimum(reach, 1)
         return gradient, np.maximum(self.positive(curvature, eta), np.abs(gradient) / reach)
 
     def positive(self, curvature: np.ndarray, eta: np.ndarray) -> np.ndarray:

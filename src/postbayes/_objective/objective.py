@@ -1,7 +1,7 @@
 """The log density of a Gibbs posterior, as the engines see it, and the derivatives of its rows' losses."""
 
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
@@ -179,32 +179,48 @@ class Objective(Target):
     def curvature(self, problem: Problem, minimiser: Mode, *, corrected: bool) -> Curvature:
         """The sandwich at the loss's minimiser: by HC3 or CR2 if `corrected`, and otherwise by HC0."""
         units, axes = problem.units, Axes.at(problem, minimiser)
-        theta, directions = minimiser.theta, minimiser.root @ axes.basis
+        rows = RowDerivatives(self, units, minimiser.theta, minimiser.root @ axes.basis, axes)
+        as_if_independent = Curvature.of(minimiser, axes, self._meat(rows, corrected))
         if units.are_independent:
-            return Curvature.of(minimiser, axes, self._meat(units, theta, directions, axes, corrected))
-        # Only a table in memory has a design, so its own rows are all of them.
-        rows = _RowDerivatives(self.in_memory(), units, theta, directions, axes)
+            return as_if_independent
         blocks = [rows.terms(block) for block in axes.blocks]
-        as_if_independent = Curvature.of(minimiser, axes, rows.meat(corrected))
         return as_if_independent.with_dependence(units, blocks, corrected=corrected)
 
-    def _meat(
-        self, units: Units, theta: np.ndarray, directions: np.ndarray, axes: Axes, corrected: bool
-    ) -> Meat:
-        """Sum the rows' scores along the axes, which are the columns of `directions` in the model's vector."""
-        return _RowDerivatives(self, units, theta, directions, axes).meat(corrected)
+    def _meat(self, rows: "RowDerivatives", corrected: bool) -> Meat:
+        """Sum the scores of the rows, taken as independent."""
+        return rows.meat(corrected)
+
+    def _row_derivatives(self, theta: np.ndarray, directions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return row_derivatives(self, theta, directions)
 
 
-class _RowDerivatives:
-    """The derivatives of each row's loss along the axes, which are the columns of `directions`."""
+class RowDerivatives:
+    """The derivatives of each row's loss along the axes, which are the columns of `directions`, found on first use."""
 
     def __init__(
         self, objective: Objective, units: Units, theta: np.ndarray, directions: np.ndarray, axes: Axes
     ) -> None:
         self.objective, self.units, self.theta = objective, units, theta
         self.directions, self.axes = directions, axes
-        self.scores, self.second = self._along(directions)
-        self.shares = self._along(directions @ axes.contrasts)[1]
+
+    @cached_property
+    def _on_axes(self) -> tuple[np.ndarray, np.ndarray]:
+        return self._along(self.directions)
+
+    @property
+    def scores(self) -> np.ndarray:
+        """The first derivatives."""
+        return self._on_axes[0]
+
+    @property
+    def second(self) -> np.ndarray:
+        """The second derivatives."""
+        return self._on_axes[1]
+
+    @cached_property
+    def shares(self) -> np.ndarray:
+        """The second derivatives along the contrasts."""
+        return self._along(self.directions @ self.axes.contrasts)[1]
 
     def meat(self, corrected: bool) -> Meat:
         """The meat of the rows, taken as independent."""
@@ -218,7 +234,9 @@ class _RowDerivatives:
 
     def terms(self, block: np.ndarray) -> RowTerms:
         """The terms on the axes of the location, or on those of the noise."""
-        scores, leverage = self.scores[:, block], self.second[:, block].sum(axis=1)
+        first = int(block.argmax())
+        columns = slice(first, first + int(block.sum()))  # A slice copies nothing.
+        scores, leverage = self.scores[:, columns], self.second[:, columns].sum(axis=1)
         contrasts, is_location = (
             self.axes.contrasts[np.ix_(block, block)],
             bool(self.axes.is_location[block][0]),
@@ -229,10 +247,11 @@ class _RowDerivatives:
             second = leverage / np.maximum(np.einsum("ra,ra->r", moves, moves), 1e-300)
             return RowTerms.of_index(scores, moves, second, contrasts)
         hessians = partial(self._hessians, block)
-        return RowTerms(scores, leverage, contrasts, self.shares[:, block], hessians, is_location)
+        shares = leverage[:, None] if block.sum() == 1 else self.shares[:, block]
+        return RowTerms(scores, leverage, contrasts, shares, hessians, is_location)
 
     def _along(self, directions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        first, second = row_derivatives(self.objective, self.theta, directions)
+        first, second = self.objective._row_derivatives(self.theta, directions)
         return first * self.units.scale[:, None], second * self.units.scale[:, None]
 
     def _hessians(self, block: np.ndarray, weights: sparse.csr_array) -> np.ndarray:

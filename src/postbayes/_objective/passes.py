@@ -17,7 +17,6 @@ import numpy as np
 import pandas as pd
 from jax import Array
 
-from postbayes._data.units import Units
 from postbayes._engines import modes
 from postbayes._engines.modes import Mode
 from postbayes._engines.runtime.compiling import PyTree, compiled
@@ -29,11 +28,11 @@ from postbayes._models.compiled import CompiledModel
 from postbayes._models.problem import Partitions, Pilot
 from postbayes._models.regression.linear import Linear
 from postbayes._models.regression.partitions import Partition, partitions_in_memory
-from postbayes._models.regression.stand_ins import sampled_rows, with_rows
+from postbayes._models.regression.stand_ins import condense, sampled_rows, with_rows
 from postbayes._objective import blocks
 from postbayes._objective.blocks import BlockLoss, point_of
 from postbayes._objective.curvature import Axes, Meat, QuantileScore
-from postbayes._objective.objective import Objective
+from postbayes._objective.objective import Objective, RowDerivatives
 from postbayes._objective.robust.residuals import Band
 from postbayes._objective.task import Task
 from postbayes.losses._base import DISCOUNTED, Loss
@@ -49,10 +48,15 @@ _MAX_LISTED = 100_000
 
 @dataclass(eq=False)
 class Passes:
-    """The rows and the loss to sum over them, with the number of passes made and the latest derivatives."""
+    """The rows and the loss to sum over them, with the number of passes made and the latest derivatives.
+
+    Attributes:
+        condensed: A few rows that have the same total loss, if there are such.
+    """
 
     rows: Partitions
     loss: BlockLoss
+    condensed: Partitions | None = None
     count: int = 0
     derivatives: dict[bytes, PyTree] = field(default_factory=dict)
 
@@ -60,6 +64,12 @@ class Passes:
         """Make one pass of `job(loss, *arguments, partition)`."""
         self.count += 1
         return self.rows.parts.map(partial(job, self.loss, *arguments))
+
+    def map_totals(self, job: Callable[..., Answer], *arguments: PyTree) -> list[Answer]:
+        """As `map`, for a job that needs only the total loss."""
+        if self.condensed is None:
+            return self.map(job, *arguments)
+        return self.condensed.parts.map(partial(job, self.loss, *arguments))
 
 
 class SummedObjective(Objective):
@@ -70,7 +80,7 @@ class SummedObjective(Objective):
     is_summed: ClassVar[bool] = True
 
     @classmethod
-    def over(cls, objective: Objective, rows: Partitions) -> Self:
+    def over(cls, objective: Objective, rows: Partitions, condensed: Partitions | None = None) -> Self:
         """A regression's objective on these rows in place of its own."""
         linear, (loss,) = Linear.of(objective.model), objective.scorer.site_losses
         assert linear is not None
@@ -78,7 +88,7 @@ class SummedObjective(Objective):
         noise_scale = float(np.ravel(linear.coefficients.step)[0])
         bandwidth = None if loss.smooth else 3 / rows.count ** (1 / 3)
         block_loss = BlockLoss(linear.family, linear.link, extras, loss, noise_scale, bandwidth)
-        return cls(**_plain_fields(objective), passes=Passes(rows, block_loss))
+        return cls(**_plain_fields(objective), passes=Passes(rows, block_loss, condensed))
 
     def losses(self, theta: Array) -> NoReturn:
         raise TypeError("Rows in partitions are reached only through `derivatives` and `log_densities`.")
@@ -100,7 +110,7 @@ class SummedObjective(Objective):
         if key not in known:
             if len(known) >= _MAX_REMEMBERED:
                 del known[next(iter(known))]
-            known[key] = _add(self.passes.map(_partition_derivatives, self.points(theta[None])[0][0]))
+            known[key] = _add(self.passes.map_totals(_partition_derivatives, self.points(theta[None])[0][0]))
         return known[key]
 
     def find_kinked_mode(self, start: np.ndarray) -> Mode:
@@ -109,15 +119,25 @@ class SummedObjective(Objective):
         mean_loss = self.loss_derivatives(start)[0] / self.passes.rows.count
         return modes.find_mode(self, start, min_gain=0.01 * min(1.0, self.rate * abs(mean_loss)))
 
-    def _meat(
-        self, units: Units, theta: np.ndarray, directions: np.ndarray, axes: Axes, corrected: bool
-    ) -> Meat:
-        if (
-            units.is_weighted or units.effects
-        ):  # Only a table in memory has these, so its own rows are all of them.
-            return self.in_memory()._meat(units, theta, directions, axes, corrected)
+    def _meat(self, rows: RowDerivatives, corrected: bool) -> Meat:
+        # A pass takes each row's weight for so many copies. That suits the fixed effects of Normal rows, and is near
+        # enough for those of dependent rows, whose own sandwich comes later.
+        units, effects = rows.units, rows.units.effects
+        if units.is_weighted or (
+            effects and units.are_independent and (effects.factor != effects.free).any()
+        ):
+            return rows.meat(corrected)
+        point, jacobian = _point_and_jacobian(self.model, rows.theta)
+        return _add(
+            self.passes.map(_partition_meat, point, jacobian @ rows.directions, rows.axes, float(corrected))
+        )
+
+    def _row_derivatives(self, theta: np.ndarray, directions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Only a table in memory has weights or a design, and so is asked for its rows one by one."""
         point, jacobian = _point_and_jacobian(self.model, theta)
-        return _add(self.passes.map(_partition_meat, point, jacobian @ directions, axes, float(corrected)))
+        by_partition = self.passes.map(_partition_along, point, jacobian @ directions)
+        first, second = np.concatenate(by_partition, axis=-1)[..., : self.passes.rows.size]
+        return first.T, second.T
 
 
 def _plain_fields(objective: Objective) -> dict[str, PyTree]:
@@ -138,7 +158,9 @@ def _(target: SummedObjective, theta: np.ndarray, tick: Tick | None = None) -> n
     for start in range(0, len(points), _POINTS_A_PASS):
         batch = slice(start, start + _POINTS_A_PASS)
         with np.errstate(invalid="ignore", over="ignore"):
-            log_density[batch] -= target.rate * sum(target.passes.map(_partition_totals, points[batch]))
+            log_density[batch] -= target.rate * sum(
+                target.passes.map_totals(_partition_totals, points[batch])
+            )
         if tick:
             tick(min(1.0, batch.stop / len(points)))
     return np.where(np.isnan(log_density), -np.inf, log_density)
@@ -214,6 +236,13 @@ def _partition_meat(
     return _add([blocks.meat(loss, block, point, directions, axes, corrected) for block in partition.blocks])
 
 
+def _partition_along(
+    loss: BlockLoss, point: np.ndarray, directions: np.ndarray, partition: Partition
+) -> np.ndarray:
+    (block,) = partition.blocks
+    return blocks.row_derivatives(loss, block, point, directions)
+
+
 def _set_aside(model: CompiledModel, band: Band, partition: Partition) -> Partition:
     """The partition, with frequency 0 for the rows outside the band."""
     screened = []
@@ -249,8 +278,10 @@ def sum_by_passes(task: Task, band: Band | None = None) -> Task:
     rows = problem.partitions or partitions_in_memory(problem, slice(None), problem.units.loss_weights)
     if band is not None:
         rows = replace(rows, parts=rows.parts.convert(partial(_set_aside, problem.model, band)))
-    pilot = _refine_pilot(task) if task.loss.smooth else task.pilot
-    return replace(task, objective=SummedObjective.over(task.objective, rows), pilot=pilot)
+    few = condense(problem) if task.loss._is_log_loss and problem.partitions is None else None
+    condensed = few and partitions_in_memory(few, slice(None), few.units.loss_weights)
+    pilot = _refine_pilot(task) if task.loss.smooth and not condensed else task.pilot
+    return replace(task, objective=SummedObjective.over(task.objective, rows, condensed), pilot=pilot)
 
 
 def _refine_pilot(task: Task) -> Pilot:

@@ -9,16 +9,16 @@ with h a row's information, x̃ its demeaned predictor, and Wₜ the level's tot
 signed `links.partitions`, so it is exact in a balanced table, and close in others.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
+import pandas as pd
 from scipy import sparse
 
 from postbayes._data.absorbed.links import Partition
 from postbayes._data.groupings import Grouping
-from postbayes._data.side_columns import pair_codes
 
 LEAST_FREE = 1e-6
 """The share of its variance that is left to a row which the effects fit exactly."""
@@ -77,89 +77,121 @@ class EffectLeverage:
 
     def crossing(self, grouping: Grouping, frequency: np.ndarray, weights: np.ndarray) -> "Crossing | None":
         """The levels that cross a grouping's units, under these sampling weights. None if all lie within them."""
-        cells, start = [], 0
+        units, crossed = grouping.codes, []
         for partition in self.partitions:
             unit_of_level = np.zeros(partition.codes.max() + 1, dtype=int)
-            unit_of_level[partition.codes] = grouping.codes
-            if not np.array_equal(unit_of_level[partition.codes], grouping.codes):
-                cells.append(self._cells(partition, start, grouping.codes, frequency, weights))
-                start += unit_of_level.size
-        if not cells:
+            unit_of_level[partition.codes] = units
+            if not np.array_equal(unit_of_level[partition.codes], units):
+                crossed.append(partition)
+        if not crossed:
             return None
-        joined = Crossing._make(np.concatenate(field, axis=-1) for field in zip(*cells, strict=True))
-        return joined._replace(noise=joined.noise.sum() / (frequency @ self.free))
 
-    def _cells(
-        self, partition: Partition, start: int, units: np.ndarray, frequency: np.ndarray, weights: np.ndarray
-    ) -> "Crossing":
-        sign, codes = partition
-        cells = pair_codes(codes, units)
-        level, unit = np.zeros((2, cells.max() + 1), dtype=int)
-        level[cells], unit[cells] = codes, units
         information = frequency * self.information
-        totals = np.bincount(codes, information)[level] + 1e-300
         terms = frequency * np.sqrt(self.information) * self.directions
-
-        def by_cell(values: np.ndarray) -> np.ndarray:
-            return np.array([np.bincount(cells, row) for row in values]).reshape(-1, level.size) / np.sqrt(
-                totals
-            )
-
-        b = partner = by_cell(terms)
-        if np.ptp(weights) > 1e-9:
-            mean_weight = np.bincount(codes, weights * information)[level] / totals
-            partner = 2 * by_cell(weights * terms) - mean_weight * b
-        share = np.bincount(cells, information) / totals
-        return Crossing(start + level, unit, b, sign * partner, np.array([sign * share @ (1 - share)]))
+        uneven_weights = weights if np.ptp(weights) > 1e-9 else None
+        cells = [_Cells.of(partition, grouping, information, terms, uneven_weights) for partition in crossed]
+        return Crossing(cells, sum(part.noise for part in cells) / (frequency @ self.free))
 
 
-class Crossing(NamedTuple):
-    """The *cells* in which levels meet units. The scores' covariance lacks the symmetric part of Λ = Σₜ bₜ pₜᵀ.
+class _Cells(NamedTuple):
+    """The cells in which one partition's levels meet the units. They take the symmetric part of Σₜ bₜ pₜᵀ.
 
     Attributes:
-        level: Each cell's level, counted over all the partitions.
+        sign: The partition's.
+        level: Each cell's level.
         unit: Its unit.
         b: Shaped (coefficients, cells).
-        partner: p, which is ±b unless the rows are weighted.
-        noise: The share of the variance of the noise's score that lies between units, and so is not seen.
+        partner: p, which is b unless the rows are weighted.
+        noise: How many of the noise's degrees of freedom lie between the units, and so are not seen in their scores.
     """
 
+    sign: int
     level: np.ndarray
     unit: np.ndarray
     b: np.ndarray
     partner: np.ndarray
-    noise: np.ndarray
+    noise: float
 
-    def lost(self, grouping: Grouping, mixtures: np.ndarray) -> "Lost":
-        """Λ for one parameter. `mixtures` has a row for each unit, which combines the coefficients' errors."""
-        by_cell = mixtures[self.unit].T
-        b, partner = (np.einsum("pc,pc->c", by_cell, values) for values in (self.b, self.partner))
-        shape, cells = (self.level.max() + 1, grouping.count), (self.level, self.unit)
-        return Lost(
-            sparse.coo_array((b, cells), shape=shape), sparse.coo_array((partner, cells), shape=shape)
-        )
+    @classmethod
+    def of(
+        cls,
+        partition: Partition,
+        grouping: Grouping,
+        information: np.ndarray,
+        terms: np.ndarray,
+        weights: np.ndarray | None,
+    ) -> Self:
+        sign, codes = partition
+        cells = codes * grouping.count + grouping.codes
+        if cells.max() > cells.size:
+            cells, distinct = pd.factorize(cells, size_hint=cells.size)
+        else:  # There is room for the empty cells too.
+            distinct = np.arange(cells.max() + 1)
+        level, unit = np.divmod(distinct, grouping.count)
+        totals = np.bincount(codes, information)[level] + 1e-300
+        roots = np.sqrt(totals)
+
+        def by_cell(values: np.ndarray) -> np.ndarray:
+            return np.array([np.bincount(cells, row) / roots for row in values]).reshape(-1, level.size)
+
+        b = partner = by_cell(terms)
+        if weights is not None:
+            mean_weight = np.bincount(codes, weights * information)[level] / totals
+            partner = 2 * by_cell(weights * terms) - mean_weight * b
+        share = np.bincount(cells, information) / totals
+        return cls(sign, level, unit, b, partner, sign * share @ (1 - share))
+
+
+class Crossing(NamedTuple):
+    """The levels that cross some units, with the share of the variance of the noise's score that the units miss."""
+
+    cells: list[_Cells]
+    noise: float
+
+    def lost(self, grouping: Grouping, coefficient: int, units: np.ndarray, mixtures: np.ndarray) -> "Lost":
+        """Λ for one coefficient. In these `units`, its error is mixed with the others' by the rows of `mixtures`."""
+        size = len(self.cells[0].b)
+        by_unit = np.tile(np.eye(size)[coefficient][:, None], grouping.count)
+        by_unit[:, units] = mixtures.T
+
+        def mixed(part: _Cells, values: np.ndarray) -> np.ndarray:
+            if not units.size:
+                return values[coefficient]
+            return np.einsum("pc,pc->c", by_unit.take(part.unit, axis=1), values)
+
+        terms = []
+        for part in self.cells:
+            b = mixed(part, part.b)
+            terms.append((part, b, part.sign * (b if part.partner is part.b else mixed(part, part.partner))))
+        diagonal = sum(np.bincount(part.unit, b * partner, grouping.count) for part, b, partner in terms)
+        return Lost(terms, np.asarray(diagonal))
 
 
 class Lost(NamedTuple):
-    """The covariance Λ that the units' parts of one parameter's error lack, as two factors shaped (levels, units)."""
+    """The covariance Λ that the units' parts of one parameter's error lack.
 
-    b: sparse.coo_array
-    partner: sparse.coo_array
+    Attributes:
+        terms: Each partition's cells, with their b and their signed p.
+        diagonal: The variance that each unit lacks.
+    """
 
-    def diagonal(self) -> np.ndarray:
-        """The variance that each unit lacks."""
-        return np.bincount(self.b.col, self.b.data * self.partner.data, self.b.shape[1])
+    terms: list[tuple[_Cells, np.ndarray, np.ndarray]]
+    diagonal: np.ndarray
 
     def trace(self, grouping: Grouping) -> float:
         """tr(Q Λ)."""
-        own = float(grouping.diagonal @ self.diagonal())
-        if not grouping.sums.nnz:
-            return own
-        return own + grouping.sign * float(
-            (grouping.sums @ self.b.T).multiply(grouping.sums @ self.partner.T).sum()
-        )
+        trace, sums = grouping.diagonal @ self.diagonal, grouping.sums
+        if sums.nnz:
+            trace += grouping.sign * sum((sums @ b).multiply(sums @ p).sum() for b, p in self._factors())
+        return float(trace)
 
     def matrix(self) -> np.ndarray:
         """Λ in full, for few units."""
-        product = (self.b.T @ self.partner).toarray()
+        product = np.sum([(b @ p.T).toarray() for b, p in self._factors()], axis=0)
         return (product + product.T) / 2
+
+    def _factors(self) -> Iterator[list[sparse.csr_array]]:
+        """Each partition's b and p, shaped (units, levels)."""
+        for part, *factors in self.terms:
+            shape = (self.diagonal.size, part.level.max() + 1)
+            yield [sparse.csr_array((values, (part.unit, part.level)), shape=shape) for values in factors]

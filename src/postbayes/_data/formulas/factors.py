@@ -34,9 +34,10 @@ class Factor:
         elif values.dtype == bool:
             codes, distinct = values.astype(np.int8), np.array([False, True])
         else:
-            codes, distinct = pd.factorize(values, sort=True)
+            codes, distinct = _sorted_codes(values)
         _check_level_count(len(distinct), name)
-        return cls(codes, tuple(map(label_of, distinct.tolist())))
+        label = str if distinct.dtype.kind == "i" else label_of
+        return cls(codes, tuple(map(label, distinct.tolist())))
 
     def present(self) -> tuple[str, ...]:
         """The levels that some row has."""
@@ -63,6 +64,17 @@ class Factor:
 
     def to_categorical(self) -> pd.Categorical:
         return pd.Categorical.from_codes(self.codes, categories=pd.Index(self.levels), validate=False)
+
+
+def _sorted_codes(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each value's position among the sorted distinct ones, and those. Small whole numbers need no hashing."""
+    if values.size and values.min() >= 0 and values.max() <= 4 * values.size:
+        whole = values.astype(np.int64)
+        if np.array_equal(whole, values):
+            is_present = np.bincount(whole) > 0
+            return (np.cumsum(is_present) - 1)[whole], np.flatnonzero(is_present)
+    codes, distinct = pd.factorize(values, sort=True)
+    return codes, np.asarray(distinct)
 
 
 def cross(factors: Sequence[Factor], name: str) -> Factor:

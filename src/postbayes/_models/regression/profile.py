@@ -152,16 +152,13 @@ class Profile:
             free *= (core.frequency.sum() - core.rank) / (rows.frequency * is_kept @ free)
         return np.where(is_kept, free, np.where(is_error, np.where(free > 1e-3, free, 1), LEAST_FREE))
 
-    @cached_property
-    def stretch(self) -> np.ndarray:
-        """The factor on each Normal row's predictors and residual that gives the residual the sd sigma."""
-        return np.where(self.set_aside, self.free, self.fitted(self.core.is_kept)) / np.sqrt(self.free)
-
     def columns_and_offset(self) -> tuple[np.ndarray, np.ndarray]:
         """The regression's predictors, shaped (rows, columns), and its offset."""
         within, eta = self.fitted(self.estimate.within), self.fitted(self.estimate.eta)
         if self.rows.is_least_squares:
-            within, eta = within * self.stretch, self.rows.values - (self.rows.values - eta) * self.stretch
+            # This factor gives each residual the sd sigma. That of a gross error was a prediction's.
+            stretch = np.where(self.set_aside, self.free, self.fitted(self.core.is_kept)) / np.sqrt(self.free)
+            within, eta = within * stretch, self.rows.values - (self.rows.values - eta) * stretch
         return within.T, eta - self.coefficients @ within
 
     def column_scales(self) -> np.ndarray:
