@@ -185,7 +185,9 @@ def _minimise(problem: Problem, profile: Profile, loss: Loss, unit: float | None
     curvature = rows.positive(rows.derivatives(estimate.eta)[1], estimate.eta)
     estimate = estimate.regress(panel, estimate.eta, curvature)
 
-    bias = 0.0 if panel.is_least_squares else _correct_bias(rows, estimate, curvature, free, profile, record)
+    bias = 0.0
+    if not panel.is_least_squares:
+        bias = _correct_bias(rows, estimate, curvature, free, 1 / profile.rows_an_effect, record)
     is_believed = (
         np.ones(profile.is_fitted.size, dtype=bool) if profile.is_error is None else ~profile.is_error
     )
@@ -194,39 +196,50 @@ def _minimise(problem: Problem, profile: Profile, loss: Loss, unit: float | None
 
 
 def _correct_bias(
-    rows: _RowLoss,
-    estimate: Estimate,
-    curvature: np.ndarray,
-    free: np.ndarray,
-    profile: Profile,
-    record: Record,
+    rows: _RowLoss, estimate: Estimate, curvature: np.ndarray, free: np.ndarray, share: float, record: Record
 ) -> np.ndarray:
-    """The coefficients' bias to first order. What the rest of it would mislead about gets no interval.
+    """The bias to take off the coefficients. What the rest of it would mislead about gets no interval.
 
-    With g, h and h′ a row's first three derivatives and W its level's total h, an effect has the error −Σ g / W, whose
-    variance is v = Σ g² / W². That gives the coefficients' score the mean Σ x̃ (h′ v / 2 − h g / W).
+    `share` is the number of effects over that of the rows. In simulations, the bias that is left stays below 0.4 times
+    that share of what was taken off, or of the coefficient if nothing was.
     """
-    panel, x, share = rows.panel, estimate.within, 1 / profile.rows_an_effect
-    gradient, second = rows.derivatives(estimate.eta)
-    step = 0.3 * np.minimum(rows.scale / np.sqrt(panel.quasi_derivatives(estimate.eta)[1]), 1)
-    third = (rows.derivatives(estimate.eta + step)[1] - rows.derivatives(estimate.eta - step)[1]) / (2 * step)
-
-    squares, terms = panel.counts * panel.weights * gradient**2, np.zeros(gradient.size)
-    for sign, codes in panel.partitions:
-        totals = np.bincount(codes, panel.counts * curvature)[codes]
-        variance = np.bincount(codes, squares)[codes] / totals**2
-        terms += sign * (third * variance / 2 - panel.weights * second * gradient / totals)
+    panel, x, loss = rows.panel, estimate.within, rows.loss.loss
     influence = solve_scaled(x * (panel.counts * curvature) @ x.T, x)
-    bias, errors = -influence @ (panel.counts * terms), np.sqrt(influence**2 @ (squares / free))
+    squares = panel.counts * panel.weights * rows.derivatives(estimate.eta)[0] ** 2
+    bias, doubt = np.zeros(len(x)), estimate.coefficients
+    if (
+        loss._scores_density or loss._fits_mean
+    ):  # Another loss, such as Huber's, may have no third derivative.
+        bias = doubt = -influence @ (panel.counts * _mean_scores(rows, estimate.eta, curvature, squares))
+        record.note(
+            "The coefficients are corrected for the bias that the errors of the fixed effects give them."
+        )
 
     reason = "the fixed effects have so few rows each that their errors bias it"
-    record.withhold(np.array(panel.names)[share * np.abs(bias) > _MAX_BIAS * errors], reason)
+    errors = np.sqrt(influence**2 @ (squares / free))
+    record.withhold(np.array(panel.names)[0.4 * share * np.abs(doubt) > _MAX_BIAS * errors], reason)
     if (
         share * np.sqrt(panel.frequency.sum() / 2) > _MAX_BIAS
     ):  # The noise's variance is too small by that share.
         record.withhold(panel.family.extras, reason)
-    record.note("The coefficients are corrected for the bias that the errors of the fixed effects give them.")
     return bias
+
+
+def _mean_scores(rows: _RowLoss, eta: np.ndarray, curvature: np.ndarray, squares: np.ndarray) -> np.ndarray:
+    """What the errors of the effects add to each row's gradient, on average.
+
+    With g, h and h′ a row's first three derivatives and W its level's total h, an effect has the error −Σ g / W, whose
+    variance is v = Σ g² / W². So the gradient gains h′ v / 2 − h g / W.
+    """
+    panel, (gradient, second) = rows.panel, rows.derivatives(eta)
+    step = 0.3 * np.minimum(rows.scale / np.sqrt(panel.quasi_derivatives(eta)[1]), 1)
+    third = (rows.derivatives(eta + step)[1] - rows.derivatives(eta - step)[1]) / (2 * step)
+    gains = np.zeros(eta.size)
+    for sign, codes in panel.partitions:
+        totals = np.bincount(codes, panel.counts * curvature)[codes]
+        variance = np.bincount(codes, squares)[codes] / totals**2
+        gains += sign * (third * variance / 2 - panel.weights * second * gradient / totals)
+    return gains
 
 
 def check_dummies(problem: Problem, draws: dict[str, np.ndarray], record: Record) -> None:

@@ -33,7 +33,7 @@ from postbayes._models.regression.panel import (
     solve_scaled,
 )
 
-FEWEST_ROWS_AN_EFFECT = 8
+FEWEST_ROWS_AN_EFFECT = 5
 """With fewer, the bias that the effects' errors give to the coefficients is too large to correct."""
 
 
@@ -159,6 +159,9 @@ class Profile:
             # This factor gives each residual the sd sigma. That of a gross error was a prediction's.
             stretch = np.where(self.set_aside, self.free, self.fitted(self.core.is_kept)) / np.sqrt(self.free)
             within, eta = within * stretch, self.rows.values - (self.rows.values - eta) * stretch
+        elif self.rows.family.counts_successes:
+            # The correction of the bias shrinks the coefficients, and so their errors, by about this much.
+            within = within / (1 - 1 / self.rows_an_effect)
         return within.T, eta - self.coefficients @ within
 
     def column_scales(self) -> np.ndarray:
@@ -171,9 +174,7 @@ class Profile:
         rows, factor = self.rows, np.ones(self.rows.y.size)
         if rows.is_least_squares:
             factor = self.free
-        elif (
-            rows.family.extras
-        ):  # The noise comes out too small by about this share, and so would the variances.
+        elif not rows.is_unbiased:  # The curvature overstates the information by about this share.
             factor *= 1 - 1 / self.rows_an_effect
         information = self.information * self.fitted(self.core.is_kept)
         roots = self.fitted(self.estimate.within) * np.sqrt(information)
