@@ -83,9 +83,10 @@ def influence(posterior: Posterior, values: ArrayLike, *, row: Hashable | None =
         position = _typical_row(problem, spreads) if row is None else _find_row(problem, row)
         site = int(site_of_row[position])
         points = _checked_values(values, examples[site].shape)
-        losses = _losses_at_values(fitted, site, position - int(np.argmax(site_of_row == site)), points)
+        scored = points if problem.profile is None else problem.profile.as_scored(position, points)
+        losses = _losses_at_values(fitted, site, position - int(np.argmax(site_of_row == site)), scored)
         if fitted.band is not None:  # A value outside the band would be set aside, and so has no pull.
-            models = [replace(problem.model, function=_Observing(problem.model.function, z)) for z in points]
+            models = [replace(problem.model, function=_Observing(problem.model.function, z)) for z in scored]
             losses = losses * [not fitted.band.errors(model)[position] for model in models]
         # Replacing a row tilts the posterior by exp(−tilt), which moves a mean by −Cov(θ, tilt).
         tilts = fitted.objective.rate * (problem.scale[position] * losses - _mean_loss(fitted)[:, None])

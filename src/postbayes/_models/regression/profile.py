@@ -164,6 +164,14 @@ class Profile:
             within = within / (1 - 1 / self.rows_an_effect)
         return within.T, eta - self.coefficients @ within
 
+    def as_scored(self, row: int, responses: np.ndarray) -> np.ndarray:
+        """Other responses for one row, with their distance from its own stretched as its residual is."""
+        rows = self.rows
+        if not rows.is_least_squares:
+            return responses
+        moves = rows.family.modelled_value(responses, None) - rows.values[row]
+        return rows.family.centre(rows.values[row] + moves / np.sqrt(self.free[row]), rows.link)
+
     def column_scales(self) -> np.ndarray:
         """The root mean square of each demeaned predictor."""
         within, frequency = self.fitted(self.estimate.within), self.rows.frequency * ~self.set_aside
@@ -235,7 +243,7 @@ class Profile:
         record.choose(rows_counted_out=left_out)
         if left_out:
             parts = " and ".join(f"{plural(count, 'row')} {why}" for why, count in reasons.items() if count)
-            record.note(f"Counted out {parts}. Their own effects fit them exactly, so they say nothing else.")
+            record.note(f"Counted out {parts}. The effects fit such rows exactly, so they say nothing else.")
 
     def refuse_few_rows(self, fitted: str, advice: str) -> None:
         """Refuse a fit whose coefficients would be biased. `fitted` names it in the message."""

@@ -159,7 +159,7 @@ class Widening:
         if errors.persistence is not None:
             self.warn_of_persistence(errors.persistence * (has_interval & ~errors.is_noise))
         # No formula gives the shrinkage of every design. But an urn's draws of plain clusters are narrow on purpose.
-        if units.arguments and (self.widens or units.resampler is not None):
+        if units.effects or (units.arguments and (self.widens or units.resampler is not None)):
             errors = errors.seen_in(draws)
         coverage = errors.coverage(draws)
         if not self.widens:
