@@ -337,6 +337,9 @@ class _Search:
         return Finding(WITHIN_UNITS, worst.factor, "warn" if worst.matters else "note", text), design
 
     def _nothing_found(self, design: _Design) -> Finding:
+        if self.rows.is_table and self.rows.spare is None:
+            reason = "a file holds only the model's columns. To search the others, use load(path, data=rows)"
+            return inapplicable(WITHIN_UNITS, reason)
         tested = [column.name for column in self.units if self._extend(design, column)]
         if tested:
             text = f"Nothing clearly ties together the rows of a level of {listing(tested)}."
@@ -344,10 +347,7 @@ class _Search:
         if design.units.is_clustered:
             text = "The design has the unit, and no column could be added to it."
             return Finding(WITHIN_UNITS, math.nan, "pass", text)
-        if self.rows.is_table and self.rows.spare is None:
-            reason = "a file holds only the model's columns. To search the others, use load(path, data=rows)"
-        else:
-            reason = "no column looks like a unit, such as a subject. If rows share one, pass it as cluster"
+        reason = "no column looks like a unit, such as a subject. If rows share one, pass it as cluster"
         return inapplicable(WITHIN_UNITS, reason)
 
     def _strongest(self, candidates: Sequence[Column], design: _Design) -> _Correlated | None:

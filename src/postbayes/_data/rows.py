@@ -62,7 +62,7 @@ class Rows:
         dropna: Whether to leave out the rows with a missing value.
         factors: The role of each factor of a NumPyro or PyMC model.
         spare: Columns of the table that the model does not read, in which `check` looks for a unit or a time. They
-            are never saved. None until a formula has read the table, and in a fit that was loaded without it.
+            are never saved. None until a formula has read the table, and in a loaded fit that has lost them.
     """
 
     data: Any

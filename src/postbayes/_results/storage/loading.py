@@ -176,6 +176,8 @@ def _choose_rows(
             if column["was_array"]:
                 lost_arrays[name] = column["column"]
     rows = Rows(None if stored is None else stored["data"], side, options["dropna"], options["factors"])
+    if not options.get("had_spare_columns", True):
+        rows = replace(rows, spare={})
 
     has_own_data = kind._holds_data and model is not None and stored is None
     if data is None and not has_own_data:

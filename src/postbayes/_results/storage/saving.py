@@ -62,6 +62,7 @@ def _new_record(result: Result) -> Contents:
         "options": {
             **_side_column_records(result),
             "dropna": bool(source.rows.dropna),
+            "had_spare_columns": bool(source.rows.spare),
             "factors": source.rows.factors,
         },
         "fit": _objective_record(result) if result.rows.are_available else None,
