@@ -214,12 +214,8 @@ class Bagged(Update):
             whole.fitted, task=task, theta=theta, with_tails=None, is_gibbs=False, is_calibrated=size <= count
         )
         outcome = replace(outcome, fitted=fitted)
-        if (
-            not problem.units.arguments
-            or size > count
-            or problem.has_latent_values
-            or problem.parameters.opaque
-        ):
+        has_design = bool(problem.units.arguments or problem.units.effects)
+        if not has_design or size > count or problem.has_latent_values or problem.parameters.opaque:
             return outcome
         if has_useful_mode(problem):
             return _widen_to_design(outcome, fitted)
@@ -391,7 +387,7 @@ def _check_absent_rows(names: Sequence[str], expected: np.ndarray, bags: list[_B
 
 
 # Designs. Where rows depend on one another, nearly all of the variance lies between the bags. As in any bootstrap of
-# a few clusters or blocks, that is too small and is taken as known.
+# a few clusters or blocks, that is too small and is taken as known. Fixed effects shrink it too.
 
 
 def _widen_to_design(outcome: Outcome, fitted: Fitted) -> Outcome:
