@@ -18,7 +18,7 @@ from postbayes._data.formulas import Formula
 from postbayes._data.rows import Rows
 from postbayes._data.side_columns import pair_codes, time_ranks
 from postbayes._data.tables.spare import holds_dates, sounds_like_time, sounds_like_unit
-from postbayes._data.tables.spelling import ALWAYS_MISSING, MAYBE_MISSING
+from postbayes._data.tables.spelling import ALWAYS_MISSING, EXACT_INTEGERS, MAYBE_MISSING
 from postbayes._errors import DataError
 from postbayes._models.problem import Problem
 
@@ -55,6 +55,8 @@ class Column:
     def numbers(self) -> np.ndarray | None:
         """The cells as numbers that keep their order, with NaN for the missing. None for mere labels."""
         values = self.values
+        if values.dtype.kind in "iu" and (values > EXACT_INTEGERS).any():
+            return None
         if values.dtype.kind in "biuf":
             return values.to_numpy(float, na_value=np.nan)
         if isinstance(values.dtype, pd.CategoricalDtype) and values.dtype.ordered:
@@ -63,7 +65,7 @@ class Column:
             with suppress(DataError):
                 return time_ranks(values).astype(float)
         codes, labels = self._factorised
-        with suppress(TypeError, ValueError):
+        with suppress(TypeError, ValueError, OverflowError):
             return np.append(np.array(labels, dtype=float), np.nan)[codes]
         return None
 
@@ -183,7 +185,8 @@ def _table_columns(problem: Problem, rows: Rows) -> list[Column]:
 
     for level, name in enumerate(whole.index.names):
         labels = whole.index.get_level_values(level)
-        if name in table or (name is None and labels.dtype.kind in "iu" and whole.index.is_unique):
+        only_counts = name is None and labels.dtype.kind in "iu" and labels.is_unique
+        if name in table or only_counts:
             continue
         text = "data.index" if whole.index.nlevels == 1 else f"data.index.get_level_values({level})"
         values = pd.Series(table.index.get_level_values(level))
@@ -232,10 +235,8 @@ def ranks_of(dates: Column, rows: Rows) -> Argument:
     """The argument that puts all of a table's rows in the order of these dates, and breaks their ties."""
     given, text = dates.argument
     if isinstance(given, str):
-        given, text = (
-            {**rows.data, **(rows.spare or {})}[given],
-            f'pd.to_datetime(data[{text}]).rank(method="first")',
-        )
+        given = {**rows.data, **(rows.spare or {})}[given]
+        text = f'pd.to_datetime(data[{text}]).rank(method="first")'
     else:
         text += ".argsort().argsort()"
     codes = replace(dates, values=pd.Series(given)).codes

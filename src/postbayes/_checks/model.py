@@ -111,6 +111,8 @@ def judge_model(fitted: Fitted, source: Source) -> Judgement:
     point = typical if diagnosis.robust_fit is None else diagnosis.robust_fit
     dependence = check_independence(problem, source.rows, point, diagnosis.outliers)
     judgement = Judgement(findings, outliers, advice)
+    # Under separation or collinearity there is no estimate, but what the rows determine is still calibrated.
+    can_calibrate |= has_useful_mode(problem) and problem.count > problem.model.size
     return _with_dependence(judgement, dependence, fitted, source.update, can_calibrate)
 
 
