@@ -53,6 +53,11 @@ def by_pairs_of_rows(x, y, weights, cluster, q):
         from_noise = parts @ residual_maker * root
         form = from_noise.T @ q @ from_noise
         variance = y @ form @ y / np.trace(form) * (influence**2 @ weights)
+
+        # The part that independent rows lack is made unbiased for noise that grows with its cluster's size.
+        sizes, by_row = np.bincount(cluster)[cluster], (influence * (residual_maker @ (root * y))) ** 2
+        ratio = np.average(sizes, weights=np.diag(form)) / np.average(sizes, weights=influence**2 * weights)
+        variance /= 1 - max(1 - by_row.sum() / (y @ form @ y), 0) * max(1 - ratio, 0)
         results.append((np.sqrt(variance), np.trace(form) ** 2 / np.sum(form**2)))
     return np.transpose(results)
 
@@ -88,6 +93,7 @@ def test_weighted_clusters_in_strata_agree_with_the_formula_for_pairs_of_rows(se
     x, y, rng = uneven_rows(seed=seed)
     cluster = pd.factorize(np.sort(rng.integers(14, size=60)))[0]
     strata, weights = np.minimum(cluster // 3, 3), rng.lognormal(size=60)
+    y = y + 3 * rng.normal(size=14)[cluster]
     strata[cluster == cluster.max()] = 4  # A lonely cluster.
     sizes = [np.unique(cluster[strata == stratum]).size for stratum in range(5)]
     q = linalg.block_diag(*[(size * np.eye(size) - 1) / (size - 1) for size in sizes[:4]], 1)

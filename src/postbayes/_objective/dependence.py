@@ -194,6 +194,9 @@ def _by_grouping(terms: RowTerms, units: Units, grouping: Grouping, *, needs_df:
         _working_moments(grouping, heavy, total, contrast, own_shares, needs_df)
         for contrast, own_shares in zip(contrasts.T, shares.T, strict=True)
     ]
+    variances = np.sum(contrasts * (covariance @ contrasts), axis=0)
+    if needs_df and not grouping.is_series:
+        variances /= _bias_of_sizes(terms, units, grouping, heavy, shares, moments, variances)
     alone = np.zeros(len(contrasts))
     if crossing := units.crossings[grouping]:
         moments, alone = _less_absorbed(moments, crossing, grouping, heavy, terms)
@@ -205,7 +208,7 @@ def _by_grouping(terms: RowTerms, units: Units, grouping: Grouping, *, needs_df:
     lone = np.sum(contrasts * (heavy.unseen @ contrasts), axis=0) + uninformed + alone
     return Spread(
         covariance=covariance,
-        variances=np.sum(contrasts * (covariance @ contrasts), axis=0) / np.maximum(bias, _LEAST_BIAS),
+        variances=variances / np.maximum(bias, _LEAST_BIAS),
         df=np.clip(mean**2 / np.maximum(mean_square, 1e-300), 1, grouping.rank),
         lone=np.where(bias < _LEAST_BIAS, 1.0, lone) * terms.is_location,
         unseen=heavy.unseen,
@@ -248,6 +251,39 @@ def _working_moments(
     inner = qw[heavy.units].T @ u[heavy.units]  # Wᵀ Q U
     mean_square += np.sum(inner * inner.T) - 2 * diagonal @ np.sum(qu * qw, axis=1)
     return _Moments(mean - np.trace(inner), mean_square, diagonal, u)
+
+
+def _bias_of_sizes(
+    terms: RowTerms,
+    units: Units,
+    grouping: Grouping,
+    heavy: _Leverages,
+    shares: np.ndarray,
+    moments: list[_Moments],
+    variances: np.ndarray,
+) -> np.ndarray:
+    """The further factor by which each variance is too small, where clusters differ in size and their rows are alike.
+
+    A large cluster then has more of the variance than of the information, and the fit hides more of its noise than
+    CR2 allows for (Imbens and Kolesár 2016). So the part of a variance that independent rows would not have is
+    corrected under a second working model, in which Φ is multiplied by the cluster's size.
+    """
+    sizes = np.bincount(grouping.codes, units.frequency, grouping.count)
+    if not heavy.units.size or np.ptp(sizes[sizes > 0]) == 0:
+        return np.ones(len(variances))
+    sized_shares = sizes[:, None] * shares
+    sized = heavy._replace(score_covariances=sizes[heavy.units, None, None] * heavy.score_covariances)
+    of_others = np.delete(sized_shares, heavy.units, axis=0).sum(axis=0).mean()
+    total = sized.score_covariances.sum(axis=0) + of_others * np.eye(len(variances))
+    means = [
+        _working_moments(grouping, sized, total, contrast, own_shares, needs_square=False).mean
+        for contrast, own_shares in zip(terms.contrasts.T, sized_shares.T, strict=True)
+    ]
+    plain_means = np.array([own.mean for own in moments])
+    ratio = means * shares.sum(axis=0) / np.maximum(plain_means * sized_shares.sum(axis=0), 1e-300)
+    if_independent = units.frequency @ (terms.scores @ terms.contrasts) ** 2
+    from_dependence = np.maximum(1 - if_independent / (variances + 1e-300), 0)
+    return 1 - from_dependence * (1 - ratio.clip(_LEAST_BIAS, 1))
 
 
 def _less_absorbed(
