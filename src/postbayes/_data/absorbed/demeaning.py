@@ -17,6 +17,7 @@ from typing import Self
 import numpy as np
 from scipy import sparse
 
+from postbayes._engines.runtime.parallel import in_threads
 from postbayes._errors import FitError
 
 _TOLERANCE = 1e-10
@@ -24,6 +25,9 @@ _TOLERANCE = 1e-10
 
 _ROUNDING = 1e-12
 """A further error allowed, as a share of the whole column."""
+
+_FEW_CELLS = 4
+_ROWS_FOR_THREADS = 200_000
 
 _LEAST_PIVOT = 1e-4
 """The diagonal of S is 0 for a level in which the first factor is nested, so the preconditioner has this floor."""
@@ -87,11 +91,18 @@ class Demeaning:
         codes = [start + levels.codes[factor] for start, factor in zip(starts, others, strict=False)]
         shape = (levels.sizes[first], self._rest.size)
         self._cross = _cross_tabulate([(levels.codes[first], column) for column in codes], weights, shape)
-        self._gram = sparse.diags_array(totals[self._rest]).tocsr()
+        gram = sparse.diags_array(totals[self._rest]).tocsr()
         if len(others) > 1:
-            pairs = _cross_tabulate(list(combinations(codes, 2)), weights, self._gram.shape)
-            self._gram = self._gram + pairs + pairs.T
-        pivots = totals[self._rest] - self._inverse @ self._cross.power(2)
+            pairs = _cross_tabulate(list(combinations(codes, 2)), weights, gram.shape)
+            gram = gram + pairs + pairs.T
+
+        # S = near − farᵀ far. Levels that meet few others, as most workers do firms, are multiplied out once.
+        counts = np.diff(self._cross.indptr)
+        scaled, is_few = self._cross.copy(), counts <= _FEW_CELLS
+        scaled.data *= np.repeat(np.sqrt(self._inverse), counts)
+        few = scaled[np.flatnonzero(is_few)]
+        self._near, self._far = gram - few.T @ few, scaled[np.flatnonzero(~is_few)]
+        pivots = self._near.diagonal() - np.bincount(self._far.indices, self._far.data**2, self._rest.size)
         self._preconditioner = _reciprocal(np.maximum(pivots, _LEAST_PIVOT * totals[self._rest]))
 
     def effects(self, columns: Sequence[np.ndarray]) -> np.ndarray:
@@ -100,50 +111,43 @@ class Demeaning:
         Raises:
             FitError: If the search does not converge.
         """
-        effects, squares = np.zeros((len(columns), sum(self._levels.sizes))), np.zeros(len(columns))
-        for position, column in enumerate(columns):
-            weighted = self._weights * column
-            effects[position], squares[position] = self._levels.totals(weighted), weighted @ column
-        first_totals = effects[:, self._first].T.copy()
-        means = first_totals * self._inverse[:, None]
-        if self._rest.size:
-            within = np.maximum(squares - np.sum(first_totals * means, axis=0), 0)
-            allowed = _TOLERANCE**2 * within + _ROUNDING**2 * squares
-            others = self._solve(effects[:, self._rest].T - self._cross.T @ means, allowed)
-            effects[:, self._rest] = others.T
-            means -= self._inverse[:, None] * (self._cross @ others)
-        effects[:, self._first] = means.T
-        return effects
+        apply = in_threads if self._weights.size > _ROWS_FOR_THREADS else map
+        return np.array(list(apply(self._effects_of, columns)))
 
     def rank(self) -> int:
         """The number of free effects, from the eigenvalues of S. The other factors must have few levels."""
-        schur = (self._gram - self._cross.T @ (self._cross * self._inverse[:, None])).toarray()
+        schur = (self._near - self._far.T @ self._far).toarray()
         unit = np.sqrt(self._preconditioner)
         eigenvalues = np.linalg.eigvalsh(unit[:, None] * schur * unit)
         return int(np.count_nonzero(self._inverse) + np.count_nonzero(eigenvalues > 1e-9))
 
-    def _solve(self, right_side: np.ndarray, allowed: np.ndarray) -> np.ndarray:
-        """Solve S γ = each column, by conjugate gradients with S's diagonal as the preconditioner."""
-        solution, active = np.zeros(right_side.shape), np.arange(right_side.shape[1])
-        residual, direction, last_size = right_side, np.zeros(right_side.shape), np.ones(active.size)
-        transposed, max_steps = self._cross.T, 1000 + 10 * self._rest.size
-        for _ in range(max_steps):
-            preconditioned = self._preconditioner[:, None] * residual
-            size = np.sum(residual * preconditioned, axis=0)
-            direction = preconditioned + size / last_size * direction
-            is_open = size > allowed[active]
-            if not is_open.all():
-                active, size = active[is_open], size[is_open]
-                residual, direction = residual[:, is_open], direction[:, is_open]
-            if not active.size:
+    def _effects_of(self, column: np.ndarray) -> np.ndarray:
+        weighted = self._weights * column
+        effects, square = self._levels.totals(weighted), weighted @ column
+        means = effects[self._first] * self._inverse
+        if self._rest.size:
+            within = max(square - effects[self._first] @ means, 0)
+            allowed = _TOLERANCE**2 * within + _ROUNDING**2 * square
+            effects[self._rest] = self._solve(effects[self._rest] - self._cross.T @ means, allowed)
+            means -= self._inverse * (self._cross @ effects[self._rest])
+        effects[self._first] = means
+        return effects
+
+    def _solve(self, right_side: np.ndarray, allowed: float) -> np.ndarray:
+        """Solve S γ = the right side, by conjugate gradients with S's diagonal as the preconditioner."""
+        solution, direction = np.zeros((2, right_side.size))
+        residual, last_size, transposed = right_side, 1.0, self._far.T
+        for _ in range(1000 + 10 * right_side.size):
+            preconditioned = self._preconditioner * residual
+            size = residual @ preconditioned
+            if size <= allowed:
                 return solution
-            product = self._gram @ direction - transposed @ (
-                self._inverse[:, None] * (self._cross @ direction)
-            )
-            curvature = np.sum(direction * product, axis=0)
-            if not (curvature > 0).all():
+            direction = preconditioned + size / last_size * direction
+            product = self._near @ direction - transposed @ (self._far @ direction)
+            curvature = direction @ product
+            if not curvature > 0:
                 break
-            solution[:, active] += size / curvature * direction
+            solution += size / curvature * direction
             residual, last_size = residual - size / curvature * product, size
         raise FitError(
             "The fixed effects did not converge, as can happen if their levels are barely linked and the rows' weights "

@@ -305,6 +305,17 @@ def _refuse_absorbed(panel: Panel, within: np.ndarray) -> None:
         )
 
 
+def refuse_absorbed_response(panel: Panel, estimate: Estimate, name: str) -> None:
+    """Refuse a continuous response that the effects fit exactly by themselves."""
+    if panel.family.is_discrete:
+        return
+    left = panel.values - LINKS[panel.link].mean(estimate.eta - estimate.coefficients @ estimate.within)
+    if np.abs(left).max() <= 1e-11 * np.ptp(panel.values):
+        raise DataError(
+            f'The fixed effects of {listing(panel.factors)} fit "{name}" exactly, so there is no variation left to fit.'
+        )
+
+
 def complete(panel: Panel, core: Core, estimate: Estimate, is_believed: np.ndarray) -> Estimate:
     """Extend the core's estimate to the whole panel, by giving each level that was counted out the effect that fits it.
 

@@ -30,6 +30,7 @@ from postbayes._models.regression.panel import (
     Panel,
     complete,
     fit_quasi_likelihood,
+    refuse_absorbed_response,
     solve_scaled,
 )
 
@@ -93,7 +94,9 @@ class Profile:
             weights=units.scale,
             levels=Levels(built.absorbed, tuple(len(term.levels) for term in design.absorbed)),
         )
-        return cls.without(panel, None)
+        profile = cls.without(panel, None)
+        refuse_absorbed_response(profile.core.panel, profile.core_estimate, design.response)
+        return profile
 
     @classmethod
     def without(cls, panel: Panel, is_error: np.ndarray | None, is_fitted: np.ndarray | None = None) -> Self:
@@ -117,6 +120,8 @@ class Profile:
     def core_estimate(self) -> Estimate:
         """The estimate on the core's rows."""
         estimate, is_kept = self.estimate, self.core.is_kept
+        if is_kept.all():
+            return estimate
         return estimate._replace(eta=estimate.eta[is_kept], within=estimate.within[:, is_kept])
 
     @property
