@@ -6,6 +6,7 @@ of the block's columns, and then the unconstrained coordinates of the extras.
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import equinox as eqx
 import jax
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 from numpyro.distributions import Distribution
 
-from postbayes._engines.runtime.compiling import PyTree, compiled
+from postbayes._engines.runtime.compiling import WITHOUT_YNN, PyTree, compiled
 from postbayes._models.compiled import CompiledModel
 from postbayes._models.regression import families
 from postbayes._models.regression.linear import Constrained, Linear
@@ -134,7 +135,7 @@ def meat(
     return Meat.of_rows(*along(directions), second_by_contrast, block.frequency, axes, corrected)
 
 
-@compiled
+@partial(compiled, options=WITHOUT_YNN)
 def row_derivatives(loss: BlockLoss, block: Block, point: Array, directions: Array) -> Array:
     """Each row's first and second derivatives along the columns of `directions`, shaped (2, columns, rows)."""
     return jnp.where(block.frequency != 0, jnp.stack(_differentiate(loss, block, point)(directions)), 0)

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from postbayes._data import scales
 from postbayes._engines.runtime.compiling import compiled
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import FitError, ModelError, listing
@@ -156,12 +157,12 @@ def _minimise(problem: Problem, profile: Profile, loss: Loss, unit: float | None
     """The profile at the loss's minimiser. `unit` is the residual scale of an earlier fit, if that is to be kept."""
     panel, family = profile.core.panel, profile.panel.family
     free = profile.free[profile.fitted(profile.core.is_kept)]
-    estimate, scale = levels.resist_outliers(profile)
+    estimate, scale, _ = levels.RobustFit.of(profile)
     if family.counts_successes or (loss._fits_mean and not family.has_heavy_tails):
         estimate = profile.core_estimate
     if unit is None and not family.is_discrete:
         residuals = (panel.y - family.centre(estimate.eta, panel.link)) / np.sqrt(free)
-        unit = float(np.median(np.abs(residuals)) * 1.4826)
+        unit = scales.NORMAL_MAD * scales.median(np.abs(residuals), panel.frequency)
 
     site_losses = loss._bind(problem, lambda: (None if unit is None else np.array(unit),)).site_losses
     if not site_losses:

@@ -252,7 +252,11 @@ class RowDerivatives:
 
     def _along(self, directions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         first, second = self.objective._row_derivatives(self.theta, directions)
-        return first * self.units.scale[:, None], second * self.units.scale[:, None]
+        if not (first.flags.writeable and second.flags.writeable):
+            first, second = first.copy(order="K"), second.copy(order="K")
+        first *= self.units.scale[:, None]
+        second *= self.units.scale[:, None]
+        return first, second
 
     def _hessians(self, block: np.ndarray, weights: sparse.csr_array) -> np.ndarray:
         """Totals of the rows' Hessians. The second derivative along a + b is Lₐₐ + 2 Lₐᵦ + Lᵦᵦ."""

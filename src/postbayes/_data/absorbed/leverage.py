@@ -30,22 +30,23 @@ def free_shares(
     frequency: np.ndarray,
     weights: np.ndarray | None,
 ) -> np.ndarray:
-    """1 − ℓ for one copy of each row, as the product over the factors of what each one leaves.
+    """1 − ℓ for one copy of each row, with ℓ the signed sum of the shares that the partitions take.
 
-    With q = h / W, a factor leaves 1 − q. Under sampling `weights` w, which `information` includes, it leaves
-    1 − 2 q + (q / w) Σ w q. A row of frequency 0 gets the share that it would have if it alone were added.
+    Each takes q = h / W. Under sampling `weights` w, which `information` includes, it takes 2 q − (q / w) Σ w q. A row
+    of frequency 0 gets the share that it would have if it alone were added.
     """
-    free, added = np.ones(information.size), information * (frequency == 0)
+    (free, floor), added = np.ones((2, information.size)), information * (frequency == 0)
     for sign, codes in partitions:
         totals = np.bincount(codes, frequency * information)[codes] + added + 1e-300
         share = information / totals
-        left = 1 - share
         if weights is not None:
             weighted = np.bincount(codes, frequency * weights * information)[codes] + weights * added
-            left += share * (weighted / totals / weights - 1)
-        left = np.maximum(left, LEAST_FREE)
-        free = free * left if sign > 0 else free / left
-    return np.maximum(free, LEAST_FREE)
+            share *= 2 - weighted / totals / weights
+        free -= sign * share
+        if sign > 0:
+            floor *= 1 - share
+    # Among small levels that cross, the sum can reach 0 for a row that is not fitted exactly.
+    return np.maximum(np.maximum(free, floor / 2), LEAST_FREE)
 
 
 @dataclass(frozen=True)

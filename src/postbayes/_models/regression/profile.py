@@ -180,7 +180,7 @@ class Profile:
     def column_scales(self) -> np.ndarray:
         """The root mean square of each demeaned predictor."""
         within, frequency = self.fitted(self.estimate.within), self.rows.frequency * ~self.set_aside
-        return np.sqrt(within**2 @ frequency / frequency.sum())
+        return np.sqrt(np.einsum("pn,pn,n->p", within, within, frequency) / frequency.sum())
 
     def leverage(self) -> EffectLeverage:
         """What the sandwich needs to know of the effects."""

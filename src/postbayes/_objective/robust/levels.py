@@ -6,15 +6,17 @@ each row a residual that no error has moved, and the data's own tails then say w
 """
 
 from dataclasses import replace
+from typing import NamedTuple, Self
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from postbayes._data import scales
 from postbayes._data.absorbed.demeaning import Demeaning
+from postbayes._data.absorbed.leverage import free_shares
 from postbayes._errors import DataError
 from postbayes._models.regression.families.base import LINKS
-from postbayes._models.regression.panel import Estimate, Panel
+from postbayes._models.regression.panel import Derivatives, Estimate, Panel
 from postbayes._models.regression.profile import Profile
 from postbayes._models.regression.rough_fit import MAX_ROWS
 from postbayes._objective.robust import tails
@@ -42,11 +44,10 @@ def _screen(profile: Profile) -> Profile:
     rows = profile.rows
     common_value = tails.common_value(rows.y, rows.frequency)
     is_judged = rows.y != common_value
-    if np.unique(rows.y[is_judged][:MAX_ROWS]).size < 2 and np.unique(rows.y).size <= 2:
+    if np.isin(rows.y, (rows.y.min(), rows.y.max())).all():
         return _without(profile, np.zeros(rows.y.size, dtype=bool))  # A response of two values has no tail.
 
-    estimate, scale = resist_outliers(profile, is_judged)
-    is_suspect = is_judged & (np.abs(_pearson(rows, estimate.eta)) > _SUSPECT * scale * np.sqrt(profile.free))
+    is_suspect = is_judged & (np.abs(RobustFit.of(profile, is_judged).z) > _SUSPECT)
     trial = _without(profile, is_suspect)
     residuals = _residuals(trial, is_judged)
 
@@ -73,29 +74,48 @@ def _without(profile: Profile, is_left_out: np.ndarray) -> Profile:
         ) from None
 
 
-def resist_outliers(profile: Profile, is_judged: np.ndarray | slice = slice(None)) -> tuple[Estimate, float]:
-    """A fit of the profile's core under Cauchy's weights, and the scale of the judged rows' Pearson residuals."""
-    panel, estimate = profile.core.panel, profile.core_estimate
-    root_free, trust = np.sqrt(profile.free[profile.fitted(profile.core.is_kept)]), _inner_weights(panel)
-    scale = 1.0
-    for _ in range(_MAX_STEPS):
-        gradient, information = panel.quasi_derivatives(estimate.eta)
-        z = -gradient / np.sqrt(information) / root_free
-        scale = _scale_of(z[is_judged], panel.frequency[is_judged], panel)
-        working = -gradient / information
-        if panel.link != "identity":
-            working = working.clip(-3, 3)
-        weights = trust / (1 + (z / (_CAUCHY * scale)) ** 2)
-        last, estimate = estimate, estimate.regress(panel, estimate.eta + working, information * weights)
-        if np.mean(np.abs(estimate.eta - last.eta) * np.sqrt(information) > 0.1 * scale) < 1e-4:
-            break
-    return estimate, scale
+class RobustFit(NamedTuple):
+    """A fit of a profile's core under Cauchy's weights, with the scale of its Pearson residuals, and those over it."""
+
+    estimate: Estimate
+    scale: float
+    z: np.ndarray
+
+    @classmethod
+    def of(cls, profile: Profile, is_judged: np.ndarray | slice = slice(None)) -> Self:
+        """The fit, whose scale is that of the judged rows."""
+        panel, estimate = profile.core.panel, profile.core_estimate
+        ones, trust = np.ones(panel.y.size), _inner_weights(panel)
+        root_free = np.sqrt(free_shares(panel.partitions, ones, panel.frequency, None))
+
+        def reweight(estimate: Estimate, derivatives: Derivatives, least_scale: float, reach: float) -> Self:
+            steps_left = _MAX_STEPS
+            while True:
+                gradient, information = derivatives(estimate.eta)
+                z = -gradient / np.sqrt(information) / root_free
+                scale = max(_scale_of(z[is_judged], panel.frequency[is_judged]), least_scale)
+                weights = information * trust / (1 + (z / (_CAUCHY * scale)) ** 2)
+                target = estimate.eta - (gradient / information).clip(-reach, reach)
+                last, estimate = estimate, estimate.regress(panel, target, weights)
+                has_moved = np.abs(estimate.eta - last.eta) * np.sqrt(information) > 0.1 * scale
+                if has_moved.mean() < 1e-4 or not steps_left:
+                    return cls(estimate, scale, z / scale)
+                steps_left -= 1
+
+        if panel.link == "identity":
+            return reweight(estimate, panel.quasi_derivatives, 0.0, np.inf)
+        # Huge counts rule a likelihood, whose fit may pass through them. On the scale of the link they cannot.
+        linearised = panel.family.linearise(panel.y, panel.trials, panel.link)
+        start = reweight(
+            estimate.regress(panel, linearised, ones), lambda eta: (eta - linearised, ones), 0.0, np.inf
+        )
+        return reweight(start.estimate, panel.quasi_derivatives, float(panel.family.is_discrete), 3.0)
 
 
-def _scale_of(z: np.ndarray, frequency: np.ndarray, panel: Panel) -> float:
-    """The robust scale of Pearson residuals, which for counts is never below the family's own."""
-    sample = z[scales.representatives(frequency, 10 * MAX_ROWS)]
-    return max(scales.spread(np.append(sample, -sample)), 1.0 if panel.family.is_discrete else 1e-150)
+def _scale_of(residuals: np.ndarray, frequency: np.ndarray) -> float:
+    """The robust scale of residuals about 0."""
+    sample = residuals[scales.representatives(frequency, 10 * MAX_ROWS)]
+    return max(scales.spread(np.append(sample, -sample)), 1e-150)
 
 
 def _inner_weights(panel: Panel) -> np.ndarray:
@@ -114,11 +134,6 @@ def _inner_weights(panel: Panel) -> np.ndarray:
     return weights
 
 
-def _pearson(rows: Panel, eta: np.ndarray) -> np.ndarray:
-    gradient, information = rows.quasi_derivatives(eta)
-    return -gradient / np.sqrt(information)
-
-
 def _residuals(profile: Profile, is_judged: np.ndarray) -> Residuals:
     """The studentised residuals. That of a row which is left out is taken from the fit that has it back."""
     rows, link, free = profile.rows, LINKS[profile.rows.link], profile.free
@@ -127,9 +142,9 @@ def _residuals(profile: Profile, is_judged: np.ndarray) -> Residuals:
     with np.errstate(divide="ignore"):
         eta = np.where(profile.set_aside, link.predictor(mean + (1 - free) * (rows.values - mean)), eta)
     is_informative = profile.set_aside | profile.fitted(profile.core.is_kept)
-    z = is_informative * _pearson(rows, eta) / np.sqrt(free)
-    scale = _scale_of(z, rows.frequency * is_informative * is_judged, rows)
-    information = rows.quasi_derivatives(eta)[1]
+    gradient, information = rows.quasi_derivatives(eta)
+    z = is_informative * -gradient / np.sqrt(information * free)
+    scale = max(_scale_of(z, rows.frequency * is_informative * is_judged), float(rows.family.is_discrete))
     z, unknown = z / scale, np.full(z.size, np.nan)
     return Residuals(
         theta=profile.coefficients,
