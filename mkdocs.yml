@@ -11,6 +11,7 @@ nav:
       - updates.md
       - learning-rates.md
       - designs.md
+      - fixed-effects.md
       - checks.md
       - bootstrap.md
       - martingale.md

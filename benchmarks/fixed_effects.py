@@ -55,6 +55,7 @@ def by_pyfixest(rows: pd.DataFrame, family: str, cluster: str) -> list[list[floa
 
 def measure(side: str, family: str, cluster: str) -> None:
     """Print one side's first call, its quickest warm call, its peak memory and its answer."""
+    warnings.filterwarnings("ignore", ".*observations removed")
     fit, rows, clocks = {"postbayes": by_postbayes, "pyfixest": by_pyfixest}[side], table(family), []
     for _ in range(1 + WARM_RUNS):
         began = np.array([time.perf_counter(), time.process_time()])
@@ -72,7 +73,9 @@ def speed(peer_python: str) -> None:
         )
         return json.loads(done.stdout.splitlines()[-1])
 
-    print(f"#### Fixed effects, {ROWS:,} rows × 3, with {WORKERS:,} and {FIRMS:,} levels\n")
+    print(
+        f"#### Fixed effects\n\n{ROWS:,} rows and 3 predictors, with {WORKERS:,} and {FIRMS:,} absorbed levels.\n"
+    )
     print(
         "| Family | Clusters | First call, s | Warm call, s | pyfixest, s | Wall ratio | CPU ratio | Peak GB | Gap |"
     )

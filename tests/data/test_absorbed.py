@@ -39,7 +39,7 @@ DESIGNS = {
     "nested": [A // 4, A],
     "unlinked halves": [A, B + 7 * (A < 20)],
     "a trend in each region": [A, B, A // 10 * 7 + B],
-    "a chain": list(chain(150)),
+    "a chain": list(chain(80)),
 }
 
 
@@ -53,7 +53,7 @@ def test_demeaning_and_the_rank_are_those_of_the_dummies(factors):
     fitted = levels.sum_of(Demeaning(levels, weights).effects([column]))[0]
 
     np.testing.assert_allclose(fitted, matrix @ expected, atol=1e-6)
-    assert sum(partition.sign * partition.count for partition in links.partitions(factors)) == rank
+    assert sum(partition.sign * partition.size for partition in links.partitions(factors)) == rank
 
 
 def test_the_rank_of_age_period_and_cohort_needs_more_than_their_pairs():

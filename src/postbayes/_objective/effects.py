@@ -24,7 +24,7 @@ from postbayes._models.regression import absorbing
 from postbayes._models.regression.linear import Constrained, Linear
 from postbayes._models.regression.panel import Estimate, Panel, complete, minimise, solve_scaled
 from postbayes._models.regression.partitions import Block
-from postbayes._models.regression.profile import Profile
+from postbayes._models.regression.profile import FEWEST_ROWS_AN_EFFECT, Profile
 from postbayes._models.regression.stand_ins import padded_length
 from postbayes._objective.blocks import BlockLoss
 from postbayes._objective.robust import levels
@@ -60,7 +60,8 @@ def fit_effects(problem: Problem, loss: Loss, record: Record, *, is_robust: bool
         raise _refusal(loss)
     assert problem.origin.anchors is not None
     held = problem.origin.anchors["effects"]
-    absorbing.refuse_biased(profile, by_likelihood=loss._is_log_loss)
+    if profile.loss != repr(loss):
+        absorbing.refuse_biased(profile, by_likelihood=loss._is_log_loss)
 
     if is_robust or held["are_robust"]:
         profile = levels.without_errors(profile)
@@ -276,5 +277,6 @@ def check_dummies(problem: Problem, draws: dict[str, np.ndarray], record: Record
         record.withhold(biased, f"{reason}, and their errors bias it")
         record.warn(
             f"{listing(biased, 4)} may be too large by {share:.0%} or more, since {reason} (the incidental-parameter "
-            "problem). Absorb them after a bar, as in y ~ x | g, which corrects that; or use a group term, (1|g)."
+            "problem). Use a group term, (1|g), or absorb them as in y ~ x | g, which corrects the bias if the levels "
+            f"have {FEWEST_ROWS_AN_EFFECT} rows or more."
         )

@@ -93,7 +93,7 @@ class Demeaning:
         self._cross = _cross_tabulate([(levels.codes[first], column) for column in codes], weights, shape)
         gram = sparse.diags_array(totals[self._rest]).tocsr()
         if len(others) > 1:
-            pairs = _cross_tabulate(list(combinations(codes, 2)), weights, gram.shape)
+            pairs = _cross_tabulate(list(combinations(codes, 2)), weights, (shape[1], shape[1]))
             gram = gram + pairs + pairs.T
 
         # S = near − farᵀ far. Levels that meet few others, as most workers do firms, are multiplied out once.
@@ -128,7 +128,7 @@ class Demeaning:
         if self._rest.size:
             within = max(square - effects[self._first] @ means, 0)
             allowed = _TOLERANCE**2 * within + _ROUNDING**2 * square
-            effects[self._rest] = self._solve(effects[self._rest] - self._cross.T @ means, allowed)
+            effects[self._rest] = self._solve(effects[self._rest] - self._cross.T @ means, float(allowed))
             means -= self._inverse * (self._cross @ effects[self._rest])
         effects[self._first] = means
         return effects

@@ -91,7 +91,7 @@ class EffectLeverage:
         terms = frequency * np.sqrt(self.information) * self.directions
         uneven_weights = weights if np.ptp(weights) > 1e-9 else None
         cells = [_Cells.of(partition, grouping, information, terms, uneven_weights) for partition in crossed]
-        return Crossing(cells, sum(part.noise for part in cells) / (frequency @ self.free))
+        return Crossing(cells, sum(part.noise for part in cells) / float(frequency @ self.free))
 
 
 class _Cells(NamedTuple):
@@ -140,7 +140,7 @@ class _Cells(NamedTuple):
             mean_weight = np.bincount(codes, weights * information)[level] / totals
             partner = 2 * by_cell(weights * terms) - mean_weight * b
         share = np.bincount(cells, information) / totals
-        return cls(sign, level, unit, b, partner, sign * share @ (1 - share))
+        return cls(sign, level, unit, b, partner, sign * float(share @ (1 - share)))
 
 
 class Crossing(NamedTuple):
@@ -183,7 +183,7 @@ class Lost(NamedTuple):
         """tr(Q Λ)."""
         trace, sums = grouping.diagonal @ self.diagonal, grouping.sums
         if sums.nnz:
-            trace += grouping.sign * sum((sums @ b).multiply(sums @ p).sum() for b, p in self._factors())
+            trace += grouping.sign * sum(((sums @ b) * (sums @ p)).sum() for b, p in self._factors())
         return float(trace)
 
     def matrix(self) -> np.ndarray:

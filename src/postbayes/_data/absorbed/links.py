@@ -23,7 +23,7 @@ class Partition(NamedTuple):
     codes: np.ndarray
 
     @property
-    def count(self) -> int:
+    def size(self) -> int:
         """The number of parts that have rows."""
         return int(np.count_nonzero(np.bincount(self.codes)))
 
@@ -49,14 +49,14 @@ def partitions(factors: Sequence[np.ndarray]) -> list[Partition]:
     """The factors, and the components that each shares with an earlier one.
 
     The projection on the effects is near the signed sum of the projections on these, and equals it in a balanced
-    table (Tjur 1984). Their signed counts add up to the number of free effects: exactly for one or two factors, and
+    table (Tjur 1984). Their signed sizes add up to the number of free effects: exactly for one or two factors, and
     otherwise to at least that number.
     """
-    ordered = sorted((Partition(1, codes) for codes in factors), key=lambda factor: -factor.count)
+    ordered = sorted((Partition(1, codes) for codes in factors), key=lambda factor: -factor.size)
     shared = []
     for position, factor in enumerate(ordered[1:], start=1):
         with_earlier = [Partition(-1, components(other.codes, factor.codes)) for other in ordered[:position]]
-        shared.append(max(with_earlier, key=lambda partition: partition.count))
+        shared.append(max(with_earlier, key=lambda partition: partition.size))
     return ordered + shared
 
 

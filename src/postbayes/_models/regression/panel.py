@@ -104,7 +104,7 @@ class Panel:
         is_small = sum(sizes) - max(sizes) <= _MAX_LEVELS_FOR_RANK and self.y.size <= _MAX_ROWS_FOR_RANK
         if len(sizes) > 2 and is_small:
             return Demeaning(self.levels, np.ones(self.y.size)).rank()
-        return sum(partition.sign * partition.count for partition in self.partitions)
+        return sum(partition.sign * partition.size for partition in self.partitions)
 
     def quasi_derivatives(self, eta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The quasi-likelihood's gradient (μ − y) μ′ / V and information μ′² / V, where μ′ = dμ/dη."""

@@ -230,7 +230,7 @@ class Profile:
         """Say what was absorbed, and which rows were counted out."""
         core, family = self.core.panel, self.panel.family
         counts = {
-            name: Partition(1, codes).count
+            name: Partition(1, codes).size
             for name, codes in zip(core.factors, core.levels.codes, strict=True)
         }
         record.choose(absorbed=counts, free_effects=core.rank)
