@@ -219,17 +219,29 @@ def _score_fits(results: Mapping[str, Result]) -> tuple[pd.DataFrame, list[str]]
 
     Each fit's scores are paired with those of the best, row by row or cluster by cluster.
     """
-    scores, remarks, units = {}, [], None
+    scores, remarks, designs = {}, [], {}
     for name, result in results.items():
         try:
             with float64():
-                scores[name], units, caveats = _score_rows(result)
+                scores[name], designs[name], caveats = _score_rows(result)
         except ModelError as error:
             remarks.append(f"{name} has no score, since {error}.")
         else:
             remarks += [f"{name}: {caveat}" for caveat in caveats]
-    if units is None:
+    if not scores:
         return pd.DataFrame(columns=pd.Index(_SCORE_COLUMNS), dtype=float), remarks
+
+    shortest = min(scores, key=lambda name: scores[name].size)
+    units, count = designs[shortest], scores[shortest].size
+    if any(
+        values.size > count for values in scores.values()
+    ):  # Only some of the fits have absorbed a factor.
+        profile = results[shortest].rows.fitted("A score").task.problem.profile
+        assert profile is not None
+        scores = {
+            name: profile.fitted(values) if values.size > count else values for name, values in scores.items()
+        }
+        remarks.append(f"The scores are without the rows that {shortest} counted out.")
 
     with np.errstate(invalid="ignore"):
         totals = {name: _total(values, units) for name, values in scores.items()}

@@ -14,6 +14,7 @@ from postbayes._data.rows import Rows
 from postbayes._engines.runtime.compiling import float64
 from postbayes._engines.runtime.record import Record
 from postbayes._models.kinds import bind
+from postbayes._models.regression import absorbing
 from postbayes._objective.effects import check_dummies, fit_effects
 
 FORMULA, DUMMIES = "y ~ x | a + t", "y ~ x + C(a) + C(t)"
@@ -285,6 +286,15 @@ def test_a_calibrated_fit_absorbs_many_dummies_and_still_gives_their_draws():
     )
     withheld = pb.fit("y ~ x + factor(a)", table, cluster="cluster", seed=0).info["no_interval"]
     assert set(withheld) == set(written.draws) - {"x", "sigma"}
+
+
+def test_a_fit_with_dummies_is_compared_on_the_rows_that_an_absorbing_one_keeps(monkeypatch):
+    monkeypatch.setattr(absorbing, "MANY_LEVELS", 3)
+    table = panel(50).eval("a = a + (index == 199)")
+    updates = {"dummies": pb.Bayes(), "absorbed": pb.Calibrated()}
+    comparison = pb.compare("y ~ x + factor(a)", table, updates, seed=0)
+    assert [fitted.info["rows"] for fitted in comparison.posteriors.values()] == [200, 199]
+    assert np.ptp(comparison.scores["log_score"]) < 1
 
 
 @pytest.mark.parametrize(
