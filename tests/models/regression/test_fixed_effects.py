@@ -15,7 +15,9 @@ from postbayes._engines.runtime.compiling import float64
 from postbayes._engines.runtime.record import Record
 from postbayes._models.kinds import bind
 from postbayes._models.regression import absorbing
+from postbayes._objective import sampling
 from postbayes._objective.effects import check_dummies, fit_effects
+from postbayes._updates import gibbs
 
 FORMULA, DUMMIES = "y ~ x | a + t", "y ~ x + C(a) + C(t)"
 POISSON = pb.Regression("n ~ x + offset(log(w)) | a + t", family="poisson")
@@ -106,6 +108,19 @@ def test_effects_that_cross_the_clusters_give_the_cr2_of_the_dummies(table):
     info, (error, df) = pb.fit(FORMULA, table, cluster="cluster", seed=0).info, dense_cr2(table)
     assert info["standard_errors"]["x"] == pytest.approx(error, rel=0.04)  # The two agree only on average.
     assert info["df"]["x"] == pytest.approx(df, rel=0.1)
+
+
+def test_the_passes_over_a_large_table_give_the_same_errors(monkeypatch):
+    table = treated(3)
+    in_memory = pb.fit(FORMULA, table, cluster="cluster", seed=0).info
+    monkeypatch.setattr(gibbs, "MANY_ROWS", 100)
+    monkeypatch.setattr(
+        sampling, "_MAX_DISTORTION", np.inf
+    )  # The Gaussian approximation is then always taken.
+    by_passes = pb.fit(FORMULA, table, cluster="cluster", seed=0).info
+    assert by_passes["engine"] == "gaussian approximation"
+    assert by_passes["df"] == pytest.approx(in_memory["df"])
+    assert by_passes["standard_errors"] == pytest.approx(in_memory["standard_errors"], rel=1e-4)
 
 
 def test_one_treated_cluster_gets_no_interval():

@@ -194,4 +194,4 @@ def test_only_gibbs_posteriors_go_by_partitions(name):
     """Any other update would reweight the sample of rows in memory, and leave the partitions as they are."""
     update = UPDATES[name](KINDS["formula"])
     obstacle = obstacle_to_partitions(pb.Regression("y ~ x"), update, "auto", Rows("large.csv"))
-    assert (obstacle is None) == (name in ("Bayes", "Power", "Gibbs", "Robust"))
+    assert (obstacle is None) == (name in ("Bayes", "Power", "Gibbs", "Calibrated", "Robust"))
