@@ -291,9 +291,8 @@ def _less_absorbed(
 ) -> tuple[list[_Moments], np.ndarray]:
     """The moments once fixed effects have taken Λ from P, and each parameter's share of units that they fit exactly."""
     size = len(moments)
-    if not (
-        terms.is_location and crossing.cells[0].b.size
-    ):  # With no coefficient, the noise passes for the location.
+    # With no coefficient, the noise passes for the location.
+    if not (terms.is_location and crossing.cells[0].b.size):
         seen = float(1 - crossing.noise)
         return [
             own._replace(mean=own.mean * seen, mean_square=own.mean_square * seen**2) for own in moments

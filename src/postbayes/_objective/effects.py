@@ -202,16 +202,15 @@ def _correct_bias(
 ) -> np.ndarray:
     """The bias to take off the coefficients. What the rest of it would mislead about gets no interval.
 
-    `share` is the number of effects over that of the rows. In simulations, the bias that is left stays below 0.4 times
-    that share of what was taken off, or of the coefficient if nothing was.
+    `share` is the number of effects over that of the rows. In simulated logits, what is left is up to about 0.4 times
+    that share of what was taken off. That is assumed of any correction, or else of the coefficient.
     """
     panel, x, loss = rows.panel, estimate.within, rows.loss.loss
     influence = solve_scaled(x * (panel.counts * curvature) @ x.T, x)
     squares = panel.counts * panel.weights * rows.derivatives(estimate.eta)[0] ** 2
     bias, doubt = np.zeros(len(x)), estimate.coefficients
-    if (
-        loss._scores_density or loss._fits_mean
-    ):  # Another loss, such as Huber's, may have no third derivative.
+    # Another loss, such as Huber's, may have no third derivative.
+    if loss._scores_density or loss._fits_mean:
         bias = doubt = -influence @ (panel.counts * _mean_scores(rows, estimate.eta, curvature, squares))
         record.note(
             "The coefficients are corrected for the bias that the errors of the fixed effects give them."
@@ -220,9 +219,8 @@ def _correct_bias(
     reason = "the fixed effects have so few rows each that their errors bias it"
     errors = np.sqrt(influence**2 @ (squares / free))
     record.withhold(np.array(panel.names)[0.4 * share * np.abs(doubt) > _MAX_BIAS * errors], reason)
-    if (
-        share * np.sqrt(panel.frequency.sum() / 2) > _MAX_BIAS
-    ):  # The noise's variance is too small by that share.
+    # The noise's variance is too small by that share.
+    if share * np.sqrt(panel.frequency.sum() / 2) > _MAX_BIAS:
         record.withhold(panel.family.extras, reason)
     return bias
 

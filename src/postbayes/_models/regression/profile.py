@@ -205,12 +205,9 @@ class Profile:
         dispersion = counts @ squares / (self.fitted(counts) @ self.free)
         if panel.family.is_discrete:
             dispersion = max(dispersion, 1.0)
-        if (
-            self.is_error is not None
-        ):  # A gross error counts as a row whose noise is as large as its residual.
-            information = information / np.where(
-                self.is_error, np.maximum(squares / (dispersion + 1e-300), 1), 1
-            )
+        if self.is_error is not None:
+            # A gross error counts as a row whose noise is as large as its residual.
+            information = information / np.maximum(self.is_error * squares / (dispersion + 1e-300), 1)
 
         # A level's effect is a weighted mean, whose variance is φ Σ w² h / (Σ w h)².
         totals = panel.levels.totals(panel.counts * information)
