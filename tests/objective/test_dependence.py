@@ -139,6 +139,18 @@ def test_two_clusterings_agree_with_sandwich_in_either_order():
         assert errors == pytest.approx([0.06701270, 0.05355802], rel=0.003)
 
 
+def test_two_clusterings_keep_each_parameters_own_variance_among_many_dummies():
+    rng, (firm, year) = np.random.default_rng(0), np.divmod(np.arange(300), 10)
+    x = np.column_stack([rng.normal(size=(300, 6)), np.eye(30)[firm]])
+    for second in ("second_cluster", "time"):
+        _, _, spread = least_squares(x, rng.normal(size=300), cluster=firm, **{second: year})
+        root = np.linalg.inv(np.linalg.cholesky(x.T @ x))
+        contrasts = root / np.linalg.norm(root, axis=0)
+        sds = np.sqrt(np.diag(contrasts.T @ spread.at_student_width(contrasts, 1.0) @ contrasts))
+        wanted = np.sqrt(spread.variances) * stats.t.ppf(0.975, spread.df) / 1.96
+        np.testing.assert_allclose(sds[:6], wanted[:6], rtol=0.01)
+
+
 def test_a_clustering_within_another_adds_nothing():
     x, y, _ = uneven_rows()
     _, alone, _ = least_squares(x, y, cluster=np.arange(60) % 10)
@@ -183,7 +195,7 @@ def test_variances_are_matched_however_alike_the_contrasts_are(seed):
     contrasts /= np.linalg.norm(contrasts, axis=0)
     covariance = shifts.T @ shifts + 0.02 * np.eye(12)
     wanted = np.diag(contrasts.T @ covariance @ contrasts) * rng.uniform(1, 3, 10)
-    matched = top_up_covariance(covariance, contrasts, wanted)
+    matched = top_up_covariance(covariance, covariance, contrasts, wanted)
     np.testing.assert_allclose(np.diag(contrasts.T @ matched @ contrasts), wanted, rtol=0.005)
     assert np.linalg.eigvalsh(matched - covariance)[0] > -1e-9
 

@@ -91,7 +91,8 @@ class Spread(NamedTuple):
     """How the minimiser varies over data sets, along some whitened axes and for each of their parameters.
 
     Attributes:
-        covariance: An unbiased V, as far as the units show it.
+        covariance: An unbiased V, as far as the units show it. Of two groupings, that under the main one alone.
+        combined: V under both. It is raised wherever it would be negative, so with many parameters it is too large.
         variances: Each parameter's, unbiased too.
         df: Their degrees of freedom.
         lone: The share of each parameter's information whose noise no unit shows.
@@ -100,6 +101,7 @@ class Spread(NamedTuple):
     """
 
     covariance: np.ndarray
+    combined: np.ndarray
     variances: np.ndarray
     df: np.ndarray
     lone: np.ndarray
@@ -118,7 +120,8 @@ class Spread(NamedTuple):
         least_factor = student_factor(self.df[is_known].max(initial=1)) if is_known.any() else 1.0
         covariance = self.completed(least_factor * self.covariance, row_variance)
         wanted = self.variances[is_known] * student_factor(self.df[is_known])
-        return top_up_covariance(covariance, contrasts[:, is_known], wanted)
+        shape = self.completed(self.combined, row_variance)
+        return top_up_covariance(covariance, shape, contrasts[:, is_known], wanted)
 
 
 def measure_spread(terms: RowTerms, units: Units) -> Spread:
@@ -208,6 +211,7 @@ def _by_grouping(terms: RowTerms, units: Units, grouping: Grouping, *, needs_df:
     lone = np.sum(contrasts * (heavy.unseen @ contrasts), axis=0) + uninformed + alone
     return Spread(
         covariance=covariance,
+        combined=covariance,
         variances=variances / np.maximum(bias, _LEAST_BIAS),
         df=np.clip(mean**2 / np.maximum(mean_square, 1e-300), 1, grouping.rank),
         lone=np.where(bias < _LEAST_BIAS, 1.0, lone) * terms.is_location,
@@ -355,7 +359,8 @@ def _under_two_clusterings(first: Spread, second: Spread, overlap: Spread) -> Sp
     both = first.variances + second.variances - overlap.variances
     variances = np.max([both, first.variances, second.variances], axis=0)
     return first._replace(
-        covariance=combine(first.covariance, second.covariance, overlap.covariance),
+        covariance=max(first.covariance, second.covariance, key=np.trace),
+        combined=combine(first.covariance, second.covariance, overlap.covariance),
         variances=variances,
         df=_df_of_sum(variances, first, second),
         lone=np.maximum(first.lone, second.lone),
@@ -376,7 +381,7 @@ def _in_panel(clusters: Spread, periods: Spread, overlap: Spread, grouping: Grou
         variances=is_seen * periods.variances, df=np.maximum(periods.df * df_share, 1)
     )
     return clusters._replace(
-        covariance=combine(clusters.covariance, periods.covariance, overlap.covariance),
+        combined=combine(clusters.covariance, periods.covariance, overlap.covariance),
         variances=variances,
         df=_df_of_sum(variances, clusters, by_period),
         persistence=periods.persistence * (shared > clusters.variances),

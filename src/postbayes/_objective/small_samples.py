@@ -142,14 +142,17 @@ def widen_covariance(covariance: np.ndarray, contrasts: np.ndarray, wanted: np.n
     return covariance
 
 
-def top_up_covariance(covariance: np.ndarray, contrasts: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """V + B V Bᵀ, which gives each column of the contrasts K its `wanted` variance, and nothing less than V gives it.
+def top_up_covariance(
+    covariance: np.ndarray, shape: np.ndarray, contrasts: np.ndarray, wanted: np.ndarray
+) -> np.ndarray:
+    """V + B S Bᵀ, which gives each column of the contrasts K its `wanted` variance, and nothing less than V gives it.
 
     From few units V has chance correlations, by which `widen_covariance` would carry one parameter's widening to the
-    others. Here each gets its own: Kᵀ B = D Kᵀ, where D² has the missing shares of the variances.
+    others. Here each gets its own: Kᵀ B = D Kᵀ, where D² has each missing variance over that under the `shape` S.
     """
-    missing = np.maximum(wanted / np.sum(contrasts * (covariance @ contrasts), axis=0) - 1, 0)
+    present, of_shape = (np.sum(contrasts * (matrix @ contrasts), axis=0) for matrix in (covariance, shape))
+    factors = np.sqrt(np.maximum(wanted - present, 0) / of_shape)
     alignments = contrasts.T @ contrasts + _RIDGE * np.eye(wanted.size)
-    stretch = contrasts @ np.linalg.solve(alignments, (contrasts * np.sqrt(missing)).T)
+    stretch = contrasts @ np.linalg.solve(alignments, (contrasts * factors).T)
     # The ridge may leave a little undone.
-    return widen_covariance(covariance + stretch @ covariance @ stretch.T, contrasts, wanted)
+    return widen_covariance(covariance + stretch @ shape @ stretch.T, contrasts, wanted)
