@@ -170,6 +170,7 @@ def test_clean_data_of_the_wrong_shape_never_lead_to_the_robust_update(noise, wo
 
     assert result.outliers
     assert words in " ".join(result.table["advice"])
+    assert "log(y)" not in " ".join(result.table["advice"])  # These responses are not all positive.
     assert result.advice == CALIBRATED
     assert pb.check(quiet_fit("y ~ x", table, result.advice)).ok
     assert (robust.ok, robust.advice) == (True, None)

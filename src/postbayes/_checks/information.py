@@ -1,6 +1,7 @@
 """The information ratio: by what factor each ordinary interval is too narrow, and whether that is chance."""
 
 from dataclasses import dataclass
+from itertools import compress
 from typing import NamedTuple
 
 import jax
@@ -69,6 +70,11 @@ def measure_ratios(problem: Problem, estimate: Mode) -> Ratios:
     # Few clusters, strata and fixed effects all make this sandwich small, with no fault of the model.
     is_two_sided = units.are_independent and units.effects is None
     log_factors = np.abs(np.log(values)) if is_two_sided else np.log(values)
+    if log_factors.max() > np.log(TOLERANCE):
+        is_kept = ~np.isin(names, _lone_parameters(problem, estimate))
+        if is_kept.any():
+            names, jacobian = list(compress(names, is_kept)), jacobian[is_kept]
+            values, log_factors = values[is_kept], log_factors[is_kept]
     is_beyond = log_factors > np.log(TOLERANCE)
     if not is_beyond.any():
         return Ratios(names, values, log_factors, is_beyond)
@@ -88,6 +94,12 @@ def measure_ratios(problem: Problem, estimate: Mode) -> Ratios:
     if len(null) < count / 2:
         return Ratios(names, values, log_factors, None)
     return Ratios(names, values, log_factors, is_beyond & (_p_values(np.log(values), null) <= 0.01))
+
+
+def _lone_parameters(problem: Problem, estimate: Mode) -> list[str]:
+    """The parameters that rest on one row or cluster, of whose errors the sandwich sees nothing."""
+    curvature = Objective.of(problem).curvature(problem, estimate, corrected=False)
+    return np.array(problem.parameters.coordinates)[curvature.axes.coordinates[curvature.is_lone]].tolist()
 
 
 def _error_ratios(units: Units, jacobian: np.ndarray, scores: np.ndarray, hessian: np.ndarray) -> np.ndarray:

@@ -65,7 +65,10 @@ class Grouping:
         is_compared = size > 1
         factor = size / np.maximum(size - 1, 1)
         means = sparse.csr_array((is_compared * np.sqrt(factor / size), (stratum, np.arange(count))))
-        rank = np.unique(codes).size - max(np.unique(stratum[is_compared]).size, 1)
+        # A stratum's mean takes a degree of freedom only if all of its clusters have rows.
+        present = np.unique(codes)
+        is_whole = np.bincount(stratum[present])[stratum[present]] >= size[present]
+        rank = present.size - max(np.unique(stratum[present][is_whole & is_compared[present]]).size, 1)
         return cls(codes, factor, means, -1, max(rank, 1))
 
     @classmethod

@@ -219,6 +219,13 @@ class Units:
         weights = self.frequency * self.design_scale
         return weights * weights.sum() / (weights @ self.design_scale)
 
+    @property
+    def population_frequency(self) -> np.ndarray:
+        """Whole numbers in proportion to the rows' shares of the population, for medians and the like."""
+        if not self.is_weighted:
+            return self.frequency
+        return self.frequency * np.maximum(np.round(1024 * self.design_scale), 1)
+
     @cached_property
     def row_weights(self) -> np.ndarray:
         """Each row's weight in one copy of its unit."""

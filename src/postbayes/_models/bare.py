@@ -32,8 +32,8 @@ class NoModel(Model):
     @classmethod
     def _refusal(cls, asker: str) -> str:
         return (
-            'This update needs a model. Give a formula such as "y ~ 1", or with no model use Martingale or '
-            "Bootstrap."
+            'This update needs a model. Give a formula such as "y ~ 1", or with no model use Bootstrap(), '
+            "or for independent rows of equal weight Martingale."
         )
 
     def _copy_data(self, rows: Rows) -> TableOrArrays:

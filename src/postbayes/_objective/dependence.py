@@ -147,14 +147,18 @@ class _Leverages(NamedTuple):
         hessians: L.
         score_covariances: Φ.
         adjustments: (I − L)^(−½), less the directions that the unit alone identifies.
-        unseen: The sum of the projections on those directions.
+        lone_directions: Those directions, as the rows of one matrix.
+        owners: The position, among these units, of the one that identifies each.
+        added: What making the Hessians positive has added to Σ Φ.
     """
 
     units: np.ndarray
     hessians: np.ndarray
     score_covariances: np.ndarray
     adjustments: np.ndarray
-    unseen: np.ndarray
+    lone_directions: np.ndarray
+    owners: np.ndarray
+    added: np.ndarray
 
     @classmethod
     def of(cls, terms: RowTerms, adder: sparse.csr_array, scale: np.ndarray) -> Self:
@@ -171,12 +175,47 @@ class _Leverages(NamedTuple):
             hessians, score_covariances = np.split(terms.hessians(both), 2)
 
         leverages, vectors = np.linalg.eigh(hessians)
+        added = np.zeros((size, size))
+        if leverages.min(initial=0) < -_SLIGHT_LEVERAGE:
+            added -= score_covariances.sum(axis=0)
+            hessians, score_covariances = _made_positive(hessians, score_covariances)
+            added += score_covariances.sum(axis=0)
+            leverages, vectors = np.linalg.eigh(hessians)
+
         is_lone = (leverages > LONE_LEVERAGE) & terms.is_location
         limit = LONE_LEVERAGE if terms.is_location else MAX_LEVERAGE
         factors = ~is_lone / np.sqrt(1 - leverages.clip(0, limit))
-        lone_vectors = vectors.mT[is_lone]
         adjustments = vectors * factors[:, None] @ vectors.mT
-        return cls(units, hessians, score_covariances, adjustments, lone_vectors.T @ lone_vectors)
+        return cls(
+            units, hessians, score_covariances, adjustments, vectors.mT[is_lone], is_lone.nonzero()[0], added
+        )
+
+    def lone_shares(self, contrasts: np.ndarray, shares: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+        """The share of each parameter's variance that lies along the lone directions, given each unit's kᵀ Φ k.
+
+        A large cluster has a small share if its rows are independent, and as much as any other if they are alike.
+        The larger of the two counts.
+        """
+        directions, owners = self.lone_directions, self.owners
+        variances = np.array(
+            [v @ self.score_covariances[g] @ v for v, g in zip(directions, owners, strict=True)]
+        )
+        parts = (directions @ contrasts) ** 2
+        if_alike = (sizes[self.units[owners]] * variances) @ parts / np.maximum(sizes @ shares, 1e-300)
+        return np.maximum(parts.sum(axis=0), if_alike)
+
+
+def _made_positive(hessians: np.ndarray, score_covariances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """L and Φ with their eigenvalues' signs dropped, and whitened again.
+
+    A loss that is not convex can curve downwards in some units. Another's leverage may then pass 1, although it
+    identifies nothing alone.
+    """
+    sizes, vectors = np.linalg.eigh(np.stack([hessians, score_covariances]))
+    positive = vectors * np.abs(sizes)[..., None, :] @ vectors.mT
+    totals, axes = np.linalg.eigh(np.eye(hessians.shape[1]) + np.sum(positive[0] - hessians, axis=0))
+    whiten = axes / np.sqrt(totals) @ axes.T
+    return whiten @ positive[0] @ whiten, whiten @ positive[1] @ whiten
 
 
 def _by_grouping(terms: RowTerms, units: Units, grouping: Grouping, *, needs_df: bool = True) -> Spread:
@@ -190,16 +229,20 @@ def _by_grouping(terms: RowTerms, units: Units, grouping: Grouping, *, needs_df:
 
     # Σ Φ is needed only beside the heavy units, and is the identity without weights.
     total = np.eye(len(contrasts))
-    if heavy.units.size and heavy.score_covariances is not heavy.hessians:
+    if heavy.units.size and (weights != 1).any():
         total = terms.hessians(sparse.csr_array((units.frequency * weights)[None]))[0]
     shares = adder @ (weights[:, None] * terms.shares)
+    if heavy.added.any():
+        total = total + heavy.added
+        shares[heavy.units] = np.sum(contrasts * (heavy.score_covariances @ contrasts), axis=1)
     moments = [
         _working_moments(grouping, heavy, total, contrast, own_shares, needs_df)
         for contrast, own_shares in zip(contrasts.T, shares.T, strict=True)
     ]
     variances = np.sum(contrasts * (covariance @ contrasts), axis=0)
+    sizes = np.bincount(grouping.codes, units.frequency, grouping.count)
     if needs_df and not grouping.is_series:
-        variances /= _bias_of_sizes(terms, units, grouping, heavy, shares, moments, variances)
+        variances /= _bias_of_sizes(terms, units, grouping, heavy, sizes, shares, moments, variances)
     alone = np.zeros(len(contrasts))
     if crossing := units.crossings[grouping]:
         moments, alone = _less_absorbed(moments, crossing, grouping, heavy, terms)
@@ -208,14 +251,14 @@ def _by_grouping(terms: RowTerms, units: Units, grouping: Grouping, *, needs_df:
 
     # No unit informs a direction that separation or collinearity leaves to the prior.
     uninformed = 1 - units.frequency @ terms.shares
-    lone = np.sum(contrasts * (heavy.unseen @ contrasts), axis=0) + uninformed + alone
+    lone = heavy.lone_shares(contrasts, shares, sizes) + uninformed + alone
     return Spread(
         covariance=covariance,
         combined=covariance,
         variances=variances / np.maximum(bias, _LEAST_BIAS),
         df=np.clip(mean**2 / np.maximum(mean_square, 1e-300), 1, grouping.rank),
         lone=np.where(bias < _LEAST_BIAS, 1.0, lone) * terms.is_location,
-        unseen=heavy.unseen,
+        unseen=heavy.lone_directions.T @ heavy.lone_directions,
         persistence=_lag_one_correlations(errors) if grouping.is_series else np.zeros(len(contrasts)),
     )
 
@@ -262,6 +305,7 @@ def _bias_of_sizes(
     units: Units,
     grouping: Grouping,
     heavy: _Leverages,
+    sizes: np.ndarray,
     shares: np.ndarray,
     moments: list[_Moments],
     variances: np.ndarray,
@@ -272,7 +316,6 @@ def _bias_of_sizes(
     CR2 allows for (Imbens and Kolesár 2016). So the part of a variance that independent rows would not have is
     corrected under a second working model, in which Φ is multiplied by the cluster's size.
     """
-    sizes = np.bincount(grouping.codes, units.frequency, grouping.count)
     if not heavy.units.size or np.ptp(sizes[sizes > 0]) == 0:
         return np.ones(len(variances))
     sized_shares = sizes[:, None] * shares

@@ -122,7 +122,7 @@ def leave_one_out(
         _store_averages(estimates, rows, measures, weights)
 
     is_doubtful, refitted = k > k_limit(len(draws)), np.zeros(count, dtype=bool)
-    if refit and is_doubtful.any() and (objective.adjustment is None or objective.adjustment.gain == 1):
+    if refit and is_doubtful.any() and (units.is_clustered or _gain_of(objective) == 1):
         worst_first = np.flatnonzero(is_doubtful)[np.argsort(-k[is_doubtful])]
         refitted[_refit(task, request, theta, worst_first, estimates)] = True
 
@@ -136,6 +136,10 @@ def leave_one_out(
         unreliable=is_doubtful & ~refitted,
         remote=where_present("score_ess") < 5,
     )
+
+
+def _gain_of(objective: Objective) -> float:
+    return 1.0 if objective.adjustment is None else objective.adjustment.gain
 
 
 def has_cluster_effects(problem: Problem) -> bool:
@@ -229,7 +233,11 @@ def _refit(
         return []
     refitted, rng, codes = [], np.random.default_rng(0), units.codes[doubtful]
     for unit in list(dict.fromkeys(codes.tolist()))[:max_refits]:
-        without = objective.replace(weights=units.without_unit(objective.weights, unit))
+        # A gain overstates each unit's pull by its root, so only that share of the unit is taken out.
+        removed = np.asarray(objective.weights) - units.without_unit(objective.weights, unit)
+        without = objective.replace(
+            weights=np.asarray(objective.weights) - removed / _gain_of(objective) ** 0.5
+        )
         mode = task.find_mode(without, full.theta)
         if not mode.is_maximum:
             continue

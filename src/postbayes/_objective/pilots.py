@@ -31,7 +31,8 @@ def prior_pilot(problem: Problem) -> Pilot:
     """The pilot of a model with no likelihood: draws from its prior, and the rows' own spread as the scale."""
     draws, y = problem.parameters.prior_draws, problem.y[0]
     assert draws is not None
-    spreads = [scales.spread(column, problem.frequency) for column in y.reshape(len(y), -1).T * 1.0]
+    copies = problem.units.population_frequency
+    spreads = [scales.spread(column, copies) for column in y.reshape(len(y), -1).T * 1.0]
     return Pilot(draws[0], (np.reshape(spreads, y.shape[1:]),), lambda most: list(draws[1 : 1 + most]))
 
 
@@ -163,9 +164,9 @@ class _TrimmedLikelihood:
 
 
 def _residual_scales(problem: Problem, theta: np.ndarray) -> ResidualScales:
-    by_site, start = [], 0
+    by_site, start, copies = [], 0, problem.units.population_frequency
     for residuals, mask in zip(*site_residuals(problem.model, theta), strict=True):
-        frequency = problem.frequency[start : start + mask.size]
+        frequency = copies[start : start + mask.size]
         start += mask.size
         if residuals is None or not frequency.any():
             by_site.append(None)

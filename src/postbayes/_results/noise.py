@@ -277,7 +277,7 @@ def _has_one_number_a_row(problem: Problem) -> bool:
 
 def _expect_fitted_rows(fitted: Fitted) -> tuple[Expected, np.ndarray]:
     """What the fit expects of its own rows, and the posterior variance of each row's centre."""
-    problem, draws = fitted.task.problem, thin_draws(fitted.theta, _DRAWS_FOR_SD)
+    problem, draws = fitted.task.problem, thin_draws(fitted.reported, _DRAWS_FOR_SD)
     # Centres are measured from those of the first draw, so that their squares lose no digits.
     origin, _, low, high = _fitted_moments(problem.model, draws[0])
     sums = np.zeros((3, len(origin)))

@@ -29,6 +29,7 @@ from postbayes._objective.rates.default import Default, warn_of_shrunk_groups
 from postbayes._objective.robust.reading import robust_task
 from postbayes._objective.robust.residuals import Band
 from postbayes._objective.sampling import Draws, GaussianApproximation
+from postbayes._objective.student_tails import growth_rates, within_support
 from postbayes._objective.task import Task, prepare, refuse_unassigned
 from postbayes._objective.values import named_values
 from postbayes._updates.base import Fitted, Need, Outcome, Requirements, Update, believed_weights, predicts
@@ -295,8 +296,9 @@ def _gibbs(problem: Problem, loss: Loss, rate: float | Rate, run: Run, *, is_rob
     effects.check_dummies(problem, draws.values, run.record)
 
     values, with_tails = draws.values, None
-    if posterior.calibration.tails is not None:
-        with_tails = posterior.calibration.tails.apply(theta)
+    if tails := posterior.calibration.tails:
+        with_tails = tails.apply(theta, growth_rates(task.problem, theta, tails.parameters, tails.df))
+        with_tails = within_support(task.objective, with_tails)
         values, with_tails = named_values(task.problem, with_tails), with_tails[: run.draws]
     fitted = Fitted(task, objective, theta[: run.draws], mode, band=band, with_tails=with_tails)
     return Outcome(

@@ -33,7 +33,7 @@ class ObservedSite:
 
     Attributes:
         y: Its observations, with the rows along one axis.
-        frequency: How many copies each row stands for.
+        frequency: How many copies each row stands for or, with weights, a number in proportion to that.
         examples: One row's distribution at each of two arbitrary values of the parameters.
         is_iid: Whether all rows have the same distribution.
     """
@@ -69,7 +69,7 @@ def observed_sites(problem: Problem, loss: Loss) -> list[ObservedSite]:
     """Describe each site, and refuse one that is only a log density."""
     points = np.random.default_rng(0).uniform(-1, 1, (2, problem.model.size))
     probes = [_first_rows(problem.model, theta, problem.has_density) for theta in points]
-    sites, start = [], 0
+    sites, start, copies = [], 0, problem.units.population_frequency
     for y, (first, is_iid), (second, is_iid_again) in zip(problem.y, *probes, strict=True):
         if isinstance(first, Unit):
             raise ModelError(
@@ -77,7 +77,7 @@ def observed_sites(problem: Problem, loss: Loss) -> list[ObservedSite]:
                 "cannot take apart, gives only a log density. Use Calibrated(), or an Unnormalised model."
             )
         rows = np.asarray(y).reshape(-1, *first.event_shape)
-        frequency = problem.frequency[start : start + len(rows)]
+        frequency = copies[start : start + len(rows)]
         sites.append(ObservedSite(rows, frequency, (first, second), bool(is_iid & is_iid_again)))
         start += len(rows)
     return sites

@@ -182,7 +182,7 @@ class Noise:
         values = centres * np.exp(noise) if self.is_logged else centres + noise
         if self.is_count:
             # A count's interval includes both its ends, so plain rounding would cover too much.
-            values = np.round(values - 0.25 * np.sign(levels - 0.5))
+            values = np.round(values - 0.25 * np.sign(levels - 0.5)) + 0.0  # Adding 0 turns −0 into 0.
         low, high = expected.support
         return np.clip(np.clip(values, *self.limits), low[:, None], high[:, None])
 

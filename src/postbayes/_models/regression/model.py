@@ -12,6 +12,7 @@ import jax
 import numpy as np
 import pandas as pd
 
+from postbayes._data import scales
 from postbayes._data.formulas import FittedFormula, Formula, Matrices, without_trials
 from postbayes._data.partitions.rows import PartitionedRows, read_in_partitions
 from postbayes._data.rows import Rows
@@ -169,6 +170,8 @@ class Regression(FormulaModel):
         )
         if profile is not None and profile.residual_scale is not None:
             rough = replace(rough, residual_scale=profile.residual_scale)
+        elif coded.units.is_weighted:
+            rough = _with_population_scale(rough, coded, columns, link)
         if anchors is not None:
             rough = rough_fit.anchored_fit(anchors, rough)
 
@@ -362,6 +365,17 @@ class CodedTable:
             may_spike=self.family.may_spike,
             integral_effort=self.family.integral_effort,
         )
+
+
+def _with_population_scale(rough: RoughFit, coded: CodedTable, columns: Columns, link: str) -> RoughFit:
+    """The rough fit with the residual scale that its rows have under their weights, for losses to take as a unit."""
+    if not rough.residual_scale:
+        return rough
+    offset = 0 if coded.built.offset is None else coded.built.offset
+    residuals = coded.y - coded.family.centre(columns.x @ rough.coefficients + offset, link)
+    of_sample = scales.spread(residuals, coded.units.frequency)
+    of_population = scales.spread(residuals, coded.units.population_frequency)
+    return replace(rough, residual_scale=rough.residual_scale * of_population / of_sample)
 
 
 def _build_linear(coded: CodedTable, link: str, columns: Columns, rough: RoughFit, priors: Priors) -> Linear:

@@ -8,7 +8,7 @@ import numpy as np
 
 from postbayes._data.design_limits import ANY_DESIGN
 from postbayes._data.units import Units
-from postbayes._engines.modes import Mode
+from postbayes._engines import modes
 from postbayes._engines.runtime.compiling import traced_once
 from postbayes._engines.target import log_densities
 from postbayes._errors import ModelError
@@ -20,7 +20,12 @@ from postbayes._objective.rates.base import Calibration, Rate, warn_of_persisten
 from postbayes._objective.rates.minimiser import RefusedError, UndeterminedError, measure_curvature
 from postbayes._objective.rates.model_rate import has_model_rate, rate_at_model
 from postbayes._objective.rates.noise_bias import find_noise_bias
-from postbayes._objective.small_samples import MAX_LONE_SHARE, student_factor, widen_covariance
+from postbayes._objective.small_samples import (
+    MAX_LONE_SHARE,
+    student_factor,
+    top_up_covariance,
+    widen_covariance,
+)
 from postbayes._objective.student_tails import FEW_DF, StudentTails
 from postbayes._objective.task import Task
 from postbayes._objective.values import jacobian_to_user
@@ -32,6 +37,9 @@ _MAX_LOG_ERROR = 2.0
 """With so large a standard error in the log of a family's size or shape, the loss is nearly flat to infinity."""
 
 _FEW_ROWS_A_PARAMETER = 6
+
+_WEAK_PRIOR_SHARE = 0.2
+"""A prior that gives less than this share of a posterior's precision is weak, as the default ones are."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,7 +79,7 @@ class Sandwich(Rate):
         mode, rate = curvature.mode, trace_rate_of(curvature, self)
         rate = float(curvature.rate or rate)
 
-        gain = _gain(task, mode, rate) if _needs_gain(task) else 1.0
+        gain = _gain(task, curvature, rate) if _needs_gain(task) else 1.0
         covariance, shift = self._covariance(task, curvature, rate), np.zeros(mode.theta.size)
         tails = self._report(task, curvature, covariance)
         if curvature.ties is not None:
@@ -100,6 +108,8 @@ class Sandwich(Rate):
             return covariance
         if curvature.spread is None:
             covariance = _widen_for_small_samples(axes, meat, covariance, rate)
+        else:
+            covariance = _detach_from_priors(task, curvature, covariance)
         return _widen_for_rare_events(task, curvature, meat, covariance)
 
     def _report(
@@ -113,15 +123,12 @@ class Sandwich(Rate):
         names = np.array(problem.parameters.coordinates, dtype=object)[axes.coordinates]
         is_calibrated = np.ones(names.size, dtype=bool) if skipped is None else ~skipped
         record.choose(calibration=f"sandwich ({self._method(problem.units)})")
-        noun = (
-            "period"
-            if problem.units.period is not None and not problem.units.is_clustered
-            else problem.units.noun
+        support = (
+            f"a single {problem.units.noun}, which is fitted exactly and so shows nothing of its own noise"
         )
-        record.withhold(
-            names[curvature.is_lone & is_calibrated],
-            f"the estimate rests on a single {noun}, which is fitted exactly and so shows nothing of its own noise",
-        )
+        if problem.units.period is not None and not problem.units.is_clustered:
+            support = "a stretch of the series that is too short to show its own noise"
+        record.withhold(names[curvature.is_lone & is_calibrated], f"the estimate rests on {support}")
         if self.correction == "HC0" or curvature.ties is not None:
             return None
         if curvature.spread is not None:
@@ -184,6 +191,34 @@ def _widen_for_small_samples(axes: Axes, meat: Meat, covariance: np.ndarray, rat
     return widen_covariance(covariance, axes.contrasts, np.where(axes.is_location, location, noise))
 
 
+def _detach_from_priors(task: Task, curvature: Curvature, covariance: np.ndarray) -> np.ndarray:
+    """Keep an informative prior on some coefficients from narrowing the others through chance correlations in V.
+
+    From few units, V predicts any coefficient almost exactly from a few others. So a direction that has the share s
+    of its precision from the prior keeps about 1 − s of its correlations. The directions are orthogonal under the
+    loss's Hessian, so a prior that fixes a coefficient leaves the sandwich of the model in which it is a constant.
+    """
+    axes, block = curvature.axes, np.ix_(curvature.axes.is_location, curvature.axes.is_location)
+    df = curvature.df[axes.is_location & ~curvature.is_lone].min(initial=np.inf)
+    if df >= FEW_DF * axes.is_location.sum():
+        return covariance
+    prior_hessian = modes.derivatives(task.objective.replace(rate=0.0), curvature.mode.theta)[2]
+    directions = curvature.directions[:, axes.is_location]
+    precisions, vectors = np.linalg.eigh(np.nan_to_num(directions.T @ prior_hessian @ directions))
+    rotated = vectors.T @ covariance[block] @ vectors
+    from_rows = 1 / (1 + precisions.clip(0) * np.diag(rotated))
+    kept = np.minimum(from_rows / (1 - _WEAK_PRIOR_SHARE), 1)
+    if df >= FEW_DF * np.sum(kept < 1):
+        return covariance
+
+    detached = (
+        vectors @ (np.outer(kept, kept) * rotated + np.diag((1 - kept**2) * np.diag(rotated))) @ vectors.T
+    )
+    wanted, covariance = axes.variances(covariance)[axes.is_location], covariance.copy()
+    covariance[block] = top_up_covariance(detached, detached, axes.contrasts[block], wanted)
+    return covariance
+
+
 def _widen_for_rare_events(
     task: Task, curvature: Curvature, meat: Meat, covariance: np.ndarray
 ) -> np.ndarray:
@@ -233,23 +268,31 @@ def _correct_noise(
 def _needs_gain(task: Task) -> bool:
     """Whether to make the loss nearly quadratic over the posterior.
 
-    A bounded loss keeps its own shape, which shows its rival modes, unless the rows are too few to hold it in.
+    A bounded loss keeps its own shape, which shows its rival modes, unless the rows are too few to hold it in, or
+    their dependence may leave the rate too low for that.
     """
     if task.is_gaussian:
         return False
     if not task.loss.bounded:
         return task.loss.smooth
     has_few_rows = task.problem.count < _FEW_ROWS_A_PARAMETER * task.problem.model.size
-    return task.loss._density_power is not None and has_few_rows
+    return task.loss._density_power is not None and (has_few_rows or not task.problem.units.are_independent)
 
 
-def _gain(task: Task, mode: Mode, rate: float) -> float:
+def _gain(task: Task, curvature: Curvature, rate: float) -> float:
     """The least power of two by which to raise the rate, for the loss to be nearly quadratic over its posterior.
 
     The adjustment gives the right covariance at any rate, if the loss is quadratic. At a very low one the
     posterior spreads to where it is not, and the adjustment would carry that distortion into the parameters.
+
+    For dependent rows the rate and the adjustment both hold Student's factor, which would multiply the loss's skew
+    twice over, and move the mean far from the estimate. So the gain starts at that factor's square.
     """
-    z, gain = np.random.default_rng(0).standard_normal((128, mode.theta.size)), 1.0
+    mode, gain = curvature.mode, 1.0
+    if curvature.spread is not None:
+        df = curvature.df[curvature.axes.is_location & ~curvature.is_lone].min(initial=FEW_DF)
+        gain = float(2 ** np.floor(2 * np.log2(student_factor(df))))
+    z = np.random.default_rng(0).standard_normal((128, mode.theta.size))
     while gain < 1e9:
         loss_alone = task.objective.replace(with_prior=0.0, rate=float(gain * rate))
         log_density = log_densities(loss_alone, mode.theta + z @ mode.root.T / np.sqrt(loss_alone.rate))

@@ -48,11 +48,22 @@ def wrong_shape(rows: Residuals, frequency: np.ndarray) -> Cause | None:
         text = f"even the bulk of the rows has at least {sd:.1f} times the noise that the model allows"
         return Cause("spread", text, "let the model estimate its noise")
     if side := _skewed_side(scores, weights):
-        remedy = 'transform the response, as in log(y), or use a family such as "lognormal" or "gamma"'
-        if rows.discrete.any():
-            remedy = "look for a missing predictor, or for more zeros than the family allows"
-        return Cause("shape", f"the residuals are skewed to the {side}, even in their bulk", remedy)
+        text = f"the residuals are skewed to the {side}, even in their bulk"
+        return Cause("shape", text, _remedy_for_skew(side, rows))
     return None
+
+
+def _remedy_for_skew(side: str, rows: Residuals) -> str:
+    """A logarithm suits only a positive response whose long tail is on the right."""
+    if rows.discrete.any():
+        return "look for a missing predictor, or for more zeros than the family allows"
+    if side == "left":
+        return (
+            "look for a missing predictor, for a ceiling on the response, or for too strong a transform of it"
+        )
+    if rows.y.min() <= 0 or rows.are_proportions:
+        return "look for a missing predictor or for a floor on the response, or transform it"
+    return 'transform the response, as in log(y), or use a family such as "lognormal" or "gamma"'
 
 
 def uneven_noise(problem: Problem, rows: Residuals, frequency: np.ndarray) -> Cause | None:

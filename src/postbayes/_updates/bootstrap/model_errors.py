@@ -10,6 +10,7 @@ from postbayes._objective.dependence import RowTerms, measure_spread
 from postbayes._objective.objective import row_derivatives
 from postbayes._objective.rates.noise_bias import find_noise_bias
 from postbayes._objective.small_samples import MAX_LONE_SHARE, student_factor
+from postbayes._objective.student_tails import growth_rates, within_support
 from postbayes._objective.task import Task
 from postbayes._objective.values import jacobian_to_user
 from postbayes._updates.bootstrap.widening import (
@@ -74,10 +75,11 @@ def widen_model_draws(
     location, changed = ~errors.is_noise, np.flatnonzero(is_changed & ~errors.is_noise)
     if widening.narrows:  # Weights that vary too much also move the mean of a nonlinear estimate too far.
         theta[:, location] += (centre - theta.mean(axis=0))[location]
+    growth = growth_rates(task.problem, theta, contrasts[changed], errors.df[changed])
     theta[:, location] = widening.with_tails(
-        theta[:, location], contrasts[changed][:, location], errors, changed
+        theta[:, location], contrasts[changed][:, location], errors, changed, growth
     )
-    return theta
+    return within_support(task.objective, theta) if is_changed.any() else theta
 
 
 def _smooth_errors(task: Task, minimiser: Mode, contrasts: np.ndarray) -> Errors:

@@ -36,6 +36,8 @@ _GOOD_DESIGN_COVERAGE = 0.943
 _LEAST_FACTOR = 0.5
 """Products of weights give at most about three times the right variance, so no interval is narrowed further."""
 
+_FEWEST_DF_FOR_SHAPE = 2.5
+
 _FEWEST_BEYOND = 3
 """Where fewer rows are expected beyond a quantile, there are none over 5% of the time."""
 
@@ -191,15 +193,22 @@ class Widening:
         return np.maximum(factors, _LEAST_FACTOR if self.narrows else 1)
 
     def with_tails(
-        self, points: np.ndarray, contrasts: np.ndarray, errors: Errors, chosen: np.ndarray
+        self,
+        points: np.ndarray,
+        contrasts: np.ndarray,
+        errors: Errors,
+        chosen: np.ndarray,
+        growth: np.ndarray | None = None,
     ) -> np.ndarray:
         """The points with Student's tails along the rows of `contrasts`, which measure the `chosen` quantities."""
         has_few = errors.df[chosen] < FEW_DF
         if not has_few.any():
             return points
         tails = StudentTails(contrasts[has_few], errors.variance[chosen[has_few]], errors.df[chosen[has_few]])
-        # A few strata of two clusters give only a few distinct draws, whose lumps say nothing of the estimate.
-        return tails.apply(points, keeps_shape=not self.is_regular or self.units.stratum is None)
+        # Two or three clusters, or a few strata of two, give draws whose lumps and skew say nothing of the estimate.
+        has_few_clusters = self.units.is_clustered and tails.df.max() < _FEWEST_DF_FOR_SHAPE
+        keeps_shape = not self.is_regular or (self.units.stratum is None and not has_few_clusters)
+        return tails.apply(points, None if growth is None else growth[has_few], keeps_shape=keeps_shape)
 
     def record_df(self, df: np.ndarray, is_shown: np.ndarray) -> None:
         """Record some quantities' degrees of freedom."""
