@@ -26,7 +26,11 @@ _CAUCHY = 2.5
 """A row so many scales from the fit has half the weight."""
 
 _SUSPECT = 3.0
+_FEWEST_ERRORS = 3
 _MAX_STEPS = 30
+
+_SMALL_LEVEL = 5
+"""In a level of no more rows, the errors may by chance be as many as the clean rows."""
 
 _screened: WeakKeyDictionary[Profile, Profile] = WeakKeyDictionary()
 
@@ -58,7 +62,28 @@ def _screen(profile: Profile) -> Profile:
         residuals, judged if first_terms else judged * ~is_suspect, first_terms, is_eager=True
     )
     band = tails.fit_band(residuals, local, believed, judged, int(rows.frequency.sum()))
-    return replace(_without(profile, is_suspect & band.excludes(residuals)), cuts=(band.low, band.high))
+    is_error = is_suspect & band.excludes(residuals)
+    if rows.link == "log" and rows.family.is_discrete:
+        is_error |= _resemble_errors(trial, is_error)
+    return replace(_without(profile, is_error), cuts=(band.low, band.high))
+
+
+def _resemble_errors(trial: Profile, is_error: np.ndarray) -> np.ndarray:
+    """Which counts lie as far above the other levels as these errors do, and are suspects or fill a small level.
+
+    Errors that agree leave no residual, and their size would give them most of the information.
+    """
+    rows, estimate = trial.rows, trial.estimate
+    linearised = rows.family.linearise(rows.y, rows.trials, rows.link)
+    on_rows = estimate._replace(eta=trial.fitted(estimate.eta))
+    codes, distances = _distances_from_other_levels(rows, on_rows, linearised)
+    of_errors = distances[is_error & (distances > _SUSPECT)]
+    if of_errors.size < _FEWEST_ERRORS:
+        return np.zeros(codes.size, dtype=bool)
+    is_far = distances > max(2 / 3 * np.median(of_errors), _SUSPECT)
+    is_small = np.bincount(codes, rows.frequency) <= _SMALL_LEVEL
+    has_no_other_rows = np.bincount(codes, ~is_far) == 0
+    return is_far & (trial.set_aside | (is_small & has_no_other_rows)[codes])
 
 
 def _without(profile: Profile, is_left_out: np.ndarray) -> Profile:
@@ -85,7 +110,12 @@ class RobustFit(NamedTuple):
     def of(cls, profile: Profile, is_judged: np.ndarray | slice = slice(None)) -> Self:
         """The fit, whose scale is that of the judged rows."""
         panel, estimate = profile.core.panel, profile.core_estimate
-        ones, trust = np.ones(panel.y.size), _inner_weights(panel)
+        ones, linearised = np.ones(panel.y.size), panel.values
+        if panel.link != "identity":
+            # Huge counts rule a likelihood, whose fit may pass through them. On the scale of the link they cannot.
+            linearised = panel.family.linearise(panel.y, panel.trials, panel.link)
+            estimate = estimate.regress(panel, linearised, ones)
+        trust = _trust_by_predictors(panel) * _trust_by_other_levels(panel, estimate, linearised)
         root_free = np.sqrt(free_shares(panel.partitions, ones, panel.frequency, None))
 
         def reweight(estimate: Estimate, derivatives: Derivatives, least_scale: float, reach: float) -> Self:
@@ -102,13 +132,9 @@ class RobustFit(NamedTuple):
                     return cls(estimate, scale, z / scale)
                 steps_left -= 1
 
+        start = reweight(estimate, lambda eta: (eta - linearised, ones), 0.0, np.inf)
         if panel.link == "identity":
-            return reweight(estimate, panel.quasi_derivatives, 0.0, np.inf)
-        # Huge counts rule a likelihood, whose fit may pass through them. On the scale of the link they cannot.
-        linearised = panel.family.linearise(panel.y, panel.trials, panel.link)
-        start = reweight(
-            estimate.regress(panel, linearised, ones), lambda eta: (eta - linearised, ones), 0.0, np.inf
-        )
+            return start
         return reweight(start.estimate, panel.quasi_derivatives, float(panel.family.is_discrete), 3.0)
 
 
@@ -118,7 +144,7 @@ def _scale_of(residuals: np.ndarray, frequency: np.ndarray) -> float:
     return max(scales.spread(np.append(sample, -sample)), 1e-150)
 
 
-def _inner_weights(panel: Panel) -> np.ndarray:
+def _trust_by_predictors(panel: Panel) -> np.ndarray:
     """Weights that all but leave out the rows which lie far from the rest of their levels in a continuous predictor."""
     sample = scales.representatives(panel.frequency, MAX_ROWS)
     x = panel.x[[np.unique(column[sample]).size > 2 for column in panel.x]]
@@ -128,22 +154,54 @@ def _inner_weights(panel: Panel) -> np.ndarray:
         sizes = np.abs(x)
         typical = np.quantile(sizes[:, sample], 0.8, axis=1, keepdims=True)
         varies = typical[:, 0] > 1e-8 * sizes.max(axis=1)
-        weights = 1 / (
-            1 + np.max(sizes[varies] / (2.5 * typical[varies]), axis=0, initial=0).clip(0, 1e3) ** 4
-        )
+        weights = _trust_at(np.max(sizes[varies] / typical[varies], axis=0, initial=0))
     return weights
 
 
+def _trust_by_other_levels(panel: Panel, estimate: Estimate, linearised: np.ndarray) -> np.ndarray:
+    """Weights that settle a dispute in a small level, for the rows whose effect would be most like the other levels'.
+
+    Two rows have no majority, and among a hundred levels of three rows one may well hold two errors that agree.
+    """
+    codes, distances = _distances_from_other_levels(panel, estimate, linearised)
+    is_small = np.bincount(codes, panel.frequency)[codes] <= _SMALL_LEVEL
+    trust = np.where(is_small, _trust_at(np.abs(distances)), 1)
+    return trust * np.bincount(codes)[codes] / np.bincount(codes, trust)[codes]
+
+
+def _distances_from_other_levels(
+    panel: Panel, estimate: Estimate, linearised: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The codes of the factor with the most levels, and how far out the effect lies that each row alone would give.
+
+    That distance is from the median of all such effects, in their robust sds.
+    """
+    factor = int(np.argmax(panel.levels.sizes))
+    own_effects = linearised - estimate.eta + panel.levels.by_factor(estimate.effects)[factor]
+    distances = own_effects - scales.median(own_effects, panel.frequency)
+    return panel.levels.codes[factor], distances / _scale_of(distances, panel.frequency)
+
+
+def _trust_at(distances: np.ndarray) -> np.ndarray:
+    """The weight of a row that lies so many scales out. It falls faster than Cauchy's."""
+    return 1 / (1 + np.minimum(distances / _CAUCHY, 1e3) ** 4)
+
+
 def _residuals(profile: Profile, is_judged: np.ndarray) -> Residuals:
-    """The studentised residuals. That of a row which is left out is taken from the fit that has it back."""
-    rows, link, free = profile.rows, LINKS[profile.rows.link], profile.free
-    eta = profile.fitted(profile.estimate.eta)
-    mean = link.mean(eta)
+    """The studentised residuals, which hardly depend on whether a row was left out of the fit."""
+    rows, free, is_out = profile.rows, profile.free, profile.set_aside
+    link = LINKS[rows.link]
+    mean = link.mean(profile.fitted(profile.estimate.eta))
+    with_row = np.where(is_out, mean + (1 - free) * (rows.values - mean), mean)
     with np.errstate(divide="ignore"):
-        eta = np.where(profile.set_aside, link.predictor(mean + (1 - free) * (rows.values - mean)), eta)
-    is_informative = profile.set_aside | profile.fitted(profile.core.is_kept)
-    gradient, information = rows.quasi_derivatives(eta)
+        gradient, information = rows.quasi_derivatives(link.predictor(with_row))
+    is_informative = is_out | profile.fitted(profile.core.is_kept)
     z = is_informative * -gradient / np.sqrt(information * free)
+    variance = rows.family.variance(with_row)
+    if rows.link == "log":
+        # A huge response raises its own fitted variance, and would hide behind it.
+        without_row = np.where(is_out, mean, np.maximum(mean - (1 - free) * (rows.values - mean) / free, mean / 4))
+        z *= np.sqrt(np.maximum(variance / rows.family.variance(without_row), 1))
     scale = max(_scale_of(z, rows.frequency * is_informative * is_judged), float(rows.family.is_discrete))
     z, unknown = z / scale, np.full(z.size, np.nan)
     return Residuals(
@@ -154,8 +212,7 @@ def _residuals(profile: Profile, is_judged: np.ndarray) -> Residuals:
         discrete=np.full(z.size, rows.family.is_discrete),
         are_proportions=False,
         pearson=z,
-        sd=scale
-        * np.sqrt(rows.family.variance(link.mean(eta)) * (1 if rows.trials is None else rows.trials)),
+        sd=scale * np.sqrt(variance * (1 if rows.trials is None else rows.trials)),
         scores=z,
         least_scores=z,
         predictor=profile.fitted(profile.estimate.eta),
