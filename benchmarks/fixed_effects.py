@@ -150,6 +150,17 @@ def overdispersed(rng: np.random.Generator) -> pd.DataFrame:
     )
 
 
+def miscounted(periods: int) -> Callable[[np.random.Generator], pd.DataFrame]:
+    """Poisson counts of about 2, of which one in twenty is too large by 500."""
+
+    def make(rng: np.random.Generator) -> pd.DataFrame:
+        rows = panel(rng, periods)
+        counts = rng.poisson(2 * np.exp(rows.x / 3 + (rows.eta - rows.x) / 2))
+        return rows.assign(x=rows.x / 3, y=counts + 500 * (rng.random(len(rows)) < 0.05))
+
+    return make
+
+
 def binary(rng: np.random.Generator) -> pd.DataFrame:
     rows = panel(rng, 8, 1200)
     return rows.assign(y=1 * (rng.logistic(size=len(rows)) < rows.eta))
@@ -165,9 +176,12 @@ def coverage(count: int) -> None:
         "3 of 8 clusters treated": (few_clusters, "gaussian", calibrated, "unit"),
         "3 rows a unit": (lambda rng: panel(rng, 3), "gaussian", robust, None),
         "10 rows a unit": (lambda rng: panel(rng, 10), "gaussian", robust, None),
+        "2 rows a unit, 5% gross errors": (with_errors(2), "gaussian", robust, None),
         "3 rows a unit, 5% gross errors": (with_errors(3), "gaussian", robust, None),
         "10 rows a unit, 5% gross errors": (with_errors(10), "gaussian", robust, None),
         "Poisson, 3 rows a unit, overdispersed": (overdispersed, "poisson", calibrated, "unit"),
+        "Poisson, 2 rows a unit, 5% gross errors": (miscounted(2), "poisson", robust, "unit"),
+        "Poisson, 3 rows a unit, 5% gross errors": (miscounted(3), "poisson", robust, "unit"),
         "logit, 8 rows a unit": (binary, "bernoulli", calibrated, None),
     }
     print(f"#### `y ~ x | unit + period`, over {count:,} data sets\n")

@@ -233,9 +233,8 @@ def _score_fits(results: Mapping[str, Result]) -> tuple[pd.DataFrame, list[str]]
 
     shortest = min(scores, key=lambda name: scores[name].size)
     units, count = designs[shortest], scores[shortest].size
-    if any(
-        values.size > count for values in scores.values()
-    ):  # Only some of the fits have absorbed a factor.
+    # Only some of the fits may have absorbed a factor.
+    if any(values.size > count for values in scores.values()):
         profile = results[shortest].rows.fitted("A score").task.problem.profile
         assert profile is not None
         scores = {

@@ -21,6 +21,7 @@ from postbayes._engines.target import log_densities
 from postbayes._errors import DataError, ModelError, listing
 from postbayes._models.compiled import Blocks, CompiledModel, State
 from postbayes._models.problem import Problem
+from postbayes._models.regression import dummies
 from postbayes._objective.leave_out import centres, thin_draws
 from postbayes._objective.objective import Objective
 from postbayes._objective.simulation.emulator import underlying_score
@@ -85,11 +86,14 @@ def influence(posterior: Posterior, values: ArrayLike, *, row: Hashable | None =
         points = _checked_values(values, examples[site].shape)
         scored = points if problem.profile is None else problem.profile.as_scored(position, points)
         losses = _losses_at_values(fitted, site, position - int(np.argmax(site_of_row == site)), scored)
+        is_kept = np.ones(len(points), dtype=bool)
         if fitted.band is not None:  # A value outside the band would be set aside, and so has no pull.
             models = [replace(problem.model, function=_Observing(problem.model.function, z)) for z in scored]
-            losses = losses * [not fitted.band.errors(model)[position] for model in models]
+            is_kept = np.array([not fitted.band.errors(model)[position] for model in models])
         # Replacing a row tilts the posterior by exp(−tilt), which moves a mean by −Cov(θ, tilt).
-        tilts = fitted.objective.rate * (problem.scale[position] * losses - _mean_loss(fitted)[:, None])
+        tilts = fitted.objective.rate * (
+            problem.scale[position] * losses * is_kept - _mean_loss(fitted)[:, None]
+        )
 
     names, draws = flatten_values(named_draws, result.labels)
     tilts = _let_centre_follow(fitted, tilts - tilts.mean(axis=0))
@@ -97,6 +101,11 @@ def influence(posterior: Posterior, values: ArrayLike, *, row: Hashable | None =
     flat = points.reshape(len(points), -1)
     index = pd.Index(points, name="value") if points.ndim == 1 else pd.MultiIndex.from_arrays(list(flat.T))
     table = pd.DataFrame(shifts, index, pd.Index(names))
+    design = problem.regression and problem.regression.design
+    if design and problem.profile and dummies.has_dummies(design):  # Their draws do not follow the loss.
+        moves = table[list(design.names)].to_numpy()
+        derived = dummies.influence(design, problem.profile, position, points, is_kept, moves)
+        table[derived.columns] = derived.to_numpy()
     table.attrs["row"] = problem.index[[position]].tolist()[0]
     return table
 

@@ -21,6 +21,7 @@ from postbayes._engines.runtime.record import Record
 from postbayes._errors import FitError, ModelError, listing
 from postbayes._models.problem import Problem
 from postbayes._models.regression import absorbing
+from postbayes._models.regression.families.base import PROBABILITY_LINKS
 from postbayes._models.regression.linear import Constrained, Linear
 from postbayes._models.regression.panel import Estimate, Panel, complete, minimise, solve_scaled
 from postbayes._models.regression.partitions import Block
@@ -30,6 +31,7 @@ from postbayes._objective.blocks import BlockLoss
 from postbayes._objective.robust import levels
 from postbayes.losses._base import Loss
 
+_ROWS_A_BLOCK = 8192
 _MAX_ROUNDS = 40
 _TOLERANCE = 1e-7
 """The pull that is left on the effects moves the coefficients only to second order, so this may be loose."""
@@ -106,9 +108,8 @@ class _RowLoss:
         if self.stretch is not None:
             eta = panel.values - (panel.values - eta) * self.stretch
         whole = Block(np.ones((1, count)), panel.y, eta, panel.trials, np.ones(count))
-        by_block = [
-            _expand(self.loss, block, self.extras) for block in whole.cut(min(padded_length(count), 8192))
-        ]
+        blocks = whole.cut(min(padded_length(count), _ROWS_A_BLOCK))
+        by_block = [_expand(self.loss, block, self.extras) for block in blocks]
         gradients, hessians = (
             np.concatenate(parts, axis=-1)[..., :count] for parts in zip(*by_block, strict=True)
         )
@@ -140,10 +141,8 @@ class _RowLoss:
     def with_better_extras(self, eta: np.ndarray) -> tuple[Self, bool]:
         """The loss after one bounded Newton step of each extra, and whether that step was too slight to matter."""
         gradients, hessians = self.expand(eta)
-        gradient, curvature = (
-            gradients[1:] @ self.panel.counts,
-            np.diag((hessians @ self.panel.counts)[1:, 1:]),
-        )
+        gradient = gradients[1:] @ self.panel.counts
+        curvature = np.diag(hessians[1:, 1:] @ self.panel.counts)
         step = -gradient / np.maximum(curvature, 2 * np.abs(gradient) + 1e-300)
         is_slight = (np.abs(step) < 1e-3) | (np.abs(step * gradient) < 1e-3)
         return replace(self, extras=self.extras + step), bool(is_slight.all())
@@ -190,10 +189,7 @@ def _minimise(problem: Problem, profile: Profile, loss: Loss, unit: float | None
     bias = 0.0
     if not panel.is_least_squares:
         bias = _correct_bias(rows, estimate, curvature, free, 1 / profile.rows_an_effect, record)
-    is_believed = (
-        np.ones(profile.is_fitted.size, dtype=bool) if profile.is_error is None else ~profile.is_error
-    )
-    estimate = complete(profile.panel, profile.core, estimate, is_believed)
+    estimate = complete(profile.panel, profile.core, estimate)
     return replace(profile, estimate=estimate, loss=repr(loss), residual_scale=unit, bias=bias)
 
 
@@ -248,11 +244,7 @@ def check_dummies(problem: Problem, draws: dict[str, np.ndarray], record: Record
     Such a coefficient is too large by about the share that those levels are of the rows (Hahn and Newey 2004).
     """
     linear, regression = Linear.of(problem.model), problem.regression
-    if (
-        linear is None
-        or regression is None
-        or regression.link not in ("logit", "probit", "cloglog", "softmax")
-    ):
+    if linear is None or regression is None or regression.link not in (*PROBABILITY_LINKS, "softmax"):
         return
     names = regression.design.names
     factors = {

@@ -28,6 +28,10 @@ _CAVEAT = (
     "power-scaling of the likelihood assume that it is, so here they give wrong numbers. log_likelihood, if "
     "present, holds the model's plain log densities, not what was fitted."
 )
+_ABSORBED = (
+    "The fixed effects were absorbed, so log_likelihood is that of the demeaned rows, with the effects fitted to all "
+    "of them. ArviZ's loo and its power-scaling of the likelihood give wrong numbers here."
+)
 
 Attributes = dict[str, str | float]
 Coordinates = dict[str, np.ndarray | tuple[str, np.ndarray]]
@@ -53,7 +57,9 @@ def to_datatree(result: Result, log_likelihood: bool | None) -> xr.DataTree:
     groups["observed_data"] = observed_data(sites)
     groups["log_prior"] = draws_dataset(pointwise.top_log_priors(problem, fitted.reported), result.chains, {})
     groups["constant_data"] = _constant_data(result, problem)
-    caveat = {} if _is_ordinary_bayes(fitted) else {"caveat": _CAVEAT}
+    caveat = (
+        {} if _is_ordinary_bayes(fitted) else {"caveat": _CAVEAT if problem.profile is None else _ABSORBED}
+    )
     attrs |= caveat
 
     row_terms = _row_terms(result, fitted)
@@ -247,4 +253,4 @@ def _is_ordinary_bayes(fitted: Fitted) -> bool:
     objective = fitted.objective
     is_counted_once = objective.rate == 1 and np.isin(np.asarray(objective.weights), (0, 1)).all()
     is_plain = fitted.is_gibbs and _is_plain_log_loss(objective) and bool(is_counted_once)
-    return is_plain and fitted.task.problem.units.are_independent
+    return is_plain and fitted.task.problem.units.are_independent and fitted.task.problem.profile is None

@@ -4,12 +4,13 @@ A factor loses its first level wherever earlier terms already span it, so the co
 factors have empty cells, then as in R each column that those before it span on the other cells is left out.
 """
 
+import copy
 import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -135,6 +136,7 @@ class Coding:
         names: The name of each column.
         left_out: The names of the columns that empty cells leave without an estimate.
         empty_cells: The empty cells of each crossing of factors that has any.
+        interactions: The names of the columns of each term that multiplies a factor by something.
     """
 
     def __init__(
@@ -149,6 +151,7 @@ class Coding:
         if terms.intercept:
             spanned[frozenset()] = {frozenset()}
         is_kept: list[bool] = []
+        interactions: list[slice] = []
         for term in terms.terms:
             # The term and those before it span all its cells, so this is a lower bound.
             check_size(0, _block_width(tuple(_Coded(variable, False) for variable in term), values) - 1)
@@ -159,6 +162,8 @@ class Coding:
             width = sum(_block_width(block, values) for block in blocks)
             check_size(0, len(is_kept) + width)
             self._blocks += blocks
+            if factors and len(term) > 1:
+                interactions.append(slice(len(is_kept), len(is_kept) + width))
 
             empty = _find_empty_cells(factors, empty_positions, learning=learning)
             if empty is None:
@@ -171,6 +176,15 @@ class Coding:
         names = self._name_columns(values)
         self.names = tuple(itertools.compress(names, self._is_kept))
         self.left_out = tuple(itertools.compress(names, ~self._is_kept))
+        self.interactions = [tuple(itertools.compress(names[span], is_kept[span])) for span in interactions]
+
+    def without(self, names: Sequence[str]) -> Self:
+        """The coding without these columns."""
+        coding = copy.copy(self)
+        coding.names = tuple(name for name in self.names if name not in names)
+        coding._is_kept = self._is_kept.copy()
+        coding._is_kept[self._is_kept] = [name not in names for name in self.names]
+        return coding
 
     def matrix(
         self, values: Values, columns: Columns, *, must_vary: bool, with_intercept: bool = False
@@ -221,7 +235,7 @@ class Coding:
                 product = _block_columns(block, values, chunk)
                 is_kept = self._is_kept[made : made + len(product)]
                 made += len(product)
-                if self.left_out:
+                if not is_kept.all():
                     product = product[is_kept]
                 out[written : written + len(product), chunk] = product
                 written += len(product)
@@ -401,7 +415,7 @@ def _are_estimable(
     earlier_blocks = [tuple(_Coded(factor, drops_first=True) for factor in subset) for subset in earlier]
     columns_by_block = [columns_on_cells(block) for block in [*earlier_blocks, *blocks]]
     block_ends = np.cumsum([len(columns) for columns in columns_by_block])
-    verdicts_by_block = np.split(_are_independent(np.vstack(columns_by_block)), block_ends[:-1])
+    verdicts_by_block = np.split(are_independent(np.vstack(columns_by_block)), block_ends[:-1])
 
     # A numeric variable repeats the verdict for each of its columns. The first variable changes fastest.
     is_estimable = []
@@ -414,7 +428,7 @@ def _are_estimable(
     return is_estimable
 
 
-def _are_independent(columns: np.ndarray) -> np.ndarray:
+def are_independent(columns: np.ndarray) -> np.ndarray:
     """Whether each column adds to the span of those before it, by Gram–Schmidt. The shape is (columns, cells)."""
     basis = np.zeros((min(columns.shape), columns.shape[1]))
     rank = 0

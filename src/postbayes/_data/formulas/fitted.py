@@ -13,6 +13,7 @@ Files keep the saved layout for ever, so a change to one of these entries needs 
     coefficients  the names of the matrix's columns, which reading must arrive at again
     groups        [{"factor": text, "names": [...], "levels": [...], "correlated": true or false}, ...]
     absorbed      only if there are any: [{"factor": text, "levels": [...], "tags": [...]}, ...]
+    references    only if there are any: the columns that are left out since the absorbed factors span them
 """
 
 import copy
@@ -131,6 +132,7 @@ class FittedFormula:
         columns: The table's columns that the right side reads.
         groups: The group terms.
         absorbed: The factors of the fixed effects, which take the intercept's place.
+        references: The columns of interactions that are left out, since those effects span them.
     """
 
     def __init__(self, expansion: Expansion, state: FormulaState, groups: tuple[GroupTerm, ...] = ()) -> None:
@@ -143,6 +145,7 @@ class FittedFormula:
         self.columns = self._without_constants(expansion.right_names)
         self.groups = groups
         self.absorbed: tuple[AbsorbedTerm, ...] = ()
+        self.references: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         return f"FittedFormula({self.formula!r})"
@@ -208,14 +211,31 @@ class FittedFormula:
         """The name of each column of `Matrices.x`."""
         return self._codings[0].names
 
+    @property
+    def interactions(self) -> list[tuple[str, ...]]:
+        """The columns of each fixed term that multiplies a factor by something, with any `references` among them."""
+        return [names for names in self._codings[0].interactions if len(names) > 1]
+
+    def with_references(self, names: Iterable[str]) -> "FittedFormula":
+        """The formula without these columns."""
+        fitted = copy.copy(self)
+        fitted.references = tuple(names)
+        fitted._codings = [self._codings[0].without(fitted.references), *self._codings[1:]]
+        return fitted
+
     def notes(self) -> list[str]:
-        """Sentences that tell the user of empty cells, and of the coefficients that are left out for them."""
+        """Sentences that tell the user of empty cells, and of the coefficients that are left out."""
         notes = []
         for coding in self._codings:
             if coding.empty_cells:
                 cells = describe_empty_cells(coding.empty_cells.values())
                 left_out = f" It leaves out {listing(coding.left_out, 4)}." if coding.left_out else ""
                 notes.append(f"No row has {cells}, so the fit makes no prediction there.{left_out}")
+        if self.references:
+            notes.append(
+                f"The fixed effects leave no room for {listing(self.references, 4)}. So each is held at 0, as a "
+                "reference for the rest of its term."
+            )
         return notes
 
     def read(self, data: Any, *, response: bool) -> pd.DataFrame:
@@ -331,6 +351,8 @@ class FittedFormula:
                 {"factor": term.factor, "levels": list(term.levels), "tags": list(term.tags)}
                 for term in self.absorbed
             ]
+        if self.references:
+            stored["references"] = list(self.references)
         return stored
 
     @classmethod
@@ -355,6 +377,7 @@ class FittedFormula:
             # Building no rows uses every stored level and number, and so shows up any that are amiss.
             no_rows = {name: pd.Series([], dtype=_DTYPES[kind]) for name, kind in state.kinds.items()}
             fitted.build(pd.DataFrame(no_rows), response=True)
+            fitted = fitted.with_references(_expect_names(stored.get("references", [])))
             if fitted.names != names or len(groups) != len(fitted._expansion.right.groups):
                 raise ValueError("its coefficients do not match its formula")
         except (ValueError, TypeError, LookupError, ArithmeticError) as error:

@@ -5,7 +5,7 @@ chooses `priors`, and builds the compiled model of `linear`. Once the loss is kn
 priors to it. `forecaster` predicts. Whatever depends on the response's distribution is in `families`.
 
 Fixed effects are fitted in a `panel`. Their `profile` is the regression that they leave, `absorbing` binds that, and
-`fitted_effects` is what predictions keep of them.
+`fitted_effects` is what predictions keep of them. If they were written as predictors, `dummies` gives their draws.
 """
 
 FAMILY_CLASSES = {

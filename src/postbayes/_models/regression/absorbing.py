@@ -1,27 +1,29 @@
 """The steps of binding a regression that only fixed effects need, and the choice to absorb a factor unasked."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import compress
 
 import numpy as np
 import pandas as pd
 
 from postbayes._data import scales
+from postbayes._data.absorbed.demeaning import Demeaning
 from postbayes._data.formulas import FittedFormula
+from postbayes._data.formulas.contrasts import are_independent
 from postbayes._data.formulas.factors import MAX_LEVELS
 from postbayes._data.rows import Rows
 from postbayes._data.units import Units
 from postbayes._engines.modes import MAX_COORDINATES
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import DataError, listing
-from postbayes._models.compiled import Blocks
 from postbayes._models.problem import Anchors, Problem
-from postbayes._models.regression import design_matrix
+from postbayes._models.regression import design_matrix, dummies
 from postbayes._models.regression.design_matrix import Columns, Roles
 from postbayes._models.regression.families.base import Family
-from postbayes._models.regression.fitted_effects import FittedEffects, dummy_names, has_dummies
 from postbayes._models.regression.forecaster import LinearForecaster
+from postbayes._models.regression.panel import Core, Panel
 from postbayes._models.regression.priors import StatedPriors
 from postbayes._models.regression.profile import Profile
 
@@ -83,12 +85,12 @@ def refuse_biased(profile: Profile, *, by_likelihood: bool) -> None:
 
 
 def report(profile: Profile, design: FittedFormula, units: Units, record: Record) -> None:
-    """Say what was absorbed. Any draws of dummies get no interval if one row or cluster alone identifies them."""
+    """Say what was absorbed, and what became of any dummies."""
     profile.report(record)
     if not design.is_absorbed_by_default:
         return
     factors = listing(term.factor for term in design.absorbed)
-    if not has_dummies(design):
+    if not dummies.has_dummies(design):
         record.note(
             f"There are too many levels in {factors} for the intercept and the dummies to have draws."
         )
@@ -97,18 +99,26 @@ def report(profile: Profile, design: FittedFormula, units: Units, record: Record
         f"With over {MANY_LEVELS} levels, dummies for {factors} would be slow. So their draws, and the "
         "intercept's, are derived from those effects."
     )
-    panel, lone_names = profile.panel, []
-    clusterings = [codes for codes in (units.cluster, units.second_cluster) if codes is not None]
-    has_rows = panel.levels.totals(profile.is_fitted) > 0
-    by_factor = zip(design.absorbed, panel.levels.codes, panel.levels.spans, dummy_names(design), strict=True)
-    for term, codes, span, names in by_factor:
-        is_lone = ~has_rows[span] | (np.not_equal(term.tags, term.tags[0]) if term.tags else False)
-        for clusters in clusterings:
-            is_lone |= pd.Series(clusters).groupby(codes).nunique().to_numpy() == 1
-        lone_names += ["Intercept", *names] if is_lone[0] else np.array(names)[is_lone[1:]].tolist()
-    record.withhold(
-        lone_names, f"the estimate rests on a single {units.noun}, or on rows that are fitted exactly"
-    )
+    dummies.withhold_intervals(design, profile, units, record)
+
+
+def reference_columns(design: FittedFormula, panel: Panel) -> list[str]:
+    """The first columns of each interaction with a factor, as far as the effects and its later columns span them.
+
+    Beside the effects of units, `treated:factor(year)` has one column too many, and no formula could leave it out.
+    """
+    if design.is_absorbed_by_default or not design.interactions:
+        return []
+    core, references = Core.of(panel).panel, []
+    demeaning = Demeaning(core.levels, np.ones(core.y.size))
+    for names in design.interactions:
+        x = core.x[[design.names.index(name) for name in reversed(names)]]
+        within = x - core.levels.sum_of(demeaning.effects(list(x)))
+        root = np.linalg.qr(within.T, mode="r") / (np.linalg.norm(x, axis=1) + 1e-150)
+        is_kept = are_independent(root.T)[::-1]
+        if is_kept.any():  # A term of which nothing is left is refused later.
+            references += compress(names, ~is_kept)
+    return references
 
 
 def remaining_units(units: Units, rows: np.ndarray, record: Record) -> Units:
@@ -142,10 +152,9 @@ def with_effects(problem: Problem, profile: Profile, anchors: Anchors | None) ->
     """The problem of the regression that a profile leaves, with the effects for its predictions and its dummies."""
     forecaster, effects, parameters = problem.forecaster, profile.fitted_effects(), problem.parameters
     assert isinstance(forecaster, LinearForecaster)
-    if has_dummies(forecaster.design):
-        parameters = replace(
-            parameters, name=partial(_with_dummies, parameters.name, effects, forecaster.design)
-        )
+    if dummies.has_dummies(forecaster.design):
+        derived = dummies.Dummies.of(forecaster.design, profile, effects, problem.units)
+        parameters = replace(parameters, name=partial(derived.added_to, parameters.name))
     held = (anchors or {}).get("effects", {})
     about_effects = {
         "are_robust": profile.is_error is not None or held.get("are_robust", False),
@@ -155,14 +164,3 @@ def with_effects(problem: Problem, profile: Profile, anchors: Anchors | None) ->
     return replace(
         problem, parameters=parameters, forecaster=replace(forecaster, effects=effects), profile=profile
     )
-
-
-def _with_dummies(
-    name: Callable[[Blocks], Blocks], effects: FittedEffects, design: FittedFormula, values: Blocks
-) -> Blocks:
-    """Name draws of the values, and add those of the intercept and the dummies."""
-    named = name(values)
-    if "coefficients" not in values:
-        return named
-    dummies = effects.as_dummies(design, np.asarray(values["coefficients"]), named)
-    return {"Intercept": dummies["Intercept"], **named, **dummies}

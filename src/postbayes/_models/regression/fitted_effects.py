@@ -8,10 +8,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
-
-from postbayes._data.formulas import FittedFormula
-from postbayes._data.formulas.factors import MAX_LEVELS
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,30 +39,3 @@ class FittedEffects:
     def noise_factors(self, draws: Mapping[str, np.ndarray], count: int) -> np.ndarray:
         """The factor on the sds in each draw, which follows sigma if that was drawn."""
         return draws["sigma"] / self.sigma if self.sigma and "sigma" in draws else np.ones(count)
-
-    def as_dummies(
-        self, design: FittedFormula, coefficients: np.ndarray, draws: Mapping[str, np.ndarray]
-    ) -> dict[str, np.ndarray]:
-        """Draws of the intercept and of each contrast with a first level, as the dummies would have given."""
-        count = len(coefficients)
-        pool, sd = self.noise(count, 0)
-        noise = sliding_window_view(pool, count)[: sd.size] * sd[:, None] * self.noise_factors(draws, count)
-        effects = self.at_zero[:, None] - self.loadings.T @ coefficients.T + noise
-        intercept, contrasts, start = np.zeros(count), {}, 0
-        for term, names in zip(design.absorbed, dummy_names(design), strict=True):
-            intercept += effects[start]
-            contrasts |= zip(
-                names, effects[start + 1 : start + len(term.levels)] - effects[start], strict=True
-            )
-            start += len(term.levels)
-        return {"Intercept": intercept, **contrasts}
-
-
-def has_dummies(design: FittedFormula) -> bool:
-    """Whether the user wrote the absorbed factors as predictors, and their levels are few enough to have draws."""
-    return design.is_absorbed_by_default and all(len(term.levels) <= MAX_LEVELS for term in design.absorbed)
-
-
-def dummy_names(design: FittedFormula) -> list[list[str]]:
-    """For each absorbed factor, the names of its contrasts."""
-    return [[f"{term.factor}[T.{level}]" for level in term.levels[1:]] for term in design.absorbed]

@@ -51,6 +51,7 @@ from postbayes._models.regression.linear import (
     name_values,
     sd_names,
 )
+from postbayes._models.regression.panel import Panel
 from postbayes._models.regression.partitions import bind_partitions
 from postbayes._models.regression.priors import NormalInverseGamma, Priors
 from postbayes._models.regression.profile import Profile
@@ -138,7 +139,12 @@ class Regression(FormulaModel):
         if not coded.design.absorbed:
             return self._assemble(coded, anchors, None, record)
 
-        profile = Profile.of(coded.design, coded.built, coded.y, coded.units, coded.family, self._link)
+        panel = coded.panel(self._link)
+        references = absorbing.reference_columns(coded.design, panel) if anchors is None else []
+        if references:
+            coded = coded.without_columns(references, record)
+            panel = coded.panel(self._link)
+        profile = Profile.of(panel, coded.design.response)
         absorbing.report(profile, coded.design, coded.units, record)
         bind_profile = partial(self._assemble, coded.only(profile.is_fitted, record), anchors)
         return bind_profile(profile, record).with_origin(bind_profile=bind_profile)
@@ -307,6 +313,17 @@ class CodedTable:
         levels = tuple(anchors.get("levels") or family.learn_levels(built.y, design.response))
         y = family.code(built.y, built.trials, design.response, levels)
         return cls(family, table, units, design, built, levels, y)
+
+    def panel(self, link: str) -> Panel:
+        """The rows with their absorbed levels."""
+        return Panel.of(self.design, self.built, self.y, self.units, self.family, link)
+
+    def without_columns(self, references: list[str], record: Record) -> Self:
+        """The table without these columns, which its fixed effects span."""
+        design = self.design.with_references(references)
+        record.note(design.notes()[-1])
+        x = self.built.x.T[np.isin(self.design.names, design.names)].T
+        return replace(self, design=design, built=replace(self.built, x=x))
 
     def only(self, is_kept: np.ndarray, record: Record) -> Self:
         """The table without the rows that its fixed effects count out."""

@@ -13,8 +13,10 @@ import numpy as np
 
 from postbayes._data.absorbed import links
 from postbayes._data.absorbed.demeaning import Demeaning, Levels
-from postbayes._errors import DataError, FitError, listing
-from postbayes._models.regression.families.base import LINKS, Family
+from postbayes._data.formulas import FittedFormula, Matrices
+from postbayes._data.units import Units
+from postbayes._errors import DataError, FitError, ModelError, listing
+from postbayes._models.regression.families.base import LINKS, PROBABILITY_LINKS, Family
 
 Derivatives = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 """Maps the rows' linear predictors to the gradient of each row's loss there, and a positive curvature."""
@@ -54,6 +56,36 @@ class Panel:
     frequency: np.ndarray
     weights: np.ndarray
     levels: Levels
+
+    @classmethod
+    def of(
+        cls, design: FittedFormula, built: Matrices, y: np.ndarray, units: Units, family: Family, link: str
+    ) -> Self:
+        """The panel of a coded table.
+
+        Raises:
+            ModelError: If the family or the link takes no fixed effects.
+        """
+        if family.is_multinomial or link not in (family.links[0], *PROBABILITY_LINKS):
+            fault = "" if family.is_multinomial else f' with the link "{link}", only with "{family.links[0]}"'
+            raise ModelError(
+                f'Family "{family.name}" takes no fixed effects{fault}. Write them as predictors, as in factor(g).'
+            )
+        centre = built.x.mean(axis=0)
+        return cls(
+            family=family,
+            link=link,
+            names=design.names,
+            factors=tuple(term.factor for term in design.absorbed),
+            x=built.x.T - centre[:, None],
+            centre=centre,
+            y=y,
+            offset=np.zeros(y.size) if built.offset is None else built.offset,
+            trials=built.trials,
+            frequency=units.frequency,
+            weights=units.scale,
+            levels=Levels(built.absorbed, tuple(len(term.levels) for term in design.absorbed)),
+        )
 
     def take(self, is_taken: np.ndarray) -> Self:
         """Only these rows."""
@@ -132,29 +164,32 @@ class Core:
 
     Attributes:
         is_kept: Which rows of the whole panel they are.
+        is_believed: Which rows of the whole panel they were chosen from.
         rounds: For each turn at which others were counted out, the factor whose levels did it, and their positions.
         singletons: How many were counted out for being alone in a level.
     """
 
     panel: Panel
     is_kept: np.ndarray
+    is_believed: np.ndarray
     rounds: list[tuple[int, np.ndarray]]
     singletons: int
 
     @classmethod
-    def of(cls, panel: Panel, is_believed: np.ndarray) -> Self:
+    def of(cls, panel: Panel, is_error: np.ndarray | None = None) -> Self:
         """Count out, until none is left, each level of one row and each whose responses all lie at one bound.
 
         Raises:
             DataError: If too few rows remain.
         """
+        is_believed = np.ones(panel.y.size, dtype=bool) if is_error is None else ~is_error
         is_kept, rounds, singletons = is_believed.copy(), [], 0
         # A level goes if its total of the copies is 1, or if its total of any of the others is 0.
         tallies = [panel.frequency]
         if panel.family.is_discrete:
-            tallies += (
-                [panel.values > 0, panel.values < 1] if panel.family.counts_successes else [panel.y > 0]
-            )
+            tallies.append(panel.values > 0)
+        if panel.family.counts_successes:
+            tallies.append(panel.values < 1)
         totals = np.array([panel.levels.totals(is_kept * tally) for tally in tallies])
         while True:
             rounds_before = len(rounds)
@@ -176,7 +211,7 @@ class Core:
                 f"The fixed effects of {listing(panel.factors)} leave too few rows to fit anything else: their levels "
                 "need two rows or more, whose responses differ. Absorb fewer factors, or ones with fewer levels."
             )
-        return cls(core, is_kept, rounds, singletons)
+        return cls(core, is_kept, is_believed, rounds, singletons)
 
 
 class Estimate(NamedTuple):
@@ -277,28 +312,23 @@ def minimise(
 
 def _refuse_absorbed(panel: Panel, within: np.ndarray) -> None:
     """Name the first predictor of which the effects, with the predictors before it, leave nothing."""
-    norms = np.sqrt(np.einsum("pn,pn->p", panel.x, panel.x)) + 1e-7 * np.sqrt(panel.y.size) * np.abs(
-        panel.centre
-    )
-    norms += 1e-150
+    rounding = 1e-7 * np.sqrt(panel.y.size) * np.abs(panel.centre) + 1e-150
+    norms = np.sqrt(np.einsum("pn,pn->p", panel.x, panel.x)) + rounding
     if np.linalg.eigvalsh(within @ within.T / np.outer(norms, norms)).min(initial=1) > 1e-10:
         return
     root = np.linalg.qr(within.T, mode="r") / norms
-    absorbed = np.flatnonzero(np.linalg.norm(root, axis=0) < _ABSORBED)
+    lengths = np.linalg.norm(root, axis=0)
+    absorbed = np.flatnonzero(lengths < _ABSORBED)
     effects = f"the fixed effects of {listing(panel.factors)}"
     if absorbed.size:
         raise DataError(
             f"No variation in {listing(panel.names[column] for column in absorbed)} is left beside {effects}, which "
-            "absorb whatever is constant within their levels. Leave it out of the formula, or absorb fewer factors."
+            "absorb whatever is constant within their levels. Leave it out of the formula (a:b is a*b without a and "
+            "b), or absorb fewer factors."
         )
     for column in np.flatnonzero(np.abs(np.diag(root)) < _ABSORBED)[:1]:
-        shares = (
-            np.linalg.solve(root[:column, :column], root[:column, column])
-            * np.linalg.norm(root, axis=0)[:column]
-        )
-        others = [
-            panel.names[other] for other in np.flatnonzero(np.abs(shares) > 1e-4 * np.abs(shares).max())
-        ]
+        shares = np.abs(np.linalg.solve(root[:column, :column], root[:column, column])) * lengths[:column]
+        others = [panel.names[other] for other in np.flatnonzero(shares > 1e-4 * shares.max())]
         raise DataError(
             f'Given {effects}, "{panel.names[column]}" is collinear with {listing(others)}: the data cannot tell '
             "their effects apart. Leave one of them out."
@@ -316,7 +346,7 @@ def refuse_absorbed_response(panel: Panel, estimate: Estimate, name: str) -> Non
         )
 
 
-def complete(panel: Panel, core: Core, estimate: Estimate, is_believed: np.ndarray) -> Estimate:
+def complete(panel: Panel, core: Core, estimate: Estimate) -> Estimate:
     """Extend the core's estimate to the whole panel, by giving each level that was counted out the effect that fits it.
 
     A level with no events gets half of one, which keeps its effect finite. One that has only rows which are not
@@ -326,7 +356,7 @@ def complete(panel: Panel, core: Core, estimate: Estimate, is_believed: np.ndarr
         return estimate
     levels, link = panel.levels, LINKS[panel.link]
     turns = core.rounds[::-1]
-    has_no_rows = levels.totals(is_believed) == 0
+    has_no_rows = levels.totals(core.is_believed) == 0
     turns += [(factor, np.flatnonzero(is_in)) for factor, is_in in enumerate(levels.by_factor(has_no_rows))]
 
     effects, loadings = estimate.effects.copy(), estimate.loadings.copy()

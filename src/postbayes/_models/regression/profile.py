@@ -15,14 +15,11 @@ from typing import Self
 
 import numpy as np
 
-from postbayes._data.absorbed.demeaning import Demeaning, Levels
+from postbayes._data.absorbed.demeaning import Demeaning
 from postbayes._data.absorbed.leverage import LEAST_FREE, EffectLeverage, free_shares
 from postbayes._data.absorbed.links import Partition
-from postbayes._data.formulas import FittedFormula, Matrices
-from postbayes._data.units import Units
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import ModelError, listing, plural
-from postbayes._models.regression.families.base import PROBABILITY_LINKS, Family
 from postbayes._models.regression.fitted_effects import FittedEffects
 from postbayes._models.regression.panel import (
     Core,
@@ -65,45 +62,21 @@ class Profile:
     cuts: tuple[float, float] = (-np.inf, np.inf)
 
     @classmethod
-    def of(
-        cls, design: FittedFormula, built: Matrices, y: np.ndarray, units: Units, family: Family, link: str
-    ) -> Self:
-        """The profile of a table's log loss, or a start for it.
+    def of(cls, panel: Panel, response: str) -> Self:
+        """The profile of a panel's log loss, or a start for it. `response` is a name for messages.
 
         Raises:
             DataError: If the effects leave too few rows, or absorb a predictor.
-            ModelError: If the family or the link takes no fixed effects.
         """
-        if family.is_multinomial or link not in (family.links[0], *PROBABILITY_LINKS):
-            fault = "" if family.is_multinomial else f' with the link "{link}", only with "{family.links[0]}"'
-            raise ModelError(
-                f'Family "{family.name}" takes no fixed effects{fault}. Write them as predictors, as in factor(g).'
-            )
-        centre = built.x.mean(axis=0)
-        panel = Panel(
-            family=family,
-            link=link,
-            names=design.names,
-            factors=tuple(term.factor for term in design.absorbed),
-            x=built.x.T - centre[:, None],
-            centre=centre,
-            y=y,
-            offset=np.zeros(y.size) if built.offset is None else built.offset,
-            trials=built.trials,
-            frequency=units.frequency,
-            weights=units.scale,
-            levels=Levels(built.absorbed, tuple(len(term.levels) for term in design.absorbed)),
-        )
         profile = cls.without(panel, None)
-        refuse_absorbed_response(profile.core.panel, profile.core_estimate, design.response)
+        refuse_absorbed_response(profile.core.panel, profile.core_estimate, response)
         return profile
 
     @classmethod
     def without(cls, panel: Panel, is_error: np.ndarray | None, is_fitted: np.ndarray | None = None) -> Self:
         """The same for a panel without its gross errors."""
-        is_believed = np.ones(panel.y.size, dtype=bool) if is_error is None else ~is_error
-        core = Core.of(panel, is_believed)
-        estimate = complete(panel, core, fit_quasi_likelihood(core.panel), is_believed)
+        core = Core.of(panel, is_error)
+        estimate = complete(panel, core, fit_quasi_likelihood(core.panel))
         is_fitted = core.is_kept if is_fitted is None else is_fitted
         return cls(panel, is_fitted, core, estimate, is_error, "Log()" if panel.is_unbiased else None)
 
@@ -155,7 +128,7 @@ class Profile:
         is_kept = self.fitted(self.core.is_kept)
         if weights is None:
             free *= (core.frequency.sum() - core.rank) / (rows.frequency * is_kept @ free)
-        return np.where(is_kept, free, np.where(is_error, np.where(free > 1e-3, free, 1), LEAST_FREE))
+        return np.select([is_kept, is_error & (free > 1e-3), is_error], [free, free, 1.0], LEAST_FREE)
 
     def columns_and_offset(self) -> tuple[np.ndarray, np.ndarray]:
         """The regression's predictors, shaped (rows, columns), and its offset."""
@@ -233,7 +206,7 @@ class Profile:
         record.choose(absorbed=counts, free_effects=core.rank)
         named = ", ".join(f"{name} ({plural(count, 'level')})" for name, count in counts.items())
         record.note(
-            f"Absorbed the fixed effects of {named}. They are kept for prediction, and their own uncertainty rests "
+            f"Absorbed the fixed effects of {named}. They are kept for prediction, where their own uncertainty rests "
             "on the model."
         )
         singletons, left_out = self.core.singletons, int(np.count_nonzero(~self.is_fitted))
@@ -259,7 +232,7 @@ class Profile:
     def why_rows_show(self) -> str | None:
         """How the effects would give single rows away, as a clause; None if they do not."""
         panel, core = self.panel, self.core.panel
-        copies = panel.frequency if self.is_error is None else panel.frequency * ~self.is_error
+        copies = panel.frequency * self.core.is_believed
         for name, codes in zip(panel.factors, panel.levels.codes, strict=True):
             if (np.bincount(codes, copies) == 1).any() or (np.bincount(codes, panel.frequency) == 1).any():
                 return f'some levels of "{name}" have only one row that is believed, and their effects describe it'

@@ -51,7 +51,8 @@ def _screen(profile: Profile) -> Profile:
     if np.isin(rows.y, (rows.y.min(), rows.y.max())).all():
         return _without(profile, np.zeros(rows.y.size, dtype=bool))  # A response of two values has no tail.
 
-    is_suspect = is_judged & (np.abs(RobustFit.of(profile, is_judged).z) > _SUSPECT)
+    sizes = np.abs(RobustFit.of(profile, is_judged).z)
+    is_suspect = is_judged & (sizes > _SUSPECT * _noise_of_levels(rows, sizes))
     trial = _without(profile, is_suspect)
     residuals = _residuals(trial, is_judged)
 
@@ -68,6 +69,15 @@ def _screen(profile: Profile) -> Profile:
     return replace(_without(profile, is_error), cuts=(band.low, band.high))
 
 
+def _noise_of_levels(rows: Panel, sizes: np.ndarray) -> np.ndarray:
+    """The robust scale of each row's level, from the residuals' sizes. It is at least 1, and 1 in a small level."""
+    codes = rows.levels.codes[int(np.argmax(rows.levels.sizes))]
+    copies, order = np.bincount(codes, rows.frequency), np.lexsort((sizes, codes))
+    middles = np.searchsorted(np.cumsum(rows.frequency[order]), np.cumsum(copies) - copies / 2)
+    own = scales.NORMAL_MAD * sizes[order[middles]]
+    return np.where(copies > _SMALL_LEVEL, np.maximum(own, 1), 1)[codes]
+
+
 def _resemble_errors(trial: Profile, is_error: np.ndarray) -> np.ndarray:
     """Which counts lie as far above the other levels as these errors do, and are suspects or fill a small level.
 
@@ -77,10 +87,10 @@ def _resemble_errors(trial: Profile, is_error: np.ndarray) -> np.ndarray:
     linearised = rows.family.linearise(rows.y, rows.trials, rows.link)
     on_rows = estimate._replace(eta=trial.fitted(estimate.eta))
     codes, distances = _distances_from_other_levels(rows, on_rows, linearised)
-    of_errors = distances[is_error & (distances > _SUSPECT)]
-    if of_errors.size < _FEWEST_ERRORS:
+    copies = rows.frequency * (is_error & (distances > _SUSPECT))
+    if copies.sum() < _FEWEST_ERRORS:
         return np.zeros(codes.size, dtype=bool)
-    is_far = distances > max(2 / 3 * np.median(of_errors), _SUSPECT)
+    is_far = distances > max(2 / 3 * scales.median(distances[copies > 0], copies[copies > 0]), _SUSPECT)
     is_small = np.bincount(codes, rows.frequency) <= _SMALL_LEVEL
     has_no_other_rows = np.bincount(codes, ~is_far) == 0
     return is_far & (trial.set_aside | (is_small & has_no_other_rows)[codes])
@@ -164,9 +174,9 @@ def _trust_by_other_levels(panel: Panel, estimate: Estimate, linearised: np.ndar
     Two rows have no majority, and among a hundred levels of three rows one may well hold two errors that agree.
     """
     codes, distances = _distances_from_other_levels(panel, estimate, linearised)
-    is_small = np.bincount(codes, panel.frequency)[codes] <= _SMALL_LEVEL
-    trust = np.where(is_small, _trust_at(np.abs(distances)), 1)
-    return trust * np.bincount(codes)[codes] / np.bincount(codes, trust)[codes]
+    copies = np.bincount(codes, panel.frequency)[codes]
+    trust = np.where(copies <= _SMALL_LEVEL, _trust_at(np.abs(distances)), 1)
+    return trust * copies / np.bincount(codes, panel.frequency * trust)[codes]
 
 
 def _distances_from_other_levels(
@@ -200,7 +210,9 @@ def _residuals(profile: Profile, is_judged: np.ndarray) -> Residuals:
     variance = rows.family.variance(with_row)
     if rows.link == "log":
         # A huge response raises its own fitted variance, and would hide behind it.
-        without_row = np.where(is_out, mean, np.maximum(mean - (1 - free) * (rows.values - mean) / free, mean / 4))
+        without_row = np.where(
+            is_out, mean, np.maximum(mean - (1 - free) * (rows.values - mean) / free, mean / 4)
+        )
         z *= np.sqrt(np.maximum(variance / rows.family.variance(without_row), 1))
     scale = max(_scale_of(z, rows.frequency * is_informative * is_judged), float(rows.family.is_discrete))
     z, unknown = z / scale, np.full(z.size, np.nan)
