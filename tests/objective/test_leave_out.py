@@ -76,7 +76,8 @@ def test_one_copy_is_left_out_or_else_a_whole_cluster():
     assert frequency @ (by_row - by_cluster) > 5
 
     for codes, exact in [(None, by_row), (cluster, by_cluster)]:
-        predicted = left_out(quiet_fit(LINE, table, frequency=frequency, cluster=codes), tails=False)
+        posterior = quiet_fit(LINE, table, pb.Bayes(), frequency=frequency, cluster=codes)
+        predicted = left_out(posterior, tails=False)
         assert frequency @ predicted.log_score == pytest.approx(frequency @ exact, abs=1.2)
         assert np.isnan(predicted.below).all()
 
