@@ -250,6 +250,17 @@ def test_the_tails_give_no_fitted_row_a_negative_mean():
     )  # The clusters' means are 3, 4 and 5, so Student's 99% interval would reach −1.7.
 
 
+def test_a_users_kinked_loss_has_the_degrees_of_freedom_of_three_treated_clusters():
+    cluster = np.arange(200) // 10
+    table = line().assign(x=1.0 * (cluster < 3))
+    loss = pb.losses.Custom(
+        lambda p, data: abs(data["y"] - p["Intercept"] - p["x"] * data["x"]), smooth=False
+    )
+    posterior = quiet_fit("y ~ x", table, pb.Gibbs(loss), cluster=cluster, draws=400)
+    assert posterior.info["df"]["Intercept"] == pytest.approx(16)
+    assert 2 < posterior.info["df"]["x"] < 4  # Welch's are 2.8 if the two arms have the same density.
+
+
 def test_a_loss_takes_its_unit_from_the_population():
     """The sample has four times its share of the rows in the tails of a standard Normal."""
     rng, table = np.random.default_rng(0), line()

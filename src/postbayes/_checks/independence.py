@@ -90,7 +90,7 @@ class _Widening(NamedTuple):
 
     def __str__(self) -> str:
         if not self.matters:
-            return "but by too little to change the intervals"
+            return "but by too little to make any interval too narrow"
         return f'which makes the interval of "{self.name}" about {self.factor:.1f} times too narrow'
 
 

@@ -21,7 +21,7 @@ from postbayes._objective.mode_search import PosteriorModes
 from postbayes._objective.objective import row_derivatives, row_losses
 from postbayes._objective.pilots import highest_mode
 from postbayes._objective.propriety import separated_coordinates
-from postbayes._objective.small_samples import LONE_LEVERAGE, Support, student_factor
+from postbayes._objective.small_samples import LONE_LEVERAGE, Support
 from postbayes._objective.task import Task
 from postbayes._objective.ties import Ties, has_ties
 from postbayes.losses._base import Scorer, SiteScorer
@@ -123,7 +123,17 @@ def _from_pilot_posterior(task: Task, rule: object, corrected: bool) -> Curvatur
     if level is not None and sum(y.size for y in problem.y) == len(problem.index):
         return _quantile_curvature(task, rule, mode, rate, level, corrected)
     mode = _run_pilot(task, rule, mode, rate)[0]
-    return Curvature(mode, _observed_meat(task, mode, corrected), Axes.at(problem, mode), rate=rate)
+    units, axes = problem.units, Axes.at(problem, mode)
+    if units.are_independent or not corrected:
+        meat = units.score_covariance(task.objective.scores(units, mode.theta, mode.root))
+        return Curvature(mode, meat, axes, rate=rate)
+
+    # The rows' own scores show which clusters inform each parameter.
+    gradients = row_derivatives(task.objective, mode.theta, mode.root @ axes.basis)[0]
+    scores = gradients * units.scale[:, None]
+    curvature = Curvature.of(mode, axes, _quantile_meat(scores.T, problem.frequency, axes))
+    terms = _kinked_terms(scores, gradients, units, axes)
+    return replace(curvature.with_dependence(units, terms, corrected=True), meat=None, rate=rate)
 
 
 def _kinked_minimiser(task: Task, rule: object) -> tuple[Mode, float]:
@@ -153,16 +163,6 @@ def _run_pilot(task: Task, rule: object, mode: Mode, rate: float) -> tuple[Mode,
     return Mode(mode.theta, mode.log_density, hessian), draws.theta
 
 
-def _observed_meat(task: Task, mode: Mode, corrected: bool) -> np.ndarray:
-    """The whitened J without leverages. Corrected, dependent rows get Student's t on their design's df."""
-    units = task.problem.units
-    meat = units.score_covariance(task.objective.scores(units, mode.theta, mode.root))
-    if units.are_independent or not corrected:
-        return meat
-    df = min(grouping.rank for grouping in units.groupings)
-    return meat * student_factor(df) * (df + 1) / df
-
-
 def _quantile_curvature(
     task: Task, rule: object, mode: Mode, rate: float, level: float, corrected: bool
 ) -> Curvature:
@@ -188,16 +188,22 @@ def _quantile_curvature(
     row_scores = observed if observed is not None and units.is_weighted else scores * problem.scale[:, None]
     curvature = Curvature.of(mode, axes, _quantile_meat(row_scores.T, problem.frequency, axes))
     if observed is not None and not units.are_independent:
-        terms = _quantile_terms(observed, scores, units, axes)
-        curvature = curvature.with_dependence(units, [terms], corrected=corrected)
+        terms = _kinked_terms(observed, scores, units, axes)
+        curvature = curvature.with_dependence(units, terms, corrected=corrected)
     return replace(curvature, rate=rate, ties=ties)
 
 
-def _quantile_terms(observed: np.ndarray, expected: np.ndarray, units: Units, axes: Axes) -> RowTerms:
-    """The rows' observed scores, with the leverages that the design's rows have under least squares."""
-    variances, vectors = np.linalg.eigh(expected.T * units.loss_weights @ expected)
-    moves = expected @ (vectors / np.sqrt(variances) @ vectors.T)
-    return RowTerms.of_index(observed, moves, units.scale, axes.contrasts)
+def _kinked_terms(scores: np.ndarray, design: np.ndarray, units: Units, axes: Axes) -> list[RowTerms]:
+    """The rows' scores on each of the axes' blocks, with the leverages of least squares on the rows of `design`."""
+    terms = []
+    for block in axes.blocks:
+        columns = design[:, block]
+        variances, vectors = np.linalg.eigh(columns.T * units.loss_weights @ columns)
+        roots = np.sqrt(variances.clip(0) + 1e-12 * variances[-1] + 1e-300)
+        moves, contrasts = columns @ (vectors / roots @ vectors.T), axes.contrasts[np.ix_(block, block)]
+        own = RowTerms.of_index(scores[:, block], moves, units.scale, contrasts)
+        terms.append(replace(own, is_location=bool(axes.is_location[block][0])))
+    return terms
 
 
 def _quantile_meat(scores: np.ndarray, copies: np.ndarray, axes: Axes) -> Meat:
@@ -205,7 +211,7 @@ def _quantile_meat(scores: np.ndarray, copies: np.ndarray, axes: Axes) -> Meat:
     products = scores * copies @ scores.T
     leverage = np.sum(scores * (np.linalg.pinv(products) @ scores), axis=0)
     errors = axes.contrasts.T @ scores
-    shares = errors**2 / (errors**2 @ copies)[:, None]
+    shares = errors**2 / (errors**2 @ copies + 1e-300)[:, None]
     support = Support.of_rows(errors * np.sqrt(1 - leverage.clip(0, LONE_LEVERAGE)), shares, leverage, copies)
     return Meat(copies.sum(), products, products, support)
 

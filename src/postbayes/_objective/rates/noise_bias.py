@@ -142,12 +142,12 @@ def find_noise_bias(task: Task, curvature: Curvature, covariance: np.ndarray) ->
     """The means to correct the noise, if there is any and its bias is worth the work."""
     is_location, meat, unbiased = curvature.axes.is_location, curvature.meat, curvature.unbiased
     if (
-        unbiased is None
+        meat is None
         or task.gradient_noise is not None
         or not 0 < np.sum(~is_location) <= _MAX_NOISE_PARAMETERS
     ):
         return None
-    assert meat is not None
+    assert unbiased is not None
     count = meat.unit_count if curvature.spread is None else curvature.df[~is_location].min()
     if is_location.sum() < 0.05 * np.sqrt(2 * count):  # The bias is about p / √(2n) standard errors.
         return None

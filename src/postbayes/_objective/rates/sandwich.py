@@ -104,13 +104,13 @@ class Sandwich(Rate):
         # Where the rows show no noise at all, that of the others stands in.
         variances[variances < 1e-10 * variances[-1]] = 1 / rate
         covariance = vectors * variances @ vectors.T
-        if meat is None or self.correction == "HC0":
+        if self.correction == "HC0":
             return covariance
-        if curvature.spread is None:
-            covariance = _widen_for_small_samples(axes, meat, covariance, rate)
-        else:
+        if curvature.spread is not None:
             covariance = _detach_from_priors(task, curvature, covariance)
-        return _widen_for_rare_events(task, curvature, meat, covariance)
+        elif meat is not None:
+            covariance = _widen_for_small_samples(axes, meat, covariance, rate)
+        return covariance if meat is None else _widen_for_rare_events(task, curvature, meat, covariance)
 
     def _report(
         self, task: Task, curvature: Curvature, covariance: np.ndarray, skipped: np.ndarray | None = None
