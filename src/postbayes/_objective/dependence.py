@@ -245,7 +245,7 @@ def _by_grouping(terms: RowTerms, units: Units, grouping: Grouping, *, needs_df:
         variances /= _bias_of_sizes(terms, units, grouping, heavy, sizes, shares, moments, variances)
     alone = np.zeros(len(contrasts))
     if crossing := units.crossings[grouping]:
-        moments, alone = _less_absorbed(moments, crossing, grouping, heavy, terms)
+        moments, alone = _less_absorbed(moments, crossing, grouping, heavy, terms, sizes[:, None] * shares)
     mean, mean_square = np.transpose([moment[:2] for moment in moments])
     bias = mean / np.maximum(shares.sum(axis=0), 1e-300)
 
@@ -334,9 +334,17 @@ def _bias_of_sizes(
 
 
 def _less_absorbed(
-    moments: list[_Moments], crossing: Crossing, grouping: Grouping, heavy: _Leverages, terms: RowTerms
+    moments: list[_Moments],
+    crossing: Crossing,
+    grouping: Grouping,
+    heavy: _Leverages,
+    terms: RowTerms,
+    sized_shares: np.ndarray,
 ) -> tuple[list[_Moments], np.ndarray]:
-    """The moments once fixed effects have taken Λ from P, and each parameter's share of units that they fit exactly."""
+    """The moments once fixed effects have taken Λ from P, and each parameter's share of units that they fit exactly.
+
+    `sized_shares` are the units' shares of each variance if their rows are alike, as in `lone_shares`.
+    """
     size = len(moments)
     # With no coefficient, the noise passes for the location.
     if not (terms.is_location and crossing.cells[0].b.size):
@@ -360,8 +368,10 @@ def _less_absorbed(
 
         contrast = terms.contrasts[:, position]
         shares = heavy.hessians @ contrast @ contrast
-        is_fitted = (lost.diagonal > 2 / 3 * (d - np.sum(u * w, axis=1)))[heavy.units]
-        alone[position] = np.sum(shares[is_fitted & (shares > MAX_LONE_SHARE)])
+        taken, left = lost.diagonal[heavy.units], (d - np.sum(u * w, axis=1))[heavy.units]
+        if_alike = sized_shares[heavy.units, position] / max(sized_shares[:, position].sum(), 1e-300)
+        shares = np.maximum(shares * (taken > 2 / 3 * left), if_alike * (taken > LONE_LEVERAGE * left))
+        alone[position] = np.sum(shares[shares > MAX_LONE_SHARE])
     return corrected, alone
 
 

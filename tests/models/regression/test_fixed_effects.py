@@ -121,8 +121,11 @@ def test_the_passes_over_a_large_table_give_the_same_errors(monkeypatch):
     assert by_passes["standard_errors"] == pytest.approx(in_memory["standard_errors"], rel=1e-4)
 
 
-def test_one_treated_cluster_gets_no_interval():
-    assert "x" in pb.fit(FORMULA, treated(1), cluster="cluster", seed=0).info["no_interval"]
+@pytest.mark.parametrize("copies", [1, 200])
+def test_one_treated_cluster_gets_no_interval_however_large_it_is(copies):
+    table = treated(1)
+    frequency = np.where(table.cluster.isin(table.cluster[table.x != 0]), copies, 1)
+    assert "x" in pb.fit(FORMULA, table, cluster="cluster", frequency=frequency, seed=0).info["no_interval"]
 
 
 def test_poisson_rows_with_an_offset_have_the_posterior_of_the_dummies():
