@@ -24,7 +24,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from scipy import sparse
 
-from postbayes._data.absorbed.leverage import Crossing
+from postbayes._data.absorbed.leverage import Crossing, Lost
 from postbayes._data.groupings import Grouping, combine, frequencies
 from postbayes._data.units import Units
 from postbayes._objective.small_samples import (
@@ -239,15 +239,24 @@ def _by_grouping(terms: RowTerms, units: Units, grouping: Grouping, *, needs_df:
         _working_moments(grouping, heavy, total, contrast, own_shares, needs_df)
         for contrast, own_shares in zip(contrasts.T, shares.T, strict=True)
     ]
-    variances = np.sum(contrasts * (covariance @ contrasts), axis=0)
     sizes = np.bincount(grouping.codes, units.frequency, grouping.count)
-    if needs_df and not grouping.is_series:
-        variances /= _bias_of_sizes(terms, units, grouping, heavy, sizes, shares, moments, variances)
-    alone = np.zeros(len(contrasts))
+    alone, inflation = np.zeros(len(contrasts)), np.ones(errors.shape)
     if crossing := units.crossings[grouping]:
-        moments, alone = _less_absorbed(moments, crossing, grouping, heavy, terms, sizes[:, None] * shares)
+        absorbed = _Absorbed.of(crossing, grouping, heavy, terms)
+        alone, inflation = absorbed.lone_shares(moments, sizes[:, None] * shares), absorbed.inflation(moments)
+        moments = absorbed.taken_from(moments, inflation)
     mean, mean_square = np.transpose([moment[:2] for moment in moments])
     bias = mean / np.maximum(shares.sum(axis=0), 1e-300)
+    variances = np.diag(grouping.covariance(inflation * errors)) / np.maximum(bias, _LEAST_BIAS)
+
+    is_uneven = np.ptp(sizes[sizes > 0]) > 0 and sizes.max() > _SLIGHT_LEVERAGE * sizes.sum()
+    if is_uneven and needs_df and heavy.units.size and not grouping.is_series:
+        if_independent = units.frequency @ (terms.scores @ contrasts) ** 2
+        from_dependence = np.maximum(1 - if_independent / (variances * bias + 1e-300), 0)
+        further = _bias_by_size(terms, units, grouping, heavy, sizes, shares, inflation) / np.maximum(
+            bias, _LEAST_BIAS
+        )
+        variances /= 1 - from_dependence * (1 - further.clip(_LEAST_BIAS, 1))
 
     # No unit informs a direction that separation or collinearity leaves to the prior.
     uninformed = 1 - units.frequency @ terms.shares
@@ -255,7 +264,7 @@ def _by_grouping(terms: RowTerms, units: Units, grouping: Grouping, *, needs_df:
     return Spread(
         covariance=covariance,
         combined=covariance,
-        variances=variances / np.maximum(bias, _LEAST_BIAS),
+        variances=variances,
         df=np.clip(mean**2 / np.maximum(mean_square, 1e-300), 1, grouping.rank),
         lone=np.where(bias < _LEAST_BIAS, 1.0, lone) * terms.is_location,
         unseen=heavy.lone_directions.T @ heavy.lone_directions,
@@ -270,6 +279,15 @@ class _Moments(NamedTuple):
     mean_square: float
     d: np.ndarray
     u: np.ndarray
+
+    @property
+    def w(self) -> np.ndarray:
+        return np.roll(self.u, self.u.shape[1] // 2, axis=1)
+
+    @property
+    def variances(self) -> np.ndarray:
+        """The diagonal of P."""
+        return self.d - np.sum(self.u * self.w, axis=1)
 
 
 def _working_moments(
@@ -300,79 +318,109 @@ def _working_moments(
     return _Moments(mean - np.trace(inner), mean_square, diagonal, u)
 
 
-def _bias_of_sizes(
+def _bias_by_size(
     terms: RowTerms,
     units: Units,
     grouping: Grouping,
     heavy: _Leverages,
     sizes: np.ndarray,
     shares: np.ndarray,
-    moments: list[_Moments],
-    variances: np.ndarray,
+    inflation: np.ndarray,
 ) -> np.ndarray:
-    """The further factor by which each variance is too small, where clusters differ in size and their rows are alike.
+    """The share of each variance that CR2 would see under a second working model, whose Φ is times the cluster's size.
 
-    A large cluster then has more of the variance than of the information, and the fit hides more of its noise than
-    CR2 allows for (Imbens and Kolesár 2016). So the part of a variance that independent rows would not have is
-    corrected under a second working model, in which Φ is multiplied by the cluster's size.
+    Where a cluster's rows are alike, a large one has more of the variance than of the information. The fit then hides
+    more of its noise than CR2 allows for (Imbens and Kolesár 2016). So this model corrects the part of a variance that
+    independent rows would not have.
     """
-    if not heavy.units.size or np.ptp(sizes[sizes > 0]) == 0:
-        return np.ones(len(variances))
-    sized_shares = sizes[:, None] * shares
-    sized = heavy._replace(score_covariances=sizes[heavy.units, None, None] * heavy.score_covariances)
-    of_others = np.delete(sized_shares, heavy.units, axis=0).sum(axis=0).mean()
-    total = sized.score_covariances.sum(axis=0) + of_others * np.eye(len(variances))
-    means = [
-        _working_moments(grouping, sized, total, contrast, own_shares, needs_square=False).mean
-        for contrast, own_shares in zip(terms.contrasts.T, sized_shares.T, strict=True)
+    shares = sizes[:, None] * shares
+    heavy = heavy._replace(score_covariances=sizes[heavy.units, None, None] * heavy.score_covariances)
+    of_others = np.delete(shares, heavy.units, axis=0).sum(axis=0).mean()
+    total = heavy.score_covariances.sum(axis=0) + of_others * np.eye(len(terms.contrasts))
+    moments = [
+        _working_moments(grouping, heavy, total, contrast, own_shares, needs_square=False)
+        for contrast, own_shares in zip(terms.contrasts.T, shares.T, strict=True)
     ]
-    plain_means = np.array([own.mean for own in moments])
-    ratio = means * shares.sum(axis=0) / np.maximum(plain_means * sized_shares.sum(axis=0), 1e-300)
-    if_independent = units.frequency @ (terms.scores @ terms.contrasts) ** 2
-    from_dependence = np.maximum(1 - if_independent / (variances + 1e-300), 0)
-    return 1 - from_dependence * (1 - ratio.clip(_LEAST_BIAS, 1))
+    if units.effects is not None and units.crossings[grouping]:
+        crossing = units.effects.crossing(
+            grouping, units.frequency, units.design_scale * sizes[grouping.codes]
+        )
+        assert crossing is not None
+        moments = _Absorbed.of(crossing, grouping, heavy, terms).taken_from(moments, inflation)
+    return np.array([own.mean for own in moments]) / np.maximum(shares.sum(axis=0), 1e-300)
 
 
-def _less_absorbed(
-    moments: list[_Moments],
-    crossing: Crossing,
-    grouping: Grouping,
-    heavy: _Leverages,
-    terms: RowTerms,
-    sized_shares: np.ndarray,
-) -> tuple[list[_Moments], np.ndarray]:
-    """The moments once fixed effects have taken Λ from P, and each parameter's share of units that they fit exactly.
+class _Absorbed(NamedTuple):
+    """What fixed effects that cross the units take from P.
 
-    `sized_shares` are the units' shares of each variance if their rows are alike, as in `lone_shares`.
+    Attributes:
+        lost: Λ for each parameter. Empty for the noise, which loses the share `noise` in every unit.
     """
-    size = len(moments)
-    # With no coefficient, the noise passes for the location.
-    if not (terms.is_location and crossing.cells[0].b.size):
-        seen = float(1 - crossing.noise)
-        return [
-            own._replace(mean=own.mean * seen, mean_square=own.mean_square * seen**2) for own in moments
-        ], np.zeros(size)
 
-    # A unit's a, as a mixture of the contrasts.
-    adjustments = np.linalg.solve(terms.contrasts, heavy.adjustments @ terms.contrasts)
-    corrected, alone = [], np.zeros(size)
-    for position, (mean, mean_square, d, u) in enumerate(moments):
-        lost = crossing.lost(grouping, position, heavy.units, adjustments[..., position])
-        w = np.roll(u, u.shape[1] // 2, axis=1)
-        if grouping.count <= _FEW_UNITS_FOR_MATRIX:
-            qp = grouping.apply(np.diag(d) - u @ w.T - lost.matrix())
-            corrected.append(_Moments(np.trace(qp), np.sum(qp * qp.T), d, u))
-        else:  # The degrees of freedom fall by about the same share as the mean.
-            seen = max(1 - lost.trace(grouping) / max(mean, 1e-300), 0)
-            corrected.append(_Moments(mean * seen, mean_square * seen, d, u))
+    grouping: Grouping
+    heavy: _Leverages
+    contrasts: np.ndarray
+    lost: list[Lost]
+    noise: float
 
-        contrast = terms.contrasts[:, position]
-        shares = heavy.hessians @ contrast @ contrast
-        taken, left = lost.diagonal[heavy.units], (d - np.sum(u * w, axis=1))[heavy.units]
-        if_alike = sized_shares[heavy.units, position] / max(sized_shares[:, position].sum(), 1e-300)
-        shares = np.maximum(shares * (taken > 2 / 3 * left), if_alike * (taken > LONE_LEVERAGE * left))
-        alone[position] = np.sum(shares[shares > MAX_LONE_SHARE])
-    return corrected, alone
+    @classmethod
+    def of(cls, crossing: Crossing, grouping: Grouping, heavy: _Leverages, terms: RowTerms) -> Self:
+        lost = []
+        # With no coefficient, the noise passes for the location.
+        if terms.is_location and crossing.cells[0].b.size:
+            # A unit's a, as a mixture of the contrasts.
+            mixtures = np.linalg.solve(terms.contrasts, heavy.adjustments @ terms.contrasts)
+            lost = [
+                crossing.lost(grouping, j, heavy.units, mixtures[..., j]) for j in range(len(terms.contrasts))
+            ]
+        return cls(grouping, heavy, terms.contrasts, lost, float(crossing.noise))
+
+    def inflation(self, moments: list[_Moments]) -> np.ndarray:
+        """The factor that gives back to each unit's part of each error what the effects took of it, as CR2 would.
+
+        Many units get none, and the bias of their sum is corrected as a whole.
+        """
+        factors = np.ones((self.grouping.count, len(moments)))
+        if self.grouping.count <= _FEW_UNITS_FOR_MATRIX:
+            for position, (lost, own) in enumerate(zip(self.lost, moments, strict=False)):
+                leverage = lost.diagonal / np.maximum(own.variances, 1e-300)
+                factors[:, position] = (leverage < LONE_LEVERAGE) / np.sqrt(
+                    1 - leverage.clip(0, LONE_LEVERAGE)
+                )
+        return factors
+
+    def taken_from(self, moments: list[_Moments], inflation: np.ndarray) -> list[_Moments]:
+        """The moments of P − Λ, for parts that have this inflation."""
+        if not self.lost:
+            seen = 1 - self.noise
+            return [
+                own._replace(mean=own.mean * seen, mean_square=own.mean_square * seen**2) for own in moments
+            ]
+        corrected = []
+        for lost, own, factors in zip(self.lost, moments, inflation.T, strict=True):
+            if self.grouping.count <= _FEW_UNITS_FOR_MATRIX:
+                covariance = np.diag(own.d) - own.u @ own.w.T - lost.matrix()
+                qp = self.grouping.apply(np.outer(factors, factors) * covariance)
+                corrected.append(own._replace(mean=np.trace(qp), mean_square=np.sum(qp * qp.T)))
+            else:  # The degrees of freedom fall by about the same share as the mean.
+                seen = max(1 - lost.trace(self.grouping) / max(own.mean, 1e-300), 0)
+                corrected.append(own._replace(mean=own.mean * seen, mean_square=own.mean_square * seen))
+        return corrected
+
+    def lone_shares(self, moments: list[_Moments], sized_shares: np.ndarray) -> np.ndarray:
+        """Each parameter's share of units that the effects fit exactly.
+
+        `sized_shares` are the units' shares of each variance if their rows are alike, as in `_Leverages.lone_shares`.
+        """
+        alone, units = np.zeros(len(moments)), self.heavy.units
+        for position, (lost, own) in enumerate(zip(self.lost, moments, strict=False)):
+            contrast = self.contrasts[:, position]
+            shares = self.heavy.hessians @ contrast @ contrast
+            taken, left = lost.diagonal[units], own.variances[units]
+            if_alike = sized_shares[units, position] / max(sized_shares[:, position].sum(), 1e-300)
+            shares = np.maximum(shares * (taken > 2 / 3 * left), if_alike * (taken > LONE_LEVERAGE * left))
+            alone[position] = np.sum(shares[shares > MAX_LONE_SHARE])
+        return alone
 
 
 # Time.

@@ -128,6 +128,21 @@ def test_one_treated_cluster_gets_no_interval_however_large_it_is(copies):
     assert "x" in pb.fit(FORMULA, table, cluster="cluster", frequency=frequency, seed=0).info["no_interval"]
 
 
+def test_a_large_control_cluster_widens_the_error_as_it_does_beside_dummies():
+    table = panel(periods=10).assign(
+        x=lambda t: 1.0 * ((t.a < 3) & (t.t > 4)), a=lambda t: t.a.clip(upper=10)
+    )
+    copies = np.where(table.a == 10, 15, 1)
+    table["y"] = np.random.default_rng(1).normal(size=(11, 10))[table.a, table.t] + np.sin(table.a) * table.t
+    absorbed, dummies = (
+        pb.fit(formula, table, cluster="a", frequency=copies, seed=0, draws=2000).info
+        for formula in (FORMULA, "y ~ x + factor(a) + factor(t)")
+    )
+    assert absorbed["df"]["x"] == pytest.approx(dummies["df"]["x"], rel=0.03)
+    # That cluster has 93% of the rows. Were its score not inflated for the periods' effects, the gap would be 37%.
+    assert absorbed["standard_errors"]["x"] == pytest.approx(dummies["standard_errors"]["x"], rel=0.15)
+
+
 def test_poisson_rows_with_an_offset_have_the_posterior_of_the_dummies():
     table = panel().eval("n = n + (t == 0)")
     expected = smf.glm(DUMMIES.replace("y", "n"), table, family=sm.families.Poisson(), exposure=table.w).fit()

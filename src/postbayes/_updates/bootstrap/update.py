@@ -17,6 +17,7 @@ from postbayes._models.problem import Problem
 from postbayes._objective import pilots, propriety
 from postbayes._objective.effects import fit_effects
 from postbayes._objective.task import Task, prepare, refuse_unassigned
+from postbayes._objective.values import jacobian_to_user
 from postbayes._updates.base import Fitted, Need, Outcome, Requirements, Update, outcome_of
 from postbayes._updates.bootstrap import bare, model_errors
 from postbayes._updates.bootstrap.dirichlet import Scheme, Solver, Weighting, count_units, sample
@@ -294,8 +295,10 @@ def _check_variation(task: Task, theta: np.ndarray, root: np.ndarray) -> None:
             f"{subject} is the same in every draw, so predictions that depend on it lack its uncertainty. That "
             "happens when a level has one row, when many values are tied, or when a penalty holds it at 0."
         )
-    widths = half_width(theta)
-    relative_widths = widths / np.linalg.norm(root, axis=1)
+    to_user = jacobian_to_user(task.problem, theta[0])
+    to_user = to_user / np.linalg.norm(to_user, axis=1, keepdims=True)
+    widths = half_width(theta @ to_user.T)
+    relative_widths = widths / np.linalg.norm(to_user @ root, axis=1)
     is_pinned = (relative_widths < 1e-3 * relative_widths.max()) | (widths < 1e-10)
     names = np.array(task.problem.parameters.coordinates)
     task.run.record.withhold(names[is_pinned], "it is the same in nearly every draw")
