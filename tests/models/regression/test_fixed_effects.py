@@ -54,6 +54,7 @@ def test_bayes_is_least_squares_on_the_dummies_even_with_two_rows_a_level():
     assert_moments(posterior, moments)
     assert list(posterior.draws) == ["x", "sigma"]
     assert (posterior.info["absorbed"], posterior.info["free_effects"]) == ({"a": 100, "t": 2}, 101)
+    assert "absorbed" in posterior.to_arviz(log_likelihood=False).attrs["caveat"]
     predicted, wanted = posterior.predict(new, mean=True), expected.get_prediction(new)
     np.testing.assert_allclose(predicted["mean"], wanted.predicted_mean, atol=0.06)
     np.testing.assert_allclose(predicted["sd"], wanted.se_mean, rtol=0.06)
@@ -78,19 +79,18 @@ def test_castle_has_the_interval_of_club_sandwich():
     )
 
 
-def dense_cr2(table):
+def dense_cr2(table, weights=1.0):
     """Bell and McCaffrey's error and degrees of freedom for x, with the full hat matrix of the dummies."""
-    fitted = smf.ols(DUMMIES, table).fit()
-    inverse = np.linalg.pinv(fitted.model.exog)
-    annihilator, parts = np.eye(len(table)) - fitted.model.exog @ inverse, []
+    root = np.sqrt(np.ones(len(table)) * weights)
+    x = smf.ols(DUMMIES, table).exog * root[:, None]
+    inverse = np.linalg.pinv(x)
+    annihilator, parts = np.eye(len(table)) - x @ inverse, []
     for rows in table.groupby("cluster").indices.values():
         values, vectors = np.linalg.eigh(annihilator[np.ix_(rows, rows)])
-        parts.append(np.zeros(len(table)))
-        parts[-1][rows] = (
-            vectors * (values > 1e-9) / np.sqrt(np.abs(values) + 1e-99) @ vectors.T @ inverse[-1, rows]
-        )
-    covariance = parts @ annihilator @ np.transpose(parts)
-    return np.linalg.norm(parts @ fitted.resid.to_numpy()), np.trace(covariance) ** 2 / np.sum(covariance**2)
+        adjustment = vectors * (values > 1e-9) / np.sqrt(np.abs(values) + 1e-99) @ vectors.T
+        parts.append(inverse[-1, rows] @ adjustment @ annihilator[rows] * root)
+    covariance = np.inner(parts, parts)
+    return np.linalg.norm(parts @ table.y.to_numpy()), np.trace(covariance) ** 2 / np.sum(covariance**2)
 
 
 def treated(count):
@@ -108,6 +108,12 @@ def test_effects_that_cross_the_clusters_give_the_cr2_of_the_dummies(table):
     info, (error, df) = pb.fit(FORMULA, table, cluster="cluster", seed=0).info, dense_cr2(table)
     assert info["standard_errors"]["x"] == pytest.approx(error, rel=0.04)  # The two agree only on average.
     assert info["df"]["x"] == pytest.approx(df, rel=0.1)
+
+
+def test_weighted_rows_have_the_degrees_of_freedom_of_the_full_hat_matrix():
+    table = treated(3).eval("w = (1 + a % 3) * (1 + t / 50)")
+    df = pb.fit(FORMULA, table, cluster="cluster", weights="w", seed=0).info["df"]["x"]
+    assert df == pytest.approx(dense_cr2(table, table.w.to_numpy())[1], rel=0.15)
 
 
 def test_the_passes_over_a_large_table_give_the_same_errors(monkeypatch):
