@@ -12,7 +12,8 @@ from scipy import linalg, signal, stats
 
 import postbayes as pb
 from postbayes._data.units import Units
-from postbayes._objective.dependence import RowTerms, measure_spread
+from postbayes._objective.cr2 import RowTerms
+from postbayes._objective.dependence import measure_spread
 from postbayes._objective.small_samples import top_up_covariance
 from postbayes._objective.student_tails import StudentTails
 

@@ -14,7 +14,8 @@ from scipy.special import chdtrc, stdtr
 from postbayes._checks.linearised import Projection, inflate
 from postbayes._data.side_columns import pair_codes
 from postbayes._data.units import Units
-from postbayes._objective.dependence import RowTerms, measure_spread
+from postbayes._objective.cr2 import RowTerms
+from postbayes._objective.dependence import measure_spread
 from postbayes._objective.small_samples import MAX_LONE_SHARE
 
 # Neighbours.

@@ -85,9 +85,8 @@ class Request:
             return as_python(self.table), command_line
         if result.rows.are_partitioned:
             options = {"columns": result.info["columns"], **options, "batch_rows": BATCH_ROWS}
-        elif "codes_read_as_labels" in result.info.get(
-            "file", ()
-        ):  # Only `fit` knows which columns are codes.
+        # Only `fit` knows which columns are codes.
+        elif "codes_read_as_labels" in result.info.get("file", ()):
             options["batch_rows"] = BATCH_ROWS
         else:
             options = {"columns": list(result.source.rows.data), **options}

@@ -32,10 +32,7 @@ _LABEL_COLUMNS = ("cluster", "second_cluster", "strata")
 """The side columns whose values only name things."""
 
 _CONFLICTS = {
-    (
-        "frequency",
-        "time",
-    ): "frequency makes copies of a row, and with time= each row needs a time of its own.",
+    ("frequency", "time"): "frequency makes copies of a row, and with time= each row needs its own time.",
     ("frequency", "strata"): "strata does not go with frequency=. Give each sampled unit a row of its own.",
     ("strata", "time"): "strata does not go with time=. For a survey in waves, give its strata and clusters.",
     ("strata", "second_cluster"): "With strata=, give cluster= one column: the unit that was sampled first.",

@@ -18,7 +18,8 @@ from scipy.linalg import block_diag
 from postbayes._data.units import Units
 from postbayes._engines.modes import Mode
 from postbayes._models.problem import Problem
-from postbayes._objective.dependence import RowTerms, Spread, measure_spread
+from postbayes._objective.cr2 import RowTerms, Spread
+from postbayes._objective.dependence import measure_spread
 from postbayes._objective.small_samples import MAX_LEVERAGE, MAX_LONE_SHARE, AnyArray, Support
 from postbayes._objective.ties import Ties
 from postbayes._objective.values import jacobian_to_user, location_coordinates

@@ -19,8 +19,8 @@ from postbayes._engines.target import Target
 from postbayes._models.compiled import CompiledModel
 from postbayes._models.problem import Problem
 from postbayes._models.regression.linear import Linear
+from postbayes._objective.cr2 import RowTerms
 from postbayes._objective.curvature import Axes, Curvature, Meat
-from postbayes._objective.dependence import RowTerms
 from postbayes._objective.small_samples import AnyArray
 from postbayes.losses._base import Scorer, SiteScorer
 from postbayes.losses._density import Log

@@ -191,9 +191,8 @@ class Weighting(eqx.Module):
         restarts = row_is_surprise & ((length >= self.patience) | is_jump)
         inflation = jax.lax.cond(restarts, lambda: _inflation(signal_cov, error), lambda: jnp.float64(1))
         length = jnp.where(restarts, 0, length)
-        length = jnp.where(
-            observed.any(), length, streak.length
-        )  # A missing row neither extends a run nor ends it.
+        # A missing row neither extends a run nor ends it.
+        length = jnp.where(observed.any(), length, streak.length)
         return Assessment(
             error=error,
             noise_cov=noise_cov,

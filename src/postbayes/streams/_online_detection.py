@@ -334,9 +334,8 @@ class Search(eqx.Module):
             return score, jnp.asarray(state.burst_probability)
         burst_score = jnp.where(state.start == state.rows, score, 0).sum()
         prior = jnp.asarray(self.hazard + state.burst_probability * (self.burst_persistence - self.hazard))
-        log_ratio = jnp.clip(
-            score - burst_score, -600, 600
-        )  # The clip prevents overflow, and is made up for below.
+        # The clip prevents overflow, and is made up for below.
+        log_ratio = jnp.clip(score - burst_score, -600, 600)
         mixture = prior + (1 - prior) * jnp.exp(log_ratio)
         return jnp.maximum(burst_score, score - 600) + jnp.log(mixture), prior / mixture
 

@@ -104,9 +104,8 @@ def as_times(labels: pd.Index, order: str | None, describe_row: DescribeRow) -> 
         return labels, None
     if labels.dtype.kind in "iuf" and not _are_compact_dates(labels):
         values = labels.to_numpy()
-        if (
-            values.dtype.kind in "iu" and values.itemsize < 8
-        ):  # Differences of narrow integers would wrap round.
+        # Differences of narrow integers would wrap round.
+        if values.dtype.kind in "iu" and values.itemsize < 8:
             values = values.astype(np.int64)
         return pd.Index(values, name=labels.name), None
     texts = [_as_text(label) for label in labels]

@@ -122,9 +122,8 @@ class Grid(ABC):
 def build_table(grid: Grid, options: Options) -> tuple[pd.DataFrame, Notes]:
     """Build the table in a grid, and the notes on how it was read."""
     layout = _find_layout(grid, options)
-    if (
-        len(layout.names) == 1
-    ):  # Here a blank row is a missing value, and leaving it out would shift a series.
+    # Here a blank row is a missing value, and leaving it out would shift a series.
+    if len(layout.names) == 1:
         grid.restore_blank_rows(layout.body.start)
         layout = replace(layout, body=range(layout.body.start, len(grid)))
     names, label_position = _name_columns(layout)

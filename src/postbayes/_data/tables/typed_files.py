@@ -297,9 +297,8 @@ def _stored_index(file: "ParquetFile") -> list[str | dict[str, int]]:
 def _to_frame(rows: "Table | RecordBatch", wanted: list[str]) -> pd.DataFrame:
     import pyarrow
 
-    pool = (
-        pyarrow.system_memory_pool()
-    )  # Arrow's own pool would keep the memory of frames that are long gone.
+    # Arrow's own pool would keep the memory of frames that are long gone.
+    pool = pyarrow.system_memory_pool()
     return rows.to_pandas(pool, integer_object_nulls=True).rename(columns=str)[wanted]
 
 

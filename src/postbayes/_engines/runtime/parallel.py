@@ -236,9 +236,8 @@ def _check_executor(executor: object) -> None:
         raise ModelError(
             f"executor must be a concurrent.futures.Executor or a Dask Client, not {type(executor).__name__}."
         )
-    context = getattr(
-        executor, "_mp_context", None
-    )  # A pool has no public way to tell how it starts processes.
+    # A pool has no public way to tell how it starts processes.
+    context = getattr(executor, "_mp_context", None)
     if isinstance(executor, ProcessPoolExecutor) and context and context.get_start_method() == "fork":
         raise ModelError(
             "A forked process hangs once JAX has run. Make the pool with "

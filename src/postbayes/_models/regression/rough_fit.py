@@ -318,9 +318,8 @@ def _fit_groups(sample: Sample, response: _Linearised, fit: _Fit) -> _Fit:
             variance = scales.spread(residuals, sample.weights) ** 2 + variances.sum()
             precision = 1 / max(variance, 1e-14 * fit.unit**2)
         if not sample.family.is_binary:
-            power = (
-                1 if sweep < 10 else 2
-            )  # Huber's weights at first, and Cauchy's once the effects are near.
+            # Huber's weights at first, and Cauchy's once the effects are near.
+            power = 1 if sweep < 10 else 2
             precision = precision / np.maximum(np.abs(residuals) * np.sqrt(precision) / 2, 1) ** power
         return residuals, precision * sample.weights
 

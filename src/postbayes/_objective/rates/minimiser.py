@@ -15,8 +15,8 @@ from postbayes._engines.modes import MAX_COORDINATES, Mode
 from postbayes._engines.target import log_densities
 from postbayes._errors import FitError, plural
 from postbayes._objective import sampling
+from postbayes._objective.cr2 import RowTerms
 from postbayes._objective.curvature import Axes, Curvature, Meat, QuantileScore
-from postbayes._objective.dependence import RowTerms
 from postbayes._objective.mode_search import PosteriorModes
 from postbayes._objective.objective import row_derivatives, row_losses
 from postbayes._objective.pilots import highest_mode
@@ -223,9 +223,8 @@ def _from_rounded_loss(task: Task, rule: object, rounded: Scorer, corrected: boo
     that much, so its mean varies as the rounded loss's minimiser does.
     """
     objective = task.objective.replace(scorer=rounded)
-    mode = find_minimiser(
-        replace(task, loss=Alpha(0.5), objective=objective), rule
-    )  # Alpha only lends its flags.
+    # Alpha only lends its flags.
+    mode = find_minimiser(replace(task, loss=Alpha(0.5), objective=objective), rule)
     covariance = (
         mode.root @ objective.curvature(task.problem, mode, corrected=corrected).covariance @ mode.root.T
     )
@@ -244,9 +243,8 @@ def _match_posterior(task: Task, mode: Mode, covariance: np.ndarray) -> tuple[Mo
     points, log_proposal = proposal.draw(np.random.default_rng(0), 4096)
     white = 1.3 * proposal.whiten(points)
     log_density = log_densities(task.objective.replace(with_prior=0.0), points)
-    log_density[
-        np.linalg.norm(white, axis=1) > np.sqrt(size) + 6
-    ] = -np.inf  # The draws will be fenced in there.
+    # The draws will be fenced in there.
+    log_density[np.linalg.norm(white, axis=1) > np.sqrt(size) + 6] = -np.inf
 
     def moments(rate: float, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         weights = normalise_weights(rate * log_density - log_proposal)

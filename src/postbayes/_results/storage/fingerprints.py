@@ -56,9 +56,8 @@ def _design_checksum(units: Units) -> np.ndarray:
     labels = [units.cluster, units.second_cluster, units.stratum]
     columns = [pd.factorize(codes[present])[0] for codes in labels if codes is not None]
     columns += [counts[present] for counts in (units.period, units.stratum_size) if counts is not None]
-    columns.append(
-        np.round(100 * np.arcsinh(units.design_scale[present]))
-    )  # Coarse, since a file may round weights.
+    # Coarse, since a file may round weights.
+    columns.append(np.round(100 * np.arcsinh(units.design_scale[present])))
     return np.array(zlib.crc32(np.concatenate(columns).astype("<i8").tobytes()) % 2**16)
 
 

@@ -5,8 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from postbayes._engines.modes import Mode
+from postbayes._objective.cr2 import RowTerms
 from postbayes._objective.curvature import Curvature, QuantileScore
-from postbayes._objective.dependence import RowTerms, measure_spread
+from postbayes._objective.dependence import measure_spread
 from postbayes._objective.objective import row_derivatives
 from postbayes._objective.rates.noise_bias import find_noise_bias
 from postbayes._objective.small_samples import MAX_LONE_SHARE, student_factor
@@ -156,9 +157,8 @@ def _dependent_kinked_errors(
     units, objective, level = task.problem.units, task.objective, task.loss._quantile_level
     identity = np.eye(centre.size)
     scores = moves = row_derivatives(objective, centre, identity)[0]
-    if (
-        level is not None
-    ):  # The leverages are those of the design's rows, on whichever side of the fit they lie.
+    # The leverages are those of the design's rows, on whichever side of the fit they lie.
+    if level is not None:
         expected = objective.replace(scorer=SiteScorer((QuantileScore(level),) * len(task.problem.y)))
         moves = row_derivatives(expected, centre, identity)[0]
 

@@ -17,7 +17,8 @@ from postbayes._data.units import Units
 from postbayes._engines.runtime.parallel import block_size
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import listing
-from postbayes._objective.dependence import RowTerms, measure_spread
+from postbayes._objective.cr2 import RowTerms
+from postbayes._objective.dependence import measure_spread
 from postbayes._objective.rates.base import warn_of_persistence
 from postbayes._objective.small_samples import MAX_LONE_SHARE, Support, student_factor
 from postbayes._objective.student_tails import FEW_DF, StudentTails

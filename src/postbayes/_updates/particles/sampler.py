@@ -231,9 +231,8 @@ class Sampler:
         shifts = np.diff(trace.theta[moves // 3 :], axis=0).reshape(-1, size)
         drift_changes = np.diff(trace.drift[moves // 3 :], axis=0).reshape(-1, size)
         self.metric = old_metric.learn(shifts, drift_changes)
-        with np.errstate(
-            all="ignore"
-        ):  # Keep the change in velocity that a step gives, which is what limits it.
+        # Keep the change in velocity that a step gives, which is what limits it.
+        with np.errstate(all="ignore"):
             before = np.linalg.norm(old_metric.whiten_gradient(drift_changes), axis=1)
             after = np.linalg.norm(self.metric.whiten_gradient(drift_changes), axis=1)
             stiffening = (after / before) ** 2
