@@ -16,7 +16,7 @@ import pandas as pd
 from postbayes._checks.findings import Argument
 from postbayes._data.formulas import Formula
 from postbayes._data.rows import Rows
-from postbayes._data.side_columns import pair_codes, time_ranks
+from postbayes._data.side_columns import is_nested, pair_codes, time_ranks
 from postbayes._data.tables.spare import holds_dates, sounds_like_time, sounds_like_unit
 from postbayes._data.tables.spelling import ALWAYS_MISSING, EXACT_INTEGERS, MAYBE_MISSING
 from postbayes._errors import DataError
@@ -329,13 +329,6 @@ def repeats_across(unit: Column, columns: Sequence[Column]) -> Column | None:
 def is_unique(first: np.ndarray, second: np.ndarray) -> bool:
     """Whether no two rows share both of these codes."""
     return pair_codes(first, second).max() + 1 == first.size
-
-
-def is_nested(inner: np.ndarray, outer: np.ndarray) -> bool:
-    """Whether each level of `inner` lies within one level of `outer`."""
-    last = np.zeros(inner.max() + 1, dtype=outer.dtype)
-    last[inner] = outer
-    return np.array_equal(last[inner], outer)
 
 
 def is_same(first: np.ndarray, second: np.ndarray) -> bool:

@@ -22,7 +22,7 @@ from postbayes._checks.findings import SERIAL, WITHIN_UNITS, Argument, Finding, 
 from postbayes._checks.information import TOLERANCE
 from postbayes._checks.linearised import LinearFit, Projection
 from postbayes._data.rows import Rows
-from postbayes._data.side_columns import pair_codes
+from postbayes._data.side_columns import is_nested, pair_codes
 from postbayes._data.units import Units
 from postbayes._errors import listing
 from postbayes._models.problem import Problem
@@ -118,9 +118,9 @@ class _Design:
         units, codes = self.units, column.codes
         if units.cluster is None:
             return self._with_first_cluster(column)
-        if units.stratum is not None or clues.is_nested(codes, units.cluster):
+        if units.stratum is not None or is_nested(codes, units.cluster):
             return None
-        if clues.is_nested(units.cluster, codes):
+        if is_nested(units.cluster, codes):
             return self._with_coarser_cluster(column)
         if units.period is not None or units.second_cluster is not None:
             return None
@@ -314,7 +314,7 @@ class _Search:
         projection = self.fit.projection
         # A factor that the fit has already would count twice in the leverages.
         new = [codes for codes in factors if projection.kept_shares(projection.shift, codes).mean() > 0.01]
-        finer = [old for old in projection.factors if not any(clues.is_nested(codes, old) for codes in new)]
+        finer = [old for old in projection.factors if not any(is_nested(codes, old) for codes in new)]
         return self.fit.with_effects([*finer, *new]) if new else projection
 
     # Correlation within units.
@@ -372,8 +372,8 @@ class _Search:
     def _test(self, column: Column, design: _Design, added: _Design, level: float) -> _Correlated | None:
         """Test a column's levels, and if they are significant, measure what they do to the intervals."""
         codes, before, projection = column.codes, design.units, self.fit.projection
-        nested = [group for group in self.fit.factors if clues.is_nested(group, codes)]
-        inner = [group for group in nested if not clues.is_nested(codes, group)]
+        nested = [group for group in self.fit.factors if is_nested(group, codes)]
+        inner = [group for group in nested if not is_nested(codes, group)]
         # The effects of group terms are the very noise that a coarser unit shares.
         if inner and before.are_independent and self.problem.has_latent_values:
             before, projection = replace(before, cluster=inner[0]), self.fit.with_effects([])
@@ -436,7 +436,7 @@ def _null_hypothesis(units: Units, codes: np.ndarray) -> tuple[np.ndarray | None
     """The clusters that a design takes as independent, and the factors whose shifts would blur a test of `codes`."""
     clusters, shifts = units.cluster, [units.stratum]
     if clusters is not None:
-        is_coarser = clues.is_nested(clusters, codes)
+        is_coarser = is_nested(clusters, codes)
         shifts = [units.second_cluster, units.period] if is_coarser else [clusters]
     elif units.period is not None:  # Long stretches of a series are nearly independent.
         clusters = units.period * units.groupings[0].rank // (units.period.max() + 1)

@@ -54,6 +54,13 @@ def pair_codes(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return pd.factorize(first.astype(np.int64) * (second.max() + 1) + second)[0]
 
 
+def is_nested(inner: np.ndarray, outer: np.ndarray) -> bool:
+    """Whether each level of `inner` lies within one level of `outer`."""
+    last = np.zeros(inner.max() + 1, dtype=outer.dtype)
+    last[inner] = outer
+    return np.array_equal(last[inner], outer)
+
+
 def time_ranks(column: pd.Series) -> np.ndarray:
     """Each row's place among the distinct times, counted from 0. They are numbers, dates or ordered categories."""
     _refuse_missing("time", column)

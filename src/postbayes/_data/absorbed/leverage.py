@@ -19,6 +19,7 @@ from scipy import sparse
 
 from postbayes._data.absorbed.links import Partition
 from postbayes._data.groupings import Grouping
+from postbayes._data.side_columns import is_nested
 
 LEAST_FREE = 1e-6
 """The share of its variance that is left to a row which the effects fit exactly."""
@@ -78,12 +79,9 @@ class EffectLeverage:
 
     def crossing(self, grouping: Grouping, frequency: np.ndarray, weights: np.ndarray) -> "Crossing | None":
         """The levels that cross a grouping's units, under these sampling weights. None if all lie within them."""
-        units, crossed = grouping.codes, []
-        for partition in self.partitions:
-            unit_of_level = np.zeros(partition.codes.max() + 1, dtype=int)
-            unit_of_level[partition.codes] = units
-            if not np.array_equal(unit_of_level[partition.codes], units):
-                crossed.append(partition)
+        crossed = [
+            partition for partition in self.partitions if not is_nested(partition.codes, grouping.codes)
+        ]
         if not crossed:
             return None
 

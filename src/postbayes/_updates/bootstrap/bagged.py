@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from postbayes._data.design_limits import ANY_DESIGN, DesignLimit
+from postbayes._data.side_columns import is_nested
 from postbayes._data.units import Units
 from postbayes._engines.run import Run
 from postbayes._engines.runtime.compiling import on_device
@@ -431,7 +432,7 @@ def outermost_factor(problem: Problem) -> np.ndarray:
     outer = [
         codes
         for codes in factors
-        if not any(_is_nested(codes, other) and not _is_nested(other, codes) for other in factors)
+        if not any(is_nested(codes, other) and not is_nested(other, codes) for other in factors)
     ]
     return max(outer, key=np.max)
 
@@ -460,7 +461,7 @@ class GroupBags:
         levels = {}
         for position, term in enumerate(group_terms(problem)):
             codes = np.asarray(term.codes)
-            if _is_nested(codes, cluster):
+            if is_nested(codes, cluster):
                 first_rows = np.unique(codes, return_index=True)[1]
                 levels[position] = max(int(counts[first_rows].sum()) for counts in repeats)
         return cls(problem, max(int(counts.sum()) for counts in repeats), levels)
@@ -549,11 +550,6 @@ class GroupBags:
             for name, shape in model.layout
         )
         return CompiledModel(replace(linear, groups=tuple(groups)), layout, model.fixed)
-
-
-def _is_nested(inner: np.ndarray, outer: np.ndarray) -> bool:
-    """Whether each level of the first factor lies within one level of the second."""
-    return len(np.unique(np.column_stack([inner, outer]), axis=0)) == len(np.unique(inner))
 
 
 def _repeats(problem: Problem, frequency: np.ndarray) -> np.ndarray:
