@@ -40,7 +40,7 @@ def sample(
     log_target = log_densities(target, points, progress.stage("Sampling")).reshape(-1, 2)
     log_weights = np.logaddexp(log_target[:, 0], log_target[:, 1]) - log_proposal
 
-    pairs = np.array([_run_chain(chain, rng) for chain in log_weights.reshape(CHAINS, steps)])
+    pairs = np.array([run_chain(chain, rng) for chain in log_weights.reshape(CHAINS, steps)])
     pairs += steps * np.arange(CHAINS)[:, None]
     kept = np.repeat(pairs[:, _BURN_IN + thin - 1 :: thin], draws_per_pair, axis=1)[:, :draws]
     sides = _choose_sides(kept.ravel(), log_target, rng).reshape(kept.shape)
@@ -48,8 +48,8 @@ def sample(
     return Sample(points[2 * kept + sides], "independence", statistics)
 
 
-def _run_chain(log_weights: np.ndarray, rng: np.random.Generator) -> list[int]:
-    """The pair that the chain holds after each Metropolis step, which accepts if w' / u > w."""
+def run_chain(log_weights: np.ndarray, rng: np.random.Generator) -> list[int]:
+    """The proposal that the chain holds after each Metropolis step, which accepts if w' / u > w."""
     thresholds = (log_weights + rng.standard_exponential(log_weights.size)).tolist()
     states, state, current_log_weight = [], 0, -math.inf
     for index, (threshold, log_weight) in enumerate(zip(thresholds, log_weights.tolist(), strict=True)):

@@ -14,6 +14,7 @@ from postbayes._engines.modes import Mode
 from postbayes._engines.runtime.record import Record
 from postbayes._engines.target import CHAINS, Sample, Target, log_densities
 from postbayes._errors import FitError, listing
+from postbayes._models.problem import Labels
 from postbayes._objective.closed_forms import sample_conjugate
 from postbayes._objective.mode_search import PosteriorModes
 from postbayes._objective.objective import Fence, Objective, row_losses
@@ -44,9 +45,14 @@ class Draws:
     @classmethod
     def of(cls, task: Task, sample: Sample) -> Self:
         """Name a sample's values, and diagnose them."""
-        chains, length, size = sample.theta.shape
-        values = named_values(task.problem, sample.theta.reshape(-1, size))
-        names, matrix = flatten_values(values, task.problem.parameters.labels)
+        values = named_values(task.problem, sample.theta.reshape(-1, sample.theta.shape[2]))
+        return cls.of_values(sample, values, task.problem.parameters.labels)
+
+    @classmethod
+    def of_values(cls, sample: Sample, values: dict[str, np.ndarray], labels: Labels) -> Self:
+        """Diagnose a sample's named values."""
+        chains, length, _ = sample.theta.shape
+        names, matrix = flatten_values(values, labels)
         result = convergence.diagnose(matrix.reshape(chains, length, -1))
         table = pd.DataFrame(np.column_stack(result), index=pd.Index(names), columns=pd.Index(result._fields))
         return cls(sample, values, table)

@@ -18,10 +18,15 @@ from postbayes.losses._base import by_row
 
 def named_values(problem: Problem, theta: np.ndarray) -> dict[str, np.ndarray]:
     """The parameters at each row of `theta`, under the user's names."""
+    named = problem.parameters.name(model_values(problem, theta))
+    return {name: np.ascontiguousarray(array) for name, array in named.items()}
+
+
+def model_values(problem: Problem, theta: np.ndarray) -> Blocks:
+    """`State.values` at each row of `theta`."""
     rows_read = 0 if Linear.of(problem.model) else len(problem.index)  # A regression's values read no row.
     size = block_size(rows_read + problem.model.size, 2**23, 4096)
-    values = in_blocks(lambda block: _values(problem.model, block), theta, size)
-    return {name: np.ascontiguousarray(array) for name, array in problem.parameters.name(values).items()}
+    return in_blocks(lambda block: _values(problem.model, block), theta, size)
 
 
 @compiled

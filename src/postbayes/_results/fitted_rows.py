@@ -135,10 +135,10 @@ class RowsInMemory(FittedRows):
 
     @property
     def are_available(self) -> bool:
-        return self._outcome.fitted is not None and not self.are_partitioned
+        return self._outcome.predictor is None and not self.are_partitioned
 
     def _fitted(self, purpose: str) -> Fitted | None:
-        return self._outcome.fitted
+        return self._outcome.on_rows
 
     def weights(self) -> pd.Series:
         return self._outcome.weights
@@ -151,7 +151,7 @@ class RowsInMemory(FittedRows):
 
     @cached_property
     def _misses(self) -> Misses | None:
-        fitted = self._outcome.fitted  # For a fit by partitions, that of a sample.
+        fitted = self._outcome.on_rows  # For a fit by partitions, that of a sample.
         if fitted is None or not self._has_distribution or not fitted.task.problem.has_density:
             return None
         with float64():
@@ -159,7 +159,7 @@ class RowsInMemory(FittedRows):
 
     @cached_property
     def _noise(self) -> Noise | None:
-        fitted = self._outcome.fitted
+        fitted = self._outcome.on_rows
         if fitted is None or not self._has_distribution or noise.trusts_family(fitted, self.info):
             return None
         with float64():

@@ -78,7 +78,7 @@ class Posterior:
         mean = origin + (values - origin).mean(axis=0)
         sd = (values - origin).std(axis=0, ddof=int(len(values) > 1))
         columns = {"mean": mean, "sd": sd, "lower": lower, "upper": upper}
-        columns |= {name: column.to_numpy() for name, column in result.diagnostics.items()}
+        columns |= result.convergence(names, values)
         table = pd.DataFrame(columns, index=pd.Index(names))
 
         has_no_interval = table.index.isin(list(result.info.get("no_interval", ())))

@@ -11,6 +11,7 @@ import pandas as pd
 from postbayes._data.formulas import FittedFormula
 from postbayes._data.rows import Rows
 from postbayes._data.units import Units
+from postbayes._engines import convergence
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import DataError, FitWarning, ModelError, listing
 from postbayes._models.model import Model
@@ -122,6 +123,16 @@ class Result:
         """The draws worth showing one by one, which a network's weights are not."""
         opaque = self.info.get("opaque", ())
         return {name: values for name, values in self.draws.items() if name not in opaque}
+
+    def convergence(self, names: list[str], values: np.ndarray) -> dict[str, np.ndarray]:
+        """The columns of `diagnostics` for these scalars. A fit leaves those of its group effects until asked."""
+        if len(self.diagnostics) == len(names) or "r_hat" not in self.diagnostics:
+            return {str(name): column.to_numpy() for name, column in self.diagnostics.items()}
+        table, is_missing = self.diagnostics.reindex(names), ~pd.Index(names).isin(self.diagnostics.index)
+        if len(values) >= 8 * self.chains:
+            chains = values[:, is_missing].reshape(self.chains, -1, int(is_missing.sum()))
+            table.loc[is_missing] = np.column_stack(convergence.diagnose(chains))
+        return {str(name): column.to_numpy() for name, column in table.items()}
 
     @property
     def has_densities(self) -> bool:

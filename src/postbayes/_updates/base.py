@@ -4,7 +4,9 @@ The updates are public classes, so their methods have a leading underscore altho
 """
 
 import abc
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields
+from functools import cached_property
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
@@ -14,6 +16,7 @@ from postbayes._data.design_limits import ANY_DESIGN, DesignLimit
 from postbayes._data.rows import Rows
 from postbayes._data.tables.sources import is_dask
 from postbayes._engines.run import Run
+from postbayes._engines.runtime.compiling import float64
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import ModelError
 from postbayes._models.model import Capability, Model
@@ -79,7 +82,8 @@ class Fitted:
         is_gibbs: Whether the draws follow the objective, so that reweighting them means something.
         is_calibrated: Whether draws that do not follow it have a spread that holds when the model is wrong.
         band: Outside it a robust fit sets rows aside, if it does so. Their weight in `objective` is 0.
-        with_tails: The draws after they were given Student's tails, if they were. Those do not follow the objective.
+        with_tails: The draws after they were given Student's tails or calibrated by groups, if they were. Those do
+            not follow the objective.
     """
 
     task: Task
@@ -99,7 +103,7 @@ class Fitted:
 
 @dataclass(frozen=True)
 class Outcome:
-    """What an update returns. It has `fitted` or `predictor`.
+    """What an update returns. It has `fitted`, `deferred` or `predictor`.
 
     Attributes:
         draws: By the user's names, draws first and chain after chain.
@@ -110,6 +114,7 @@ class Outcome:
         diagnostics: Convergence measures by scalar name; it has no columns where they mean nothing.
         labels: The labels of the axes of any draws that are not parameters of the problem.
         fitted: The rows and the log density, for a model with parameters. Of partitions it has a sample.
+        deferred: What makes `fitted` when it is first needed, where that takes as much memory again as the draws.
         predictor: What answers for the fit, if there are no parameters.
     """
 
@@ -121,7 +126,16 @@ class Outcome:
     diagnostics: pd.DataFrame = field(default_factory=pd.DataFrame)
     labels: Labels = field(default_factory=dict)
     fitted: Fitted | None = None
+    deferred: Callable[[], Fitted] | None = None
     predictor: Predictor | None = None
+
+    @cached_property
+    def on_rows(self) -> Fitted | None:
+        """`fitted`, whether or not it was deferred."""
+        if self.deferred is None:
+            return self.fitted
+        with float64():
+            return self.deferred()
 
 
 class Update(abc.ABC):

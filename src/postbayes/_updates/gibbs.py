@@ -16,6 +16,7 @@ from postbayes._engines.run import Run
 from postbayes._engines.runtime.compiling import on_device
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import FitError, ModelError
+from postbayes._models.mixed.model import has_group_terms
 from postbayes._models.model import Capability, Model
 from postbayes._models.problem import ExactPosterior, Problem
 from postbayes._models.regression import stand_ins
@@ -26,6 +27,7 @@ from postbayes._objective.mode_search import PosteriorModes
 from postbayes._objective.objective import Objective, has_useful_mode
 from postbayes._objective.rates.base import Calibration, Rate, warn_of_unused_design
 from postbayes._objective.rates.default import Default, warn_of_shrunk_groups
+from postbayes._objective.rates.sandwich import Sandwich
 from postbayes._objective.robust.reading import robust_task
 from postbayes._objective.robust.residuals import Band
 from postbayes._objective.sampling import Draws, GaussianApproximation
@@ -33,6 +35,7 @@ from postbayes._objective.student_tails import growth_rates, within_support
 from postbayes._objective.task import Task, prepare, refuse_unassigned
 from postbayes._objective.values import named_values
 from postbayes._updates.base import Fitted, Need, Outcome, Requirements, Update, believed_weights, predicts
+from postbayes._updates.mixed import mixed_posterior
 from postbayes._updates.powers import choose_power
 from postbayes._validation import number
 from postbayes.losses._base import Loss, check_loss
@@ -272,6 +275,8 @@ class _Posterior(NamedTuple):
 
 def _gibbs(problem: Problem, loss: Loss, rate: float | Rate, run: Run, *, is_robust: bool = False) -> Outcome:
     """Prepare the task, calibrate and draw with the cheapest engine that holds, report, and weigh the rows."""
+    if has_group_terms(problem) and loss._is_log_loss and isinstance(rate, float | Sandwich | Default):
+        return mixed_posterior(problem, Sandwich() if isinstance(rate, Default) else rate, run)
     if not (loss._is_log_loss and rate == 1):
         refuse_unassigned(problem)
     if not isinstance(rate, Rate):

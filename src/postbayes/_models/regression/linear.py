@@ -155,7 +155,7 @@ class Group(eqx.Module):
 
         `change` is how far the coefficients are from the rough fit's, and `noise` the ratio of sigma to its.
         """
-        root = self._covariance_root(key, blocks, state)
+        root = self.covariance_root(key, blocks, state)
 
         # The effects are root @ white, where white is a standard Normal under the prior. With S = root / noise,
         # its conditional precision is I + Sᵀ ZᵀWZ S, and that times its mean is Sᵀ (ZᵀWr − ZᵀWX change) / noise.
@@ -174,7 +174,7 @@ class Group(eqx.Module):
             (self.z[column] * effects[column][self.codes] for column in range(len(root))), jnp.zeros(())
         )
 
-    def _covariance_root(self, key: str, blocks: Blocks, state: State) -> Array:
+    def covariance_root(self, key: str, blocks: Blocks, state: State) -> Array:
         """The Cholesky factor of the effects' covariance. Its sds and correlations are added to the state."""
         name, size = f"{key}.sd", len(self.sds)
         sds, log_jacobians = zip(*(sd(blocks[name][i]) for i, sd in enumerate(self.sds)), strict=True)
@@ -297,7 +297,8 @@ class Linear(eqx.Module):
             self, x=self.x[:, rows], groups=groups, **jax.tree.map(lambda leaf: leaf[rows], by_row)
         )
 
-    def __call__(self, blocks: Blocks) -> State:
+    def fixed_part(self, blocks: Blocks) -> tuple[State, Array]:
+        """The state of the coefficients and the family's own parameters, and the working coefficients."""
         working, reported, log_prior, log_jacobian = self.coefficients(blocks["coefficients"])
         state = State(
             {"coefficients": log_prior}, {"coefficients": log_jacobian}, {"coefficients": reported}, ()
@@ -307,6 +308,10 @@ class Linear(eqx.Module):
             state.log_priors[name] = jnp.sum(extra.prior.log_prob(state.values[name]))
         if self.conjugate is not None:
             state.log_priors["coefficients"] += self.conjugate.log_prob(reported, state.values["sigma"])
+        return state, working
+
+    def __call__(self, blocks: Blocks) -> State:
+        state, working = self.fixed_part(blocks)
 
         # With the coefficients on the left, a batch of them gives a product whose rows are contiguous.
         eta = (working.T @ self.x).T
@@ -415,5 +420,6 @@ def name_values(design: FittedFormula, family: str, values: Blocks) -> Blocks:
             named |= {
                 name: values[f"{key}.cor"][..., i, j] for name, (i, j) in correlation_names(term).items()
             }
+        if f"{key}.effects" in values:
             effects |= {name: values[f"{key}.effects"][..., i] for i, name in enumerate(effect_names(term))}
     return named | effects

@@ -1,5 +1,6 @@
 """Sandwich calibration: give the posterior the sampling covariance of the loss's minimiser."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
@@ -10,6 +11,7 @@ from postbayes._data.design_limits import ANY_DESIGN
 from postbayes._data.units import Units
 from postbayes._engines import modes
 from postbayes._engines.runtime.compiling import traced_once
+from postbayes._engines.runtime.record import Record
 from postbayes._engines.target import log_densities
 from postbayes._errors import ModelError
 from postbayes._models.compiled import CompiledModel
@@ -107,7 +109,10 @@ class Sandwich(Rate):
         if self.correction == "HC0":
             return covariance
         if curvature.spread is not None:
-            covariance = _detach_from_priors(task, curvature, covariance)
+            prior = task.objective.replace(rate=0.0)
+            covariance = detach_from_priors(
+                curvature, covariance, lambda: modes.derivatives(prior, curvature.mode.theta)[2]
+            )
         elif meat is not None:
             covariance = _widen_for_small_samples(axes, meat, covariance, rate)
         return covariance if meat is None else _widen_for_rare_events(task, curvature, meat, covariance)
@@ -115,27 +120,40 @@ class Sandwich(Rate):
     def _report(
         self, task: Task, curvature: Curvature, covariance: np.ndarray, skipped: np.ndarray | None = None
     ) -> StudentTails | None:
+        """Record the method, and do the work of `_report_limits` for a task's parameters."""
+        problem, record, order = task.problem, task.run.record, curvature.axes.coordinates
+        record.choose(calibration=f"sandwich ({self._method(problem.units)})")
+        names = np.array(problem.parameters.coordinates, dtype=object)[order]
+        parameters = jacobian_to_user(problem, curvature.mode.theta)[order]
+        return self._report_limits(curvature, covariance, parameters, names, problem.units, record, skipped)
+
+    def _report_limits(
+        self,
+        curvature: Curvature,
+        covariance: np.ndarray,
+        parameters: np.ndarray,
+        names: np.ndarray,
+        units: Units,
+        record: Record,
+        skipped: np.ndarray | None,
+    ) -> StudentTails | None:
         """Record what limits each parameter's interval, and give the tails that its degrees of freedom call for.
 
-        `skipped` marks, in the order of the axes, any parameters that the prior decides.
+        Each row of `parameters` gives one as a linear function of the vector. They follow the axes, as do
+        their `names`, and the mask of any that are `skipped` since the prior decides them.
         """
-        problem, record, axes = task.problem, task.run.record, curvature.axes
-        names = np.array(problem.parameters.coordinates, dtype=object)[axes.coordinates]
+        axes = curvature.axes
         is_calibrated = np.ones(names.size, dtype=bool) if skipped is None else ~skipped
-        record.choose(calibration=f"sandwich ({self._method(problem.units)})")
-        support = (
-            f"a single {problem.units.noun}, which is fitted exactly and so shows nothing of its own noise"
-        )
-        if problem.units.period is not None and not problem.units.is_clustered:
+        support = f"a single {units.noun}, which is fitted exactly and so shows nothing of its own noise"
+        if units.period is not None and not units.is_clustered:
             support = "a stretch of the series that is too short to show its own noise"
         record.withhold(names[curvature.is_lone & is_calibrated], f"the estimate rests on {support}")
         if self.correction == "HC0" or curvature.ties is not None:
             return None
         if curvature.spread is not None:
             persistence = curvature.spread.persistence * (axes.is_location & ~curvature.is_lone)
-            warn_of_persistence(problem.units, persistence, names, record)
+            warn_of_persistence(units, persistence, names, record)
 
-        parameters = jacobian_to_user(problem, curvature.mode.theta)[axes.coordinates]
         on_axes = parameters @ curvature.directions
         variances = np.sum(on_axes @ covariance * on_axes, axis=1)
         df, has_df = curvature.df, np.isfinite(curvature.df) & ~curvature.is_lone & is_calibrated
@@ -191,7 +209,9 @@ def _widen_for_small_samples(axes: Axes, meat: Meat, covariance: np.ndarray, rat
     return widen_covariance(covariance, axes.contrasts, np.where(axes.is_location, location, noise))
 
 
-def _detach_from_priors(task: Task, curvature: Curvature, covariance: np.ndarray) -> np.ndarray:
+def detach_from_priors(
+    curvature: Curvature, covariance: np.ndarray, prior_hessian: Callable[[], np.ndarray]
+) -> np.ndarray:
     """Keep an informative prior on some coefficients from narrowing the others through chance correlations in V.
 
     From few units, V predicts any coefficient almost exactly from a few others. So a direction that has the share s
@@ -202,9 +222,8 @@ def _detach_from_priors(task: Task, curvature: Curvature, covariance: np.ndarray
     df = curvature.df[axes.is_location & ~curvature.is_lone].min(initial=np.inf)
     if df >= FEW_DF * axes.is_location.sum():
         return covariance
-    prior_hessian = modes.derivatives(task.objective.replace(rate=0.0), curvature.mode.theta)[2]
     directions = curvature.directions[:, axes.is_location]
-    precisions, vectors = np.linalg.eigh(np.nan_to_num(directions.T @ prior_hessian @ directions))
+    precisions, vectors = np.linalg.eigh(np.nan_to_num(directions.T @ prior_hessian() @ directions))
     rotated = vectors.T @ covariance[block] @ vectors
     from_rows = 1 / (1 + precisions.clip(0) * np.diag(rotated))
     kept = np.minimum(from_rows / (1 - _WEAK_PRIOR_SHARE), 1)

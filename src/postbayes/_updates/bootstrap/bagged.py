@@ -163,7 +163,7 @@ class Bagged(Update):
         # fit is of independent rows, whose sampling weights only scale their losses.
         independent = replace(problem, units=replace(problem.units.independent(), is_weighted=False))
         whole = self.update._run(independent, self._inner_run(run))
-        if whole.fitted is None:
+        if whole.on_rows is None:
             resamples = units.balanced_resamples(self.bags, self.size, run.rng.spawn(1)[0])
             bags = self._fit_bags(partial(_refit, self.update, independent), resamples, run)
             outcome = _pool(whole, bags, run)[0]
@@ -171,7 +171,7 @@ class Bagged(Update):
                 _withhold_if_narrow(outcome, bags, units, run.record)
             return replace(outcome, predictor=DrawsOnly())
 
-        scored = whole.fitted.task.problem  # A custom loss may have decided what the rows are.
+        scored = whole.on_rows.task.problem  # A custom loss may have decided what the rows are.
         independent = replace(independent, units=scored.units)
         if not units.arguments:
             units = scored.units
@@ -184,7 +184,7 @@ class Bagged(Update):
         if has_groups:
             resamples = list(resamples)
             group_bags = GroupBags.of(independent, units.codes, resamples)
-            refit = partial(group_bags.refit, self.update, whole.fitted)
+            refit = partial(group_bags.refit, self.update, whole.on_rows)
             noun = "clusters" if problem.units.is_clustered else "groups"
             run.record.note(f"The bags hold whole {noun}, drawn from the {count:,} that there are.")
         elif are_halves:
@@ -210,9 +210,14 @@ class Bagged(Update):
             _report_mismatch(names, bags, resizable, run.record, are_halves=are_halves)
         if problem.units.arguments:
             scored = replace(scored, units=units)
-        task = replace(whole.fitted.task, problem=scored, run=run)
+        task = replace(whole.on_rows.task, problem=scored, run=run)
         fitted = replace(
-            whole.fitted, task=task, theta=theta, with_tails=None, is_gibbs=False, is_calibrated=size <= count
+            whole.on_rows,
+            task=task,
+            theta=theta,
+            with_tails=None,
+            is_gibbs=False,
+            is_calibrated=size <= count,
         )
         outcome = replace(outcome, fitted=fitted)
         has_design = bool(problem.units.arguments or problem.units.effects)
@@ -275,7 +280,7 @@ def _summarise(outcome: Outcome, count: int, warnings: list[str]) -> _Bag:
     diagnostics = outcome.diagnostics
     return _Bag(
         draws={name: draws[kept] for name, draws in outcome.draws.items()},
-        theta=outcome.fitted.reported[kept] if outcome.fitted else None,
+        theta=outcome.on_rows.reported[kept] if outcome.on_rows else None,
         mean=values.mean(axis=0),
         variance=values.var(axis=0),
         r_hat=float(np.fmax.reduce(diagnostics["r_hat"].to_numpy(float)))
@@ -473,7 +478,7 @@ class GroupBags:
         parameters. So that of the `whole` fit, beside the bag's parameters, is a draw of the effect given those.
         """
         outcome = update._run(self.bag(frequency), run)
-        fitted, problem = outcome.fitted, whole.task.problem
+        fitted, problem = outcome.on_rows, whole.task.problem
         assert fitted is not None
         theta = np.resize(run.rng.permutation(whole.theta), (len(fitted.theta), problem.model.size))
         theta = self._copy_shared(fitted.task.problem.model, fitted.theta, problem.model, theta)

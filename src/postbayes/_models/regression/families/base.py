@@ -79,12 +79,15 @@ PROBABILITY_LINKS = ("logit", "probit", "cloglog")
 class CanonicalLink(NamedTuple):
     """The link under which a log likelihood has the derivatives y − mean and −variance in η.
 
-    `mean` takes η and the trials, and writes over η for speed. `variance` takes the mean and the trials.
+    That log likelihood is y η − cumulant + log_base. `mean` and `cumulant` take η and the trials, and write over η
+    for speed. `variance` takes the mean and the trials, and `log_base` the response and the trials.
     """
 
     name: str
     mean: Callable[[np.ndarray, np.ndarray | float], np.ndarray]
     variance: Callable[[np.ndarray, np.ndarray | float], np.ndarray]
+    cumulant: Callable[[np.ndarray, np.ndarray | float], np.ndarray]
+    log_base: Callable[[np.ndarray, np.ndarray | float], np.ndarray]
 
 
 class Prior(Protocol):
@@ -190,6 +193,7 @@ class Family(abc.ABC):
         is_multinomial: Whether each level after the first has a linear predictor of its own.
         has_trials: Whether the response counts successes, out of the trials that the formula gives.
         has_normal_noise: Whether the response is its mean plus Normal noise of sd `sigma`.
+        models_normal_value: Whether `modelled_value` is.
         has_constant_variance: Whether `variance` is the same at every mean.
         has_heavy_tails: Whether its likelihood estimates something nearer to the median than to the mean.
         canonical_link: Its canonical link, if it then has no parameters but the coefficients.
@@ -207,6 +211,7 @@ class Family(abc.ABC):
     is_multinomial: ClassVar[bool] = False
     has_trials: ClassVar[bool] = False
     has_normal_noise: ClassVar[bool] = False
+    models_normal_value: ClassVar[bool] = False
     has_constant_variance: ClassVar[bool] = False
     has_heavy_tails: ClassVar[bool] = False
     canonical_link: ClassVar[CanonicalLink | None] = None
@@ -269,6 +274,10 @@ class Family(abc.ABC):
     def modelled_value(self, y: np.ndarray, trials: np.ndarray | None) -> np.ndarray:
         """The quantity whose mean μ the link describes."""
         return y
+
+    def log_jacobian(self, y: np.ndarray) -> np.ndarray:
+        """The log of `modelled_value`'s derivative in a continuous response."""
+        return np.zeros(y.size)
 
     def linearise(self, y: np.ndarray, trials: np.ndarray | None, link: str) -> np.ndarray:
         """A rough and finite image of the response on the scale of η."""

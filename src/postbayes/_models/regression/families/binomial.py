@@ -4,6 +4,7 @@ import numpy as np
 import numpyro.distributions as dist
 import pandas as pd
 from jax import Array
+from scipy.special import gammaln
 
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import DataError, listing
@@ -29,6 +30,13 @@ def _logistic_mean(eta: np.ndarray, trials: np.ndarray | float) -> np.ndarray:
     return np.divide(trials, eta, out=eta)
 
 
+def _logistic_cumulant(eta: np.ndarray, trials: np.ndarray | float) -> np.ndarray:
+    """trials × log(1 + exp(η)), written over η."""
+    np.exp(eta, out=eta)
+    eta += 1
+    return np.multiply(trials, np.log(eta, out=eta), out=eta)
+
+
 class _Successes(Family):
     """What the two families share. Their link describes the chance μ of a success."""
 
@@ -36,7 +44,11 @@ class _Successes(Family):
     support = (0, np.inf)
     is_discrete = True
     canonical_link = CanonicalLink(
-        "logit", _logistic_mean, lambda mean, trials: mean * (1 - mean / np.maximum(trials, 1))
+        "logit",
+        _logistic_mean,
+        variance=lambda mean, trials: mean * (1 - mean / np.maximum(trials, 1)),
+        cumulant=_logistic_cumulant,
+        log_base=lambda y, trials: gammaln(trials + 1) - gammaln(y + 1) - gammaln(trials - y + 1),
     )
 
     def variance(self, mean: np.ndarray) -> np.ndarray:

@@ -3,6 +3,7 @@
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
+from scipy.special import gammaln
 
 from postbayes._models.distributions import SUMMED_EFFORT
 from postbayes._models.regression.families.base import (
@@ -42,7 +43,13 @@ class _Counts(Family):
 class Poisson(_Counts):
     """y ~ Poisson(μ)."""
 
-    canonical_link = CanonicalLink("log", lambda eta, trials: np.exp(eta, out=eta), lambda mean, trials: mean)
+    canonical_link = CanonicalLink(
+        "log",
+        mean=lambda eta, trials: np.exp(eta, out=eta),
+        variance=lambda mean, trials: mean,
+        cumulant=lambda eta, trials: np.exp(eta, out=eta),
+        log_base=lambda y, trials: -gammaln(y + 1),
+    )
 
     def distribution(self, mean: Array) -> dist.Distribution:
         return dist.Poisson(positive_or_nan(mean), validate_args=False)

@@ -69,6 +69,7 @@ class Gaussian(_LocationScale):
     """y ~ Normal(μ, sigma)."""
 
     has_normal_noise = True
+    models_normal_value = True
 
     def distribution(self, mean: Array, sigma: Array) -> dist.Distribution:
         return dist.Normal(mean, sigma, validate_args=False)
@@ -93,6 +94,7 @@ class LogNormal(_LocationScale):
 
     links = ("identity",)
     support = (0, np.inf)
+    models_normal_value = True
     mean_needs_noise = True
 
     def distribution(self, mean: Array, sigma: Array) -> dist.Distribution:
@@ -105,6 +107,9 @@ class LogNormal(_LocationScale):
 
     def modelled_value(self, y: np.ndarray, trials: np.ndarray | None) -> np.ndarray:
         return np.log(y)
+
+    def log_jacobian(self, y: np.ndarray) -> np.ndarray:
+        return -np.log(y)
 
     def centre(self, eta: np.ndarray, link: str) -> np.ndarray:
         return np.exp(eta)

@@ -1,0 +1,105 @@
+"""Each row's log density as a function of its linear predictor, for any family and many predictors at once."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from postbayes._engines.runtime.compiling import compiled
+from postbayes._models.compiled import Blocks
+from postbayes._models.distributions import log_density
+from postbayes._models.regression.families import distribution
+from postbayes._models.regression.families.base import CanonicalLink, Family
+
+_BLOCK = 2**13
+"""Compiled code takes so many terms at a time, so that it serves tables of every length."""
+
+_LARGEST_PREDICTOR = 300.0
+
+
+@dataclass(frozen=True, eq=False)
+class RowLikelihood:
+    """The rows' responses and their family.
+
+    Each method takes η shaped (rows, points), and the family's own parameters with a value for each point.
+    """
+
+    family: Family
+    link: str
+    y: np.ndarray
+    trials: np.ndarray | None
+
+    @property
+    def is_normal(self) -> bool:
+        """Whether `modelled_value` is η plus Normal noise of sd `sigma`."""
+        return self.family.models_normal_value and self.link == "identity"
+
+    @property
+    def modelled_value(self) -> np.ndarray:
+        """The quantity whose mean the link describes."""
+        return self.family.modelled_value(self.y, self.trials)
+
+    def log_density(self, eta: np.ndarray, extras: Blocks) -> np.ndarray:
+        """The log density."""
+        if self.is_normal:
+            residuals = (self.modelled_value[:, None] - eta) / extras["sigma"]
+            return self.log_constant[:, None] - np.log(extras["sigma"]) - residuals**2 / 2
+        if self._canonical is None:
+            return self._in_blocks(eta, extras, with_derivatives=False)[0]
+        eta = np.minimum(eta, _LARGEST_PREDICTOR)
+        values = self.y[:, None] * eta
+        values -= self._canonical.cumulant(eta, self._trials)
+        values += self.log_constant[:, None]
+        return values
+
+    def derivatives(self, eta: np.ndarray, extras: Blocks) -> tuple[np.ndarray, np.ndarray]:
+        """The log density's first derivative in η, and minus its second."""
+        if self.is_normal:
+            precision = extras["sigma"] ** -2.0
+            return (self.modelled_value[:, None] - eta) * precision, np.broadcast_to(precision, eta.shape)
+        if self._canonical is None:
+            first, second = self._in_blocks(eta, extras, with_derivatives=True)
+            return first, second
+        mean = self._canonical.mean(np.minimum(eta, _LARGEST_PREDICTOR), self._trials)
+        return self.y[:, None] - mean, self._canonical.variance(mean, self._trials)
+
+    @cached_property
+    def log_constant(self) -> np.ndarray:
+        """The part of a Normal or canonical log density that no parameter changes."""
+        if self._canonical is not None:
+            return self._canonical.log_base(self.y, 1.0 if self.trials is None else self.trials)
+        return self.family.log_jacobian(self.y) - np.log(2 * np.pi) / 2
+
+    @property
+    def _canonical(self) -> CanonicalLink | None:
+        link = self.family.canonical_link
+        return link if link is not None and link.name == self.link else None
+
+    @property
+    def _trials(self) -> np.ndarray | float:
+        return 1.0 if self.trials is None else self.trials[:, None]
+
+    def _in_blocks(self, eta: np.ndarray, extras: Blocks, *, with_derivatives: bool) -> np.ndarray:
+        terms = {"eta": eta, "y": self.y[:, None], **extras}
+        if self.trials is not None:
+            terms["trials"] = self.trials[:, None]
+        shape = (-(-eta.size // _BLOCK), _BLOCK)
+        terms = {name: np.resize(np.broadcast_to(term, eta.shape), shape) for name, term in terms.items()}
+        blocks = [{name: term[block] for name, term in terms.items()} for block in range(shape[0])]
+        results = [_terms(self.family.name, self.link, block, with_derivatives) for block in blocks]
+        return np.hstack(results)[:, : eta.size].reshape(-1, *eta.shape)
+
+
+@compiled
+def _terms(family: str, link: str, terms: Blocks, with_derivatives: bool) -> Array:
+    def at(eta: Array) -> Array:
+        return log_density(distribution(family, link, eta, terms, terms.get("trials")), terms["y"])
+
+    if not with_derivatives:
+        return at(terms["eta"])[None]
+    ones = jnp.ones_like(terms["eta"])
+    first, second = jax.jvp(lambda eta: jax.jvp(at, (eta,), (ones,))[1], (terms["eta"],), (ones,))
+    return jnp.stack([first, -second])

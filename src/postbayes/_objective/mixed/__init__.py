@@ -1,0 +1,5 @@
+"""The posterior of a regression with group terms.
+
+`sampling` draws the ordinary one, with the effects integrated out where that can be done. `calibration` then gives it
+the spread that the groups show.
+"""
