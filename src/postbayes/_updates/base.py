@@ -23,6 +23,7 @@ from postbayes._models.model import Capability, Model
 from postbayes._models.prediction import Predictor
 from postbayes._models.problem import Labels, Problem
 from postbayes._objective import propriety
+from postbayes._objective.mixed.sampling import MixedDraws
 from postbayes._objective.objective import Objective, row_weights
 from postbayes._objective.rates.base import Rate
 from postbayes._objective.robust.residuals import Band
@@ -101,6 +102,18 @@ class Fitted:
         return self.theta if self.with_tails is None else self.with_tails
 
 
+class WithoutEffects(NamedTuple):
+    """A mixed model's fit as its bags need it, which is far less than `Fitted`.
+
+    Attributes:
+        phi: The reported draws of φ.
+        ordinary: The posterior before any calibration. It gives the effects that go with any φ.
+    """
+
+    phi: np.ndarray
+    ordinary: MixedDraws
+
+
 @dataclass(frozen=True)
 class Outcome:
     """What an update returns. It has `fitted`, `deferred` or `predictor`.
@@ -115,6 +128,7 @@ class Outcome:
         labels: The labels of the axes of any draws that are not parameters of the problem.
         fitted: The rows and the log density, for a model with parameters. Of partitions it has a sample.
         deferred: What makes `fitted` when it is first needed, where that takes as much memory again as the draws.
+        without_effects: The draws of φ, if a mixed model was fitted by its marginal likelihood.
         predictor: What answers for the fit, if there are no parameters.
     """
 
@@ -127,6 +141,7 @@ class Outcome:
     labels: Labels = field(default_factory=dict)
     fitted: Fitted | None = None
     deferred: Callable[[], Fitted] | None = None
+    without_effects: WithoutEffects | None = None
     predictor: Predictor | None = None
 
     @cached_property

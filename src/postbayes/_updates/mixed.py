@@ -22,7 +22,7 @@ from postbayes._objective.rates.base import warn_of_unused_design
 from postbayes._objective.rates.default import warn_of_shrunk_groups
 from postbayes._objective.rates.sandwich import Sandwich
 from postbayes._objective.task import Task, prepare
-from postbayes._updates.base import Fitted, Outcome
+from postbayes._updates.base import Fitted, Outcome, WithoutEffects
 from postbayes.losses._density import Log
 
 
@@ -52,6 +52,7 @@ def mixed_posterior(problem: Problem, rate: float | Sandwich, run: Run) -> Outco
         diagnostics=ordinary.draws.diagnostics,
         weights=pd.Series(1.0, problem.index[problem.units.present], name="weight"),
         rate=power,
+        without_effects=WithoutEffects(phi, ordinary),
         deferred=partial(_with_effects, task, power, ordinary, phi, effects, seed if is_calibrated else None),
     )
 

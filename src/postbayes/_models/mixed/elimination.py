@@ -129,6 +129,17 @@ class Elimination(Integral):
         """The size of the largest arrays that `quadratic` takes for a point."""
         return self._terms(self._pooled)
 
+    def weighted_quadratic(self, points: Points, weights: np.ndarray) -> Quadratic:
+        """The weighted total of the units' losses at each point, whose weights are a row of `weights`."""
+        sums = self._by_unit
+
+        def of_block(block: slice) -> list[np.ndarray]:
+            parts = self._eliminate(sums, points[block])[0]
+            return [np.einsum("...un,nu->...n", part, weights[block]) for part in parts]
+
+        blocks = by_blocks(of_block, len(points), self._terms(sums))
+        return Quadratic(*(np.concatenate(parts, axis=-1) for parts in zip(*blocks, strict=True)))
+
     def quadratic(self, points: Points) -> Quadratic:
         """The loss of the whole table at each point's variance parameters."""
         form, constant = self._eliminate(self._pooled, points)[0]

@@ -235,7 +235,7 @@ def _draw_coefficients(
 
     if tails is not None:
         tails = replace(tails, parameters=tails.parameters @ to_coefficients)
-        drawn = tails.apply(drawn, _growth_rates(model, drawn, to_coefficients, tails.parameters))
+        drawn = tails.apply(drawn, growth_rates(model, drawn, to_coefficients, tails.parameters))
     if is_left.any():
         run.record.warn(
             f"The prior decides {listing(names[is_left])}, since the rows do not determine "
@@ -320,7 +320,7 @@ def _widen_for_rare_events(model: Mixed, curvature: Curvature, covariance: np.nd
     return widen_covariance(covariance, curvature.axes.contrasts, wanted)
 
 
-def _growth_rates(
+def growth_rates(
     model: Mixed, drawn: np.ndarray, to_coefficients: np.ndarray, parameters: np.ndarray
 ) -> np.ndarray | None:
     """Under a log link, how fast the rows' means grow with each of these parameters."""

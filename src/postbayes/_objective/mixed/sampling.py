@@ -90,12 +90,17 @@ def _draw_jointly(model: Mixed, task: Task) -> MixedDraws:
     return MixedDraws(replace(joint, sample=sample), Laplace(model, mean), effects)
 
 
+def can_integrate(model: Mixed) -> bool:
+    """Whether the model has an `Integral`."""
+    return Elimination.is_affordable(model) if model.rows.is_normal else Quadrature.applies(model)
+
+
 def _draw_marginally(model: Mixed, run: Run) -> MixedDraws | None:
     """Draw φ alone. None if the effects cannot be integrated out, or no proposal suits the posterior."""
     coordinates = model.coordinates
     flexible = coordinates.size - coordinates.coefficient_count
-    can_integrate = Elimination.is_affordable(model) if model.rows.is_normal else Quadrature.applies(model)
-    if not can_integrate or coordinates.linear.coefficients.bounded or flexible > _MAX_VARIANCE_PARAMETERS:
+    is_bounded = coordinates.linear.coefficients.bounded
+    if not can_integrate(model) or is_bounded or flexible > _MAX_VARIANCE_PARAMETERS:
         return None
     run.progress.stage("Finding the mode")
     with np.errstate(all="ignore"):
