@@ -139,20 +139,27 @@ def nutpie_sampler(posterior: CalibratedRegression) -> Sampler:
     return lambda seed: np.asarray(nutpie.sample(built, seed=seed + 1, **settings).posterior["theta"])
 
 
-def nutpie_sleepstudy(
-    days: np.ndarray, subject: np.ndarray, y: np.ndarray
+def nutpie_slopes(
+    x: np.ndarray, group: np.ndarray, y: np.ndarray, slope: str, factor: str, priors: dict[str, Any]
 ) -> Callable[[int], dict[str, Any]]:
-    """nutpie on the non-centred model. With two columns, LKJ(1) is uniform on the one correlation."""
+    """nutpie on the non-centred model of varying intercepts and slopes, under Normal and half-Normal priors.
+
+    With two columns, LKJ(1) is uniform on the one correlation.
+    """
     import nutpie
     import pymc as pm
 
     with pm.Model() as model:
-        a, b, sigma = pm.Normal("Intercept", 250, 100), pm.Normal("Days", 0, 50), pm.HalfNormal("sigma", 100)
-        sds = pm.HalfNormal("sd(Intercept|Subject)", 100), pm.HalfNormal("sd(Days|Subject)", 30)
-        cor, white = pm.Uniform("cor(Intercept,Days|Subject)", -1, 1), pm.Normal("white", shape=(2, 18))
-        levels = pm.Deterministic("Intercept|Subject", sds[0] * white[0])
-        slopes = pm.Deterministic("Days|Subject", sds[1] * (cor * white[0] + (1 - cor**2) ** 0.5 * white[1]))
-        pm.Normal("y", a + levels[subject] + (b + slopes[subject]) * days, sigma, observed=y)
+        a, b = (pm.Normal(name, priors[name].loc, priors[name].scale) for name in ("Intercept", slope))
+        positive = "sigma", f"sd(Intercept|{factor})", f"sd({slope}|{factor})"
+        sigma, *sds = (pm.HalfNormal(name, priors[name].scale) for name in positive)
+        cor = pm.Uniform(f"cor(Intercept,{slope}|{factor})", -1, 1)
+        white = pm.Normal("white", shape=(2, group.max() + 1))
+        levels = pm.Deterministic(f"Intercept|{factor}", sds[0] * white[0])
+        slopes = pm.Deterministic(
+            f"{slope}|{factor}", sds[1] * (cor * white[0] + (1 - cor**2) ** 0.5 * white[1])
+        )
+        pm.Normal("y", a + levels[group] + (b + slopes[group]) * x, sigma, observed=y)
     built = nutpie.compile_pymc_model(model)
     settings = {"chains": CHAINS, "draws": DRAWS, "tune": WARM_UP, "progress_bar": False}
     return lambda seed: nutpie.sample(built, seed=seed + 1, **settings).posterior

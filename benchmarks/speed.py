@@ -165,7 +165,7 @@ def sleepstudy() -> None:
         "postbayes": lambda seed: pb.fit(ours, table, seed=seed),
         "NumPyro, diagonal mass": peers.numpyro_sampler(model, start),
         "NumPyro, dense mass": peers.numpyro_sampler(model, start, dense_mass=True),
-        "nutpie": peers.nutpie_sleepstudy(days, subject, y),
+        "nutpie": peers.nutpie_slopes(days, subject, y, "Days", "Subject", priors),
     }
     to_draws = dict.fromkeys(samplers, lambda found: np.dstack([found[name] for name in names]))
     race(

@@ -27,7 +27,9 @@ _MAX_COMPONENTS = 8
 _EM_STEPS = 8
 _BURN_IN = 16
 _MAX_THINNING = 12
+_GOOD_AT_ONCE = 0.72
 _WIDEST_SD = 2.0
+_VAGUE_SD = 0.15
 _DEFENSIVE_SHARE = 0.06
 
 
@@ -57,9 +59,7 @@ class _Proposal:
 
     @classmethod
     def at_mode(cls, size: int, flexible: int) -> Self:
-        return cls(
-            np.ones(1), np.zeros((1, size)), 1.15 * np.eye(flexible)[None], np.full(1, 5.0), np.ones(1)
-        )
+        return cls(np.ones(1), np.zeros((1, size)), 1.1 * np.eye(flexible)[None], np.full(1, 5.0), np.ones(1))
 
     @property
     def _other_df(self) -> float:
@@ -114,7 +114,7 @@ class Sampler:
 
     def probes(self, count: int) -> np.ndarray:
         """Points from the present proposal."""
-        return self._centre + self._proposal.draw(self._rng, count) @ self._root.T
+        return self._unwhiten(self._proposal.draw(self._rng, count))[0]
 
     def adapt(self) -> None:
         """Fit the proposal by rounds of pilot draws, until it is good or stops improving."""
@@ -123,7 +123,7 @@ class Sampler:
             self._propose(count, None)
             self._refit()
             has_stalled = round_ > 1 and 0.2 < self.efficiency < 1.15 * best
-            if self.efficiency > 0.5 or has_stalled:
+            if self.efficiency > (0.65 if round_ else _GOOD_AT_ONCE) or has_stalled:
                 return
             best = max(best, self.efficiency)
 
@@ -131,18 +131,31 @@ class Sampler:
         """Take so many draws a chain. With more effort, the proposal is fitted again and more steps lie between."""
         if effort > 1:
             self._refit()
-        thin = effort * min(_MAX_THINNING, math.ceil(0.5 / max(self.efficiency, 1e-3)))
-        steps = _BURN_IN + length * thin
+        thin = effort * min(_MAX_THINNING, max(1, 0.95 / max(self.efficiency, 1e-3)))
+        steps = _BURN_IN + math.ceil(length * thin)
         log_weights, vectors = self._propose(CHAINS * steps, progress.stage("Sampling"))
         states = np.array([run_chain(chain, self._rng) for chain in log_weights.reshape(CHAINS, steps)])
-        kept = states[:, _BURN_IN + thin - 1 :: thin] + steps * np.arange(CHAINS)[:, None]
+        kept = (
+            states[:, np.linspace(_BURN_IN, steps - 1, length).astype(int)]
+            + steps * np.arange(CHAINS)[:, None]
+        )
         statistics = {"acceptance": float(np.mean(np.diff(states) != 0)), "proposals": log_weights.size}
         return Sample(vectors[kept], "independence", statistics)
+
+    def _unwhiten(self, white: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The target's points, and the log Jacobian. A sinh makes light the exponential tails that logs have."""
+        moves = white @ self._root.T
+        flexible = moves[:, : self._flexible]
+        log_jacobian = np.logaddexp(flexible, -flexible).sum(axis=1)
+        flexible[:] = np.sinh(flexible.clip(-20, 20))
+        return self._centre + moves, log_jacobian
 
     def _propose(self, count: int, tick: Tick | None) -> tuple[np.ndarray, np.ndarray]:
         """The log weights of new proposals, and their vectors. They join the pilot points."""
         white = self._proposal.draw(self._rng, count)
-        log_density, vectors = self.evaluate(self._centre + white @ self._root.T, tick)
+        points, log_jacobian = self._unwhiten(white)
+        log_density, vectors = self.evaluate(points, tick)
+        log_density = log_density + log_jacobian
         log_weights = np.where(np.isfinite(log_density), log_density, -np.inf) - self._proposal.log_density(
             white
         )
@@ -154,16 +167,23 @@ class Sampler:
 
     def _refit(self) -> None:
         points, weights = (np.concatenate(parts) for parts in zip(*self._pools[-4:], strict=True))
+        is_simple = len(self._pools) == 1 and self.efficiency > _GOOD_AT_ONCE
         if weights.sum() > 0:
-            self._proposal = _fit_mixture(_Pool(points, weights), self._flexible, self.efficiency, self._rng)
+            root = self._root[: self._flexible, : self._flexible]
+            self._proposal = _fit_mixture(_Pool(points, weights), root, is_simple, self._rng)
 
 
-def _fit_mixture(pool: _Pool, flexible: int, last_efficiency: float, rng: np.random.Generator) -> _Proposal:
-    """A mixture for the weighted points, with a wide component that keeps the weights bounded."""
-    points, total = pool.points, pool.weights.sum()
+def _fit_mixture(
+    pool: _Pool, whitening_root: np.ndarray, is_simple: bool, rng: np.random.Generator
+) -> _Proposal:
+    """A mixture for the weighted points, with two wide components that keep the weights bounded.
+
+    The second is wider only in the coordinates that are hardly known, along which a funnel may open.
+    """
+    points, total, flexible = pool.points, pool.weights.sum(), len(whitening_root)
     mean, covariance = weighted_moments(points[:, :flexible], pool.weights / total)
     covariance += 1e-9 * np.eye(flexible)
-    count = 1 if last_efficiency > 0.7 else int(np.clip(total / (10 * flexible + 10), 1, _MAX_COMPONENTS))
+    count = 1 if is_simple else int(np.clip(total / (10 * flexible + 10), 1, _MAX_COMPONENTS))
     # The first components are the neighbourhoods of points that are drawn by the roots of their weights.
     seeds = points[rng.choice(len(points), count, p=normalise_weights(np.log(pool.weights + 1e-300) / 2))]
     roots = np.tile(np.linalg.cholesky(covariance), (count, 1, 1))
@@ -173,12 +193,17 @@ def _fit_mixture(pool: _Pool, flexible: int, last_efficiency: float, rng: np.ran
         proposal = _components(points, weights, covariance)
 
     share = proposal.shares
+    centre = np.append(mean, share @ proposal.centres[:, flexible:])
+    is_vague = np.sum(whitening_root @ covariance * whitening_root, axis=1) > _VAGUE_SD**2
+    funnel = np.linalg.solve(whitening_root, np.diag(0.9 * is_vague))
     return _Proposal(
-        np.append((1 - _DEFENSIVE_SHARE) * share, _DEFENSIVE_SHARE),
-        np.vstack([proposal.centres, np.append(mean, share @ proposal.centres[:, flexible:])]),
-        np.concatenate([proposal.roots, 1.3 * roots[:1]]),
-        np.append(proposal.df, 3.0),
-        np.append(proposal.scales, 1.1 * share @ proposal.scales),
+        np.append((1 - 2 * _DEFENSIVE_SHARE) * share, [_DEFENSIVE_SHARE] * 2),
+        np.vstack([proposal.centres, centre, centre]),
+        np.concatenate(
+            [proposal.roots, [1.4 * roots[0], np.linalg.cholesky(covariance + funnel @ funnel.T)]]
+        ),
+        np.append(proposal.df, [3.0, 6.0]),
+        np.append(proposal.scales, [1.1 * share @ proposal.scales] * 2),
     )
 
 
@@ -189,8 +214,8 @@ def _components(points: np.ndarray, weights: np.ndarray, covariance: np.ndarray)
     centres, noise = shares @ points, np.sum(shares**2, axis=1)
     centred = points[:, :flexible].T - centres[:, :flexible, None]
     own = (centred * shares[:, None]) @ centred.mT
-    doubt = np.minimum((flexible + 1) * noise / 2, 1)[:, None, None]
-    roots = np.linalg.cholesky(0.95 * ((1 - doubt) * own + doubt * covariance))
+    doubt = np.minimum((flexible + 1) * noise, 1)[:, None, None]
+    roots = np.linalg.cholesky((1 - doubt) * own + doubt * covariance)
 
     others, size = centres[:, flexible:], points.shape[1] - flexible
     lengths = np.sum(others**2, axis=1)
@@ -199,4 +224,4 @@ def _components(points: np.ndarray, weights: np.ndarray, covariance: np.ndarray)
     others *= shrinkage[:, None]
     variances = np.maximum(variances - shrinkage * lengths / max(size, 1), 0.25)
     scales = np.sqrt(variances + (1 - variances) * np.minimum(10 * noise, 1))
-    return _Proposal(totals / totals.sum(), centres, roots, np.full(totals.size, 12.0), scales)
+    return _Proposal(totals / totals.sum(), centres, roots, np.full(totals.size, 8.0), scales)

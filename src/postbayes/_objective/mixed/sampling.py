@@ -122,7 +122,7 @@ def _draw_marginally(model: Mixed, run: Run) -> MixedDraws | None:
         sampler.evaluate, distortion = checked
         for effort in (1, 2, 4):
             draws = _diagnosed(model, sampler.sample(sampling.chain_length(run.draws), run.progress, effort))
-            if draws.mixes_well(1.01) and draws.least_ess >= 0.3 * len(draws.theta):
+            if draws.mixes_well(1.01) and draws.least_ess >= 0.27 * len(draws.theta):
                 break
     if not (insists or draws.mixes_well(1.01)):
         return None
@@ -171,12 +171,14 @@ class _Target:
         for _ in range(1 if model.rows.is_normal else 3):
             phi = target(start[None])[1][0]
             target = cls._around(model, phi, target)
-        for _ in range(1 if model.rows.is_normal else 2):
+        for _ in range(2):
             mode = target._find_mode(start)
             phi = target(mode.theta[None])[1][0]
             if not (np.isfinite(mode.log_density) and np.isfinite(phi).all()):
                 return target, mode
             target = cls._around(model, phi, target)
+            if model.rows.is_normal:
+                return target, mode
             start = np.append(phi[count:], target._whitened(phi))
         return target, target._find_mode(start)
 
