@@ -114,9 +114,11 @@ class Quadrature(Integral):
                 return replace(self, order=order, is_smooth=order == 1), distortion
         return None
 
-    def unit_losses(self, points: Points) -> np.ndarray:
+    def unit_losses(self, points: Points, offsets: np.ndarray | None = None) -> np.ndarray:
+        """Any `offsets`, shaped (rows, points), are added to η."""
+
         def of_block(block: slice) -> np.ndarray:
-            conditional = self._conditional(points[block])
+            conditional = self._conditional(points[block], None if offsets is None else offsets[:, block])
             terms = self._log_terms(conditional)
             largest = terms.max(axis=0)
             return -(largest + np.log(np.exp(terms - largest).sum(axis=0)) + conditional.log_volume)
@@ -169,8 +171,10 @@ class Quadrature(Integral):
         matrix.eliminate_zeros()  # A row that is left out may have no finite density.
         return matrix
 
-    def _conditional(self, points: Points) -> _Conditional:
+    def _conditional(self, points: Points, offsets: np.ndarray | None = None) -> _Conditional:
         fixed = self.model.fixed_predictor(points.coefficients)
+        if offsets is not None:
+            fixed += offsets
         mode, factor = self._find_modes(points, fixed, self.linearised.mean_effects(points)[0])
         precision, log_determinant = self._factor.prior(points.roots[0])
         return _Conditional(

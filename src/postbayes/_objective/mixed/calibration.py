@@ -167,6 +167,19 @@ def calibrate(marginal: Marginal, phi: np.ndarray, design: Units, rule: Sandwich
     return calibrated
 
 
+def error_ratios(marginal: Marginal, phi: np.ndarray, units: Units) -> tuple[np.ndarray, np.ndarray]:
+    """Each coefficient's CR2 standard error over the model's own, and its df. It is 1 where the units show none."""
+    model, derivatives = marginal.model, _Derivatives.of(marginal, phi)
+    values = model.coordinates.values(phi)
+    change, reported = (values[name] - values[name].mean(axis=0) for name in ("change", "coefficients"))
+    here = model.coordinates.at(derivatives.centre[None]).coefficients[:, 0]
+    parameters = np.linalg.lstsq(change, reported)[0].T
+    curvature, flat = _sandwich(model, derivatives, here, parameters, units, Sandwich())
+    assert curvature.spread is not None
+    is_unseen = curvature.is_lone | (curvature.axes.variances(flat @ flat.T) > _MAX_FLAT_SHARE)
+    return np.where(is_unseen, 1, np.sqrt(curvature.spread.variances)), curvature.df
+
+
 def _widen_variances(psi: np.ndarray, influences: np.ndarray, units: Units) -> np.ndarray:
     """The draws of the variance parameters, stretched until each varies as much as its posterior mean would."""
     variances, middle = psi.var(axis=0), np.median(psi, axis=0)
