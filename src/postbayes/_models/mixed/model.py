@@ -26,7 +26,8 @@ class Factor:
         codes: Each row's group.
         z: The columns whose coefficients vary, shaped (rows, columns).
         extra: A known covariance that is added to each group's, shaped (columns, columns, levels). A group with a
-            large one is fitted by its own rows, and says nothing of the others. None if no group has any.
+            large one is fitted by its own rows, and says nothing of the others. Like the covariance itself, it links
+            no two terms. None if no group has any.
     """
 
     name: str

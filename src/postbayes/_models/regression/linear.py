@@ -140,6 +140,7 @@ class Group(eqx.Module):
         information: ZᵀWZ: how firmly each level's rows hold its effects.
         pull: ZᵀWr: where they pull them, at the rough fit's coefficients.
         overlap: ZᵀWX: how that pull weakens as the coefficients move.
+        extra: A known covariance that is added to each level's, or None.
     """
 
     codes: Array
@@ -149,17 +150,20 @@ class Group(eqx.Module):
     information: Array
     pull: Array
     overlap: Array
+    extra: Array | None = None
 
     def __call__(self, key: str, blocks: Blocks, state: State, change: Array, noise: Array | float) -> Array:
         """Add this term's parts to the state, and return its share of the linear predictor.
 
         `change` is how far the coefficients are from the rough fit's, and `noise` the ratio of sigma to its.
         """
-        root = self.covariance_root(key, blocks, state)
+        root = self.covariance_root(key, blocks, state)[..., None]
+        if self.extra is not None:
+            root = jnp.moveaxis(jnp.linalg.cholesky(root[..., 0] @ root[..., 0].T + self.extra.T), 0, -1)
 
         # The effects are root @ white, where white is a standard Normal under the prior. With S = root / noise,
         # its conditional precision is I + Sᵀ ZᵀWZ S, and that times its mean is Sᵀ (ZᵀWr − ZᵀWX change) / noise.
-        scaled = (root / noise).T
+        scaled = (root / noise).swapaxes(0, 1)
         information = _small_matmul(scaled, _small_matmul(scaled, self.information).swapaxes(0, 1))
         precision = np.eye(len(root))[..., None] + information
         pull = (
@@ -192,8 +196,8 @@ class Group(eqx.Module):
 
 
 def _small_matmul(matrix: Array, by_level: Array) -> Array:
-    """A small matrix times an array's first axis, written out so that it fuses with its neighbours."""
-    column_shape = (-1,) + (1,) * (by_level.ndim - 1)
+    """Each level's small matrix, or one for all, times an array's first axis. Written out, it fuses with the rest."""
+    column_shape = (len(matrix), *(1,) * (by_level.ndim - 2), -1)
     return sum(
         (matrix[:, i].reshape(column_shape) * by_level[i] for i in range(len(by_level))), jnp.zeros(())
     )

@@ -25,6 +25,7 @@ from postbayes._models.mixed.laplace import Laplace
 from postbayes._models.mixed.marginal import Integral, Marginal, by_blocks
 from postbayes._models.mixed.model import Mixed
 from postbayes._models.mixed.quadrature import MAX_DISTORTION, Quadrature
+from postbayes._models.problem import Problem
 from postbayes._objective import sampling
 from postbayes._objective.mode_search import PosteriorModes
 from postbayes._objective.objective import Objective
@@ -82,6 +83,7 @@ def draw(model: Mixed, task: Task) -> MixedDraws:
 
 def _draw_jointly(model: Mixed, task: Task) -> MixedDraws:
     """Draw φ and the effects by NUTS."""
+    task = replace(task, problem=_with_extra_covariances(task.problem, model))
     objective = Objective.of(task.problem).replace(weights=model.weights)
     joint = sampling.draw(task, objective, PosteriorModes([]), task.pilot.start, task.run.draws)
     effects = model.coordinates.effects_of(model_values(task.problem, joint.theta))
@@ -93,6 +95,17 @@ def _draw_jointly(model: Mixed, task: Task) -> MixedDraws:
 def can_integrate(model: Mixed) -> bool:
     """Whether the model has an `Integral`."""
     return Elimination.is_affordable(model) if model.rows.is_normal else Quadrature.applies(model)
+
+
+def _with_extra_covariances(problem: Problem, model: Mixed) -> Problem:
+    """The problem whose group terms have the `extra` covariances of the model's factors."""
+    coordinates, groups = model.coordinates, list(model.coordinates.linear.groups)
+    for factor, terms in zip(model.factors, coordinates.terms, strict=True):
+        if factor.extra is not None:
+            for term, columns in zip(terms, coordinates._columns(terms), strict=True):
+                groups[term] = replace(groups[term], extra=factor.extra[columns, columns])
+    linear = replace(coordinates.linear, groups=tuple(groups))
+    return replace(problem, model=replace(problem.model, function=linear))
 
 
 def _draw_marginally(model: Mixed, run: Run) -> MixedDraws | None:
