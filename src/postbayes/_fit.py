@@ -23,6 +23,7 @@ from postbayes._models.problem import Problem
 from postbayes._objective.sampling import ENGINES
 from postbayes._objective.task import Task
 from postbayes._objective.values import log_priors
+from postbayes._results.groups import describe_groups
 from postbayes._results.posterior import Posterior
 from postbayes._results.result import Result, Source
 from postbayes._updates.base import Outcome, Update, check_update, obstacle_to_partitions, refusal
@@ -126,6 +127,7 @@ def fit_quietly(
         model = as_model(model)
         rows, problem, outcome = _route(model, rows, update, run, earlier)
     record.choose(rate=outcome.rate)
+    describe_groups(problem.regression, outcome, record)
     return Result.of(Source(type(model), model, rows, update, engine), problem, outcome, record.as_info())
 
 

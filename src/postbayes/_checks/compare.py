@@ -150,8 +150,8 @@ class Comparison:
         return _score_fits({name: posterior._result for name, posterior in self._posteriors.items()})
 
 
-def _estimates(posterior: Posterior) -> pd.DataFrame:
-    return posterior.summary().loc[:, ["mean", "sd", "lower", "upper"]]
+def _estimates(posterior: Posterior, *, effects: bool = True) -> pd.DataFrame:
+    return posterior._result.summary(effects=effects).loc[:, ["mean", "sd", "lower", "upper"]]
 
 
 class Layout(NamedTuple):
@@ -170,8 +170,9 @@ class Layout(NamedTuple):
         for name, posterior in comparison.posteriors.items():
             result = posterior._result
             shown = result.info if with_warnings else {**result.info, "warnings": []}
-            tables[name] = display.table_of(_estimates(posterior), result.info)
-            remarks.append([f"{name}: {line}" for line in display.remarks(result.rows.discounted(), shown)])
+            tables[name] = display.table_of(_estimates(posterior, effects=False), result.info)
+            lines = [*display.explain_icc(shown), *display.remarks(result.rows.discounted(), shown)]
+            remarks.append([f"{name}: {line}" for line in lines])
         info = next(iter(comparison.posteriors.values()))._result.info
         heading = f"{info['model']}\n{display.describe_rows(info)}; 95% intervals; seed {info['seed']}"
         estimates = pd.concat(tables, axis=1, sort=False).fillna("")

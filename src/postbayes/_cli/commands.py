@@ -257,6 +257,7 @@ def predict(
     *,
     prob: float | None = None,
     mean: bool = False,
+    groups: Literal["own", "new", "population", "typical"] = "own",
     conformal: Annotated[bool | None, Parameter(negative="--no-conformal")] = None,
     seed: int | None = None,
     reading: DatedReadFlags = _DATED_READ,
@@ -271,6 +272,7 @@ def predict(
         table: The new rows, which need not hold the response; `-` for standard input.
         prob: The interval's probability; 0.95 by default.
         mean: Describe the mean response, without the noise of a single row.
+        groups: With group terms: each row's own group, a new one, the average over all groups, or effects of 0.
         conformal: Cover outliers too, from a fit saved with its rows. --no-conformal always uses the family's noise.
         seed: By default that of the fit.
         json: Print one JSON object instead of CSV.
@@ -283,7 +285,7 @@ def predict(
     rows = files.read_new_rows(posterior._result, table, reading)
     prob = 0.95 if prob is None else prob
     with files.explaining_rows(rows):
-        predictions = posterior.predict(rows, prob, mean=mean, conformal=conformal, seed=seed)
+        predictions = posterior.predict(rows, prob, mean=mean, groups=groups, conformal=conformal, seed=seed)
     if json:
         show_json({"rows": predictions.index, "predictions": predictions.to_dict("list")})
     else:

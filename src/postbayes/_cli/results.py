@@ -20,13 +20,15 @@ _CERTIFIED_FIGURES = ("bound", "risk", "kl", "n", "delta", "holdout_bound", "is_
 
 
 def posterior_text(posterior: pb.Posterior) -> str:
-    """A posterior as it prints in Python, but with every parameter."""
+    """A posterior as it prints in Python, but with every parameter other than the group effects."""
     result = posterior._result
     return display.text(
-        posterior.summary(),
+        result.summary(effects=False),
         result.rows.discounted(),
         {**result.info, "warnings": []},
+        result.effect_names,
         max_rows=None,
+        effects_in="--json",
         all_priors_in="--json",
         footnotes=_row_key(result),
     )

@@ -23,6 +23,12 @@ from postbayes._models.compiled import Site
 SpreadVariables = Mapping[str, np.ndarray]
 """The predictors on which the spread of the noise may depend, by name, with a value for each row."""
 
+Groups = Literal["own", "new", "population", "typical"]
+"""Which effects new rows get from a formula's group terms. `Posterior.predict` describes each."""
+
+Purpose = Literal["response", "sample", "centre", "decision", "density"]
+"""What is to be found of new rows: an interval for a response, a random one, a fitted number, or a density."""
+
 PlotKind = Literal["rows", "process", "distribution", "joint density", "quantile regression"]
 
 
@@ -56,6 +62,14 @@ class Predictor:
 
     def with_family_noise(self) -> Self:
         """The same predictor without any noise that it learnt from its residuals."""
+        return self
+
+    def with_groups(self, groups: Groups) -> Self:
+        """The predictor that gives new rows these effects of its group terms."""
+        if groups != "own":
+            raise ModelError(
+                f'groups="{groups}" needs a formula with a group term, such as (1|g). Leave it out.'
+            )
         return self
 
     def sample_predictive(self, new: Any, *, seed: int) -> np.ndarray:
@@ -106,6 +120,32 @@ class DrawsOnly(Predictor):
     tag: ClassVar[str | None] = "Resampled"
 
 
+class GroupEffects(abc.ABC):
+    """The effects of a formula's group terms on some new rows. They are found for a few rows at a time."""
+
+    @property
+    @abc.abstractmethod
+    def are_fitted(self) -> bool:
+        """Whether every row takes the effects of fitted groups."""
+
+    @property
+    @abc.abstractmethod
+    def are_averaged(self) -> bool:
+        """Whether the rows are the population's, over the groups of some factor."""
+
+    @abc.abstractmethod
+    def at(self, positions: np.ndarray, purpose: Purpose) -> dict[str, np.ndarray]:
+        """More entries for these of `Forecast.rows`, which differ between draws. Each is shaped (rows, draws)."""
+
+    @abc.abstractmethod
+    def spread_variables(self) -> SpreadVariables:
+        """Each row's fitted level of each factor, or −1."""
+
+    @abc.abstractmethod
+    def borrowed_spread_variables(self, position: int) -> SpreadVariables:
+        """For each factor in which a row's group is new or unknown, a fitted level at random for each draw."""
+
+
 @dataclass(frozen=True)
 class Forecast:
     """New rows made ready for prediction.
@@ -119,6 +159,7 @@ class Forecast:
         levels: The names of the categories, if the response has any.
         warnings: Warnings for the user about these rows.
         present: Which observations are not masked; None if none is.
+        effects: Those of the group terms, if there are any.
     """
 
     sites: Callable[[PyTree, PyTree], tuple[Site, ...]]
@@ -129,6 +170,7 @@ class Forecast:
     levels: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     present: np.ndarray | None = None
+    effects: GroupEffects | None = None
 
 
 class Forecaster(abc.ABC):
@@ -172,12 +214,14 @@ class RegressionForecaster(Forecaster):
     Attributes:
         design: The formula, with the state that it learnt.
         levels: The response's categories, if it has any.
+        groups: Which effects new rows get from any group terms.
     """
 
     design: FittedFormula
     family: str
     link: str
     levels: tuple[str, ...]
+    groups: Groups = dataclasses.field(default="own", kw_only=True)
 
     @property
     def regression(self) -> Self:

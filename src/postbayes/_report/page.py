@@ -152,7 +152,11 @@ def _estimates(posteriors: Mapping[str, Posterior]) -> list[Html]:
     for name, posterior in posteriors.items():
         prefix = f"{name}: " if len(posteriors) > 1 else ""
         info = posterior._result.info
-        remarks = [*display.explain_df(info), *display.explain_missing_intervals(info)]
+        remarks = [
+            *display.explain_icc(info),
+            *display.explain_df(info),
+            *display.explain_missing_intervals(info),
+        ]
         parts += [_muted(prefix + remark) for remark in remarks]
     return parts
 

@@ -24,6 +24,7 @@ _MAX_LINES = 40
 _LONG_TERM = 6
 """A factor or an array with more coefficients than this is seldom what the reader is after."""
 _TERMINAL_WIDTH = 100
+_EFFECTS_IN = ".summary() and .draws"
 _DIAGNOSTIC_FORMATS = {"df": ".1f", "ess_bulk": ".0f", "ess_tail": ".0f", "r_hat": ".3f"}
 
 
@@ -31,26 +32,33 @@ def text(
     summary: pd.DataFrame,
     discounted: Discounted | None,
     info: Info,
+    effects: Sequence[str],
     *,
     max_rows: int | None = _MAX_LINES,
+    effects_in: str = _EFFECTS_IN,
     all_priors_in: str = '.info["priors"]',
     footnotes: Sequence[str] = (),
 ) -> str:
-    """A posterior as text: its heading, its table, its priors, and the remarks followed by any footnotes."""
+    """A posterior as text: its heading, its table, its priors, and the remarks followed by any footnotes.
+
+    `effects` names the group effects, which the summary leaves out.
+    """
     table, left_out = shortened(table_of(summary, info), info, max_rows)
     parts = [
         "\n".join(heading(info)),
         "\n".join([table.to_string(), *left_out]),
+        wrapped([*explain_icc(info), *point_to_effects(effects, effects_in)]),
         _list_priors(info, all_priors_in),
         wrapped([*remarks(discounted, info), *footnotes]),
     ]
     return "\n\n".join(filter(None, parts))
 
 
-def markup(summary: pd.DataFrame, discounted: Discounted | None, info: Info) -> str:
+def markup(summary: pd.DataFrame, discounted: Discounted | None, info: Info, effects: Sequence[str]) -> str:
     """A posterior as HTML for a notebook, with the same parts as its text."""
     shown, left_out = shortened(table_of(summary, info), info)
-    table = join_html([Html(shown.to_html()), paragraphs(left_out)])
+    below = [*left_out, *explain_icc(info), *point_to_effects(effects)]
+    table = join_html([Html(shown.to_html()), paragraphs(below)])
     priors = tag("pre", _list_priors(info, '.info["priors"]')) if info.get("priors") else ""
     return str(tag("div", paragraphs(heading(info)), table, priors, paragraphs(remarks(discounted, info))))
 
@@ -150,20 +158,59 @@ def as_python(value: object) -> str:
 
 
 def heading(info: Info) -> list[str]:
-    """Two lines on what was fitted, and how."""
+    """A line on what was fitted, and one or two on how."""
     family = f" ({info['family']}, {info['link']} link)" if "link" in info else ""
-    calibration = f", {info['calibration']}" if "calibration" in info else ""
-    return [
-        f"{info['update']} {info.get('kind', 'posterior')} of {info['model']}{family}",
-        f"{describe_rows(info)}; rate {info['rate']:.3g}{calibration}; "
-        f"{plural(info['draws'], 'draw')} by {info['engine']}; seed {info['seed']}",
-    ]
+    title = f"{info['update']} {info.get('kind', 'posterior')} of {info['model']}{family}"
+    draws, seed = f"{plural(info['draws'], 'draw')} by {info['engine']}", f"seed {info['seed']}"
+    if "groups" not in info:
+        calibration = f", {info['calibration']}" if "calibration" in info else ""
+        return [title, f"{describe_rows(info)}; rate {info['rate']:.3g}{calibration}; {draws}; {seed}"]
+    if info["engine"] == "independence":
+        draws += " sampling"
+    if "effects" in info:
+        draws += f", with the effects {info['effects']}"
+    return [title, "; ".join([describe_rows(info), *_describe_intervals(info)]), f"{draws}; {seed}"]
+
+
+def _describe_intervals(info: Info) -> list[str]:
+    """A few words on what sets the width of a mixed model's intervals."""
+    if info["update"] == "Bayes()":
+        return ["the ordinary posterior, which trusts the model"]
+    words = [] if info["rate"] == 1 else [f"rate {info['rate']:.3g}"]
+    if calibration := info.get("calibration"):
+        is_sandwich = calibration.startswith("sandwich")
+        words.append(f"intervals calibrated by the {calibration}" if is_sandwich else calibration)
+    return words
 
 
 def describe_rows(info: Info) -> str:
-    """How many rows there are, and how they were gathered: `550 rows (50 clusters)`."""
-    design = f" ({info['design']})" if "design" in info else ""
-    return f"{plural(info['rows'], 'row')}{design}"
+    """How many rows there are, and how they were gathered: `550 rows (50 clusters)`, `180 rows (18 groups of id)`."""
+    parts = [f"{plural(count, 'group')} of {factor}" for factor, count in info.get("groups", {}).items()]
+    if "design" in info:
+        parts.append(info["design"])
+    return plural(info["rows"], "row") + (f" ({', '.join(parts)})" if parts else "")
+
+
+def explain_icc(info: Info) -> list[str]:
+    """A sentence on the intraclass correlation, or on each factor's share of the variance, if the fit has such."""
+    shares = {
+        factor: f"{share['mean']:.3f} (95% interval {share['lower']:.3f} to {share['upper']:.3f})"
+        for factor, share in info.get("icc", {}).items()
+    }
+    if not shares:
+        return []
+    scale = "" if info["icc_scale"] == "response" else f" on the {info['icc_scale']} scale"
+    if len(shares) == 1:
+        return [f"Intraclass correlation{scale}: {next(iter(shares.values()))}."]
+    by_factor = "; ".join(f"{factor} {share}" for factor, share in shares.items())
+    return [
+        f"Intraclass correlations{scale}, as each factor's share of the unexplained variance: {by_factor}."
+    ]
+
+
+def point_to_effects(effects: Sequence[str], place: str = _EFFECTS_IN) -> list[str]:
+    """A sentence on where to find the group effects that a table leaves out."""
+    return [f"Each group's effects are in {place}: {listing(effects)}."] if effects else []
 
 
 def remarks(discounted: Discounted | None, info: Info) -> list[str]:

@@ -156,10 +156,9 @@ def interval_table(
     levels = prediction.stratified_levels(np.random.default_rng(seed), prediction.draw_count(forecast))
 
     def summarise(moments: Moments, positions: np.ndarray) -> np.ndarray:
-        expected = _average_moments(moments, positions, variables)
-        values = noise.responses(moments[0], expected, levels)
+        values = _responses(noise, variables, forecast, moments, positions, levels)
         ends = np.quantile(values, [(1 - prob) / 2, (1 + prob) / 2], axis=1, method="inverted_cdf")
-        return np.column_stack([expected.centre, values.std(axis=1), *ends])
+        return np.column_stack([moments[0].mean(axis=1), values.std(axis=1), *ends])
 
     return prediction.checked_table(prediction.map_outcomes(forecast, _moments, summarise), forecast)
 
@@ -170,11 +169,38 @@ def sample_responses(noise: Noise, variables: Variables, forecast: Forecast, see
 
     def simulate(moments: Moments, positions: np.ndarray) -> np.ndarray:
         levels = np.array([np.random.default_rng([seed, row]).uniform(1e-12, 1, count) for row in positions])
-        return noise.responses(moments[0], _average_moments(moments, positions, variables), levels)
+        return _responses(noise, variables, forecast, moments, positions, levels)
 
-    values = prediction.map_outcomes(forecast, _moments, simulate)
+    values = prediction.map_outcomes(forecast, _moments, simulate, purpose="sample")
     prediction.refuse_undefined(values, forecast.outcome_index)
     return values.T
+
+
+def _responses(
+    noise: Noise,
+    variables: Variables,
+    forecast: Forecast,
+    moments: Moments,
+    positions: np.ndarray,
+    levels: np.ndarray,
+) -> np.ndarray:
+    """New responses for a block of rows, shaped (rows, draws).
+
+    If a row's group is not a fitted one, each draw stands for another group. So its noise is that of the draw's
+    own mean, in a fitted group taken at random.
+    """
+    expected = _average_moments(moments, positions, variables)
+    values = noise.responses(moments[0], expected, levels)
+    if forecast.effects is None:
+        return values
+    levels = np.broadcast_to(levels, values.shape)
+    for row, position in enumerate(positions.tolist()):
+        if borrowed := forecast.effects.borrowed_spread_variables(position):
+            mean, variance, low, high = (moment[row] for moment in moments)
+            own = {name: np.broadcast_to(column[position], mean.shape) for name, column in variables.items()}
+            by_draw = Expected(mean, np.sqrt(variance), (low, high), {**own, **borrowed})
+            values[row] = noise.responses(mean[:, None], by_draw, levels[row, :, None])[:, 0]
+    return values
 
 
 # Conformal intervals

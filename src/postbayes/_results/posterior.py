@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, get_args
 
 import numpy as np
 import pandas as pd
@@ -13,7 +13,7 @@ import pandas as pd
 from postbayes._data.rows import Rows
 from postbayes._engines.runtime.compiling import float64
 from postbayes._errors import FitWarning, ModelError
-from postbayes._objective.values import flatten_values
+from postbayes._models.prediction import Groups, Predictor
 from postbayes._results import display
 from postbayes._results.result import Result
 from postbayes._validation import checked_seed, choice, number
@@ -70,21 +70,7 @@ class Posterior:
         Args:
             prob: The interval's probability.
         """
-        prob, result = number("summary", "prob", prob, 0, 1), self._result
-        names, values = flatten_values(result.readable_draws, result.labels)
-        lower, upper = np.quantile(values, [(1 - prob) / 2, (1 + prob) / 2], axis=0)
-        # A sum of values such as 1e12 + noise loses the noise.
-        origin = np.where(np.isfinite(lower), lower, 0)
-        mean = origin + (values - origin).mean(axis=0)
-        sd = (values - origin).std(axis=0, ddof=int(len(values) > 1))
-        columns = {"mean": mean, "sd": sd, "lower": lower, "upper": upper}
-        columns |= result.convergence(names, values)
-        table = pd.DataFrame(columns, index=pd.Index(names))
-
-        has_no_interval = table.index.isin(list(result.info.get("no_interval", ())))
-        table.loc[has_no_interval, ["sd", "lower", "upper"]] = np.nan
-        points = result.predictor.point_estimates()
-        return pd.concat([pd.Series(points, name="mean").to_frame(), table]) if points else table
+        return self._result.summary(number("summary", "prob", prob, 0, 1))
 
     def predict(
         self,
@@ -92,6 +78,7 @@ class Posterior:
         prob: float = 0.95,
         *,
         mean: bool = False,
+        groups: Groups = "own",
         conformal: bool | None = None,
         seed: int | None = None,
     ) -> pd.DataFrame:
@@ -106,6 +93,11 @@ class Posterior:
             new: Rows in any form that `fit` takes. They need not hold the response.
             prob: The interval's probability.
             mean: Describe the mean response, without the noise of a single row.
+            groups: For a formula with group terms, whose effects the rows get. `own`: those of each row's group,
+                fitted or new; a factor whose column is absent is averaged over, with a warning. `new`: those of
+                new groups, whatever their labels. `population`: the average over all groups, so that a mean is
+                the population's and a response is that of a row from an unknown group. `typical`: effects of 0,
+                as with lme4's `re.form=NA`. The last three need no column of groups.
             conformal: False always uses the family's noise. True takes the interval from the order statistics
                 of all the fitted rows' leave-one-out residuals. It then covers new rows, outliers included:
                 on average over rows that are exchangeable with the fitted ones, and approximately, as the
@@ -117,7 +109,7 @@ class Posterior:
             of probabilities for each category.
         """
         prob, seed = number("predict", "prob", prob, 0, 1), self._seed(seed)
-        predictor = self._result.predictor
+        predictor = self._predictor(groups)
         if conformal and not predictor.has_conformal_intervals:
             raise ModelError(
                 f"Conformal intervals are not offered for this fit of {self._result.info['model']}."
@@ -129,19 +121,25 @@ class Posterior:
                 predictor = predictor.with_family_noise()
             return predictor.predict(new, prob, mean=mean, seed=seed)
 
-    def sample_predictive(self, new: Any, *, seed: int | None = None) -> np.ndarray:
+    def sample_predictive(self, new: Any, *, groups: Groups = "own", seed: int | None = None) -> np.ndarray:
         """One new response for each draw and each row, shaped (draws, rows), with the noise that `predict` uses.
 
         Categories are numbered in the order of `predict`'s columns. The columns here follow the rows of
         `predict`, except that one site with a vector a row keeps that shape.
+
+        `groups` is as for `predict`. The rows of a new group share its effects, and under `population` each row has
+        a group of its own.
         """
         with float64():
-            return self._result.predictor.sample_predictive(new, seed=self._seed(seed))
+            return self._predictor(groups).sample_predictive(new, seed=self._seed(seed))
 
-    def log_score(self, data: Any) -> pd.Series:
-        """The family's log predictive density of each row, on the scale of the formula's left side."""
+    def log_score(self, data: Any, *, groups: Groups = "own") -> pd.Series:
+        """The family's log predictive density of each row, on the scale of the formula's left side.
+
+        `groups` is as for `predict`. Each row is scored by itself, so `new` and `population` agree.
+        """
         with float64():
-            return self._result.predictor.log_score(data)
+            return self._predictor(groups).log_score(data)
 
     def curve(
         self, kind: Literal["density", "cdf", "quantile"], at: Any = None, *, given: Any = None
@@ -287,10 +285,20 @@ class Posterior:
         )
 
     def __repr__(self) -> str:
-        return display.text(self.summary(), self._result.rows.discounted(), self._result.info)
+        result = self._result
+        return display.text(
+            result.summary(effects=False), result.rows.discounted(), result.info, result.effect_names
+        )
 
     def _repr_html_(self) -> str:
-        return display.markup(self.summary(), self._result.rows.discounted(), self._result.info)
+        result = self._result
+        return display.markup(
+            result.summary(effects=False), result.rows.discounted(), result.info, result.effect_names
+        )
+
+    def _predictor(self, groups: Groups) -> Predictor:
+        choice("groups", groups, get_args(Groups))
+        return self._result.predictor.with_groups(groups)
 
     def _seed(self, seed: int | None) -> int:
         """The user's seed, or by default that of the fit."""

@@ -4,7 +4,7 @@ An *outcome* is one coordinate of one observation. Most models have one outcome 
 """
 
 from collections.abc import Callable, Sequence
-from typing import Literal
+from typing import Literal, cast
 
 import equinox as eqx
 import jax
@@ -21,7 +21,7 @@ from postbayes._engines.runtime.parallel import block_size, in_blocks
 from postbayes._errors import DataError, ModelError, listing
 from postbayes._models.compiled import CompiledModel, Site
 from postbayes._models.distributions import centre, log_density, unwrap
-from postbayes._models.prediction import Forecast
+from postbayes._models.prediction import Forecast, Purpose
 from postbayes.losses._base import by_row
 from postbayes.losses._residual import decision_value, fitted_value
 
@@ -66,7 +66,10 @@ def interval_table(forecast: Forecast, quantity: str, prob: float, seed: int) ->
             ends = np.quantile(values, [(1 - prob) / 2, (1 + prob) / 2], axis=1, method=method)
         return np.column_stack([mean, sd, *ends])
 
-    return checked_table(map_outcomes(forecast, _QUANTITIES[quantity], summarise, (seeds, levels)), forecast)
+    columns = map_outcomes(
+        forecast, _QUANTITIES[quantity], summarise, (seeds, levels), cast(Purpose, quantity)
+    )
+    return checked_table(columns, forecast)
 
 
 def probability_table(forecast: Forecast) -> pd.DataFrame:
@@ -79,14 +82,16 @@ def probability_table(forecast: Forecast) -> pd.DataFrame:
 def sample_responses(forecast: Forecast, seed: int) -> np.ndarray:
     """New responses, shaped (draws, outcomes)."""
     seeds = np.random.default_rng(seed).integers(2**62, size=draw_count(forecast))
-    values = map_outcomes(forecast, _independent_response, lambda statistics, _: statistics[0], seeds)
+    values = map_outcomes(
+        forecast, _independent_response, lambda statistics, _: statistics[0], seeds, "sample"
+    )
     refuse_undefined(values, forecast.outcome_index)
     return values.T
 
 
 def log_scores(forecast: Forecast) -> pd.Series:
     """The log of each row's density, averaged over the draws. Masked rows are left out."""
-    scores = _map_rows(forecast, _log_densities, lambda averages, _: averages, log_mean=True).ravel()
+    scores = _map_rows(forecast, _log_densities, lambda averages, _: averages, purpose="density").ravel()
     present = np.ones(scores.size, dtype=bool) if forecast.present is None else forecast.present
     refuse_undefined(scores[present, None], forecast.index[present])
     return pd.Series(scores, forecast.index, name="log_score").loc[present]
@@ -141,7 +146,11 @@ def refuse_undefined(values: np.ndarray, index: pd.Index) -> None:
 
 
 def map_outcomes(
-    forecast: Forecast, statistic: Statistic, summarise: Summary, randomness: PyTree = None
+    forecast: Forecast,
+    statistic: Statistic,
+    summarise: Summary,
+    randomness: PyTree = None,
+    purpose: Purpose = "response",
 ) -> np.ndarray:
     """A matrix with a line of summaries for each outcome.
 
@@ -155,7 +164,7 @@ def map_outcomes(
         positions = (row_positions[:, None] * width + np.arange(width)).ravel()
         return summarise(by_outcome, positions).reshape(rows, width, -1)
 
-    summaries = _map_rows(forecast, statistic, summarise_rows, randomness)
+    summaries = _map_rows(forecast, statistic, summarise_rows, randomness, purpose)
     return summaries.reshape(-1, summaries.shape[-1])
 
 
@@ -164,18 +173,20 @@ def _map_rows(
     statistic: Statistic,
     summarise: Summary,
     randomness: PyTree = None,
-    *,
-    log_mean: bool = False,
+    purpose: Purpose = "response",
 ) -> np.ndarray:
     """Summarise each block of statistics, shaped (rows, draws, …), and join the blocks.
 
-    With `log_mean` the statistic is a log density, and the draws are averaged away on the device.
+    For a `density` the statistic is its log, and the draws are averaged away on the device.
     """
     draws, randomness = on_device((forecast.draws, randomness))
 
     def of_block(block: tuple[PyTree, np.ndarray]) -> np.ndarray:
         rows, positions = block
-        statistics = _evaluate(forecast.sites, statistic, draws, randomness, rows, positions, log_mean)
+        effects = forecast.effects and forecast.effects.at(positions, purpose)
+        statistics = _evaluate(
+            forecast.sites, statistic, draws, randomness, rows, effects, positions, purpose == "density"
+        )
         return summarise(statistics, positions)
 
     count = len(jax.tree.leaves(forecast.rows)[0])
@@ -191,13 +202,17 @@ def _evaluate(
     draws: PyTree,
     randomness: PyTree,
     rows: PyTree,
+    effects: PyTree,
     positions: Array,
     log_mean: bool,
 ) -> PyTree:
-    def of_row(row: PyTree, position: Array) -> PyTree:
-        return jax.vmap(lambda draw, random: statistic(sites(draw, row), random, position))(draws, randomness)
+    def of_row(row: PyTree, row_effects: PyTree, position: Array) -> PyTree:
+        def of_draw(draw: PyTree, random: PyTree, effect: PyTree) -> PyTree:
+            return statistic(sites(draw, row if effect is None else row | effect), random, position)
 
-    values = jax.vmap(of_row)(rows, positions)
+        return jax.vmap(of_draw)(draws, randomness, row_effects)
+
+    values = jax.vmap(of_row)(rows, effects, positions)
     return logsumexp(values, axis=1) - jnp.log(values.shape[1]) if log_mean else values
 
 

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, ClassVar, NoReturn, Self
 
 import numpy as np
@@ -11,15 +12,22 @@ import pandas as pd
 from postbayes._data.formulas import FittedFormula
 from postbayes._data.rows import Rows
 from postbayes._data.units import Units
-from postbayes._engines import convergence
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import DataError, FitWarning, ModelError, listing
 from postbayes._models.model import Model
 from postbayes._models.noise.learning import Noise, missing_predictors
 from postbayes._models.noise.spread import Variables
-from postbayes._models.prediction import Forecast, Forecaster, PlotKind, Predictor, RegressionForecaster
+from postbayes._models.prediction import (
+    Forecast,
+    Forecaster,
+    Groups,
+    PlotKind,
+    Predictor,
+    RegressionForecaster,
+)
 from postbayes._models.problem import Labels, Problem
-from postbayes._results import noise, prediction
+from postbayes._models.regression.linear import effect_names
+from postbayes._results import noise, prediction, summaries
 from postbayes._results.fitted_rows import FittedRows, Info, RowsInMemory
 from postbayes._updates.base import Outcome, Predicts, Update
 
@@ -124,15 +132,35 @@ class Result:
         opaque = self.info.get("opaque", ())
         return {name: values for name, values in self.draws.items() if name not in opaque}
 
-    def convergence(self, names: list[str], values: np.ndarray) -> dict[str, np.ndarray]:
-        """The columns of `diagnostics` for these scalars. A fit leaves those of its group effects until asked."""
-        if len(self.diagnostics) == len(names) or "r_hat" not in self.diagnostics:
-            return {str(name): column.to_numpy() for name, column in self.diagnostics.items()}
-        table, is_missing = self.diagnostics.reindex(names), ~pd.Index(names).isin(self.diagnostics.index)
-        if len(values) >= 8 * self.chains:
-            chains = values[:, is_missing].reshape(self.chains, -1, int(is_missing.sum()))
-            table.loc[is_missing] = np.column_stack(convergence.diagnose(chains))
-        return {str(name): column.to_numpy() for name, column in table.items()}
+    @property
+    def effect_names(self) -> list[str]:
+        """The names of the draws that hold a formula's group effects."""
+        terms = self.regression.design.groups if self.regression else ()
+        return [name for term in terms for name in effect_names(term)]
+
+    def summary(self, prob: float = 0.95, *, effects: bool = True) -> pd.DataFrame:
+        """The table of `Posterior.summary`, with or without a formula's group effects."""
+        left_out = () if effects else self.effect_names
+        draws = {name: values for name, values in self.readable_draws.items() if name not in left_out}
+        table = summaries.estimates(draws, self.labels, prob)
+        diagnostics = self._all_diagnostics if effects else self.diagnostics
+        if len(diagnostics) != len(table):
+            diagnostics = diagnostics.reindex(table.index)
+        table = table.assign(**{str(name): column.to_numpy() for name, column in diagnostics.items()})
+
+        has_no_interval = table.index.isin(list(self.info.get("no_interval", ())))
+        table.loc[has_no_interval, ["sd", "lower", "upper"]] = np.nan
+        points = self.predictor.point_estimates()
+        return pd.concat([pd.Series(points, name="mean").to_frame(), table]) if points else table
+
+    @cached_property
+    def _all_diagnostics(self) -> pd.DataFrame:
+        """`diagnostics` with those of the group effects, which a fit may leave until they are asked for."""
+        effects = {name: self.draws[name] for name in self.effect_names if name in self.draws}
+        others = self.diagnostics
+        if not effects or "r_hat" not in others or len(others) > len(self.draws) - len(effects):
+            return others
+        return pd.concat([others, summaries.diagnostics(effects, self.labels, self.chains)])
 
     @property
     def has_densities(self) -> bool:
@@ -167,6 +195,12 @@ class DrawsPredictor(Predictor):
     def with_family_noise(self) -> Self:
         return replace(self, uses_family_noise=True)
 
+    def with_groups(self, groups: Groups) -> Self:
+        regression = self.forecaster and self.forecaster.regression
+        if regression is None or not regression.design.groups:
+            return super().with_groups(groups)
+        return replace(self, forecaster=replace(regression, groups=groups))
+
     def predict(self, new: Any, prob: float, *, mean: bool, seed: int) -> pd.DataFrame:
         if mean:
             self._refuse_simulator()
@@ -176,28 +210,41 @@ class DrawsPredictor(Predictor):
             return prediction.probability_table(forecast)
         if quantity == "response" and (mean or kind == "binary"):
             quantity = "centre"
-        if quantity != "response" or self.uses_family_noise:
+        if quantity != "response":
             return prediction.interval_table(forecast, quantity, prob, seed)
-        misses = self.rows.misses()
+        misses = None if self.uses_family_noise else self.rows.misses()
         if misses is not None:
             _warn(noise.coverage_warning(misses, prob), stacklevel=3)
         return self.response_table(forecast, new, prob, seed)
 
     def response_table(self, forecast: Forecast, new: Any, prob: float, seed: int) -> pd.DataFrame:
         """The default prediction of a new response, for rows whose forecast is at hand."""
-        learnt = self._learnt_noise(forecast, new, stacklevel=5)
+        learnt = None if self.uses_family_noise else self._learnt_noise(forecast, new, stacklevel=5)
         if learnt is None:
-            return prediction.interval_table(forecast, "response", prob, seed)
-        return noise.interval_table(*learnt, forecast, prob, seed)
+            table = prediction.interval_table(forecast, "response", prob, seed)
+        else:
+            table = noise.interval_table(*learnt, forecast, prob, seed)
+        if (
+            forecast.effects and forecast.effects.are_averaged
+        ):  # The integral, in place of a mean of random effects.
+            table["mean"] = prediction.interval_table(forecast, "centre", prob, seed)["mean"].to_numpy()
+        return table
 
     def conformal_intervals(self, new: Any, prob: float, *, mean: bool, seed: int) -> pd.DataFrame:
         self._refuse_simulator()
         forecast = self._forecast(new, seed, response=False)
         if mean or prediction.response_kind(forecast) != "number" or self.predicts == "decision":
             raise ModelError("Conformal intervals are for a new numeric response, not for a mean or a class.")
-        if forecast.warnings:
+        if forecast.warnings or (forecast.effects and not forecast.effects.are_fitted):
+            advice = "Without conformal=True, the interval allows for the spread between groups."
             raise DataError(
-                f"Conformal intervals hold only for groups that were fitted. {forecast.warnings[0]}"
+                " ".join(
+                    [
+                        "Conformal intervals hold only for groups that were fitted.",
+                        *forecast.warnings[:1],
+                        advice,
+                    ]
+                )
             )
         variables, residuals = self._model.spread_variables(forecast, new), self.rows.residuals
         absent = missing_predictors(residuals.spread, variables)

@@ -220,7 +220,7 @@ class Evaluator:
             return factor.with_levels(self.state.group_levels[_key(node)])
         known = self.state.group_levels[_key(node)]
         new = factor.unseen(known)
-        if new:
+        if new and known:
             names = [name for name in functions.names_read(node) if name in self.state.kinds]
             kind_changed = any(self.columns.kind(name) != self.state.kinds[name] for name in names)
             factors.check_new_groups(new, known, node.name, kind_changed=kind_changed)

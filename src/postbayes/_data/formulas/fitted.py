@@ -75,11 +75,13 @@ class GroupRows:
         codes: Each row's position in the term's levels followed by `new`.
         z: The multiplier of each coefficient, with one column for each of the term's names.
         new: The groups that were not fitted.
+        are_known: False if the rows lack a column of the factor. All their groups are then `new`.
     """
 
     codes: np.ndarray
     z: np.ndarray
     new: tuple[str, ...] = ()
+    are_known: bool = True
 
 
 @dataclass(frozen=True)
@@ -221,6 +223,19 @@ class FittedFormula:
         fitted = copy.copy(self)
         fitted.references = tuple(names)
         fitted._codings = [self._codings[0].without(fitted.references), *self._codings[1:]]
+        return fitted
+
+    def without_group_columns(self, names: Collection[str]) -> "FittedFormula":
+        """The formula for rows that lack these columns, of those that serve only to name groups."""
+        fitted, optional = copy.copy(self), self._group_columns()
+        fitted.columns = tuple(name for name in self.columns if name not in names or name not in optional)
+        return fitted
+
+    def without_fitted_groups(self) -> "FittedFormula":
+        """The formula to which every group is new."""
+        fitted = copy.copy(self)
+        fitted._state = replace(self._state, group_levels=dict.fromkeys(self._state.group_levels, ()))
+        fitted.groups = tuple(replace(term, levels=()) for term in self.groups)
         return fitted
 
     def notes(self) -> list[str]:
@@ -401,8 +416,16 @@ class FittedFormula:
     def _columns_to_read(self, available: list[str], *, response: bool) -> list[str]:
         """Pick from a table's columns those that `build` reads."""
         left_columns = self._left_columns(response=response)
-        require_variables((*left_columns, *self.columns) if response else self.columns, available)
+        needed = self.without_group_columns(self.columns).columns
+        require_variables((*left_columns, *needed) if response else needed, available)
         return [name for name in available if name in self.columns or name in left_columns]
+
+    def _group_columns(self) -> set[str]:
+        """The columns that only name the groups of group terms."""
+        right = self._expansion.right
+        factors = [variable for group in right.groups for variable in group.factor]
+        others = [*(variable for terms in right.sums for variable in terms.variables), *right.offsets]
+        return {name for node in factors for name in names_read(node)}.difference(*map(names_read, others))
 
     def _labels_shown_by(self, variable: Node) -> list[str]:
         """The labels that a variable shows its columns to have: its levels, and any text it compares them with."""
@@ -501,7 +524,12 @@ class FittedFormula:
         group, coding = self._expansion.right.groups[position], self._codings[1 + position]
         has_intercept = group.effects.intercept
         names = ("Intercept", *coding.names) if has_intercept else coding.names
-        factor = cross([evaluator.grouping(variable) for variable in group.factor], group.factor_name)
+        absent = self._state.kinds.keys() - set(self.columns) - set(self._expansion.left_names)
+        given = [evaluator.grouping(node) for node in group.factor if absent.isdisjoint(names_read(node))]
+        are_known = len(given) == len(group.factor)
+        factor = cross(
+            given or [Factor(np.zeros(evaluator.columns.rows, dtype=int), ("",))], group.factor_name
+        )
         if evaluator.learning:
             self._add_group(GroupTerm(group.factor_name, names, factor.levels, group.correlated))
             known, new = factor.levels, ()
@@ -513,6 +541,8 @@ class FittedFormula:
         z = coding.matrix(
             values, evaluator.columns, must_vary=evaluator.learning, with_intercept=has_intercept
         )
+        if not are_known:
+            return GroupRows(len(known) + factor.codes.astype(np.int64), z, factor.levels, are_known=False)
         return GroupRows(factor.with_levels(known + new).codes.astype(np.int64), z, new)
 
     def _add_group(self, term: GroupTerm) -> None:

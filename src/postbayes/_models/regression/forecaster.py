@@ -1,6 +1,5 @@
 """Predict from a regression's draws, without the rows that it was fitted to."""
 
-import zlib
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -8,18 +7,41 @@ from typing import Any
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 import pandas as pd
+from jax import Array
+from jax.scipy.special import logsumexp
 
 from postbayes._data.absorbed.demeaning import Levels
-from postbayes._data.formulas import GroupTerm, Matrices
+from postbayes._data.formulas import FittedFormula, Matrices
 from postbayes._data.rows import TableOrArrays
-from postbayes._errors import DataError, listing
+from postbayes._errors import DataError, ModelError, listing
 from postbayes._models.compiled import Blocks, Site
+from postbayes._models.distributions import log_density
 from postbayes._models.noise import spread
 from postbayes._models.prediction import Forecast, RegressionForecaster, SpreadVariables
 from postbayes._models.regression.families import FAMILIES, distribution
 from postbayes._models.regression.fitted_effects import FittedEffects
-from postbayes._models.regression.linear import coefficient_names, correlation_names, effect_names, sd_names
+from postbayes._models.regression.group_effects import LinearEffects, TermOnRows
+from postbayes._models.regression.linear import coefficient_names
+
+_STEP = 0.5
+_NODES = np.arange(-8, 8, _STEP)
+"""The values of a standard Normal effect at which a density is taken. Each draw shifts them by part of a step."""
+
+
+class _Mixture(dist.Distribution):
+    """A weighted sum of a batch of distributions, which gives only its density."""
+
+    def __init__(self, parts: dist.Distribution, log_weights: Array) -> None:
+        self.parts, self.log_weights = parts, log_weights
+        super().__init__(validate_args=False)
+
+    def log_prob(self, value: Any, intermediates: Any = None) -> Array:
+        terms = self.log_weights + log_density(self.parts, jnp.broadcast_to(value, self.log_weights.shape))
+        return logsumexp(
+            jnp.where(jnp.isnan(terms), -jnp.inf, terms)
+        )  # A far effect may leave the link's range.
 
 
 class _NewRow(eqx.Module):
@@ -30,9 +52,13 @@ class _NewRow(eqx.Module):
     pool: np.ndarray | None = None
 
     def __call__(self, draw: Blocks, row: Blocks) -> tuple[Site, ...]:
-        eta = row["x"] @ draw["coefficients"] + row["offset"]
-        for effects, (code, z) in zip(draw["effects"], row["groups"], strict=True):
-            eta = eta + jnp.sum(z * effects[code])
+        eta = row["x"] @ draw["coefficients"] + row["offset"] + row.get("effect", 0.0)
+        if "effect_sd" in row:
+            # On average over the shifts the trapezoid rule is exact, however narrow the row's own noise.
+            nodes = _NODES + _STEP * row["level"]
+            parts = distribution(self.family, self.link, eta + row["effect_sd"] * nodes, draw, row["trials"])
+            log_weights = np.log(_STEP / np.sqrt(2 * np.pi)) - nodes**2 / 2
+            return (Site(_Mixture(parts, log_weights), row["y"]),)
         if self.pool is not None:
             noise = jnp.asarray(self.pool)[row["levels"] + draw["position"]]
             eta = eta + draw["noise_factor"] * (row["sds"] @ noise)
@@ -46,21 +72,20 @@ class LinearForecaster(RegressionForecaster):
     effects: FittedEffects | None = field(default=None, kw_only=True)
 
     def forecast(self, draws: Mapping[str, np.ndarray], new: Any, *, response: bool, seed: int) -> Forecast:
-        index, built, rows = self._read_rows(new, response)
+        design, table = self._read_table(new, response)
+        index, (built, rows) = table.index, self._build_rows(design, table, response)
         if self.design.intercept:
             rows["x"] = np.column_stack([np.ones(len(index)), built.x])
-        values = self._extras(draws) | {"coefficients": np.zeros((_draw_count(draws), 0)), "effects": []}
+        values = self._extras(draws) | {"coefficients": np.zeros((_draw_count(draws), 0))}
         names = coefficient_names(self.design, self.family)
         if names:
             values["coefficients"] = np.stack([draws[name] for name in names], axis=1)
-        warnings = []
-        for term, term_rows in zip(self.design.groups, built.groups, strict=True):
-            values["effects"].append(_group_effects(term, term_rows.new, draws, seed))
-            if term_rows.new:
-                warnings.append(
-                    f'"{term.factor}" has levels that are new to the fit: {listing(term_rows.new)}. '
-                    "Their effects are drawn from the population of levels."
-                )
+        effects, warnings = None, ()
+        if design.groups:
+            terms = self._group_terms(design, built, draws, seed)
+            fixed = rows["x"], rows["offset"], values["coefficients"]
+            effects = LinearEffects(terms, FAMILIES[self.family], self.link, *fixed, seed)
+            warnings = self._group_warnings(design, terms)
         pool = None
         if self.effects is not None:
             count = _draw_count(draws)
@@ -69,15 +94,14 @@ class LinearForecaster(RegressionForecaster):
             rows |= self._with_fixed_effects(self.effects, sds, built, rows["offset"])
             values |= {"position": np.arange(count), "noise_factor": self.effects.noise_factors(draws, count)}
         sites = _NewRow(self.family, self.link, pool)
-        return Forecast(sites, values, rows, index, index, self.levels, tuple(dict.fromkeys(warnings)))
+        return Forecast(sites, values, rows, index, index, self.levels, warnings, effects=effects)
 
     def spread_variables(self, forecast: Forecast, new: Any) -> SpreadVariables:
         names, x = self.design.names, forecast.rows["x"]
         if self.effects is not None:  # The forecast holds the demeaned predictors.
             x = x + self.effects.loadings.T[forecast.rows["levels"]].sum(axis=1)
-        terms = zip(self.design.groups, forecast.rows["groups"], strict=True)
-        groups = {term.factor: codes for term, (codes, _) in terms}
-        return spread.design_variables(names, x[:, x.shape[1] - len(names) :], groups)
+        variables = spread.design_variables(names, x[:, x.shape[1] - len(names) :], {})
+        return variables if forecast.effects is None else {**variables, **forecast.effects.spread_variables()}
 
     def fitted_spread_variables(
         self, columns: TableOrArrays, y: np.ndarray, present: np.ndarray
@@ -110,11 +134,57 @@ class LinearForecaster(RegressionForecaster):
             "sds": sds[positions],
         }
 
-    def _read_rows(self, new: Any, response: bool) -> tuple[pd.Index, Matrices, Blocks]:
-        """The new rows' labels, their matrices, and those as `Forecast.rows`, in which `x` has no intercept."""
-        family, label = FAMILIES[self.family], self.design.response
-        table = self.design.read(new, response=response)
-        built = self.design.build(table, response=response)
+    def _read_table(self, new: Any, response: bool) -> tuple[FittedFormula, pd.DataFrame]:
+        """The formula as it applies to the new rows, and their table."""
+        design = self.design
+        if self.groups in ("population", "typical"):
+            design = design.without_group_columns(design.columns)
+        table = design.read(new, response=response)
+        design = design.without_group_columns(set(design.columns) - set(map(str, table.columns)))
+        return design if self.groups == "own" else design.without_fitted_groups(), table
+
+    def _group_terms(
+        self, design: FittedFormula, built: Matrices, draws: Mapping[str, np.ndarray], seed: int
+    ) -> tuple[TermOnRows, ...]:
+        """Each group term, with what `groups` and the new rows' columns make of it."""
+        terms = []
+        for fitted, term, rows in zip(self.design.groups, design.groups, built.groups, strict=True):
+            treatment = "none" if self.groups == "typical" else "group"
+            if self.groups == "population" or (self.groups == "own" and not rows.are_known):
+                treatment = "population"
+            if treatment == "population" and self.link == "inverse":
+                raise ModelError(
+                    f'Under the inverse link the mean over the population of "{term.factor}" does not exist. Give '
+                    'each row\'s group, or use groups="new" or "typical".'
+                )
+            terms.append(TermOnRows(term, rows, len(fitted.levels), treatment, draws, seed))
+        return tuple(terms)
+
+    def _group_warnings(self, design: FittedFormula, terms: tuple[TermOnRows, ...]) -> tuple[str, ...]:
+        """Sentences on the groups that are new or not given, unless the user asked for such."""
+        if self.groups != "own":
+            return ()
+        warnings = [
+            f'"{term.term.factor}" has levels that are new to the fit: {listing(term.rows.new)}. '
+            "Their effects are drawn from the population of levels."
+            for term in terms
+            if term.treatment == "group" and term.rows.new
+        ]
+        averaged = dict.fromkeys(term.term.factor for term in terms if term.treatment == "population")
+        if averaged:
+            absent = [name for name in self.design.columns if name not in design.columns]
+            warnings.append(
+                f"The new rows have no column {listing(absent)}, so the predictions are for the population of "
+                f"{listing(averaged)}: they average over its groups."
+            )
+        return tuple(dict.fromkeys(warnings))
+
+    def _build_rows(
+        self, design: FittedFormula, table: pd.DataFrame, response: bool
+    ) -> tuple[Matrices, Blocks]:
+        """The new rows' matrices, and those as `Forecast.rows`, in which `x` has no intercept."""
+        family, label = FAMILIES[self.family], design.response
+        built = design.build(table, response=response)
         if family.has_trials:
             if built.trials is None:
                 raise DataError(f'To predict "{label}", the new rows need the columns that give the trials.')
@@ -127,9 +197,8 @@ class LinearForecaster(RegressionForecaster):
             "y": y,
             "offset": np.zeros(len(table)) if built.offset is None else built.offset,
             "trials": built.trials,
-            "groups": [(term.codes, term.z) for term in built.groups],
         }
-        return table.index, built, rows
+        return built, rows
 
     def _extras(self, draws: Mapping[str, np.ndarray]) -> Blocks:
         """The draws of the family's own parameters, with ones for any that the loss dropped."""
@@ -138,22 +207,3 @@ class LinearForecaster(RegressionForecaster):
 
 def _draw_count(draws: Mapping[str, np.ndarray]) -> int:
     return len(next(iter(draws.values())))
-
-
-def _group_effects(
-    term: GroupTerm, new_levels: tuple[str, ...], draws: Mapping[str, np.ndarray], seed: int
-) -> np.ndarray:
-    """Effects shaped (draws, levels, columns): the known levels', then one from the population for each new level."""
-    known = np.stack([draws[name] for name in effect_names(term)], axis=2)
-    if not new_levels:
-        return known
-    count, _, size = known.shape
-    correlation = np.tile(np.eye(size), (count, 1, 1))
-    for name, (i, j) in correlation_names(term).items():
-        correlation[:, i, j] = correlation[:, j, i] = draws[name]
-    sd = np.stack([draws[name] for name in sd_names(term)], axis=1)
-    root = sd[:, :, None] * np.linalg.cholesky(correlation + 1e-12 * np.eye(size))
-    # Seeded by name, so that a level's prediction does not depend on the rows beside it.
-    keys = [zlib.crc32(repr((term.factor, term.names, level)).encode()) for level in new_levels]
-    white = [np.random.default_rng([seed, key]).standard_normal((count, size)) for key in keys]
-    return np.concatenate([known, np.stack(white, axis=1) @ root.mT], axis=1)

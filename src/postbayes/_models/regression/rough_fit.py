@@ -303,7 +303,8 @@ def _fit_groups(sample: Sample, response: _Linearised, fit: _Fit) -> _Fit:
     """Add independent group effects by EM, under a penalised quasi-likelihood with weights against outliers."""
     x, terms, coefficients = sample.x, sample.groups, fit.coefficients
     uses_scoring = sample.family.has_fixed_unit(sample.link)
-    column_scales = [np.sqrt(np.average(term.z**2, axis=0, weights=sample.weights)) for term in terms]
+    columns = [np.ascontiguousarray(term.z.T) for term in terms]
+    column_scales = [np.sqrt(np.average(z**2, axis=1, weights=sample.weights)) for z in columns]
     sds = [(1.0 if uses_scoring else fit.unit) / scale for scale in column_scales]
     fitted, variances = np.zeros((len(terms), len(x))), np.zeros(len(terms))
     groups = []
@@ -325,27 +326,27 @@ def _fit_groups(sample: Sample, response: _Linearised, fit: _Fit) -> _Fit:
 
     for sweep in range(_SWEEPS):
         is_last = sweep == _SWEEPS - 1
-        for index, term in enumerate(terms):
+        for index, (term, z) in enumerate(zip(terms, columns, strict=True)):
             # E step: each level's effects are Normal, with covariance (ZᵀWZ + D⁻¹)⁻¹ and mean covariance · ZᵀWr.
             residuals, weights = working_rows(sweep)
-            weighted_z = weights[:, None] * term.z
-            information = _sum_by_level(term.codes, weighted_z[:, :, None] * term.z[:, None, :])
-            pull = _sum_by_level(term.codes, weighted_z * (residuals + fitted[index])[:, None])
-            covariance = np.linalg.inv(information + np.diag(sds[index] ** -2.0))
-            effects = np.einsum("gij,gj->gi", covariance, pull)
-            fitted[index] = np.einsum("ni,ni->n", term.z, effects[term.codes])
-            level_weights = _sum_by_level(term.codes, weights + 1e-300)
-            variances[index] = np.median(np.einsum("gij,gji->g", covariance, information) / level_weights)
+            weighted_z = weights * z
+            information = np.array([_sum_by_level(term.codes, weighted_z * column) for column in z])
+            pull = _sum_by_level(term.codes, weighted_z * (residuals + fitted[index]))
+            covariance = _inverses(information + np.diag(sds[index] ** -2.0)[..., None])
+            effects = np.einsum("ijg,jg->ig", covariance, pull)
+            fitted[index] = np.einsum("in,in->n", z, effects.take(term.codes, axis=1))
+            level_weights = np.bincount(term.codes, weights) + 1e-300
+            variances[index] = scales.median(np.einsum("ijg,jig->g", covariance, information) / level_weights)
 
             # M step: the diagonal D holds the effects' mean squares.
-            mean_squares = np.mean(effects**2 + np.einsum("gii->gi", covariance), axis=0)
+            mean_squares = np.mean(effects**2 + np.einsum("iig->ig", covariance), axis=1)
             floor = 0.05 / np.sqrt(np.mean(weights) + 1e-300) / column_scales[index]
             sds[index] = np.maximum(np.sqrt(mean_squares), floor)
             if is_last:
                 # Each term answers for its share of a move in the coefficients.
-                overlap = [_sum_by_level(term.codes, weighted_z * column[:, None]).T for column in x.T]
-                overlap = np.reshape(overlap, (x.shape[1], *pull.T.shape)) / len(terms)
-                groups.append(RoughGroup(sds[index], column_scales[index], information.T, pull.T, overlap))
+                overlap = [_sum_by_level(term.codes, weighted_z * column) for column in x.T]
+                overlap = np.reshape(overlap, (x.shape[1], *pull.shape)) / len(terms)
+                groups.append(RoughGroup(sds[index], column_scales[index], information, pull, overlap))
         if uses_scoring and not is_last:
             ridge = Penalty(np.zeros(x.shape[1]), 0.2 * np.eye(x.shape[1]))
             step = least_squares(x, *working_rows(sweep), ridge)
@@ -367,8 +368,13 @@ def _fisher_scoring_rows(sample: Sample, eta: np.ndarray) -> tuple[np.ndarray, n
 
 
 def _sum_by_level(codes: np.ndarray, values: np.ndarray) -> np.ndarray:
-    flat = values.reshape(len(values), -1)
-    return np.stack([np.bincount(codes, column) for column in flat.T], axis=1).reshape(-1, *values.shape[1:])
+    """Values shaped (columns, rows), summed to (columns, levels)."""
+    return np.array([np.bincount(codes, column) for column in values])
+
+
+def _inverses(matrices: np.ndarray) -> np.ndarray:
+    """The inverse of each level's matrix, with the levels last."""
+    return 1 / matrices if len(matrices) == 1 else np.linalg.inv(matrices.T).T
 
 
 # Anchors.

@@ -18,7 +18,7 @@ from postbayes._engines.modes import Mode
 from postbayes._engines.run import Run
 from postbayes._engines.runtime.progress import Tick
 from postbayes._engines.runtime.record import Record
-from postbayes._errors import listing, plural
+from postbayes._errors import listing
 from postbayes._models.mixed.marginal import Marginal
 from postbayes._models.mixed.model import Mixed, linked_sets
 from postbayes._models.mixed.quadrature import Quadrature
@@ -162,8 +162,6 @@ def calibrate(marginal: Marginal, phi: np.ndarray, design: Units, rule: Sandwich
         calibrated[:, :count] = _draw_coefficients(model, derivatives, phi, clusters.units, rule, run)
     method = "HC0" if rule.correction == "HC0" else "CR2"
     run.record.choose(calibration=f"sandwich ({method}, by {clusters.name})")
-    if design.cluster is None:
-        run.record.choose(design=plural(clusters.units.count, "group"))
     return calibrated
 
 
