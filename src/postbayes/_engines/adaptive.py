@@ -150,6 +150,7 @@ class Sampler:
         flexible[:] = np.sinh(flexible.clip(-20, 20))
         return self._centre + moves, log_jacobian
 
+    @np.errstate(all="ignore")
     def _propose(self, count: int, tick: Tick | None) -> tuple[np.ndarray, np.ndarray]:
         """The log weights of new proposals, and their vectors. They join the pilot points."""
         white = self._proposal.draw(self._rng, count)

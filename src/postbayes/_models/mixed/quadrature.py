@@ -30,11 +30,11 @@ MAX_DISTORTION = 0.05
 _ORDERS = (1, 3, 5, 7, 10, 15, 22, 32, 48, 72)
 _MAX_NODES = 125
 
-_FINE, _COARSE = 1e-5, 0.2
-"""Searches for û end with a step of so many sds: the first for derivatives and one node, and the second otherwise."""
+_FINE, _FAIR, _COARSE = 1e-5, 0.02, 0.2
+"""Searches for û end with a step of so many sds: for derivatives, for one node, and for more."""
 
 _MAX_NEWTON_STEPS = 60
-_PROPOSAL_DF = 10
+_PROPOSAL_DF = 7
 _UNMOVED = 0.003
 """Metropolis steps for the effects go on until about this share of them would still be at their first proposal."""
 
@@ -103,7 +103,7 @@ class Quadrature(Integral):
 
         @cache
         def losses(order: int) -> np.ndarray:
-            return replace(self, order=order, is_smooth=order == 1).unit_losses(points).sum(axis=1)
+            return replace(self, order=order, is_smooth=False).unit_losses(points).sum(axis=1)
 
         for order, *finer in zip(_ORDERS, _ORDERS[1:], _ORDERS[2:], strict=False):
             if order**size > _MAX_NODES:
@@ -111,7 +111,7 @@ class Quadrature(Integral):
             errors = [losses(order) - losses(other) for other in finer if other**size <= 5 * _MAX_NODES]
             distortion = float(np.max([np.sqrt(np.cov(error, aweights=weights, ddof=0)) for error in errors]))
             if distortion <= MAX_DISTORTION:
-                return replace(self, order=order, is_smooth=order == 1), distortion
+                return replace(self, order=order, is_smooth=False), distortion
         return None
 
     def unit_losses(self, points: Points, offsets: np.ndarray | None = None) -> np.ndarray:
@@ -127,8 +127,11 @@ class Quadrature(Integral):
 
     def unit_hessians(self, point: Points) -> np.ndarray:
         """By Louis's (1982) identity: the mean Hessian given the effects, less the variance of the score."""
-        if self.order < _moderate_order(self._factor):  # One node would show no variance.
-            return replace(self, order=_moderate_order(self._factor)).unit_hessians(point)
+        least = {1: 22, 2: 10, 3: 5}.get(
+            self._factor.size, 3
+        )  # A variance needs more nodes than a total does.
+        if self.order < least:
+            return replace(self, order=least).unit_hessians(point)
         x, conditional, by_group = self.model.x, self._conditional(point), self._by_group
         shares = softmax(self._log_terms(conditional)[:, 0], axis=0)
         mean_second, scores = np.zeros(len(x)), []
@@ -142,7 +145,7 @@ class Quadrature(Integral):
         return hessians - np.einsum("kga,kgb->gab", scores, scores)
 
     def draw_effects(self, points: Points, rng: np.random.Generator, tick: Tick | None = None) -> Effects:
-        coarse = replace(self, is_smooth=False)
+        coarse = replace(self, order=_moderate_order(self._factor), is_smooth=False)
         return fill_effects(self.model, coarse._metropolis, points, len(self.model.x), rng, tick)
 
     @property
@@ -185,7 +188,9 @@ class Quadrature(Integral):
         self, points: Points, fixed: np.ndarray, start: np.ndarray | None
     ) -> tuple[np.ndarray, np.ndarray]:
         """û and L, by Newton's method for all groups at once. A step that overshoots is halved."""
-        group, tolerance = self._factor, _FINE if self.is_smooth else _COARSE
+        group, tolerance = self._factor, _FAIR if self.order == 1 else _COARSE
+        if self.is_smooth:
+            tolerance = _FINE
         size, shape = group.size, (group.count, len(points))
         effects = np.zeros((size, len(points), group.count)) if start is None else start
         precision = group.prior(points.roots[0])[0]
@@ -241,8 +246,8 @@ class Quadrature(Integral):
             effects = np.where(is_accepted, proposed, effects)
             log_weight = np.where(is_accepted, new_log_weight, log_weight)
             rejected += 1 - is_accepted.mean()
-            # The groups that their proposals suit worst reject about twice as often as the average.
-            if (2 * rejected / steps) ** (steps + 1) < _UNMOVED:
+            # The groups that their proposals suit worst reject about three times as often as the average.
+            if min(3 * rejected / steps, 0.8) ** (steps + 1) < _UNMOVED:
                 break
         return [effects]
 

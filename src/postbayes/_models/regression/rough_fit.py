@@ -184,7 +184,7 @@ def fit_roughly(
         fit = _Fit(known, response.values - sample.x @ known, response.spread)
         candidates = known[None] / response.spread
     if sample.groups:
-        fit = _fit_groups(sample, response, fit)
+        fit = _refit_within_groups(sample, response, _fit_groups(sample, response, fit))
 
     count = sample.weights.sum()
     lost_degrees_factor = np.sqrt(max(count - 1, 1) / max(count - size, 1))
@@ -353,6 +353,31 @@ def _fit_groups(sample: Sample, response: _Linearised, fit: _Fit) -> _Fit:
             coefficients = coefficients + step / max(1, np.abs(x @ step).max() / 2)
     residuals = response.values - x @ coefficients - fitted.sum(axis=0)
     return _Fit(coefficients, residuals, fit.unit, tuple(groups), float(variances.sum()))
+
+
+def _refit_within_groups(sample: Sample, response: _Linearised, fit: _Fit) -> _Fit:
+    """Fit the coefficients again to what the effects leave, for as long as that shrinks the residuals by much.
+
+    Effects that are far larger than the noise spoil the first coefficients, whose errors would then pass for noise.
+    """
+    x, weights = sample.x, sample.weights
+    if sample.family.has_fixed_unit(sample.link) or not x.size:
+        return fit
+    for _ in range(_SWEEPS):
+        scale, within = scales.spread(fit.residuals, weights), x.copy()
+        if not 1e-7 * fit.unit < scale < 0.5 * response.spread:
+            break
+        for term, group in zip(sample.groups, fit.groups, strict=True):
+            covariance = np.linalg.inv(group.information.T + np.diag(group.sd**-2.0))
+            within -= np.einsum("ni,nip->np", term.z, (covariance @ group.overlap.T)[term.codes])
+        cauchy = weights / (1 + (fit.residuals / (2.4 * scale)) ** 2)
+        # The ridge holds the coefficients that do not vary within the groups.
+        ridge = Penalty(np.zeros(x.shape[1]), 1e-3 * x.T * cauchy @ x)
+        step = least_squares(within, fit.residuals, cauchy, ridge)
+        if scales.spread(fit.residuals - within @ step, weights) > 0.8 * scale:
+            break
+        fit = _fit_groups(sample, response, fit._replace(coefficients=fit.coefficients + step))
+    return fit
 
 
 def _fisher_scoring_rows(sample: Sample, eta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

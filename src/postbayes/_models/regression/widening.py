@@ -302,7 +302,8 @@ def _noise_scales(
         # The robust scale is far below the sd under a long tail, and far above it if nearly all responses are equal.
         sd = np.sqrt(np.average(residuals**2, weights=weights))
         is_exact_fit = sd < 1e-4 * needed[0]
-        if not is_exact_fit and abs(np.log2(sd / needed[0])) > 1:
+        holds_effects = bool(sample.groups) and sd > needed[0]
+        if not (is_exact_fit or holds_effects) and abs(np.log2(sd / needed[0])) > 1:
             needed[0] = sd
     if sample.link == "identity":
         columns = [(term.codes, z) for term in sample.groups for z in term.z.T]

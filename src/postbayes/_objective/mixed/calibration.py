@@ -36,7 +36,9 @@ _LARGEST_SHARE = 0.5
 _LARGEST_ERROR = 2.0
 """The rows do not determine log odds or a log rate whose standard error is larger, as under separation."""
 
-_MAX_FLAT_SHARE = 0.01
+_MAX_FLAT_SHARE = 0.25
+"""A coefficient is the prior's if more of its variance than this lies along such directions."""
+
 _WIDEST_LOG_SD = 0.5
 """A variance parameter whose posterior is wider than this on its log scale may be 0, where no sandwich holds."""
 
@@ -312,7 +314,7 @@ def _without_flat_directions(model: Mixed, hessian: np.ndarray) -> tuple[np.ndar
     information = np.abs(information) + 1e-12 * np.abs(information).max()
     duals = np.linalg.pinv(directions)
     null = axes[:, is_null]
-    hessian = duals.T * information @ duals + np.diag(hessian).mean() * null @ null.T
+    hessian = duals.T * information @ duals + 1e-6 * np.diag(hessian).mean() * null @ null.T
     return hessian, np.hstack([null, directions[:, is_flat]])
 
 

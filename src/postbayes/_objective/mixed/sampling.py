@@ -133,9 +133,10 @@ def _draw_marginally(model: Mixed, run: Run) -> MixedDraws | None:
         if checked is None or (sampler.efficiency < _LEAST_EFFICIENCY and not insists):
             return None
         sampler.evaluate, distortion = checked
+        wanted = np.clip(1.1 * run.enough, 0.27 * run.draws, 0.5 * run.draws)
         for effort in (1, 2, 4):
             draws = _diagnosed(model, sampler.sample(sampling.chain_length(run.draws), run.progress, effort))
-            if draws.mixes_well(1.01) and draws.least_ess >= 0.27 * len(draws.theta):
+            if draws.mixes_well(1.01) and draws.least_ess >= wanted:
                 break
     if not (insists or draws.mixes_well(1.01)):
         return None
