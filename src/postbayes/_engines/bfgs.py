@@ -13,7 +13,6 @@ import numpy as np
 Evaluate = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
 """Takes the positions of the functions that are still being searched and their points; gives values and gradients."""
 
-_SHORT_STEP = 1e-3
 _LONGEST_FIRST_MOVE = 6.0
 _MAX_TRIALS = 30
 
@@ -27,7 +26,13 @@ class Maxima(NamedTuple):
 
 
 def maximise(
-    evaluate: Evaluate, starts: np.ndarray, *, smooth: bool, atol: float = 1e-9, rtol: float = 0.0
+    evaluate: Evaluate,
+    starts: np.ndarray,
+    *,
+    smooth: bool,
+    last_step: float = 1e-3,
+    atol: float = 1e-9,
+    rtol: float = 0.0,
 ) -> Maxima:
     """Maximise each function from its start. The first step is the gradient, so it is best to whiten the functions.
 
@@ -36,6 +41,7 @@ def maximise(
         starts: Shaped (functions, coordinates).
         smooth: If so, a search ends on a short step. At a kink steps are short anyway, so otherwise it ends once
             a step promises no more than `atol + rtol * abs(value)`.
+        last_step: The length below which a step is short.
         atol: The absolute tolerance on that gain.
         rtol: The relative one.
     """
@@ -47,7 +53,7 @@ def maximise(
         searches = _Searches.start(starts, value, gradient).take(np.isfinite(value + gradient.sum(axis=1)))
         for rounds in range(max_rounds):
             if smooth:
-                has_converged = np.vecdot(searches.step, searches.step) < _SHORT_STEP**2
+                has_converged = np.vecdot(searches.step, searches.step) < last_step**2
             else:
                 # The last digits can take very long where many kinks meet, so the tolerance grows in the end.
                 slack = 1e3 ** max(0, 2 * rounds / max_rounds - 1)

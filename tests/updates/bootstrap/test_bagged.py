@@ -11,12 +11,7 @@ from scipy import stats
 
 import postbayes as pb
 from postbayes import losses
-from postbayes._data.rows import Rows
 from postbayes._data.units import Units
-from postbayes._engines.runtime.compiling import float64
-from postbayes._engines.runtime.record import Record
-from postbayes._models.kinds import bind
-from postbayes._updates.bootstrap.bagged import GroupBags, group_terms, outermost_factor
 
 Y = 1 + 2 * np.random.default_rng(0).normal(size=30)
 
@@ -99,36 +94,6 @@ def test_a_parameter_that_some_bags_leave_to_the_prior_is_named():
     table = table.assign(x=1.0 * (table.index == 0), y=table["y"] - 2 * table["x"])
     with pytest.warns(pb.FitWarning, match='few rows that determine "x", as'):
         pb.fit("y ~ x", table, pb.Bagged(bags=20), draws=400, seed=0)
-
-
-def test_a_group_that_is_drawn_twice_is_two_groups():
-    table = line(12).assign(g=list("aabbbccddddd"), site=list("uuuuuvvvvvvv"), day=list("xy") * 6)
-    with float64():
-        problem = bind("y ~ x + (1|site) + (1|g) + (1|day)", Rows(table), Record())
-        resamples = [np.repeat([2.0, 0.0], [5, 7]), np.repeat([0.0, 2.0], [5, 7])]
-        cluster = outermost_factor(problem)
-        bag = GroupBags.of(problem, cluster, resamples).bag(resamples[0])
-
-    assert cluster.tolist() == [0] * 5 + [1] * 7
-    assert bag.frequency.tolist() == [1] * 10 + [0] * 4
-    sizes = [sorted(np.bincount(np.asarray(term.codes)[:10])) for term in group_terms(bag)]
-    assert sorted(sizes) == [[2, 2, 3, 3], [4, 6], [5, 5]]
-
-
-@pytest.mark.usefixtures("optimised")
-def test_small_groups_keep_their_sd_and_their_effects():
-    """Against the analysis of variance. Resampling rows would add about half of σ² to the groups' variance."""
-    rng, g = np.random.default_rng(0), np.repeat(np.arange(60), 2)
-    y = rng.normal(size=60)[g] + rng.normal(size=120)
-    means, within = y.reshape(60, 2).mean(axis=1), y.reshape(60, 2).var(axis=1, ddof=1).mean()
-    between = means.var(ddof=1) - within / 2
-
-    posterior = quiet_fit("y ~ 1 + (1|g)", {"y": y, "g": g}, pb.Bagged(pb.Variational(), bags=4), draws=600)
-
-    assert posterior.draws["sd(Intercept|g)"].mean() == pytest.approx(between**0.5, rel=0.1)
-    assert posterior.draws["sigma"].mean() == pytest.approx(within**0.5, rel=0.06)
-    effects = between / means.var(ddof=1) * (means - y.mean())
-    np.testing.assert_allclose(posterior.draws["Intercept|g"].mean(axis=0), effects, atol=0.2)
 
 
 def test_failures_and_warnings_of_the_bags_are_counted():

@@ -141,8 +141,6 @@ def test_causes_of_a_missing_spread_are_named():
     assert list(lone.info["no_interval"]) == ["x"]
     with pytest.raises(pb.Error, match='"z"'):
         quiet_fit("y ~ x + z", LINE.assign(z=1.0), pb.Bootstrap())
-    with pytest.raises(pb.ModelError, match="cluster="):
-        pb.fit("Reaction ~ Days + (1|Subject)", pb.datasets.load("sleepstudy"), pb.Bootstrap())
 
 
 def test_the_result_repeats_predicts_and_is_saved(tmp_path, compilations):

@@ -7,30 +7,27 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
 
-import jax
 import numpy as np
 import pandas as pd
 
 from postbayes._data.design_limits import ANY_DESIGN, DesignLimit
-from postbayes._data.side_columns import is_nested
 from postbayes._data.units import Units
 from postbayes._engines.run import Run
-from postbayes._engines.runtime.compiling import on_device
 from postbayes._engines.runtime.parallel import on_workers
 from postbayes._engines.runtime.progress import Progress
 from postbayes._engines.runtime.record import Record
-from postbayes._errors import DataError, FitError, ModelError, listing
-from postbayes._models import minibatches
-from postbayes._models.compiled import CompiledModel
+from postbayes._errors import DataError, FitError, ModelError, listing, plural
+from postbayes._models.mixed.model import has_group_terms
 from postbayes._models.model import Capability, Model
 from postbayes._models.prediction import DrawsOnly
 from postbayes._models.problem import Problem
-from postbayes._models.regression.linear import Group, Linear
 from postbayes._objective.objective import has_useful_mode
 from postbayes._objective.task import refuse_unassigned
 from postbayes._objective.values import flatten_values, named_values
 from postbayes._updates.base import Fitted, Need, Outcome, Requirements, Update
+from postbayes._updates.bootstrap import group_bags
 from postbayes._updates.bootstrap.dirichlet import count_units
+from postbayes._updates.bootstrap.mixed_errors import MixedErrors
 from postbayes._updates.bootstrap.model_errors import widen_model_draws
 from postbayes._updates.bootstrap.widening import FEWEST_DRAWS, Errors, Widening
 from postbayes._updates.gibbs import Bayes
@@ -41,8 +38,8 @@ _MIN_DRAWS = 1000
 
 _NUMBERS_AND_NAMES = re.compile(r'[-+\d.,%]+|"[^"]*"|\band\b|\s')
 
-_Refit = Callable[[np.ndarray, Run], Outcome]
-"""Fits the rows with these frequencies."""
+_Refit = Callable[[np.ndarray, Run], tuple[Outcome, np.ndarray | None]]
+"""Fits the rows with these frequencies. It gives the unconstrained draws too, if there is a model."""
 
 
 @dataclass(frozen=True)
@@ -149,19 +146,18 @@ class Bagged(Update):
                 "With group effects or other latent values, the bags must hold whole groups, so they cannot follow "
                 "time, strata or two cluster columns. Leave the group term out, and pass the group as cluster."
             )
-        units, has_groups = problem.units, bool(group_terms(problem))
-        if has_groups and not units.is_clustered:
-            units = replace(units, cluster=outermost_factor(problem))
-        if len(problem.index):
-            count_units(units)
         if run.draws < self.bags:
             raise ModelError(
                 f"{run.draws} draws cannot come from {self.bags} bags. Ask for more, or fewer bags."
             )
-
         # The fit to all the rows gives the rate and the rows' weights. The bags allow for the design, so every
         # fit is of independent rows, whose sampling weights only scale their losses.
         independent = replace(problem, units=replace(problem.units.independent(), is_weighted=False))
+        if has_group_terms(problem):
+            return self._run_on_groups(problem, independent, run)
+        units = problem.units
+        if len(problem.index):
+            count_units(units)
         whole = self.update._run(independent, self._inner_run(run))
         if whole.on_rows is None:
             resamples = units.balanced_resamples(self.bags, self.size, run.rng.spawn(1)[0])
@@ -176,18 +172,12 @@ class Bagged(Update):
         if not units.arguments:
             units = scored.units
         elif len(scored.index) != len(units.index):
-            raise ModelError("Groups and designs such as cluster need a loss with one value for each row.")
+            raise ModelError("Designs such as cluster need a loss with one value for each row.")
         count = count_units(units)
         resamples = units.balanced_resamples(self.bags, self.size, run.rng.spawn(1)[0])
         refit = partial(_refit, self.update, independent)
-        are_halves = problem.has_latent_values and not has_groups and self.size is None
-        if has_groups:
-            resamples = list(resamples)
-            group_bags = GroupBags.of(independent, units.codes, resamples)
-            refit = partial(group_bags.refit, self.update, whole.on_rows)
-            noun = "clusters" if problem.units.is_clustered else "groups"
-            run.record.note(f"The bags hold whole {noun}, drawn from the {count:,} that there are.")
-        elif are_halves:
+        are_halves = problem.has_latent_values and self.size is None
+        if are_halves:
             resamples = units.halves(self.bags, run.rng.spawn(1)[0])
             run.record.note(
                 "Repeated rows would inflate the spread of the model's effects, so each bag is a random half of the "
@@ -228,6 +218,34 @@ class Bagged(Update):
         _withhold_if_narrow(outcome, bags, units, run.record)
         return outcome
 
+    def _run_on_groups(self, problem: Problem, independent: Problem, run: Run) -> Outcome:
+        """The route for a regression with group terms."""
+        record, design = run.record, run.record.choices.get("design")
+        units, clusters = group_bags.resampled_units(problem, record)
+        count = count_units(units)
+        size = self.size or count
+        # Each pooled draw may take its effects from one of this fit's.
+        whole = self.update._run(independent, replace(self._inner_run(run), draws=max(_MIN_DRAWS, run.draws)))
+        if whole.fitted and len(whole.fitted.task.problem.index) != len(problem.index):
+            raise ModelError("Group terms need a loss with one value for each row.")
+        record.choose(design=design or plural(count, "group"))
+
+        resamples = list(units.balanced_resamples(self.bags, self.size, run.rng.spawn(1)[0]))
+        refit = partial(group_bags.GroupBags.of(independent, units.codes, resamples).refit, self.update)
+        bags = self._fit_bags(refit, resamples, run)
+        pooled, phi = _pool(whole, bags, run)
+        assert phi is not None
+        names, values = flatten_values({name: whole.draws[name] for name in pooled.draws}, {})
+        _check_absent_rows(names, values.var(axis=0) * max(1, count / size), bags, record)
+        if self.update._is_bayes:
+            _report_mismatch(names, bags, count, record, are_halves=False)
+        if clusters and whole.without_effects and size <= count and len(phi) >= FEWEST_DRAWS:
+            errors = MixedErrors.of(whole.without_effects.ordinary, problem.units, run).with_prior()
+            widening = Widening(clusters.units, errors.model.coordinates.names.tolist(), record)
+            phi = errors.widen_coefficients(phi, widening)
+        outcome = group_bags.with_effects(whole, phi, run, is_calibrated=size <= count)
+        return replace(outcome, chains=1, diagnostics=pooled.diagnostics)
+
     def _draws_kept(self, run: Run) -> int:
         """How many draws each bag keeps: enough even if nearly half of the bags fail."""
         return 2 * math.ceil(run.draws / self.bags)
@@ -244,10 +262,10 @@ class Bagged(Update):
             frequency, rng = job
             bag_run = replace(inner, rng=rng, progress=Progress(False), record=Record())
             try:
-                outcome = refit(frequency, bag_run)
+                outcome, theta = refit(frequency, bag_run)
             except (DataError, FitError) as error:
                 return str(error)
-            return _summarise(outcome, kept, bag_run.record.warnings)
+            return _summarise(outcome, theta, kept, bag_run.record.warnings)
 
         bags, errors = [], []
         jobs = zip(resamples, run.rng.spawn(self.bags), strict=True)
@@ -269,18 +287,21 @@ class Bagged(Update):
         return sorted(bags, key=lambda bag: bag.mean[0])
 
 
-def _refit(update: Update, problem: Problem, frequency: np.ndarray, run: Run) -> Outcome:
+def _refit(
+    update: Update, problem: Problem, frequency: np.ndarray, run: Run
+) -> tuple[Outcome, np.ndarray | None]:
     """Fit a bag by its rows' frequencies. The rows keep their shape, so nothing is compiled anew."""
-    return update._run(problem.with_frequency(frequency), run)
+    outcome = update._run(problem.with_frequency(frequency), run)
+    return outcome, outcome.on_rows.reported if outcome.on_rows else None
 
 
-def _summarise(outcome: Outcome, count: int, warnings: list[str]) -> _Bag:
+def _summarise(outcome: Outcome, theta: np.ndarray | None, count: int, warnings: list[str]) -> _Bag:
     values = flatten_values(outcome.draws, {})[1]
     kept = _evenly_spaced(len(values), count)
     diagnostics = outcome.diagnostics
     return _Bag(
         draws={name: draws[kept] for name, draws in outcome.draws.items()},
-        theta=outcome.on_rows.reported[kept] if outcome.on_rows else None,
+        theta=None if theta is None else theta[kept],
         mean=values.mean(axis=0),
         variance=values.var(axis=0),
         r_hat=float(np.fmax.reduce(diagnostics["r_hat"].to_numpy(float)))
@@ -416,147 +437,3 @@ def _withhold_if_narrow(outcome: Outcome, bags: list[_Bag], units: Units, record
     if len(values) >= FEWEST_DRAWS:
         errors = Errors.of_draws(np.array([bag.mean for bag in bags]), units).seen_in(values)
         Widening(units, names, record, widens=False).choose(errors, values)
-
-
-# Bags of whole groups.
-
-
-def group_terms(problem: Problem) -> tuple[Group, ...]:
-    """A formula's group terms. Any other model has none."""
-    linear = Linear.of(problem.model)
-    return () if linear is None else linear.groups
-
-
-def outermost_factor(problem: Problem) -> np.ndarray:
-    """Each row's level of the factor to resample, which is nested in no other.
-
-    Of crossed factors it is the one with the most levels. That leaves the others' groups large, so that repeated
-    rows matter least to them.
-    """
-    factors = [np.asarray(term.codes) for term in group_terms(problem)]
-    outer = [
-        codes
-        for codes in factors
-        if not any(is_nested(codes, other) and not is_nested(other, codes) for other in factors)
-    ]
-    return max(outer, key=np.max)
-
-
-@dataclass(frozen=True)
-class GroupBags:
-    """Makes and fits the bags of a regression with group terms. All are padded to one shape, and share compiled code.
-
-    Repeating a row makes its noise look like an effect of its group, which inflates the group sds. So whole groups
-    are drawn, and one that is drawn twice becomes two groups, each with effects of its own.
-
-    Attributes:
-        problem: The regression on all its rows.
-        rows: The length of the longest bag.
-        levels: The most levels in any bag, for each term whose groups lie within the clusters, by its position.
-    """
-
-    problem: Problem
-    rows: int
-    levels: dict[int, int]
-
-    @classmethod
-    def of(cls, problem: Problem, cluster: np.ndarray, resamples: Sequence[np.ndarray]) -> "GroupBags":
-        """Get ready for the bags in which the rows have these frequencies."""
-        repeats = [_repeats(problem, frequency) for frequency in resamples]
-        levels = {}
-        for position, term in enumerate(group_terms(problem)):
-            codes = np.asarray(term.codes)
-            if is_nested(codes, cluster):
-                first_rows = np.unique(codes, return_index=True)[1]
-                levels[position] = max(int(counts[first_rows].sum()) for counts in repeats)
-        return cls(problem, max(int(counts.sum()) for counts in repeats), levels)
-
-    def refit(self, update: Update, whole: Fitted, frequency: np.ndarray, run: Run) -> Outcome:
-        """Fit a bag, and give its draws effects for the table's own groups in place of the bag's.
-
-        An effect's coordinate is its distance from its conditional mean, given its group's rows and the other
-        parameters. So that of the `whole` fit, beside the bag's parameters, is a draw of the effect given those.
-        """
-        outcome = update._run(self.bag(frequency), run)
-        fitted, problem = outcome.on_rows, whole.task.problem
-        assert fitted is not None
-        theta = np.resize(run.rng.permutation(whole.theta), (len(fitted.theta), problem.model.size))
-        theta = self._copy_shared(fitted.task.problem.model, fitted.theta, problem.model, theta)
-        return replace(
-            outcome, draws=named_values(problem, theta), fitted=replace(whole, theta=theta, with_tails=None)
-        )
-
-    def bag(self, frequency: np.ndarray) -> Problem:
-        """The problem of the bag in which the rows have these frequencies."""
-        problem, pilot = self.problem, self.problem.pilot
-        assert pilot is not None
-        drawn = np.repeat(np.arange(frequency.size), _repeats(problem, frequency))
-        copy_number = np.arange(drawn.size) - np.searchsorted(drawn, drawn)
-        rows, copy_number = np.resize(drawn, self.rows), np.resize(copy_number, self.rows)
-        is_padding = np.arange(self.rows) >= drawn.size
-
-        # NumPy's arrays can be indexed without compiling anything.
-        on_host = jax.tree.map(
-            lambda leaf: np.asarray(leaf) if isinstance(leaf, jax.Array) else leaf, problem.model
-        )
-        model = self._with_copies_as_levels(minibatches.take_rows(on_host, rows), copy_number)  # pyright: ignore
-
-        def in_bag(start: np.ndarray) -> np.ndarray:
-            return self._copy_shared(problem.model, start[None], model, np.zeros((1, model.size)))[0]
-
-        names = problem.model.split(np.array(problem.parameters.coordinates))
-        for name in self._resampled:
-            names[name] = np.full(dict(model.layout)[name], "a group's effect")
-        coordinates = [label for name, _ in model.layout for label in names[name].ravel().tolist()]
-        others = pilot.other_starts
-        pilot = replace(
-            pilot, start=in_bag(pilot.start), other_starts=lambda count: [*map(in_bag, others(count))]
-        )
-        return replace(
-            problem,
-            model=replace(model, function=on_device(model.function)),
-            parameters=replace(problem.parameters, coordinates=coordinates, labels={}),
-            data=problem.data.take(rows),
-            units=problem.units.take(rows).with_frequency(np.where(is_padding, 0, problem.frequency[rows])),
-            pilot=pilot,
-        )
-
-    @property
-    def _resampled(self) -> dict[str, int]:
-        """The blocks of effects that differ between the bags, with their numbers of levels."""
-        return {f"group{position}.effects": count for position, count in self.levels.items()}
-
-    def _copy_shared(
-        self, source: CompiledModel, source_theta: np.ndarray, target: CompiledModel, target_theta: np.ndarray
-    ) -> np.ndarray:
-        """The target model's points, with all but the resampled effects taken from the source model's."""
-        source_index, target_index = (model.split(np.arange(model.size)) for model in (source, target))
-        theta = target_theta.copy()
-        for name in source_index.keys() - self._resampled.keys():
-            theta[:, target_index[name].ravel()] = source_theta[:, source_index[name].ravel()]
-        return theta
-
-    def _with_copies_as_levels(self, model: CompiledModel, copy_number: np.ndarray) -> CompiledModel:
-        """The model in which each copy of a group is a level. The levels that pad it have no rows."""
-        linear = Linear.of(model)
-        assert linear is not None
-        groups = list(linear.groups)
-        for position, count in self.levels.items():
-            term = groups[position]
-            pairs, codes = np.unique(np.column_stack([term.codes, copy_number]), axis=0, return_inverse=True)
-            originals, is_real = np.resize(pairs[:, 0], count), np.arange(count) < len(pairs)
-            by_level = {
-                name: getattr(term, name)[..., originals] * is_real
-                for name in ("information", "pull", "overlap")
-            }
-            groups[position] = replace(term, codes=codes.ravel().astype(term.codes.dtype), **by_level)
-        layout = tuple(
-            (name, (self._resampled[name], *shape[1:]) if name in self._resampled else shape)
-            for name, shape in model.layout
-        )
-        return CompiledModel(replace(linear, groups=tuple(groups)), layout, model.fixed)
-
-
-def _repeats(problem: Problem, frequency: np.ndarray) -> np.ndarray:
-    """How often each row's cluster was drawn, in a bag with these frequencies."""
-    return np.round(frequency / np.maximum(problem.frequency, 1)).astype(int)

@@ -12,6 +12,7 @@ from postbayes._engines import modes
 from postbayes._engines.run import Run
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import DataError, ModelError
+from postbayes._models.mixed.model import has_group_terms
 from postbayes._models.model import Capability
 from postbayes._models.problem import Problem
 from postbayes._objective import pilots, propriety
@@ -19,7 +20,7 @@ from postbayes._objective.effects import fit_effects
 from postbayes._objective.task import Task, prepare, refuse_unassigned
 from postbayes._objective.values import jacobian_to_user
 from postbayes._updates.base import Fitted, Need, Outcome, Requirements, Update, outcome_of
-from postbayes._updates.bootstrap import bare, model_errors
+from postbayes._updates.bootstrap import bare, mixed, model_errors
 from postbayes._updates.bootstrap.dirichlet import Scheme, Solver, Weighting, count_units, sample
 from postbayes._updates.bootstrap.solvers import QuasiNewton, Simplex, solver_for
 from postbayes._updates.bootstrap.weighted_objective import WeightedObjective
@@ -42,6 +43,9 @@ class Bootstrap(Update):
     design. In large samples the spread is the sandwich's, whether or not the model is right. Where few rows or
     clusters inform a quantity, its draws are widened to Student's interval. With no model,
     `fit(None, y, Bootstrap())` gives draws of the `mean` and the `sd`.
+
+    With group terms the effects are integrated out, and each top-level group gets one weight. The sds, correlations
+    and noise then keep their prior. That route takes only the log loss, and no setting but `widen`.
 
     Attributes:
         loss: Any of `losses` that has a value for each row.
@@ -157,6 +161,8 @@ class Bootstrap(Update):
         scheme, loss = self._scheme(), self.loss
         if not problem.has_parameters:
             return bare.bootstrap(loss if self.statistic is None else self.statistic, problem, scheme, run)
+        if has_group_terms(problem):
+            return mixed.bootstrap(loss, problem, scheme, run)
         _check_model(problem)
         run.progress.stage("Finding a start")
         task = choose_power(problem, loss, 1.0, run) if loss._power_rule else prepare(problem, loss, run)
@@ -182,8 +188,8 @@ def _check_model(problem: Problem) -> None:
     refuse_unassigned(problem)
     if problem.has_latent_values:
         raise ModelError(
-            "Bootstrap minimises, and the joint minimum over group effects and their sds lies far from the "
-            "posterior. Use Bagged(), or leave the group term out and pass the group as cluster=."
+            "Bootstrap minimises, and the joint minimum over latent values and their sds lies far from the "
+            "posterior. Use Bagged(), or write the model as a formula with group terms."
         )
     if problem.model.size > modes.MAX_COORDINATES:
         raise ModelError(

@@ -29,8 +29,8 @@ FEWEST_DRAWS = 40
 """Fewer draws do not show where a 95% interval ends, and are left as they are."""
 
 _Z = ndtri(0.975)
-_MIN_COVERAGE = 0.9
-_GOOD_COVERAGE = 0.93
+MIN_COVERAGE = 0.9
+GOOD_COVERAGE = 0.93
 _GOOD_DESIGN_COVERAGE = 0.943
 """The sandwich itself covers a little under 95% in many designs, so there is less to spare."""
 
@@ -167,7 +167,7 @@ class Widening:
         coverage = errors.coverage(draws)
         if not self.widens:
             record.withhold(
-                names[has_interval & (coverage < _MIN_COVERAGE)],
+                names[has_interval & (coverage < MIN_COVERAGE)],
                 "so few rows or clusters inform it that the plain draws are too narrow; Bootstrap() widens them",
             )
             return np.zeros(names.size, dtype=bool)
@@ -178,7 +178,7 @@ class Widening:
                 "Products of weights vary too much, so the draws are scaled to the design's intervals."
             )
             return has_interval
-        is_narrow = has_interval & (coverage < (_GOOD_DESIGN_COVERAGE if units.arguments else _GOOD_COVERAGE))
+        is_narrow = has_interval & (coverage < (_GOOD_DESIGN_COVERAGE if units.arguments else GOOD_COVERAGE))
         if is_narrow.any():
             few = "rows or clusters" if units.period is None else "independent stretches of the data"
             source = "design" if units.arguments else "jackknife"
