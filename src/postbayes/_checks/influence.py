@@ -20,9 +20,11 @@ from postbayes._engines.runtime.parallel import block_size, in_blocks
 from postbayes._engines.target import log_densities
 from postbayes._errors import DataError, ModelError, listing
 from postbayes._models.compiled import Blocks, CompiledModel, State
+from postbayes._models.mixed.model import Mixed
 from postbayes._models.problem import Problem
 from postbayes._models.regression import dummies
 from postbayes._objective.leave_out import centres, thin_draws
+from postbayes._objective.mixed.screening import would_keep
 from postbayes._objective.objective import Objective
 from postbayes._objective.simulation.emulator import underlying_score
 from postbayes._objective.simulation.runs import Simulations
@@ -90,6 +92,8 @@ def influence(posterior: Posterior, values: ArrayLike, *, row: Hashable | None =
         if fitted.band is not None:  # A value outside the band would be set aside, and so has no pull.
             models = [replace(problem.model, function=_Observing(problem.model.function, z)) for z in scored]
             is_kept = np.array([not fitted.band.errors(model)[position] for model in models])
+        elif fitted.outliers is not None:
+            is_kept = would_keep(Mixed.of(problem), position, scored)
         # Replacing a row tilts the posterior by exp(−tilt), which moves a mean by −Cov(θ, tilt).
         tilts = fitted.objective.rate * (
             problem.scale[position] * losses * is_kept - _mean_loss(fitted)[:, None]

@@ -25,6 +25,12 @@ def median(values: np.ndarray, frequency: np.ndarray | None = None) -> float:
     return float(values[order[middle]].mean())
 
 
+def medians_by(codes: np.ndarray, values: np.ndarray, frequency: np.ndarray) -> np.ndarray:
+    """The lower median of the values that have each code. It means nothing for a code without copies."""
+    copies, order = np.bincount(codes, frequency), np.lexsort((values, codes))
+    return values[order[np.searchsorted(np.cumsum(frequency[order]), np.cumsum(copies) - copies / 2)]]
+
+
 def mad(values: np.ndarray, frequency: np.ndarray | None = None) -> float:
     """The median absolute deviation, scaled to estimate a Normal sd. It is 0 if most values are equal."""
     return NORMAL_MAD * median(np.abs(values - median(values, frequency)), frequency)

@@ -214,13 +214,27 @@ def point_to_effects(effects: Sequence[str], place: str = _EFFECTS_IN) -> list[s
 
 
 def remarks(discounted: Discounted | None, info: Info) -> list[str]:
-    """Sentences on the discounted rows and the intervals that are not given, then the notes and the warnings."""
+    """Sentences on the discounted rows and groups and the intervals that are not given, then the notes and warnings."""
     sentences = [] if discounted is None else [_describe_discounted(discounted)]
+    sentences += describe_discounted_groups(info)
     sentences += explain_df(info)
     sentences += explain_missing_intervals(info)
     sentences += [f"Note: {note}" for note in info["notes"]]
     sentences += [f"Warning: {warning}" for warning in info["warnings"]]
     return sentences
+
+
+def describe_discounted_groups(info: Info) -> list[str]:
+    """A sentence for each factor that has discounted groups, if the fit looked for any."""
+    if "discounted_groups" not in info:
+        return []
+    sentences = [
+        f"Discounted {len(labels):,} of {plural(info['groups'][factor], 'group')} of {factor} "
+        f"(weight below {DISCOUNTED}): {_first_labels(list(labels))}"
+        for factor, labels in info["discounted_groups"].items()
+        if labels
+    ]
+    return sentences or ["No group was discounted."]
 
 
 def explain_df(info: Info) -> list[str]:
@@ -281,8 +295,11 @@ def _describe_discounted(discounted: Discounted) -> str:
     count, labels = f"Discounted {discounted} (weight below {DISCOUNTED})", discounted.weights.index
     if labels.empty:
         return f"{count}. The file does not say which."
-    ellipsis = ", …" if len(labels) > _MAX_LINES else ""
-    return f"{count}: {', '.join(map(str, labels[:_MAX_LINES]))}{ellipsis}"
+    return f"{count}: {_first_labels(labels)}"
+
+
+def _first_labels(labels: Sequence[str] | pd.Index) -> str:
+    return ", ".join(map(str, labels[:_MAX_LINES])) + (", …" if len(labels) > _MAX_LINES else "")
 
 
 # HTML

@@ -1,4 +1,4 @@
-"""What a fit records of its group terms: how many groups there are, and the intraclass correlation.
+"""What a fit records of its group terms: how many groups there are, their weights, and the intraclass correlation.
 
 With random intercepts alone, a factor's share of the unexplained variance is sd² / (Σ sd² + the rows' variance). For
 successes, the rows' variance is that of the latent variable whose sign the link describes (Goldstein, Browne and
@@ -7,10 +7,13 @@ Rasbash 2002). With one factor the share is the correlation of two rows of one g
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from postbayes._engines.runtime.record import Record
+from postbayes._errors import ModelError
 from postbayes._models.prediction import RegressionForecaster
 from postbayes._models.regression.families import FAMILIES
 from postbayes._models.regression.linear import sd_names
@@ -36,6 +39,23 @@ def describe_groups(regression: RegressionForecaster | None, outcome: Outcome, r
     total = of_rows[0] + sum(draws[name] ** 2 for name in sds.values())
     shares = {factor: _estimate(draws[name] ** 2 / total) for factor, name in sds.items()}
     record.choose(icc=shares, icc_scale=of_rows[1])
+
+
+def group_weights(regression: RegressionForecaster | None, info: Mapping[str, Any]) -> pd.Series:
+    """`Posterior.group_weights`. A fit records only those that are below 1."""
+    if regression is None or not regression.design.groups:
+        raise ModelError(
+            f"group_weights needs a formula with group terms, such as y ~ x + (1|g), and {info['model']} has none. "
+            "The rows' own are in .weights."
+        )
+    by_factor = {}
+    for term in regression.design.groups:
+        discounted = info.get("discounted_groups", {}).get(term.factor, {})
+        weights = [discounted.get(level, 1.0) for level in term.levels]
+        by_factor[term.factor] = pd.Series(weights, pd.Index(term.levels, name=term.factor), name="weight")
+    if len(by_factor) == 1:
+        return next(iter(by_factor.values()))
+    return pd.concat(by_factor, names=["factor", "level"])
 
 
 def _variance_of_rows(

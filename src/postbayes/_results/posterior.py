@@ -15,6 +15,7 @@ from postbayes._engines.runtime.compiling import float64
 from postbayes._errors import FitWarning, ModelError
 from postbayes._models.prediction import Groups, Predictor
 from postbayes._results import display
+from postbayes._results.groups import group_weights
 from postbayes._results.result import Result
 from postbayes._validation import checked_seed, choice, number
 from postbayes.losses._base import Loss
@@ -50,6 +51,19 @@ class Posterior:
         saved without its rows has weights only after `load(path, data=rows)`.
         """
         return self._result.rows.weights().copy()
+
+    @property
+    def group_weights(self) -> pd.Series:
+        """How far each group of a formula's group terms was believed: 1 in full. Below 0.1 it is *discounted*.
+
+        Only `Robust()` discounts groups. One with a small weight is fitted by its own rows, and has next to no say in
+        the group sds or in the coefficients of what is constant within groups. One of weight 0 had all its rows set
+        aside. The index holds the groups' labels as text or, if there are several factors, (factor, level).
+
+        Raises:
+            ModelError: If the model has no group terms.
+        """
+        return group_weights(self._result.regression, self._result.info)
 
     @property
     def rate(self) -> float:

@@ -5,7 +5,7 @@ The updates are public classes, so their methods have a leading underscore altho
 
 import abc
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -19,11 +19,13 @@ from postbayes._engines.run import Run
 from postbayes._engines.runtime.compiling import float64
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import ModelError
+from postbayes._models.mixed.model import Mixed
 from postbayes._models.model import Capability, Model
 from postbayes._models.prediction import Predictor
 from postbayes._models.problem import Labels, Problem
 from postbayes._objective import propriety
 from postbayes._objective.mixed.sampling import MixedDraws
+from postbayes._objective.mixed.screening import Outliers
 from postbayes._objective.objective import Objective, row_weights
 from postbayes._objective.rates.base import Rate
 from postbayes._objective.robust.residuals import Band
@@ -85,6 +87,8 @@ class Fitted:
         band: Outside it a robust fit sets rows aside, if it does so. Their weight in `objective` is 0.
         with_tails: The draws after they were given Student's tails or calibrated by groups, if they were. Those do
             not follow the objective.
+        outliers: What `Robust()` discounted beside group terms. The objective has their rows' weights, but its prior
+            on the effects lacks their groups' extra covariance.
     """
 
     task: Task
@@ -95,11 +99,19 @@ class Fitted:
     is_calibrated: bool = False
     band: Band | None = None
     with_tails: np.ndarray | None = None
+    outliers: Outliers | None = None
 
     @property
     def reported(self) -> np.ndarray:
         """The unconstrained form of the draws that the user gets."""
         return self.theta if self.with_tails is None else self.with_tails
+
+    @cached_property
+    def mixed(self) -> Mixed:
+        """For a log loss with group terms, the model whose posterior `theta` follows."""
+        model = Mixed.of(self.task.problem)
+        model = replace(model, weights=float(self.objective.rate) * model.weights)
+        return model if self.outliers is None else self.outliers.applied_to(model)
 
 
 class WithoutEffects(NamedTuple):

@@ -35,7 +35,7 @@ from postbayes._objective.student_tails import growth_rates, within_support
 from postbayes._objective.task import Task, prepare, refuse_unassigned
 from postbayes._objective.values import named_values
 from postbayes._updates.base import Fitted, Need, Outcome, Requirements, Update, believed_weights, predicts
-from postbayes._updates.mixed import mixed_posterior
+from postbayes._updates.mixed import mixed_posterior, robust_posterior
 from postbayes._updates.powers import choose_power
 from postbayes._validation import number
 from postbayes.losses._base import Loss, check_loss
@@ -188,6 +188,9 @@ class Robust(Update):
     or overdispersed, or there are few rows for each coefficient, that loss would miss the mean. Gross errors are
     then set aside, and `losses.Log()` is fitted to the other rows. Both are calibrated by the sandwich.
 
+    With a formula's group terms it sets gross errors aside, lets outlying groups be fitted by their own rows alone,
+    and is `Calibrated()` on what remains. `Posterior.group_weights` shows those groups.
+
     The beta loss needs a likelihood. So a `Simulator` gets `losses.MMD(normalised=True)` instead, and an
     `Unnormalised` model `losses.Stein()`, or beyond 5,000 rows `losses.ScoreMatching()`.
     """
@@ -206,6 +209,8 @@ class Robust(Update):
     def _run(self, problem: Problem, run: Run) -> Outcome:
         if _has_binary_effects(problem):
             return _gibbs(problem, Beta(), Default(), run)
+        if has_group_terms(problem):
+            return robust_posterior(problem, run)
         if problem.exact is not None:
             return _exact_outcome(problem.exact.condition(run, robust=True), 1.0)
         if not problem.has_density:

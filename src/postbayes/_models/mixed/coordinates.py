@@ -169,6 +169,11 @@ class Coordinates:
         by_factor = [[values[f"group{term}.effects"] for term in terms] for terms in self.terms]
         return [np.moveaxis(np.concatenate(parts, axis=-1), -1, 0) for parts in by_factor]
 
+    def share_term(self, factor: int) -> np.ndarray:
+        """Whether each pair of this factor's columns comes from one group term."""
+        terms = np.repeat(self.terms[factor], self._sizes(self.terms[factor]))
+        return terms[:, None] == terms
+
     def _by_term(self, effects: Effects) -> list[tuple[int, np.ndarray]]:
         return [
             (term, own[columns])

@@ -18,9 +18,9 @@ from postbayes._errors import DataError
 from postbayes._models.regression.families.base import LINKS
 from postbayes._models.regression.panel import Derivatives, Estimate, Panel
 from postbayes._models.regression.profile import Profile
-from postbayes._models.regression.rough_fit import MAX_ROWS
 from postbayes._objective.robust import tails
-from postbayes._objective.robust.residuals import Residuals
+from postbayes._objective.robust.leverage import trust_at, trust_within_levels
+from postbayes._objective.robust.residuals import Residuals, scale_about_zero
 
 _CAUCHY = 2.5
 """A row so many scales from the fit has half the weight."""
@@ -58,10 +58,7 @@ def _screen(profile: Profile) -> Profile:
 
     judged = rows.frequency * is_judged * (trial.set_aside | trial.fitted(trial.core.is_kept))
     believed = rows.frequency * ~is_suspect
-    first_terms = tails.trending_terms(residuals, judged)
-    local = tails.fit_local_scale(
-        residuals, judged if first_terms else judged * ~is_suspect, first_terms, is_eager=True
-    )
+    local = tails.scale_beside_suspects(residuals, judged, is_suspect)
     band = tails.fit_band(residuals, local, believed, judged, int(rows.frequency.sum()))
     is_error = is_suspect & band.excludes(residuals)
     if rows.link == "log" and rows.family.is_discrete:
@@ -72,10 +69,8 @@ def _screen(profile: Profile) -> Profile:
 def _noise_of_levels(rows: Panel, sizes: np.ndarray) -> np.ndarray:
     """The robust scale of each row's level, from the residuals' sizes. It is at least 1, and 1 in a small level."""
     codes = rows.levels.codes[int(np.argmax(rows.levels.sizes))]
-    copies, order = np.bincount(codes, rows.frequency), np.lexsort((sizes, codes))
-    middles = np.searchsorted(np.cumsum(rows.frequency[order]), np.cumsum(copies) - copies / 2)
-    own = scales.NORMAL_MAD * sizes[order[middles]]
-    return np.where(copies > _SMALL_LEVEL, np.maximum(own, 1), 1)[codes]
+    own = scales.NORMAL_MAD * scales.medians_by(codes, sizes, rows.frequency)
+    return np.where(np.bincount(codes, rows.frequency) > _SMALL_LEVEL, np.maximum(own, 1), 1)[codes]
 
 
 def _resemble_errors(trial: Profile, is_error: np.ndarray) -> np.ndarray:
@@ -133,7 +128,7 @@ class RobustFit(NamedTuple):
             while True:
                 gradient, information = derivatives(estimate.eta)
                 z = -gradient / np.sqrt(information) / root_free
-                scale = max(_scale_of(z[is_judged], panel.frequency[is_judged]), least_scale)
+                scale = max(scale_about_zero(z[is_judged], panel.frequency[is_judged]), least_scale)
                 weights = information * trust / (1 + (z / (_CAUCHY * scale)) ** 2)
                 target = estimate.eta - (gradient / information).clip(-reach, reach)
                 last, estimate = estimate, estimate.regress(panel, target, weights)
@@ -148,24 +143,11 @@ class RobustFit(NamedTuple):
         return reweight(start.estimate, panel.quasi_derivatives, float(panel.family.is_discrete), 3.0)
 
 
-def _scale_of(residuals: np.ndarray, frequency: np.ndarray) -> float:
-    """The robust scale of residuals about 0."""
-    sample = residuals[scales.representatives(frequency, 10 * MAX_ROWS)]
-    return max(scales.spread(np.append(sample, -sample)), 1e-150)
-
-
 def _trust_by_predictors(panel: Panel) -> np.ndarray:
-    """Weights that all but leave out the rows which lie far from the rest of their levels in a continuous predictor."""
-    sample = scales.representatives(panel.frequency, MAX_ROWS)
-    x = panel.x[[np.unique(column[sample]).size > 2 for column in panel.x]]
-    weights = np.ones(panel.y.size)
-    for _ in range(3 if len(x) else 0):
-        x = x - panel.levels.sum_of(Demeaning(panel.levels, panel.counts * weights).effects(list(x)))
-        sizes = np.abs(x)
-        typical = np.quantile(sizes[:, sample], 0.8, axis=1, keepdims=True)
-        varies = typical[:, 0] > 1e-8 * sizes.max(axis=1)
-        weights = _trust_at(np.max(sizes[varies] / typical[varies], axis=0, initial=0))
-    return weights
+    def level_means(x: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        return panel.levels.sum_of(Demeaning(panel.levels, panel.counts * weights).effects(list(x)))
+
+    return trust_within_levels(panel.x, panel.frequency, level_means)
 
 
 def _trust_by_other_levels(panel: Panel, estimate: Estimate, linearised: np.ndarray) -> np.ndarray:
@@ -175,7 +157,7 @@ def _trust_by_other_levels(panel: Panel, estimate: Estimate, linearised: np.ndar
     """
     codes, distances = _distances_from_other_levels(panel, estimate, linearised)
     copies = np.bincount(codes, panel.frequency)[codes]
-    trust = np.where(copies <= _SMALL_LEVEL, _trust_at(np.abs(distances)), 1)
+    trust = np.where(copies <= _SMALL_LEVEL, trust_at(np.abs(distances)), 1)
     return trust * copies / np.bincount(codes, panel.frequency * trust)[codes]
 
 
@@ -189,12 +171,7 @@ def _distances_from_other_levels(
     factor = int(np.argmax(panel.levels.sizes))
     own_effects = linearised - estimate.eta + panel.levels.by_factor(estimate.effects)[factor]
     distances = own_effects - scales.median(own_effects, panel.frequency)
-    return panel.levels.codes[factor], distances / _scale_of(distances, panel.frequency)
-
-
-def _trust_at(distances: np.ndarray) -> np.ndarray:
-    """The weight of a row that lies so many scales out. It falls faster than Cauchy's."""
-    return 1 / (1 + np.minimum(distances / _CAUCHY, 1e3) ** 4)
+    return panel.levels.codes[factor], distances / scale_about_zero(distances, panel.frequency)
 
 
 def _residuals(profile: Profile, is_judged: np.ndarray) -> Residuals:
@@ -214,20 +191,15 @@ def _residuals(profile: Profile, is_judged: np.ndarray) -> Residuals:
             is_out, mean, np.maximum(mean - (1 - free) * (rows.values - mean) / free, mean / 4)
         )
         z *= np.sqrt(np.maximum(variance / rows.family.variance(without_row), 1))
-    scale = max(_scale_of(z, rows.frequency * is_informative * is_judged), float(rows.family.is_discrete))
-    z, unknown = z / scale, np.full(z.size, np.nan)
-    return Residuals(
-        theta=profile.coefficients,
-        y=rows.y,
-        below=unknown,
-        above=unknown,
-        discrete=np.full(z.size, rows.family.is_discrete),
-        are_proportions=False,
-        pearson=z,
+    scale = max(
+        scale_about_zero(z, rows.frequency * is_informative * is_judged), float(rows.family.is_discrete)
+    )
+    return Residuals.of_studentised(
+        z / scale,
+        rows.y,
         sd=scale * np.sqrt(variance * (1 if rows.trials is None else rows.trials)),
-        scores=z,
-        least_scores=z,
         predictor=profile.fitted(profile.estimate.eta),
         design=rows.x.T,
         gradients=(profile.fitted(profile.estimate.within) * np.sqrt(information * free) / scale).T,
+        theta=profile.coefficients,
     )

@@ -5,12 +5,15 @@ Instead the inner rows are fitted alone, and the outer ones join if that fit pre
 Hadi and Simonoff 1993).
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
 from postbayes._data import scales
 from postbayes._data.scales import NORMAL_MAD
 from postbayes._engines import modes
 from postbayes._models.problem import Problem
+from postbayes._models.regression.rough_fit import MAX_ROWS
 from postbayes._objective.objective import Objective
 from postbayes._objective.robust.residuals import Band, Residuals
 
@@ -98,6 +101,30 @@ def far_cluster(rows: Residuals, frequency: np.ndarray, distance: np.ndarray) ->
     lower, median, upper = np.quantile(distance[group], [0.25, 0.5, 0.75])
     is_separate = median - edge > 2 * (upper - lower)
     return group & (distance > (edge + median) / 2) if is_separate else no_rows
+
+
+def trust_at(distances: np.ndarray, furthest: float = 2500.0) -> np.ndarray:
+    """The weight of what lies so many scales out, which is a half at 2.5. It falls faster than Cauchy's."""
+    return 1 / (1 + np.square(np.minimum(distances, furthest) / 2.5) ** 2)
+
+
+def trust_within_levels(
+    x: np.ndarray, frequency: np.ndarray, level_means: Callable[[np.ndarray, np.ndarray], np.ndarray]
+) -> np.ndarray:
+    """Weights that all but leave out the rows which lie far from the rest of their levels in a continuous predictor.
+
+    `x` is shaped (columns, rows), and `level_means` gives its fitted values under weights for the rows.
+    """
+    sample = scales.representatives(frequency, MAX_ROWS)
+    x = x[[np.unique(column[sample]).size > 2 for column in x]]
+    weights = np.ones(frequency.size)
+    for _ in range(3 if len(x) else 0):
+        x = x - level_means(x, weights)
+        sizes = np.abs(x)
+        typical = np.quantile(sizes[:, sample], 0.8, axis=1, keepdims=True)
+        varies = typical[:, 0] > 1e-8 * sizes.max(axis=1)
+        weights = trust_at(np.max(sizes[varies] / typical[varies], axis=0, initial=0))
+    return weights
 
 
 def outlyingness(design: np.ndarray, frequency: np.ndarray) -> np.ndarray:

@@ -13,11 +13,13 @@ import numpyro.distributions as dist
 from jax import Array
 from scipy.special import ndtri
 
+from postbayes._data import scales
 from postbayes._engines.runtime.compiling import PyTree, compiled
 from postbayes._models.compiled import CompiledModel, Site
 from postbayes._models.distributions import centre, log_density
 from postbayes._models.distributions.properties import innermost
 from postbayes._models.regression.linear import Linear
+from postbayes._models.regression.rough_fit import MAX_ROWS
 from postbayes._objective.values import tail_areas
 from postbayes.losses._base import by_row
 
@@ -36,6 +38,12 @@ def normal_scores(below: np.ndarray, above: np.ndarray, discrete: np.ndarray) ->
     mass = np.where(discrete, np.maximum(below + above - 1, 0), 0)
     share = np.random.default_rng(0).random(mass.size)
     return _normal_quantiles(below - share * mass, above - (1 - share) * mass)
+
+
+def scale_about_zero(residuals: np.ndarray, frequency: np.ndarray) -> float:
+    """The robust scale of residuals about 0. It is positive."""
+    sample = residuals[scales.representatives(frequency, 10 * MAX_ROWS)]
+    return max(scales.spread(np.append(sample, -sample)), 1e-150)
 
 
 def _normal_quantiles(below: np.ndarray, above: np.ndarray) -> np.ndarray:
@@ -107,6 +115,22 @@ class Residuals:
             design=_finite_or_zero(design),
             gradients=_finite_or_zero(gradients),
         )
+
+    @classmethod
+    def of_studentised(
+        cls,
+        z: np.ndarray,
+        y: np.ndarray,
+        *,
+        sd: np.ndarray,
+        predictor: np.ndarray,
+        design: np.ndarray,
+        gradients: np.ndarray,
+        theta: np.ndarray,
+    ) -> Self:
+        """The residuals of a fit in NumPy, which serve as their own scores and have no tail areas."""
+        unknown, discrete = np.full(z.size, np.nan), np.zeros(z.size, dtype=bool)
+        return cls(theta, y, unknown, unknown, discrete, False, z, sd, z, z, predictor, design, gradients)
 
     @property
     def standardised(self) -> np.ndarray:

@@ -72,6 +72,14 @@ def fit_local_scale(
         chosen.append(int(np.argmax(z)))
 
 
+def scale_beside_suspects(rows: Residuals, frequency: np.ndarray, is_suspect: np.ndarray) -> LocalScale:
+    """The local scale of a fit without its suspects. They inform it only if they follow a trend."""
+    first_terms = trending_terms(rows, frequency)
+    return fit_local_scale(
+        rows, frequency if first_terms else frequency * ~is_suspect, first_terms, is_eager=True
+    )
+
+
 def trending_terms(rows: Residuals, frequency: np.ndarray) -> list[int]:
     """The term, if there is one, with which the residuals grow when the far rows count too (Spearman's test).
 

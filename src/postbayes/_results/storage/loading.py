@@ -19,10 +19,12 @@ from postbayes._engines.run import Run
 from postbayes._engines.runtime.compiling import float64, on_device
 from postbayes._errors import DataError, Error, FitError, FitWarning, ModelError, listing, plural
 from postbayes._models.kinds import as_model, bind
+from postbayes._models.mixed.model import Mixed
 from postbayes._models.model import Model
 from postbayes._models.noise.learning import Noise
 from postbayes._models.prediction import DrawsOnly, Forecaster, Predictor
 from postbayes._objective import pilots
+from postbayes._objective.mixed.screening import GroupOutliers, Outliers, find_outliers
 from postbayes._objective.objective import CurvatureAdjustment, Fence
 from postbayes._objective.robust.reading import gross_errors
 from postbayes._objective.robust.residuals import Band
@@ -351,7 +353,7 @@ class SavedRows(FittedRows):
             with float64():
                 fitted = self._rebuild()
                 self._check_same_fit(fitted)
-            self._verified = fitted
+                self._verified = self._with_outliers(fitted)
         return self._verified
 
     def _missing_arguments(self) -> dict[str, str]:
@@ -405,6 +407,23 @@ class SavedRows(FittedRows):
             name: stored[name] for name in ("is_gibbs", "is_calibrated", "with_tails") if name in stored
         }
         return Fitted(task, objective, stored["theta"], stored["mode"], band=band, **extras)
+
+    def _with_outliers(self, fitted: Fitted) -> Fitted:
+        """The fit with any outliers of a mixed model. A file without rows lacks the errors, which are found anew."""
+        stored, weights = self.contents["fit"].get("screened"), self.contents["weights"]
+        if not stored:
+            return fitted
+        problem = fitted.task.problem
+        model, is_error = Mixed.of(problem), np.zeros(len(problem.index), dtype=bool)
+        if weights is not None:
+            is_error[problem.units.present] = weights.to_numpy() == 0
+        elif stored["errors"]:
+            is_error = find_outliers(model).rows
+        if is_error.sum() != stored["errors"]:
+            raise self._mismatch("Other rows are gross errors")
+        outliers = Outliers(is_error, tuple(GroupOutliers(**own) for own in stored["factors"]))
+        objective = fitted.objective.replace(weights=on_device(outliers.applied_to(model).weights))
+        return replace(fitted, objective=objective, outliers=outliers)
 
     def _rebuild_task(self) -> Task:
         """Bind the model and the loss again, with the stored anchors and unit in place of any new search."""
@@ -478,6 +497,8 @@ def _row_weights(fitted: Fitted, *, are_chains: bool) -> pd.Series:
     else:
         points = theta[:64]
     weights = believed_weights(fitted.task, fitted.objective, fitted.objective.adjust(points))
+    if fitted.outliers is not None:
+        return weights.mask(fitted.outliers.rows[problem.units.present], 0.0)
     if fitted.band is None:
         return weights
     return weights.mask(gross_errors(problem, fitted.band)[problem.units.present], 0.0)

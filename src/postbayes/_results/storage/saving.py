@@ -105,6 +105,7 @@ def _objective_record(result: Result) -> Contents:
         "warp": objective.adjustment and _adjustment_record(objective.adjustment),
         "fence": objective.fence and _fence_record(objective.fence),
         "band": fitted.band and dataclasses.asdict(fitted.band),
+        "screened": fitted.outliers and fitted.outliers.stored(),
         "sums": fingerprints.sums_of_fit(fitted, densities=result.has_densities),
     }
 
