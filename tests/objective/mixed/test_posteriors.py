@@ -165,3 +165,15 @@ def test_units_do_not_matter():
     plain = pb.fit(FORMULA, table, pb.Calibrated(), seed=0)
     scaled = pb.fit(FORMULA, table.assign(y=1e6 + table.y / 1000, x=50 * table.x), pb.Calibrated(), seed=0)
     np.testing.assert_allclose(errors(scaled) * [1e3, 5e4, 1e3], errors(plain), rtol=0.01)
+
+
+def test_slopes_on_a_year_are_those_on_the_years_since_its_mean(tmp_path):
+    table = grouped().assign(x=np.tile(np.arange(10.0) - 4.5, 20))
+    table = table.assign(y=table.y + table.x * np.random.default_rng(1).normal(size=20)[table.g])
+    near = pb.fit("y ~ x + (x|g)", table, seed=0).draws
+    pb.fit("y ~ x + (x|g)", table.assign(x=table.x + 2000), seed=0).save(tmp_path / "far.nc", data=True)
+    far = pb.load(tmp_path / "far.nc", data=table.assign(x=table.x + 2000))
+    assert_moments(far, {name: (near[name].mean(), near[name].std()) for name in ("x", "sd(x|g)", "sigma")})
+    assert far.draws[SD].mean() == pytest.approx(2000 * near["sd(x|g)"].mean(), rel=0.03)
+    at_mean = far.draws["Intercept|g"] + 2000 * far.draws["x|g"]
+    np.testing.assert_allclose(at_mean.mean(axis=0), near["Intercept|g"].mean(axis=0), atol=0.05)

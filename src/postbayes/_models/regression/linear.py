@@ -141,6 +141,7 @@ class Group(eqx.Module):
         pull: ZᵀWr: where they pull them, at the rough fit's coefficients.
         overlap: ZᵀWX: how that pull weakens as the coefficients move.
         extra: A known covariance that is added to each level's, or None.
+        centre: The values of the columns at which `sds` and the LKJ prior describe the effects. None for 0.
     """
 
     codes: Array
@@ -151,6 +152,7 @@ class Group(eqx.Module):
     pull: Array
     overlap: Array
     extra: Array | None = None
+    centre: Array | None = None
 
     def __call__(self, key: str, blocks: Blocks, state: State, change: Array, noise: Array | float) -> Array:
         """Add this term's parts to the state, and return its share of the linear predictor.
@@ -192,7 +194,16 @@ class Group(eqx.Module):
             factor, log_prior, log_jacobian = _lkj_factor(blocks[f"{key}.cor"], size, self.concentration)
             state.log_priors[f"{key}.cor"], state.log_jacobians[f"{key}.cor"] = log_prior, log_jacobian
             state.values[f"{key}.cor"] = factor @ factor.T
-        return state.values[name][:, None] * factor
+        root = state.values[name][:, None] * factor
+        if self.centre is None:
+            return root
+        root = root.at[0].add(
+            -self.centre @ root
+        )  # The intercept at 0 is that at the centre, less the slopes' part.
+        covariance = root @ root.T
+        state.values[name] = jnp.sqrt(jnp.diag(covariance))
+        state.values[f"{key}.cor"] = covariance / jnp.outer(state.values[name], state.values[name])
+        return jnp.linalg.cholesky(covariance)
 
 
 def _small_matmul(matrix: Array, by_level: Array) -> Array:

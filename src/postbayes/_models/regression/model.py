@@ -36,7 +36,7 @@ from postbayes._models.problem import (
     PlainFormula,
     Problem,
 )
-from postbayes._models.regression import absorbing, rough_fit
+from postbayes._models.regression import absorbing, far_slopes, rough_fit
 from postbayes._models.regression.design_matrix import Columns, standardise
 from postbayes._models.regression.families import FAMILIES
 from postbayes._models.regression.families.base import Family
@@ -171,8 +171,16 @@ class Regression(FormulaModel):
         if anchors is not None:
             columns = rough_fit.anchored_columns(anchors, columns, built.x, frequency)
         known = None if profile is None else columns.working(profile.coefficients)
+        centres = far_slopes.find_centres(design, built, frequency, anchors)
         rough = rough_fit.fit_roughly(
-            columns, coded.y, built, frequency, self.family, link, design.intercept, known
+            columns,
+            coded.y,
+            far_slopes.centred(built, centres),
+            frequency,
+            self.family,
+            link,
+            design.intercept,
+            known,
         )
         if profile is not None and profile.residual_scale is not None:
             rough = replace(rough, residual_scale=profile.residual_scale)
@@ -181,7 +189,9 @@ class Regression(FormulaModel):
         if anchors is not None:
             rough = rough_fit.anchored_fit(anchors, rough)
 
-        linear = _build_linear(coded, link, columns, rough, priors)
+        linear = _build_linear(coded, link, columns, rough, centres, priors)
+        for note in priors.notes:
+            record.note(note)
         record.choose(priors=priors.described)
         if design.intercept and design.names:
             record.choose(medians=dict(zip(design.names, columns.centre[1:].tolist(), strict=True)))
@@ -189,7 +199,7 @@ class Regression(FormulaModel):
         _check_collinearity([names[column] for column in columns.collinear], priors, record)
 
         model, parameters = _lay_out(linear, coded)
-        new_anchors = rough_fit.anchors_of(columns, rough) | coded.anchors()
+        new_anchors = rough_fit.anchors_of(columns, rough) | coded.anchors() | {"group_centres": centres}
         if held_priors is not None:
             new_anchors["priors"] = {**held_priors, "scales": priors.scales}
         problem = Problem(
@@ -395,9 +405,11 @@ def _with_population_scale(rough: RoughFit, coded: CodedTable, columns: Columns,
     return replace(rough, residual_scale=rough.residual_scale * of_population / of_sample)
 
 
-def _build_linear(coded: CodedTable, link: str, columns: Columns, rough: RoughFit, priors: Priors) -> Linear:
+def _build_linear(
+    coded: CodedTable, link: str, columns: Columns, rough: RoughFit, centres: list[np.ndarray], priors: Priors
+) -> Linear:
     by_row: Blocks = {"y": coded.y, "offset": coded.built.offset, "trials": coded.built.trials}
-    terms = zip(coded.design.groups, coded.built.groups, rough.groups, strict=True)
+    terms = zip(coded.design.groups, coded.built.groups, rough.groups, centres, strict=True)
     return Linear(
         family=coded.family.name,
         link=link,

@@ -18,6 +18,7 @@ from postbayes._models.regression.design_matrix import Columns, Roles
 from postbayes._models.regression.families import FAMILIES
 from postbayes._models.regression.families.base import Prior
 from postbayes._models.regression.families.normal import InverseGammaVariance, sigma_prior
+from postbayes._models.regression.far_slopes import uncentred_quadratic
 from postbayes._models.regression.linear import (
     DEFAULT_DF,
     Coefficients,
@@ -74,6 +75,7 @@ class Priors:
         scales: The scale of each default prior that has one, by name. A coefficient's is for its standardised column.
         described: Each parameter's prior in words.
         improper: The parameters whose priors have no finite mass.
+        notes: What else the user should know of the priors.
     """
 
     def __init__(
@@ -87,6 +89,7 @@ class Priors:
         self.scales: dict[str, float] = {}
         self.described: dict[str, str] = {}
         self.improper: list[str] = []
+        self.notes: list[str] = []
         self._design, self._family, self._held_scales = design, FAMILIES[family], held_scales
         self._names = coefficient_names(design, family)
         self._conjugate = wanted if isinstance(wanted, NormalInverseGamma) else None
@@ -189,14 +192,30 @@ class Priors:
             extras[name] = self._parameter(name, prior, start)
         return extras
 
-    def group(self, term: GroupTerm, rows: GroupRows, rough: RoughGroup, reach: float) -> Group:
-        """One group term."""
-        sds = []
-        for name, start, scale in zip(sd_names(term), rough.sd, rough.column_scale, strict=True):
-            default = dist.HalfNormal(self._default_scale(name, max(WIDTH * reach / scale, 2 * start)))
-            sds.append(self._parameter(name, default, start))
-        arrays: Blocks = {name: getattr(rough, name) for name in ("information", "pull", "overlap")}
-        arrays |= {"codes": rows.codes, "z": rows.z.T}
+    def group(
+        self, term: GroupTerm, rows: GroupRows, rough: RoughGroup, centre: np.ndarray, reach: float
+    ) -> Group:
+        """One group term, whose rough fit was to its columns less their `centre`."""
+        arrays: Blocks = {"codes": rows.codes, "z": rows.z.T, **uncentred_quadratic(rough, centre)}
+        starts, widths = np.array(rough.sd), np.maximum(WIDTH * reach / rough.column_scale, 2 * rough.sd)
+        if any(name in self._given for name in [*sd_names(term), *correlation_names(term)]):
+            # The user's priors are for the effects at 0, where the intercepts spread with the slopes.
+            starts[0], widths[0] = (
+                np.hypot(own[0], np.linalg.norm(centre * own)) for own in (starts, widths)
+            )
+        elif centre.any():
+            arrays["centre"] = centre
+            places = [
+                f"{name} = {value:.6g}" for name, value in zip(term.names, centre, strict=True) if value
+            ]
+            self.notes.append(
+                f'The default priors on the sds and correlations of "{term.factor}" are for its effects at '
+                f"{' and '.join(places)}, since 0 lies far from the rows."
+            )
+        sds = [
+            self._parameter(name, dist.HalfNormal(self._default_scale(name, width)), start)
+            for name, start, width in zip(sd_names(term), starts, widths, strict=True)
+        ]
         return Group(**arrays, sds=tuple(sds), concentration=self._lkj_concentration(term))
 
     def _lkj_concentration(self, term: GroupTerm) -> float | None:
