@@ -39,7 +39,7 @@ def centred(built: Matrices, centres: list[np.ndarray]) -> Matrices:
 
 
 def uncentred_quadratic(rough: RoughGroup, centre: np.ndarray) -> dict[str, np.ndarray]:
-    """The quadratic of a rough fit to the centred columns, for the user's own. Those are (I + centre e₁ᵀ) times them."""
+    """A rough fit's quadratic in the centred columns z, turned into that in the user's, (I + centre e₁ᵀ) z."""
     shear = np.eye(centre.size)
     shear[:, 0] += centre
     return {
