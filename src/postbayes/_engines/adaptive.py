@@ -116,16 +116,17 @@ class Sampler:
         """Points from the present proposal."""
         return self._unwhiten(self._proposal.draw(self._rng, count))[0]
 
-    def adapt(self) -> None:
-        """Fit the proposal by rounds of pilot draws, until it is good or stops improving."""
+    def adapt(self) -> int:
+        """Fit the proposal by rounds of pilot draws, until it is good or stops improving, and say how many it took."""
         count, best = 400 + 120 * self._flexible, 0.0
         for round_ in range(_MAX_ROUNDS):
             self._propose(count, None)
             self._refit()
             has_stalled = round_ > 1 and 0.2 < self.efficiency < 1.15 * best
             if self.efficiency > (0.65 if round_ else _GOOD_AT_ONCE) or has_stalled:
-                return
+                break
             best = max(best, self.efficiency)
+        return len(self._pools)
 
     def sample(self, length: int, progress: Progress, effort: int = 1) -> Sample:
         """Take so many draws a chain. With more effort, the proposal is fitted again and more steps lie between."""

@@ -27,6 +27,7 @@ from postbayes._models.mixed.model import Factor, Mixed
 MAX_DISTORTION = 0.05
 """The sd of the log likelihood's error over the posterior. To first order, no mean is off by more sds than this."""
 
+_MAX_ROUNDING = 0.005
 _ORDERS = (1, 3, 5, 7, 10, 15, 22, 32, 48, 72)
 _MAX_NODES = 125
 
@@ -66,12 +67,14 @@ class Quadrature(Integral):
         linearised: Normal rows that are like the model's near its posterior. Searches for û start from their answer.
         order: The number of nodes along each of a group's effects.
         is_smooth: Whether to find û so exactly that differences of the loss give its derivatives.
+        precision: That in which the rows' terms are taken. NumPy's exp and log are four times as fast in single.
     """
 
     model: Mixed
     linearised: Elimination
     order: int
     is_smooth: bool = True
+    precision: type[np.floating] = np.float64
 
     @staticmethod
     def applies(model: Mixed) -> bool:
@@ -99,20 +102,36 @@ class Quadrature(Integral):
 
         The error is judged by the next two orders. None if no order that can be afforded will do.
         """
-        size = self._factor.size
+        size, quick = self._factor.size, replace(self, is_smooth=False, order=1)
+
+        def error_sd(first: np.ndarray, second: np.ndarray) -> float:
+            return float(np.sqrt(np.cov(first - second, aweights=weights, ddof=0)))
 
         @cache
-        def losses(order: int) -> np.ndarray:
-            return replace(self, order=order, is_smooth=False).unit_losses(points).sum(axis=1)
+        def losses(order: int, precision: type[np.floating]) -> np.ndarray:
+            return replace(quick, order=order, precision=precision).unit_losses(points).sum(axis=1)
+
+        precision = np.float64
+        if (
+            self.model.rows.canonical
+            and error_sd(losses(1, np.float32), losses(1, np.float64)) < _MAX_ROUNDING
+        ):
+            precision = np.float32
 
         for order, *finer in zip(_ORDERS, _ORDERS[1:], _ORDERS[2:], strict=False):
             if order**size > _MAX_NODES:
                 break
-            errors = [losses(order) - losses(other) for other in finer if other**size <= 5 * _MAX_NODES]
-            distortion = float(np.max([np.sqrt(np.cov(error, aweights=weights, ddof=0)) for error in errors]))
+            affordable = [other for other in finer if other**size <= 5 * _MAX_NODES]
+            distortion = max(
+                error_sd(losses(order, precision), losses(other, precision)) for other in affordable
+            )
             if distortion <= MAX_DISTORTION:
-                return replace(self, order=order, is_smooth=False), distortion
+                return replace(quick, order=order, precision=precision), distortion
         return None
+
+    def smooth(self) -> Self:
+        """The same rule, so exact that differences of the loss give its derivatives."""
+        return replace(self, is_smooth=True, precision=np.float64)
 
     def unit_losses(self, points: Points, offsets: np.ndarray | None = None) -> np.ndarray:
         """Any `offsets`, shaped (rows, points), are added to η."""
@@ -127,16 +146,15 @@ class Quadrature(Integral):
 
     def unit_hessians(self, point: Points) -> np.ndarray:
         """By Louis's (1982) identity: the mean Hessian given the effects, less the variance of the score."""
-        least = {1: 22, 2: 10, 3: 5}.get(
-            self._factor.size, 3
-        )  # A variance needs more nodes than a total does.
-        if self.order < least:
-            return replace(self, order=least).unit_hessians(point)
+        # A variance needs more nodes than a total does.
+        least = {1: 22, 2: 10, 3: 5}.get(self._factor.size, 3)
+        if self.order < least or not self.is_smooth:
+            return replace(self.smooth(), order=max(self.order, least)).unit_hessians(point)
         x, conditional, by_group = self.model.x, self._conditional(point), self._by_group
         shares = softmax(self._log_terms(conditional)[:, 0], axis=0)
         mean_second, scores = np.zeros(len(x)), []
         for node, share in zip(self._rule[0], shares, strict=True):
-            eta = conditional.fixed + self._factor.predictor(_at_node(conditional, node[:, None, None]))
+            eta = self._predictor(conditional.fixed, _at_node(conditional, node[:, None, None]))
             first, second = self.model.rows.derivatives(eta, point.extras)
             mean_second += share[self._factor.codes] * second[:, 0]
             scores.append(by_group @ (first * x))
@@ -172,12 +190,24 @@ class Quadrature(Integral):
     def _adder(self, multipliers: np.ndarray) -> sparse.csr_array:
         matrix = self._factor.adder(self.model.weights * multipliers)
         matrix.eliminate_zeros()  # A row that is left out may have no finite density.
-        return matrix
+        return matrix.astype(self.precision)
+
+    @cached_property
+    def _columns(self) -> sparse.csr_array:
+        return self._factor.columns.astype(self.precision)
+
+    def _predictor(self, fixed: np.ndarray, effects: np.ndarray) -> np.ndarray:
+        """η, shaped (rows, points)."""
+        by_effect = np.ascontiguousarray(effects.transpose(2, 0, 1), self.precision)
+        eta = self._columns @ by_effect.reshape(-1, fixed.shape[1])
+        eta += fixed
+        return eta
 
     def _conditional(self, points: Points, offsets: np.ndarray | None = None) -> _Conditional:
         fixed = self.model.fixed_predictor(points.coefficients)
         if offsets is not None:
             fixed += offsets
+        fixed = fixed.astype(self.precision, copy=False)
         mode, factor = self._find_modes(points, fixed, self.linearised.mean_effects(points)[0])
         precision, log_determinant = self._factor.prior(points.roots[0])
         return _Conditional(
@@ -196,7 +226,7 @@ class Quadrature(Integral):
         precision = group.prior(points.roots[0])[0]
         step, decrement, factor = np.zeros(effects.shape), np.full(effects.shape[1:], np.inf), np.zeros(0)
         for _ in range(_MAX_NEWTON_STEPS):
-            first, second = self.model.rows.derivatives(fixed + group.predictor(effects), points.extras)
+            first, second = self.model.rows.derivatives(self._predictor(fixed, effects), points.extras)
             gradient = (self._by_effect[0] @ first).reshape(size, *shape).mT - small.times(precision, effects)
             curvature = (self._by_effect[1] @ np.maximum(second, 0)).reshape(size, size, *shape).mT
             factor = small.cholesky(curvature + precision)
@@ -213,7 +243,7 @@ class Quadrature(Integral):
 
     def _log_joint(self, conditional: _Conditional, effects: np.ndarray) -> np.ndarray:
         """h, without the prior's constant."""
-        eta = conditional.fixed + self._factor.predictor(effects)
+        eta = self._predictor(conditional.fixed, effects)
         of_rows = self._by_group @ self.model.rows.log_density(eta, conditional.points.extras)
         log_joint = of_rows.T - small.dot(effects, small.times(conditional.precision, effects)) / 2
         return np.fmax(log_joint, -np.inf)

@@ -17,7 +17,8 @@ from postbayes._models.regression.families.base import CanonicalLink, Family
 _BLOCK = 2**13
 """Compiled code takes so many terms at a time, so that it serves tables of every length."""
 
-_LARGEST_PREDICTOR = 300.0
+_LARGEST_PREDICTOR = 80.0
+"""Its exponential is finite in single precision."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +26,7 @@ class RowLikelihood:
     """The rows' responses and their family.
 
     Each method takes η shaped (rows, points), and the family's own parameters with a value for each point.
+    Under a canonical link the results have the precision of η.
     """
 
     family: Family
@@ -47,12 +49,12 @@ class RowLikelihood:
         if self.is_normal:
             residuals = (self.modelled_value[:, None] - eta) / extras["sigma"]
             return self.log_constant[:, None] - np.log(extras["sigma"]) - residuals**2 / 2
-        if self._canonical is None:
+        if self.canonical is None:
             return self._in_blocks(eta, extras, with_derivatives=False)[0]
         eta = np.minimum(eta, _LARGEST_PREDICTOR)
-        values = self.y[:, None] * eta
-        values -= self._canonical.cumulant(eta, self._trials)
-        values += self.log_constant[:, None]
+        values = _column(self.y, eta) * eta
+        values -= self.canonical.cumulant(eta, self._trials(eta))
+        values += _column(self.log_constant, eta)
         return values
 
     def derivatives(self, eta: np.ndarray, extras: Blocks) -> tuple[np.ndarray, np.ndarray]:
@@ -60,27 +62,27 @@ class RowLikelihood:
         if self.is_normal:
             precision = extras["sigma"] ** -2.0
             return (self.modelled_value[:, None] - eta) * precision, np.broadcast_to(precision, eta.shape)
-        if self._canonical is None:
+        if self.canonical is None:
             first, second = self._in_blocks(eta, extras, with_derivatives=True)
             return first, second
-        mean = self._canonical.mean(np.minimum(eta, _LARGEST_PREDICTOR), self._trials)
-        return self.y[:, None] - mean, self._canonical.variance(mean, self._trials)
+        mean = self.canonical.mean(np.minimum(eta, _LARGEST_PREDICTOR), self._trials(eta))
+        return _column(self.y, eta) - mean, self.canonical.variance(mean, self._trials(eta))
 
     @cached_property
     def log_constant(self) -> np.ndarray:
         """The part of a Normal or canonical log density that no parameter changes."""
-        if self._canonical is not None:
-            return self._canonical.log_base(self.y, 1.0 if self.trials is None else self.trials)
+        if self.canonical is not None:
+            return self.canonical.log_base(self.y, 1.0 if self.trials is None else self.trials)
         return self.family.log_jacobian(self.y) - np.log(2 * np.pi) / 2
 
     @property
-    def _canonical(self) -> CanonicalLink | None:
+    def canonical(self) -> CanonicalLink | None:
+        """The link if it is the family's canonical one, under which NumPy does the work."""
         link = self.family.canonical_link
         return link if link is not None and link.name == self.link else None
 
-    @property
-    def _trials(self) -> np.ndarray | float:
-        return 1.0 if self.trials is None else self.trials[:, None]
+    def _trials(self, eta: np.ndarray) -> np.ndarray:
+        return _column(np.ones(1) if self.trials is None else self.trials, eta)
 
     def _in_blocks(self, eta: np.ndarray, extras: Blocks, *, with_derivatives: bool) -> np.ndarray:
         terms = {"eta": eta, "y": self.y[:, None], **extras}
@@ -91,6 +93,10 @@ class RowLikelihood:
         blocks = [{name: term[block] for name, term in terms.items()} for block in range(shape[0])]
         results = [_terms(self.family.name, self.link, block, with_derivatives) for block in blocks]
         return np.hstack(results)[:, : eta.size].reshape(-1, *eta.shape)
+
+
+def _column(values: np.ndarray, eta: np.ndarray) -> np.ndarray:
+    return values.astype(eta.dtype, copy=False)[:, None]
 
 
 @compiled

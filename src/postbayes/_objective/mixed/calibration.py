@@ -118,7 +118,7 @@ class _Derivatives(NamedTuple):
     @classmethod
     def of(cls, marginal: Marginal, phi: np.ndarray) -> Self:
         if isinstance(marginal, Quadrature):
-            marginal = replace(marginal, is_smooth=True)
+            marginal = marginal.smooth()
         coordinates, count = marginal.model.coordinates, marginal.model.coordinates.coefficient_count
         centre, draws = np.median(phi, axis=0), coordinates.at(phi).coefficients.T
         point, psi = coordinates.at(centre[None]), phi[:, count:] - phi[:, count:].mean(axis=0)

@@ -126,9 +126,8 @@ def _draw_marginally(model: Mixed, run: Run) -> MixedDraws | None:
         if checked is None:
             return None
         sampler.evaluate = checked[0]
-        sampler.adapt()
-        # The proposal now reaches the tails, where more nodes may be needed.
-        checked = target.checked(sampler)
+        if sampler.adapt() > 1:  # The proposal has moved, to where more nodes may be needed.
+            checked = target.checked(sampler)
         insists = run.engine == "independence"
         if checked is None or (sampler.efficiency < _LEAST_EFFICIENCY and not insists):
             return None

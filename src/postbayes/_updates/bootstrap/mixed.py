@@ -177,7 +177,7 @@ class _Minimiser(Solver):
         integral, draws = ordinary.marginal, ordinary.draws.theta
         assert isinstance(integral, Integral)
         if isinstance(integral, Quadrature):
-            integral = replace(integral, is_smooth=True)
+            integral = integral.smooth()
         middle, spread = np.median(draws, axis=0), np.linalg.cholesky(np.atleast_2d(np.cov(draws.T)))
         mode = differences.find_mode(
             lambda z: -_losses(integral, middle + z @ spread.T).sum(axis=1), 0 * middle, _EXPANSION_STEP
