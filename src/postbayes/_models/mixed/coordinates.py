@@ -144,6 +144,14 @@ class Coordinates:
 
     def joint(self, phi: np.ndarray, effects: Effects) -> np.ndarray:
         """The regression's whole vector for each of these draws. This undoes the whitening of `linear.Group`."""
+        width = self.size + sum(own[:, 0].size for own in effects)
+        whole, size = np.empty((len(phi), width)), max(16, 2**20 // width)
+        for start in range(0, len(phi), size):  # Several arrays as large as a block are made on the way.
+            block = slice(start, start + size)
+            whole[block] = self._joint_block(phi[block], [own[:, block] for own in effects])
+        return whole
+
+    def _joint_block(self, phi: np.ndarray, effects: Effects) -> np.ndarray:
         linear, values = self.linear, self.values(phi)
         change = values["change"] * np.asarray(linear.coefficients.step)
         noise = 1.0

@@ -10,9 +10,10 @@ import io
 import json
 import math
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
 from decimal import Decimal
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, BinaryIO, cast
 
 import jax
 import numpy as np
@@ -31,6 +32,7 @@ _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _SEAL = b"postbayes sha256"
 """A file ends with these bytes, and then the SHA-256 of all that came before them."""
 _DIGEST_SIZE = hashlib.sha256().digest_size
+_PIECE = 2**22
 
 Contents = dict[str, Any]
 """A file's record, or a part of it. Its values are whatever `is_storable`."""
@@ -70,9 +72,9 @@ def read(path: files.FilePath) -> tuple[dict[str, np.ndarray], Contents]:
     """The draws by the user's names, and the record."""
     import h5netcdf
 
-    content = _read_sealed(path)
+    sealed = _open_sealed(path)
     try:
-        with h5netcdf.File(io.BytesIO(content), "r") as file:
+        with sealed, h5netcdf.File(sealed, "r") as file:
             version = file.attrs.get("postbayes_format")
             if version in range(1, FORMAT + 1):
                 return _read_groups(file)
@@ -97,24 +99,35 @@ def damage_error(path: files.FilePath) -> DataError:
     )
 
 
-def _read_sealed(path: files.FilePath) -> bytes:
-    """The file's bytes. Their checksum is tested first, since HDF5 itself can hang on a damaged file."""
+def _open_sealed(path: files.FilePath) -> BinaryIO:
+    """The open file. Its checksum is tested first, since HDF5 itself can hang on a damaged file."""
     try:
-        with files.checked_path(path).open("rb") as file:
+        with ExitStack() as cleanup:
+            file = cleanup.enter_context(files.checked_path(path).open("rb"))
             start = file.read(len(_HDF5_SIGNATURE))
             if not _HDF5_SIGNATURE.startswith(start):
                 raise DataError(f'"{path}" is not a saved fit. load opens files that Posterior.save wrote.')
-            if start != _HDF5_SIGNATURE:
+            seekable = file if file.seekable() else io.BytesIO(start + file.read())
+            if start != _HDF5_SIGNATURE or _has_broken_seal(seekable):
                 raise damage_error(path)
-            content = start + file.read()
+            if seekable is file:
+                cleanup.pop_all()
+            return seekable
     except OSError as error:
         raise DataError(f'Cannot open "{path}": {error.strerror or error}.') from error
-    end = len(content) - len(_SEAL) - _DIGEST_SIZE
+
+
+def _has_broken_seal(file: BinaryIO) -> bool:
+    """Whether a file has a seal that its contents do not match. It is read a piece at a time."""
+    end = file.seek(max(0, file.seek(0, io.SEEK_END) - len(_SEAL) - _DIGEST_SIZE))
     # Tools that copy or add to a netCDF file drop the seal. The inner checksum covers those files.
-    is_sealed = content[end:-_DIGEST_SIZE] == _SEAL
-    if is_sealed and hashlib.sha256(memoryview(content)[:end]).digest() != content[-_DIGEST_SIZE:]:
-        raise damage_error(path)
-    return content
+    if file.read(len(_SEAL)) != _SEAL:
+        return False
+    expected, digest = file.read(), hashlib.sha256()
+    file.seek(0)
+    for start in range(0, end, _PIECE):
+        digest.update(file.read(min(_PIECE, end - start)))
+    return digest.digest() != expected
 
 
 def _read_groups(file: "h5netcdf.File") -> tuple[dict[str, np.ndarray], Contents]:
@@ -137,7 +150,7 @@ def _read_groups(file: "h5netcdf.File") -> tuple[dict[str, np.ndarray], Contents
 def _checksum(text: str, arrays: Iterable[np.ndarray]) -> str:
     digest = hashlib.sha256(text.encode())
     for array in arrays:
-        digest.update(array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes())
+        digest.update(np.ascontiguousarray(array, array.dtype.newbyteorder("<")).ravel().view(np.uint8).data)
     return digest.hexdigest()
 
 
@@ -181,7 +194,7 @@ class _Encoder:
         if kind not in "biufmM" or array.dtype.itemsize > 8:
             raise _UnstorableError
         stored_as = {"b": np.uint8, "f": np.float64, "m": np.int64, "M": np.int64}.get(kind, array.dtype.name)
-        self.arrays.append(array.astype(stored_as).ravel())
+        self.arrays.append(array.astype(stored_as, copy=False).ravel())
         return "array", [len(self.arrays) - 1, array.dtype.name, list(array.shape)]
 
 
@@ -263,7 +276,7 @@ def _decode(stored: Any, arrays: list[np.ndarray]) -> Any:
     parts = _decode(parts, arrays)
     if tag == "array":
         position, dtype, shape = parts
-        return arrays[position].astype(dtype).reshape(shape)
+        return arrays[position].astype(dtype, copy=False).reshape(shape)
     return _FROM_ONE_PART[tag](parts) if tag in _FROM_ONE_PART else _FROM_PARTS[tag](*parts)
 
 
