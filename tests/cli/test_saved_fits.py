@@ -64,6 +64,18 @@ def test_conformal_intervals_come_from_the_library(run):
     assert found == pb.load("fit.nc").predict(PHONES, 0.8, conformal=True).to_dict("list")
 
 
+def test_a_mixed_model_prints_its_correlation_and_predicts_without_groups(run):
+    pb.datasets.load("sleepstudy").to_csv("sleep.csv", index=False)
+    printed = run("fit", "sleep.csv", "Reaction ~ Days + (1|Subject)", "--seed", 1, "--save", "fit.nc").out
+    # lme4 1.1-31 gives the variances 1378.2 and 960.5, and so a correlation of 0.589.
+    assert float(re.search(r"Intraclass correlation: (\S+)", printed)[1]) == pytest.approx(0.589, abs=0.03)
+    assert "[308]" not in printed
+
+    typical = run("predict", "fit.nc", "-", "--groups", "typical", "--mean", "--json", stdin="Days\n9\n")
+    assert typical.json["predictions"]["mean"] == pytest.approx([345.61], abs=1)
+    assert not typical.err
+
+
 def test_check_finds_the_outliers_and_its_flags_mend_them(run):
     # As many rows and coefficients as the phone calls have, so that their compiled programs serve.
     calls = PHONES["year"] + np.random.default_rng(0).normal(size=24) + 40 * (PHONES.index == 9)

@@ -58,7 +58,7 @@ def test_fitted_and_typical_subjects_agree_with_lme4(sleep):
     # lme4 1.1-31: predict(lmer(Reaction ~ Days + (Days|Subject), sleepstudy), new), and with re.form=NA.
     own = sleep.predict(DAYS.assign(Subject=308), mean=True)
     typical = sleep.predict(DAYS, mean=True, groups="typical")
-    assert (abs(own["mean"] - [253.6637, 430.6601]) < 0.15 * own["sd"]).all()
+    assert (abs(own["mean"] - [253.6637, 430.66]) < 0.15 * own["sd"]).all()
     assert (abs(typical["mean"] - [251.4051, 345.6107]) < 0.1 * typical["sd"]).all()
 
 
@@ -98,11 +98,11 @@ def test_an_absent_column_gives_the_population_and_a_warning(sleep):
         sleep.predict(DAYS, groups="typical", conformal=True)
 
 
-def test_groups_is_checked(sleep, robust):
+def test_groups_is_checked(sleep):
     with pytest.raises(pb.ModelError, match="population"):
         sleep.predict(DAYS, groups="populaton")
     with pytest.raises(pb.ModelError, match="needs a formula with a group term"):
-        robust.predict({"x": [0]}, groups="new")
+        replace(sleep._result.draws_predictor, forecaster=forecaster("y ~ x")).with_groups("new")
 
 
 def test_a_column_that_is_also_a_predictor_is_needed():
@@ -186,6 +186,15 @@ def test_the_summary_diagnoses_the_effects(sleep, chains):
     np.testing.assert_allclose(table["mean"], effects.mean(axis=0))
     np.testing.assert_allclose(table["upper"], np.quantile(effects, 0.975, axis=0))
     np.testing.assert_allclose(table.iloc[:, 4:].T, convergence.diagnose(effects.reshape(chains, -1, 18)))
+
+
+def test_a_prediction_does_not_build_every_draw_of_the_whole_vector():
+    update = pb.Calibrated()
+    posterior = quiet_fit(
+        "Reaction ~ Days + (Days|Subject)", pb.datasets.load("sleepstudy"), update, draws=600
+    )
+    posterior.predict(DAYS, groups="population")
+    assert "on_rows" not in vars(posterior._result.rows._outcome)
 
 
 def test_a_loaded_fit_predicts_prints_and_summarises_alike(sleep, path):

@@ -151,7 +151,7 @@ class RowsInMemory(FittedRows):
 
     @cached_property
     def _misses(self) -> Misses | None:
-        fitted = self._outcome.on_rows  # For a fit by partitions, that of a sample.
+        fitted = self._outcome.on_rows_thinned  # For a fit by partitions, that of a sample.
         if fitted is None or not self._has_distribution or not fitted.task.problem.has_density:
             return None
         with float64():
@@ -159,7 +159,7 @@ class RowsInMemory(FittedRows):
 
     @cached_property
     def _noise(self) -> Noise | None:
-        fitted = self._outcome.on_rows
+        fitted = self._outcome.on_rows_thinned
         if fitted is None or not self._has_distribution or noise.trusts_family(fitted, self.info):
             return None
         with float64():

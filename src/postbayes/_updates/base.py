@@ -33,6 +33,8 @@ from postbayes._objective.task import Task
 from postbayes._objective.values import named_values
 from postbayes.losses._base import Loss
 
+_FEW_DRAWS = 128
+
 Predicts = Literal["response", "centre", "decision"]
 """What a fit can predict: a new response with its distribution, or only the number that its loss fitted."""
 
@@ -139,7 +141,8 @@ class Outcome:
         diagnostics: Convergence measures by scalar name; it has no columns where they mean nothing.
         labels: The labels of the axes of any draws that are not parameters of the problem.
         fitted: The rows and the log density, for a model with parameters. Of partitions it has a sample.
-        deferred: What makes `fitted` when it is first needed, where that takes as much memory again as the draws.
+        deferred: What makes `fitted` from a slice of the draws when it is needed, where that takes as much memory
+            again as the draws.
         without_effects: The draws of φ, if a mixed model was fitted by its marginal likelihood.
         predictor: What answers for the fit, if there are no parameters.
     """
@@ -152,7 +155,7 @@ class Outcome:
     diagnostics: pd.DataFrame = field(default_factory=pd.DataFrame)
     labels: Labels = field(default_factory=dict)
     fitted: Fitted | None = None
-    deferred: Callable[[], Fitted] | None = None
+    deferred: Callable[[slice], Fitted] | None = None
     without_effects: WithoutEffects | None = None
     predictor: Predictor | None = None
 
@@ -162,7 +165,16 @@ class Outcome:
         if self.deferred is None:
             return self.fitted
         with float64():
-            return self.deferred()
+            return self.deferred(slice(None))
+
+    @cached_property
+    def on_rows_thinned(self) -> Fitted | None:
+        """`on_rows` for whatever reads only a few draws. If it was deferred, it has not many more than those."""
+        if self.deferred is None:
+            return self.fitted
+        count = len(next(iter(self.draws.values())))
+        with float64():
+            return self.deferred(slice(None, None, max(1, count // _FEW_DRAWS)))
 
 
 class Update(abc.ABC):

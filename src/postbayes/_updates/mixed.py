@@ -133,13 +133,13 @@ def _posterior(task: Task, rate: float | Sandwich, outliers: Outliers | None) ->
 
 
 def _with_effects(
-    fitted: Fitted, ordinary: MixedDraws, phi: np.ndarray, effects: Effects, seed: int | None
+    fitted: Fitted, ordinary: MixedDraws, phi: np.ndarray, effects: Effects, seed: int | None, kept: slice
 ) -> Fitted:
     """The fit on the regression's whole vector. If it was calibrated, a seed gives the ordinary draws' effects."""
     coordinates = ordinary.marginal.model.coordinates
-    reported = coordinates.joint(phi, effects)
+    reported = coordinates.joint(phi[kept], [own[:, kept] for own in effects])
     if seed is None:
         return replace(fitted, theta=reported)
-    sampled = ordinary.draws.theta[: len(phi)]
+    sampled = ordinary.draws.theta[: len(reported)]
     theta = coordinates.joint(sampled, ordinary.effects(sampled, np.random.default_rng(seed)))
     return replace(fitted, theta=theta, is_calibrated=True, with_tails=reported)

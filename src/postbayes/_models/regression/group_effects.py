@@ -128,35 +128,36 @@ class LinearEffects(GroupEffects):
 
     def at(self, positions: np.ndarray, purpose: Purpose) -> dict[str, np.ndarray]:
         shape = (len(positions), len(self.coefficients))
-        effect, variance = np.zeros(shape), np.zeros(shape)
+        effect, of_new, of_population = np.zeros((3, *shape))  # The last two are variances.
         for term in self.terms:
             if term.is_fitted[positions].any():
                 effect += term.of_fitted_groups(positions)
-            if not term.is_unfitted.any():
+            if not term.is_unfitted[positions].any():
                 continue
-            # One row has the same density in a new group as in an unknown one.
-            if term.treatment == "population" or purpose == "density":
-                variance += term.variance(positions)
-            else:
+            if term.treatment == "population":
+                of_population += term.variance(positions)
+            elif purpose == "sample":
                 effect += term.of_new_groups(positions)
-
-        if purpose == "density" and any(term.is_unfitted.any() for term in self.terms):
-            return {
-                "effect": effect,
-                "effect_sd": np.sqrt(variance),
-                "level": np.broadcast_to(self._levels, shape),
-            }
-        if not self.are_averaged or purpose == "decision":
+            else:  # Each row is described by itself, so what it shares with the others does not matter.
+                of_new += term.variance(positions)
+        if not any(term.is_unfitted.any() for term in self.terms):
             return {"effect": effect}
-        if purpose == "centre":
-            fixed = self.x[positions] @ self.coefficients.T + self.offset[positions, None]
-            return {"effect": self._predictor_of_average(fixed + effect, variance) - fixed}
+
+        sd = np.sqrt(of_new + of_population)
+        if purpose == "density":
+            return {"effect": effect, "effect_sd": sd, "level": np.broadcast_to(self._levels, shape)}
         if purpose == "sample":
             white = [
                 np.random.default_rng([self.seed, 1, row]).standard_normal(shape[1]) for row in positions
             ]
-            return {"effect": effect + np.sqrt(variance) * white}
-        return {"effect": effect + np.sqrt(variance) * ndtri(self._levels)}
+            return {"effect": effect + sd * white}
+        if purpose == "response":
+            return {"effect": effect + sd * ndtri(self._levels)}
+        effect += np.sqrt(of_new) * ndtri(self._levels)
+        if purpose == "centre" and self.are_averaged:
+            fixed = self.x[positions] @ self.coefficients.T + self.offset[positions, None]
+            effect = self._predictor_of_average(fixed + effect, of_population) - fixed
+        return {"effect": effect}
 
     def spread_variables(self) -> SpreadVariables:
         return _by_factor(

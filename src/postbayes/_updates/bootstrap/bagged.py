@@ -16,7 +16,7 @@ from postbayes._engines.run import Run
 from postbayes._engines.runtime.parallel import on_workers
 from postbayes._engines.runtime.progress import Progress
 from postbayes._engines.runtime.record import Record
-from postbayes._errors import DataError, FitError, ModelError, listing, plural
+from postbayes._errors import DataError, FitError, ModelError, listing
 from postbayes._models.mixed.model import has_group_terms
 from postbayes._models.model import Capability, Model
 from postbayes._models.prediction import DrawsOnly
@@ -220,7 +220,7 @@ class Bagged(Update):
 
     def _run_on_groups(self, problem: Problem, independent: Problem, run: Run) -> Outcome:
         """The route for a regression with group terms."""
-        record, design = run.record, run.record.choices.get("design")
+        record = run.record
         units, clusters = group_bags.resampled_units(problem, record)
         count = count_units(units)
         size = self.size or count
@@ -228,7 +228,6 @@ class Bagged(Update):
         whole = self.update._run(independent, replace(self._inner_run(run), draws=max(_MIN_DRAWS, run.draws)))
         if whole.fitted and len(whole.fitted.task.problem.index) != len(problem.index):
             raise ModelError("Group terms need a loss with one value for each row.")
-        record.choose(design=design or plural(count, "group"))
 
         resamples = list(units.balanced_resamples(self.bags, self.size, run.rng.spawn(1)[0]))
         refit = partial(group_bags.GroupBags.of(independent, units.codes, resamples).refit, self.update)

@@ -180,7 +180,7 @@ def with_effects(whole: Outcome, phi: np.ndarray, run: Run, *, is_calibrated: bo
         return replace(
             whole,
             draws=coordinates.named(phi, effects),
-            deferred=lambda: fitted(coordinates.joint(phi, effects)),
+            deferred=lambda kept: fitted(coordinates.joint(phi[kept], [own[:, kept] for own in effects])),
         )
 
     # Other updates have no conditional. An effect's coordinate is nearly its distance from its conditional mean, in

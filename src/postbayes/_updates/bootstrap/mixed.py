@@ -18,7 +18,7 @@ import pandas as pd
 from postbayes._engines import bfgs, differences
 from postbayes._engines.run import Run
 from postbayes._engines.runtime.parallel import block_size
-from postbayes._errors import FitError, ModelError, listing, plural
+from postbayes._errors import FitError, ModelError, listing
 from postbayes._models.mixed import small
 from postbayes._models.mixed.coordinates import Coordinates, Effects, Points
 from postbayes._models.mixed.elimination import Elimination
@@ -72,8 +72,6 @@ def bootstrap(loss: Loss, problem: Problem, scheme: Scheme, run: Run) -> Outcome
     record.choose(
         priors={name: text for name, text in record.choices["priors"].items() if name not in names[:count]}
     )
-    if not problem.units.is_clustered:
-        record.choose(design=plural(clusters.units.count, "group"))
     record.note(
         f"Each draw weighs whole groups, by {clusters.name}. The coefficients' prior is not used. The other parameters "
         "keep theirs, since the likelihood alone often peaks at an sd of 0 or a correlation of ±1."
@@ -144,9 +142,11 @@ def _weak_posterior(task: Task) -> MixedDraws:
     return MixedDraws(ordinary.draws, Elimination(model))
 
 
-def _with_effects(task: Task, coordinates: Coordinates, phi: np.ndarray, effects: Effects) -> Fitted:
+def _with_effects(
+    task: Task, coordinates: Coordinates, phi: np.ndarray, effects: Effects, kept: slice
+) -> Fitted:
     """The fit on the regression's whole vector."""
-    theta = coordinates.joint(phi, effects)
+    theta = coordinates.joint(phi[kept], [own[:, kept] for own in effects])
     return Fitted(task, task.objective, theta, None, is_gibbs=False, is_calibrated=True)
 
 
