@@ -12,6 +12,7 @@ nav:
       - learning-rates.md
       - designs.md
       - fixed-effects.md
+      - mixed-models.md
       - checks.md
       - bootstrap.md
       - martingale.md
