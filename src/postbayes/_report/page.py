@@ -12,11 +12,14 @@ import pandas as pd
 from postbayes._checks import check
 from postbayes._checks.compare import Comparison, Layout
 from postbayes._checks.findings import SUBJECTS
+from postbayes._data.formulas import GroupTerm
 from postbayes._errors import Error, plural
-from postbayes._report import fits, plots, repeat
+from postbayes._models.regression.linear import effect_names
+from postbayes._report import fits, groups, plots, repeat
 from postbayes._report.panels import HOW_TO_INSTALL, Plot, has_matplotlib
 from postbayes._results import display
 from postbayes._results.display import Html, join_html, tag
+from postbayes._results.groups import weights_of_term
 from postbayes._results.posterior import Posterior
 from postbayes._results.result import Result
 from postbayes._results.storage import files
@@ -63,12 +66,14 @@ def _page(fit: Posterior | Comparison, data: str, command: str) -> str:
         "Estimates": _estimates(posteriors) + (_scores(fit) if is_comparison else []),
         "Plots": _plots(results),
         "Discounted rows": discounted(posteriors),
+        "Discounted groups": _discounted_groups(results),
         "Every choice made": [_choices(results)],
         "To repeat it": [
             _muted(f"The same machine and versions give the same draws. {versions}"),
             *(tag("pre", tag("code", text)) for text in (command, code) if text),
         ],
     }
+    sections = {title: parts for title, parts in sections.items() if parts}
     if command and "file" in info:
         sections["Discounted rows"].append(_muted(display.explain_row_labels(info["file"])))
 
@@ -195,7 +200,7 @@ def _scores(comparison: Comparison) -> list[Html]:
 
 
 def _plots(results: Mapping[str, Result]) -> list[Html]:
-    """The parameters, the fits, any searches, the influence of a row, and the traces."""
+    """The parameters, the fits, any groups and searches, the influence of a row, and the traces."""
     if not has_matplotlib():
         return [_muted(f"The plots are left out, as matplotlib was not installed. {HOW_TO_INSTALL}")]
     first, *others = results.values()
@@ -206,6 +211,8 @@ def _plots(results: Mapping[str, Result]) -> list[Html]:
         parts.append(_plot_each(results, fits.plot_fit))
     else:
         parts.append(_muted(f"The fit and the influence of a row are left out, as {_why_no_rows(first)}."))
+    if first.effect_names:
+        parts += [tag("h3", "The groups' effects"), _plot_each(results, groups.plot_groups)]
     searched = {name: result for name, result in results.items() if result.info.keys() & plots.SEARCH_KEYS}
     if searched:
         parts += [tag("h3", "How the rate or power was chosen"), _plot_each(searched, plots.plot_searches)]
@@ -256,7 +263,7 @@ def _images(by_prefix: Mapping[str, Plot]) -> Html:
     return join_html([*map(_muted, captions), grid])
 
 
-# The discounted rows
+# The discounted rows and groups
 
 
 def discounted(posteriors: Mapping[str, Posterior]) -> list[Html]:
@@ -302,6 +309,36 @@ def _list_discounted(result: Result) -> list[Html]:
     return [*notes, _long_table(["Row", "Weight", *values.columns], lines, len(positions), "row")]
 
 
+def _discounted_groups(results: Mapping[str, Result]) -> list[Html]:
+    """The section that lists the discounted groups. It is empty unless some fit looked for them."""
+    parts = []
+    for name, result in results.items():
+        if result.regression is None or "discounted_groups" not in result.info:
+            continue
+        if not any(result.info["discounted_groups"].values()):
+            parts.append(tag("p", f"{name} discounted no group."))
+        for term in result.regression.design.groups:
+            parts += _list_groups(name, result, term)
+    return parts
+
+
+def _list_groups(name: str, result: Result, term: GroupTerm) -> list[Html]:
+    """A table of a term's discounted groups, least believed first, with the means of their effects."""
+    weights, columns = weights_of_term(term, result.info), effect_names(term)
+    count = int((weights < DISCOUNTED).sum())
+    if not count:
+        return []
+    lines = []
+    for group in np.argsort(weights.to_numpy(), kind="stable")[: min(count, _MAX_DISCOUNTED_ROWS)]:
+        means = [f"{result.draws[column][:, group].mean():.3g}" for column in columns]
+        lines.append([term.levels[group], f"{weights.iloc[group]:.2g}", *means])
+    sentence = (
+        f"{name} discounted {count:,} of {plural(len(weights), 'group')} of {term.factor}. One with a small weight "
+        "is fitted by its own rows, and one of weight 0 had all its rows set aside."
+    )
+    return [tag("p", sentence), _long_table([term.factor, "Weight", *columns], lines, count, "group")]
+
+
 def _format_data(value: object) -> str:
     if isinstance(value, tuple):
         return ", ".join(map(_format_data, value))
@@ -320,10 +357,10 @@ def _choices(results: Mapping[str, Result]) -> Html:
     choices = {name: _choices_of(result) for name, result in results.items()}
     first, *others = choices.values()
     shared = {key: value for key, value in first.items() if all(other.get(key) == value for other in others)}
-    groups = {"Shared by all" if others else "The model and the fit": shared}
+    titled = {"Shared by all" if others else "The model and the fit": shared}
     for name, entries in choices.items():
-        groups[f"{name} only"] = {key: value for key, value in entries.items() if key not in shared}
-    cards = [tag("div.card", tag("h3", title), _entries(group)) for title, group in groups.items() if group]
+        titled[f"{name} only"] = {key: value for key, value in entries.items() if key not in shared}
+    cards = [tag("div.card", tag("h3", title), _entries(group)) for title, group in titled.items() if group]
     return tag("div.cards", cards[0], tag("div.cards", *cards[1:]) if cards[1:] else "")
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from postbayes._data.formulas import GroupTerm
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import ModelError
 from postbayes._models.prediction import RegressionForecaster
@@ -42,20 +43,23 @@ def describe_groups(regression: RegressionForecaster | None, outcome: Outcome, r
 
 
 def group_weights(regression: RegressionForecaster | None, info: Mapping[str, Any]) -> pd.Series:
-    """`Posterior.group_weights`. A fit records only those that are below 1."""
+    """`Posterior.group_weights`."""
     if regression is None or not regression.design.groups:
         raise ModelError(
             f"group_weights needs a formula with group terms, such as y ~ x + (1|g), and {info['model']} has none. "
             "The rows' own are in .weights."
         )
-    by_factor = {}
-    for term in regression.design.groups:
-        discounted = info.get("discounted_groups", {}).get(term.factor, {})
-        weights = [discounted.get(level, 1.0) for level in term.levels]
-        by_factor[term.factor] = pd.Series(weights, pd.Index(term.levels, name=term.factor), name="weight")
+    by_factor = {term.factor: weights_of_term(term, info) for term in regression.design.groups}
     if len(by_factor) == 1:
         return next(iter(by_factor.values()))
     return pd.concat(by_factor, names=["factor", "level"])
+
+
+def weights_of_term(term: GroupTerm, info: Mapping[str, Any]) -> pd.Series:
+    """The weight of each of a term's groups. A fit records only those that are below 1."""
+    discounted = info.get("discounted_groups", {}).get(term.factor, {})
+    weights = [discounted.get(level, 1.0) for level in term.levels]
+    return pd.Series(weights, pd.Index(term.levels, name=term.factor), name="weight")
 
 
 def _variance_of_rows(

@@ -215,7 +215,7 @@ class Posterior:
 
     def plot(
         self,
-        kind: Literal["marginals", "fit", "rate", "influence", "traces"] | None = None,
+        kind: Literal["marginals", "fit", "groups", "rate", "influence", "traces"] | None = None,
         *,
         names: str | Sequence[str] | None = None,
         x: str | None = None,
@@ -224,9 +224,9 @@ class Posterior:
         """A matplotlib figure, which shows in a notebook and has `.savefig(path)`. It needs the extra `plot`.
 
         Args:
-            kind: `marginals`; the `fit` with its band and its discounted rows; the search that chose the
-                `rate` or the power; the `influence` of one row; or the sampler's `traces`. By default
-                the marginals, or the fit where that is a curve.
+            kind: `marginals`; the `fit` with its band and its discounted rows; the effects of a formula's
+                `groups`; the search that chose the `rate` or the power; the `influence` of one row; or the
+                sampler's `traces`. By default the marginals, or the fit where that is a curve.
             names: The parameters to show, by default the first twelve. An array's name gives its elements.
             x: For `fit`, the predictor to plot against. By default the only one, or else the fitted values.
             values: For `influence`, the values that the row takes.
