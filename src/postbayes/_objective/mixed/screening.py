@@ -11,6 +11,7 @@ A gross error gets the weight 0. An outlying group gets so large a variance that
 
 from bisect import bisect_left
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -147,14 +148,8 @@ class _Screen:
 
     def reweight(self) -> tuple[np.ndarray, list[np.ndarray]]:
         """The suspected rows, and each factor's suspected groups."""
-        working, finest = self.working, self.factors[self._coarse_first[-1]]
+        working, by_row = self.working, self._trust_by_predictors
         by_place = [self._trust_by_place(factor) for factor in self.factors]
-        x = working.model.x[:, _varies_within(finest, working.model.x)]
-        by_row = leverage.trust_within_levels(
-            x.T,
-            self.copies,
-            lambda x, weights: _group_means(finest, x.T, self.copies * weights)[finest.codes].T,
-        )
         z, steps = self.rows.response / self.noise, 4 + 3 * len(self.factors)
         # Huge counts rule a likelihood, whose fit may pass through them. On the scale of the link they cannot.
         phases = [True] if working.is_linear else [True, False] if self.is_judged.any() else [False]
@@ -170,13 +165,30 @@ class _Screen:
                     self._reweight_groups(position, by_place[position] if position == turn else None)
                 z = self._rescale_rows()
         typical = [self._typical_variances(position) for position in range(len(self.factors))]
-        suspects = [(extra > own).any(axis=0) for extra, own in zip(self.extras, typical, strict=True)]
+        suspects = [np.max(extra - own, axis=0) > 0 for extra, own in zip(self.extras, typical, strict=True)]
         return self.is_judged & (np.abs(z) > _SUSPECT), suspects
+
+    @cached_property
+    def _trust_by_predictors(self) -> np.ndarray:
+        """Weights that all but leave out the rows which lie far from the rest of their groups in a predictor."""
+        finest, x = self.factors[self._coarse_first[-1]], self.working.model.x
+
+        def means(columns: np.ndarray, weights: np.ndarray) -> np.ndarray:
+            return _group_means(finest, columns.T, self.copies * weights)[finest.codes].T
+
+        return leverage.trust_within_levels(x.T[_varies_within(finest, x)], self.copies, means)
 
     def _trust_by_place(self, factor: Factor) -> np.ndarray:
         """Weights that all but leave out the groups which lie far from the others in the predictors."""
-        means = _group_means(factor, self.working.model.x, self.copies).round(9)
-        return leverage.trust_at(leverage.outlyingness(means, self._has_rows(factor)))
+        x, has_rows = self.working.model.x, self._has_rows(factor)
+        means = _group_means(factor, x, self.copies)
+        differs = means[has_rows > 0].var(axis=0) > 0.3 * x.var(axis=0)
+
+        def centres(columns: np.ndarray, weights: np.ndarray) -> np.ndarray:
+            return np.average(columns, axis=1, weights=has_rows * weights, keepdims=True)
+
+        # Such groups are few, and so the weights must be smaller than the rows' to hold them back.
+        return leverage.trust_within_levels(means.T[differs], has_rows, centres) ** 2
 
     def _balanced(self, trust: np.ndarray) -> np.ndarray:
         """The rows' weights, raised until each group believes its best rows. Rows that agree are then an effect."""
@@ -235,13 +247,14 @@ class _Screen:
         is_wild = np.zeros(z.size, dtype=bool)
         for factor in self.factors:
             noise, is_noisy = _noise_of_groups(
-                factor, z / local, judged * ~is_wild, self._level_factor * _WILD_LEVEL
+                factor, z / local, judged * ~is_wild, self._level_factor * _GROUP_LEVEL
             )
             local = local * noise[factor.codes]
             is_wild |= is_noisy[factor.codes]
         self.noise = self.noise * local
+        inner = self.copies * (self._trust_by_predictors > 0.3)
         for factor in self.factors:
-            is_wild |= self._has_wild_slope(factor, self.copies * ~is_wild)[factor.codes]
+            is_wild |= self._has_wild_slope(factor, inner * ~is_wild)[factor.codes]
 
         values = self.rows.response + model.offset if self.is_linear else model.rows.y
         jitter = np.clip(tails.rounding_noise(values.round(12), z.size) / (sd * local), -1.5, 1.5)
@@ -285,9 +298,9 @@ class _Screen:
         """The outliers, with those suspected groups that the others do not predict."""
         kept, suspects, is_settled = self.copies * ~is_error, list(suspects), False
         has_rows = [np.bincount(factor.codes, kept, factor.count) > 0 for factor in self.factors]
-        # The finest factor goes first, so that what either could explain is laid to the coarser. A second round
-        # judges beside the groups that the first believed again.
-        for position in np.tile(self._coarse_first[::-1], 2):
+        # The finest factor goes first, so that what either could explain is laid to the coarser. Each round
+        # judges beside the groups that the last believed again.
+        for position in np.tile(self._coarse_first[::-1], 3):
             if suspects[position].any():
                 if not is_settled:
                     self._settle(~is_error, suspects)
@@ -308,7 +321,7 @@ class _Screen:
 
     def _outlying_groups(self, position: int, has_rows: np.ndarray, is_suspect: np.ndarray) -> np.ndarray:
         factor, x = self.factors[position], self.working.model.x
-        lost = max(1, np.count_nonzero(~_varies_within(factor, x)) // factor.size)
+        lost = max(1, int(np.sum(~_varies_within(factor, x))) // factor.size)
         level = self._level_factor * _GROUP_LEVEL / factor.size
         by_column = [
             outliers_among(
@@ -412,7 +425,7 @@ def _noise_of_groups(
     logs, errors = np.log(own), 1.36 / np.maximum(sizes, 1)  # That is the variance of a log MAD.
     is_wild = _stand_out(logs, errors, is_tested, level) & (own > _SUSPECT)
     centre = scales.median(logs[is_tested])
-    variance = Estimates(logs - centre, errors).variance(1.0 * is_tested * ~is_wild)
+    variance = Estimates(logs - centre, errors).variance(1.0 * is_tested, is_robust=True)
     shrunk = centre + (logs - centre) * variance / (variance + errors)
     return np.where(is_tested, np.exp(np.maximum(shrunk, 0)), 1), is_wild
 

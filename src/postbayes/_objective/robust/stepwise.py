@@ -15,7 +15,9 @@ from postbayes._data.scales import NORMAL_QUARTILE
 from postbayes._models.regression.rough_fit import MAX_ROWS
 from postbayes._objective.robust import tails
 
-_FEWEST_FOR_SHAPE = 14
+_NORMAL_REACH = 4.0
+"""Beside a Normal bulk, a lump is told from a tail if it lies further than so many sds. The rest of `_beyond_tail`'s
+constants were set on exponential, lognormal and Student's values."""
 
 _LEAST_VARIANCE = 0.05
 """The true values are taken to have at least this share of the variance of a typical error."""
@@ -81,27 +83,33 @@ def outliers_among(
             continue
         z = estimates.standardised(estimates.variance(kept))
         z /= max(np.sqrt(kept @ np.where(is_out, 0, z) ** 2 / kept.sum()), 1)
-        cut = -stdtrit(kept.sum() - lost, level / 2 * (1 - kept.sum() / count))
-        agrees = is_out & ~(np.abs(z) > cut)
+        # Outliers on one side are no reason to expect any on the other.
+        above = copies @ (is_out & (z > 0))
+        cuts = -stdtrit(kept.sum() - lost, level / 2 * np.array([above, count - kept.sum() - above]) / count)
+        agrees = is_out & ~(np.abs(z) > np.where(z > 0, *cuts))
         if not agrees.any():
-            return is_out & _is_beyond_tails(z, z + jitter, copies, kept)
+            smooth = z + jitter
+            return _beyond_tail(z, smooth, copies, is_out) | _beyond_tail(-z, -smooth, copies, is_out)
         is_out = is_out & ~agrees
     return is_out
 
 
-def _is_beyond_tails(z: np.ndarray, smooth: np.ndarray, copies: np.ndarray, kept: np.ndarray) -> np.ndarray:
-    """Whether each value lies beyond the data's own tail on its side, where the kept ones show that to be long."""
-    count, is_beyond = int(copies.sum()), np.ones(z.size, dtype=bool)
-    if count < _FEWEST_FOR_SHAPE:
-        return is_beyond
-    bulk = smooth[scales.representatives(kept, MAX_ROWS)]
+def _beyond_tail(z: np.ndarray, smooth: np.ndarray, copies: np.ndarray, is_out: np.ndarray) -> np.ndarray:
+    """Which of the high values that a Normal bulk does not explain are no long tail either.
+
+    A long tail goes on from where the bulk ends, and the bulk shows it by its skew or its kurtosis. So values that
+    typically lie beyond the reach of such a tail are a lump. Any others must pass the test of `tails`.
+    """
+    is_high = is_out & (z > 0)
+    if not is_high.any():
+        return is_high
+    bulk = smooth[scales.representatives(copies * ~is_out, MAX_ROWS)]
     bulk, size = (bulk - bulk.mean()) / (bulk.std() + 1e-100), bulk.size
-    # Each bound is a test at about 5%, and at least a departure that would matter.
-    most_skew = max(0.25, 1.645 * np.sqrt(6 * (size - 2) / ((size + 1) * (size + 3))))
-    is_heavy = np.mean(bulk**4) - 3 > max(0.5, 2 * np.sqrt(24 / size))
-    for side in (-1, 1):
-        is_far = (side * z > 0) & (copies > kept)
-        if is_far.any() and (is_heavy or side * np.mean(bulk**3) > most_skew):
-            cut = tails.upper_cut(side * smooth[scales.representatives(copies, MAX_ROWS)], count)
-            is_beyond[is_far] = side * z[is_far] > cut
-    return is_beyond
+    # Each is shrunk towards 0, as far as so few values leave it in doubt.
+    skew = max(np.mean(bulk**3), 0) * size / (size + 40)
+    kurtosis = max(np.mean(bulk**4) - 3, 0) * size / (size + 200)
+    reach, typical = _NORMAL_REACH + 3.5 * skew + 1.5 * kurtosis, scales.median(z[is_high], copies[is_high])
+    cut = min(reach, 0.55 * typical + 1.5 * skew) if typical > reach else np.inf
+    if z[is_high].min() <= cut:
+        cut = min(cut, tails.upper_cut(smooth[scales.representatives(copies, MAX_ROWS)], int(copies.sum())))
+    return is_high & (z > cut)
