@@ -78,7 +78,7 @@ def test_arrays_come_back_from_a_file_and_repeat_the_fit(path):
 
     names = {"data": TABLE, "cluster": TABLE["firm"], "second_cluster": TABLE["year"], "weights": TABLE["w"]}
     with warnings_ignored():
-        exec(repeat.code({"": posterior}, is_comparison=False, data=None), names)
+        exec(repeat.code({"": posterior}, None, None), names)
     np.testing.assert_array_equal(names["posterior"].draws["x"], posterior.draws["x"])
 
 

@@ -64,7 +64,7 @@ def test_a_numpyro_model_with_frequencies():
     second = first.update({"y": [1.0, 5.0, 4.0]}, frequency=[3, 1, 1])
 
     precision = 1 + 0.5 * 8 / 4
-    assert "added rows to one of 3 rows" in repeat.code({"": second}, is_comparison=False, data=None)
+    assert "added rows to one of 3 rows" in repeat.code({"": second}, None, None)
     assert_moments(second, {"mu": (0.5 * 20 / 4 / precision, precision**-0.5)})
     with pytest.raises(pb.DataError, match="frequency"):
         first.update({"y": [1.0]})

@@ -9,11 +9,15 @@ import pandas as pd
 
 from postbayes._checks.findings import ASSUMPTIONS, UNCHECKED, WARNED, Check, Finding, Judgement, inapplicable
 from postbayes._checks.independence import given_design
+from postbayes._checks.mixed.fit import MixedFit
+from postbayes._checks.mixed.judging import judge_mixed, judge_other_update
 from postbayes._checks.model import calibrated, judge_model, judge_network, skip_model
 from postbayes._checks.ordinary import draws_of_objective
-from postbayes._checks.prior import check_prior
+from postbayes._checks.prior import check_mixed_prior, check_prior
 from postbayes._engines.runtime.compiling import float64
+from postbayes._engines.runtime.record import Record
 from postbayes._errors import ModelError, listing, plural
+from postbayes._objective.mixed.calibration import Clusters
 from postbayes._results import display
 from postbayes._results.fitted_rows import Info
 from postbayes._results.posterior import Posterior
@@ -26,6 +30,7 @@ _NO_ROWS = "it needs the fitted rows, and this fit was loaded without them: use 
 _PARTITIONED = "it needs all the rows in memory, and this fit read them in partitions"
 _NOT_GIBBS = "it reweights draws of prior × exp(−rate × loss), which these are not"
 _NO_PARAMETERS = "it is for models with a prior and a likelihood on a few parameters"
+_UNTRUSTED = "it reads the draws, which cannot be trusted"
 _BROKEN = "Do not rely on these draws: take more, and look for several modes or an improper posterior."
 
 
@@ -37,7 +42,8 @@ def check(posterior: Posterior) -> Check:
     same posterior always gives the same answer.
 
     Independence is tested too: along a time or the order of the rows, and within any column that looks like a unit.
-    Columns that the formula does not read are searched as well.
+    Columns that the formula does not read are searched as well. With group terms it also looks for slopes that vary
+    by group, uneven noise and outlying groups.
 
     Examples:
         >>> import postbayes as pb
@@ -79,26 +85,40 @@ def _update_for_design(result: Result) -> Update | None:
         return None
     if not result.rows.are_available:
         return Calibrated() if result.source.update and result.source.update._is_bayes else None
+    if mixed := MixedFit.of(result):
+        return Calibrated() if Clusters.of(mixed.model, mixed.task.problem.units, Record()) else None
     fitted = result.rows.fitted("check")
-    can_calibrate = fitted.is_gibbs and not fitted.task.problem.has_latent_values
-    return calibrated(fitted.task.loss) if can_calibrate else None
+    return (
+        calibrated(fitted.task.loss)
+        if fitted.is_gibbs and not fitted.task.problem.has_latent_values
+        else None
+    )
 
 
 def _judge_with_rows(result: Result, earlier: list[Finding]) -> Judgement:
     """Judge the prior and the model, after the `earlier` checks of the computation."""
+    has_failed = any(finding.verdict == "fail" for finding in earlier)
+    has_sandwich = result.info.get("calibration", "").startswith("sandwich")
+    if mixed := MixedFit.of(result):
+        prior = inapplicable("prior sensitivity", _UNTRUSTED) if has_failed else check_mixed_prior(mixed)
+        model = judge_mixed(mixed.task, mixed, result.source, is_calibrated=has_sandwich)
+        return model._replace(findings=[prior, *model.findings])
+
     fitted = result.rows.fitted("check")
     # With one parameter, a sandwich may leave no trace in the objective but its rate.
-    if result.info.get("calibration", "").startswith("sandwich"):
+    if has_sandwich:
         fitted = replace(fitted, is_calibrated=True)
     if not fitted.is_gibbs:
         prior = inapplicable("prior sensitivity", _NOT_GIBBS)
-    elif any(finding.verdict == "fail" for finding in earlier):
-        prior = inapplicable("prior sensitivity", "it reads the draws, which cannot be trusted")
+    elif has_failed:
+        prior = inapplicable("prior sensitivity", _UNTRUSTED)
     else:
         prior = check_prior(fitted, draws_of_objective(fitted, result.draws))
 
     problem = fitted.task.problem
-    if problem.has_density:
+    if problem.regression is not None and problem.regression.design.groups:
+        model = judge_other_update(fitted, result.source)
+    elif problem.has_density:
         model = judge_network(fitted) if problem.parameters.opaque else judge_model(fitted, result.source)
     else:
         weights = result.rows.weights()

@@ -178,7 +178,7 @@ def _table_columns(problem: Problem, rows: Rows) -> list[Column]:
         for name, values in table.items()
     ]
     if rows.spare:
-        positions = _positions(table, whole)
+        positions = positions_in(table, whole)
         columns += [
             Column(name, values.iloc[positions], Argument.of(name)) for name, values in rows.spare.items()
         ]
@@ -194,7 +194,7 @@ def _table_columns(problem: Problem, rows: Rows) -> list[Column]:
     return columns
 
 
-def _positions(part: pd.DataFrame, whole: pd.DataFrame) -> np.ndarray | slice:
+def positions_in(part: pd.DataFrame, whole: pd.DataFrame) -> np.ndarray | slice:
     """Where some rows lie in the table that they were taken from, whose labels may repeat."""
     if len(part) == len(whole):
         return slice(None)

@@ -65,9 +65,15 @@ class Finding:
         return self.verdict in ("fail", "warn")
 
 
-def inapplicable(check: str, reason: str) -> Finding:
+def inapplicable(check: str, reason: str, about: str | None = None) -> Finding:
     """The finding of a check that cannot be made."""
-    return Finding(check, math.nan, "not applicable", f"{reason[0].upper()}{reason[1:]}.")
+    return Finding(check, math.nan, "not applicable", f"{reason[0].upper()}{reason[1:]}.", about)
+
+
+def list_rows(labels: pd.Index) -> str:
+    """The first few labels, for a message."""
+    first = ", ".join(map(str, labels[:12]))
+    return first if len(labels) <= 12 else f"{first} and {len(labels) - 12:,} more"
 
 
 class Argument(NamedTuple):

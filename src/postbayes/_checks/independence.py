@@ -372,11 +372,6 @@ class _Search:
     def _test(self, column: Column, design: _Design, added: _Design, level: float) -> _Correlated | None:
         """Test a column's levels, and if they are significant, measure what they do to the intervals."""
         codes, before, projection = column.codes, design.units, self.fit.projection
-        nested = [group for group in self.fit.factors if is_nested(group, codes)]
-        inner = [group for group in nested if not is_nested(codes, group)]
-        # The effects of group terms are the very noise that a coarser unit shares.
-        if inner and before.are_independent and self.problem.has_latent_values:
-            before, projection = replace(before, cluster=inner[0]), self.fit.with_effects([])
         names, contrasts = self.fit.contrasts(projection)
         if not names:
             return None
@@ -391,7 +386,7 @@ class _Search:
             tested = tested.without(np.vander(codes / column.count - 0.5, degree + 1))
 
         slopes = []
-        if (is_in_panel or column.is_named_unit) and not self._has_varying_slopes:
+        if (is_in_panel or column.is_named_unit) and has_useful_mode(self.problem):
             slopes = [index for index, name in enumerate(names) if name != "Intercept"][:_MAX_SLOPES]
         chance = partial(correlation.chance_of_groups, tested, codes=codes, clusters=clusters, level=level)
         # The residuals' level has half of the chance, and the slopes share the rest.
@@ -402,14 +397,6 @@ class _Search:
             return None
         factors, _ = correlation.design_widening(projection, contrasts, before, added.units)
         return _Correlated(column, p_value, _Widening.worst(names, factors), added)
-
-    @property
-    def _has_varying_slopes(self) -> bool:
-        """Whether latent values other than the groups' levels have been fitted to the residuals."""
-        if has_useful_mode(self.problem):
-            return False
-        regression = self.problem.regression
-        return regression is None or any(term.names != ("Intercept",) for term in regression.design.groups)
 
     def _describe(self, result: _Correlated, design: _Design) -> str:
         column, further = result.column, " too" if design.units.is_clustered else ""

@@ -13,7 +13,6 @@ import numpy as np
 from scipy import sparse
 
 from postbayes._models.problem import Problem
-from postbayes._models.regression.linear import Linear
 from postbayes._objective.objective import has_useful_mode
 from postbayes._objective.robust.residuals import Residuals
 from postbayes._objective.values import jacobian_to_user
@@ -116,7 +115,7 @@ class LinearFit:
         shift: As in `Projection`.
         names: The parameters whose intervals count.
         jacobian: A row for each of those, which gives it from the coefficients of the `predictors`.
-        factors: The codes of any group terms or absorbed factors. The residuals are those that their effects leave.
+        factors: The codes of any absorbed factors. The residuals are those that their effects leave.
     """
 
     residuals: np.ndarray
@@ -145,16 +144,13 @@ class LinearFit:
         roots = np.sqrt(units.loss_weights) * takes_part
         shift = np.sqrt(units.frequency * units.design_scale) * takes_part
         shift *= np.where(rows.discrete & takes_part, rows.sd, 1)
-        names, linear = problem.parameters.coordinates, Linear.of(problem.model)
+        names = problem.parameters.coordinates
         factors = [] if problem.profile is None else list(problem.profile.rows.levels.codes)
         if is_regular:
             predictors, jacobian = roots[:, None] * rows.gradients, jacobian_to_user(problem, theta)
-        elif linear is not None:
-            predictors, jacobian = shift[:, None] * np.asarray(linear.x).T, np.eye(len(linear.x))
-            factors = [np.asarray(group.codes) for group in linear.groups]
         else:
             names, predictors, jacobian = ["the mean"], shift[:, None], np.eye(1)
-        chosen = _of_interest(names[: len(jacobian)])
+        chosen = of_interest(names[: len(jacobian)])
         names = [names[index] for index in chosen]
         return cls(roots * residuals, shift, predictors, names, jacobian[chosen], factors)
 
@@ -176,7 +172,7 @@ class LinearFit:
         return [self.names[index] for index in kept], contrasts[:, kept]
 
 
-def _of_interest(names: Sequence[str]) -> list[int]:
+def of_interest(names: Sequence[str]) -> list[int]:
     """The positions of the parameters apart from the effects of wide factors, and from their baseline."""
     terms = [name.partition("[")[0] for name in names]
     widths = Counter(term for term, name in zip(terms, names, strict=True) if "[T." in name)

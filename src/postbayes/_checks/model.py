@@ -9,7 +9,15 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from postbayes._checks.findings import ASSUMPTIONS, SERIAL, WITHIN_UNITS, Finding, Judgement, inapplicable
+from postbayes._checks.findings import (
+    ASSUMPTIONS,
+    SERIAL,
+    WITHIN_UNITS,
+    Finding,
+    Judgement,
+    inapplicable,
+    list_rows,
+)
 from postbayes._checks.independence import Dependence, check_independence
 from postbayes._checks.information import TOLERANCE, Ratios, measure_ratios
 from postbayes._checks.ordinary import fit_ordinary, has_sandwich_width, is_bayes
@@ -157,7 +165,7 @@ def _check_outlying(index: pd.Index, is_outlying: np.ndarray, is_gross: np.ndarr
     count, masked = int(rows.sum()), int(np.sum(rows & ~is_outlying))
     if not count:
         return Finding("outlying rows", 0, "pass", "No row is further out than the model allows.")
-    text = f"The model cannot explain {plural(count, noun)}: {_list_rows(index[rows])}."
+    text = f"The model cannot explain {plural(count, noun)}: {list_rows(index[rows])}."
     if masked:
         text += f" They pull the ordinary fit so far that it hides {masked} of them; a robust fit shows all."
     return Finding("outlying rows", count, "warn", text)
@@ -167,15 +175,10 @@ def _check_influential(index: pd.Index, left_out: LeftOut, draws: int) -> Findin
     name, rows = "influential rows", left_out.pareto_k > k_limit(draws)
     if not rows.any():
         return Finding(name, 0, "pass", "No single row moves the fit far.", sees_rows=False)
-    text = f"Leaving out one of these rows would move the ordinary fit far: {_list_rows(index[rows])}."
+    text = f"Leaving out one of these rows would move the ordinary fit far: {list_rows(index[rows])}."
     if left_out.unreliable.any():
         text += f" For {left_out.unreliable.sum()} of them the test for outlying rows is rough."
     return Finding(name, int(rows.sum()), "note", text, sees_rows=False)
-
-
-def _list_rows(labels: pd.Index) -> str:
-    first = ", ".join(map(str, labels[:12]))
-    return first if len(labels) <= 12 else f"{first} and {len(labels) - 12:,} more"
 
 
 # The cause.
@@ -288,8 +291,8 @@ def _with_dependence(
         design, ending = dependence.design, f"{advice!r} will use that."
     elif fitted.task.problem.has_latent_values:
         ending = (
-            "Calibrated() will use that only in a model without group terms or other latent values. Leave them out, "
-            "or model the dependence too."
+            "Calibrated() will use that only in a model without latent values, or in a formula with group terms. "
+            "Leave them out, or model the dependence too."
         )
     else:
         ending = "This model's intervals cannot be calibrated as it stands, so no update will use that yet."
@@ -335,7 +338,7 @@ def judge_network(fitted: Fitted) -> Judgement:
     if np.isnan(tail_area).all():
         outlying = _NO_TAIL_AREAS
     elif len(outliers):
-        text = f"The network cannot explain {plural(len(outliers), 'row')}: {_list_rows(outliers)}."
+        text = f"The network cannot explain {plural(len(outliers), 'row')}: {list_rows(outliers)}."
         outlying = Finding("outlying rows", len(outliers), "warn", text)
     else:
         caveat = "A network bends towards its own rows, so this test is lenient."

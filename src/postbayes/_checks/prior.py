@@ -1,21 +1,28 @@
 """A2: how much the prior matters, by power scaling (Kallioinen, Paananen, Bürkner and Vehtari 2024)."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 from scipy.special import ndtri, softmax, xlogy
 
 from postbayes._checks.findings import Finding, inapplicable
+from postbayes._checks.mixed.fit import MixedFit
 from postbayes._checks.ordinary import has_sandwich_width, parameter_jacobian, scalar_parameters
 from postbayes._engines import modes
 from postbayes._engines.target import log_densities
 from postbayes._errors import listing
+from postbayes._models.mixed.marginal import Integral
+from postbayes._models.problem import Problem
+from postbayes._models.regression.linear import Linear, sd_names
+from postbayes._objective.leave_out import thin_draws
 from postbayes._objective.objective import has_useful_mode
 from postbayes._results.pointwise import log_priors
 from postbayes._updates.base import Fitted
 
 _NAME = "prior sensitivity"
 _SENSITIVE = 0.05
+_HARDLY_MOVED = "A stronger or weaker prior would hardly move any parameter."
 
 
 def check_prior(fitted: Fitted, draws: Mapping[str, np.ndarray]) -> Finding:
@@ -39,9 +46,9 @@ def check_prior(fitted: Fitted, draws: Mapping[str, np.ndarray]) -> Finding:
     to_prior = sensitivity(values[:, tested], log_prior)
     worst = to_prior.max()
     if worst < _SENSITIVE:
-        return Finding(_NAME, worst, "pass", "A stronger or weaker prior would hardly move any parameter.")
+        return Finding(_NAME, worst, "pass", _HARDLY_MOVED)
 
-    moved = tested[np.argsort(-to_prior)[: np.sum(to_prior >= _SENSITIVE)]]
+    moved = tested[_most_moved(to_prior)]
     to_data = sensitivity(values[:, moved], log_densities(fitted.objective.replace(with_prior=0.0), theta))
     return _explain(fitted, worst, [names[index] for index in moved], to_data)
 
@@ -60,13 +67,73 @@ def _explain(fitted: Fitted, worst: float, names: list[str], to_data: np.ndarray
     if likelihood.noise_is_floored and set(names) <= set(likelihood.noise_blocks or ()):
         text = f"The data say little about {listing(names, 4)}, so its default prior counts. No coefficient's does."
         return Finding(_NAME, worst, "note", text)
+    is_widened = fitted.task.loss._is_log_loss and has_sandwich_width(fitted)
+    return _weigh(
+        worst, names, to_data, is_due_to_calibration=is_widened and worst * fitted.objective.rate < _SENSITIVE
+    )
+
+
+def check_mixed_prior(fit: MixedFit) -> Finding:
+    """Scale the prior of a mixed model's φ, on the draws that the user got. Its data term is the marginal likelihood.
+
+    The default priors of the sds, the correlations and the noise are scaled apart, since few groups always feel them.
+    """
+    problem, coordinates = fit.task.problem, fit.model.coordinates
+    defaults = _default_variance_terms(problem)
+
+    def sensitivities(phi: np.ndarray, of_defaults: bool) -> tuple[np.ndarray, np.ndarray]:
+        names, values = scalar_parameters(problem, coordinates.named(phi))
+        terms = log_priors(replace(problem, model=coordinates.model), phi)
+        total = sum((terms[name] for name in terms if (name in defaults) == of_defaults), np.zeros(len(phi)))
+        return np.array(names), sensitivity(values, total)
+
+    (names, to_prior), (_, to_defaults) = (sensitivities(fit.reported, which) for which in (False, True))
+    worst = max(to_prior.max(), to_defaults.max())
+    if worst < _SENSITIVE:
+        return Finding(_NAME, worst, "pass", _HARDLY_MOVED)
+    if to_prior.max() < _SENSITIVE:
+        text = (
+            "The groups say little about the variances, so their default priors count for "
+            f"{listing(names[_most_moved(to_defaults)], 4)}."
+        )
+        return Finding(_NAME, worst, "note", text)
+    moved, phi = _most_moved(to_prior), thin_draws(fit.phi, 1000)
+    to_data = np.full(moved.size, np.inf)
+    if isinstance(fit.marginal, Integral):
+        values = scalar_parameters(problem, coordinates.named(phi))[1][:, moved]
+        to_data = sensitivity(values, -fit.marginal.unit_losses(coordinates.at(phi)).sum(axis=1))
+    is_due_to_calibration = sensitivities(fit.phi, False)[1].max() < _SENSITIVE
+    return _weigh(to_prior.max(), names[moved].tolist(), to_data, is_due_to_calibration=is_due_to_calibration)
+
+
+def _default_variance_terms(problem: Problem) -> set[str]:
+    """The terms of a mixed model's prior that are defaults, and are not the coefficients'."""
+    linear, regression = Linear.of(problem.model), problem.regression
+    assert linear is not None
+    assert regression is not None
+    default_scales = (problem.origin.anchors or {}).get("priors", {}).get("scales", {})
+    terms = set(linear.extras) if problem.likelihood.noise_is_floored else set()
+    for index, (group, term) in enumerate(zip(linear.groups, regression.design.groups, strict=True)):
+        if default_scales.keys() >= set(sd_names(term)):
+            terms.add(f"group{index}.sd")
+        if group.concentration == 1:
+            terms.add(f"group{index}.cor")
+    return terms
+
+
+def _most_moved(sensitivities: np.ndarray) -> np.ndarray:
+    """The positions of the sensitive parameters, the most sensitive first."""
+    return np.argsort(-sensitivities)[: np.sum(sensitivities >= _SENSITIVE)]
+
+
+def _weigh(worst: float, names: list[str], to_data: np.ndarray, *, is_due_to_calibration: bool) -> Finding:
+    """Say whether a prior that does not conflict with the data decides these parameters, or only moves them."""
     decided = [names[index] for index in np.flatnonzero(to_data < _SENSITIVE)]
     if decided:
         text = f"The prior decides {listing(decided, 4)} more than the data do. Be sure that you believe it."
         return Finding(_NAME, worst, "warn", text)
     text = f"The prior is influential for {listing(names, 4)}"
-    is_widened = fitted.task.loss._is_log_loss and has_sandwich_width(fitted)
-    if is_widened and worst * fitted.objective.rate < _SENSITIVE:
+    if is_due_to_calibration:
         return Finding(_NAME, worst, "note", f"{text}, since calibration has made the data count for less.")
     text += ". Be sure that you believe it, or try a wider one."
     return Finding(_NAME, worst, "warn" if worst >= 2 * _SENSITIVE else "note", text)

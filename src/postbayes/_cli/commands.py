@@ -164,6 +164,7 @@ def compare(
     /,
     *,
     update: Annotated[list[UpdateName] | None, Parameter(group=UPDATE)] = None,
+    leave_out: str | None = None,
     model: ModelFlags = _MODEL,
     design: DesignFlags = _DESIGN,
     tuning: UpdateFlags = _UPDATE,
@@ -181,6 +182,7 @@ def compare(
         formula: An R formula, in quotes.
         update: Give it once for each update; bayes and robust by default. With --cluster, --time, --weights
             or --strata, calibrated takes the place of bayes.
+        leave_out: A column. The scores are then for a whole new group of it, and not for a new row.
         report: Write an HTML report to this file.
         json: Print one JSON object instead of text.
     """
@@ -188,10 +190,10 @@ def compare(
 
     files.check_targets(table, report=report)
     wanted = request.Request(table, formula, update or [], model, design, tuning, fitting, reading)
-    comparison = wanted.compare()
+    comparison = wanted.compare(leave_out)
     if report is not None:
         first, *_ = comparison.posteriors.values()
-        results.write_report(comparison, report, *wanted.origin("compare", first))
+        results.write_report(comparison, report, *wanted.origin("compare", first, leave_out))
     if json:
         show_json(results.comparison_json(comparison))
     else:

@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -68,15 +69,17 @@ class Request:
         updates = build_updates(self.updates, self.update_flags)
         return self._call(pb.fit, next(iter(updates.values()), None))
 
-    def compare(self) -> "pb.Comparison":
+    def compare(self, leave_out: str | None) -> "pb.Comparison":
         """Fit by all the updates, from one reading of the table."""
-        return self._call(pb.compare, build_updates(self.updates, self.update_flags) or None)
+        updates = build_updates(self.updates, self.update_flags) or None
+        return self._call(partial(pb.compare, leave_out=leave_out), updates, leave_out)
 
-    def origin(self, command: str, posterior: pb.Posterior) -> tuple[str, str]:
+    def origin(self, command: str, posterior: pb.Posterior, leave_out: str | None = None) -> tuple[str, str]:
         """For a report, the Python that reads the table and the command that gives this posterior again."""
         result = posterior._result
         flags = given(self.update_flags, self.model_flags, self.design_flags, self.read_flags, self.fit_flags)
         flags = {"update": list(self.updates), **flags, "seed": result.info["seed"]}
+        flags |= {"leave-out": leave_out} if leave_out else {}
         command_line = shlex.join(["postbayes", command, self.table, self.formula, *_as_words(flags)])
         if self.table == "-":
             return "", command_line
@@ -89,21 +92,37 @@ class Request:
         elif "codes_read_as_labels" in result.info.get("file", ()):
             options["batch_rows"] = BATCH_ROWS
         else:
-            options = {"columns": list(result.source.rows.data), **options}
+            options = {
+                "columns": list(dict.fromkeys([*result.source.rows.data, *_parts(leave_out)])),
+                **options,
+            }
         keywords = ", ".join(f"{name}={as_python(value)}" for name, value in options.items())
         return f"pb.read_table({as_python(self.table)}, {keywords})", command_line
 
-    def _call(self, function: Callable[..., Fit], update: Update | Mapping[str, Update] | None) -> Fit:
+    def _call(
+        self,
+        function: Callable[..., Fit],
+        update: Update | Mapping[str, Update] | None,
+        leave_out: str | None = None,
+    ) -> Fit:
         model = _build_model(self.formula, given(self.model_flags))
         clusters = self.design_flags.cluster or []
         if len(clusters) > 2:
             raise ModelError(f"--cluster takes one column or two, and was given {listing(clusters)}.")
-        rows = files.read_for_formula(self.formula, self.table, self.read_flags, given(self.design_flags))
+        side = given(self.design_flags) | dict(
+            zip(("leave_out", "second_leave_out"), _parts(leave_out), strict=False)
+        )
+        rows = files.read_for_formula(self.formula, self.table, self.read_flags, side)
         options = given(self.design_flags, self.fit_flags)
         address = options.pop("scheduler", None)
         connection = connect_to_scheduler(address) if address else nullcontext()
         with files.explaining_rows(rows), connection as client:
             return function(model, rows, update, executor=client, **options)
+
+
+def _parts(factor: str | None) -> list[str]:
+    """The columns of a factor such as `school:class`."""
+    return factor.split(":") if factor else []
 
 
 def _as_words(flags: Mapping[str, object]) -> list[str]:

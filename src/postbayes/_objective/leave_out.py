@@ -44,7 +44,7 @@ _MAX_REFITS = 20
 class LeftOut:
     """Each row as the others predict it. One copy of the row is left out, or else its whole cluster.
 
-    If the clusters have fixed effects, the others cannot predict one, and so single rows are left out.
+    If the clusters have effects of their own, the others cannot predict one, and so single rows are left out.
 
     Values are NaN for masked rows, and where they do not exist or were not asked for.
 
@@ -70,12 +70,16 @@ class LeftOut:
 
 
 class _Request(NamedTuple):
-    """What the compiled code needs: each row's weight in what is left out, its cluster, and the measures wanted."""
+    """What the compiled code needs: each row's weight in what is left out, its cluster, and the measures wanted.
+
+    With `copies` of each row, a row's log score is that of its whole cluster.
+    """
 
     objective: Objective
     row_weights: np.ndarray
     cluster: np.ndarray | None
     wanted: tuple[str, ...]
+    copies: np.ndarray | None
 
 
 def leave_one_out(
@@ -87,6 +91,7 @@ def leave_one_out(
     tails: bool = True,
     centre: bool = True,
     refit: bool = True,
+    jointly: bool = False,
 ) -> LeftOut:
     """Predict every row from draws of the posterior that has them all.
 
@@ -98,8 +103,9 @@ def leave_one_out(
         tails: Whether `below` and `above` are. They cost the most, so fewer draws are spent on each row.
         centre: Whether `centre` is.
         refit: Whether to refit rows whose weights cannot be trusted, where that is cheap.
+        jointly: Whether each row's `log_score` is to be the joint one of all the rows of its cluster.
     """
-    if has_cluster_effects(task.problem):
+    if has_cluster_effects(task.problem, of_group_terms=True):
         task = replace(task, problem=task.problem.with_independent_rows())
     units, count = task.problem.units, len(task.problem.index)
     has_density = task.loss.predictive and not task.problem.model.fixed
@@ -108,7 +114,8 @@ def leave_one_out(
     wanted = tuple(name for name in is_wanted if is_wanted[name])
     # A row that was set aside is left out already.
     row_weights = units.row_weights * (np.asarray(objective.weights) != 0)
-    request = _Request(objective, on_device(row_weights), on_device(units.cluster), wanted)
+    copies = on_device(units.frequency) if jointly else None
+    request = _Request(objective, on_device(row_weights), on_device(units.cluster), wanted, copies)
 
     few_draws = max(64, 2**15 // count) if tails else max(256, 2**23 // count)
     estimates, is_even = _plain_estimates(request, thin_draws(theta, few_draws))
@@ -142,13 +149,13 @@ def _gain_of(objective: Objective) -> float:
     return 1.0 if objective.adjustment is None else objective.adjustment.gain
 
 
-def has_cluster_effects(problem: Problem) -> bool:
-    """Whether most rows have a fixed effect that only their own cluster informs."""
+def has_cluster_effects(problem: Problem, *, of_group_terms: bool = False) -> bool:
+    """Whether most rows have a fixed effect, or if asked any effect, that only their own cluster informs."""
     cluster, regression = problem.units.cluster, problem.regression
     if cluster is None or regression is None:
         return False
-    group_terms = {term.factor for term in regression.design.groups}
-    factors = [levels.codes for name, levels in problem.data.groupings.items() if name not in group_terms]
+    skipped = set() if of_group_terms else {term.factor for term in regression.design.groups}
+    factors = [levels.codes for name, levels in problem.data.groupings.items() if name not in skipped]
     if problem.profile is not None:
         factors += problem.profile.rows.levels.codes
     clusters = pd.Series(cluster)
@@ -261,7 +268,7 @@ def _refit(
 @compiled
 def _measures(request: _Request, theta: Array, rows: Array | None) -> dict[str, Array]:
     """The log weight and the wanted measures, for each of these draws and each of these rows (None: all)."""
-    objective, row_weights, cluster, wanted = request
+    objective, row_weights, cluster, wanted, copies = request
     index = slice(None) if rows is None else rows
 
     def at_point(point: Array) -> dict[str, Array]:
@@ -275,7 +282,10 @@ def _measures(request: _Request, theta: Array, rows: Array | None) -> dict[str, 
         if sum(math.prod(site.shape) for site in sites) != row_weights.size:
             return measures  # A custom loss has rows of its own.
         if "log_score" in wanted:
-            measures["log_score"] = by_row(sites, [distributions.log_density(*site) for site in sites])[index]
+            log_scores = by_row(sites, [distributions.log_density(*site) for site in sites])
+            if copies is not None and cluster is not None:
+                log_scores = jax.ops.segment_sum(copies * log_scores, cluster, row_weights.size)[cluster]
+            measures["log_score"] = log_scores[index]
         if "centre" in wanted:
             measures["centre"] = centres(sites)[index]
         if "below" in wanted:

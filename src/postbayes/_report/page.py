@@ -58,7 +58,7 @@ def _page(fit: Posterior | Comparison, data: str, command: str) -> str:
     posteriors = fit.posteriors if is_comparison else {fit.info["update"]: fit}
     results = {name: posterior._result for name, posterior in posteriors.items()}
     info = next(iter(results.values())).info
-    code = repeat.code(posteriors, is_comparison=is_comparison, data=data)
+    code = repeat.code(posteriors, fit if is_comparison else None, data)
     ours, jax = metadata.version("postbayes"), metadata.version("jax")
     versions = f"This report was made with postbayes {ours} and JAX {jax}."
     sections = {
@@ -191,7 +191,7 @@ def _scores(comparison: Comparison) -> list[Html]:
     ]
     parts = [tag("h3", "Predicting unseen rows")]
     if lines:
-        parts.append(_muted("Leave-one-out log scores, with their standard errors. Higher is better."))
+        parts.append(_muted(f"{layout.scores_name}, with their standard errors. Higher is better."))
         parts.append(_table(["Update", "Log score", "From the best"], lines))
     return [*parts, *map(_muted, layout.score_remarks)]
 
@@ -216,7 +216,11 @@ def _plots(results: Mapping[str, Result]) -> list[Html]:
     searched = {name: result for name, result in results.items() if result.info.keys() & plots.SEARCH_KEYS}
     if searched:
         parts += [tag("h3", "How the rate or power was chosen"), _plot_each(searched, plots.plot_searches)]
-    if has_rows and first.regression is not None:
+    if (
+        has_rows
+        and first.regression is not None
+        and all(own.info["model"] == first.info["model"] for own in others)
+    ):
         parts += [tag("h3", "The influence of one row"), _influence(results)]
     if not others and "r_hat" in first.diagnostics:
         parts.append(_folded("Traces of the sampler", _images({"": plots.plot_traces(first)})))

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from postbayes._checks.compare import Comparison
 from postbayes._data.rows import Rows
 from postbayes._errors import plural
 from postbayes._fit import fit
@@ -19,22 +20,31 @@ from postbayes._results.storage import settings
 _LINE_WIDTH = 88
 
 
-def code(posteriors: Mapping[str, Posterior], *, is_comparison: bool, data: str | None) -> str:
+def code(posteriors: Mapping[str, Posterior], comparison: Comparison | None, data: str | None) -> str:
     """A script that gives the same draws. Comments name what cannot be written out, for the reader to set.
 
     Args:
-        posteriors: Fits of one model to the same data, by name.
-        is_comparison: Whether they came from `compare`.
+        posteriors: Fits to the same data, by name.
+        comparison: What `compare` made of them, if they came from it.
         data: An expression for the data, if one is known.
     """
     results = {name: posterior._result for name, posterior in posteriors.items()}
     first, script = next(iter(results.values())), _Script()
     info, source = first.info, first.source
     arguments = [script.model(first), data or script.data(first)]
-    if is_comparison:
+    if comparison:
+        if len(comparison._model_names) > 1:
+            by_model = zip(
+                comparison._model_names, list(results.values())[:: len(comparison._update_names)], strict=True
+            )
+            arguments[0] = (
+                f"{{{', '.join(f'{as_python(name)}: {script.model(own)}' for name, own in by_model)}}}"
+            )
         updates = [
             f"{as_python(name)}: {script.setting(result.source.update, f'update_{number}', result.info['update'])}"
-            for number, (name, result) in enumerate(results.items(), 1)
+            for number, (name, result) in enumerate(
+                zip(comparison._update_names or results, results.values(), strict=False), 1
+            )
         ]
         arguments.append(f"{{{', '.join(updates)}}}")
     else:
@@ -43,6 +53,8 @@ def code(posteriors: Mapping[str, Posterior], *, is_comparison: bool, data: str 
     options = {"seed": info["seed"], "draws": info["draws"], "engine": source.engine}
     options |= {"dropna": source.rows.dropna, "factors": source.rows.factors}
     keywords = {name: as_python(value) for name, value in _without_defaults(fit, options).items()}
+    if comparison and comparison._groups and comparison._groups.name:
+        keywords["leave_out"] = as_python(comparison._groups.name)
     keywords |= script.side_columns(source.rows)
     arguments += [f"{name}={expression}" for name, expression in keywords.items()]
     if "updated_from_rows" in info:
@@ -50,7 +62,7 @@ def code(posteriors: Mapping[str, Posterior], *, is_comparison: bool, data: str 
             f"This fit added rows to one of {plural(info['updated_from_rows'], 'row')}, whose priors and unit it "
             "kept. Set data to those, and then call posterior.update(...) with the rest, as before."
         )
-    return script.finish("comparison = pb.compare" if is_comparison else "posterior = pb.fit", arguments)
+    return script.finish("comparison = pb.compare" if comparison else "posterior = pb.fit", arguments)
 
 
 class _Script:

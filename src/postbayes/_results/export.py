@@ -253,4 +253,5 @@ def _is_ordinary_bayes(fitted: Fitted) -> bool:
     objective = fitted.objective
     is_counted_once = objective.rate == 1 and np.isin(np.asarray(objective.weights), (0, 1)).all()
     is_plain = fitted.is_gibbs and _is_plain_log_loss(objective) and bool(is_counted_once)
+    is_plain &= not fitted.is_calibrated
     return is_plain and fitted.task.problem.units.are_independent and fitted.task.problem.profile is None

@@ -1,7 +1,8 @@
 """Each row's log density as a function of its linear predictor, for any family and many predictors at once."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -43,6 +44,10 @@ class RowLikelihood:
     def modelled_value(self) -> np.ndarray:
         """The quantity whose mean the link describes."""
         return self.family.modelled_value(self.y, self.trials)
+
+    def take(self, rows: np.ndarray) -> Self:
+        """The likelihood of some of the rows, by position."""
+        return replace(self, y=self.y[rows], trials=None if self.trials is None else self.trials[rows])
 
     def log_density(self, eta: np.ndarray, extras: Blocks) -> np.ndarray:
         """The log density."""
