@@ -147,7 +147,9 @@ class Comparison:
         `log_score` is the sum of the leave-one-out log predictive densities, and `se` its standard error.
         `difference` is from the best, with the paired `difference_se`. With clusters, whole clusters are left
         out. With `leave_out`, or with clusters and group terms, each group's rows are scored by their joint density,
-        with its effects integrated out. The sums use any sampling weights, scaled to a mean of 1, and the standard errors follow the design.
+        with its effects integrated out. The sums use any sampling weights, scaled to a mean of 1, and the standard
+        errors follow the design.
+
         A loss that fits no distribution has no row. A robust fit predicts an uncontaminated row, so
         outliers count heavily against it: this measures prediction, and not the quality of the estimates.
         """

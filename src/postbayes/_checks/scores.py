@@ -32,7 +32,7 @@ _FIRST_ORDER = "the score follows each row's effect on the fit to first order on
 _SCORE_COLUMNS = ["log_score", "se", "difference", "difference_se"]
 
 _Scored = tuple[np.ndarray, Units, list[str]]
-"""A score for each row that is not masked, the design of those rows, and any caveats. A group's rows share its score."""
+"""A score for each unmasked row, the design of those rows, and any caveats. A group's rows share its score."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,6 +16,7 @@ from postbayes._models.mixed.model import Mixed, has_group_terms
 from postbayes._models.mixed.quadrature import Quadrature
 from postbayes._objective.leave_out import thin_draws
 from postbayes._objective.mixed.sampling import can_integrate, draw
+from postbayes._objective.mixed.screening import Outliers
 from postbayes._objective.task import Task
 from postbayes._objective.values import model_values
 from postbayes._results.result import Result
@@ -30,6 +31,7 @@ class MixedFit:
         phi: Draws of its posterior.
         reported: Those that the user got, which differ if they were calibrated.
         sampled_effects: Gives the effects of the draws at some positions.
+        outliers: What `Robust()` found, if it made the draws.
     """
 
     task: Task
@@ -37,7 +39,7 @@ class MixedFit:
     phi: np.ndarray
     reported: np.ndarray
     sampled_effects: Callable[[np.ndarray], Effects]
-    outliers: None = None
+    outliers: Outliers | None = None
 
     @classmethod
     def of(cls, result: Result) -> Self | None:
@@ -46,13 +48,14 @@ class MixedFit:
         task = fitted.task
         if not (has_group_terms(task.problem) and task.loss._is_log_loss and fitted.is_gibbs):
             return None
-        model = Mixed.of(task.problem)
+        model = fitted.mixed
         positions = model.coordinates.positions
 
         def effects(chosen: np.ndarray) -> Effects:
             return model.coordinates.effects_of(model_values(task.problem, fitted.theta[chosen]))
 
-        return cls(task, model, fitted.theta[:, positions], fitted.reported[:, positions], effects)
+        phi, reported = fitted.theta[:, positions], fitted.reported[:, positions]
+        return cls(task, model, phi, reported, effects, fitted.outliers)
 
     @classmethod
     def drawn(cls, model: Mixed, task: Task, draws: int, engine: str = "auto") -> Self:

@@ -221,7 +221,9 @@ def _check_widths(fit: MixedFit, clusters: Clusters | None) -> Finding:
     wrong = [index for index in np.argsort(-ratios) if is_wrong[index]]
     parts = [f'{ratios[index]:.1f} times too narrow for "{coordinates.names[index]}"' for index in wrong[:4]]
     parts += [f"too narrow for {len(wrong) - 4} more"] if len(wrong) > 4 else []
-    return Finding(_RATIO, ratios[wrong[0]], "warn", f"The model's own intervals are {', '.join(parts)}.")
+    return Finding(
+        _RATIO, float(ratios[wrong[0]]), "warn", f"The model's own intervals are {', '.join(parts)}."
+    )
 
 
 def _check_shape(fit: MixedFit, tests: ScoreTests) -> Finding:

@@ -145,7 +145,7 @@ class _Scorer:
         without = MixedFit.drawn(replace(model, weights=weights), self.fit.task, _REFIT_DRAWS, "independence")
         new, old = (scorer.terms(np.array([code])) for scorer in (replace(self, source=without), self))
         log_likelihood, density = -np.append(new.weight, old.weight), np.append(new.density, old.density)
-        log_ratio = np.median(log_likelihood)
+        log_ratio, log_weights = np.median(log_likelihood), np.zeros(0)
         for _ in range(50):
             in_fit = np.log(old.weight.size / new.weight.size) + log_likelihood - log_ratio
             log_weights = log_softmax(-np.logaddexp(0, in_fit))

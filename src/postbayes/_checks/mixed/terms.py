@@ -102,9 +102,9 @@ class MissingTerms:
             text = "The effects do not clearly follow the groups' means of any predictor."
             return Finding(GROUP_MEANS, correlation, "pass", text, "A1", sees_rows=False)
         text = (
-            f'The effects of "{factor}" follow the groups\' means of "{name}", so its coefficient blends a slope within '
-            "groups with another between them, and no calibration mends that. To part them, add each group's mean of "
-            f'"{name}" as a predictor (Mundlak).'
+            f'The effects of "{factor}" follow the groups\' means of "{name}", so its coefficient blends a slope '
+            "within groups with another between them, and no calibration mends that. To part them, add each group's "
+            f'mean of "{name}" as a predictor (Mundlak).'
         )
         return Finding(GROUP_MEANS, correlation, "note", text, "A1", sees_rows=False)
 
