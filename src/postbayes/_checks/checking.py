@@ -202,7 +202,7 @@ def _check_ess(names: pd.Index, ess: np.ndarray) -> Finding:
 def _check_divergences(sampler: Mapping[str, float], draws: int) -> Finding:
     name, cure = "divergences", "Use tighter priors, or a non-centred form of the model."
     if name not in sampler:
-        return inapplicable(name, "only NUTS can diverge, and it was not used")
+        return inapplicable(name, "only a Hamiltonian sampler can diverge, and none was used")
     count, e_bfmi, cut_short = sampler[name], sampler.get("e_bfmi", 1), sampler.get("share_at_max_depth", 0)
     if count:
         text = f"{count} of {draws} transitions diverged, so part of the posterior may be missed. {cure}"

@@ -27,6 +27,7 @@ from postbayes._models.mixed.model import Mixed
 from postbayes._models.mixed.quadrature import MAX_DISTORTION, Quadrature
 from postbayes._models.problem import Problem
 from postbayes._objective import sampling
+from postbayes._objective.mixed import sweeps
 from postbayes._objective.mode_search import PosteriorModes
 from postbayes._objective.objective import Objective
 from postbayes._objective.sampling import Draws
@@ -82,14 +83,24 @@ def draw(model: Mixed, task: Task) -> MixedDraws:
 
 
 def _draw_jointly(model: Mixed, task: Task) -> MixedDraws:
-    """Draw φ and the effects by NUTS."""
+    """Draw φ and the effects by sweeps that use the model's structure or, failing those, by NUTS."""
+    swept = None
+    if task.run.engine == "auto":
+        swept = sweeps.sample(model, task.run)
+        if swept is None:
+            task.run.record.note("The sampler for group effects did not converge here, so NUTS drew them.")
+    draws, effects = swept or _draw_by_nuts(model, task)
+    return MixedDraws(draws, Laplace(model, [own.mean(axis=1, keepdims=True) for own in effects]), effects)
+
+
+def _draw_by_nuts(model: Mixed, task: Task) -> tuple[Draws, Effects]:
     task = replace(task, problem=_with_extra_covariances(task.problem, model))
     objective = Objective.of(task.problem).replace(weights=model.weights)
     joint = sampling.draw(task, objective, PosteriorModes([]), task.pilot.start, task.run.draws)
-    effects = model.coordinates.effects_of(model_values(task.problem, joint.theta))
     sample = replace(joint.sample, theta=joint.sample.theta[..., model.coordinates.positions])
-    mean = [own.mean(axis=1, keepdims=True) for own in effects]
-    return MixedDraws(replace(joint, sample=sample), Laplace(model, mean), effects)
+    return replace(joint, sample=sample), model.coordinates.effects_of(
+        model_values(task.problem, joint.theta)
+    )
 
 
 def can_integrate(model: Mixed) -> bool:
