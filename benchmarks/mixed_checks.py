@@ -2,7 +2,8 @@
 
     python benchmarks/mixed_checks.py [word ...] [--count 100]
 
-With words, only the settings whose name holds one of them are run.
+With words, only the settings whose name holds one of them are run. The last columns give how often the 95% interval of
+the slope of x holds its true mean: under `Bayes()`, and after any `.advice` is followed.
 """
 
 import argparse
@@ -15,6 +16,8 @@ import pandas as pd
 from scipy import signal
 
 import postbayes as pb
+
+SLOPE = 0.5
 
 
 class Setting(NamedTuple):
@@ -42,7 +45,7 @@ class Setting(NamedTuple):
             return rng.normal(size=codes.max() + 1)[codes]
 
         x, w, noise = 0.5 * effect(g) + rng.normal(size=g.size), effect(g), rng.normal(size=g.size)
-        eta = 0.5 + 0.5 * x + 0.3 * w + self.sd * effect(g)
+        eta = 0.5 + SLOPE * x + 0.3 * w + self.sd * effect(g)
         if "(x|g)" in self.terms or self.cause == "missing slopes":
             eta += 0.7 * effect(g) * x
         if "(1|site)" in self.terms or self.cause == "correlation within units":
@@ -101,30 +104,43 @@ SETTINGS = [
 ]
 
 
+def covers(posterior: pb.Posterior) -> bool:
+    """Whether the interval of x holds the truth."""
+    lower, upper = np.quantile(posterior.draws["x"], [0.025, 0.975])
+    return lower < SLOPE < upper
+
+
+def measure(setting: Setting, count: int) -> list[str]:
+    """A setting's cells of the table."""
+    model = pb.Regression(f"y ~ x + w + {setting.terms}", family=setting.family)
+    outcomes, by_check, advice = [], Counter(), Counter()
+    for seed in range(count):
+        table = setting.table(seed)
+        posterior = advised = pb.fit(model, table, draws=2000, seed=seed)
+        result = pb.check(posterior)
+        if result.advice is not None:
+            advised = pb.fit(model, table, result.advice, **result.design, draws=2000, seed=seed)
+            advice[repr(result.advice)] += 1
+        alarms = set(result.table.query("verdict in ['warn', 'fail']")["check"])
+        by_check.update(alarms)
+        outcomes.append([not result.ok, setting.cause in alarms, covers(posterior), covers(advised)])
+
+    alarmed, named, *coverages = (f"{share:.0%}" for share in np.mean(outcomes, axis=0))
+    counts = [", ".join(f"{name} {n}" for name, n in counter.most_common()) for counter in (by_check, advice)]
+    return [setting.name, alarmed, named if setting.cause else "", *counts, *coverages]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*")
     parser.add_argument("--count", type=int, default=100, help="tables for each setting")
-    parser.add_argument("--first-seed", type=int, default=0)
     options = parser.parse_args()
     warnings.simplefilter("ignore", pb.FitWarning)
-    print("| Data | Alarms | Cause named | Advice | Alarms by check |\n|---|---|---|---|---|")
+    print("| Data | Alarms | Cause named | Alarms by check | Advice | `Bayes()` covers | Advised covers |")
+    print("|---" * 7 + "|")
     for setting in SETTINGS:
-        if options.words and not any(word in setting.name for word in options.words):
-            continue
-        model = pb.Regression(f"y ~ x + w + {setting.terms}", family=setting.family)
-        alarms, by_check, advice = 0, Counter(), Counter()
-        for seed in range(options.first_seed, options.first_seed + options.count):
-            result = pb.check(pb.fit(model, setting.table(seed), draws=2000, seed=seed))
-            table = result.table
-            by_check.update(set(table.loc[table["verdict"].isin(["warn", "fail"]), "check"]))
-            advice.update([repr(result.advice)] if result.advice else [])
-            alarms += not result.ok
-        named = f"{by_check[setting.cause] / options.count:.0%}" if setting.cause else ""
-        counts = [", ".join(f"{name} {n}" for name, n in own.most_common()) for own in (advice, by_check)]
-        print(
-            f"| {setting.name} | {alarms / options.count:.0%} | {named} | {' | '.join(counts)} |", flush=True
-        )
+        if not options.words or any(word in setting.name for word in options.words):
+            print(f"| {' | '.join(measure(setting, options.count))} |", flush=True)
 
 
 if __name__ == "__main__":

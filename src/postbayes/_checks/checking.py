@@ -85,21 +85,20 @@ def _update_for_design(result: Result) -> Update | None:
         return None
     if not result.rows.are_available:
         return Calibrated() if result.source.update and result.source.update._is_bayes else None
-    if mixed := MixedFit.of(result):
+    mixed = MixedFit.of(result)
+    if mixed is not None:
         return Calibrated() if Clusters.of(mixed.model, mixed.task.problem.units, Record()) else None
     fitted = result.rows.fitted("check")
-    return (
-        calibrated(fitted.task.loss)
-        if fitted.is_gibbs and not fitted.task.problem.has_latent_values
-        else None
-    )
+    can_calibrate = fitted.is_gibbs and not fitted.task.problem.has_latent_values
+    return calibrated(fitted.task.loss) if can_calibrate else None
 
 
 def _judge_with_rows(result: Result, earlier: list[Finding]) -> Judgement:
     """Judge the prior and the model, after the `earlier` checks of the computation."""
     has_failed = any(finding.verdict == "fail" for finding in earlier)
     has_sandwich = result.info.get("calibration", "").startswith("sandwich")
-    if mixed := MixedFit.of(result):
+    mixed = MixedFit.of(result)
+    if mixed is not None:
         prior = inapplicable("prior sensitivity", _UNTRUSTED) if has_failed else check_mixed_prior(mixed)
         model = judge_mixed(mixed.task, mixed, result.source, is_calibrated=has_sandwich)
         return model._replace(findings=[prior, *model.findings])

@@ -57,27 +57,23 @@ def compare(
     rows = Rows.of(data, **{name: fit_options.pop(name) for name in about_rows})
     models = _named_models(model)
     if updates is None:
-        usual = _usual_updates(next(iter(models.values())), rows)
-        updates = usual if len(models) == 1 else dict(list(usual.items())[:1])
+        updates = _usual_updates(next(iter(models.values())), rows)
+        if len(models) > 1:
+            updates = dict([next(iter(updates.items()))])
     if not isinstance(updates, Mapping) or not updates:
         raise ModelError(f'updates must be a dict such as {{"robust": Robust()}}, not {updates!r}.')
     for update in updates.values():
         check_update(update)
     fit_options["seed"] = seed_or_new(fit_options.get("seed"))
 
-    fits = {
-        by_update if len(models) == 1 else by_model if len(updates) == 1 else f"{by_model}, {by_update}": (
-            own,
-            update,
-        )
-        for by_model, own in models.items()
-        for by_update, update in updates.items()
-    }
-    for own, update in fits.values():
-        if reason := refusal(own, update, rows=rows):
+    fits = _pairs(models, updates)
+    for pair in fits.values():
+        if reason := refusal(*pair, rows=rows):
             raise ModelError(reason)
     groups = None if leave_out is None else LeftGroups.named(leave_out, rows)
-    results = {name: fit_quietly(own, rows, update, **fit_options) for name, (own, update) in fits.items()}
+    results = {
+        name: fit_quietly(model, rows, update, **fit_options) for name, (model, update) in fits.items()
+    }
     for name, result in results.items():
         for message in result.info["warnings"]:
             warnings.warn(f"{name}: {message}", FitWarning, stacklevel=2)
@@ -99,6 +95,21 @@ def _named_models(given: Any) -> dict[str, Model]:
             'Two models have one formula, so name them in a dict, as in {"Poisson": ..., "NB": ...}.'
         )
     return dict(zip(names, models, strict=True))
+
+
+def _pairs(models: Mapping[str, Model], updates: Mapping[str, Update]) -> dict[str, tuple[Model, Update]]:
+    """Each model with each update, named by what differs between them."""
+    pairs = {}
+    for model_name, model in models.items():
+        for update_name, update in updates.items():
+            if len(models) == 1:
+                name = update_name
+            elif len(updates) == 1:
+                name = model_name
+            else:
+                name = f"{model_name}, {update_name}"
+            pairs[name] = (model, update)
+    return pairs
 
 
 def _usual_updates(model: Model, rows: Rows) -> dict[str, Update]:
@@ -216,12 +227,9 @@ class Layout(NamedTuple):
         heading = "\n".join(models) + f"\n{display.describe_rows(info)}; 95% intervals; seed {info['seed']}"
         estimates = pd.concat(tables, axis=1, sort=False).fillna("")
         scores, score_remarks = comparison._scores
-        groups = comparison._groups
-        name = (
-            "Leave-one-out log scores"
-            if groups is None
-            else f"Log scores of each whole {groups.noun}, left out"
-        )
+        name = "Leave-one-out log scores"
+        if comparison._groups is not None:
+            name = f"Log scores of each whole {comparison._groups.noun}, left out"
         return cls(heading, estimates, name, scores.map("{:.1f}".format), score_remarks, remarks)
 
     @property

@@ -34,6 +34,8 @@ ASSUMPTIONS = {
 }
 """The assumption that each of the standing checks tests. An update may add checks of its own."""
 
+_OF_GROUP_TERMS = dict.fromkeys(("outlying groups", "missing slopes", "uneven noise", "group means"), "A1")
+
 UNCHECKED = "model unchecked"
 WARNED = "warning of the fit"
 
@@ -43,7 +45,7 @@ class Finding:
     """A check's name, its number, its verdict, and in plain words what it found and what to do.
 
     Attributes:
-        about: The assumption, for a check that is not in `ASSUMPTIONS`.
+        about: The assumption, for a check that this module does not list.
         sees_rows: False for a check of the model that gross errors could pass.
     """
 
@@ -57,7 +59,7 @@ class Finding:
     @property
     def assumption(self) -> str:
         """A1, A2 or A3."""
-        return self.about or ASSUMPTIONS[self.check]
+        return self.about or (ASSUMPTIONS | _OF_GROUP_TERMS)[self.check]
 
     @property
     def is_alarm(self) -> bool:
@@ -65,9 +67,9 @@ class Finding:
         return self.verdict in ("fail", "warn")
 
 
-def inapplicable(check: str, reason: str, about: str | None = None) -> Finding:
+def inapplicable(check: str, reason: str) -> Finding:
     """The finding of a check that cannot be made."""
-    return Finding(check, math.nan, "not applicable", f"{reason[0].upper()}{reason[1:]}.", about)
+    return Finding(check, math.nan, "not applicable", f"{reason[0].upper()}{reason[1:]}.")
 
 
 def list_rows(labels: pd.Index) -> str:

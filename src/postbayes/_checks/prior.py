@@ -68,9 +68,8 @@ def _explain(fitted: Fitted, worst: float, names: list[str], to_data: np.ndarray
         text = f"The data say little about {listing(names, 4)}, so its default prior counts. No coefficient's does."
         return Finding(_NAME, worst, "note", text)
     is_widened = fitted.task.loss._is_log_loss and has_sandwich_width(fitted)
-    return _weigh(
-        worst, names, to_data, is_due_to_calibration=is_widened and worst * fitted.objective.rate < _SENSITIVE
-    )
+    is_due_to_calibration = is_widened and worst * fitted.objective.rate < _SENSITIVE
+    return _weigh(worst, names, to_data, is_due_to_calibration=is_due_to_calibration)
 
 
 def check_mixed_prior(fit: MixedFit) -> Finding:
@@ -81,13 +80,17 @@ def check_mixed_prior(fit: MixedFit) -> Finding:
     problem, coordinates = fit.task.problem, fit.model.coordinates
     defaults = _default_variance_terms(problem)
 
-    def sensitivities(phi: np.ndarray, of_defaults: bool) -> tuple[np.ndarray, np.ndarray]:
-        names, values = scalar_parameters(problem, coordinates.named(phi))
-        terms = log_priors(replace(problem, model=coordinates.model), phi)
-        total = sum((terms[name] for name in terms if (name in defaults) == of_defaults), np.zeros(len(phi)))
-        return np.array(names), sensitivity(values, total)
+    def sensitivities(phi: np.ndarray, *, of_defaults: bool) -> np.ndarray:
+        _, values = scalar_parameters(problem, coordinates.named(phi))
+        scaled = np.zeros(len(phi))
+        for name, log_prior in log_priors(replace(problem, model=coordinates.model), phi).items():
+            if (name in defaults) == of_defaults:
+                scaled += log_prior
+        return sensitivity(values, scaled)
 
-    (names, to_prior), (_, to_defaults) = (sensitivities(fit.reported, which) for which in (False, True))
+    names = np.array(scalar_parameters(problem, coordinates.named(fit.reported))[0])
+    to_prior = sensitivities(fit.reported, of_defaults=False)
+    to_defaults = sensitivities(fit.reported, of_defaults=True)
     worst = max(to_prior.max(), to_defaults.max())
     if worst < _SENSITIVE:
         return Finding(_NAME, worst, "pass", _HARDLY_MOVED)
@@ -102,7 +105,7 @@ def check_mixed_prior(fit: MixedFit) -> Finding:
     if isinstance(fit.marginal, Integral):
         values = scalar_parameters(problem, coordinates.named(phi))[1][:, moved]
         to_data = sensitivity(values, -fit.marginal.unit_losses(coordinates.at(phi)).sum(axis=1))
-    is_due_to_calibration = sensitivities(fit.phi, False)[1].max() < _SENSITIVE
+    is_due_to_calibration = sensitivities(fit.phi, of_defaults=False).max() < _SENSITIVE
     return _weigh(to_prior.max(), names[moved].tolist(), to_data, is_due_to_calibration=is_due_to_calibration)
 
 

@@ -70,8 +70,8 @@ class LeftGroups:
     @classmethod
     def by_default(cls, results: Mapping[str, Result]) -> Self | None:
         """The clusters, if there are any and some model has group terms. Their rows are then far from independent."""
-        has_groups = any(result.regression and result.regression.design.groups for result in results.values())
-        return cls() if has_groups and "cluster" in next(iter(results.values())).source.rows.side else None
+        has_clusters = "cluster" in next(iter(results.values())).source.rows.side
+        return cls() if has_clusters and _has_group_terms(results) else None
 
     @property
     def noun(self) -> str:
@@ -82,9 +82,9 @@ class LeftGroups:
         """The design of a fit's rows, with these groups as its clusters."""
         if self.labels is None:
             return problem.units
-        labels = (
-            self.labels.iloc[positions_in(problem.data.table, rows.data)] if rows.is_table else self.labels
-        )
+        labels = self.labels
+        if rows.is_table:
+            labels = labels.iloc[positions_in(problem.data.table, rows.data)]
         if len(labels) != len(problem.index):
             raise ModelError(f'"{self.name}" does not have one label for each of its rows')
         try:
@@ -102,7 +102,8 @@ def score_fits(results: Mapping[str, Result], groups: LeftGroups | None) -> tupl
     Each fit's scores are paired with those of the best, row by row or cluster by cluster.
     """
     scores, remarks, designs = {}, [], {}
-    if difference := _why_not_comparable(list(results.values())):
+    difference = _why_not_comparable(list(results.values()))
+    if difference is not None:
         results, remarks = {}, [f"There are no scores, since {difference}."]
     for name, result in results.items():
         try:
@@ -157,7 +158,7 @@ def _why_not_comparable(results: list[Result]) -> str | None:
 def _remarks_on_design(results: Mapping[str, Result], units: Units, groups: LeftGroups | None) -> list[str]:
     """What the scores do not show under this design."""
     remarks, result = [], next(iter(results.values()))
-    if groups is None and any(own.regression and own.regression.design.groups for own in results.values()):
+    if groups is None and _has_group_terms(results):
         remarks.append(
             "Single rows are left out, so the scores are for new rows of the fitted groups. For new groups, name "
             "their factor as leave_out."
@@ -179,6 +180,10 @@ def _remarks_on_design(results: Mapping[str, Result], units: Units, groups: Left
             f"{stdtrit(df, 0.975):.1f} of them to be clear."
         )
     return remarks
+
+
+def _has_group_terms(results: Mapping[str, Result]) -> bool:
+    return any(result.regression and result.regression.design.groups for result in results.values())
 
 
 def _has_cluster_effects(result: Result) -> bool:
@@ -224,9 +229,8 @@ def _score_rows(fitted: Fitted) -> _Scored:
     rows, units = predict_left_out(fitted, tails=False, centre=False), fitted.task.problem.units
 
     unit = "its cluster" if units.is_clustered and not has_cluster_effects(fitted.task.problem) else "it"
-    caveats = ([] if fitted.is_gibbs else [_FIRST_ORDER]) + _caveats(
-        rows.unreliable, rows.remote, "row", unit
-    )
+    caveats = [] if fitted.is_gibbs else [_FIRST_ORDER]
+    caveats += _caveats(rows.unreliable, rows.remote, "row", unit)
     # Without the row, its fixed effects miss it by 1 / √free times as much, and that has a wider distribution too.
     scores = rows.log_score if units.effects is None else rows.log_score + np.log(units.effects.free) / 2
     return scores[units.present], units.take(units.present), caveats
@@ -276,13 +280,13 @@ def _mixed_caveats(fit: MixedFit, sets: np.ndarray | None) -> list[str]:
 
 def _caveats(is_unreliable: np.ndarray, is_remote: np.ndarray, noun: str, left_out: str) -> list[str]:
     """Count the scores that are in doubt."""
-    caveats = []
-    if unreliable := int(is_unreliable.sum()):
+    caveats, unreliable, remote = [], int(is_unreliable.sum()), int(np.sum(is_remote & ~is_unreliable))
+    if unreliable:
         caveats.append(
             f"the score of {plural(unreliable, noun)} is likely too high, since leaving {left_out} out moves the fit "
             "too far to follow by reweighting."
         )
-    if remote := int(np.sum(is_remote & ~is_unreliable)):
+    if remote:
         caveats.append(
             f"the score of {plural(remote, noun)} far from the fit rests on few draws, and may be too low."
         )

@@ -79,7 +79,8 @@ class Request:
         result = posterior._result
         flags = given(self.update_flags, self.model_flags, self.design_flags, self.read_flags, self.fit_flags)
         flags = {"update": list(self.updates), **flags, "seed": result.info["seed"]}
-        flags |= {"leave-out": leave_out} if leave_out else {}
+        if leave_out:
+            flags["leave-out"] = leave_out
         command_line = shlex.join(["postbayes", command, self.table, self.formula, *_as_words(flags)])
         if self.table == "-":
             return "", command_line
@@ -92,10 +93,8 @@ class Request:
         elif "codes_read_as_labels" in result.info.get("file", ()):
             options["batch_rows"] = BATCH_ROWS
         else:
-            options = {
-                "columns": list(dict.fromkeys([*result.source.rows.data, *_parts(leave_out)])),
-                **options,
-            }
+            columns = list(dict.fromkeys([*result.source.rows.data, *_parts(leave_out)]))
+            options = {"columns": columns, **options}
         keywords = ", ".join(f"{name}={as_python(value)}" for name, value in options.items())
         return f"pb.read_table({as_python(self.table)}, {keywords})", command_line
 
@@ -109,9 +108,9 @@ class Request:
         clusters = self.design_flags.cluster or []
         if len(clusters) > 2:
             raise ModelError(f"--cluster takes one column or two, and was given {listing(clusters)}.")
-        side = given(self.design_flags) | dict(
-            zip(("leave_out", "second_leave_out"), _parts(leave_out), strict=False)
-        )
+        # The groups to leave out are read with the side columns, although no fit takes them.
+        side = given(self.design_flags)
+        side.update(zip(("leave_out", "second_leave_out"), _parts(leave_out), strict=False))
         rows = files.read_for_formula(self.formula, self.table, self.read_flags, side)
         options = given(self.design_flags, self.fit_flags)
         address = options.pop("scheduler", None)

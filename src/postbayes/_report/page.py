@@ -216,11 +216,8 @@ def _plots(results: Mapping[str, Result]) -> list[Html]:
     searched = {name: result for name, result in results.items() if result.info.keys() & plots.SEARCH_KEYS}
     if searched:
         parts += [tag("h3", "How the rate or power was chosen"), _plot_each(searched, plots.plot_searches)]
-    if (
-        has_rows
-        and first.regression is not None
-        and all(own.info["model"] == first.info["model"] for own in others)
-    ):
+    has_one_model = all(other.info["model"] == first.info["model"] for other in others)
+    if has_rows and has_one_model and first.regression is not None:
         parts += [tag("h3", "The influence of one row"), _influence(results)]
     if not others and "r_hat" in first.diagnostics:
         parts.append(_folded("Traces of the sampler", _images({"": plots.plot_traces(first)})))

@@ -31,24 +31,15 @@ def code(posteriors: Mapping[str, Posterior], comparison: Comparison | None, dat
     results = {name: posterior._result for name, posterior in posteriors.items()}
     first, script = next(iter(results.values())), _Script()
     info, source = first.info, first.source
-    arguments = [script.model(first), data or script.data(first)]
-    if comparison:
-        if len(comparison._model_names) > 1:
-            by_model = zip(
-                comparison._model_names, list(results.values())[:: len(comparison._update_names)], strict=True
-            )
-            arguments[0] = (
-                f"{{{', '.join(f'{as_python(name)}: {script.model(own)}' for name, own in by_model)}}}"
-            )
-        updates = [
-            f"{as_python(name)}: {script.setting(result.source.update, f'update_{number}', result.info['update'])}"
-            for number, (name, result) in enumerate(
-                zip(comparison._update_names or results, results.values(), strict=False), 1
-            )
-        ]
-        arguments.append(f"{{{', '.join(updates)}}}")
+    if comparison is None:
+        model = script.model(first)
+        table = data or script.data(first)
+        update = script.setting(source.update, "update", info["update"])
     else:
-        arguments.append(script.setting(source.update, "update", info["update"]))
+        model = _models(script, comparison, list(results.values()))
+        table = data or script.data(first)
+        update = _updates(script, comparison, list(results.values()))
+    arguments = [model, table, update]
 
     options = {"seed": info["seed"], "draws": info["draws"], "engine": source.engine}
     options |= {"dropna": source.rows.dropna, "factors": source.rows.factors}
@@ -63,6 +54,26 @@ def code(posteriors: Mapping[str, Posterior], comparison: Comparison | None, dat
             "kept. Set data to those, and then call posterior.update(...) with the rest, as before."
         )
     return script.finish("comparison = pb.compare" if comparison else "posterior = pb.fit", arguments)
+
+
+def _models(script: "_Script", comparison: Comparison, results: list[Result]) -> str:
+    """The expression for a comparison's model, or its dict of models. The results run through the updates first."""
+    names = comparison._model_names
+    if len(names) == 1:
+        return script.model(results[0])
+    firsts = results[:: len(results) // len(names)]
+    items = [f"{as_python(name)}: {script.model(result)}" for name, result in zip(names, firsts, strict=True)]
+    return f"{{{', '.join(items)}}}"
+
+
+def _updates(script: "_Script", comparison: Comparison, results: list[Result]) -> str:
+    """The expression for a comparison's dict of updates."""
+    items = []
+    for position, name in enumerate(comparison._update_names or comparison.posteriors):
+        result = results[position]
+        update = script.setting(result.source.update, f"update_{position + 1}", result.info["update"])
+        items.append(f"{as_python(name)}: {update}")
+    return f"{{{', '.join(items)}}}"
 
 
 class _Script:

@@ -8,96 +8,101 @@ import math
 from dataclasses import replace
 
 import numpy as np
-from scipy.special import chdtrc
 
-from postbayes._checks.findings import Finding, Judgement, inapplicable, list_rows
+from postbayes._checks.findings import SERIAL, Finding, Judgement, Verdict, inapplicable
 from postbayes._checks.independence import given_design
-from postbayes._checks.information import TOLERANCE
+from postbayes._checks.mixed import misfit
 from postbayes._checks.mixed.fit import MixedFit
-from postbayes._checks.mixed.score_tests import LEVEL, ScoreTests
-from postbayes._checks.mixed.terms import SLOPES, MissingTerms, Predictor
+from postbayes._checks.mixed.score_tests import ScoreTests
+from postbayes._checks.mixed.terms import SLOPES, MissingTerms
 from postbayes._checks.model import skip_model
 from postbayes._checks.ordinary import has_sandwich_width
-from postbayes._checks.predictive import check_residuals
 from postbayes._data.side_columns import is_nested
 from postbayes._engines.run import Run
 from postbayes._engines.runtime.record import Record
-from postbayes._errors import FitError, listing, plural
+from postbayes._errors import FitError
 from postbayes._models.mixed.model import Mixed
-from postbayes._objective.leave_out import thin_draws
-from postbayes._objective.mixed.calibration import Clusters, error_ratios
-from postbayes._objective.mixed.screening import Outliers, find_outliers
+from postbayes._objective.mixed.calibration import Clusters
+from postbayes._objective.mixed.screening import find_outliers
 from postbayes._objective.task import Task, prepare
 from postbayes._results.result import Source
-from postbayes._updates.base import Fitted, Update
+from postbayes._updates.base import Fitted
 from postbayes._updates.gibbs import Calibrated, Robust
-from postbayes.losses._base import DISCOUNTED
 from postbayes.losses._density import Log
 
 _DRAWS = 600
-_RATIO, _UNEVEN = "information ratio", "uneven noise"
 
-_LEAST_UNEVENNESS = 0.12
-"""Noise whose scale has a smaller sd than this, as a share of its mean, does little harm."""
-
-_LEAST_DISPERSION = 1.2
+_SIGNS_OF_SLOPES = (SERIAL, "dispersion", "uneven noise", "information ratio")
+"""The other checks that missing slopes set off."""
 
 
 def judge_mixed(task: Task, fit: MixedFit | None, source: Source, *, is_calibrated: bool) -> Judgement:
     """Test the model of a task under the log loss. `fit` has the user's draws, if they follow its likelihood."""
     problem, model = task.problem, Mixed.of(task.problem)
-    screening = fit and fit.outliers
-    outliers = screening or find_outliers(model)
-    outlying = [_check_rows(task, outliers), _check_groups(model, outliers)]
-    has_outliers = any(finding.is_alarm for finding in outlying)
-    is_ordinary = fit is not None and not has_outliers and np.array_equal(fit.model.weights, model.weights)
-    if fit is None or not (screening or is_ordinary):
+    discounted = None if fit is None else fit.outliers
+    outliers = discounted or find_outliers(model)
+    labels = problem.index[outliers.rows]
+    outlying = [misfit.check_rows(labels), misfit.check_groups(model, outliers)]
+
+    is_robust, has_outliers = discounted is not None, _has_alarm(outlying)
+    is_ordinary = fit is not None and np.array_equal(fit.model.weights, model.weights)
+    can_use_draws = is_robust or (is_ordinary and not has_outliers)
+    if fit is None or not can_use_draws:
         try:
             fit = MixedFit.drawn(outliers.applied_to(model), task, _DRAWS)
         except FitError as error:
-            return skip_model(
-                f"the model is judged by its ordinary fit, which failed: {str(error).rstrip('.')}"
-            )
+            reason = str(error).rstrip(".")
+            return skip_model(f"the model is judged by its ordinary fit, which failed: {reason}")
 
     tests, clusters = ScoreTests.of(fit), Clusters.of(model, problem.units, Record())
     terms = MissingTerms(problem, source.rows, tests)
-    misfits = [
+    within_clusters = [
         terms.slopes(),
-        _check_dispersion(tests),
-        _check_noise(tests, terms.predictors),
+        misfit.check_dispersion(tests),
+        misfit.check_noise(tests, terms.predictors),
         terms.serial(),
+        misfit.check_widths(fit, None if clusters is None else clusters.units),
+        misfit.check_shape(fit, tests),
     ]
-    misfits += [_check_widths(fit, clusters), _check_shape(fit, tests)]
-    unit, column = terms.other_unit()
 
-    # Calibration covers what happens within its clusters. A unit that holds them can take their place.
-    sets = None if clusters is None else clusters.units.codes[model.units]
-    design, advice = None, None
-    if unit.is_alarm and column is not None and sets is not None and is_nested(column.codes, sets):
-        misfits.append(unit)
-        beyond = []
-    elif unit.is_alarm and column is not None and is_nested(model.units, column.codes):
-        design = given_design(source.rows) | {"cluster": column.argument}
-        advice = Robust() if screening or has_outliers else Calibrated()
-        beyond = [_ending_with(unit, f"Or fit {advice!r} with cluster={column.argument.text}.")]
-    else:
-        beyond = [_ending_with(unit, "No calibration allows for that.") if unit.is_alarm else unit]
+    # Both updates allow for whatever happens within the clusters.
+    update = Robust() if is_robust or has_outliers else Calibrated()
+    advice, design = None, None
 
-    if has_outliers and screening:
-        outlying = _conclude(outlying, "This fit already discounts them.", is_handled=True)
+    if is_robust:
+        outlying = _conclude(outlying, "note", "This fit already discounts them.")
     elif has_outliers:
-        outlying, advice = (
-            _conclude(outlying, "Check them for errors, and fit Robust(), which discounts them."),
-            Robust(),
+        outlying = _conclude(
+            outlying, "warn", "Check them for errors, and fit Robust(), which discounts them."
         )
-    if any(finding.is_alarm for finding in misfits):
-        text, advice = _step_for_misfit(
-            advice, can_calibrate=clusters is not None, is_calibrated=is_calibrated
-        )
-        misfits = _conclude(misfits, text, is_handled=is_calibrated and clusters is not None)
+        advice = update
+
+    unit, column = terms.other_unit()
+    across_clusters = [unit]
+    if column is not None:
+        if clusters is not None and is_nested(column.codes, clusters.units.codes[model.units]):
+            within_clusters, across_clusters = [*within_clusters, unit], []
+        elif is_nested(model.units, column.codes):
+            advice, design = update, given_design(source.rows) | {"cluster": column.argument}
+            across_clusters = _conclude(
+                [unit], "warn", f"Or fit {update!r} with cluster={column.argument.text}."
+            )
+        else:
+            across_clusters = _conclude([unit], "warn", "No calibration allows for that.")
+
+    within_clusters = _blame_slopes(within_clusters)
+    if clusters is None:
+        text = "No update allows for that, since no set of rows is independent of the rest."
+        within_clusters = _conclude(within_clusters, "warn", text)
+    elif is_calibrated:
+        within_clusters = _conclude(within_clusters, "note", "This fit is calibrated for that.")
+    elif _has_alarm(within_clusters):
+        within_clusters = _conclude(within_clusters, "warn", f"{update!r} allows for that.")
+        advice = update
+
     influential = inapplicable("influential rows", "it is usual for a row to move its own group's effect far")
-    findings = [*outlying, *beyond, *misfits, terms.group_means(), influential]
-    return Judgement(findings, problem.index[outliers.rows].tolist(), advice, design)
+    findings = [*outlying, *across_clusters, *within_clusters, terms.group_means(), influential]
+    return Judgement(findings, labels.tolist(), advice, design)
 
 
 def judge_other_update(fitted: Fitted, source: Source) -> Judgement:
@@ -115,118 +120,27 @@ def judge_other_update(fitted: Fitted, source: Source) -> Judgement:
     return judgement._replace(findings=[*judgement.findings, note])
 
 
-def _step_for_misfit(
-    advice: Update | None, *, can_calibrate: bool, is_calibrated: bool
-) -> tuple[str, Update | None]:
-    """What to do about faults that lie within the groups, in words and as an update, given any advice so far."""
-    if not can_calibrate:
-        text = "No set of these rows is independent of the rest, so no update can allow for that: change the model."
-        return text, advice
-    if is_calibrated:
-        return "This fit's intervals are already calibrated for that.", advice
-    advice = advice or Calibrated()
-    return f"{advice!r} gives the coefficients the right intervals, even with the model as it is.", advice
+def _has_alarm(findings: list[Finding]) -> bool:
+    return any(finding.is_alarm for finding in findings)
 
 
-def _conclude(findings: list[Finding], text: str, *, is_handled: bool = False) -> list[Finding]:
-    """End the first alarm with the text, and point the others to it. Alarms that are handled become notes."""
-    first = next(finding for finding in findings if finding.is_alarm)
-    pointer = "Missing slopes can cause that." if first.check == SLOPES else f"See {first.check}."
-    verdict = "note" if is_handled else "warn"
-    return [
-        replace(_ending_with(finding, text if finding is first else pointer), verdict=verdict)
-        if finding.is_alarm
-        else finding
-        for finding in findings
-    ]
+def _blame_slopes(findings: list[Finding]) -> list[Finding]:
+    """If slopes are missing, say so in the other alarms that they may have set off."""
+    if not any(finding.check == SLOPES and finding.is_alarm for finding in findings):
+        return findings
+    blamed = []
+    for finding in findings:
+        if finding.is_alarm and finding.check in _SIGNS_OF_SLOPES:
+            finding = replace(finding, text=f"{finding.text} Missing slopes can cause that.")
+        blamed.append(finding)
+    return blamed
 
 
-def _ending_with(finding: Finding, text: str) -> Finding:
-    return replace(finding, text=f"{finding.text} {text}")
-
-
-# The findings.
-
-
-def _check_rows(task: Task, outliers: Outliers) -> Finding:
-    name, labels = "outlying rows", task.problem.index[outliers.rows]
-    if labels.empty:
-        return Finding(name, 0, "pass", "No row is a gross outlier.")
-    text = f"The model cannot explain {plural(len(labels), 'gross outlier')}: {list_rows(labels)}."
-    return Finding(name, len(labels), "warn", text)
-
-
-def _check_groups(model: Mixed, outliers: Outliers) -> Finding:
-    name, parts, count = "outlying groups", [], 0
-    for factor, weights in zip(model.factors, outliers.groups, strict=True):
-        labels = [factor.levels[group] for group in np.flatnonzero(weights < DISCOUNTED)]
-        if labels:
-            parts.append(f'{plural(len(labels), "group")} of "{factor.name}": {listing(labels, 12)}')
-            count += len(labels)
-    if not count:
-        return Finding(name, 0, "pass", "No group's effects lie far from those of the rest.", "A1")
-    return Finding(
-        name, count, "warn", f"The model cannot explain the effects of {'; and '.join(parts)}.", "A1"
-    )
-
-
-def _check_dispersion(tests: ScoreTests) -> Finding:
-    name, evidence = "dispersion", tests.dispersion()
-    if evidence is None:
-        return inapplicable(name, "it is for Poisson counts, and binomial ones of several trials")
-    p_value, dispersion = evidence
-    if p_value > LEVEL:
-        return Finding(name, dispersion, "pass", "The counts do not clearly vary more than the model allows.")
-    remedy = 'use family="negative_binomial"'
-    if tests.model.rows.family.has_trials:
-        remedy = "add a term (1|row), for a column that numbers the rows"
-    text = f"Given the effects, the counts vary {dispersion:.1f} times as much as the model allows: {remedy}."
-    return Finding(name, dispersion, "warn" if dispersion > _LEAST_DISPERSION else "note", text)
-
-
-def _check_noise(tests: ScoreTests, predictors: list[Predictor]) -> Finding:
-    if not tests.has_free_noise:
-        return inapplicable(_UNEVEN, "the family ties the shape of the noise to the mean", "A1")
-    by_group = {
-        f'between the groups of "{own.name}"': tests.noise_by_group(own) for own in tests.model.factors
-    }
-    by_column = {f'with "{name}"': tests.noise_by(x) for name, x in predictors}
-    by_column["with the fitted mean"] = tests.noise_by(None)
-    found = {
-        where: size
-        for tested in (by_column, by_group)
-        for where, (p_value, size) in tested.items()
-        if p_value * len(tested) <= LEVEL
-    }
-    if not found:
-        text = "The noise does not clearly vary by group, with a predictor or with the mean."
-        return Finding(_UNEVEN, min([*by_column.values(), *by_group.values()]).size, "pass", text, "A1")
-    worst = sorted(found, key=lambda where: -found[where])[:3]
-    text = f"The sd of the noise varies {', and '.join(f'by about {found[where]:.0%} {where}' for where in worst)}."
-    if found[worst[0]] <= _LEAST_UNEVENNESS:
-        return Finding(_UNEVEN, found[worst[0]], "note", f"{text} That is too little to matter.", "A1")
-    remedy = "A transform of the response may even it out." if "with the fitted mean" in found else ""
-    return Finding(_UNEVEN, found[worst[0]], "warn", f"{text} {remedy}".strip(), "A1")
-
-
-def _check_widths(fit: MixedFit, clusters: Clusters | None) -> Finding:
-    """Compare each coefficient's CR2 variance with the model's. If that is right, their ratio is χ² over its df."""
-    coordinates = fit.model.coordinates
-    if clusters is None or not coordinates.coefficient_count:
-        return inapplicable(_RATIO, "it needs coefficients, and groups that are independent of each other")
-    ratios, df = error_ratios(fit.marginal, thin_draws(fit.phi, 1000), clusters.units)
-    is_wrong = (ratios > TOLERANCE) & (chdtrc(df, df * ratios**2) * ratios.size <= LEVEL)
-    if not is_wrong.any():
-        return Finding(_RATIO, ratios.max(), "pass", "No interval is clearly too narrow.")
-    wrong = [index for index in np.argsort(-ratios) if is_wrong[index]]
-    parts = [f'{ratios[index]:.1f} times too narrow for "{coordinates.names[index]}"' for index in wrong[:4]]
-    parts += [f"too narrow for {len(wrong) - 4} more"] if len(wrong) > 4 else []
-    return Finding(
-        _RATIO, float(ratios[wrong[0]]), "warn", f"The model's own intervals are {', '.join(parts)}."
-    )
-
-
-def _check_shape(fit: MixedFit, tests: ScoreTests) -> Finding:
-    """The predictive checks of the residuals, given the effects."""
-    theta = fit.model.coordinates.joint(thin_draws(fit.phi, len(tests.points)), tests.effects)
-    return check_residuals(fit.task.problem.with_frequency(tests.model.weights), theta)
+def _conclude(findings: list[Finding], verdict: Verdict, text: str) -> list[Finding]:
+    """Give each alarm this verdict, and end it with this text."""
+    concluded = []
+    for finding in findings:
+        if finding.is_alarm:
+            finding = replace(finding, verdict=verdict, text=f"{finding.text} {text}")
+        concluded.append(finding)
+    return concluded
