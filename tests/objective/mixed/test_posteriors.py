@@ -177,3 +177,11 @@ def test_slopes_on_a_year_are_those_on_the_years_since_its_mean(tmp_path):
     assert far.draws[SD].mean() == pytest.approx(2000 * near["sd(x|g)"].mean(), rel=0.03)
     at_mean = far.draws["Intercept|g"] + 2000 * far.draws["x|g"]
     np.testing.assert_allclose(at_mean.mean(axis=0), near["Intercept|g"].mean(axis=0), atol=0.05)
+
+
+@pytest.mark.parametrize(("family", "fault"), [("gaussian", "from sigma"), ("bernoulli", "determine its sd")])
+def test_groups_of_one_row_leave_their_sd_to_the_prior(family, fault):
+    table = grouped(4).assign(g=range(40))
+    table["y"] = table.y if family == "gaussian" else table.y > table.y.median()
+    with pytest.warns(pb.FitWarning, match=f'Each group of "g" has one row.*{fault}'):
+        pb.fit(pb.Regression("y ~ 1 + (1|g)", family=family), table, seed=0)

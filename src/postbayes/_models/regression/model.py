@@ -197,6 +197,7 @@ class Regression(FormulaModel):
             record.choose(medians=dict(zip(design.names, columns.centre[1:].tolist(), strict=True)))
         names = coefficient_names(design, self.family)
         _check_collinearity([names[column] for column in columns.collinear], priors, record)
+        _check_groups_of_one(coded, priors, record)
 
         model, parameters = _lay_out(linear, coded)
         new_anchors = rough_fit.anchors_of(columns, rough) | coded.anchors() | {"group_centres": centres}
@@ -430,6 +431,21 @@ def _check_collinearity(names: list[str], priors: Priors, record: Record) -> Non
     if set(names) <= set(priors.improper):
         raise ModelError(f"{message}, and with flat priors there is no posterior. Leave one of them out.")
     record.warn(f"{message}, so the prior decides how they share them. Leave one of them out.")
+
+
+def _check_groups_of_one(coded: CodedTable, priors: Priors, record: Record) -> None:
+    """Warn of intercepts for groups that all have one row, where they are only more of the rows' own noise."""
+    if coded.family.is_binary:
+        fault = "do not determine its sd. The prior decides that, and with it the size of the coefficients"
+    elif "sigma" in coded.family.extras and priors.has_default_extras:
+        fault = "cannot tell its sd from sigma. The priors decide how the two share the noise"
+    else:
+        return
+    for term, rows in zip(coded.design.groups, coded.built.groups, strict=True):
+        if "Intercept" in term.names and np.bincount(rows.codes, coded.units.frequency).max() <= 1:
+            record.warn(
+                f'Each group of "{term.factor}" has one row, so the data {fault}. Leave the term out.'
+            )
 
 
 def _lay_out(linear: Linear, coded: CodedTable) -> tuple[CompiledModel, Parameters]:
