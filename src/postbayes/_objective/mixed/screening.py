@@ -12,6 +12,7 @@ A gross error gets the weight 0. An outlying group gets so large a variance that
 from bisect import bisect_left
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,8 +30,15 @@ _SUSPECT = 3.0
 _GROUP_LEVEL, _ROW_LEVEL, _WILD_LEVEL = 0.03, 0.02, 0.005
 """About the chance that clean Normal data lose a group for its effects, a row, or all of a group's rows."""
 
+_INNER_TRUST = 0.3
+"""A row whose predictors earn it less trust is an outer one. That is 4 sds out in a Normal predictor."""
+
 _FURTHEST = 1e30
+"""Trust falls no further beyond so many scales."""
+
 FEWEST_GROUPS = 4
+"""Among fewer groups, none can be told as outlying."""
+
 _SMALL_GROUP = 5
 """The rows of a group that has no more do not show its noise or its slopes."""
 
@@ -252,22 +260,26 @@ class _Screen:
             local = local * noise[factor.codes]
             is_wild |= is_noisy[factor.codes]
         self.noise = self.noise * local
-        inner = self.copies * (self._trust_by_predictors > 0.3)
+        is_outer = self._trust_by_predictors < _INNER_TRUST
         for factor in self.factors:
-            is_wild |= self._has_wild_slope(factor, inner * ~is_wild)[factor.codes]
+            is_wild |= self._has_wild_slope(factor, self.copies * ~is_outer * ~is_wild)[factor.codes]
 
         values = self.rows.response + model.offset if self.is_linear else model.rows.y
         jitter = np.clip(tails.rounding_noise(values.round(12), z.size) / (sd * local), -1.5, 1.5)
         estimates, level = Estimates(z / local, np.full(z.size, 0.5)), self._level_factor * _ROW_LEVEL
-        is_error = outliers_among(
-            estimates,
-            judged * ~is_wild,
-            is_suspect,
-            level,
-            lost=model.x.shape[1],
-            jitter=jitter,
-        )
+        is_wild |= self._bad_leverage_points(is_outer, is_suspect)
+        lost = model.x.shape[1]
+        is_error = outliers_among(estimates, judged * ~is_wild, is_suspect, level, lost=lost, jitter=jitter)
         return (is_error | is_wild) & (self.copies > 0)
+
+    def _bad_leverage_points(self, is_outer: np.ndarray, is_suspect: np.ndarray) -> np.ndarray:
+        """The outer rows that the others do not predict, if those are most of the outer rows.
+
+        They need lie only a few sds out, since the prediction is so vague there, and yet would draw the fit to
+        themselves. If most outer rows agree, the rest are more likely to show slopes that vary between groups.
+        """
+        is_bad = is_outer & is_suspect & (np.abs(self._studentised()) > leverage.CUT)
+        return is_bad & (self.copies @ is_bad > self.copies @ is_outer / 2)
 
     def _has_wild_slope(self, factor: Factor, copies: np.ndarray) -> np.ndarray:
         """Which groups' residuals follow a predictor far more steeply than the other groups' do."""
@@ -296,15 +308,19 @@ class _Screen:
 
     def test_groups(self, is_error: np.ndarray, suspects: list[np.ndarray]) -> Outliers:
         """The outliers, with those suspected groups that the others do not predict."""
-        kept, suspects, is_settled = self.copies * ~is_error, list(suspects), False
+        kept, first_suspects, suspects = self.copies * ~is_error, suspects, list(suspects)
         has_rows = [np.bincount(factor.codes, kept, factor.count) > 0 for factor in self.factors]
         # The finest factor goes first, so that what either could explain is laid to the coarser. Each round
-        # judges beside the groups that the last believed again.
-        for position in np.tile(self._coarse_first[::-1], 3):
-            if suspects[position].any():
+        # judges beside the groups that the last believed again. Suspects of two factors can hide each other, and so
+        # the second round judges them all anew.
+        is_settled = False
+        for step, position in product(range(3), self._coarse_first[::-1]):
+            is_anew = step == 1 and len(self.factors) > 1
+            doubted = first_suspects[position] if is_anew else suspects[position]
+            if doubted.any():
                 if not is_settled:
                     self._settle(~is_error, suspects)
-                found = self._outlying_groups(position, has_rows[position], suspects[position])
+                found = self._outlying_groups(position, has_rows[position], doubted)
                 is_settled, suspects[position] = np.array_equal(found, suspects[position]), found
         if not is_settled and any(own.any() for own in suspects):
             self._settle(~is_error, suspects)
@@ -324,13 +340,7 @@ class _Screen:
         lost = max(1, int(np.sum(~_varies_within(factor, x))) // factor.size)
         level = self._level_factor * _GROUP_LEVEL / factor.size
         by_column = [
-            outliers_among(
-                Estimates(*column),
-                1.0 * has_rows,
-                is_suspect,
-                level,
-                lost=lost,
-            )
+            outliers_among(Estimates(*column), 1.0 * has_rows, is_suspect, level, lost=lost)
             for column in zip(*self.fit.own[position], strict=True)
         ]
         return np.any(by_column, axis=0)

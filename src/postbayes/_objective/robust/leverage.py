@@ -20,7 +20,7 @@ from postbayes._objective.robust.residuals import Band, Residuals
 OUTER = 2.0
 """A row is outer if its outlyingness is larger."""
 
-_CUT = 3.2
+CUT = 3.2
 """An outer row joins if it lies within so many predictive sds."""
 
 _LARGEST_OUTER_SHARE = 0.35
@@ -45,7 +45,7 @@ def forward_search(
 
     # If the outer rows held the fit away from the inner ones, Newton's first step without them would be long.
     theta = modes.find_mode(objective_without(left_out), rows.theta, steps=1).theta
-    is_believed = np.abs(rows.least_scores) < _CUT
+    is_believed = np.abs(rows.least_scores) < CUT
     if not _fits_differ(rows.theta, theta, rows.covariance(problem.frequency * is_believed)):
         return rows, None
 
@@ -54,8 +54,8 @@ def forward_search(
         if not mode.is_maximum:
             break
         theta, inner = mode.theta, Residuals.at(problem.model, mode.theta)
-        is_believed = ~left_out & (np.abs(inner.least_scores) < _CUT)
-        band = Band(theta, inner.covariance(problem.frequency * is_believed), -_CUT, _CUT)
+        is_believed = ~left_out & (np.abs(inner.least_scores) < CUT)
+        band = Band(theta, inner.covariance(problem.frequency * is_believed), -CUT, CUT)
         agrees = left_out & ~band.excludes(inner)
         if not agrees.any():
             return (inner, band) if _fits_differ(rows.theta, theta, band.covariance) else (rows, None)
@@ -88,14 +88,14 @@ def far_cluster(rows: Residuals, frequency: np.ndarray, distance: np.ndarray) ->
     `distance` is each row's `outlyingness`.
     """
     no_rows = np.zeros(frequency.size, dtype=bool)
-    is_far = np.abs(rows.least_scores) > _CUT
+    is_far = np.abs(rows.least_scores) > CUT
     if not (frequency * ~is_far).any():
         return no_rows
     agreeing = scales.representatives(frequency * ~is_far, 10_000)
     edge = max(OUTER, np.quantile(distance[agreeing], 0.98))
     is_beyond = (distance > edge) & (frequency > 0)
     side = np.sign(frequency[is_beyond] @ (np.sign(rows.least_scores) * is_far)[is_beyond])
-    group = is_beyond & (side * rows.least_scores > _CUT)
+    group = is_beyond & (side * rows.least_scores > CUT)
     if frequency @ group < max(4, 0.6 * frequency @ is_beyond):
         return no_rows
     lower, median, upper = np.quantile(distance[group], [0.25, 0.5, 0.75])
