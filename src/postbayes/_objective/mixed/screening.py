@@ -270,6 +270,10 @@ class _Screen:
         is_wild |= self._bad_leverage_points(is_outer, is_suspect)
         lost = model.x.shape[1]
         is_error = outliers_among(estimates, judged * ~is_wild, is_suspect, level, lost=lost, jitter=jitter)
+        believed = self.copies * ~is_error * ~is_wild
+        for factor in self.factors:
+            if is_error.any():
+                is_error = is_error & ~self._follows_slope(factor, believed)
         return (is_error | is_wild) & (self.copies > 0)
 
     def _bad_leverage_points(self, is_outer: np.ndarray, is_suspect: np.ndarray) -> np.ndarray:
@@ -283,26 +287,44 @@ class _Screen:
 
     def _has_wild_slope(self, factor: Factor, copies: np.ndarray) -> np.ndarray:
         """Which groups' residuals follow a predictor far more steeply than the other groups' do."""
+        slopes, is_wild = self._slopes(factor, copies), np.zeros(factor.count, dtype=bool)
+        for _, own, is_tested in slopes:
+            is_wild |= _stand_out(*own, is_tested, self._level_factor * _WILD_LEVEL / len(slopes))
+        return is_wild
+
+    def _follows_slope(self, factor: Factor, copies: np.ndarray) -> np.ndarray:
+        """Which rows lie near their own group's slope in some predictor. The formula may lack that slope."""
+        z, variance = self._studentised(), self.noise**2 / self.rows.information + self.fit.uncertainty
+        follows = np.zeros(z.size, dtype=bool)
+        for x, own, is_tested in self._slopes(factor, copies):
+            # The slopes are shrunk as far as the groups are alike, and each keeps a variance of share × error.
+            between = own.variance(1.0 * is_tested)
+            share = between / (between + own.errors)
+            slope, doubt = (share * own.values)[factor.codes], (share * own.errors)[factor.codes]
+            follows |= (z * np.sqrt(variance) - slope * x) ** 2 < _SUSPECT**2 * (variance + doubt * x**2)
+        return follows
+
+    def _slopes(self, factor: Factor, copies: np.ndarray) -> list[tuple[np.ndarray, Estimates, np.ndarray]]:
+        """For each predictor: its values about the groups' means, the residuals' slopes, and which groups show one."""
         x, sizes = self.working.model.x, np.bincount(factor.codes, copies, factor.count)
-        is_wild = np.zeros(factor.count, dtype=bool)
         if np.count_nonzero(sizes > _SMALL_GROUP) < FEWEST_GROUPS:
-            return is_wild
+            return []
         precision = self.rows.information / self.noise**2
         columns = np.column_stack([x[:, _varies_within(factor, x)], self.rows.response - self.fit.eta])
         columns -= _group_means(factor, columns, copies * precision)[factor.codes]
-        columns *= np.sqrt(precision)[:, None]
-        x, residuals, by_group = columns[:, :-1], columns[:, -1:], factor.adder(copies)
+        white = columns * np.sqrt(precision)[:, None]
+        x, residuals, by_group = white[:, :-1], white[:, -1:], factor.adder(copies)
         information = np.maximum(by_group @ x**2, 1e-100)
         slopes = by_group @ (x * residuals) / information
         # A slope's error is that of the group's own residuals about it, so that errors and noise make none wild.
         noise = (by_group @ residuals**2 - information * slopes**2) / np.maximum(sizes - 2, 1)[:, None]
         errors = np.maximum(noise, 1) / information
         is_shared = information**2 > 2 * (by_group @ (x**2) ** 2) + 1e-20
-        for values, error, is_tested in zip(
-            slopes.T, errors.T, is_shared.T & (sizes > _SMALL_GROUP), strict=True
-        ):
-            is_wild |= _stand_out(values, error, is_tested, self._level_factor * _WILD_LEVEL / x.shape[1])
-        return is_wild
+        is_tested = is_shared.T & (sizes > _SMALL_GROUP)
+        return [
+            (columns[:, column], Estimates(slopes[:, column], errors[:, column]), is_tested[column])
+            for column in np.flatnonzero(is_tested.sum(axis=1) >= FEWEST_GROUPS)
+        ]
 
     # The groups.
 
