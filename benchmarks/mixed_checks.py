@@ -3,7 +3,8 @@
     python benchmarks/mixed_checks.py [word ...] [--count 100]
 
 With words, only the settings whose name holds one of them are run. The last columns give how often the 95% interval of
-the slope of x holds its true mean: under `Bayes()`, and after any `.advice` is followed.
+the slope of x holds its true mean: under `Bayes()`, and after the advice is followed. That is to fit `.advice` and,
+if the rows are not Normal, to add any missing slope.
 """
 
 import argparse
@@ -92,7 +93,7 @@ SETTINGS = [
     Setting("wrong: slopes of sd 0.7, crossed", terms="(1|g) + (1|time)", cause="missing slopes"),
     Setting("wrong: slopes of sd 0.7, Poisson", "poisson", cause="missing slopes"),
     Setting(
-        "wrong: slopes of sd 0.7, binary, 40 groups of 20", "bernoulli", 40, (20,), cause="missing slopes"
+        "wrong: slopes of sd 0.7, binary, groups of 20", "bernoulli", sizes=(20,), cause="missing slopes"
     ),
     Setting("wrong: noise whose log varies by group with sd 0.5", cause="uneven noise"),
     Setting("wrong: noise of variance 0.2 + 0.8 x²", cause="uneven noise"),
@@ -113,16 +114,19 @@ def covers(posterior: pb.Posterior) -> bool:
 def measure(setting: Setting, count: int) -> list[str]:
     """A setting's cells of the table."""
     model = pb.Regression(f"y ~ x + w + {setting.terms}", family=setting.family)
+    with_slope = pb.Regression(model.formula.replace("(1|g)", "(x|g)"), family=setting.family)
     outcomes, by_check, advice = [], Counter(), Counter()
     for seed in range(count):
         table = setting.table(seed)
         posterior = advised = pb.fit(model, table, draws=2000, seed=seed)
         result = pb.check(posterior)
-        if result.advice is not None:
-            advised = pb.fit(model, table, result.advice, **result.design, draws=2000, seed=seed)
-            advice[repr(result.advice)] += 1
         alarms = set(result.table.query("verdict in ['warn', 'fail']")["check"])
         by_check.update(alarms)
+        if result.advice is not None:
+            needs_slope = "missing slopes" in alarms and setting.family != "gaussian"
+            mended = with_slope if needs_slope else model
+            advised = pb.fit(mended, table, result.advice, **result.design, draws=2000, seed=seed)
+            advice[repr(result.advice)] += 1
         outcomes.append([not result.ok, setting.cause in alarms, covers(posterior), covers(advised)])
 
     alarmed, named, *coverages = (f"{share:.0%}" for share in np.mean(outcomes, axis=0))

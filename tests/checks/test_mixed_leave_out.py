@@ -2,13 +2,15 @@
 
 import numpy as np
 import numpyro.distributions as dist
+import pandas as pd
 import pytest
 from mixed_models import grouped
 from oracles import warnings_ignored
 from scipy import stats
-from scipy.special import logsumexp
+from scipy.special import gammaln, logsumexp
 
 import postbayes as pb
+from postbayes._report import repeat
 
 PRIORS = {"Intercept": dist.Normal(0.0, 2.0), "sd(Intercept|g)": dist.HalfNormal(1.0)}
 NOISE = {"sigma": dist.HalfNormal(1.0)}
@@ -54,3 +56,65 @@ def test_an_outlying_group_is_scored_by_a_fit_without_it():
     exact = exact_scores(lambda rows: normal_evidence(rows, ["g"]), table, table["g"])
 
     assert scores_of(NORMAL, table, leave_out="g")["log_score"] == pytest.approx(exact.sum(), abs=0.5)
+
+
+def test_a_group_of_one_crossed_factor_is_left_out():
+    table = TABLE.assign(h=np.arange(32) % 4)
+    table["y"] += table["h"] / 2
+    model = pb.Regression(
+        "y ~ 1 + (1|g) + (1|h)", priors=PRIORS | NOISE | {"sd(Intercept|h)": dist.HalfNormal(1.0)}
+    )
+    exact = exact_scores(lambda rows: normal_evidence(rows, ["g", "h"]), table, table["g"])
+
+    assert scores_of(model, table, leave_out="g")["log_score"] == pytest.approx(exact.sum(), abs=0.3)
+
+
+COUNTS = pd.DataFrame({"y": [0, 1, 0, 4, 2, 3, 1, 1, 2, 9, 6, 7, 0, 0, 2, 3, 1, 5], "g": np.arange(18) // 3})
+
+
+def poisson_evidence(weights):
+    """log Z when the rows' densities have these powers, by a grid over the mean, the sd and each group's effect."""
+    mean, sd, white = np.meshgrid(np.arange(-4, 5, 0.15), np.arange(0.05, 3.5, 0.1), np.arange(-5, 5, 0.1))
+    eta, total = mean + sd * white, -(mean[:, :, 0] ** 2) / 8 - sd[:, :, 0] ** 2 / 2
+    rate, log_prior = np.exp(eta), np.log(0.1) + stats.norm.logpdf(white)
+    for _, rows in COUNTS.assign(weight=weights).groupby("g"):
+        weight, y = rows["weight"], rows["y"]
+        log_likelihood = (weight @ y) * eta - weight.sum() * rate - weight @ gammaln(y + 1)
+        total += np.log(np.exp(log_likelihood + log_prior).sum(axis=2) + 1e-300)
+    return logsumexp(total)
+
+
+@pytest.mark.parametrize(("leave_out", "rate"), [("g", 1.0), ("g", 0.5), (None, 0.5)])
+def test_counts_are_left_out_under_any_rate(leave_out, rate):
+    labels = COUNTS.index.to_numpy() if leave_out is None else COUNTS["g"].to_numpy()
+    exact = sum(
+        poisson_evidence(np.where(labels == label, 1, rate)) - poisson_evidence(rate * (labels != label))
+        for label in np.unique(labels)
+    )
+    model = pb.Regression("y ~ 1 + (1|g)", family="poisson", priors=PRIORS)
+
+    scores = scores_of(model, COUNTS, pb.Power(rate), leave_out=leave_out)
+
+    assert scores["log_score"] == pytest.approx(exact, abs=0.25)
+
+
+def test_models_with_and_without_a_group_term_are_compared_and_repeated():
+    flat = pb.Regression("y ~ 1", priors={"Intercept": PRIORS["Intercept"]} | NOISE)
+    with warnings_ignored():
+        comparison = pb.compare({"mixed": NORMAL, "flat": flat}, TABLE, leave_out="g", seed=0)
+        names = {"data": TABLE}
+        exec(repeat.code(comparison.posteriors, comparison, None), names)
+    exact = exact_scores(lambda rows: normal_evidence(rows, []), TABLE, TABLE["g"])
+
+    assert comparison.scores.loc["flat", "log_score"] == pytest.approx(exact.sum(), abs=0.4)
+    assert 'each whole group of "g"' in repr(comparison)
+    pd.testing.assert_frame_equal(names["comparison"].scores, comparison.scores)
+
+
+def test_scores_that_cannot_be_had_are_explained():
+    with pytest.raises(pb.DataError, match='leave_out names "G", which is not a column'):
+        pb.compare(NORMAL, TABLE, leave_out="G")
+    with warnings_ignored():
+        comparison = pb.compare([NORMAL, "x ~ 1"], TABLE, seed=0)
+    assert comparison.scores.empty
+    assert "the left sides differ" in repr(comparison)

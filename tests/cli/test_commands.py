@@ -73,6 +73,16 @@ def test_compare_takes_any_updates(run):
     assert re.search(r"Bayes +Power", result.out)
 
 
+def test_compare_leaves_out_the_groups_of_a_column_that_the_formula_does_not_read(run):
+    table = PHONES.assign(spell=PHONES["year"] // 3)
+    table.to_csv("spells.csv", index=False)
+    scores = run(
+        "compare", "spells.csv", *FIT[2:], "--update", "bayes", "--leave-out", "spell", "--json"
+    ).json["scores"]
+    in_python = pb.compare("calls ~ year", table, {"Bayes": pb.Bayes()}, leave_out="spell", seed=1).scores
+    assert scores["Bayes"]["log_score"] == pytest.approx(in_python.loc["Bayes", "log_score"])
+
+
 def test_a_warning_goes_to_standard_error_only(run):
     PHONES.assign(decade=PHONES["year"] // 10).to_csv("decades.csv", index=False)
     for command in ("fit", "compare"):

@@ -23,7 +23,7 @@ from postbayes._engines.runtime.record import Record
 from postbayes._errors import FitError
 from postbayes._models.mixed.model import Mixed
 from postbayes._objective.mixed.calibration import Clusters
-from postbayes._objective.mixed.screening import find_outliers
+from postbayes._objective.mixed.screening import Outliers, find_outliers
 from postbayes._objective.task import Task, prepare
 from postbayes._results.result import Source
 from postbayes._updates.base import Fitted
@@ -32,6 +32,9 @@ from postbayes.losses._density import Log
 
 _DRAWS = 600
 
+_LEVEL_FACTOR = 0.25
+"""`Robust()` loses little by discounting a clean row. A false alarm costs more, so its levels are cut to this share."""
+
 _SIGNS_OF_SLOPES = (SERIAL, "dispersion", "uneven noise", "information ratio")
 """The other checks that missing slopes set off."""
 
@@ -39,20 +42,15 @@ _SIGNS_OF_SLOPES = (SERIAL, "dispersion", "uneven noise", "information ratio")
 def judge_mixed(task: Task, fit: MixedFit | None, source: Source, *, is_calibrated: bool) -> Judgement:
     """Test the model of a task under the log loss. `fit` has the user's draws, if they follow its likelihood."""
     problem, model = task.problem, Mixed.of(task.problem)
-    discounted = None if fit is None else fit.outliers
-    outliers = discounted or find_outliers(model)
+    is_robust = fit is not None and fit.outliers is not None
+    try:
+        outliers, fit = _without_outliers(model, task, fit)
+    except FitError as error:
+        reason = str(error).rstrip(".")
+        return skip_model(f"the model is judged by its ordinary fit, which failed: {reason}")
     labels = problem.index[outliers.rows]
     outlying = [misfit.check_rows(labels), misfit.check_groups(model, outliers)]
-
-    is_robust, has_outliers = discounted is not None, _has_alarm(outlying)
-    is_ordinary = fit is not None and np.array_equal(fit.model.weights, model.weights)
-    can_use_draws = is_robust or (is_ordinary and not has_outliers)
-    if fit is None or not can_use_draws:
-        try:
-            fit = MixedFit.drawn(outliers.applied_to(model), task, _DRAWS)
-        except FitError as error:
-            reason = str(error).rstrip(".")
-            return skip_model(f"the model is judged by its ordinary fit, which failed: {reason}")
+    has_outliers = _has_alarm(outlying)
 
     tests, clusters = ScoreTests.of(fit), Clusters.of(model, problem.units, Record())
     terms = MissingTerms(problem, source.rows, tests)
@@ -97,7 +95,7 @@ def judge_mixed(task: Task, fit: MixedFit | None, source: Source, *, is_calibrat
     elif is_calibrated:
         within_clusters = _conclude(within_clusters, "note", "This fit is calibrated for that.")
     elif _has_alarm(within_clusters):
-        within_clusters = _conclude(within_clusters, "warn", f"{update!r} allows for that.")
+        within_clusters = _conclude(within_clusters, "warn", f"The intervals of {update!r} allow for that.")
         advice = update
 
     influential = inapplicable("influential rows", "it is usual for a row to move its own group's effect far")
@@ -118,6 +116,27 @@ def judge_other_update(fitted: Fitted, source: Source) -> Judgement:
     text = f"The advice is for the model's mean, which {loss!r} does not fit."
     note = Finding("loss", math.nan, "note", text, "A1", sees_rows=False)
     return judgement._replace(findings=[*judgement.findings, note])
+
+
+def _without_outliers(model: Mixed, task: Task, fit: MixedFit | None) -> tuple[Outliers, MixedFit]:
+    """The outliers, and draws of the ordinary posterior that discounts them. Those are the user's if they will do."""
+    if fit is not None and fit.outliers is not None:
+        return fit.outliers, fit
+    suspected = find_outliers(model, level_factor=_LEVEL_FACTOR)
+    is_ordinary = fit is not None and np.array_equal(fit.model.weights, model.weights)
+    ordinary = fit if is_ordinary else None
+    if ordinary is not None and _is_empty(suspected):
+        return suspected, ordinary
+
+    without = MixedFit.drawn(suspected.applied_to(model), task, _DRAWS)
+    outliers = misfit.confirm_errors(suspected, model, without)
+    if ordinary is not None and _is_empty(outliers):
+        return outliers, ordinary
+    return outliers, without
+
+
+def _is_empty(outliers: Outliers) -> bool:
+    return not outliers.rows.any() and all(np.all(weights == 1) for weights in outliers.groups)
 
 
 def _has_alarm(findings: list[Finding]) -> bool:

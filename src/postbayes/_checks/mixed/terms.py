@@ -93,10 +93,11 @@ class MissingTerms:
                 f"{self._ask_for([worst])} It varies too little to make the model's interval much too narrow."
             )
             return Finding(SLOPES, worst.narrowing, "note", text)
-        text = (
-            f"{self._ask_for([slope for slope in varying if slope.narrowing > TOLERANCE])} As it is, the model's "
-            f'interval of "{worst.name}" is about {worst.narrowing:.1f} times too narrow.'
-        )
+        text = self._ask_for([slope for slope in varying if slope.narrowing > TOLERANCE])
+        link = self.tests.model.rows.link
+        if link != "identity":
+            text += f" Under a {link} link, only that gives the mean of the groups' slopes, and no calibration does."
+        text += f' As it is, the model\'s interval of "{worst.name}" is about {worst.narrowing:.1f} times too narrow.'
         return Finding(SLOPES, worst.narrowing, "warn", text)
 
     def group_means(self) -> Finding:
