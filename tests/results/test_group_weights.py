@@ -58,6 +58,17 @@ def test_clean_data_get_the_calibrated_posterior(clean):
     assert "group was discounted" not in repr(plain)
 
 
+def test_several_factors_are_indexed_by_factor_and_level(table):
+    posterior = quiet_fit(
+        f"{FORMULA} + (0 + x|g) + (1|h)", table.assign(h=table.index % 5), pb.Robust(), draws=400
+    )
+    weights = posterior.group_weights
+    assert (weights.index.names, len(weights)) == (["factor", "level"], 25)
+    assert weights[weights < 1].index.tolist() == [("g", RAISED)]
+    section = "".join(page._discounted_groups({"Robust()": posterior._result}))
+    assert (section.count("<table"), section.count("x|g")) == (1, 1)
+
+
 def test_a_loaded_fit_has_the_weights(robust, table, path):
     robust.save(path)
     pd.testing.assert_series_equal(pb.load(path).group_weights, robust.group_weights)

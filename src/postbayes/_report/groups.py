@@ -40,7 +40,9 @@ def plot_groups(result: Result) -> Plot:
             drawn.append(Panel(name, partial(_draw_effects, term.factor, points)))
     caption = "Each group's effect, in rank order, with its 95% interval."
     if any(result.info.get("discounted_groups", {}).values()):
-        caption += " A group that is discounted is marked in every panel of its factor, and has no line."
+        caption += (
+            " Discounted groups are orange, and have no line. One whose rows were all set aside lies near 0."
+        )
     if is_thinned:
         caption += f" Of many groups, {_MAX_GROUPS} are drawn at even steps in rank, and up to as many discounted ones."
     return Plot(drawn, caption, (4.6, 3.0), columns=2)
@@ -66,10 +68,8 @@ def _draw_effects(factor: str, points: pd.DataFrame, axes: "Axes") -> None:
     axes.vlines(believed["rank"], believed["lower"], believed["upper"], BLUE, linewidth=width, zorder=1)
     panels.scatter(axes, points["rank"].to_numpy(), points["mean"].to_numpy(), points)
     if len(points) <= _MAX_NAMED_GROUPS:
-        labels = [as_label(label, 12) for label in points["label"]]
+        labels = [as_label(label, 16) for label in points["label"]]
         axes.set_xticks(points["rank"], labels, rotation=90, fontsize=7)
         axes.set(xlabel=as_label(factor), ylabel="effect")
     else:
         axes.set(xlabel=f"rank of {as_label(factor)}", ylabel="effect")
-    if len(believed) < len(points):
-        axes.legend(frameon=False, fontsize=8, loc="upper left")

@@ -318,14 +318,16 @@ def _discounted_groups(results: Mapping[str, Result]) -> list[Html]:
             continue
         if not any(result.info["discounted_groups"].values()):
             parts.append(tag("p", f"{name} discounted no group."))
-        for term in result.regression.design.groups:
-            parts += _list_groups(name, result, term)
+        terms = result.regression.design.groups
+        for factor in result.info["discounted_groups"]:
+            parts += _list_groups(name, result, [term for term in terms if term.factor == factor])
     return parts
 
 
-def _list_groups(name: str, result: Result, term: GroupTerm) -> list[Html]:
-    """A table of a term's discounted groups, least believed first, with the means of their effects."""
-    weights, columns = weights_of_term(term, result.info), effect_names(term)
+def _list_groups(name: str, result: Result, terms: Sequence[GroupTerm]) -> list[Html]:
+    """A table of one factor's discounted groups, least believed first, with the means of their effects."""
+    term, columns = terms[0], [column for own in terms for column in effect_names(own)]
+    weights = weights_of_term(term, result.info)
     count = int((weights < DISCOUNTED).sum())
     if not count:
         return []

@@ -78,6 +78,11 @@ def _at_model(task: Task, reason: str) -> Calibration:
     )
     if design:
         message += f" They do not allow for {' or '.join(design)}."
+    if task.problem.regression is not None and task.problem.regression.design.groups:
+        message += (
+            " They do not allow for slopes that vary without a term in the formula, or for outlying groups. "
+            "Calibrated() allows for the first, and Robust() for both."
+        )
     if task.problem.has_latent_values and not design:
         record.note(message)
     else:
