@@ -26,6 +26,8 @@ _MAX_PRODUCTS = 2**25
 _MAX_STEPS = 2**21
 """The most numbers to keep, and the most arithmetic for one point, beyond that for the largest factor."""
 
+_MAX_QUICK_WIDTH = 150
+
 _NULL = 1e-10
 """A column of z that has less than this share of its length left in a group repeats the others there."""
 
@@ -123,6 +125,11 @@ class Elimination(Integral):
         products = leaf.count * leaf.size * (leaf.size + 1) * size**2 / 4
         steps = size**3 / 6 * (model.unit_count if layout.width else 1)
         return max(products, layout.width * len(model.x)) <= _MAX_PRODUCTS and steps <= _MAX_STEPS
+
+    @staticmethod
+    def is_slow(model: Mixed) -> bool:
+        """Whether a unit has so many effects that thousands of Cholesky factors take longer than sampling them."""
+        return _Layout.of(model).width > _MAX_QUICK_WIDTH
 
     @property
     def terms(self) -> int:

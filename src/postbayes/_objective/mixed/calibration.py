@@ -89,7 +89,9 @@ class Clusters:
 
 
 def _warn_of_no_units(names: list[str], only: str | None, record: Record) -> None:
-    reason = f"{' and '.join(names)} cross each other" if only is None else f"{only} has only one group"
+    reason = f"{only} has only one group"
+    if only is None:
+        reason = f"{', '.join(names[:-1])} and {names[-1]} cross each other"
     record.choose(calibration="not calibrated")
     record.warn(
         f"These intervals are the model's own, since {reason} and no set of rows is independent of the rest. They do "

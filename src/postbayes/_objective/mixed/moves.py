@@ -22,7 +22,7 @@ from postbayes._objective.mixed.whitening import Hierarchy, SdTransform, unwhite
 
 _OPTIONS: XlaOptions = dict(WITHOUT_YNN)
 if jax.__version_info__[:2] == (0, 10):
-    _OPTIONS["xla_cpu_use_fusion_emitters"] = True  # The newer code generator's sums by group are faster.
+    _OPTIONS["xla_cpu_use_fusion_emitters"] = True  # It compiles slower, but its sweeps take a fifth less.
 
 
 class Tuning(NamedTuple):
@@ -31,6 +31,8 @@ class Tuning(NamedTuple):
     Attributes:
         root: That of the inverse mass matrix of t, which is φ before the `transform`. The white effects have mass 1.
         angle: How far a move along the ridges turns towards an independent draw, which π / 2 reaches.
+        accepts_gains: Whether to accept every move along the ridges that raises the density. That is not exact, and is
+            for the first sweeps of the warm-up: far from the posterior, Metropolis's rule rejects Newton's steps.
     """
 
     hierarchies: list[Hierarchy]
@@ -38,6 +40,7 @@ class Tuning(NamedTuple):
     transform: SdTransform
     root: PyTree
     angle: float
+    accepts_gains: np.bool_
 
 
 class Point(NamedTuple):
@@ -160,7 +163,9 @@ def _move_along_ridges(
 
     noise_back = (white_step + drift(proposed)) / jnp.sin(tuning.angle)
     log_ratio = proposed.log_density - point.log_density + jnp.sum(noise.ridge**2 - noise_back**2) / 2
-    return _accept(point, proposed, jnp.where(is_evaluated, log_ratio, 0), noise.thresholds[0])
+    is_gain = proposed.log_density > point.log_density
+    log_ratio = jnp.where(~is_evaluated | (tuning.accepts_gains & is_gain), 0, log_ratio)
+    return _accept(point, proposed, log_ratio, noise.thresholds[0])
 
 
 def _follow_path(tuning: Tuning, evaluate: Evaluate, point: Point, noise: Noise) -> tuple[Point, Array]:

@@ -123,13 +123,17 @@ def _linearised_coefficients(model: Mixed, phi: np.ndarray) -> tuple[np.ndarray,
     def at(coefficients: np.ndarray) -> Points:
         return coordinates.at(np.hstack([coefficients, np.tile(centre[count:], (len(coefficients), 1))]))
 
-    x, steps = model.x, phi[:, :count].std(axis=0) + 1e-3
-    if coordinates.linear.coefficients.bounded:
-        changes = differences.jacobian(lambda own: at(own).coefficients.T, centre[:count], np.diag(steps))
-        x = x @ changes.T / steps
+    steps = phi[:, :count].std(axis=0) + 1e-3
     curvature = differences.derivatives(lambda own: at(own).log_prior, centre[:count], steps)[2]
     precisions, axes = np.linalg.eigh(np.nan_to_num(curvature, posinf=0, neginf=0))
-    return x, axes * np.abs(precisions) @ axes.T
+    curvature = axes * np.abs(precisions) @ axes.T
+    bounded = list(coordinates.linear.coefficients.bounded)
+    if not bounded:
+        return model.x, curvature
+    # Where the rows press a coefficient to its bound, the log of its distance from that has a curvature of about 1.
+    curvature[bounded, bounded] += 1
+    changes = differences.jacobian(lambda own: at(own).coefficients.T, centre[:count], np.diag(steps))
+    return model.x @ changes.T / steps, curvature
 
 
 def _inverse_root(products: np.ndarray) -> np.ndarray:

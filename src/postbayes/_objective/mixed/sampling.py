@@ -71,7 +71,7 @@ class MixedDraws:
 def draw(model: Mixed, task: Task) -> MixedDraws:
     """Draw φ with the effects integrated out or, where that cannot be done, together with them."""
     run = task.run
-    if run.engine in ("auto", "independence"):
+    if run.engine == "independence" or (run.engine == "auto" and not Elimination.is_slow(model)):
         drawn = _draw_marginally(model, run)
         if drawn is not None:
             return drawn

@@ -15,12 +15,12 @@ from postbayes._engines.runtime.compiling import on_device
 from postbayes._engines.runtime.parallel import block_size, in_threads
 from postbayes._engines.runtime.progress import Tick
 from postbayes._engines.target import CHAINS, Sample
-from postbayes._models.mixed import small
 from postbayes._models.mixed.coordinates import Effects
 from postbayes._models.mixed.model import Mixed
 from postbayes._objective.mixed.joint import JointDensity
 from postbayes._objective.mixed.moves import Kept, Noise, Point, Tuning, advance
 from postbayes._objective.mixed.ridges import Ridges
+from postbayes._objective.mixed.start import find_start
 from postbayes._objective.mixed.whitening import Expansion, Hierarchy, SdTransform
 from postbayes._objective.sampling import Draws, chain_length
 
@@ -63,17 +63,20 @@ def sample(model: Mixed, run: Run) -> tuple[Draws, Effects] | None:
             kept = sampler.run(chain_length(run.draws), thinning, run.progress.stage("Sampling"))
             effects = [own.reshape(len(own), -1, own.shape[3]) for own in kept.effects]
             draws = Draws.of_values(
-                Sample(kept.phi, "hmc", sampler.statistics(kept, thinning)),
+                sampler.as_sample(kept, thinning),
                 model.coordinates.named(_pooled(kept.phi), effects),
                 model.coordinates.parameters.labels,
             )
             efficiency = draws.least_ess / len(draws.theta)
-            if repeats == _MAX_REPEATS or (draws.mixes_well(1.01) and efficiency >= _LEAST_EFFICIENCY):
+            is_good = draws.mixes_well(1.01) and efficiency >= _LEAST_EFFICIENCY and not _divergences(kept)
+            if is_good or repeats == _MAX_REPEATS:
                 break
             # Draws that mix slowly tune the sampler, which goes again and keeps one sweep in a few.
             shortfall = 1.3 * max(1, _LEAST_EFFICIENCY / (efficiency + 1e-3))
             if repeats == 0:
                 shortfall /= max(1, sampler.tune(kept)) ** 1.5  # Longer paths make up some of it.
+            if _divergences(kept):
+                sampler.step_size /= 2
             thinning, repeats = min(_MAX_THINNING, math.ceil(thinning * shortfall)), repeats + 1
     if draws.has_failed and not draws.mixes_well(1.05):
         return None
@@ -89,19 +92,22 @@ class _Sampler:
     def __init__(self, model: Mixed, rng: np.random.Generator) -> None:
         self._model, self._density = model, on_device(JointDensity.of(model))
         self._rngs, self._size, self._count = rng.spawn(CHAINS), model.coordinates.size, model.x.shape[1]
-        self._step_size, self._duration, self._angle = 0.5, _LEAST_DURATION, math.pi / 2
-        effects = _rough_effects(model)
-        position = np.zeros(self._size + sum(own.size for own in effects))
-        self._points = [Point(position, effects, -np.inf, position, effects)] * CHAINS
-        self._capacity = block_size(position.size, 2**16, 128)
+        self.step_size, self._duration, self._angle = 0.5, _LEAST_DURATION, math.pi / 2
+        width = self._size + sum(factor.size * factor.count for factor in model.factors)
+        self._capacity = block_size(width, 2**16, 128)
+        self._points: list[Point] = []
 
     def warm_up(self, tick: Tick) -> bool:
-        """Reach the posterior from the rough fit, and learn its shape. False if the chains cannot move."""
-        if not self._expand(np.zeros((1, self._size)), [own[:, None] for own in self._points[0].effects]):
+        """Reach the posterior, and learn its shape. False if the chains cannot move."""
+        phi, effects = find_start(self._model)
+        if not self._expand(phi[None], effects):
             return False
+        effects = [own[:, 0] for own in effects]
+        position = np.zeros(self._size + sum(own.size for own in effects))
+        self._points = [Point(position, effects, -np.inf, position, effects)] * CHAINS
         # The rows fix no variance parameter more closely than they would a Normal's log sd.
         root = np.eye(self._size - self._count) / np.sqrt(2 * self._model.weights.sum())
-        self._change_coordinates(np.zeros((CHAINS, 1, self._size)), root)
+        self._change_coordinates(np.tile(phi, (CHAINS, 1, 1)), root)
 
         windows = _WINDOWS + _FURTHER_WINDOWS
         for done, length in enumerate(windows, start=1):
@@ -112,7 +118,7 @@ class _Sampler:
             tick(sum(windows[:done]) / sum(windows))
             if done >= len(_WINDOWS) and growth < 1.15 and self._duration < 1.5 * _LEAST_DURATION:
                 break
-        return self._step_size * _MAX_STEPS >= _LEAST_DURATION
+        return self.step_size * _MAX_STEPS >= _LEAST_DURATION
 
     def run(self, length: int, thinning: int = 1, tick: Tick | None = None) -> Kept:
         """Advance every chain until it has `length` draws, at one in so many sweeps."""
@@ -120,7 +126,7 @@ class _Sampler:
         phi, gradient = np.empty((2, CHAINS, length, self._size))
         kept, total = Kept(phi, gradient, np.empty((CHAINS, length, 2)), effects), length * thinning
         # Each call is held to a fraction of a second, so that Ctrl-C is heard.
-        cost = (len(self._model.x) + 2000) * min(_MAX_STEPS, 1 + self._duration / self._step_size)
+        cost = (len(self._model.x) + 2000) * min(_MAX_STEPS, 1 + self._duration / self.step_size)
         at_once = int(np.clip(5e6 / cost, 1, self._capacity))
         for start in range(0, total, at_once):
             sweeps = np.arange(start, min(start + at_once, total))
@@ -129,20 +135,26 @@ class _Sampler:
                 tick((sweeps[-1] + 1) / total)
         return kept
 
-    def statistics(self, kept: Kept, thinning: int) -> dict[str, float]:
-        """What the user is told of the sampler."""
-        return {
+    def as_sample(self, kept: Kept, thinning: int) -> Sample:
+        """The draws of φ, with what the user is told of the sampler."""
+        divergences = _divergences(kept)
+        statistics = {
             "acceptance": float(_acceptances(kept)[1]),
-            "divergences": int(np.sum(kept.log_ratios[..., 1] < _DIVERGENT)),
-            "step_size": self._step_size,
+            "divergences": divergences,
+            "step_size": self.step_size,
             "thinning": thinning,
         }
+        warning = (
+            f"{divergences} of {len(_pooled(kept.phi))} Hamiltonian paths diverged, even with small steps, so part of "
+            'the posterior may be missed. Try tighter priors, or engine="nuts".'
+        )
+        return Sample(kept.phi, "hmc", statistics, (warning,) if divergences else ())
 
     def tune(self, kept: Kept) -> float:
         """Suit the settings and the coordinates to these sweeps. Gives the ratio in which the paths have grown."""
         length, count, before = kept.phi.shape[1], self._count, self._duration
         of_ridges, of_paths = _acceptances(kept)
-        self._step_size = min(_MAX_STEP_SIZE, self._step_size * _step_ratio(of_paths, _PATH_ACCEPTANCE))
+        self.step_size = min(_MAX_STEP_SIZE, self.step_size * _step_ratio(of_paths, _PATH_ACCEPTANCE))
         self._angle = min(math.pi / 2, self._angle * _step_ratio(of_ridges, _RIDGE_ACCEPTANCE))
 
         phi = kept.phi[:, length // 5 :]
@@ -152,7 +164,7 @@ class _Sampler:
         if (t.std(axis=(0, 1)) * gradients.std(axis=0) > 0).all():
             root = _inverse_mass_root(_pooled(t), gradients, is_dense=length >= _LONG_WINDOW)
             if length >= _LONG_WINDOW:
-                longest = _MAX_STEPS * self._step_size / 2
+                longest = _MAX_STEPS * self.step_size / 2
                 self._duration = max(_LEAST_DURATION, min(before * _duration_ratio(t), longest))
 
         # A few draws from all the chains suffice, and each takes as much memory as a column of the table.
@@ -182,7 +194,7 @@ class _Sampler:
         rng.standard_normal(out=ridge[:count])
         rng.standard_normal(out=momentum[:count])
         # A few steps are much shorter than the rest, and those reach the narrow parts of the posterior.
-        step_size = 1.15 * self._step_size * np.exp(-rng.exponential(0.18, capacity))
+        step_size = 1.15 * self.step_size * np.exp(-rng.exponential(0.18, capacity))
         # Paths of many lengths cannot all bring a parameter back to where it was.
         duration = _LEAST_DURATION + (self._duration - _LEAST_DURATION) * rng.uniform(0, 2, capacity)
         steps = np.clip(duration / step_size + rng.random(capacity), 1, _MAX_STEPS).astype(int)
@@ -204,25 +216,17 @@ class _Sampler:
 
     def _change_coordinates(self, phi: np.ndarray, variance_root: np.ndarray) -> None:
         """Go on from the last of these draws, in coordinates that suit them."""
-        has_few = phi.shape[1] < 8  # So few do not show whether an sd may be 0.
+        # The first windows are too short to reach the posterior for sure, or to show whether an sd may be 0.
+        has_few = phi.shape[1] < 8
         transform = SdTransform.of(self._model.coordinates, _pooled(phi), 1.4 if has_few else 0.02)
         # The ridges move the coefficients far, so the paths move them a little less than they could.
         root = block_diag(0.8 * self._coefficient_root, variance_root)
-        self._tuning = Tuning(self._hierarchies, self._ridges, transform, root, self._angle)
+        self._tuning = Tuning(
+            self._hierarchies, self._ridges, transform, root, self._angle, np.bool_(has_few)
+        )
         for chain, t in enumerate(transform.inverse(phi[:, -1])):
             position = np.append(t, self._points[chain].position[self._size :])
             self._points[chain] = self._points[chain]._replace(position=position, log_density=-np.inf)
-
-
-def _rough_effects(model: Mixed) -> list[np.ndarray]:
-    """The effects of the rough fit, each factor's shaped (columns, levels)."""
-    coordinates = model.coordinates
-    values, by_term = coordinates.values(np.zeros((1, coordinates.size))), []
-    for term, group in enumerate(coordinates.linear.groups):
-        prior_precision = small.inverse_from(values[f"group{term}.root"][0][..., None])
-        lower = small.cholesky(prior_precision + np.asarray(group.information))
-        by_term.append(small.solve_upper(lower, small.solve_lower(lower, np.asarray(group.pull))))
-    return [np.vstack([by_term[term] for term in terms]) for terms in coordinates.terms]
 
 
 def _pooled(by_chain: np.ndarray) -> np.ndarray:
@@ -232,6 +236,10 @@ def _pooled(by_chain: np.ndarray) -> np.ndarray:
 def _acceptances(kept: Kept) -> np.ndarray:
     """The mean chance of acceptance of each of the two moves."""
     return np.exp(np.minimum(kept.log_ratios, 0)).mean(axis=(0, 1))
+
+
+def _divergences(kept: Kept) -> int:
+    return int(np.sum(kept.log_ratios[..., 1] < _DIVERGENT))
 
 
 def _step_ratio(acceptance: float, wanted: float) -> float:
