@@ -174,7 +174,7 @@ def test_sleepstudy_with_five_slipped_decimal_points():
     assert slope.std() < 3
     # Rows 7, 56 and 59 are over four sds out in the clean data too.
     assert set(slipped) <= set(discounted(posterior)) <= {*slipped, 7, 56, 59}
-    assert "at the model" in posterior.info["calibration"]
+    assert posterior.info["calibration"] == 'sandwich (CR2, by "Subject")'
 
     draws, new = posterior.draws, {"Days": [5], "Subject": table["Subject"].head(1)}
     of_first = (
