@@ -182,7 +182,8 @@ class NetworkForecaster(LinearForecaster):
     has_module: bool
 
     def forecast(self, draws: Mapping[str, np.ndarray], new: Any, *, response: bool, seed: int) -> Forecast:
-        index, _, rows = self._read_rows(new, response)
+        design, table = self._read_table(new, response)
+        index, (_, rows) = table.index, self._build_rows(design, table, response)
         weights = {name: draws[name] for name in self.shapes}
         return Forecast(NewRow(self.head), (weights, self._extras(draws)), rows, index, index, self.levels)
 
