@@ -115,6 +115,17 @@ def test_other_families(family, shift):
     assert found(table.assign(y=responses[family], n=20), formula, family=family) == [[], [3] * bool(shift)]
 
 
+def test_a_high_count_in_a_small_group_is_no_error_unless_it_is_gross():
+    errors = 0
+    for seed in range(10):
+        table = grouped(100, 2, seed=seed)
+        rng = np.random.default_rng([seed, 1])
+        table["y"] = rng.poisson(np.exp(0.5 + table["x"] / 2 + rng.normal(size=100)[table["g"]]))
+        errors += len(found(table, family="poisson")[0])
+    assert errors <= 1
+    assert found(raised(table, 1000 * (table.index == 7)), family="poisson") == [[7], []]
+
+
 def test_binary_rows_are_never_errors():
     table = grouped()
     y = pd.Series(table["x"] > 0).astype(int).mask(table["x"] == table["x"].max(), 0)

@@ -16,6 +16,7 @@ from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.special import ndtri
 
 from postbayes._data import scales
 from postbayes._models.mixed.model import Factor, Mixed
@@ -274,7 +275,20 @@ class _Screen:
         for factor in self.factors:
             if is_error.any():
                 is_error = is_error & ~self._follows_slope(factor, believed)
+        if self._are_counts and is_error.any():
+            cut = -ndtri(level / 2 * (judged @ is_error) / judged.sum())
+            is_error[is_error] = self._deviance_residuals(np.flatnonzero(is_error)) > cut
         return (is_error | is_wild) & (self.copies > 0)
+
+    def _deviance_residuals(self, rows: np.ndarray) -> np.ndarray:
+        """How far these counts lie from the others' predictions. A linearised residual overstates a high one.
+
+        With the prediction m and its variance v, r² is the least over k of k² + deviance(m + k √v) / dispersion.
+        """
+        k, predicted = np.linspace(-8, 8, 65), self.rows.response - self.fit.residuals
+        eta = predicted[rows, None] + k * np.sqrt(self.fit.uncertainty[rows, None])
+        dispersion = np.broadcast_to(self.noise, predicted.shape)[rows, None] ** 2
+        return np.sqrt(np.fmin.reduce(k**2 + self.working.deviances(rows, eta) / dispersion, axis=1))
 
     def _bad_leverage_points(self, is_outer: np.ndarray, is_suspect: np.ndarray) -> np.ndarray:
         """The outer rows that the others do not predict, if those are most of the outer rows.

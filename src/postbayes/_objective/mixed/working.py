@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
-from scipy import sparse
+from scipy import sparse, special
 
 from postbayes._models.mixed import small
 from postbayes._models.mixed.laplace import factorise
@@ -112,6 +112,15 @@ class Working:
         variance = rows.family.variance(mean)
         response = eta + (rows.modelled_value - mean) / derivative
         return WorkingRows(response, trials * derivative**2 / variance, trials * variance)
+
+    def deviances(self, rows: np.ndarray, eta: np.ndarray) -> np.ndarray:
+        """The Poisson or binomial deviances of these counts, at values of η shaped (rows, points)."""
+        own = self.model.rows.take(rows)
+        y, mean = own.y[:, None], LINKS[own.link].mean(eta + self.model.offset[rows, None])
+        if own.trials is None:
+            return 2 * special.kl_div(y, mean)
+        trials = own.trials[:, None]
+        return 2 * (special.kl_div(y, trials * mean) + special.kl_div(trials - y, trials * (1 - mean)))
 
     def step(self, start: np.ndarray, end: np.ndarray) -> np.ndarray:
         """The rows' η after a step of Fisher scoring, which is cut short where it could overshoot."""
