@@ -6,7 +6,9 @@ import numpy as np
 import numpyro.distributions as dist
 import pytest
 from mixed_models import grouped, mixed
+from oracles import assert_moments
 
+import postbayes as pb
 from postbayes._engines.run import Run
 from postbayes._engines.runtime.compiling import float64
 from postbayes._objective.mixed import sampling, sweeps
@@ -14,8 +16,9 @@ from postbayes._objective.mixed import sampling, sweeps
 
 def test_draws_are_those_with_the_effects_integrated_out():
     """Slopes on a far column, nested and crossed factors, a rate, rows left out, an extra covariance and a prior."""
-    table = grouped().assign(school=lambda table: table.g // 4, rater=np.arange(200) % 7)
-    table = table.assign(y=table.y + np.sin(table.rater), x=table.x + 100)
+    table = grouped().assign(school=lambda table: table.g // 2, rater=np.arange(200) % 7)
+    effects = table.x * np.sin(table.g) + np.cos(table.school) + np.sin(table.rater)
+    table = table.assign(y=table.y + effects, x=table.x + 100)
     model = mixed("y ~ x + (x|g) + (1|school) + (1|rater)", table, priors={"x": dist.Normal(0.2, 0.1)})
     assert model.coordinates.linear.groups[0].centre is not None
     raters = replace(model.factors[2], extra=np.array([[[9.0, 0, 0, 0, 0, 0, 0]]]))
@@ -36,3 +39,30 @@ def test_draws_are_those_with_the_effects_integrated_out():
             high - low
         )
         assert gaps == pytest.approx(0, abs=0.15), name
+
+
+def test_crossed_counts_with_a_gross_error_are_those_of_nuts():
+    """The figures are from 40,000 draws of the same model, written out for NumPyro 0.22's NUTS."""
+    table = grouped().assign(rater=np.arange(200) % 5)
+    table["y"] = np.round(np.exp(table.y / 2 + np.sin(table.rater)))
+    table.loc[7, "y"] = 3000
+    sds = ["sd(Intercept|g)", "sd(Intercept|rater)"]
+    priors = dict.fromkeys(["Intercept", "x"], dist.Normal(0.0, 3.0)) | dict.fromkeys(
+        sds, dist.HalfNormal(3.0)
+    )
+    posterior = pb.fit(
+        pb.Regression("y ~ x + (1|g) + (1|rater)", family="poisson", priors=priors), table, seed=0
+    )
+
+    assert posterior.info["engine"] == "hmc"
+    assert posterior.summary().ess_bulk.min(skipna=False) > 1000
+    wanted = {
+        "Intercept": (-1.346, 0.932),
+        "x": (2.421, 0.0806),
+        sds[0]: (1.781, 0.314),
+        sds[1]: (1.885, 0.777),
+        "Intercept|g[0]": (4.271, 0.406),
+        "Intercept|g[1]": (0.659, 0.553),
+        "Intercept|rater[2]": (2.333, 0.852),
+    }
+    assert_moments(posterior, wanted)
