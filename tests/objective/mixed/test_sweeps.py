@@ -16,12 +16,13 @@ from postbayes._objective.mixed import sampling, sweeps
 
 def test_draws_are_those_with_the_effects_integrated_out():
     """Slopes on a far column, nested and crossed factors, a rate, rows left out, an extra covariance and a prior."""
-    table = grouped().assign(school=lambda table: table.g // 2, rater=np.arange(200) % 7)
+    table = grouped().assign(school=lambda table: table.g // 2, rater=np.arange(200) % 2)
+    table["rater"] += 2 * (table.g // 4)  # Raters cross the groups within five sites.
     effects = table.x * np.sin(table.g) + np.cos(table.school) + np.sin(table.rater)
     table = table.assign(y=table.y + effects, x=table.x + 100)
     model = mixed("y ~ x + (x|g) + (1|school) + (1|rater)", table, priors={"x": dist.Normal(0.2, 0.1)})
     assert model.coordinates.linear.groups[0].centre is not None
-    raters = replace(model.factors[2], extra=np.array([[[9.0, 0, 0, 0, 0, 0, 0]]]))
+    raters = replace(model.factors[2], extra=9.0 * (np.arange(10) == 0).reshape(1, 1, 10))
     model = replace(model, weights=0.5 * (np.arange(200) % 9 > 0), factors=(*model.factors[:2], raters))
 
     with float64():

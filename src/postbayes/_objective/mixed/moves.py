@@ -1,7 +1,7 @@
-"""The two Metropolis moves of a sweep, compiled. Each leaves the joint posterior of φ and the effects as it is.
+"""The moves of a sweep, compiled. Each leaves the joint posterior of φ and the effects as it is.
 
-The first is a Newton proposal along the `Ridges`. The second is Hamiltonian, and moves everything in white coordinates.
-There the posterior is so nearly a standard Normal that a few gradients reach a new draw.
+First comes a Newton proposal along the `Ridges`, and then any `Transfer`. The last is Hamiltonian, and moves everything
+in white coordinates. There the posterior is so nearly a standard Normal that a few gradients reach a new draw.
 """
 
 import math
@@ -17,7 +17,7 @@ from jax.scipy.linalg import solve_triangular
 
 from postbayes._engines.runtime.compiling import WITHOUT_YNN, PyTree, XlaOptions, compiled
 from postbayes._objective.mixed.joint import JointDensity
-from postbayes._objective.mixed.ridges import Ridges
+from postbayes._objective.mixed.ridges import Ridges, Transfer
 from postbayes._objective.mixed.whitening import Hierarchy, SdTransform, unwhiten, whiten
 
 _OPTIONS: XlaOptions = dict(WITHOUT_YNN)
@@ -37,6 +37,7 @@ class Tuning(NamedTuple):
 
     hierarchies: list[Hierarchy]
     ridges: Ridges
+    transfers: list[Transfer]
     transform: SdTransform
     root: PyTree
     angle: float
@@ -65,11 +66,13 @@ class Noise(NamedTuple):
 
     Attributes:
         ridge: A standard Normal for each of the ridges.
-        thresholds: For each move, minus the least log Metropolis ratio that is accepted.
+        transfers: For each transfer, one for each of its sets.
+        thresholds: For each Metropolis move, minus the least log Metropolis ratio that is accepted.
         steps: The number of the integrator's steps.
     """
 
     ridge: PyTree
+    transfers: list[PyTree]
     momentum: PyTree
     thresholds: PyTree
     step_size: PyTree
@@ -81,7 +84,7 @@ class Kept(NamedTuple):
 
     Attributes:
         gradient: That in t.
-        log_ratios: The log Metropolis ratio of each move.
+        log_ratios: The log Metropolis ratio of the move along the ridges, and that of the path.
     """
 
     phi: PyTree
@@ -105,6 +108,8 @@ def advance(
         point, kept = carry
         own = jax.tree.map(lambda leaf: leaf[index], noise)
         point, of_ridges = _move_along_ridges(density, tuning, evaluate, point, own)
+        if tuning.transfers:
+            point = _make_transfers(density, tuning, evaluate, point, own)
         point, of_path = _follow_path(tuning, evaluate, point, own)
         phi = tuning.transform(point.position[:size])[0]
         row = Kept(phi, point.gradient[:size], jnp.stack([of_ridges, of_path]), point.effects)
@@ -158,14 +163,30 @@ def _move_along_ridges(
     white_step = drift(point) + jnp.sin(tuning.angle) * noise.ridge
     step = jnp.where(is_evaluated, solve_triangular(lower, white_step, lower=True, trans=1), 0)
     t, effects = ridges.move(t, point.effects, step)
-    white = whiten(tuning.hierarchies, [precision for precision, _ in density.precisions(values)], effects)
-    proposed = evaluate(jnp.concatenate([t, *(own.ravel() for own in white)]))
+    proposed = evaluate(
+        _position(tuning, t, effects, [precision for precision, _ in density.precisions(values)])
+    )
 
     noise_back = (white_step + drift(proposed)) / jnp.sin(tuning.angle)
     log_ratio = proposed.log_density - point.log_density + jnp.sum(noise.ridge**2 - noise_back**2) / 2
     is_gain = proposed.log_density > point.log_density
     log_ratio = jnp.where(~is_evaluated | (tuning.accepts_gains & is_gain), 0, log_ratio)
     return _accept(point, proposed, log_ratio, noise.thresholds[0])
+
+
+def _make_transfers(
+    density: JointDensity, tuning: Tuning, evaluate: Evaluate, point: Point, noise: Noise
+) -> Point:
+    t, effects = point.position[: len(tuning.root)], point.effects
+    values = density.prior(tuning.transform(t)[0]).values
+    precisions = [precision for precision, _ in density.precisions(values)]
+    for transfer, own in zip(tuning.transfers, noise.transfers, strict=True):
+        effects = transfer.apply(effects, precisions, own)
+    return evaluate(_position(tuning, t, effects, precisions))
+
+
+def _position(tuning: Tuning, t: Array, effects: list[Array], precisions: list[Array]) -> Array:
+    return jnp.concatenate([t, *(own.ravel() for own in whiten(tuning.hierarchies, precisions, effects))])
 
 
 def _follow_path(tuning: Tuning, evaluate: Evaluate, point: Point, noise: Noise) -> tuple[Point, Array]:

@@ -3,8 +3,11 @@
 One such move raises the intercept and lowers all of a factor's effects. No row notices it, so the posterior has a long
 ridge there, which whitening group by group does not shorten. There is another for each column that a factor's effects
 can imitate. Along all of these the posterior is nearly Normal, given the variance parameters.
+
+Factors that cross only within sets of rows, such as sites, have a ridge in every set. Each such pair has a `Transfer`.
 """
 
+from itertools import combinations, product
 from typing import Self
 
 import equinox as eqx
@@ -18,8 +21,9 @@ from postbayes._engines import differences, newton
 from postbayes._engines.runtime.compiling import PyTree
 from postbayes._models.mixed import small
 from postbayes._models.mixed.coordinates import Points
-from postbayes._models.mixed.model import Factor, Mixed
-from postbayes._objective.mixed.whitening import Expansion
+from postbayes._models.mixed.model import Factor, Mixed, linked_sets
+from postbayes._objective.mixed.joint import take
+from postbayes._objective.mixed.whitening import Expansion, Hierarchy
 
 _LEAST_OVERLAP = 1e-3
 """A factor's effects do not offset a column with which their squared correlation is below this."""
@@ -94,6 +98,51 @@ class Ridges(eqx.Module):
         triples = zip(effects, of_factors, self.bases, strict=True)
         moved = [own + jnp.tensordot(part, basis, 1) for own, part, basis in triples]
         return phi + jnp.pad(of_coefficients, (0, phi.size - of_coefficients.size)), moved
+
+
+class Transfer(eqx.Module):
+    """A Gibbs step that, in each set of rows, adds some δ to one factor's effects and takes it from another's.
+
+    The two effects multiply the same column, so η stays as it is, and δ is Normal by the effects' prior alone.
+
+    Attributes:
+        effects: The position of each of the two factors, and that of the column among its own.
+        count: The number of sets, which are the least that hold whole groups of both factors.
+        sets: For each of the two factors, the set of each group.
+    """
+
+    effects: tuple[tuple[int, int], ...] = eqx.field(static=True)
+    count: int = eqx.field(static=True)
+    sets: list[PyTree]
+
+    @classmethod
+    def all_of(cls, model: Mixed, hierarchies: list[Hierarchy]) -> list[Self]:
+        """The transfers between factors of different hierarchies. One set alone is left to the `Ridges`."""
+        transfers = []
+        for one, other in combinations(hierarchies, 2):
+            for positions in product(one.positions, other.positions):
+                first, second = factors = [model.factors[position] for position in positions]
+                by_row = linked_sets([first.codes, second.codes])
+                sets = [np.zeros(factor.count, dtype=np.uint32) for factor in factors]
+                sets[0][first.codes] = sets[1][second.codes] = by_row
+                for i, j in np.ndindex(first.size, second.size):
+                    if by_row.any() and np.array_equal(first.z[:, i], second.z[:, j]):
+                        effects = (positions[0], i), (positions[1], j)
+                        transfers.append(cls(effects, int(by_row.max()) + 1, sets))
+        return transfers
+
+    def apply(self, effects: list[Array], precisions: list[Array], noise: Array) -> list[Array]:
+        """The effects after the step, given each factor's prior precision and a standard Normal for each set."""
+        sides = list(zip((1, -1), self.effects, self.sets, strict=True))
+        gradient = curvature = jnp.zeros(self.count)
+        for sign, (position, column), sets in sides:
+            row = precisions[position][column]
+            gradient = gradient.at[sets].add(-sign * jnp.sum(row * effects[position], axis=0))
+            curvature = curvature.at[sets].add(row[column])
+        delta, moved = gradient / curvature + noise / jnp.sqrt(curvature), list(effects)
+        for sign, (position, column), sets in sides:
+            moved[position] = effects[position].at[column].add(sign * take(delta, sets))
+        return moved
 
 
 def _imitations(

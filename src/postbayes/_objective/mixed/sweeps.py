@@ -1,6 +1,6 @@
 """Draw φ together with the effects, for models in which those cannot be integrated out cheaply.
 
-A sweep is the two `moves`. This module runs the chains, and tunes the moves and their coordinates during the warm-up.
+A sweep makes the `moves` in turn. This module runs the chains, and tunes the moves and their coordinates.
 """
 
 import math
@@ -19,7 +19,7 @@ from postbayes._models.mixed.coordinates import Effects
 from postbayes._models.mixed.model import Mixed
 from postbayes._objective.mixed.joint import JointDensity
 from postbayes._objective.mixed.moves import Kept, Noise, Point, Tuning, advance
-from postbayes._objective.mixed.ridges import Ridges
+from postbayes._objective.mixed.ridges import Ridges, Transfer
 from postbayes._objective.mixed.start import find_start
 from postbayes._objective.mixed.whitening import Expansion, Hierarchy, SdTransform
 from postbayes._objective.sampling import Draws, chain_length
@@ -102,6 +102,7 @@ class _Sampler:
         phi, effects = find_start(self._model)
         if not self._expand(phi[None], effects):
             return False
+        self._transfers = on_device(Transfer.all_of(self._model, self._hierarchies))
         effects = [own[:, 0] for own in effects]
         position = np.zeros(self._size + sum(own.size for own in effects))
         self._points = [Point(position, effects, -np.inf, position, effects)] * CHAINS
@@ -189,16 +190,20 @@ class _Sampler:
     def _noise(self, rng: np.random.Generator, count: int) -> Noise:
         """The random numbers of so many sweeps, in arrays of the one length that is compiled."""
         capacity = self._capacity
-        ridge = np.zeros((capacity, len(self._ridges.curvature)))
-        momentum = np.zeros((capacity, self._points[0].position.size))
-        rng.standard_normal(out=ridge[:count])
-        rng.standard_normal(out=momentum[:count])
+
+        def normals(size: int) -> np.ndarray:
+            values = np.zeros((capacity, size))
+            rng.standard_normal(out=values[:count])
+            return values
+
+        ridge, momentum = normals(len(self._ridges.curvature)), normals(self._points[0].position.size)
+        transfers = [normals(transfer.count) for transfer in self._transfers]
         # A few steps are much shorter than the rest, and those reach the narrow parts of the posterior.
         step_size = 1.15 * self.step_size * np.exp(-rng.exponential(0.18, capacity))
         # Paths of many lengths cannot all bring a parameter back to where it was.
         duration = _LEAST_DURATION + (self._duration - _LEAST_DURATION) * rng.uniform(0, 2, capacity)
         steps = np.clip(duration / step_size + rng.random(capacity), 1, _MAX_STEPS).astype(int)
-        return Noise(ridge, momentum, rng.standard_exponential((capacity, 2)), step_size, steps)
+        return Noise(ridge, transfers, momentum, rng.standard_exponential((capacity, 2)), step_size, steps)
 
     def _expand(self, phi: np.ndarray, effects: Effects) -> bool:
         """Fit the white effects and the ridges to these draws. False, with no change, if they cannot be."""
@@ -222,7 +227,7 @@ class _Sampler:
         # The ridges move the coefficients far, so the paths move them a little less than they could.
         root = block_diag(0.8 * self._coefficient_root, variance_root)
         self._tuning = Tuning(
-            self._hierarchies, self._ridges, transform, root, self._angle, np.bool_(has_few)
+            self._hierarchies, self._ridges, self._transfers, transform, root, self._angle, np.bool_(has_few)
         )
         for chain, t in enumerate(transform.inverse(phi[:, -1])):
             position = np.append(t, self._points[chain].position[self._size :])
@@ -234,7 +239,7 @@ def _pooled(by_chain: np.ndarray) -> np.ndarray:
 
 
 def _acceptances(kept: Kept) -> np.ndarray:
-    """The mean chance of acceptance of each of the two moves."""
+    """The mean chance of acceptance of the move along the ridges, and that of the path."""
     return np.exp(np.minimum(kept.log_ratios, 0)).mean(axis=(0, 1))
 
 
