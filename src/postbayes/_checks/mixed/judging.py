@@ -122,17 +122,10 @@ def _without_outliers(model: Mixed, task: Task, fit: MixedFit | None) -> tuple[O
     """The outliers, and draws of the ordinary posterior that discounts them. Those are the user's if they will do."""
     if fit is not None and fit.outliers is not None:
         return fit.outliers, fit
-    suspected = find_outliers(model, level_factor=_LEVEL_FACTOR)
-    is_ordinary = fit is not None and np.array_equal(fit.model.weights, model.weights)
-    ordinary = fit if is_ordinary else None
-    if ordinary is not None and _is_empty(suspected):
-        return suspected, ordinary
-
-    without = MixedFit.drawn(suspected.applied_to(model), task, _DRAWS)
-    outliers = misfit.confirm_errors(suspected, model, without)
-    if ordinary is not None and _is_empty(outliers):
-        return outliers, ordinary
-    return outliers, without
+    outliers = find_outliers(model, level_factor=_LEVEL_FACTOR)
+    if fit is not None and np.array_equal(fit.model.weights, model.weights) and _is_empty(outliers):
+        return outliers, fit
+    return outliers, MixedFit.drawn(outliers.applied_to(model), task, _DRAWS)
 
 
 def _is_empty(outliers: Outliers) -> bool:

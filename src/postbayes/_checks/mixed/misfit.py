@@ -1,15 +1,12 @@
 """The findings on a mixed model's outliers, its noise and the widths of its intervals."""
 
-from dataclasses import replace
-
 import numpy as np
 import pandas as pd
-from scipy.special import chdtrc, logsumexp
+from scipy.special import chdtrc
 
 from postbayes._checks.findings import Finding, inapplicable, list_rows
 from postbayes._checks.information import TOLERANCE
 from postbayes._checks.mixed.fit import MixedFit
-from postbayes._checks.mixed.left_out_terms import LeftOutTerms
 from postbayes._checks.mixed.score_tests import LEVEL, ScoreTests
 from postbayes._checks.predictive import check_residuals
 from postbayes._data.units import Units
@@ -25,21 +22,6 @@ _LEAST_UNEVENNESS = 0.12
 
 _LEAST_DISPERSION = 1.2
 _WITH_THE_MEAN = "with the fitted mean"
-
-
-def confirm_errors(outliers: Outliers, model: Mixed, without: MixedFit) -> Outliers:
-    """The outliers, less any counts to which the fit `without` them gives a fair probability.
-
-    The search for outliers reads linearised residuals. Those of small counts, and of small groups, have long tails.
-    """
-    rows = np.flatnonzero(outliers.rows)
-    if not (rows.size and model.rows.family.is_discrete):
-        return outliers
-    log_density = LeftOutTerms(without, model, None, source=without).of(rows).log_density
-    probabilities = np.exp(logsumexp(log_density, axis=1)) / log_density.shape[1]
-    is_error = outliers.rows.copy()
-    is_error[rows] = probabilities * model.weights.sum() <= LEVEL
-    return replace(outliers, rows=is_error)
 
 
 def check_rows(labels: pd.Index) -> Finding:

@@ -216,7 +216,7 @@ class Working:
             places.append((taken + factor.size * (ranks % _PROBES)[:, None] + np.arange(factor.size)).ravel())
             signs.append(np.repeat((-1.0) ** (ranks // _PROBES), factor.size))
             taken = places[-1].max() + 1
-        probes = np.zeros((self._z.shape[1], taken))
+        probes = np.zeros((sum(map(len, places)), taken))
         probes[np.arange(len(probes)), np.concatenate(places)] = np.concatenate(signs)
         return probes
 
