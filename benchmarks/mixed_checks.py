@@ -4,7 +4,7 @@
 
 With words, only the settings whose name holds one of them are run. The last columns give how often the 95% interval of
 the slope of x holds its true mean: under `Bayes()`, and after the advice is followed. That is to fit `.advice` and,
-if the rows are not Normal, to add any missing slope.
+where no update mends it, to add a missing slope.
 """
 
 import argparse
@@ -36,6 +36,11 @@ class Setting(NamedTuple):
     sd: float = 1.0
     terms: str = "(1|g)"
     cause: str | None = None
+
+    @property
+    def can_calibrate_slope(self) -> bool:
+        """Whether calibration stands in for a missing slope: it takes Normal rows, and no crossing factor."""
+        return self.family == "gaussian" and "(1|time)" not in self.terms
 
     def table(self, seed: int) -> pd.DataFrame:
         rng, sizes = np.random.default_rng([seed, self.groups]), np.resize(self.sizes, self.groups)
@@ -88,7 +93,7 @@ SETTINGS = [
     Setting("right: Poisson, 100 groups of 1 to 3", "poisson", groups=100, sizes=(1, 3, 2, 2)),
     Setting("right: binary, 20 groups", "bernoulli"),
     Setting("right: binary, 100 groups of 2", "bernoulli", groups=100, sizes=(2,)),
-    Setting("wrong: slopes of sd 0.7", cause="missing slopes"),
+    Setting("wrong: slopes of sd 0.7, 20 groups", cause="missing slopes"),
     Setting("wrong: slopes of sd 0.7, 8 groups", groups=8, cause="missing slopes"),
     Setting("wrong: slopes of sd 0.7, crossed", terms="(1|g) + (1|time)", cause="missing slopes"),
     Setting("wrong: slopes of sd 0.7, Poisson", "poisson", cause="missing slopes"),
@@ -122,10 +127,11 @@ def measure(setting: Setting, count: int) -> list[str]:
         result = pb.check(posterior)
         alarms = set(result.table.query("verdict in ['warn', 'fail']")["check"])
         by_check.update(alarms)
-        if result.advice is not None:
-            needs_slope = "missing slopes" in alarms and setting.family != "gaussian"
+        needs_slope = "missing slopes" in alarms and not setting.can_calibrate_slope
+        if result.advice is not None or needs_slope:
             mended = with_slope if needs_slope else model
             advised = pb.fit(mended, table, result.advice, **result.design, draws=2000, seed=seed)
+        if result.advice is not None:
             advice[repr(result.advice)] += 1
         outcomes.append([not result.ok, setting.cause in alarms, covers(posterior), covers(advised)])
 
