@@ -87,7 +87,7 @@ def test_a_non_centred_hierarchy_gives_its_group_sd_under_robust():
 
     assert posterior.draws["tau"].mean() == pytest.approx(by_variances, rel=0.1)
     assert "latent values" in " ".join(posterior.info["notes"])
-    with pytest.raises(pb.ModelError, match="group effects"):
+    with pytest.raises(pb.ModelError, match="joint minimum over latent values"):
         pb.fit(non_centred, {}, pb.Bootstrap())
 
 

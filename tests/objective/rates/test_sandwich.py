@@ -216,9 +216,14 @@ def test_a_size_that_runs_to_infinity_does_not_stop_the_coefficients_being_calib
     )
 
 
-def test_group_effects_refuse_an_explicit_sandwich():
-    with pytest.raises(pb.FitError, match="group effects"):
-        pb.fit("Reaction ~ Days + (Days|Subject)", pb.datasets.load("sleepstudy"), pb.Power(rates.Sandwich()))
+def test_an_explicit_sandwich_calibrates_group_terms_by_their_groups():
+    model, table = "Reaction ~ Days + (Days|Subject)", pb.datasets.load("sleepstudy")
+    posterior = pb.fit(model, table, pb.Power(rates.Sandwich()), seed=0)
+    slopes = [np.polyfit(rows.Days, rows.Reaction, 1)[0] for _, rows in table.groupby("Subject")]
+    # The design is balanced, so the error is that of the mean of the subjects' own slopes.
+    assert posterior.info["standard_errors"]["Days"] == pytest.approx(
+        np.std(slopes, ddof=1) / 18**0.5, rel=0.01
+    )
 
 
 @pytest.mark.parametrize(

@@ -424,7 +424,8 @@ class FittedFormula:
         """The columns that only name the groups of group terms."""
         right = self._expansion.right
         factors = [variable for group in right.groups for variable in group.factor]
-        others = [*(variable for terms in right.sums for variable in terms.variables), *right.offsets]
+        others = [variable for terms in right.sums for variable in terms.variables]
+        others += [offset.parts[0] for offset in right.offsets]
         return {name for node in factors for name in names_read(node)}.difference(*map(names_read, others))
 
     def _labels_shown_by(self, variable: Node) -> list[str]:

@@ -190,11 +190,11 @@ class Quadrature(Integral):
     def _adder(self, multipliers: np.ndarray) -> sparse.csr_array:
         matrix = self._factor.adder(self.model.weights * multipliers)
         matrix.eliminate_zeros()  # A row that is left out may have no finite density.
-        return matrix.astype(self.precision)
+        return sparse.csr_array(matrix, dtype=self.precision)
 
     @cached_property
     def _columns(self) -> sparse.csr_array:
-        return self._factor.columns.astype(self.precision)
+        return sparse.csr_array(self._factor.columns, dtype=self.precision)
 
     def _predictor(self, fixed: np.ndarray, effects: np.ndarray) -> np.ndarray:
         """η, shaped (rows, points)."""
