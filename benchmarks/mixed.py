@@ -6,12 +6,13 @@ Our time is the whole warm call of `fit`. `lme4` needs R with that package. It f
 """
 
 import json
-import resource
+import re
 import subprocess
 import sys
 import time
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -230,15 +231,20 @@ def nutpie() -> bool:
     return speeds[0] >= 20 * speeds[1]
 
 
+def peak_gigabytes() -> float:
+    """This process's own peak, on Linux. `getrusage` would give its parent's if that were larger."""
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e9
+
+
 def measure_size(groups: int) -> None:
     """Print the seconds of a warm fit, and the gigabytes that it keeps and that it adds to the peak."""
     formula, table = "y ~ x + w + (1|g)", simulated(groups, 10, 1)
     pb.fit(formula, simulated(50, 10, 1), seed=0)
-    before, began = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
+    before, began = peak_gigabytes(), time.perf_counter()
     posterior = pb.fit(formula, table, seed=0)
-    seconds, peak = time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    seconds, peak = time.perf_counter() - began, peak_gigabytes()
     kept = sum(draws.nbytes for draws in posterior.draws.values())
-    print(json.dumps([seconds, kept / 1e9, (peak - before) * 1024 / 1e9]))
+    print(json.dumps([seconds, kept / 1e9, peak - before]))
 
 
 def scale() -> bool:
