@@ -21,6 +21,8 @@ CONTINUOUS = [
     (dist.Exponential, (2.0,), stats.expon(0, 0.5)),
     (dist.Gamma, (3.0, 2.0), stats.gamma(3, 0, 0.5)),
     (dist.Gamma, (1.0, 2.0), stats.gamma(1, 0, 0.5)),
+    (dist.Weibull, (2.0, 1.0), stats.weibull_min(1, 0, 2)),
+    (dist.Weibull, (300.0, 6.0), stats.weibull_min(6, 0, 300)),
     (dist.Chi2, (500.0,), stats.chi2(500)),
     (dist.StudentT, (0.7, 1.0, 2.0), stats.t(0.7, 1, 2)),
     (dist.StudentT, (1e12, 1.0, 2.0), stats.norm(1, 2)),

@@ -17,6 +17,10 @@ from postbayes._models.distributions import (
 )
 
 
+class OwnWeibull(dist.Weibull):
+    """A subclass does not inherit the closed forms."""
+
+
 class Secant(dist.Distribution):
     """A user's class with a density and nothing else, whose fields JAX does not know."""
 
@@ -60,7 +64,7 @@ def evaluate(make):
 A = np.array
 CASES = {
     "weibull": (
-        lambda: dist.Weibull(A([1e-6, 2.0, 1e6]), A([1.0, 1.5, 30.0])),
+        lambda: OwnWeibull(A([1e-6, 2.0, 1e6]), A([1.0, 1.5, 30.0])),
         [stats.weibull_min(k, 0, s) for s, k in [(1e-6, 1), (2, 1.5), (1e6, 30)]],
     ),
     "gumbel": (
@@ -135,7 +139,7 @@ def test_mixtures_with_modes_apart_or_of_unlike_widths():
 
 
 def test_a_pole_is_integrated_until_it_diverges():
-    oracle, distribution = stats.weibull_min(0.4), dist.Weibull(np.ones(3), np.full(3, 0.4))
+    oracle, distribution = stats.weibull_min(0.4), OwnWeibull(np.ones(3), np.full(3, 0.4))
 
     log_integral, peak = evaluate(lambda: distribution)(0.25)
     np.testing.assert_allclose(log_integral, integrate_power(oracle.pdf, A([0, 1, np.inf]), 0.25), atol=1e-6)
@@ -143,6 +147,15 @@ def test_a_pole_is_integrated_until_it_diverges():
     check_power_integral(distribution, 0.25)
     with pytest.raises(ModelError, match="Weibull"):
         check_power_integral(distribution, 1.0)
+
+
+def test_the_weibulls_formulas_hold_at_a_pole():
+    by_formula = evaluate(lambda: dist.Weibull(np.full(1, 3.0), np.full(1, 0.4)))
+    oracle = stats.weibull_min(0.4, 0, 3)
+
+    expected = integrate_power(oracle.pdf, A([0, 1, np.inf]), 0.25), -oracle.entropy()
+    np.testing.assert_allclose(np.ravel(by_formula(0.25)), expected, atol=1e-6)
+    assert by_formula(1.0)[0] == np.inf
 
 
 def test_check_rejects_a_density_that_is_not_normalised():

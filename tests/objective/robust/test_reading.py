@@ -221,9 +221,12 @@ def test_multivariate_rows_and_a_second_site():
 
 
 def test_a_distribution_without_a_closed_form_integral():
+    class OwnWeibull(dist.Weibull):
+        """A subclass does not inherit the closed forms."""
+
     def model(y):
         scale, shape = (numpyro.sample(name, dist.Uniform(0.5, 10)) for name in ("scale", "shape"))
-        numpyro.sample("y", dist.Weibull(scale, shape), obs=y)
+        numpyro.sample("y", OwnWeibull(scale, shape), obs=y)
 
     y = 3 * np.random.default_rng(0).weibull(2, 60)
     y[:3] = 40

@@ -97,6 +97,7 @@ def test_a_regression_has_the_estimates_and_errors_of_maximum_likelihood(copies)
 FAMILIES = {
     "student": (lambda a, b: dist.StudentT(a, b, a * b), lambda a, b: stats.t(a, b, a * b)),
     "gamma": (dist.Gamma, lambda a, b: stats.gamma(a, scale=1 / b)),
+    "weibull": (dist.Weibull, lambda a, b: stats.weibull_min(b, scale=a)),
     "beta": (dist.Beta, stats.beta),
     "lognormal": (dist.LogNormal, lambda a, b: stats.lognorm(b, scale=np.exp(a))),
     "negative binomial": (dist.NegativeBinomial2, lambda a, b: stats.nbinom(b, b / (a + b))),

@@ -230,6 +230,39 @@ def _weibull_tails(weibull: dist.Weibull, y: Array) -> TailAreas:
     return _tails_from_hazard((y / weibull.scale) ** weibull.concentration)
 
 
+def _weibull_log_density(weibull: dist.Weibull, y: Array) -> Array:
+    """The log density log(shape / y) + w − exp(w), with w = shape × log(y / scale)."""
+    w = weibull.concentration * (jnp.log(y) - jnp.log(weibull.scale))
+    return jnp.log(weibull.concentration) - jnp.log(y) + w - jnp.exp(w)
+
+
+def _weibull_log_peak(weibull: dist.Weibull) -> Array:
+    """The log density at the mode, or the mean log density if a shape below 1 gives it a pole.
+
+    With m = 1 − 1/shape they are log(shape / scale) plus m log m − m, or plus −γ m − 1 for Euler's constant γ.
+    """
+    m = 1 - 1 / as_float(weibull.concentration)
+    positive = jnp.maximum(m, 1e-300)
+    at_unit_scale = jnp.where(m < 0, -jnp.euler_gamma * m - 1, positive * jnp.log(positive) - positive)
+    return _log(weibull.concentration / weibull.scale) + at_unit_scale
+
+
+def _weibull_log_integral(weibull: dist.Weibull, b: Array) -> Array:
+    """The log of ∫ p^(1+b) = (shape / scale)^b Γ(a) / (1 + b)^a, with a = 1 + b (1 − 1/shape) if that is positive."""
+    a = 1 + b * (1 - 1 / as_float(weibull.concentration))
+    diverges = a <= 0
+    a = jnp.where(diverges, 1.0, a)
+    value = b * _log(weibull.concentration / weibull.scale) + gammaln(a) - a * jnp.log1p(b)
+    return jnp.where(diverges, jnp.inf, value)
+
+
+def _weibull_fisher_features(weibull: dist.Weibull) -> list[Array]:
+    """The features of the pair (log scale, log shape)."""
+    shape, c = weibull.concentration, 1 - jnp.euler_gamma
+    information = (shape**2, -shape * c, c**2 + math.pi**2 / 6)
+    return fisher_feature_pair(jnp.log(weibull.scale), jnp.log(shape), information)
+
+
 register([dist.Exponential], _exponential_decay(lambda exponential: _log(exponential.rate)))
 register(
     [dist.Exponential],
@@ -242,7 +275,16 @@ register([dist.Laplace], _exponential_decay(lambda laplace: -_log(2 * laplace.sc
 register([dist.Laplace], ClosedForms(tails=_symmetric_tails(lambda _, z: jnp.exp(-z) / 2)))
 register([dist.AsymmetricLaplace], _exponential_decay(_asymmetric_laplace_log_peak))
 register([dist.AsymmetricLaplaceQuantile], _exponential_decay(_quantile_laplace_log_peak))
-register([dist.Weibull], ClosedForms(tails=_weibull_tails))
+register(
+    [dist.Weibull],
+    ClosedForms(
+        log_density=_weibull_log_density,
+        log_peak=_weibull_log_peak,
+        log_power_integral=_weibull_log_integral,
+        tails=_weibull_tails,
+        fisher_features=_weibull_fisher_features,
+    ),
+)
 
 
 # The logistic and the uniform

@@ -13,6 +13,7 @@ FAMILY_CLASSES = {
     "student": "normal:Student",
     "lognormal": "normal:LogNormal",
     "gamma": "gamma:Gamma",
+    "weibull": "weibull:Weibull",
     "beta": "beta:Beta",
     "bernoulli": "binomial:Bernoulli",
     "binomial": "binomial:Binomial",
