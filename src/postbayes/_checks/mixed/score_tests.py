@@ -54,9 +54,7 @@ class ScoreTests:
 
     def coarser_unit(self, position: int, codes: np.ndarray) -> Evidence:
         """The same, for codes that hold whole groups of a factor, whose effects would take in the shared one."""
-        factor = self.model.factors[position]
-        code_of_group = np.zeros(factor.count, dtype=np.intp)
-        code_of_group[factor.codes] = codes
+        code_of_group = self.model.factors[position].holders(codes)
         return self._first_effects(position).share_an_effect(code_of_group)
 
     def group_means(self, position: int, x: np.ndarray) -> Evidence:
@@ -69,8 +67,7 @@ class ScoreTests:
     def neighbours(self, factor: Factor, first: np.ndarray, second: np.ndarray) -> Evidence:
         """Test whether these pairs of rows, each within a group, are alike. The size is their correlation."""
         scores, information = self._derivatives
-        by_group = factor.adder(self.model.weights)
-        mean_information = by_group @ information / (by_group.sum(axis=1)[:, None] + TINY)
+        mean_information = factor.means(information, self.model.weights)
         # Groups with much information count alike, so that a few cannot decide.
         scale = np.sqrt(mean_information + np.median(mean_information, axis=0) + TINY)[factor.codes[first]]
         earlier, later = scores[first] / scale, scores[second] / scale
@@ -137,9 +134,7 @@ class ScoreTests:
     @cached_property
     def predictor(self) -> np.ndarray:
         """The linear predictor η, effects included. A row that takes no part has that of one which does."""
-        eta = self.model.fixed_predictor(self.points.coefficients)
-        for factor, effects in zip(self.model.factors, self.effects, strict=True):
-            eta += factor.predictor(effects)
+        eta = self.model.predictor(self.points.coefficients, self.effects)
         return np.where(self._takes_part, eta, eta[np.argmax(self._takes_part)])
 
     @property
@@ -193,5 +188,4 @@ class ScoreTests:
         weights = self.model.weights
         if self.model.rows.trials is not None:
             weights = weights * self.model.rows.trials
-        by_group = factor.adder(weights)
-        return by_group @ x / (by_group.sum(axis=1) + TINY)
+        return factor.means(x[:, None], weights)[:, 0]

@@ -10,7 +10,7 @@ from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
 from postbayes._models.mixed import small
-from postbayes._models.mixed.coordinates import Coordinates
+from postbayes._models.mixed.coordinates import Coordinates, Effects
 from postbayes._models.mixed.rows import RowLikelihood
 from postbayes._models.problem import Problem
 from postbayes._models.regression.families import FAMILIES
@@ -49,6 +49,17 @@ class Factor:
     def adder(self, weights: np.ndarray) -> sparse.csr_array:
         """The matrix that adds up values of the rows by group, under these weights."""
         return adder(self.codes, self.count, weights)
+
+    def means(self, columns: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """Each group's weighted means of some columns, shaped (levels, columns). They are 0 if it has no weight."""
+        totals = np.bincount(self.codes, weights, self.count)
+        return self.adder(weights) @ columns / (totals[:, None] + 1e-300)
+
+    def holders(self, codes: np.ndarray) -> np.ndarray:
+        """The code that each group has, given the rows' codes in a grouping that holds whole groups."""
+        by_group = np.zeros(self.count, dtype=np.intp)
+        by_group[self.codes] = codes
+        return by_group
 
     def prior(self, root: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each group's prior precision, and half the log determinant of its covariance.
@@ -131,13 +142,18 @@ class Mixed:
 
     def units_of(self, factor: Factor) -> np.ndarray:
         """The unit of each of a factor's groups."""
-        units = np.zeros(factor.count, dtype=np.intp)
-        units[factor.codes] = self.units
-        return units
+        return factor.holders(self.units)
 
     def fixed_predictor(self, coefficients: np.ndarray) -> np.ndarray:
         """offset + x β, shaped (rows, points), from coefficients shaped (columns, points)."""
         return self.offset[:, None] + self.x @ coefficients
+
+    def predictor(self, coefficients: np.ndarray, effects: Effects) -> np.ndarray:
+        """η with the effects, shaped (rows, points)."""
+        eta = self.fixed_predictor(coefficients)
+        for factor, own in zip(self.factors, effects, strict=True):
+            eta += factor.predictor(own)
+        return eta
 
 
 def has_group_terms(problem: Problem) -> bool:

@@ -123,8 +123,7 @@ class Transfer(eqx.Module):
             for positions in product(one.positions, other.positions):
                 first, second = factors = [model.factors[position] for position in positions]
                 by_row = linked_sets([first.codes, second.codes])
-                sets = [np.zeros(factor.count, dtype=np.uint32) for factor in factors]
-                sets[0][first.codes] = sets[1][second.codes] = by_row
+                sets = [factor.holders(by_row).astype(np.uint32) for factor in factors]
                 for i, j in np.ndindex(first.size, second.size):
                     if by_row.any() and np.array_equal(first.z[:, i], second.z[:, j]):
                         effects = (positions[0], i), (positions[1], j)

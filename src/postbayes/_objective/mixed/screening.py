@@ -183,14 +183,14 @@ class _Screen:
         finest, x = self.factors[self._coarse_first[-1]], self.working.model.x
 
         def means(columns: np.ndarray, weights: np.ndarray) -> np.ndarray:
-            return _group_means(finest, columns.T, self.copies * weights)[finest.codes].T
+            return finest.means(columns.T, self.copies * weights)[finest.codes].T
 
         return leverage.trust_within_levels(x.T[_varies_within(finest, x)], self.copies, means)
 
     def _trust_by_place(self, factor: Factor) -> np.ndarray:
         """Weights that all but leave out the groups which lie far from the others in the predictors."""
         x, has_rows = self.working.model.x, self._has_rows(factor)
-        means = _group_means(factor, x, self.copies)
+        means = factor.means(x, self.copies)
         differs = means[has_rows > 0].var(axis=0) > 0.3 * x.var(axis=0)
 
         def centres(columns: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -325,7 +325,7 @@ class _Screen:
             return []
         precision = self.rows.information / self.noise**2
         columns = np.column_stack([x[:, _varies_within(factor, x)], self.rows.response - self.fit.eta])
-        columns -= _group_means(factor, columns, copies * precision)[factor.codes]
+        columns -= factor.means(columns, copies * precision)[factor.codes]
         white = columns * np.sqrt(precision)[:, None]
         x, residuals, by_group = white[:, :-1], white[:, -1:], factor.adder(copies)
         information = np.maximum(by_group @ x**2, 1e-100)
@@ -392,7 +392,7 @@ class _Screen:
         """For each group, the power of its rows that keeps their information in bounds, as far as it is distrusted."""
         if self.is_linear or (trust == 1).all():
             return np.ones(factor.count)
-        information = _group_means(factor, self.rows.information[:, None], copies)[:, 0]
+        information = factor.means(self.rows.information[:, None], copies)[:, 0]
         believed = np.bincount(factor.codes, copies, factor.count) * (trust > 0.5) + 1e-100
         most = _MOST_INFORMATION * np.average(information, weights=believed)
         return np.clip(most / (information + 1e-300), trust, 1)
@@ -483,12 +483,6 @@ def _stand_out(values: np.ndarray, errors: np.ndarray, is_tested: np.ndarray, le
     estimates, copies = Estimates(values - scales.median(values[is_tested]), errors), 1.0 * is_tested
     distances = np.abs(estimates.standardised(estimates.variance(copies, is_robust=True)))
     return outliers_among(estimates, copies, distances > _SUSPECT, level)
-
-
-def _group_means(factor: Factor, columns: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """The weighted means of some columns, shaped (levels, columns)."""
-    totals = np.bincount(factor.codes, weights, factor.count)
-    return factor.adder(weights) @ columns / (totals[:, None] + 1e-300)
 
 
 def _varies_within(factor: Factor, x: np.ndarray) -> np.ndarray:

@@ -45,8 +45,7 @@ def _fit_family(model: Mixed, phi: np.ndarray, effects: Effects) -> np.ndarray:
     axes = np.eye(coordinates.size)[[int(blocks[name].item()) for name in coordinates.linear.extras]]
     if not len(axes):
         return phi
-    shares = [factor.predictor(own) for factor, own in zip(model.factors, effects, strict=True)]
-    eta = sum(shares, model.fixed_predictor(coordinates.at(phi[None]).coefficients))
+    eta = model.predictor(coordinates.at(phi[None]).coefficients, effects)
 
     def log_density(moves: np.ndarray) -> np.ndarray:
         points = coordinates.at(phi + moves @ axes)

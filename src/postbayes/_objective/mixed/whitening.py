@@ -83,10 +83,8 @@ class Hierarchy(eqx.Module):
 
     @classmethod
     def _of(cls, model: Mixed, rows: Expansion, positions: list[int]) -> Self:
-        factors, parents = [model.factors[position] for position in positions], []
-        for child, parent in pairwise(factors):
-            parents.append(np.zeros(child.count, dtype=np.uint32))
-            parents[-1][child.codes] = parent.codes
+        factors = [model.factors[position] for position in positions]
+        parents = [child.holders(parent.codes).astype(np.uint32) for child, parent in pairwise(factors)]
 
         z = np.hstack([factor.z for factor in factors])
         weighted_response = rows.score + rows.curvature * sum(rows.shares[position] for position in positions)
