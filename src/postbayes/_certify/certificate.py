@@ -17,7 +17,7 @@ from postbayes._certify import training
 from postbayes._certify.predictors import BoundedLoss, RandomisedPredictor, choose_loss
 from postbayes._certify.split import Part, Split, check_distinct
 from postbayes._data.design_limits import DesignLimit
-from postbayes._data.formulas import FittedFormula, Formula, without_trials
+from postbayes._data.formulas import FittedFormula, without_trials
 from postbayes._data.rows import Rows
 from postbayes._engines.runtime.compiling import float64
 from postbayes._engines.runtime.progress import Progress
@@ -191,8 +191,12 @@ def certify(
     record, rng = Record({"seed": seed, "model": stated.formula}), np.random.default_rng(seed)
     with float64(), Progress(progress) as shown:
         given = stated._read(unread)
-        formula, used = Formula(stated.formula), stated._used_columns(given)
+        formula, used = stated._parsed, stated._used_columns(given)
         formula.refuse_fixed_effects("certify")
+        if not formula.is_plain:
+            raise ModelError(
+                "certify scores plain responses: it takes no parts, standard errors or censoring."
+            )
         rows = Part(*given.usable(used, record, without_trials(formula, given.data)))
         # This reading of all the rows only finds faults in them. Nothing that it learns is kept.
         design, built = FittedFormula.learn(formula, rows.table, exclude=given.reserved, must_vary=False)
@@ -211,7 +215,7 @@ def certify(
             # A third label that only the bound's rows hold is no fault: it counts as an error.
             of_all_rows = FAMILIES[_guess_family(built.y)]
             family = of_all_rows if of_all_rows.is_multinomial else FAMILIES[stated.family]
-        family.code(built.y, built.trials, design.response, family.learn_levels(built.y, design.response))
+        family.code(built.y, built.known, design.response, family.learn_levels(built.y, design.response))
         bounded_loss = choose_loss(FAMILIES[stated.family], loss, cap, record)
         if getattr(stated, "module", None) is not None:
             record.note(

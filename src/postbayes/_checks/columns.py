@@ -14,7 +14,6 @@ import numpy as np
 import pandas as pd
 
 from postbayes._checks.findings import Argument
-from postbayes._data.formulas import Formula
 from postbayes._data.rows import Rows
 from postbayes._data.side_columns import is_nested, pair_codes, time_ranks
 from postbayes._data.tables.spare import holds_dates, sounds_like_time, sounds_like_unit
@@ -166,7 +165,7 @@ def gather_columns(problem: Problem, rows: Rows) -> list[Column]:
 def _table_columns(problem: Problem, rows: Rows) -> list[Column]:
     assert problem.regression is not None
     table, whole = problem.data.table, rows.data
-    terms = Formula(problem.regression.design.formula).expand(list(table), exclude=rows.reserved)
+    terms = problem.regression.design.parsed.expand(list(table), exclude=rows.reserved)
     by_role: dict[_Role, Sequence[str]] = {
         "predictor": terms.right_names,
         "side": rows.reserved,

@@ -141,7 +141,7 @@ def _why_not_comparable(results: list[Result]) -> str | None:
     if all(model is models[0] for model in models):
         return None
     responses = {
-        tuple(Formula(model.formula).left.parts) for model in models if isinstance(model, FormulaModel)
+        tuple(Formula(model.formula).left.expressions) for model in models if isinstance(model, FormulaModel)
     }
     if len(responses) > 1:
         return 'the left sides differ. To compare y with log(y), keep y there and use family="lognormal"'

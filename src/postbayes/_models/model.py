@@ -182,8 +182,12 @@ class FormulaModel(Model):
     _absorbs: ClassVar[bool] = False
     """Whether its formula may have fixed effects."""
 
+    @property
+    def _parsed(self) -> Formula:
+        return Formula(self.formula)
+
     def _read(self, rows: Rows) -> Rows:
-        formula = Formula(self.formula)
+        formula = self._parsed
         if not self._absorbs:
             formula.refuse_fixed_effects(f"A {type(self).__name__}")
         wanted, codes = partial(rows.columns_for, formula), rows.codes_for(formula)
@@ -194,7 +198,7 @@ class FormulaModel(Model):
         return self._read(rows).data
 
     def _used_columns(self, rows: Rows) -> list[str]:
-        return Formula(self.formula).columns(list(rows.data), exclude=rows.reserved)
+        return self._parsed.columns(list(rows.data), exclude=rows.reserved)
 
     def _join(self, rows: Rows, more: Rows, problem: Problem) -> Rows:
         assert problem.regression is not None

@@ -2,7 +2,7 @@
 
 A row's loss depends on the parameters only through its linear predictors and the family's few extras, its *inputs*.
 So each row is differentiated in those alone, and matrix products do the rest. A *point* here holds the coefficients
-of the block's columns, and then the unconstrained coordinates of the extras.
+of the block's columns, then the unconstrained coordinates of the extras, and then the coefficients of any parts.
 """
 
 from collections.abc import Callable
@@ -29,7 +29,8 @@ def point_of(model: CompiledModel, theta: Array) -> Array:
     assert linear is not None
     coefficients = linear.coefficients(blocks["coefficients"])[0]
     extras = [blocks[name] for name in sorted(linear.extras)]
-    return jnp.concatenate([jnp.ravel(part) for part in (coefficients, *extras)])
+    parts = [linear.parts[name](blocks[families.part_block(name)])[0] for name in sorted(linear.parts)]
+    return jnp.concatenate([jnp.ravel(piece) for piece in (coefficients, *extras, *parts)])
 
 
 class BlockLoss(eqx.Module):
@@ -52,6 +53,7 @@ class BlockLoss(eqx.Module):
     def inputs(self, block: Block, point: Array) -> tuple[Array, Array]:
         """The linear predictors without the offset, shaped (predictors, rows), and the extras."""
         count = len(point) - sum(jnp.size(extra.shift) for extra in self.extras.values())
+        count -= sum(len(columns) for columns in (block.known.parts or {}).values())
         return point[:count].reshape(len(block.x), -1).T @ block.x, point[count:]
 
     def distribution(self, block: Block, eta: Array, extras: Array) -> Distribution:
@@ -63,8 +65,9 @@ class BlockLoss(eqx.Module):
         for name, extra in sorted(self.extras.items()):
             coordinates, extras = jnp.split(extras, [jnp.size(extra.shift)])
             values[name] = extra(coordinates.reshape(jnp.shape(extra.shift)))[0]
-        trials = None if block.trials is None else jnp.asarray(block.trials)
-        return families.distribution(self.family, self.link, eta, values, trials)
+        for name, columns in sorted((block.known.parts or {}).items()):
+            values[families.part_multipliers(name)], extras = jnp.split(extras, [len(columns)])
+        return families.distribution(self.family, self.link, eta, values, block.known.map(jnp.asarray))
 
     def __call__(self, block: Block, eta: Array, extras: Array) -> Array:
         losses = self.loss(self.distribution(block, eta, extras), jnp.asarray(block.y))

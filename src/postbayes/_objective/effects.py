@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array
 
 from postbayes._data import scales
+from postbayes._data.formulas import Known
 from postbayes._engines.runtime.compiling import compiled
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import FitError, ModelError, listing
@@ -107,7 +108,7 @@ class _RowLoss:
         panel, count = self.panel, eta.size
         if self.stretch is not None:
             eta = panel.values - (panel.values - eta) * self.stretch
-        whole = Block(np.ones((1, count)), panel.y, eta, panel.trials, np.ones(count))
+        whole = Block(np.ones((1, count)), panel.y, eta, Known(trials=panel.trials), np.ones(count))
         blocks = whole.cut(min(padded_length(count), _ROWS_A_BLOCK))
         by_block = [_expand(self.loss, block, self.extras) for block in blocks]
         gradients, hessians = (
@@ -254,7 +255,8 @@ def check_dummies(problem: Problem, draws: dict[str, np.ndarray], record: Record
     if not (factors and problem.likelihood.may_separate) or problem.partitions:
         return
     dummies = {name for own in factors.values() for name in own}
-    count = problem.count if linear.trials is None else problem.frequency @ np.asarray(linear.trials)
+    trials = linear.known.trials
+    count = problem.count if trials is None else problem.frequency @ np.asarray(trials)
     share = len(dummies) / count
     biased = [
         name

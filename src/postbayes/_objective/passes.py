@@ -247,7 +247,7 @@ def _set_aside(model: CompiledModel, band: Band, partition: Partition) -> Partit
     """The partition, with frequency 0 for the rows outside the band."""
     screened = []
     for block in partition.blocks:
-        is_error = band.errors(with_rows(model, block.x, block.y, block.offset, block.trials))
+        is_error = band.errors(with_rows(model, block.x, block.y, block.offset, block.known))
         screened.append(block._replace(frequency=block.frequency * ~is_error))
     return Partition(screened, partition.labels)
 

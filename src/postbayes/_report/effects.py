@@ -55,7 +55,7 @@ def plot_regression(
         typical = curve.predict(shown_rows[x], "centre")["mean"].to_numpy()
         y = _move(y, shown["fitted"].to_numpy(), typical, family.support)
         caption += _ROWS_ARE_MOVED
-    trials = design.build(shown_rows, response=True).trials if family.has_trials else None
+    trials = design.build(shown_rows, response=True).known.trials if family.has_trials else None
     if trials is not None:
         y, y_label = y / np.maximum(trials, 1), "share of successes"
     elif family.is_binary and result.predicts != "decision":
@@ -159,7 +159,7 @@ class _RegressionCurve:
             for term in design.groups:
                 self._draws |= {name: np.zeros_like(self._draws[name]) for name in effect_names(term)}
 
-        trials = design.build(table, response=True).trials if self._family.has_trials else None
+        trials = design.build(table, response=True).known.trials if self._family.has_trials else None
         self._row = _typical_row(design, table, rest_from=0 if trials is None else int(trials.argmax()))
         if design.in_empty_cells(self._row).any():
             # The commonest levels never meet, so take the commonest that do.
@@ -186,7 +186,7 @@ class _RegressionCurve:
             table = self._result.draws_predictor.response_table(forecast, new, 0.95, seed)
         else:
             table = prediction.interval_table(forecast, quantity, 0.95, seed)
-        trials = forecast.rows["trials"]
+        trials = forecast.rows["known"].trials
         return table if trials is None else table.div(trials, axis=0)
 
 

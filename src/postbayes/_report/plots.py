@@ -248,7 +248,7 @@ def _plausible_responses(result: Result) -> np.ndarray:
     label = influence(Posterior(result), [any_response]).attrs["row"]
     position = result.rows.weights().index.tolist().index(label)
     if family.has_trials:
-        trials = regression.design.build(row_values(result).iloc[[position]], response=True).trials
+        trials = regression.design.build(row_values(result).iloc[[position]], response=True).known.trials
         return np.unique(np.linspace(0, np.sum(trials or 0), _INFLUENCE_POINTS).astype(int))
 
     row = points.iloc[position]

@@ -67,6 +67,8 @@ def _variance_of_rows(
 ) -> tuple[np.ndarray | float, str] | None:
     """A row's own variance on the scale of the effects, and that scale's name. None unless all rows share one."""
     family = FAMILIES[regression.family]
+    if not regression.design.parsed.is_plain:
+        return None
     if family.counts_successes:
         return _LATENT_VARIANCES[regression.link], f"latent {regression.link}"
     if family.models_normal_value and regression.link == "identity":

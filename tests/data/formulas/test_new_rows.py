@@ -182,5 +182,5 @@ def test_matrices_share_no_memory_with_the_table(learn):
     table = pd.DataFrame(np.random.default_rng(0).random((5, 4)), columns=list("ynxo"))
     _, matrices = learn("y | trials(n) ~ x + offset(o)", table)
 
-    for array in (matrices.x, matrices.y.to_numpy(), matrices.trials, matrices.offset):
+    for array in (matrices.x, matrices.y.to_numpy(), matrices.known.trials, matrices.offset):
         assert not any(np.shares_memory(array, table[name].to_numpy()) for name in table)

@@ -266,11 +266,11 @@ def test_binomial_response(learn, left):
     unobserved = design.build(table, response=False)
 
     assert_array_equal(matrices.y, Y)
-    assert_array_equal(matrices.trials, table.n)
-    assert_array_equal(unobserved.trials, table.n)
+    assert_array_equal(matrices.known.trials, table.n)
+    assert_array_equal(unobserved.known.trials, table.n)
     assert unobserved.y is None
-    assert design.build(table[["x"]], response=False).trials is None
-    assert (design.build(table.assign(y=np.nan), response=False).trials is None) == ("cbind" in left)
+    assert design.build(table[["x"]], response=False).known.trials is None
+    assert (design.build(table.assign(y=np.nan), response=False).known.trials is None) == ("cbind" in left)
 
 
 def test_columns_with_awkward_names(learn):

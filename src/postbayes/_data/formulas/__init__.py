@@ -3,12 +3,14 @@
 Without data:
     syntax      parses the text into a tree
     functions   lists what a formula may call, and checks the arguments
+    response    reads the left side
     formula     multiplies out the terms, giving a `Formula`
 With a table:
     factors     categorical values and their levels
     transforms  the calls that learn from the fitted rows: `scale`, `poly` and splines
     evaluation  computes each variable
     contrasts   codes the terms as columns
+    known       holds what the rows' distribution needs besides the linear predictor
     fitted      a `FittedFormula` keeps all that was learnt, and builds `Matrices` for any rows
 
 The constants named `MAX_...` are checked before the work is done, so that no formula can exhaust time or memory.
@@ -16,5 +18,6 @@ The constants named `MAX_...` are checked before the work is done, so that no fo
 
 from postbayes._data.formulas.fitted import FittedFormula, GroupRows, GroupTerm, Matrices, without_trials
 from postbayes._data.formulas.formula import Formula
+from postbayes._data.formulas.known import Known
 
-__all__ = ["FittedFormula", "Formula", "GroupRows", "GroupTerm", "Matrices", "without_trials"]
+__all__ = ["FittedFormula", "Formula", "GroupRows", "GroupTerm", "Known", "Matrices", "without_trials"]

@@ -14,6 +14,7 @@ Files keep the saved layout for ever, so a change to one of these entries needs 
     groups        [{"factor": text, "names": [...], "levels": [...], "correlated": true or false}, ...]
     absorbed      only if there are any: [{"factor": text, "levels": [...], "tags": [...]}, ...]
     references    only if there are any: the columns that are left out since the absorbed factors span them
+    parts         only if there are any: {parameter: the text of its formula}
 """
 
 import copy
@@ -34,11 +35,13 @@ from postbayes._data.formulas.formula import (
     Expansion,
     Formula,
     RightSide,
+    Terms,
     expand_formula,
     require_variables,
     term_name,
 )
 from postbayes._data.formulas.functions import BASES, CONSTANTS, FACTORS, bind_arguments, names_read
+from postbayes._data.formulas.known import Known
 from postbayes._data.formulas.syntax import Node
 from postbayes._data.formulas.transforms import State, basis_width
 from postbayes._data.tables import as_table
@@ -106,7 +109,7 @@ class Matrices:
     Attributes:
         x: The predictors, (n, p) with contiguous columns, without a column for the intercept.
         y: The response, with the table's index: floats, booleans, or a Categorical with the fitted levels.
-        trials: A binomial response's number of trials.
+        known: What else their distribution depends on.
         offset: The sum of the `offset()` terms.
         groups: One for each of the formula's group terms.
         factors: Each categorical or boolean predictor outside the group terms, by name.
@@ -116,7 +119,7 @@ class Matrices:
 
     x: np.ndarray
     y: pd.Series | None
-    trials: np.ndarray | None
+    known: Known
     offset: np.ndarray | None
     groups: tuple[GroupRows, ...]
     factors: dict[str, pd.Categorical]
@@ -199,7 +202,7 @@ class FittedFormula:
             )
         fitted = cls(expansion, state)
         fitted.absorbed = tuple(AbsorbedTerm(term_name(term), ()) for term in expansion.right.absorbed)
-        matrices = fitted._build(evaluator, table.index, response=True, trials=True, must_vary=must_vary)
+        matrices = fitted._build(evaluator, table.index, response=True, conditions=True, must_vary=must_vary)
         fitted._add_absorbed_levels(matrices)
         return fitted, matrices
 
@@ -212,6 +215,23 @@ class FittedFormula:
     def names(self) -> tuple[str, ...]:
         """The name of each column of `Matrices.x`."""
         return self._codings[0].names
+
+    @property
+    def parsed(self) -> Formula:
+        """The formula as it was written, with its parts."""
+        return Formula(self.formula, dict(self._expansion.parts))
+
+    @property
+    def parts(self) -> dict[str, tuple[str, ...]]:
+        """For each parameter that has a formula of its own, the names of its columns in `Known.parts`."""
+        return {
+            name: ("Intercept", *coding.names) if terms.intercept else coding.names
+            for name, terms, coding in self._part_codings()
+        }
+
+    def part_has_intercept(self, name: str) -> bool:
+        """Whether the first column of this parameter's formula is an intercept."""
+        return dict(self._expansion.right.parts)[name].intercept
 
     @property
     def interactions(self) -> list[tuple[str, ...]]:
@@ -264,8 +284,8 @@ class FittedFormula:
         variables = right.fixed.variables
         if response:
             variables.append(self._expansion.left.value.bare())
-        for group in right.groups:
-            variables += group.effects.variables
+        for terms in right.sums[1:]:
+            variables += terms.variables
         variables += right.grouping_variables
 
         categorical = self._state.categorical_columns
@@ -281,7 +301,8 @@ class FittedFormula:
 
         Args:
             table: The rows.
-            response: Whether to build `y` too. If not, trials are still built when their columns are there.
+            response: Whether to build `y` too. If not, trials and standard errors are still built when their
+                columns are there.
 
         Raises:
             DataError: If a column is absent, has gaps, has changed kind or has a level or cell that was not fitted.
@@ -289,10 +310,9 @@ class FittedFormula:
         columns = Columns(table)
         check_size(columns.rows, self._width())
         left_columns = self._left_columns(response=response)
-        is_binomial = self._expansion.left.is_binomial
-        reads_left = response or (is_binomial and all(map(columns.is_filled, left_columns)))
+        reads_left = response or all(map(columns.is_filled, left_columns))
         evaluator = self._evaluator(columns, (*left_columns, *self.columns) if reads_left else self.columns)
-        return self._build(evaluator, table.index, response=response, trials=reads_left, must_vary=False)
+        return self._build(evaluator, table.index, response=response, conditions=reads_left, must_vary=False)
 
     def extended(self, table: pd.DataFrame) -> tuple["FittedFormula", Matrices]:
         """Build more rows to fit. The formula that is returned has their new groups after the known ones."""
@@ -368,6 +388,8 @@ class FittedFormula:
             ]
         if self.references:
             stored["references"] = list(self.references)
+        if self._expansion.parts:
+            stored["parts"] = dict(self._expansion.parts)
         return stored
 
     @classmethod
@@ -385,7 +407,10 @@ class FittedFormula:
             names = _expect_names(stored["coefficients"])
             absorbed = tuple(map(_absorbed_from_json, _expect(stored.get("absorbed", []), list)))
             factors = [term.factor for term in absorbed]
-            fitted = cls(expand_formula(text, others).absorbing(factors), state, groups)
+            parts = tuple(
+                (name, _expect(part, str)) for name, part in _expect(stored.get("parts", {}), dict).items()
+            )
+            fitted = cls(expand_formula(text, others, parts).absorbing(factors), state, groups)
             if factors != list(map(term_name, fitted._expansion.right.absorbed)):
                 raise ValueError("its fixed effects do not match its formula")
             fitted.absorbed = absorbed
@@ -405,13 +430,15 @@ class FittedFormula:
         return tuple(name for name in names if name in self._state.kinds or name not in CONSTANTS)
 
     def _left_columns(self, *, response: bool) -> tuple[str, ...]:
-        """The columns that the whole left side reads, or without `response` those that give the trials."""
+        """The columns that the whole left side reads, or without `response` those of its `conditions`."""
         left = self._expansion.left
-        if response or left.failures is not None:
-            return self._without_constants(self._expansion.left_names)
-        if left.trials is not None:
-            return self._without_constants(names_read(left.trials))
-        return ()
+        nodes = left.expressions if response else left.conditions
+        return self._without_constants(dict.fromkeys(name for node in nodes for name in names_read(node)))
+
+    def _part_codings(self) -> list[tuple[str, Terms, Coding]]:
+        right = self._expansion.right
+        codings = self._codings[1 + len(right.groups) :]
+        return [(name, terms, coding) for (name, terms), coding in zip(right.parts, codings, strict=True)]
 
     def _columns_to_read(self, available: list[str], *, response: bool) -> list[str]:
         """Pick from a table's columns those that `build` reads."""
@@ -450,11 +477,11 @@ class FittedFormula:
 
     @np.errstate(all="ignore")  # Values that are not finite are found and named afterwards.
     def _build(
-        self, evaluator: Evaluator, index: pd.Index, *, response: bool, trials: bool, must_vary: bool
+        self, evaluator: Evaluator, index: pd.Index, *, response: bool, conditions: bool, must_vary: bool
     ) -> Matrices:
         right = self._expansion.right
         y = self._build_response(evaluator, index) if response else None
-        trial_counts = self._build_trials(evaluator) if trials else None
+        known = self._build_conditions(evaluator) if conditions else Known()
         offset = None
         for term in right.offsets:
             offset = evaluator.numbers(term.parts[0]) + (0 if offset is None else offset)
@@ -471,13 +498,20 @@ class FittedFormula:
         groups = tuple(
             self._build_group(position, values, evaluator) for position in range(len(right.groups))
         )
+        parts = {
+            name: coding.matrix(
+                values, evaluator.columns, must_vary=must_vary, with_intercept=terms.intercept
+            ).T
+            for name, terms, coding in self._part_codings()
+        }
+        known = known._replace(parts=parts or None)
 
         factors = {}
         for variable in right.fixed.variables:
             value = values[variable]
             if isinstance(value, Factor):
                 factors[variable.name] = value.to_categorical()
-        return Matrices(x, y, trial_counts, offset, groups, factors, *self._build_absorbed(evaluator))
+        return Matrices(x, y, known, offset, groups, factors, *self._build_absorbed(evaluator))
 
     def _build_absorbed(
         self, evaluator: Evaluator
@@ -512,13 +546,15 @@ class FittedFormula:
         values = evaluator.numbers(left.value) if left.is_binomial else evaluator.response(left.value)
         return pd.Series(values, index=index, name=self.response, copy=True)
 
-    def _build_trials(self, evaluator: Evaluator) -> np.ndarray | None:
+    def _build_conditions(self, evaluator: Evaluator) -> Known:
         left = self._expansion.left
-        if left.trials is not None:
-            return evaluator.numbers(left.trials).copy()
         if left.failures is not None:
-            return evaluator.numbers(left.value) + evaluator.numbers(left.failures)
-        return None
+            return Known(trials=evaluator.numbers(left.value) + evaluator.numbers(left.failures))
+        if left.trials is not None:
+            return Known(trials=evaluator.numbers(left.trials).copy())
+        if left.errors is not None:
+            return Known(errors=evaluator.numbers(left.errors).copy())
+        return Known()
 
     def _build_group(self, position: int, values: Values, evaluator: Evaluator) -> GroupRows:
         """Build one group term's rows. When learning, the term is also added to `groups`."""
@@ -560,7 +596,7 @@ def without_trials(formula: Formula, table: pd.DataFrame) -> np.ndarray:
     left = formula.left
     if not left.is_binomial:
         return has_no_trials
-    names = {name for part in left.parts for name in names_read(part)}
+    names = {name for part in left.expressions for name in names_read(part)}
     counts = table.loc[:, [str(label) in names for label in table.columns]]
     is_complete = counts.notna().all(axis=1).to_numpy()
     if is_complete.any():
@@ -569,7 +605,9 @@ def without_trials(formula: Formula, table: pd.DataFrame) -> np.ndarray:
         state = FormulaState({name: columns.kind(name) for name in columns.names})
         evaluator = Evaluator(columns, state, learning=True)
         with np.errstate(all="ignore"):
-            has_no_trials[is_complete] = np.all([evaluator.numbers(part) == 0 for part in left.parts], axis=0)
+            has_no_trials[is_complete] = np.all(
+                [evaluator.numbers(part) == 0 for part in left.expressions], axis=0
+            )
     return has_no_trials
 
 

@@ -5,12 +5,14 @@ The operators are those of R and lme4: `a * b` expands to `a`, `b` and `a:b`. Fi
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import chain
 from typing import NamedTuple, Self
 
 from postbayes._data.formulas.functions import CONSTANTS, FACTORS, MAX_ORDER, literal_value, names_read
+from postbayes._data.formulas.response import Response, read_response
 from postbayes._data.formulas.syntax import BACKTICKS, Node, column_node, parse, shorten
 from postbayes._errors import DataError, ModelError, listing, suggestion
 
@@ -23,23 +25,8 @@ Term = tuple[Node, ...]
 """The variables that are multiplied together, in the order written."""
 
 
-@dataclass(frozen=True)
-class Response:
-    """The left side of a formula. A binomial response has `failures` or `trials`."""
-
-    name: str
-    value: Node
-    failures: Node | None = None
-    trials: Node | None = None
-
-    @property
-    def is_binomial(self) -> bool:
-        return self.failures is not None or self.trials is not None
-
-    @property
-    def parts(self) -> list[Node]:
-        """The expressions that the response is computed from."""
-        return [part for part in (self.value, self.failures, self.trials) if part is not None]
+Parts = tuple[tuple[str, str], ...]
+"""Other parameters of the family, each with the text of its own formula."""
 
 
 @dataclass(frozen=True)
@@ -71,17 +58,21 @@ class Group:
 
 @dataclass(frozen=True)
 class RightSide:
-    """Everything to the right of the tilde. `absorbed` has the factors of the fixed effects."""
+    """Everything to the right of the tilde.
+
+    `absorbed` has the factors of the fixed effects, and `parts` the terms for other parameters of the family.
+    """
 
     fixed: Terms
     offsets: tuple[Node, ...]
     groups: tuple[Group, ...]
     absorbed: tuple[Term, ...] = ()
+    parts: tuple[tuple[str, Terms], ...] = ()
 
     @property
     def sums(self) -> list[Terms]:
-        """The sums of terms that each make a matrix: the fixed terms, then the effects of each group term."""
-        return [self.fixed, *(group.effects for group in self.groups)]
+        """The sums of terms that each make a matrix: the fixed terms, each group term's effects, then the parts."""
+        return [self.fixed, *(group.effects for group in self.groups), *(terms for _, terms in self.parts)]
 
     @property
     def grouping_variables(self) -> list[Node]:
@@ -107,6 +98,7 @@ class Expansion:
     """
 
     text: str
+    parts: Parts
     others: tuple[str, ...]
     left: Response
     right: RightSide
@@ -128,15 +120,18 @@ class Expansion:
 class Formula:
     """A checked formula, such as `log(y) ~ x * g + (1|site)`. Making one evaluates nothing.
 
+    Its `parts` are formulas for other parameters of the family, such as `{"sigma": "~ g"}`.
+
     Raises:
         ModelError: If the text is not a formula, or calls a function that is not listed.
     """
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, parts: Mapping[str, str] | None = None) -> None:
         if not isinstance(text, str):
             raise ModelError(f'A formula is text such as "y ~ x", not {type(text).__name__}.')
         self.text = text
-        self._without_dot = expand_formula(text, ())
+        self.parts: Parts = tuple((parts or {}).items())
+        self._without_dot = expand_formula(text, (), self.parts)
 
     def __repr__(self) -> str:
         return f"Formula({self.text!r})"
@@ -155,6 +150,11 @@ class Formula:
     def has_fixed_effects(self) -> bool:
         """Whether the formula has factors after a bar."""
         return bool(self._without_dot.right.absorbed)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the rows' distribution depends on nothing but the linear predictor and any trials."""
+        return not self.parts and (self.left.is_binomial or len(self.left.expressions) == 1)
 
     def refuse_fixed_effects(self, asker: str) -> None:
         """Raise an error if the formula has fixed effects, which this `asker` cannot take."""
@@ -199,7 +199,7 @@ class Formula:
         others = tuple(name for name in columns if name not in taken)
         if not others:
             raise DataError('The "." in the formula stands for the other columns, but the table has none.')
-        return expand_formula(self.text, others)
+        return expand_formula(self.text, others, self.parts)
 
 
 def require_variables(needed: Iterable[str], available: Sequence[str]) -> None:
@@ -220,51 +220,61 @@ def require_variables(needed: Iterable[str], available: Sequence[str]) -> None:
 
 
 @lru_cache(maxsize=32)
-def expand_formula(text: str, others: tuple[str, ...]) -> Expansion:
+def expand_formula(text: str, others: tuple[str, ...], parts: Parts = ()) -> Expansion:
     """Parse, expand and check a formula in which "." stands for the columns `others`."""
     left_tree, right_tree = parse(text)
-    left = _read_response(left_tree)
+    left = read_response(left_tree)
     if right_tree.joins("|") and not _lacks_brackets(right_tree):
         right = _with_fixed_effects(_expand_right_side(right_tree.parts[0], others), right_tree.parts[1])
     else:
         right = _expand_right_side(right_tree, others)
     _check_distinct_groups(right.groups)
+    part_trees = {name: _parse_part(name, terms) for name, terms in parts}
+    right = replace(
+        right, parts=tuple((name, _expand_part(name, tree, others)) for name, tree in part_trees.items())
+    )
+    trees = [right_tree, *part_trees.values()]
 
     predictors = [*right.fixed.variables, *(offset.parts[0] for offset in right.offsets)]
-    predictors += [variable for group in right.groups for variable in group.effects.variables]
+    predictors += [variable for terms in right.sums[1:] for variable in terms.variables]
     right_names = _distinct_names(predictors + right.grouping_variables)
     _check_response(left, right_names)
-    left_names = _distinct_names(left.parts)
-    removed_names = set(_distinct_names(_written_variables(right_tree))) - set(right_names)
+    left_names = _distinct_names(left.expressions)
+    removed_names = set(_distinct_names(chain.from_iterable(map(_written_variables, trees)))) - set(
+        right_names
+    )
     return Expansion(
         text,
+        parts,
         others,
         left,
         right,
         left_names=left_names,
         right_names=right_names,
         removed_names=tuple(sorted(removed_names)),
-        label_names=_label_names(left.parts + predictors, right.grouping_variables),
-        has_dot=_has_dot(right_tree),
+        label_names=_label_names(left.expressions + predictors, right.grouping_variables),
+        has_dot=any(map(_has_dot, trees)),
     )
 
 
-def _read_response(left: Node) -> Response:
-    text = shorten(left.text)
-    if left.calls("cbind"):
-        if len(left.parts) != 2:
-            raise ModelError(f'In "{text}": write cbind(successes, failures).')
-        return Response(left.text, left.parts[0], failures=left.parts[1])
-    if left.joins("|", "||"):
-        successes, trials = left.parts[:2]
-        if left.labels != ("|",) or not trials.calls("trials") or trials.labels != ("",):
-            raise ModelError(
-                f'In "{text}": a bar on the left side is for successes | trials(n). For "or", write I(a | b).'
-            )
-        return Response(left.text, successes, trials=trials.parts[0])
-    if left.joins("+") and all(part.kind == "name" for part in left.parts):
-        raise ModelError(f"A formula has one response. For the sum, write I({text}).")
-    return Response(left.name, left)
+def _parse_part(name: str, text: str) -> Node:
+    """Parse the formula of one of the family's parameters, which is written `~ x` or, with its name, `sigma ~ x`."""
+    left, tilde, terms = text.partition("~")
+    if not tilde or left.strip() not in ("", name):
+        raise ModelError(f'parts: the formula for "{name}" is written as in "~ x", not "{shorten(text)}".')
+    return parse(f"{name} ~ {terms}")[1]
+
+
+def _expand_part(name: str, tree: Node, others: tuple[str, ...]) -> Terms:
+    if tree.joins("|") or any(_is_group_term(node) or node.calls("offset") for _, node in _summands(tree)):
+        raise ModelError(
+            f'parts: the formula for "{name}" takes no group terms, fixed effects or offsets. Write them as '
+            "predictors, as in ~ factor(g)."
+        )
+    expanded = _expand_right_side(tree, others).fixed
+    if not (expanded.intercept or expanded.terms or _has_dot(tree)):
+        raise ModelError(f'parts: the formula for "{name}" is empty. Write "~ 1" for a constant.')
+    return expanded
 
 
 def _check_response(left: Response, right_names: tuple[str, ...]) -> None:

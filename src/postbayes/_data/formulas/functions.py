@@ -148,6 +148,7 @@ _PROPER_PLACES = {
     "offset": "is added on its own to the right side, as in y ~ x + offset(log(n))",
     "cbind": "is the whole left side, as in cbind(successes, failures) ~ x",
     "trials": "goes on the left side, as in successes | trials(n) ~ x",
+    "se": "goes on the left side, as in estimate | se(error) ~ x",
     "c": "lists knots or levels, or follows %in% inside I()",
     **dict.fromkeys(_TREATMENTS, 'goes inside C(), as in C(g, Treatment("b"))'),
 }

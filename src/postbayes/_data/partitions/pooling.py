@@ -69,7 +69,7 @@ def learn_states(rows: PartitionedRows) -> FormulaState:
     """Learn what each call such as `scale(x)` or `bs(x, 5)` takes from the whole table, the inner calls first."""
     state, expansion = FormulaState(rows.kinds), rows.reader.expansion
     offsets = [offset.parts[0] for offset in expansion.right.offsets]
-    for root in [*expansion.left.parts, *offsets, *expansion.right.fixed.variables]:
+    for root in [*expansion.left.expressions, *offsets, *expansion.right.fixed.variables]:
         for node in reversed(list(root.walk())):
             if node.calls(*transforms.TRANSFORMS) and node.text not in state.states:
                 (argument,), options = functions.bind_arguments(node)

@@ -19,6 +19,7 @@ from postbayes._engines.runtime.parallel import in_blocks
 from postbayes._models.compiled import Blocks, CompiledModel, State
 from postbayes._models.mixed import small
 from postbayes._models.problem import Parameters, Problem
+from postbayes._models.regression.families import part_multipliers
 from postbayes._models.regression.linear import Linear
 
 _BLOCK = 512
@@ -33,7 +34,7 @@ class Points:
 
     Attributes:
         coefficients: Those of `Mixed.x`. Unless a prior bounds them, they are the first coordinates of φ.
-        extras: The family's own parameters.
+        extras: The family's own parameters, or the coefficients of their formulas, as `distribution` takes them.
         roots: For each factor, the lower Cholesky factor of its effects' covariance.
         log_prior: That of φ, Jacobian included.
     """
@@ -95,7 +96,7 @@ class Coordinates:
         """The coordinates of a regression whose group terms are gathered into factors in this way."""
         by_row = dict.fromkeys(("codes", "z", "information", "pull", "overlap"))
         groups = tuple(replace(group, **by_row) for group in linear.groups)
-        bare = replace(linear, groups=groups, **dict.fromkeys(("x", "y", "offset", "trials")))
+        bare = replace(linear, groups=groups, **dict.fromkeys(("x", "y", "offset", "known")))
         layout = tuple(block for block in problem.model.layout if block[0] not in problem.latent.blocks)
         blocks = problem.model.split(np.arange(problem.model.size))
         positions = np.concatenate([blocks[name].ravel() for name, _ in layout])
@@ -130,7 +131,9 @@ class Coordinates:
             for term, columns in zip(terms, self._columns(terms), strict=True):
                 root[columns, columns] = values[f"group{term}.root"]
             roots.append(root)
-        extras = {name: values[name] for name in self.linear.extras}
+        extras = {
+            name: values[name] for name in (*self.linear.extras, *map(part_multipliers, self.linear.parts))
+        }
         return Points(np.ascontiguousarray(values["change"]), extras, tuple(roots), values["log prior"])
 
     def named(self, phi: np.ndarray, effects: Effects | None = None) -> dict[str, np.ndarray]:

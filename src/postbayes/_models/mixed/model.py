@@ -121,8 +121,9 @@ class Mixed:
         )
         x, block = np.asarray(linear.x).T, linear.coefficients
         offset = x @ np.asarray(block.origin) + (0 if linear.offset is None else np.asarray(linear.offset))
-        trials = None if linear.trials is None else np.asarray(linear.trials)
-        rows = RowLikelihood(FAMILIES[linear.family], linear.link, np.asarray(linear.y), trials)
+        rows = RowLikelihood(
+            FAMILIES[linear.family], linear.link, np.asarray(linear.y), linear.known.on_host()
+        )
         coordinates = Coordinates.of(problem, linear, list(by_name.values()))
         x = np.ascontiguousarray(x * np.asarray(block.step))
         return cls(x, offset, problem.units.loss_weights, rows, factors, coordinates)

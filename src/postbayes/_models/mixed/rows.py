@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from postbayes._data.formulas import Known
 from postbayes._engines.runtime.compiling import compiled
 from postbayes._models.compiled import Blocks
 from postbayes._models.distributions import log_density
@@ -26,19 +27,24 @@ _LARGEST_PREDICTOR = 80.0
 class RowLikelihood:
     """The rows' responses and their family.
 
-    Each method takes η shaped (rows, points), and the family's own parameters with a value for each point.
+    Each method takes η shaped (rows, points), and the family's own parameters with the points along their last axis.
     Under a canonical link the results have the precision of η.
     """
 
     family: Family
     link: str
     y: np.ndarray
-    trials: np.ndarray | None
+    known: Known
+
+    @property
+    def trials(self) -> np.ndarray | None:
+        """Each row's number of trials."""
+        return self.known.trials
 
     @property
     def is_normal(self) -> bool:
         """Whether `modelled_value` is η plus Normal noise of sd `sigma`."""
-        return self.family.models_normal_value and self.link == "identity"
+        return self.family.models_normal_value and self.link == "identity" and self.known.is_empty
 
     @property
     def modelled_value(self) -> np.ndarray:
@@ -47,7 +53,7 @@ class RowLikelihood:
 
     def take(self, rows: np.ndarray) -> Self:
         """The likelihood of some of the rows, by position."""
-        return replace(self, y=self.y[rows], trials=None if self.trials is None else self.trials[rows])
+        return replace(self, y=self.y[rows], known=self.known.take(rows))
 
     def log_density(self, eta: np.ndarray, extras: Blocks) -> np.ndarray:
         """The log density."""
@@ -90,14 +96,19 @@ class RowLikelihood:
         return _column(np.ones(1) if self.trials is None else self.trials, eta)
 
     def _in_blocks(self, eta: np.ndarray, extras: Blocks, *, with_derivatives: bool) -> np.ndarray:
-        terms = {"eta": eta, "y": self.y[:, None], **extras}
-        if self.trials is not None:
-            terms["trials"] = self.trials[:, None]
-        shape = (-(-eta.size // _BLOCK), _BLOCK)
-        terms = {name: np.resize(np.broadcast_to(term, eta.shape), shape) for name, term in terms.items()}
-        blocks = [{name: term[block] for name, term in terms.items()} for block in range(shape[0])]
-        results = [_terms(self.family.name, self.link, block, with_derivatives) for block in blocks]
+        """Evaluate every pair of a row and a point in compiled code, whose arrays have one pair in each place."""
+        results = []
+        for start in range(0, eta.size, _BLOCK):
+            rows, points = np.divmod(np.arange(start, start + _BLOCK) % eta.size, eta.shape[1])
+            values = {name: _at_points(extra, points) for name, extra in extras.items()}
+            terms = eta[rows, points], self.y[rows], values, self.known.take(rows)
+            results.append(_terms(self.family.name, self.link, *terms, with_derivatives))
         return np.hstack(results)[:, : eta.size].reshape(-1, *eta.shape)
+
+
+def _at_points(values: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """The values at these points. A single value serves them all."""
+    return np.atleast_1d(values).take(points, axis=-1, mode="clip")
 
 
 def _column(values: np.ndarray, eta: np.ndarray) -> np.ndarray:
@@ -105,12 +116,17 @@ def _column(values: np.ndarray, eta: np.ndarray) -> np.ndarray:
 
 
 @compiled
-def _terms(family: str, link: str, terms: Blocks, with_derivatives: bool) -> Array:
+def _terms(
+    family: str, link: str, eta: Array, y: Array, values: Blocks, known: Known, with_derivatives: bool
+) -> Array:
+    def of_pair(eta: Array, y: Array, values: Blocks, known: Known) -> Array:
+        return log_density(distribution(family, link, eta, values, known), y)
+
     def at(eta: Array) -> Array:
-        return log_density(distribution(family, link, eta, terms, terms.get("trials")), terms["y"])
+        return jax.vmap(of_pair, in_axes=-1)(eta, y, values, known)
 
     if not with_derivatives:
-        return at(terms["eta"])[None]
-    ones = jnp.ones_like(terms["eta"])
-    first, second = jax.jvp(lambda eta: jax.jvp(at, (eta,), (ones,))[1], (terms["eta"],), (ones,))
+        return at(eta)[None]
+    ones = jnp.ones_like(eta)
+    first, second = jax.jvp(lambda eta: jax.jvp(at, (eta,), (ones,))[1], (eta,), (ones,))
     return jnp.stack([first, -second])

@@ -142,7 +142,7 @@ class Head(eqx.Module):
         if rows["offset"] is not None:
             eta = eta + rows["offset"]
         link = FAMILIES[self.family].links[0]
-        return Site(distribution(self.family, link, eta, extras, rows["trials"]), rows["y"])
+        return Site(distribution(self.family, link, eta, extras, rows["known"]), rows["y"])
 
 
 class Net(eqx.Module):
@@ -152,7 +152,7 @@ class Net(eqx.Module):
         head: The network.
         priors: The mean and sd of each array of weights.
         extras: The family's own parameters.
-        rows: `x`, `y`, `offset` and `trials`, each with rows first, or None.
+        rows: `x`, `y`, `offset` and `known`, each with rows first, or None.
     """
 
     head: Head

@@ -105,7 +105,7 @@ class Network(FormulaModel):
         """Check the table, build the design, standardise it, and set the prior."""
         link = FAMILIES[self.family].links[0]
         record.choose(network=repr(self), model=self.formula, family=self.family, link=link)
-        coded = CodedTable.of(self.formula, self.family, rows, record, anchors)
+        coded = CodedTable.of(self._parsed, self.family, rows, record, anchors)
         _check_table(coded, record)
 
         anchors = anchors or coded.anchors() | _learn_units(coded)
@@ -114,7 +114,7 @@ class Network(FormulaModel):
             "x": coded.built.x,
             "y": coded.y,
             "offset": coded.built.offset,
-            "trials": coded.built.trials,
+            "known": coded.built.known,
         }
         extras = _extra_priors(coded, anchors["sigma"])
         net = Net(forecaster.head, architecture.priors(self.prior_scale), extras, by_row)

@@ -142,7 +142,7 @@ class GaussianProcess(FormulaModel):
 
 def _check_terms(formula: Formula) -> None:
     plain = formula._without_dot
-    if plain.left.parts[1:]:
+    if plain.left.expressions[1:]:
         raise ModelError(f'A Gaussian process needs one numeric response, not "{plain.left.name}".')
     if plain.right.groups:
         raise ModelError("A Gaussian process takes no group terms. Use the group as a predictor: y ~ x + g.")

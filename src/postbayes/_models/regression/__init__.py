@@ -2,7 +2,8 @@
 
 `model` binds a formula to a table: it standardises the `design_matrix`, makes a `rough_fit` by `least_squares`,
 chooses `priors`, and builds the compiled model of `linear`. Once the loss is known, `widening` suits the default
-priors to it. `forecaster` predicts. Whatever depends on the response's distribution is in `families`.
+priors to it. `forecaster` predicts. Formulas for other parameters are `parts`.
+Whatever depends on the response's distribution is in `families`.
 
 Fixed effects are fitted in a `panel`. Their `profile` is the regression that they leave, `absorbing` binds that, and
 `fitted_effects` is what predictions keep of them. If they were written as predictors, `dummies` gives their draws.

@@ -20,10 +20,10 @@ from postbayes._models.compiled import Blocks, Site
 from postbayes._models.distributions import log_density
 from postbayes._models.noise import spread
 from postbayes._models.prediction import Forecast, RegressionForecaster, SpreadVariables
-from postbayes._models.regression.families import FAMILIES, distribution
+from postbayes._models.regression.families import FAMILIES, distribution, part_multipliers
 from postbayes._models.regression.fitted_effects import FittedEffects
 from postbayes._models.regression.group_effects import LinearEffects, TermOnRows
-from postbayes._models.regression.linear import coefficient_names
+from postbayes._models.regression.linear import coefficient_names, part_names
 
 _STEP = 0.5
 _NODES = np.arange(-8, 8, _STEP)
@@ -56,13 +56,13 @@ class _NewRow(eqx.Module):
         if "effect_sd" in row:
             # On average over the shifts the trapezoid rule is exact, however narrow the row's own noise.
             nodes = _NODES + _STEP * row["level"]
-            parts = distribution(self.family, self.link, eta + row["effect_sd"] * nodes, draw, row["trials"])
+            parts = distribution(self.family, self.link, eta + row["effect_sd"] * nodes, draw, row["known"])
             log_weights = np.log(_STEP / np.sqrt(2 * np.pi)) - nodes**2 / 2
             return (Site(_Mixture(parts, log_weights), row["y"]),)
         if self.pool is not None:
             noise = jnp.asarray(self.pool)[row["levels"] + draw["position"]]
             eta = eta + draw["noise_factor"] * (row["sds"] @ noise)
-        return (Site(distribution(self.family, self.link, eta, draw, row["trials"]), row["y"]),)
+        return (Site(distribution(self.family, self.link, eta, draw, row["known"]), row["y"]),)
 
 
 @dataclass(frozen=True)
@@ -185,24 +185,30 @@ class LinearForecaster(RegressionForecaster):
         """The new rows' matrices, and those as `Forecast.rows`, in which `x` has no intercept."""
         family, label = FAMILIES[self.family], design.response
         built = design.build(table, response=response)
-        if family.has_trials:
-            if built.trials is None:
-                raise DataError(f'To predict "{label}", the new rows need the columns that give the trials.')
-            family.check_trials(pd.Series(built.trials, table.index), label)
+        if family.has_trials and built.known.trials is None:
+            raise DataError(f'To predict "{label}", the new rows need the columns that give the trials.')
+        family.check_conditions(built.known, table.index, label)
         y = np.zeros(len(table), dtype=int if family.has_levels and not family.is_binary else float)
         if response and built.y is not None:
-            y = family.code(built.y, built.trials, label, self.levels)
+            y = family.code(built.y, built.known, label, self.levels)
         rows = {
             "x": built.x,
             "y": y,
             "offset": np.zeros(len(table)) if built.offset is None else built.offset,
-            "trials": built.trials,
+            "known": built.known.map(np.transpose),
         }
         return built, rows
 
     def _extras(self, draws: Mapping[str, np.ndarray]) -> Blocks:
         """The draws of the family's own parameters, with ones for any that the loss dropped."""
-        return {name: draws.get(name, np.ones(_draw_count(draws))) for name in FAMILIES[self.family].extras}
+        ones, values = np.ones(_draw_count(draws)), {}
+        for name in FAMILIES[self.family].extras:
+            if name in self.design.parts:
+                coefficients = [draws.get(column, 0 * ones) for column in part_names(self.design, name)]
+                values[part_multipliers(name)] = np.stack(coefficients, axis=1)
+            else:
+                values[name] = draws.get(name, ones)
+        return values
 
 
 def _draw_count(draws: Mapping[str, np.ndarray]) -> int:

@@ -16,10 +16,10 @@ import numpy as np
 from jax import Array
 from numpyro.distributions.transforms import biject_to
 
-from postbayes._data.formulas import FittedFormula, GroupTerm
+from postbayes._data.formulas import FittedFormula, GroupTerm, Known
 from postbayes._models.compiled import Blocks, CompiledModel, Site, State
 from postbayes._models.problem import Problem
-from postbayes._models.regression.families import FAMILIES, distribution
+from postbayes._models.regression.families import FAMILIES, distribution, part_block, part_multipliers
 from postbayes._models.regression.families.base import CanonicalLink, Prior
 
 DEFAULT_DF = 4
@@ -263,7 +263,8 @@ class Linear(eqx.Module):
 
     Attributes:
         x: `Columns.x` transposed, so shaped (columns, rows).
-        extras: The family's own parameters.
+        extras: The family's own parameters, but for those that have a formula.
+        parts: The coefficients of each of those formulas, whose standardised columns are in `known`.
         is_rounded: Whether the fitted values are so large beside the noise that their rounding matters.
     """
 
@@ -272,10 +273,11 @@ class Linear(eqx.Module):
     x: Array
     y: Array
     offset: Array | None
-    trials: Array | None
+    known: Known
     coefficients: Coefficients
     conjugate: Conjugate | None
     extras: dict[str, Constrained]
+    parts: dict[str, Coefficients]
     groups: tuple[Group, ...]
     is_rounded: bool = eqx.field(static=True)
 
@@ -286,30 +288,27 @@ class Linear(eqx.Module):
 
     @property
     def is_least_squares(self) -> bool:
-        """Whether the response is the linear predictor plus Normal noise."""
-        return FAMILIES[self.family].has_normal_noise and self.link == "identity"
+        """Whether the response is the linear predictor plus Normal noise of one size."""
+        return FAMILIES[self.family].has_normal_noise and self.link == "identity" and self.known.is_empty
 
     def predictor_moves(self, directions: np.ndarray) -> np.ndarray | None:
         """How far each column of `directions`, a move of the model's vector, moves each row's linear predictor.
 
         None unless a row has one such predictor, and that is linear in the vector.
         """
-        if (
-            self.groups
-            or self.coefficients.bounded
-            or FAMILIES[self.family].is_multinomial
-            or not len(self.x)
-        ):
+        family = FAMILIES[self.family]
+        has_one_predictor = not (family.is_multinomial or family.location_extras)
+        if self.groups or self.coefficients.bounded or not has_one_predictor or not len(self.x):
             return None
         # The coefficients come first in the vector.
         return np.asarray(self.x).T @ (directions[: len(self.x)].T * np.asarray(self.coefficients.step)).T
 
     def on_rows(self, rows: Array | np.ndarray) -> Self:
         """The same regression on some of its rows."""
-        by_row = {"y": self.y, "offset": self.offset, "trials": self.trials}
+        by_row = {"y": self.y, "offset": self.offset, "known": self.known}
         groups = tuple(replace(group, codes=group.codes[rows], z=group.z[:, rows]) for group in self.groups)
         return replace(
-            self, x=self.x[:, rows], groups=groups, **jax.tree.map(lambda leaf: leaf[rows], by_row)
+            self, x=self.x[:, rows], groups=groups, **jax.tree.map(lambda leaf: leaf[..., rows], by_row)
         )
 
     def fixed_part(self, blocks: Blocks) -> tuple[State, Array]:
@@ -321,6 +320,11 @@ class Linear(eqx.Module):
         for name, extra in self.extras.items():
             state.values[name], state.log_jacobians[name] = extra(blocks[name])
             state.log_priors[name] = jnp.sum(extra.prior.log_prob(state.values[name]))
+        for name, coefficients in self.parts.items():
+            block = part_block(name)
+            multipliers, state.values[block], log_prior, log_jacobian = coefficients(blocks[block])
+            state.values[part_multipliers(name)] = multipliers
+            state.log_priors[block], state.log_jacobians[block] = log_prior, log_jacobian
         if self.conjugate is not None:
             state.log_priors["coefficients"] += self.conjugate.log_prob(reported, state.values["sigma"])
         return state, working
@@ -334,7 +338,7 @@ class Linear(eqx.Module):
             eta = eta + self.offset
         effects = self._group_effects(blocks, state, working)
         eta = sum(effects, eta)
-        rows = distribution(self.family, self.link, eta, state.values, self.trials)
+        rows = distribution(self.family, self.link, eta, state.values, self.known)
         if not self.is_rounded:
             return state._replace(sites=(Site(rows, self.y),))
 
@@ -382,7 +386,7 @@ class Canonical:
         offset = x @ np.asarray(linear.coefficients.origin)
         if linear.offset is not None:
             offset += np.asarray(linear.offset)
-        trials = 1.0 if linear.trials is None else np.asarray(linear.trials)
+        trials = 1.0 if linear.known.trials is None else np.asarray(linear.known.trials)
         return cls(x * np.asarray(linear.coefficients.step), offset, np.asarray(linear.y), trials, link)
 
     def mean(self, eta: np.ndarray) -> np.ndarray:
@@ -401,6 +405,11 @@ def coefficient_names(design: FittedFormula, family: str) -> list[str]:
     """Names such as `Intercept` and `soil[T.sand]`. One that the family uses for a parameter gets backticks."""
     names = [f"`{name}`" if name in FAMILIES[family].extras else name for name in design.names]
     return ["Intercept", *names] if design.intercept else names
+
+
+def part_names(design: FittedFormula, parameter: str) -> list[str]:
+    """Names such as `sigma:Intercept` and `sigma:soil[T.sand]`."""
+    return [f"{parameter}:{name}" for name in design.parts[parameter]]
 
 
 def effect_names(term: GroupTerm) -> list[str]:
@@ -427,6 +436,10 @@ def name_values(design: FittedFormula, family: str, values: Blocks) -> Blocks:
             position = (..., row, slice(None)) if FAMILIES[family].is_multinomial else (..., row)
             named[name] = values["coefficients"][position]
     named |= {name: values[name] for name in FAMILIES[family].extras if name in values}
+    for parameter in design.parts:
+        if part_block(parameter) in values:
+            coefficients = values[part_block(parameter)]
+            named |= {name: coefficients[..., i] for i, name in enumerate(part_names(design, parameter))}
     effects = {}
     for index, term in enumerate(design.groups):
         key = f"group{index}"

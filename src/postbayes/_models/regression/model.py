@@ -1,6 +1,7 @@
 """The `Regression` model, and how it is bound to a table."""
 
 import copy
+from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import KW_ONLY, dataclass, replace
@@ -36,9 +37,9 @@ from postbayes._models.problem import (
     PlainFormula,
     Problem,
 )
-from postbayes._models.regression import absorbing, far_slopes, rough_fit
+from postbayes._models.regression import absorbing, far_slopes, parts, rough_fit
 from postbayes._models.regression.design_matrix import Columns, standardise
-from postbayes._models.regression.families import FAMILIES
+from postbayes._models.regression.families import FAMILIES, part_block
 from postbayes._models.regression.families.base import Family
 from postbayes._models.regression.families.normal import InverseGammaVariance
 from postbayes._models.regression.fitted_effects import FittedEffects
@@ -49,6 +50,7 @@ from postbayes._models.regression.linear import (
     correlation_names,
     effect_names,
     name_values,
+    part_names,
     sd_names,
 )
 from postbayes._models.regression.panel import Panel
@@ -68,6 +70,8 @@ class Regression(FormulaModel):
         family: The distribution of the response, such as `gaussian`, `student`, `gamma`, `bernoulli`, `binomial`,
             `categorical`, `poisson` or `negative_binomial`. The manual's page on models lists them all.
         link: By default the family's usual one.
+        parts: Formulas for other parameters of the family, as in `{"sigma": "~ g"}`. They model its log, or the log
+            odds of `zero`, and have coefficients such as `sigma:g[T.b]`.
         priors: Maps parameter names to NumPyro distributions on the user's scale, or to `"flat"`; the rest
             get defaults that are weak beside the data. `"flat"` alone applies to the coefficients and `sigma`.
 
@@ -80,6 +84,7 @@ class Regression(FormulaModel):
     family: str = "gaussian"
     link: str | None = None
     priors: Mapping[str, Any] | Literal["flat"] | NormalInverseGamma | None = None
+    parts: Mapping[str, str] | None = None
 
     _tag: ClassVar[str] = "regression"
     _called: ClassVar[str] = "a formula"
@@ -97,11 +102,19 @@ class Regression(FormulaModel):
             raise ModelError(
                 f'Family "{self.family}" has no link "{self.link}". It has {listing(family.links)}.'
             )
+        if self.parts is not None:
+            parts.check_parts(self.parts, family)
+            object.__setattr__(self, "parts", MappingProxyType(dict(self.parts)) or None)
+            Formula(self.formula, self.parts)
         if isinstance(self.priors, Mapping):
             object.__setattr__(self, "priors", MappingProxyType(dict(self.priors)))
         elif isinstance(self.priors, NormalInverseGamma):
             if not family.has_normal_noise:
                 raise ModelError(f'NormalInverseGamma is a prior for family "gaussian", not "{self.family}".')
+            if not self._parsed.is_plain:
+                raise ModelError(
+                    "NormalInverseGamma is a prior for noise that is the same in every row, and uncensored."
+                )
         elif self.priors is not None and not (isinstance(self.priors, str) and self.priors == "flat"):
             raise ModelError(
                 'priors must be a dict from parameter names to NumPyro distributions, "flat" or a '
@@ -109,10 +122,16 @@ class Regression(FormulaModel):
             )
 
     @property
+    def _parsed(self) -> Formula:
+        return Formula(self.formula, self.parts)
+
+    @property
     def _link(self) -> str:
         return self.link or FAMILIES[self.family].links[0]
 
     def _bind_absorbing(self, rows: Rows, record: Record, *, by_likelihood: bool) -> Problem:
+        if not self._parsed.is_plain:
+            return self._bind(rows, record)
         absorbs, before = absorbing.Choice(FAMILIES[self.family], self.priors), copy.deepcopy(vars(record))
         try:
             problem = self._problem(rows, record, None, absorbs)
@@ -134,7 +153,9 @@ class Regression(FormulaModel):
     ) -> Problem:
         """Check the table, build the design, and absorb any fixed effects."""
         record.choose(model=self.formula, family=self.family, link=self._link)
-        coded = CodedTable.of(self.formula, self.family, rows, record, anchors, absorbs)
+        if self.parts:
+            record.choose(parts=dict(self.parts))
+        coded = CodedTable.of(self._parsed, self.family, rows, record, anchors, absorbs)
         coded.check_response(record)
         if not coded.design.absorbed:
             return self._assemble(coded, anchors, None, record)
@@ -189,7 +210,8 @@ class Regression(FormulaModel):
         if anchors is not None:
             rough = rough_fit.anchored_fit(anchors, rough)
 
-        linear = _build_linear(coded, link, columns, rough, centres, priors)
+        by_part = parts.standardise_parts(design, built.known, frequency, anchors)
+        linear = _build_linear(coded, link, columns, by_part, rough, centres, priors)
         for note in priors.notes:
             record.note(note)
         record.choose(priors=priors.described)
@@ -197,10 +219,15 @@ class Regression(FormulaModel):
             record.choose(medians=dict(zip(design.names, columns.centre[1:].tolist(), strict=True)))
         names = coefficient_names(design, self.family)
         _check_collinearity([names[column] for column in columns.collinear], priors, record)
+        for parameter, part in by_part.items():
+            _check_collinearity(
+                [part_names(design, parameter)[column] for column in part.collinear], priors, record
+            )
         _check_groups_of_one(coded, priors, record)
 
         model, parameters = _lay_out(linear, coded)
         new_anchors = rough_fit.anchors_of(columns, rough) | coded.anchors() | {"group_centres": centres}
+        new_anchors |= parts.anchors_of(by_part)
         if held_priors is not None:
             new_anchors["priors"] = {**held_priors, "scales": priors.scales}
         problem = Problem(
@@ -224,11 +251,8 @@ class Regression(FormulaModel):
     def _bind_columns(self, rows: Rows, record: Record, asker: str) -> Problem:
         family = FAMILIES[self.family]
         Formula(self.formula).refuse_fixed_effects(asker)
-        if (
-            not (family.has_normal_noise or family.is_binary)
-            or self.link is not None
-            or self.priors is not None
-        ):
+        has_settings = not (self.link is None and self.priors is None and self.parts is None)
+        if has_settings or not (family.has_normal_noise or family.is_binary):
             raise ModelError(
                 f"{asker} has no family, link or priors, and reads only the formula. Give that alone, with a "
                 "continuous or binary response; or use predictives.Parametric() on this model."
@@ -239,9 +263,11 @@ class Regression(FormulaModel):
         return Problem.without_parameters(Data((), table, formula=plain), units)
 
     def _obstacle_to_partitions(self) -> str | None:
-        formula = Formula(self.formula)
+        formula = self._parsed
         if formula.has_fixed_effects:
             return "that takes no fixed effects"
+        if formula.parts:
+            return "that takes no parts"
         return "that takes no group terms" if formula.has_groups else None
 
     def _read_in_partitions(self, rows: Rows, run: Run, cleanup: ExitStack) -> Rows:
@@ -273,6 +299,7 @@ class Regression(FormulaModel):
             return
         formula, family, link = stored["design"]["formula"], stored["family"], stored["link"]
         is_same_formula = Formula(self.formula).text.replace(" ", "") == formula.replace(" ", "")
+        is_same_formula &= _spaceless(self.parts or {}) == _spaceless(stored["design"].get("parts", {}))
         if not is_same_formula or self.family != family or self.link not in (None, link):
             raise ModelError(f'This is a fit of "{formula}" ({family}, {link} link), which model is not.')
 
@@ -297,7 +324,7 @@ class CodedTable:
     @classmethod
     def of(
         cls,
-        formula: str,
+        parsed: Formula,
         family_name: str,
         rows: Rows,
         record: Record,
@@ -306,7 +333,7 @@ class CodedTable:
     ) -> Self:
         """Check and code the rows. The design and the levels are learnt from them, unless the anchors hold them."""
         rows.refuse_factors()
-        parsed, family, anchors = Formula(formula), FAMILIES[family_name], anchors or {}
+        family, anchors = FAMILIES[family_name], anchors or {}
         is_empty = None
         if not anchors or "without_empty_rows" in anchors:  # A saved fit that lacks this kept its empty rows.
             is_empty = without_trials(parsed, rows.data)
@@ -322,7 +349,7 @@ class CodedTable:
             record.note(note)
         assert built.y is not None
         levels = tuple(anchors.get("levels") or family.learn_levels(built.y, design.response))
-        y = family.code(built.y, built.trials, design.response, levels)
+        y = family.code(built.y, built.known, design.response, levels)
         return cls(family, table, units, design, built, levels, y)
 
     def panel(self, link: str) -> Panel:
@@ -341,9 +368,8 @@ class CodedTable:
         if is_kept.all():
             return self
         built, rows = self.built, np.flatnonzero(is_kept)
-        trials = None if built.trials is None else built.trials[rows]
         factors = {name: factor.take(rows) for name, factor in built.factors.items()}
-        built = Matrices(built.x.T.take(rows, axis=1).T, None, trials, None, (), factors)
+        built = Matrices(built.x.T.take(rows, axis=1).T, None, built.known.take(rows), None, (), factors)
         units = absorbing.remaining_units(self.units, rows, record)
         return replace(self, table=self.table.take(rows), units=units, built=built, y=self.y[rows])
 
@@ -387,12 +413,17 @@ class CodedTable:
 
     def likelihood(self) -> Likelihood:
         """What the family alone says of the rows' distribution."""
+        noise = [name for name in self.family.extras if name not in self.family.location_extras]
         return Likelihood(
-            noise_blocks=self.family.extras,
+            noise_blocks=tuple(part_block(name) if name in self.design.parts else name for name in noise),
             mean_needs_noise=self.family.mean_needs_noise,
             may_spike=self.family.may_spike,
             integral_effort=self.family.integral_effort,
         )
+
+
+def _spaceless(formulas: Mapping[str, str]) -> dict[str, str]:
+    return {name: text.replace(" ", "") for name, text in formulas.items()}
 
 
 def _with_population_scale(rough: RoughFit, coded: CodedTable, columns: Columns, link: str) -> RoughFit:
@@ -407,9 +438,17 @@ def _with_population_scale(rough: RoughFit, coded: CodedTable, columns: Columns,
 
 
 def _build_linear(
-    coded: CodedTable, link: str, columns: Columns, rough: RoughFit, centres: list[np.ndarray], priors: Priors
+    coded: CodedTable,
+    link: str,
+    columns: Columns,
+    by_part: Mapping[str, Columns],
+    rough: RoughFit,
+    centres: list[np.ndarray],
+    priors: Priors,
 ) -> Linear:
-    by_row: Blocks = {"y": coded.y, "offset": coded.built.offset, "trials": coded.built.trials}
+    standardised = {name: np.ascontiguousarray(part.x.T) for name, part in by_part.items()}
+    known = coded.built.known._replace(parts=standardised or None)
+    by_row: Blocks = {"y": coded.y, "offset": coded.built.offset, "known": known}
     terms = zip(coded.design.groups, coded.built.groups, rough.groups, centres, strict=True)
     return Linear(
         family=coded.family.name,
@@ -418,6 +457,7 @@ def _build_linear(
         coefficients=priors.coefficients(columns, rough),
         conjugate=priors.conjugate(),
         extras=priors.extras(rough.sigma, coded.levels),
+        parts={name: priors.part(name, part, rough.sigma, coded.levels) for name, part in by_part.items()},
         groups=tuple(priors.group(*term, rough.reach) for term in terms),
         is_rounded=rough.is_rounded,
         **by_row,
@@ -459,6 +499,12 @@ def _lay_out(linear: Linear, coded: CodedTable) -> tuple[CompiledModel, Paramete
     for name, extra in linear.extras.items():
         layout[name] = np.shape(extra.shift)
         coordinates += element_names(name, layout[name])
+    for name in linear.parts:
+        layout[part_block(name)] = (len(design.parts[name]),)
+        coordinates += part_names(design, name)
+    if len(set(coordinates)) < len(coordinates):
+        repeated = [name for name, count in Counter(coordinates).items() if count > 1]
+        raise ModelError(f"Two parameters would both be called {listing(repeated)}. Rename the column.")
     for index, term in enumerate(design.groups):
         correlations = list(correlation_names(term))
         layout[f"group{index}.sd"] = (len(term.names),)
@@ -470,7 +516,10 @@ def _lay_out(linear: Linear, coded: CodedTable) -> tuple[CompiledModel, Paramete
         coordinates += [f"{name}[{level}]" for level in term.levels for name in effects]
         labels |= dict.fromkeys(effects, (term.levels,))
     parameters = Parameters(
-        coordinates, partial(name_values, design, linear.family), labels, standardised=("coefficients",)
+        coordinates,
+        partial(name_values, design, linear.family),
+        labels,
+        standardised=("coefficients", *map(part_block, linear.parts)),
     )
     return CompiledModel(on_device(linear), tuple(layout.items())), parameters
 

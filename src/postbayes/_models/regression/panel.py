@@ -71,6 +71,11 @@ class Panel:
             raise ModelError(
                 f'Family "{family.name}" takes no fixed effects{fault}. Write them as predictors, as in factor(g).'
             )
+        if not built.known.has_only_trials:
+            raise ModelError(
+                "Fixed effects after a bar do not go with parts, standard errors or censoring. Write them as "
+                "predictors, as in factor(g)."
+            )
         centre = built.x.mean(axis=0)
         return cls(
             family=family,
@@ -81,7 +86,7 @@ class Panel:
             centre=centre,
             y=y,
             offset=np.zeros(y.size) if built.offset is None else built.offset,
-            trials=built.trials,
+            trials=built.known.trials,
             frequency=units.frequency,
             weights=units.scale,
             levels=Levels(built.absorbed, tuple(len(term.levels) for term in design.absorbed)),

@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 
 from postbayes._data import scales
-from postbayes._data.formulas import FittedFormula, Matrices
+from postbayes._data.formulas import FittedFormula, Known, Matrices
 from postbayes._data.formulas.evaluation import FormulaState
 from postbayes._data.partitions import pooling
 from postbayes._data.partitions.parts import LocalParts
@@ -43,7 +43,7 @@ class Block(NamedTuple):
     x: np.ndarray
     y: np.ndarray
     offset: np.ndarray | None
-    trials: np.ndarray | None
+    known: Known
     frequency: np.ndarray
 
     def cut(self, size: int) -> Iterator["Block"]:
@@ -77,9 +77,10 @@ def partitions_in_memory(problem: Problem, rows: np.ndarray | slice, frequency: 
     """Some rows of a bound regression, in blocks that stay on the device. Each block is a partition."""
     linear, labels = Linear.of(problem.model), problem.index[rows]
     assert linear is not None
-    arrays = (linear.x, linear.y, linear.offset, linear.trials)
+    arrays = (linear.x, linear.y, linear.offset, linear.known)
     whole = Block._make([*jax.tree.map(lambda values: np.asarray(values)[..., rows], arrays), frequency])
-    predictors = math.prod(dict(problem.model.layout)["coefficients"][1:]) + len(linear.extras)
+    shapes = dict(problem.model.layout)
+    predictors = math.prod(shapes.pop("coefficients")[1:]) + sum(map(math.prod, shapes.values()))
     size = _block_length(len(linear.x), predictors)
     blocks = jax.device_put(list(whole.cut(size)))
     parts = LocalParts(
@@ -108,7 +109,7 @@ class _Coder(NamedTuple):
     def code(self, table: pd.DataFrame) -> tuple[Matrices, np.ndarray]:
         built = self.design.build(table, response=True)
         assert built.y is not None
-        return built, self.family.code(built.y, built.trials, self.design.response, self.levels)
+        return built, self.family.code(built.y, built.known, self.design.response, self.levels)
 
     def matrix(self, table: pd.DataFrame) -> np.ndarray:
         """The predictors, with the response beside them."""
@@ -167,7 +168,7 @@ def bind_partitions(
         )
 
     extreme = _extreme_rows([block for blocks in extremes for block in blocks])
-    problem = widening.allow_for_extremes(problem, extreme.x, extreme.y, extreme.offset, extreme.trials)
+    problem = widening.allow_for_extremes(problem, extreme.x, extreme.y, extreme.offset, extreme.known)
     partitions = Partitions(parts, int(rows.sizes.sum()), int(rows.counts.sum()))
     return replace(problem, conjugate=None, partitions=partitions)
 
@@ -243,7 +244,7 @@ def _to_blocks(
     for start in range(0, len(piece.table), step):
         built, y = coder.code(piece.table.iloc[start : start + step])
         x = design_matrix.standard_matrix(built.x, centre, scale, basis).T
-        blocks += Block(x, y, built.offset, built.trials, copies[start : start + step]).cut(size)
+        blocks += Block(x, y, built.offset, built.known, copies[start : start + step]).cut(size)
     return Partition(blocks, piece.table.index)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -27,12 +27,16 @@ from postbayes._models.regression.linear import (
     Group,
     coefficient_names,
     correlation_names,
+    part_names,
     sd_names,
 )
 from postbayes._models.regression.rough_fit import RoughFit, RoughGroup
 
 WIDTH = 2.5
 """A default prior's scale, in robust sds of the response for one of the predictor."""
+
+_PART_WIDTH = 5.0
+"""The same in a formula for another parameter, on the scale of its log or its log odds."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +72,15 @@ StatedPriors = Mapping[str, Any] | Literal["flat"] | NormalInverseGamma | None
 """What a user may give as a regression's `priors`."""
 
 
+class _Defaults(NamedTuple):
+    """Where some coefficients start and how they move, and their default priors. `Coefficients` explains each."""
+
+    origin: np.ndarray
+    step: float
+    location: np.ndarray
+    width: np.ndarray
+
+
 class Priors:
     """Builds the parts of one regression, and remembers in words which prior each parameter got.
 
@@ -92,20 +105,22 @@ class Priors:
         self.notes: list[str] = []
         self._design, self._family, self._held_scales = design, FAMILIES[family], held_scales
         self._names = coefficient_names(design, family)
+        self._extras = [name for name in self._family.extras if name not in design.parts]
+        in_parts = [name for parameter in design.parts for name in part_names(design, parameter)]
         self._conjugate = wanted if isinstance(wanted, NormalInverseGamma) else None
         self._given: Mapping[str, Any] = {}
         if isinstance(wanted, str):
-            self._given = dict.fromkeys([*self._names, "sigma"], "flat")
+            self._given = dict.fromkeys([*self._names, "sigma", *in_parts], "flat")
         elif isinstance(wanted, Mapping):
             of_groups = [
                 name for term in design.groups for name in [*sd_names(term), *correlation_names(term)]
             ]
-            self._given = _match_names(wanted, [*self._names, *self._family.extras, *of_groups])
+            self._given = _match_names(wanted, [*self._names, *self._extras, *in_parts, *of_groups])
 
     @property
     def has_default_extras(self) -> bool:
-        """Whether the user left the priors of the family's own parameters alone."""
-        return not any(name in self._given for name in self._family.extras)
+        """Whether the user left the priors of the family's own parameters alone, and gave them no formulas."""
+        return not (self._design.parts or any(name in self._given for name in self._extras))
 
     def roles(self) -> Roles | None:
         """The columns' roles. None if the user's prior ties them all, as one on the intercept at 0 does."""
@@ -118,25 +133,46 @@ class Priors:
 
     def coefficients(self, columns: Columns, rough: RoughFit) -> Coefficients:
         """The coefficients. For a multinomial response their arrays get a last axis, along which they broadcast."""
-        size = len(self._names)
-        location, width = np.zeros(size), WIDTH * rough.reach * columns.inflation
-        start = rough.coefficients if columns.basis is None else columns.basis @ rough.coefficients
-        start = start / columns.scale
-        if self._design.intercept:
-            location[0] = rough.level
+        location, width = np.zeros(len(self._names)), WIDTH * rough.reach * columns.inflation
+        location[: self._design.intercept] = rough.level
+        for row, name in enumerate(self._names):
+            if self._conjugate is None and name not in self._given:
+                width[row] = self._default_scale(name, width[row])
+        defaults = _Defaults(rough.coefficients, rough.noise, location, width)
+        return self._coefficients(self._names, self._design.intercept, columns, defaults)
+
+    def part(self, parameter: str, columns: Columns, sigma: float, levels: tuple[str, ...]) -> Coefficients:
+        """The coefficients in a parameter's formula. They start where it is the same in every row."""
+        names, intercept = part_names(self._design, parameter), self._design.part_has_intercept(parameter)
+        level = self._family.part_link(parameter).predictor(
+            float(self._family.defaults(sigma, levels)[parameter].start)
+        )
+        origin = level * np.eye(len(names))[0]
+        if not intercept:
+            origin = np.linalg.lstsq(columns.x, np.full(len(columns.x), level))[0]
+        defaults = _Defaults(origin, 1.0, origin, _PART_WIDTH * columns.inflation)
+        return self._coefficients(names, intercept, columns, defaults)
+
+    def _coefficients(
+        self, names: list[str], intercept: bool, columns: Columns, defaults: _Defaults
+    ) -> Coefficients:
+        size, (origin, step, location, width) = len(names), defaults
+        start = (origin if columns.basis is None else columns.basis @ origin) / columns.scale
+        if intercept:
             start[0] -= columns.centre @ start
 
         is_default, unbounded, bounded = np.zeros(size), {}, {}
         normal = np.zeros((2, size))  # The commonest priors are held as arrays, which is faster.
-        for row, name in enumerate(self._names):
+        for row, name in enumerate(names):
             if self._conjugate is not None:
                 self.described[name] = "Normal given sigma (NormalInverseGamma)"
                 continue
             if name not in self._given:
                 is_default[row] = 1
-                width[row] = self._default_scale(name, width[row])
-                scale = width[row] / columns.scale[row]
-                self.described[name] = describe_default(self._design, row, location[row], scale)
+                is_centred = intercept and row == 0 and size > 1
+                self.described[name] = describe_default(
+                    location[row], width[row] / columns.scale[row], is_centred
+                )
                 continue
             prior = self._users_prior(name)
             if prior is None:
@@ -146,12 +182,12 @@ class Priors:
             elif _bounds(prior) == (-np.inf, np.inf):
                 unbounded[row] = prior
             else:
-                bounded[row] = _constrain(prior, start[row], rough.noise / columns.scale[row])
+                bounded[row] = _constrain(prior, start[row], step / columns.scale[row])
 
         shape = (size, 1) if self._family.is_multinomial else (size,)
         by_row = {
-            "origin": rough.coefficients,
-            "step": np.full(size, rough.noise),
+            "origin": origin,
+            "step": np.full(size, step),
             "centre": columns.centre,
             "scale": columns.scale,
             "location": location,
@@ -183,8 +219,9 @@ class Priors:
 
     def extras(self, sigma: float, levels: tuple[str, ...]) -> dict[str, Constrained]:
         """The family's own parameters, given the rough fit's noise scale and the response's levels."""
-        extras = {}
-        for name, (prior, start, _) in self._family.defaults(sigma, levels).items():
+        extras, defaults = {}, self._family.defaults(sigma, levels)
+        for name in self._extras:
+            prior, start, _ = defaults[name]
             if name == "sigma" and self._conjugate is not None:
                 prior = InverseGammaVariance(self._conjugate.a, self._conjugate.b)
             elif name == "sigma":
@@ -278,9 +315,9 @@ class Priors:
         return jax.tree.map(lambda leaf: np.array(leaf, dtype=float), prior)
 
 
-def describe_default(design: FittedFormula, row: int, location: float, scale: float) -> str:
-    """In words, the default prior of the coefficient in this row."""
-    where = " at the predictors' medians" if design.intercept and row == 0 and design.names else ""
+def describe_default(location: float, scale: float, is_centred: bool) -> str:
+    """In words, a coefficient's default prior. That of an intercept beside predictors `is_centred`."""
+    where = " at the predictors' medians" if is_centred else ""
     return f"StudentT({DEFAULT_DF}, {location:.4g}, {scale:.4g}){where}"
 
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 import numpy as np
 
 from postbayes._data import scales
-from postbayes._data.formulas import GroupRows, Matrices
+from postbayes._data.formulas import GroupRows, Known, Matrices
 from postbayes._data.units import Units
 from postbayes._errors import DataError
 from postbayes._models.problem import Anchors
@@ -48,31 +48,36 @@ class Sample:
     x: np.ndarray
     y: np.ndarray
     offset: np.ndarray
-    trials: np.ndarray | None
+    known: Known
     weights: np.ndarray
     groups: tuple[GroupRows, ...]
     units: Units | None = None
 
     def take(self, rows: np.ndarray) -> Self:
         """Only these rows."""
-        columns = {name: getattr(self, name) for name in ("x", "y", "offset", "trials", "weights")}
-        taken = {name: column[rows] for name, column in columns.items() if column is not None}
+        taken = {name: getattr(self, name)[rows] for name in ("x", "y", "offset", "weights")}
         groups = tuple(GroupRows(term.codes[rows], term.z[rows]) for term in self.groups)
-        return replace(self, groups=groups, units=self.units and self.units.take(rows), **taken)
+        return replace(
+            self,
+            known=self.known.take(rows),
+            groups=groups,
+            units=self.units and self.units.take(rows),
+            **taken,
+        )
 
     def linearised(self) -> np.ndarray:
         """A rough image of the response on the scale of `x @ coefficients`."""
-        return self.family.linearise(self.y, self.trials, self.link) - self.offset
+        return self.family.linearise(self.y, self.known.trials, self.link) - self.offset
 
     @property
     def modelled_value(self) -> np.ndarray:
         """The quantity whose mean the link describes."""
-        return self.family.modelled_value(self.y, self.trials)
+        return self.family.modelled_value(self.y, self.known.trials)
 
     @property
     def trials_or_one(self) -> np.ndarray | float:
         """What divides each row's variance function."""
-        return 1.0 if self.trials is None else np.maximum(self.trials, 1e-9)
+        return 1.0 if self.known.trials is None else np.maximum(self.known.trials, 1e-9)
 
 
 @dataclass(frozen=True)
@@ -173,7 +178,7 @@ def fit_roughly(
     if family.is_multinomial:
         return RoughFit(np.zeros(size), lambda most: [], 0.0, 1.0, 1.0, None, 1.0, ())
     offset = np.zeros(len(y)) if built.offset is None else built.offset
-    sample = Sample(family, link, columns.x, y, offset, built.trials, frequency, built.groups)
+    sample = Sample(family, link, columns.x, y, offset, built.known, frequency, built.groups)
     if (len(y) > MAX_ROWS or not frequency.all()) and not built.groups:
         sample = _stratified_sample(sample, built)
 

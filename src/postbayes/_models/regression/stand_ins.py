@@ -8,6 +8,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from postbayes._data import scales
+from postbayes._data.formulas import Known
 from postbayes._data.rows import first_rows
 from postbayes._data.units import Units
 from postbayes._engines.runtime.compiling import on_device
@@ -21,7 +22,7 @@ _MAX_PADDED = 2**16
 """Beyond so many rows, a second copy of the table costs more than compiling does."""
 
 _ROWS_AT_ONCE = 8192
-_ROW_ARRAYS = ("x", "y", "offset", "trials")
+_ROW_ARRAYS = ("x", "y", "offset", "known")
 
 
 def padded_length(rows: int) -> int:
@@ -97,8 +98,8 @@ def sampled_rows(problem: Problem, most: int) -> tuple[np.ndarray, np.ndarray]:
     return rows, np.maximum(np.bincount(np.searchsorted(rows, drawn), minlength=rows.size), 1)
 
 
-def with_rows(model: CompiledModel, *arrays: ArrayLike | None) -> CompiledModel:
-    """A regression without group terms, on the rows with these arrays: x, y, offset and trials."""
+def with_rows(model: CompiledModel, *arrays: ArrayLike | Known | None) -> CompiledModel:
+    """A regression without group terms, on the rows with these arrays: x, y, offset and known."""
     linear = Linear.of(model)
     assert linear is not None
     return replace(model, function=replace(linear, **dict(zip(_ROW_ARRAYS, arrays, strict=True))))

@@ -10,12 +10,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, Self
 
+import jax
 import numpy as np
 import numpyro.distributions as dist
 from scipy.special import stdtrit
 
 from postbayes._data import scales
-from postbayes._data.formulas import FittedFormula, GroupRows
+from postbayes._data.formulas import FittedFormula, GroupRows, Known
 from postbayes._data.units import Units
 from postbayes._engines.modes import MAX_COORDINATES
 from postbayes._engines.runtime.compiling import on_device
@@ -69,7 +70,7 @@ def widen_priors(problem: Problem, estimand: Estimand) -> Problem:
 
 
 def allow_for_extremes(
-    problem: Problem, x: np.ndarray, y: np.ndarray, offset: np.ndarray | None, trials: np.ndarray | None
+    problem: Problem, x: np.ndarray, y: np.ndarray, offset: np.ndarray | None, known: Known
 ) -> Problem:
     """A problem on a sample of a table, whose priors for a mean will allow for these `extreme_rows` of the whole.
 
@@ -83,7 +84,7 @@ def allow_for_extremes(
         x=np.hstack([sample.x.T, x]).T,
         y=np.append(sample.y, y),
         offset=np.append(sample.offset, np.zeros(y.size) if offset is None else offset),
-        trials=None if trials is None else np.append(np.asarray(sample.trials), trials),
+        known=jax.tree.map(lambda *values: np.concatenate(values, axis=-1), sample.known, known),
         weights=np.append(sample.weights, np.ones(y.size)),
     )
     with np.errstate(all="ignore"):
@@ -111,9 +112,8 @@ def describe_priors(problem: Problem) -> dict[str, str]:
         if np.isnan(scale):
             continue
         if row < column_scale.size:
-            words[name] = describe_default(
-                defaults.design, row, defaults.location[row], scale / column_scale[row]
-            )
+            is_centred = defaults.design.intercept and row == 0 and column_scale.size > 1
+            words[name] = describe_default(defaults.location[row], scale / column_scale[row], is_centred)
         else:
             words[name] = describe(sigma_prior(scale) if name == "sigma" else dist.HalfNormal(scale))
     return words
@@ -210,7 +210,7 @@ def _sample_of(problem: Problem, linear: Linear) -> Sample:
         x=np.asarray(linear.x).T,
         y=np.asarray(linear.y),
         offset=np.zeros(weights.size) if linear.offset is None else np.asarray(linear.offset),
-        trials=None if linear.trials is None else np.asarray(linear.trials),
+        known=linear.known.on_host(),
         weights=weights,
         groups=tuple(GroupRows(np.asarray(group.codes), np.asarray(group.z).T) for group in linear.groups),
         units=problem.units if problem.units.arguments else None,
@@ -297,7 +297,7 @@ def _noise_scales(
     """The scales of the priors on sigma and on the group sds, which are in the units of the residuals."""
     size, weights = sample.x.shape[1], sample.weights
     needed = defaults.scales[size:].copy()
-    has_sigma = "sigma" in sample.family.extras
+    has_sigma = "sigma" in defaults.linear.extras
     if has_sigma and estimand == "mean" and weights.sum() > size + 10:
         # The robust scale is far below the sd under a long tail, and far above it if nearly all responses are equal.
         sd = np.sqrt(np.average(residuals**2, weights=weights))

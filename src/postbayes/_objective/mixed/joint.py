@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 from jax.scipy.linalg import block_diag
 
+from postbayes._data.formulas import Known
 from postbayes._engines.runtime.compiling import PyTree
 from postbayes._models.compiled import Blocks, CompiledModel
 from postbayes._models.distributions import log_density
@@ -44,7 +45,7 @@ class JointDensity(eqx.Module):
     patterns: PyTree
     offset: PyTree
     y: PyTree
-    trials: PyTree
+    known: Known
     weights: PyTree
 
     @classmethod
@@ -72,7 +73,7 @@ class JointDensity(eqx.Module):
             patterns=patterns,
             offset=offset[order],
             y=y[order],
-            trials=None if rows.trials is None else rows.trials[order],
+            known=rows.known.take(order),
             weights=weights,
         )
 
@@ -89,7 +90,7 @@ class JointDensity(eqx.Module):
 
     def log_density(self, values: Blocks, effects: list[Array]) -> Array:
         """log p(u | φ) + log p(y | u, φ), up to a constant, at the prior's `values`."""
-        rows = distribution(self.family, self.link, self._predictor(values, effects), values, self.trials)
+        rows = distribution(self.family, self.link, self._predictor(values, effects), values, self.known)
         total = jnp.sum(self.weights * log_density(rows, self.y))
         for u, (precision, log_determinant) in zip(effects, self.precisions(values), strict=True):
             total -= jnp.sum(log_determinant + jnp.sum(u[:, None] * precision * u, axis=(0, 1))) / 2

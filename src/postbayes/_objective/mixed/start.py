@@ -13,6 +13,7 @@ from postbayes._models.mixed import small
 from postbayes._models.mixed.coordinates import Effects, Points
 from postbayes._models.mixed.laplace import Laplace
 from postbayes._models.mixed.model import Mixed
+from postbayes._models.regression.families import part_block
 
 _ROUNDS = 2
 
@@ -42,7 +43,8 @@ def _fit_family(model: Mixed, phi: np.ndarray, effects: Effects) -> np.ndarray:
     """φ with the family's own parameters at their mode, given all else."""
     coordinates, is_present = model.coordinates, model.weights > 0
     blocks = coordinates.model.split(np.arange(coordinates.size))
-    axes = np.eye(coordinates.size)[[int(blocks[name].item()) for name in coordinates.linear.extras]]
+    names = [*coordinates.linear.extras, *map(part_block, coordinates.linear.parts)]
+    axes = np.eye(coordinates.size)[[position for name in names for position in blocks[name].ravel()]]
     if not len(axes):
         return phi
     eta = model.predictor(coordinates.at(phi[None]).coefficients, effects)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from postbayes._data.formulas import FittedFormula, Formula
+from postbayes._data.formulas import FittedFormula
 from postbayes._data.rows import SIDE_COLUMNS, Rows, argument_of
 from postbayes._data.tables.sources import with_spare_columns
 from postbayes._engines.run import Run
@@ -205,8 +205,10 @@ def _fitted_columns(
         return list(dict.fromkeys([*stored["columns"], *lost_arrays.values()]))
 
     design = stored.get("design") or stored.get("state", {}).get("design")
-    labels = FittedFormula.from_json(design).labels(response=True) if design else None
-    codes = rows.codes_for(Formula(design["formula"])) if design else ()
+    if not design:
+        return with_spare_columns(rows.data, columns=wanted)
+    fitted = FittedFormula.from_json(design)
+    labels, codes = fitted.labels(response=True), rows.codes_for(fitted.parsed)
     return with_spare_columns(rows.data, columns=wanted, labels=labels, codes=codes)
 
 

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 import pandas as pd
 
-from postbayes._data.formulas import FittedFormula
+from postbayes._data.formulas import FittedFormula, Known
 from postbayes._data.rows import Rows, present_rows
 from postbayes._data.tables import as_table
 from postbayes._engines.runtime.compiling import PyTree
@@ -66,7 +66,7 @@ class Columns:
     def code_response(self, y: pd.Series) -> np.ndarray:
         """A formula's response as one column of numbers, with 0 and 1 for the labels of a binary one."""
         family = FAMILIES["bernoulli" if self.levels else "gaussian"]
-        return family.code(y, None, self.names[0], self.levels)[:, None]
+        return family.code(y, Known(), self.names[0], self.levels)[:, None]
 
     def predictors(self, given: Any = None) -> np.ndarray:
         """The predictors of the one row that is given, by default the typical one."""
@@ -121,10 +121,10 @@ def read_rows(rule: object, problem: Problem, max_rows: int) -> ExpandedRows:
         formula, matrices = FittedFormula.learn(
             plain.formula, table, exclude=plain.reserved, frequency=frequency
         )
-        has_side_terms = matrices.offset is not None or matrices.trials is not None
+        has_side_terms = matrices.offset is not None or not matrices.known.is_empty
         if formula.groups or has_side_terms or not formula.intercept:
             raise ModelError(
-                f"{rule!r} takes a response and plain predictors: no group terms, offsets or trials, and no "
+                f"{rule!r} takes a response and plain predictors: no group terms, offsets or bar on the left, and no "
                 "leaving out of the intercept. Use a group as a predictor."
             )
         assert matrices.y is not None

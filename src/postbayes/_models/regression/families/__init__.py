@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from pkgutil import resolve_name
 
+import jax.numpy as jnp
 from jax import Array
 from numpyro.distributions import Distribution
 
+from postbayes._data.formulas import Known
 from postbayes._models.regression import FAMILY_CLASSES
 from postbayes._models.regression.families.base import LINKS, Family
 
@@ -14,11 +16,28 @@ FAMILIES: dict[str, Family] = {
 }
 
 
+def part_block(name: str) -> str:
+    """The block of the coefficients in this parameter's own formula. In `State.values` they are the user's."""
+    return f"{name}:"
+
+
+def part_multipliers(name: str) -> str:
+    """Where `distribution` finds the coefficients that multiply this parameter's columns in `Known.parts`."""
+    return f"{name}:working"
+
+
 def distribution(
-    family: str, link: str, eta: Array, values: Mapping[str, Array], trials: Array | None
+    family: str, link: str, eta: Array, values: Mapping[str, Array], known: Known
 ) -> Distribution:
-    """The rows' distribution, from the linear predictor and the parameters' values by name."""
-    arguments = {name: values[name] for name in FAMILIES[family].extras}
-    if trials is not None:
-        arguments["trials"] = trials
-    return FAMILIES[family].distribution(LINKS[link].parameter(eta), **arguments)
+    """The rows' distribution, from the linear predictor, the parameters' values by name, and what is known of them."""
+    chosen, parts, arguments = FAMILIES[family], known.parts or {}, {}
+    for name in chosen.extras:
+        if name in parts:
+            arguments[name] = chosen.part_link(name).mean(values[part_multipliers(name)] @ parts[name])
+        else:
+            arguments[name] = values[name]
+    if known.trials is not None:
+        arguments["trials"] = known.trials
+    if known.errors is not None:
+        arguments["sigma"] = jnp.sqrt(arguments["sigma"] ** 2 + known.errors**2)
+    return chosen.distribution(LINKS[link].parameter(eta), **arguments)

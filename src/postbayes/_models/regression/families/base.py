@@ -1,11 +1,13 @@
 """The interface of a family, and the links that join one to a linear predictor η."""
 
 import abc
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
@@ -14,6 +16,7 @@ from jax.scipy.special import log_ndtr
 from numpyro.distributions import Distribution
 from scipy import special
 
+from postbayes._data.formulas import Known
 from postbayes._data.side_columns import other_values
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import DataError, ModelError, listing
@@ -74,6 +77,18 @@ LINKS["softmax"] = LINKS["logit"]._replace(
     parameter=lambda eta: jnp.concatenate([jnp.zeros_like(eta[..., :1]), eta], axis=-1)
 )
 PROBABILITY_LINKS = ("logit", "probit", "cloglog")
+
+
+class PartLink(NamedTuple):
+    """The link of a family's own parameter, for when it has a formula. `mean` is its inverse, in JAX."""
+
+    name: str
+    predictor: Callable[[float], float]
+    mean: Callable[[Array], Array]
+
+
+LOG_PART = PartLink("log", math.log, jnp.exp)
+LOGIT_PART = PartLink("logit", special.logit, jax.nn.sigmoid)
 
 
 class CanonicalLink(NamedTuple):
@@ -147,7 +162,7 @@ class Response(NamedTuple):
     family: str
     label: str
     column: pd.Series
-    trials: np.ndarray | None = None
+    known: Known = Known()
     levels: tuple[str, ...] = ()
 
     def numbers(self) -> np.ndarray:
@@ -186,12 +201,16 @@ class Family(abc.ABC):
         links: The names of the links that it allows, the usual one first.
         extras: The names of its parameters other than the linked one. One called `sigma` is taken for the scale
             of the noise, which shares the handling of the Gaussian's.
+        probabilities: Those of the extras that are probabilities. The others are positive.
+        location_extras: Those of the extras that move the response as the coefficients do, and are calibrated jointly
+            with them. The others set only the noise.
         support: The bounds of the response.
         is_discrete: Whether the response takes separate values.
         has_levels: Whether the response is a label, coded by its position among the levels.
         is_binary: Whether there are exactly two levels.
         is_multinomial: Whether each level after the first has a linear predictor of its own.
         has_trials: Whether the response counts successes, out of the trials that the formula gives.
+        takes_errors: Whether known standard errors may be added to `sigma`, by `y | se(s)`.
         has_normal_noise: Whether the response is its mean plus Normal noise of sd `sigma`.
         models_normal_value: Whether `modelled_value` is.
         has_constant_variance: Whether `variance` is the same at every mean.
@@ -204,12 +223,15 @@ class Family(abc.ABC):
 
     links: ClassVar[tuple[str, ...]]
     extras: ClassVar[tuple[str, ...]] = ()
+    probabilities: ClassVar[tuple[str, ...]] = ()
+    location_extras: ClassVar[tuple[str, ...]] = ()
     support: ClassVar[tuple[float, float]] = (-np.inf, np.inf)
     is_discrete: ClassVar[bool] = False
     has_levels: ClassVar[bool] = False
     is_binary: ClassVar[bool] = False
     is_multinomial: ClassVar[bool] = False
     has_trials: ClassVar[bool] = False
+    takes_errors: ClassVar[bool] = False
     has_normal_noise: ClassVar[bool] = False
     models_normal_value: ClassVar[bool] = False
     has_constant_variance: ClassVar[bool] = False
@@ -229,33 +251,49 @@ class Family(abc.ABC):
         """The priors and starts of the extras, given the `noise_scale` and the response's levels."""
         return {}
 
+    @property
+    def parts(self) -> tuple[str, ...]:
+        """The extras that may be given a formula."""
+        return self.extras
+
+    def part_link(self, name: str) -> PartLink:
+        """The link of one of the extras, if it is given a formula."""
+        return LOGIT_PART if name in self.probabilities else LOG_PART
+
     # Reading the response.
 
     def learn_levels(self, y: pd.Series, label: str) -> tuple[str, ...]:
         """The response's levels, the baseline first."""
         return ()
 
-    def code(
-        self, y: pd.Series, trials: np.ndarray | None, label: str, levels: tuple[str, ...]
-    ) -> np.ndarray:
+    def code(self, y: pd.Series, known: Known, label: str, levels: tuple[str, ...]) -> np.ndarray:
         """Check the response, and turn it into the numbers that the distribution scores."""
-        if (trials is not None) != self.has_trials:
+        if (known.trials is not None) != self.has_trials:
             raise ModelError(
                 'Family "binomial" goes with a left side such as cbind(successes, failures) or '
                 f'successes | trials(n), but the family is "{self.name}" and the left side is "{label}". '
                 'For a response of 0 and 1 use family="bernoulli".'
             )
-        if trials is not None:
-            self.check_trials(pd.Series(trials, y.index), label)
-        return self.checked_values(Response(self.name, label, y, trials, levels))
+        self.check_conditions(known, y.index, label)
+        return self.checked_values(Response(self.name, label, y, known, levels))
 
     def checked_values(self, response: Response) -> np.ndarray:
         """The part of `code` that differs between families."""
         return response.numbers()
 
-    def check_trials(self, trials: pd.Series, label: str) -> None:
-        """Refuse numbers of trials that are not whole."""
-        Response(self.name, label, trials).require(is_count(trials.to_numpy()), "whole numbers of trials")
+    def check_conditions(self, known: Known, index: pd.Index, label: str) -> None:
+        """Refuse numbers of trials that are not whole, and standard errors that are negative or do not apply."""
+        if known.trials is not None:
+            trials = Response(self.name, label, pd.Series(known.trials, index))
+            trials.require(is_count(known.trials), "whole numbers of trials")
+        if known.errors is not None:
+            if not self.takes_errors:
+                raise ModelError(
+                    f'se() is for the families "gaussian" and "student", not "{self.name}". Give the estimates on '
+                    "the scale of their standard errors, such as that of log odds ratios."
+                )
+            errors = Response(self.name, label, pd.Series(known.errors, index))
+            errors.require(known.errors >= 0, "standard errors of 0 or more")
 
     def explain_coding(self, label: str, levels: tuple[str, ...], record: Record) -> None:
         """Tell the user what the coefficients are about, if the formula does not show it."""

@@ -74,8 +74,7 @@ class Binomial(_Successes):
 
     def checked_values(self, response: Response) -> np.ndarray:
         values = response.numbers()
-        assert response.trials is not None
-        is_valid = is_count(values) & (values <= response.trials)
+        is_valid = is_count(values) & (values <= response.known.trials)
         response.require(is_valid, "whole counts from 0 to the number of trials")
         return values
 

@@ -68,6 +68,7 @@ class _LocationScale(Family):
 class Gaussian(_LocationScale):
     """y ~ Normal(μ, sigma)."""
 
+    takes_errors = True
     has_normal_noise = True
     models_normal_value = True
 
@@ -79,6 +80,7 @@ class Student(_LocationScale):
     """y ~ StudentT(nu, μ, sigma)."""
 
     extras = ("sigma", "nu")
+    takes_errors = True
     has_heavy_tails = True
 
     def distribution(self, mean: Array, sigma: Array, nu: Array) -> dist.Distribution:
