@@ -176,12 +176,13 @@ class Rows:
         }
 
     def usable(
-        self, used: Sequence[str], record: Record, is_empty: np.ndarray | None = None
+        self, used: Sequence[str | tuple[str, ...]], record: Record, is_empty: np.ndarray | None = None
     ) -> tuple[pd.DataFrame, Units]:
         """The rows of a table that take part in a fit, and their sampling design. None has a frequency of 0.
 
         Args:
-            used: The columns that the model reads, in which `dropna` looks for missing values.
+            used: The columns that the model reads, in which `dropna` looks for missing values. Of those in a tuple,
+                a row needs only one.
             record: Is told which rows were left out, and how a file was read.
             is_empty: Marks binomial rows with 0 trials, which are left out too.
         """
@@ -360,13 +361,24 @@ def _cluster_columns(cluster: Any) -> list[Any]:
     return list(cluster)
 
 
-def _complete_rows(table: pd.DataFrame, used: Sequence[str], side: Mapping[str, pd.Series]) -> np.ndarray:
-    """Which rows have a value in each used column and each side column."""
+def has_values(table: pd.DataFrame, needed: Sequence[str | tuple[str, ...]]) -> np.ndarray:
+    """Which rows have a value in each of these columns, and in at least one column of each tuple."""
     is_complete = np.ones(len(table), dtype=bool)
-    for column in [*(table[name] for name in used), *side.values()]:
+    for need in needed:
+        names = need if isinstance(need, tuple) else (need,)
+        is_complete &= np.any([np.asarray(table[name].notna()) for name in names], axis=0)
+    return is_complete
+
+
+def _complete_rows(
+    table: pd.DataFrame, used: Sequence[str | tuple[str, ...]], side: Mapping[str, pd.Series]
+) -> np.ndarray:
+    """Which rows have the values that the model needs, and one in each side column."""
+    is_complete = has_values(table, used)
+    for column in side.values():
         is_complete &= np.asarray(column.notna())
     if not is_complete.any():
-        with_gaps = [name for name in used if np.asarray(table[name].isna()).any()]
+        with_gaps = [need for need in used if not has_values(table, [need]).all()]
         raise DataError(
             f"No rows are left: every row has a missing value in one of {listing(with_gaps or side)}."
         )

@@ -98,8 +98,12 @@ class Model(abc.ABC):
         """A copy of the user's data, with their side columns, in a form that a file can hold."""
 
     def _used_columns(self, rows: Rows) -> list[str]:
-        """The columns of a table in which a missing value matters to the model."""
+        """The columns of a table that the model reads."""
         return [name for name in rows.data if name not in rows.reserved]
+
+    def _needed_columns(self, rows: Rows) -> list[str | tuple[str, ...]]:
+        """Those in which a missing value matters, as `Rows.usable` takes them."""
+        return list(self._used_columns(rows))
 
     # Binding.
 
@@ -149,7 +153,7 @@ class Model(abc.ABC):
         """Carry out `Problem.with_more_rows`, for a problem that was bound to these rows."""
         if rows.is_table:
             used = self._used_columns(rows)
-            data = rows.usable(used, Record())[0].loc[:, used].reset_index(drop=True)
+            data = rows.usable(self._needed_columns(rows), Record())[0].loc[:, used].reset_index(drop=True)
         else:
             given = self._copy_more_data(more, rows, problem)
             data = {
@@ -199,6 +203,9 @@ class FormulaModel(Model):
 
     def _used_columns(self, rows: Rows) -> list[str]:
         return self._parsed.columns(list(rows.data), exclude=rows.reserved)
+
+    def _needed_columns(self, rows: Rows) -> list[str | tuple[str, ...]]:
+        return self._parsed.needs(list(rows.data), exclude=rows.reserved)
 
     def _join(self, rows: Rows, more: Rows, problem: Problem) -> Rows:
         assert problem.regression is not None

@@ -53,7 +53,7 @@ class Source:
     def usable_rows(self) -> tuple[pd.DataFrame, Units]:
         """The rows of a table that took part, and their design."""
         assert self.model is not None
-        return self.rows.usable(self.model._used_columns(self.rows), Record())
+        return self.rows.usable(self.model._needed_columns(self.rows), Record())
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,6 +9,7 @@ With a table:
     factors     categorical values and their levels
     transforms  the calls that learn from the fitted rows: `scale`, `poly` and splines
     evaluation  computes each variable
+    censoring   reads the events, bounds and times of entry of a censored response
     contrasts   codes the terms as columns
     known       holds what the rows' distribution needs besides the linear predictor
     fitted      a `FittedFormula` keeps all that was learnt, and builds `Matrices` for any rows

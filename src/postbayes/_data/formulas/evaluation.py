@@ -83,13 +83,21 @@ class Columns:
         first = self._table.index[int(is_faulty.argmax())]
         return f"{plural(int(is_faulty.sum()), 'row')} (first: row {first})"
 
-    def read(self, names: Iterable[str], *, labels: Collection[str], learning: bool) -> None:
+    def read(
+        self,
+        names: Iterable[str],
+        *,
+        labels: Collection[str],
+        learning: bool,
+        open_ends: Collection[str] = (),
+    ) -> None:
         """Make these columns available, or raise an error that names all with missing or infinite values.
 
         Args:
             names: The columns.
             labels: The columns known to hold labels, however much these look like numbers or dates.
             learning: Whether these are the rows to fit, which `dropna` applies to.
+            open_ends: The columns of numbers that may be missing or infinite.
         """
         originals = {name: self._original(name) for name in names}
 
@@ -105,6 +113,8 @@ class Columns:
             elif series.dtype.kind == "b":
                 values = series.to_numpy(dtype=bool, na_value=False)
                 is_missing = np.asarray(series.isna())
+            elif name in open_ends:
+                values, is_missing = series.to_numpy(), np.zeros(self.rows, dtype=bool)
             else:
                 values = series.to_numpy()
                 is_missing = np.isnan(values)
@@ -243,6 +253,21 @@ class Evaluator:
         """An expression as one finite float for each row."""
         values = self._evaluate_numbers(node, parent=node)
         return self._require_finite(node, np.broadcast_to(values, self.columns.rows))
+
+    def open_ended_numbers(self, node: Node) -> np.ndarray:
+        """An expression as one float for each row, which may be infinite, or NaN where a column is missing."""
+        values = np.broadcast_to(self._evaluate_numbers(node, parent=node), self.columns.rows)
+        is_missing = np.zeros(self.columns.rows, dtype=bool)
+        for name in functions.names_read(node):
+            if name in self.state.kinds:
+                is_missing |= pd.isna(self.columns[name])
+        self._require_not_nan(node, np.where(is_missing, 0, values))
+        return values
+
+    def labels_or_numbers(self, node: Node) -> Variable:
+        """An expression as a factor with the levels of these rows, or else as one finite float for each row."""
+        value = self._evaluate(node)
+        return value if isinstance(value, Factor) else self.numbers(node)
 
     def observed_factor(self, node: Node, *, of_numbers: bool = False) -> Factor | None:
         """A variable as a factor with the levels of these rows, whatever was fitted.

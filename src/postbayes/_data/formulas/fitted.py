@@ -28,6 +28,7 @@ import numpy as np
 import pandas as pd
 
 from postbayes._data.absorbed.links import link_tags
+from postbayes._data.formulas.censoring import coding_note, read_censored
 from postbayes._data.formulas.contrasts import Coding, Values, check_size, describe_empty_cells
 from postbayes._data.formulas.evaluation import Columns, Evaluator, FormulaState
 from postbayes._data.formulas.factors import Factor, cross
@@ -187,7 +188,7 @@ class FittedFormula:
             raise DataError("The table has no rows.")
         check_size(columns.rows, _least_width(expansion.right))
         used = formula.columns(columns.names, exclude=exclude)
-        columns.read(used, labels=expansion.label_names, learning=True)
+        columns.read(used, labels=expansion.label_names, learning=True, open_ends=expansion.open_ends)
 
         state = FormulaState({name: columns.kind(name) for name in used}, states=dict(states or {}))
         frequency = None if frequency is None else np.asarray(frequency, dtype=float)
@@ -259,8 +260,9 @@ class FittedFormula:
         return fitted
 
     def notes(self) -> list[str]:
-        """Sentences that tell the user of empty cells, and of the coefficients that are left out."""
-        notes = []
+        """Sentences that tell the user of the coding of events, of empty cells, and of coefficients left out."""
+        note = coding_note(self._expansion.left, self._state.states)
+        notes = [] if note is None else [note]
         for coding in self._codings:
             if coding.empty_cells:
                 cells = describe_empty_cells(coding.empty_cells.values())
@@ -283,7 +285,7 @@ class FittedFormula:
         right = self._expansion.right
         variables = right.fixed.variables
         if response:
-            variables.append(self._expansion.left.value.bare())
+            variables += [node.bare() for node in self._expansion.left.expressions]
         for terms in right.sums[1:]:
             variables += terms.variables
         variables += right.grouping_variables
@@ -472,7 +474,7 @@ class FittedFormula:
         """Read these columns of other rows as the fitted ones were read, and give an evaluator on them."""
         require_variables(needed, columns.names)
         labels = self._state.categorical_columns | self._expansion.label_names
-        columns.read(needed, labels=labels, learning=False)
+        columns.read(needed, labels=labels, learning=False, open_ends=self._expansion.open_ends)
         return Evaluator(columns, self._state, learning=False)
 
     @np.errstate(all="ignore")  # Values that are not finite are found and named afterwards.
@@ -480,8 +482,9 @@ class FittedFormula:
         self, evaluator: Evaluator, index: pd.Index, *, response: bool, conditions: bool, must_vary: bool
     ) -> Matrices:
         right = self._expansion.right
-        y = self._build_response(evaluator, index) if response else None
-        known = self._build_conditions(evaluator) if conditions else Known()
+        y, known = self._build_response(evaluator, index) if response else (None, Known())
+        if conditions:
+            known = self._with_conditions(known, evaluator)
         offset = None
         for term in right.offsets:
             offset = evaluator.numbers(term.parts[0]) + (0 if offset is None else offset)
@@ -541,20 +544,26 @@ class FittedFormula:
         is_new = [codes >= len(term.levels) for term, codes in zip(self.absorbed, absorbed, strict=True)]
         return np.any([total != 0, *is_new], axis=0)
 
-    def _build_response(self, evaluator: Evaluator, index: pd.Index) -> pd.Series:
-        left = self._expansion.left
-        values = evaluator.numbers(left.value) if left.is_binomial else evaluator.response(left.value)
-        return pd.Series(values, index=index, name=self.response, copy=True)
+    def _build_response(self, evaluator: Evaluator, index: pd.Index) -> tuple[pd.Series, Known]:
+        """The response, and how it is censored."""
+        left, known = self._expansion.left, Known()
+        if left.censoring is not None:
+            values, known = read_censored(left, evaluator)
+        elif left.is_binomial:
+            values = evaluator.numbers(left.value)
+        else:
+            values = evaluator.response(left.value)
+        return pd.Series(values, index=index, name=self.response, copy=True), known
 
-    def _build_conditions(self, evaluator: Evaluator) -> Known:
+    def _with_conditions(self, known: Known, evaluator: Evaluator) -> Known:
         left = self._expansion.left
         if left.failures is not None:
-            return Known(trials=evaluator.numbers(left.value) + evaluator.numbers(left.failures))
+            known = known._replace(trials=evaluator.numbers(left.value) + evaluator.numbers(left.failures))
         if left.trials is not None:
-            return Known(trials=evaluator.numbers(left.trials).copy())
+            known = known._replace(trials=evaluator.numbers(left.trials).copy())
         if left.errors is not None:
-            return Known(errors=evaluator.numbers(left.errors).copy())
-        return Known()
+            known = known._replace(errors=evaluator.numbers(left.errors).copy())
+        return known
 
     def _build_group(self, position: int, values: Values, evaluator: Evaluator) -> GroupRows:
         """Build one group term's rows. When learning, the term is also added to `groups`."""

@@ -108,6 +108,13 @@ class Expansion:
     label_names: frozenset[str]
     has_dot: bool
 
+    @property
+    def open_ends(self) -> set[str]:
+        """The names that serve only as the ends of intervals, and so may be missing or infinite."""
+        ends = self.left.open_ends
+        others = [node for node in self.left.expressions if node not in ends]
+        return set(_distinct_names(ends)).difference(_distinct_names(others), self.right_names)
+
     def absorbing(self, names: Collection[str]) -> Self:
         """The formula with the `lone_variables` of these names taken from its fixed terms, and absorbed."""
         right = self.right
@@ -176,6 +183,16 @@ class Formula:
         expansion = self.expand(available, exclude=exclude)
         known = set(map(str, available))
         return [name for name in dict.fromkeys(expansion.left_names + expansion.right_names) if name in known]
+
+    def needs(
+        self, available: Sequence[str], *, exclude: Collection[str] = ()
+    ) -> list[str | tuple[str, ...]]:
+        """The `columns` that a complete row has. Of those in a tuple, which are an interval's ends, it needs one."""
+        used, open_ends = self.columns(available, exclude=exclude), self._without_dot.open_ends
+        needed: list[str | tuple[str, ...]] = [name for name in used if name not in open_ends]
+        if self.left.value in self.left.open_ends:
+            needed.append(tuple(name for name in _distinct_names(self.left.open_ends) if name in used))
+        return needed
 
     def may_read_numbers(self, name: str) -> bool:
         """Whether the formula names this column as anything but labels."""

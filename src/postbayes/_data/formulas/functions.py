@@ -149,6 +149,8 @@ _PROPER_PLACES = {
     "cbind": "is the whole left side, as in cbind(successes, failures) ~ x",
     "trials": "goes on the left side, as in successes | trials(n) ~ x",
     "se": "goes on the left side, as in estimate | se(error) ~ x",
+    "Surv": "is the whole left side, as in Surv(time, event) ~ x",
+    "cens": "goes on the left side, as in y | cens(c) ~ x",
     "c": "lists knots or levels, or follows %in% inside I()",
     **dict.fromkeys(_TREATMENTS, 'goes inside C(), as in C(g, Treatment("b"))'),
 }
@@ -200,7 +202,7 @@ def bind_arguments(call: Node) -> tuple[tuple[Node, ...], CallOptions]:
         return call.parts, CallOptions()
 
     signature = SIGNATURES[function]
-    arguments = _match_arguments(call, [*signature.operands, *signature.options])
+    arguments = match_arguments(call, [*signature.operands, *signature.options])
     if any(name not in arguments for name in signature.operands):
         raise _error_in(call, f"{function}() needs {listing(signature.operands)}.")
     operands = tuple(arguments[name] for name in signature.operands)
@@ -233,7 +235,7 @@ def literal_list(node: Node) -> tuple[Scalar, ...] | None:
     return values if all(map(_is_scalar, values)) else None
 
 
-def _match_arguments(call: Node, parameters: list[str]) -> dict[str, Node]:
+def match_arguments(call: Node, parameters: list[str]) -> dict[str, Node]:
     """Give keywords their arguments, then fill the other parameters in order, as R does."""
     by_keyword: dict[str, Node] = {}
     positional = []

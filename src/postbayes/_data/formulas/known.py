@@ -8,6 +8,9 @@ import numpy as np
 RowArray = Any
 """An array of NumPy's or JAX's, with the rows along its last axis."""
 
+LEFT, EXACT, RIGHT, INTERVAL = -1, 0, 1, 2
+"""The codes of `Known.censoring`, which are those of brms."""
+
 
 class Known(NamedTuple):
     """The known quantities on which each row's distribution depends. It is a pytree, and follows the rows everywhere.
@@ -15,12 +18,21 @@ class Known(NamedTuple):
     Attributes:
         trials: A binomial response's number of trials.
         errors: The standard error with which the response was measured.
+        censoring: Whether the response is y (`EXACT`), below it (`LEFT`), above it (`RIGHT`) or in an `INTERVAL`,
+            as floats. Like the next three, it is read with the response, so a prediction has none.
+        lower: If the left side allows intervals, their lower ends, and y in the other rows.
+        upper: The same for their upper ends. In a row that is an interval, y is the middle of it.
+        entry: The time from which the row was watched. It would not be in the table had its event come earlier.
         parts: For each of the family's parameters that has a formula of its own, the columns of that formula with
             any intercept first, shaped (columns, rows).
     """
 
     trials: RowArray | None = None
     errors: RowArray | None = None
+    censoring: RowArray | None = None
+    lower: RowArray | None = None
+    upper: RowArray | None = None
+    entry: RowArray | None = None
     parts: Mapping[str, RowArray] | None = None
 
     def take(self, rows: RowArray) -> Self:

@@ -107,6 +107,10 @@ def rows_showing_levels(
             )
 
     rows = [np.zeros(1, int)] if response is None else [first_rows(response.codes, count)]
+    censoring = expansion.left.censoring
+    if censoring is not None and censoring.status is not None:  # Its values decide the coding of events.
+        status = evaluator.observed_factor(censoring.status, of_numbers=True)
+        rows += [] if status is None else [first_rows(status.codes, count)]
     for term in expansion.right.fixed.terms:
         crossed = [factor for factor in map(predictors.get, term) if factor is not None]
         if crossed:

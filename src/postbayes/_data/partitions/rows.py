@@ -16,7 +16,7 @@ from postbayes._data.formulas import Formula, without_trials
 from postbayes._data.formulas.evaluation import KINDS, Columns
 from postbayes._data.formulas.formula import Expansion
 from postbayes._data.partitions.parts import DaskParts, LocalParts, Parts, SpillStore
-from postbayes._data.rows import Rows, note_empty_rows
+from postbayes._data.rows import Rows, has_values, note_empty_rows
 from postbayes._data.side_columns import checked_frequencies
 from postbayes._data.tables.options import Options, choose, option
 from postbayes._data.tables.sources import Batches
@@ -75,7 +75,10 @@ class ColumnReader(NamedTuple):
         """Read the columns, refusing gaps. Whether text looks like labels is judged later, from all partitions."""
         text = {name for name in self.used if types.infer_dtype(table[name]) not in _NOT_TEXT}
         columns = Columns(table)
-        columns.read(self.used, labels=text | self.expansion.label_names, learning=True)
+        expansion = self.expansion
+        columns.read(
+            self.used, labels=text | expansion.label_names, learning=True, open_ends=expansion.open_ends
+        )
         return columns
 
 
@@ -187,8 +190,7 @@ def _usable_rows(formula: Formula, rows: Rows, table: pd.DataFrame) -> Piece:
     table, reserved = table.rename(columns=str), rows.reserved
     dropped, frequency = table.index[:0], None
     if rows.dropna:
-        used = [*formula.columns(list(table), exclude=reserved), *reserved]
-        has_gap = np.asarray(np.asarray(table[used].isna()).any(axis=1))
+        has_gap = ~has_values(table, [*formula.needs(list(table), exclude=reserved), *reserved])
         if has_gap.any():
             table, dropped = table.loc[~has_gap], table.index[has_gap]
     is_empty = without_trials(formula, table)

@@ -40,7 +40,7 @@ from postbayes._models.problem import (
 from postbayes._models.regression import absorbing, far_slopes, parts, rough_fit
 from postbayes._models.regression.design_matrix import Columns, standardise
 from postbayes._models.regression.families import FAMILIES, part_block
-from postbayes._models.regression.families.base import Family
+from postbayes._models.regression.families.base import Family, require_events
 from postbayes._models.regression.families.normal import InverseGammaVariance
 from postbayes._models.regression.fitted_effects import FittedEffects
 from postbayes._models.regression.forecaster import LinearForecaster
@@ -337,7 +337,7 @@ class CodedTable:
         is_empty = None
         if not anchors or "without_empty_rows" in anchors:  # A saved fit that lacks this kept its empty rows.
             is_empty = without_trials(parsed, rows.data)
-        table, units = rows.usable(parsed.columns(list(rows.data), exclude=rows.reserved), record, is_empty)
+        table, units = rows.usable(parsed.needs(list(rows.data), exclude=rows.reserved), record, is_empty)
         if "design" in anchors:
             design, built = FittedFormula.from_json(anchors["design"]).extended(table)
         else:
@@ -384,6 +384,7 @@ class CodedTable:
         if not (design.intercept or design.names or design.groups or family.extras):
             advice = " For draws of the effects themselves, write y ~ factor(g)." if design.absorbed else ""
             raise ModelError(f'The formula "{design.formula}" leaves no parameter to fit.{advice}')
+        require_events(self.built.known, design.response)
         if y.min() == y.max():
             value = self.levels[int(y[0])] if self.levels else f"{y[0]:.15g}"
             fault = f'"{design.response}" is {value} in every row'

@@ -17,6 +17,7 @@ from numpyro.distributions import Distribution
 from scipy import special
 
 from postbayes._data.formulas import Known
+from postbayes._data.formulas.known import INTERVAL, LEFT, RIGHT
 from postbayes._data.side_columns import other_values
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import DataError, ModelError, listing
@@ -211,6 +212,8 @@ class Family(abc.ABC):
         is_multinomial: Whether each level after the first has a linear predictor of its own.
         has_trials: Whether the response counts successes, out of the trials that the formula gives.
         takes_errors: Whether known standard errors may be added to `sigma`, by `y | se(s)`.
+        censorings: The kinds of censored row that it can score, out of `LEFT`, `RIGHT` and `INTERVAL`.
+        takes_entry: Whether it can score rows that came under watch late, by `Surv(start, stop, event)`.
         has_normal_noise: Whether the response is its mean plus Normal noise of sd `sigma`.
         models_normal_value: Whether `modelled_value` is.
         has_constant_variance: Whether `variance` is the same at every mean.
@@ -232,6 +235,8 @@ class Family(abc.ABC):
     is_multinomial: ClassVar[bool] = False
     has_trials: ClassVar[bool] = False
     takes_errors: ClassVar[bool] = False
+    censorings: ClassVar[tuple[int, ...]] = ()
+    takes_entry: ClassVar[bool] = False
     has_normal_noise: ClassVar[bool] = False
     models_normal_value: ClassVar[bool] = False
     has_constant_variance: ClassVar[bool] = False
@@ -275,6 +280,7 @@ class Family(abc.ABC):
                 'For a response of 0 and 1 use family="bernoulli".'
             )
         self.check_conditions(known, y.index, label)
+        self._check_censoring(known, y.index, label)
         return self.checked_values(Response(self.name, label, y, known, levels))
 
     def checked_values(self, response: Response) -> np.ndarray:
@@ -294,6 +300,27 @@ class Family(abc.ABC):
                 )
             errors = Response(self.name, label, pd.Series(known.errors, index))
             errors.require(known.errors >= 0, "standard errors of 0 or more")
+
+    def _check_censoring(self, known: Known, index: pd.Index, label: str) -> None:
+        """Refuse the kinds of censoring that the family cannot score."""
+        if known.censoring is None:
+            return
+        others = 'the continuous families, such as "weibull", "lognormal" and "gaussian"'
+        if not self.censorings:
+            raise ModelError(
+                f'Family "{self.name}" takes no censoring, which "{label}" asks for. That is for {others}.'
+            )
+        if known.entry is not None and not self.takes_entry:
+            raise ModelError(
+                f'Family "{self.name}" takes no delayed entry, which "{label}" asks for. That is for {others}.'
+            )
+        for code, kind in {LEFT: "left", RIGHT: "right", INTERVAL: "interval"}.items():
+            is_of_kind = known.censoring == code
+            if code not in self.censorings and is_of_kind.any():
+                raise DataError(
+                    f'Family "{self.name}" takes no {kind}-censored rows, but "{label}" has {int(is_of_kind.sum()):,} '
+                    f"(first: row {index[is_of_kind.argmax()]}). They are for {others}."
+                )
 
     def explain_coding(self, label: str, levels: tuple[str, ...], record: Record) -> None:
         """Tell the user what the coefficients are about, if the formula does not show it."""
@@ -348,6 +375,19 @@ class Family(abc.ABC):
     def counts_successes(self) -> bool:
         """Whether the response is a share of one or more trials, and so can hold no gross error."""
         return self.is_binary or self.has_trials
+
+
+def require_events(known: Known, label: str) -> None:
+    """Refuse a table whose rows are all censored on the same side, which bounds the response and no more."""
+    if known.censoring is None:
+        return
+    for code, side in {LEFT: "left", RIGHT: "right"}.items():
+        if (known.censoring == code).all():
+            raise DataError(
+                f'"{label}" has no events: every row is {side}-censored, so there is nothing to fit. In '
+                "Surv(time, event), an event is 1 or True, and a censored time 0 or False. In y | cens(c) it is the "
+                "other way round."
+            )
 
 
 def positive_or_nan(mean: Array) -> Array:
