@@ -7,6 +7,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -45,10 +46,21 @@ def log_densities(target: Target, points: np.ndarray, tick: Tick | None = None) 
     """The log density at many points, in blocks that fit the cache; -inf where it is undefined."""
     at_once = max(block_size(target.cost, 2**16, 256), block_size(target.cost, 2**22, 32))
     per_call = max(at_once, block_size(target.cost, 2**23, 2048))
-    values = in_blocks(lambda block: _log_densities(target, block, at_once), points, per_call, tick)
+
+    def of_block(block: tuple[np.ndarray, np.ndarray]) -> Array:
+        block_points, positions = block
+        return _log_densities(target, block_points, np.array(1 + np.ptp(positions) // at_once), at_once)
+
+    values = in_blocks(of_block, (points, np.arange(len(points))), per_call, tick)
     return np.where(np.isnan(values), -np.inf, values)
 
 
 @compiled
-def _log_densities(target: Target, points: Array, at_once: int) -> Array:
-    return jax.lax.map(jax.vmap(target), points.reshape(-1, at_once, points.shape[1])).ravel()
+def _log_densities(target: Target, points: Array, needed: Array, at_once: int) -> Array:
+    """The log densities of the first `needed` batches of points. The rest only fill the block up."""
+    batches = points.reshape(-1, at_once, points.shape[1])
+
+    def fill(batch: Array, values: Array) -> Array:
+        return values.at[batch].set(jax.vmap(target)(batches[batch]))
+
+    return jax.lax.fori_loop(0, needed, fill, jnp.zeros(batches.shape[:2])).ravel()

@@ -1,18 +1,18 @@
 """Draw from a Gibbs posterior with the cheapest engine that passes its own checks."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
 import numpy as np
 import pandas as pd
-from scipy.special import ndtri, softmax
+from scipy.special import softmax
 
-from postbayes._engines import convergence, independence, nuts, smc
+from postbayes._engines import convergence, expansion, independence, nuts, smc
 from postbayes._engines.importance import Student
 from postbayes._engines.modes import Mode
 from postbayes._engines.runtime.record import Record
-from postbayes._engines.target import CHAINS, Sample, Target, log_densities
+from postbayes._engines.target import CHAINS, Sample, Target
 from postbayes._errors import FitError, listing
 from postbayes._models.problem import Labels
 from postbayes._objective.closed_forms import sample_conjugate
@@ -30,8 +30,9 @@ _MAX_DISTORTION = 0.05
 
 _MAX_SHIFT = 0.5
 _CLEAR_OF_WALLS = 5.0
-_PROBE_WIDENING = 1.1
-"""A few points miss the tails, where most distortion lies. Spread this much wider, they make up for it."""
+
+_ROWS_TO_EXPAND = 3000
+"""With fewer rows, sampling the true density takes little longer than the rest of a fit."""
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,7 @@ def draw(task: Task, objective: Objective, regions: PosteriorModes, start: np.nd
         run.record.warn(f"The posterior has mass in separate regions, which this engine cannot weigh{remedy}")
 
     if engine == "independence" or (is_auto and modes and not regions.are_several):
-        sample = independence.sample(objective, modes[0], length, run.rng, run.progress, insist=not is_auto)
+        sample = _sample_by_independence(task, objective, modes[0], length, is_auto)
         if sample is not None:
             draws = Draws.of(task, sample)
             # The gradients of a simulated loss are so dear that a slow chain is still the cheaper one.
@@ -126,6 +127,33 @@ def draw(task: Task, objective: Objective, regions: PosteriorModes, start: np.nd
         # The mode may be the neck of a funnel, which is the worst place to start.
         return max(draws, _draw_by_nuts(task, objective, [], start, length), key=lambda run: run.least_ess)
     return draws
+
+
+def _sample_by_independence(
+    task: Task, objective: Objective, mode: Mode, length: int, is_auto: bool
+) -> Sample | None:
+    """Independence Metropolis. If the engine is ours to choose, a checked expansion may score its proposals."""
+    run, stand_in = task.run, None
+    if is_auto and _is_worth_expanding(task, objective):
+        stand_in = expansion.Expansion.checked(objective, mode)
+    sample = independence.sample(
+        stand_in or objective, mode, length, run.rng, run.progress, insist=not is_auto
+    )
+    if sample is None or stand_in is None:
+        return sample
+    checked = {"distortion": stand_in.distortion, "probes": stand_in.probe_count}
+    return replace(sample, statistics=sample.statistics | checked)
+
+
+def _is_worth_expanding(task: Task, objective: Objective) -> bool:
+    """Whether there are many rows, few parameters and a smooth density. The probes could miss a wall of a fence."""
+    has_walls = objective.fence is not None and objective.fence.normals.any()
+    is_smooth = task.loss.smooth and task.gradient_noise is None and not has_walls
+    return (
+        is_smooth
+        and objective.weights.size >= _ROWS_TO_EXPAND
+        and objective.model.size <= expansion.MAX_COORDINATES
+    )
 
 
 def _mixture(regions: PosteriorModes) -> smc.Mixture:
@@ -168,6 +196,11 @@ def report(task: Task, draws: Draws) -> None:
     record, enough = task.run.record, task.run.enough
     fair_r_hat, good_r_hat = 1 + 8 / enough, 1 + 4 / enough
     record.choose(engine=draws.sample.engine, chains=CHAINS, sampler=draws.sample.statistics)
+    if "probes" in draws.sample.statistics:
+        distortion, probe_count = draws.sample.statistics["distortion"], draws.sample.statistics["probes"]
+        evidence = _evidence(distortion, probe_count, expansion.MAX_DISTORTION)
+        record.note(f"The sampler read the posterior through its third-order expansion: {evidence}")
+        record.assess("expansion", distortion, "pass", f"It holds: {evidence}")
     for message in draws.sample.warnings:
         record.warn(message)
     stuck = np.flatnonzero((np.ptp(draws.sample.theta, axis=1) == 0).any(axis=0))
@@ -214,23 +247,18 @@ class GaussianApproximation:
 
         The points are fixed, so whether it passes does not depend on the seed of the fit.
         """
-        size = mode.theta.size
-        pairs = max(64, 2 * size + 16)
-        z = _probes(pairs, size)
-        log_density = log_densities(target, mode.theta + np.vstack([z, -z]) @ mode.root.T)
-        if not np.isfinite(log_density).all():
+        z, even, odd = expansion.remainders(target, mode)
+        pairs, size = z.shape
+        if np.isnan(even).any():
             return cls(mode.theta, mode.root, np.inf, 2 * pairs)
 
-        # The remainder r(z) = log p(θ̂ + R z) − log p(θ̂) + ½ |z|², split into its even and odd parts.
-        ahead, behind = log_density.reshape(2, pairs) - mode.log_density + np.sum(z**2, axis=1) / 2
-        even, odd = (ahead + behind) / 2, (ahead - behind) / 2
         # Adding a linear term to a Gaussian's log density only moves it, so that part is no error.
         shift = np.linalg.lstsq(z, odd)[0]
         if np.linalg.norm(shift) > _MAX_SHIFT:
             shift = np.zeros(size)
         degrees_of_freedom = pairs - size if shift.any() else pairs
         variance = even.var(ddof=1) + np.sum((odd - z @ shift) ** 2) / degrees_of_freedom
-        centre = mode.theta + mode.root @ shift / _PROBE_WIDENING**2
+        centre = mode.theta + mode.root @ shift / expansion.PROBE_WIDENING**2
         return cls(centre, mode.root, float(np.sqrt(variance)), 2 * pairs)
 
     def holds_within(self, fence: Fence | None) -> bool:
@@ -244,10 +272,7 @@ class GaussianApproximation:
     def draw(self, task: Task) -> Draws:
         """Take independent draws, and tell the user where they come from."""
         run = task.run
-        evidence = (
-            f"its log density is within {self.distortion:.2g} (sd) of the true one on all the rows, at "
-            f"{self.probe_count} points, where {_MAX_DISTORTION} is allowed."
-        )
+        evidence = _evidence(self.distortion, self.probe_count, _MAX_DISTORTION)
         run.record.note(f"The draws come from a Gaussian approximation: {evidence}")
         run.record.assess("Gaussian approximation", self.distortion, "pass", f"It holds: {evidence}")
         z = run.rng.standard_normal((CHAINS, chain_length(run.draws), self.centre.size))
@@ -261,8 +286,8 @@ class GaussianApproximation:
         record.assess("Gaussian approximation", self.distortion, "note", text)
 
 
-def _probes(pairs: int, size: int) -> np.ndarray:
-    """One of each pair of points. Along every axis they lie at even steps of Normal probability."""
-    rng, lengths = np.random.default_rng(0), ndtri(0.5 + (np.arange(pairs) + 0.5) / (2 * pairs))
-    shuffled = rng.permuted(np.tile(lengths, (size, 1)), axis=1).T
-    return _PROBE_WIDENING * shuffled * rng.choice([-1.0, 1.0], shuffled.shape)
+def _evidence(distortion: float, probe_count: int, allowed: float) -> str:
+    return (
+        f"its log density is within {distortion:.2g} (sd) of the true one on all the rows, at {probe_count} points, "
+        f"where {allowed} is allowed."
+    )
