@@ -24,6 +24,7 @@ nav:
   - Models and data:
       - models.md
       - formulas.md
+      - ratings.md
       - tables.md
       - pymc.md
       - networks.md

@@ -197,6 +197,8 @@ def certify(
             raise ModelError(
                 "certify scores plain responses: it takes no parts, standard errors or censoring."
             )
+        if FAMILIES[stated.family].is_ordinal:
+            raise ModelError('certify bounds an error rate, which knows no order. Use family="categorical".')
         rows = Part(*given.usable(used, record, without_trials(formula, given.data)))
         # This reading of all the rows only finds faults in them. Nothing that it learns is kept.
         design, built = FittedFormula.learn(formula, rows.table, exclude=given.reserved, must_vary=False)

@@ -90,6 +90,11 @@ class CompiledModel(eqx.Module):
         return blocks
 
 
+def in_user_units(block: str) -> str:
+    """Where `State.values` has a block in the user's units, if under its own name it has something else."""
+    return f"{block}:reported"
+
+
 def element_names(
     name: str, shape: tuple[int, ...], labels: Sequence[Sequence[str]] | None = None
 ) -> list[str]:

@@ -9,7 +9,7 @@ from jax import Array
 
 from postbayes._engines.runtime.compiling import compiled
 from postbayes._engines.runtime.parallel import block_size, in_blocks
-from postbayes._models.compiled import Blocks, CompiledModel, element_names
+from postbayes._models.compiled import Blocks, CompiledModel, element_names, in_user_units
 from postbayes._models.distributions import centre, is_discrete, tails
 from postbayes._models.problem import Labels, Problem
 from postbayes._models.regression.linear import Linear
@@ -115,7 +115,9 @@ def jacobian_to_user(problem: Problem, theta: np.ndarray) -> np.ndarray:
 def _jacobian(model: CompiledModel, theta: Array, standardised: tuple[str, ...]) -> Array:
     def user_parameters(point: Array) -> Array:
         values, blocks = model(point).values, model.split(point)
-        parts = [values[name] if name in standardised else block for name, block in blocks.items()]
-        return jnp.concatenate([part.ravel() for part in parts])
+        blocks |= {
+            name: values.get(in_user_units(name), values[name]) for name in blocks if name in standardised
+        }
+        return jnp.concatenate([block.ravel() for block in blocks.values()])
 
     return jax.jacfwd(user_parameters)(theta)

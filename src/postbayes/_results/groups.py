@@ -69,7 +69,7 @@ def _variance_of_rows(
     family = FAMILIES[regression.family]
     if not regression.design.parsed.is_plain:
         return None
-    if family.counts_successes:
+    if family.is_ordinal or (family.counts_successes and not family.extras):
         return _LATENT_VARIANCES[regression.link], f"latent {regression.link}"
     if family.models_normal_value and regression.link == "identity":
         return draws["sigma"] ** 2, "response" if family.has_normal_noise else "log"

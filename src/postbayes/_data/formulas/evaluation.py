@@ -246,7 +246,8 @@ class Evaluator:
             return self._require_finite(node, value)
         if self.learning:
             # When every row says "no", a declared level "yes" still tells which way round the two are.
-            self.state.levels[_key(node)] = value.levels if len(value.levels) == 2 else value.present()
+            keeps_all = len(value.levels) == 2 or value.is_ordered
+            self.state.levels[_key(node)] = value.levels if keeps_all else value.present()
         return value.with_levels(self.state.levels[_key(node)]).to_categorical()
 
     def numbers(self, node: Node) -> np.ndarray:

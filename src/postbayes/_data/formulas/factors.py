@@ -6,7 +6,7 @@ Levels are text. A number is written in one way only, so 308, 308.0 and "308" ar
 import json
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -21,10 +21,11 @@ MAX_GROUP_LEVELS = 2_000_000
 
 @dataclass(frozen=True)
 class Factor:
-    """A categorical variable. `codes` holds each row's position in `levels`."""
+    """A categorical variable. `codes` holds each row's position in `levels`, whose order the user may have given."""
 
     codes: np.ndarray
     levels: tuple[str, ...]
+    is_ordered: bool = False
 
     @classmethod
     def of(cls, values: np.ndarray | pd.Categorical, name: str) -> "Factor":
@@ -37,7 +38,7 @@ class Factor:
             codes, distinct = _sorted_codes(values)
         _check_level_count(len(distinct), name)
         label = str if distinct.dtype.kind == "i" else label_of
-        return cls(codes, tuple(map(label, distinct.tolist())))
+        return cls(codes, tuple(map(label, distinct.tolist())), bool(getattr(values, "ordered", False)))
 
     def present(self) -> tuple[str, ...]:
         """The levels that some row has."""
@@ -63,7 +64,7 @@ class Factor:
         return Factor(new_codes[self.codes], levels)
 
     def to_categorical(self) -> pd.Categorical:
-        return pd.Categorical.from_codes(self.codes, categories=pd.Index(self.levels), validate=False)
+        return pd.Categorical.from_codes(self.codes, pd.Index(self.levels), self.is_ordered, validate=False)
 
 
 def _sorted_codes(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -116,7 +117,7 @@ def order_levels(factor: Factor, name: str, options: CallOptions) -> Factor:
         unlisted = factor.unseen(order)
         if unlisted:
             raise DataError(f'In "{name}", the rows also have {listing(unlisted)}. Add that to the levels.')
-        factor = factor.with_levels(order)
+        factor = replace(factor.with_levels(order), is_ordered=True)
     if options.ref is not None:
         reference = label_of(options.ref)
         if reference in ("TRUE", "FALSE") and reference not in factor.levels:

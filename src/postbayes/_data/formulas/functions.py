@@ -39,7 +39,7 @@ ELEMENTWISE: dict[str, Callable[..., np.ndarray]] = {
 }
 SUMMARIES = ("mean", "median", "sd", "var", "min", "max")
 BASES = ("poly", "bs", "ns", "cr")
-FACTORS = ("C", "factor", "as.factor", "relevel")
+FACTORS = ("C", "factor", "as.factor", "ordered", "as.ordered", "relevel")
 _TREATMENTS = ("Treatment", "contr.treatment")
 
 
@@ -62,6 +62,7 @@ class CallOptions:
     boundary_knots: list[float] | None = None
     ref: Scalar | None = None
     levels: tuple[Scalar, ...] | None = None
+    ordered: bool = False
 
 
 class _Option(NamedTuple):
@@ -125,7 +126,7 @@ _BOUNDARY = _distinct_numbers("two distinct numbers, as in c(0, 10)", 2, 2)
 _X = ("x",)
 
 SIGNATURES = {
-    **dict.fromkeys([*ELEMENTWISE, *SUMMARIES, "I", "center", "as.factor"], _Signature(_X, {})),
+    **dict.fromkeys([*ELEMENTWISE, *SUMMARIES, "I", "center", "as.factor", "as.ordered"], _Signature(_X, {})),
     **dict.fromkeys(("pmin", "pmax", "minimum", "maximum", "power"), _Signature(("x", "y"), {})),
     **dict.fromkeys(("ifelse", "where"), _Signature(("test", "yes", "no"), {})),
     "log": _Signature(_X, {"base": _Option(None, "a positive number other than 1", _is_base)}),
@@ -138,7 +139,8 @@ SIGNATURES = {
     ),
     **dict.fromkeys(("ns", "cr"), _Signature(_X, {"df": _DF, "knots": _KNOTS, "Boundary.knots": _BOUNDARY})),
     **dict.fromkeys(("C", "relevel"), _Signature(_X, {"ref": _REFERENCE, "levels": _LEVELS})),
-    "factor": _Signature(_X, {"levels": _LEVELS, "ref": _REFERENCE}),
+    "factor": _Signature(_X, {"levels": _LEVELS, "ref": _REFERENCE, "ordered": _FLAG}),
+    "ordered": _Signature(_X, {"levels": _LEVELS}),
     "interaction": _Signature((), {}),
 }
 _KEYWORD_SYNONYMS = {"reference": "ref", "contr": "ref", "contrasts": "ref"}

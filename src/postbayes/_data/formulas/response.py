@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from postbayes._data.formulas.functions import literal_value, match_arguments
+from postbayes._data.formulas.functions import FACTORS, literal_value, match_arguments
 from postbayes._data.formulas.syntax import Node, shorten
 from postbayes._errors import ModelError
 
@@ -92,6 +92,8 @@ def read_response(left: Node) -> Response:
         return _read_additions(left)
     if left.joins("+") and all(part.kind == "name" for part in left.parts):
         raise ModelError(f"A formula has one response. For the sum, write I({text}).")
+    if left.calls(*FACTORS) and "levels" in left.labels and left.labels[0] == "":
+        return Response(left.parts[0].name, left)  # The list of levels would make a long name.
     return Response(left.name, left)
 
 

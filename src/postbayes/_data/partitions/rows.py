@@ -114,7 +114,8 @@ class PartitionedRows(Rows):
                 )
                 if name in self.level_orders:
                     levels.sort(key=self.level_orders[name])
-                whole[name] = pd.Categorical(whole[name].astype(object), levels)
+                is_ordered = bool(getattr(whole[name].dtype, "ordered", False))  # So all have the same order.
+                whole[name] = pd.Categorical(whole[name].astype(object), levels, ordered=is_ordered)
         return whole
 
     def gather(self, choices: Sequence[RowChoice]) -> tuple[pd.DataFrame, np.ndarray]:

@@ -376,7 +376,8 @@ def plain_column(series: pd.Series, *, labels: bool = False, any_spelling: bool 
     """
     dtype = series.dtype
     if isinstance(dtype, pd.CategoricalDtype):
-        return _to_categorical(series, series.cat.codes.to_numpy(), list(dtype.categories), sort=False)
+        plain = _to_categorical(series, series.cat.codes.to_numpy(), list(dtype.categories), sort=False)
+        return plain.cat.as_ordered() if dtype.ordered else plain
     if not labels and types.is_bool_dtype(dtype):
         return _to_booleans(series)
     if not labels and dtype.kind in "iuf":

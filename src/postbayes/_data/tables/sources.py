@@ -352,7 +352,7 @@ def _from_polars_series(column: Any) -> pd.Series:
     """Convert a polars column without `to_pandas`, which needs pyarrow."""
     polars = sys.modules["polars"]
     if column.dtype == polars.Enum:
-        return pd.Series(pd.Categorical(column.to_list(), categories=column.dtype.categories.to_list()))
+        return pd.Series(pd.Categorical(column.to_list(), column.dtype.categories.to_list(), ordered=True))
     if column.dtype == polars.Categorical:
         return pd.Series(pd.Categorical(column.to_list()))
     if column.dtype.is_float() or (column.dtype.is_integer() and not column.null_count()):

@@ -3,7 +3,8 @@
 `model` binds a formula to a table: it standardises the `design_matrix`, makes a `rough_fit` by `least_squares`,
 chooses `priors`, and builds the compiled model of `linear`. Once the loss is known, `widening` suits the default
 priors to it. `forecaster` predicts. Formulas for other parameters are `parts`.
-Whatever depends on the response's distribution is in `families`.
+Whatever depends on the response's distribution is in `families`. An ordinal response has `cutpoints`, and its rough
+fits are in `rough_ratings`.
 
 Fixed effects are fitted in a `panel`. Their `profile` is the regression that they leave, `absorbing` binds that, and
 `fitted_effects` is what predictions keep of them. If they were written as predictors, `dummies` gives their draws.
@@ -19,6 +20,7 @@ FAMILY_CLASSES = {
     "bernoulli": "binomial:Bernoulli",
     "binomial": "binomial:Binomial",
     "categorical": "categorical:Categorical",
+    "ordinal": "ordinal:Ordinal",
     "poisson": "counts:Poisson",
     "negative_binomial": "counts:NegativeBinomial",
 }

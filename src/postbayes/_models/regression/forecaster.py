@@ -23,7 +23,7 @@ from postbayes._models.prediction import Forecast, RegressionForecaster, SpreadV
 from postbayes._models.regression.families import FAMILIES, distribution, part_multipliers
 from postbayes._models.regression.fitted_effects import FittedEffects
 from postbayes._models.regression.group_effects import LinearEffects, TermOnRows
-from postbayes._models.regression.linear import coefficient_names, part_names
+from postbayes._models.regression.linear import MIDDLE_CUTPOINT, coefficient_names, part_names
 
 _STEP = 0.5
 _NODES = np.arange(-8, 8, _STEP)
@@ -79,7 +79,9 @@ class LinearForecaster(RegressionForecaster):
         values = self._extras(draws) | {"coefficients": np.zeros((_draw_count(draws), 0))}
         names = coefficient_names(self.design, self.family)
         if names:
-            values["coefficients"] = np.stack([draws[name] for name in names], axis=1)
+            # The draws of an ordinal regression's cutpoints hold its intercept already.
+            by_name = {MIDDLE_CUTPOINT: np.zeros(_draw_count(draws)), **draws}
+            values["coefficients"] = np.stack([by_name[name] for name in names], axis=1)
         effects, warnings = None, ()
         if design.groups:
             terms = self._group_terms(design, built, draws, seed)

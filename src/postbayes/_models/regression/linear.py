@@ -25,6 +25,9 @@ from postbayes._models.regression.families.base import CanonicalLink, Prior
 DEFAULT_DF = 4
 """Default priors on coefficients are Student-t, whose tails give way when the data disagree."""
 
+MIDDLE_CUTPOINT = "middle cutpoint"
+"""What an ordinal regression's intercept is called where its prior is listed. It has no draws of its own."""
+
 
 class Constrained(eqx.Module):
     """A parameter that lies in the support of its prior. Its coordinates are shifted so that 0 maps to its start."""
@@ -37,6 +40,11 @@ class Constrained(eqx.Module):
         transform = biject_to(self.prior.support)
         value = transform(coordinates + self.shift)
         return value, jnp.sum(transform.log_abs_det_jacobian(coordinates + self.shift, value))
+
+    def add_to(self, state: State, name: str, coordinates: Array) -> None:
+        """Add the value, its log prior and its log Jacobian to a state."""
+        state.values[name], state.log_jacobians[name] = self(coordinates)
+        state.log_priors[name] = jnp.sum(self.prior.log_prob(state.values[name]))
 
     @property
     def start(self) -> Array:
@@ -318,8 +326,7 @@ class Linear(eqx.Module):
             {"coefficients": log_prior}, {"coefficients": log_jacobian}, {"coefficients": reported}, ()
         )
         for name, extra in self.extras.items():
-            state.values[name], state.log_jacobians[name] = extra(blocks[name])
-            state.log_priors[name] = jnp.sum(extra.prior.log_prob(state.values[name]))
+            extra.add_to(state, name, blocks[name])
         for name, coefficients in self.parts.items():
             block = part_block(name)
             multipliers, state.values[block], log_prior, log_jacobian = coefficients(blocks[block])
@@ -404,7 +411,8 @@ class Canonical:
 def coefficient_names(design: FittedFormula, family: str) -> list[str]:
     """Names such as `Intercept` and `soil[T.sand]`. One that the family uses for a parameter gets backticks."""
     names = [f"`{name}`" if name in FAMILIES[family].extras else name for name in design.names]
-    return ["Intercept", *names] if design.intercept else names
+    intercept = MIDDLE_CUTPOINT if FAMILIES[family].is_ordinal else "Intercept"
+    return [intercept, *names] if design.intercept else names
 
 
 def part_names(design: FittedFormula, parameter: str) -> list[str]:
@@ -436,6 +444,8 @@ def name_values(design: FittedFormula, family: str, values: Blocks) -> Blocks:
             position = (..., row, slice(None)) if FAMILIES[family].is_multinomial else (..., row)
             named[name] = values["coefficients"][position]
     named |= {name: values[name] for name in FAMILIES[family].extras if name in values}
+    if MIDDLE_CUTPOINT in named:
+        named["cutpoints"] = named["cutpoints"] - named.pop(MIDDLE_CUTPOINT)[..., None]
     for parameter in design.parts:
         if part_block(parameter) in values:
             coefficients = values[part_block(parameter)]

@@ -37,7 +37,7 @@ from postbayes._models.problem import (
     PlainFormula,
     Problem,
 )
-from postbayes._models.regression import absorbing, far_slopes, parts, rough_fit
+from postbayes._models.regression import absorbing, cutpoints, far_slopes, parts, rough_fit
 from postbayes._models.regression.design_matrix import Columns, standardise
 from postbayes._models.regression.families import FAMILIES, part_block
 from postbayes._models.regression.families.base import Family, require_events
@@ -202,6 +202,7 @@ class Regression(FormulaModel):
             link,
             design.intercept,
             known,
+            coded.levels,
         )
         if profile is not None and profile.residual_scale is not None:
             rough = replace(rough, residual_scale=profile.residual_scale)
@@ -381,6 +382,9 @@ class CodedTable:
             raise ModelError(
                 f'Family "{family.name}" takes no group terms or offsets. Use the group as a predictor.'
             )
+        if family.is_ordinal:
+            assert self.built.y is not None
+            cutpoints.check_design(design, self.built.y, self.levels, record)
         if not (design.intercept or design.names or design.groups or family.extras):
             advice = " For draws of the effects themselves, write y ~ factor(g)." if design.absorbed else ""
             raise ModelError(f'The formula "{design.formula}" leaves no parameter to fit.{advice}')
@@ -457,7 +461,7 @@ def _build_linear(
         x=jax.device_put(np.ascontiguousarray(columns.x.T)),
         coefficients=priors.coefficients(columns, rough),
         conjugate=priors.conjugate(),
-        extras=priors.extras(rough.sigma, coded.levels),
+        extras=priors.extras(rough, coded.levels),
         parts={name: priors.part(name, part, rough.sigma, coded.levels) for name, part in by_part.items()},
         groups=tuple(priors.group(*term, rough.reach) for term in terms),
         is_rounded=rough.is_rounded,
@@ -476,7 +480,7 @@ def _check_collinearity(names: list[str], priors: Priors, record: Record) -> Non
 
 def _check_groups_of_one(coded: CodedTable, priors: Priors, record: Record) -> None:
     """Warn of intercepts for groups that all have one row, where they are only more of the rows' own noise."""
-    if coded.family.is_binary:
+    if coded.family.has_levels:
         fault = "do not determine its sd. The prior decides that, and with it the size of the coefficients"
     elif "sigma" in coded.family.extras and priors.has_default_extras:
         fault = "cannot tell its sd from sigma. The priors decide how the two share the noise"
@@ -497,9 +501,16 @@ def _lay_out(linear: Linear, coded: CodedTable) -> tuple[CompiledModel, Paramete
     layout = {"coefficients": (len(names), *shape)}
     coordinates = [element for name in names for element in element_names(name, shape, outcomes)]
     labels = dict.fromkeys(names, outcomes) if outcomes else {}
+    standardised = ["coefficients", *map(part_block, linear.parts)]
     for name, extra in linear.extras.items():
         layout[name] = np.shape(extra.shift)
-        coordinates += element_names(name, layout[name])
+        if isinstance(extra, cutpoints.Offsets):
+            coordinates[0], others = cutpoints.coordinate_names(extra, coded.levels)
+            coordinates += others
+            labels[name] = (cutpoints.labels(coded.levels),)
+            standardised.append(name)
+        else:
+            coordinates += element_names(name, layout[name])
     for name in linear.parts:
         layout[part_block(name)] = (len(design.parts[name]),)
         coordinates += part_names(design, name)
@@ -520,7 +531,7 @@ def _lay_out(linear: Linear, coded: CodedTable) -> tuple[CompiledModel, Paramete
         coordinates,
         partial(name_values, design, linear.family),
         labels,
-        standardised=("coefficients", *map(part_block, linear.parts)),
+        standardised=tuple(standardised),
     )
     return CompiledModel(on_device(linear), tuple(layout.items())), parameters
 

@@ -66,8 +66,9 @@ class Panel:
         Raises:
             ModelError: If the family or the link takes no fixed effects.
         """
-        if family.is_multinomial or link not in (family.links[0], *PROBABILITY_LINKS):
-            fault = "" if family.is_multinomial else f' with the link "{link}", only with "{family.links[0]}"'
+        has_many_levels = family.has_levels and not family.is_binary
+        if has_many_levels or link not in (family.links[0], *PROBABILITY_LINKS):
+            fault = "" if has_many_levels else f' with the link "{link}", only with "{family.links[0]}"'
             raise ModelError(
                 f'Family "{family.name}" takes no fixed effects{fault}. Write them as predictors, as in factor(g).'
             )

@@ -155,7 +155,9 @@ def bind_partitions(
     columns = design_matrix.Columns(x, centre, scale, basis, *collinearity)
 
     link = link or family.links[0]
-    rough = rough_fit.fit_roughly(columns, y, built, start_copies * 1.0, family.name, link, design.intercept)
+    rough = rough_fit.fit_roughly(
+        columns, y, built, start_copies * 1.0, family.name, link, design.intercept, None, coder.levels
+    )
     anchors = rough_fit.anchors_of(columns, rough) | rough_fit.UNWIDENED
     anchors |= {"design": design.to_json(), "levels": list(coder.levels), "collinear": columns.collinear}
     dropped = run.record.choices["rows_dropped"]
@@ -203,7 +205,11 @@ def _fetch_sample(
     """
     drawn, count = np.union1d(for_start, for_scales), rough_fit.ROWS_A_LEVEL
     of_levels = partial(
-        pooling.rows_showing_levels, rows.reader, state, count=count, is_categorical=family.is_multinomial
+        pooling.rows_showing_levels,
+        rows.reader,
+        state,
+        count=count,
+        is_categorical=family.has_levels and not family.is_binary,
     )
     choices = [partial(_add_chosen_rows, local, of_levels) for local in _split_positions(drawn, rows.sizes)]
     sample, positions = rows.gather(choices)

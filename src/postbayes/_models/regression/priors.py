@@ -14,6 +14,7 @@ from scipy.special import logit
 from postbayes._data.formulas import FittedFormula, GroupRows, GroupTerm
 from postbayes._errors import ModelError, listing, suggestion
 from postbayes._models.compiled import Blocks
+from postbayes._models.regression.cutpoints import Offsets
 from postbayes._models.regression.design_matrix import Columns, Roles
 from postbayes._models.regression.families import FAMILIES
 from postbayes._models.regression.families.base import Prior
@@ -21,6 +22,7 @@ from postbayes._models.regression.families.normal import InverseGammaVariance, s
 from postbayes._models.regression.far_slopes import uncentred_quadratic
 from postbayes._models.regression.linear import (
     DEFAULT_DF,
+    MIDDLE_CUTPOINT,
     Coefficients,
     Conjugate,
     Constrained,
@@ -115,7 +117,12 @@ class Priors:
             of_groups = [
                 name for term in design.groups for name in [*sd_names(term), *correlation_names(term)]
             ]
-            self._given = _match_names(wanted, [*self._names, *self._extras, *in_parts, *of_groups])
+            shown = [name for name in self._names if name != MIDDLE_CUTPOINT]
+            self._given = _match_names(wanted, [*shown, *self._extras, *in_parts, *of_groups])
+            if (
+                "cutpoints" in self._given and self._family.is_ordinal
+            ):  # That prior covers the middle one too.
+                self._given = {**self._given, MIDDLE_CUTPOINT: "flat"}
 
     @property
     def has_default_extras(self) -> bool:
@@ -217,9 +224,12 @@ class Priors:
         arrays: Blocks = {"mean": mean * np.ones(size), "whiten": np.linalg.inv(np.linalg.cholesky(cov))}
         return Conjugate(**arrays)
 
-    def extras(self, sigma: float, levels: tuple[str, ...]) -> dict[str, Constrained]:
-        """The family's own parameters, given the rough fit's noise scale and the response's levels."""
+    def extras(self, rough: RoughFit, levels: tuple[str, ...]) -> dict[str, Constrained]:
+        """The family's own parameters, given the response's levels."""
+        sigma = rough.sigma
         extras, defaults = {}, self._family.defaults(sigma, levels)
+        if rough.offsets is not None:
+            return {"cutpoints": self._cutpoints(rough.offsets, defaults["cutpoints"].prior)}
         for name in self._extras:
             prior, start, _ = defaults[name]
             if name == "sigma" and self._conjugate is not None:
@@ -228,6 +238,23 @@ class Priors:
                 prior = sigma_prior(self._default_scale(name, sigma))
             extras[name] = self._parameter(name, prior, start)
         return extras
+
+    def _cutpoints(self, start: np.ndarray, log_gap: Prior) -> Offsets:
+        """An ordinal response's cutpoints. The user's prior is for each or for all, and is held to their order."""
+        name = "cutpoints"
+        if name not in self._given:
+            if start.size > 1:
+                self.described[name] = f"the log of each gap between them {describe(log_gap)}"
+            return Offsets.starting_at(start, log_gap, is_default=True)
+        del self.described[MIDDLE_CUTPOINT]
+        self.improper.remove(MIDDLE_CUTPOINT)
+        is_for_each = getattr(self._given[name], "shape", tuple)() == ()
+        stated = self._users_prior(name, () if is_for_each else start.shape)
+        if stated is None:
+            stated = dist.ImproperUniform(dist.constraints.real, (), (), validate_args=False)
+        if _bounds(stated) != (-np.inf, np.inf):
+            raise ModelError(f'The prior for "{name}" must allow any real number, as Normal and StudentT do.')
+        return Offsets.starting_at(start, stated, is_default=False)
 
     def group(
         self, term: GroupTerm, rows: GroupRows, rough: RoughGroup, centre: np.ndarray, reach: float

@@ -17,6 +17,7 @@ from postbayes._data.formulas import GroupRows, Known, Matrices
 from postbayes._data.units import Units
 from postbayes._errors import DataError
 from postbayes._models.problem import Anchors
+from postbayes._models.regression import rough_ratings
 from postbayes._models.regression.design_matrix import Columns, collinearity, gram, standard_matrix
 from postbayes._models.regression.families import FAMILIES
 from postbayes._models.regression.families.base import LINKS, Family, RoughResiduals
@@ -41,6 +42,7 @@ class Sample:
     """A regression's rows in NumPy.
 
     `x` is shaped (rows, columns), `weights` says how much each row counts, and `units` is the design, if there is one.
+    `offsets` are the rough ones of an ordinal response's cutpoints.
     """
 
     family: Family
@@ -52,6 +54,7 @@ class Sample:
     weights: np.ndarray
     groups: tuple[GroupRows, ...]
     units: Units | None = None
+    offsets: np.ndarray | None = None
 
     def take(self, rows: np.ndarray) -> Self:
         """Only these rows."""
@@ -105,6 +108,7 @@ class RoughFit:
         sigma: The family's `noise_scale`.
         groups: One for each group term.
         is_rounded: Whether the fitted values are so large beside the noise that their rounding matters.
+        offsets: An ordinal response's cutpoints, less the middle one.
     """
 
     coefficients: np.ndarray
@@ -116,6 +120,7 @@ class RoughFit:
     sigma: float
     groups: tuple[RoughGroup, ...]
     is_rounded: bool = False
+    offsets: np.ndarray | None = None
 
 
 class _Linearised(NamedTuple):
@@ -168,6 +173,7 @@ def fit_roughly(
     link: str,
     intercept: bool,
     known: np.ndarray | None = None,
+    levels: tuple[str, ...] = (),
 ) -> RoughFit:
     """Fit the linearised response by least trimmed squares, then the group effects on what is left.
 
@@ -181,6 +187,8 @@ def fit_roughly(
     sample = Sample(family, link, columns.x, y, offset, built.known, frequency, built.groups)
     if (len(y) > MAX_ROWS or not frequency.all()) and not built.groups:
         sample = _stratified_sample(sample, built)
+    if family.is_ordinal:
+        return _fit_ratings(sample, max(len(levels), int(y.max()) + 1))
 
     response = _Linearised.of(sample, intercept)
     if known is None:
@@ -249,8 +257,7 @@ def _fit_coefficients(sample: Sample, response: _Linearised, intercept: bool) ->
         best = mm_estimate(x, target, sample.weights, candidates[0])
     else:
         # Trimming half of a binary response would separate it. Only far-out predictors are held back.
-        distance = np.sum(x**2, axis=1) / (size + 3 * np.sqrt(2 * size) + 1)
-        best = least_squares(x, target, sample.weights / np.maximum(distance, 1) ** 2)
+        best = least_squares(x, target, _without_far_predictors(sample))
         candidates = best[None]
 
     needs_positive_predictor = intercept and family.has_units(sample.link) and not family.is_unbounded
@@ -263,6 +270,40 @@ def _fit_coefficients(sample: Sample, response: _Linearised, intercept: bool) ->
     if can_trim and family.is_unbounded:
         fit = _refit_tiny_residuals(sample, response, fit)
     return fit, candidates
+
+
+def _without_far_predictors(sample: Sample) -> np.ndarray:
+    """The rows' weights, lowered for those whose standardised columns are far larger than Normal ones would be."""
+    size = sample.x.shape[1]
+    distance = np.sum(sample.x**2, axis=1) / (size + 3 * np.sqrt(2 * size) + 1)
+    return sample.weights / np.maximum(distance, 1) ** 2
+
+
+def _fit_ratings(sample: Sample, level_count: int) -> RoughFit:
+    """The rough fit of an ordinal response: its likelihood's, with far-out predictors held back.
+
+    Any group effects are fitted in turn with the rest, which they then serve as an offset.
+    """
+    x, y, link, weights = sample.x, sample.y, sample.link, _without_far_predictors(sample)
+    marginal = rough_ratings.marginal_cutpoints(link, y, sample.weights, level_count)
+    middle = marginal[np.abs(marginal).argmin()]
+    coefficients, offsets = np.zeros(x.shape[1]), marginal - middle
+    coefficients[:1] = -middle - scales.median(sample.offset, sample.weights)
+    ridge = Penalty(coefficients, 0.05 * np.eye(x.shape[1]))
+    no_response, effects, groups = _Linearised(np.zeros(y.size), 0.0, 1.0), 0.0, ()
+    for _ in range(3 if sample.groups else 1):
+        coefficients, offsets, _ = rough_ratings.fit_ratings(
+            link, x, y, sample.offset + effects, weights, ridge, coefficients, offsets
+        )
+        if sample.groups:
+            start = _Fit(coefficients, no_response.values, 1.0)
+            fit = _fit_groups(replace(sample, offsets=offsets, weights=weights), no_response, start)
+            coefficients, groups, effects = (
+                fit.coefficients,
+                fit.groups,
+                -fit.residuals - x @ fit.coefficients,
+            )
+    return RoughFit(coefficients, lambda most: [], 0.0, 1.0, 1.0, None, 1.0, groups, offsets=offsets)
 
 
 def _refit_tiny_residuals(sample: Sample, response: _Linearised, fit: _Fit) -> _Fit:
@@ -387,6 +428,9 @@ def _refit_within_groups(sample: Sample, response: _Linearised, fit: _Fit) -> _F
 
 def _fisher_scoring_rows(sample: Sample, eta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each discrete row's working residual (y − μ) / μ′ and its weight μ′² / V(μ), where μ′ = dμ/dη."""
+    if sample.offsets is not None:
+        score, information = rough_ratings.score_and_information(sample.link, sample.y, eta, sample.offsets)
+        return score / information, information
     link, is_log, y = LINKS[sample.link], sample.link == "log", sample.modelled_value
     lowest, highest = (-20, 40) if is_log else link.predictor(np.array([1e-4, 1 - 1e-4]))
     eta = np.clip(eta, lowest, highest)
@@ -454,7 +498,8 @@ def anchored_fit(anchors: Anchors, rough: RoughFit) -> RoughFit:
 
 def _anchored_fields(part: Columns | RoughFit | RoughGroup) -> dict[str, Any]:
     names = [field.name for field in fields(part) if field.name not in ("x", "collinear", "others", "groups")]
-    return {name: getattr(part, name) for name in names}
+    anchored = {name: getattr(part, name) for name in names}
+    return {name: value for name, value in anchored.items() if name != "offsets" or value is not None}
 
 
 def _with_anchors(part: _Anchored, anchors: Anchors) -> _Anchored:

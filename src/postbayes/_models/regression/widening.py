@@ -21,6 +21,7 @@ from postbayes._data.units import Units
 from postbayes._engines.modes import MAX_COORDINATES
 from postbayes._engines.runtime.compiling import on_device
 from postbayes._models.problem import Anchors, Problem
+from postbayes._models.regression import rough_ratings
 from postbayes._models.regression.families import FAMILIES
 from postbayes._models.regression.families.base import LINKS
 from postbayes._models.regression.families.normal import sigma_prior
@@ -329,6 +330,8 @@ def _rough_estimates(
     )
     if sample.family.is_multinomial:
         return [_estimate_mean(pair, penalty, start) for pair in _against_baseline(sample) if pair.y.size]
+    if sample.family.is_ordinal:
+        return [_estimate_ratings(sample, penalty, start, defaults.anchors["sketch"]["offsets"])]
     if estimand == "mean" or sample.family.counts_successes:
         return [_estimate_mean(sample, penalty, start)]
     if estimand == "bulk":
@@ -341,6 +344,15 @@ def _against_baseline(sample: Sample) -> Iterator[Sample]:
     for level in range(1, int(sample.y.max()) + 1):
         pair = sample.take(np.flatnonzero((sample.y == 0) | (sample.y == level)))
         yield replace(pair, family=FAMILIES["bernoulli"], link="logit", y=1.0 * (pair.y > 0))
+
+
+def _estimate_ratings(sample: Sample, penalty: Penalty, start: np.ndarray, offsets: np.ndarray) -> _Estimate:
+    """The maximum likelihood fit of an ordinal response. The sandwiches leave out the scores of its cutpoints."""
+    x, y, link = sample.x, sample.y, sample.link
+    fit = rough_ratings.fit_ratings(link, x, y, sample.offset, sample.weights, penalty, start, offsets)
+    rows = rough_ratings.score_and_information(link, y, x @ fit.coefficients + sample.offset, fit.offsets)
+    inverse = penalty.covariance(x, sample.weights * rows[1])
+    return _Estimate(fit.coefficients, [fit.covariance, *_sandwiches(sample, inverse, *rows)])
 
 
 def _estimate_bulk(sample: Sample, penalty: Penalty, start: np.ndarray, noise: float) -> _Estimate:

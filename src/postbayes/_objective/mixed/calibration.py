@@ -164,6 +164,7 @@ def calibrate(marginal: Marginal, phi: np.ndarray, design: Units, rule: Sandwich
     calibrated[:, count:] = _widen_variances(phi[:, count:], derivatives.influences, clusters.units)
     if count:
         calibrated[:, :count] = _draw_coefficients(model, derivatives, phi, clusters.units, rule, run)
+        calibrated = _follow_coefficients(model, phi, calibrated)
     method = "HC0" if rule.correction == "HC0" else "CR2"
     run.record.choose(calibration=f"sandwich ({method}, by {clusters.name})")
     return calibrated
@@ -188,6 +189,27 @@ def _widen_variances(psi: np.ndarray, influences: np.ndarray, units: Units) -> n
     wanted = np.diag(units.score_covariance(influences)) * units.count / (units.count - 1)
     widest = np.maximum(variances, _WIDEST_LOG_SD**2)
     return middle + (psi - middle) * np.sqrt(np.clip(wanted, variances, widest) / (variances + 1e-300))
+
+
+def _follow_coefficients(model: Mixed, phi: np.ndarray, calibrated: np.ndarray) -> np.ndarray:
+    """The calibrated draws, with an ordinal response's gaps joined to the coefficients again.
+
+    A cutpoint is a sum of gaps less the intercept, so its width rests on their covariance. The gaps keep their
+    ordinary regression on the coefficients, and what that leaves of them is widened as they were.
+    """
+    if not model.rows.family.is_ordinal:
+        return calibrated
+    count, gaps = (
+        model.coordinates.coefficient_count,
+        model.coordinates.model.split(np.arange(phi.shape[1]))["cutpoints"],
+    )
+    ordinary, wide = phi - phi.mean(axis=0), calibrated - calibrated.mean(axis=0)
+    slopes = np.linalg.lstsq(ordinary[:, :count], ordinary[:, gaps])[0]
+    stretch = wide[:, gaps].std(axis=0) / ordinary[:, gaps].std(axis=0)
+    residuals = ordinary[:, gaps] - ordinary[:, :count] @ slopes
+    joined = calibrated.copy()
+    joined[:, gaps] = phi[:, gaps].mean(axis=0) + wide[:, :count] @ slopes + stretch * residuals
+    return joined
 
 
 def _draw_coefficients(

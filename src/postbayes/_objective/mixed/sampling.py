@@ -155,9 +155,8 @@ def _draw_marginally(model: Mixed, run: Run) -> MixedDraws | None:
 
 
 def _diagnosed(model: Mixed, sample: Sample) -> Draws:
-    return Draws.of_values(
-        sample, model.coordinates.named(sample.theta.reshape(-1, sample.theta.shape[2])), {}
-    )
+    values = model.coordinates.named(sample.theta.reshape(-1, sample.theta.shape[2]))
+    return Draws.of_values(sample, values, model.coordinates.parameters.labels)
 
 
 def _report(integral: Integral, distortion: float, run: Run) -> None:

@@ -16,10 +16,11 @@ from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import ndtri
+from scipy.special import ndtr, ndtri
 
 from postbayes._data import scales
 from postbayes._models.mixed.model import Factor, Mixed
+from postbayes._models.regression import rough_ratings
 from postbayes._objective.mixed.working import Working, WorkingFit
 from postbayes._objective.robust import leverage, tails
 from postbayes._objective.robust.residuals import Residuals, scale_about_zero
@@ -104,6 +105,8 @@ def find_outliers(model: Mixed, *, level_factor: float = 1.0) -> Outliers:
         screen = _Screen(Working.of(model), level_factor)
         is_suspect_row, suspects = screen.reweight()
         is_error = screen.test_rows(is_suspect_row, suspects) if screen.is_judged.any() else is_suspect_row
+        if model.rows.family.is_ordinal and not has_two_values(model):
+            is_error = screen.test_ratings()
         return screen.test_groups(is_error, suspects)
 
 
@@ -132,7 +135,7 @@ class _Screen:
     """The steps, which share a working fit as it changes.
 
     Attributes:
-        is_judged: Which rows may be errors. A value that many rows take is none.
+        is_judged: Which rows may be errors for their residuals. A value that many rows take is none, nor is a rating.
         rows: The working rows of `fit`.
         noise: The sd of a row whose information is 1, for all the rows or for each.
         variances: For each factor, those of a believed group's effects, shaped (columns, 1).
@@ -144,7 +147,7 @@ class _Screen:
     def __init__(self, working: Working, level_factor: float) -> None:
         model, self._level_factor = working.model, level_factor
         self.working, self.factors, self.copies = working, working.factors, model.weights
-        self.is_judged = (self.copies > 0) & (not has_two_values(model))
+        self.is_judged = (self.copies > 0) & (not has_two_values(model)) & (not model.rows.family.is_ordinal)
         if self.is_judged.any() and model.rows.trials is None:
             self.is_judged &= model.rows.y != tails.common_value(model.rows.y, self.copies)
         self.rows, self.eta, self.is_linear = working.linearised, np.zeros(self.copies.size), True
@@ -279,6 +282,18 @@ class _Screen:
             cut = -ndtri(level / 2 * (judged @ is_error) / judged.sum())
             is_error[is_error] = self._deviance_residuals(np.flatnonzero(is_error)) > cut
         return (is_error | is_wild) & (self.copies > 0)
+
+    def test_ratings(self) -> np.ndarray:
+        """Which ratings are errors, since the other rows all but rule them out. Less will do for an outer row."""
+        model, fit = self.working.model, self.fit
+        # The prediction is given the benefit of one standard error.
+        eta = self.rows.response - fit.residuals + np.sign(fit.residuals) * np.sqrt(fit.uncertainty)
+        areas = rough_ratings.tail_areas(
+            model.rows.link, model.rows.y, eta + model.offset, self.working.offsets
+        )
+        is_outer = self._trust_by_predictors < _INNER_TRUST
+        cuts = np.where(is_outer, ndtr(-_SUSPECT), _ROW_LEVEL / 2 / self.copies.sum())
+        return (areas < self._level_factor * cuts) & (self.copies > 0)
 
     def _deviance_residuals(self, rows: np.ndarray) -> np.ndarray:
         """How far these counts lie from the others' predictions. A linearised residual overstates a high one.

@@ -16,6 +16,7 @@ from scipy import sparse, special
 from postbayes._models.mixed import small
 from postbayes._models.mixed.laplace import factorise
 from postbayes._models.mixed.model import Factor, Mixed
+from postbayes._models.regression import rough_ratings
 from postbayes._models.regression.families.base import LINKS
 from postbayes._objective.robust.stepwise import Estimates
 
@@ -86,6 +87,8 @@ class Working:
     def linearised(self) -> WorkingRows:
         """The responses on the scale of the link, where no huge count can rule a fit."""
         rows = self.model.rows
+        if rows.family.is_ordinal:
+            return self.rows_at(np.zeros(rows.y.size))
         response = rows.family.linearise(rows.y, rows.trials, rows.link) - self.model.offset
         return WorkingRows(response, np.ones(response.size), np.ones(response.size))
 
@@ -101,6 +104,11 @@ class Working:
         if self.is_linear:
             return self.linearised
         rows, offset, link = self.model.rows, self.model.offset, LINKS[self.model.rows.link]
+        if rows.family.is_ordinal:
+            score, information = rough_ratings.score_and_information(
+                rows.link, rows.y, eta + offset, self.offsets
+            )
+            return WorkingRows(eta + score / information, information, information)
         if link.has_units:  # A row whose mean would be impossible stays at its own value.
             eta = np.where(rows.family.variance(link.mean(eta + offset)) > 0, eta, self.linearised.response)
         elif rows.link == "log":
@@ -112,6 +120,12 @@ class Working:
         variance = rows.family.variance(mean)
         response = eta + (rows.modelled_value - mean) / derivative
         return WorkingRows(response, trials * derivative**2 / variance, trials * variance)
+
+    @cached_property
+    def offsets(self) -> np.ndarray:
+        """The offsets of an ordinal response's cutpoints, which stay at the rough fit's."""
+        coordinates = self.model.coordinates
+        return coordinates.values(np.zeros((1, coordinates.size)))["cutpoints"][0]
 
     def deviances(self, rows: np.ndarray, eta: np.ndarray) -> np.ndarray:
         """The Poisson or binomial deviances of these counts, at values of η shaped (rows, points)."""

@@ -119,7 +119,7 @@ def _with_misfit(problem: Problem, reading: Reading) -> Reading:
         return reading
     sample = _sample_of(problem.with_frequency(problem.frequency * ~is_error))
     rows = Residuals.at(sample.model, reading.start)
-    if _is_binary(rows):
+    if _has_no_shape(rows):
         return reading
     cause = misfit.wrong_shape(rows, sample.frequency) or misfit.uneven_noise(sample, rows, sample.frequency)
     return replace(reading, cause=cause or reading.cause)
@@ -174,7 +174,7 @@ class _Reader:
         rows, band = leverage.forward_search(problem, objective, initial, self._outlyingness(initial))
         is_bad_leverage = np.zeros(rows.y.size, dtype=bool) if band is None else band.excludes(rows)
         cause = None
-        if not _is_binary(rows):
+        if not _has_no_shape(rows):
             cause, rows, band = self._check_shape(task, rows, band)
         if band is None:
             return Reading(rows.theta, cause)
@@ -216,7 +216,7 @@ class _Reader:
         if self.problem.pilot is None:
             theta = pilots.rough_draws(task.objective.replace(rate=1.5), theta).mean(axis=0)
         rows = Residuals.at(self.problem.model, theta, with_gradients=False)
-        has_shape = self._has_scores(rows) and not _is_binary(rows)
+        has_shape = self._has_scores(rows) and not _has_no_shape(rows)
         cause = misfit.wrong_shape(rows, self.frequency) if has_shape else None
         if cause is None:
             return Reading(theta)
@@ -288,8 +288,10 @@ class _Reader:
         return bool(np.isfinite(rows.scores[is_present] + rows.pearson[is_present]).all())
 
 
-def _is_binary(rows: Residuals) -> bool:
-    """Whether each row is at one end of its range, so that the noise has no shape to get wrong."""
+def _has_no_shape(rows: Residuals) -> bool:
+    """Whether the noise has no shape to get wrong: cutpoints fit any, or each row is at one end of its range."""
+    if rows.are_ratings:
+        return True
     return bool(np.all(rows.discrete & (np.maximum(rows.below, rows.above) == 1) & (rows.y <= 1)))
 
 

@@ -17,6 +17,7 @@ from postbayes._data import scales
 from postbayes._engines.runtime.compiling import PyTree, compiled
 from postbayes._models.compiled import CompiledModel, Site
 from postbayes._models.distributions import centre, log_density
+from postbayes._models.distributions.cumulative import Cumulative
 from postbayes._models.distributions.properties import innermost
 from postbayes._models.regression.linear import Linear
 from postbayes._models.regression.rough_fit import MAX_ROWS
@@ -70,6 +71,8 @@ class Residuals:
         predictor: The linear predictor, as far as the distribution shows it: its log odds, log mean or mean.
         design: The predictor's gradient, shaped (rows, parameters). In a regression it is the design matrix.
         gradients: The mean's gradient, over the sd. Their sum of squares is the Fisher information.
+        are_ratings: Whether every row is an ordered category. Its mean is then the linear predictor, and its residual
+            and sd are those of Fisher scoring.
     """
 
     theta: np.ndarray
@@ -85,6 +88,7 @@ class Residuals:
     predictor: np.ndarray
     design: np.ndarray
     gradients: np.ndarray
+    are_ratings: bool = False
 
     @classmethod
     def at(cls, model: CompiledModel, theta: np.ndarray, *, with_gradients: bool = True) -> Self:
@@ -114,6 +118,7 @@ class Residuals:
             predictor=rows.predictor,
             design=_finite_or_zero(design),
             gradients=_finite_or_zero(gradients),
+            are_ratings=bool(np.all(rows.is_rating == 1)),
         )
 
     @classmethod
@@ -256,6 +261,7 @@ class _Moments(NamedTuple):
     predictor: Array
     log_density: Array
     is_proportion: Array
+    is_rating: Array
 
 
 @compiled
@@ -280,6 +286,12 @@ def _linearise(model: CompiledModel, theta: Array, directions: Array) -> PyTree:
 def _site_moments(site: Site, is_regression: bool) -> _Moments:
     distribution: Any = innermost(site.distribution)
     y = value = site.y * 1.0
+    if isinstance(distribution, Cumulative):
+        score, information = distribution.score_and_information(y)
+        eta, sd = distribution.eta, jnp.maximum(information, 1e-100) ** -0.5
+        return _Moments(
+            y, eta, sd, score * sd, eta, log_density(distribution, y), jnp.array(False), jnp.array(True)
+        )
     if type(distribution) is dist.LogNormal:
         distribution = dist.Normal(distribution.loc, distribution.scale, validate_args=False)
         value = jnp.log(y)
@@ -292,7 +304,7 @@ def _site_moments(site: Site, is_regression: bool) -> _Moments:
     predictor = _linear_predictor(distribution, mean, is_regression)
     density = log_density(distribution, value) + jnp.log(sd)
     is_proportion = jnp.array(_is_proportion(distribution))
-    return _Moments(y, mean, sd, (value - mean) / sd, predictor, density, is_proportion)
+    return _Moments(y, mean, sd, (value - mean) / sd, predictor, density, is_proportion, jnp.array(False))
 
 
 def _is_proportion(distribution: dist.Distribution) -> bool:

@@ -9,7 +9,7 @@ from numpyro.distributions import Distribution
 
 from postbayes._data.formulas import Known
 from postbayes._models.regression import FAMILY_CLASSES
-from postbayes._models.regression.families.base import LINKS, Family
+from postbayes._models.regression.families.base import Family
 
 FAMILIES: dict[str, Family] = {
     name: resolve_name(f"{__name__}.{path}")(name) for name, path in FAMILY_CLASSES.items()
@@ -40,4 +40,4 @@ def distribution(
         arguments["trials"] = known.trials
     if known.errors is not None:
         arguments["sigma"] = jnp.sqrt(arguments["sigma"] ** 2 + known.errors**2)
-    return chosen.distribution(LINKS[link].parameter(eta), **arguments)
+    return chosen.distribution(chosen.parameter(link, eta), **arguments)

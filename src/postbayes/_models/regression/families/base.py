@@ -177,10 +177,10 @@ class Response(NamedTuple):
             )
         return self.column.to_numpy(dtype=float)
 
-    def level_codes(self) -> np.ndarray:
+    def level_codes(self, advice: str = "") -> np.ndarray:
         """Each value's position among the levels."""
         codes = pd.Index(self.levels).get_indexer(np.asarray(as_labels(self.column)))
-        self.require(codes >= 0, f"one of {listing(self.levels)}")
+        self.require(codes >= 0, f"one of {listing(self.levels)}", advice)
         return codes.astype(np.int64)
 
     def require(self, is_valid: np.ndarray, needs: str, advice: str = "") -> None:
@@ -210,6 +210,7 @@ class Family(abc.ABC):
         has_levels: Whether the response is a label, coded by its position among the levels.
         is_binary: Whether there are exactly two levels.
         is_multinomial: Whether each level after the first has a linear predictor of its own.
+        is_ordinal: Whether the levels have an order, and `cutpoints` between them take the intercept's place.
         has_trials: Whether the response counts successes, out of the trials that the formula gives.
         takes_errors: Whether known standard errors may be added to `sigma`, by `y | se(s)`.
         censorings: The kinds of censored row that it can score, out of `LEFT`, `RIGHT` and `INTERVAL`.
@@ -233,6 +234,7 @@ class Family(abc.ABC):
     has_levels: ClassVar[bool] = False
     is_binary: ClassVar[bool] = False
     is_multinomial: ClassVar[bool] = False
+    is_ordinal: ClassVar[bool] = False
     has_trials: ClassVar[bool] = False
     takes_errors: ClassVar[bool] = False
     censorings: ClassVar[tuple[int, ...]] = ()
@@ -248,9 +250,13 @@ class Family(abc.ABC):
 
     # The model.
 
+    def parameter(self, link: str, eta: Array) -> Any:
+        """What `distribution` takes first."""
+        return LINKS[link].parameter(eta)
+
     @abc.abstractmethod
     def distribution(self, parameter: Array, /, *extras: Any, **named_extras: Any) -> Distribution:
-        """The rows' distribution from `Link.parameter`, and from the extras and any `trials`, given by name."""
+        """The rows' distribution from `parameter`, and from the extras and any `trials`, given by name."""
 
     def defaults(self, sigma: float, levels: tuple[str, ...]) -> dict[str, Extra]:
         """The priors and starts of the extras, given the `noise_scale` and the response's levels."""
