@@ -7,10 +7,11 @@ with parameters gives less, a `Forecaster` of the rows' distribution under one d
 
 import abc
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, NoReturn, Self
+from typing import Any, ClassVar, Literal, NamedTuple, NoReturn, Self
 
+import jax
 import numpy as np
 import pandas as pd
 
@@ -19,6 +20,7 @@ from postbayes._data.rows import TableOrArrays
 from postbayes._engines.runtime.compiling import PyTree
 from postbayes._errors import ModelError
 from postbayes._models.compiled import Site
+from postbayes._models.survival import survival_of_rows
 
 SpreadVariables = Mapping[str, np.ndarray]
 """The predictors on which the spread of the noise may depend, by name, with a value for each row."""
@@ -26,8 +28,8 @@ SpreadVariables = Mapping[str, np.ndarray]
 Groups = Literal["own", "new", "population", "typical"]
 """Which effects new rows get from a formula's group terms. `Posterior.predict` describes each."""
 
-Purpose = Literal["response", "sample", "centre", "decision", "density"]
-"""What is to be found of new rows: an interval for a response, a random one, a fitted number, or a density."""
+Purpose = Literal["response", "sample", "centre", "decision", "density", "tails"]
+"""What is to be found of new rows: an interval for a response, a random one, a fitted number, a density, or tails."""
 
 PlotKind = Literal["rows", "process", "distribution", "joint density", "quantile regression"]
 
@@ -173,6 +175,14 @@ class Forecast:
     effects: GroupEffects | None = None
 
 
+class SurvivalCurves(NamedTuple):
+    """P(T > t) for new rows: their labels, each one's curves shaped (draws, times), and warnings about them."""
+
+    index: pd.Index
+    by_row: Iterator[np.ndarray]
+    warnings: tuple[str, ...] = ()
+
+
 class Forecaster(abc.ABC):
     """What is left of a model without its rows: the distribution of new rows, given a draw on the user's scale."""
 
@@ -226,6 +236,21 @@ class RegressionForecaster(Forecaster):
     @property
     def regression(self) -> Self:
         return self
+
+    def survival(
+        self, draws: Mapping[str, np.ndarray], new: Any, times: np.ndarray, *, seed: int
+    ) -> SurvivalCurves:
+        """The survival curves of new rows, at these times in any order. They are computed as they are read."""
+        forecast = self.forecast(draws, new, response=False, seed=seed)
+
+        def with_effects(position: int) -> tuple[PyTree, PyTree]:
+            effects = forecast.effects and forecast.effects.at(np.array([position]), "tails")
+            row = jax.tree.map(lambda values: np.array(values[position]), forecast.rows)
+            return row, jax.tree.map(lambda values: values[0], effects)
+
+        rows = map(with_effects, range(len(forecast.index)))
+        by_row = survival_of_rows(forecast.sites, forecast.draws, rows, times)
+        return SurvivalCurves(forecast.index, by_row, forecast.warnings)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from postbayes._checks.findings import SUBJECTS
 from postbayes._data.formulas import GroupTerm
 from postbayes._errors import Error, plural
 from postbayes._models.regression.linear import effect_names
-from postbayes._report import fits, groups, plots, repeat
+from postbayes._report import fits, groups, plots, repeat, survival
 from postbayes._report.panels import HOW_TO_INSTALL, Plot, has_matplotlib
 from postbayes._results import display
 from postbayes._results.display import Html, join_html, tag
@@ -211,6 +211,8 @@ def _plots(results: Mapping[str, Result]) -> list[Html]:
         parts.append(_plot_each(results, fits.plot_fit))
     else:
         parts.append(_muted(f"The fit and the influence of a row are left out, as {_why_no_rows(first)}."))
+    if has_rows and survival.has_censoring(first):
+        parts += [tag("h3", "Survival"), _plot_each(results, survival.plot_survival)]
     if first.effect_names:
         parts += [tag("h3", "The groups' effects"), _plot_each(results, groups.plot_groups)]
     searched = {name: result for name, result in results.items() if result.info.keys() & plots.SEARCH_KEYS}

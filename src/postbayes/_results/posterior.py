@@ -4,7 +4,7 @@ import copy
 import os
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, get_args
 
 import numpy as np
@@ -17,6 +17,7 @@ from postbayes._models.prediction import Groups, Predictor
 from postbayes._results import display
 from postbayes._results.groups import group_weights
 from postbayes._results.result import Result
+from postbayes._results.survival import regression_with_curves, survival_table
 from postbayes._validation import checked_seed, choice, number
 from postbayes.losses._base import Loss
 
@@ -155,6 +156,31 @@ class Posterior:
         with float64():
             return self._predictor(groups).log_score(data)
 
+    def survival(
+        self, new: Any, times: Any = None, prob: float = 0.95, *, groups: Groups = "own"
+    ) -> pd.DataFrame:
+        """The probability P(T > t) that each row's response lies beyond each time, under the fitted family.
+
+        Args:
+            new: Rows in any form that `fit` takes. They need not hold the response.
+            times: A number or a list of them. By default about ten round ones, which span the fitted rows.
+            prob: The interval's probability.
+            groups: As for `predict`. Under `population` the curve is the average over all groups.
+
+        Returns:
+            `mean`, `sd`, `lower` and `upper` of the probability, indexed by the row's label and the time.
+        """
+        prob = number("survival", "prob", prob, 0, 1)
+        regression = regression_with_curves(self._result, "survival")
+        self._predictor(groups)  # It refuses a choice of groups that does not apply.
+        with float64():
+            table, messages = survival_table(
+                self._result, replace(regression, groups=groups), new, times, prob, self._seed(None)
+            )
+        for message in messages:
+            warnings.warn(message, FitWarning, stacklevel=2)
+        return table
+
     def curve(
         self, kind: Literal["density", "cdf", "quantile"], at: Any = None, *, given: Any = None
     ) -> pd.DataFrame:
@@ -215,7 +241,7 @@ class Posterior:
 
     def plot(
         self,
-        kind: Literal["marginals", "fit", "groups", "rate", "influence", "traces"] | None = None,
+        kind: Literal["marginals", "fit", "survival", "groups", "rate", "influence", "traces"] | None = None,
         *,
         names: str | Sequence[str] | None = None,
         x: str | None = None,
@@ -224,11 +250,13 @@ class Posterior:
         """A matplotlib figure, which shows in a notebook and has `.savefig(path)`. It needs the extra `plot`.
 
         Args:
-            kind: `marginals`; the `fit` with its band and its discounted rows; the effects of a formula's
+            kind: `marginals`; the `fit` with its band and its discounted rows; `survival` curves beside
+                Kaplan and Meier's; the effects of a formula's
                 `groups`; the search that chose the `rate` or the power; the `influence` of one row; or the
                 sampler's `traces`. By default the marginals, or the fit where that is a curve.
             names: The parameters to show, by default the first twelve. An array's name gives its elements.
             x: For `fit`, the predictor to plot against. By default the only one, or else the fitted values.
+                For `survival`, the one whose levels, or thirds, each get a curve.
             values: For `influence`, the values that the row takes.
         """
         from postbayes._report import plots

@@ -55,6 +55,11 @@ class Response:
         return self.failures is not None or self.trials is not None
 
     @property
+    def is_survival(self) -> bool:
+        """Whether it is a call of `Surv`, or else says how rows are censored."""
+        return self.censoring is not None or self.name.startswith("Surv(")
+
+    @property
     def expressions(self) -> list[Node]:
         """The expressions that the left side is computed from."""
         nodes = [self.value, self.failures, self.trials, self.errors]

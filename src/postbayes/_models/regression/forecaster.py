@@ -17,7 +17,7 @@ from postbayes._data.formulas import FittedFormula, Matrices
 from postbayes._data.rows import TableOrArrays
 from postbayes._errors import DataError, ModelError, listing
 from postbayes._models.compiled import Blocks, Site
-from postbayes._models.distributions import log_density
+from postbayes._models.distributions import ClosedForms, log_density, register, tails
 from postbayes._models.noise import spread
 from postbayes._models.prediction import Forecast, RegressionForecaster, SpreadVariables
 from postbayes._models.regression.families import FAMILIES, distribution, part_multipliers
@@ -31,7 +31,7 @@ _NODES = np.arange(-8, 8, _STEP)
 
 
 class _Mixture(dist.Distribution):
-    """A weighted sum of a batch of distributions, which gives only its density."""
+    """A weighted sum of a batch of distributions, which gives only its density and its tail areas."""
 
     def __init__(self, parts: dist.Distribution, log_weights: Array) -> None:
         self.parts, self.log_weights = parts, log_weights
@@ -42,6 +42,17 @@ class _Mixture(dist.Distribution):
         return logsumexp(
             jnp.where(jnp.isnan(terms), -jnp.inf, terms)
         )  # A far effect may leave the link's range.
+
+
+def _mixture_tails(mixture: _Mixture, y: Array) -> tuple[Array, Array] | None:
+    areas = tails(mixture.parts, y)
+    if areas is None:
+        return None
+    weights = jnp.exp(mixture.log_weights - logsumexp(mixture.log_weights))
+    return weights @ areas[0], weights @ areas[1]
+
+
+register([_Mixture], ClosedForms(tails=_mixture_tails))
 
 
 class _NewRow(eqx.Module):
