@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from scipy.special import stdtr
+from scipy.special import ndtri, stdtr
 
 from postbayes._checks.ordinary import parameter_jacobian
 from postbayes._checks.predictive import can_simulate, copies_by_layer, simulate_sites
@@ -78,6 +78,10 @@ def measure_ratios(problem: Problem, estimate: Mode) -> Ratios:
     is_beyond = log_factors > np.log(TOLERANCE)
     if not is_beyond.any():
         return Ratios(names, values, log_factors, is_beyond)
+    if problem.likelihood.is_censored:
+        return Ratios(
+            names, values, log_factors, is_beyond & _are_clearly_narrow(units, jacobian, scores, values)
+        )
     if not can_simulate(problem):
         return Ratios(names, values, log_factors, None)
 
@@ -108,6 +112,19 @@ def _error_ratios(units: Units, jacobian: np.ndarray, scores: np.ndarray, hessia
     robust = np.sum(jacobian @ sandwich * jacobian, axis=1)
     claimed = np.sum(influences(jacobian, hessian) * jacobian, axis=1)
     return np.sqrt(np.maximum(robust / claimed, 1e-12))
+
+
+def _are_clearly_narrow(
+    units: Units, jacobian: np.ndarray, scores: np.ndarray, ratios: np.ndarray
+) -> np.ndarray:
+    """Which ratios exceed 1 by more than chance, at 1%, for rows that cannot be simulated.
+
+    A squared ratio is the sum of the units' squared influences, and those show its own standard error.
+    """
+    squares = units.scores_by_unit(scores @ jacobian.T) ** 2
+    total, count = units.copies @ squares, units.copies.sum()
+    errors = np.sqrt(units.copies @ (squares - total / count) ** 2) / (2 * total)
+    return np.log(ratios) > -ndtri(0.01 / ratios.size) * errors
 
 
 def _p_values(observed: np.ndarray, null: np.ndarray) -> np.ndarray:

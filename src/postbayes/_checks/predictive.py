@@ -15,6 +15,7 @@ from postbayes._engines.modes import Mode
 from postbayes._engines.runtime.compiling import compiled, on_device
 from postbayes._engines.runtime.parallel import block_size
 from postbayes._models.compiled import CompiledModel, Site
+from postbayes._models.distributions.censored import Censored
 from postbayes._models.distributions.properties import bounds, centre, innermost, is_discrete
 from postbayes._models.problem import Problem
 from postbayes._objective.leave_out import thin_draws
@@ -88,7 +89,7 @@ def check_residuals(problem: Problem, theta: np.ndarray) -> Finding:
     Simulation stops as soon as more of it would not change the verdict.
     """
     name = "predictive checks"
-    if not can_simulate(problem):
+    if not (problem.likelihood.is_censored or can_simulate(problem)):
         return inapplicable(name, "the model gives only a density for its rows, and cannot simulate them")
     if problem.profile and _share_of_effects(problem) > (
         0.25 if problem.profile.rows.is_least_squares else 0.05
@@ -144,10 +145,21 @@ def _gaps(model: CompiledModel, copies: Array, theta: Array, seeds: Array) -> Ar
 
     def for_draw(point: Array, seed: Array) -> Array:
         sites = model(point).sites
+        if isinstance(sites[0].distribution, Censored):
+            return _gaps_of_scores(sites[0].distribution, sites[0].y, copies, jax.random.key(seed))
         real = _statistics(sites, [site.y[None] for site in sites], copies.sum(axis=0, keepdims=True))
         return real - _statistics(sites, simulate_sites(sites, jax.random.key(seed), len(copies)), copies)
 
     return jax.vmap(for_draw)(theta, seeds)
+
+
+def _gaps_of_scores(rows: Censored, y: Array, copies: Array, key: Array) -> Array:
+    """The same for censored rows, whose Normal scores are drawn between their ends and compared with Normal values."""
+    for_real, for_simulated = jax.random.split(key)
+    real = rows.normal_scores(y, jax.random.uniform(for_real, copies.shape))
+    simulated = jax.random.normal(for_simulated, copies.shape)
+    sites = (Site(dist.Normal(validate_args=False), y),)
+    return _statistics(sites, [real], copies) - _statistics(sites, [simulated], copies)
 
 
 def _statistics(sites: tuple[Site, ...], ys: list[Array], copies: Array) -> Array:

@@ -9,7 +9,7 @@ import abc
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, NamedTuple, NoReturn, Self
+from typing import Any, ClassVar, Literal, NoReturn, Self
 
 import jax
 import numpy as np
@@ -175,7 +175,8 @@ class Forecast:
     effects: GroupEffects | None = None
 
 
-class SurvivalCurves(NamedTuple):
+@dataclass(frozen=True)
+class SurvivalCurves:
     """P(T > t) for new rows: their labels, each one's curves shaped (draws, times), and warnings about them."""
 
     index: pd.Index

@@ -115,6 +115,7 @@ class Likelihood:
         noise_blocks: The blocks that set only the noise around the linear predictor; None if that is not known.
         mean_needs_noise: Whether the rows' mean depends on those blocks all the same.
         noise_is_floored: Whether the priors are known to keep the noise from vanishing.
+        is_censored: Whether some rows may be known only by their bounds, so that their y is no observed value.
         may_separate: Whether the likelihood's supremum may lie at infinity.
         may_spike: Whether a row's density may be unbounded.
         integral_effort: How many Normal rows' work a row takes under a beta or gamma loss.
@@ -127,6 +128,7 @@ class Likelihood:
     noise_blocks: tuple[str, ...] | None = None
     mean_needs_noise: bool = False
     noise_is_floored: bool = False
+    is_censored: bool = False
     may_separate: bool = False
     may_spike: bool = True
     integral_effort: int = 1

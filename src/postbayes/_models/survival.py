@@ -30,7 +30,11 @@ def survival_of_rows(
 
 @compiled
 def _survival(
-    sites: Callable[[PyTree, PyTree], tuple[Site, ...]], draws: PyTree, row: PyTree, effects: PyTree, times: Array
+    sites: Callable[[PyTree, PyTree], tuple[Site, ...]],
+    draws: PyTree,
+    row: PyTree,
+    effects: PyTree,
+    times: Array,
 ) -> Array:
     def of_draw(draw: PyTree, effect: PyTree) -> Array:
         (site,) = sites(draw, row if effect is None else row | effect)

@@ -81,6 +81,7 @@ def prepare(problem: Problem, loss: Loss, run: Run, *, rate: float | None = None
 
     A fixed `rate` tells a simulated loss how wide the posterior is. The task itself is at rate 1.
     """
+    _refuse_loss_of_bounds(problem, loss)
     problem = _with_weak_priors(fit_effects(problem, loss, run.record), loss, run.record)
 
     # The search for a robust start is slow, and some losses need none.
@@ -113,6 +114,15 @@ def prepare(problem: Problem, loss: Loss, run: Run, *, rate: float | None = None
         problem, pilot = _drop_unread_parameters(problem, loss, scorer, pilot, run.record)
     objective = Objective.of(problem, scorer)
     return Task(problem, loss, objective, replace(pilot, start=pilots.finite_start(objective, pilot)), run)
+
+
+def _refuse_loss_of_bounds(problem: Problem, loss: Loss) -> None:
+    """Refuse a loss that would take a censored row's bound for its value."""
+    if problem.likelihood.is_censored and not (loss._is_log_loss or loss._reads_parameters):
+        raise ModelError(
+            f"{loss!r} needs the value of every row, and censored rows give only bounds. The log loss takes them: "
+            "use Calibrated(), or Robust() against outliers. The fit's survival() then gives any quantile."
+        )
 
 
 def _with_weak_priors(problem: Problem, loss: Loss, record: Record) -> Problem:

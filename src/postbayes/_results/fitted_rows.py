@@ -154,6 +154,8 @@ class RowsInMemory(FittedRows):
         fitted = self._outcome.on_rows_thinned  # For a fit by partitions, that of a sample.
         if fitted is None or not self._has_distribution or not fitted.task.problem.has_density:
             return None
+        if fitted.task.problem.likelihood.is_censored:  # A bound does not show whether its row was missed.
+            return None
         with float64():
             return noise.count_misses(fitted) if noise.trusts_family(fitted, self.info) else None
 

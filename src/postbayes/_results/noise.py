@@ -58,8 +58,10 @@ def trusts_family(fitted: Fitted, info: Mapping[str, object]) -> bool:
     """Whether the fit predicts by the family's noise, whatever the residuals show.
 
     The plain likelihood at a fixed rate takes the family at its word. A mixture that was fitted in order to
-    predict has its own spread, and a network's residuals understate its errors.
+    predict has its own spread, and a network's residuals understate its errors. Censored rows have no residuals.
     """
+    if fitted.task.problem.likelihood.is_censored:
+        return True
     is_calibrated = fitted.is_calibrated or "calibration" in info
     is_plain = fitted.task.loss._is_log_loss and not is_calibrated
     is_mixture = info.get("kind") == "prediction-centric distribution"
@@ -231,6 +233,11 @@ class Residuals:
         problem = fitted.task.problem
         if not _has_one_number_a_row(problem):
             raise ModelError("Conformal intervals need one observed site, with one number a row.")
+        if problem.likelihood.is_censored:
+            raise ModelError(
+                "Conformal intervals need every fitted row's residual, which a censored row does not show. Leave out "
+                'conformal=True, and judge the family by check and plot("survival").'
+            )
         try:
             left_out = predict_left_out(fitted, score=False, tails=False)
         except ModelError as error:

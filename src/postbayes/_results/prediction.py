@@ -21,6 +21,7 @@ from postbayes._engines.runtime.parallel import block_size, in_blocks
 from postbayes._errors import DataError, ModelError, listing
 from postbayes._models.compiled import CompiledModel, Site
 from postbayes._models.distributions import centre, log_density, unwrap
+from postbayes._models.distributions.censored import uncensored
 from postbayes._models.distributions.cumulative import Cumulative
 from postbayes._models.prediction import Forecast, Purpose
 from postbayes.losses._base import by_row
@@ -44,7 +45,7 @@ class AllRows(eqx.Module):
     model: CompiledModel
 
     def __call__(self, theta: Array, row: PyTree) -> Sites:
-        return self.model(theta).sites
+        return tuple(Site(uncensored(rows), y) for rows, y in self.model(theta).sites)
 
 
 def interval_table(forecast: Forecast, quantity: str, prob: float, seed: int) -> pd.DataFrame:

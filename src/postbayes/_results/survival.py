@@ -51,7 +51,9 @@ def regression_with_curves(result: Result, purpose: str) -> RegressionForecaster
             'Regression("Surv(time, event) ~ x", family="weibull").'
         )
     if result.predicts != "response":
-        raise ModelError(f"{purpose} needs a distribution for the response, and {result.info['loss']} fits none.")
+        raise ModelError(
+            f"{purpose} needs a distribution for the response, and {result.info['loss']} fits none."
+        )
     return regression
 
 
@@ -64,7 +66,9 @@ def survival_table(
     ends = [(1 - prob) / 2, (1 + prob) / 2]
     summaries = np.zeros((len(curves.index), times.size, 4))
     for position, draws in enumerate(curves.by_row):
-        summaries[position] = np.column_stack([draws.mean(axis=0), draws.std(axis=0), *np.quantile(draws, ends, axis=0)])
+        summaries[position] = np.column_stack(
+            [draws.mean(axis=0), draws.std(axis=0), *np.quantile(draws, ends, axis=0)]
+        )
     refuse_undefined(summaries[:, :, 0], curves.index)
     rows = curves.index.to_flat_index()
     index = pd.MultiIndex.from_product([rows, times], names=[rows.name or "row", "time"])

@@ -66,6 +66,8 @@ def check_dispersion(tests: ScoreTests) -> Finding:
 def check_noise(tests: ScoreTests, predictors: dict[str, np.ndarray]) -> Finding:
     """Test whether the noise varies by group, with a predictor or with the mean."""
     name = "uneven noise"
+    if tests.model.rows.known.censoring is not None:
+        return inapplicable(name, "a censored row does not show the size of its residual")
     if not tests.has_free_noise:
         return inapplicable(name, "the family ties the shape of the noise to the mean")
     by_group = {

@@ -7,7 +7,7 @@ classes are in `continuous` and `discrete`, and any other module may `register` 
 Call everything here inside `jax.enable_x64(True)`. All but `check_power_integral` can be traced.
 """
 
-from postbayes._models.distributions import continuous, discrete  # noqa: F401 (they register their formulas)
+from postbayes._models.distributions import continuous, discrete, log_tails  # noqa: F401 (they register their formulas)
 from postbayes._models.distributions.integrals import (
     SUMMED_EFFORT,
     check_power_integral,

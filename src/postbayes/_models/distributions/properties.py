@@ -45,6 +45,8 @@ class ClosedForms:
         tails: Takes y, and gives P(Y ≤ y) and P(Y ≥ y), or None. The values outside the support are not used.
             The fallback is `cdf`.
         has_slow_tails: Whether that formula iterates, as the incomplete beta and gamma functions do.
+        log_tail: Takes y within the support and a mask, and gives log P(Y > y) where that is true and log P(Y < y)
+            elsewhere, with two derivatives. Only a class that has it can be censored.
         location: The point from which residuals are taken. The fallback is `mean`.
         has_mean: False if `mean` is infinite or has no meaning. This alone holds for subclasses too.
         fisher_features: Functions f of the parameters whose Jacobian J gives the Fisher information, JᵀJ.
@@ -67,6 +69,7 @@ class ClosedForms:
     integrates: Callable[[Any], Distribution] | None = None
     tails: Callable[[Any, Array], TailAreas | None] | None = None
     has_slow_tails: bool = False
+    log_tail: Callable[[Any, Array, Array], Array] | None = None
     location: Callable[[Any], ArrayLike] | None = None
     has_mean: bool = True
     fisher_features: Callable[[Any], list[Array]] | None = None

@@ -215,6 +215,8 @@ def _outputs(layers: Layers, weights: Blocks, x: Array) -> Array:
 def _check_table(coded: CodedTable, record: Record) -> None:
     if coded.design.groups:
         raise ModelError("A Network takes no group terms. Use the group as a predictor, or use a Regression.")
+    if coded.built.known.censoring is not None:
+        raise ModelError("A Network takes no censoring. Use a Regression, with splines for any curves.")
     if not coded.design.names:
         raise ModelError(
             f'"{coded.design.formula}" gives the network no input. Add predictors, or use a Regression.'

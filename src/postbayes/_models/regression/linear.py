@@ -305,7 +305,9 @@ class Linear(eqx.Module):
         None unless a row has one such predictor, and that is linear in the vector.
         """
         family = FAMILIES[self.family]
-        has_one_predictor = not (family.is_multinomial or family.location_extras)
+        has_one_predictor = (
+            not (family.is_multinomial or family.location_extras) and self.known.censoring is None
+        )
         if self.groups or self.coefficients.bounded or not has_one_predictor or not len(self.x):
             return None
         # The coefficients come first in the vector.

@@ -238,7 +238,7 @@ class Regression(FormulaModel):
             units=coded.units,
             likelihood=replace(
                 coded.likelihood(),
-                may_separate=coded.family.is_discrete,
+                may_separate=coded.family.is_discrete or built.known.censoring is not None,
                 noise_is_floored=priors.has_default_extras,
             ),
             latent=LatentValues(tuple(name for name, _ in model.layout if name.endswith(".effects"))),
@@ -419,7 +419,13 @@ class CodedTable:
     def likelihood(self) -> Likelihood:
         """What the family alone says of the rows' distribution."""
         noise = [name for name in self.family.extras if name not in self.family.location_extras]
+        is_censored = self.built.known.censoring is not None
+        if (
+            is_censored
+        ):  # The scale or shape then moves the coefficients, and so is calibrated jointly with them.
+            noise = noise[1:]
         return Likelihood(
+            is_censored=is_censored,
             noise_blocks=tuple(part_block(name) if name in self.design.parts else name for name in noise),
             mean_needs_noise=self.family.mean_needs_noise,
             may_spike=self.family.may_spike,

@@ -17,7 +17,7 @@ from postbayes._data.formulas import GroupRows, Known, Matrices
 from postbayes._data.units import Units
 from postbayes._errors import DataError
 from postbayes._models.problem import Anchors
-from postbayes._models.regression import rough_ratings
+from postbayes._models.regression import imputation, rough_ratings
 from postbayes._models.regression.design_matrix import Columns, collinearity, gram, standard_matrix
 from postbayes._models.regression.families import FAMILIES
 from postbayes._models.regression.families.base import LINKS, Family, RoughResiduals
@@ -35,6 +35,7 @@ MAX_ROWS = 10_000
 ROWS_A_LEVEL = 50
 _EPSILON = np.finfo(float).eps
 _SWEEPS = 16
+_MAX_PIECES = 16
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,11 @@ class Sample:
             units=self.units and self.units.take(rows),
             **taken,
         )
+
+    def with_copies_apart(self) -> Self:
+        """The sample with each row of many copies split into several, which can be given different stand-ins."""
+        pieces = np.ceil(self.weights).clip(1, _MAX_PIECES).astype(int)
+        return replace(self, weights=self.weights / pieces).take(np.repeat(np.arange(pieces.size), pieces))
 
     def linearised(self) -> np.ndarray:
         """A rough image of the response on the scale of `x @ coefficients`."""
@@ -190,6 +196,10 @@ def fit_roughly(
     if family.is_ordinal:
         return _fit_ratings(sample, max(len(levels), int(y.max()) + 1))
 
+    is_censored = built.known.censoring is not None
+    if is_censored:
+        sample, _ = completed(sample.with_copies_apart())
+
     response = _Linearised.of(sample, intercept)
     if known is None:
         fit, candidates = _fit_coefficients(sample, response, intercept)
@@ -219,6 +229,7 @@ def fit_roughly(
     has_fixed_unit = family.has_fixed_unit(link)
     reach = response.spread if family.has_units(link) else max(response.spread, 1.0)
     magnitude = np.abs(fit.coefficients).sum() + np.abs(sample.offset).max()
+    has_exact_residuals = family.is_unbounded and link == "identity" and not is_censored
     return RoughFit(
         coefficients=fit.coefficients,
         others=partial(_other_fits, sample, response, candidates, noise),
@@ -228,7 +239,7 @@ def fit_roughly(
         residual_scale=residual_scale,
         sigma=sigma,
         groups=fit.groups,
-        is_rounded=family.is_unbounded and link == "identity" and bool(_EPSILON * magnitude > 3e-8 * noise),
+        is_rounded=has_exact_residuals and bool(_EPSILON * magnitude > 3e-8 * noise),
     )
 
 
@@ -244,6 +255,10 @@ def _stratified_sample(whole: Sample, built: Matrices) -> Sample:
         usual = scales.median(column[drawn[:101]])
         if np.count_nonzero(column[drawn] != usual) < ROWS_A_LEVEL:
             rare.append(np.flatnonzero(column != usual))
+    if whole.known.censoring is not None:
+        for code in np.unique(whole.known.censoring):
+            if np.count_nonzero(whole.known.censoring[drawn] == code) < ROWS_A_LEVEL:
+                rare.append(np.flatnonzero(whole.known.censoring == code))
     extra = np.setdiff1d(np.concatenate([drawn, *(rows[:ROWS_A_LEVEL] for rows in rare)]), drawn)
     return replace(whole.take(np.append(drawn, extra)), weights=np.append(copies, np.ones(extra.size)))
 
@@ -340,6 +355,32 @@ def _other_fits(
     if most > len(fits):
         fits += [(fit, 1.0) for fit in elemental_fits(x, target, sample.weights, most - len(fits))]
     return [(response.coefficients(fit), relative_noise) for fit, relative_noise in fits[:most]]
+
+
+# Censored rows.
+
+
+def completed(sample: Sample) -> tuple[Sample, np.ndarray]:
+    """A censored sample with stand-ins for its censored values, and the share of a row's information that each has."""
+    family = sample.family
+    offset = sample.offset * (sample.link == family.links[0])
+    bounds = imputation.Bounds.of(family, sample.y, sample.known, offset)
+    fitted, scale = imputation.fit_logistic(sample.x, bounds, sample.weights)
+    values, fixed = imputation.impute(bounds, fitted, scale), fitted
+
+    # The stand-ins follow the group effects, and the effects the stand-ins, until the noise stops shrinking.
+    for _ in range(_SWEEPS if sample.groups else 0):
+        response, unit = _Linearised(values - fixed, 0.0, scale), imputation.LOGISTIC_MAD * scale
+        fit = _fit_groups(
+            replace(sample, x=sample.x[:, :0]), response, _Fit(np.zeros(0), response.values, unit)
+        )
+        noise = np.hypot(scales.spread(fit.residuals, sample.weights), np.sqrt(fit.effect_variance))
+        fitted, scale = values - fit.residuals, noise / imputation.LOGISTIC_MAD or scale
+        values = imputation.impute(bounds, fitted, scale)
+        if noise > 0.95 * unit:
+            break
+    y, known = imputation.with_values(family, sample.y, sample.known, values + offset)
+    return replace(sample, y=y, known=known), imputation.information_shares(bounds, fitted, scale)
 
 
 # Group effects.

@@ -28,7 +28,7 @@ from postbayes._models.regression.families.normal import sigma_prior
 from postbayes._models.regression.least_squares import Penalty, least_squares, reweighted_least_squares
 from postbayes._models.regression.linear import DEFAULT_DF, Linear, coefficient_names, sd_names
 from postbayes._models.regression.priors import WIDTH, describe, describe_default
-from postbayes._models.regression.rough_fit import MAX_ROWS, Sample
+from postbayes._models.regression.rough_fit import MAX_ROWS, Sample, completed
 
 Estimand = Literal["mean", "bulk"] | float
 """What a loss estimates: the mean, the centre of the rows that are no outliers, or the quantile of this level."""
@@ -239,7 +239,9 @@ def _scales_for_rows(defaults: _Defaults, sample: Sample, estimand: Estimand) ->
     """The scales that these rows call for, and whether the rows identify every coefficient."""
     size, rough = sample.x.shape[1], defaults.anchors["sketch"]
     has_fixed_unit = sample.family.has_fixed_unit(sample.link)
-    reach = rough["reach"]
+    reach, shares = rough["reach"], None
+    if sample.known.censoring is not None:
+        sample, shares = completed(sample)
     if estimand != "bulk" and not has_fixed_unit:
         squares = (sample.linearised() - rough["level"]) ** 2
         reach = max(reach, np.sqrt(np.average(squares, weights=sample.weights)))
@@ -247,7 +249,13 @@ def _scales_for_rows(defaults: _Defaults, sample: Sample, estimand: Estimand) ->
     # Under separation or collinearity only the penalty bounds an error, and the prior has to decide.
     largest_error = (0.5 if has_fixed_unit else 5.0) * plausible
 
-    estimates = _rough_estimates(defaults, sample, defaults.penalty(100 * plausible), estimand)
+    penalty = defaults.penalty(100 * plausible)
+    estimates = _rough_estimates(defaults, sample, penalty, estimand)
+    if (
+        shares is not None
+    ):  # The stand-ins would pass for observed values, and the errors for smaller than they are.
+        covariance = penalty.covariance(sample.x, sample.weights * shares / rough["noise"] ** 2)
+        estimates = [own._replace(covariances=[covariance, *own.covariances]) for own in estimates]
     widths, noise_scales, all_identified = defaults.scales[:size], defaults.scales[size:], True
     for coefficients, covariances, residuals in map(defaults.standardise, estimates):
         if not (np.isfinite(coefficients).all() and np.isfinite(covariances).all()):

@@ -19,8 +19,10 @@ import numpy as np
 from scipy.special import ndtr, ndtri
 
 from postbayes._data import scales
+from postbayes._data.formulas import GroupRows
 from postbayes._models.mixed.model import Factor, Mixed
 from postbayes._models.regression import rough_ratings
+from postbayes._models.regression.rough_fit import Sample, completed
 from postbayes._objective.mixed.working import Working, WorkingFit
 from postbayes._objective.robust import leverage, tails
 from postbayes._objective.robust.residuals import Residuals, scale_about_zero
@@ -102,12 +104,22 @@ def find_outliers(model: Mixed, *, level_factor: float = 1.0) -> Outliers:
     The levels of all the tests are multiplied by `level_factor`.
     """
     with np.errstate(all="ignore"):
+        if model.rows.known.censoring is not None:
+            model = _with_stand_ins(model)
         screen = _Screen(Working.of(model), level_factor)
         is_suspect_row, suspects = screen.reweight()
         is_error = screen.test_rows(is_suspect_row, suspects) if screen.is_judged.any() else is_suspect_row
         if model.rows.family.is_ordinal and not has_two_values(model):
             is_error = screen.test_ratings()
         return screen.test_groups(is_error, suspects)
+
+
+def _with_stand_ins(model: Mixed) -> Mixed:
+    """The model with a stand-in for each censored value, which is far out only if the row's bound is."""
+    rows, groups = model.rows, tuple(GroupRows(factor.codes, factor.z) for factor in model.factors)
+    sample = Sample(rows.family, rows.link, model.x, rows.y, model.offset, rows.known, model.weights, groups)
+    sample, _ = completed(sample)
+    return replace(model, rows=replace(rows, y=sample.y, known=sample.known))
 
 
 def would_keep(model: Mixed, row: int, values: np.ndarray) -> np.ndarray:

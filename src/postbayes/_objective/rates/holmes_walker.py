@@ -13,6 +13,7 @@ from postbayes._engines.runtime.compiling import compiled
 from postbayes._engines.runtime.parallel import block_size, in_blocks
 from postbayes._errors import ModelError
 from postbayes._models.compiled import Site
+from postbayes._models.distributions.censored import Censored
 from postbayes._objective.objective import Objective
 from postbayes._objective.rates import search
 from postbayes._objective.rates.base import Calibration, Rate
@@ -80,6 +81,11 @@ def _squared_gradients(
         raise ModelError(
             "HolmesWalker simulates rows, but a factor, or a distribution that postbayes cannot take apart, "
             "gives only a log density. Use rates.Information()."
+        )
+
+    if any(isinstance(site.distribution, Censored) for site in fitted):
+        raise ModelError(
+            "HolmesWalker simulates rows, but not how they are censored. Use rates.Information()."
         )
 
     def total(point: Array, responses: list[Array]) -> Array:

@@ -160,6 +160,8 @@ class SafeBayes(Rate):
         if size > _MAX_PARAMETERS or len(problem.index) > _MAX_ROWS:
             reason = f"without a conjugate prior it takes at most {_MAX_PARAMETERS} parameters and {_MAX_ROWS:,} rows"
             raise RefusedError(self, reason, "Use a NormalInverseGamma prior, or rates.LeaveOneOut()")
+        if self.score.endswith("square") and problem.likelihood.is_censored:
+            raise RefusedError(self, "a censored row has no squared error", "Use one of its log scores")
         scoring, factor = task.objective, 1
         if self.score.endswith("square"):  # The loss `Squared` is half of the squared error.
             scoring, factor = scoring.replace(scorer=SiteScorer((Squared(),) * len(problem.y))), 2

@@ -23,6 +23,7 @@ from postbayes._models.regression.stand_ins import sampled_rows, select_rows
 from postbayes._objective import mode_search, pilots, propriety
 from postbayes._objective.objective import Objective, has_useful_mode
 from postbayes._objective.robust import levels, leverage, misfit, tails
+from postbayes._objective.robust.censored import band_of_censored_rows
 from postbayes._objective.robust.misfit import Cause
 from postbayes._objective.robust.residuals import FAR, Band, Residuals
 from postbayes._objective.task import Task, prepare
@@ -35,6 +36,7 @@ _WEAK_PRIOR_RATE = 100.0
 """The rate of the fits made here. The prior then only holds what no row does, and is not blamed on the data."""
 
 _SPIKE = Cause("loss", "the fitted density has a spike, whose few rows would rule the beta loss")
+_CENSORED = Cause("loss", "the response is censored, which the beta loss cannot allow for")
 _FIXED_EFFECTS = Cause(
     "loss", "the model has fixed effects, around which the beta loss could shrink the noise"
 )
@@ -91,6 +93,10 @@ def read(problem: Problem, run: Run, count: int) -> tuple[Reading, Task | None]:
     """The reading of a table of `count` rows, and the beta loss's task on the problem's rows if it was needed."""
     if problem.profile is not None:
         return _with_misfit(problem, _read_fixed_effects(problem)), None
+    if problem.likelihood.is_censored:
+        sample = _sample_of(problem)
+        band = band_of_censored_rows(sample, _log_objective(sample), count)
+        return Reading(band.theta, _CENSORED, band), None
     reading = _Reader(_sample_of(problem), count).read_ties()
     if reading is not None:
         return reading, None

@@ -17,6 +17,7 @@ from postbayes._data import scales
 from postbayes._engines.runtime.compiling import PyTree, compiled
 from postbayes._models.compiled import CompiledModel, Site
 from postbayes._models.distributions import centre, log_density
+from postbayes._models.distributions.censored import uncensored
 from postbayes._models.distributions.cumulative import Cumulative
 from postbayes._models.distributions.properties import innermost
 from postbayes._models.regression.linear import Linear
@@ -39,6 +40,13 @@ def normal_scores(below: np.ndarray, above: np.ndarray, discrete: np.ndarray) ->
     mass = np.where(discrete, np.maximum(below + above - 1, 0), 0)
     share = np.random.default_rng(0).random(mass.size)
     return _normal_quantiles(below - share * mass, above - (1 - share) * mass)
+
+
+def _expected_scores(below: np.ndarray, above: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """The mean (φ(a) − φ(b)) / (Φ(b) − Φ(a)) of a Normal score between a row's two ends, or its one score."""
+    mass = below + above - 1
+    at_lower, at_upper = (np.exp(-(ndtri(area) ** 2) / 2) / np.sqrt(2 * np.pi) for area in (above, below))
+    return np.where(mass > 1e-9, (at_lower - at_upper) / np.maximum(mass, 1e-9), scores)
 
 
 def scale_about_zero(residuals: np.ndarray, frequency: np.ndarray) -> float:
@@ -64,7 +72,7 @@ class Residuals:
         above: P(Y ≥ y).
         discrete: Whether the row is a count or a class.
         are_proportions: Whether every row is a continuous value between 0 and 1.
-        pearson: (y − mean) / sd.
+        pearson: (y − mean) / sd or, if the response is censored, the expected Normal score.
         sd: The family's sd.
         scores: Normal scores, which are standard Normal under the model. A count's is drawn within its own mass.
         least_scores: The same, but a count's is the nearest to 0 that it could be, so that chance has no part.
@@ -99,7 +107,9 @@ class Residuals:
         if are_proportions:  # The precision cancels from the mean a / (a + b), but for rounding.
             moves_mean = (np.abs(design) > 1e-9).any(axis=0)
             design, gradients = design * moves_mean, gradients * moves_mean
-        scores = normal_scores(below, above, discrete)
+        linear = Linear.of(model)
+        is_censored = linear is not None and linear.known.censoring is not None
+        scores = normal_scores(below, above, discrete | is_censored)
         least_scores = _normal_quantiles(np.minimum(below, 0.5), np.minimum(above, 0.5))
         # Where the tail area underflows, z² / 2 is nearly minus the log density, in units of the sd.
         remote = np.sign(rows.pearson) * np.sqrt(np.maximum(-2 * rows.log_density, _LARGEST_SCORE**2))
@@ -111,7 +121,7 @@ class Residuals:
             above=above,
             discrete=discrete,
             are_proportions=are_proportions,
-            pearson=rows.pearson,
+            pearson=_expected_scores(below, above, scores) if is_censored else rows.pearson,
             sd=rows.sd,
             scores=np.where(is_remote, remote, scores),
             least_scores=np.where(is_remote, remote, least_scores),
@@ -284,7 +294,7 @@ def _linearise(model: CompiledModel, theta: Array, directions: Array) -> PyTree:
 
 
 def _site_moments(site: Site, is_regression: bool) -> _Moments:
-    distribution: Any = innermost(site.distribution)
+    distribution: Any = innermost(uncensored(site.distribution))
     y = value = site.y * 1.0
     if isinstance(distribution, Cumulative):
         score, information = distribution.score_and_information(y)

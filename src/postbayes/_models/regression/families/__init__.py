@@ -8,6 +8,7 @@ from jax import Array
 from numpyro.distributions import Distribution
 
 from postbayes._data.formulas import Known
+from postbayes._models.distributions.censored import Censored
 from postbayes._models.regression import FAMILY_CLASSES
 from postbayes._models.regression.families.base import Family
 
@@ -40,4 +41,5 @@ def distribution(
         arguments["trials"] = known.trials
     if known.errors is not None:
         arguments["sigma"] = jnp.sqrt(arguments["sigma"] ** 2 + known.errors**2)
-    return chosen.distribution(chosen.parameter(link, eta), **arguments)
+    rows = chosen.distribution(chosen.parameter(link, eta), **arguments)
+    return rows if known.censoring is None else Censored(rows, known._replace(parts=None))

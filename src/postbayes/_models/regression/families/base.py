@@ -78,6 +78,7 @@ LINKS["softmax"] = LINKS["logit"]._replace(
     parameter=lambda eta: jnp.concatenate([jnp.zeros_like(eta[..., :1]), eta], axis=-1)
 )
 PROBABILITY_LINKS = ("logit", "probit", "cloglog")
+ANY_CENSORING = (LEFT, RIGHT, INTERVAL)
 
 
 class PartLink(NamedTuple):

@@ -7,6 +7,7 @@ from jax import Array
 
 from postbayes._data import scales
 from postbayes._models.regression.families.base import (
+    ANY_CENSORING,
     PROBABILITY_LINKS,
     Extra,
     Family,
@@ -23,6 +24,8 @@ class Beta(Family):
     extras = ("precision",)
     support = (0, 1)
     may_spike = True
+    censorings = ANY_CENSORING
+    takes_entry = True
 
     def distribution(self, log_odds: Array, precision: Array) -> dist.Distribution:
         # 1 − μ has a sigmoid of its own, which keeps its digits where μ is near 1.

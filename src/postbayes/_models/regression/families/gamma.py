@@ -6,6 +6,7 @@ from jax import Array
 
 from postbayes._data import scales
 from postbayes._models.regression.families.base import (
+    ANY_CENSORING,
     Extra,
     Family,
     FlooredLogNormal,
@@ -22,6 +23,8 @@ class Gamma(Family):
     extras = ("shape",)
     support = (0, np.inf)
     may_spike = True
+    censorings = ANY_CENSORING
+    takes_entry = True
 
     def distribution(self, mean: Array, shape: Array) -> dist.Distribution:
         return dist.Gamma(shape, shape / positive_or_nan(mean), validate_args=False)

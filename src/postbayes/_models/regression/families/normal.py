@@ -12,6 +12,7 @@ from jax.scipy.special import gammaln
 from postbayes._data import scales
 from postbayes._errors import DataError
 from postbayes._models.regression.families.base import (
+    ANY_CENSORING,
     LINKS,
     Extra,
     Family,
@@ -44,6 +45,8 @@ class _LocationScale(Family):
     links = ("identity", "log", "inverse")
     extras = ("sigma",)
     has_constant_variance = True
+    censorings = ANY_CENSORING
+    takes_entry = True
 
     def defaults(self, sigma: float, levels: tuple[str, ...]) -> dict[str, Extra]:
         # The floor keeps a network that fits its rows exactly from losing its noise.

@@ -4,7 +4,13 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 
-from postbayes._models.regression.families.base import Extra, Family, FlooredLogNormal, Response
+from postbayes._models.regression.families.base import (
+    ANY_CENSORING,
+    Extra,
+    Family,
+    FlooredLogNormal,
+    Response,
+)
 
 _SD_OF_W = np.pi / np.sqrt(6)
 
@@ -20,6 +26,8 @@ class Weibull(Family):
     support = (0, np.inf)
     mean_needs_noise = True
     may_spike = True
+    censorings = ANY_CENSORING
+    takes_entry = True
 
     def distribution(self, scale: Array, shape: Array) -> dist.Distribution:
         return dist.Weibull(scale, shape, validate_args=False)

@@ -1,0 +1,81 @@
+"""Find the gross errors among censored rows, to which `Robust()` then fits the log loss.
+
+The beta loss needs the chance of every outcome that a row could have had, and a row whose event was seen does not show
+when it would have been censored. So the log loss is fitted to the rows that lie near the fit, from the robust start,
+until those stay the same. That only names suspects, which are then tested. A censored row is judged by the value
+nearest to the fit that it allows. On clean rows the test sets next to none aside, so the fit stays consistent.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from postbayes._data import scales
+from postbayes._engines import modes
+from postbayes._models.problem import Problem
+from postbayes._models.regression.rough_fit import MAX_ROWS
+from postbayes._objective.objective import Objective, has_useful_mode
+from postbayes._objective.robust import leverage, tails
+from postbayes._objective.robust.residuals import Band, Residuals
+from postbayes._objective.robust.stepwise import Estimates, outliers_among
+
+_SUSPECT = 3.0
+"""A row whose Normal score must be larger than this is a suspect."""
+
+_LEVEL = 0.02
+"""About the chance that clean data lose a row."""
+
+_ROUNDS = 12
+
+
+def band_of_censored_rows(problem: Problem, objective: Objective, count: int) -> Band:
+    """The band outside which rows are errors, in a table of `count` rows. The objective is that of the log loss."""
+    assert problem.pilot is not None
+    frequency, has_mode = problem.frequency, has_useful_mode(problem)
+    rows = Residuals.at(problem.model, problem.pilot.start, with_gradients=has_mode)
+    is_bad_leverage = np.zeros(frequency.size, dtype=bool)
+    if has_mode:
+        rows = _fit_near_rows(problem, objective, rows)
+        near = problem.with_frequency(frequency * _is_near(rows))
+        distance = leverage.outlyingness(rows.design, near.frequency)
+        rows, inner_band = leverage.forward_search(near, objective, rows, distance)
+        if inner_band is not None:
+            is_bad_leverage = inner_band.excludes(rows) & (near.frequency > 0)
+    band = Band(rows.theta, rows.covariance(frequency * _is_near(rows)), -np.inf, np.inf)
+
+    least = band.studentise(rows)
+    is_suspect = np.abs(least) > _SUSPECT
+    z = np.where(is_suspect, least, rows.scores / band.predictive_sds(rows))
+    estimates = Estimates(z, np.full(z.size, 0.5))
+    is_error = outliers_among(estimates, frequency, is_suspect, _LEVEL, lost=problem.model.size)
+    low, high = (_cut(side * z, is_error, frequency, count) for side in (-1, 1))
+    band = replace(band, low=-low, high=high)
+    for is_on_side in (is_bad_leverage & (least < 0), is_bad_leverage & (least > 0)):
+        if is_on_side.any():
+            band = band.narrow_to_exclude(rows, is_on_side)
+    return band
+
+
+def _is_near(rows: Residuals) -> np.ndarray:
+    return np.abs(rows.least_scores) <= _SUSPECT
+
+
+def _fit_near_rows(problem: Problem, objective: Objective, rows: Residuals) -> Residuals:
+    """The residuals of a fit to just those rows that are near it."""
+    for _ in range(_ROUNDS):
+        is_near = _is_near(rows)
+        on_near_rows = objective.replace(weights=problem.scale * problem.frequency * is_near)
+        rows = Residuals.at(problem.model, modes.find_mode(on_near_rows, rows.theta, steps=30).theta)
+        if np.array_equal(_is_near(rows), is_near):
+            break
+    return rows
+
+
+def _cut(z: np.ndarray, is_error: np.ndarray, frequency: np.ndarray, count: int) -> float:
+    """A value above the clean rows and below the high errors. It also serves the rows outside a sample."""
+    last_clean = max(z[(frequency > 0) & ~is_error].max(), _SUSPECT)
+    if (is_error & (z > 0)).any():
+        return float(last_clean + z[is_error & (z > 0)].min()) / 2
+    return max(
+        tails.upper_cut(z[scales.representatives(frequency, MAX_ROWS)], count), float(np.ceil(last_clean + 1))
+    )
