@@ -26,6 +26,7 @@ from postbayes._objective.values import log_priors
 from postbayes._results.groups import describe_groups
 from postbayes._results.posterior import Posterior
 from postbayes._results.result import Result, Source
+from postbayes._results.smooths import describe_smooths
 from postbayes._updates.base import Outcome, Update, check_update, obstacle_to_partitions, refusal
 from postbayes._updates.gibbs import Bayes, Calibrated
 from postbayes._validation import choice, seed_or_new, whole_number
@@ -128,6 +129,7 @@ def fit_quietly(
         rows, problem, outcome = _route(model, rows, update, run, earlier)
     record.choose(rate=outcome.rate)
     describe_groups(problem.regression, outcome, record)
+    describe_smooths(problem, record)
     return Result.of(Source(type(model), model, rows, update, engine), problem, outcome, record.as_info())
 
 

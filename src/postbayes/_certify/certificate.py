@@ -193,6 +193,7 @@ def certify(
         given = stated._read(unread)
         formula, used = stated._parsed, stated._used_columns(given)
         formula.refuse_fixed_effects("certify")
+        formula.refuse_smooths("certify")
         if not formula.is_plain:
             raise ModelError(
                 "certify scores plain responses: it takes no parts, standard errors or censoring."

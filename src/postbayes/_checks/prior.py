@@ -12,6 +12,7 @@ from postbayes._checks.ordinary import has_sandwich_width, parameter_jacobian, s
 from postbayes._engines import modes
 from postbayes._engines.target import log_densities
 from postbayes._errors import listing
+from postbayes._models.mixed.coordinates import SMOOTHS
 from postbayes._models.mixed.marginal import Integral
 from postbayes._models.problem import Problem
 from postbayes._models.regression.linear import Linear, sd_names
@@ -84,7 +85,7 @@ def check_mixed_prior(fit: MixedFit) -> Finding:
         _, values = scalar_parameters(problem, coordinates.named(phi))
         scaled = np.zeros(len(phi))
         for name, log_prior in log_priors(replace(problem, model=coordinates.model), phi).items():
-            if (name in defaults) == of_defaults:
+            if name != SMOOTHS and (name in defaults) == of_defaults:
                 scaled += log_prior
         return sensitivity(values, scaled)
 

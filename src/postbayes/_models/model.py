@@ -184,7 +184,7 @@ class FormulaModel(Model):
     formula: str
     _has_formula: ClassVar[bool] = True
     _absorbs: ClassVar[bool] = False
-    """Whether its formula may have fixed effects."""
+    """Whether its formula may have fixed effects and smooths."""
 
     @property
     def _parsed(self) -> Formula:
@@ -194,6 +194,7 @@ class FormulaModel(Model):
         formula = self._parsed
         if not self._absorbs:
             formula.refuse_fixed_effects(f"A {type(self).__name__}")
+            formula.refuse_smooths(f"A {type(self).__name__}")
         wanted, codes = partial(rows.columns_for, formula), rows.codes_for(formula)
         table, spare = with_spare_columns(rows.data, columns=wanted, codes=codes)
         return replace(rows.with_private_copy(table), spare=spare or rows.spare or {})

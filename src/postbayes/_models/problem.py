@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Self
 import numpy as np
 import pandas as pd
 
-from postbayes._data.formulas import Formula
+from postbayes._data.formulas import Formula, SmoothTerm
 from postbayes._data.partitions.parts import Parts
 from postbayes._data.rows import TableOrArrays
 from postbayes._data.units import Units
@@ -317,6 +317,11 @@ class Problem:
     def regression(self) -> RegressionForecaster | None:
         """The formula and the family of a regression or a network."""
         return None if self.forecaster is None else self.forecaster.regression
+
+    @property
+    def smooths(self) -> tuple[SmoothTerm, ...]:
+        """The penalised curves of a regression."""
+        return () if self.regression is None else self.regression.design.smooths
 
     def with_frequency(self, frequency: np.ndarray) -> Self:
         """The problem with so many copies of each row. Its arrays keep their shapes, so nothing compiles anew."""

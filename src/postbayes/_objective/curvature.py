@@ -18,6 +18,7 @@ from scipy.linalg import block_diag
 from postbayes._data.units import Units
 from postbayes._engines.modes import Mode
 from postbayes._models.problem import Problem
+from postbayes._models.regression.smooths import Roughness
 from postbayes._objective.cr2 import RowTerms, Spread
 from postbayes._objective.dependence import measure_spread
 from postbayes._objective.small_samples import MAX_LEVERAGE, MAX_LONE_SHARE, AnyArray, Support
@@ -119,6 +120,32 @@ def _inflation(leverage: AnyArray, power: float) -> AnyArray:
     return (1 - leverage.clip(0, MAX_LEVERAGE)) ** power
 
 
+class PenaltyTerms(NamedTuple):
+    """What the penalty of smooths adds to H and to J, on the axes. Its part of J is known, and needs no correction."""
+
+    hessian: np.ndarray
+    products: np.ndarray
+
+    @classmethod
+    def of(cls, penalty: Roughness, directions: np.ndarray) -> Self:
+        """The terms along the columns of `directions`."""
+        root = penalty.score_root(directions)
+        return cls(penalty.hessian(directions), root.T @ root)
+
+    def added_to(self, spread: Spread, contrasts: np.ndarray, block: np.ndarray) -> Spread:
+        """The rows' spread on a block of the axes, with the penalty's."""
+        hessian, products = (matrix[np.ix_(block, block)] for matrix in self)
+        variances = spread.variances + np.sum(contrasts * (products @ contrasts), axis=0)
+        share = np.sum(contrasts * (hessian @ contrasts), axis=0)
+        return spread._replace(
+            covariance=spread.covariance + products,
+            combined=spread.combined + products,
+            variances=variances,
+            df=spread.df / np.maximum(1 - share, 1e-3) ** 2,  # By Satterthwaite's formula.
+            lone=spread.lone - share,
+        )
+
+
 @dataclass(frozen=True)
 class Curvature:
     """The loss around its minimiser: the Hessian, beside the minimiser's sampling covariance.
@@ -131,6 +158,7 @@ class Curvature:
         spread: What V was made from, on the axes, if the rows are dependent.
         rate: The rate at which a kinked loss's H was measured.
         ties: What calibrates a quantile, if many rows are tied beside the fit.
+        penalty: The terms of any smooths' penalty, which the sums and the spread include.
     """
 
     mode: Mode
@@ -140,23 +168,33 @@ class Curvature:
     spread: Spread | None = None
     rate: float | None = None
     ties: Ties | None = None
+    penalty: PenaltyTerms | None = None
 
     @classmethod
-    def of(cls, mode: Mode, axes: Axes, meat: Meat) -> Self:
+    def of(cls, mode: Mode, axes: Axes, meat: Meat, penalty: PenaltyTerms | None = None) -> Self:
         """The sandwich of independent rows."""
-        return cls(mode, axes.basis @ meat.products @ axes.basis.T, axes, meat)
+        if penalty is not None:
+            meat = meat._replace(
+                products=meat.products + penalty.products, unbiased=meat.unbiased + penalty.products
+            )
+        return cls(mode, axes.basis @ meat.products @ axes.basis.T, axes, meat, penalty=penalty)
 
     def with_dependence(self, units: Units, blocks: Sequence[RowTerms], *, corrected: bool) -> Self:
         """The sandwich of the same rows under their design, from their terms on each of the axes' `blocks`."""
         assert self.meat is not None
         spreads, covariances = [], []
         for block, terms in zip(self.axes.blocks, blocks, strict=True):
-            spread = measure_spread(terms, units)
+            spread, known = measure_spread(terms, units), 0.0
+            if self.penalty is not None:
+                spread = self.penalty.added_to(spread, terms.contrasts, block)
+                known = self.penalty.products[np.ix_(block, block)]
             row_variance = float(np.diag(self.meat.unbiased)[block].mean())
             if corrected:
                 covariances.append(spread.at_student_width(terms.contrasts, row_variance))
             else:
-                covariances.append(spread.completed(units.score_covariance(terms.scores), row_variance))
+                covariances.append(
+                    spread.completed(units.score_covariance(terms.scores) + known, row_variance)
+                )
             spreads.append(spread._replace(covariance=spread.completed(spread.covariance, row_variance)))
 
         fields = zip(*spreads, strict=True)

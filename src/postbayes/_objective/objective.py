@@ -19,8 +19,9 @@ from postbayes._engines.target import Target
 from postbayes._models.compiled import CompiledModel
 from postbayes._models.problem import Problem
 from postbayes._models.regression.linear import Linear
+from postbayes._models.regression.smooths import Roughness
 from postbayes._objective.cr2 import RowTerms
-from postbayes._objective.curvature import Axes, Curvature, Meat
+from postbayes._objective.curvature import Axes, Curvature, Meat, PenaltyTerms
 from postbayes._objective.small_samples import AnyArray
 from postbayes.losses._base import Scorer, SiteScorer
 from postbayes.losses._density import Log
@@ -101,6 +102,7 @@ class Objective(Target):
         with_prior: 1, or 0 to look at the loss alone.
         adjustment: The curvature adjustment; None where no mode is sought.
         fence: Likewise None there.
+        penalty: That of a regression's smooths, which counts as part of the total loss.
     """
 
     model: CompiledModel
@@ -110,6 +112,7 @@ class Objective(Target):
     with_prior: float
     adjustment: CurvatureAdjustment | None
     fence: Fence | None
+    penalty: Roughness | None
 
     is_summed: ClassVar[bool] = False
     """Whether the loss is summed by passes over blocks of rows, so that compiled code cannot call the objective."""
@@ -124,7 +127,9 @@ class Objective(Target):
             fence = Fence(np.zeros(size), np.zeros((size, size)), 1.0, normals, reaches)
         if scorer is None:
             scorer = SiteScorer((Log(),) * len(problem.y))
-        return cls(problem.model, scorer, on_device(problem.units.loss_weights), 1.0, 1.0, adjustment, fence)
+        linear, weights = Linear.of(problem.model), on_device(problem.units.loss_weights)
+        penalty = None if linear is None else linear.roughness
+        return cls(problem.model, scorer, weights, 1.0, 1.0, adjustment, fence, penalty)
 
     def __call__(self, theta: Array) -> Array:
         total = self.total(theta)
@@ -133,7 +138,15 @@ class Objective(Target):
 
     def total(self, theta: Array) -> Array:
         """The weighted loss, without the prior or the rate."""
-        return jnp.sum(self.weights * self.losses(theta))
+        return jnp.sum(self.weights * self.losses(theta)) + self.roughness(theta)
+
+    def roughness(self, theta: Array) -> Array | float:
+        """The part of the total that belongs to no row."""
+        return 0.0 if self.penalty is None else self.penalty(self.adjust(theta))
+
+    def mean_roughness(self, points: Array) -> Array:
+        """Its mean over the rows of `points`, for a score of their mixture."""
+        return jnp.mean(self.roughness(points))
 
     def losses(self, theta: Array) -> Array:
         """Each row's loss, as this posterior reads it: the derivative of the total in that row's weight."""
@@ -180,7 +193,8 @@ class Objective(Target):
         """The sandwich at the loss's minimiser: by HC3 or CR2 if `corrected`, and otherwise by HC0."""
         units, axes = problem.units, Axes.at(problem, minimiser)
         rows = RowDerivatives(self, units, minimiser.theta, minimiser.root @ axes.basis, axes)
-        as_if_independent = Curvature.of(minimiser, axes, self._meat(rows, corrected))
+        penalty = None if self.penalty is None else PenaltyTerms.of(self.penalty, rows.directions)
+        as_if_independent = Curvature.of(minimiser, axes, self._meat(rows, corrected), penalty)
         if units.are_independent:
             return as_if_independent
         blocks = [rows.terms(block) for block in axes.blocks]

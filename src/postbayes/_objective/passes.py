@@ -172,6 +172,7 @@ def _(target: SummedObjective, theta: np.ndarray, tick: Tick | None = None) -> n
 def _point_and_rest(objective: Objective, theta: Array) -> tuple[Array, Array]:
     log_prior = jnp.where(objective.with_prior > 0, objective.model.log_prior(theta), 0)
     penalty = 0.0 if objective.fence is None else objective.fence(theta)
+    penalty += objective.rate * objective.roughness(theta)
     return point_of(objective.model, objective.adjust(theta)), log_prior - penalty
 
 

@@ -23,7 +23,7 @@ from postbayes._models.problem import Pilot, Problem
 from postbayes._models.regression import widening
 from postbayes._models.regression.families import FAMILIES
 from postbayes._models.regression.linear import Linear, RoundedSite
-from postbayes._objective import pilots
+from postbayes._objective import pilots, smoothness
 from postbayes._objective.effects import fit_effects
 from postbayes._objective.objective import Objective
 from postbayes._objective.simulation import smoothing
@@ -79,9 +79,11 @@ def refuse_unassigned(problem: Problem) -> None:
 def prepare(problem: Problem, loss: Loss, run: Run, *, rate: float | None = None) -> Task:
     """Bind the loss, suit the default priors to it, and take out the parameters that it leaves to their prior.
 
-    A fixed `rate` tells a simulated loss how wide the posterior is. The task itself is at rate 1.
+    A fixed `rate` tells a simulated loss how wide the posterior is, and a smooth how far to trust the rows. The task
+    itself is at rate 1.
     """
     _refuse_loss_of_bounds(problem, loss)
+    smoothness.check_loss(problem, loss)
     problem = _with_weak_priors(fit_effects(problem, loss, run.record), loss, run.record)
 
     # The search for a robust start is slow, and some losses need none.
@@ -113,7 +115,12 @@ def prepare(problem: Problem, loss: Loss, run: Run, *, rate: float | None = None
     if not loss._scores_density:
         problem, pilot = _drop_unread_parameters(problem, loss, scorer, pilot, run.record)
     objective = Objective.of(problem, scorer)
-    return Task(problem, loss, objective, replace(pilot, start=pilots.finite_start(objective, pilot)), run)
+    start = pilots.finite_start(objective, pilot)
+    if problem.smooths:
+        problem, objective, start = smoothness.with_smoothness(
+            problem, objective, loss, start, rate, run.record
+        )
+    return Task(problem, loss, objective, replace(pilot, start=start), run)
 
 
 def _refuse_loss_of_bounds(problem: Problem, loss: Loss) -> None:

@@ -128,8 +128,9 @@ class Result:
 
     @property
     def readable_draws(self) -> dict[str, np.ndarray]:
-        """The draws worth showing one by one, which a network's weights are not."""
-        opaque = self.info.get("opaque", ())
+        """The draws worth showing one by one, which a network's weights and a smooth's coefficients are not."""
+        smooths = self.regression.design.smooths if self.regression else ()
+        opaque = {*self.info.get("opaque", ()), *(name for term in smooths for name in term.columns)}
         return {name: values for name, values in self.draws.items() if name not in opaque}
 
     @property
@@ -150,6 +151,8 @@ class Result:
 
         has_no_interval = table.index.isin(list(self.info.get("no_interval", ())))
         table.loc[has_no_interval, ["sd", "lower", "upper"]] = np.nan
+        for name, edf in self.info.get("edf", {}).items():
+            table.loc[f"edf({name})", "mean"] = round(edf, 2)
         points = self.predictor.point_estimates()
         return pd.concat([pd.Series(points, name="mean").to_frame(), table]) if points else table
 

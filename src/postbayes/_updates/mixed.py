@@ -22,6 +22,7 @@ from postbayes._objective import sampling
 from postbayes._objective.mixed import calibration
 from postbayes._objective.mixed.sampling import MixedDraws, draw
 from postbayes._objective.mixed.screening import FEWEST_GROUPS, Outliers, find_outliers, has_two_values
+from postbayes._objective.mixed.smoothness import with_mixed_smoothness
 from postbayes._objective.objective import Objective
 from postbayes._objective.rates.base import warn_of_unused_design
 from postbayes._objective.rates.default import warn_of_shrunk_groups
@@ -33,6 +34,7 @@ from postbayes.losses._density import Log
 
 def mixed_posterior(problem: Problem, rate: float | Sandwich, run: Run) -> Outcome:
     """The posterior under a power of the rows' likelihood, or calibrated by the sandwich of the groups."""
+    problem = with_mixed_smoothness(problem, run, None if isinstance(rate, Sandwich) else rate)
     task = prepare(problem, Log(), run)
     if not isinstance(rate, Sandwich):
         warn_of_unused_design(problem, run.record, "Calibrated() and Robust() allow for that.")
@@ -46,6 +48,7 @@ def robust_posterior(problem: Problem, run: Run) -> Outcome:
     model = Mixed.of(problem)
     outliers = find_outliers(model)
     _report(model, outliers, run.record)
+    problem = with_mixed_smoothness(problem, run, None, outliers)
 
     # The default priors are suited to the rows and the groups that are believed.
     pairs = zip(model.factors, outliers.groups, strict=True)

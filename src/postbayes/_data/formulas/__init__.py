@@ -3,11 +3,13 @@
 Without data:
     syntax      parses the text into a tree
     functions   lists what a formula may call, and checks the arguments
+    smooth_terms  checks how `s(x)` is written
     response    reads the left side
     formula     multiplies out the terms, giving a `Formula`
 With a table:
     factors     categorical values and their levels
     transforms  the calls that learn from the fitted rows: `scale`, `poly` and splines
+    thin_plate  the basis of `s(x)`
     evaluation  computes each variable
     censoring   reads the events, bounds and times of entry of a censored response
     contrasts   codes the terms as columns
@@ -17,8 +19,18 @@ With a table:
 The constants named `MAX_...` are checked before the work is done, so that no formula can exhaust time or memory.
 """
 
+from postbayes._data.formulas.contrasts import SmoothTerm
 from postbayes._data.formulas.fitted import FittedFormula, GroupRows, GroupTerm, Matrices, without_trials
 from postbayes._data.formulas.formula import Formula
 from postbayes._data.formulas.known import Known
 
-__all__ = ["FittedFormula", "Formula", "GroupRows", "GroupTerm", "Known", "Matrices", "without_trials"]
+__all__ = [
+    "FittedFormula",
+    "Formula",
+    "GroupRows",
+    "GroupTerm",
+    "Known",
+    "Matrices",
+    "SmoothTerm",
+    "without_trials",
+]

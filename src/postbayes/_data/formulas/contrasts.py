@@ -18,6 +18,7 @@ from postbayes._data.formulas.evaluation import Columns, Variable
 from postbayes._data.formulas.factors import Factor
 from postbayes._data.formulas.formula import Term, Terms
 from postbayes._data.formulas.functions import BASES
+from postbayes._data.formulas.smooth_terms import SMOOTH
 from postbayes._data.formulas.syntax import Node
 from postbayes._data.threads import map_in_threads
 from postbayes._errors import DataError, plural
@@ -46,6 +47,18 @@ class _Coded(NamedTuple):
 
 _Block = tuple[_Coded, ...]
 """Variables whose columns are multiplied out, with the first variable changing fastest."""
+
+
+class SmoothTerm(NamedTuple):
+    """One curve with a penalty of its own, such as `s(x)` or `s(x):g[a]`, and the names of its columns."""
+
+    name: str
+    columns: tuple[str, ...]
+
+    @property
+    def penalised(self) -> tuple[str, ...]:
+        """All the columns but the first, which is the straight line."""
+        return self.columns[1:]
 
 
 def check_size(rows: int, columns: int) -> None:
@@ -137,6 +150,7 @@ class Coding:
         left_out: The names of the columns that empty cells leave without an estimate.
         empty_cells: The empty cells of each crossing of factors that has any.
         interactions: The names of the columns of each term that multiplies a factor by something.
+        smooths: The penalised curves.
     """
 
     def __init__(
@@ -177,6 +191,7 @@ class Coding:
         self.names = tuple(itertools.compress(names, self._is_kept))
         self.left_out = tuple(itertools.compress(names, ~self._is_kept))
         self.interactions = [tuple(itertools.compress(names[span], is_kept[span])) for span in interactions]
+        self.smooths = tuple(term for term in self._find_smooths(values) if term.columns[0] in self.names)
 
     def without(self, names: Sequence[str]) -> Self:
         """The coding without these columns."""
@@ -270,6 +285,21 @@ class Coding:
                     f'Two coefficients would both be called "{name}". Rename a column or a level.'
                 )
         return names
+
+    def _find_smooths(self, values: Values) -> list[SmoothTerm]:
+        """A curve for each column of whatever multiplies a smooth."""
+        first_spelling = {variable: variable for variable in self._terms.variables}
+        smooths = []
+        for block in self._blocks:
+            position = next((i for i, coded in enumerate(block) if coded.variable.calls(SMOOTH)), None)
+            if position is None:
+                continue
+            labels = [_column_labels(first_spelling[node], values[node], drops) for node, drops in block]
+            own, labels[position] = labels[position], [first_spelling[block[position].variable].name]
+            for parts in itertools.product(*labels):
+                columns = (":".join([*parts[:position], label, *parts[position + 1 :]]) for label in own)
+                smooths.append(SmoothTerm(":".join(parts), tuple(columns)))
+        return smooths
 
     def _check_no_empty_cells(self, values: Values, columns: Columns) -> None:
         for empty in self.empty_cells.values():

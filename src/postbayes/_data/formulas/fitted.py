@@ -29,7 +29,7 @@ import pandas as pd
 
 from postbayes._data.absorbed.links import link_tags
 from postbayes._data.formulas.censoring import coding_note, read_censored
-from postbayes._data.formulas.contrasts import Coding, Values, check_size, describe_empty_cells
+from postbayes._data.formulas.contrasts import Coding, SmoothTerm, Values, check_size, describe_empty_cells
 from postbayes._data.formulas.evaluation import Columns, Evaluator, FormulaState
 from postbayes._data.formulas.factors import Factor, cross
 from postbayes._data.formulas.formula import (
@@ -233,6 +233,11 @@ class FittedFormula:
     def part_has_intercept(self, name: str) -> bool:
         """Whether the first column of this parameter's formula is an intercept."""
         return dict(self._expansion.right.parts)[name].intercept
+
+    @property
+    def smooths(self) -> tuple[SmoothTerm, ...]:
+        """The penalised curves, whose columns are among `names`."""
+        return self._codings[0].smooths
 
     @property
     def interactions(self) -> list[tuple[str, ...]]:

@@ -13,6 +13,7 @@ from typing import NamedTuple, Self
 
 from postbayes._data.formulas.functions import CONSTANTS, FACTORS, MAX_ORDER, literal_value, names_read
 from postbayes._data.formulas.response import Response, read_response
+from postbayes._data.formulas.smooth_terms import SMOOTH, split_by
 from postbayes._data.formulas.syntax import BACKTICKS, Node, column_node, parse, shorten
 from postbayes._errors import DataError, ModelError, listing, suggestion
 
@@ -163,6 +164,18 @@ class Formula:
         """Whether the rows' distribution depends on nothing but the linear predictor and any trials."""
         return not self.parts and (self.left.is_binomial or len(self.left.expressions) == 1)
 
+    @property
+    def has_smooths(self) -> bool:
+        """Whether the formula has a term `s(x)`."""
+        return any(variable.calls(SMOOTH) for variable in self._without_dot.right.fixed.variables)
+
+    def refuse_smooths(self, asker: str) -> None:
+        """Raise an error if the formula has a smooth, which this `asker` would not penalise."""
+        if self.has_smooths:
+            raise ModelError(
+                f"{asker} takes no s(). Write x alone, or ns(x, 4) for a spline with no penalty."
+            )
+
     def refuse_fixed_effects(self, asker: str) -> None:
         """Raise an error if the formula has fixed effects, which this `asker` cannot take."""
         if self.has_fixed_effects:
@@ -251,6 +264,7 @@ def expand_formula(text: str, others: tuple[str, ...], parts: Parts = ()) -> Exp
         right, parts=tuple((name, _expand_part(name, tree, others)) for name, tree in part_trees.items())
     )
     trees = [right_tree, *part_trees.values()]
+    _check_smooths(right)
 
     predictors = [*right.fixed.variables, *(offset.parts[0] for offset in right.offsets)]
     predictors += [variable for terms in right.sums[1:] for variable in terms.variables]
@@ -304,6 +318,23 @@ def _check_response(left: Response, right_names: tuple[str, ...]) -> None:
             f"The response {listing(sorted(names))} is also on the right side of the formula, where it "
             "would explain itself. Remove it there."
         )
+
+
+def _check_smooths(right: RightSide) -> None:
+    """Refuse a smooth anywhere but among the fixed terms, and a product of two."""
+    others = [
+        *(variable for terms in right.sums[1:] for variable in terms.variables),
+        *right.grouping_variables,
+    ]
+    for variable in others:
+        if variable.calls(SMOOTH):
+            raise ModelError(
+                f'"{shorten(variable.text)}" can stand only among the main terms, not in a group term, in parts or '
+                "after a bar. There, write ns(x, 3). For a smooth in each level of a factor, write s(x, by=g)."
+            )
+    for term in right.fixed.terms:
+        if sum(variable.calls(SMOOTH) for variable in term) > 1:
+            raise ModelError(f'"{shorten(term_name(term))}" multiplies two smooths. Join them with "+".')
 
 
 def _check_distinct_groups(groups: Sequence[Group]) -> None:
@@ -479,6 +510,11 @@ class _TermAlgebra:
 
     def _expand(self, node: Node) -> list[Term]:
         node = node.bare()
+        if node.calls(SMOOTH) and "by" in node.labels:
+            names_read(node)  # It checks the call as it was written.
+            smooth, by = split_by(node)
+            assert by is not None
+            return self._multiply(":", [(), (smooth,)], self._expand(by))
         if node.kind in ("name", "call"):
             return [(node,)]
         if node.kind == "dot":

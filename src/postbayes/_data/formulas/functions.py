@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from postbayes._data.formulas.smooth_terms import SMOOTH, SURFACES, check_smooth_call, split_by
 from postbayes._data.formulas.syntax import BACKTICKS, COMPARISONS, Node, shorten
 from postbayes._errors import ModelError, listing, plural, suggestion
 
@@ -38,7 +39,7 @@ ELEMENTWISE: dict[str, Callable[..., np.ndarray]] = {
     "power": np.power,
 }
 SUMMARIES = ("mean", "median", "sd", "var", "min", "max")
-BASES = ("poly", "bs", "ns", "cr")
+BASES = ("poly", "bs", "ns", "cr", SMOOTH)
 FACTORS = ("C", "factor", "as.factor", "ordered", "as.ordered", "relevel")
 _TREATMENTS = ("Treatment", "contr.treatment")
 
@@ -58,6 +59,7 @@ class CallOptions:
     degree: int = 1
     raw: bool = False
     df: int | None = None
+    k: int | None = None
     knots: list[float] | None = None
     boundary_knots: list[float] | None = None
     ref: Scalar | None = None
@@ -138,6 +140,7 @@ SIGNATURES = {
         {"df": _DF, "knots": _KNOTS, "degree": _whole_number(3, 1, MAX_DEGREE), "Boundary.knots": _BOUNDARY},
     ),
     **dict.fromkeys(("ns", "cr"), _Signature(_X, {"df": _DF, "knots": _KNOTS, "Boundary.knots": _BOUNDARY})),
+    SMOOTH: _Signature(_X, {"k": _whole_number(10, 3, MAX_SPLINE_COLUMNS)}),
     **dict.fromkeys(("C", "relevel"), _Signature(_X, {"ref": _REFERENCE, "levels": _LEVELS})),
     "factor": _Signature(_X, {"levels": _LEVELS, "ref": _REFERENCE, "ordered": _FLAG}),
     "ordered": _Signature(_X, {"levels": _LEVELS}),
@@ -192,6 +195,12 @@ def bind_arguments(call: Node) -> tuple[tuple[Node, ...], CallOptions]:
     function = call.value
     if function in _PROPER_PLACES:
         raise _error_in(call, f"{function}() {_PROPER_PLACES[function]}.")
+    if call.calls(SMOOTH, *SURFACES):
+        check_smooth_call(call)
+        smooth, by = split_by(call)
+        if by is not None:
+            operands, options = bind_arguments(smooth)
+            return (*operands, by), options
     if function not in SIGNATURES:
         raise _error_in(
             call,

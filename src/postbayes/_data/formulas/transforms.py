@@ -13,7 +13,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
+from postbayes._data.formulas import thin_plate
 from postbayes._data.formulas.functions import CallOptions
+from postbayes._data.formulas.smooth_terms import SMOOTH
 from postbayes._errors import DataError, FitWarning, plural
 
 if TYPE_CHECKING:
@@ -94,6 +96,16 @@ class Sample:
         lower, upper = self.order_statistics(count_below + np.array([np.floor(rank), np.ceil(rank)]))
         return lower + (rank - np.floor(rank)) * (upper - lower)
 
+    def distinct(self) -> tuple[np.ndarray, np.ndarray]:
+        """The distinct values in order, and how often each occurs."""
+
+        def of_piece(x: np.ndarray, frequency: np.ndarray | None) -> np.ndarray:
+            values, positions = np.unique(x, return_inverse=True)
+            return np.array([values, np.bincount(positions, frequency)])
+
+        values, counts = of_piece(*np.hstack(self.map_pieces(of_piece)))
+        return values, counts
+
     def require_distinct(self, columns: int) -> None:
         """Refuse too few distinct values, with which a basis would be collinear with the intercept."""
         smallest = self.map_pieces(lambda x, _: np.unique(x)[: columns + 1])
@@ -123,6 +135,8 @@ def learn_state(function: str, sample: Sample, options: CallOptions) -> State:
 
 def basis_width(options: CallOptions) -> int:
     """The number of columns that a polynomial or a spline makes."""
+    if options.k is not None:
+        return options.k - 1
     return options.df or options.degree + len(options.knots or ())
 
 
@@ -285,6 +299,22 @@ def _apply_natural_spline(x: np.ndarray, state: State, options: CallOptions) -> 
     return basis.T
 
 
+def _learn_smooth(sample: Sample, options: CallOptions) -> State:
+    (values, counts), size = sample.distinct(), basis_width(options) + 1
+    if values.size < size:
+        advice = f"Give it k={values.size} or less, or use the column as a factor."
+        if values.size < 3:
+            advice = "Use the column as it is, without s()."
+        raise DataError(
+            f'"{sample.name}" needs {size} distinct values, but the rows have {values.size}. {advice}'
+        )
+    return thin_plate.learn_basis(values, counts, size)
+
+
+def _apply_smooth(x: np.ndarray, state: State, options: CallOptions) -> np.ndarray:
+    return thin_plate.apply_basis(x, state, basis_width(options) + 1)
+
+
 TRANSFORMS = {
     "mean": _summary(Sample.mean),
     "median": _summary(lambda sample: sample.quantiles(0.5)),
@@ -296,4 +326,5 @@ TRANSFORMS = {
     "poly": Transform(_learn_poly, _apply_poly),
     "bs": Transform(_learn_knots, _apply_b_spline),
     **dict.fromkeys(("ns", "cr"), Transform(_learn_natural_spline, _apply_natural_spline)),
+    SMOOTH: Transform(_learn_smooth, _apply_smooth),
 }

@@ -24,6 +24,9 @@ from postbayes._models.regression.linear import Linear
 
 _BLOCK = 512
 
+SMOOTHS = "smooths"
+"""The key of the log prior that the penalty of smooths stands for."""
+
 Effects = list[np.ndarray]
 """The effects of each factor, shaped (columns, points, levels)."""
 
@@ -68,6 +71,8 @@ class _WithoutEffects(eqx.Module):
         state.values["change"] = (
             coefficients.exact_change(blocks["coefficients"], working) / coefficients.step
         )
+        if self.linear.roughness is not None:
+            state.log_priors[SMOOTHS] = -self.linear.roughness(blocks["coefficients"])
         for index, group in enumerate(self.linear.groups):
             state.values[f"group{index}.root"] = group.covariance_root(f"group{index}", blocks, state)
         return state

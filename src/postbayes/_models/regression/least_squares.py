@@ -99,6 +99,16 @@ def trimmed_fits(x: np.ndarray, y: np.ndarray, frequency: np.ndarray) -> np.ndar
     return fits
 
 
+def median_fits(x: np.ndarray, y: np.ndarray, frequency: np.ndarray) -> np.ndarray:
+    """The fit of least absolute deviations, with its kink rounded, as the one row of a matrix."""
+
+    def weigh(residuals: np.ndarray, step: int) -> np.ndarray:
+        sizes = np.abs(residuals)
+        return frequency / np.maximum(sizes, 0.5 * median(sizes, frequency) + 1e-12)
+
+    return reweighted_least_squares(x, y, np.zeros(x.shape[1]), weigh, 20, tolerance=1e-3)[None]
+
+
 def mm_estimate(x: np.ndarray, y: np.ndarray, frequency: np.ndarray, trimmed: np.ndarray) -> np.ndarray:
     """Refine a trimmed fit with bisquare weights, so that every row that agrees with it counts again."""
     start = _restore_levels(x, y, frequency, trimmed)

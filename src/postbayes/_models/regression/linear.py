@@ -5,6 +5,7 @@ problem whatever the units of the columns.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Self
@@ -16,11 +17,12 @@ import numpy as np
 from jax import Array
 from numpyro.distributions.transforms import biject_to
 
-from postbayes._data.formulas import FittedFormula, GroupTerm, Known
+from postbayes._data.formulas import FittedFormula, GroupTerm, Known, SmoothTerm
 from postbayes._models.compiled import Blocks, CompiledModel, Site, State
 from postbayes._models.problem import Problem
 from postbayes._models.regression.families import FAMILIES, distribution, part_block, part_multipliers
 from postbayes._models.regression.families.base import CanonicalLink, Prior
+from postbayes._models.regression.smooths import Roughness
 
 DEFAULT_DF = 4
 """Default priors on coefficients are Student-t, whose tails give way when the data disagree."""
@@ -123,6 +125,14 @@ class Coefficients(eqx.Module):
         for row, prior in (self.unbounded | bounded_priors).items():
             log_prior += prior.log_prob(reported[row]).sum()
         return log_prior
+
+    def roughness(self, terms: Sequence[SmoothTerm], names: Sequence[str]) -> Roughness | None:
+        """The penalty of these smooths, if there are any. `names` are those of all the coefficients."""
+        if not terms:
+            return None
+        basis = np.eye(len(names)) if self.basis is None else np.asarray(self.basis)
+        to_reported = basis / np.asarray(self.scale)[:, None]
+        return Roughness.of(terms, names, to_reported @ self.origin, to_reported * np.asarray(self.step))
 
     def exact_change(self, coordinates: Array, working: Array) -> Array:
         """`working - origin`, with the digits that adding the origin lost."""
@@ -273,6 +283,7 @@ class Linear(eqx.Module):
         x: `Columns.x` transposed, so shaped (columns, rows).
         extras: The family's own parameters, but for those that have a formula.
         parts: The coefficients of each of those formulas, whose standardised columns are in `known`.
+        roughness: The penalty of any smooths, at a dispersion of 1. It is no part of the state's log priors.
         is_rounded: Whether the fitted values are so large beside the noise that their rounding matters.
     """
 
@@ -287,6 +298,7 @@ class Linear(eqx.Module):
     extras: dict[str, Constrained]
     parts: dict[str, Coefficients]
     groups: tuple[Group, ...]
+    roughness: Roughness | None
     is_rounded: bool = eqx.field(static=True)
 
     @classmethod
@@ -386,7 +398,7 @@ class Canonical:
     def of(cls, problem: Problem) -> Self | None:
         """The problem's regression; None if it is of any other kind."""
         linear = Linear.of(problem.model)
-        if linear is None or linear.groups or linear.coefficients.bounded:
+        if linear is None or linear.groups or linear.coefficients.bounded or linear.roughness is not None:
             return None
         link = FAMILIES[linear.family].canonical_link
         if link is None or link.name != linear.link:

@@ -106,11 +106,14 @@ class Regression(FormulaModel):
             parts.check_parts(self.parts, family)
             object.__setattr__(self, "parts", MappingProxyType(dict(self.parts)) or None)
             Formula(self.formula, self.parts)
+        if family.is_multinomial:
+            self._parsed.refuse_smooths(f'Family "{self.family}"')
         if isinstance(self.priors, Mapping):
             object.__setattr__(self, "priors", MappingProxyType(dict(self.priors)))
         elif isinstance(self.priors, NormalInverseGamma):
             if not family.has_normal_noise:
                 raise ModelError(f'NormalInverseGamma is a prior for family "gaussian", not "{self.family}".')
+            self._parsed.refuse_smooths("A model with the prior NormalInverseGamma")
             if not self._parsed.is_plain:
                 raise ModelError(
                     "NormalInverseGamma is a prior for noise that is the same in every row, and uncensored."
@@ -203,6 +206,7 @@ class Regression(FormulaModel):
             design.intercept,
             known,
             coded.levels,
+            has_smooths=bool(design.smooths),
         )
         if profile is not None and profile.residual_scale is not None:
             rough = replace(rough, residual_scale=profile.residual_scale)
@@ -229,6 +233,8 @@ class Regression(FormulaModel):
         model, parameters = _lay_out(linear, coded)
         new_anchors = rough_fit.anchors_of(columns, rough) | coded.anchors() | {"group_centres": centres}
         new_anchors |= parts.anchors_of(by_part)
+        if anchors is not None and "smoothness" in anchors:
+            new_anchors["smoothness"] = anchors["smoothness"]
         if held_priors is not None:
             new_anchors["priors"] = {**held_priors, "scales": priors.scales}
         problem = Problem(
@@ -252,6 +258,7 @@ class Regression(FormulaModel):
     def _bind_columns(self, rows: Rows, record: Record, asker: str) -> Problem:
         family = FAMILIES[self.family]
         Formula(self.formula).refuse_fixed_effects(asker)
+        Formula(self.formula).refuse_smooths(asker)
         has_settings = not (self.link is None and self.priors is None and self.parts is None)
         if has_settings or not (family.has_normal_noise or family.is_binary):
             raise ModelError(
@@ -267,6 +274,8 @@ class Regression(FormulaModel):
         formula = self._parsed
         if formula.has_fixed_effects:
             return "that takes no fixed effects"
+        if formula.has_smooths:
+            return "that takes no smooths"
         if formula.parts:
             return "that takes no parts"
         return "that takes no group terms" if formula.has_groups else None
@@ -461,11 +470,15 @@ def _build_linear(
     known = coded.built.known._replace(parts=standardised or None)
     by_row: Blocks = {"y": coded.y, "offset": coded.built.offset, "known": known}
     terms = zip(coded.design.groups, coded.built.groups, rough.groups, centres, strict=True)
+    coefficients = priors.coefficients(columns, rough)
     return Linear(
         family=coded.family.name,
         link=link,
         x=jax.device_put(np.ascontiguousarray(columns.x.T)),
-        coefficients=priors.coefficients(columns, rough),
+        coefficients=coefficients,
+        roughness=coefficients.roughness(
+            coded.design.smooths, coefficient_names(coded.design, coded.family.name)
+        ),
         conjugate=priors.conjugate(),
         extras=priors.extras(rough, coded.levels),
         parts={name: priors.part(name, part, rough.sigma, coded.levels) for name, part in by_part.items()},

@@ -25,6 +25,7 @@ from postbayes._models.regression.least_squares import (
     Penalty,
     elemental_fits,
     least_squares,
+    median_fits,
     mm_estimate,
     trimmed_fits,
 )
@@ -180,6 +181,8 @@ def fit_roughly(
     intercept: bool,
     known: np.ndarray | None = None,
     levels: tuple[str, ...] = (),
+    *,
+    has_smooths: bool = False,
 ) -> RoughFit:
     """Fit the linearised response by least trimmed squares, then the group effects on what is left.
 
@@ -202,7 +205,7 @@ def fit_roughly(
 
     response = _Linearised.of(sample, intercept)
     if known is None:
-        fit, candidates = _fit_coefficients(sample, response, intercept)
+        fit, candidates = _fit_coefficients(sample, response, intercept, has_smooths)
     else:
         fit = _Fit(known, response.values - sample.x @ known, response.spread)
         candidates = known[None] / response.spread
@@ -263,12 +266,15 @@ def _stratified_sample(whole: Sample, built: Matrices) -> Sample:
     return replace(whole.take(np.append(drawn, extra)), weights=np.append(copies, np.ones(extra.size)))
 
 
-def _fit_coefficients(sample: Sample, response: _Linearised, intercept: bool) -> tuple[_Fit, np.ndarray]:
+def _fit_coefficients(
+    sample: Sample, response: _Linearised, intercept: bool, has_smooths: bool
+) -> tuple[_Fit, np.ndarray]:
     """The robust fit without group effects, and the candidate fits of the standardised response that led to it."""
     x, family, target, size = sample.x, sample.family, response.standardised, sample.x.shape[1]
     can_trim = size > 0 and sample.weights.sum() > size + 1
     if can_trim and not family.counts_successes:
-        candidates = trimmed_fits(x, target, sample.weights)
+        # A flexible curve could fit half of the rows closely, and leave out whole stretches of the others.
+        candidates = (median_fits if has_smooths else trimmed_fits)(x, target, sample.weights)
         best = mm_estimate(x, target, sample.weights, candidates[0])
     else:
         # Trimming half of a binary response would separate it. Only far-out predictors are held back.
@@ -512,7 +518,7 @@ def anchors_for_more_rows(anchors: Anchors) -> dict[str, Any]:
     The priors may be widened again, since the new rows may have a longer tail.
     """
     return {
-        **anchors,
+        **{name: held for name, held in anchors.items() if name != "smoothness"},
         "priors": {"scales": anchors.get("priors", {}).get("scales", {}), "estimands": []},
         "without_empty_rows": True,
         "sketch": {name: anchors["sketch"][name] for name in ("level", "reach", "sigma", "residual_scale")},

@@ -19,11 +19,12 @@ from postbayes._engines.run import Run
 from postbayes._engines.runtime.progress import Tick
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import listing
+from postbayes._models.mixed.coordinates import Points
 from postbayes._models.mixed.marginal import Marginal
 from postbayes._models.mixed.model import Mixed, linked_sets
 from postbayes._models.mixed.quadrature import Quadrature
 from postbayes._objective.cr2 import RowTerms
-from postbayes._objective.curvature import Axes, Curvature, Meat
+from postbayes._objective.curvature import Axes, Curvature, Meat, PenaltyTerms
 from postbayes._objective.rates.sandwich import Sandwich, detach_from_priors
 from postbayes._objective.small_samples import widen_covariance
 
@@ -100,7 +101,7 @@ def _warn_of_no_units(names: list[str], only: str | None, record: Record) -> Non
     )
 
 
-class _Derivatives(NamedTuple):
+class Derivatives(NamedTuple):
     """The derivatives of each unit's loss at the centre of the ordinary posterior.
 
     Attributes:
@@ -151,6 +152,10 @@ class _Derivatives(NamedTuple):
         influences = -differences.jacobian(along_ridge, np.zeros(len(root)), _STEP * root).T @ root / _STEP
         return cls(centre, scores, hessians, influences - influences.mean(axis=0), slopes)
 
+    def coefficients(self, model: Mixed) -> np.ndarray:
+        """Those of `Mixed.x` at the centre."""
+        return model.coordinates.at(self.centre[None]).coefficients[:, 0]
+
 
 def calibrate(marginal: Marginal, phi: np.ndarray, design: Units, rule: Sandwich, run: Run) -> np.ndarray:
     """Draws of the calibrated posterior, one for each draw `phi` of the ordinary one."""
@@ -159,7 +164,7 @@ def calibrate(marginal: Marginal, phi: np.ndarray, design: Units, rule: Sandwich
     if clusters is None:
         return phi
     run.progress.stage("Calibrating")
-    derivatives, count = _Derivatives.of(marginal, phi), model.coordinates.coefficient_count
+    derivatives, count = Derivatives.of(marginal, phi), model.coordinates.coefficient_count
     calibrated = phi.copy()
     calibrated[:, count:] = _widen_variances(phi[:, count:], derivatives.influences, clusters.units)
     if count:
@@ -172,12 +177,12 @@ def calibrate(marginal: Marginal, phi: np.ndarray, design: Units, rule: Sandwich
 
 def error_ratios(marginal: Marginal, phi: np.ndarray, units: Units) -> tuple[np.ndarray, np.ndarray]:
     """Each coefficient's CR2 standard error over the model's own, and its df. It is 1 where the units show none."""
-    model, derivatives = marginal.model, _Derivatives.of(marginal, phi)
+    model, derivatives = marginal.model, Derivatives.of(marginal, phi)
     values = model.coordinates.values(phi)
     change, reported = (values[name] - values[name].mean(axis=0) for name in ("change", "coefficients"))
-    here = model.coordinates.at(derivatives.centre[None]).coefficients[:, 0]
+    here = derivatives.coefficients(model)
     parameters = np.linalg.lstsq(change, reported)[0].T
-    curvature, flat = _sandwich(model, derivatives, here, parameters, units, Sandwich())
+    curvature, flat = sandwich(model, derivatives, here, parameters, units, Sandwich())
     assert curvature.spread is not None
     is_unseen = curvature.is_lone | (curvature.axes.variances(flat @ flat.T) > _MAX_FLAT_SHARE)
     return np.where(is_unseen, 1, np.sqrt(curvature.spread.variances)), curvature.df
@@ -213,7 +218,7 @@ def _follow_coefficients(model: Mixed, phi: np.ndarray, calibrated: np.ndarray) 
 
 
 def _draw_coefficients(
-    model: Mixed, derivatives: _Derivatives, phi: np.ndarray, units: Units, rule: Sandwich, run: Run
+    model: Mixed, derivatives: Derivatives, phi: np.ndarray, units: Units, rule: Sandwich, run: Run
 ) -> np.ndarray:
     """The coefficients' coordinates, calibrated in the directions that the rows determine."""
     coordinates, count, centre = model.coordinates, model.coordinates.coefficient_count, derivatives.centre
@@ -225,20 +230,25 @@ def _draw_coefficients(
         values = coordinates.values(with_variances(points))
         return np.stack([values["change"], values["coefficients"]], axis=1)
 
-    sds, here = phi[:, :count].std(axis=0), coordinates.at(centre[None]).coefficients[:, 0]
+    sds, here = phi[:, :count].std(axis=0), derivatives.coefficients(model)
     jacobians = differences.jacobian(values_at, centre[:count], np.diag(_STEP * sds)) / (
         _STEP * sds[:, None, None]
     )
     to_coefficients, to_reported = jacobians[:, 0].T, jacobians[:, 1].T
     parameters = to_reported @ np.linalg.inv(to_coefficients)
 
-    curvature, flat = _sandwich(model, derivatives, here, parameters, units, rule)
+    curvature, flat = sandwich(model, derivatives, here, parameters, units, rule)
     covariance = curvature.axes.basis.T @ curvature.covariance @ curvature.axes.basis
     is_left = curvature.axes.variances(flat @ flat.T) > _MAX_FLAT_SHARE
 
+    def log_prior(points: Points) -> np.ndarray:
+        """The log prior without the penalty of any smooths, which the sandwich holds."""
+        penalty = coordinates.linear.roughness
+        return points.log_prior + (0 if penalty is None else penalty.on_host(points.coefficients.T))
+
     def prior_hessian() -> np.ndarray:
         own = differences.derivatives(
-            lambda points: coordinates.at(with_variances(points)).log_prior, centre[:count], sds
+            lambda points: log_prior(coordinates.at(with_variances(points))), centre[:count], sds
         )
         return np.linalg.solve(to_coefficients.T, np.linalg.solve(to_coefficients.T, own[2]).T)
 
@@ -255,7 +265,7 @@ def _draw_coefficients(
         moved = start + points @ root.T
         at = coordinates.at(with_variances(moved))
         white = (at.coefficients.T - curvature.mode.theta) @ whiten.T
-        return at.log_prior - np.sum(white**2, axis=1) / 2, moved
+        return log_prior(at) - np.sum(white**2, axis=1) / 2, moved
 
     # The sampler's coordinates are whitened by a guess at the posterior, with any bounded coefficients first.
     bounded = list(coordinates.linear.coefficients.bounded)
@@ -287,22 +297,26 @@ def _draw_coefficients(
     return drawn
 
 
-def _sandwich(
+def sandwich(
     model: Mixed,
-    derivatives: _Derivatives,
+    derivatives: Derivatives,
     here: np.ndarray,
     parameters: np.ndarray,
     units: Units,
     rule: Sandwich,
 ) -> tuple[Curvature, np.ndarray]:
     """The sandwich of the coefficients at the loss's minimiser, and the whitened directions in which that is flat."""
-    hessian, flat = _without_flat_directions(model, derivatives.hessians.sum(axis=0))
+    hessian, gradient = derivatives.hessians.sum(axis=0), derivatives.scores.sum(axis=0)
+    penalty, identity = model.coordinates.linear.roughness, np.eye(here.size)
+    if penalty is not None:
+        hessian, gradient = hessian + penalty.hessian(identity), gradient + penalty.gradient(here, identity)
+    hessian, flat = _without_flat_directions(model, hessian)
     root = Mode(here, 0.0, hessian).root
     flat = np.linalg.qr(np.linalg.solve(root, flat))[0]
     determined = root @ (np.eye(len(root)) - flat @ flat.T)
 
     # One Newton step leads from the posterior's centre to the minimiser, and takes the scores with it.
-    step = -determined @ determined.T @ derivatives.scores.sum(axis=0)
+    step = -determined @ determined.T @ gradient
     scores = (
         derivatives.scores
         + derivatives.hessians @ step
@@ -321,7 +335,8 @@ def _sandwich(
         return (weights @ hessians.reshape(len(hessians), -1)).reshape(-1, size, size)
 
     terms = RowTerms(scores, second.sum(axis=1), contrasts, shares, totals)
-    curvature = Curvature.of(Mode(here + step, 0.0, hessian), axes, meat)
+    of_penalty = None if penalty is None else PenaltyTerms.of(penalty, determined)
+    curvature = Curvature.of(Mode(here + step, 0.0, hessian), axes, meat, of_penalty)
     return curvature.with_dependence(units, [terms], corrected=rule.correction == "HC3"), flat
 
 

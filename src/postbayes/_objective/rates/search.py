@@ -142,7 +142,7 @@ def _prior_and_loss(objective: Objective, points: Array) -> tuple[Array, Array]:
         if objective.fence is not None:
             log_prior -= objective.fence(theta)
         losses = jnp.where(objective.weights != 0, objective.losses(theta), 0)
-        return log_prior, jnp.sum(objective.weights * losses, axis=-1)
+        return log_prior, jnp.sum(objective.weights * losses, axis=-1) + objective.roughness(theta)
 
     return jax.vmap(at_point)(points)
 

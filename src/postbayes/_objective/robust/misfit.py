@@ -86,7 +86,7 @@ def missed_mean(rows: Residuals, frequency: np.ndarray) -> Cause | None:
     # One step of Fisher scoring leads to the log loss's fit of the rows that are not far out.
     weights = frequency * (np.abs(rows.least_scores) < FAR)
     covariance = rows.covariance(weights)
-    step = covariance @ (rows.gradients.T @ (weights * rows.pearson))
+    step = covariance @ rows.score(weights)
     if np.max(np.abs(step) / np.sqrt(np.diag(covariance))) > 1.2:
         return Cause("loss", "the beta loss weighs the clean rows so unevenly that it misses their mean")
     return None

@@ -232,7 +232,7 @@ class _Reader:
         self, task: Task, rows: Residuals, band: Band | None
     ) -> tuple[Cause | None, Residuals, Band | None]:
         """Any cause to fit the log loss, with the fit and the band that go with it. `band` is the forward search's."""
-        coefficients = int(rows.design.any(axis=0).sum())
+        coefficients = rows.coefficient_count(self.frequency)
         too_few_rows = None
         if self.count < _ROWS_PER_COEFFICIENT * coefficients and not rows.discrete.all():
             text = f"there are fewer than {_ROWS_PER_COEFFICIENT} rows for each coefficient"

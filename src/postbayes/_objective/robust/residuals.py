@@ -22,6 +22,7 @@ from postbayes._models.distributions.cumulative import Cumulative
 from postbayes._models.distributions.properties import innermost
 from postbayes._models.regression.linear import Linear
 from postbayes._models.regression.rough_fit import MAX_ROWS
+from postbayes._models.regression.smooths import Roughness
 from postbayes._objective.values import tail_areas
 from postbayes.losses._base import by_row
 
@@ -81,6 +82,7 @@ class Residuals:
         gradients: The mean's gradient, over the sd. Their sum of squares is the Fisher information.
         are_ratings: Whether every row is an ordered category. Its mean is then the linear predictor, and its residual
             and sd are those of Fisher scoring.
+        smooths: The penalty of any smooths. Their penalised columns are 0 in `design`, so that x alone places a row.
     """
 
     theta: np.ndarray
@@ -97,6 +99,7 @@ class Residuals:
     design: np.ndarray
     gradients: np.ndarray
     are_ratings: bool = False
+    smooths: Roughness | None = None
 
     @classmethod
     def at(cls, model: CompiledModel, theta: np.ndarray, *, with_gradients: bool = True) -> Self:
@@ -110,6 +113,9 @@ class Residuals:
         linear = Linear.of(model)
         is_censored = linear is not None and linear.known.censoring is not None
         scores = normal_scores(below, above, discrete | is_censored)
+        smooths = linear.roughness if linear and with_gradients else None
+        if smooths is not None:
+            design = design * ~np.isin(np.arange(theta.size), smooths.positions)
         least_scores = _normal_quantiles(np.minimum(below, 0.5), np.minimum(above, 0.5))
         # Where the tail area underflows, z² / 2 is nearly minus the log density, in units of the sd.
         remote = np.sign(rows.pearson) * np.sqrt(np.maximum(-2 * rows.log_density, _LARGEST_SCORE**2))
@@ -129,6 +135,7 @@ class Residuals:
             design=_finite_or_zero(design),
             gradients=_finite_or_zero(gradients),
             are_ratings=bool(np.all(rows.is_rating == 1)),
+            smooths=smooths,
         )
 
     @classmethod
@@ -164,8 +171,23 @@ class Residuals:
     def covariance(self, weights: np.ndarray) -> np.ndarray:
         """The inverse Fisher information of the weighted rows. It is huge in any direction that they miss."""
         information = (self.gradients.T * weights) @ self.gradients
+        if self.smooths is not None:
+            information += self.smooths.hessian(np.eye(self.theta.size))
         ridge = 1e-10 * np.sum(self.gradients**2, axis=0) + 1e-100
         return np.linalg.inv(information + np.diag(ridge))
+
+    def score(self, weights: np.ndarray) -> np.ndarray:
+        """The gradient of the weighted rows' quasi-likelihood, less that of any penalty."""
+        score = self.gradients.T @ (weights * self.pearson)
+        if self.smooths is None:
+            return score
+        return score - self.smooths.gradient(self.theta, np.eye(self.theta.size))
+
+    def coefficient_count(self, weights: np.ndarray) -> int:
+        """How many parameters move the rows' location. A smooth counts for its effective degrees of freedom."""
+        if self.smooths is None:
+            return int(self.design.any(axis=0).sum())
+        return round(float(weights @ self.leverages(self.covariance(weights))))
 
     def leverages(self, covariance: np.ndarray) -> np.ndarray:
         """The variance of each row's fitted mean, in units of the family's variance."""

@@ -22,6 +22,7 @@ from postbayes._models.model import Capability, Model
 from postbayes._models.prediction import DrawsOnly
 from postbayes._models.problem import Problem
 from postbayes._objective.objective import has_useful_mode
+from postbayes._objective.smoothness import Smoothness
 from postbayes._objective.task import refuse_unassigned
 from postbayes._objective.values import flatten_values, named_values
 from postbayes._updates.base import Fitted, Need, Outcome, Requirements, Update
@@ -168,7 +169,7 @@ class Bagged(Update):
             return replace(outcome, predictor=DrawsOnly())
 
         scored = whole.on_rows.task.problem  # A custom loss may have decided what the rows are.
-        independent = replace(independent, units=scored.units)
+        independent = _with_smoothness_of(whole, replace(independent, units=scored.units))
         if not units.arguments:
             units = scored.units
         elif len(scored.index) != len(units.index):
@@ -229,6 +230,7 @@ class Bagged(Update):
         if whole.fitted and len(whole.fitted.task.problem.index) != len(problem.index):
             raise ModelError("Group terms need a loss with one value for each row.")
 
+        independent = _with_smoothness_of(whole, independent)
         resamples = list(units.balanced_resamples(self.bags, self.size, run.rng.spawn(1)[0]))
         refit = partial(group_bags.GroupBags.of(independent, units.codes, resamples).refit, self.update)
         bags = self._fit_bags(refit, resamples, run)
@@ -284,6 +286,13 @@ class Bagged(Update):
         run.record.choose(bags=len(bags), failed_bags=len(errors))
         # A bag's position and the seed would give its resample, which a saved fit must not.
         return sorted(bags, key=lambda bag: bag.mean[0])
+
+
+def _with_smoothness_of(whole: Outcome, problem: Problem) -> Problem:
+    """The problem with the smoothness that all the rows chose. A bag would take its repeated rows for wiggles."""
+    fitted = whole.on_rows_thinned if problem.smooths else None
+    chosen = fitted and Smoothness.held_by(fitted.task.problem)
+    return chosen.applied_to(problem) if chosen else problem
 
 
 def _refit(

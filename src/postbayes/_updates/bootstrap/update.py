@@ -267,6 +267,7 @@ def _check_and_widen(
         if scheme.penalty:
             _check_prior_share(task, objective)
         has_rivals = 0.005 < _check_other_minima(task, solver, theta) < 0.995
+        theta = _with_random_smooths(task, objective, theta)
         _check_variation(task, theta, objective.root)
         if task.loss.smooth and (objective.smooth or scheme.penalty):
             whiten = np.linalg.inv(objective.root)
@@ -282,6 +283,18 @@ def _check_and_widen(
         task, theta, centre, hessian, widening, concentration=scheme.concentration
     )
     return theta, mode
+
+
+def _with_random_smooths(task: Task, objective: WeightedObjective, theta: np.ndarray) -> np.ndarray:
+    """Move each draw as if any smooths were penalised towards a random curve from their prior, and not towards 0.
+
+    Weights alone would show nothing of the bias of smoothing. The move is one Newton step, H⁻¹ times that gradient.
+    """
+    if task.objective.penalty is None:
+        return theta
+    root = objective.root * np.sqrt(objective.target.gain * task.objective.rate)
+    moves = task.objective.penalty.score_root(root) @ root.T
+    return theta + task.run.rng.standard_normal((len(theta), len(moves))) @ moves
 
 
 def _check_variation(task: Task, theta: np.ndarray, root: np.ndarray) -> None:

@@ -92,6 +92,10 @@ class Martingale(Update):
 
     def _run(self, problem: Problem, run: Run) -> Outcome:
         rule = self.predictive or self._default_rule(has_parameters=problem.has_parameters)
+        if problem.smooths:
+            raise ModelError(
+                "Martingale has no prior to keep s() smooth. Use Bootstrap(), or write ns(x, 4)."
+            )
         run.record.choose(predictive=repr(rule))
         horizon = Horizon(self.horizon, forward=self.forward or not rule._has_shortcut)
         if problem.has_parameters:

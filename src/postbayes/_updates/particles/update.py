@@ -236,7 +236,9 @@ def _warn_of_dependence(problem: Problem, run: Run) -> None:
 
 def _prepare_task(update: Flow | Ensemble, problem: Problem, run: Run) -> Task:
     run.progress.stage("Finding a start")
-    task = prepare(problem, update.loss, run, rate=update.rate if isinstance(update.rate, float) else None)
+    rate = update.rate if isinstance(update.rate, float) else None
+    is_bayes = update.rate is None and update.loss._is_log_loss
+    task = prepare(problem, update.loss, run, rate=1.0 if is_bayes else rate)
     propriety.check_start(task, task.pilot.start)
     propriety.check_integrals(task, task.pilot.start[None])
     return task

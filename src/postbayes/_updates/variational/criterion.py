@@ -188,7 +188,7 @@ def _mean_loss(objective: Objective, draws: Array) -> Array:
 def _mixture_loss(objective: Objective, draws: Array) -> Array:
     """The log loss of the mixture, −Σᵢ wᵢ log E_q[p(yᵢ | θ)] (Jankowiak, Pleiss and Gardner 2020)."""
     log_mixture = logsumexp(-jax.vmap(objective.losses)(draws), axis=0) - jnp.log(len(draws))
-    return -jnp.sum(objective.weights * log_mixture)
+    return objective.mean_roughness(draws) - jnp.sum(objective.weights * log_mixture)
 
 
 @compiled

@@ -16,6 +16,7 @@ from postbayes._models.minibatches import Minibatches, can_take_rows
 from postbayes._models.model import Capability
 from postbayes._models.problem import Problem
 from postbayes._objective import propriety
+from postbayes._objective.mixed.smoothness import with_mixed_smoothness
 from postbayes._objective.objective import Objective, has_useful_mode
 from postbayes._objective.rates.base import Rate
 from postbayes._objective.task import Task, prepare, refuse_unassigned
@@ -132,7 +133,11 @@ class Variational(Update):
         if self.predictive or not is_bayes:
             refuse_unassigned(problem)
         run.progress.stage("Finding a start")
-        task = prepare(problem, self.loss, run, rate=self.rate if isinstance(self.rate, float) else None)
+        rate = self.rate if isinstance(self.rate, float) else None
+        if self.loss._is_log_loss and not isinstance(self.rate, Rate):
+            rate = rate or 1.0
+            problem = with_mixed_smoothness(problem, run, rate)
+        task = prepare(problem, self.loss, run, rate=rate)
         self._check_settings(task)
         if not is_network:
             propriety.check_start(task, task.pilot.start)
