@@ -16,7 +16,7 @@ from postbayes._engines.runtime import parallel
 from postbayes._engines.runtime.compiling import float64
 from postbayes._engines.runtime.progress import Progress
 from postbayes._engines.runtime.record import Record
-from postbayes._errors import FitWarning, ModelError
+from postbayes._errors import DataError, FitWarning, ModelError
 from postbayes._models.kinds import as_model
 from postbayes._models.model import Model
 from postbayes._models.problem import Problem
@@ -143,6 +143,7 @@ def _route(
         rows = _read(model, given, update, run, cleanup)
         problem = _bind(model, rows, update, run, earlier)
         _refuse_weighted_effects(problem)
+        _refuse_uncalibrated_quasi_likelihood(problem, update)
         if problem.profile is not None:
             problem = update._on_all_rows._fit_effects(problem, run.record)
         outcome = update._run(problem, run)
@@ -185,6 +186,16 @@ def _refuse_weighted_effects(problem: Problem) -> None:
         raise ModelError(
             "weights does not go with group effects or other latent values, which would need weights of their own. "
             "Leave the group term out, and pass the group as cluster."
+        )
+
+
+def _refuse_uncalibrated_quasi_likelihood(problem: Problem, update: Update) -> None:
+    if problem.likelihood.is_quasi and not update._calibrates_log_loss:
+        assert problem.regression is not None
+        raise DataError(
+            f"{update!r} needs a likelihood, and the Poisson family has one only for whole counts. For the mean of "
+            f'amounts such as "{problem.regression.design.response}", use Calibrated(), Robust() or Bootstrap(). If '
+            "these are rates, model the count and add offset(log(exposure))."
         )
 
 

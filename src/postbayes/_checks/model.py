@@ -20,8 +20,9 @@ from postbayes._checks.findings import (
 )
 from postbayes._checks.independence import Dependence, check_independence
 from postbayes._checks.information import TOLERANCE, Ratios, measure_ratios
+from postbayes._checks.noise_formula import parts_for_uneven_noise
 from postbayes._checks.ordinary import fit_ordinary, has_sandwich_width, is_bayes
-from postbayes._checks.predictive import can_simulate, check_dispersion, check_residuals
+from postbayes._checks.predictive import MEAN_ALONE, can_simulate, check_dispersion, check_residuals
 from postbayes._engines.importance import k_limit
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import Error, FitError, plural
@@ -84,6 +85,8 @@ def judge_model(fitted: Fitted, source: Source) -> Judgement:
     except FitError as error:
         return skip_model(f"the model is judged by its ordinary fit, which failed: {str(error).rstrip('.')}")
     problem, theta, estimate = ordinary.task.problem, ordinary.theta, ordinary.estimate
+    if problem.likelihood.is_quasi:
+        return _judge_mean_alone(fitted, ordinary.task, theta.mean(axis=0), source)
 
     ratios = None if estimate is None or problem.units.is_weighted else measure_ratios(problem, estimate)
     no_ratios = ordinary.refusal or "with weights, the model has no intervals of its own to compare"
@@ -109,19 +112,42 @@ def judge_model(fitted: Fitted, source: Source) -> Judgement:
     leading = [widths, outlying] if diagnosis.outliers is None else [outlying, widths]
     findings = [*leading, *noise, _check_influential(problem.index, left_out, len(theta))]
     outliers = problem.index[is_outlying if diagnosis.outliers is None else diagnosis.outliers].tolist()
+    typical = theta.mean(axis=0) if estimate is None else estimate.theta
+    point = typical if diagnosis.robust_fit is None else diagnosis.robust_fit
     can_calibrate, advice = estimate is not None or has_enough_complete_rows(fitted.task), None
     if any(finding.is_alarm for finding in findings):
+        diagnosis = _with_noise_formula(
+            diagnosis, parts_for_uneven_noise(problem, source.rows, point, diagnosis.outliers)
+        )
         step = _next_step(diagnosis, fitted, ratios, can_calibrate)
         step = step._replace(text=f"{diagnosis.text} {step.text}".strip())
         findings, advice = _with_next_step(findings, step), step.advice
 
-    typical = theta.mean(axis=0) if estimate is None else estimate.theta
-    point = typical if diagnosis.robust_fit is None else diagnosis.robust_fit
     dependence = check_independence(problem, source.rows, point, diagnosis.outliers)
     judgement = Judgement(findings, outliers, advice)
     # Under separation or collinearity there is no estimate, but what the rows determine is still calibrated.
     can_calibrate |= has_useful_mode(problem) and problem.count > problem.model.size
     return _with_dependence(judgement, dependence, fitted, source.update, can_calibrate)
+
+
+def _judge_mean_alone(fitted: Fitted, ordinary: Task, typical: np.ndarray, source: Source) -> Judgement:
+    """Judge a quasi-likelihood, which says nothing of the noise but that rows are independent and free of errors."""
+    problem = ordinary.problem
+    reading, _ = read(problem, replace(ordinary.run, record=Record()), problem.count)
+    is_error = (
+        np.zeros(len(problem.index), dtype=bool)
+        if reading.band is None
+        else gross_errors(problem, reading.band)
+    )
+    findings, advice = [_check_outlying(problem.index, is_error, is_error)], None
+    if is_error.any():
+        step = _next_step(Diagnosis(outliers=is_error), fitted, None, can_calibrate=True)
+        findings, advice, typical = _with_next_step(findings, step), step.advice, reading.start
+    for name in ("information ratio", "predictive checks", "dispersion", "influential rows"):
+        findings.append(inapplicable(name, MEAN_ALONE))
+    dependence = check_independence(problem, source.rows, typical, is_error if is_error.any() else None)
+    judgement = Judgement(findings, problem.index[is_error].tolist(), advice)
+    return _with_dependence(judgement, dependence, fitted, source.update, can_calibrate=True)
 
 
 def skip_model(reason: str) -> Judgement:
@@ -223,6 +249,14 @@ def diagnose(task: Task, *, has_outlying: bool) -> Diagnosis:
     if is_far.any() and (has_outlying or is_extreme or has_rival_fit):
         return Diagnosis("The other rows look as the model says.", outliers=is_far, robust_fit=reading.start)
     return Diagnosis()
+
+
+def _with_noise_formula(diagnosis: Diagnosis, parts: str | None) -> Diagnosis:
+    """The diagnosis with these `parts` as its remedy. If the noise has the wrong shape, they are a second one."""
+    if parts is None:
+        return diagnosis
+    remedy = f"give the Regression {parts}"
+    return replace(diagnosis, remedy=f"{diagnosis.remedy}; or {remedy}" if diagnosis.misses_mean else remedy)
 
 
 def _may_be_noise(problem: Problem, theta: np.ndarray, is_far: np.ndarray) -> bool:

@@ -36,6 +36,8 @@ _STATISTICS = (
     _Statistic("a larger extreme residual", "a smaller extreme residual", 0.0),
     _Statistic("more zeros", "fewer zeros", 0.01),
 )
+MEAN_ALONE = "the family describes only the mean"
+
 _LARGEST = 2
 _MIN_REPLICATES = 64
 _MAX_REPLICATES = 1000
@@ -89,6 +91,8 @@ def check_residuals(problem: Problem, theta: np.ndarray) -> Finding:
     Simulation stops as soon as more of it would not change the verdict.
     """
     name = "predictive checks"
+    if problem.likelihood.is_quasi:
+        return inapplicable(name, MEAN_ALONE)
     if not (problem.likelihood.is_censored or can_simulate(problem)):
         return inapplicable(name, "the model gives only a density for its rows, and cannot simulate them")
     if problem.profile and _share_of_effects(problem) > (

@@ -335,11 +335,12 @@ def certify(
     """
     from postbayes._certify.certificate import read_new_rows
     from postbayes._cli import files, request, results
+    from postbayes._data.formulas import Formula
 
     model = request.certified_model(formula, ModelFlags(family=family, hidden=hidden), loss)
     # The rows are split at random, so even a large file is read whole.
     rows = files.read_for_formula(
-        formula, table, reading, {"frequency": frequency, "cluster": cluster}, whole=True
+        Formula(formula), table, reading, {"frequency": frequency, "cluster": cluster}, whole=True
     )
     with files.explaining_rows(rows):
         certificate = pb.certify(

@@ -33,15 +33,17 @@ def open_table(path: str, flags: ReadFlags, columns: WantedColumns = None) -> Ba
 
 
 def read_for_formula(
-    formula: str, path: str, flags: ReadFlags, side: Mapping[str, Any], *, whole: bool = False
+    formula: Formula, path: str, flags: ReadFlags, side: Mapping[str, Any], *, whole: bool = False
 ) -> pd.DataFrame | Batches:
     """Read the formula's, side and spare columns. Unless it is wanted `whole`, a large file stays in batches."""
-    parsed, rows = Formula(formula), Rows.of(None, **side)
-    batches = open_table(path, flags, partial(rows.columns_for, parsed))
+    rows = Rows.of(None, **side)
+    batches = open_table(path, flags, partial(rows.columns_for, formula))
     is_large = batches.is_large()
     if is_large and not whole:
         return batches
-    return as_table(Batches(path, replace(batches.options, spare=not is_large)), codes=rows.codes_for(parsed))
+    return as_table(
+        Batches(path, replace(batches.options, spare=not is_large)), codes=rows.codes_for(formula)
+    )
 
 
 def read_new_rows(result: Result, path: str, flags: ReadFlags) -> pd.DataFrame:

@@ -56,6 +56,8 @@ class ModelFlags:
     family: Annotated[str | None, Parameter(help=f"{', '.join(FAMILY_CLASSES)}. By default gaussian.")] = None
     link: str | None = None
     """By default the family's usual link."""
+    part: list[str] | None = None
+    """A formula for another parameter of the family, as in "sigma ~ g" or "zero ~ x". Can be repeated."""
     priors: Literal["flat"] | None = None
     """By default they are wide, and set from robust scales."""
     hidden: list[int] | None = None

@@ -14,7 +14,7 @@ from postbayes._cli.flags import DesignFlags, FitFlags, ModelFlags, ReadFlags, U
 from postbayes._data.tables.sources import BATCH_ROWS
 from postbayes._engines.runtime.parallel import connect_to_scheduler
 from postbayes._errors import ModelError, listing, suggestion
-from postbayes._models.model import Model
+from postbayes._models.model import FormulaModel
 from postbayes._models.regression.families import FAMILIES
 from postbayes._results.display import as_python
 from postbayes._results.result import Result
@@ -111,7 +111,7 @@ class Request:
         # The groups to leave out are read with the side columns, although no fit takes them.
         side = given(self.design_flags)
         side.update(zip(("leave_out", "second_leave_out"), _parts(leave_out), strict=False))
-        rows = files.read_for_formula(self.formula, self.table, self.read_flags, side)
+        rows = files.read_for_formula(model._parsed, self.table, self.read_flags, side)
         options = given(self.design_flags, self.fit_flags)
         address = options.pop("scheduler", None)
         connection = connect_to_scheduler(address) if address else nullcontext()
@@ -138,7 +138,7 @@ def _as_words(flags: Mapping[str, object]) -> list[str]:
     return words
 
 
-def _build_model(formula: str, flags: Mapping[str, Any]) -> Model:
+def _build_model(formula: str, flags: Mapping[str, Any]) -> FormulaModel:
     if "hidden" in flags:
         for flag in flags.keys() - {"hidden", "family"}:
             raise ModelError(f"--{flag} does not apply with --hidden.")
@@ -147,7 +147,21 @@ def _build_model(formula: str, flags: Mapping[str, Any]) -> Model:
         for flag in flags.keys() - {"kernel"}:
             raise ModelError(f"--{flag} does not apply with --kernel.")
         return pb.GaussianProcess(formula, **flags)
-    return pb.Regression(formula, **flags)
+    others = {name: value for name, value in flags.items() if name != "part"}
+    return pb.Regression(formula, **others, parts=_parts_by_name(flags.get("part", ())))
+
+
+def _parts_by_name(formulas: Sequence[str]) -> dict[str, str]:
+    """The `parts` that --part gives."""
+    parts = {}
+    for formula in formulas:
+        left, tilde, terms = formula.partition("~")
+        if not (left.strip() and tilde):
+            raise ModelError(f'--part takes a parameter and its formula, as in "sigma ~ g", not "{formula}".')
+        if left.strip() in parts:
+            raise ModelError(f'--part gives "{left.strip()}" two formulas. Join their terms with "+".')
+        parts[left.strip()] = f"~{terms}"
+    return parts
 
 
 def certified_model(formula: str, flags: ModelFlags, loss: str | None) -> "str | pb.Regression | pb.Network":

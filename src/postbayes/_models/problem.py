@@ -118,6 +118,7 @@ class Likelihood:
         is_censored: Whether some rows may be known only by their bounds, so that their y is no observed value.
         may_separate: Whether the likelihood's supremum may lie at infinity.
         may_spike: Whether a row's density may be unbounded.
+        is_quasi: Whether the rows' "density" is a loss for their mean alone, which has a meaning only once calibrated.
         integral_effort: How many Normal rows' work a row takes under a beta or gamma loss.
         simulate_on_host: For a simulator that cannot be compiled, maps `State.values` and keys, shaped
             (count, 2), to one observation for each key.
@@ -131,6 +132,7 @@ class Likelihood:
     is_censored: bool = False
     may_separate: bool = False
     may_spike: bool = True
+    is_quasi: bool = False
     integral_effort: int = 1
     simulate_on_host: Callable[[Blocks, np.ndarray], np.ndarray] | None = None
 

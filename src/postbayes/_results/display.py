@@ -160,7 +160,10 @@ def as_python(value: object) -> str:
 def heading(info: Info) -> list[str]:
     """A line on what was fitted, and one or two on how."""
     family = f" ({info['family']}, {info['link']} link)" if "link" in info else ""
-    title = f"{info['update']} {info.get('kind', 'posterior')} of {info['model']}{family}"
+    parts = "".join(
+        f", {name} ~ {text.partition('~')[2].strip()}" for name, text in info.get("parts", {}).items()
+    )
+    title = f"{info['update']} {info.get('kind', 'posterior')} of {info['model']}{parts}{family}"
     draws, seed = f"{plural(info['draws'], 'draw')} by {info['engine']}", f"seed {info['seed']}"
     if "groups" not in info:
         calibration = f", {info['calibration']}" if "calibration" in info else ""

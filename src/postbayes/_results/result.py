@@ -26,6 +26,7 @@ from postbayes._models.prediction import (
     RegressionForecaster,
 )
 from postbayes._models.problem import Labels, Problem
+from postbayes._models.regression.families import FAMILIES
 from postbayes._models.regression.linear import effect_names
 from postbayes._results import noise, prediction, summaries
 from postbayes._results.fitted_rows import FittedRows, Info, RowsInMemory
@@ -168,7 +169,10 @@ class Result:
     @property
     def has_densities(self) -> bool:
         """Whether the draws give each fitted row a density."""
-        return self.predicts == "response" and self.rows.fitted("A density").task.problem.has_density
+        if self.predicts != "response":
+            return False
+        problem = self.rows.fitted("A density").task.problem
+        return problem.has_density and not problem.likelihood.is_quasi
 
 
 @dataclass(frozen=True, eq=False)
@@ -274,6 +278,12 @@ class DrawsPredictor(Predictor):
 
     def log_score(self, data: Any) -> pd.Series:
         self._require_distribution("log_score")
+        regression = self._model.regression
+        if regression is not None and FAMILIES[regression.family].is_quasi:
+            raise ModelError(
+                "log_score needs a density, and the Poisson loss on amounts has none. For one, use "
+                'family="hurdle_gamma" or "hurdle_lognormal".'
+            )
         return prediction.log_scores(self._forecast(data, self.rows.info["seed"], response=True))
 
     def stored(self) -> dict[str, Any]:

@@ -224,6 +224,11 @@ class Update(abc.ABC):
         return getattr(self._on_all_rows, "loss", None)
 
     @property
+    def _calibrates_log_loss(self) -> bool:
+        """Whether it fits the log loss, and takes the width of its intervals from the rows and not from the model."""
+        return False
+
+    @property
     def _rate_for_simulations(self) -> float | None:
         """The fixed rate for which a loaded fit must prepare a simulated loss again."""
         return None

@@ -143,6 +143,10 @@ class Gibbs(Update):
     def _rate_for_simulations(self) -> float | None:
         return self.rate if isinstance(self.rate, float) else None
 
+    @property
+    def _calibrates_log_loss(self) -> bool:
+        return self.loss._is_log_loss and (self.rate is None or isinstance(self.rate, Sandwich))
+
     def _requires(self) -> Requirements:
         needs = (Need(Capability.PARAMETERS, repr(self)), _FEW_MODES, Need.of_loss(self.loss))
         return Requirements(needs, needs_only_sums=_needs_only_sums(self.loss, self.rate))
@@ -194,6 +198,10 @@ class Robust(Update):
     The beta loss needs a likelihood. So a `Simulator` gets `losses.MMD(normalised=True)` instead, and an
     `Unnormalised` model `losses.Stein()`, or beyond 5,000 rows `losses.ScoreMatching()`.
     """
+
+    @property
+    def _calibrates_log_loss(self) -> bool:
+        return True
 
     def _requires(self) -> Requirements:
         return Requirements((Need(_SAMPLED_OR_EXACT, "Robust()"), _FEW_MODES), needs_only_sums=True)

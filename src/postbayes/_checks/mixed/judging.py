@@ -57,7 +57,7 @@ def judge_mixed(task: Task, fit: MixedFit | None, source: Source, *, is_calibrat
     within_clusters = [
         terms.slopes(),
         misfit.check_dispersion(tests),
-        misfit.check_noise(tests, terms.predictors),
+        misfit.check_noise(tests, terms),
         terms.serial(),
         misfit.check_widths(fit, None if clusters is None else clusters.units),
         misfit.check_shape(fit, tests),

@@ -8,6 +8,8 @@ from postbayes._checks.findings import Finding, inapplicable, list_rows
 from postbayes._checks.information import TOLERANCE
 from postbayes._checks.mixed.fit import MixedFit
 from postbayes._checks.mixed.score_tests import LEVEL, ScoreTests
+from postbayes._checks.mixed.terms import MissingTerms
+from postbayes._checks.noise_formula import right_side, spell_parts, variable_of
 from postbayes._checks.predictive import check_residuals
 from postbayes._data.units import Units
 from postbayes._errors import listing, plural
@@ -63,7 +65,7 @@ def check_dispersion(tests: ScoreTests) -> Finding:
     return Finding(name, dispersion, "warn", f"{text}: {remedy}.")
 
 
-def check_noise(tests: ScoreTests, predictors: dict[str, np.ndarray]) -> Finding:
+def check_noise(tests: ScoreTests, terms: MissingTerms) -> Finding:
     """Test whether the noise varies by group, with a predictor or with the mean."""
     name = "uneven noise"
     if tests.model.rows.known.censoring is not None:
@@ -74,7 +76,8 @@ def check_noise(tests: ScoreTests, predictors: dict[str, np.ndarray]) -> Finding
         f'between the groups of "{factor.name}"': tests.noise_by_group(factor)
         for factor in tests.model.factors
     }
-    by_column = {f'with "{column}"': tests.noise_by(x) for column, x in predictors.items()}
+    columns = {f'with "{column}"': column for column in terms.predictors}
+    by_column = {where: tests.noise_by(terms.predictors[column]) for where, column in columns.items()}
     by_column[_WITH_THE_MEAN] = tests.noise_by(tests.predictor)
 
     sizes = {}
@@ -85,10 +88,15 @@ def check_noise(tests: ScoreTests, predictors: dict[str, np.ndarray]) -> Finding
         return Finding(name, min((by_column | by_group).values()).size, "pass", text)
 
     worst = sorted(sizes, key=lambda where: -sizes[where])[:3]
-    parts = [f"by about {sizes[where]:.0%} {where}" for where in worst]
-    text, largest = f"The sd of the noise varies {', and '.join(parts)}.", sizes[worst[0]]
+    clauses = [f"by about {sizes[where]:.0%} {where}" for where in worst]
+    text, largest = f"The sd of the noise varies {', and '.join(clauses)}.", sizes[worst[0]]
     if largest <= _LEAST_UNEVENNESS:
         return Finding(name, largest, "note", f"{text} That is too little to matter.")
+    right = right_side(terms.problem, terms.rows)
+    variables = [variable_of(columns[where], right) for where in worst if where in columns]
+    parts = spell_parts(terms.problem, filter(None, variables))
+    if parts is not None:
+        text += f" To model that, give the Regression {parts}."
     if _WITH_THE_MEAN in worst:
         text += " A transform of the response may even it out."
     return Finding(name, largest, "warn", text)

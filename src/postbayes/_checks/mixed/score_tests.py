@@ -84,7 +84,7 @@ class ScoreTests:
     def has_free_noise(self) -> bool:
         """Whether the rows' Pearson residuals all have one distribution, of a scale that is fitted."""
         family = self.model.rows.family
-        return not family.is_discrete and family.support[1] == np.inf
+        return not (family.is_discrete or family.is_quasi) and family.support[1] == np.inf
 
     def noise_by_group(self, factor: Factor) -> Evidence:
         """Test whether some groups are noisier than others, as Levene (1960) does."""

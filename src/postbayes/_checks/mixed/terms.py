@@ -17,7 +17,8 @@ from postbayes._checks.information import TOLERANCE
 from postbayes._checks.linearised import of_interest
 from postbayes._checks.mixed.score_statistics import Evidence
 from postbayes._checks.mixed.score_tests import LEVEL, ScoreTests
-from postbayes._data.formulas import FittedFormula, Formula
+from postbayes._checks.noise_formula import right_side
+from postbayes._data.formulas import FittedFormula
 from postbayes._data.formulas.formula import Group, RightSide, Term, term_name
 from postbayes._data.rows import Rows
 from postbayes._data.side_columns import is_nested
@@ -176,8 +177,7 @@ class MissingTerms:
 
     @cached_property
     def _right(self) -> RightSide:
-        formula = Formula(self._design.formula)
-        return formula.expand(list(self.problem.data.table), exclude=self.rows.reserved).right
+        return right_side(self.problem, self.rows)
 
     def _varying(self, factor: Factor) -> list[str]:
         """The columns whose coefficients vary by a factor."""

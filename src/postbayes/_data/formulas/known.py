@@ -59,6 +59,11 @@ class Known(NamedTuple):
         """Whether the rows differ in nothing but their trials, so that the shortcuts of an ordinary GLM hold."""
         return not self.parts and self._arrays().keys() <= {"trials"}
 
+    def noise_columns(self) -> list[np.ndarray]:
+        """The columns with which the size of the noise is known, or modelled, to vary."""
+        errors = [] if self.errors is None else [self.errors]
+        return [*errors, *(column for columns in (self.parts or {}).values() for column in columns)]
+
     def _arrays(self) -> Mapping[str, RowArray]:
         return {
             name: values for name, values in self._asdict().items() if name != "parts" and values is not None

@@ -14,7 +14,7 @@ from postbayes._data.formulas import FittedFormula
 from postbayes._data.rows import Rows
 from postbayes._engines.runtime.compiling import compiled, on_device
 from postbayes._engines.runtime.record import Record
-from postbayes._errors import ModelError, plural
+from postbayes._errors import DataError, ModelError, plural
 from postbayes._models.compiled import Blocks, CompiledModel, element_names
 from postbayes._models.model import Capability, FormulaModel
 from postbayes._models.network.layers import ACTIVATIONS, Architecture, Head, Layers, Net, NewRow
@@ -217,6 +217,11 @@ def _check_table(coded: CodedTable, record: Record) -> None:
         raise ModelError("A Network takes no group terms. Use the group as a predictor, or use a Regression.")
     if coded.built.known.censoring is not None:
         raise ModelError("A Network takes no censoring. Use a Regression, with splines for any curves.")
+    if coded.family.is_quasi:
+        raise DataError(
+            f'A Network needs a likelihood, and the Poisson family has one only for whole counts, which '
+            f'"{coded.design.response}" does not hold. Use family="gamma" or "gaussian", or a Regression with Calibrated().'
+        )
     if not coded.design.names:
         raise ModelError(
             f'"{coded.design.formula}" gives the network no input. Add predictors, or use a Regression.'

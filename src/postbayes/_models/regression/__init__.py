@@ -22,6 +22,7 @@ FAMILY_CLASSES = {
     "categorical": "categorical:Categorical",
     "ordinal": "ordinal:Ordinal",
     "poisson": "counts:Poisson",
+    "quasi_poisson": "quasi_poisson:QuasiPoisson",
     "negative_binomial": "counts:NegativeBinomial",
 }
 """Each family's file in `families` and its class. They are text, so that the command line's help needs no JAX."""

@@ -48,7 +48,7 @@ class Choice:
 
     def __call__(self, name: str, levels: int) -> bool:
         # Only a Normal noise is corrected for the effects, so other families keep their dummies as long as they can.
-        has_other_noise = self.family.extras not in ((), ("sigma",))
+        has_other_noise = self.family.extras not in ((), ("sigma",)) and not self.family.is_quasi
         if levels <= (_MOST_DUMMIES if has_other_noise else MANY_LEVELS) or self._has_own_prior(name):
             return False
         self.levels.append(levels)

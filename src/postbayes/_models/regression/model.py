@@ -159,6 +159,7 @@ class Regression(FormulaModel):
         if self.parts:
             record.choose(parts=dict(self.parts))
         coded = CodedTable.of(self._parsed, self.family, rows, record, anchors, absorbs)
+        record.choose(family=coded.family.name)
         coded.check_response(record)
         if not coded.design.absorbed:
             return self._assemble(coded, anchors, None, record)
@@ -186,7 +187,7 @@ class Regression(FormulaModel):
 
         # A saved fit whose anchors lack this entry keeps the priors of its robust scales, and is never widened.
         held_priors = (rough_fit.UNWIDENED if anchors is None else anchors).get("priors")
-        priors = Priors(self.priors, design, self.family, held_priors["scales"] if held_priors else {})
+        priors = Priors(self.priors, design, coded.family.name, held_priors["scales"] if held_priors else {})
         if profile is None:
             columns = standardise(built.x, design.intercept, frequency, priors.roles())
         else:
@@ -201,7 +202,7 @@ class Regression(FormulaModel):
             coded.y,
             far_slopes.centred(built, centres),
             frequency,
-            self.family,
+            coded.family.name,
             link,
             design.intercept,
             known,
@@ -222,7 +223,7 @@ class Regression(FormulaModel):
         record.choose(priors=priors.described)
         if design.intercept and design.names:
             record.choose(medians=dict(zip(design.names, columns.centre[1:].tolist(), strict=True)))
-        names = coefficient_names(design, self.family)
+        names = coefficient_names(design, coded.family.name)
         _check_collinearity([names[column] for column in columns.collinear], priors, record)
         for parameter, part in by_part.items():
             _check_collinearity(
@@ -244,12 +245,12 @@ class Regression(FormulaModel):
             units=coded.units,
             likelihood=replace(
                 coded.likelihood(),
-                may_separate=coded.family.is_discrete or built.known.censoring is not None,
+                may_separate=coded.family.may_separate or built.known.censoring is not None,
                 noise_is_floored=priors.has_default_extras,
             ),
             latent=LatentValues(tuple(name for name, _ in model.layout if name.endswith(".effects"))),
             origin=Origin(new_anchors),
-            forecaster=LinearForecaster(design, self.family, link, coded.levels),
+            forecaster=LinearForecaster(design, coded.family.name, link, coded.levels),
             pilot=_pilot(model, rough),
             conjugate=_conjugate_form(linear, design, built),
         )
@@ -310,7 +311,8 @@ class Regression(FormulaModel):
         formula, family, link = stored["design"]["formula"], stored["family"], stored["link"]
         is_same_formula = Formula(self.formula).text.replace(" ", "") == formula.replace(" ", "")
         is_same_formula &= _spaceless(self.parts or {}) == _spaceless(stored["design"].get("parts", {}))
-        if not is_same_formula or self.family != family or self.link not in (None, link):
+        is_same_family = self.family == family or (self.family, family) == ("poisson", "quasi_poisson")
+        if not is_same_formula or not is_same_family or self.link not in (None, link):
             raise ModelError(f'This is a fit of "{formula}" ({family}, {link} link), which model is not.')
 
 
@@ -358,6 +360,7 @@ class CodedTable:
         for note in design.notes():
             record.note(note)
         assert built.y is not None
+        family = FAMILIES[anchors.get("family", family_name) if anchors else family.for_response(built.y)]
         levels = tuple(anchors.get("levels") or family.learn_levels(built.y, design.response))
         y = family.code(built.y, built.known, design.response, levels)
         return cls(family, table, units, design, built, levels, y)
@@ -407,7 +410,8 @@ class CodedTable:
 
     def anchors(self) -> dict[str, Any]:
         """The anchors that `of` reads."""
-        return {"design": self.design.to_json(), "levels": list(self.levels), "without_empty_rows": True}
+        design, levels = self.design.to_json(), list(self.levels)
+        return {"design": design, "family": self.family.name, "levels": levels, "without_empty_rows": True}
 
     def data(self) -> Data:
         """What was observed. Factors, group terms and numeric predictors with only two values group the rows."""
@@ -438,6 +442,7 @@ class CodedTable:
             noise_blocks=tuple(part_block(name) if name in self.design.parts else name for name in noise),
             mean_needs_noise=self.family.mean_needs_noise,
             may_spike=self.family.may_spike,
+            is_quasi=self.family.is_quasi,
             integral_effort=self.family.integral_effort,
         )
 

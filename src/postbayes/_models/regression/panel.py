@@ -113,7 +113,9 @@ class Panel:
     @property
     def is_unbiased(self) -> bool:
         """Whether the likelihood's coefficients are consistent however few rows a level has."""
-        return self.is_least_squares or (self.link == "log" and not self.family.extras)
+        return self.is_least_squares or (
+            self.link == "log" and (self.family.is_quasi or not self.family.extras)
+        )
 
     @cached_property
     def counts(self) -> np.ndarray:
@@ -124,6 +126,11 @@ class Panel:
     def values(self) -> np.ndarray:
         """The quantity whose mean the link describes."""
         return self.family.modelled_value(self.y, self.trials)
+
+    @cached_property
+    def least_event(self) -> float:
+        """The least response above 0: 1 for counts, and for amounts the least in the table."""
+        return 1.0 if self.family.is_discrete else float(self.y[self.y > 0].min())
 
     @cached_property
     def observations(self) -> np.ndarray:
@@ -151,8 +158,8 @@ class Panel:
         link = LINKS[self.link]
         if self.link != "log":
             eta = eta.clip(*link.predictor(np.array([1e-10, 1 - 1e-10])))
-        elif self.family.is_discrete:
-            eta = np.maximum(eta, -30)
+        elif self.family.may_separate:
+            eta = np.maximum(eta, np.log(self.least_event) - 30)
         mean, derivative = link.mean(eta), link.derivative(eta)
         factor = derivative / self.family.variance(mean) * (1 if self.trials is None else self.trials)
         return (mean - self.values) * factor, derivative * factor
@@ -192,7 +199,7 @@ class Core:
         is_kept, rounds, singletons = is_believed.copy(), [], 0
         # A level goes if its total of the copies is 1, or if its total of any of the others is 0.
         tallies = [panel.frequency]
-        if panel.family.is_discrete:
+        if panel.family.may_separate:
             tallies.append(panel.values > 0)
         if panel.family.counts_successes:
             tallies.append(panel.values < 1)
@@ -373,8 +380,12 @@ def complete(panel: Panel, core: Core, estimate: Estimate) -> Estimate:
         shares = counts / np.bincount(codes, counts)[codes]
 
         observed = np.bincount(codes, shares * panel.values[rows])
-        if panel.family.is_discrete:
-            least = 0.5 / (np.bincount(codes, panel.observations[rows]) + panel.family.counts_successes)
+        if panel.family.may_separate:
+            least = (
+                0.5
+                * panel.least_event
+                / (np.bincount(codes, panel.observations[rows]) + panel.family.counts_successes)
+            )
             observed = observed.clip(least, 1 - least if panel.family.counts_successes else None)
         eta = panel.offset[rows] + estimate.coefficients @ panel.x[:, rows] + own.sum_of(effects)
         # Means are taken about each level's own centre, where the link keeps its digits.

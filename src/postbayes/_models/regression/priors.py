@@ -236,7 +236,7 @@ class Priors:
             if name == "sigma" and self._conjugate is not None:
                 prior = InverseGammaVariance(self._conjugate.a, self._conjugate.b)
             elif name == "sigma":
-                prior = sigma_prior(self._default_scale(name, sigma))
+                prior = default_sigma_prior(self._design, self._default_scale(name, sigma))
             extras[name] = self._parameter(name, prior, start)
         return extras
 
@@ -341,6 +341,13 @@ class Priors:
             self.improper.append(name)
         self.described[name] = describe(prior)
         return jax.tree.map(lambda leaf: np.array(leaf, dtype=float), prior)
+
+
+def default_sigma_prior(design: FittedFormula, scale: float) -> Prior:
+    """Beside known standard errors, sigma is the sd of the true values. That may be 0, and has a group sd's prior."""
+    if design.parsed.left.errors is not None:
+        return dist.HalfNormal(WIDTH * scale)
+    return sigma_prior(scale)
 
 
 def describe_default(location: float, scale: float, is_centred: bool) -> str:

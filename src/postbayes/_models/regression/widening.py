@@ -24,10 +24,9 @@ from postbayes._models.problem import Anchors, Problem
 from postbayes._models.regression import rough_ratings
 from postbayes._models.regression.families import FAMILIES
 from postbayes._models.regression.families.base import LINKS
-from postbayes._models.regression.families.normal import sigma_prior
 from postbayes._models.regression.least_squares import Penalty, least_squares, reweighted_least_squares
 from postbayes._models.regression.linear import DEFAULT_DF, Linear, coefficient_names, sd_names
-from postbayes._models.regression.priors import WIDTH, describe, describe_default
+from postbayes._models.regression.priors import WIDTH, default_sigma_prior, describe, describe_default
 from postbayes._models.regression.rough_fit import MAX_ROWS, Sample, completed
 
 Estimand = Literal["mean", "bulk"] | float
@@ -116,7 +115,9 @@ def describe_priors(problem: Problem) -> dict[str, str]:
             is_centred = defaults.design.intercept and row == 0 and column_scale.size > 1
             words[name] = describe_default(defaults.location[row], scale / column_scale[row], is_centred)
         else:
-            words[name] = describe(sigma_prior(scale) if name == "sigma" else dist.HalfNormal(scale))
+            words[name] = describe(
+                default_sigma_prior(defaults.design, scale) if name == "sigma" else dist.HalfNormal(scale)
+            )
     return words
 
 
@@ -190,7 +191,9 @@ class _Defaults:
             width[row] = new_scales.get(self.names[row], width[row])
         extras = dict(linear.extras)
         if "sigma" in new_scales:
-            extras["sigma"] = replace(extras["sigma"], prior=sigma_prior(new_scales["sigma"]))
+            extras["sigma"] = replace(
+                extras["sigma"], prior=default_sigma_prior(self.design, new_scales["sigma"])
+            )
         groups = []
         for term, group in zip(self.design.groups, linear.groups, strict=True):
             sds = [

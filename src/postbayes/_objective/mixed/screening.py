@@ -260,9 +260,12 @@ class _Screen:
         z, sd = self._rescale_rows(), self.noise * np.sqrt(self.rows.variance)
         local = np.ones(z.size)
         if (np.abs(z) > _SUSPECT).any():
-            nothing = np.zeros((z.size, 0))
+            nothing, design = (
+                np.zeros((z.size, 0)),
+                np.column_stack([model.x, *model.rows.known.noise_columns()]),
+            )
             residuals = Residuals.of_studentised(
-                z, model.rows.y, sd=sd, predictor=self.eta + model.offset, design=model.x, gradients=nothing,
+                z, model.rows.y, sd=sd, predictor=self.eta + model.offset, design=design, gradients=nothing,
                 theta=nothing[0],
             )  # fmt: skip
             local = tails.scale_beside_suspects(residuals, judged, is_suspect)(residuals.features)

@@ -61,7 +61,7 @@ def _screen(profile: Profile) -> Profile:
     local = tails.scale_beside_suspects(residuals, judged, is_suspect)
     band = tails.fit_band(residuals, local, believed, judged, int(rows.frequency.sum()))
     is_error = is_suspect & band.excludes(residuals)
-    if rows.link == "log" and rows.family.is_discrete:
+    if rows.link == "log" and rows.family.may_separate:
         is_error |= _resemble_errors(trial, is_error)
     return replace(_without(profile, is_error), cuts=(band.low, band.high))
 

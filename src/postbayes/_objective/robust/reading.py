@@ -17,6 +17,7 @@ from postbayes._engines.runtime.compiling import on_device
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import plural
 from postbayes._models.problem import Problem
+from postbayes._models.regression.families import FAMILIES
 from postbayes._models.regression.linear import Linear
 from postbayes._models.regression.rough_fit import MAX_ROWS
 from postbayes._models.regression.stand_ins import sampled_rows, select_rows
@@ -37,6 +38,8 @@ _WEAK_PRIOR_RATE = 100.0
 
 _SPIKE = Cause("loss", "the fitted density has a spike, whose few rows would rule the beta loss")
 _CENSORED = Cause("loss", "the response is censored, which the beta loss cannot allow for")
+_MEAN_ALONE = Cause("loss", "the family describes only the mean")
+_ONLY_RISKS = Cause("loss", "the response is only 0 or 1, so the Poisson loss describes only its mean")
 _FIXED_EFFECTS = Cause(
     "loss", "the model has fixed effects, around which the beta loss could shrink the noise"
 )
@@ -97,7 +100,8 @@ def read(problem: Problem, run: Run, count: int) -> tuple[Reading, Task | None]:
         sample = _sample_of(problem)
         band = band_of_censored_rows(sample, _log_objective(sample), count)
         return Reading(band.theta, _CENSORED, band), None
-    reading = _Reader(_sample_of(problem), count).read_ties()
+    reader = _Reader(_sample_of(problem), count)
+    reading = reader.read_mean_alone() or reader.read_ties()
     if reading is not None:
         return reading, None
     task = prepare(problem, Beta(0.25), run)
@@ -188,6 +192,18 @@ class _Reader:
         is_rival = mode.is_maximum and (was_followed & is_bad_leverage & band.excludes(rows)).any()
         return Reading(rows.theta, cause, band, mode.theta if is_rival else None)
 
+    def read_mean_alone(self) -> Reading | None:
+        """Read a regression under the Poisson loss whose rows are amounts, or 0 and 1, and so have no Poisson shape."""
+        problem = self.problem
+        if problem.pilot is None or problem.regression is None:
+            return None
+        family, start = FAMILIES[problem.regression.family], problem.pilot.start
+        if family.is_quasi:
+            rows = Residuals.at(problem.model, start, with_gradients=has_useful_mode(problem))
+            return self._read_by_log_loss(_MEAN_ALONE, rows, self._common_inner_value(rows))
+        is_risk = family.is_discrete and family.canonical_link is not None and not family.counts_successes
+        return Reading(start, _ONLY_RISKS) if is_risk and problem.y[0].max() <= 1 else None
+
     def read_ties(self) -> Reading | None:
         """Read a regression whose response often takes one value, onto which the beta loss would collapse."""
         problem, frequency = self.problem, self.frequency
@@ -201,7 +217,13 @@ class _Reader:
         if value is None:
             return None
         text = f"{np.average(y == value, weights=frequency):.0%} of the responses are exactly {value:g}"
-        cause = Cause("shape", text, "model that value apart from the others")
+        return self._read_by_log_loss(
+            Cause("shape", text, "model that value apart from the others"), rows, value
+        )
+
+    def _read_by_log_loss(self, cause: Cause, rows: Residuals, value: float | None) -> Reading:
+        """Read the rows without the beta loss, from their residuals at the robust start and any common `value`."""
+        problem, frequency, y = self.problem, self.frequency, self.problem.y[0]
         if not has_useful_mode(problem):
             return Reading(rows.theta, cause, self._band_of_tails(rows, frequency))
 

@@ -110,6 +110,10 @@ class Bootstrap(Update):
         }
         return f"Bootstrap({', '.join(text for text, is_shown in settings.items() if is_shown)})"
 
+    @property
+    def _calibrates_log_loss(self) -> bool:
+        return self.loss._is_log_loss
+
     def _check_target(self) -> None:
         check_loss("Bootstrap", self.loss, "Pass a weighted statistic as statistic=.")
         if not self.loss._has_rows:

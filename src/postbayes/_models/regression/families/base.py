@@ -208,6 +208,7 @@ class Family(abc.ABC):
             with them. The others set only the noise.
         support: The bounds of the response.
         is_discrete: Whether the response takes separate values.
+        is_quasi: Whether it describes only the mean, by a loss that is no likelihood.
         has_levels: Whether the response is a label, coded by its position among the levels.
         is_binary: Whether there are exactly two levels.
         is_multinomial: Whether each level after the first has a linear predictor of its own.
@@ -232,6 +233,7 @@ class Family(abc.ABC):
     location_extras: ClassVar[tuple[str, ...]] = ()
     support: ClassVar[tuple[float, float]] = (-np.inf, np.inf)
     is_discrete: ClassVar[bool] = False
+    is_quasi: ClassVar[bool] = False
     has_levels: ClassVar[bool] = False
     is_binary: ClassVar[bool] = False
     is_multinomial: ClassVar[bool] = False
@@ -273,6 +275,10 @@ class Family(abc.ABC):
         return LOGIT_PART if name in self.probabilities else LOG_PART
 
     # Reading the response.
+
+    def for_response(self, y: pd.Series) -> str:
+        """The name of the family that fits this response when this one is asked for."""
+        return self.name
 
     def learn_levels(self, y: pd.Series, label: str) -> tuple[str, ...]:
         """The response's levels, the baseline first."""
@@ -372,6 +378,11 @@ class Family(abc.ABC):
     def has_fixed_unit(self, link: str) -> bool:
         """Whether coefficients are log odds or log rates, which separation can send to infinity."""
         return self.is_discrete and not self.has_units(link)
+
+    @property
+    def may_separate(self) -> bool:
+        """Whether a level's responses may all lie at a bound, which sends its coefficient to infinity."""
+        return self.is_discrete or self.is_quasi
 
     @property
     def is_unbounded(self) -> bool:

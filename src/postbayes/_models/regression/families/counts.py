@@ -2,9 +2,11 @@
 
 import numpy as np
 import numpyro.distributions as dist
+import pandas as pd
 from jax import Array
 from scipy.special import gammaln
 
+from postbayes._engines.runtime.record import Record
 from postbayes._models.distributions import SUMMED_EFFORT
 from postbayes._models.regression.families.base import (
     LINKS,
@@ -16,6 +18,7 @@ from postbayes._models.regression.families.base import (
     is_count,
     positive_or_nan,
 )
+from postbayes._models.regression.families.binomial import Bernoulli
 
 _TYPICAL_SIZE = 4.0
 
@@ -30,6 +33,8 @@ class _Counts(Family):
     def checked_values(self, response: Response) -> np.ndarray:
         values = response.numbers()
         advice = "If these are rates, model the count and add offset(log(exposure))."
+        if (values >= 0).all():
+            advice += ' For amounts such as costs, use family="quasi_poisson" with Calibrated().'
         response.require(is_count(values), "whole counts of 0 or more", advice)
         return values
 
@@ -53,6 +58,25 @@ class Poisson(_Counts):
 
     def distribution(self, mean: Array) -> dist.Distribution:
         return dist.Poisson(positive_or_nan(mean), validate_args=False)
+
+    def for_response(self, y: pd.Series) -> str:
+        """Amounts that are not whole have the same loss, but it is no likelihood."""
+        if isinstance(y.dtype, pd.CategoricalDtype):
+            return self.name
+        values = y.to_numpy(dtype=float)
+        return "quasi_poisson" if (values >= 0).all() and not is_count(values).all() else self.name
+
+    def learn_levels(self, y: pd.Series, label: str) -> tuple[str, ...]:
+        """Two labels are counted as 0 and 1, and the coefficients are then log risk ratios."""
+        has_two_labels = isinstance(y.dtype, pd.CategoricalDtype) and y.nunique() == 2
+        return Bernoulli(self.name).learn_levels(y, label) if has_two_labels else ()
+
+    def checked_values(self, response: Response) -> np.ndarray:
+        return response.level_codes().astype(float) if response.levels else super().checked_values(response)
+
+    def explain_coding(self, label: str, levels: tuple[str, ...], record: Record) -> None:
+        if levels:
+            Bernoulli(self.name).explain_coding(label, levels, record)
 
 
 class NegativeBinomial(_Counts):
