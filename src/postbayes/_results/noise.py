@@ -104,6 +104,8 @@ def learn_from_fit(fitted: Fitted) -> Noise | None:
     problem = fitted.task.problem
     if not problem.has_density or problem.forecaster is None:
         return None
+    if problem.regression is not None and problem.regression.levels:
+        return None
     sites = prediction.AllRows(problem.model)
     forecast = Forecast(sites, fitted.theta, np.zeros(1), problem.index, problem.index)
     if prediction.response_kind(forecast) != "number":

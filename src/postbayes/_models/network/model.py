@@ -219,8 +219,8 @@ def _check_table(coded: CodedTable, record: Record) -> None:
         raise ModelError("A Network takes no censoring. Use a Regression, with splines for any curves.")
     if coded.family.is_quasi:
         raise DataError(
-            f'A Network needs a likelihood, and the Poisson family has one only for whole counts, which '
-            f'"{coded.design.response}" does not hold. Use family="gamma" or "gaussian", or a Regression with Calibrated().'
+            f"A Network needs a likelihood, and the Poisson family has one only for whole counts, which "
+            f'"{coded.design.response}" does not hold. Use family="gaussian", or a Regression with Calibrated().'
         )
     if not coded.design.names:
         raise ModelError(

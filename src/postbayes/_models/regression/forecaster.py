@@ -60,6 +60,7 @@ class _NewRow(eqx.Module):
 
     family: str = eqx.field(static=True)
     link: str = eqx.field(static=True)
+    levels: tuple[str, ...] = eqx.field(static=True)
     pool: np.ndarray | None = None
 
     def __call__(self, draw: Blocks, row: Blocks) -> tuple[Site, ...]:
@@ -67,13 +68,17 @@ class _NewRow(eqx.Module):
         if "effect_sd" in row:
             # On average over the shifts the trapezoid rule is exact, however narrow the row's own noise.
             nodes = _NODES + _STEP * row["level"]
-            parts = distribution(self.family, self.link, eta + row["effect_sd"] * nodes, draw, row["known"])
+            parts = self._distribution(eta + row["effect_sd"] * nodes, draw, row)
             log_weights = np.log(_STEP / np.sqrt(2 * np.pi)) - nodes**2 / 2
             return (Site(_Mixture(parts, log_weights), row["y"]),)
         if self.pool is not None:
             noise = jnp.asarray(self.pool)[row["levels"] + draw["position"]]
             eta = eta + draw["noise_factor"] * (row["sds"] @ noise)
-        return (Site(distribution(self.family, self.link, eta, draw, row["known"]), row["y"]),)
+        return (Site(self._distribution(eta, draw, row), row["y"]),)
+
+    def _distribution(self, eta: Array, draw: Blocks, row: Blocks) -> dist.Distribution:
+        fitted = distribution(self.family, self.link, eta, draw, row["known"])
+        return FAMILIES[self.family].predicted(fitted, self.levels)
 
 
 @dataclass(frozen=True)
@@ -106,7 +111,7 @@ class LinearForecaster(RegressionForecaster):
             pool, sds = self.effects.noise(count, seed)
             rows |= self._with_fixed_effects(self.effects, sds, built, rows["offset"])
             values |= {"position": np.arange(count), "noise_factor": self.effects.noise_factors(draws, count)}
-        sites = _NewRow(self.family, self.link, pool)
+        sites = _NewRow(self.family, self.link, tuple(self.levels), pool)
         return Forecast(sites, values, rows, index, index, self.levels, warnings, effects=effects)
 
     def spread_variables(self, forecast: Forecast, new: Any) -> SpreadVariables:

@@ -16,6 +16,7 @@ from postbayes._engines.target import log_densities
 from postbayes._errors import ModelError
 from postbayes._models.compiled import CompiledModel
 from postbayes._models.distributions import is_discrete
+from postbayes._models.regression.linear import Linear
 from postbayes._objective.curvature import Axes, Curvature, Meat
 from postbayes._objective.objective import CurvatureAdjustment
 from postbayes._objective.rates.base import Calibration, Rate, warn_of_persistence
@@ -37,6 +38,9 @@ _MAX_DISTORTION = 0.9
 
 _MAX_LOG_ERROR = 2.0
 """With so large a standard error in the log of a family's size or shape, the loss is nearly flat to infinity."""
+
+_MAX_LOG_ERROR_BESIDE_KNOWN = 0.15
+"""Beside known standard errors the loss levels off as sigma nears 0, and so is far from quadratic much sooner."""
 
 _FEW_ROWS_A_PARAMETER = 6
 
@@ -195,7 +199,9 @@ def _undetermined_noise(task: Task, curvature: Curvature) -> np.ndarray:
     # Far out the scores vanish along with the Hessian, so the others' variance is a floor.
     floor = np.median(np.linalg.eigvalsh(curvature.covariance)) * np.sum(root[noise] ** 2, axis=1)
     variances = np.maximum(np.diag(root @ curvature.covariance @ root.T)[noise], floor)
-    return noise[variances > _MAX_LOG_ERROR**2]
+    linear = Linear.of(task.problem.model)
+    has_known_errors = linear is not None and linear.known.errors is not None
+    return noise[variances > (_MAX_LOG_ERROR_BESIDE_KNOWN if has_known_errors else _MAX_LOG_ERROR) ** 2]
 
 
 def _widen_for_small_samples(axes: Axes, meat: Meat, covariance: np.ndarray, rate: float) -> np.ndarray:

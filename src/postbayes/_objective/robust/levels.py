@@ -121,6 +121,10 @@ class RobustFit(NamedTuple):
             linearised = panel.family.linearise(panel.y, panel.trials, panel.link)
             estimate = estimate.regress(panel, linearised, ones)
         trust = _trust_by_predictors(panel) * _trust_by_other_levels(panel, estimate, linearised)
+        if (
+            panel.family.is_quasi
+        ):  # A level of amounts has no least noise, so its fit could collapse onto its zeros.
+            trust = np.where(panel.y > 0, trust, 1e-6 * trust)
         root_free = np.sqrt(free_shares(panel.partitions, ones, panel.frequency, None))
 
         def reweight(estimate: Estimate, derivatives: Derivatives, least_scale: float, reach: float) -> Self:

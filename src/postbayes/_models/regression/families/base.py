@@ -261,6 +261,10 @@ class Family(abc.ABC):
     def distribution(self, parameter: Array, /, *extras: Any, **named_extras: Any) -> Distribution:
         """The rows' distribution from `parameter`, and from the extras and any `trials`, given by name."""
 
+    def predicted(self, fitted: Distribution, levels: tuple[str, ...]) -> Distribution:
+        """A new row's distribution, given the one that would score it in a fit and the response's levels."""
+        return fitted
+
     def defaults(self, sigma: float, levels: tuple[str, ...]) -> dict[str, Extra]:
         """The priors and starts of the extras, given the `noise_scale` and the response's levels."""
         return {}

@@ -1,5 +1,6 @@
 """The families for counts that have no upper limit: Poisson and negative binomial."""
 
+import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pandas as pd
@@ -67,12 +68,25 @@ class Poisson(_Counts):
         return "quasi_poisson" if (values >= 0).all() and not is_count(values).all() else self.name
 
     def learn_levels(self, y: pd.Series, label: str) -> tuple[str, ...]:
-        """Two labels are counted as 0 and 1, and the coefficients are then log risk ratios."""
-        has_two_labels = isinstance(y.dtype, pd.CategoricalDtype) and y.nunique() == 2
-        return Bernoulli(self.name).learn_levels(y, label) if has_two_labels else ()
+        """A binary response is counted as 0 and 1, and the coefficients are then log risk ratios."""
+        if isinstance(y.dtype, pd.CategoricalDtype):
+            is_binary = y.nunique() == 2
+        else:
+            # Poisson counts of mean m have about n m² / 2 values above 1. Rare counts may well have none.
+            expected_above_one = len(y) * float(np.mean(y)) ** 2 / 2
+            is_binary = bool(y.isin([0, 1]).all()) and (
+                expected_above_one > 5 or pd.api.types.is_bool_dtype(y)
+            )
+        return Bernoulli(self.name).learn_levels(y, label) if is_binary else ()
 
     def checked_values(self, response: Response) -> np.ndarray:
-        return response.level_codes().astype(float) if response.levels else super().checked_values(response)
+        if response.levels:
+            return Bernoulli(self.name).checked_values(response)
+        return super().checked_values(response)
+
+    def predicted(self, fitted: dist.Distribution, levels: tuple[str, ...]) -> dist.Distribution:
+        """A binary response has the fitted mean as its risk, or 1 if that is more."""
+        return dist.BernoulliProbs(jnp.minimum(fitted.mean, 1), validate_args=False) if levels else fitted
 
     def explain_coding(self, label: str, levels: tuple[str, ...], record: Record) -> None:
         if levels:
