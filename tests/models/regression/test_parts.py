@@ -22,7 +22,7 @@ GLMMTMB = {
     "sigma:Time": (0.16175, 0.00642),
 }
 
-# The trials of the BCG vaccine (Colditz and others 1994): the cases and the rest, among the vaccinated and the controls.
+# Trials of the BCG vaccine (Colditz and others 1994): the cases and the rest, among the vaccinated and the controls.
 BCG = np.array(
     [
         [4, 6, 3, 62, 33, 180, 8, 505, 29, 17, 186, 5, 27],
