@@ -129,7 +129,7 @@ class LinearFit:
     def at(cls, problem: Problem, theta: np.ndarray, is_gross: np.ndarray | None) -> Self | None:
         """The fit at these parameters, without any gross outliers. None if the rows have no residuals."""
         is_regular, units = has_useful_mode(problem), problem.units
-        rows = Residuals.at(problem.model, theta, with_gradients=is_regular)
+        rows = Residuals.at(problem.model, theta, with_gradients=is_regular, past_zeros=False)
         takes_part = units.present & np.isfinite(rows.pearson)
         if is_gross is not None:
             takes_part &= ~is_gross

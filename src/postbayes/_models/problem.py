@@ -113,7 +113,8 @@ class Likelihood:
         form: Whether the rows have a normalised `density`, an `unnormalised` one, or only `simulations`.
         unassigned: Terms of the log density that the user has called neither prior nor data.
         noise_blocks: The blocks that set only the noise around the linear predictor; None if that is not known.
-        mean_needs_noise: Whether the rows' mean depends on those blocks all the same.
+        limit_blocks: Other blocks, whose loss may be least at infinity, where the family is a simpler one.
+        mean_needs_noise: Whether the rows' mean depends on the family's own parameters.
         noise_is_floored: Whether the priors are known to keep the noise from vanishing.
         is_censored: Whether some rows may be known only by their bounds, so that their y is no observed value.
         may_separate: Whether the likelihood's supremum may lie at infinity.
@@ -127,6 +128,7 @@ class Likelihood:
     form: Literal["density", "unnormalised", "simulations"] = "density"
     unassigned: tuple[str, ...] = ()
     noise_blocks: tuple[str, ...] | None = None
+    limit_blocks: tuple[str, ...] = ()
     mean_needs_noise: bool = False
     noise_is_floored: bool = False
     is_censored: bool = False

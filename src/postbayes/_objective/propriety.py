@@ -87,8 +87,8 @@ def _collapsing_scales(problem: Problem, start: np.ndarray, power: float) -> lis
     steps = np.vstack([np.eye(start.size), -np.eye(start.size)])
     probes = np.vstack([start + 20 * steps, start + 40 * steps, start])
     peak, log_prior = in_blocks(lambda block: _log_peaks_and_priors(problem.model, block), probes, 16)
-    near, far = np.split(peak[:-1] - peak[-1], 2)
     with np.errstate(all="ignore"):
+        near, far = np.split(peak[:-1] - peak[-1], 2)
         log_penalty = np.log(np.maximum(log_prior[-1] - log_prior[len(steps) : -1], 1))
         collapses = (far > near + 5) & (log_penalty < power * far + 6)
     return np.unique(np.flatnonzero(collapses) % start.size).tolist()
@@ -178,5 +178,9 @@ def separated_coordinates(task: Task, end: modes.Mode) -> np.ndarray:
     # Noise that runs off is no separation: a negative binomial's size does so whenever the counts look Poisson.
     positions = task.problem.model.split(np.arange(is_running.size))
     for block in positions.keys() & set(task.problem.likelihood.noise_blocks or ()):
+        is_running[positions[block]] = False
+    # Nor is a run to a simpler family, which can take the intercept with it.
+    for block in positions.keys() & set(task.problem.likelihood.limit_blocks):
+        is_running[0] &= not is_running[positions[block]].any()
         is_running[positions[block]] = False
     return np.flatnonzero(is_running)

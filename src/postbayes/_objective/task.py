@@ -168,7 +168,7 @@ def _drop_unread_parameters(
         if problem.likelihood.mean_needs_noise:
             raise ModelError(
                 f"{loss!r} fits one number a row, which this family's mean would split between the intercept "
-                'and sigma. Use log(y) as the response, or family="gaussian" with link="log".'
+                'and its other parameters. Use family="gaussian", with link="log" or with log(y) as the response.'
             )
         # A mean can read the noise's blocks only for them to cancel.
         noise = set(problem.likelihood.noise_blocks or ())

@@ -9,9 +9,11 @@ from jax import Array
 
 from postbayes._engines.runtime.compiling import compiled
 from postbayes._engines.runtime.parallel import block_size, in_blocks
-from postbayes._models.compiled import Blocks, CompiledModel, element_names, in_user_units
+from postbayes._models.compiled import Blocks, CompiledModel, Site, element_names, in_user_units
 from postbayes._models.distributions import centre, is_discrete, tails
+from postbayes._models.distributions.zeros import WithZeros
 from postbayes._models.problem import Labels, Problem
+from postbayes._models.regression.families import FAMILIES
 from postbayes._models.regression.linear import Linear
 from postbayes.losses._base import by_row
 
@@ -82,10 +84,29 @@ def _location_gradient(model: CompiledModel, theta: Array) -> Array:
     return jax.grad(irregular_sum)(theta)
 
 
+def positive_part(site: Site) -> Site:
+    """The site given that y is positive, if its zeros have a parameter of their own. A 1 stands in for each zero."""
+    if not isinstance(site.distribution, WithZeros):
+        return site
+    return Site(site.distribution.positive, jnp.where(site.y == 0, 1.0, site.y))
+
+
+def modelled_zeros(problem: Problem) -> np.ndarray:
+    """Which rows are zeros that have a parameter of their own, and so show nothing of the noise."""
+    if problem.regression is None or not FAMILIES[problem.regression.family].models_zeros:
+        return np.zeros(len(problem.index), dtype=bool)
+    return problem.y[0] == 0
+
+
 @compiled
-def tail_areas(model: CompiledModel, theta: Array) -> tuple[Array, Array, Array]:
-    """P(Y ≤ y) and P(Y ≥ y) for each row, NaN where there are none, and whether the row is discrete."""
+def tail_areas(model: CompiledModel, theta: Array, past_zeros: bool = False) -> tuple[Array, Array, Array]:
+    """P(Y ≤ y) and P(Y ≥ y) for each row, NaN where there are none, and whether the row is discrete.
+
+    If `past_zeros`, they are those of each site's `positive_part`.
+    """
     sites = model(theta).sites
+    if past_zeros:
+        sites = tuple(map(positive_part, sites))
     areas = [tails(*site) or (jnp.nan, jnp.nan) for site in sites]
     below, above = (by_row(sites, list(side)) for side in zip(*areas, strict=True))
     return below, above, by_row(sites, [jnp.array(is_discrete(site.distribution)) for site in sites])

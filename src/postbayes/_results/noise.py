@@ -2,6 +2,8 @@
 
 A fit that trusts its family predicts by the family's noise, and warns if that misses too many fitted rows. Any other
 fit learns the noise from its residuals. Conformal intervals, on request, come from leave-one-out residuals.
+
+If the zeros have a parameter of their own they keep its probability, and the noise is that of the positive values.
 """
 
 import math
@@ -20,6 +22,7 @@ from postbayes._engines.runtime.compiling import compiled
 from postbayes._errors import DataError, ModelError, plural
 from postbayes._models.compiled import CompiledModel
 from postbayes._models.distributions import centre
+from postbayes._models.distributions.zeros import WithZeros
 from postbayes._models.noise.learning import Expected, Noise, ObservedRows, learn_noise, sds_differ
 from postbayes._models.noise.spread import FEWEST_ROWS, Spread, Variables, fit_spread
 from postbayes._models.prediction import Forecast
@@ -27,7 +30,7 @@ from postbayes._models.problem import Problem
 from postbayes._objective.leave_out import thin_draws
 from postbayes._objective.objective import row_weights
 from postbayes._objective.robust.residuals import normal_scores
-from postbayes._objective.values import tail_areas
+from postbayes._objective.values import modelled_zeros, positive_part, tail_areas
 from postbayes._results import prediction
 from postbayes._results.pointwise import predict_left_out
 from postbayes._updates.base import Fitted
@@ -40,7 +43,7 @@ _DRAWS_FOR_SD = 64
 """Fitted and new rows take their sd from the same few draws, since a mean of variances can be far from settled."""
 
 Moments = tuple[np.ndarray, ...]
-"""The centre, the variance and the two ends of the support, each shaped (rows, draws)."""
+"""The centre, the variance, the two ends of the support and the chance of a 0 beside those, each (rows, draws)."""
 
 
 # The family's noise
@@ -111,13 +114,13 @@ def learn_from_fit(fitted: Fitted) -> Noise | None:
     if prediction.response_kind(forecast) != "number":
         return None
 
-    expected, centre_variance = _expect_fitted_rows(fitted)
+    expected, centre_variance = _expect_fitted_rows(fitted, past_zeros=True)
     # The residuals of Normal rows allow for their fixed effects already.
     if problem.profile is not None and not problem.profile.rows.is_least_squares:
         centre_variance = centre_variance + (1 - problem.profile.free) * expected.sd**2
     low, high = expected.support
     # A row that can take only one value, as with no trials, says nothing of the noise.
-    is_informative = (low < high) & (expected.sd != 0)
+    is_informative = (low < high) & (expected.sd != 0) & ~modelled_zeros(problem)
     # Masked rows have no weight in the objective, and nor have the gross errors that a robust fit set aside.
     rows = np.flatnonzero(is_informative & (np.asarray(fitted.objective.weights) != 0))
     if not rows.size or not np.isfinite(expected.centre[rows]).all():
@@ -125,7 +128,7 @@ def learn_from_fit(fitted: Fitted) -> Noise | None:
     rows = np.sort(np.random.default_rng(0).permutation(rows)[:_MAX_ROWS])
 
     posterior_mean = fitted.theta.mean(axis=0)
-    below, above, is_discrete = tail_areas(problem.model, posterior_mean)
+    below, above, is_discrete = tail_areas(problem.model, posterior_mean, True)
     is_discounted = np.zeros(len(problem.index), dtype=bool)
     if not fitted.task.loss._is_log_loss:
         is_discounted = row_weights(fitted.task.objective, posterior_mean[None]) < DISCOUNTED
@@ -162,9 +165,10 @@ def interval_table(
     def summarise(moments: Moments, positions: np.ndarray) -> np.ndarray:
         values = _responses(noise, variables, forecast, moments, positions, levels)
         ends = np.quantile(values, [(1 - prob) / 2, (1 + prob) / 2], axis=1, method="inverted_cdf")
-        return np.column_stack([moments[0].mean(axis=1), values.std(axis=1), *ends])
+        means = moments[0] * (1 - moments[-1])
+        return np.column_stack([means.mean(axis=1), values.std(axis=1), *ends])
 
-    return prediction.checked_table(prediction.map_outcomes(forecast, _moments, summarise), forecast)
+    return prediction.checked_table(prediction.map_outcomes(forecast, _positive_moments, summarise), forecast)
 
 
 def sample_responses(noise: Noise, variables: Variables, forecast: Forecast, seed: int) -> np.ndarray:
@@ -175,7 +179,7 @@ def sample_responses(noise: Noise, variables: Variables, forecast: Forecast, see
         levels = np.array([np.random.default_rng([seed, row]).uniform(1e-12, 1, count) for row in positions])
         return _responses(noise, variables, forecast, moments, positions, levels)
 
-    values = prediction.map_outcomes(forecast, _moments, simulate, purpose="sample")
+    values = prediction.map_outcomes(forecast, _positive_moments, simulate, purpose="sample")
     prediction.refuse_undefined(values, forecast.outcome_index)
     return values.T
 
@@ -193,18 +197,21 @@ def _responses(
     If a row's group is not a fitted one, each draw stands for another group. So its noise is that of the draw's
     own mean, in a fitted group taken at random.
     """
-    expected = _average_moments(moments, positions, variables)
+    expected, zero_mass = _average_moments(moments, positions, variables), moments[-1]
+    is_zero = levels < zero_mass
+    if zero_mass.any():  # The levels above the mass at 0 are spread over the positive values.
+        levels = np.where(is_zero, 0.5, (levels - zero_mass) / np.maximum(1 - zero_mass, 1e-300))
     values = noise.responses(moments[0], expected, levels)
     if forecast.effects is None:
-        return values
+        return np.where(is_zero, 0.0, values)
     levels = np.broadcast_to(levels, values.shape)
     for row, position in enumerate(positions.tolist()):
         if borrowed := forecast.effects.borrowed_spread_variables(position):
-            mean, variance, low, high = (moment[row] for moment in moments)
+            mean, variance, low, high, _ = (moment[row] for moment in moments)
             own = {name: np.broadcast_to(column[position], mean.shape) for name, column in variables.items()}
             by_draw = Expected(mean, np.sqrt(variance), (low, high), {**own, **borrowed})
             values[row] = noise.responses(mean[:, None], by_draw, levels[row, :, None])[:, 0]
-    return values
+    return np.where(is_zero, 0.0, values)
 
 
 # Conformal intervals
@@ -310,14 +317,14 @@ def _has_one_number_a_row(problem: Problem) -> bool:
     return len(problem.y) == 1 and problem.y[0].size == len(problem.index)
 
 
-def _expect_fitted_rows(fitted: Fitted) -> tuple[Expected, np.ndarray]:
+def _expect_fitted_rows(fitted: Fitted, *, past_zeros: bool = False) -> tuple[Expected, np.ndarray]:
     """What the fit expects of its own rows, and the posterior variance of each row's centre."""
     problem, draws = fitted.task.problem, thin_draws(fitted.reported, _DRAWS_FOR_SD)
     # Centres are measured from those of the first draw, so that their squares lose no digits.
-    origin, _, low, high = _fitted_moments(problem.model, draws[0])
+    origin, _, low, high, _ = _fitted_moments(problem.model, draws[0], past_zeros)
     sums = np.zeros((3, len(origin)))
     for theta in draws:
-        mean, variance, lower, upper = _fitted_moments(problem.model, theta)
+        mean, variance, lower, upper, _ = _fitted_moments(problem.model, theta, past_zeros)
         sums += [mean - origin, (mean - origin) ** 2, variance]
         low, high = np.minimum(low, lower), np.maximum(high, upper)
     shift, squared_shift, variance = sums / len(draws)
@@ -336,7 +343,7 @@ def _expect_new_rows(forecast: Forecast, variables: Variables) -> Expected:
 
 def _average_moments(moments: Moments, positions: np.ndarray, variables: Variables) -> Expected:
     """Average the moments of a block of rows over the draws. `variables` are those of all the rows."""
-    mean, variance, low, high = moments
+    mean, variance, low, high, _ = moments
     sd = np.sqrt(thin_draws(variance.T, _DRAWS_FOR_SD).mean(axis=0))
     of_block = {name: values[positions] for name, values in variables.items()}
     return Expected(mean.mean(axis=1), sd, (low.min(axis=1), high.max(axis=1)), of_block)
@@ -345,7 +352,7 @@ def _average_moments(moments: Moments, positions: np.ndarray, variables: Variabl
 def _moments(
     sites: prediction.Sites, randomness: None = None, position: Array | None = None
 ) -> tuple[Array, ...]:
-    """Each row's centre, its variance and the two ends of its support, under one draw."""
+    """The `Moments` of each row's whole distribution, under one draw."""
     distribution, y = sites[0]
     location = centre(distribution)
     moments = (
@@ -353,10 +360,23 @@ def _moments(
         prediction.moment(distribution, "variance"),
         getattr(distribution.support, "lower_bound", -jnp.inf),
         getattr(distribution.support, "upper_bound", jnp.inf),
+        0.0,
     )
     return tuple(jnp.broadcast_to(value, y.shape).ravel() * 1.0 for value in moments)
 
 
+def _positive_moments(
+    sites: prediction.Sites, randomness: None = None, position: Array | None = None
+) -> tuple[Array, ...]:
+    """The `Moments` of each row's `positive_part`, under one draw."""
+    distribution, y = sites[0]
+    *moments, zero_mass = _moments((positive_part(sites[0]),))
+    if isinstance(distribution, WithZeros):
+        zero_mass = jnp.broadcast_to(distribution.zero_mass, y.shape).ravel()
+    return (*moments, zero_mass)
+
+
 @compiled
-def _fitted_moments(model: CompiledModel, theta: Array) -> tuple[Array, ...]:
-    return _moments(model(theta).sites)
+def _fitted_moments(model: CompiledModel, theta: Array, past_zeros: bool) -> tuple[Array, ...]:
+    sites = model(theta).sites
+    return _positive_moments(sites) if past_zeros else _moments(sites)

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from numpyro.distributions import Distribution, Unit
 
 from postbayes._errors import ModelError
-from postbayes._models.distributions import log_density, log_peak, log_power_integral
+from postbayes._models.distributions import has_mass, log_density, log_mass_sum, log_peak, log_power_integral
 from postbayes._models.distributions.integrals import SLIGHT_POWER, beta_score, soft_log
 from postbayes._models.problem import Problem
 from postbayes._validation import number
@@ -58,7 +58,8 @@ class PowerLoss(LossWithUnit):
         return f"{type(self).__name__}({self.power!r}{unit})"
 
     def weights(self, distribution: Distribution, y: Array) -> Array:
-        return jnp.minimum(1, jnp.exp(self.power * (log_density(distribution, y) - log_peak(distribution))))
+        log_most = _unless_mass(distribution, y, log_peak(distribution))
+        return jnp.minimum(1, jnp.exp(self.power * (log_density(distribution, y) - log_most)))
 
     @property
     def _density_power(self) -> float | None:
@@ -83,12 +84,22 @@ class PowerLoss(LossWithUnit):
         unit = 1.0 if self.unit is None else self.unit
         log_unit = jnp.sum(jnp.broadcast_to(jnp.log(unit), distribution.event_shape))
         log_integral = log_power_integral(distribution, power) + power * log_unit
-        return power, log_density(distribution, y) + log_unit, jnp.where(self.power > 0, log_integral, 0)
+        of_masses = log_mass_sum(distribution, power)
+        if of_masses is not None:
+            log_integral = jnp.logaddexp(log_integral, of_masses)
+        log_p = log_density(distribution, y) + _unless_mass(distribution, y, log_unit)
+        return power, log_p, jnp.where(self.power > 0, log_integral, 0)
 
     def _bind(self, problem: Problem, scales: Scales) -> Scorer:
         if self.power == 0:
             return Log()._bind(problem, scales)
         return replace(super()._bind(problem, scales), _effort=problem.likelihood.integral_effort)
+
+
+def _unless_mass(distribution: Distribution, y: Array, log_value: Array) -> Array:
+    """The log value, but 0 at a point mass, whose probability has no unit and is at most 1."""
+    is_mass = has_mass(distribution, y)
+    return log_value if is_mass is None else jnp.where(is_mass, 0, log_value)
 
 
 class Beta(PowerLoss):

@@ -20,7 +20,7 @@ from postbayes._errors import DataError, ModelError, plural
 from postbayes._models.compiled import CompiledModel, Site
 from postbayes._models.distributions import is_discrete, log_density, unwrap
 from postbayes._models.distributions.implicit import Unscaled
-from postbayes._models.distributions.properties import innermost
+from postbayes._models.distributions.properties import closed_forms, innermost
 from postbayes._models.problem import Problem
 from postbayes.losses._base import Loss, Scale, SiteScale, coordinate_axes
 
@@ -75,6 +75,11 @@ def observed_sites(problem: Problem, loss: Loss) -> list[ObservedSite]:
             raise ModelError(
                 f"{loss!r} needs each row's whole distribution, but a factor, or a distribution that postbayes "
                 "cannot take apart, gives only a log density. Use Calibrated(), or an Unnormalised model."
+            )
+        if closed_forms(innermost(first)).has_mass is not None:
+            raise ModelError(
+                f"{loss!r} does not suit a response that is partly continuous and partly discrete. Use Robust() "
+                "or losses.Beta()."
             )
         rows = np.asarray(y).reshape(-1, *first.event_shape)
         frequency = copies[start : start + len(rows)]

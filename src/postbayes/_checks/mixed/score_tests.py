@@ -90,7 +90,7 @@ class ScoreTests:
         """Test whether some groups are noisier than others, as Levene (1960) does."""
         p_value, ratio = self._sizes.share_an_effect(factor.codes)
         # ratio² = 1 + (a row's companions in its group) × (the variance between groups) / (the whole variance).
-        counts = np.bincount(factor.codes, self.model.weights)
+        counts = np.bincount(factor.codes, self.model.plain().weights)
         companions = counts @ (counts - 1) / counts.sum()
         between = max(ratio**2 - 1, 0) * self._average(self._sizes.values**2).mean() / (companions + TINY)
         return Evidence(p_value, float(np.sqrt(between)))
@@ -164,11 +164,14 @@ class ScoreTests:
     @cached_property
     def _sizes(self) -> Residuals:
         """Each Pearson residual's size over the mean size, less 1. Far ones are pulled in."""
-        rows, mean = self.model.rows, self._mean
+        plain, mean = self.model.plain(), self._mean
+        rows, weights = plain.rows, plain.weights
         sd = np.sqrt(rows.family.variance(mean.ravel())).reshape(mean.shape)
-        sizes = np.where(self._takes_part, np.abs(rows.modelled_value[:, None] - mean) / sd, 0)
-        sizes = np.minimum(sizes, 5 * self._average(sizes))
-        return Residuals(sizes / self._average(sizes) - 1, np.ones(sizes.shape), self.model.weights)
+        sizes = np.where(weights[:, None] > 0, np.abs(rows.modelled_value[:, None] - mean) / sd, 0)
+        sizes = np.minimum(sizes, 5 * np.average(sizes, axis=0, weights=weights))
+        return Residuals(
+            sizes / np.average(sizes, axis=0, weights=weights) - 1, np.ones(sizes.shape), weights
+        )
 
     def _first_effects(self, position: int) -> Residuals:
         """The first effect of each of a factor's groups, in units of its sd."""

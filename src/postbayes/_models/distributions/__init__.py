@@ -2,7 +2,7 @@
 
 `properties` and `integrals` answer for any distribution. They use the formulas that are registered for its
 class, and otherwise NumPyro's own methods or the numerical rules of `quadrature`. The formulas for NumPyro's
-classes are in `continuous` and `discrete`, and any other module may `register` more.
+classes are in `continuous` and `discrete`, those with a mass at 0 in `zeros`, and any module may `register` more.
 
 Call everything here inside `jax.enable_x64(True)`. All but `check_power_integral` can be traced.
 """
@@ -13,12 +13,14 @@ from postbayes._models.distributions.integrals import (
     check_power_integral,
     has_closed_form,
     integral_effort,
+    log_mass_sum,
     log_peak,
     log_power_integral,
 )
 from postbayes._models.distributions.properties import (
     ClosedForms,
     centre,
+    has_mass,
     is_discrete,
     log_density,
     register,
@@ -32,9 +34,11 @@ __all__ = [
     "centre",
     "check_power_integral",
     "has_closed_form",
+    "has_mass",
     "integral_effort",
     "is_discrete",
     "log_density",
+    "log_mass_sum",
     "log_peak",
     "log_power_integral",
     "register",

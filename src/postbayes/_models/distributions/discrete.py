@@ -519,12 +519,12 @@ def _zero_inflated_tails(inflated: ZeroInflatedProbs, y: Array) -> TailAreas | N
     return gate * (y >= 0) + (1 - gate) * lower, gate * (y <= 0) + (1 - gate) * upper
 
 
-register(
-    [ZeroInflatedProbs, ZeroInflatedLogits, dist.ZeroInflatedPoisson],
-    ClosedForms(
-        log_peak=_zero_inflated_log_peak,
-        log_power_integral=_zero_inflated_log_sum,
-        integrates=lambda inflated: inflated.base_dist,
-        tails=_zero_inflated_tails,
-    ),
+ZERO_INFLATED = ClosedForms(
+    log_peak=_zero_inflated_log_peak,
+    log_power_integral=_zero_inflated_log_sum,
+    integrates=lambda inflated: inflated.base_dist,
+    tails=_zero_inflated_tails,
 )
+"""The formulas of any class that has a `gate` and a `base_dist`."""
+
+register([ZeroInflatedProbs, ZeroInflatedLogits, dist.ZeroInflatedPoisson], ZERO_INFLATED)

@@ -51,6 +51,13 @@ def log_power_integral(distribution: Distribution, b: ArrayLike) -> Array:
     return _through_wrappers(distribution, formula(inner, b))
 
 
+def log_mass_sum(distribution: Distribution, b: ArrayLike) -> Array | None:
+    """The log of Σ p^(1+b) over the point masses beside a density, which `log_power_integral` leaves out."""
+    inner = innermost(distribution)
+    formula = closed_forms(inner).log_mass_sum
+    return None if formula is None else formula(inner, as_float(b))
+
+
 def log_peak(distribution: Distribution) -> Array:
     """The largest value of the log density, as an array that broadcasts to the batch shape.
 

@@ -42,6 +42,9 @@ class ClosedForms:
         integral_effort: Roughly how many times a Normal row's time and memory that formula takes.
         integrates: The distribution on which that formula calls `log_power_integral`, if it does. Accuracy and
             effort are then those of that distribution.
+        has_mass: For a density with point masses beside it. Takes y, and says which values are such points.
+            `log_peak` and `log_power_integral` are then those of the density's part.
+        log_mass_sum: Takes b, and gives the log of the sum of those masses to the power 1 + b.
         tails: Takes y, and gives P(Y ≤ y) and P(Y ≥ y), or None. The values outside the support are not used.
             The fallback is `cdf`.
         has_slow_tails: Whether that formula iterates, as the incomplete beta and gamma functions do.
@@ -67,6 +70,8 @@ class ClosedForms:
     log_power_integral: Callable[[Any, Array], Array] | None = None
     integral_effort: int = 1
     integrates: Callable[[Any], Distribution] | None = None
+    has_mass: Callable[[Any, Array], Array] | None = None
+    log_mass_sum: Callable[[Any, Array], Array] | None = None
     tails: Callable[[Any, Array], TailAreas | None] | None = None
     has_slow_tails: bool = False
     log_tail: Callable[[Any, Array, Array], Array] | None = None
@@ -127,6 +132,13 @@ def is_discrete(distribution: Distribution) -> bool:
         return bool(getattr(innermost(distribution).support, "is_discrete", False))
     except NotImplementedError:  # A dependent support need not say.
         return False
+
+
+def has_mass(distribution: Distribution, y: ArrayLike) -> Array | None:
+    """Which values are point masses beside a density; None if the distribution has no such points."""
+    inner = innermost(distribution)
+    formula = closed_forms(inner).has_mass
+    return None if formula is None else formula(inner, as_float(y))
 
 
 def bounds(distribution: Distribution) -> tuple[Array | float, Array | float]:

@@ -1,7 +1,7 @@
 """A regression with group terms in NumPy: η = offset + x β + Σ z u, with Normal effects u for each factor."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
@@ -140,6 +140,11 @@ class Mixed:
     def unit_count(self) -> int:
         """The number of units."""
         return int(self.units.max()) + 1
+
+    def plain(self) -> Self:
+        """The model on its `Family.plain_rows`, for methods that need only a mean and a variance function."""
+        family, y, is_used = self.rows.family.plain_rows(self.rows.y)
+        return replace(self, weights=self.weights * is_used, rows=replace(self.rows, family=family, y=y))
 
     def units_of(self, factor: Factor) -> np.ndarray:
         """The unit of each of a factor's groups."""

@@ -24,5 +24,11 @@ FAMILY_CLASSES = {
     "poisson": "counts:Poisson",
     "quasi_poisson": "quasi_poisson:QuasiPoisson",
     "negative_binomial": "counts:NegativeBinomial",
+    "hurdle_poisson": "hurdle:HurdlePoisson",
+    "hurdle_negative_binomial": "hurdle:HurdleNegativeBinomial",
+    "hurdle_gamma": "hurdle:HurdleGamma",
+    "hurdle_lognormal": "hurdle:HurdleLogNormal",
+    "zero_inflated_poisson": "zero_inflated:ZeroInflatedPoisson",
+    "zero_inflated_negative_binomial": "zero_inflated:ZeroInflatedNegativeBinomial",
 }
 """Each family's file in `families` and its class. They are text, so that the command line's help needs no JAX."""

@@ -31,11 +31,15 @@ _NODES = np.arange(-8, 8, _STEP)
 
 
 class _Mixture(dist.Distribution):
-    """A weighted sum of a batch of distributions, which gives only its density and its tail areas."""
+    """A weighted sum of a batch of distributions, which gives only its density, its mean and its tail areas."""
 
     def __init__(self, parts: dist.Distribution, log_weights: Array) -> None:
         self.parts, self.log_weights = parts, log_weights
         super().__init__(validate_args=False)
+
+    @property
+    def mean(self) -> Array:
+        return jnp.exp(self.log_weights) @ self.parts.mean
 
     def log_prob(self, value: Any, intermediates: Any = None) -> Array:
         terms = self.log_weights + log_density(self.parts, jnp.broadcast_to(value, self.log_weights.shape))

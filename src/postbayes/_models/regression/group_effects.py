@@ -154,7 +154,8 @@ class LinearEffects(GroupEffects):
         if purpose == "response":
             return {"effect": effect + sd * ndtri(self._levels)}
         effect += np.sqrt(of_new) * ndtri(self._levels)
-        if purpose == "tails" and self.are_averaged:
+        needs_nodes = purpose == "tails" or (purpose == "centre" and not self.family.mean_follows_link)
+        if needs_nodes and self.are_averaged:
             return {"effect": effect, "effect_sd": np.sqrt(of_population), "level": np.full(shape, 0.5)}
         if purpose == "centre" and self.are_averaged:
             fixed = self.x[positions] @ self.coefficients.T + self.offset[positions, None]

@@ -38,7 +38,7 @@ from postbayes._models.problem import (
     Problem,
 )
 from postbayes._models.regression import absorbing, cutpoints, far_slopes, parts, rough_fit
-from postbayes._models.regression.design_matrix import Columns, standardise
+from postbayes._models.regression.design_matrix import Columns, collinearity, gram, standardise
 from postbayes._models.regression.families import FAMILIES, part_block
 from postbayes._models.regression.families.base import Family, require_events
 from postbayes._models.regression.families.normal import InverseGammaVariance
@@ -229,6 +229,7 @@ class Regression(FormulaModel):
             _check_collinearity(
                 [part_names(design, parameter)[column] for column in part.collinear], priors, record
             )
+        _check_positive_rows(coded, columns, names, priors, record)
         _check_groups_of_one(coded, priors, record)
 
         model, parameters = _lay_out(linear, coded)
@@ -401,6 +402,7 @@ class CodedTable:
             advice = " For draws of the effects themselves, write y ~ factor(g)." if design.absorbed else ""
             raise ModelError(f'The formula "{design.formula}" leaves no parameter to fit.{advice}')
         require_events(self.built.known, design.response)
+        family.check_variation(y[self.units.present], design.response, record)
         if y.min() == y.max():
             value = self.levels[int(y[0])] if self.levels else f"{y[0]:.15g}"
             fault = f'"{design.response}" is {value} in every row'
@@ -437,9 +439,16 @@ class CodedTable:
             is_censored
         ):  # The scale or shape then moves the coefficients, and so is calibrated jointly with them.
             noise = noise[1:]
+        separable = set(self.family.separable_parts).intersection(self.design.parts)
+        limited = [name for name in self.family.limit_extras if name not in separable]
+
+        def blocks(names: list[str]) -> tuple[str, ...]:
+            return tuple(part_block(name) if name in self.design.parts else name for name in names)
+
         return Likelihood(
             is_censored=is_censored,
-            noise_blocks=tuple(part_block(name) if name in self.design.parts else name for name in noise),
+            noise_blocks=blocks(noise),
+            limit_blocks=blocks(limited),
             mean_needs_noise=self.family.mean_needs_noise,
             may_spike=self.family.may_spike,
             is_quasi=self.family.is_quasi,
@@ -456,9 +465,10 @@ def _with_population_scale(rough: RoughFit, coded: CodedTable, columns: Columns,
     if not rough.residual_scale:
         return rough
     offset = 0 if coded.built.offset is None else coded.built.offset
-    residuals = coded.y - coded.family.centre(columns.x @ rough.coefficients + offset, link)
-    of_sample = scales.spread(residuals, coded.units.frequency)
-    of_population = scales.spread(residuals, coded.units.population_frequency)
+    family, y, is_used = coded.family.plain_rows(coded.y)
+    residuals = y - family.centre(columns.x @ rough.coefficients + offset, link)
+    of_sample = scales.spread(residuals, coded.units.frequency * is_used)
+    of_population = scales.spread(residuals, coded.units.population_frequency * is_used)
     return replace(rough, residual_scale=rough.residual_scale * of_population / of_sample)
 
 
@@ -500,6 +510,26 @@ def _check_collinearity(names: list[str], priors: Priors, record: Record) -> Non
     if set(names) <= set(priors.improper):
         raise ModelError(f"{message}, and with flat priors there is no posterior. Leave one of them out.")
     record.warn(f"{message}, so the prior decides how they share them. Leave one of them out.")
+
+
+def _check_positive_rows(
+    coded: CodedTable, columns: Columns, names: list[str], priors: Priors, record: Record
+) -> None:
+    """Warn of coefficients that only zeros could determine, if those have a parameter of their own."""
+    if not coded.family.models_zeros or not names:
+        return
+    products = gram(columns.x, coded.units.frequency * (coded.y > 0))
+    is_empty = np.diag(products) == 0
+    collinear = collinearity(products + np.diag(1.0 * is_empty), columns.basis)[1]
+    unseen = [
+        names[column] for column in np.setdiff1d([*collinear, *np.flatnonzero(is_empty)], columns.collinear)
+    ]
+    if not unseen:
+        return
+    message = f'The rows in which "{coded.design.response}" is positive do not determine {listing(unseen)}'
+    if set(unseen) <= set(priors.improper):
+        raise ModelError(f"{message}, and with flat priors there is no posterior.")
+    record.warn(f"{message}, as when a level has only zeros. So the prior has a large part there.")
 
 
 def _check_groups_of_one(coded: CodedTable, priors: Priors, record: Record) -> None:

@@ -72,6 +72,12 @@ class Panel:
             raise ModelError(
                 f'Family "{family.name}" takes no fixed effects{fault}. Write them as predictors, as in factor(g).'
             )
+        if family.models_zeros:
+            raise ModelError(
+                f'Family "{family.name}" takes no fixed effects after a bar. Write them as predictors, as in '
+                'factor(g), or as a group term such as (1|g). For the overall mean use family="poisson" with '
+                "Calibrated()."
+            )
         if not built.known.has_only_trials:
             raise ModelError(
                 "Fixed effects after a bar do not go with parts, standard errors or censoring. Write them as "

@@ -75,6 +75,11 @@ class Sample:
         pieces = np.ceil(self.weights).clip(1, _MAX_PIECES).astype(int)
         return replace(self, weights=self.weights / pieces).take(np.repeat(np.arange(pieces.size), pieces))
 
+    def plain(self) -> Self:
+        """The `Family.plain_rows`. Those that are not used have no weight."""
+        family, y, is_used = self.family.plain_rows(self.y)
+        return replace(self, family=family, y=y, weights=self.weights * is_used)
+
     def linearised(self) -> np.ndarray:
         """A rough image of the response on the scale of `x @ coefficients`."""
         return self.family.linearise(self.y, self.known.trials, self.link) - self.offset
@@ -194,8 +199,12 @@ def fit_roughly(
         return RoughFit(np.zeros(size), lambda most: [], 0.0, 1.0, 1.0, None, 1.0, ())
     offset = np.zeros(len(y)) if built.offset is None else built.offset
     sample = Sample(family, link, columns.x, y, offset, built.known, frequency, built.groups)
-    if (len(y) > MAX_ROWS or not frequency.all()) and not built.groups:
-        sample = _stratified_sample(sample, built)
+    sample, is_used = sample.plain(), family.plain_rows(y).is_used
+    if not sample.weights.any():
+        raise DataError(f'Family "{family.name}" needs positive values, but found none among the rows.')
+    if (len(y) > MAX_ROWS or not sample.weights.all()) and not built.groups:
+        sample = _stratified_sample(sample, built, is_used)
+    family = sample.family
     if family.is_ordinal:
         return _fit_ratings(sample, max(len(levels), int(y.max()) + 1))
 
@@ -246,18 +255,18 @@ def fit_roughly(
     )
 
 
-def _stratified_sample(whole: Sample, built: Matrices) -> Sample:
+def _stratified_sample(whole: Sample, built: Matrices, is_used: np.ndarray) -> Sample:
     """A sample of a large table, weighted by the copies drawn of each row. Rare levels and dummies get extra rows."""
     drawn, copies = np.unique(scales.representatives(whole.weights, MAX_ROWS), return_counts=True)
     rare = []
     for factor in built.factors.values():
         codes = np.asarray(factor.codes)
         is_rare = np.bincount(codes[drawn], minlength=len(factor.categories)) < ROWS_A_LEVEL
-        rare += [np.flatnonzero(codes == level) for level in np.flatnonzero(is_rare)]
+        rare += [np.flatnonzero((codes == level) & is_used) for level in np.flatnonzero(is_rare)]
     for column in whole.x.T:
         usual = scales.median(column[drawn[:101]])
         if np.count_nonzero(column[drawn] != usual) < ROWS_A_LEVEL:
-            rare.append(np.flatnonzero(column != usual))
+            rare.append(np.flatnonzero((column != usual) & is_used))
     if whole.known.censoring is not None:
         for code in np.unique(whole.known.censoring):
             if np.count_nonzero(whole.known.censoring[drawn] == code) < ROWS_A_LEVEL:

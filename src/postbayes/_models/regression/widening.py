@@ -241,6 +241,11 @@ def _scales_for_table(defaults: _Defaults, whole: Sample, estimand: Estimand) ->
 def _scales_for_rows(defaults: _Defaults, sample: Sample, estimand: Estimand) -> tuple[np.ndarray, bool]:
     """The scales that these rows call for, and whether the rows identify every coefficient."""
     size, rough = sample.x.shape[1], defaults.anchors["sketch"]
+    sample = sample.plain()
+    if not sample.weights.all():
+        sample = sample.take(np.flatnonzero(sample.weights))
+    if sample.weights.sum() <= size + 1:
+        return defaults.scales, False
     has_fixed_unit = sample.family.has_fixed_unit(sample.link)
     reach, shares = rough["reach"], None
     if sample.known.censoring is not None:

@@ -23,10 +23,11 @@ from postbayes._models.mixed.coordinates import Points
 from postbayes._models.mixed.marginal import Marginal
 from postbayes._models.mixed.model import Mixed, linked_sets
 from postbayes._models.mixed.quadrature import Quadrature
+from postbayes._models.regression.families import part_block
 from postbayes._objective.cr2 import RowTerms
 from postbayes._objective.curvature import Axes, Curvature, Meat, PenaltyTerms
 from postbayes._objective.rates.sandwich import Sandwich, detach_from_priors
-from postbayes._objective.small_samples import widen_covariance
+from postbayes._objective.small_samples import student_factor, widen_covariance
 
 _STEP = 0.05
 """The length of a difference, in posterior sds."""
@@ -165,8 +166,11 @@ def calibrate(marginal: Marginal, phi: np.ndarray, design: Units, rule: Sandwich
         return phi
     run.progress.stage("Calibrating")
     derivatives, count = Derivatives.of(marginal, phi), model.coordinates.coefficient_count
-    calibrated = phi.copy()
-    calibrated[:, count:] = _widen_variances(phi[:, count:], derivatives.influences, clusters.units)
+    calibrated, is_coefficient = phi.copy(), np.zeros(phi.shape[1] - count, dtype=bool)
+    is_coefficient[_positions(model, list(map(part_block, model.rows.family.probabilities))) - count] = True
+    calibrated[:, count:] = _widen_variances(
+        phi[:, count:], derivatives.influences, clusters.units, is_coefficient
+    )
     if count:
         calibrated[:, :count] = _draw_coefficients(model, derivatives, phi, clusters.units, rule, run)
         calibrated = _follow_coefficients(model, phi, calibrated)
@@ -188,32 +192,45 @@ def error_ratios(marginal: Marginal, phi: np.ndarray, units: Units) -> tuple[np.
     return np.where(is_unseen, 1, np.sqrt(curvature.spread.variances)), curvature.df
 
 
-def _widen_variances(psi: np.ndarray, influences: np.ndarray, units: Units) -> np.ndarray:
-    """The draws of the variance parameters, stretched until each varies as much as its posterior mean would."""
+def _widen_variances(
+    psi: np.ndarray, influences: np.ndarray, units: Units, is_coefficient: np.ndarray
+) -> np.ndarray:
+    """The draws of the variance parameters, stretched until each varies as much as its posterior mean would.
+
+    The coefficients in a probability's formula are among them, and get the width of Student's interval.
+    """
     variances, middle = psi.var(axis=0), np.median(psi, axis=0)
     wanted = np.diag(units.score_covariance(influences)) * units.count / (units.count - 1)
-    widest = np.maximum(variances, _WIDEST_LOG_SD**2)
+    wanted = wanted * np.where(is_coefficient, student_factor(units.count - 1), 1)
+    widest = np.maximum(variances, np.where(is_coefficient, _LARGEST_ERROR, _WIDEST_LOG_SD) ** 2)
     return middle + (psi - middle) * np.sqrt(np.clip(wanted, variances, widest) / (variances + 1e-300))
 
 
-def _follow_coefficients(model: Mixed, phi: np.ndarray, calibrated: np.ndarray) -> np.ndarray:
-    """The calibrated draws, with an ordinal response's gaps joined to the coefficients again.
-
-    A cutpoint is a sum of gaps less the intercept, so its width rests on their covariance. The gaps keep their
-    ordinary regression on the coefficients, and what that leaves of them is widened as they were.
-    """
-    if not model.rows.family.is_ordinal:
-        return calibrated
-    count, gaps = (
-        model.coordinates.coefficient_count,
-        model.coordinates.model.split(np.arange(phi.shape[1]))["cutpoints"],
+def _positions(model: Mixed, blocks: list[str]) -> np.ndarray:
+    """The positions in φ of those of these blocks that the model has."""
+    by_block = model.coordinates.model.split(np.arange(model.coordinates.size))
+    return np.array(
+        [place for name in blocks if name in by_block for place in by_block[name].ravel()], dtype=int
     )
+
+
+def _follow_coefficients(model: Mixed, phi: np.ndarray, calibrated: np.ndarray) -> np.ndarray:
+    """The calibrated draws, with the family's location extras joined to the coefficients again.
+
+    A cutpoint is a sum of gaps less the intercept, and a mean under zero inflation is (1 − zero) exp(η). So their
+    widths rest on a covariance. The extras keep their ordinary regression on the coefficients, and what that leaves
+    of them is widened as they were.
+    """
+    count, names = model.coordinates.coefficient_count, model.rows.family.location_extras
+    extras = _positions(model, [*names, *map(part_block, names)])
+    if not extras.size:
+        return calibrated
     ordinary, wide = phi - phi.mean(axis=0), calibrated - calibrated.mean(axis=0)
-    slopes = np.linalg.lstsq(ordinary[:, :count], ordinary[:, gaps])[0]
-    stretch = wide[:, gaps].std(axis=0) / ordinary[:, gaps].std(axis=0)
-    residuals = ordinary[:, gaps] - ordinary[:, :count] @ slopes
+    slopes = np.linalg.lstsq(ordinary[:, :count], ordinary[:, extras])[0]
+    stretch = wide[:, extras].std(axis=0) / ordinary[:, extras].std(axis=0)
+    residuals = ordinary[:, extras] - ordinary[:, :count] @ slopes
     joined = calibrated.copy()
-    joined[:, gaps] = phi[:, gaps].mean(axis=0) + wide[:, :count] @ slopes + stretch * residuals
+    joined[:, extras] = phi[:, extras].mean(axis=0) + wide[:, :count] @ slopes + stretch * residuals
     return joined
 
 

@@ -106,7 +106,7 @@ def find_outliers(model: Mixed, *, level_factor: float = 1.0) -> Outliers:
     with np.errstate(all="ignore"):
         if model.rows.known.censoring is not None:
             model = _with_stand_ins(model)
-        screen = _Screen(Working.of(model), level_factor)
+        screen = _Screen(Working.of(model.plain()), level_factor)
         is_suspect_row, suspects = screen.reweight()
         is_error = screen.test_rows(is_suspect_row, suspects) if screen.is_judged.any() else is_suspect_row
         if model.rows.family.is_ordinal and not has_two_values(model):

@@ -61,6 +61,8 @@ def _by_sandwich(task: Task) -> Calibration:
             raise
         if held := _noise_blocks_of(task, refusal.coordinates):
             return _calibrate_all_but(task, held)
+        if held := _limit_blocks_of(task, refusal.coordinates):
+            return _calibrate_beside_limits(task, held, refusal)
         return _calibrate_determined_directions(task, refusal)
 
 
@@ -131,6 +133,24 @@ def _noise_blocks_of(task: Task, coordinates: set[int]) -> set[str]:
     return {name for name, block in positions.items() if coordinates.intersection(block.ravel().tolist())}
 
 
+def _limit_blocks_of(task: Task, coordinates: set[int]) -> set[str]:
+    """The blocks that hold any of these coordinates, and may run to a limit of the family."""
+    positions = task.problem.model.split(np.arange(task.problem.model.size))
+    names = positions.keys() & set(task.problem.likelihood.limit_blocks)
+    return {name for name in names if coordinates.intersection(positions[name].ravel().tolist())}
+
+
+def _calibrate_beside_limits(task: Task, held: set[str], refusal: UndeterminedError) -> Calibration:
+    """Calibrate all but the blocks that are near a limit. Holding one may show that another is."""
+    try:
+        return _calibrate_all_but(task, held)
+    except UndeterminedError:
+        others = set(task.problem.likelihood.limit_blocks) - held
+    if others:
+        return _calibrate_beside_limits(task, held | others, refusal)
+    return _calibrate_determined_directions(task, refusal)
+
+
 def _calibrate_all_but(task: Task, held: set[str]) -> Calibration:
     """Calibrate all but the `held` blocks, at the rate that is right if the model is.
 
@@ -153,10 +173,15 @@ def _calibrate_all_but(task: Task, held: set[str]) -> Calibration:
     tails = rule._report(complete, curvature, covariance)
     if tails is not None:
         tails = replace(tails, parameters=tails.parameters @ np.eye(typical.size)[kept])
-    task.run.record.note(
-        f"The prior has a large part in {listing(sorted(held))}, so there the intervals are the model's own. "
-        "The others are calibrated."
-    )
+    names = listing(sorted(name.removesuffix(":") for name in held))
+    message = f"The prior has a large part in {names}, so there the intervals are the model's own"
+    design = task.problem.units.arguments
+    if design and held.intersection(task.problem.likelihood.limit_blocks):
+        task.run.record.warn(
+            f"{message}, and do not allow for {' or '.join(design)}. The others are calibrated."
+        )
+    else:
+        task.run.record.note(f"{message}. The others are calibrated.")
     return Calibration(rate, typical, CurvatureAdjustment(centre, matrix), is_local=True, tails=tails)
 
 

@@ -42,6 +42,9 @@ _MAX_LOG_ERROR = 2.0
 _MAX_LOG_ERROR_BESIDE_KNOWN = 0.15
 """Beside known standard errors the loss levels off as sigma nears 0, and so is far from quadratic much sooner."""
 
+_MAX_ERROR_NEAR_LIMIT = 0.6
+"""With so large a standard error in its log, a probability is within 1.7 standard errors of 0."""
+
 _FEW_ROWS_A_PARAMETER = 6
 
 _WEAK_PRIOR_SHARE = 0.2
@@ -78,7 +81,7 @@ class Sandwich(Rate):
 
     def _calibrate(self, task: Task) -> Calibration:
         curvature = measure_curvature(task, self, corrected=self.correction == "HC3")
-        undetermined = _undetermined_noise(task, curvature)
+        undetermined = np.append(_undetermined_noise(task, curvature), _near_limits(task, curvature))
         if undetermined.size:
             reason = f"the rows hardly determine {task.names_of(undetermined)}"
             raise UndeterminedError(self, reason, undetermined, curvature.mode)
@@ -193,15 +196,30 @@ def adjustment_matrix(curvature: Curvature, covariance: np.ndarray, rate: float)
 
 def _undetermined_noise(task: Task, curvature: Curvature) -> np.ndarray:
     """The coordinates of a family's noise along which the loss is nearly flat, as far as infinity."""
-    root, noise = curvature.mode.root, curvature.axes.coordinates[~curvature.axes.is_location]
+    noise = curvature.axes.coordinates[~curvature.axes.is_location]
     if not task.problem.likelihood.noise_blocks:  # Only a formula's are known to be logs.
         return noise[:0]
-    # Far out the scores vanish along with the Hessian, so the others' variance is a floor.
-    floor = np.median(np.linalg.eigvalsh(curvature.covariance)) * np.sum(root[noise] ** 2, axis=1)
-    variances = np.maximum(np.diag(root @ curvature.covariance @ root.T)[noise], floor)
     linear = Linear.of(task.problem.model)
     has_known_errors = linear is not None and linear.known.errors is not None
-    return noise[variances > (_MAX_LOG_ERROR_BESIDE_KNOWN if has_known_errors else _MAX_LOG_ERROR) ** 2]
+    most = _MAX_LOG_ERROR_BESIDE_KNOWN if has_known_errors else _MAX_LOG_ERROR
+    return noise[_standard_errors(curvature)[noise] > most]
+
+
+def _near_limits(task: Task, curvature: Curvature) -> np.ndarray:
+    """The coordinates that the rows cannot tell from a limit of the family, where no Normal describes the estimate."""
+    positions, near = task.problem.model.split(np.arange(task.problem.model.size)), []
+    for name in task.problem.likelihood.limit_blocks:
+        block = positions.get(name, np.zeros(0, dtype=int)).ravel()
+        most = _MAX_ERROR_NEAR_LIMIT if block.size == 1 else _MAX_LOG_ERROR
+        near.extend(block[_standard_errors(curvature)[block] > most])
+    return np.array(near, dtype=int)
+
+
+def _standard_errors(curvature: Curvature) -> np.ndarray:
+    """Each coordinate's. Far out the scores vanish along with the Hessian, so the others' variance is a floor."""
+    root = curvature.mode.root
+    floor = np.median(np.linalg.eigvalsh(curvature.covariance)) * np.sum(root**2, axis=1)
+    return np.sqrt(np.maximum(np.diag(root @ curvature.covariance @ root.T), floor))
 
 
 def _widen_for_small_samples(axes: Axes, meat: Meat, covariance: np.ndarray, rate: float) -> np.ndarray:
@@ -294,12 +312,14 @@ def _needs_gain(task: Task) -> bool:
     """Whether to make the loss nearly quadratic over the posterior.
 
     A bounded loss keeps its own shape, which shows its rival modes, unless the rows are too few to hold it in, or
-    their dependence may leave the rate too low for that.
+    their dependence may leave the rate too low for that, or it levels off towards a limit of the family.
     """
     if task.is_gaussian:
         return False
     if not task.loss.bounded:
         return task.loss.smooth
+    if task.problem.likelihood.limit_blocks:
+        return task.loss._density_power is not None
     has_few_rows = task.problem.count < _FEW_ROWS_A_PARAMETER * task.problem.model.size
     return task.loss._density_power is not None and (has_few_rows or not task.problem.units.are_independent)
 

@@ -28,6 +28,7 @@ from postbayes._objective.robust.censored import band_of_censored_rows
 from postbayes._objective.robust.misfit import Cause
 from postbayes._objective.robust.residuals import FAR, Band, Residuals
 from postbayes._objective.task import Task, prepare
+from postbayes._objective.values import modelled_zeros
 from postbayes.losses._density import Beta, Log
 
 _ROWS_PER_COEFFICIENT = 8
@@ -36,6 +37,11 @@ _ROWS_PER_COEFFICIENT = 8
 _WEAK_PRIOR_RATE = 100.0
 """The rate of the fits made here. The prior then only holds what no row does, and is not blamed on the data."""
 
+_MAX_REFITS = 6
+
+_ZEROS = Cause(
+    "loss", "the zeros have a model of their own, whose misfit the beta loss would pass on to the rest"
+)
 _SPIKE = Cause("loss", "the fitted density has a spike, whose few rows would rule the beta loss")
 _CENSORED = Cause("loss", "the response is censored, which the beta loss cannot allow for")
 _MEAN_ALONE = Cause("loss", "the family describes only the mean")
@@ -100,6 +106,8 @@ def read(problem: Problem, run: Run, count: int) -> tuple[Reading, Task | None]:
         sample = _sample_of(problem)
         band = band_of_censored_rows(sample, _log_objective(sample), count)
         return Reading(band.theta, _CENSORED, band), None
+    if problem.regression is not None and FAMILIES[problem.regression.family].models_zeros:
+        return _read_positive_rows(_sample_of(problem), count), None
     reader = _Reader(_sample_of(problem), count)
     reading = reader.read_mean_alone() or reader.read_ties()
     if reading is not None:
@@ -108,6 +116,12 @@ def read(problem: Problem, run: Run, count: int) -> tuple[Reading, Task | None]:
     sample = _sample_of(task.problem)
     objective = task.objective.replace(model=sample.model, weights=on_device(sample.scale * sample.frequency))
     return _Reader(sample, count).read(replace(task, problem=sample, objective=objective)), task
+
+
+def _read_positive_rows(problem: Problem, count: int) -> Reading:
+    """The reading of a regression whose zeros have a parameter of their own. Only its positive rows are judged."""
+    positive = problem.with_frequency(problem.frequency * ~modelled_zeros(problem))
+    return _Reader(positive, round(count * positive.count / problem.count)).read_beside_zeros(problem)
 
 
 def _read_fixed_effects(problem: Problem) -> Reading:
@@ -237,6 +251,33 @@ class _Reader:
         rows, band = leverage.forward_search(tame, _log_objective(tame), rows, distance)
         believed = tame.frequency if band is None else tame.frequency * ~band.excludes(rows)
         return Reading(rows.theta, cause, self._band_of_tails(rows, believed))
+
+    def read_beside_zeros(self, whole: Problem) -> Reading:
+        """Read the positive rows of the `whole` problem, at the log loss's fit of all its rows but the gross errors."""
+        assert whole.pilot is not None
+        rows = Residuals.at(whole.model, whole.pilot.start, with_gradients=has_useful_mode(whole))
+        band = self._band_of_tails(rows, self.frequency)
+        if not has_useful_mode(whole):
+            return Reading(rows.theta, _ZEROS, band)
+
+        def outside(band: Band | None, rows: Residuals) -> np.ndarray:
+            return np.zeros(rows.y.size, dtype=bool) if band is None else band.excludes(rows)
+
+        # The robust start names the first suspects, and the forward search adds any bad leverage points.
+        is_error = outside(band, rows)
+        kept = whole.with_frequency(whole.frequency * ~is_error)
+        rows = _fit_log_loss(kept, rows.theta)
+        rows, band = leverage.forward_search(kept, _log_objective(kept), rows, self._outlyingness(rows))
+        is_error |= outside(band, rows)
+        for _ in range(_MAX_REFITS):
+            rows = _fit_log_loss(whole.with_frequency(whole.frequency * ~is_error), rows.theta)
+            band = self._band_of_tails(rows, self.frequency * ~is_error)
+            was_error, is_error = is_error, outside(band, rows)
+            if np.array_equal(was_error, is_error):
+                break
+        believed = self.frequency * ~is_error
+        cause = misfit.wrong_shape(rows, believed) or misfit.uneven_noise(self.problem, rows, believed)
+        return Reading(rows.theta, cause or _ZEROS, band)
 
     def _read_without_mode(self, task: Task) -> Reading:
         """Read a model with effects at its robust start or, if it is a program, at a rough posterior mean."""

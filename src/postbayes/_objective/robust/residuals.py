@@ -20,10 +20,11 @@ from postbayes._models.distributions import centre, log_density
 from postbayes._models.distributions.censored import uncensored
 from postbayes._models.distributions.cumulative import Cumulative
 from postbayes._models.distributions.properties import innermost
+from postbayes._models.distributions.zeros import PositiveCounts, WithZeros
 from postbayes._models.regression.linear import Linear
 from postbayes._models.regression.rough_fit import MAX_ROWS
 from postbayes._models.regression.smooths import Roughness
-from postbayes._objective.values import tail_areas
+from postbayes._objective.values import positive_part, tail_areas
 from postbayes.losses._base import by_row
 
 FAR = 3.5
@@ -102,10 +103,18 @@ class Residuals:
     smooths: Roughness | None = None
 
     @classmethod
-    def at(cls, model: CompiledModel, theta: np.ndarray, *, with_gradients: bool = True) -> Self:
-        """The residuals at `theta`. Without gradients, as suits many effects, the two matrices have no columns."""
+    def at(
+        cls, model: CompiledModel, theta: np.ndarray, *, with_gradients: bool = True, past_zeros: bool = True
+    ) -> Self:
+        """The residuals at `theta`. Without gradients, as suits many effects, the two matrices have no columns.
+
+        If `past_zeros`, zeros that have a parameter of their own lie on the fit and hold no information, and the
+        other rows are judged given that they are positive.
+        """
         directions = np.eye(theta.size if with_gradients else 0, theta.size)
-        (below, above, discrete), rows, design, gradients = _linearise(model, theta, directions)
+        (below, above, discrete), rows, design, gradients = _linearise(model, theta, directions, past_zeros)
+        is_zero = rows.is_modelled_zero == 1
+        below, above = np.where(is_zero, 0.5, below), np.where(is_zero, 0.5, above)
         are_proportions = bool(np.all(rows.is_proportion == 1))
         if are_proportions:  # The precision cancels from the mean a / (a + b), but for rounding.
             moves_mean = (np.abs(design) > 1e-9).any(axis=0)
@@ -294,16 +303,18 @@ class _Moments(NamedTuple):
     log_density: Array
     is_proportion: Array
     is_rating: Array
+    is_modelled_zero: Array | bool = False
 
 
 @compiled
-def _linearise(model: CompiledModel, theta: Array, directions: Array) -> PyTree:
+def _linearise(model: CompiledModel, theta: Array, directions: Array, past_zeros: bool) -> PyTree:
     """The tail areas and moments at `theta`, and the derivatives of the predictor and the mean in each direction."""
     is_regression = Linear.of(model) is not None
 
     def moments_at(point: Array) -> _Moments:
         sites = model(point).sites
-        by_site = [_site_moments(site, is_regression) for site in sites]
+        of_site = _positive_moments if past_zeros else _site_moments
+        by_site = [of_site(site, is_regression) for site in sites]
         return _Moments(*(by_row(sites, list(field)) for field in zip(*by_site, strict=True)))
 
     def derivatives_along(direction: Array) -> tuple[Array, Array]:
@@ -312,7 +323,22 @@ def _linearise(model: CompiledModel, theta: Array, directions: Array) -> PyTree:
 
     moments = moments_at(theta)
     design, mean_gradients = jax.vmap(derivatives_along)(directions)
-    return inspect.unwrap(tail_areas)(model, theta), moments, design.T, (mean_gradients / moments.sd).T
+    areas = inspect.unwrap(tail_areas)(model, theta, past_zeros)
+    return areas, moments, design.T, (mean_gradients / moments.sd).T
+
+
+def _positive_moments(site: Site, is_regression: bool) -> _Moments:
+    """The moments of a site's `positive_part`. No parameter moves the mean of a zero."""
+    moments = _site_moments(positive_part(site), is_regression)
+    if not isinstance(site.distribution, WithZeros):
+        return moments
+    is_zero = site.y == 0
+    return moments._replace(
+        y=site.y,
+        mean=jnp.where(is_zero, 0, moments.mean),
+        pearson=jnp.where(is_zero, 0, moments.pearson),
+        is_modelled_zero=is_zero,
+    )
 
 
 def _site_moments(site: Site, is_regression: bool) -> _Moments:
@@ -347,6 +373,8 @@ def _linear_predictor(distribution: Any, mean: Array, is_regression: bool) -> Ar
     """The mean under the usual link for the distribution's support."""
     if isinstance(distribution, _HAS_LOGITS):
         return jnp.asarray(distribution.logits)
+    if isinstance(distribution, PositiveCounts):
+        return jnp.log(distribution.base_dist.mean)
     # A user's own model of proportions keeps the log mean, since saved bands hold coefficients of it.
     if is_regression and _is_proportion(distribution):
         return jnp.log(mean) - jnp.log1p(-mean)

@@ -158,6 +158,14 @@ class RoughResiduals(NamedTuple):
     noise: float
 
 
+class PlainRows(NamedTuple):
+    """Rows as those of an ordinary `family`, whose link describes their mean. Only those that are `used` count."""
+
+    family: "Family"
+    y: np.ndarray
+    is_used: np.ndarray
+
+
 class Response(NamedTuple):
     """A formula's left side as a family reads it. `family` and `label` are the names for messages."""
 
@@ -206,7 +214,11 @@ class Family(abc.ABC):
         probabilities: Those of the extras that are probabilities. The others are positive.
         location_extras: Those of the extras that move the response as the coefficients do, and are calibrated jointly
             with them. The others set only the noise.
+        limit_extras: Those of the location extras that may run to a limit at which the family is a simpler one.
+        separable_parts: Those of them whose formulas are logistic regressions, in which such a run is separation.
         support: The bounds of the response.
+        models_zeros: Whether the zeros have a parameter of their own.
+        mean_follows_link: Whether the response's mean is a multiple of the one that the link describes.
         is_discrete: Whether the response takes separate values.
         is_quasi: Whether it describes only the mean, by a loss that is no likelihood.
         has_levels: Whether the response is a label, coded by its position among the levels.
@@ -231,7 +243,11 @@ class Family(abc.ABC):
     extras: ClassVar[tuple[str, ...]] = ()
     probabilities: ClassVar[tuple[str, ...]] = ()
     location_extras: ClassVar[tuple[str, ...]] = ()
+    limit_extras: ClassVar[tuple[str, ...]] = ()
+    separable_parts: ClassVar[tuple[str, ...]] = ()
     support: ClassVar[tuple[float, float]] = (-np.inf, np.inf)
+    models_zeros: ClassVar[bool] = False
+    mean_follows_link: ClassVar[bool] = True
     is_discrete: ClassVar[bool] = False
     is_quasi: ClassVar[bool] = False
     has_levels: ClassVar[bool] = False
@@ -339,11 +355,19 @@ class Family(abc.ABC):
                     f"(first: row {index[is_of_kind.argmax()]}). They are for {others}."
                 )
 
+    def check_variation(self, y: np.ndarray, label: str, record: Record) -> None:
+        """Refuse coded responses that together leave some part of the family nothing to fit."""
+        return
+
     def explain_coding(self, label: str, levels: tuple[str, ...], record: Record) -> None:
         """Tell the user what the coefficients are about, if the formula does not show it."""
         return
 
     # For the rough fits that set starts and default priors. These are in NumPy.
+
+    def plain_rows(self, y: np.ndarray) -> PlainRows:
+        """The rows that show the linear predictor. The methods below are asked of their family."""
+        return PlainRows(self, y, np.ones(y.size, dtype=bool))
 
     @abc.abstractmethod
     def variance(self, mean: np.ndarray) -> np.ndarray:
@@ -386,7 +410,7 @@ class Family(abc.ABC):
     @property
     def may_separate(self) -> bool:
         """Whether a level's responses may all lie at a bound, which sends its coefficient to infinity."""
-        return self.is_discrete or self.is_quasi
+        return self.is_discrete or self.is_quasi or self.models_zeros
 
     @property
     def is_unbounded(self) -> bool:

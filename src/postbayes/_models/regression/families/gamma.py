@@ -36,7 +36,8 @@ class Gamma(Family):
 
     def checked_values(self, response: Response) -> np.ndarray:
         values = response.numbers()
-        response.require(values > 0, "positive values")
+        advice = 'For amounts with zeros use family="hurdle_gamma".' if values.min(initial=0) == 0 else ""
+        response.require(values > 0, "positive values", advice)
         return values
 
     def variance(self, mean: np.ndarray) -> np.ndarray:

@@ -107,7 +107,8 @@ class LogNormal(_LocationScale):
 
     def checked_values(self, response: Response) -> np.ndarray:
         values = response.numbers()
-        response.require(values > 0, "positive values")
+        advice = 'For amounts with zeros use family="hurdle_lognormal".' if values.min(initial=0) == 0 else ""
+        response.require(values > 0, "positive values", advice)
         return values
 
     def modelled_value(self, y: np.ndarray, trials: np.ndarray | None) -> np.ndarray:
