@@ -110,6 +110,8 @@ def influence(posterior: Posterior, values: ArrayLike, *, row: Hashable | None =
         moves = table[list(design.names)].to_numpy()
         derived = dummies.influence(design, problem.profile, position, points, is_kept, moves)
         table[derived.columns] = derived.to_numpy()
+    if design:
+        table = table.drop(columns=list(design.smooth_coefficients))
     table.attrs["row"] = problem.index[[position]].tolist()[0]
     return table
 

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 from scipy.special import ndtri, stdtr
 
+from postbayes._checks.curves import with_curves
 from postbayes._checks.ordinary import parameter_jacobian
 from postbayes._checks.predictive import can_simulate, copies_by_layer, simulate_sites
 from postbayes._data.units import Units
@@ -19,6 +20,7 @@ from postbayes._engines.runtime.parallel import block_size, in_blocks
 from postbayes._models.compiled import CompiledModel
 from postbayes._models.distributions import log_density
 from postbayes._models.problem import Problem
+from postbayes._models.regression.smooths import Roughness
 from postbayes._objective.curvature import influences
 from postbayes._objective.objective import Objective
 from postbayes.losses._base import by_row
@@ -59,14 +61,17 @@ class _Simulation(NamedTuple):
     root: Array
     scale: Array
     copies: Array
+    penalty: Roughness | None
 
 
 def measure_ratios(problem: Problem, estimate: Mode) -> Ratios:
     """Measure the ratios, and compare them with those of data sets that are simulated at the estimate."""
     units, size = problem.units, estimate.theta.size
-    names, jacobian = parameter_jacobian(problem, estimate.theta, estimate.root)
-    scores = Objective.of(problem).scores(units, estimate.theta, estimate.root)
-    values = _error_ratios(units, jacobian, scores, np.eye(size))
+    names, jacobian = with_curves(problem, *parameter_jacobian(problem, estimate.theta, estimate.root))
+    objective = Objective.of(problem)
+    scores, penalty = objective.scores(units, estimate.theta, estimate.root), objective.penalty
+    of_smooths = np.zeros((0, size)) if penalty is None else penalty.score_root(estimate.root)
+    values = _error_ratios(units, jacobian, scores, np.eye(size), of_smooths)
     # Few clusters, strata and fixed effects all make this sandwich small, with no fault of the model.
     is_two_sided = units.are_independent and units.effects is None
     log_factors = np.abs(np.log(values)) if is_two_sided else np.log(values)
@@ -87,12 +92,14 @@ def measure_ratios(problem: Problem, estimate: Mode) -> Ratios:
 
     copies = copies_by_layer(problem)
     arrays: PyTree = on_device((estimate.theta, estimate.root, problem.scale, copies))
-    simulation = _Simulation(problem.model, *arrays)
+    simulation = _Simulation(problem.model, *arrays, penalty=penalty)
     layers = units.take(np.tile(np.arange(len(units.index)), len(copies))).with_frequency(copies.ravel())
     count = _REFITS if copies.size * size**2 < 2e6 else _FEW_REFITS
     block = block_size(copies.size * size, 2**16, 32)
     null = in_blocks(
-        lambda seeds: _simulated_ratios(simulation, layers, jacobian, seeds), np.arange(count), block
+        lambda seeds: _simulated_ratios(simulation, layers, jacobian, of_smooths, seeds),
+        np.arange(count),
+        block,
     )
     null = np.log(null[np.isfinite(null).all(axis=1)])
     if len(null) < count / 2:
@@ -106,9 +113,15 @@ def _lone_parameters(problem: Problem, estimate: Mode) -> list[str]:
     return np.array(problem.parameters.coordinates)[curvature.axes.coordinates[curvature.is_lone]].tolist()
 
 
-def _error_ratios(units: Units, jacobian: np.ndarray, scores: np.ndarray, hessian: np.ndarray) -> np.ndarray:
-    """The ratio √(kᵀ V k / kᵀ H⁻¹ k) for each row k of the parameters' Jacobian, with V the sandwich."""
-    sandwich = units.score_covariance(influences(scores, hessian))
+def _error_ratios(
+    units: Units, jacobian: np.ndarray, scores: np.ndarray, hessian: np.ndarray, of_smooths: np.ndarray
+) -> np.ndarray:
+    """The ratio √(kᵀ V k / kᵀ H⁻¹ k) for each row k of the parameters' Jacobian, with V the sandwich.
+
+    `of_smooths` is the `score_root` of any penalty.
+    """
+    biases = influences(of_smooths, hessian)
+    sandwich = units.score_covariance(influences(scores, hessian)) + biases.T @ biases
     robust = np.sum(jacobian @ sandwich * jacobian, axis=1)
     claimed = np.sum(influences(jacobian, hessian) * jacobian, axis=1)
     return np.sqrt(np.maximum(robust / claimed, 1e-12))
@@ -138,7 +151,7 @@ def _p_values(observed: np.ndarray, null: np.ndarray) -> np.ndarray:
 
 
 def _simulated_ratios(
-    simulation: _Simulation, units: Units, jacobian: np.ndarray, seeds: np.ndarray
+    simulation: _Simulation, units: Units, jacobian: np.ndarray, of_smooths: np.ndarray, seeds: np.ndarray
 ) -> np.ndarray:
     """The ratios of a block of simulated data sets, each at its own estimate; NaN where it has none.
 
@@ -162,7 +175,7 @@ def _simulated_ratios(
 
     values = np.full((len(seeds), len(jacobian)), np.nan)
     for index in np.flatnonzero(has_converged):
-        values[index] = _error_ratios(units, jacobian, scores[index], hessian[index])
+        values[index] = _error_ratios(units, jacobian, scores[index], hessian[index], of_smooths)
     return values
 
 
@@ -177,7 +190,7 @@ def _descend_and_expand(
     simulation: _Simulation, starts: Array, ys: list[Array], steps: Array
 ) -> tuple[Array, ...]:
     """For each data set, the point after so many gradient steps, and the gradient, Hessian and scores there."""
-    model, centre, root, scale, copies = simulation
+    model, centre, root, scale, copies, penalty = simulation
 
     def for_data_set(start: Array, y: list[Array]) -> tuple[Array, ...]:
         def losses(point: Array) -> Array:
@@ -189,7 +202,11 @@ def _descend_and_expand(
 
             return -scale * jnp.where(copies > 0, jax.vmap(layer)(y), 0)
 
-        total_gradient = jax.grad(lambda point: jnp.sum(copies * losses(point)))
+        @jax.grad
+        def total_gradient(point: Array) -> Array:
+            return jnp.sum(copies * losses(point)) + (
+                0 if penalty is None else penalty(centre + root @ point)
+            )
 
         def descend(_: Array, point: Array) -> Array:
             gradient = total_gradient(point)

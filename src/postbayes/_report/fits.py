@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _MAX_SITES = 6
+_MAX_SMOOTHS = 8
 _MAX_CATEGORIES = 20
 _CAPTIONS = {
     "number": "Each row's observed value against the value that the model fits to it.",
@@ -45,6 +46,15 @@ def plot_fit(result: Result, x: str | None = None) -> Plot:
     if regression and x is not None:
         return effects.plot_regression(result, regression, x, row_values(result), points)
     return _plot_sites(result, kind, points, x)
+
+
+def smoothed_columns(result: Result) -> list[str]:
+    """The first few columns that a formula smooths, unless the default plot of its fit is against its only one."""
+    if result.regression is None or len(result.regression.design.plain_columns) == 1:
+        return []
+    design = result.regression.design
+    read = [node.value for term in design.smooths for node in term.argument.walk() if node.kind == "name"]
+    return [name for name in dict.fromkeys(read) if name in design.columns][:_MAX_SMOOTHS]
 
 
 def fitted_points(result: Result) -> tuple[str, pd.DataFrame]:

@@ -3,6 +3,7 @@
 import base64
 import os
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from importlib import metadata, resources
 from typing import Any
 
@@ -213,6 +214,11 @@ def _plots(results: Mapping[str, Result]) -> list[Html]:
         parts.append(_muted(f"The fit and the influence of a row are left out, as {_why_no_rows(first)}."))
     if has_rows and survival.has_censoring(first):
         parts += [tag("h3", "Survival"), _plot_each(results, survival.plot_survival)]
+    if has_rows and (curves := fits.smoothed_columns(first)):
+        parts += [
+            tag("h3", "The smooths"),
+            *(_plot_each(results, partial(fits.plot_fit, x=x)) for x in curves),
+        ]
     if first.effect_names:
         parts += [tag("h3", "The groups' effects"), _plot_each(results, groups.plot_groups)]
     searched = {name: result for name, result in results.items() if result.info.keys() & plots.SEARCH_KEYS}

@@ -130,8 +130,8 @@ class Result:
     @property
     def readable_draws(self) -> dict[str, np.ndarray]:
         """The draws worth showing one by one, which a network's weights and a smooth's coefficients are not."""
-        smooths = self.regression.design.smooths if self.regression else ()
-        opaque = {*self.info.get("opaque", ()), *(name for term in smooths for name in term.columns)}
+        of_smooths = self.regression.design.smooth_coefficients if self.regression else ()
+        opaque = {*self.info.get("opaque", ()), *of_smooths}
         return {name: values for name, values in self.draws.items() if name not in opaque}
 
     @property

@@ -66,10 +66,16 @@ class MissingTerms:
 
     @cached_property
     def predictors(self) -> dict[str, np.ndarray]:
-        """The first few fixed columns by name, apart from the dummies of wide factors."""
+        """The first few fixed columns by name, apart from the dummies of wide factors. A smooth gives its variable."""
         design = self._design
         x = design.build(self.problem.data.table, response=False).x
-        return {design.names[column]: x[:, column] for column in of_interest(design.names)[:_MAX_PREDICTORS]}
+        lines = {term.columns[0]: term.argument.name for term in design.smooths if ":" not in term.name}
+        names = {
+            column: lines.get(design.names[column], design.names[column])
+            for column in of_interest(design.names)
+        }
+        kept = [column for column, name in names.items() if name not in design.smooth_coefficients]
+        return {names[column]: x[:, column] for column in kept[:_MAX_PREDICTORS]}
 
     def slopes(self) -> Finding:
         """Test each predictor that varies within a factor's groups, and has no slope of its own there."""
@@ -162,7 +168,7 @@ class MissingTerms:
         name = column.name if column.name.isidentifier() else f"`{column.name}`"
         remedy = f"add (1|{name})"
         if column.is_about_time:
-            remedy += ", or a curve in that time"
+            remedy += f", or a curve in that time such as s({name})"
         text = f'Rows that share a level of "{column.name}" are more alike than the model allows: {remedy}.'
         if size <= TOLERANCE:
             return Finding(WITHIN_UNITS, size, "note", text, sees_rows=False), None
@@ -199,7 +205,8 @@ class MissingTerms:
         group = next(group for group in self._right.groups if group.factor_name == factor.name)
         without_levels = [re.sub(r"\[.*?\](?=:|$)", "", name) for name in names]
         wanted = {*names, *without_levels}
-        added = [term for term in self._right.fixed.terms if term_name(term) in wanted]
+        lines = [(smooth.argument,) for smooth in self._design.smooths]
+        added = [term for term in [*self._right.fixed.terms, *lines] if term_name(term) in wanted]
         terms = list(dict.fromkeys([*group.effects.terms, *added]))
         return f"{_spell_group(group, terms)} in place of {_spell_group(group, list(group.effects.terms))}"
 

@@ -17,7 +17,7 @@ import numpy as np
 from postbayes._data.formulas.evaluation import Columns, Variable
 from postbayes._data.formulas.factors import Factor
 from postbayes._data.formulas.formula import Term, Terms
-from postbayes._data.formulas.functions import BASES
+from postbayes._data.formulas.functions import BASES, bind_arguments
 from postbayes._data.formulas.smooth_terms import SMOOTH
 from postbayes._data.formulas.syntax import Node
 from postbayes._data.threads import map_in_threads
@@ -50,10 +50,17 @@ _Block = tuple[_Coded, ...]
 
 
 class SmoothTerm(NamedTuple):
-    """One curve with a penalty of its own, such as `s(x)` or `s(x):g[a]`, and the names of its columns."""
+    """One curve with a penalty of its own.
+
+    Attributes:
+        name: Such as `s(x)` or `s(x):g[a]`.
+        columns: The names of its columns.
+        argument: What it is a function of.
+    """
 
     name: str
     columns: tuple[str, ...]
+    argument: Node
 
     @property
     def penalised(self) -> tuple[str, ...]:
@@ -295,10 +302,11 @@ class Coding:
             if position is None:
                 continue
             labels = [_column_labels(first_spelling[node], values[node], drops) for node, drops in block]
-            own, labels[position] = labels[position], [first_spelling[block[position].variable].name]
+            call = first_spelling[block[position].variable]
+            own, labels[position] = labels[position], [call.name]
             for parts in itertools.product(*labels):
                 columns = (":".join([*parts[:position], label, *parts[position + 1 :]]) for label in own)
-                smooths.append(SmoothTerm(":".join(parts), tuple(columns)))
+                smooths.append(SmoothTerm(":".join(parts), tuple(columns), bind_arguments(call)[0][0]))
         return smooths
 
     def _check_no_empty_cells(self, values: Values, columns: Columns) -> None:

@@ -240,6 +240,11 @@ class FittedFormula:
         return self._codings[0].smooths
 
     @property
+    def smooth_coefficients(self) -> set[str]:
+        """The names of all their columns, whose coefficients mean little one by one."""
+        return {name for term in self.smooths for name in term.columns}
+
+    @property
     def interactions(self) -> list[tuple[str, ...]]:
         """The columns of each fixed term that multiplies a factor by something, with any `references` among them."""
         return [names for names in self._codings[0].interactions if len(names) > 1]

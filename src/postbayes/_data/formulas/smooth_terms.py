@@ -23,6 +23,8 @@ def check_smooth_call(call: Node) -> None:
         *slopes, group = variables
         effects = f"0 + {':'.join(slopes)}" if slopes else "1"
         problem = f"write random effects as a group term: ({effects}|{group})."
+    elif call.labels.count("by") > 1:
+        problem = "by is given twice."
     elif len(variables) == 2 and call.parts[1].kind == "number":
         problem = f"name the size of the basis, as in s({variables[0]}, k={variables[1]})."
     elif call.calls(*SURFACES) or len(variables) > 1:

@@ -117,7 +117,7 @@ class Priors:
             of_groups = [
                 name for term in design.groups for name in [*sd_names(term), *correlation_names(term)]
             ]
-            hidden = {MIDDLE_CUTPOINT, *(name for term in design.smooths for name in term.columns)}
+            hidden = {MIDDLE_CUTPOINT, *design.smooth_coefficients}
             shown = [name for name in self._names if name not in hidden]
             self._given = _match_names(wanted, [*shown, *self._extras, *in_parts, *of_groups])
             if (
