@@ -9,6 +9,7 @@ import pandas as pd
 
 from postbayes._checks.findings import ASSUMPTIONS, UNCHECKED, WARNED, Check, Finding, Judgement, inapplicable
 from postbayes._checks.independence import given_design
+from postbayes._checks.limits import check_limits
 from postbayes._checks.mixed.fit import MixedFit
 from postbayes._checks.mixed.judging import judge_mixed, judge_other_update
 from postbayes._checks.model import calibrated, judge_model, judge_network, skip_model
@@ -101,7 +102,7 @@ def _judge_with_rows(result: Result, earlier: list[Finding]) -> Judgement:
     if mixed is not None:
         prior = inapplicable("prior sensitivity", _UNTRUSTED) if has_failed else check_mixed_prior(mixed)
         model = judge_mixed(mixed.task, mixed, result.source, is_calibrated=has_sandwich)
-        return model._replace(findings=[prior, *model.findings])
+        return model._replace(findings=[prior, *check_limits(mixed.task.problem), *model.findings])
 
     fitted = result.rows.fitted("check")
     # With one parameter, a sandwich may leave no trace in the objective but its rate.
@@ -123,7 +124,7 @@ def _judge_with_rows(result: Result, earlier: list[Finding]) -> Judgement:
         weights = result.rows.weights()
         model = skip_model("the model has no likelihood to judge the rows by")
         model = model._replace(outliers=weights.loc[weights < DISCOUNTED].index.tolist())
-    return model._replace(findings=[prior, *model.findings])
+    return model._replace(findings=[prior, *check_limits(problem), *model.findings])
 
 
 def _judge_sample(sample: Fitted, source: Source) -> Judgement:
@@ -131,7 +132,8 @@ def _judge_sample(sample: Fitted, source: Source) -> Judgement:
     model, count = judge_model(sample, source), sample.task.problem.count
     text = f"The model was judged on a sample of {plural(count, 'row')}, and outliers are listed only from those."
     note = Finding("rows checked", count, "note", text, "A1", sees_rows=False)
-    return model._replace(findings=[*model.findings, note, inapplicable("prior sensitivity", _PARTITIONED)])
+    prior = inapplicable("prior sensitivity", _PARTITIONED)
+    return model._replace(findings=[*check_limits(sample.task.problem), *model.findings, note, prior])
 
 
 def _judge_without_rows(result: Result, earlier: list[Finding]) -> Judgement:

@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 from numpyro.distributions import Distribution
 
 from postbayes._checks.ordinary import draws_of_objective
+from postbayes._data.formulas.known import EXACT, INTERVAL
 from postbayes._engines.runtime.compiling import compiled, float64
 from postbayes._engines.runtime.parallel import block_size, in_blocks
 from postbayes._engines.target import log_densities
@@ -23,6 +24,7 @@ from postbayes._models.compiled import Blocks, CompiledModel, State
 from postbayes._models.mixed.model import Mixed
 from postbayes._models.problem import Problem
 from postbayes._models.regression import dummies
+from postbayes._models.regression.linear import Linear
 from postbayes._objective.leave_out import centres, thin_draws
 from postbayes._objective.mixed.screening import would_keep
 from postbayes._objective.objective import Objective
@@ -49,7 +51,7 @@ def influence(posterior: Posterior, values: ArrayLike, *, row: Hashable | None =
     the mean loss. Multiply by $n$ for the influence function, the slope in the *share* of the data that moves
     to $z$. The prior, the loss's unit and the calibrated widths are held fixed. A curve that keeps rising
     means that one bad row can move the answer far. Beyond a posterior sd or so it is only a rough guide. The
-    observation has the sampling weight of its `row`.
+    observation has the sampling weight of its `row`, and its censoring: the value of a censored row is its bound.
 
     Args:
         posterior: A fit that has its rows.
@@ -84,6 +86,7 @@ def influence(posterior: Posterior, values: ArrayLike, *, row: Hashable | None =
             named_draws = named_values(problem, fitted.theta)
         spreads, site_of_row, examples = _describe_rows(problem.model, thin_draws(fitted.theta, 64))
         position = _typical_row(problem, spreads) if row is None else _find_row(problem, row)
+        _refuse_interval(problem, position)
         site = int(site_of_row[position])
         points = _checked_values(values, examples[site].shape)
         scored = points if problem.profile is None else problem.profile.as_scored(position, points)
@@ -167,10 +170,27 @@ def _describe_rows(model: CompiledModel, theta: Array) -> tuple[Array, Array, li
 
 
 def _typical_row(problem: Problem, spreads: np.ndarray) -> int:
-    """The position of the row whose spread is the median, counting copies."""
-    present = np.flatnonzero(problem.units.present)
+    """The position of the row whose spread is the median, counting copies. It is not censored if any row is not."""
+    is_exact = problem.units.present & (_censoring(problem) == EXACT)
+    present = np.flatnonzero(is_exact if is_exact.any() else problem.units.present)
     order = present[np.argsort(spreads[present], kind="stable")]
-    return int(order[np.searchsorted(np.cumsum(problem.frequency[order]), problem.count / 2)])
+    cumulative = np.cumsum(problem.frequency[order])
+    return int(order[np.searchsorted(cumulative, cumulative[-1] / 2)])
+
+
+def _censoring(problem: Problem) -> np.ndarray:
+    linear = Linear.of(problem.model)
+    if linear is None or linear.known.censoring is None:
+        return np.full(len(problem.index), EXACT)
+    return np.asarray(linear.known.censoring)
+
+
+def _refuse_interval(problem: Problem, position: int) -> None:
+    if _censoring(problem)[position] == INTERVAL:
+        raise ModelError(
+            f"influence changes one value of a row, and row {problem.index[position]} has the two ends of an interval. "
+            "Fit again with the ends changed."
+        )
 
 
 def _find_row(problem: Problem, row: Hashable) -> int:

@@ -11,6 +11,7 @@ from postbayes._engines.runtime.compiling import TRACING, float64
 from postbayes._errors import DataError, ModelError, suggestion
 from postbayes._models.prediction import Forecast
 from postbayes._models.problem import Problem
+from postbayes._models.regression.linear import Linear
 from postbayes._report import effects, panels, predictives
 from postbayes._report.panels import BLUE, Panel, Plot, as_label, jitter, legend_below, scatter, shade
 from postbayes._results import noise, prediction
@@ -62,7 +63,7 @@ def fitted_points(result: Result) -> tuple[str, pd.DataFrame]:
 
     The columns are `site`, `row` (a position in `.weights`), `weight`, `observed` and `fitted`, which for a
     category is the probability of the one observed. `lower` and `upper` hold 95% prediction intervals, where
-    there are any.
+    there are any. A censored response also has the `censoring` of `Known`.
     """
     fitted = result.rows.fitted("A plot of the fit")
     problem = fitted.task.problem
@@ -94,6 +95,9 @@ def fitted_points(result: Result) -> tuple[str, pd.DataFrame]:
     row = np.repeat(np.arange(len(site_of_row)), np.repeat(numbers_in_row, rows_by_site))
     is_present = problem.frequency > 0
     points = points.assign(observed=observed, site=site_of_row[row], row=np.cumsum(is_present)[row] - 1)
+    linear = Linear.of(problem.model)
+    if linear is not None and linear.known.censoring is not None:
+        points["censoring"] = np.asarray(linear.known.censoring)
     points["weight"] = result.rows.weights().to_numpy()[points["row"]]
     return kind, points.loc[is_present[row]].reset_index(drop=True)
 

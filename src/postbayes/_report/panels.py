@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from postbayes._data.formulas.known import EXACT, INTERVAL, LEFT, RIGHT
 from postbayes.losses._base import DISCOUNTED
 
 if TYPE_CHECKING:
@@ -26,6 +27,8 @@ HOW_TO_INSTALL = 'Install it with: pip install "postbayes[plot]"'
 
 MAX_DRAWS = 400
 """The most draws that the plot of a fit averages over."""
+
+_CENSORED_MARKS = {RIGHT: ("^", "at least"), LEFT: ("v", "at most"), INTERVAL: ("s", "middle of an interval")}
 
 _MAX_BELIEVED_ROWS = 2500
 _MAX_DISCOUNTED_ROWS = 500
@@ -132,7 +135,22 @@ def scatter(axes: "Axes", x: np.ndarray, y: np.ndarray, points: pd.DataFrame) ->
         size, alpha = 14, 0.6
     else:
         size, alpha = (7, 0.4) if len(x) <= 1000 else (4, 0.25)
-    axes.scatter(x[is_believed], y[is_believed], s=size, color="#374151", alpha=alpha, linewidths=0, zorder=2)
+    codes = points["censoring"].to_numpy() if "censoring" in points else np.full(len(x), EXACT)
+    dots = {"s": size, "color": "#374151", "alpha": alpha, "zorder": 2}
+    is_exact = is_believed & (codes == EXACT)
+    axes.scatter(x[is_exact], y[is_exact], linewidths=0, **dots)
+    for code, (marker, label) in _CENSORED_MARKS.items():
+        is_marked = is_believed & (codes == code)
+        if is_marked.any():
+            axes.scatter(
+                x[is_marked],
+                y[is_marked],
+                marker=marker,
+                label=label,
+                facecolors="none",
+                linewidths=0.7,
+                **dots,
+            )
     if not count:
         return
     drawn_x = _pull_in(x, is_believed, axes.get_xlim())[is_discounted]
