@@ -2,7 +2,7 @@
 
 Each table has 320 rows, x ~ N(0, 1) and the linear predictor 0.5 x. About half of the rows are censored, each at a
 limit of its own that is drawn as a response is. Gross errors move a recorded value, censored or not, by 12 sds, or by
-a factor of 50 in a time, an amount or the odds of a proportion.
+a factor of 100 in a time, an amount or the odds of a proportion.
 
 Under censoring a wrong shape of noise moves what the family estimates. So one misfit is rows that are correlated in 40
 clusters and keep their margins, and in the other the target is the likelihood's maximum on a million rows, by SciPy.
@@ -45,7 +45,7 @@ def with_errors(family: str, y: pd.Series, share: float) -> np.ndarray:
     is_error = np.arange(ROWS) < share * ROWS
     if family in ("gaussian", "student"):
         return np.where(is_error, y + 12, y)
-    return np.where(is_error, 50 * y / (1 + 49 * y) if family == "beta" else 50 * y, y)
+    return np.where(is_error, 100 * y / (1 + 99 * y) if family == "beta" else 100 * y, y)
 
 
 def covered(formula: str, family: str, table: pd.DataFrame, update: object, seed: int, **design: str) -> dict:

@@ -30,7 +30,7 @@ class _Pile(NamedTuple):
 
     is_ceiling: bool
     value: float
-    count: int
+    rows: int
     threshold: str
 
 
@@ -52,7 +52,7 @@ def check_limits(problem: Problem) -> list[Finding]:
         return []
 
     places = [
-        f"{plural(pile.count, 'row')} at its {'greatest' if pile.is_ceiling else 'least'} value, {pile.value:.6g}"
+        f"{plural(pile.rows, 'row')} at its {'greatest' if pile.is_ceiling else 'least'} value, {pile.value:.6g}"
         for pile in piles
     ]
     text = (
@@ -62,7 +62,7 @@ def check_limits(problem: Problem) -> list[Finding]:
     )
     if regression.design.parsed.has_fixed_effects:
         text += " That takes no fixed effects after a bar, so write them as predictors, as in factor(g)."
-    return [Finding("piled-up limit", sum(pile.count for pile in piles), "warn", text, "A1")]
+    return [Finding("piled-up limit", sum(pile.rows for pile in piles), "warn", text, "A1")]
 
 
 def _pile_at_start(values: np.ndarray, counts: np.ndarray) -> _Pile | None:

@@ -287,6 +287,10 @@ def _next_step(diagnosis: Diagnosis, fitted: Fitted, ratios: Ratios | None, can_
         text = f"{bulk}Check those rows for errors, and fit Robust(), which discounts them."
         return _NextStep(text, Robust())
 
+    if fitted.task.problem.likelihood.is_censored and diagnosis.misses_mean:
+        text = f"Under censoring that biases the estimates, which no update mends: {diagnosis.remedy}."
+        return _NextStep(text, None if has_sandwich_width(fitted) or not can_calibrate else Calibrated())
+
     remedy = f"To model the noise itself, {diagnosis.remedy}."
     is_dependent = not fitted.task.problem.units.are_independent
     if is_dependent and not diagnosis.text:  # The dependence may be the whole cause.

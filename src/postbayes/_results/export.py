@@ -16,6 +16,7 @@ from postbayes._engines.runtime.compiling import TRACING, float64
 from postbayes._engines.runtime.parallel import block_size, in_threads
 from postbayes._errors import FitWarning
 from postbayes._models.problem import Labels, Problem
+from postbayes._models.regression.linear import Linear
 from postbayes._objective.objective import Objective
 from postbayes._results import display, pointwise
 from postbayes._results.result import Result
@@ -199,6 +200,11 @@ def _constant_data(result: Result, problem: Problem) -> xr.Dataset:
         codes = getattr(problem.units, name)
         if codes is not None:
             variables[name] = ("row", codes[present])
+    linear = Linear.of(problem.model)
+    for name in ("censoring", "lower", "upper", "entry"):
+        values = linear and getattr(linear.known, name)
+        if values is not None:
+            variables[name] = ("row", np.asarray(values)[present])
     return xr.Dataset(variables, _row_coordinates("row", problem.index[present]))
 
 

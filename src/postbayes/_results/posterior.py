@@ -276,7 +276,7 @@ class Posterior:
         """The fit as an ArviZ DataTree.
 
         Its groups are `posterior`, `observed_data`, `log_prior`, `constant_data` (the rate, and each row's
-        weight, scale, frequency and place in the design), `log_likelihood` and `loss`. A fit that was loaded
+        weight, scale, frequency, censoring and place in the design), `log_likelihood` and `loss`. A fit that was loaded
         without its rows has only the first. `log_likelihood` holds the model's plain log densities, and is
         absent for a loss with no distribution. `loss` holds the losses where they are anything but minus those
         densities.

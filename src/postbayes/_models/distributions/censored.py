@@ -68,7 +68,7 @@ class Censored(Distribution):
         With uniform shares these are independent standard Normals under the model (Dunn and Smyth 1996).
         """
         below, above = self.tails(y)
-        mass = jnp.maximum(below + above - 1, 0)
+        mass = jnp.where(self.known.censoring == EXACT, 0, jnp.maximum(below + above - 1, 0))
         below, above = below - shares * mass, above - (1 - shares) * mass
         quantiles = ndtri(jnp.maximum(jnp.minimum(below, above), 1e-300))
         return jnp.where(below < above, quantiles, -quantiles)

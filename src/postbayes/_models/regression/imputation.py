@@ -8,7 +8,7 @@ only starts, the scales of default priors and suspicions of errors: no posterior
 from typing import NamedTuple, Self
 
 import numpy as np
-from scipy.special import expit, log_expit, logit
+from scipy.special import expit, log_expit
 
 from postbayes._data import scales
 from postbayes._data.formulas import Known
@@ -25,6 +25,9 @@ _FAR = 7.0
 
 _RIDGE = 0.05
 """It keeps finite the coefficient of a level with no events."""
+
+_EXTREME_VALUE_SCALE = 1.4
+"""At this scale the extreme-value distribution has the quartile range of the standard logistic."""
 
 _WIDEST = 40.0
 """An open end lies so many scales from the fit."""
@@ -129,23 +132,28 @@ def _maximise(x: np.ndarray, bounds: Bounds, weights: np.ndarray) -> tuple[np.nd
     return point[:-1], float(point[-1])
 
 
-def impute(bounds: Bounds, fitted: np.ndarray, scale: float) -> np.ndarray:
-    """A value for each row, from the logistic noise between its ends.
+def impute(family: Family, bounds: Bounds, fitted: np.ndarray, scale: float) -> np.ndarray:
+    """A value for each row, from the noise between its ends.
 
     The quantiles follow the golden ratio through the censored rows, in the order of their ends. So they are spread
-    evenly, and do not depend on the order of the table. None is so extreme as to look like an error.
+    evenly, and do not depend on the order of the table. None is so extreme as to look like an error. For that reason
+    the log of a Weibull or gamma value, whose upper tail is short, gets extreme-value noise of the logistic's spread.
     """
     rows = np.flatnonzero(bounds.lower < bounds.upper)
     rows = rows[np.lexsort((fitted[rows], bounds.lower[rows], bounds.upper[rows]))]
     levels = 0.02 + 0.96 * ((0.5 + np.arange(rows.size) * (np.sqrt(5) - 1) / 2) % 1)
-    a, b = ((end[rows] - fitted[rows]) / scale for end in bounds)
+    z = np.array([(end[rows] - fitted[rows]) / scale for end in bounds]).clip(-_WIDEST, _WIDEST)
 
-    # A row above the fit is mirrored, since the lower tail keeps its digits.
-    side = np.where(a > -b, -1, 1)
-    a, b = np.where(side > 0, (a, b), (-b, -a)).clip(-_WIDEST, _WIDEST)
-    z = side * logit(expit(a) + levels * (expit(b) - expit(a)))
+    # The cumulative hazard H = −log P(Z > z) of the value is a standard exponential, between those of the ends.
+    has_short_tail = family.links[0] == "log"
+    first, last = np.log(2) * np.exp(z / _EXTREME_VALUE_SCALE) if has_short_tail else np.logaddexp(0, z)
+    hazards = first - np.log1p(levels * np.expm1(first - last))
+    drawn = (
+        _EXTREME_VALUE_SCALE * np.log(hazards / np.log(2)) if has_short_tail else np.log(np.expm1(hazards))
+    )
+
     values = bounds.lower.copy()
-    values[rows] = (fitted[rows] + scale * z).clip(bounds.lower[rows], bounds.upper[rows])
+    values[rows] = (fitted[rows] + scale * drawn).clip(bounds.lower[rows], bounds.upper[rows])
     return values
 
 

@@ -381,7 +381,7 @@ def completed(sample: Sample) -> tuple[Sample, np.ndarray]:
     offset = sample.offset * (sample.link == family.links[0])
     bounds = imputation.Bounds.of(family, sample.y, sample.known, offset)
     fitted, scale = imputation.fit_logistic(sample.x, bounds, sample.weights)
-    values, fixed = imputation.impute(bounds, fitted, scale), fitted
+    values, fixed = imputation.impute(family, bounds, fitted, scale), fitted
 
     # The stand-ins follow the group effects, and the effects the stand-ins, until the noise stops shrinking.
     for _ in range(_SWEEPS if sample.groups else 0):
@@ -391,7 +391,7 @@ def completed(sample: Sample) -> tuple[Sample, np.ndarray]:
         )
         noise = np.hypot(scales.spread(fit.residuals, sample.weights), np.sqrt(fit.effect_variance))
         fitted, scale = values - fit.residuals, noise / imputation.LOGISTIC_MAD or scale
-        values = imputation.impute(bounds, fitted, scale)
+        values = imputation.impute(family, bounds, fitted, scale)
         if noise > 0.95 * unit:
             break
     y, known = imputation.with_values(family, sample.y, sample.known, values + offset)

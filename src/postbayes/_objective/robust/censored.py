@@ -2,20 +2,24 @@
 
 The beta loss needs the chance of every outcome that a row could have had, and a row whose event was seen does not show
 when it would have been censored. So the log loss is fitted to the rows that lie near the fit, from the robust start,
-until those stay the same. That only names suspects, which are then tested. A censored row is judged by the value
-nearest to the fit that it allows. On clean rows the test sets next to none aside, so the fit stays consistent.
+until those stay the same. That only names suspects, which are then tested against the family's tails or, if the bulk
+has another shape, against the data's own. A censored row is judged by the value nearest to the fit that it allows. On
+clean rows the tests set next to none aside, so the fit stays consistent.
 """
 
 from dataclasses import replace
 
 import numpy as np
+from scipy.special import stdtrit
 
 from postbayes._data import scales
+from postbayes._data.formulas.known import LEFT, RIGHT
 from postbayes._engines import modes
 from postbayes._models.problem import Problem
 from postbayes._models.regression.rough_fit import MAX_ROWS
 from postbayes._objective.objective import Objective, has_useful_mode
-from postbayes._objective.robust import leverage, tails
+from postbayes._objective.robust import leverage, misfit, tails
+from postbayes._objective.robust.misfit import Cause
 from postbayes._objective.robust.residuals import Band, Residuals
 from postbayes._objective.robust.stepwise import Estimates, outliers_among
 
@@ -28,8 +32,14 @@ _LEVEL = 0.02
 _ROUNDS = 12
 
 
-def band_of_censored_rows(problem: Problem, objective: Objective, count: int) -> Band:
-    """The band outside which rows are errors, in a table of `count` rows. The objective is that of the log loss."""
+_CENSORED = Cause("loss", "the response is censored, which the beta loss cannot allow for")
+
+
+def read_censored_rows(problem: Problem, objective: Objective, count: int) -> tuple[Cause, Band]:
+    """Why the log loss is fitted, and the band outside which rows are errors in a table of `count` rows.
+
+    The objective is that of the log loss.
+    """
     assert problem.pilot is not None
     frequency, has_mode = problem.frequency, has_useful_mode(problem)
     rows = Residuals.at(problem.model, problem.pilot.start, with_gradients=has_mode)
@@ -43,17 +53,22 @@ def band_of_censored_rows(problem: Problem, objective: Objective, count: int) ->
             is_bad_leverage = inner_band.excludes(rows) & (near.frequency > 0)
     band = Band(rows.theta, rows.covariance(frequency * _is_near(rows)), -np.inf, np.inf)
 
-    least = band.studentise(rows)
-    is_suspect = np.abs(least) > _SUSPECT
-    z = np.where(is_suspect, least, rows.scores / band.predictive_sds(rows))
-    estimates = Estimates(z, np.full(z.size, 0.5))
-    is_error = outliers_among(estimates, frequency, is_suspect, _LEVEL, lost=problem.model.size)
-    low, high = (_cut(side * z, is_error, frequency, count) for side in (-1, 1))
+    least, cause = band.studentise(rows), misfit.wrong_shape(rows, frequency)
+    freedom = _degrees_of_freedom(rows, frequency)
+    low, high = (_cut_of_family(side * least, frequency, freedom, count) for side in (-1, 1))
+    if cause is not None:
+        cause = replace(cause, remedy='compare other families, and look at plot("survival")')
+        is_suspect = (least < -low) | (least > high)
+        z = np.where(is_suspect, least, rows.scores / band.predictive_sds(rows))
+        estimates = Estimates(z, np.full(z.size, 0.5))
+        is_error = outliers_among(estimates, frequency, is_suspect, _LEVEL, lost=problem.model.size)
+        low = max(low, _cut_of_data(-z, is_error, frequency, count))
+        high = max(high, _cut_of_data(z, is_error, frequency, count))
     band = replace(band, low=-low, high=high)
     for is_on_side in (is_bad_leverage & (least < 0), is_bad_leverage & (least > 0)):
         if is_on_side.any():
             band = band.narrow_to_exclude(rows, is_on_side)
-    return band
+    return cause or _CENSORED, band
 
 
 def _is_near(rows: Residuals) -> np.ndarray:
@@ -71,7 +86,24 @@ def _fit_near_rows(problem: Problem, objective: Objective, rows: Residuals) -> R
     return rows
 
 
-def _cut(z: np.ndarray, is_error: np.ndarray, frequency: np.ndarray, count: int) -> float:
+def _degrees_of_freedom(rows: Residuals, frequency: np.ndarray) -> float:
+    """About how many rows show the size of the noise: all but those censored on the commoner side."""
+    one_sided = max(frequency @ (rows.censoring == side) for side in (LEFT, RIGHT))
+    return max(frequency.sum() - one_sided - rows.theta.size / 2, 3.0)
+
+
+def _cut_of_family(z: np.ndarray, frequency: np.ndarray, freedom: float, count: int) -> float:
+    """Student's cut for high scores, at the level of Benjamini and Hochberg's (1995) step for as many as exceed it."""
+    cut = _SUSPECT
+    while True:
+        share = max(np.average(z > cut, weights=frequency), 1 / count)
+        stricter = float(-stdtrit(freedom, _LEVEL / 2 * share))
+        if stricter <= cut:
+            return cut
+        cut = stricter
+
+
+def _cut_of_data(z: np.ndarray, is_error: np.ndarray, frequency: np.ndarray, count: int) -> float:
     """A value above the clean rows and below the high errors. It also serves the rows outside a sample."""
     last_clean = max(z[(frequency > 0) & ~is_error].max(), _SUSPECT)
     if (is_error & (z > 0)).any():

@@ -132,7 +132,7 @@ def _scores_by_copy(rows: Residuals, frequency: np.ndarray) -> tuple[np.ndarray,
     bundles = np.ceil(frequency * min(1.0, 2**20 / frequency.sum())).astype(int)
     bundles[np.isnan(rows.scores)] = 0
     row = np.repeat(np.arange(frequency.size), bundles)
-    scores = normal_scores(rows.below[row], rows.above[row], rows.discrete[row])
+    scores = normal_scores(rows.below[row], rows.above[row], rows.have_mass[row])
     return scores, rows.discrete[row], frequency[row] / bundles[row]
 
 

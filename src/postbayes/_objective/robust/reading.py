@@ -24,7 +24,7 @@ from postbayes._models.regression.stand_ins import sampled_rows, select_rows
 from postbayes._objective import mode_search, pilots, propriety
 from postbayes._objective.objective import Objective, has_useful_mode
 from postbayes._objective.robust import levels, leverage, misfit, tails
-from postbayes._objective.robust.censored import band_of_censored_rows
+from postbayes._objective.robust.censored import read_censored_rows
 from postbayes._objective.robust.misfit import Cause
 from postbayes._objective.robust.residuals import FAR, Band, Residuals
 from postbayes._objective.task import Task, prepare
@@ -43,7 +43,6 @@ _ZEROS = Cause(
     "loss", "the zeros have a model of their own, whose misfit the beta loss would pass on to the rest"
 )
 _SPIKE = Cause("loss", "the fitted density has a spike, whose few rows would rule the beta loss")
-_CENSORED = Cause("loss", "the response is censored, which the beta loss cannot allow for")
 _MEAN_ALONE = Cause("loss", "the family describes only the mean")
 _ONLY_RISKS = Cause("loss", "the response is only 0 or 1, so the Poisson loss describes only its mean")
 _FIXED_EFFECTS = Cause(
@@ -104,8 +103,8 @@ def read(problem: Problem, run: Run, count: int) -> tuple[Reading, Task | None]:
         return _with_misfit(problem, _read_fixed_effects(problem)), None
     if problem.likelihood.is_censored:
         sample = _sample_of(problem)
-        band = band_of_censored_rows(sample, _log_objective(sample), count)
-        return Reading(band.theta, _CENSORED, band), None
+        cause, band = read_censored_rows(sample, _log_objective(sample), count)
+        return Reading(band.theta, cause, band), None
     if problem.regression is not None and FAMILIES[problem.regression.family].models_zeros:
         return _read_positive_rows(_sample_of(problem), count), None
     reader = _Reader(_sample_of(problem), count)

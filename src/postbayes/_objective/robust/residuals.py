@@ -14,6 +14,7 @@ from jax import Array
 from scipy.special import ndtri
 
 from postbayes._data import scales
+from postbayes._data.formulas.known import EXACT
 from postbayes._engines.runtime.compiling import PyTree, compiled
 from postbayes._models.compiled import CompiledModel, Site
 from postbayes._models.distributions import centre, log_density
@@ -42,6 +43,10 @@ def normal_scores(below: np.ndarray, above: np.ndarray, discrete: np.ndarray) ->
     mass = np.where(discrete, np.maximum(below + above - 1, 0), 0)
     share = np.random.default_rng(0).random(mass.size)
     return _normal_quantiles(below - share * mass, above - (1 - share) * mass)
+
+
+def _have_mass(discrete: np.ndarray, censoring: np.ndarray | None) -> np.ndarray:
+    return discrete if censoring is None else censoring != EXACT
 
 
 def _expected_scores(below: np.ndarray, above: np.ndarray, scores: np.ndarray) -> np.ndarray:
@@ -84,6 +89,7 @@ class Residuals:
         are_ratings: Whether every row is an ordered category. Its mean is then the linear predictor, and its residual
             and sd are those of Fisher scoring.
         smooths: The penalty of any smooths. Their penalised columns are 0 in `design`, so that x alone places a row.
+        censoring: That of `Known`.
     """
 
     theta: np.ndarray
@@ -101,6 +107,7 @@ class Residuals:
     gradients: np.ndarray
     are_ratings: bool = False
     smooths: Roughness | None = None
+    censoring: np.ndarray | None = None
 
     @classmethod
     def at(
@@ -120,8 +127,10 @@ class Residuals:
             moves_mean = (np.abs(design) > 1e-9).any(axis=0)
             design, gradients = design * moves_mean, gradients * moves_mean
         linear = Linear.of(model)
-        is_censored = linear is not None and linear.known.censoring is not None
-        scores = normal_scores(below, above, discrete | is_censored)
+        censoring = (
+            None if linear is None or linear.known.censoring is None else np.asarray(linear.known.censoring)
+        )
+        scores = normal_scores(below, above, _have_mass(discrete, censoring))
         smooths = linear.roughness if linear and with_gradients else None
         if smooths is not None:
             design = design * ~np.isin(np.arange(theta.size), smooths.positions)
@@ -136,7 +145,7 @@ class Residuals:
             above=above,
             discrete=discrete,
             are_proportions=are_proportions,
-            pearson=_expected_scores(below, above, scores) if is_censored else rows.pearson,
+            pearson=rows.pearson if censoring is None else _expected_scores(below, above, scores),
             sd=rows.sd,
             scores=np.where(is_remote, remote, scores),
             least_scores=np.where(is_remote, remote, least_scores),
@@ -145,7 +154,13 @@ class Residuals:
             gradients=_finite_or_zero(gradients),
             are_ratings=bool(np.all(rows.is_rating == 1)),
             smooths=smooths,
+            censoring=censoring,
         )
+
+    @property
+    def have_mass(self) -> np.ndarray:
+        """Whether each row has a probability, within which its Normal score is drawn."""
+        return _have_mass(self.discrete, self.censoring)
 
     @classmethod
     def of_studentised(
