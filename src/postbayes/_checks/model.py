@@ -27,6 +27,7 @@ from postbayes._engines.importance import k_limit
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import Error, FitError, plural
 from postbayes._models.problem import Problem
+from postbayes._models.regression.families import FAMILIES
 from postbayes._objective.leave_out import LeftOut, leave_one_out, thin_draws
 from postbayes._objective.objective import has_useful_mode, row_weights
 from postbayes._objective.rates.default import has_enough_complete_rows
@@ -92,7 +93,8 @@ def judge_model(fitted: Fitted, source: Source) -> Judgement:
     no_ratios = ordinary.refusal or "with weights, the model has no intervals of its own to compare"
     widths = _check_widths(ratios, fitted) if ratios else inapplicable("information ratio", no_ratios)
     widths = replace(widths, sees_rows=can_simulate(problem))
-    noise = [check_residuals(problem, theta), check_dispersion(problem, theta, estimate)]
+    dispersion = check_dispersion(problem, theta, estimate)
+    noise = [check_residuals(problem, theta), dispersion]
 
     # Rows are judged one by one: a whole cluster is too much to leave out by reweighting.
     by_row = replace(ordinary.task, problem=problem.with_independent_rows())
@@ -107,6 +109,9 @@ def judge_model(fitted: Fitted, source: Source) -> Judgement:
         if has_alarm or has_useful_mode(problem):
             diagnosis = diagnose(ordinary.task, has_outlying=bool(is_outlying.any()))
         outlying = _check_outlying(problem.index, is_outlying, diagnosis.outliers)
+
+    if dispersion.is_alarm and problem.regression is not None:
+        diagnosis = replace(diagnosis, remedy=f'use family="{_overdispersed_family(problem)}"')
 
     # The first alarm carries the advice, so gross outliers lead.
     leading = [widths, outlying] if diagnosis.outliers is None else [outlying, widths]
@@ -259,6 +264,12 @@ def _with_noise_formula(diagnosis: Diagnosis, parts: str | None) -> Diagnosis:
     return replace(diagnosis, remedy=f"{diagnosis.remedy}; or {remedy}" if diagnosis.misses_mean else remedy)
 
 
+def _overdispersed_family(problem: Problem) -> str:
+    """The family that lets a formula's Poisson or binomial counts vary more."""
+    assert problem.regression is not None
+    return "beta_binomial" if FAMILIES[problem.regression.family].has_trials else "negative_binomial"
+
+
 def _may_be_noise(problem: Problem, theta: np.ndarray, is_far: np.ndarray) -> bool:
     """Whether noise that grows with the predictors could explain the far rows, in a table too small to rule it out."""
     if problem.count >= _FEW_ROWS or not has_useful_mode(problem):
@@ -388,7 +399,10 @@ def judge_network(fitted: Fitted) -> Judgement:
         findings.append(inapplicable(name, "a network's weights are not identified"))
     if not any(finding.is_alarm for finding in findings):
         return Judgement(findings, outliers.tolist())
-    step = _NextStep('Use family="negative_binomial".') if dispersion.is_alarm else _step_for_far_rows(fitted)
+    if dispersion.is_alarm:
+        step = _NextStep(f'Use family="{_overdispersed_family(problem)}".')
+    else:
+        step = _step_for_far_rows(fitted)
     return Judgement(_with_next_step(findings, step), outliers.tolist(), step.advice)
 
 

@@ -15,12 +15,11 @@ from postbayes._errors import DataError, suggestion
 from postbayes._models.prediction import RegressionForecaster
 from postbayes._models.regression.families import FAMILIES
 from postbayes._models.regression.linear import effect_names
-from postbayes._report import panels
+from postbayes._report import panels, ratings
 from postbayes._report.panels import BLUE, COLOURS, Panel, Plot, as_label, jitter, scatter, shade
 from postbayes._results import prediction
 from postbayes._results.posterior import Posterior
 from postbayes._results.result import Result
-from postbayes.losses._base import DISCOUNTED
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -67,7 +66,12 @@ def plot_regression(
 
     predicts_response = result.predicts == "response"
     centre = curve.predict(axis.values, "centre" if predicts_response else result.predicts)
-    if family.has_levels and not family.is_binary:
+    if family.is_ordinal:
+        # The rows' own shares are comparable only if nothing else sets their probabilities.
+        observed = axis.keep_placed(points) if len(design.columns) == 1 else None
+        caption += f" The levels are stacked, the lowest at the bottom.{'' if observed is None else ratings.OF_SHARES}"
+        draw, left_out = partial(_draw_ratings, axis, centre, observed, shown, design.response), ""
+    elif family.has_levels and not family.is_binary:
         draw = partial(_draw_probabilities, axis, centre, shown, design.response)
     else:
         new_responses = curve.predict(axis.values, "response") if predicts_response and is_measured else None
@@ -316,8 +320,25 @@ def _draw_probabilities(
             style = {"color": next(colours), "label": f" {as_label(level, 16)}"}
         axes.plot(axis.grid, probabilities, "o" if axis.levels else "-", **style)
     axes.set(ylim=(-0.08, 1.03), ylabel=f"probability of {as_label(response, 24)}")
-    is_discounted = points["weight"].to_numpy() < DISCOUNTED
-    x = axis.place(points)[is_discounted]
-    scatter(axes, x, np.full(len(x), -0.04), points.loc[is_discounted])
+    ratings.draw_discounted(axes, axis.place(points), points)
+    axis.label(axes)
+    panels.legend_below(axes)
+
+
+def _draw_ratings(
+    axis: _Axis,
+    table: pd.DataFrame,
+    observed: pd.DataFrame | None,
+    shown: pd.DataFrame,
+    response: str,
+    axes: "Axes",
+) -> None:
+    """Stack an ordinal response's probabilities, with the shares among any `observed` points."""
+    ratings.draw_stack(axes, axis.grid, table.to_numpy(), tuple(table), response, as_bars=bool(axis.levels))
+    if observed is not None:
+        x = axis.row_places[observed["row"]]
+        bins = x.astype(int) if axis.levels else ratings.bin_rows(x, observed["copies"].to_numpy())
+        ratings.draw_shares(axes, x, bins, observed, table.shape[1])
+    ratings.draw_discounted(axes, axis.place(shown), shown)
     axis.label(axes)
     panels.legend_below(axes)

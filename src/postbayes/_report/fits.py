@@ -12,7 +12,8 @@ from postbayes._errors import DataError, ModelError, suggestion
 from postbayes._models.prediction import Forecast
 from postbayes._models.problem import Problem
 from postbayes._models.regression.linear import Linear
-from postbayes._report import effects, panels, predictives
+from postbayes._models.regression.families import FAMILIES
+from postbayes._report import effects, panels, predictives, ratings
 from postbayes._report.panels import BLUE, Panel, Plot, as_label, jitter, legend_below, scatter, shade
 from postbayes._results import noise, prediction
 from postbayes._results.result import Result
@@ -46,6 +47,10 @@ def plot_fit(result: Result, x: str | None = None) -> Plot:
         (x,) = regression.design.plain_columns
     if regression and x is not None:
         return effects.plot_regression(result, regression, x, row_values(result), points)
+    if regression and _is_ordinal(result):
+        shown, name = panels.thin_points(points, result.rows.weights().index)[0], regression.design.response
+        draw = partial(ratings.draw_by_fitted, points, shown, regression.levels, name)
+        return Plot([Panel(name, draw)], ratings.CAPTION + ratings.OF_SHARES)
     return _plot_sites(result, kind, points, x)
 
 
@@ -64,6 +69,7 @@ def fitted_points(result: Result) -> tuple[str, pd.DataFrame]:
     The columns are `site`, `row` (a position in `.weights`), `weight`, `observed` and `fitted`, which for a
     category is the probability of the one observed. `lower` and `upper` hold 95% prediction intervals, where
     there are any. A censored response also has the `censoring` of `Known`.
+    An ordinal response also has each level's probability, under its number, and the rows' `copies`.
     """
     fitted = result.rows.fitted("A plot of the fit")
     problem = fitted.task.problem
@@ -86,6 +92,8 @@ def fitted_points(result: Result) -> tuple[str, pd.DataFrame]:
     if kind == "category":
         probabilities = prediction.probability_table(forecast).to_numpy()
         points = pd.DataFrame({"fitted": probabilities[np.arange(len(observed)), observed.astype(int)]})
+        if _is_ordinal(result):
+            points = points.join(pd.DataFrame(probabilities)).assign(copies=problem.units.loss_weights)
     else:
         points = _fitted_intervals(result, problem, forecast, kind)
 
@@ -100,6 +108,10 @@ def fitted_points(result: Result) -> tuple[str, pd.DataFrame]:
         points["censoring"] = np.asarray(linear.known.censoring)
     points["weight"] = result.rows.weights().to_numpy()[points["row"]]
     return kind, points.loc[is_present[row]].reset_index(drop=True)
+
+
+def _is_ordinal(result: Result) -> bool:
+    return result.regression is not None and FAMILIES[result.regression.family].is_ordinal
 
 
 def row_values(result: Result) -> pd.DataFrame:

@@ -22,7 +22,7 @@ from postbayes._errors import DataError, ModelError, listing
 from postbayes._models.compiled import CompiledModel, Site
 from postbayes._models.distributions import centre, log_density, unwrap
 from postbayes._models.distributions.censored import uncensored
-from postbayes._models.distributions.cumulative import Cumulative
+from postbayes._models.distributions.cumulative import OrderedCategory
 from postbayes._models.prediction import Forecast, Purpose
 from postbayes.losses._base import by_row
 from postbayes.losses._residual import decision_value, fitted_value
@@ -112,7 +112,7 @@ def _response_code(sites: Callable[..., Sites], draw: PyTree, row: PyTree) -> in
     if all(isinstance(inner, dist.BernoulliLogits | dist.BernoulliProbs) for inner in distributions):
         return _RESPONSE_KINDS.index("binary")
     if len(distributions) == 1 and isinstance(
-        distributions[0], dist.CategoricalLogits | dist.CategoricalProbs | Cumulative
+        distributions[0], dist.CategoricalLogits | dist.CategoricalProbs | OrderedCategory
     ):
         return _RESPONSE_KINDS.index("category")
     return _RESPONSE_KINDS.index("number")

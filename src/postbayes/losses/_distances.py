@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 
 from postbayes._errors import ModelError
 from postbayes._models.distributions import unwrap
-from postbayes._models.distributions.cumulative import Cumulative
+from postbayes._models.distributions.cumulative import OrderedCategory
 from postbayes._models.distributions.properties import innermost
 from postbayes._models.model import Capability
 from postbayes._models.problem import Problem
@@ -34,7 +34,7 @@ from postbayes.losses._simulated import Distance, SimulatedScore, fresh_keys
 from postbayes.losses._sites import ObservedSite, checked_scale, fitted_scale, observed_sites, with_fields
 
 BINARY = (dist.BernoulliLogits, dist.BernoulliProbs)
-CATEGORICAL = (dist.CategoricalLogits, dist.CategoricalProbs, Cumulative)
+CATEGORICAL = (dist.CategoricalLogits, dist.CategoricalProbs, OrderedCategory)
 
 
 class DistanceScore(Loss):

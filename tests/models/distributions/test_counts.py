@@ -104,8 +104,12 @@ def test_zero_inflated():
     assert_matches_sums(distribution, np.log(masses + 1e-300))
 
 
+class UnknownCounts(dist.BetaBinomial):
+    """A subclass inherits no closed forms."""
+
+
 def test_zero_inflation_takes_the_effort_and_the_checks_of_its_base():
-    summed, unknown = dist.GammaPoisson(3.0, 0.25), dist.BetaBinomial(2.0, 3.0, 9)
+    summed, unknown = dist.GammaPoisson(3.0, 0.25), UnknownCounts(2.0, 3.0, 9)
 
     for base in (summed, unknown):
         inflated = dist.ZeroInflatedDistribution(base, gate=0.3)
@@ -115,7 +119,7 @@ def test_zero_inflation_takes_the_effort_and_the_checks_of_its_base():
 
 def test_general_sum_of_beta_binomials():
     trials, a, b = grid([5, 261, 262, 5000], [0.3, 2.0, 400.0], [0.5, 300.0])
-    distribution = dist.BetaBinomial(a, b, trials)
+    distribution = UnknownCounts(a, b, trials)
     expected = [stats.betabinom.logpmf(np.arange(row[0] + 1), *row) for row in zip(trials, a, b, strict=True)]
 
     assert not has_closed_form(distribution)

@@ -61,7 +61,7 @@ def check_dispersion(tests: ScoreTests) -> Finding:
         return Finding(name, dispersion, "note", f"{text}. That is too little to matter.")
     remedy = 'use family="negative_binomial"'
     if tests.model.rows.family.has_trials:
-        remedy = "add a term (1|row), for a column that numbers the rows"
+        remedy = 'use family="beta_binomial"'
     return Finding(name, dispersion, "warn", f"{text}: {remedy}.")
 
 

@@ -2,12 +2,13 @@
 
 `properties` and `integrals` answer for any distribution. They use the formulas that are registered for its
 class, and otherwise NumPyro's own methods or the numerical rules of `quadrature`. The formulas for NumPyro's
-classes are in `continuous` and `discrete`, those with a mass at 0 in `zeros`, and any module may `register` more.
+classes are in `continuous`, `discrete` and `beta_binomial`, those with a mass at 0 in `zeros`, and any module may
+`register` more.
 
 Call everything here inside `jax.enable_x64(True)`. All but `check_power_integral` can be traced.
 """
 
-from postbayes._models.distributions import continuous, discrete, log_tails  # noqa: F401 (they register their formulas)
+from postbayes._models.distributions import beta_binomial, continuous, discrete, log_tails  # noqa: F401 (they register)
 from postbayes._models.distributions.integrals import (
     SUMMED_EFFORT,
     check_power_integral,

@@ -18,7 +18,7 @@ TYPICAL_EFFORT = 8
 """The `integral_effort` of a few categories."""
 
 
-class Cumulative(dist.Distribution):
+class OrderedCategory(dist.Distribution):
     """The number of cutpoints that lie below η plus standard logistic or Normal noise.
 
     Attributes:
@@ -70,7 +70,7 @@ class Cumulative(dist.Distribution):
         """The derivative in η of each row's log probability, and that derivative's variance."""
 
         def at(eta: Array) -> tuple[Array, Array]:
-            moved = Cumulative(eta, self.cutpoints, self.link)
+            moved = OrderedCategory(eta, self.cutpoints, self.link)
             return moved.log_prob(y), moved.log_probs
 
         (_, log_probs), (score, scores) = jax.jvp(at, (self.eta,), (jnp.ones_like(self.eta),))
@@ -96,14 +96,14 @@ def _log_normal_area(low: Array, high: Array) -> Array:
     return log_inner + jnp.log(-jnp.expm1(log_outer - log_inner))
 
 
-def _tails(rows: Cumulative, y: Array) -> TailAreas:
+def _tails(rows: OrderedCategory, y: Array) -> TailAreas:
     low, high = rows.noise_range(y)
     cdf = jax.nn.sigmoid if rows.link == "logit" else ndtr
     return cdf(high), cdf(-low)
 
 
 register(
-    [Cumulative],
+    [OrderedCategory],
     ClosedForms(
         log_peak=lambda rows: rows.log_probs.max(axis=0),
         log_power_integral=lambda rows, b: logsumexp((1 + b) * rows.log_probs, axis=0),

@@ -385,14 +385,6 @@ def _binomial_fisher_features(distribution: Bernoulli | Binomial) -> list[Array]
     return [fisher_feature(probs, trials / jnp.maximum(probs * (1 - probs), 1e-300))]
 
 
-def _beta_binomial_log_mass(distribution: dist.BetaBinomial, y: Array) -> Array:
-    """The log of C(n, y) B(α₁ + y, α₀ + n − y) / B(α₁, α₀), as rising factorials."""
-    trials = as_float(distribution.total_count)
-    shape1, shape0 = as_float(distribution.concentration1), as_float(distribution.concentration0)
-    log_numerator = _log_choose(trials, y) + log_rising(shape1, y) + log_rising(shape0, trials - y)
-    return log_numerator - log_rising(shape1 + shape0, trials)
-
-
 register(
     [dist.BernoulliLogits, dist.BernoulliProbs],
     ClosedForms(
@@ -415,7 +407,6 @@ register(
 )
 register([dist.BernoulliLogits], ClosedForms(log_density=_bernoulli_log_mass))
 register([dist.BinomialLogits], ClosedForms(log_density=_binomial_log_mass))
-register([dist.BetaBinomial], ClosedForms(log_density=_beta_binomial_log_mass))
 
 
 # The categorical and the discrete uniform

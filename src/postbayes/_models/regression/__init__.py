@@ -19,6 +19,7 @@ FAMILY_CLASSES = {
     "beta": "beta:Beta",
     "bernoulli": "binomial:Bernoulli",
     "binomial": "binomial:Binomial",
+    "beta_binomial": "beta_binomial:BetaBinomial",
     "categorical": "categorical:Categorical",
     "ordinal": "ordinal:Ordinal",
     "poisson": "counts:Poisson",

@@ -403,6 +403,12 @@ class CodedTable:
             raise ModelError(f'The formula "{design.formula}" leaves no parameter to fit.{advice}')
         require_events(self.built.known, design.response)
         family.check_variation(y[self.units.present], design.response, record)
+        trials = self.built.known.trials
+        if trials is not None and family.extras and trials.max() <= 1:
+            raise DataError(
+                f'Every row of "{design.response}" has one trial, which cannot show overdispersion. Use '
+                'family="binomial".'
+            )
         if y.min() == y.max():
             value = self.levels[int(y[0])] if self.levels else f"{y[0]:.15g}"
             fault = f'"{design.response}" is {value} in every row'

@@ -237,6 +237,11 @@ def fit_roughly(
         sigma = family.noise_scale(
             RoughResiduals(link, sample.y, fitted, sample.weights, residual_scale, noise)
         )
+    elif family.has_trials and family.extras:
+        fitted = family.centre(response.values + sample.offset - fit.residuals, link)
+        sigma = family.noise_scale(
+            RoughResiduals(link, sample.modelled_value, fitted, sample.weights, 0.0, noise)
+        )
 
     has_fixed_unit = family.has_fixed_unit(link)
     reach = response.spread if family.has_units(link) else max(response.spread, 1.0)

@@ -18,8 +18,9 @@ from postbayes._data.formulas.known import EXACT
 from postbayes._engines.runtime.compiling import PyTree, compiled
 from postbayes._models.compiled import CompiledModel, Site
 from postbayes._models.distributions import centre, log_density
+from postbayes._models.distributions.beta_binomial import BetaBinomialLogits
 from postbayes._models.distributions.censored import uncensored
-from postbayes._models.distributions.cumulative import Cumulative
+from postbayes._models.distributions.cumulative import OrderedCategory
 from postbayes._models.distributions.properties import innermost
 from postbayes._models.distributions.zeros import PositiveCounts, WithZeros
 from postbayes._models.regression.linear import Linear
@@ -35,7 +36,13 @@ _NARROWEST_CUT = 2.0
 _LARGEST_SCORE = 36
 """Tail areas underflow just beyond this Normal score."""
 
-_HAS_LOGITS = (dist.BernoulliLogits, dist.BernoulliProbs, dist.BinomialLogits, dist.BinomialProbs)
+_HAS_LOGITS = (
+    dist.BernoulliLogits,
+    dist.BernoulliProbs,
+    dist.BinomialLogits,
+    dist.BinomialProbs,
+    BetaBinomialLogits,
+)
 
 
 def normal_scores(below: np.ndarray, above: np.ndarray, discrete: np.ndarray) -> np.ndarray:
@@ -359,7 +366,7 @@ def _positive_moments(site: Site, is_regression: bool) -> _Moments:
 def _site_moments(site: Site, is_regression: bool) -> _Moments:
     distribution: Any = innermost(uncensored(site.distribution))
     y = value = site.y * 1.0
-    if isinstance(distribution, Cumulative):
+    if isinstance(distribution, OrderedCategory):
         score, information = distribution.score_and_information(y)
         eta, sd = distribution.eta, jnp.maximum(information, 1e-100) ** -0.5
         return _Moments(

@@ -23,6 +23,7 @@ from postbayes._engines.runtime.parallel import block_size
 from postbayes._errors import FitError, ModelError, listing
 from postbayes._models.compiled import CompiledModel, Site
 from postbayes._models.distributions import log_density, unwrap
+from postbayes._models.distributions.cumulative import OrderedCategory
 from postbayes._models.distributions.properties import (
     classes_with_fisher_information,
     closed_forms,
@@ -324,6 +325,8 @@ def fisher_features(site: Site) -> list[Array]:
 def _row_distribution(site: Site, row: Array) -> dist.Distribution:
     """The distribution of the coordinates of one row."""
     distribution, arguments = _scalar_distribution(site), {}
+    if isinstance(distribution, OrderedCategory):  # All the rows share its cutpoints.
+        return OrderedCategory(distribution.eta[row, None], distribution.cutpoints, distribution.link)
     for name, constraint in distribution.arg_constraints.items():
         value = jnp.asarray(getattr(distribution, name))
         event_shape = value.shape[value.ndim - constraint.event_dim :]

@@ -142,7 +142,7 @@ class Extra(NamedTuple):
 
 
 class RoughResiduals(NamedTuple):
-    """What a robust fit leaves of a continuous response.
+    """What a robust fit leaves of a continuous response, or of shares of successes.
 
     Attributes:
         fitted: Each row's fitted centre, on the response's own scale.
@@ -308,7 +308,7 @@ class Family(abc.ABC):
         """Check the response, and turn it into the numbers that the distribution scores."""
         if (known.trials is not None) != self.has_trials:
             raise ModelError(
-                'Family "binomial" goes with a left side such as cbind(successes, failures) or '
+                'Families "binomial" and "beta_binomial" go with a left side such as cbind(successes, failures) or '
                 f'successes | trials(n), but the family is "{self.name}" and the left side is "{label}". '
                 'For a response of 0 and 1 use family="bernoulli".'
             )

@@ -38,7 +38,7 @@ def _logistic_cumulant(eta: np.ndarray, trials: np.ndarray | float) -> np.ndarra
 
 
 class _Successes(Family):
-    """What the two families share. Their link describes the chance μ of a success."""
+    """What the families share. Their link describes the chance μ of a success."""
 
     links = PROBABILITY_LINKS
     support = (0, np.inf)
@@ -63,20 +63,24 @@ class _Successes(Family):
         return LINKS[link].predictor((y + 0.25) / (count + 0.5))
 
 
-class Binomial(_Successes):
-    """y ~ Binomial(trials, μ)."""
+class SuccessesInTrials(_Successes):
+    """A family whose left side gives the number of trials too."""
 
     has_trials = True
     integral_effort = SUMMED_EFFORT
-
-    def distribution(self, log_odds: Array, trials: Array) -> dist.Distribution:
-        return dist.BinomialLogits(log_odds, trials.astype(int), validate_args=False)
 
     def checked_values(self, response: Response) -> np.ndarray:
         values = response.numbers()
         is_valid = is_count(values) & (values <= response.known.trials)
         response.require(is_valid, "whole counts from 0 to the number of trials")
         return values
+
+
+class Binomial(SuccessesInTrials):
+    """y ~ Binomial(trials, μ)."""
+
+    def distribution(self, log_odds: Array, trials: Array) -> dist.Distribution:
+        return dist.BinomialLogits(log_odds, trials.astype(int), validate_args=False)
 
 
 class Bernoulli(_Successes):

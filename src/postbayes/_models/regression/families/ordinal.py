@@ -10,7 +10,7 @@ from jax import Array
 
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import DataError, listing
-from postbayes._models.distributions.cumulative import TYPICAL_EFFORT, Cumulative
+from postbayes._models.distributions.cumulative import TYPICAL_EFFORT, OrderedCategory
 from postbayes._models.regression.families.base import Extra, Family, Response, as_labels
 
 MAX_LEVELS = 101
@@ -40,7 +40,7 @@ class Ordinal(Family):
 
     def distribution(self, eta_and_link: Any, cutpoints: Array) -> dist.Distribution:
         eta, link = eta_and_link
-        return Cumulative(eta, cutpoints, link)
+        return OrderedCategory(eta, cutpoints, link)
 
     def defaults(self, sigma: float, levels: tuple[str, ...]) -> dict[str, Extra]:
         # This is the prior of the log of each gap. A category's likelihood is about gapⁿ exp(−rate × gap), so one
