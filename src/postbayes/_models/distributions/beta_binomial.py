@@ -7,7 +7,6 @@ one and the rest are integrated, so a row costs the same however many trials it 
 # NumPyro's parameters are arrays, but its annotations say that they may be tuples or complex numbers.
 # pyright: reportArgumentType=false, reportOperatorIssue=false
 
-from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -22,6 +21,7 @@ from postbayes._models.distributions.integrals import SUMMED_EFFORT
 from postbayes._models.distributions.properties import ClosedForms, TailAreas, register
 from postbayes._models.distributions.special import (
     as_float,
+    by_forward_mode,
     euler_maclaurin_weights,
     gauss_legendre,
     log_rising,
@@ -123,36 +123,12 @@ def _log_peak(distribution: Any) -> Array:
 
 
 def _log_power_sum(distribution: Any, b: Array) -> Array:
-    """The log of Σ p^(1+b). It has no derivative in b."""
+    """The log of Σ p^(1+b)."""
 
-    def of_shapes(alpha: Array, beta: Array, n: Array, power: Array) -> Array:
+    def of_shapes(n: Array, alpha: Array, beta: Array, power: Array) -> Array:
         return jnp.log(_sum_up_to(_Shapes(n, alpha, beta), n, power))
 
-    n, alpha, beta = jnp.broadcast_arrays(*_Shapes.of(distribution))
-    return _by_forward_mode(of_shapes)(alpha, beta, n, 1 + b)
-
-
-def _by_forward_mode(function: Callable[..., Array]) -> Callable[..., Array]:
-    """An elementwise function of two arrays and some constants, whose derivatives are taken in those two alone.
-
-    Its loops then carry two tangents however many parameters a model has, and are never reversed.
-    """
-
-    def with_partials(first: Array, second: Array, *constants: Array) -> Array:
-        def along(direction: Array) -> tuple[Array, Array]:
-            tangents = jnp.full_like(first, direction[0]), jnp.full_like(second, direction[1])
-            return jax.jvp(lambda *point: function(*point, *constants), (first, second), tangents)
-
-        value, partials = jax.vmap(along, out_axes=(None, 0))(np.eye(2))
-        return jnp.concatenate([value[None], partials])
-
-    def jvp(arguments: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
-        value, by_first, by_second = _by_forward_mode(with_partials)(*arguments)
-        return value, by_first * tangents[0] + by_second * tangents[1]
-
-    differentiable = jax.custom_jvp(function)
-    differentiable.defjvp(jvp)
-    return differentiable
+    return by_forward_mode(of_shapes)(*_Shapes.of(distribution), 1 + b)
 
 
 def _tails(distribution: Any, y: Array) -> TailAreas:

@@ -1,12 +1,15 @@
 """Special functions and summation weights, in forms that keep their precision and their derivatives."""
 
 import math
+from collections.abc import Callable
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.custom_derivatives import SymbolicZero
 from jax.scipy.special import betainc, gammaln
 from jax.typing import ArrayLike
 
@@ -26,6 +29,34 @@ def as_float(value: ArrayLike) -> Array:
 def on_first_axis(vector: ArrayT, ndim: int) -> ArrayT:
     """Lay a vector along a new axis in front of `ndim` batch axes, so that it broadcasts against them."""
     return vector.reshape(-1, *[1] * ndim)
+
+
+def by_forward_mode(function: Callable[..., Array]) -> Callable[..., Array]:
+    """The same elementwise function, whose derivatives are found from its partial ones in the arguments that vary.
+
+    Its loops then carry a tangent for each of those, however many parameters a model has, and are never reversed.
+    """
+
+    def jvp(arguments: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Array, Any]:
+        varying = [place for place, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
+
+        def with_partials(*point: Array) -> Array:
+            def of_shifts(shifts: Array) -> Array:
+                moved = {place: point[place] + shift for place, shift in zip(varying, shifts, strict=True)}
+                return function(*(moved.get(place, value) for place, value in enumerate(point)))
+
+            def along(axis: Array) -> tuple[Array, Array]:
+                return jax.jvp(of_shifts, (jnp.zeros(len(varying)),), (axis,))
+
+            value, partials = jax.vmap(along, out_axes=(None, 0))(jnp.eye(len(varying)))
+            return jnp.concatenate([value[None], partials])
+
+        value, *partials = by_forward_mode(with_partials)(*arguments)
+        return value, sum(partial * tangents[place] for place, partial in zip(varying, partials, strict=True))
+
+    differentiable = jax.custom_jvp(function)
+    differentiable.defjvp(jvp, symbolic_zeros=True)
+    return differentiable
 
 
 def safe_log(value: Array) -> Array:
