@@ -11,8 +11,8 @@ from postbayes._engines.runtime.compiling import TRACING, float64
 from postbayes._errors import DataError, ModelError, suggestion
 from postbayes._models.prediction import Forecast
 from postbayes._models.problem import Problem
-from postbayes._models.regression.linear import Linear
 from postbayes._models.regression.families import FAMILIES
+from postbayes._models.regression.linear import Linear
 from postbayes._report import effects, panels, predictives, ratings
 from postbayes._report.panels import BLUE, Panel, Plot, as_label, jitter, legend_below, scatter, shade
 from postbayes._results import noise, prediction
