@@ -205,7 +205,7 @@ def fit_with_more_rows(result: Result, more: Rows, seed: int) -> Result:
     if source.update is None:
         raise ModelError(f"update needs {result.info['update']} itself. Use load(path, update=...).")
     task = fitted.task
-    if not (task.loss._is_sum and task.loss._has_rows):
+    if not (task.problem.is_partial or (task.loss._is_sum and task.loss._has_rows)):
         raise ModelError("update needs a loss that is a sum over rows. Fit all the rows at once instead.")
     assert source.model is not None
     rows = source.model._join(source.rows, more, task.problem)

@@ -110,7 +110,8 @@ class Likelihood:
     """What is known of the rows' distribution without evaluating it. The defaults assume the worst.
 
     Attributes:
-        form: Whether the rows have a normalised `density`, an `unnormalised` one, or only `simulations`.
+        form: Whether the rows have a normalised `density`, an `unnormalised` one, only `simulations`, or only
+            a `partial` likelihood, as in Cox's model.
         unassigned: Terms of the log density that the user has called neither prior nor data.
         noise_blocks: The blocks that set only the noise around the linear predictor; None if that is not known.
         limit_blocks: Other blocks, whose loss may be least at infinity, where the family is a simpler one.
@@ -125,7 +126,7 @@ class Likelihood:
             (count, 2), to one observation for each key.
     """
 
-    form: Literal["density", "unnormalised", "simulations"] = "density"
+    form: Literal["density", "unnormalised", "simulations", "partial"] = "density"
     unassigned: tuple[str, ...] = ()
     noise_blocks: tuple[str, ...] | None = None
     limit_blocks: tuple[str, ...] = ()
@@ -311,6 +312,11 @@ class Problem:
     def has_density(self) -> bool:
         """Whether the rows have a normalised density, and so the model a likelihood."""
         return self.likelihood.form == "density"
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether the rows have only a partial likelihood, which compares each event with the rows then at risk."""
+        return self.likelihood.form == "partial"
 
     @property
     def has_latent_values(self) -> bool:

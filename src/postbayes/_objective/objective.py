@@ -138,7 +138,7 @@ class Objective(Target):
 
     def total(self, theta: Array) -> Array:
         """The weighted loss, without the prior or the rate."""
-        return jnp.sum(self.weights * self.losses(theta)) + self.roughness(theta)
+        return self.scorer.total(self.model(self.adjust(theta)), self.weights) + self.roughness(theta)
 
     def roughness(self, theta: Array) -> Array | float:
         """The part of the total that belongs to no row."""

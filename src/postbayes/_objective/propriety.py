@@ -153,7 +153,7 @@ def check_separation(task: Task, theta: np.ndarray) -> None:
     if (
         not (problem.likelihood.may_separate and has_useful_mode(problem))
         or loss.bounded
-        or not loss.predictive
+        or not (loss.predictive or loss._is_likelihood)
     ):
         return
     end = modes.find_mode(task.objective.replace(with_prior=0.0), theta, steps=25)

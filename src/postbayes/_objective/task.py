@@ -82,6 +82,7 @@ def prepare(problem: Problem, loss: Loss, run: Run, *, rate: float | None = None
     A fixed `rate` tells a simulated loss how wide the posterior is, and a smooth how far to trust the rows. The task
     itself is at rate 1.
     """
+    loss = loss._for_problem(problem)
     _refuse_loss_of_bounds(problem, loss)
     smoothness.check_loss(problem, loss)
     problem = _with_weak_priors(fit_effects(problem, loss, run.record), loss, run.record)
@@ -104,7 +105,9 @@ def prepare(problem: Problem, loss: Loss, run: Run, *, rate: float | None = None
         settled = smoothing.smooth_loss(Simulations(problem, score), pilot, rate, run.progress, run.record)
         return Task(problem, loss, Objective.of(problem, settled.scorer), settled.pilot, run, settled.noise)
 
-    if not problem.has_density:
+    if problem.is_partial:
+        pilot = robust_pilot()
+    elif not problem.has_density:
         problem = _with_rows_of(scorer, problem) if loss._reads_parameters else problem
         pilot = pilots.sort_starts(Objective.of(problem, scorer), search())
     elif scorer.site_losses or scorer.is_pooled:
@@ -112,7 +115,7 @@ def prepare(problem: Problem, loss: Loss, run: Run, *, rate: float | None = None
     else:
         problem = _with_rows_of(scorer, problem)
         pilot = problem.pilot or pilots.scattered_pilot(problem)
-    if not loss._scores_density:
+    if not (loss._scores_density or problem.is_partial):
         problem, pilot = _drop_unread_parameters(problem, loss, scorer, pilot, run.record)
     objective = Objective.of(problem, scorer)
     start = pilots.finite_start(objective, pilot)
@@ -125,7 +128,7 @@ def prepare(problem: Problem, loss: Loss, run: Run, *, rate: float | None = None
 
 def _refuse_loss_of_bounds(problem: Problem, loss: Loss) -> None:
     """Refuse a loss that would take a censored row's bound for its value."""
-    if problem.likelihood.is_censored and not (loss._is_log_loss or loss._reads_parameters):
+    if problem.likelihood.is_censored and not (loss._is_likelihood or loss._reads_parameters):
         raise ModelError(
             f"{loss!r} needs the value of every row, and censored rows give only bounds. The log loss takes them: "
             "use Calibrated(), or Robust() against outliers. The fit's survival() then gives any quantile."

@@ -41,6 +41,7 @@ from postbayes._validation import number
 from postbayes.losses._base import Loss, check_loss
 from postbayes.losses._density import Beta, Log
 from postbayes.losses._distances import MMD
+from postbayes.losses._partial import PartialLikelihood
 from postbayes.losses._score_based import ScoreMatching, Stein
 
 MANY_ROWS = 50_000
@@ -215,6 +216,8 @@ class Robust(Update):
         return effects.fit_effects(problem, Log(), record, is_robust=True)
 
     def _run(self, problem: Problem, run: Run) -> Outcome:
+        if problem.is_partial:
+            return _gibbs(problem, PartialLikelihood(robust=True), Default(), run)
         if _has_binary_effects(problem):
             return _gibbs(problem, Beta(), Default(), run)
         if has_group_terms(problem):
@@ -288,6 +291,7 @@ class _Posterior(NamedTuple):
 
 def _gibbs(problem: Problem, loss: Loss, rate: float | Rate, run: Run, *, is_robust: bool = False) -> Outcome:
     """Prepare the task, calibrate and draw with the cheapest engine that holds, report, and weigh the rows."""
+    loss = loss._for_problem(problem)
     if has_group_terms(problem) and loss._is_log_loss and isinstance(rate, float | Sandwich | Default):
         return mixed_posterior(problem, Sandwich() if isinstance(rate, Default) else rate, run)
     if not (loss._is_log_loss and rate == 1):
@@ -445,6 +449,7 @@ def _calibrate(task: Task, rate: float | Rate) -> Calibration:
     """Apply the rule for the rate, or warn where the user's own number will not do what they may expect."""
     task.run.progress.stage("Calibrating")
     if isinstance(rate, Rate):
+        rate._check_loss(task.loss)  # The log loss may have become a partial likelihood.
         return rate._calibrate(task)
     warn_of_shrunk_groups(task, rate)
     return Calibration(rate, task.pilot.start)

@@ -33,7 +33,7 @@ def check_rate(owner: str, loss: Loss, rate: object) -> float | Rate | None:
 def resolve_rate(task: Task, rate: float | Rate | None) -> float:
     """The given number, or a rule's choice. The default is 1 for the log loss, and the trace rate for others."""
     is_network = bool(task.problem.parameters.opaque)
-    if rate is None and task.loss._is_log_loss:
+    if rate is None and task.loss._is_likelihood:
         rate = 1.0
     if isinstance(rate, int | float):
         advice = (
@@ -48,6 +48,7 @@ def resolve_rate(task: Task, rate: float | Rate | None) -> float:
     try:
         if is_network:
             raise RefusedError(rule, "a network's weights are not identified", "Give a number as the rate")
+        rule._check_loss(task.loss)
         return float(rule._calibrate(task).rate)
     except RefusedError as refusal:
         if rate is not None:

@@ -5,6 +5,7 @@ from postbayes.losses._custom import Custom
 from postbayes.losses._density import Beta, Gamma, Log
 from postbayes.losses._distances import MMD, Energy
 from postbayes.losses._divergences import Alpha, Hellinger, TotalVariation
+from postbayes.losses._partial import PartialLikelihood
 from postbayes.losses._residual import Hinge, Huber, Quantile, Squared
 from postbayes.losses._score_based import DiscreteFisher, ScoreMatching, Stein
 
@@ -21,6 +22,7 @@ __all__ = [
     "Huber",
     "Log",
     "Loss",
+    "PartialLikelihood",
     "Quantile",
     "ScoreMatching",
     "Squared",

@@ -120,6 +120,20 @@ class Loss(eqx.Module):
         return True
 
     @property
+    def _is_likelihood(self) -> bool:
+        """Whether the rate 1 is right if the model is, as for a likelihood or a partial one."""
+        return self._is_log_loss
+
+    def _for_problem(self, problem: Problem) -> "Loss":
+        """The loss that this one stands for on a problem."""
+        if problem.is_partial:
+            raise ModelError(
+                f'{self!r} needs a distribution for each row, and family "cox" leaves the baseline hazard free. Use '
+                'Calibrated(), or to resist outliers Robust(). For a whole distribution use family="weibull".'
+            )
+        return self
+
+    @property
     def _quantile_level(self) -> float | None:
         """The level of the quantile that a check loss fits."""
         return None
@@ -203,6 +217,10 @@ class Scorer(eqx.Module):
         Every total doubles when the weights do, so it is the weighted sum of these derivatives.
         """
         return self(state)
+
+    def total(self, state: State, weights: Array) -> Array:
+        """The weighted loss."""
+        return jnp.sum(weights * self.row_losses(state, weights))
 
     @property
     def site_losses(self) -> tuple[Loss, ...]:

@@ -15,6 +15,7 @@ from postbayes._models.distributions.integrals import SLIGHT_POWER, beta_score, 
 from postbayes._models.problem import Problem
 from postbayes._validation import number
 from postbayes.losses._base import Loss, Scales, Scorer
+from postbayes.losses._partial import PartialLikelihood
 from postbayes.losses._sites import LossWithUnit, checked_scale
 
 
@@ -30,6 +31,9 @@ class Log(Loss):
 
     def __call__(self, distribution: Distribution, y: Array) -> Array:
         return -log_density(distribution, y)
+
+    def _for_problem(self, problem: Problem) -> Loss:
+        return PartialLikelihood() if problem.is_partial else self
 
 
 class PowerLoss(LossWithUnit):

@@ -14,6 +14,7 @@ Files keep the saved layout for ever, so a change to one of these entries needs 
     groups        [{"factor": text, "names": [...], "levels": [...], "correlated": true or false}, ...]
     absorbed      only if there are any: [{"factor": text, "levels": [...], "tags": [...]}, ...]
     references    only if there are any: the columns that are left out since the absorbed factors span them
+    intercept     only if it is false although the formula has one, since a baseline hazard takes its place
     parts         only if there are any: {parameter: the text of its formula}
 """
 
@@ -116,6 +117,7 @@ class Matrices:
         factors: Each categorical or boolean predictor outside the group terms, by name.
         absorbed: For each absorbed factor, each row's position in its levels followed by those in `new_levels`.
         new_levels: For each, the levels that were not fitted.
+        strata: Each row's stratum, if the formula has `strata()`. Its codes are in `known` too.
     """
 
     x: np.ndarray
@@ -126,6 +128,7 @@ class Matrices:
     factors: dict[str, pd.Categorical]
     absorbed: tuple[np.ndarray, ...] = ()
     new_levels: tuple[tuple[str, ...], ...] = ()
+    strata: Factor | None = None
 
 
 class FittedFormula:
@@ -255,6 +258,17 @@ class FittedFormula:
         fitted.references = tuple(names)
         fitted._codings = [self._codings[0].without(fitted.references), *self._codings[1:]]
         return fitted
+
+    def without_intercept(self) -> "FittedFormula":
+        """The formula for a model in which a constant cancels. Its factors are still coded as beside an intercept."""
+        fitted = copy.copy(self)
+        fitted.intercept = False
+        return fitted
+
+    @property
+    def strata(self) -> str:
+        """The name of the strata, such as `site` or `a:b`. It is empty if there are none."""
+        return term_name(self._expansion.right.strata)
 
     def without_group_columns(self, names: Collection[str]) -> "FittedFormula":
         """The formula for rows that lack these columns, of those that serve only to name groups."""
@@ -400,6 +414,8 @@ class FittedFormula:
             ]
         if self.references:
             stored["references"] = list(self.references)
+        if self._expansion.right.fixed.intercept and not (self.intercept or self.absorbed):
+            stored["intercept"] = False
         if self._expansion.parts:
             stored["parts"] = dict(self._expansion.parts)
         return stored
@@ -426,6 +442,7 @@ class FittedFormula:
             if factors != list(map(term_name, fitted._expansion.right.absorbed)):
                 raise ValueError("its fixed effects do not match its formula")
             fitted.absorbed = absorbed
+            fitted.intercept &= _expect(stored.get("intercept", True), bool)
             # Building no rows uses every stored level and number, and so shows up any that are amiss.
             no_rows = {name: pd.Series([], dtype=_DTYPES[kind]) for name, kind in state.kinds.items()}
             fitted.build(pd.DataFrame(no_rows), response=True)
@@ -464,7 +481,7 @@ class FittedFormula:
         right = self._expansion.right
         factors = [variable for group in right.groups for variable in group.factor]
         others = [variable for terms in right.sums for variable in terms.variables]
-        others += [offset.parts[0] for offset in right.offsets]
+        others += [*right.strata, *(offset.parts[0] for offset in right.offsets)]
         return {name for node in factors for name in names_read(node)}.difference(*map(names_read, others))
 
     def _labels_shown_by(self, variable: Node) -> list[str]:
@@ -517,14 +534,17 @@ class FittedFormula:
             ).T
             for name, terms, coding in self._part_codings()
         }
-        known = known._replace(parts=parts or None)
+        known, strata = known._replace(parts=parts or None), None
+        if right.strata:
+            strata = cross([evaluator.grouping(variable) for variable in right.strata], self.strata)
+            known = known._replace(strata=strata.codes.astype(np.int64))
 
         factors = {}
         for variable in right.fixed.variables:
             value = values[variable]
             if isinstance(value, Factor):
                 factors[variable.name] = value.to_categorical()
-        return Matrices(x, y, known, offset, groups, factors, *self._build_absorbed(evaluator))
+        return Matrices(x, y, known, offset, groups, factors, *self._build_absorbed(evaluator), strata=strata)
 
     def _build_absorbed(
         self, evaluator: Evaluator

@@ -62,6 +62,7 @@ class RightSide:
     """Everything to the right of the tilde.
 
     `absorbed` has the factors of the fixed effects, and `parts` the terms for other parameters of the family.
+    `strata` has the variables inside `strata()`, each of whose combinations has a baseline hazard of its own.
     """
 
     fixed: Terms
@@ -69,6 +70,7 @@ class RightSide:
     groups: tuple[Group, ...]
     absorbed: tuple[Term, ...] = ()
     parts: tuple[tuple[str, Terms], ...] = ()
+    strata: Term = ()
 
     @property
     def sums(self) -> list[Terms]:
@@ -77,8 +79,8 @@ class RightSide:
 
     @property
     def grouping_variables(self) -> list[Node]:
-        """The variables to the right of the bars."""
-        factors = [*(group.factor for group in self.groups), *self.absorbed]
+        """The variables to the right of the bars, and those of the strata."""
+        factors = [*(group.factor for group in self.groups), *self.absorbed, self.strata]
         return [variable for factor in factors for variable in factor]
 
     @property
@@ -177,7 +179,9 @@ class Formula:
             )
 
     def refuse_fixed_effects(self, asker: str) -> None:
-        """Raise an error if the formula has fixed effects, which this `asker` cannot take."""
+        """Raise an error if the formula has fixed effects or strata, which this `asker` cannot take."""
+        if self._without_dot.right.strata:
+            raise ModelError(f'{asker} takes no strata(), which are for family "cox". Write the column as a predictor.')
         if self.has_fixed_effects:
             raise ModelError(
                 f"{asker} takes no fixed effects after a bar. Write them as predictors, as in y ~ x + factor(g)."
@@ -302,6 +306,8 @@ def _expand_part(name: str, tree: Node, others: tuple[str, ...]) -> Terms:
             f'parts: the formula for "{name}" takes no group terms, fixed effects or offsets. Write them as '
             "predictors, as in ~ factor(g)."
         )
+    if any(node.calls("strata") for _, node in _summands(tree)):
+        raise ModelError(f'parts: the formula for "{name}" takes no strata(). Write ~ factor(g).')
     expanded = _expand_right_side(tree, others).fixed
     if not (expanded.intercept or expanded.terms or _has_dot(tree)):
         raise ModelError(f'parts: the formula for "{name}" is empty. Write "~ 1" for a constant.')
@@ -373,7 +379,7 @@ def _label_names(expressions: list[Node], grouping_variables: list[Node]) -> fro
 
 def _written_variables(node: Node) -> list[Node]:
     """The variables written on a right side, even those that it removes again."""
-    if node.calls("offset"):
+    if node.calls("offset") or node.calls("strata"):
         return []
     if node.kind in ("name", "call"):
         return [node]
@@ -388,9 +394,10 @@ class _Summand(NamedTuple):
 
 
 def _expand_right_side(right: Node, others: tuple[str, ...]) -> RightSide:
-    """Lift the offsets and group terms out of a right side, and multiply out the rest."""
+    """Lift the offsets, strata and group terms out of a right side, and multiply out the rest."""
     algebra = _TermAlgebra(others, has_dot=_has_dot(right))
     fixed, offsets, groups = [], [], []
+    strata: list[Node] = []
     for is_added, node in _summands(right):
         if node.calls("offset"):
             if node.labels != ("",) or not is_added:
@@ -398,6 +405,10 @@ def _expand_right_side(right: Node, others: tuple[str, ...]) -> RightSide:
             if node in offsets:
                 raise ModelError(f'The formula has "{shorten(node.text)}" twice. Remove one.')
             offsets.append(node)
+        elif is_added and node.calls("strata"):
+            if not node.parts or any(node.labels):
+                raise ModelError(f'In "{shorten(node.text)}": write strata(g), or strata(a, b) for combinations.')
+            strata += [part.bare() for part in node.parts]
         elif is_added and _is_group_term(node):
             groups += algebra.expand_group_term(node.bare())
             if len(groups) > MAX_GROUP_TERMS:
@@ -406,7 +417,7 @@ def _expand_right_side(right: Node, others: tuple[str, ...]) -> RightSide:
                 raise _too_many_terms()
         else:
             fixed.append(_Summand(is_added, node))
-    return RightSide(algebra.expand_sum(fixed), tuple(offsets), tuple(groups))
+    return RightSide(algebra.expand_sum(fixed), tuple(offsets), tuple(groups), strata=_interaction([tuple(strata)]))
 
 
 def _lacks_brackets(bar: Node) -> bool:

@@ -23,6 +23,7 @@ class Known(NamedTuple):
         lower: If the left side allows intervals, their lower ends, and y in the other rows.
         upper: The same for their upper ends. In a row that is an interval, y is the middle of it.
         entry: The time from which the row was watched. It would not be in the table had its event come earlier.
+        strata: The code of the row's stratum in the formula's `strata()`.
         parts: For each of the family's parameters that has a formula of its own, the columns of that formula with
             any intercept first, shaped (columns, rows).
     """
@@ -33,6 +34,7 @@ class Known(NamedTuple):
     lower: RowArray | None = None
     upper: RowArray | None = None
     entry: RowArray | None = None
+    strata: RowArray | None = None
     parts: Mapping[str, RowArray] | None = None
 
     def take(self, rows: RowArray) -> Self:

@@ -4,7 +4,7 @@
 chooses `priors`, and builds the compiled model of `linear`. Once the loss is known, `widening` suits the default
 priors to it. `forecaster` predicts. Formulas for other parameters are `parts`.
 Whatever depends on the response's distribution is in `families`. An ordinal response has `cutpoints`, and its rough
-fits are in `rough_ratings`.
+fits are in `rough_ratings`. Cox's model has the folder `cox`.
 
 Fixed effects are fitted in a `panel`. Their `profile` is the regression that they leave, `absorbing` binds that, and
 `fitted_effects` is what predictions keep of them. If they were written as predictors, `dummies` gives their draws.
@@ -16,6 +16,7 @@ FAMILY_CLASSES = {
     "lognormal": "normal:LogNormal",
     "gamma": "gamma:Gamma",
     "weibull": "weibull:Weibull",
+    "cox": "cox:Cox",
     "beta": "beta:Beta",
     "bernoulli": "binomial:Bernoulli",
     "binomial": "binomial:Binomial",

@@ -38,6 +38,7 @@ from postbayes._models.problem import (
     Problem,
 )
 from postbayes._models.regression import absorbing, cutpoints, far_slopes, parts, rough_fit
+from postbayes._models.regression.cox import design as cox_design
 from postbayes._models.regression.design_matrix import Columns, collinearity, gram, standardise
 from postbayes._models.regression.families import FAMILIES, part_block
 from postbayes._models.regression.families.base import Family, require_events
@@ -102,6 +103,8 @@ class Regression(FormulaModel):
             raise ModelError(
                 f'Family "{self.family}" has no link "{self.link}". It has {listing(family.links)}.'
             )
+        if family.is_partial:
+            cox_design.check_formula(Formula(self.formula))
         if self.parts is not None:
             parts.check_parts(self.parts, family)
             object.__setattr__(self, "parts", MappingProxyType(dict(self.parts)) or None)
@@ -133,7 +136,7 @@ class Regression(FormulaModel):
         return self.link or FAMILIES[self.family].links[0]
 
     def _bind_absorbing(self, rows: Rows, record: Record, *, by_likelihood: bool) -> Problem:
-        if not self._parsed.is_plain:
+        if not self._parsed.is_plain or FAMILIES[self.family].is_partial:
             return self._bind(rows, record)
         absorbs, before = absorbing.Choice(FAMILIES[self.family], self.priors), copy.deepcopy(vars(record))
         try:
@@ -188,7 +191,10 @@ class Regression(FormulaModel):
         # A saved fit whose anchors lack this entry keeps the priors of its robust scales, and is never widened.
         held_priors = (rough_fit.UNWIDENED if anchors is None else anchors).get("priors")
         priors = Priors(self.priors, design, coded.family.name, held_priors["scales"] if held_priors else {})
-        if profile is None:
+        if coded.family.is_partial:
+            built = cox_design.within_strata(built, design.names, frequency)
+            columns = cox_design.standardise(built.x, raw, frequency, priors.roles())
+        elif profile is None:
             columns = standardise(built.x, design.intercept, frequency, priors.roles())
         else:
             frequency = frequency * ~profile.set_aside
@@ -274,6 +280,8 @@ class Regression(FormulaModel):
 
     def _obstacle_to_partitions(self) -> str | None:
         formula = self._parsed
+        if FAMILIES[self.family].is_partial:
+            return 'that cannot form the risk sets of family "cox"'
         if formula.has_fixed_effects:
             return "that takes no fixed effects"
         if formula.has_smooths:
@@ -358,6 +366,8 @@ class CodedTable:
             design, built = FittedFormula.learn(
                 parsed, table, exclude=rows.reserved, frequency=copies, absorbs=absorbs
             )
+            if family.is_partial:
+                design = cox_design.without_intercept(design)
         for note in design.notes():
             record.note(note)
         assert built.y is not None
@@ -409,7 +419,7 @@ class CodedTable:
                 f'Every row of "{design.response}" has one trial, which cannot show overdispersion. Use '
                 'family="binomial".'
             )
-        if y.min() == y.max():
+        if y.min() == y.max() and not (family.is_partial and self.built.known.censoring is not None):
             value = self.levels[int(y[0])] if self.levels else f"{y[0]:.15g}"
             fault = f'"{design.response}" is {value} in every row'
             if not family.is_discrete:
@@ -452,6 +462,7 @@ class CodedTable:
             return tuple(part_block(name) if name in self.design.parts else name for name in names)
 
         return Likelihood(
+            form="partial" if self.family.is_partial else "density",
             is_censored=is_censored,
             noise_blocks=blocks(noise),
             limit_blocks=blocks(limited),

@@ -18,6 +18,8 @@ from postbayes._data.units import Units
 from postbayes._errors import DataError
 from postbayes._models.problem import Anchors
 from postbayes._models.regression import imputation, rough_ratings
+from postbayes._models.regression.cox.partial import Partial, weak_penalty
+from postbayes._models.regression.cox.risk_sets import RiskSets
 from postbayes._models.regression.design_matrix import Columns, collinearity, gram, standard_matrix
 from postbayes._models.regression.families import FAMILIES
 from postbayes._models.regression.families.base import LINKS, Family, RoughResiduals
@@ -79,6 +81,12 @@ class Sample:
         """The `Family.plain_rows`. Those that are not used have no weight."""
         family, y, is_used = self.family.plain_rows(self.y)
         return replace(self, family=family, y=y, weights=self.weights * is_used)
+
+    def as_partial(self, coefficients: np.ndarray) -> Partial:
+        """The rows of Cox's model at these coefficients."""
+        copies = self.weights if self.units is None else self.units.frequency
+        sets = RiskSets.of(self.y, self.known, copies)
+        return Partial(sets, np.ascontiguousarray(self.x.T), self.offset, self.weights, coefficients)
 
     def linearised(self) -> np.ndarray:
         """A rough image of the response on the scale of `x @ coefficients`."""
@@ -199,6 +207,8 @@ def fit_roughly(
         return RoughFit(np.zeros(size), lambda most: [], 0.0, 1.0, 1.0, None, 1.0, ())
     offset = np.zeros(len(y)) if built.offset is None else built.offset
     sample = Sample(family, link, columns.x, y, offset, built.known, frequency, built.groups)
+    if family.is_partial:
+        return _fit_hazards(sample)
     sample, is_used = sample.plain(), family.plain_rows(y).is_used
     if not sample.weights.any():
         raise DataError(f'Family "{family.name}" needs positive values, but found none among the rows.')
@@ -258,6 +268,13 @@ def fit_roughly(
         groups=fit.groups,
         is_rounded=has_exact_residuals and bool(_EPSILON * magnitude > 3e-8 * noise),
     )
+
+
+def _fit_hazards(sample: Sample) -> RoughFit:
+    """The rough fit of Cox's model, which is its partial likelihood's under a weak penalty."""
+    origin = np.zeros(sample.x.shape[1])
+    fit = sample.as_partial(origin).maximised(weak_penalty(origin.size))
+    return RoughFit(fit.coefficients, lambda most: [], 0.0, 1.0, 1.0, None, 1.0, ())
 
 
 def _stratified_sample(whole: Sample, built: Matrices, is_used: np.ndarray) -> Sample:

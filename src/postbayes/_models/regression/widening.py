@@ -348,6 +348,8 @@ def _rough_estimates(
         return [_estimate_mean(pair, penalty, start) for pair in _against_baseline(sample) if pair.y.size]
     if sample.family.is_ordinal:
         return [_estimate_ratings(sample, penalty, start, defaults.anchors["sketch"]["offsets"])]
+    if sample.family.is_partial:
+        return [_estimate_hazards(sample, penalty, start)]
     if estimand == "mean" or sample.family.counts_successes:
         return [_estimate_mean(sample, penalty, start)]
     if estimand == "bulk":
@@ -369,6 +371,14 @@ def _estimate_ratings(sample: Sample, penalty: Penalty, start: np.ndarray, offse
     rows = rough_ratings.score_and_information(link, y, x @ fit.coefficients + sample.offset, fit.offsets)
     inverse = penalty.covariance(x, sample.weights * rows[1])
     return _Estimate(fit.coefficients, [fit.covariance, *_sandwiches(sample, inverse, *rows)])
+
+
+def _estimate_hazards(sample: Sample, penalty: Penalty, start: np.ndarray) -> _Estimate:
+    """The maximum of Cox's partial likelihood. In the sandwiches, the score residuals stand for the predictors."""
+    fit, ones = sample.as_partial(start).maximised(penalty), np.ones(sample.y.size)
+    inverse = np.linalg.inv(fit.information() + penalty.precision)
+    sandwiches = _sandwiches(replace(sample, x=fit.score_residuals()), inverse, ones, 0 * ones)
+    return _Estimate(fit.coefficients, [inverse, *sandwiches])
 
 
 def _estimate_bulk(sample: Sample, penalty: Penalty, start: np.ndarray, noise: float) -> _Estimate:

@@ -18,6 +18,8 @@ from postbayes.losses._density import Log
 
 def has_model_rate(task: Task) -> bool:
     """Whether `rate_at_model` applies to this model and loss."""
+    if task.loss._is_likelihood:
+        return True
     is_exact = task.problem.has_density and task.gradient_noise is None
     return bool(task.objective.scorer.site_losses) and is_exact and not task.loss._is_margin_loss
 
@@ -28,7 +30,7 @@ def rate_at_model(task: Task, theta: np.ndarray) -> float:
     For a loss whose gradient has mean 0 under the model, H is the covariance of that gradient with the
     log loss's, so no second derivative is needed.
     """
-    if task.loss._is_log_loss:
+    if task.loss._is_likelihood:
         return 1.0
     if task.loss._quantile_level is not None:
         return _quantile_rate(task, theta[0], task.loss._quantile_level)

@@ -44,8 +44,8 @@ SETTINGS = {
     "model": Tags(None, "GaussianProcess Network Simulator Unnormalised"),
     "loss": Tags(
         "losses",
-        "Alpha Beta Custom DiscreteFisher Energy Gamma Hellinger Hinge Huber Log MMD Quantile ScoreMatching "
-        "Squared Stein TotalVariation",
+        "Alpha Beta Custom DiscreteFisher Energy Gamma Hellinger Hinge Huber Log MMD PartialLikelihood "
+        "Quantile ScoreMatching Squared Stein TotalVariation",
     ),
     "rate": Tags("rates", "Coarsened Coverage HolmesWalker Information LeaveOneOut SafeBayes Sandwich"),
     "divergence": Tags("divergences", "Alpha Beta Gamma KL MMD Renyi ReverseKL Wasserstein"),

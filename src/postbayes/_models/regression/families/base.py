@@ -77,6 +77,7 @@ LINKS = {
 LINKS["softmax"] = LINKS["logit"]._replace(
     parameter=lambda eta: jnp.concatenate([jnp.zeros_like(eta[..., :1]), eta], axis=-1)
 )
+LINKS["log hazard"] = LINKS["log"]._replace(parameter=lambda eta: eta)
 PROBABILITY_LINKS = ("logit", "probit", "cloglog")
 ANY_CENSORING = (LEFT, RIGHT, INTERVAL)
 
@@ -229,6 +230,7 @@ class Family(abc.ABC):
         takes_errors: Whether known standard errors may be added to `sigma`, by `y | se(s)`.
         censorings: The kinds of censored row that it can score, out of `LEFT`, `RIGHT` and `INTERVAL`.
         takes_entry: Whether it can score rows that came under watch late, by `Surv(start, stop, event)`.
+        is_partial: Whether it leaves the baseline hazard free, so that it has only a partial likelihood and no intercept.
         has_normal_noise: Whether the response is its mean plus Normal noise of sd `sigma`.
         models_normal_value: Whether `modelled_value` is.
         has_constant_variance: Whether `variance` is the same at every mean.
@@ -258,6 +260,7 @@ class Family(abc.ABC):
     takes_errors: ClassVar[bool] = False
     censorings: ClassVar[tuple[int, ...]] = ()
     takes_entry: ClassVar[bool] = False
+    is_partial: ClassVar[bool] = False
     has_normal_noise: ClassVar[bool] = False
     models_normal_value: ClassVar[bool] = False
     has_constant_variance: ClassVar[bool] = False
@@ -322,6 +325,11 @@ class Family(abc.ABC):
 
     def check_conditions(self, known: Known, index: pd.Index, label: str) -> None:
         """Refuse numbers of trials that are not whole, and standard errors that are negative or do not apply."""
+        if known.strata is not None and not self.is_partial:
+            raise ModelError(
+                f'strata() in a formula gives each stratum its own baseline hazard under family="cox", and this family '
+                f'is "{self.name}". Write the column as a predictor. The strata of a survey go in fit(..., strata=).'
+            )
         if known.trials is not None:
             trials = Response(self.name, label, pd.Series(known.trials, index))
             trials.require(is_count(known.trials), "whole numbers of trials")
