@@ -64,6 +64,11 @@ def check_independence(
     if fit is None:
         reason = "the rows are not one vector of numbers with a mean, so they have no residuals"
         return Dependence([inapplicable(name, reason) for name in (SERIAL, WITHIN_UNITS)], given_design(rows))
+    return check_linear_fit(problem, rows, fit)
+
+
+def check_linear_fit(problem: Problem, rows: Rows, fit: LinearFit) -> Dependence:
+    """Make the two tests on a fit's residuals."""
     ones = np.ones(problem.y[0].size)
     labels = replace(problem.units, frequency=ones, scale=ones, effects=None)
     given = _Design(labels, given_design(rows), takes_time="frequency" not in rows.side)

@@ -132,7 +132,7 @@ def judge_model(fitted: Fitted, source: Source) -> Judgement:
     judgement = Judgement(findings, outliers, advice)
     # Under separation or collinearity there is no estimate, but what the rows determine is still calibrated.
     can_calibrate |= has_useful_mode(problem) and problem.count > problem.model.size
-    return _with_dependence(judgement, dependence, fitted, source.update, can_calibrate)
+    return with_dependence(judgement, dependence, fitted, source.update, can_calibrate)
 
 
 def _judge_mean_alone(fitted: Fitted, ordinary: Task, typical: np.ndarray, source: Source) -> Judgement:
@@ -328,7 +328,7 @@ def calibrated(loss: Loss) -> Update:
     return Calibrated() if loss._is_log_loss else Gibbs(loss)
 
 
-def _with_dependence(
+def with_dependence(
     judgement: Judgement, dependence: Dependence, fitted: Fitted, update: Update | None, can_calibrate: bool
 ) -> Judgement:
     """Add the findings on independence. An alarm among them names the update that will use the new arguments."""

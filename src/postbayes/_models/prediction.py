@@ -162,6 +162,7 @@ class Forecast:
         warnings: Warnings for the user about these rows.
         present: Which observations are not masked; None if none is.
         effects: Those of the group terms, if there are any.
+        quantity: What the rows' centre is, if it is not on the scale of the response.
     """
 
     sites: Callable[[PyTree, PyTree], tuple[Site, ...]]
@@ -173,6 +174,7 @@ class Forecast:
     warnings: tuple[str, ...] = ()
     present: np.ndarray | None = None
     effects: GroupEffects | None = None
+    quantity: str | None = None
 
 
 @dataclass(frozen=True)

@@ -74,6 +74,8 @@ def fitted_points(result: Result) -> tuple[str, pd.DataFrame]:
     fitted = result.rows.fitted("A plot of the fit")
     problem = fitted.task.problem
     observed = np.concatenate([np.zeros(0), *map(np.ravel, problem.y)])
+    if problem.is_partial:
+        raise ModelError('Family "cox" gives no fitted time for each row to plot. Use plot("survival").')
     if not problem.has_density:
         raise ModelError("The model has no likelihood, so there is no fitted value for each row to plot.")
     if not observed.size or len(observed) < len(problem.index):

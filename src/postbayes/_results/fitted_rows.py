@@ -11,7 +11,9 @@ import pandas as pd
 from postbayes._engines.runtime.compiling import float64
 from postbayes._errors import ModelError, plural
 from postbayes._models.noise.learning import Noise
+from postbayes._models.regression.cox.baseline import Baseline, FittedHazards
 from postbayes._results import noise
+from postbayes._results.hazards import fitted_hazards
 from postbayes._results.noise import Misses, Residuals
 from postbayes._updates.base import Fitted, Outcome, Predicts
 from postbayes.losses._base import DISCOUNTED
@@ -117,6 +119,17 @@ class FittedRows(abc.ABC):
     @abc.abstractmethod
     def learnt_noise(self) -> Noise | None:
         """The noise that the residuals show, if new rows get that and not the family's."""
+
+    def baseline(self) -> Baseline:
+        """The baseline hazards of a Cox regression."""
+        return self.hazards.baseline
+
+    @cached_property
+    def hazards(self) -> FittedHazards:
+        """The rows of a Cox regression at its estimate."""
+        has_sandwich = self.info.get("calibration", "").startswith("sandwich")
+        with float64():
+            return fitted_hazards(self.fitted("survival"), self.weights(), has_sandwich=has_sandwich)
 
     @cached_property
     def residuals(self) -> Residuals:

@@ -131,7 +131,9 @@ def stratified_levels(rng: np.random.Generator, count: int) -> np.ndarray:
 def checked_table(columns: np.ndarray, forecast: Forecast) -> pd.DataFrame:
     """Name the four columns of a prediction, and refuse rows that have none."""
     refuse_undefined(columns, forecast.outcome_index)
-    return pd.DataFrame(columns, forecast.outcome_index, pd.Index(["mean", "sd", "lower", "upper"]))
+    return pd.DataFrame(
+        columns, forecast.outcome_index, pd.Index(["mean", "sd", "lower", "upper"], name=forecast.quantity)
+    )
 
 
 def refuse_undefined(values: np.ndarray, index: pd.Index) -> None:

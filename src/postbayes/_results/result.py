@@ -26,6 +26,7 @@ from postbayes._models.prediction import (
     RegressionForecaster,
 )
 from postbayes._models.problem import Labels, Problem
+from postbayes._models.regression.cox.forecaster import HazardForecaster
 from postbayes._models.regression.families import FAMILIES
 from postbayes._models.regression.linear import effect_names
 from postbayes._results import noise, prediction, summaries
@@ -126,6 +127,11 @@ class Result:
     def regression(self) -> RegressionForecaster | None:
         """The formula and the family of a regression or a network."""
         return None if self.forecaster is None else self.forecaster.regression
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether it is a fit of Cox's model, which has only a partial likelihood."""
+        return isinstance(self.forecaster, HazardForecaster)
 
     @property
     def readable_draws(self) -> dict[str, np.ndarray]:
@@ -239,6 +245,8 @@ class DrawsPredictor(Predictor):
 
     def conformal_intervals(self, new: Any, prob: float, *, mean: bool, seed: int) -> pd.DataFrame:
         self._refuse_simulator()
+        if isinstance(self.forecaster, HazardForecaster):
+            self._require_distribution("A conformal interval")
         forecast = self._forecast(new, seed, response=False)
         if mean or prediction.response_kind(forecast) != "number" or self.predicts == "decision":
             raise ModelError("Conformal intervals are for a new numeric response, not for a mean or a class.")
@@ -330,6 +338,11 @@ class DrawsPredictor(Predictor):
             )
 
     def _require_distribution(self, method: str) -> None:
+        if isinstance(self.forecaster, HazardForecaster):
+            raise ModelError(
+                f'{method} needs a distribution for the times, which family "cox" leaves free. predict gives hazard '
+                'ratios, and survival gives curves. For a whole distribution, fit family="weibull".'
+            )
         if self.predicts != "response":
             raise ModelError(
                 f"{method} needs a distribution for the response, and {self.rows.info['loss']} fits none. "

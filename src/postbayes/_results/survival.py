@@ -1,5 +1,6 @@
 """The table of `Posterior.survival`, and the fitted rows' own times."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -9,6 +10,7 @@ from postbayes._data.formulas import Known
 from postbayes._errors import DataError, ModelError
 from postbayes._models.prediction import RegressionForecaster
 from postbayes._models.problem import Problem
+from postbayes._models.regression.cox.forecaster import HazardForecaster
 from postbayes._models.regression.families import FAMILIES
 from postbayes._results.prediction import refuse_undefined
 from postbayes._results.result import Result
@@ -50,6 +52,8 @@ def regression_with_curves(result: Result, purpose: str) -> RegressionForecaster
             f"{purpose} needs a formula with a continuous family, as in "
             'Regression("Surv(time, event) ~ x", family="weibull").'
         )
+    if isinstance(regression, HazardForecaster):
+        return replace(regression, baseline=result.rows.baseline())
     if result.predicts != "response":
         raise ModelError(
             f"{purpose} needs a distribution for the response, and {result.info['loss']} fits none."

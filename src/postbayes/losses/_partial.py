@@ -46,7 +46,9 @@ class PartialLikelihood(Loss):
         return f"PartialLikelihood({'robust=True' if self.robust else ''})"
 
     def __call__(self, distribution: Distribution, y: Array) -> NoReturn:
-        raise ModelError("PartialLikelihood compares rows with each other, so it has no value for one row alone.")
+        raise ModelError(
+            "PartialLikelihood compares rows with each other, so it has no value for one row alone."
+        )
 
     @property
     def _is_likelihood(self) -> bool:
@@ -54,7 +56,9 @@ class PartialLikelihood(Loss):
 
     def _for_problem(self, problem: Problem) -> Loss:
         if not problem.is_partial:
-            raise ModelError(f'{self!r} is the loss of Regression("Surv(time, event) ~ x", family="cox") alone.')
+            raise ModelError(
+                f'{self!r} is the loss of Regression("Surv(time, event) ~ x", family="cox") alone.'
+            )
         return self
 
     def _bind(self, problem: Problem, scales: Scales) -> Scorer:

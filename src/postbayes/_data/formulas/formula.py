@@ -407,7 +407,9 @@ def _expand_right_side(right: Node, others: tuple[str, ...]) -> RightSide:
             offsets.append(node)
         elif is_added and node.calls("strata"):
             if not node.parts or any(node.labels):
-                raise ModelError(f'In "{shorten(node.text)}": write strata(g), or strata(a, b) for combinations.')
+                raise ModelError(
+                    f'In "{shorten(node.text)}": write strata(g), or strata(a, b) for combinations.'
+                )
             strata += [part.bare() for part in node.parts]
         elif is_added and _is_group_term(node):
             groups += algebra.expand_group_term(node.bare())
@@ -417,7 +419,9 @@ def _expand_right_side(right: Node, others: tuple[str, ...]) -> RightSide:
                 raise _too_many_terms()
         else:
             fixed.append(_Summand(is_added, node))
-    return RightSide(algebra.expand_sum(fixed), tuple(offsets), tuple(groups), strata=_interaction([tuple(strata)]))
+    return RightSide(
+        algebra.expand_sum(fixed), tuple(offsets), tuple(groups), strata=_interaction([tuple(strata)])
+    )
 
 
 def _lacks_brackets(bar: Node) -> bool:

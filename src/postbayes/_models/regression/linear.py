@@ -318,7 +318,8 @@ class Linear(eqx.Module):
         """
         family = FAMILIES[self.family]
         has_one_predictor = (
-            not (family.is_multinomial or family.location_extras or family.is_partial) and self.known.censoring is None
+            not (family.is_multinomial or family.location_extras or family.is_partial)
+            and self.known.censoring is None
         )
         if self.groups or self.coefficients.bounded or not has_one_predictor or not len(self.x):
             return None

@@ -39,6 +39,7 @@ from postbayes._models.problem import (
 )
 from postbayes._models.regression import absorbing, cutpoints, far_slopes, parts, rough_fit
 from postbayes._models.regression.cox import design as cox_design
+from postbayes._models.regression.cox.forecaster import HazardForecaster, reference_row
 from postbayes._models.regression.design_matrix import Columns, collinearity, gram, standardise
 from postbayes._models.regression.families import FAMILIES, part_block
 from postbayes._models.regression.families.base import Family, require_events
@@ -257,7 +258,7 @@ class Regression(FormulaModel):
             ),
             latent=LatentValues(tuple(name for name, _ in model.layout if name.endswith(".effects"))),
             origin=Origin(new_anchors),
-            forecaster=LinearForecaster(design, coded.family.name, link, coded.levels),
+            forecaster=_forecaster(coded, link),
             pilot=_pilot(model, rough),
             conjugate=_conjugate_form(linear, design, built),
         )
@@ -311,6 +312,10 @@ class Regression(FormulaModel):
         if "design" not in stored:
             return None
         design = FittedFormula.from_json(stored["design"])
+        if "reference" in stored:
+            return HazardForecaster(
+                design, stored["family"], stored["link"], (), reference=stored["reference"]
+            )
         effects = FittedEffects(**stored["effects"]) if design.absorbed else None
         return LinearForecaster(design, stored["family"], stored["link"], stored["levels"], effects=effects)
 
@@ -471,6 +476,13 @@ class CodedTable:
             is_quasi=self.family.is_quasi,
             integral_effort=self.family.integral_effort,
         )
+
+
+def _forecaster(coded: CodedTable, link: str) -> LinearForecaster:
+    settings = coded.design, coded.family.name, link, coded.levels
+    if coded.family.is_partial:
+        return HazardForecaster(*settings, reference=reference_row(coded.built.x, coded.units.loss_weights))
+    return LinearForecaster(*settings)
 
 
 def _spaceless(formulas: Mapping[str, str]) -> dict[str, str]:

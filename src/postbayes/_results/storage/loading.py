@@ -23,6 +23,7 @@ from postbayes._models.mixed.model import Mixed
 from postbayes._models.model import Model
 from postbayes._models.noise.learning import Noise
 from postbayes._models.prediction import DrawsOnly, Forecaster, Predictor
+from postbayes._models.regression.cox.baseline import Baseline
 from postbayes._objective import pilots
 from postbayes._objective.mixed.screening import GroupOutliers, Outliers, find_outliers
 from postbayes._objective.objective import CurvatureAdjustment, Fence
@@ -311,6 +312,9 @@ class SavedRows(FittedRows):
     def learnt_noise(self) -> Noise | None:
         stored = self.contents.get("noise")
         return None if stored is None else Noise.restored(stored)
+
+    def baseline(self) -> Baseline:
+        return super().baseline() if self.are_available else Baseline.restored(self.contents["baseline"])
 
     # The rows' weights, for a file that lacks them.
 

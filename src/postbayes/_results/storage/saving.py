@@ -19,6 +19,11 @@ from postbayes._results.result import Result
 from postbayes._results.storage import container, files, fingerprints, privacy, settings
 from postbayes._results.storage.container import Contents, is_storable
 
+_POOLED_BASELINE = (
+    "The file has no rows, so its baseline hazard pools the events in fives or more, and survival curves differ a "
+    "little from the fit's own. load(path, data=rows) gives those."
+)
+
 
 def save(result: Result, path: files.FilePath, *, data: bool) -> None:
     """Write the file. A fit that was loaded passes its record on, whatever it was loaded without."""
@@ -56,6 +61,7 @@ def _new_record(result: Result) -> Contents:
         "predicts": result.predicts,
         "misses": result.rows.misses(),
         "noise": None if noise is None else noise.stored(),
+        **({"baseline": result.rows.hazards.pooled()} if result.is_partial else {}),
         "model": _model_record(result),
         "update": settings.to_stored(source.update),
         "engine": source.engine,
@@ -210,6 +216,9 @@ def _without_single_rows(result: Result, record: Contents) -> tuple[dict[str, np
         diagnostics = diagnostics.loc[scalar_names]
     if objective is not None:
         objective = objective | {"sums": fingerprints.blur(objective["sums"])}
+    info = privacy.anonymous_info(record["info"], weights.index, left_out)
+    if result.is_partial:
+        info["notes"] = [*info["notes"], _POOLED_BASELINE]
     return draws, record | {
         "rows": None,
         "weights": None,
@@ -218,7 +227,7 @@ def _without_single_rows(result: Result, record: Contents) -> tuple[dict[str, np
         "derived_by_row": list(left_out),
         "labels": _without(record["labels"], left_out),
         "diagnostics": diagnostics,
-        "info": privacy.anonymous_info(record["info"], weights.index, left_out),
+        "info": info,
         "fit": objective,
         "model": _without_extremes(result, record["model"]),
     }

@@ -115,7 +115,9 @@ class Partial:
     @property
     def log_likelihood(self) -> float:
         """Σ w δ η − Σ d log S."""
-        return (self.weights * self.sets.is_event) @ (self.eta - self.level) - self.events @ np.log(self.totals)
+        return (self.weights * self.sets.is_event) @ (self.eta - self.level) - self.events @ np.log(
+            self.totals
+        )
 
     def score(self, g: np.ndarray | None = None) -> np.ndarray:
         """The total of the Schoenfeld residuals x − x̄, each times its g."""

@@ -99,7 +99,9 @@ class RiskSets(NamedTuple):
     def sums_by_row(self, values: np.ndarray) -> np.ndarray:
         """The transpose of `sums`: each row's total of the values of the terms in which it is at risk."""
         placed = self._placed(self.last, (1 - self.fraction) * values)
-        totals = self._from_later_positions(placed + self._placed(self.before, self.fraction * values), self.order)
+        totals = self._from_later_positions(
+            placed + self._placed(self.before, self.fraction * values), self.order
+        )
         if self.entry_order is None or self.waiting is None:
             return totals
         return totals - self._from_later_positions(self._placed(self.waiting, values), self.entry_order)

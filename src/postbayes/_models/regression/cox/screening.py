@@ -77,7 +77,9 @@ def _errors_of_mixture(rows: Partial) -> np.ndarray:
         shares, mean_factors = chances @ weights / weights.sum() + 1e-12, _FACTORS @ chances
         shares[1:] *= min(1, _MAX_SHARE / shares[1:].sum())
         shares[0] = 1 - shares[1:].sum()
-        fit = replace(fit, weights=weights, offset=rows.offset + np.log(mean_factors)).maximised(penalty, steps=1)
+        fit = replace(fit, weights=weights, offset=rows.offset + np.log(mean_factors)).maximised(
+            penalty, steps=1
+        )
 
         chances, log_terms = _expectation(shares, fit.expected / mean_factors, is_event)
         log_likelihood = fit.log_likelihood + weights @ (log_terms + is_event * (1 - np.log(mean_factors)))
@@ -98,7 +100,9 @@ def _trimmed_fit(plain: Partial) -> Partial:
     return fit
 
 
-def _expectation(shares: np.ndarray, hazard: np.ndarray, is_event: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _expectation(
+    shares: np.ndarray, hazard: np.ndarray, is_event: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """The E step: the probability of each κ in each row, and the log of Σ share κ^δ exp(−κ H)."""
     log_terms = np.log(shares)[:, None] + np.outer(np.log(_FACTORS), is_event) - np.outer(_FACTORS, hazard)
     largest = log_terms.max(axis=0)

@@ -20,6 +20,11 @@ class RelativeHazard(dist.Distribution):
         self.eta = eta
         super().__init__(jnp.shape(eta), validate_args=False)
 
+    @property
+    def mean(self) -> Array:
+        """The hazard ratio, which is what a prediction gives in place of a mean."""
+        return jnp.exp(self.eta)
+
 
 class Cox(Family):
     """The hazard at time t is λ₀(t) exp(η), with a free λ₀ in each stratum. The coefficients are log hazard ratios."""
@@ -42,7 +47,8 @@ class Cox(Family):
     def explain_coding(self, label: str, levels: tuple[str, ...], record: Record) -> None:
         record.note(
             "The coefficients are log hazard ratios. Cox's partial likelihood, with Efron's rule for ties, takes the "
-            "place of the likelihood, so the baseline hazard has no prior and there is no intercept."
+            "place of the likelihood, so the baseline hazard has no prior and there is no intercept. predict gives hazard ratios "
+            "against a row with the mean of each number and the first level of each factor, and survival gives curves."
         )
 
     def variance(self, mean: np.ndarray) -> np.ndarray:
