@@ -194,6 +194,8 @@ def certify(
         formula, used = stated._parsed, stated._used_columns(given)
         formula.refuse_fixed_effects("certify")
         formula.refuse_smooths("certify")
+        if FAMILIES[stated.family].is_partial:
+            raise ModelError('certify bounds the loss of one new row, which has none under family "cox".')
         if not formula.is_plain:
             raise ModelError(
                 "certify scores plain responses: it takes no parts, standard errors or censoring."

@@ -1,4 +1,4 @@
-"""A1 for Cox's model: are the hazards proportional, the intervals of the right width, and the rows clean and independent?"""
+"""A1 for Cox's model: proportional hazards, the widths of the intervals, gross errors and independence."""
 
 import re
 from dataclasses import replace
@@ -153,7 +153,8 @@ def _check_drift(problem: Problem, drifts: list[Drift], is_calibrated: bool) -> 
         median = f"{np.median(problem.data.table[term]):.6g}"
         remedy = f"If its own effect is not wanted, add strata({term} > {median}). {remedy}"
     intervals = "This fit's intervals hold" if is_calibrated else "Calibrated() gives intervals that hold"
-    text += f". A coefficient is then an average over the follow-up. {intervals} for that, but survival curves will be off."
+    text += f". A coefficient is then an average over the follow-up. {intervals} for that average"
+    text += ", but the survival curves will be off."
     return Finding(PROPORTIONAL, least, "warn", f"{text} {remedy}", "A1")
 
 
@@ -161,7 +162,7 @@ def _check_drift(problem: Problem, drifts: list[Drift], is_calibrated: bool) -> 
 
 
 def _check_widths(problem: Problem, rows: Partial, fit: LinearFit, is_calibrated: bool) -> Finding:
-    """Compare each coefficient's sandwich with the model's own variance, beyond what chance would leave between them."""
+    """Test whether any coefficient's sandwich exceeds the model's own variance by more than chance would."""
     name, units = "information ratio", problem.units
     if units.is_weighted:
         return inapplicable(name, "with weights, the model has no intervals of its own to compare")

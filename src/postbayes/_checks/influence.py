@@ -74,6 +74,11 @@ def influence(posterior: Posterior, values: ArrayLike, *, row: Hashable | None =
     result = posterior._result
     fitted = result.rows.fitted("influence")
     problem = fitted.task.problem
+    if problem.is_partial:
+        raise ModelError(
+            'influence varies one response, and under family "cox" a time counts only by its place among the others. '
+            "check names the rows that rule the fit."
+        )
     if fitted.task.loss._reads_parameters:
         raise ModelError(
             f"influence cannot change an observation inside {fitted.task.loss!r}, which reads the data "

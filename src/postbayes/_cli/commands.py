@@ -288,6 +288,8 @@ def predict(
     prob = 0.95 if prob is None else prob
     with files.explaining_rows(rows):
         predictions = posterior.predict(rows, prob, mean=mean, groups=groups, conformal=conformal, seed=seed)
+    if predictions.columns.name:
+        tell(f"Each prediction is a {predictions.columns.name}.")
     if json:
         show_json({"rows": predictions.index, "predictions": predictions.to_dict("list")})
     else:

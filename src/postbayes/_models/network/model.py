@@ -75,6 +75,10 @@ class Network(FormulaModel):
 
     def __post_init__(self) -> None:
         Regression(self.formula, family=self.family)
+        if FAMILIES[self.family].is_partial:
+            raise ModelError(
+                f'A Network cannot have the family "{self.family}". Use a Regression, with s(x) for a curve.'
+            )
         widths: tuple[Any, ...] = (
             tuple(self.hidden) if isinstance(self.hidden, tuple | list) else (self.hidden,)
         )

@@ -248,7 +248,7 @@ def _scales_for_rows(defaults: _Defaults, sample: Sample, estimand: Estimand) ->
         return defaults.scales, False
     has_fixed_unit = sample.family.has_fixed_unit(sample.link)
     reach, shares = rough["reach"], None
-    if sample.known.censoring is not None:
+    if sample.known.censoring is not None and not sample.family.is_partial:
         sample, shares = completed(sample)
     if estimand != "bulk" and not has_fixed_unit:
         squares = (sample.linearised() - rough["level"]) ** 2

@@ -51,7 +51,9 @@ class RiskSets(NamedTuple):
     @classmethod
     def of(cls, time: np.ndarray, known: Known, frequency: np.ndarray) -> Self:
         """The risk sets of the table in which each row has so many copies."""
-        is_event = (known.censoring == EXACT) & (frequency > 0)
+        is_event = frequency > 0
+        if known.censoring is not None:
+            is_event &= known.censoring == EXACT
         strata = np.zeros(time.size, dtype=int) if known.strata is None else known.strata
         ranks, entry_ranks = _ranks_from_latest(time, known.entry)
         span = 2 * time.size
@@ -61,7 +63,7 @@ class RiskSets(NamedTuple):
 
         events = np.flatnonzero(is_event[order])
         starts = np.flatnonzero(np.diff(keys[order[events]], prepend=-1))
-        first, last = events[starts], events[np.append(starts[1:], events.size) - 1]
+        first, last = events[starts], events[np.append(starts, events.size)[1:] - 1]
         ties, fraction, share = _efron_terms(np.add.reduceat(frequency[order[events]], starts))
         before = np.where(is_first[first], -1, first - 1)
         sets = cls(is_event, order, is_first, last[ties], before[ties], fraction, share)
@@ -175,7 +177,7 @@ def _ranks_from_latest(time: np.ndarray, entry: np.ndarray | None) -> tuple[np.n
 def _efron_terms(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """For ties of so many events, the tie that each term belongs to, its fraction and its share."""
     distinct, kinds = np.unique(counts, return_inverse=True)
-    rules = [_rule_for_tie(int(count)) for count in distinct]
+    rules = [_rule_for_tie(int(count)) for count in [*distinct, 1]]  # The last serves a table with no events.
     sizes = np.array([len(fraction) for fraction, _ in rules])
     lengths = sizes[kinds]
     ties = np.repeat(np.arange(counts.size), lengths)

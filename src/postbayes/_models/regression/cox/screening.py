@@ -90,7 +90,7 @@ def _errors_of_mixture(rows: Partial) -> np.ndarray:
 
 
 def _trimmed_fit(plain: Partial) -> Partial:
-    """A start that long survivors cannot hold: a fit without the longest times, and then without the largest hazards."""
+    """A start that long survivors cannot hold: a fit without the longest times, then without the largest hazards."""
     fit, weights, penalty = plain, plain.weights, weak_penalty(len(plain.x))
     sample, size = scales.representatives(np.ceil(weights), 10_000), plain.exposure
     for _ in range(4):

@@ -32,6 +32,8 @@ def distribution(
 ) -> Distribution:
     """The rows' distribution, from the linear predictor, the parameters' values by name, and what is known of them."""
     chosen, parts, arguments = FAMILIES[family], known.parts or {}, {}
+    if chosen.is_partial:  # Its loss reads the censoring, through the risk sets.
+        return chosen.distribution(eta)
     for name in chosen.extras:
         if name in parts:
             arguments[name] = chosen.part_link(name).mean(values[part_multipliers(name)] @ parts[name])

@@ -230,7 +230,7 @@ class Family(abc.ABC):
         takes_errors: Whether known standard errors may be added to `sigma`, by `y | se(s)`.
         censorings: The kinds of censored row that it can score, out of `LEFT`, `RIGHT` and `INTERVAL`.
         takes_entry: Whether it can score rows that came under watch late, by `Surv(start, stop, event)`.
-        is_partial: Whether it leaves the baseline hazard free, so that it has only a partial likelihood and no intercept.
+        is_partial: Whether it leaves the baseline hazard free, and so has only a partial likelihood.
         has_normal_noise: Whether the response is its mean plus Normal noise of sd `sigma`.
         models_normal_value: Whether `modelled_value` is.
         has_constant_variance: Whether `variance` is the same at every mean.

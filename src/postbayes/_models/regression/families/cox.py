@@ -47,8 +47,9 @@ class Cox(Family):
     def explain_coding(self, label: str, levels: tuple[str, ...], record: Record) -> None:
         record.note(
             "The coefficients are log hazard ratios. Cox's partial likelihood, with Efron's rule for ties, takes the "
-            "place of the likelihood, so the baseline hazard has no prior and there is no intercept. predict gives hazard ratios "
-            "against a row with the mean of each number and the first level of each factor, and survival gives curves."
+            "place of the likelihood, so the baseline hazard has no prior and there is no intercept. "
+            "predict gives hazard ratios against a row with the mean of each number and the first level of each "
+            "factor, and survival gives curves."
         )
 
     def variance(self, mean: np.ndarray) -> np.ndarray:
