@@ -19,8 +19,8 @@ SETTINGS = {
     "regression": "Regression",
     "conjugate": "NormalInverseGamma",
     "model": "GaussianProcess Network Simulator Unnormalised",
-    "loss": "Alpha Beta Custom DiscreteFisher Energy Gamma Hellinger Hinge Huber Log MMD Quantile ScoreMatching "
-    "Squared Stein TotalVariation",
+    "loss": "Alpha Beta Custom DiscreteFisher Energy Gamma Hellinger Hinge Huber Log MMD PartialLikelihood "
+    "Quantile ScoreMatching Squared Stein TotalVariation",
     "rate": "Coarsened Coverage HolmesWalker Information LeaveOneOut SafeBayes Sandwich",
     "divergence": "Alpha Beta Gamma KL MMD Renyi ReverseKL Wasserstein",
     "predictive": "Copula Parametric Quantile Urn",

@@ -418,7 +418,7 @@ class Family(abc.ABC):
     @property
     def may_separate(self) -> bool:
         """Whether a level's responses may all lie at a bound, which sends its coefficient to infinity."""
-        return self.is_discrete or self.is_quasi or self.models_zeros
+        return self.is_discrete or self.is_quasi or self.models_zeros or self.is_partial
 
     @property
     def is_unbounded(self) -> bool:

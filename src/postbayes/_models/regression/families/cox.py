@@ -48,8 +48,8 @@ class Cox(Family):
         record.note(
             "The coefficients are log hazard ratios. Cox's partial likelihood, with Efron's rule for ties, takes the "
             "place of the likelihood, so the baseline hazard has no prior and there is no intercept. "
-            "predict gives hazard ratios against a row with the mean of each number and the first level of each "
-            "factor, and survival gives curves."
+            "predict gives hazard ratios against a row that has 0 in each dummy and the mean of each other "
+            "column, and survival gives curves."
         )
 
     def variance(self, mean: np.ndarray) -> np.ndarray:
