@@ -19,8 +19,7 @@ from postbayes._errors import listing, plural
 from postbayes._models.problem import Problem
 from postbayes._models.regression.cox.partial import Partial, weak_penalty
 from postbayes._models.regression.cox.risk_sets import RiskSets
-from postbayes._models.regression.cox.rows import as_written, rows_of
-from postbayes._models.regression.cox.screening import gross_errors
+from postbayes._models.regression.cox.rows import as_written, errors_of, rows_of
 from postbayes._objective.values import jacobian_to_user
 from postbayes._results.result import Source
 from postbayes._updates.base import Fitted
@@ -49,7 +48,7 @@ class Drift(NamedTuple):
 def judge_hazards(fitted: Fitted, source: Source, believed: pd.Series) -> Judgement:
     """Test the model on the maximum of its partial likelihood, without any rows that the fit set aside."""
     problem, penalty = fitted.task.problem, weak_penalty(fitted.task.problem.model.size)
-    is_error = gross_errors(rows_of(problem), problem.y[0], as_written(problem).x, problem.units)
+    is_error = errors_of(problem, rows_of(problem))
     is_kept = np.zeros(is_error.size, dtype=bool)
     is_kept[problem.units.present] = believed.to_numpy() > 0
     kept = problem.with_frequency(problem.frequency * is_kept)

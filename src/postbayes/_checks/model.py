@@ -152,7 +152,7 @@ def _judge_mean_alone(fitted: Fitted, ordinary: Task, typical: np.ndarray, sourc
         findings.append(inapplicable(name, MEAN_ALONE))
     dependence = check_independence(problem, source.rows, typical, is_error if is_error.any() else None)
     judgement = Judgement(findings, problem.index[is_error].tolist(), advice)
-    return _with_dependence(judgement, dependence, fitted, source.update, can_calibrate=True)
+    return with_dependence(judgement, dependence, fitted, source.update, can_calibrate=True)
 
 
 def skip_model(reason: str) -> Judgement:

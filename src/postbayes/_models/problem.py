@@ -14,6 +14,7 @@ from postbayes._data.rows import TableOrArrays
 from postbayes._data.units import Units
 from postbayes._engines.run import Run
 from postbayes._engines.runtime.record import Record
+from postbayes._errors import ModelError
 from postbayes._models.compiled import Blocks, CompiledModel, State
 from postbayes._models.prediction import Forecaster, Predictor, RegressionForecaster
 from postbayes._models.regression.profile import Profile
@@ -332,6 +333,14 @@ class Problem:
     def smooths(self) -> tuple[SmoothTerm, ...]:
         """The penalised curves of a regression."""
         return () if self.regression is None else self.regression.design.smooths
+
+    def refuse_partial(self, asker: str) -> None:
+        """Raise an error if the rows have only a partial likelihood, where this `asker` needs their distribution."""
+        if self.is_partial:
+            raise ModelError(
+                f'{asker} needs a distribution for each row, and family "cox" leaves the baseline hazard free. Use '
+                'Calibrated(), Robust() or Bootstrap(). For a whole distribution, fit family="weibull".'
+            )
 
     def with_frequency(self, frequency: np.ndarray) -> Self:
         """The problem with so many copies of each row. Its arrays keep their shapes, so nothing compiles anew."""

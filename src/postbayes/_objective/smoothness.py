@@ -166,7 +166,7 @@ def check_loss(problem: Problem, loss: Loss) -> None:
     """Refuse a loss under which the smoothness of this problem's smooths cannot be chosen."""
     if not problem.smooths:
         return
-    if not (loss.smooth and loss._sums_over_blocks):
+    if not (loss.smooth and (loss._sums_over_blocks or problem.is_partial)):
         raise ModelError(
             f"s() chooses its smoothness from the second derivatives of each row's loss, which {loss!r} does not give. "
             "Write ns(x, 4) for a curve of fixed smoothness, or use Calibrated() or Robust()."
@@ -206,7 +206,7 @@ def _choose(
     linear, smooths, edf = Linear.of(problem.model), objective.penalty, np.zeros(1)
     assert linear is not None
     assert smooths is not None
-    likelihood = objective if loss._is_log_loss and not linear.is_least_squares else None
+    likelihood = objective if loss._is_likelihood and not linear.is_least_squares else None
     penalties, dispersions = _first_guess(problem, objective, theta)
     for _ in range(_MAX_ROUNDS):
         penalty, own_rate = smooths.at(penalties), rate or float(1 / dispersions.mean())

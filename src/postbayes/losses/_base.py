@@ -126,11 +126,7 @@ class Loss(eqx.Module):
 
     def _for_problem(self, problem: Problem) -> "Loss":
         """The loss that this one stands for on a problem."""
-        if problem.is_partial:
-            raise ModelError(
-                f'{self!r} needs a distribution for each row, and family "cox" leaves the baseline hazard free. Use '
-                'Calibrated(), or to resist outliers Robust(). For a whole distribution use family="weibull".'
-            )
+        problem.refuse_partial(repr(self))
         return self
 
     @property

@@ -14,8 +14,7 @@ from postbayes._errors import ModelError
 from postbayes._models.compiled import State
 from postbayes._models.problem import Problem
 from postbayes._models.regression.cox.risk_sets import RiskSets
-from postbayes._models.regression.cox.rows import as_written, rows_of
-from postbayes._models.regression.cox.screening import gross_errors
+from postbayes._models.regression.cox.rows import errors_of, rows_of
 from postbayes._models.regression.families.cox import RelativeHazard
 from postbayes._validation import flag
 from postbayes.losses._base import Loss, Scales, Scorer
@@ -64,7 +63,7 @@ class PartialLikelihood(Loss):
     def _bind(self, problem: Problem, scales: Scales) -> Scorer:
         rows, is_kept = rows_of(problem), problem.units.present
         if self.robust:
-            is_kept = is_kept & ~gross_errors(rows, problem.y[0], as_written(problem).x, problem.units)
+            is_kept = is_kept & ~errors_of(problem, rows)
             rows = rows_of(problem.with_frequency(problem.frequency * is_kept))
         return on_device(PartialScorer(rows.sets.padded(), 1.0 * is_kept, problem.units.loss_weights))
 

@@ -181,7 +181,9 @@ class Formula:
     def refuse_fixed_effects(self, asker: str) -> None:
         """Raise an error if the formula has fixed effects or strata, which this `asker` cannot take."""
         if self._without_dot.right.strata:
-            raise ModelError(f'{asker} takes no strata(), which are for family "cox". Write the column as a predictor.')
+            raise ModelError(
+                f'{asker} takes no strata(), which are for family "cox". Write the column as a predictor.'
+            )
         if self.has_fixed_effects:
             raise ModelError(
                 f"{asker} takes no fixed effects after a bar. Write them as predictors, as in y ~ x + factor(g)."

@@ -92,8 +92,7 @@ class Parametric(BuiltIn):
                 "Parametric() simulates rows from the model as it stands, so it cannot honour a scaled likelihood. "
                 "Use predictives.Urn()."
             )
-        if problem.is_partial:
-            raise ModelError('Parametric() simulates rows, which family "cox" cannot do. Use Bootstrap().')
+        problem.refuse_partial("Parametric()")
         if problem.likelihood.is_censored:
             raise ModelError("Parametric() simulates rows, but not how they are censored. Use Bootstrap().")
         run.progress.stage("Finding a start")

@@ -128,6 +128,7 @@ class FlowEnergy(Energy):
 
 def mixture_score_for(task: Task) -> MixtureScore:
     """The score of a mixture that goes with the log loss or the kernel loss."""
+    task.problem.refuse_partial("predictive=True")
     if task.loss._is_log_loss:
         return LogMixture()
     if not task.objective.scorer.site_losses:

@@ -139,6 +139,8 @@ class Variational(Update):
             problem = with_mixed_smoothness(problem, run, rate)
         task = prepare(problem, self.loss, run, rate=rate)
         self._check_settings(task)
+        if self.predictive:
+            problem.refuse_partial("predictive=True")
         if not is_network:
             propriety.check_start(task, task.pilot.start)
             propriety.check_integrals(task, task.pilot.start[None])

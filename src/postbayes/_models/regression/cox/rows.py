@@ -6,6 +6,7 @@ from postbayes._data.formulas import Matrices
 from postbayes._models.problem import Problem
 from postbayes._models.regression.cox.partial import Partial
 from postbayes._models.regression.cox.risk_sets import RiskSets
+from postbayes._models.regression.cox.screening import gross_errors
 from postbayes._models.regression.linear import Linear
 
 
@@ -17,6 +18,13 @@ def rows_of(problem: Problem) -> Partial:
     offset = 0.0 if linear.offset is None else np.asarray(linear.offset)
     origin = np.asarray(linear.coefficients.origin)
     return Partial(sets, np.asarray(linear.x), offset, problem.units.loss_weights, origin)
+
+
+def errors_of(problem: Problem, rows: Partial) -> np.ndarray:
+    """Whether each of these rows of the problem is a gross error."""
+    # Most of a spline's or an interaction's column is near 0, so its far values mean nothing.
+    is_own_term = [not {"[", ":"}.intersection(name) for name in problem.parameters.coordinates]
+    return gross_errors(rows, problem.y[0], as_written(problem).x * is_own_term, problem.units)
 
 
 def as_written(problem: Problem) -> Matrices:
