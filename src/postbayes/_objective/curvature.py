@@ -18,9 +18,9 @@ from scipy.linalg import block_diag
 from postbayes._data.units import Units
 from postbayes._engines.modes import Mode
 from postbayes._models.problem import Problem
-from postbayes._models.regression.smooths import Roughness
 from postbayes._objective.cr2 import RowTerms, Spread
 from postbayes._objective.dependence import measure_spread
+from postbayes._objective.penalty_terms import PenaltyTerms
 from postbayes._objective.small_samples import MAX_LEVERAGE, MAX_LONE_SHARE, AnyArray, Support
 from postbayes._objective.ties import Ties
 from postbayes._objective.values import jacobian_to_user, location_coordinates
@@ -120,32 +120,6 @@ def _inflation(leverage: AnyArray, power: float) -> AnyArray:
     return (1 - leverage.clip(0, MAX_LEVERAGE)) ** power
 
 
-class PenaltyTerms(NamedTuple):
-    """What the penalty of smooths adds to H and to J, on the axes. Its part of J is known, and needs no correction."""
-
-    hessian: np.ndarray
-    products: np.ndarray
-
-    @classmethod
-    def of(cls, penalty: Roughness, directions: np.ndarray) -> Self:
-        """The terms along the columns of `directions`."""
-        root = penalty.score_root(directions)
-        return cls(penalty.hessian(directions), root.T @ root)
-
-    def added_to(self, spread: Spread, contrasts: np.ndarray, block: np.ndarray) -> Spread:
-        """The rows' spread on a block of the axes, with the penalty's."""
-        hessian, products = (matrix[np.ix_(block, block)] for matrix in self)
-        variances = spread.variances + np.sum(contrasts * (products @ contrasts), axis=0)
-        share = np.sum(contrasts * (hessian @ contrasts), axis=0)
-        return spread._replace(
-            covariance=spread.covariance + products,
-            combined=spread.combined + products,
-            variances=variances,
-            df=spread.df / np.maximum(1 - share, 1e-3) ** 2,  # By Satterthwaite's formula.
-            lone=spread.lone - share,
-        )
-
-
 @dataclass(frozen=True)
 class Curvature:
     """The loss around its minimiser: the Hessian, beside the minimiser's sampling covariance.
@@ -186,8 +160,8 @@ class Curvature:
         for block, terms in zip(self.axes.blocks, blocks, strict=True):
             spread, known = measure_spread(terms, units), 0.0
             if self.penalty is not None:
-                spread = self.penalty.added_to(spread, terms.contrasts, block)
-                known = self.penalty.products[np.ix_(block, block)]
+                penalty = self.penalty.on_block(block)
+                spread, known = penalty.added_to(spread, terms, units), penalty.products
             row_variance = float(np.diag(self.meat.unbiased)[block].mean())
             if corrected:
                 covariances.append(spread.at_student_width(terms.contrasts, row_variance))

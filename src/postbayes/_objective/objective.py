@@ -21,7 +21,8 @@ from postbayes._models.problem import Problem
 from postbayes._models.regression.linear import Linear
 from postbayes._models.regression.smooths import Roughness
 from postbayes._objective.cr2 import RowTerms
-from postbayes._objective.curvature import Axes, Curvature, Meat, PenaltyTerms
+from postbayes._objective.curvature import Axes, Curvature, Meat
+from postbayes._objective.penalty_terms import PenaltyTerms
 from postbayes._objective.small_samples import AnyArray
 from postbayes.losses._base import Scorer, SiteScorer
 from postbayes.losses._density import Log

@@ -31,7 +31,8 @@ _MAX_SWEEPS = 20
 _SETTLED = 0.02
 """The search ends when a round changes no effective degrees of freedom, and no log dispersion, by more."""
 
-_PENALTIES = np.exp(np.arange(9.0, -35, -0.025))
+_STEP = 0.1
+_PENALTIES = np.exp(np.arange(9.0, -35, -_STEP))
 """The penalties that are tried, as multiples of the information on a smooth's first curve. The largest gives a line."""
 
 _LEAST_DISPERSION = 0.1
@@ -142,7 +143,16 @@ class Expansion(NamedTuple):
         if not tried.size:
             return penalties[smooth]
         criterion = np.sum(np.log1p(d / tried) + (t - b / dispersion) * b / (d + tried), axis=1)
-        return float(tried[np.argmin(criterion), 0])
+        return float(tried[0, 0] * np.exp(-_STEP * _lowest_point(criterion)))
+
+
+def _lowest_point(values: np.ndarray) -> float:
+    """The position of the least value, refined by a parabola through its neighbours."""
+    best = int(np.argmin(values))
+    if not 0 < best < values.size - 1:
+        return best
+    before, least, after = values[best - 1 : best + 2]
+    return best + (before - after) / (2 * (before - 2 * least + after))
 
 
 @compiled

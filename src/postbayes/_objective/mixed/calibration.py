@@ -25,7 +25,8 @@ from postbayes._models.mixed.model import Mixed, linked_sets
 from postbayes._models.mixed.quadrature import Quadrature
 from postbayes._models.regression.families import part_block
 from postbayes._objective.cr2 import RowTerms
-from postbayes._objective.curvature import Axes, Curvature, Meat, PenaltyTerms
+from postbayes._objective.curvature import Axes, Curvature, Meat
+from postbayes._objective.penalty_terms import PenaltyTerms
 from postbayes._objective.rates.sandwich import Sandwich, detach_from_priors
 from postbayes._objective.small_samples import student_factor, widen_covariance
 
@@ -321,8 +322,13 @@ def sandwich(
     parameters: np.ndarray,
     units: Units,
     rule: Sandwich,
+    *,
+    of_rows: bool = False,
 ) -> tuple[Curvature, np.ndarray]:
-    """The sandwich of the coefficients at the loss's minimiser, and the whitened directions in which that is flat."""
+    """The sandwich of the coefficients at the loss's minimiser, and the whitened directions in which that is flat.
+
+    If it is `of_rows` alone, its meat leaves out the penalty of any smooths.
+    """
     hessian, gradient = derivatives.hessians.sum(axis=0), derivatives.scores.sum(axis=0)
     penalty, identity = model.coordinates.linear.roughness, np.eye(here.size)
     if penalty is not None:
@@ -352,7 +358,7 @@ def sandwich(
         return (weights @ hessians.reshape(len(hessians), -1)).reshape(-1, size, size)
 
     terms = RowTerms(scores, second.sum(axis=1), contrasts, shares, totals)
-    of_penalty = None if penalty is None else PenaltyTerms.of(penalty, determined)
+    of_penalty = None if penalty is None or of_rows else PenaltyTerms.of(penalty, determined)
     curvature = Curvature.of(Mode(here + step, 0.0, hessian), axes, meat, of_penalty)
     return curvature.with_dependence(units, [terms], corrected=rule.correction == "HC3"), flat
 

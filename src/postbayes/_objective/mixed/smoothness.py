@@ -74,8 +74,8 @@ def _dispersions(
     assert smooths is not None
     parameters = np.eye(here.size)
     parameters[smooths.positions] = smooths.moves(parameters)
-    curvature, _ = sandwich(model, derivatives, here, parameters, clusters.units, Sandwich())
+    curvature, _ = sandwich(model, derivatives, here, parameters, clusters.units, Sandwich(), of_rows=True)
     assert curvature.spread is not None
-    assert curvature.penalty is not None
-    from_rows = curvature.spread.variances - curvature.axes.variances(curvature.penalty.products)
-    return expansion.dispersions(np.asarray(smooths.precisions), from_rows[smooths.positions])
+    return expansion.dispersions(
+        np.asarray(smooths.precisions), curvature.spread.variances[smooths.positions]
+    )
