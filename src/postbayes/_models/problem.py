@@ -117,6 +117,8 @@ class Likelihood:
         noise_blocks: The blocks that set only the noise around the linear predictor; None if that is not known.
         limit_blocks: Other blocks, whose loss may be least at infinity, where the family is a simpler one.
         mean_needs_noise: Whether the rows' mean depends on the family's own parameters.
+        spacing_blocks: The blocks that space ordered levels. A rare level may have part of one to itself, which is
+            no leverage on the coefficients, and along which a bounded loss soon levels off.
         noise_is_floored: Whether the priors are known to keep the noise from vanishing.
         is_censored: Whether some rows may be known only by their bounds, so that their y is no observed value.
         may_separate: Whether the likelihood's supremum may lie at infinity.
@@ -132,6 +134,7 @@ class Likelihood:
     noise_blocks: tuple[str, ...] | None = None
     limit_blocks: tuple[str, ...] = ()
     mean_needs_noise: bool = False
+    spacing_blocks: tuple[str, ...] = ()
     noise_is_floored: bool = False
     is_censored: bool = False
     may_separate: bool = False

@@ -37,12 +37,14 @@ class Axes(NamedTuple):
         contrasts: For each of the user's parameters, in the order and the coordinates of `basis`, the unit vector
             that measures it.
         coordinates: The position of each of those parameters in the model's vector.
+        has_leverage: Which columns count towards a row's leverage on the location: all but the spacing of levels.
     """
 
     basis: np.ndarray
     is_location: np.ndarray
     contrasts: np.ndarray
     coordinates: np.ndarray
+    has_leverage: np.ndarray
 
     @classmethod
     def at(cls, problem: Problem, mode: Mode) -> Self:
@@ -53,7 +55,17 @@ class Axes(NamedTuple):
         basis = np.linalg.qr(np.linalg.inv(mode.root)[:, order])[0]
         contrasts = (jacobian_to_user(problem, mode.theta)[order] @ mode.root @ basis).T
         contrasts = contrasts * (is_location[:, None] == is_location)
-        return cls(basis, is_location, contrasts / np.linalg.norm(contrasts, axis=0), order)
+        blocks = problem.model.split(mode.theta).items()
+        is_spacing = np.concatenate(
+            [np.full(own.size, name in problem.likelihood.spacing_blocks) for name, own in blocks]
+        )
+        return cls(
+            basis,
+            is_location,
+            contrasts / np.linalg.norm(contrasts, axis=0),
+            order,
+            is_location & ~is_spacing[order],
+        )
 
     @property
     def blocks(self) -> list[np.ndarray]:
@@ -101,7 +113,8 @@ class Meat(NamedTuple):
             corrected: 1 for HC3, and 0 for HC0.
         """
         is_location = axes.is_location[:, None]
-        leverage, noise_leverage = (second * is_location).sum(axis=0), (second * ~is_location).sum(axis=0)
+        leverage = (second * axes.has_leverage[:, None]).sum(axis=0)
+        noise_leverage = (second * ~is_location).sum(axis=0)
         factors = is_location * _inflation(leverage, -1) + ~is_location * _inflation(noise_leverage, -0.5)
         hc3 = scores * (1 + corrected * (factors - 1))
         hc2 = scores * _inflation(leverage, -0.5)

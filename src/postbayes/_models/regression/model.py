@@ -472,6 +472,7 @@ class CodedTable:
             noise_blocks=blocks(noise),
             limit_blocks=blocks(limited),
             mean_needs_noise=self.family.mean_needs_noise,
+            spacing_blocks=self.family.extras if self.family.is_ordinal else (),
             may_spike=self.family.may_spike,
             is_quasi=self.family.is_quasi,
             integral_effort=self.family.integral_effort,

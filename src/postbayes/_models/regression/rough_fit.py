@@ -125,7 +125,7 @@ class RoughFit:
         reach: The scale on which the linear predictor can plausibly vary.
         noise: The scale of the residuals on the scale of the linear predictor; always positive.
         residual_scale: The MAD of the response's own residuals, which may be 0; None if it is discrete.
-        sigma: The family's `noise_scale`.
+        sigma: The family's `noise_scale`; for an ordinal response, the typical gap between its cutpoints.
         groups: One for each group term.
         is_rounded: Whether the fitted values are so large beside the noise that their rounding matters.
         offsets: An ordinal response's cutpoints, less the middle one.
@@ -355,7 +355,8 @@ def _fit_ratings(sample: Sample, level_count: int) -> RoughFit:
                 fit.groups,
                 -fit.residuals - x @ fit.coefficients,
             )
-    return RoughFit(coefficients, lambda most: [], 0.0, 1.0, 1.0, None, 1.0, groups, offsets=offsets)
+    gap = float(np.exp(np.log(np.diff(offsets)).mean())) if offsets.size > 1 else 1.0
+    return RoughFit(coefficients, lambda most: [], 0.0, 1.0, 1.0, None, gap, groups, offsets=offsets)
 
 
 def _refit_tiny_residuals(sample: Sample, response: _Linearised, fit: _Fit) -> _Fit:

@@ -350,7 +350,8 @@ def sandwich(
     contrasts = (parameters @ root).T
     contrasts /= np.linalg.norm(contrasts, axis=0)
     size = len(root)
-    axes = Axes(np.eye(size), np.ones(size, dtype=bool), contrasts, np.arange(size))
+    every_axis = np.ones(size, dtype=bool)
+    axes = Axes(np.eye(size), every_axis, contrasts, np.arange(size), every_axis)
     second, shares = hessians.diagonal(axis1=1, axis2=2), np.sum(contrasts * (hessians @ contrasts), axis=1)
     meat = Meat.of_rows(scores.T, second.T, shares.T, units.frequency, axes, 0.0)
 

@@ -318,7 +318,7 @@ def _needs_gain(task: Task) -> bool:
         return False
     if not task.loss.bounded:
         return task.loss.smooth
-    if task.problem.likelihood.limit_blocks:
+    if task.problem.likelihood.limit_blocks or task.problem.likelihood.spacing_blocks:
         return task.loss._density_power is not None
     has_few_rows = task.problem.count < _FEW_ROWS_A_PARAMETER * task.problem.model.size
     return task.loss._density_power is not None and (has_few_rows or not task.problem.units.are_independent)

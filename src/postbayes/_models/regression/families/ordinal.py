@@ -16,9 +16,6 @@ from postbayes._models.regression.families.base import Extra, Family, Response, 
 MAX_LEVELS = 101
 """Enough for a scale from 0 to 100."""
 
-_TYPICAL_RANGE = 4.0
-"""About how far apart the first and the last cutpoint lie."""
-
 
 class Ordinal(Family):
     """P(y ≤ k) = F(cutpoints[k] − η), as in R's `polr` and `clm`. A positive coefficient favours the higher levels.
@@ -45,7 +42,7 @@ class Ordinal(Family):
     def defaults(self, sigma: float, levels: tuple[str, ...]) -> dict[str, Extra]:
         # This is the prior of the log of each gap. A category's likelihood is about gapⁿ exp(−rate × gap), so one
         # that is nearly flat leaves the gap's mean at its estimate, even if n is 1 for many categories.
-        log_gap = math.log(_TYPICAL_RANGE / (len(levels) - 1))
+        log_gap = math.log(sigma)
         return {"cutpoints": Extra(dist.Normal(log_gap, 4.0), log_gap)}
 
     @property
