@@ -23,6 +23,7 @@ from postbayes._checks.information import TOLERANCE, Ratios, measure_ratios
 from postbayes._checks.noise_formula import parts_for_uneven_noise
 from postbayes._checks.ordinary import fit_ordinary, has_sandwich_width, is_bayes
 from postbayes._checks.predictive import MEAN_ALONE, can_simulate, check_dispersion, check_residuals
+from postbayes._checks.zeros import check_zeros
 from postbayes._engines.importance import k_limit
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import Error, FitError, plural
@@ -129,7 +130,10 @@ def judge_model(fitted: Fitted, source: Source) -> Judgement:
         findings, advice = _with_next_step(findings, step), step.advice
 
     dependence = check_independence(problem, source.rows, point, diagnosis.outliers)
-    judgement = Judgement(findings, outliers, advice)
+    zeros = check_zeros(
+        problem, source.rows, theta, diagnosis.outliers, is_calibrated=has_sandwich_width(fitted)
+    )
+    judgement = Judgement([*zeros, *findings], outliers, advice)
     # Under separation or collinearity there is no estimate, but what the rows determine is still calibrated.
     can_calibrate |= has_useful_mode(problem) and problem.count > problem.model.size
     return with_dependence(judgement, dependence, fitted, source.update, can_calibrate)

@@ -16,7 +16,7 @@ from postbayes._checks.findings import SUBJECTS
 from postbayes._data.formulas import GroupTerm
 from postbayes._errors import Error, plural
 from postbayes._models.regression.linear import effect_names
-from postbayes._report import fits, groups, plots, repeat, survival
+from postbayes._report import fits, groups, plots, repeat, rootogram, survival
 from postbayes._report.panels import HOW_TO_INSTALL, Plot, has_matplotlib
 from postbayes._results import display
 from postbayes._results.display import Html, join_html, tag
@@ -219,6 +219,8 @@ def _plots(results: Mapping[str, Result]) -> list[Html]:
             tag("h3", "The smooths"),
             *(_plot_each(results, partial(fits.plot_fit, x=x)) for x in curves),
         ]
+    if has_rows and rootogram.has_counts(first):
+        parts += [tag("h3", "The counts"), _plot_each(results, rootogram.plot_rootogram)]
     if first.effect_names:
         parts += [tag("h3", "The groups' effects"), _plot_each(results, groups.plot_groups)]
     searched = {name: result for name, result in results.items() if result.info.keys() & plots.SEARCH_KEYS}

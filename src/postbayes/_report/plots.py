@@ -16,6 +16,7 @@ from postbayes._objective.values import flatten_values
 from postbayes._report.fits import fitted_points, plot_fit, row_values
 from postbayes._report.groups import plot_groups
 from postbayes._report.panels import ALERT, BLUE, COLOURS, GREY, Panel, Plot, as_label, require_matplotlib
+from postbayes._report.rootogram import plot_rootogram
 from postbayes._report.survival import plot_survival
 from postbayes._results.display import in_reading_order
 from postbayes._results.posterior import Posterior
@@ -43,6 +44,7 @@ def of_posterior(posterior: Posterior, kind: str, **options: object) -> "Figure"
         "marginals": (plot_marginals, {"names"}),
         "fit": (plot_fit, {"x"}),
         "survival": (plot_survival, {"x"}),
+        "rootogram": (plot_rootogram, set()),
         "groups": (plot_groups, set()),
         "rate": (plot_searches, set()),
         "influence": (lambda result, **given: plot_influence({"": result}, **given), {"names", "values"}),

@@ -241,7 +241,8 @@ class Posterior:
 
     def plot(
         self,
-        kind: Literal["marginals", "fit", "survival", "groups", "rate", "influence", "traces"] | None = None,
+        kind: Literal["marginals", "fit", "survival", "rootogram", "groups", "rate", "influence", "traces"]
+        | None = None,
         *,
         names: str | Sequence[str] | None = None,
         x: str | None = None,
@@ -251,7 +252,7 @@ class Posterior:
 
         Args:
             kind: `marginals`; the `fit` with its band and its discounted rows; `survival` curves beside
-                Kaplan and Meier's; the effects of a formula's
+                Kaplan and Meier's; a `rootogram` of counts; the effects of a formula's
                 `groups`; the search that chose the `rate` or the power; the `influence` of one row; or the
                 sampler's `traces`. By default the marginals, or the fit where that is a curve.
             names: The parameters to show, by default the first twelve. An array's name gives its elements.

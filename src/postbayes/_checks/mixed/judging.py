@@ -17,6 +17,7 @@ from postbayes._checks.mixed.score_tests import ScoreTests
 from postbayes._checks.mixed.terms import SLOPES, MissingTerms
 from postbayes._checks.model import skip_model
 from postbayes._checks.ordinary import has_sandwich_width
+from postbayes._checks.zeros import check_zeros
 from postbayes._data.side_columns import is_nested
 from postbayes._engines.run import Run
 from postbayes._engines.runtime.record import Record
@@ -99,7 +100,10 @@ def judge_mixed(task: Task, fit: MixedFit | None, source: Source, *, is_calibrat
         advice = update
 
     influential = inapplicable("influential rows", "it is usual for a row to move its own group's effect far")
-    findings = [*outlying, *across_clusters, *within_clusters, terms.group_means(), influential]
+    zeros = check_zeros(
+        problem, source.rows, misfit.joint_draws(fit, tests), outliers.rows, is_calibrated=is_calibrated
+    )
+    findings = [*zeros, *outlying, *across_clusters, *within_clusters, terms.group_means(), influential]
     return Judgement(findings, labels.tolist(), advice, design)
 
 

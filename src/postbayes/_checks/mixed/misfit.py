@@ -123,5 +123,9 @@ def check_widths(fit: MixedFit, clusters: Units | None) -> Finding:
 
 def check_shape(fit: MixedFit, tests: ScoreTests) -> Finding:
     """The predictive checks of the residuals, given the effects."""
-    theta = fit.model.coordinates.joint(thin_draws(fit.phi, len(tests.points)), tests.effects)
-    return check_residuals(fit.task.problem.with_frequency(tests.model.weights), theta)
+    return check_residuals(fit.task.problem.with_frequency(tests.model.weights), joint_draws(fit, tests))
+
+
+def joint_draws(fit: MixedFit, tests: ScoreTests) -> np.ndarray:
+    """The draws on which the tests are made, as the regression's whole vector."""
+    return fit.model.coordinates.joint(thin_draws(fit.phi, len(tests.points)), tests.effects)

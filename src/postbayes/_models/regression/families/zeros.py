@@ -8,7 +8,7 @@ import numpyro.distributions as dist
 from postbayes._data import scales
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import DataError
-from postbayes._models.regression.families.base import Extra, Family, PlainRows, Response
+from postbayes._models.regression.families.base import Extra, Family, PlainRows, Response, is_count
 
 
 class ZerosFamily(Family):
@@ -68,7 +68,12 @@ class CountsWithZeros(ZerosFamily):
         return {name: defaults[name] for name in self.extras}
 
     def checked_values(self, response: Response) -> np.ndarray:
-        return self.base.checked_values(response)
+        values = response.numbers()
+        advice = (
+            'For amounts use family="hurdle_gamma". For rates, model the count and add offset(log(exposure)).'
+        )
+        response.require(is_count(values), "whole counts of 0 or more", advice if (values >= 0).all() else "")
+        return values
 
     def plain_rows(self, y: np.ndarray) -> PlainRows:
         # A positive count less 1 is nearly a plain count. Its mean rises from μ / 2 at a small μ to μ − 1.
