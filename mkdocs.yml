@@ -25,6 +25,7 @@ nav:
       - models.md
       - formulas.md
       - ratings.md
+      - zeros.md
       - tables.md
       - pymc.md
       - networks.md

@@ -1,7 +1,5 @@
 """Does the response have more zeros than its family allows? If so, spell the model that gives them a parameter."""
 
-import itertools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -173,7 +171,7 @@ def _best_counts(y: np.ndarray, predictor: np.ndarray, share: float) -> tuple[bo
         best = optimize.minimize(loss, [0, 0, 0, -1], kind, "L-BFGS-B", bounds=bounds)
         return share * y.size * best.fun + _COST_OF_PARAMETER * sum(kind)
 
-    return min(itertools.product((False, True), repeat=2), key=penalised)
+    return min(_COUNT_FAMILIES, key=penalised)
 
 
 # The advice.

@@ -10,7 +10,7 @@ three steps, each for fewer rows than the last, and a block of draws at a time:
 
 import math
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +26,7 @@ from postbayes._engines.target import log_densities
 from postbayes._models import distributions
 from postbayes._models.compiled import Site
 from postbayes._models.distributions.properties import closed_forms, innermost
+from postbayes._models.distributions.zeros import PositiveCounts, WithZeros
 from postbayes._models.problem import Problem
 from postbayes._objective.objective import Objective, has_useful_mode
 from postbayes._objective.task import Task
@@ -317,6 +318,12 @@ def _select_rows(site: Site, rows: Array) -> Site:
     def select(values: Array) -> Array:
         return jnp.broadcast_to(values, site.shape).ravel()[rows]
 
-    inner = innermost(site.distribution)
-    parameters = {name: select(getattr(inner, name)) for name in inner.arg_constraints}
-    return Site(type(inner)(**parameters, validate_args=False), select(site.y))
+    def of_rows(inner: Any) -> Any:
+        if isinstance(inner, WithZeros):
+            return type(inner)(of_rows(inner.base_dist), select(inner.gate))
+        if isinstance(inner, PositiveCounts):
+            return type(inner)(of_rows(inner.base_dist))
+        parameters = {name: select(getattr(inner, name)) for name in inner.arg_constraints}
+        return type(inner)(**parameters, validate_args=False)
+
+    return Site(of_rows(innermost(site.distribution)), select(site.y))

@@ -21,6 +21,7 @@ from postbayes._models.problem import Problem
 from postbayes._objective.objective import Objective, has_useful_mode, row_losses
 from postbayes._objective.simulation.runs import Simulations
 from postbayes._objective.task import Task
+from postbayes._objective.values import modelled_zeros
 from postbayes.losses._simulated import simulated_score
 
 
@@ -73,6 +74,9 @@ def is_proper(task: Task, start: np.ndarray) -> bool:
 def _fits_many_rows_exactly(problem: Problem, start: np.ndarray, power: float) -> bool:
     """Whether ties, or one row for each coefficient, exceed the share b (1 + b)^(−3/2) that collapses a beta loss."""
     rows = [y if y.ndim == 2 else y.ravel() for y in problem.y]
+    is_zero = modelled_zeros(problem)
+    if is_zero.any():
+        rows = [rows[0][~is_zero]]
     tied = max(np.unique(values, axis=0, return_counts=True)[1].max() for values in rows)
     # The effects' prior keeps them from fitting a row each, unless they are about as many as the rows.
     effects = sum(problem.model.split(start)[name].size for name in problem.latent.blocks)

@@ -127,8 +127,9 @@ class Priors:
 
     @property
     def has_default_extras(self) -> bool:
-        """Whether the user left the priors of the family's own parameters alone, and gave them no formulas."""
-        return not (self._design.parts or any(name in self._given for name in self._extras))
+        """Whether the family's own parameters have default priors and no formulas. Probabilities do not count."""
+        changed = {*self._design.parts, *(name for name in self._extras if name in self._given)}
+        return changed <= set(self._family.probabilities)
 
     def roles(self) -> Roles | None:
         """The columns' roles. None if the user's prior ties them all, as one on the intercept at 0 does."""
