@@ -174,7 +174,7 @@ class Curvature:
             spread, known = measure_spread(terms, units), 0.0
             if self.penalty is not None:
                 penalty = self.penalty.on_block(block)
-                spread, known = penalty.added_to(spread, terms, units), penalty.products
+                spread, known = penalty.added_to(spread, terms.contrasts), penalty.products
             row_variance = float(np.diag(self.meat.unbiased)[block].mean())
             if corrected:
                 covariances.append(spread.at_student_width(terms.contrasts, row_variance))

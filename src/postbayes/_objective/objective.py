@@ -195,6 +195,8 @@ class Objective(Target):
         units, axes = problem.units, Axes.at(problem, minimiser)
         rows = RowDerivatives(self, units, minimiser.theta, minimiser.root @ axes.basis, axes)
         penalty = None if self.penalty is None else PenaltyTerms.of(self.penalty, rows.directions)
+        if penalty is not None and corrected:
+            penalty = penalty.allowing_for_few_units(rows.terms(axes.is_location), units)
         as_if_independent = Curvature.of(minimiser, axes, self._meat(rows, corrected), penalty)
         if units.are_independent:
             return as_if_independent

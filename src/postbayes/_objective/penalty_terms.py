@@ -17,6 +17,7 @@ from postbayes._objective.cr2 import RowTerms, Spread
 
 _MANY_UNITS = 1000
 _FEWEST_DF = 0.5
+_SLIGHT_LEVERAGE = 0.1
 
 
 class PenaltyTerms(NamedTuple):
@@ -24,7 +25,7 @@ class PenaltyTerms(NamedTuple):
 
     Attributes:
         hessian: S.
-        products: φ S.
+        products: φ S, and any allowance for few units.
         curves: For each smooth, orthonormal columns that span the moves of its penalised coefficients.
         dispersions: Each smooth's φ.
     """
@@ -47,9 +48,20 @@ class PenaltyTerms(NamedTuple):
         hessian, products = (matrix[np.ix_(block, block)] for matrix in (self.hessian, self.products))
         return type(self)(hessian, products, [axes[block] for axes in self.curves], self.dispersions)
 
-    def added_to(self, spread: Spread, terms: RowTerms, units: Units) -> Spread:
-        """The spread of dependent rows, which have these terms, with the penalty's."""
-        added, contrasts = self.products + self._for_few_units(terms, units), terms.contrasts
+    def allowing_for_few_units(self, terms: RowTerms, units: Units) -> Self:
+        """These terms, with more meat where only the few units nearby show the noise of a stretch of a curve.
+
+        The rows' `terms` are on the axes of the location, which come first.
+        """
+        size, products = len(terms.contrasts), self.products.copy()
+        location = self.on_block(np.arange(len(products)) < size)
+        allowance = location._for_lone_rows if units.are_independent else location._for_few_clusters
+        products[:size, :size] += allowance(terms, units)
+        return self._replace(products=products)
+
+    def added_to(self, spread: Spread, contrasts: np.ndarray) -> Spread:
+        """The spread of dependent rows, with the penalty's."""
+        added = self.products
         share = np.sum(contrasts * (self.hessian @ contrasts), axis=0)
         return spread._replace(
             covariance=spread.covariance + added,
@@ -59,15 +71,24 @@ class PenaltyTerms(NamedTuple):
             lone=spread.lone - share,
         )
 
-    def _for_few_units(self, terms: RowTerms, units: Units) -> np.ndarray:
-        """What to add to J so that a band covers where only the few units nearby show the noise.
+    def _for_lone_rows(self, terms: RowTerms, units: Units) -> np.ndarray:
+        """φ Σ h² L, for the rows' leverages h and Hessians L. A row that the curve must meet gets the mean noise."""
+        weights = units.frequency * np.where(
+            terms.leverage > _SLIGHT_LEVERAGE, terms.leverage.clip(0, 1) ** 2, 0
+        )
+        if not weights.any():
+            return np.zeros(self.hessian.shape)
+        return self.dispersions.mean() * terms.hessians(sparse.csr_array(weights[None]))[0]
+
+    def _for_few_clusters(self, terms: RowTerms, units: Units) -> np.ndarray:
+        """A share of each smooth's mean meat, for clusters or periods.
 
         With L the units' Hessians in a smooth, a point of its curve rests on about ν = Σ tr L / Σ tr L² units. Adding
         the smooth's mean meat φ Σ L over ν − 1 covers about as Student's t would, and varies far less along the curve.
         """
         added = np.zeros(self.hessian.shape)
         groupings = [grouping for grouping in units.groupings[:2] if grouping.rank < _MANY_UNITS]
-        if not (groupings and terms.is_location):
+        if not groupings:
             return added
         by_grouping = [terms.hessians(_independent_units(grouping, units)) for grouping in groupings]
         for axes, dispersion in zip(self.curves, self.dispersions, strict=True):

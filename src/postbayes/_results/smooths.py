@@ -15,7 +15,9 @@ def describe_smooths(problem: Problem, record: Record) -> None:
     for term in problem.smooths:
         withheld = choices.get("no_interval", {})
         if reason := next((withheld[name] for name in term.columns if name in withheld), None):
-            record.warn(f'Part of the band of "{term.name}" may be too narrow, since there {reason}.')
+            # A lone row is given the noise of the others. Nothing stands in for that of a lone cluster.
+            tell = record.note if problem.units.are_independent else record.warn
+            tell(f'Part of the band of "{term.name}" is not calibrated, since there {reason}.')
         for key in choices.keys() & _BY_PARAMETER:
             choices[key] = {name: value for name, value in choices[key].items() if name not in term.columns}
         choices.setdefault("priors", {})[term.name] = (

@@ -360,6 +360,8 @@ def sandwich(
 
     terms = RowTerms(scores, second.sum(axis=1), contrasts, shares, totals)
     of_penalty = None if penalty is None or of_rows else PenaltyTerms.of(penalty, determined)
+    if of_penalty is not None and rule.correction == "HC3":
+        of_penalty = of_penalty.allowing_for_few_units(terms, units)
     curvature = Curvature.of(Mode(here + step, 0.0, hessian), axes, meat, of_penalty)
     return curvature.with_dependence(units, [terms], corrected=rule.correction == "HC3"), flat
 

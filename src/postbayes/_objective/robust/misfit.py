@@ -16,6 +16,8 @@ from postbayes._objective.robust.residuals import FAR, Residuals, normal_scores
 _BULK = 4.5
 """Normal scores within this make up the bulk."""
 
+_LONE_LEVERAGE = 0.7
+
 _JOINED = 1.6
 """Far rows that begin within this many times the largest other score continue the bulk's tail."""
 
@@ -77,6 +79,15 @@ def uneven_noise(problem: Problem, rows: Residuals, frequency: np.ndarray) -> Ca
         text = "the noise is larger in some parts of the data than in others (heteroskedasticity)"
         return Cause("spread", text, "transform the response or model the noise")
     return None
+
+
+def lone_row_of_smooth(rows: Residuals, frequency: np.ndarray) -> Cause | None:
+    """Test for a row that all but decides a stretch of a smooth. The beta loss has modes with it and without it."""
+    if rows.smooths is None or rows.leverages(rows.covariance(frequency)).max() < _LONE_LEVERAGE:
+        return None
+    return Cause(
+        "loss", "a stretch of a smooth rests on so few rows that the beta loss could follow or drop them"
+    )
 
 
 def missed_mean(rows: Residuals, frequency: np.ndarray) -> Cause | None:

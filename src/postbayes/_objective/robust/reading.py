@@ -308,7 +308,7 @@ class _Reader:
         else:
             cause = misfit.wrong_shape(rows, believed) or misfit.uneven_noise(self.problem, rows, believed)
         if cause is None and too_few_rows is None:
-            cause = misfit.missed_mean(rows, believed)
+            cause = misfit.lone_row_of_smooth(rows, believed) or misfit.missed_mean(rows, believed)
         if cause is None:
             return too_few_rows, rows, band
         if rows.are_proportions and too_few_rows is None:

@@ -292,12 +292,18 @@ def _check_and_widen(
 def _with_random_smooths(task: Task, objective: WeightedObjective, theta: np.ndarray) -> np.ndarray:
     """Move each draw as if any smooths were penalised towards a random curve from their prior, and not towards 0.
 
-    Weights alone would show nothing of the bias of smoothing. The move is one Newton step, H⁻¹ times that gradient.
+    Weights alone would show nothing of the bias of smoothing. The moves have the penalty's part of the sandwich.
     """
     if task.objective.penalty is None:
         return theta
-    root = objective.root * np.sqrt(objective.target.gain * task.objective.rate)
-    moves = task.objective.penalty.score_root(root) @ root.T
+    whiten = np.linalg.inv(objective.root)
+    minimiser = modes.Mode(
+        objective.centre, 0.0, whiten.T @ whiten / (objective.target.gain * task.objective.rate)
+    )
+    curvature = task.objective.curvature(task.problem, minimiser, corrected=True)
+    assert curvature.penalty is not None
+    variances, axes = np.linalg.eigh(curvature.penalty.products)
+    moves = (curvature.directions @ axes * np.sqrt(variances.clip(0))).T
     return theta + task.run.rng.standard_normal((len(theta), len(moves))) @ moves
 
 
