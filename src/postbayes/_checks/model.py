@@ -18,6 +18,7 @@ from postbayes._checks.findings import (
     inapplicable,
     list_rows,
 )
+from postbayes._checks.hazard import check_hazard
 from postbayes._checks.independence import Dependence, check_independence
 from postbayes._checks.information import TOLERANCE, Ratios, measure_ratios
 from postbayes._checks.noise_formula import parts_for_uneven_noise
@@ -34,6 +35,7 @@ from postbayes._objective.objective import has_useful_mode, row_weights
 from postbayes._objective.rates.default import has_enough_complete_rows
 from postbayes._objective.rates.model_rate import rate_at_model
 from postbayes._objective.robust import leverage
+from postbayes._objective.robust.censored import ANOTHER_FAMILY
 from postbayes._objective.robust.reading import gross_errors, read
 from postbayes._objective.robust.residuals import Residuals
 from postbayes._objective.task import Task, prepare
@@ -95,7 +97,9 @@ def judge_model(fitted: Fitted, source: Source) -> Judgement:
     widths = _check_widths(ratios, fitted) if ratios else inapplicable("information ratio", no_ratios)
     widths = replace(widths, sees_rows=can_simulate(problem))
     dispersion = check_dispersion(problem, theta, estimate)
-    noise = [check_residuals(problem, theta), dispersion]
+    typical = theta.mean(axis=0) if estimate is None else estimate.theta
+    hazard = check_hazard(problem, typical)
+    noise = [*hazard, check_residuals(problem, theta), dispersion]
 
     # Rows are judged one by one: a whole cluster is too much to leave out by reweighting.
     by_row = replace(ordinary.task, problem=problem.with_independent_rows())
@@ -114,11 +118,13 @@ def judge_model(fitted: Fitted, source: Source) -> Judgement:
     if dispersion.is_alarm and problem.regression is not None:
         diagnosis = replace(diagnosis, remedy=f'use family="{_overdispersed_family(problem)}"')
 
+    if diagnosis.outliers is None and any(finding.is_alarm for finding in hazard):
+        diagnosis = Diagnosis("The hazard is not of the family's shape.", ANOTHER_FAMILY, misses_mean=True)
+
     # The first alarm carries the advice, so gross outliers lead.
     leading = [widths, outlying] if diagnosis.outliers is None else [outlying, widths]
     findings = [*leading, *noise, _check_influential(problem.index, left_out, len(theta))]
     outliers = problem.index[is_outlying if diagnosis.outliers is None else diagnosis.outliers].tolist()
-    typical = theta.mean(axis=0) if estimate is None else estimate.theta
     point = typical if diagnosis.robust_fit is None else diagnosis.robust_fit
     can_calibrate, advice = estimate is not None or has_enough_complete_rows(fitted.task), None
     if any(finding.is_alarm for finding in findings):

@@ -30,7 +30,8 @@ def parts_for_uneven_noise(
     """The argument that would let the noise vary as it does at `theta`. None if it does not, or if no formula can."""
     if problem.regression is None or _noise_parameter(problem) is None:
         return None
-    sizes = np.abs(normal_scores(*tail_areas(problem.model, theta)))
+    below, above, is_discrete = tail_areas(problem.model, theta)
+    sizes = np.abs(normal_scores(below, above, is_discrete | problem.likelihood.is_censored))
     is_judged = problem.units.present & np.isfinite(sizes) & (True if outliers is None else ~outliers)
     judged = np.random.default_rng(0).permutation(np.flatnonzero(is_judged))[:_MAX_ROWS]
     if not judged.size:

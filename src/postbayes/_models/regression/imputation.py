@@ -58,9 +58,12 @@ class Bounds(NamedTuple):
         """Whether each row has two ends."""
         return np.isfinite(self.lower) & np.isfinite(self.upper)
 
-    def distances(self, fitted: np.ndarray) -> np.ndarray:
-        """How far each row must lie from its fitted value."""
-        return np.abs(fitted.clip(self.lower, self.upper) - fitted)
+    def are_near(self, fitted: np.ndarray, scale: float, weights: np.ndarray) -> np.ndarray:
+        """Which rows are not far out. If few rows have events, those all lie low, and so may lie further."""
+        below, above = (
+            _FAR - np.log(np.average(np.isfinite(end), weights=weights) + 1e-12) for end in self[::-1]
+        )
+        return (self.upper > fitted - below * scale) & (self.lower < fitted + above * scale)
 
 
 def fit_logistic(x: np.ndarray, bounds: Bounds, weights: np.ndarray) -> tuple[np.ndarray, float]:
@@ -86,7 +89,7 @@ def fit_logistic(x: np.ndarray, bounds: Bounds, weights: np.ndarray) -> tuple[np
 
     is_near = np.zeros(ends.size, dtype=bool)
     for _ in range(4):
-        was_near, is_near = is_near, bounds.distances(fitted) < _FAR * scale
+        was_near, is_near = is_near, bounds.are_near(fitted, scale, weights)
         if np.array_equal(was_near, is_near):
             break
         standardised = Bounds(*((end[is_near] - fitted[is_near]) / scale for end in bounds))

@@ -190,7 +190,10 @@ def error_ratios(marginal: Marginal, phi: np.ndarray, units: Units) -> tuple[np.
     curvature, flat = sandwich(model, derivatives, here, parameters, units, Sandwich())
     assert curvature.spread is not None
     is_unseen = curvature.is_lone | (curvature.axes.variances(flat @ flat.T) > _MAX_FLAT_SHARE)
-    return np.where(is_unseen, 1, np.sqrt(curvature.spread.variances)), curvature.df
+    # The model's own variance is that at fixed variance parameters, plus what their uncertainty adds.
+    followed = (phi[:, model.coordinates.coefficient_count :] @ derivatives.slopes @ parameters.T).var(axis=0)
+    own = 1 + followed / np.sum((parameters @ curvature.mode.root) ** 2, axis=1)
+    return np.where(is_unseen, 1, np.sqrt(curvature.spread.variances / own)), curvature.df
 
 
 def _widen_variances(
@@ -220,10 +223,12 @@ def _follow_coefficients(model: Mixed, phi: np.ndarray, calibrated: np.ndarray) 
 
     A cutpoint is a sum of gaps less the intercept, and a mean under zero inflation is (1 − zero) exp(η). So their
     widths rest on a covariance. The extras keep their ordinary regression on the coefficients, and what that leaves
-    of them is widened as they were.
+    of them is widened as they were. Under censoring the coefficients covary with all the variance parameters.
     """
     count, names = model.coordinates.coefficient_count, model.rows.family.location_extras
     extras = _positions(model, [*names, *map(part_block, names)])
+    if model.rows.known.censoring is not None:
+        extras = np.arange(count, phi.shape[1])
     if not extras.size:
         return calibrated
     ordinary, wide = phi - phi.mean(axis=0), calibrated - calibrated.mean(axis=0)

@@ -10,7 +10,7 @@ clean rows the tests set next to none aside, so the fit stays consistent.
 from dataclasses import replace
 
 import numpy as np
-from scipy.special import stdtrit
+from scipy.special import ndtr, stdtrit
 
 from postbayes._data import scales
 from postbayes._data.formulas.known import LEFT, RIGHT
@@ -24,13 +24,17 @@ from postbayes._objective.robust.residuals import Band, Residuals
 from postbayes._objective.robust.stepwise import Estimates, outliers_among
 
 _SUSPECT = 3.0
-"""A row whose Normal score must be larger than this is a suspect."""
+"""No row whose Normal score may be smaller than this is an error."""
+
+_SUSPECT_TAIL = ndtr(-_SUSPECT)
 
 _LEVEL = 0.02
 """About the chance that clean data lose a row."""
 
 _ROUNDS = 12
 
+
+ANOTHER_FAMILY = 'look at plot("survival"), and compare other families'
 
 _CENSORED = Cause("loss", "the response is censored, which the beta loss cannot allow for")
 
@@ -46,18 +50,16 @@ def read_censored_rows(problem: Problem, objective: Objective, count: int) -> tu
     is_bad_leverage = np.zeros(frequency.size, dtype=bool)
     if has_mode:
         rows = _fit_near_rows(problem, objective, rows)
-        near = problem.with_frequency(frequency * _is_near(rows))
-        distance = leverage.outlyingness(rows.design, near.frequency)
-        rows, inner_band = leverage.forward_search(near, objective, rows, distance)
-        if inner_band is not None:
-            is_bad_leverage = inner_band.excludes(rows) & (near.frequency > 0)
-    band = Band(rows.theta, rows.covariance(frequency * _is_near(rows)), -np.inf, np.inf)
+        rows, is_bad_leverage = _without_bad_leverage(problem, objective, rows)
+    # A censored row informs the fit about as far as it rules values out.
+    informative = frequency * _is_near(rows, frequency) * (2 - rows.below - rows.above).clip(0, 1)
+    band = Band(rows.theta, rows.covariance(informative), -np.inf, np.inf)
 
     least, cause = band.studentise(rows), misfit.wrong_shape(rows, frequency)
     freedom = _degrees_of_freedom(rows, frequency)
     low, high = (_cut_of_family(side * least, frequency, freedom, count) for side in (-1, 1))
     if cause is not None:
-        cause = replace(cause, remedy='compare other families, and look at plot("survival")')
+        cause = replace(cause, remedy=ANOTHER_FAMILY)
         is_suspect = (least < -low) | (least > high)
         z = np.where(is_suspect, least, rows.scores / band.predictive_sds(rows))
         estimates = Estimates(z, np.full(z.size, 0.5))
@@ -71,19 +73,39 @@ def read_censored_rows(problem: Problem, objective: Objective, count: int) -> tu
     return cause or _CENSORED, band
 
 
-def _is_near(rows: Residuals) -> np.ndarray:
-    return np.abs(rows.least_scores) <= _SUSPECT
+def _is_near(rows: Residuals, frequency: np.ndarray) -> np.ndarray:
+    """Which rows are no suspects. If few rows have events, those all lie low, and so are judged among themselves."""
+    low, high = (np.average(rows.censoring != side, weights=frequency) for side in (RIGHT, LEFT))
+    return (rows.below >= low * _SUSPECT_TAIL) & (rows.above >= high * _SUSPECT_TAIL)
 
 
 def _fit_near_rows(problem: Problem, objective: Objective, rows: Residuals) -> Residuals:
     """The residuals of a fit to just those rows that are near it."""
     for _ in range(_ROUNDS):
-        is_near = _is_near(rows)
+        is_near = _is_near(rows, problem.frequency)
         on_near_rows = objective.replace(weights=problem.scale * problem.frequency * is_near)
         rows = Residuals.at(problem.model, modes.find_mode(on_near_rows, rows.theta, steps=30).theta)
-        if np.array_equal(_is_near(rows), is_near):
+        if np.array_equal(_is_near(rows, problem.frequency), is_near):
             break
     return rows
+
+
+def _without_bad_leverage(
+    problem: Problem, objective: Objective, rows: Residuals
+) -> tuple[Residuals, np.ndarray]:
+    """The residuals of a fit without any bad leverage points, and which rows those are.
+
+    The search may blame every rare event in the outer rows, so it is heeded only if most that it blames are suspects.
+    """
+    near = problem.with_frequency(problem.frequency * _is_near(rows, problem.frequency))
+    distance = leverage.outlyingness(rows.design, near.frequency)
+    inner, band = leverage.forward_search(near, objective, rows, distance)
+    if band is not None:
+        blamed = near.frequency * band.excludes(inner)
+        is_bad = (blamed > 0) & ~_is_near(inner, problem.frequency)
+        if blamed @ is_bad > blamed.sum() / 2:
+            return inner, is_bad
+    return rows, np.zeros(rows.y.size, dtype=bool)
 
 
 def _degrees_of_freedom(rows: Residuals, frequency: np.ndarray) -> float:

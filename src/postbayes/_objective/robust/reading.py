@@ -165,7 +165,8 @@ def _report(reading: Reading, problem: Problem, record: Record, errors: int | No
         rest = f"all but {plural(errors, 'gross error')}"
     else:
         rest = "all the rows, none of which is a gross error"
-    record.note(f"Robust() found that {cause.text}. So it read the mean, and fitted the log loss to {rest}.")
+    read_mean = "" if problem.likelihood.is_censored else "read the mean, and "
+    record.note(f"Robust() found that {cause.text}. So it {read_mean}fitted the log loss to {rest}.")
     if problem.likelihood.may_separate and not has_useful_mode(problem):
         record.warn(
             f"With group effects, the intervals do not allow for this: {cause.text}. They may be too narrow, "
