@@ -26,6 +26,7 @@ nav:
       - formulas.md
       - ratings.md
       - zeros.md
+      - survival.md
       - tables.md
       - pymc.md
       - networks.md
