@@ -307,7 +307,7 @@ class _Screen:
             model.rows.link, model.rows.y, eta + model.offset, self.working.offsets
         )
         is_outer = self._trust_by_predictors < _INNER_TRUST
-        cuts = np.where(is_outer, ndtr(-_SUSPECT), _ROW_LEVEL / 2 / self.copies.sum())
+        cuts = np.where(is_outer, ndtr(-leverage.RATING_CUT), _ROW_LEVEL / 2 / self.copies.sum())
         return (areas < self._level_factor * cuts) & (self.copies > 0)
 
     def _deviance_residuals(self, rows: np.ndarray) -> np.ndarray:

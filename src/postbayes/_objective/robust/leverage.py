@@ -23,6 +23,9 @@ OUTER = 2.0
 CUT = 3.2
 """An outer row joins if it lies within so many predictive sds."""
 
+RATING_CUT = 2.3
+"""The same for a rating, whose tail area is then 1%. Under the logit link even an absurd one seldom passes `CUT`."""
+
 _LARGEST_OUTER_SHARE = 0.35
 _DIRECTIONS = 64
 _ROUNDS = 30
@@ -49,13 +52,14 @@ def forward_search(
     if not _fits_differ(rows.theta, theta, rows.covariance(problem.frequency * is_believed)):
         return rows, None
 
+    cut = RATING_CUT if rows.are_ratings else CUT
     for _ in range(_ROUNDS):
         mode = modes.find_mode(objective_without(left_out), theta, steps=30)
         if not mode.is_maximum:
             break
         theta, inner = mode.theta, Residuals.at(problem.model, mode.theta)
         is_believed = ~left_out & (np.abs(inner.least_scores) < CUT)
-        band = Band(theta, inner.covariance(problem.frequency * is_believed), -CUT, CUT)
+        band = Band(theta, inner.covariance(problem.frequency * is_believed), -cut, cut)
         agrees = left_out & ~band.excludes(inner)
         if not agrees.any():
             return (inner, band) if _fits_differ(rows.theta, theta, band.covariance) else (rows, None)
