@@ -100,3 +100,7 @@ class PartialScorer(Scorer):
 
     def weights(self, state: State) -> Array:
         return jnp.asarray(self.kept)
+
+    @property
+    def effort(self) -> int:
+        return 4

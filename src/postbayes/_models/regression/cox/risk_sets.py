@@ -87,16 +87,16 @@ class RiskSets(NamedTuple):
 
     def sums(self, values: AnyArray) -> AnyArray:
         """Each term's S − (k / m) E, from values with the rows along their last axis."""
-        running = _running_sums(values[..., self.order], self.is_first)
-        sums = (1 - self.fraction) * running[..., self.last] + self.fraction * _at(running, self.before)
+        running = _running_sums(_take(values, self.order), self.is_first)
+        sums = (1 - self.fraction) * _take(running, self.last) + self.fraction * _at(running, self.before)
         if self.entry_order is None:
             return sums
-        return sums - _at(_running_sums(values[..., self.entry_order], self.is_first), self.waiting)
+        return sums - _at(_running_sums(_take(values, self.entry_order), self.is_first), self.waiting)
 
     def event_sums(self, values: AnyArray) -> AnyArray:
         """Each term's share of E."""
-        running = _running_sums((values * self.is_event)[..., self.order], self.is_first)
-        return self.share * (running[..., self.last] - _at(running, self.before))
+        running = _running_sums(_take(values * self.is_event, self.order), self.is_first)
+        return self.share * (_take(running, self.last) - _at(running, self.before))
 
     def sums_by_row(self, values: np.ndarray) -> np.ndarray:
         """The transpose of `sums`: each row's total of the values of the terms in which it is at risk."""
@@ -135,9 +135,16 @@ class RiskSets(NamedTuple):
         return totals
 
 
+def _take(values: AnyArray, positions: AnyArray) -> AnyArray:
+    """The values at these positions of their last axis. JAX is a quarter faster if it need not check them."""
+    if isinstance(values, np.ndarray):
+        return values.take(positions, axis=-1)
+    return values.at[positions].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
 def _at(running: AnyArray, positions: AnyArray) -> AnyArray:
     """The running sums at these positions, with 0 for −1."""
-    return running[..., positions] * (positions >= 0)
+    return _take(running, positions.clip(0)) * (positions >= 0)
 
 
 def _running_sums(values: AnyArray, is_first: AnyArray) -> AnyArray:

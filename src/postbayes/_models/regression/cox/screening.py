@@ -23,11 +23,14 @@ _FACTORS = np.array([1, 1 / 200, 1 / 20, 20, 200])
 _MAX_SHARE = 0.1
 """No more of the rows than this are taken for errors, which keeps the mixture from becoming a model of frailty."""
 
-_LEAST_GAIN = 3.5
+_BAND = 0.04
+"""The rows of the highest and the lowest risks have shares of their own. Each band is this share of the rows."""
+
+_LEAST_GAIN = 5.0
 """The mixture must raise the log likelihood by so much."""
 
-_LEAST_CHANCE = 0.4
-"""A row is kept if it has this probability of κ = 1."""
+_SMALL_HAZARD, _LARGE_HAZARD = 0.02, 4.0
+"""A row whose cumulative hazard H lies between these is plausible by itself, and is kept whatever the mixture says."""
 
 _MAX_STEPS = 60
 
@@ -68,25 +71,27 @@ def _errors_of_mixture(rows: Partial) -> np.ndarray:
     weights, is_event, penalty = rows.weights, rows.sets.is_event, weak_penalty(len(rows.x))
     plain = _fit(rows)
     fit = _trimmed_fit(plain)
+    bands = _bands_of_risk(fit)
+    band_weights = weights * (bands == np.arange(3)[:, None])
 
     shares = np.append(1 - _MAX_SHARE, np.full(_FACTORS.size - 1, _MAX_SHARE / (_FACTORS.size - 1)))
-    chances, _ = _expectation(shares, fit.expected, is_event)
-    gain = -np.inf
+    chances, _ = _expectation(shares[:, None], fit.expected, is_event)
+    gain, hazard = -np.inf, fit.expected
     for _ in range(_MAX_STEPS):
         # M step: given each row's mean κ as an offset, the rest is Cox's model. One step of Newton's is enough.
-        shares, mean_factors = chances @ weights / weights.sum() + 1e-12, _FACTORS @ chances
-        shares[1:] *= min(1, _MAX_SHARE / shares[1:].sum())
-        shares[0] = 1 - shares[1:].sum()
+        shares, mean_factors = _shares(chances @ band_weights.T)[:, bands], _FACTORS @ chances
         fit = replace(fit, weights=weights, offset=rows.offset + np.log(mean_factors)).maximised(
             penalty, steps=1
         )
 
-        chances, log_terms = _expectation(shares, fit.expected / mean_factors, is_event)
+        hazard = fit.expected / mean_factors
+        chances, log_terms = _expectation(shares, hazard, is_event)
         log_likelihood = fit.log_likelihood + weights @ (log_terms + is_event * (1 - np.log(mean_factors)))
         previous, gain = gain, log_likelihood - plain.log_likelihood
         if gain - previous < 0.01 or gain + _MAX_STEPS * (gain - previous) < _LEAST_GAIN:
             break
-    return (chances[0] < _LEAST_CHANCE) & (weights > 0) & (gain > _LEAST_GAIN)
+    is_implausible = (hazard > _LARGE_HAZARD) | (is_event & (hazard < _SMALL_HAZARD))
+    return is_implausible & (chances[0] < 0.5) & (weights > 0) & (gain > _LEAST_GAIN)
 
 
 def _trimmed_fit(plain: Partial) -> Partial:
@@ -100,11 +105,25 @@ def _trimmed_fit(plain: Partial) -> Partial:
     return fit
 
 
+def _bands_of_risk(fit: Partial) -> np.ndarray:
+    """0 for the rows of lowest risk, 2 for those of highest, and 1 for the rest. Wrong predictors put rows at an end."""
+    sample = scales.representatives(np.ceil(fit.weights), 10_000)
+    low, high = np.quantile(fit.eta[sample], [_BAND, 1 - _BAND])
+    return 1 + (fit.eta > high) - (fit.eta < low)
+
+
+def _shares(counts: np.ndarray) -> np.ndarray:
+    """The share of each κ in each band, from their expected counts, with the errors held to `_MAX_SHARE` in all."""
+    counts = counts + 1e-12
+    errors = counts[1:] / counts.sum(axis=0) * min(1, _MAX_SHARE * counts.sum() / counts[1:].sum())
+    return np.vstack([np.maximum(1 - errors.sum(axis=0), 1e-12), errors])
+
+
 def _expectation(
     shares: np.ndarray, hazard: np.ndarray, is_event: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The E step: the probability of each κ in each row, and the log of Σ share κ^δ exp(−κ H)."""
-    log_terms = np.log(shares)[:, None] + np.outer(np.log(_FACTORS), is_event) - np.outer(_FACTORS, hazard)
+    log_terms = np.log(shares) + np.outer(np.log(_FACTORS), is_event) - np.outer(_FACTORS, hazard)
     largest = log_terms.max(axis=0)
     terms = np.exp(log_terms - largest)
     totals = terms.sum(axis=0)
