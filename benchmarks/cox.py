@@ -2,9 +2,9 @@
 
     python benchmarks/cox.py
 
-Each table has five Normal predictors, times in whole days and about 40% of its rows censored. Our time is the whole call
-of `fit`, with 4,000 draws. Both sides take the least CPU time of a few calls. R computes no sandwich, and the target of 3
-is for `Bayes()`. It needs R with survival, and with the packages of `designs.py`. It fails if the target is missed.
+Each table has five Normal predictors, times in whole days and about 40% of its rows censored. Our time is the whole
+call of `fit`, with 4,000 draws. Both sides take the least CPU time of a few calls. R computes no sandwich, and the
+target of 3 is for `Bayes()`. It fails if that is missed. It needs R with survival and the packages of `designs.py`.
 """
 
 import sys

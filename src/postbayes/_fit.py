@@ -20,6 +20,7 @@ from postbayes._errors import DataError, FitWarning, ModelError
 from postbayes._models.kinds import as_model
 from postbayes._models.model import Model
 from postbayes._models.problem import Problem
+from postbayes._models.regression.cox.design import WITHOUT_FRAILTY
 from postbayes._objective.sampling import ENGINES
 from postbayes._objective.task import Task
 from postbayes._objective.values import log_priors
@@ -143,6 +144,7 @@ def _route(
         rows = _read(model, given, update, run, cleanup)
         problem = _bind(model, rows, update, run, earlier)
         _refuse_weighted_effects(problem)
+        _refuse_frailty(problem, update)
         _refuse_uncalibrated_quasi_likelihood(problem, update)
         if problem.profile is not None:
             problem = update._on_all_rows._fit_effects(problem, run.record)
@@ -178,6 +180,19 @@ def _bind(model: Model, rows: Rows, update: Update, run: Run, earlier: Task | No
     problem = model._bind(rows, run.record, model._anchors_for_more_rows(earlier.problem.origin.anchors))
     run.record.choose(updated_from_rows=earlier.problem.count)
     return problem.with_origin(held_scales=earlier.pilot.scales)
+
+
+def _refuse_frailty(problem: Problem, update: Update) -> None:
+    """Refuse Cox's model with group terms, unless the update takes them and there is no design to allow for."""
+    if (
+        problem.is_partial
+        and problem.has_latent_values
+        and (problem.units.arguments or not update._takes_frailty)
+    ):
+        raise ModelError(
+            'With group terms, family "cox" takes only Bayes(), Power with a number and Variational(), and no design '
+            f"such as cluster. {WITHOUT_FRAILTY}"
+        )
 
 
 def _refuse_weighted_effects(problem: Problem) -> None:

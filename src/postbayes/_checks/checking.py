@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from postbayes._checks.findings import ASSUMPTIONS, UNCHECKED, WARNED, Check, Finding, Judgement, inapplicable
-from postbayes._checks.hazards import judge_hazards
+from postbayes._checks.hazards import judge_frailty, judge_hazards
 from postbayes._checks.independence import given_design
 from postbayes._checks.limits import check_limits
 from postbayes._checks.mixed.fit import MixedFit
@@ -117,7 +117,9 @@ def _judge_with_rows(result: Result, earlier: list[Finding]) -> Judgement:
         prior = check_prior(fitted, draws_of_objective(fitted, result.draws))
 
     problem = fitted.task.problem
-    if problem.is_partial:
+    if problem.is_partial and problem.has_latent_values:
+        model = judge_frailty(fitted, result.draws)
+    elif problem.is_partial:
         model = judge_hazards(fitted, result.source, result.rows.weights())
     elif problem.regression is not None and problem.regression.design.groups:
         model = judge_other_update(fitted, result.source)

@@ -1,6 +1,7 @@
 """A1 for Cox's model: proportional hazards, the widths of the intervals, gross errors and independence."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import chdtrc, ndtri
 
-from postbayes._checks.findings import Finding, Judgement, inapplicable, list_rows
+from postbayes._checks.findings import ASSUMPTIONS, Finding, Judgement, inapplicable, list_rows
 from postbayes._checks.independence import check_linear_fit
 from postbayes._checks.information import TOLERANCE
 from postbayes._checks.linearised import LinearFit, of_interest
@@ -17,9 +18,11 @@ from postbayes._checks.ordinary import has_sandwich_width
 from postbayes._data.units import Units
 from postbayes._errors import listing, plural
 from postbayes._models.problem import Problem
+from postbayes._models.regression.cox.design import WITHOUT_FRAILTY
 from postbayes._models.regression.cox.partial import Partial, weak_penalty
 from postbayes._models.regression.cox.risk_sets import RiskSets
 from postbayes._models.regression.cox.rows import as_written, errors_of, rows_of
+from postbayes._models.regression.linear import effect_names
 from postbayes._objective.values import jacobian_to_user
 from postbayes._results.result import Source
 from postbayes._updates.base import Fitted
@@ -71,6 +74,31 @@ def judge_hazards(fitted: Fitted, source: Source, believed: pd.Series) -> Judgem
     return with_dependence(judgement, dependence, fitted, source.update, can_calibrate=True)
 
 
+def judge_frailty(fitted: Fitted, draws: Mapping[str, np.ndarray]) -> Judgement:
+    """Test a model with group terms, whose effects are held at their posterior means."""
+    problem = fitted.task.problem
+    assert problem.regression is not None
+    rows = rows_of(problem)
+    for term, members in zip(problem.regression.design.groups, as_written(problem).groups, strict=True):
+        effects = np.column_stack([draws[name].mean(axis=0) for name in effect_names(term)])
+        rows = replace(rows, offset=rows.offset + np.vecdot(members.z, effects[members.codes]))
+    rows = rows.maximised(weak_penalty(len(rows.x)))
+    errors = problem.index[errors_of(problem, rows)]
+    findings = [
+        _check_errors(errors, is_handled=False),
+        _check_drift(problem, measure_drift(problem, rows), is_calibrated=False),
+    ]
+    for position, finding in enumerate(findings):
+        if finding.is_alarm:
+            findings[position] = replace(
+                finding,
+                text=f"{finding.text} Calibrated() and Robust() take no group terms here. {WITHOUT_FRAILTY}",
+            )
+    others = [name for name, about in ASSUMPTIONS.items() if about == "A1" and name != "outlying rows"]
+    skipped = [inapplicable(name, "it is not made for the Cox model with group terms") for name in others]
+    return Judgement([*findings, *skipped], errors.tolist())
+
+
 def _check_errors(labels: pd.Index, *, is_handled: bool) -> Finding:
     name = "outlying rows"
     if not len(labels):
@@ -105,7 +133,7 @@ def measure_drift(problem: Problem, rows: Partial) -> list[Drift]:
         residuals = rows.score_residuals(g) - rows.score_residuals() @ slopes
         covariance = units.score_covariance(residuals * units.scale[:, None])
 
-    terms = np.array([re.sub(r"\[.*?\]", "", name) for name in problem.parameters.coordinates])
+    terms = np.array([re.sub(r"\[.*?\]", "", name) for name in problem.parameters.coordinates[: len(rows.x)]])
     of_columns, drifts = rows.information() / rows.events.sum(), []
     for term in dict.fromkeys(terms.tolist()):
         own = np.flatnonzero(terms == term)

@@ -129,9 +129,9 @@ class Result:
         return None if self.forecaster is None else self.forecaster.regression
 
     @property
-    def is_partial(self) -> bool:
-        """Whether it is a fit of Cox's model, which has only a partial likelihood."""
-        return isinstance(self.forecaster, HazardForecaster)
+    def has_baseline(self) -> bool:
+        """Whether it estimates a baseline hazard, as a fit of Cox's model without group terms does."""
+        return isinstance(self.forecaster, HazardForecaster) and not self.forecaster.design.groups
 
     @property
     def readable_draws(self) -> dict[str, np.ndarray]:

@@ -10,6 +10,7 @@ from postbayes._data.formulas import Known
 from postbayes._errors import DataError, ModelError
 from postbayes._models.prediction import RegressionForecaster
 from postbayes._models.problem import Problem
+from postbayes._models.regression.cox.design import WITHOUT_FRAILTY
 from postbayes._models.regression.cox.forecaster import HazardForecaster
 from postbayes._models.regression.families import FAMILIES
 from postbayes._results.prediction import refuse_undefined
@@ -53,6 +54,8 @@ def regression_with_curves(result: Result, purpose: str) -> RegressionForecaster
             'Regression("Surv(time, event) ~ x", family="weibull").'
         )
     if isinstance(regression, HazardForecaster):
+        if regression.design.groups:
+            raise ModelError(f'{purpose} is not offered for family "cox" with group terms. {WITHOUT_FRAILTY}')
         return replace(regression, baseline=result.rows.baseline())
     if result.predicts != "response":
         raise ModelError(

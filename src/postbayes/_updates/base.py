@@ -219,6 +219,11 @@ class Update(abc.ABC):
         )
 
     @property
+    def _takes_frailty(self) -> bool:
+        """Whether it can fit Cox's model with group terms, whose effects no sandwich or minimiser allows for."""
+        return self._is_bayes
+
+    @property
     def _stated_loss(self) -> Loss | None:
         """The loss that the update was given, if it takes one."""
         return getattr(self._on_all_rows, "loss", None)

@@ -90,6 +90,10 @@ class Power(Update):
     def __post_init__(self) -> None:
         object.__setattr__(self, "rate", _checked_rate("Power", self.rate))
 
+    @property
+    def _takes_frailty(self) -> bool:
+        return isinstance(self.rate, float)
+
     def _requires(self) -> Requirements:
         # A rule for the rate needs the derivatives of the loss.
         fitted_by = Capability.PARAMETERS if isinstance(self.rate, Rate) else _SAMPLED_OR_EXACT

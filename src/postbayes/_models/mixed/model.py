@@ -163,9 +163,9 @@ class Mixed:
 
 
 def has_group_terms(problem: Problem) -> bool:
-    """Whether the problem is a regression with group terms, and all its parameters."""
+    """Whether the problem is a regression with group terms and a likelihood, and all its parameters."""
     linear = Linear.of(problem.model)
-    return linear is not None and bool(linear.groups) and not problem.model.fixed
+    return linear is not None and bool(linear.groups) and not (problem.model.fixed or problem.is_partial)
 
 
 def adder(codes: np.ndarray, count: int, weights: np.ndarray | None = None) -> sparse.csr_array:

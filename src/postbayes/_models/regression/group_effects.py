@@ -181,7 +181,7 @@ class LinearEffects(GroupEffects):
         """The linear predictor whose mean is the population's: g(E g⁻¹(η + s ε)), for the link g."""
         if self.family.has_units(self.link):
             return np.sqrt(eta**2 + variance) * np.sign(eta) if self.link == "sqrt" else eta
-        if self.link in ("log", "identity"):  # An identity link without units is that of log y.
+        if self.link in ("log", "log hazard", "identity"):  # An identity link without units is that of log y.
             return eta + variance / 2
         link = LINKS[self.link]
         # The trapezoid rule, whose error falls exponentially in 1 / (step × s). Gauss-Hermite fails at large s.

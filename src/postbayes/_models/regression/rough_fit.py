@@ -274,7 +274,14 @@ def _fit_hazards(sample: Sample) -> RoughFit:
     """The rough fit of Cox's model, which is its partial likelihood's under a weak penalty."""
     origin = np.zeros(sample.x.shape[1])
     fit = sample.as_partial(origin).maximised(weak_penalty(origin.size))
-    return RoughFit(fit.coefficients, lambda most: [], 0.0, 1.0, 1.0, None, 1.0, ())
+    rough = _Fit(fit.coefficients, np.zeros(sample.y.size), 1.0)
+    if sample.groups:  # Given the baseline hazard, the events are a Poisson regression.
+        offset = sample.offset + np.log(np.maximum(fit.exposure, 1e-300)) - fit.level
+        events = replace(
+            sample, family=FAMILIES["poisson"], link="log", y=1.0 * fit.sets.is_event, offset=offset
+        )
+        rough = _fit_groups(events, _Linearised(rough.residuals, 0.0, 1.0), rough)
+    return RoughFit(rough.coefficients, lambda most: [], 0.0, 1.0, 1.0, None, 1.0, rough.groups)
 
 
 def _stratified_sample(whole: Sample, built: Matrices, is_used: np.ndarray) -> Sample:

@@ -61,7 +61,7 @@ def _new_record(result: Result) -> Contents:
         "predicts": result.predicts,
         "misses": result.rows.misses(),
         "noise": None if noise is None else noise.stored(),
-        **({"baseline": result.rows.hazards.pooled()} if result.is_partial else {}),
+        **({"baseline": result.rows.hazards.pooled()} if result.has_baseline else {}),
         "model": _model_record(result),
         "update": settings.to_stored(source.update),
         "engine": source.engine,
@@ -217,7 +217,7 @@ def _without_single_rows(result: Result, record: Contents) -> tuple[dict[str, np
     if objective is not None:
         objective = objective | {"sums": fingerprints.blur(objective["sums"])}
     info = privacy.anonymous_info(record["info"], weights.index, left_out)
-    if result.is_partial:
+    if result.has_baseline:
         info["notes"] = [*info["notes"], _POOLED_BASELINE]
     return draws, record | {
         "rows": None,

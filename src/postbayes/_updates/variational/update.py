@@ -123,6 +123,10 @@ class Variational(Update):
     def __repr__(self) -> str:
         return update_text(self)
 
+    @property
+    def _takes_frailty(self) -> bool:
+        return self.loss._is_log_loss and not isinstance(self.rate, Rate)
+
     def _requires(self) -> Requirements:
         needs = (Need(Capability.PARAMETERS, repr(self)), Need.of_loss(self.loss))
         return Requirements(needs, without_sampler="Variational")

@@ -10,6 +10,11 @@ from postbayes._errors import DataError, ModelError, listing
 from postbayes._models.regression import design_matrix
 from postbayes._models.regression.design_matrix import Columns, Roles
 
+WITHOUT_FRAILTY = (
+    'In place of (1|g), pass cluster="g" to fit, which allows for alike rows, or write strata(g), which compares rows '
+    "only within their groups."
+)
+
 
 def check_formula(formula: Formula) -> None:
     """Refuse the terms that the model cannot take."""
@@ -18,12 +23,8 @@ def check_formula(formula: Formula) -> None:
             'Family "cox" takes no fixed effects after a bar. Write x + strata(g), which gives each level a baseline '
             "hazard of its own."
         )
-    if formula.has_groups:
-        raise ModelError(
-            'Family "cox" takes no group terms such as (1|g). For intervals that allow for alike rows, pass '
-            'cluster="g" to fit. To compare rows only within their groups, write strata(g). Family "weibull" has '
-            "group terms."
-        )
+    if formula.has_groups and formula.has_smooths:
+        raise ModelError(f'Family "cox" takes no s() beside group terms. Write ns(x, 4). {WITHOUT_FRAILTY}')
 
 
 def without_intercept(design: FittedFormula) -> FittedFormula:
@@ -33,6 +34,8 @@ def without_intercept(design: FittedFormula) -> FittedFormula:
             f'The baseline hazard takes the place of the intercept, so "{design.formula}" cannot leave it out. Remove '
             'its "0 +" or "- 1". The results will show no intercept.'
         )
+    if not design.names:
+        raise ModelError(f'Family "cox" needs a predictor, and "{design.formula}" has none.')
     return design.without_intercept()
 
 

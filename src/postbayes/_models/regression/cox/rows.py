@@ -23,7 +23,9 @@ def rows_of(problem: Problem) -> Partial:
 def errors_of(problem: Problem, rows: Partial) -> np.ndarray:
     """Whether each of these rows of the problem is a gross error."""
     # Most of a spline's or an interaction's column is near 0, so its far values mean nothing.
-    is_own_term = [not {"[", ":"}.intersection(name) for name in problem.parameters.coordinates]
+    is_own_term = [
+        not {"[", ":"}.intersection(name) for name in problem.parameters.coordinates[: len(rows.x)]
+    ]
     return gross_errors(rows, problem.y[0], as_written(problem).x * is_own_term, problem.units)
 
 

@@ -106,7 +106,7 @@ def _trimmed_fit(plain: Partial) -> Partial:
 
 
 def _bands_of_risk(fit: Partial) -> np.ndarray:
-    """0 for the rows of lowest risk, 2 for those of highest, and 1 for the rest. Wrong predictors put rows at an end."""
+    """0 for the rows of lowest risk, 2 for those of highest, and 1 for the rest. Wrong predictors reach the ends."""
     sample = scales.representatives(np.ceil(fit.weights), 10_000)
     low, high = np.quantile(fit.eta[sample], [_BAND, 1 - _BAND])
     return 1 + (fit.eta > high) - (fit.eta < low)
