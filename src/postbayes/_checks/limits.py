@@ -55,10 +55,11 @@ def check_limits(problem: Problem) -> list[Finding]:
         f"{plural(pile.rows, 'row')} at its {'greatest' if pile.is_ceiling else 'least'} value, {pile.value:.6g}"
         for pile in piles
     ]
+    model = spell_censored(regression, ceiling and ceiling.threshold, floor and floor.threshold)
     text = (
         f'"{regression.design.response}" has {", and ".join(places)}: far more than at the values nearby. If values '
         "beyond a limit were recorded as that limit, the slopes are biased towards 0, and no update mends that. "
-        f"Fit those rows as censored: {_censored_model(regression, piles)}."
+        f"Fit those rows as censored: {model}."
     )
     if regression.design.parsed.has_fixed_effects:
         text += " That takes no fixed effects after a bar, so write them as predictors, as in factor(g)."
@@ -89,12 +90,11 @@ def _threshold(limit: float, neighbour: float) -> str:
     return repr(limit)
 
 
-def _censored_model(regression: RegressionForecaster, piles: list[_Pile]) -> str:
-    """The Python for the same model with these piles censored."""
+def spell_censored(regression: RegressionForecaster, ceiling: str | None, floor: str | None) -> str:
+    """The Python for the same model with the rows censored that lie at or beyond these numbers."""
     formula = regression.design.parsed
     value = formula.left.value.text
-    above = "".join(f"{value} >= {pile.threshold}" for pile in piles if pile.is_ceiling)
-    below = "".join(f"{value} <= {pile.threshold}" for pile in piles if not pile.is_ceiling)
+    above, below = ceiling and f"{value} >= {ceiling}", floor and f"{value} <= {floor}"
     code = above
     if below:  # The code of a left-censored row is −1.
         code = f"({above}) - ({below})" if above else f"-({below})"

@@ -140,9 +140,8 @@ def _why_not_comparable(results: list[Result]) -> str | None:
     models = [result.source.model for result in results]
     if all(model is models[0] for model in models):
         return None
-    responses = {
-        tuple(Formula(model.formula).left.expressions) for model in models if isinstance(model, FormulaModel)
-    }
+    sides = [Formula(model.formula).left for model in models if isinstance(model, FormulaModel)]
+    responses = {(*left.expressions, left.censoring) for left in sides}
     if len(responses) > 1:
         return 'the left sides differ. To compare y with log(y), keep y there and use family="lognormal"'
     families = [result.regression and FAMILIES[result.regression.family] for result in results]

@@ -7,6 +7,7 @@ from jax import Array
 from scipy import optimize, special
 
 from postbayes._checks.findings import Finding
+from postbayes._checks.limits import spell_censored
 from postbayes._checks.noise_formula import right_side
 from postbayes._data import scales
 from postbayes._data.formulas.smooth_terms import SMOOTH
@@ -73,7 +74,8 @@ def _of_amounts(problem: Problem, rows: Rows) -> str | None:
     present = problem.units.present
     values, codes = np.unique(problem.y[0][present], return_inverse=True)
     counts = np.bincount(codes, problem.frequency[present]).astype(int)
-    if values[0] != 0 or values.size < _FEWEST_AMOUNTS or counts[0] < _LEAST_SHARE * counts.sum():
+    is_rating = values.size < _FEWEST_AMOUNTS and (values.size < 5 or np.ptp(np.diff(values)) == 0)
+    if values[0] != 0 or is_rating or counts[0] < _LEAST_SHARE * counts.sum():
         return None
     if special.bdtrc(counts[0] - 1, counts[0] + counts[1:4].max(), 2 / 3) > 0.05:
         return None
@@ -81,13 +83,17 @@ def _of_amounts(problem: Problem, rows: Rows) -> str | None:
     text = (
         f'"{problem.regression.design.response}" is exactly 0 in {counts[0] / counts.sum():.0%} of the rows'
     )
+    as_floor = ""
+    if FAMILIES[problem.regression.family].is_unbounded:
+        as_floor = (
+            f" If 0 is a floor that hides lower values, fit {spell_censored(problem.regression, None, '0')}."
+        )
     if is_count(values).all() and values[1] == 1:
         model = _spell(problem, rows, "hurdle_negative_binomial")
-        return f"{text}, which a continuous family cannot give. To model those apart, fit {model}."
+        return f"{text}, which a continuous family cannot give. To model those apart, fit {model}.{as_floor}"
     return (
         f"{text}, which a continuous family cannot give. To model those apart, fit "
-        f'{_spell(problem, rows, "hurdle_gamma")}, or "hurdle_lognormal" for a longer tail. If 0 is instead a '
-        "floor that hides lower values, mark those rows as left-censored by cens()."
+        f'{_spell(problem, rows, "hurdle_gamma")}, or "hurdle_lognormal" for a longer tail.{as_floor}'
     )
 
 

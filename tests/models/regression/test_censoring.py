@@ -11,6 +11,7 @@ from scipy import stats
 import postbayes as pb
 from postbayes._checks.hazard import check_hazard
 from postbayes._checks.limits import check_limits
+from postbayes._checks.zeros import check_zeros
 from postbayes._data.formulas import Known
 from postbayes._data.rows import Rows
 from postbayes._engines.runtime.compiling import float64
@@ -204,3 +205,12 @@ def test_a_piled_up_limit_gets_code_that_censors_it(formula, floor, censored):
     assert [np.sum(codes == code) for code in (-1, 0, 1)] == censored
     assert not check_limits(remedy)
     assert not check_limits(bound(pb.Regression(formula), boston[boston["medv"].between(10.1, 49)]))
+
+
+def test_a_floor_of_zero_gets_code_that_censors_it():
+    affairs = data("AER", "Affairs")
+    problem = bound(pb.Regression("affairs ~ age"), affairs)
+
+    (finding,) = check_zeros(problem, Rows(affairs), np.zeros((1, 3)), None, is_calibrated=False)
+
+    assert 'Regression("affairs | cens(-(affairs <= 0)) ~ age")' in finding.text
