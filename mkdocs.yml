@@ -24,6 +24,7 @@ nav:
   - Models and data:
       - models.md
       - formulas.md
+      - smooths.md
       - ratings.md
       - zeros.md
       - survival.md

@@ -10,7 +10,7 @@ from postbayes._checks.findings import Finding
 from postbayes._checks.limits import spell_censored
 from postbayes._checks.noise_formula import right_side
 from postbayes._data import scales
-from postbayes._data.formulas.smooth_terms import SMOOTH
+from postbayes._data.formulas.smooths import SMOOTH
 from postbayes._data.rows import Rows
 from postbayes._engines.runtime.compiling import compiled
 from postbayes._engines.runtime.parallel import block_size, in_blocks

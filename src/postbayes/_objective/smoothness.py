@@ -17,7 +17,7 @@ from postbayes._engines import modes
 from postbayes._engines.modes import MAX_COORDINATES, Mode
 from postbayes._engines.runtime.compiling import compiled, on_device
 from postbayes._engines.runtime.record import Record
-from postbayes._errors import FitError, ModelError
+from postbayes._errors import DataError, FitError, ModelError, plural
 from postbayes._models.problem import Problem
 from postbayes._models.regression.families import FAMILIES
 from postbayes._models.regression.linear import Linear
@@ -172,10 +172,16 @@ def _inverse(matrix: np.ndarray) -> np.ndarray:
     return np.linalg.inv(matrix / scale) / scale
 
 
-def check_loss(problem: Problem, loss: Loss) -> None:
-    """Refuse a loss under which the smoothness of this problem's smooths cannot be chosen."""
+def refuse_unsuited(problem: Problem, loss: Loss, rate: float | None) -> None:
+    """Refuse a loss or a table with which the smoothness of this problem's smooths cannot be chosen."""
     if not problem.smooths:
         return
+    is_by_sandwich = rate is None and not problem.has_latent_values and Smoothness.held_by(problem) is None
+    if is_by_sandwich and problem.count <= problem.model.size + 1:
+        raise DataError(
+            f"{plural(problem.count, 'row')} cannot show the noise around {plural(problem.model.size, 'parameter')}. "
+            "Give s() a smaller k, or use Bayes()."
+        )
     if not (loss.smooth and (loss._sums_over_blocks or problem.is_partial)):
         raise ModelError(
             f"s() chooses its smoothness from the second derivatives of each row's loss, which {loss!r} does not give. "
@@ -204,6 +210,7 @@ def with_smoothness(
                 "or Bagged(). Use one of those, pass the group as cluster, or write ns(x, 4)."
             )
         chosen, start = _choose(problem, objective, loss, start, rate)
+        _warn_of_separation(problem, start, record)
     record.choose(edf={term.name: float(edf) for term, edf in zip(problem.smooths, chosen.edf, strict=True)})
     problem, penalty = chosen.applied_to(problem), objective.penalty.at(chosen.precisions, chosen.dispersions)
     return problem, objective.replace(model=problem.model, penalty=on_device(penalty)), start
@@ -218,6 +225,7 @@ def _choose(
     assert smooths is not None
     likelihood = objective if loss._is_likelihood and not linear.is_least_squares else None
     penalties, dispersions = _first_guess(problem, objective, theta)
+    least = _least_dispersion(linear, loss, float(dispersions[0]))
     for _ in range(_MAX_ROUNDS):
         penalty, own_rate = smooths.at(penalties), rate or float(1 / dispersions.mean())
         mode = modes.find_mode(objective.replace(penalty=penalty, rate=own_rate), theta, min_gain=1e-3)
@@ -229,7 +237,7 @@ def _choose(
         theta, mode = mode.theta, replace(mode, curvature=mode.curvature / own_rate)
         expansion, before = Expansion.at_mode(penalty, theta, mode.curvature, likelihood), (edf, dispersions)
         if rate is None:
-            dispersions = _by_sandwich(problem, objective, mode, expansion, penalties)
+            dispersions = np.maximum(_by_sandwich(problem, objective, mode, expansion, penalties), least)
         else:
             dispersions = np.full(penalties.size, _noise_factor(problem, loss, expansion, penalties) / rate)
         penalties = expansion.best_penalties(penalties, dispersions)
@@ -238,6 +246,22 @@ def _choose(
             break
     in_loss = dispersions if rate is None else np.full(penalties.size, 1 / rate)
     return Smoothness(repr(loss), penalties / dispersions, in_loss, edf), theta
+
+
+def _warn_of_separation(problem: Problem, theta: np.ndarray, record: Record) -> None:
+    """Warn if the fit parts binary responses perfectly. The penalty keeps it finite, so no other check would tell."""
+    linear = Linear.of(problem.model)
+    assert linear is not None
+    moves = linear.predictor_moves(theta[:, None]) if FAMILIES[linear.family].is_binary else None
+    if moves is None:
+        return
+    eta = np.asarray(linear.coefficients.origin) @ np.asarray(linear.x) + moves[:, 0]
+    zeros, ones = (eta[problem.units.present & (problem.y[0] == value)] for value in (0, 1))
+    if zeros.size and ones.size and zeros.max() < ones.min():
+        record.warn(
+            "The data show separation: the fitted curve predicts every row, so the penalty and the prior decide the "
+            "size of the coefficients. Do not rely on their intervals."
+        )
 
 
 def _first_guess(problem: Problem, objective: Objective, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -249,6 +273,15 @@ def _first_guess(problem: Problem, objective: Objective, theta: np.ndarray) -> t
     )
     penalties = objective.penalty.light_penalties(curvatures)
     return penalties, np.full(penalties.size, np.median((squares / curvatures)[objective.penalty.positions]))
+
+
+def _least_dispersion(linear: Linear, loss: Loss, at_start: float) -> float:
+    """A floor for when the curve fits the rows exactly, so that they show no noise and would call for no penalty."""
+    if FAMILIES[linear.family].is_binary:
+        return (
+            1.0 if loss._is_log_loss else at_start / 2
+        )  # Binary rows have the variance that their mean implies.
+    return 1e-3 if "sigma" in linear.extras and loss._scores_density else 1e-100
 
 
 def _by_sandwich(
@@ -263,7 +296,7 @@ def _by_sandwich(
     if curvature.spread is not None:
         by_design = expansion.dispersions(penalties, curvature.spread.variances[positions])
         dispersions = np.maximum(by_design, _LEAST_DISPERSION * dispersions)
-    return np.maximum(dispersions, 1e-100)
+    return dispersions
 
 
 def _noise_factor(problem: Problem, loss: Loss, expansion: Expansion, penalties: np.ndarray) -> float:

@@ -84,7 +84,7 @@ def prepare(problem: Problem, loss: Loss, run: Run, *, rate: float | None = None
     """
     loss = loss._for_problem(problem)
     _refuse_loss_of_bounds(problem, loss)
-    smoothness.check_loss(problem, loss)
+    smoothness.refuse_unsuited(problem, loss, rate)
     problem = _with_weak_priors(fit_effects(problem, loss, run.record), loss, run.record)
 
     # The search for a robust start is slow, and some losses need none.

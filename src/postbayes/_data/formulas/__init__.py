@@ -3,7 +3,7 @@
 Without data:
     syntax      parses the text into a tree
     functions   lists what a formula may call, and checks the arguments
-    smooth_terms  checks how `s(x)` is written
+    smooths     checks how `s(x)` is written
     response    reads the left side
     formula     multiplies out the terms, giving a `Formula`
 With a table:

@@ -13,7 +13,7 @@ from typing import NamedTuple, Self
 
 from postbayes._data.formulas.functions import CONSTANTS, FACTORS, MAX_ORDER, literal_value, names_read
 from postbayes._data.formulas.response import Response, read_response
-from postbayes._data.formulas.smooth_terms import SMOOTH, split_by
+from postbayes._data.formulas.smooths import SMOOTH, split_by
 from postbayes._data.formulas.syntax import BACKTICKS, Node, column_node, parse, shorten
 from postbayes._errors import DataError, ModelError, listing, suggestion
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from postbayes._data.formulas.smooth_terms import SMOOTH, SURFACES, check_smooth_call, split_by
+from postbayes._data.formulas.smooths import SMOOTH, SURFACES, check_smooth_call, split_by
 from postbayes._data.formulas.syntax import BACKTICKS, COMPARISONS, Node, shorten
 from postbayes._errors import ModelError, listing, plural, suggestion
 

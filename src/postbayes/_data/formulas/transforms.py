@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 
 from postbayes._data.formulas import thin_plate
 from postbayes._data.formulas.functions import CallOptions
-from postbayes._data.formulas.smooth_terms import SMOOTH
+from postbayes._data.formulas.smooths import SMOOTH
 from postbayes._errors import DataError, FitWarning, plural
 
 if TYPE_CHECKING:
