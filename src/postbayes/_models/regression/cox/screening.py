@@ -26,8 +26,8 @@ _MAX_SHARE = 0.1
 _BAND = 0.04
 """The rows of the highest and the lowest risks have shares of their own. Each band is this share of the rows."""
 
-_LEAST_GAIN = 5.0
-"""The mixture must raise the log likelihood by so much."""
+_LEAST_GAIN = 8.0
+"""The mixture must raise the log likelihood by so much. The mild misfit of a real table often gives 5."""
 
 _SMALL_HAZARD, _LARGE_HAZARD = 0.02, 4.0
 """A row whose cumulative hazard H lies between these is plausible by itself, and is kept whatever the mixture says."""
