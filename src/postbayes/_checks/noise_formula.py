@@ -8,6 +8,8 @@ import pandas as pd
 from scipy.special import chdtrc
 
 from postbayes._data.formulas.formula import RightSide
+from postbayes._data.formulas.functions import bind_arguments
+from postbayes._data.formulas.smooths import SMOOTH
 from postbayes._data.rows import Rows
 from postbayes._models.problem import Problem
 from postbayes._models.regression.families import FAMILIES
@@ -59,9 +61,18 @@ def right_side(problem: Problem, rows: Rows) -> RightSide:
 
 
 def variable_of(column: str, right: RightSide) -> str | None:
-    """The predictor, as the formula writes it, that makes this column of the design by itself."""
+    """The predictor that makes this column of the design by itself, as the formula of a part may write it."""
     names = (column, re.sub(r"\[[^\[]*\]$", "", column))
-    return next((variable.text for variable in right.fixed.variables if variable.name in names), None)
+    for variable in right.fixed.variables:
+        if variable.calls(
+            SMOOTH
+        ):  # A part takes no penalty. A mixed model's tests name the smooth's argument.
+            argument = bind_arguments(variable)[0][0]
+            if variable.name in names or argument.name == column:
+                return f"ns({argument.text}, 4)"
+        elif variable.name in names:
+            return variable.text
+    return None
 
 
 def _noise_parameter(problem: Problem) -> str | None:

@@ -63,7 +63,9 @@ def test_the_summary_has_the_curve_in_one_line(crash):
 def test_check_finds_where_the_band_is_too_wide(crash):
     result = pb.check(crash)
     assert result.advice == pb.Calibrated()
-    assert "s(times) at its 5th percentile" in " ".join(str(result).split())
+    text = " ".join(str(result).split())
+    assert "s(times) at its 5th percentile" in text
+    assert 'parts={"sigma": "~ ns(times, 4)"}' in text
 
 
 def test_a_bootstrap_has_the_calibrated_band(mcycle):
