@@ -90,8 +90,10 @@ def _errors_of_mixture(rows: Partial) -> np.ndarray:
         previous, gain = gain, log_likelihood - plain.log_likelihood
         if gain - previous < 0.01 or gain + _MAX_STEPS * (gain - previous) < _LEAST_GAIN:
             break
-    is_implausible = (hazard > _LARGE_HAZARD) | (is_event & (hazard < _SMALL_HAZARD))
-    return is_implausible & (chances[0] < 0.5) & (weights > 0) & (gain > _LEAST_GAIN)
+    # Losing a clean long survivor steepens the fit by much, so it takes more evidence.
+    is_survivor = (hazard > _LARGE_HAZARD) & (chances[0] < 0.05)
+    is_early = is_event & (hazard < _SMALL_HAZARD) & (chances[0] < 0.5)
+    return (is_survivor | is_early) & (weights > 0) & (gain > _LEAST_GAIN)
 
 
 def _trimmed_fit(plain: Partial) -> Partial:
