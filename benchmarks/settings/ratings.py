@@ -1,7 +1,7 @@
 """The families `ordinal` and `beta_binomial`, on 200 ratings and on 100 rows of 10 to 30 trials.
 
 Under a misfit the truth is the minimiser of the expected log loss, found by quadrature. Gross errors are 5% of the
-rows: the lowest rating at a predictor 4 to 6 sds out, or every trial a success where a tenth or so should be.
+rows: the lowest rating at a predictor 4 to 6 sds out, or every trial a success where about an eighth should be.
 """
 
 from collections.abc import Callable

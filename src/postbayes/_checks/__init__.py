@@ -5,6 +5,7 @@
 - A1, the model: `model` joins the tests in `information` and `predictive`, which are made on the `ordinary` fit.
   So are those of `independence`, which takes likely times and units from `columns`, and applies the tests in
   `correlation` to the `linearised` fit. `curves` stands in for a smooth's coefficients.
+  `slopes_by_level` tests an ordinal response's proportional odds.
   A regression with group terms has tests of its own, in `mixed`.
 - A2, the prior: `prior`.
 - A3, the computation: in `checking` itself, since it reads only the fit's diagnostics.

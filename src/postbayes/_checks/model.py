@@ -24,6 +24,7 @@ from postbayes._checks.information import TOLERANCE, Ratios, measure_ratios
 from postbayes._checks.noise_formula import parts_for_uneven_noise
 from postbayes._checks.ordinary import fit_ordinary, has_sandwich_width, is_bayes
 from postbayes._checks.predictive import MEAN_ALONE, can_simulate, check_dispersion, check_residuals
+from postbayes._checks.slopes_by_level import check_slopes
 from postbayes._checks.zeros import check_zeros
 from postbayes._engines.importance import k_limit
 from postbayes._engines.runtime.record import Record
@@ -99,7 +100,8 @@ def judge_model(fitted: Fitted, source: Source) -> Judgement:
     dispersion = check_dispersion(problem, theta, estimate)
     typical = theta.mean(axis=0) if estimate is None else estimate.theta
     hazard = check_hazard(problem, typical)
-    noise = [*hazard, check_residuals(problem, theta), dispersion]
+    slopes = check_slopes(problem, typical)
+    noise = [*hazard, *slopes, check_residuals(problem, theta), dispersion]
 
     # Rows are judged one by one: a whole cluster is too much to leave out by reweighting.
     by_row = replace(ordinary.task, problem=problem.with_independent_rows())
@@ -117,9 +119,15 @@ def judge_model(fitted: Fitted, source: Source) -> Judgement:
 
     if dispersion.is_alarm and problem.regression is not None:
         diagnosis = replace(diagnosis, remedy=f'use family="{_overdispersed_family(problem)}"')
+        if diagnosis.outliers is not None and diagnosis.misses_mean:  # The advice is then about those rows.
+            diagnosis = replace(diagnosis, text=f"{diagnosis.text} For the others, {diagnosis.remedy}.")
 
     if diagnosis.outliers is None and any(finding.is_alarm for finding in hazard):
         diagnosis = Diagnosis("The hazard is not of the family's shape.", ANOTHER_FAMILY, misses_mean=True)
+
+    if diagnosis.outliers is None and any(finding.is_alarm for finding in slopes):
+        text = "A coefficient is then an average of its predictor's slopes."
+        diagnosis = Diagnosis(text, 'use family="categorical", which gives each level slopes of its own')
 
     # The first alarm carries the advice, so gross outliers lead.
     leading = [widths, outlying] if diagnosis.outliers is None else [outlying, widths]

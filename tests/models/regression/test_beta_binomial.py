@@ -54,3 +54,10 @@ def test_sums_and_tails_for_any_number_of_trials():
 
     np.testing.assert_allclose([log_sum, peak], expected[:2], atol=1e-6)
     np.testing.assert_allclose(np.vstack(areas), expected[2:], rtol=1e-6, atol=1e-280)
+
+
+def test_fixed_effects_need_rows_and_not_only_trials():
+    model = pb.Regression("incidence | trials(size) ~ factor(period) | herd", family="beta_binomial")
+
+    with pytest.raises(pb.ModelError, match=r'incidental-parameter .* Use family="binomial"'):
+        pb.fit(model, CBPP, pb.Calibrated())

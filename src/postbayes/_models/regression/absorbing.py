@@ -75,7 +75,9 @@ def refuse_biased(profile: Profile, *, by_likelihood: bool) -> None:
     if panel.is_unbiased:
         profile.refuse_few_rows("this loss", "Use Calibrated() or Robust(), which have no such bias.")
         return
-    if panel.family.counts_successes:
+    if panel.family.has_trials and panel.family.extras:
+        advice = 'Use family="binomial" with Calibrated(), which allows for overdispersion'
+    elif panel.family.counts_successes:
         advice = 'Fit the probability itself, by family="gaussian" on a response of 0 and 1'
     elif panel.family.is_discrete:
         advice = 'Use family="poisson" with Calibrated(), which allows for overdispersion'

@@ -109,8 +109,9 @@ class Profile:
 
     @property
     def rows_an_effect(self) -> float:
-        """How many rows, or trials, there are for each free effect."""
-        return self.core.panel.observations.sum() / self.core.panel.rank
+        """How many rows, or trials, there are for each free effect. Overdispersed trials count as one row."""
+        panel = self.core.panel
+        return (panel.frequency if panel.family.extras else panel.observations).sum() / panel.rank
 
     # The regression's rows.
 

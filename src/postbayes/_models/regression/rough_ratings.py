@@ -70,6 +70,14 @@ def score_and_information(
     return -(own.by_high + own.by_low), np.maximum(information, 1e-8)
 
 
+def scores_of_offsets(link: str, y: np.ndarray, eta: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """Each row's derivative of ℓ in each offset, shaped (rows, offsets). Their sum is minus that in η."""
+    own, positions = _terms(link, y, eta, offsets), np.arange(offsets.size)
+    return own.by_high[:, None] * (y[:, None] == positions) + own.by_low[:, None] * (
+        y[:, None] == positions + 1
+    )
+
+
 def tail_areas(link: str, y: np.ndarray, eta: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     """The smaller of P(Y ≤ y) and P(Y ≥ y) for each row."""
     ends = np.concatenate([[-np.inf], offsets, [np.inf]])
