@@ -2,8 +2,8 @@
 
     python benchmarks/outcomes.py [word ...]
 
-It needs R with MASS, survival, pscl, glmmTMB and mgcv. It fails if a fit takes over 3 times as long as R's, or if the two
-disagree on the first slope by over 0.2 standard errors.
+It needs R with MASS, survival, pscl, glmmTMB and mgcv. It fails if a fit takes over 3 times as long as R does, or if
+the two disagree on the first slope by over 0.2 standard errors.
 """
 
 import sys
