@@ -66,15 +66,21 @@ def errors(kind: str, seed: int) -> dict:
         table.loc[wrong, "x"] *= 10
     elif kind == "x of about 5":
         table.loc[wrong, "x"] = rng.normal(5, 0.5, ERRORS)
-    elif kind == "long survivors at x of about 3":
-        table.loc[wrong, "x"] = rng.normal(3, 0.3, ERRORS)
+    elif kind.startswith("long survivors"):
+        table.loc[wrong, "x"] = rng.normal(float(kind.split()[-1]), 0.3, ERRORS)
         table.loc[wrong, "time"] = rng.uniform(3, 6, ERRORS)
     return measures(table, pb.Robust(), seed)
 
 
 NAMES = (*TRUTH, "curve")
 CALIBRATED, ROBUST = dict.fromkeys(NAMES, (0.92, 0.98)), dict.fromkeys(NAMES, (0.9, 1.0))
-KINDS = ("clean", "x ten times too large", "x of about 5", "long survivors at x of about 3")
+KINDS = (
+    "clean",
+    "x ten times too large",
+    "x of about 5",
+    "long survivors at x of about 3",
+    "long survivors at x of about 2.5",
+)
 SETTINGS = [
     Setting("cox, a square left out, Calibrated()", misfit, CALIBRATED),
     Setting("cox, 30 clusters, Calibrated()", clusters, CALIBRATED),

@@ -30,7 +30,8 @@ from postbayes._models.compiled import Site
 from postbayes._models.distributions import log_density
 from postbayes._models.prediction import Forecast, RegressionForecaster
 from postbayes._models.problem import Problem
-from postbayes._models.regression.families.base import LINKS, Family
+from postbayes._models.regression.families.base import Family
+from postbayes._models.regression.families.links import LINKS
 from postbayes._objective.values import named_values
 from postbayes._validation import number
 from postbayes.losses._residual import fitted_value

@@ -22,7 +22,7 @@ from postbayes._engines.runtime.record import Record
 from postbayes._errors import FitError, ModelError, listing
 from postbayes._models.problem import Problem
 from postbayes._models.regression import absorbing
-from postbayes._models.regression.families.base import PROBABILITY_LINKS
+from postbayes._models.regression.families.links import PROBABILITY_LINKS
 from postbayes._models.regression.linear import Constrained, Linear
 from postbayes._models.regression.panel import Estimate, Panel, complete, minimise, solve_scaled
 from postbayes._models.regression.partitions import Block

@@ -13,7 +13,7 @@ from postbayes._checks.mixed.fit import MixedFit
 from postbayes._checks.mixed.score_statistics import TINY, Evidence, Residuals, tail_area
 from postbayes._models.mixed.coordinates import Effects, Points
 from postbayes._models.mixed.model import Factor, Mixed
-from postbayes._models.regression.families.base import LINKS
+from postbayes._models.regression.families.links import LINKS
 
 LEVEL = 0.005
 """The chance of a false alarm from each check, however many tests it makes."""

@@ -19,7 +19,8 @@ from postbayes._checks.mixed.score_statistics import Evidence
 from postbayes._checks.mixed.score_tests import LEVEL, ScoreTests
 from postbayes._checks.noise_formula import right_side
 from postbayes._data.formulas import FittedFormula
-from postbayes._data.formulas.formula import Group, RightSide, Term, term_name
+from postbayes._data.formulas.formula import RightSide
+from postbayes._data.formulas.terms import Group, Term, term_name
 from postbayes._data.rows import Rows
 from postbayes._data.side_columns import is_nested
 from postbayes._errors import listing

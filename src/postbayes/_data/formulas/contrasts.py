@@ -16,10 +16,10 @@ import numpy as np
 
 from postbayes._data.formulas.evaluation import Columns, Variable
 from postbayes._data.formulas.factors import Factor
-from postbayes._data.formulas.formula import Term, Terms
 from postbayes._data.formulas.functions import BASES, bind_arguments
 from postbayes._data.formulas.smooths import SMOOTH
 from postbayes._data.formulas.syntax import Node
+from postbayes._data.formulas.terms import Term, Terms
 from postbayes._data.threads import map_in_threads
 from postbayes._errors import DataError, plural
 

@@ -1,29 +1,11 @@
-"""A formula with all that it has learnt from the fitted rows. It builds matrices for any rows, and can be saved.
-
-Files keep the saved layout for ever, so a change to one of these entries needs a new version:
-
-    version       1
-    formula       the text, which is parsed and checked again on reading
-    dot           the columns that "." stands for
-    columns       {name: "number", "boolean" or "category"}, for each column that is read
-    levels        {variable: [level, ...]}, the reference first; a bare column is written in backticks
-    group_levels  the same, for each variable to the right of a bar
-    states        {call: {name: number, or nested lists of them}}, as in {"scale(x)": {"center": 3, ...}}
-    empty_cells   only if there are any: {"a:b": [position among all the cells, with b changing fastest, ...]}
-    coefficients  the names of the matrix's columns, which reading must arrive at again
-    groups        [{"factor": text, "names": [...], "levels": [...], "correlated": true or false}, ...]
-    absorbed      only if there are any: [{"factor": text, "levels": [...], "tags": [...]}, ...]
-    references    only if there are any: the columns that are left out since the absorbed factors span them
-    intercept     only if it is false although the formula has one, since a baseline hazard takes its place
-    parts         only if there are any: {parameter: the text of its formula}
-"""
+"""A formula with all that it has learnt from the fitted rows. It builds matrices for any rows, and can be saved."""
 
 import copy
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -33,102 +15,27 @@ from postbayes._data.formulas.censoring import coding_note, read_censored
 from postbayes._data.formulas.contrasts import Coding, SmoothTerm, Values, check_size, describe_empty_cells
 from postbayes._data.formulas.evaluation import Columns, Evaluator, FormulaState
 from postbayes._data.formulas.factors import Factor, cross
-from postbayes._data.formulas.formula import (
-    Expansion,
-    Formula,
-    RightSide,
-    Terms,
-    expand_formula,
-    require_variables,
-    term_name,
-)
+from postbayes._data.formulas.formula import Expansion, Formula, RightSide, expand_formula, require_variables
 from postbayes._data.formulas.functions import BASES, CONSTANTS, FACTORS, bind_arguments, names_read
 from postbayes._data.formulas.known import Known
+from postbayes._data.formulas.matrices import AbsorbedTerm, GroupRows, GroupTerm, Matrices
+from postbayes._data.formulas.stored import (
+    VERSION,
+    absorbed_from_json,
+    check_version,
+    expect,
+    expect_names,
+    group_from_json,
+    group_to_json,
+    state_from_json,
+)
 from postbayes._data.formulas.syntax import Node
+from postbayes._data.formulas.terms import Terms, term_name
 from postbayes._data.formulas.transforms import State, basis_width
 from postbayes._data.tables import as_table
 from postbayes._errors import DataError, Error, ModelError, listing, plural
 
-_VERSION = 1
 _DTYPES = {"number": float, "boolean": bool, "category": "category"}
-
-Expected = TypeVar("Expected")
-
-
-@dataclass(frozen=True)
-class GroupTerm:
-    """Coefficients that vary between the levels of one factor.
-
-    Attributes:
-        factor: The factor's name, such as `Subject` or `a:b`.
-        names: The coefficients that vary, such as `("Intercept", "Days")`.
-        levels: The fitted groups; those of `a:b` read `north:1`.
-        correlated: False for `(x || g)`.
-    """
-
-    factor: str
-    names: tuple[str, ...]
-    levels: tuple[str, ...]
-    correlated: bool
-
-
-@dataclass(frozen=True)
-class GroupRows:
-    """One group term on some rows.
-
-    Attributes:
-        codes: Each row's position in the term's levels followed by `new`.
-        z: The multiplier of each coefficient, with one column for each of the term's names.
-        new: The groups that were not fitted.
-        are_known: False if the rows lack a column of the factor. All their groups are then `new`.
-    """
-
-    codes: np.ndarray
-    z: np.ndarray
-    new: tuple[str, ...] = ()
-    are_known: bool = True
-
-
-@dataclass(frozen=True)
-class AbsorbedTerm:
-    """A factor whose fixed effects are absorbed.
-
-    Attributes:
-        factor: Its name, such as `state` or `a:b`.
-        levels: The fitted levels.
-        tags: Their `link_tags`; empty if all the levels are linked.
-    """
-
-    factor: str
-    levels: tuple[str, ...]
-    tags: tuple[int, ...] = ()
-
-
-@dataclass(frozen=True)
-class Matrices:
-    """A formula's arrays for n rows.
-
-    Attributes:
-        x: The predictors, (n, p) with contiguous columns, without a column for the intercept.
-        y: The response, with the table's index: floats, booleans, or a Categorical with the fitted levels.
-        known: What else their distribution depends on.
-        offset: The sum of the `offset()` terms.
-        groups: One for each of the formula's group terms.
-        factors: Each categorical or boolean predictor outside the group terms, by name.
-        absorbed: For each absorbed factor, each row's position in its levels followed by those in `new_levels`.
-        new_levels: For each, the levels that were not fitted.
-        strata: Each row's stratum, if the formula has `strata()`. Its codes are in `known` too.
-    """
-
-    x: np.ndarray
-    y: pd.Series | None
-    known: Known
-    offset: np.ndarray | None
-    groups: tuple[GroupRows, ...]
-    factors: dict[str, pd.Categorical]
-    absorbed: tuple[np.ndarray, ...] = ()
-    new_levels: tuple[tuple[str, ...], ...] = ()
-    strata: Factor | None = None
 
 
 class FittedFormula:
@@ -391,10 +298,10 @@ class FittedFormula:
         return is_empty | self._are_unlinked(codes, len(table))
 
     def to_json(self) -> dict[str, Any]:
-        """The fitted formula as plain lists, dicts, text and numbers, in the layout that this module describes."""
+        """The fitted formula as plain lists, dicts, text and numbers, in the layout that `stored` describes."""
         state = self._state
         stored = {
-            "version": _VERSION,
+            "version": VERSION,
             "formula": self.formula,
             "dot": list(self._expansion.others),
             "columns": dict(state.kinds),
@@ -403,7 +310,7 @@ class FittedFormula:
             "states": copy.deepcopy(state.states),
             "empty_cells": {crossing: list(positions) for crossing, positions in state.empty_cells.items()},
             "coefficients": list(self.names),
-            "groups": [_group_to_json(group) for group in self.groups],
+            "groups": [group_to_json(group) for group in self.groups],
         }
         if not state.empty_cells:
             del stored["empty_cells"]
@@ -428,25 +335,25 @@ class FittedFormula:
             ModelError: If the layout is damaged or newer, or the formula is refused.
         """
         try:
-            _check_version(stored)
-            state = _state_from_json(stored)
-            groups = tuple(_group_from_json(group) for group in _expect(stored["groups"], list))
-            text, others = _expect(stored["formula"], str), _expect_names(stored["dot"])
-            names = _expect_names(stored["coefficients"])
-            absorbed = tuple(map(_absorbed_from_json, _expect(stored.get("absorbed", []), list)))
+            check_version(stored)
+            state = state_from_json(stored)
+            groups = tuple(group_from_json(group) for group in expect(stored["groups"], list))
+            text, others = expect(stored["formula"], str), expect_names(stored["dot"])
+            names = expect_names(stored["coefficients"])
+            absorbed = tuple(map(absorbed_from_json, expect(stored.get("absorbed", []), list)))
             factors = [term.factor for term in absorbed]
             parts = tuple(
-                (name, _expect(part, str)) for name, part in _expect(stored.get("parts", {}), dict).items()
+                (name, expect(part, str)) for name, part in expect(stored.get("parts", {}), dict).items()
             )
             fitted = cls(expand_formula(text, others, parts).absorbing(factors), state, groups)
             if factors != list(map(term_name, fitted._expansion.right.absorbed)):
                 raise ValueError("its fixed effects do not match its formula")
             fitted.absorbed = absorbed
-            fitted.intercept &= _expect(stored.get("intercept", True), bool)
+            fitted.intercept &= expect(stored.get("intercept", True), bool)
             # Building no rows uses every stored level and number, and so shows up any that are amiss.
             no_rows = {name: pd.Series([], dtype=_DTYPES[kind]) for name, kind in state.kinds.items()}
             fitted.build(pd.DataFrame(no_rows), response=True)
-            fitted = fitted.with_references(_expect_names(stored.get("references", [])))
+            fitted = fitted.with_references(expect_names(stored.get("references", [])))
             if fitted.names != names or len(groups) != len(fitted._expansion.right.groups):
                 raise ValueError("its coefficients do not match its formula")
         except (ValueError, TypeError, LookupError, ArithmeticError) as error:
@@ -661,75 +568,3 @@ def _least_width(right: RightSide) -> int:
 
     group_intercepts = sum(group.effects.intercept for group in right.groups)
     return group_intercepts + sum(math.prod(map(width, term)) for terms in right.sums for term in terms.terms)
-
-
-def _check_version(stored: object) -> None:
-    version = _expect(_expect(stored, dict)["version"], int)
-    if version != _VERSION:
-        raise ModelError(f"its layout is version {version}, and this reads {_VERSION}. Upgrade postbayes.")
-
-
-def _state_from_json(stored: dict[str, Any]) -> FormulaState:
-    def entries(key: str) -> Iterable[tuple[str, object]]:
-        return _expect(stored[key], dict).items()
-
-    return FormulaState(
-        kinds={name: _expect(kind, str) for name, kind in entries("columns")},
-        levels={variable: _expect_levels(levels) for variable, levels in entries("levels")},
-        group_levels={variable: _expect_levels(levels) for variable, levels in entries("group_levels")},
-        states={call: _expect_numbers(state) for call, state in entries("states")},
-        empty_cells={
-            crossing: tuple(_expect(position, int) for position in _expect(positions, list))
-            for crossing, positions in _expect(stored.get("empty_cells", {}), dict).items()
-        },
-    )
-
-
-def _group_to_json(group: GroupTerm) -> dict[str, object]:
-    return {
-        "factor": group.factor,
-        "names": list(group.names),
-        "levels": list(group.levels),
-        "correlated": group.correlated,
-    }
-
-
-def _group_from_json(stored: dict[str, object]) -> GroupTerm:
-    return GroupTerm(
-        factor=_expect(stored["factor"], str),
-        names=_expect_names(stored["names"]),
-        levels=_expect_levels(stored["levels"]),
-        correlated=_expect(stored["correlated"], bool),
-    )
-
-
-def _absorbed_from_json(stored: dict[str, object]) -> AbsorbedTerm:
-    tags = tuple(_expect(tag, int) for tag in _expect(stored["tags"], list))
-    return AbsorbedTerm(_expect(stored["factor"], str), _expect_levels(stored["levels"]), tags)
-
-
-def _expect(value: object, expected: type[Expected]) -> Expected:
-    """Check the type of a stored value."""
-    if not isinstance(value, expected):
-        raise TypeError(f"expected {expected.__name__}, found {type(value).__name__}")
-    return value
-
-
-def _expect_names(value: object) -> tuple[str, ...]:
-    names = tuple(_expect(name, str) for name in _expect(value, list))
-    if len(set(names)) < len(names):
-        raise ValueError("a name is listed twice")
-    return names
-
-
-def _expect_levels(value: object) -> tuple[str, ...]:
-    if not value:
-        raise ValueError("a factor has no levels")
-    return _expect_names(value)
-
-
-def _expect_numbers(value: object) -> State:
-    arrays = {name: np.array(numbers) for name, numbers in _expect(value, dict).items()}
-    if not all(array.dtype.kind in "if" and np.isfinite(array).all() for array in arrays.values()):
-        raise ValueError("a learnt value is not a finite number")
-    return {name: array.astype(float).tolist() for name, array in arrays.items()}

@@ -1,60 +1,43 @@
 """A formula before it meets data: its response, and its right side multiplied out into terms.
 
-The operators are those of R and lme4: `a * b` expands to `a`, `b` and `a:b`. Fixed effects follow a bar, as in fixest.
+Group terms are those of lme4. Fixed effects follow a bar, as in fixest.
 """
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import chain
-from typing import NamedTuple, Self
+from typing import Self
 
-from postbayes._data.formulas.functions import CONSTANTS, FACTORS, MAX_ORDER, literal_value, names_read
+from postbayes._data.formulas.functions import CONSTANTS, FACTORS, names_read
 from postbayes._data.formulas.response import Response, read_response
-from postbayes._data.formulas.smooths import SMOOTH, split_by
-from postbayes._data.formulas.syntax import BACKTICKS, Node, column_node, parse, shorten
+from postbayes._data.formulas.smooths import SMOOTH
+from postbayes._data.formulas.syntax import BACKTICKS, Node, parse, shorten
+from postbayes._data.formulas.terms import (
+    MAX_TERMS,
+    Group,
+    Summand,
+    Term,
+    TermAlgebra,
+    Terms,
+    by_variables,
+    contains_dot,
+    flatten_sum,
+    interaction,
+    is_group_term,
+    signed_parts,
+    term_name,
+    too_many_terms,
+)
 from postbayes._errors import DataError, ModelError, listing, suggestion
 
-MAX_TERMS = 10_000
 MAX_GROUP_TERMS = 100
-MAX_PRODUCTS = 50_000
-"""The most pairs of terms that are multiplied while one formula is expanded."""
-
-Term = tuple[Node, ...]
-"""The variables that are multiplied together, in the order written."""
 
 
 Parts = tuple[tuple[str, str], ...]
 """Other parameters of the family, each with the text of its own formula."""
-
-
-@dataclass(frozen=True)
-class Terms:
-    """A sum of terms in R's order: main effects first, then pairs, and so on."""
-
-    intercept: bool
-    terms: tuple[Term, ...]
-
-    @property
-    def variables(self) -> list[Node]:
-        """The variables of all the terms, each once."""
-        return list(_variables_of(self.terms))
-
-
-@dataclass(frozen=True)
-class Group:
-    """The group term `(effects | factor)`, or `(effects || factor)` if it is not correlated."""
-
-    effects: Terms
-    factor: Term
-    correlated: bool
-
-    @property
-    def factor_name(self) -> str:
-        """The name in output of the right of the bar."""
-        return term_name(self.factor)
 
 
 @dataclass(frozen=True)
@@ -290,7 +273,7 @@ def expand_formula(text: str, others: tuple[str, ...], parts: Parts = ()) -> Exp
         right_names=right_names,
         removed_names=tuple(sorted(removed_names)),
         label_names=_label_names(left.expressions + predictors, right.grouping_variables),
-        has_dot=any(map(_has_dot, trees)),
+        has_dot=any(map(contains_dot, trees)),
     )
 
 
@@ -303,15 +286,15 @@ def _parse_part(name: str, text: str) -> Node:
 
 
 def _expand_part(name: str, tree: Node, others: tuple[str, ...]) -> Terms:
-    if tree.joins("|") or any(_is_group_term(node) or node.calls("offset") for _, node in _summands(tree)):
+    if tree.joins("|") or any(is_group_term(node) or node.calls("offset") for _, node in flatten_sum(tree)):
         raise ModelError(
             f'parts: the formula for "{name}" takes no group terms, fixed effects or offsets. Write them as '
             "predictors, as in ~ factor(g)."
         )
-    if any(node.calls("strata") for _, node in _summands(tree)):
+    if any(node.calls("strata") for _, node in flatten_sum(tree)):
         raise ModelError(f'parts: the formula for "{name}" takes no strata(). Write ~ factor(g).')
     expanded = _expand_right_side(tree, others).fixed
-    if not (expanded.intercept or expanded.terms or _has_dot(tree)):
+    if not (expanded.intercept or expanded.terms or contains_dot(tree)):
         raise ModelError(f'parts: the formula for "{name}" is empty. Write "~ 1" for a constant.')
     return expanded
 
@@ -388,19 +371,12 @@ def _written_variables(node: Node) -> list[Node]:
     return [variable for part in node.parts for variable in _written_variables(part)]
 
 
-class _Summand(NamedTuple):
-    """A part of a sum, which is added or taken away."""
-
-    is_added: bool
-    node: Node
-
-
 def _expand_right_side(right: Node, others: tuple[str, ...]) -> RightSide:
     """Lift the offsets, strata and group terms out of a right side, and multiply out the rest."""
-    algebra = _TermAlgebra(others, has_dot=_has_dot(right))
+    algebra = TermAlgebra(others, has_dot=contains_dot(right))
     fixed, offsets, groups = [], [], []
     strata: list[Node] = []
-    for is_added, node in _summands(right):
+    for is_added, node in flatten_sum(right):
         if node.calls("offset"):
             if node.labels != ("",) or not is_added:
                 raise ModelError(f'In "{shorten(node.text)}": offset() takes one argument, and is added.')
@@ -413,36 +389,36 @@ def _expand_right_side(right: Node, others: tuple[str, ...]) -> RightSide:
                     f'In "{shorten(node.text)}": write strata(g), or strata(a, b) for combinations.'
                 )
             strata += [part.bare() for part in node.parts]
-        elif is_added and _is_group_term(node):
+        elif is_added and is_group_term(node):
             groups += algebra.expand_group_term(node.bare())
             if len(groups) > MAX_GROUP_TERMS:
                 raise ModelError(f"The formula has over {MAX_GROUP_TERMS} group terms. Use fewer.")
             if sum(len(group.effects.terms) for group in groups) > MAX_TERMS:
-                raise _too_many_terms()
+                raise too_many_terms()
         else:
-            fixed.append(_Summand(is_added, node))
+            fixed.append(Summand(is_added, node))
     return RightSide(
-        algebra.expand_sum(fixed), tuple(offsets), tuple(groups), strata=_interaction([tuple(strata)])
+        algebra.expand_sum(fixed), tuple(offsets), tuple(groups), strata=interaction([tuple(strata)])
     )
 
 
 def _lacks_brackets(bar: Node) -> bool:
     """Whether a bar outside brackets reads as `x + 1|g`, which was surely meant for a group term."""
-    _, *later = _signed_parts(bar.parts[0])
+    _, *later = signed_parts(bar.parts[0])
     return bool(later) and later[-1][0] == "+" and later[-1][1].text == "1"
 
 
 def _with_fixed_effects(right: RightSide, factors: Node) -> RightSide:
     """Add the factors after a bar. Their effects span a constant, so the terms are coded as beside an intercept."""
-    summands = list(_summands(factors))
-    if right.groups or any(_is_group_term(node) for _, node in summands):
+    summands = list(flatten_sum(factors))
+    if right.groups or any(is_group_term(node) for _, node in summands):
         raise ModelError(
             "Group terms such as (1|g) do not go with fixed effects after a bar. Absorb the group too, or name it as "
             "cluster, or write the fixed effects as predictors: y ~ x + factor(a) + (1|g)."
         )
     absorbed = [_combined_factor(node, is_added) for is_added, node in summands]
     return replace(
-        right, fixed=replace(right.fixed, intercept=True), absorbed=tuple(_by_variables(absorbed).values())
+        right, fixed=replace(right.fixed, intercept=True), absorbed=tuple(by_variables(absorbed).values())
     )
 
 
@@ -450,221 +426,10 @@ def _combined_factor(node: Node, is_added: bool = True) -> Term:
     """The variables of one absorbed factor, such as `a`, `a^b` or `a:b`."""
     node = node.bare()
     if is_added and node.joins("^", ":"):
-        return _interaction(map(_combined_factor, node.parts))
+        return interaction(map(_combined_factor, node.parts))
     if is_added and node.kind in ("name", "call") and not node.calls("offset"):
         return (node,)
     raise ModelError(
         f'"{shorten(node.text)}" cannot be absorbed. After the bar come factors joined by "+", such as a + b, with a^b '
         "for the combinations of two. Everything else goes before the bar."
-    )
-
-
-def _summands(node: Node, is_added: bool = True) -> Iterator[_Summand]:
-    """Flatten a sum, through signs and through brackets that make no difference."""
-    if node.joins("+", "-"):
-        for sign, part in _signed_parts(node):
-            yield from _summands(part, is_added == (sign == "+"))
-    elif node.kind == "unary" and node.value != "!":
-        yield from _summands(node.parts[0], is_added == (node.value == "+"))
-    elif (
-        is_added and node.kind == "brackets" and not _is_group_term(node) and not _removes_terms(node.bare())
-    ):
-        yield from _summands(node.bare())
-    else:
-        yield _Summand(is_added, node)
-
-
-def _signed_parts(node: Node) -> list[tuple[str, Node]]:
-    """The parts of a sum, each with the "+" or "-" before it."""
-    if not node.joins("+", "-"):
-        return [("+", node)]
-    return list(zip(("+", *node.labels), node.parts, strict=True))
-
-
-def _removes_terms(node: Node) -> bool:
-    """Whether a sum may remove terms, so that the brackets round it matter."""
-    negated = [part for sign, part in _signed_parts(node) if sign == "-" or part.kind == "unary"]
-    return any(literal_value(part) is None for part in negated)
-
-
-def _is_group_term(node: Node) -> bool:
-    return node.kind == "brackets" and node.bare().joins("|", "||")
-
-
-def _has_dot(node: Node) -> bool:
-    return any(part.kind == "dot" for part in node.walk())
-
-
-class _TermAlgebra:
-    """The operators on lists of terms. It counts the products that it forms, and stops at the limit."""
-
-    def __init__(self, others: tuple[str, ...], *, has_dot: bool) -> None:
-        self._dot_terms: list[Term] = [(column_node(name),) for name in others]
-        self._has_dot = has_dot
-        self._products = 0
-
-    def expand_sum(self, summands: Iterable[_Summand]) -> Terms:
-        """Expand a whole sum, in which 0 and 1 decide the intercept."""
-        intercept, others = True, []
-        for summand in summands:
-            node = summand.node.bare()
-            if node.kind == "number" and float(node.value) in (0, 1):
-                intercept = summand.is_added == (float(node.value) == 1)
-            else:
-                others.append(summand)
-        return Terms(intercept, tuple(sorted(self._add(others), key=len)))
-
-    def expand_group_term(self, bar: Node) -> list[Group]:
-        """Expand `effects | factors` into one group term for each grouping factor."""
-        where = f'In "({shorten(bar.text)})"'
-        if len(bar.labels) > 1 or _has_dot(bar):
-            raise ModelError(f'{where}: a group term has one bar and no ".", as in (1 + x | g).')
-        effects = self.expand_sum(_summands(bar.parts[0]))
-        factors = self._expand(bar.parts[1])
-        if not factors or not (effects.intercept or effects.terms):
-            raise ModelError(f"{where}: the group term is empty. Write (1|g) for an intercept by group.")
-        return [Group(effects, factor, correlated=bar.labels == ("|",)) for factor in factors]
-
-    def _expand(self, node: Node) -> list[Term]:
-        node = node.bare()
-        if node.calls(SMOOTH) and "by" in node.labels:
-            names_read(node)  # It checks the call as it was written.
-            smooth, by = split_by(node)
-            assert by is not None
-            return self._multiply(":", [(), (smooth,)], self._expand(by))
-        if node.kind in ("name", "call"):
-            return [(node,)]
-        if node.kind == "dot":
-            self._count_products(len(self._dot_terms))
-            return self._dot_terms
-        if node.joins("+", "-"):
-            return self._add(_summands(node))
-        if node.joins("^"):
-            return self._expand_power(node)
-        if node.joins("*", "/", ":", "%in%"):
-            return self._expand_product(node)
-        raise _not_a_term(node)
-
-    def _add(self, summands: Iterable[_Summand]) -> list[Term]:
-        total: dict[frozenset[Node], Term] = {}
-        for is_added, node in summands:
-            terms = _by_variables(self._expand(node))
-            if is_added:
-                total |= {key: term for key, term in terms.items() if key not in total}
-            else:
-                removed = [total.pop(key) for key in terms if key in total]
-                if not removed and not self._may_be_absent(node):
-                    raise ModelError(
-                        f'The formula removes "{shorten(node.text)}", which is not among the terms before it. '
-                        f"To subtract numbers, write I(a - b). {BACKTICKS}"
-                    )
-            if len(total) > MAX_TERMS:
-                raise _too_many_terms()
-        return list(total.values())
-
-    def _may_be_absent(self, removed: Node) -> bool:
-        """Whether a removed term could be a column that "." has left out, or "." is not filled in yet."""
-        if not self._has_dot:
-            return False
-        return not self._dot_terms or all(part.kind != "call" for part in removed.walk())
-
-    def _expand_product(self, node: Node) -> list[Term]:
-        terms = self._expand(node.parts[0])
-        if len(terms) == 1 and node.parts[0] == node.parts[1] and not _has_dot(node):
-            raise ModelError(
-                f'"{shorten(node.text)}" crosses a term with itself. For a square, write I(x^2).'
-            )
-        for operator, part in zip(node.labels, node.parts[1:], strict=True):
-            terms = self._multiply(operator, terms, self._expand(part))
-        return terms
-
-    def _expand_power(self, node: Node) -> list[Term]:
-        """Expand `(a + b + c)^k` into the interactions of up to k of its terms."""
-        base, exponent = self._expand(node.parts[0]), node.parts[1].bare()
-        order = float(exponent.value) if exponent.kind == "number" else 0.0
-        is_single_term = len(base) == 1 and not _has_dot(node)
-        if order < 1 or not order.is_integer() or is_single_term:
-            raise ModelError(
-                f'In a formula, "{shorten(node.text)}" is not a power: (a + b)^2 means a, b and their '
-                f"interaction. For the power, write I({shorten(node.text)})."
-            )
-        total, newest = _by_variables(base), base
-        for _ in range(min(int(order), len(base)) - 1):
-            products = _by_variables(self._multiply(":", newest, base))
-            newest = [term for key, term in products.items() if key not in total]
-            total |= _by_variables(newest)
-        return list(total.values())
-
-    def _multiply(self, operator: str, left: list[Term], right: list[Term]) -> list[Term]:
-        """Apply ":", "*", "/" or "%in%" to two lists of terms."""
-        if not (left and right):
-            return [*left, *right] if operator in ("*", "/") else []
-        if operator in ("/", "%in%"):
-            return self._nest(operator, left, right)
-        self._count_products(len(left) * len(right))
-        terms = [_interaction([first, second]) for first in left for second in right]
-        if operator == "*":
-            terms = [*left, *right, *terms]
-        # A variable that is written in two ways, as log(x) and log( x ), takes the first.
-        spelling = {variable: variable for variable in _variables_of([*left, *right])}
-        return [tuple(spelling[variable] for variable in term) for term in _by_variables(terms).values()]
-
-    def _nest(self, operator: str, left: list[Term], right: list[Term]) -> list[Term]:
-        """Nest one side in the other: a product with the term that holds every variable of the outer side."""
-        self._count_products(len(left) + len(right))
-        if operator == "%in%":
-            return self._multiply(":", left, [_interaction(right)])
-        nested = self._multiply(":", [_interaction(left)], right)
-        return list(_by_variables([*left, *nested]).values())
-
-    def _count_products(self, count: int) -> None:
-        self._products += count
-        if self._products > MAX_PRODUCTS:
-            raise _too_many_terms()
-
-
-def _variables_of(terms: Iterable[Term]) -> tuple[Node, ...]:
-    return tuple(dict.fromkeys(variable for term in terms for variable in term))
-
-
-def _interaction(terms: Iterable[Term]) -> Term:
-    """The term that holds every variable of these terms."""
-    variables = _variables_of(terms)
-    if len(variables) > MAX_ORDER:
-        raise ModelError(f"An interaction has over {MAX_ORDER} variables. Use fewer.")
-    return variables
-
-
-def _by_variables(terms: Iterable[Term]) -> dict[frozenset[Node], Term]:
-    """The distinct terms, keyed by their sets of variables. Of `a:b` and `b:a`, the first is kept."""
-    distinct: dict[frozenset[Node], Term] = {}
-    for term in terms:
-        distinct.setdefault(frozenset(term), term)
-    return distinct
-
-
-def term_name(term: Term) -> str:
-    """A term's name in output, such as `a:b`."""
-    return ":".join(variable.name for variable in term)
-
-
-def _not_a_term(node: Node) -> ModelError:
-    text = shorten(node.text)
-    if node.joins("|", "||"):
-        advice = "A group term is added on its own, in brackets, as in y ~ x + (1|g)."
-    elif node.kind == "string":
-        advice = f"To name a column, use backticks: `{shorten(node.value)}`."
-    elif node.kind in ("number", "boolean"):
-        advice = (
-            f"A 0 or 1 on its own sets the intercept; arithmetic goes in I(), as in I(2 * x). {BACKTICKS}"
-        )
-    else:
-        advice = f"To compute it, write I({text})."
-    return ModelError(f'"{text}" is not a term. {advice}')
-
-
-def _too_many_terms() -> ModelError:
-    return ModelError(
-        f"The formula expands to too many terms: the limits are {MAX_TERMS:,} terms, and "
-        f"{MAX_PRODUCTS:,} products on the way. Lower the power, or write only the terms that you need."
     )

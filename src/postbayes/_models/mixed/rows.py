@@ -14,7 +14,8 @@ from postbayes._engines.runtime.compiling import compiled
 from postbayes._models.compiled import Blocks
 from postbayes._models.distributions import log_density
 from postbayes._models.regression.families import distribution
-from postbayes._models.regression.families.base import CanonicalLink, Family
+from postbayes._models.regression.families.base import Family
+from postbayes._models.regression.families.links import CanonicalLink
 
 _BLOCK = 2**13
 """Compiled code takes so many terms at a time, so that it serves tables of every length."""

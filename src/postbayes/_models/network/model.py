@@ -20,11 +20,12 @@ from postbayes._models.model import Capability, FormulaModel
 from postbayes._models.network.layers import ACTIVATIONS, Architecture, Head, Layers, Net, NewRow
 from postbayes._models.prediction import Forecast, Forecaster, MissingForecaster
 from postbayes._models.problem import Anchors, Origin, Parameters, Pilot, Problem
+from postbayes._models.regression.coded_table import CodedTable
 from postbayes._models.regression.design_matrix import standardise
 from postbayes._models.regression.families import FAMILIES
 from postbayes._models.regression.families.base import FlooredLogNormal
 from postbayes._models.regression.forecaster import LinearForecaster
-from postbayes._models.regression.model import CodedTable, Regression
+from postbayes._models.regression.model import Regression
 from postbayes._models.regression.rough_fit import fit_roughly
 from postbayes._validation import choice, is_whole_number, number
 

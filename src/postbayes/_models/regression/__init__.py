@@ -1,8 +1,10 @@
 """Generalised linear models with group effects, from a formula.
 
-`model` binds a formula to a table: it standardises the `design_matrix`, makes a `rough_fit` by `least_squares`,
-chooses `priors`, and builds the compiled model of `linear`. Once the loss is known, `widening` suits the default
-priors to it. `forecaster` predicts. Formulas for other parameters are `parts`.
+`model` binds a formula to a table, which it reads as a `coded_table`. `assembly` then standardises the `design_matrix`,
+makes a `rough_fit` by `least_squares`, chooses `priors`, and builds the compiled model of `linear`. `anchors` keeps
+what those took from the rows. Once the loss is known, `widening` suits the default priors to it. `forecaster` predicts.
+Formulas for other parameters are `parts`, and `smooths` has the penalties of `s(x)`.
+
 Whatever depends on the response's distribution is in `families`. An ordinal response has `cutpoints`, and its rough
 fits are in `rough_ratings`. Cox's model has the folder `cox`.
 

@@ -20,7 +20,7 @@ from postbayes._data.formulas.factors import MAX_LEVELS
 from postbayes._data.units import Units
 from postbayes._engines.runtime.record import Record
 from postbayes._models.compiled import Blocks
-from postbayes._models.regression.families.base import LINKS
+from postbayes._models.regression.families.links import LINKS
 from postbayes._models.regression.fitted_effects import FittedEffects
 from postbayes._models.regression.profile import Profile
 

@@ -17,7 +17,8 @@ from scipy.special import ndtri
 from postbayes._data.formulas import GroupRows, GroupTerm
 from postbayes._models.noise import spread
 from postbayes._models.prediction import GroupEffects, Purpose, SpreadVariables
-from postbayes._models.regression.families.base import LINKS, Family
+from postbayes._models.regression.families.base import Family
+from postbayes._models.regression.families.links import LINKS
 from postbayes._models.regression.linear import correlation_names, effect_names, sd_names
 
 _REACH = 7.0

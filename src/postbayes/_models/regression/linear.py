@@ -21,7 +21,8 @@ from postbayes._data.formulas import FittedFormula, GroupTerm, Known, SmoothTerm
 from postbayes._models.compiled import Blocks, CompiledModel, Site, State
 from postbayes._models.problem import Problem
 from postbayes._models.regression.families import FAMILIES, distribution, part_block, part_multipliers
-from postbayes._models.regression.families.base import CanonicalLink, Prior
+from postbayes._models.regression.families.base import Prior
+from postbayes._models.regression.families.links import CanonicalLink
 from postbayes._models.regression.smooths import Roughness
 
 DEFAULT_DF = 4

@@ -16,7 +16,8 @@ from postbayes._data.absorbed.demeaning import Demeaning, Levels
 from postbayes._data.formulas import FittedFormula, Matrices
 from postbayes._data.units import Units
 from postbayes._errors import DataError, FitError, ModelError, listing
-from postbayes._models.regression.families.base import LINKS, PROBABILITY_LINKS, Family
+from postbayes._models.regression.families.base import Family
+from postbayes._models.regression.families.links import LINKS, PROBABILITY_LINKS
 
 Derivatives = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 """Maps the rows' linear predictors to the gradient of each row's loss there, and a positive curvature."""

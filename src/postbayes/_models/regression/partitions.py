@@ -29,6 +29,7 @@ from postbayes._engines.runtime.parallel import block_size
 from postbayes._errors import ModelError
 from postbayes._models.problem import Anchors, Partitions, Problem
 from postbayes._models.regression import design_matrix, rough_fit, widening
+from postbayes._models.regression.anchors import UNWIDENED, anchors_of
 from postbayes._models.regression.families.base import Family
 from postbayes._models.regression.linear import Linear
 from postbayes._models.regression.priors import Priors, StatedPriors
@@ -158,7 +159,7 @@ def bind_partitions(
     rough = rough_fit.fit_roughly(
         columns, y, built, start_copies * 1.0, family.name, link, design.intercept, None, coder.levels
     )
-    anchors = rough_fit.anchors_of(columns, rough) | rough_fit.UNWIDENED
+    anchors = anchors_of(columns, rough) | UNWIDENED
     anchors |= {"design": design.to_json(), "levels": list(coder.levels), "collinear": columns.collinear}
     dropped = run.record.choices["rows_dropped"]
     problem = bind_sample(Rows.of(sample, frequency=frequency), anchors)

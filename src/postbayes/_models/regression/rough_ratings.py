@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse, special
 
-from postbayes._models.regression.families.base import LINKS
+from postbayes._models.regression.families.links import LINKS
 from postbayes._models.regression.least_squares import Penalty
 
 _BEYOND = 40.0

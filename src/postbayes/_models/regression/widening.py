@@ -23,7 +23,7 @@ from postbayes._engines.runtime.compiling import on_device
 from postbayes._models.problem import Anchors, Problem
 from postbayes._models.regression import rough_ratings
 from postbayes._models.regression.families import FAMILIES
-from postbayes._models.regression.families.base import LINKS
+from postbayes._models.regression.families.links import LINKS
 from postbayes._models.regression.least_squares import Penalty, least_squares, reweighted_least_squares
 from postbayes._models.regression.linear import DEFAULT_DF, Linear, coefficient_names, sd_names
 from postbayes._models.regression.priors import WIDTH, default_sigma_prior, describe, describe_default

@@ -17,7 +17,7 @@ from postbayes._models.mixed import small
 from postbayes._models.mixed.laplace import factorise
 from postbayes._models.mixed.model import Factor, Mixed
 from postbayes._models.regression import rough_ratings
-from postbayes._models.regression.families.base import LINKS
+from postbayes._models.regression.families.links import LINKS
 from postbayes._objective.robust.stepwise import Estimates
 
 _PROBES = 16

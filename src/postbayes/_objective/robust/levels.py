@@ -15,7 +15,7 @@ from postbayes._data import scales
 from postbayes._data.absorbed.demeaning import Demeaning
 from postbayes._data.absorbed.leverage import free_shares
 from postbayes._errors import DataError
-from postbayes._models.regression.families.base import LINKS
+from postbayes._models.regression.families.links import LINKS
 from postbayes._models.regression.panel import Derivatives, Estimate, Panel
 from postbayes._models.regression.profile import Profile
 from postbayes._objective.robust import tails

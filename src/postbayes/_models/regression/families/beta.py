@@ -8,13 +8,13 @@ from jax import Array
 from postbayes._data import scales
 from postbayes._models.regression.families.base import (
     ANY_CENSORING,
-    PROBABILITY_LINKS,
     Extra,
     Family,
     FlooredLogNormal,
     Response,
     RoughResiduals,
 )
+from postbayes._models.regression.families.links import PROBABILITY_LINKS
 
 
 class Beta(Family):

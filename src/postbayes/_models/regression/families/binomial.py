@@ -9,15 +9,8 @@ from scipy.special import gammaln
 from postbayes._engines.runtime.record import Record
 from postbayes._errors import DataError, listing
 from postbayes._models.distributions import SUMMED_EFFORT
-from postbayes._models.regression.families.base import (
-    LINKS,
-    PROBABILITY_LINKS,
-    CanonicalLink,
-    Family,
-    Response,
-    as_labels,
-    is_count,
-)
+from postbayes._models.regression.families.base import Family, Response, as_labels, is_count
+from postbayes._models.regression.families.links import LINKS, PROBABILITY_LINKS, CanonicalLink
 
 _NO_YES = {"no": "yes", "n": "y", "false": "true", "f": "t", "failure": "success", "negative": "positive"}
 _NUMBERS, _BOOLEANS = ("0", "1"), ("False", "True")

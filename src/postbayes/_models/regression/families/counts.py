@@ -10,8 +10,6 @@ from scipy.special import gammaln
 from postbayes._engines.runtime.record import Record
 from postbayes._models.distributions import SUMMED_EFFORT
 from postbayes._models.regression.families.base import (
-    LINKS,
-    CanonicalLink,
     Extra,
     Family,
     FlooredLogNormal,
@@ -20,6 +18,7 @@ from postbayes._models.regression.families.base import (
     positive_or_nan,
 )
 from postbayes._models.regression.families.binomial import Bernoulli
+from postbayes._models.regression.families.links import LINKS, CanonicalLink
 
 _TYPICAL_SIZE = 4.0
 

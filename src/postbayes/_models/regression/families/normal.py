@@ -13,13 +13,13 @@ from postbayes._data import scales
 from postbayes._errors import DataError
 from postbayes._models.regression.families.base import (
     ANY_CENSORING,
-    LINKS,
     Extra,
     Family,
     FlooredLogNormal,
     Response,
     RoughResiduals,
 )
+from postbayes._models.regression.families.links import LINKS
 
 
 class InverseGammaVariance(eqx.Module):

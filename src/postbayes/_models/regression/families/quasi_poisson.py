@@ -18,13 +18,13 @@ from postbayes._data import scales
 from postbayes._errors import DataError
 from postbayes._models.distributions import ClosedForms, register, tails
 from postbayes._models.regression.families.base import (
-    LINKS,
     Extra,
     Family,
     Response,
     RoughResiduals,
     positive_or_nan,
 )
+from postbayes._models.regression.families.links import LINKS
 
 
 class Amounts(dist.Distribution):
