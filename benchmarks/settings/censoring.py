@@ -41,11 +41,11 @@ def simulate(family: str, rng: np.random.Generator, correlation: float = 0.0) ->
     )
 
 
-def with_errors(family: str, y: pd.Series, share: float) -> np.ndarray:
+def with_errors(family: str, y: pd.Series, share: float, factor: float = 100) -> np.ndarray:
     is_error = np.arange(ROWS) < share * ROWS
     if family in ("gaussian", "student"):
         return np.where(is_error, y + 12, y)
-    return np.where(is_error, 100 * y / (1 + 99 * y) if family == "beta" else 100 * y, y)
+    return np.where(is_error, factor * y / (1 + (factor - 1) * y) if family == "beta" else factor * y, y)
 
 
 def covered(formula: str, family: str, table: pd.DataFrame, update: object, seed: int, **design: str) -> dict:
@@ -59,9 +59,9 @@ def clustered(family: str, seed: int) -> dict:
     return covered("Surv(y, event) ~ x", family, table, pb.Calibrated(), seed, cluster="g")
 
 
-def robust(family: str, share: float, seed: int) -> dict:
+def robust(family: str, share: float, seed: int, factor: float = 100) -> dict:
     table = simulate(family, np.random.default_rng(seed))
-    table["y"] = with_errors(family, table.y, share)
+    table["y"] = with_errors(family, table.y, share, factor)
     return covered("Surv(y, event) ~ x", family, table, pb.Robust(), seed)
 
 
@@ -119,6 +119,11 @@ SETTINGS = [
     Setting("uncensored weibull, Robust()", partial(uncensored, pb.Robust(), 0, False), ROBUST),
     Setting("uncensored weibull, 5% errors, Robust()", partial(uncensored, pb.Robust(), 0.05, False), ROBUST),
     Setting("tobit, skewed and uneven noise, Calibrated()", uneven, CALIBRATED),
+    Setting(
+        "half-censored weibull, 5% errors by a factor of 50, Robust()",
+        partial(robust, "weibull", 0.05, factor=50),
+        ROBUST,
+    ),
     Setting("frailties, Robust()", partial(frailties, 0), ROBUST),
     Setting("frailties, 5% errors, Robust()", partial(frailties, 0.05), ROBUST),
 ]
