@@ -147,11 +147,20 @@ def _why_not_comparable(results: list[Result]) -> str | None:
     families = [result.regression and FAMILIES[result.regression.family] for result in results]
     if len({bool(family and family.is_discrete) for family in families}) > 1:
         return "some models give the response a probability, and others a density"
+    if len({bool(family and family.models_zeros and not family.is_discrete) for family in families}) > 1:
+        return "some models give a 0 a probability, and others a density, whose size depends on the units"
+    if any(family and family.has_levels for family in families) and any(map(_is_of_risk_ratios, results)):
+        return "the Poisson loss on a binary response is no likelihood. Use log_score on other rows"
     if results[0].source.rows.dropna and not any(result.rows.are_partitioned for result in results):
         first, *others = (result.source.usable_rows()[0].index for result in results)
         if not all(first.equals(other) for other in others):
             return "dropna has left the models different rows. Drop the incomplete rows first"
     return None
+
+
+def _is_of_risk_ratios(result: Result) -> bool:
+    regression = result.regression
+    return regression is not None and bool(regression.levels) and not FAMILIES[regression.family].has_levels
 
 
 def _remarks_on_design(results: Mapping[str, Result], units: Units, groups: LeftGroups | None) -> list[str]:

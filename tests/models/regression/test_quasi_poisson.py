@@ -82,3 +82,33 @@ def test_a_binary_response_gives_risk_ratios_and_predicts_risks():
         posterior.predict({"smoke": [0, 1]})["mean"], births.groupby("smoke")["low"].mean(), atol=0.01
     )
     assert posterior.sample_predictive(births).max() == 1
+
+
+def test_robust_does_not_take_whole_amounts_for_errors_among_zeros(calibrated):
+    table = costs()
+    cents = pb.fit(COSTS, table.assign(y=np.round(100 * table["y"])), pb.Robust(), seed=1)
+    assert cents.weights.min() == 1
+    assert cents.draws["x"].mean() == pytest.approx(calibrated.draws["x"].mean(), abs=0.02)
+
+
+def test_a_table_of_frequencies_is_binary_as_its_expanded_rows_are():
+    table = {"y": [0, 1, 0, 1], "x": [0, 0, 1, 1], "n": [70, 30, 50, 50]}
+    posterior = pb.fit(COSTS, table, pb.Calibrated(), frequency="n", seed=1)
+    assert_allclose(posterior.predict({"x": [0, 1]})["sd"], [0.046, 0.05], atol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("families", "is_binary", "reason"),
+    [
+        (("poisson", "bernoulli"), True, "is no likelihood"),
+        (("hurdle_lognormal", "gaussian"), False, "give a 0 a probability"),
+    ],
+)
+def test_compare_gives_no_scores_that_measure_different_things(families, is_binary, reason):
+    table = costs()
+    if is_binary:
+        table["y"] = table["y"] > 0
+    models = {family: pb.Regression("y ~ x", family=family) for family in families}
+    comparison = pb.compare(models, table, seed=1)
+    assert comparison.scores.empty
+    assert reason in " ".join(str(comparison).split())

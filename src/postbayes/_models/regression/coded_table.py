@@ -71,7 +71,9 @@ class CodedTable:
             record.note(note)
         assert built.y is not None
         family = FAMILIES[anchors.get("family", family_name) if anchors else family.for_response(built.y)]
-        levels = tuple(anchors.get("levels") or family.learn_levels(built.y, design.response))
+        levels = tuple(
+            anchors.get("levels") or family.learn_levels(built.y, design.response, units.frequency)
+        )
         y = family.code(built.y, built.known, design.response, levels)
         return cls(family, table, units, design, built, levels, y)
 

@@ -9,6 +9,7 @@ from scipy.special import bdtrc, ndtri
 from postbayes._data import scales
 from postbayes._data.scales import NORMAL_QUARTILE
 from postbayes._models.problem import Problem
+from postbayes._models.regression.families import FAMILIES
 from postbayes._models.regression.rough_fit import MAX_ROWS
 from postbayes._objective.robust import tails
 from postbayes._objective.robust.residuals import FAR, Residuals, normal_scores
@@ -17,6 +18,9 @@ _BULK = 4.5
 """Normal scores within this make up the bulk."""
 
 _LONE_LEVERAGE = 0.7
+
+_FEWEST_AMOUNTS = 10
+"""Fewer distinct values beside the zeros may be codes for gaps."""
 
 _JOINED = 1.6
 """Far rows that begin within this many times the largest other score continue the bulk's tail."""
@@ -79,6 +83,25 @@ def uneven_noise(problem: Problem, rows: Residuals, frequency: np.ndarray) -> Ca
         text = "the noise is larger in some parts of the data than in others (heteroskedasticity)"
         return Cause("spread", text, "transform the response or model the noise")
     return None
+
+
+def fits_only_zeros(problem: Problem, rows: Residuals) -> Cause | None:
+    """Test whether the beta loss fits the zeros and misses the other counts, as when those are whole amounts of money.
+
+    Rare counts beside gross errors differ, in that many of their positive rows are 1.
+    """
+    family = problem.regression and FAMILIES[problem.regression.family]
+    if family is None or not family.is_discrete or family.has_levels or family.has_trials:
+        return None
+    zeros, positive = np.average(rows.y == 0, weights=problem.frequency), problem.frequency * (rows.y > 0)
+    if zeros < 0.1 or np.unique(rows.y[positive > 0]).size < _FEWEST_AMOUNTS:
+        return None
+    far, ones = np.average([np.abs(rows.least_scores) > FAR, rows.y == 1], axis=1, weights=positive)
+    most_errors = 0.25 if zeros > 0.45 else 0.5  # As a share of the positive rows.
+    if far < max(most_errors, 2 * ones):
+        return None
+    text = f"{zeros:.0%} of the counts are 0, and the others are overdispersed far beyond the family"
+    return Cause("shape", text, "use a negative binomial or a hurdle family")
 
 
 def lone_row_of_smooth(rows: Residuals, frequency: np.ndarray) -> Cause | None:

@@ -194,6 +194,8 @@ class _Reader:
         initial = Residuals.at(problem.model, mode.theta if mode.is_maximum else start)
         if not self._has_scores(initial):
             return Reading(start)
+        if cause := misfit.fits_only_zeros(problem, initial):
+            return self._read_by_log_loss(cause, Residuals.at(problem.model, start), 0.0)
 
         rows, band = leverage.forward_search(problem, objective, initial, self._outlyingness(initial))
         is_bad_leverage = np.zeros(rows.y.size, dtype=bool) if band is None else band.excludes(rows)

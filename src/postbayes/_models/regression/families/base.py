@@ -222,7 +222,7 @@ class Family(abc.ABC):
         """The name of the family that fits this response when this one is asked for."""
         return self.name
 
-    def learn_levels(self, y: pd.Series, label: str) -> tuple[str, ...]:
+    def learn_levels(self, y: pd.Series, label: str, frequency: np.ndarray | None = None) -> tuple[str, ...]:
         """The response's levels, the baseline first."""
         return ()
 

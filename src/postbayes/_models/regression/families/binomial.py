@@ -86,7 +86,7 @@ class Bernoulli(_Successes):
     def distribution(self, log_odds: Array) -> dist.Distribution:
         return dist.BernoulliLogits(log_odds, validate_args=False)
 
-    def learn_levels(self, y: pd.Series, label: str) -> tuple[str, ...]:
+    def learn_levels(self, y: pd.Series, label: str, frequency: np.ndarray | None = None) -> tuple[str, ...]:
         if not isinstance(y.dtype, pd.CategoricalDtype):
             return _BOOLEANS if pd.api.types.is_bool_dtype(y) else _NUMBERS
         labels = as_labels(y)

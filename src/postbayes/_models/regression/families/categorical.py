@@ -24,7 +24,7 @@ class Categorical(Family):
     def distribution(self, log_odds: Array) -> dist.Distribution:
         return dist.CategoricalLogits(log_odds, validate_args=False)
 
-    def learn_levels(self, y: pd.Series, label: str) -> tuple[str, ...]:
+    def learn_levels(self, y: pd.Series, label: str, frequency: np.ndarray | None = None) -> tuple[str, ...]:
         levels = tuple(as_labels(y).remove_unused_categories().categories)
         if not 2 <= len(levels) <= MAX_CATEGORIES:
             raise DataError(

@@ -66,13 +66,14 @@ class Poisson(_Counts):
         values = y.to_numpy(dtype=float)
         return "quasi_poisson" if (values >= 0).all() and not is_count(values).all() else self.name
 
-    def learn_levels(self, y: pd.Series, label: str) -> tuple[str, ...]:
+    def learn_levels(self, y: pd.Series, label: str, frequency: np.ndarray | None = None) -> tuple[str, ...]:
         """A binary response is counted as 0 and 1, and the coefficients are then log risk ratios."""
         if isinstance(y.dtype, pd.CategoricalDtype):
             is_binary = y.nunique() == 2
         else:
             # Poisson counts of mean m have about n m² / 2 values above 1. Rare counts may well have none.
-            expected_above_one = len(y) * float(np.mean(y)) ** 2 / 2
+            copies = np.ones(len(y)) if frequency is None else frequency
+            expected_above_one = copies.sum() * np.average(y.to_numpy(dtype=float), weights=copies) ** 2 / 2
             is_binary = bool(y.isin([0, 1]).all()) and (
                 expected_above_one > 5 or pd.api.types.is_bool_dtype(y)
             )

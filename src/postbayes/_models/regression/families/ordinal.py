@@ -49,7 +49,7 @@ class Ordinal(Family):
     def parts(self) -> tuple[str, ...]:
         return ()
 
-    def learn_levels(self, y: pd.Series, label: str) -> tuple[str, ...]:
+    def learn_levels(self, y: pd.Series, label: str, frequency: np.ndarray | None = None) -> tuple[str, ...]:
         levels = tuple(as_labels(y).remove_unused_categories().categories)
         if not 2 <= len(levels) <= MAX_LEVELS:
             advice = " Round it more coarsely, or use a family for numbers." if len(levels) > 2 else ""
