@@ -177,6 +177,9 @@ def _bind(model: Model, rows: Rows, update: Update, run: Run, earlier: Task | No
         return model._bind_partitions(rows, run)
     if earlier is None:
         return update._bind(model, rows, run.record)
+    if earlier.problem.smooths:  # The earlier basis is a straight line beyond the earlier rows.
+        run.record.choose(updated_from_rows=earlier.problem.count)
+        return update._bind(model, rows, run.record)
     problem = model._bind(rows, run.record, model._anchors_for_more_rows(earlier.problem.origin.anchors))
     run.record.choose(updated_from_rows=earlier.problem.count)
     return problem.with_origin(held_scales=earlier.pilot.scales)

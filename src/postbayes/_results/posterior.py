@@ -218,6 +218,7 @@ class Posterior:
 
         It is a fit to all the rows, with this fit's priors, unit and formula state (centres, knots and
         levels) frozen. A calibrated rate is found again. New levels of a group term get effects of their own.
+        With `s()` nothing is frozen, so that the curve can bend where only the new rows lie.
 
         Args:
             more_data: For a formula, a table. For a NumPyro or PyMC model, a dict of the arrays that have a

@@ -54,6 +54,11 @@ def test_one_curve(crash):
     assert crash.predict(TIMES, mean=True)["mean"].to_numpy() == pytest.approx(fit, abs=2)
 
 
+def test_an_update_bends_where_only_the_new_rows_lie(crash, mcycle):
+    updated = pb.fit("accel ~ s(times)", mcycle.iloc[:60], seed=1).update(mcycle.iloc[60:])
+    assert predictor(updated, TIMES) == pytest.approx(predictor(crash, TIMES))
+
+
 def test_the_summary_has_the_curve_in_one_line(crash):
     assert list(crash.summary().index) == ["Intercept", "sigma", "edf(s(times))"]
     assert "s(times)[" not in repr(crash)

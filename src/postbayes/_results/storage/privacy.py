@@ -133,21 +133,27 @@ def _level_of_one_row(problem: Problem, weights: np.ndarray) -> str | None:
 def _row_of_full_leverage(problem: Problem, weights: np.ndarray) -> str | None:
     """Test for a row that the fit passes through: alone in its cell, far out in a predictor, or of great weight.
 
-    The share of a row's fitted value that is its own response is its leverage, h = w xᵀ (Xᵀ W X)⁺ x.
+    The formula of each of the `parts` is tested too.
     """
     assert problem.regression is not None
     is_believed = weights > 0
-    x = problem.regression.design.build(problem.data.table, response=False).x[is_believed]
-    x = np.column_stack([np.ones(len(x)), x - x.mean(axis=0)])
-    lengths = np.linalg.norm(x, axis=0)
-    x /= np.where(lengths > 0, lengths, 1)
-    gram = (x.T * (weights * problem.frequency)[is_believed]) @ x
-    inverse = np.linalg.pinv(gram, rcond=1e-11, hermitian=True)
-    leverage = weights[is_believed] * np.sum((x @ inverse) * x, axis=1)
+    built = problem.regression.design.build(problem.data.table, response=False)
+    matrices = [built.x, *(columns.T for columns in (built.known.parts or {}).values())]
+    weights, frequency = weights[is_believed], problem.frequency[is_believed]
+    leverage = np.max([_leverage(x[is_believed], weights, frequency) for x in matrices], axis=0)
     labels = problem.index[is_believed][leverage > _MAX_LEVERAGE]
     if len(labels) == 0:
         return None
     return f"the formula gives row {listing(labels, 3)} a coefficient to itself (a leverage above {_MAX_LEVERAGE})"
+
+
+def _leverage(x: np.ndarray, weights: np.ndarray, frequency: np.ndarray) -> np.ndarray:
+    """The share of each row's fitted value that is its own response, h = w xᵀ (Xᵀ W X)⁺ x."""
+    x = np.column_stack([np.ones(len(x)), x - x.mean(axis=0)])
+    lengths = np.linalg.norm(x, axis=0)
+    x /= np.where(lengths > 0, lengths, 1)
+    inverse = np.linalg.pinv((x.T * weights * frequency) @ x, rcond=1e-11, hermitian=True)
+    return weights * np.sum((x @ inverse) * x, axis=1)
 
 
 def _latent_of_one_row(fitted: Fitted, is_counted: np.ndarray) -> str | None:
