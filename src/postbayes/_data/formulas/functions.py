@@ -153,6 +153,7 @@ _PROPER_PLACES = {
     "offset": "is added on its own to the right side, as in y ~ x + offset(log(n))",
     "strata": "is added on its own, as in x + strata(g). For a slope in each stratum, add x:factor(g) too",
     "frailty": "is written as a group term, as in x + (1|g)",
+    "pspline": "is written as a smooth, as in s(x)",
     "cluster": 'is no term. Leave it out, and pass the column to fit, as in cluster="id"',
     "cbind": "is the whole left side, as in cbind(successes, failures) ~ x",
     "trials": "goes on the left side, as in successes | trials(n) ~ x",

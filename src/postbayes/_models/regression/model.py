@@ -38,6 +38,12 @@ from postbayes._models.regression.priors import NormalInverseGamma
 from postbayes._models.regression.profile import Profile
 from postbayes._validation import choice
 
+_FAMILIES_IN_R = {
+    **dict.fromkeys(("negbinomial", "negbin", "nbinom2"), "negative_binomial"),
+    **dict.fromkeys(("cumulative", "ocat"), "ordinal"),
+}
+"""Names in R's packages whose nearest spelling here is another family, or none."""
+
 
 @dataclass(frozen=True, eq=False)
 class Regression(FormulaModel):
@@ -74,6 +80,10 @@ class Regression(FormulaModel):
 
     def __post_init__(self) -> None:
         Formula(self.formula)
+        if isinstance(self.family, str) and self.family in _FAMILIES_IN_R:
+            raise ModelError(
+                f'There is no family "{self.family}". Did you mean "{_FAMILIES_IN_R[self.family]}"?'
+            )
         choice("family", self.family, FAMILIES)
         family = FAMILIES[self.family]
         if self.link is not None and self.link not in family.links:

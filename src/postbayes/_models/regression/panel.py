@@ -77,7 +77,7 @@ class Panel:
             raise ModelError(
                 f'Family "{family.name}" takes no fixed effects after a bar. Write them as predictors, as in '
                 'factor(g), or as a group term such as (1|g). For the overall mean use family="poisson" with '
-                "Calibrated()."
+                'Calibrated(). A formula for the zeros, which pscl puts after the bar, goes in parts={"zero": "~ x"}.'
             )
         if not built.known.has_only_trials:
             raise ModelError(
