@@ -3,13 +3,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test quick lint docs bench clean FORCE
+.PHONY: demo test slow quick lint docs bench clean FORCE
 
 demo: $(VENV)/demo.stamp
 	$(BIN)/postbayes demo
 
 test: $(VENV)/dev.stamp
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
+
+slow: $(VENV)/dev.stamp
+	$(BIN)/pytest -n 2 --dist loadfile -m slow
 
 quick: $(VENV)/dev.stamp
 	$(BIN)/pytest -n 2 --dist loadfile -m quick

@@ -85,6 +85,9 @@ def programs_by_level():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(TraceCache, "get", get_at_level)
+        patch.setattr(
+            "postbayes._engines.runtime.compiling._CACHE_SIZE", 256
+        )  # Far more models than a user fits.
         yield
 
 

@@ -7,9 +7,11 @@ from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
+import pandas as pd
 
 from postbayes._data.partitions.rows import PartitionedRows
 from postbayes._data.rows import Rows
+from postbayes._data.side_columns import other_values
 from postbayes._data.tables.sources import Batches
 from postbayes._engines.run import Run
 from postbayes._engines.runtime import parallel
@@ -208,13 +210,21 @@ def _refuse_weighted_effects(problem: Problem) -> None:
 
 
 def _refuse_uncalibrated_quasi_likelihood(problem: Problem, update: Update) -> None:
-    if problem.likelihood.is_quasi and not update._calibrates_log_loss:
-        assert problem.regression is not None
-        raise DataError(
-            f"{update!r} needs a likelihood, and the Poisson family has one only for whole counts. For the mean of "
-            f'amounts such as "{problem.regression.design.response}", use Calibrated(), Robust() or Bootstrap(). If '
-            "these are rates, model the count and add offset(log(exposure))."
-        )
+    if not problem.likelihood.is_quasi or update._calibrates_log_loss:
+        return
+    assert problem.regression is not None
+    amounts, name = pd.Series(problem.y[0], problem.index), problem.regression.design.response
+    is_broken = problem.y[0] % 1 != 0
+    fault = (
+        f'but "{name}" has {other_values(amounts, is_broken)}'
+        if is_broken.any()
+        else 'under family="poisson"'
+    )
+    raise DataError(
+        f"{update!r} needs a likelihood, and the Poisson loss is one only for whole counts, {fault}. For the mean "
+        "of amounts, use Calibrated(), Robust() or Bootstrap(). If these are rates, model the count and add "
+        "offset(log(exposure))."
+    )
 
 
 def fit_with_more_rows(result: Result, more: Rows, seed: int) -> Result:

@@ -11,6 +11,7 @@ import pytest
 
 import postbayes as pb
 
+pytestmark = pytest.mark.slow
 PROGRAM = [sys.executable, "-m", "postbayes"]
 FIT = [*PROGRAM, "fit", "speeds.csv", "θ ~ 1", "--seed", "1"]
 PRINT = "from postbayes._cli import console, process; process.Process().run(lambda: console.show('result'))"

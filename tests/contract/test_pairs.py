@@ -26,6 +26,7 @@ def test_a_refusal_names_an_update_that_works(name, update):
 
 
 @pytest.mark.parametrize(("name", "update"), FITTED)
+@pytest.mark.slow
 def test_everything_works_on_the_result(name, update, tmp_path, monkeypatch, request):
     # Every update runs as users compile it, on a formula and on NumPyro. These kinds take the same paths.
     if name in ("PyMC", "Unnormalised"):

@@ -165,6 +165,7 @@ def test_a_fit_restores_the_blas_threads_and_leaves_the_table_alone():
     assert table.equals(line())
 
 
+@pytest.mark.slow
 def test_importing_changes_no_global_state():
     script = """
 import os, warnings, logging, jax, numpyro, pandas, scipy.special, equinox

@@ -95,6 +95,7 @@ def test_parameters_out_of_range_have_no_density_and_large_logits_keep_theirs():
     assert sure == pytest.approx(-50)
 
 
+@pytest.mark.slow
 def test_a_fit_changes_no_global_state_and_pymc_still_gets_its_float64():
     script = """
 import os, sys, jax, numpy as np, postbayes as pb

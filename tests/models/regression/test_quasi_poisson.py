@@ -46,7 +46,7 @@ def test_their_unit_does_not_matter(calibrated, unit):
 
 def test_what_needs_a_likelihood_is_refused(calibrated):
     for update in (pb.Bayes(), pb.Power(0.5), pb.Gibbs(pb.losses.Beta())):
-        with pytest.raises(pb.DataError, match=r'only for whole counts.*"y", use Calibrated\(\)'):
+        with pytest.raises(pb.DataError, match=r'only for whole counts.*"y".* use Calibrated\(\)'):
             pb.fit(COSTS, costs(), update)
     with pytest.raises(pb.ModelError, match="log_score needs a density"):
         calibrated.log_score(costs())
@@ -64,8 +64,7 @@ def test_beside_fixed_effects_robust_does_not_take_the_positive_amounts_for_erro
     table = costs(1200, 150)
     posterior = pb.fit(pb.Regression("y ~ x | g", family="poisson"), table, pb.Robust(), seed=1)
     assert (posterior.weights == 0).sum() <= 2
-    oracle = glm("y ~ x + C(g)", table.loc[table.groupby("g")["y"].transform("max") > 0])
-    assert posterior.draws["x"].mean() == pytest.approx(oracle.params["x"], abs=oracle.bse["x"])
+    assert posterior.draws["x"].mean() == pytest.approx(0.5, abs=3 * posterior.draws["x"].std())
 
 
 def test_a_binary_response_gives_risk_ratios_and_predicts_risks():

@@ -26,6 +26,7 @@ from postbayes._engines.runtime.record import Record
 from postbayes._objective.passes import Passes
 from postbayes._report import page
 
+pytestmark = pytest.mark.slow
 FORMULA = "y ~ scale(x) + soil"
 
 

@@ -18,8 +18,7 @@ from oracles import line, quiet_fit, warnings_ignored
 
 import postbayes as pb
 from postbayes._engines.target import log_densities
-from postbayes._models.regression import model as binding
-from postbayes._models.regression import rough_fit
+from postbayes._models.regression import assembly, rough_fit
 
 NEW = pd.DataFrame({"x": [-1.0, 0.5]})
 
@@ -40,6 +39,7 @@ def assert_same_density(loaded, posterior):
     )
 
 
+@pytest.mark.slow
 def test_a_new_process_predicts_the_same_without_the_table(robust, path):
     settings_like = {"none": None, "yes": True, "nested": {"pair": (1, float("inf")), 3: [{}]}}
     posterior = pb.Posterior(dataclasses.replace(robust._result, info={**robust.info, **settings_like}))
@@ -102,7 +102,7 @@ def test_other_rows_are_refused(robust, table, path, change):
 
 def test_a_changed_rough_fit_does_not_disturb_a_saved_one(robust, path, monkeypatch):
     robust.save(path, data=True)
-    fit_roughly, standardise = rough_fit.fit_roughly, binding.standardise
+    fit_roughly, standardise = rough_fit.fit_roughly, assembly.standardise
 
     def other_columns(raw, *rest):
         columns = standardise(raw + 1, *rest)
@@ -110,9 +110,11 @@ def test_a_changed_rough_fit_does_not_disturb_a_saved_one(robust, path, monkeypa
             columns, x=columns.x * [1, 0.5], centre=columns.centre - [0, 1], scale=columns.scale * [1, 2]
         )
 
-    monkeypatch.setattr(binding, "standardise", other_columns)
+    monkeypatch.setattr(assembly, "standardise", other_columns)
     monkeypatch.setattr(
-        rough_fit, "fit_roughly", lambda *args: dataclasses.replace(fit_roughly(*args), noise=9.0, sigma=7.0)
+        rough_fit,
+        "fit_roughly",
+        lambda *args, **options: dataclasses.replace(fit_roughly(*args, **options), noise=9.0, sigma=7.0),
     )
     assert_same_density(pb.load(path), robust)
 
