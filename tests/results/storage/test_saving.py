@@ -118,7 +118,7 @@ def test_a_changed_rough_fit_does_not_disturb_a_saved_one(robust, path, monkeypa
     )
     assert_same_density(pb.load(path), robust)
 
-    monkeypatch.setattr(rough_fit, "anchored_fit", lambda held, rough: rough)
+    monkeypatch.setattr(assembly, "anchored_fit", lambda held, rough: rough)
     pd.testing.assert_frame_equal(pb.load(path).predict(NEW), robust.predict(NEW))
     with pytest.raises(pb.FitError, match="repeat the fit"):
         pb.load(path).to_arviz()
