@@ -1,10 +1,15 @@
 """The adaptive sampler and the differences that find its start, on targets with known moments."""
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from postbayes._engines import adaptive, differences
+from postbayes._engines.convergence import diagnose
+from postbayes._engines.modes import find_mode
+from postbayes._engines.runtime.compiling import float64
 from postbayes._engines.runtime.progress import Progress
+from postbayes._engines.target import Target
 
 pytestmark = pytest.mark.quick
 
@@ -44,3 +49,26 @@ def test_a_funnel_is_sampled_exactly(seed):
     assert np.mean(sd < 0.0627) == pytest.approx(0.05, abs=0.009)
     assert np.std(theta[:, 1] * (1 + 3 * sd)) == pytest.approx(1, abs=0.03)
     np.testing.assert_allclose(np.std(theta[:, 2:].T - theta[:, 1] / 10, axis=1), 1, atol=0.03)
+
+
+class RareLevel(Target):
+    """Standard Normals, but for the last: the log rate of a level with no events, under a Normal(0, 8) prior."""
+
+    def __call__(self, theta):
+        return -jnp.sum(theta[:-1] ** 2) / 2 - theta[-1] ** 2 / 128 - 3 * jnp.exp(theta[-1])
+
+    @property
+    def cost(self):
+        return 6
+
+
+def test_the_one_skewed_coordinate_of_a_target_is_found_and_drawn_as_quadrature_says():
+    with float64():
+        sampler = adaptive.fit_sampler(
+            RareLevel(), find_mode(RareLevel(), np.zeros(6)), np.random.default_rng(0)
+        )
+        theta = sampler.sample(2000, Progress(False)).theta
+    grid = np.linspace(-50, 5, 5000)
+    mean = np.average(grid, weights=np.exp(-(grid**2) / 128 - 3 * np.exp(grid)))
+    errors = theta.std(axis=(0, 1)) / np.sqrt(diagnose(theta).ess_bulk)
+    assert (np.abs(theta.mean(axis=(0, 1)) - [0, 0, 0, 0, 0, mean]) < 4 * errors).all()

@@ -322,6 +322,11 @@ def note_design(units: Units, side: SideColumns, record: Record) -> None:
     if left_out:
         in_strata = "" if units.stratum is None else " They still count in the sizes of their strata."
         record.note(f"Left out {plural(int(left_out), 'row')} of weight 0.{in_strata}")
+    if units.arguments == ["weights"] and _may_be_counts(side["weights"].to_numpy(float)):
+        record.note(
+            "The weights are whole numbers, and are read as sampling weights. If they count copies of each row, as "
+            "in a table of frequencies, pass them as frequency instead."
+        )
     if units.stratum_size is not None:
         lonely = side["strata"].loc[units.present & (units.stratum_size == 1)].unique()
         if len(lonely):
@@ -336,6 +341,11 @@ def note_design(units: Units, side: SideColumns, record: Record) -> None:
             f"With fewer than {FEWEST_PANEL_PERIODS} periods, shocks that the clusters share cannot be measured, "
             "so the intervals are by cluster alone. An effect for each period takes such shocks out."
         )
+
+
+def _may_be_counts(weights: np.ndarray) -> bool:
+    """Whether weights are whole, differ, and begin low. A survey's are seldom whole unless all are large."""
+    return bool((weights % 1 == 0).all() and weights.min() < 10 and np.unique(weights).size > 3)
 
 
 def note_empty_rows(count: int, record: Record) -> None:

@@ -17,7 +17,7 @@ from postbayes._engines.importance import efficiency, normalise_weights, weighte
 from postbayes._engines.independence import run_chain
 from postbayes._engines.modes import Mode
 from postbayes._engines.runtime.progress import Progress, Tick
-from postbayes._engines.target import CHAINS, Sample
+from postbayes._engines.target import CHAINS, Sample, Target, log_densities
 
 Evaluate = Callable[[np.ndarray, Tick | None], tuple[np.ndarray, np.ndarray]]
 """Gives the log density at each row of a matrix, and for each a vector that is to stand for it in the sample."""
@@ -31,6 +31,9 @@ _GOOD_AT_ONCE = 0.72
 _WIDEST_SD = 2.0
 _VAGUE_SD = 0.15
 _DEFENSIVE_SHARE = 0.06
+_MAX_FLEXIBLE = 8
+_LEAST_EFFICIENCY = 0.1
+_NEARLY_NORMAL = 0.2
 
 
 class _Pool(NamedTuple):
@@ -173,6 +176,31 @@ class Sampler:
         if weights.sum() > 0:
             root = self._root[: self._flexible, : self._flexible]
             self._proposal = _fit_mixture(_Pool(points, weights), root, is_simple, self._rng)
+
+
+def fit_sampler(target: Target, mode: Mode, rng: np.random.Generator) -> Sampler | None:
+    """The adapted sampler of a target that is far from Normal in only a few coordinates. None for any other."""
+    departures = _departures(target, mode)
+    order, flexible = np.argsort(-departures), int(np.sum(departures > _NEARLY_NORMAL))
+    if not 0 < flexible <= _MAX_FLEXIBLE:
+        return None
+
+    def evaluate(points: np.ndarray, tick: Tick | None) -> tuple[np.ndarray, np.ndarray]:
+        theta = points[:, np.argsort(order)]
+        return log_densities(target, theta, tick), theta
+
+    reordered = Mode(mode.theta[order], mode.log_density, mode.curvature[np.ix_(order, order)])
+    sampler = Sampler(evaluate, reordered, flexible, rng)
+    sampler.adapt()
+    return sampler if sampler.efficiency > _LEAST_EFFICIENCY else None
+
+
+def _departures(target: Target, mode: Mode) -> np.ndarray:
+    """How far the log density is from Laplace's, two sds out in each coordinate with the others following."""
+    covariance = mode.root @ mode.root.T
+    moves = 2 * covariance / np.sqrt(np.diag(covariance))[:, None]
+    drops = mode.log_density - log_densities(target, mode.theta + np.vstack([moves, -moves]))
+    return np.abs(drops.reshape(2, -1) - 2).max(axis=0)
 
 
 def _fit_mixture(

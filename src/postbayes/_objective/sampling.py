@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import softmax
 
-from postbayes._engines import convergence, expansion, independence, nuts, smc
+from postbayes._engines import adaptive, convergence, expansion, independence, nuts, smc
 from postbayes._engines.importance import Student
 from postbayes._engines.modes import Mode
 from postbayes._engines.runtime.record import Record
@@ -30,6 +30,8 @@ _MAX_DISTORTION = 0.05
 
 _MAX_SHIFT = 0.5
 _CLEAR_OF_WALLS = 5.0
+
+_ROWS_TO_ADAPT = 500
 
 _ROWS_TO_EXPAND = 3000
 """With fewer rows, sampling the true density takes little longer than the rest of a fit."""
@@ -121,6 +123,9 @@ def draw(task: Task, objective: Objective, regions: PosteriorModes, start: np.nd
             is_cheaper = task.gradient_noise is not None and not draws.has_failed
             if not is_auto or draws.mixes_well(1.01) or is_cheaper:
                 return draws
+        draws = _draw_by_mixture(task, objective, modes[0], length)
+        if draws is not None:
+            return draws
 
     draws = _draw_by_nuts(task, objective, modes, start, length)
     if len(modes) == 1 and draws.has_failed and not draws.mixes_well(1.05):
@@ -143,6 +148,24 @@ def _sample_by_independence(
         return sample
     checked = {"distortion": stand_in.distortion, "probes": stand_in.probe_count}
     return replace(sample, statistics=sample.statistics | checked)
+
+
+def _draw_by_mixture(task: Task, objective: Objective, mode: Mode, length: int) -> Draws | None:
+    """Independence Metropolis from an adaptive mixture, for a regression with rows enough to make NUTS slow.
+
+    A coefficient that rests on a rare level has a long tail, which one Student's t misses. None if this mixes badly.
+    """
+    run = task.run
+    if task.problem.regression is None or not task.loss.smooth or objective.weights.size < _ROWS_TO_ADAPT:
+        return None
+    sampler = adaptive.fit_sampler(objective, mode, run.rng)
+    if sampler is None:
+        return None
+    for effort in (1, 2, 4):
+        draws = Draws.of(task, sampler.sample(length, run.progress, effort))
+        if draws.mixes_well(1.01):
+            return draws
+    return None
 
 
 def _is_worth_expanding(task: Task, objective: Objective) -> bool:

@@ -17,7 +17,7 @@ from postbayes._engines.runtime.record import Record
 from postbayes._errors import ModelError
 from postbayes._models.prediction import RegressionForecaster
 from postbayes._models.regression.families import FAMILIES
-from postbayes._models.regression.linear import sd_names
+from postbayes._models.regression.linear import correlation_names, sd_names
 from postbayes._updates.base import Outcome
 
 _LATENT_VARIANCES = {"logit": math.pi**2 / 3, "probit": 1.0, "cloglog": math.pi**2 / 6}
@@ -29,6 +29,11 @@ def describe_groups(regression: RegressionForecaster | None, outcome: Outcome, r
         return
     terms, draws = regression.design.groups, outcome.draws
     record.choose(groups={term.factor: len(term.levels) for term in terms})
+    if FAMILIES[regression.family].is_quasi:
+        spreads = [name for term in terms for name in [*sd_names(term), *correlation_names(term)]]
+        record.withhold(
+            spreads, "the Poisson loss misjudges the rows' noise, and the groups' sd takes up the rest"
+        )
 
     if outcome.predicts != "response" or any(term.names != ("Intercept",) for term in terms):
         return

@@ -111,3 +111,10 @@ def test_compare_gives_no_scores_that_measure_different_things(families, is_bina
     comparison = pb.compare(models, table, seed=1)
     assert comparison.scores.empty
     assert reason in " ".join(str(comparison).split())
+
+
+def test_a_group_sd_gets_no_interval():
+    model = pb.Regression("y ~ x + (1|g)", family="poisson")
+    lower = pb.fit(model, costs(200, 20), pb.Calibrated(), seed=1, draws=1000).summary()["lower"]
+    assert np.isnan(lower["sd(Intercept|g)"])
+    assert lower["x"] < 0.5
