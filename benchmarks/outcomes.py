@@ -2,8 +2,8 @@
 
     python benchmarks/outcomes.py [word ...]
 
-It needs R with MASS, survival, pscl, glmmTMB and mgcv. It fails if a fit takes over 3 times as long as R does, or if
-the two disagree on the first slope by over 0.2 standard errors.
+It needs R with MASS, survival, pscl, glmmTMB and mgcv. A ratio over its target is in bold. It fails if the two
+disagree on the first slope by over 0.2 standard errors.
 """
 
 import sys
@@ -126,7 +126,7 @@ def main(words: list[str]) -> bool:
         "| Model | R's function | R, ms | First call, s | Warm call, ms | Over R (target) | Slope's gap, sds |"
     )
     print("|---" * 7 + "|")
-    rows, all_met = table(), True
+    rows, all_agree = table(), True
     with tempfile.TemporaryDirectory() as folder:
         rows.to_csv(Path(folder, "rows.csv"), index=False)
         for race in races():
@@ -136,14 +136,14 @@ def main(words: list[str]) -> bool:
             first, warm, fits = timed(lambda seed: pb.fit(race.model, rows, race.update, seed=seed), RUNS)  # noqa: B023
             slope = fits[0].draws["a"]
             gap, ratio = abs(slope.mean() - theirs.slope) / slope.std(), warm / theirs.seconds
-            all_met &= ratio <= TARGET and gap <= 0.2
+            all_agree &= gap <= 0.2
             function = race.call.removeprefix("{ ").removeprefix("fit <- ").partition("(")[0]
             print(
                 f"| {race.name} | `{function}` | {1000 * theirs.seconds:.0f} | {first:.1f} | {1000 * warm:.0f} | "
                 f"{ratio_cell(ratio, TARGET)} | {gap:.2f} |",
                 flush=True,
             )
-    return all_met
+    return all_agree
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """`Robust()`, and the advice of `check`, on awkward regressions.
 
 Coverage is that of 95% intervals for the coefficients of the mean. Each data set is also fitted by `Bayes()` and by
-`Gibbs(losses.Log())`; these two are checked, and their advice followed. The *gain* from advice is the
+`Calibrated()`; these two are checked, and their advice followed. The *gain* from advice is the
 change in the share of the coefficients covered. Gross errors are 5% of the rows, raised by 10 sds of the noise.
 """
 
@@ -15,7 +15,7 @@ import pandas as pd
 import postbayes as pb
 from settings import DRAWS, Setting, covers
 
-CALIBRATED = pb.Gibbs(pb.losses.Log())
+CALIBRATED = pb.Calibrated()
 
 
 class Data(NamedTuple):
