@@ -7,8 +7,8 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
+from postbayes._checks.cox import judge_frailty, judge_hazards
 from postbayes._checks.findings import ASSUMPTIONS, UNCHECKED, WARNED, Check, Finding, Judgement, inapplicable
-from postbayes._checks.hazards import judge_frailty, judge_hazards
 from postbayes._checks.independence import given_design
 from postbayes._checks.limits import check_limits
 from postbayes._checks.mixed.fit import MixedFit

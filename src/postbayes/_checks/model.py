@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from postbayes._checks.event_times import check_hazard
 from postbayes._checks.findings import (
     ASSUMPTIONS,
     SERIAL,
@@ -18,7 +19,6 @@ from postbayes._checks.findings import (
     inapplicable,
     list_rows,
 )
-from postbayes._checks.hazard import check_hazard
 from postbayes._checks.independence import Dependence, check_independence
 from postbayes._checks.information import TOLERANCE, Ratios, measure_ratios
 from postbayes._checks.noise_formula import parts_for_uneven_noise

@@ -159,8 +159,7 @@ def _why_not_comparable(results: list[Result]) -> str | None:
 
 
 def _is_of_risk_ratios(result: Result) -> bool:
-    regression = result.regression
-    return regression is not None and bool(regression.levels) and not FAMILIES[regression.family].has_levels
+    return result.regression is not None and result.regression.is_of_risk_ratios
 
 
 def _remarks_on_design(results: Mapping[str, Result], units: Units, groups: LeftGroups | None) -> list[str]:

@@ -20,6 +20,7 @@ from postbayes._data.rows import TableOrArrays
 from postbayes._engines.runtime.compiling import PyTree
 from postbayes._errors import ModelError
 from postbayes._models.compiled import Site
+from postbayes._models.regression.families import FAMILIES
 from postbayes._models.survival import survival_of_rows
 
 SpreadVariables = Mapping[str, np.ndarray]
@@ -239,6 +240,11 @@ class RegressionForecaster(Forecaster):
     @property
     def regression(self) -> Self:
         return self
+
+    @property
+    def is_of_risk_ratios(self) -> bool:
+        """Whether the Poisson loss is fitted to a response that is only 0 or 1."""
+        return bool(self.levels) and not FAMILIES[self.family].has_levels
 
     def survival(
         self, draws: Mapping[str, np.ndarray], new: Any, times: np.ndarray, *, seed: int

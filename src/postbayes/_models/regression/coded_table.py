@@ -152,9 +152,8 @@ class CodedTable:
         """What the family alone says of the rows' distribution."""
         noise = [name for name in self.family.extras if name not in self.family.location_extras]
         is_censored = self.built.known.censoring is not None
-        if (
-            is_censored
-        ):  # The scale or shape then moves the coefficients, and so is calibrated jointly with them.
+        # The scale or shape then moves the coefficients, and so is calibrated jointly with them.
+        if is_censored:
             noise = noise[1:]
         separable = set(self.family.separable_parts).intersection(self.design.parts)
         limited = [name for name in self.family.limit_extras if name not in separable]

@@ -120,9 +120,8 @@ class Priors:
             hidden = {MIDDLE_CUTPOINT, *design.smooth_coefficients}
             shown = [name for name in self._names if name not in hidden]
             self._given = _match_names(wanted, [*shown, *self._extras, *in_parts, *of_groups])
-            if (
-                "cutpoints" in self._given and self._family.is_ordinal
-            ):  # That prior covers the middle one too.
+            # That prior covers the middle one too.
+            if "cutpoints" in self._given and self._family.is_ordinal:
                 self._given = {**self._given, MIDDLE_CUTPOINT: "flat"}
 
     @property

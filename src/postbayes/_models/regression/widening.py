@@ -259,9 +259,8 @@ def _scales_for_rows(defaults: _Defaults, sample: Sample, estimand: Estimand) ->
 
     penalty = defaults.penalty(100 * plausible)
     estimates = _rough_estimates(defaults, sample, penalty, estimand)
-    if (
-        shares is not None
-    ):  # The stand-ins would pass for observed values, and the errors for smaller than they are.
+    # The stand-ins would pass for observed values, and the errors for smaller than they are.
+    if shares is not None:
         covariance = penalty.covariance(sample.x, sample.weights * shares / rough["noise"] ** 2)
         estimates = [own._replace(covariances=[covariance, *own.covariances]) for own in estimates]
     widths, noise_scales, all_identified = defaults.scales[:size], defaults.scales[size:], True

@@ -129,15 +129,17 @@ def _noise_blocks_of(task: Task, coordinates: set[int]) -> set[str]:
     """The blocks that hold these coordinates; none, unless all of the coordinates set only the noise."""
     if location_coordinates(task.problem, task.pilot.start)[list(coordinates)].any():
         return set()
-    positions = task.problem.model.split(np.arange(task.problem.model.size))
-    return {name for name, block in positions.items() if coordinates.intersection(block.ravel().tolist())}
+    return _blocks_of(task, coordinates)
 
 
 def _limit_blocks_of(task: Task, coordinates: set[int]) -> set[str]:
     """The blocks that hold any of these coordinates, and may run to a limit of the family."""
+    return _blocks_of(task, coordinates) & set(task.problem.likelihood.limit_blocks)
+
+
+def _blocks_of(task: Task, coordinates: set[int]) -> set[str]:
     positions = task.problem.model.split(np.arange(task.problem.model.size))
-    names = positions.keys() & set(task.problem.likelihood.limit_blocks)
-    return {name for name in names if coordinates.intersection(positions[name].ravel().tolist())}
+    return {name for name, block in positions.items() if coordinates.intersection(block.ravel().tolist())}
 
 
 def _calibrate_beside_limits(task: Task, held: set[str], refusal: UndeterminedError) -> Calibration:

@@ -121,9 +121,8 @@ class RobustFit(NamedTuple):
             linearised = panel.family.linearise(panel.y, panel.trials, panel.link)
             estimate = estimate.regress(panel, linearised, ones)
         trust = _trust_by_predictors(panel) * _trust_by_other_levels(panel, estimate, linearised)
-        if (
-            panel.family.is_quasi
-        ):  # A level of amounts has no least noise, so its fit could collapse onto its zeros.
+        # A level of amounts has no least noise, so its fit could collapse onto its zeros.
+        if panel.family.is_quasi:
             trust = np.where(panel.y > 0, trust, 1e-6 * trust)
         root_free = np.sqrt(free_shares(panel.partitions, ones, panel.frequency, None))
 

@@ -217,8 +217,7 @@ class _Reader:
         if family.is_quasi:
             rows = Residuals.at(problem.model, start, with_gradients=has_useful_mode(problem))
             return self._read_by_log_loss(_MEAN_ALONE, rows, self._common_inner_value(rows))
-        is_binary = bool(problem.regression.levels) and not family.has_levels
-        return Reading(start, _ONLY_RISKS) if is_binary else None
+        return Reading(start, _ONLY_RISKS) if problem.regression.is_of_risk_ratios else None
 
     def read_ties(self) -> Reading | None:
         """Read a regression whose response often takes one value, onto which the beta loss would collapse."""

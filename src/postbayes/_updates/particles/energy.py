@@ -111,9 +111,8 @@ class FlowEnergy(Energy):
         if self.mixture is None:
             loss = jax.vmap(objective.total)(theta).mean()
         else:
-            loss = jnp.sum(objective.weights * self.mixture(objective, theta)) + objective.mean_roughness(
-                theta
-            )
+            loss = jnp.sum(objective.weights * self.mixture(objective, theta))
+            loss += objective.mean_roughness(theta)
         repulsion = 0.0 if self.repulsion is None else self.repulsion(theta)
         log_prior = jnp.sum(jax.vmap(objective.model.log_prior)(theta))
         return len(theta) * (objective.rate * loss + repulsion) - log_prior
